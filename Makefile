@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard operator/devledger/kubelet/proto/*.proto)
+
+.DEFAULT_GOAL := help
+.PHONY: help install demo test test-unit test-image lint generate lock bench soak
+
+help: ## List the tasks
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
+
+install: .venv/.installed ## Create .venv/bin/devledger; needs only Python 3.11 or later
+
+.venv/.installed: pyproject.toml requirements-dev.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "devledger needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.lock
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --editable .
+	@touch $@
+
+demo: install ## Start a throwaway cluster and show devledger at work
+	@$(BIN)/devledger sandbox demo
+
+test: install ## Run every test; real nodes need root. ARGS go to pytest
+	$(BIN)/pytest $(ARGS)
+
+test-unit: install ## Run the tests that need no cluster
+	$(BIN)/pytest tests/unit $(ARGS)
+
+test-image: install ## Build the image with buildah and run it in the sandbox; needs root
+	$(BIN)/pytest tests/image --image $(ARGS)
+
+lint: install ## Check style, types and layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: install ## Rebuild the protobuf stubs, CRDs, API reference and kustomize base
+	$(BIN)/python -m grpc_tools.protoc -I operator --python_out=operator --pyi_out=operator $(PROTOS)
+	$(BIN)/python -m tools.generate
+
+lock: install ## Resolve the dependencies again
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --custom-compile-command 'make lock' pyproject.toml -o requirements.lock
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev -c requirements.lock --no-annotate --custom-compile-command 'make lock' pyproject.toml -o requirements-dev.lock
+
+bench: install ## Measure against the targets in docs/performance.md. NODES sets the fleet's size
+	$(BIN)/python -m benchmarks $(if $(NODES),--nodes $(NODES)) $(ARGS)
+
+soak: install ## Inject faults while pods come and go. SEED and ROUNDS vary the run
+	$(BIN)/pytest tests/soak -s $(if $(SEED),--soak-seed $(SEED)) --soak-rounds $(or $(ROUNDS),1) $(ARGS)

@@ -1,0 +1,1 @@
+"""The node process, which joins discovery, the kubelet and the cluster."""

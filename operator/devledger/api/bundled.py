@@ -1,0 +1,10 @@
+"""The folders that ship beside the code: crds, manifests and examples."""
+
+from pathlib import Path
+from typing import Literal
+
+
+def folder(name: Literal["crds", "manifests", "examples"]) -> Path:
+    package = Path(__file__).resolve().parent.parent
+    in_wheel = package / "_bundled" / name
+    return in_wheel if in_wheel.is_dir() else package.parent.parent / name

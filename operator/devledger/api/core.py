@@ -1,0 +1,215 @@
+"""Kubernetes' own pods and nodes, cut down to what devledger reads."""
+
+from collections.abc import Iterator
+from decimal import Decimal, InvalidOperation
+from typing import Annotated
+
+from pydantic import AliasPath, BeforeValidator, Field, model_validator
+
+from devledger.api import names
+from devledger.api.model import Model, Time
+
+_SUFFIXES = {"m": Decimal("0.001"), "k": Decimal(10**3), "M": Decimal(10**6), "G": Decimal(10**9)} | {
+    f"{letter}i": Decimal(1024**power) for power, letter in enumerate("KMG", 1)
+}
+
+
+def _count(quantity: object) -> int:
+    """A quantity of devices. The API server rewrites 1000 as `1k`."""
+    text = str(quantity)
+    suffix = next((suffix for suffix in _SUFFIXES if text.endswith(suffix)), "")
+    try:
+        number = Decimal(text.removesuffix(suffix))
+        return int(number * _SUFFIXES.get(suffix, 1)) if number.adjusted() < 18 else 10**18
+    except (InvalidOperation, ValueError, OverflowError):
+        # Other resources than devices, such as terabytes of a vendor's memory, have larger suffixes.
+        if text.rstrip("i")[-1:] in "TPE" and text[:1].isdigit():
+            return 10**18
+        raise ValueError(f'"{text}" is not a quantity') from None
+
+
+def _extended(resources: object) -> object:
+    if not isinstance(resources, dict):
+        return resources
+    return {name: _count(quantity) for name, quantity in resources.items() if names.is_extended_resource(str(name))}
+
+
+DeviceCounts = Annotated[dict[str, int], BeforeValidator(_extended)]
+
+
+def _at(*path: str | int) -> AliasPath:
+    return AliasPath(str(path[0]), *path[1:])
+
+
+class CoreModel(Model):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: object) -> object:
+        return _without_nulls(data) if isinstance(data, dict) else data
+
+
+def _without_nulls(data: dict[str, object], depth: int = 1) -> dict[str, object]:
+    return {
+        key: _without_nulls(value, depth - 1) if depth and isinstance(value, dict) else value
+        for key, value in data.items()
+        if value is not None
+    }
+
+
+class Named(CoreModel):
+    name: str
+
+
+class ClaimUse(CoreModel):
+    name: str
+    request: str | None = None
+
+
+class Container(CoreModel):
+    name: str
+    restart_policy: str | None = None
+    limits: DeviceCounts = Field(default_factory=dict, validation_alias=_at("resources", "limits"))
+    requests: DeviceCounts = Field(default_factory=dict, validation_alias=_at("resources", "requests"))
+    claims: list[ClaimUse] = Field(default_factory=list, validation_alias=_at("resources", "claims"))
+
+    @property
+    def devices(self) -> dict[str, int]:
+        """How many of each extended resource it asks for."""
+        return {name: count for name, count in (self.requests | self.limits).items() if count > 0}
+
+
+class ReportedDevice(CoreModel):
+    resource_id: str
+    health: str | None = None
+
+
+class ReportedResource(CoreModel):
+    name: str
+    resources: list[ReportedDevice] = Field(default_factory=list)
+
+
+class Termination(CoreModel):
+    exit_code: int = 0
+    reason: str | None = None
+    finished_at: Time | None = None
+
+
+class ContainerStatus(CoreModel):
+    name: str
+    container_id: str | None = None
+    running_since: Time | None = Field(default=None, validation_alias=_at("state", "running", "startedAt"))
+    terminated: Termination | None = Field(default=None, validation_alias=_at("state", "terminated"))
+    allocated_resources_status: list[ReportedResource] = Field(default_factory=list)
+
+
+class PodClaim(CoreModel):
+    name: str
+    resource_claim_name: str | None = None
+
+
+class Requirement(CoreModel):
+    key: str
+    operator: str
+    values: list[str] = Field(default_factory=list)
+
+
+class NodeTerm(CoreModel):
+    match_expressions: list[Requirement] = Field(default_factory=list)
+    match_fields: list[Requirement] = Field(default_factory=list)
+
+
+class Toleration(CoreModel):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class Owner(CoreModel):
+    kind: str
+    name: str
+    controller: bool = False
+
+
+class PodCondition(CoreModel):
+    type: str
+    status: str
+    reason: str | None = None
+    message: str | None = None
+
+
+class Pod(CoreModel):
+    name: str = Field(default="", validation_alias=_at("metadata", "name"))
+    namespace: str = Field(default="default", validation_alias=_at("metadata", "namespace"))
+    uid: str = Field(default="", validation_alias=_at("metadata", "uid"))
+    resource_version: str = Field(default="", validation_alias=_at("metadata", "resourceVersion"))
+    created_at: Time | None = Field(default=None, validation_alias=_at("metadata", "creationTimestamp"))
+    deleted_at: Time | None = Field(default=None, validation_alias=_at("metadata", "deletionTimestamp"))
+    labels: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "labels"))
+    annotations: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "annotations"))
+    owners: list[Owner] = Field(default_factory=list, validation_alias=_at("metadata", "ownerReferences"))
+
+    node_name: str | None = Field(default=None, validation_alias=_at("spec", "nodeName"))
+    scheduler_name: str = Field(default="default-scheduler", validation_alias=_at("spec", "schedulerName"))
+    priority: int = Field(default=0, validation_alias=_at("spec", "priority"))
+    deadline_seconds: int | None = Field(default=None, validation_alias=_at("spec", "activeDeadlineSeconds"))
+    init_containers: list[Container] = Field(default_factory=list, validation_alias=_at("spec", "initContainers"))
+    containers: list[Container] = Field(default_factory=list, validation_alias=_at("spec", "containers"))
+    claims: list[PodClaim] = Field(default_factory=list, validation_alias=_at("spec", "resourceClaims"))
+    gates: list[Named] = Field(default_factory=list, validation_alias=_at("spec", "schedulingGates"))
+    node_selector: dict[str, str] = Field(default_factory=dict, validation_alias=_at("spec", "nodeSelector"))
+    tolerations: list[Toleration] = Field(default_factory=list, validation_alias=_at("spec", "tolerations"))
+    node_terms: list[NodeTerm] = Field(
+        default_factory=list,
+        validation_alias=_at(
+            "spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution", "nodeSelectorTerms"
+        ),
+    )
+
+    phase: str = Field(default="Pending", validation_alias=_at("status", "phase"))
+    reason: str | None = Field(default=None, validation_alias=_at("status", "reason"))
+    started_at: Time | None = Field(default=None, validation_alias=_at("status", "startTime"))
+    conditions: list[PodCondition] = Field(default_factory=list, validation_alias=_at("status", "conditions"))
+    made_claims: list[PodClaim] = Field(default_factory=list, validation_alias=_at("status", "resourceClaimStatuses"))
+    init_statuses: list[ContainerStatus] = Field(
+        default_factory=list, validation_alias=_at("status", "initContainerStatuses")
+    )
+    statuses: list[ContainerStatus] = Field(default_factory=list, validation_alias=_at("status", "containerStatuses"))
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def all_containers(self) -> list[Container]:
+        """In the order in which the kubelet gives them devices."""
+        return self.init_containers + self.containers
+
+    @property
+    def all_statuses(self) -> list[ContainerStatus]:
+        return self.init_statuses + self.statuses
+
+    def requests(self) -> Iterator[tuple[str, str, int]]:
+        """Container, resource and count of each request for an extended resource."""
+        for container in self.all_containers:
+            for resource, count in container.devices.items():
+                yield container.name, resource, count
+
+    @property
+    def resources(self) -> set[str]:
+        return {resource for _, resource, _ in self.requests()}
+
+
+class Taint(CoreModel):
+    key: str
+    value: str = ""
+    effect: str
+
+
+class Node(CoreModel):
+    name: str = Field(validation_alias=_at("metadata", "name"))
+    uid: str = Field(default="", validation_alias=_at("metadata", "uid"))
+    labels: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "labels"))
+    taints: list[Taint] = Field(default_factory=list, validation_alias=_at("spec", "taints"))
+    unschedulable: bool = Field(default=False, validation_alias=_at("spec", "unschedulable"))
+    capacity: DeviceCounts = Field(default_factory=dict, validation_alias=_at("status", "capacity"))

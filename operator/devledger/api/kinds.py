@@ -1,0 +1,98 @@
+"""The four custom resources."""
+
+from enum import StrEnum
+
+from pydantic import Field
+
+from devledger.api.model import Metadata, Model, Time
+from devledger.api.spec import InventorySpec, ProfileSpec
+from devledger.api.status import Assignment, HeldDevice, InventoryStatus, PinVerdict
+
+
+class DeviceInventory(Model):
+    """The devices of one node, and who holds them. It is named after the node."""
+
+    metadata: Metadata
+    spec: InventorySpec = Field(default_factory=InventorySpec)
+    """What to serve, name, ignore and expect. Whoever can write it can give the node's devices to pods."""
+    status: InventoryStatus = Field(default_factory=InventoryStatus)
+    """What the node's agent sees, and what the operator concludes."""
+
+
+class DeviceProfile(Model):
+    """A spec for every node that has certain labels. Profiles merge in name order, before the inventory's own spec."""
+
+    metadata: Metadata
+    spec: ProfileSpec = Field(default_factory=ProfileSpec)
+    """What to serve, name, ignore and expect. Whoever can write it can give the nodes' devices to pods."""
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    BOUND = "Bound"
+    DEGRADED = "Degraded"
+    RELEASED = "Released"
+
+
+class BindingSpec(Model):
+    pod_name: str
+    """The pod's name."""
+    pod_uid: str
+    """The pod's UID."""
+    node_name: str | None = None
+    """The node that has the devices. A `Pending` binding has none."""
+
+
+class BoundDevice(HeldDevice):
+    resource: str
+    """The resource, or the DRA driver."""
+    claim: str | None = None
+    """The ResourceClaim that it comes from."""
+    containers: list[str] = Field(default_factory=list)
+    """The containers that have it."""
+
+
+class BindingStatus(Model):
+    phase: Phase
+    """`Pending`: a pinned pod waits. `Bound`: it has its devices. `Degraded`: see `reason`. `Released`: it ended."""
+    reason: str | None = None
+    """Why the pod waits, or what is wrong."""
+    message: str | None = None
+    """The reason in words."""
+    device_ids: str | None = None
+    """The devices' IDs, joined with commas."""
+    pin: PinVerdict | None = None
+    """Whether the devices keep the pod's pin. Absent without a pin."""
+    bound_at: Time | None = None
+    """When the pod got its devices."""
+    released_at: Time | None = None
+    """When the pod ended."""
+    devices: list[BoundDevice] = Field(default_factory=list)
+    """What the kubelet gave the pod."""
+
+
+class DeviceBinding(Model):
+    """The physical devices that one pod received. It is named after the pod, and is deleted with it."""
+
+    metadata: Metadata
+    spec: BindingSpec
+    """The pod."""
+    status: BindingStatus
+    """Its devices, and how they are doing."""
+
+
+class PastHold(Assignment):
+    owner: str | None = None
+    """The pod's controller, as KIND/NAME."""
+    outcome: str | None = None
+    """How the pod ended: `Succeeded`, `Deleted`, or `Failed` with the cause."""
+
+
+class DeviceHistory(Model):
+    """What ran on the devices of one node, kept after the pods are gone. It is named after the node."""
+
+    metadata: Metadata
+    holds: list[PastHold] = Field(default_factory=list)
+    """The node's last 500 ended holds, oldest first."""
+    node_gone_at: Time | None = None
+    """When the operator found the node gone. It deletes the history 30 days later."""

@@ -1,0 +1,17 @@
+"""How large things may get. docs/limits.md says what happens past each."""
+
+DEVICES_PER_NODE = 1024
+REPLICAS_PER_DEVICE = 10_000
+# The kubelet reads a plugin's list as one gRPC message of at most 4 MiB.
+KUBELET_IDS_PER_RESOURCE = 40_000
+GLOB_MATCHES = 1024
+ID_LENGTH = 253
+PIN_LENGTH = 16_384
+SPEC_FILE_BYTES = 4 * 2**20
+DUMP_FILE_BYTES = 256 * 2**20
+
+OPAQUE_IDS_LISTED = 64
+ENDED_ASSIGNMENTS = 200
+CHANGES = 20
+PROBLEMS = 50
+HISTORY_HOLDS = 500

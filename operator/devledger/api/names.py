@@ -1,0 +1,59 @@
+"""Labels, annotations and other names that users and other programs rely on."""
+
+import hashlib
+import re
+
+GROUP = "devledger.io"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+DEFAULT_NAMESPACE = "devledger-system"
+AGENT_MANAGER = "devledger-agent"
+OPERATOR_MANAGER = "devledger-operator"
+OPERATOR_LEASE = "devledger-operator"
+AGENT_LEASE_PREFIX = "agent-"
+
+DEVICE_LABEL_PREFIX = f"device.{GROUP}/"
+USE_ANNOTATION = f"{GROUP}/use"
+AVOID_ANNOTATION = f"{GROUP}/avoid"
+EXCLUSIVE_ANNOTATION = f"{GROUP}/exclusive"
+PINNED_LABEL = f"{GROUP}/pinned"
+SCHEDULING_GATE = f"{GROUP}/pin"
+
+WEBHOOK_CONFIGURATION = "devledger-pins"
+WEBHOOK_SERVICE = "devledger-webhook"
+WEBHOOK_SECRET = "devledger-webhook-tls"
+WEBHOOK_PATH = "pin"
+
+# The cluster autoscaler leaves taints under this prefix out of its node templates, so it cannot block a scale-up.
+TAINT_KEY = "status-taint.cluster-autoscaler.kubernetes.io/devledger"
+
+MAX_NAME_LENGTH = 63
+_LABEL_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
+
+
+def clean(text: str) -> str:
+    """`text` with only the characters that an ID may have."""
+    return re.sub(r"[^A-Za-z0-9._-]", "_", text)
+
+
+def with_hash(start: str, whole: str, length: int = MAX_NAME_LENGTH) -> str:
+    """As much of `start` as fits in `length` beside a hash that tells `whole` from any other text."""
+    digest = hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:10]
+    return f"{start[: length - len(digest) - 1]}-{digest}".lstrip("._-")
+
+
+def device_label(device_id: str) -> str:
+    """The label key that selects the bindings of a device."""
+    valid = _LABEL_NAME.fullmatch(device_id)
+    return DEVICE_LABEL_PREFIX + (device_id if valid else with_hash(clean(device_id), device_id))
+
+
+def ids_variable(resource: str) -> str:
+    """The variable in which a served container finds its device IDs."""
+    return f"DEVLEDGER_{re.sub(r'[^A-Za-z0-9]', '_', resource).upper()}_IDS"
+
+
+def is_extended_resource(name: str) -> bool:
+    domain, slash, _ = name.partition("/")
+    return bool(slash) and not f".{domain}".endswith(".kubernetes.io")

@@ -1,0 +1,47 @@
+"""Every reason that a condition, binding or Event can give. docs/troubleshooting.md has the remedy for each."""
+
+from enum import StrEnum
+
+
+class ConditionType(StrEnum):
+    READY = "Ready"  # True: the agent is alive, every source answers, and the whole spec is in force.
+    AS_EXPECTED = "AsExpected"  # True: the node has as many healthy devices as `expect` asks for.
+
+
+class InventoryReason(StrEnum):
+    READY = "Ready"
+    WAITING_FOR_AGENT = "WaitingForAgent"
+    AGENT_SILENT = "AgentSilent"
+    NODE_NOT_FOUND = "NodeNotFound"
+    INVALID_SPEC = "InvalidSpec"
+    TOO_MANY_DEVICES = "TooManyDevices"
+    SOURCE_FAILED = "SourceFailed"
+    AS_EXPECTED = "AsExpected"
+    DEVICES_MISSING = "DevicesMissing"
+    BUDGET_EXCEEDED = "DisruptionBudgetExceeded"
+
+
+class Trouble(StrEnum):
+    """Why a binding is `Degraded`, gravest first."""
+
+    WRONG_DEVICE = "WrongDevice"
+    DOUBLE_ALLOCATED = "DoubleAllocated"
+    DEVICE_REMOVED = "DeviceRemoved"
+    DEVICE_UNHEALTHY = "DeviceUnhealthy"
+    DEVICE_MOVED = "DeviceMoved"
+    PIN_VIOLATED = "PinViolated"
+
+
+class Waiting(StrEnum):
+    """Why a binding is `Pending`. Of the first five, the binding shows the latest that any node gives."""
+
+    CARD_UUID_MISMATCH = "CardUuidMismatch"
+    DEVICE_UNHEALTHY = "DeviceUnhealthy"
+    EXCLUSIVE_CONFLICT = "ExclusiveDeviceAllocateConflict"
+    DEVICE_BUSY = "DeviceBusy"
+    NUMA_NOT_FIT = "NumaNotFit"
+    NOT_STEERABLE = "NotSteerable"
+    NO_ELIGIBLE_NODE = "NoEligibleNode"
+    INVALID_PIN = "InvalidPin"
+    OTHER_GATES = "SchedulingGated"
+    UNSCHEDULABLE = "Unschedulable"

@@ -1,0 +1,1 @@
+"""The `devledger` command, also installed as `kubectl-devledger`."""

@@ -1,0 +1,1 @@
+"""The one door to the API server: client, watch, retry and events."""

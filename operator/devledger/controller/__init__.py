@@ -1,0 +1,1 @@
+"""The kopf operator: thin handlers over pure functions that say what should be."""

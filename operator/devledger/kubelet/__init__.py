@@ -1,0 +1,1 @@
+"""The kubelet's protocols: its checkpoint, PodResources and the device plugin API."""

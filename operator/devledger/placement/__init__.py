@@ -1,0 +1,1 @@
+"""Pins, topology and the reasons why a pod waits. Pure functions."""

@@ -1,0 +1,1 @@
+"""What both long-running processes need: settings, logs, probes and a clean end."""

@@ -1,0 +1,1 @@
+"""A throwaway cluster for the demo, the tests and the benchmarks."""
