@@ -1,0 +1,68 @@
+"""The commands, and the exit status that each kind of failure gets."""
+
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from devledger.api.errors import InputError
+from devledger.cli import cleanup, devices, discover, doctor, explain, free, import_gdp, sandbox, who
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"devledger {version('devledger')}")
+        raise typer.Exit
+
+
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Which physical device each pod has, and what ran on it before."""
+
+
+def _started_earlier() -> None:
+    """The entry point starts these two itself. They stand here for `--help`."""
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for command in (
+        devices.devices,
+        free.free,
+        who.who,
+        explain.explain,
+        doctor.doctor,
+        cleanup.cleanup,
+        discover.discover,
+        import_gdp.import_gdp,
+    ):
+        app.command()(command)
+    app.add_typer(sandbox.app, name="sandbox")
+    app.command("agent", help="Run a node's agent.")(_started_earlier)
+    app.command("operator", help="Run the operator.")(_started_earlier)
+    return app
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    print(f"devledger: {' '.join(str(error).splitlines())}", file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    as_plugin = Path(sys.argv[0]).name == "kubectl-devledger"
+    try:
+        build()(prog_name="kubectl-devledger" if as_plugin else "devledger")
+    except InputError as error:
+        _fail(error, 2)
+    except Exception as error:
+        from devledger.cluster.client import ApiError  # Slow to load, and only cluster commands raise it.
+
+        if not isinstance(error, ApiError):
+            raise
+        _fail(error, 1)

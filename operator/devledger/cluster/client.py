@@ -1,0 +1,232 @@
+"""Requests to the API server, with objects as plain JSON. Nothing here retries: see retry.py."""
+
+import socket
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from devledger.api.model import Json
+from devledger.cluster import credentials
+from devledger.cluster.kinds import Kind
+
+PAGE_SIZE = 500
+REQUEST_SECONDS = 15
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_UNREACHABLE = (aiohttp.ClientError, OSError, TimeoutError, orjson.JSONDecodeError)
+
+
+class ApiError(Exception):
+    """A refusal by the API server, or with `status` 0 a failure to reach it."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+
+def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
+    try:
+        message = str(orjson.loads(body)["message"])
+    except (orjson.JSONDecodeError, KeyError, TypeError):
+        message = f"{response.method} {response.url.path}: {response.status} {response.reason}"
+    wait = response.headers.get("Retry-After", "")
+    return ApiError(response.status, message, float(wait) if wait.isdigit() else 0)
+
+
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Finds a peer that went away without a word in 25 s, long before a quiet watch would time out."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 10), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection
+
+
+def open_session(identity: credentials.Credentials, agent: str) -> aiohttp.ClientSession:
+    async def authorize(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        if authorization := await identity.authorization():
+            request.headers["Authorization"] = authorization
+        request.server_hostname = identity.endpoint.server_name
+        return await send(request)
+
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(
+            ssl=identity.endpoint.tls, limit=0, keepalive_timeout=80, socket_factory=_keepalive_socket
+        ),
+        headers={"User-Agent": agent},
+        middlewares=(authorize,),
+        proxy=identity.endpoint.proxy,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=REQUEST_SECONDS),
+    )
+
+
+def _selectors(fields: str | None, labels: str | None) -> dict[str, str]:
+    return {key: value for key, value in (("fieldSelector", fields), ("labelSelector", labels)) if value}
+
+
+class Client:
+    def __init__(self, identity: credentials.Credentials, session: aiohttp.ClientSession, manager: str) -> None:
+        self.identity = identity
+        self.namespace = identity.endpoint.namespace
+        """The namespace of the kubeconfig's context."""
+        self.requests: Counter[tuple[str, str, int]] = Counter()
+        """How many requests were made, by verb, resource and status."""
+        self._session = session
+        self._server = identity.endpoint.server
+        self._writer = {"fieldManager": manager}
+
+    async def get(self, kind: Kind, name: str, namespace: str | None = None) -> Json | None:
+        try:
+            return await self._request("get", "GET", kind, kind.path(namespace, name))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def pages(
+        self,
+        kind: Kind,
+        namespace: str | None = None,
+        fields: str | None = None,
+        labels: str | None = None,
+        *,
+        metadata_only: bool = False,
+    ) -> AsyncIterator[Json]:
+        query = {"limit": str(PAGE_SIZE), **_selectors(fields, labels)}
+        headers = {"Accept": _METADATA_ONLY} if metadata_only else None
+        while True:
+            page = await self._request("list", "GET", kind, kind.path(namespace), query, headers=headers)
+            page["items"] = page.get("items") or []
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+    async def items(
+        self,
+        kind: Kind,
+        namespace: str | None = None,
+        fields: str | None = None,
+        labels: str | None = None,
+        *,
+        metadata_only: bool = False,
+    ) -> AsyncIterator[Json]:
+        async for page in self.pages(kind, namespace, fields, labels, metadata_only=metadata_only):
+            for item in page["items"]:
+                yield item
+
+    async def create(self, kind: Kind, body: Json, namespace: str | None = None) -> Json:
+        namespace = namespace or body["metadata"].get("namespace")
+        return await self._write("create", "POST", kind, kind.path(namespace), body)
+
+    async def replace(self, kind: Kind, body: Json) -> Json:
+        path = kind.path(body["metadata"].get("namespace"), body["metadata"]["name"])
+        return await self._write("update", "PUT", kind, path, body)
+
+    async def patch(
+        self, kind: Kind, name: str, body: Json, namespace: str | None = None, *, subresource: str | None = None
+    ) -> Json:
+        """A JSON merge patch. With `metadata.resourceVersion` in it, it holds only for that version."""
+        path = kind.path(namespace, name, subresource)
+        headers = {"Content-Type": "application/merge-patch+json"}
+        return await self._request("patch", "PATCH", kind, path, self._writer, body, headers)
+
+    async def delete(
+        self, kind: Kind, name: str, namespace: str | None = None, preconditions: Json | None = None
+    ) -> None:
+        """An object that is gone already counts as deleted."""
+        try:
+            body = {"preconditions": preconditions or {}}
+            await self._request("delete", "DELETE", kind, kind.path(namespace, name), body=body)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    async def evict(self, pods: Kind, name: str, namespace: str, uid: str) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name, "namespace": namespace},
+            "deleteOptions": {"preconditions": {"uid": uid}},
+        }
+        await self._request("evict", "POST", pods, pods.path(namespace, name, "eviction"), body=eviction)
+
+    async def watch(
+        self, kind: Kind, since: str, fields: str | None, silence: float
+    ) -> AsyncGenerator[tuple[str, Json], None]:
+        """Events after the version `since`, until the server ends the stream or sends nothing for `silence` seconds."""
+        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since, **_selectors(fields, None)}
+        timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=silence)
+        try:
+            async with self._session.get(self._url(kind.path()), params=query, timeout=timeout) as response:
+                self.requests["watch", kind.plural, response.status] += 1
+                if response.status >= 300:
+                    raise _refusal(response, await response.read())
+                yield "BOOKMARK", {"metadata": {"resourceVersion": since}}  # Tells the caller that it is connected.
+                rest = b""
+                async for chunk in response.content.iter_any():
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    for line in lines:
+                        event = orjson.loads(line)
+                        if event["type"] == "ERROR":
+                            raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+                        yield event["type"], event["object"]
+        except aiohttp.SocketTimeoutError:
+            return
+        except _UNREACHABLE as error:
+            raise self._unreachable(error) from error
+
+    def _url(self, path: str) -> URL:
+        return URL(self._server + path, encoded=True)
+
+    def _unreachable(self, error: Exception) -> ApiError:
+        return ApiError(0, f"cannot reach the API server at {self._server}: {str(error) or type(error).__name__}")
+
+    async def _write(self, verb: str, method: str, kind: Kind, path: str, body: Json) -> Json:
+        typed = {"apiVersion": kind.api_version, "kind": kind.kind, **body}
+        return await self._request(verb, method, kind, path, self._writer, typed)
+
+    async def _request(
+        self,
+        verb: str,
+        method: str,
+        kind: Kind,
+        path: str,
+        query: Mapping[str, str] | None = None,
+        body: Json | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Json:
+        data = None if body is None else orjson.dumps(body)
+        if data and not headers:
+            headers = {"Content-Type": "application/json"}
+        status = 0
+        try:
+            async with self._session.request(
+                method, self._url(path), params=query, data=data, headers=headers, allow_redirects=False
+            ) as response:
+                answer = await response.read()
+                status = response.status
+            if status >= 300:
+                raise _refusal(response, answer)
+            result: Json = orjson.loads(answer)
+        except _UNREACHABLE as error:
+            raise self._unreachable(error) from error
+        finally:
+            self.requests[verb, kind.plural, status] += 1
+        return result
+
+
+@asynccontextmanager
+async def connect(
+    kubeconfig: str | Path | None = None, context: str | None = None, manager: str = "devledger"
+) -> AsyncIterator[Client]:
+    identity = await credentials.find(kubeconfig, context)
+    async with open_session(identity, manager) as session:
+        yield Client(identity, session, manager)

@@ -1,0 +1,35 @@
+"""The kinds that devledger reads or writes, and where the API server keeps them."""
+
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from devledger.api import names
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    api_version: str
+    kind: str
+    plural: str
+
+    def path(self, namespace: str | None = None, name: str | None = None, subresource: str | None = None) -> str:
+        root = "/api/v1" if self.api_version == "v1" else f"/apis/{self.api_version}"
+        parts = (*(("namespaces", namespace) if namespace else ()), self.plural, name, subresource)
+        return "/".join((root, *(quote(part, safe="") for part in parts if part)))
+
+
+INVENTORIES = Kind(names.API_VERSION, "DeviceInventory", "deviceinventories")
+PROFILES = Kind(names.API_VERSION, "DeviceProfile", "deviceprofiles")
+BINDINGS = Kind(names.API_VERSION, "DeviceBinding", "devicebindings")
+HISTORIES = Kind(names.API_VERSION, "DeviceHistory", "devicehistories")
+
+EVENTS = Kind("v1", "Event", "events")
+NAMESPACES = Kind("v1", "Namespace", "namespaces")
+NODES = Kind("v1", "Node", "nodes")
+PODS = Kind("v1", "Pod", "pods")
+SECRETS = Kind("v1", "Secret", "secrets")
+LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases")
+CLAIMS = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims")
+SLICES = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
+CRDS = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
+WEBHOOKS = Kind("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "mutatingwebhookconfigurations")

@@ -1,0 +1,139 @@
+"""Keeps a local picture of one kind in step with the API server: a paged list, then a watch, for ever."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from contextlib import aclosing
+from typing import Generic, Protocol, TypeVar
+
+from devledger.api.model import Json
+from devledger.cluster.client import ApiError, Client
+from devledger.cluster.kinds import Kind
+from devledger.cluster.retry import until_done
+
+T = TypeVar("T")
+_ABSENT_API_SECONDS = 600
+
+
+def key_of(obj: Json) -> str:
+    metadata = obj["metadata"]
+    return f"{metadata['namespace']}/{metadata['name']}" if "namespace" in metadata else str(metadata["name"])
+
+
+def version_of(obj: Json) -> int:
+    return int(obj["metadata"]["resourceVersion"])
+
+
+class Store(Protocol):
+    def put(self, key: str, obj: Json) -> None: ...
+    def drop(self, key: str, last: Json | None) -> None:
+        """`last` is the object's final state, unless it went while nobody watched."""
+
+    def keys(self) -> Collection[str]: ...
+
+
+class Cache(Generic[T]):
+    """A store of parsed values. `changed` gets the key, the old value and the new one, only where they differ."""
+
+    def __init__(self, parse: Callable[[Json], T], changed: Callable[[str, T | None, T | None], None]) -> None:
+        self.items: dict[str, T] = {}
+        self._parse = parse
+        self._changed = changed
+
+    def put(self, key: str, obj: Json) -> None:
+        old, new = self.items.get(key), self._parse(obj)
+        if old != new:
+            self.items[key] = new
+            self._changed(key, old, new)
+
+    def drop(self, key: str, last: Json | None) -> None:
+        if key in self.items:
+            self._changed(key, self.items.pop(key), None)
+
+    def keys(self) -> Collection[str]:
+        return self.items.keys()
+
+
+class Watch:
+    """Whoever makes one runs `run` as a task and ends it by cancelling."""
+
+    def __init__(
+        self,
+        client: Client,
+        kind: Kind,
+        store: Store,
+        *,
+        silence: float,
+        fields: str | None = None,
+        optional: bool = False,
+        on_listed: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.kind = kind
+        self.synced = asyncio.Event()
+        """Set once the first list is complete."""
+        self.connected = False
+        """False while the picture may be stale."""
+        self._client = client
+        self._store = store
+        self._silence = silence
+        self._fields = fields
+        self._optional = optional
+        self._on_listed = on_listed
+        self._version: str | None = None
+        self._active_at = time.monotonic()
+
+    @property
+    def stuck(self) -> bool:
+        """Neither news nor a new attempt for too long. An API server that is away does not count."""
+        return time.monotonic() - self._active_at > 2 * self._silence + 60
+
+    async def run(self) -> None:
+        while True:
+            await until_done(f"watching {self.kind.plural}")(self._follow)
+
+    async def _follow(self) -> None:
+        started = self._active_at = time.monotonic()
+        try:
+            if self._version is None:
+                await self._list()
+            await self._watch()
+        except ApiError as error:
+            self.connected = False
+            if error.status in (404, 410, 504):  # The version is too old or, after a restore, too new.
+                self._version = None
+            if error.status == 404 and self._optional:
+                self.synced.set()
+                self._active_at += _ABSENT_API_SECONDS
+                await asyncio.sleep(_ABSENT_API_SECONDS)
+            elif time.monotonic() - started < 1 or error.retry_after:
+                raise  # Only failures in quick succession lengthen the wait.
+        else:
+            await asyncio.sleep(max(0, started + 1 - time.monotonic()))
+
+    async def _list(self) -> None:
+        unseen = set(self._store.keys())
+        async for page in self._client.pages(self.kind, fields=self._fields):
+            self._active_at = time.monotonic()
+            for obj in page["items"]:
+                key = key_of(obj)
+                unseen.discard(key)
+                self._store.put(key, obj)
+            version = page["metadata"]["resourceVersion"]
+        for key in unseen:
+            self._store.drop(key, None)
+        self._version = version
+        self.connected = True
+        self.synced.set()
+        self._on_listed()
+
+    async def _watch(self) -> None:
+        assert self._version is not None
+        async with aclosing(self._client.watch(self.kind, self._version, self._fields, self._silence)) as events:
+            async for change, obj in events:
+                self._active_at = time.monotonic()
+                self.connected = True
+                if change == "DELETED":
+                    self._store.drop(key_of(obj), obj)
+                elif change != "BOOKMARK":
+                    self._store.put(key_of(obj), obj)
+                self._version = obj["metadata"]["resourceVersion"]
