@@ -1,0 +1,126 @@
+# Written by `make generate`. Do not edit.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-agent
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [devledger.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [deviceinventories/status, devicehistories]
+      - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [leases]}
+  matchConditions:
+    - name: agent
+      expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-agent'"
+  variables:
+    # The API server takes this from the token, so the caller cannot choose it.
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: own
+      expression: "(request.resource.resource == 'leases' ? 'agent-' : '') + variables.node"
+  validations:
+    - expression: variables.node != ''
+      reason: Forbidden
+      message: the agent's token names no node; use a pod's token, or one that is bound to a Node
+    - expression: object.metadata.name == variables.own
+      reason: Forbidden
+      messageExpression: "'the agent of ' + variables.node + ' may write only ' + variables.own"
+    - expression: |-
+        request.resource.resource != 'deviceinventories' ||
+        object.?status.?conditions == oldObject.?status.?conditions &&
+        object.?status.?handledSequence == oldObject.?status.?handledSequence &&
+        object.?status.?reservations == oldObject.?status.?reservations &&
+        object.?status.?lastEvictionTime == oldObject.?status.?lastEvictionTime
+      reason: Forbidden
+      message: only the operator writes conditions, handledSequence, reservations and lastEvictionTime
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-inventories
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [devledger.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [deviceinventories]}
+  matchConditions:
+    - name: operator
+      expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator'"
+  validations:
+    - expression: "size(dyn(request.operation == 'DELETE' ? oldObject : object).?spec.orValue({})) == 0"
+      reason: Forbidden
+      message: the operator may create and delete only inventories that have no spec
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-nodes
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: operator
+      expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator'"
+  variables:
+    - name: key
+      expression: "'status-taint.cluster-autoscaler.kubernetes.io/devledger'"
+  validations:
+    - expression: |-
+        object.?metadata.?labels == oldObject.?metadata.?labels &&
+        object.?metadata.?annotations == oldObject.?metadata.?annotations &&
+        object.?metadata.?finalizers == oldObject.?metadata.?finalizers &&
+        object.?metadata.?ownerReferences == oldObject.?metadata.?ownerReferences &&
+        object.?spec.?unschedulable == oldObject.?spec.?unschedulable &&
+        object.?spec.?podCIDR == oldObject.?spec.?podCIDR &&
+        object.?spec.?podCIDRs == oldObject.?spec.?podCIDRs &&
+        object.?spec.?providerID == oldObject.?spec.?providerID &&
+        object.?spec.?externalID == oldObject.?spec.?externalID &&
+        object.?spec.?configSource == oldObject.?spec.?configSource &&
+        object.spec.?taints.orValue([]).filter(t, t.key != variables.key) ==
+        oldObject.spec.?taints.orValue([]).filter(t, t.key != variables.key)
+      reason: Forbidden
+      message: on a Node the operator may change only its own taint
+    - expression: object.spec.?taints.orValue([]).all(t, t.key != variables.key || t.effect == 'NoSchedule')
+      reason: Forbidden
+      message: the operator's taint must be NoSchedule
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-agent
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-agent
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-operator-inventories
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-operator-inventories
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-operator-nodes
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-operator-nodes
+  validationActions: [Deny]

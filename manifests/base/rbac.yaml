@@ -1,0 +1,110 @@
+# Written by `make generate`. Do not edit.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: devledger-agent
+  namespace: "devledger-system"
+  labels:
+    app.kubernetes.io/name: devledger
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: devledger-operator
+  namespace: "devledger-system"
+  labels:
+    app.kubernetes.io/name: devledger
+---
+# The policy devledger-agent narrows every write to the agent's own node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-agent
+  labels:
+    app.kubernetes.io/name: devledger
+rules:
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories, deviceprofiles], verbs: [list, watch]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories/status], verbs: [patch]}
+  - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, create, update]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+---
+# The policies devledger-operator-* narrow its writes to Nodes and inventories.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-operator
+  labels:
+    app.kubernetes.io/name: devledger
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories/status], verbs: [patch]}
+  - {apiGroups: [devledger.io], resources: [devicebindings], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: devledger-agent
+  labels:
+    app.kubernetes.io/name: devledger
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: devledger-agent}
+subjects:
+  - {kind: ServiceAccount, name: devledger-agent, namespace: "devledger-system"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: devledger-operator
+  labels:
+    app.kubernetes.io/name: devledger
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: devledger-operator}
+subjects:
+  - {kind: ServiceAccount, name: devledger-operator, namespace: "devledger-system"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: devledger-agent
+  namespace: "devledger-system"
+  labels:
+    app.kubernetes.io/name: devledger
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: devledger-operator
+  namespace: "devledger-system"
+  labels:
+    app.kubernetes.io/name: devledger
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [devledger-operator], verbs: [update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: devledger-agent
+  namespace: "devledger-system"
+  labels:
+    app.kubernetes.io/name: devledger
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: devledger-agent}
+subjects:
+  - {kind: ServiceAccount, name: devledger-agent, namespace: "devledger-system"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: devledger-operator
+  namespace: "devledger-system"
+  labels:
+    app.kubernetes.io/name: devledger
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: devledger-operator}
+subjects:
+  - {kind: ServiceAccount, name: devledger-operator, namespace: "devledger-system"}

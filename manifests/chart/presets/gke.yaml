@@ -1,0 +1,4 @@
+criticalPodQuota: true
+agent:
+  nvml:
+    hostPaths: [/home/kubernetes/bin]

@@ -1,0 +1,2 @@
+agent:
+  kubeletRoot: /var/lib/k0s/kubelet

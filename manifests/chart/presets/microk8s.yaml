@@ -1,0 +1,2 @@
+agent:
+  kubeletRoot: /var/snap/microk8s/common/var/lib/kubelet

@@ -1,0 +1,120 @@
+{{/* Object names are fixed: the programs know them, and a cluster has one installation. */}}
+
+{{- define "devledger.labels" -}}
+app.kubernetes.io/name: devledger
+{{- end }}
+
+{{/* Takes the component's name. */}}
+{{- define "devledger.selector" -}}
+app.kubernetes.io/name: devledger
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{- define "devledger.image" -}}
+{{- with .Values.image -}}
+{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT). */}}
+{{- define "devledger.podMetadata" -}}
+{{- $values := get (first .).Values (last .) -}}
+labels:
+  {{- merge (include "devledger.selector" (last .) | fromYaml) $values.podLabels | toYaml | nindent 2 }}
+{{- with $values.podAnnotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT). */}}
+{{- define "devledger.podSettings" -}}
+{{- $values := get (first .).Values (last .) -}}
+serviceAccountName: devledger-{{ last . }}
+# The webhook's Service would add DEVLEDGER_WEBHOOK_* variables, and DEVLEDGER_* variables are settings.
+enableServiceLinks: false
+{{- range $field := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- with get $values $field }}
+{{ dict $field . | toYaml }}
+{{- end }}
+{{- end }}
+{{- with (first .).Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "devledger.probes" -}}
+startupProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 2
+  timeoutSeconds: 5
+  failureThreshold: 150
+livenessProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 20
+  timeoutSeconds: 5
+readinessProbe:
+  httpGet: {path: /readyz, port: metrics}
+  periodSeconds: 5
+  timeoutSeconds: 5
+{{- end }}
+
+{{/* CEL: the caller is this component. Takes (list $ COMPONENT). */}}
+{{- define "devledger.callerIs" -}}
+request.userInfo.username == 'system:serviceaccount:{{ (first .).Release.Namespace }}:devledger-{{ last . }}'
+{{- end }}
+
+{{/* CEL: the request changes none of these fields. Takes their dotted paths. */}}
+{{- define "devledger.unchanged" -}}
+{{- range $index, $path := . }}
+{{- $field := replace "." ".?" $path }}
+{{- if $index }} &&{{ "\n" }}{{ end -}}
+object.?{{ $field }} == oldObject.?{{ $field }}
+{{- end }}
+{{- end }}
+
+{{/* Puts a policy in force. Takes its name. */}}
+{{- define "devledger.enforce" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ . }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  policyName: {{ . }}
+  validationActions: [Deny]
+{{- end }}
+
+{{/* Gives a component the Role or ClusterRole NAME. Takes (list $ KIND NAME COMPONENT). */}}
+{{- define "devledger.grant" -}}
+{{- $namespace := quote (first .).Release.Namespace }}
+{{- $kind := index . 1 -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ index . 2 }}
+  {{- if eq $kind "Role" }}
+  namespace: {{ $namespace }}
+  {{- end }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ index . 2 }}}
+subjects:
+  - {kind: ServiceAccount, name: devledger-{{ last . }}, namespace: {{ $namespace }}}
+{{- end }}
+
+{{/* CEL: the annotation key `k` is one of devledger's, or one of HAMi's lists of devices. */}}
+{{- define "devledger.isPinKey" -}}
+k.matches('^devledger[.]io/(use|avoid|exclusive)$|/(no-?)?use-.*uuid$')
+{{- end }}
+
+{{/* CEL: the keys of a pod's pin, blank ones included. Takes "object" or "oldObject". */}}
+{{- define "devledger.pinKeys" -}}
+{{ . }}.metadata.?annotations.orValue({}).filter(k,
+  {{ include "devledger.isPinKey" . }} ||
+  k == 'hami.io/gpu-scheduler-policy' && {{ . }}.metadata.annotations[k].lowerAscii().contains('mutex'))
+{{- end }}

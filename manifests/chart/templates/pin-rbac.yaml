@@ -1,0 +1,30 @@
+{{- if .Values.pins.enabled }}
+# The policies devledger-operator-pods and devledger-operator-webhook narrow these rights.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-operator-pins
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [devledger-pins]
+    verbs: [get, patch]
+---
+{{ include "devledger.grant" (list . "ClusterRole" "devledger-operator-pins" "operator") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: devledger-operator-pins
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [devledger-webhook-tls], verbs: [get, update]}
+---
+{{ include "devledger.grant" (list . "Role" "devledger-operator-pins" "operator") }}
+{{- end }}

@@ -1,0 +1,89 @@
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-agent
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [devledger.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [deviceinventories/status, devicehistories]
+      - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [leases]}
+  matchConditions:
+    - name: agent
+      expression: {{ include "devledger.callerIs" (list . "agent") | quote }}
+  variables:
+    # The API server takes this from the token, so the caller cannot choose it.
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: own
+      expression: "(request.resource.resource == 'leases' ? 'agent-' : '') + variables.node"
+  validations:
+    - expression: variables.node != ''
+      reason: Forbidden
+      message: the agent's token names no node; use a pod's token, or one that is bound to a Node
+    - expression: object.metadata.name == variables.own
+      reason: Forbidden
+      messageExpression: "'the agent of ' + variables.node + ' may write only ' + variables.own"
+    - expression: |-
+        request.resource.resource != 'deviceinventories' ||
+        {{- include "devledger.unchanged" (list "status.conditions" "status.handledSequence" "status.reservations" "status.lastEvictionTime") | nindent 8 }}
+      reason: Forbidden
+      message: only the operator writes conditions, handledSequence, reservations and lastEvictionTime
+---
+{{ include "devledger.enforce" "devledger-agent" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-inventories
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [devledger.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [deviceinventories]}
+  matchConditions:
+    - name: operator
+      expression: {{ include "devledger.callerIs" (list . "operator") | quote }}
+  validations:
+    - expression: "size(dyn(request.operation == 'DELETE' ? oldObject : object).?spec.orValue({})) == 0"
+      reason: Forbidden
+      message: the operator may create and delete only inventories that have no spec
+---
+{{ include "devledger.enforce" "devledger-operator-inventories" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-nodes
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: operator
+      expression: {{ include "devledger.callerIs" (list . "operator") | quote }}
+  variables:
+    - name: key
+      expression: "'status-taint.cluster-autoscaler.kubernetes.io/devledger'"
+  validations:
+    - expression: |-
+        {{- include "devledger.unchanged" (list "metadata.labels" "metadata.annotations" "metadata.finalizers" "metadata.ownerReferences" "spec.unschedulable" "spec.podCIDR" "spec.podCIDRs" "spec.providerID" "spec.externalID" "spec.configSource") | nindent 8 }} &&
+        object.spec.?taints.orValue([]).filter(t, t.key != variables.key) ==
+        oldObject.spec.?taints.orValue([]).filter(t, t.key != variables.key)
+      reason: Forbidden
+      message: on a Node the operator may change only its own taint
+    - expression: object.spec.?taints.orValue([]).all(t, t.key != variables.key || t.effect == 'NoSchedule')
+      reason: Forbidden
+      message: the operator's taint must be NoSchedule
+---
+{{ include "devledger.enforce" "devledger-operator-nodes" }}

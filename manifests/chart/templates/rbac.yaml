@@ -1,0 +1,75 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: devledger-agent
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+---
+# The policy devledger-agent narrows every write to the agent's own node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-agent
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories, deviceprofiles], verbs: [list, watch]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories/status], verbs: [patch]}
+  - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, create, update]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+---
+{{ include "devledger.grant" (list . "ClusterRole" "devledger-agent" "agent") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: devledger-agent
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+---
+{{ include "devledger.grant" (list . "Role" "devledger-agent" "agent") }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: devledger-operator
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+---
+# The policies devledger-operator-* narrow its writes to Nodes and inventories.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-operator
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories/status], verbs: [patch]}
+  - {apiGroups: [devledger.io], resources: [devicebindings], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, patch, delete]}
+---
+{{ include "devledger.grant" (list . "ClusterRole" "devledger-operator" "operator") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: devledger-operator
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [devledger-operator], verbs: [update]}
+---
+{{ include "devledger.grant" (list . "Role" "devledger-operator" "operator") }}

@@ -1,0 +1,34 @@
+# Part of the stock roles view, edit and admin.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-binding-reader
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - {apiGroups: [devledger.io], resources: [devicebindings], verbs: [get, list, watch]}
+---
+# Bound to nobody: inventories and histories name the pods of every namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-cluster-reader
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [devledger.io]
+    resources: [deviceinventories, deviceprofiles, devicehistories, devicebindings]
+    verbs: [get, list, watch]
+---
+# Bound to nobody: whoever writes a spec can give any of a node's devices, its disks included, to a pod.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-spec-writer
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [devledger.io]
+    resources: [deviceinventories, deviceprofiles]
+    verbs: [get, list, watch, create, update, patch, delete]

@@ -1,0 +1,41 @@
+{{- if .Values.pins.enabled }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: devledger-webhook
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  selector:
+    {{- include "devledger.selector" "operator" | nindent 4 }}
+  ports:
+    - {name: https, port: 443, targetPort: webhook}
+---
+# The operator fills in caBundle. It is left out here so that applying this again does not empty it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: devledger-pins
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+webhooks:
+  - name: pins.devledger.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # A pin is never silently ignored: while no operator answers, a pinned pod cannot be created.
+    failurePolicy: Fail
+    # A later webhook, such as HAMi's, may change the pod's scheduler or requests.
+    reinvocationPolicy: IfNeeded
+    timeoutSeconds: 10
+    clientConfig:
+      service: {name: devledger-webhook, namespace: {{ quote .Release.Namespace }}, path: /pin, port: 443}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+    matchConditions:
+      - name: has-a-pin
+        expression: |-
+          {{- include "devledger.pinKeys" "object" | nindent 10 }}
+          .exists(k, !object.metadata.annotations[k].matches(
+            k == 'devledger.io/exclusive' ? r'(?i)^\s*(false)?\s*$' : r'^[\s,]*$'))
+{{- end }}

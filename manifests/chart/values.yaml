@@ -1,0 +1,99 @@
+image:
+  # No image is published: build the Dockerfile, push it, and name it here.
+  repository: devledger
+  # Empty means the chart's appVersion.
+  tag: ""
+  # Takes the tag's place.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+# Render the namespace with its Pod Security label. For `helm template`; `helm install` needs the namespace beforehand.
+createNamespace: false
+
+# The CRDs are upgraded with the release. They stay after an uninstall, and so does every spec.
+installCRDs: true
+
+# Let pods choose their devices. This adds a webhook, which only pods with a pin reach.
+pins:
+  enabled: false
+
+log:
+  level: info
+  format: json
+
+# GKE admits the system-*-critical priority classes outside kube-system only under a quota.
+criticalPodQuota: false
+
+agent:
+  # The kubelet's --root-dir. presets/ has it for k0s and MicroK8s.
+  kubeletRoot: /var/lib/kubelet
+  # The kubelet keeps this in one place, whatever its root.
+  devicePluginDir: /var/lib/kubelet/device-plugins
+  # Holds the last good spec, so that devices are served while the API server is down.
+  stateDir: /var/lib/devledger
+  # Host directories besides /dev from which a spec may give paths to pods.
+  allowPaths: []
+  nvml:
+    # NVML opens /dev/nvidia*, which a container may do only if it is privileged or holds the GPUs itself.
+    # With false the agent is unprivileged and has no capabilities. Other plugins' GPUs are still listed, by ID alone.
+    enabled: true
+    # Host directories, mounted read-only, in which the driver's library is found. The default is the whole host
+    # because the place differs from node to node, may appear only later, and a hostPath cannot be optional. Where all
+    # nodes are alike, narrow it: [/usr], [/run/nvidia] for GPU Operator, or [/home/kubernetes/bin] on GKE.
+    hostPaths: [/]
+    # Further places to look for the library, each inside one of hostPaths.
+    driverRoots: []
+    # Mark a GPU unhealthy on a hardware Xid. This keeps NVML open, which blocks GPU resets and MIG changes.
+    watchXids: false
+  priorityClassName: system-node-critical
+  maxUnavailable: 10%
+  nodeSelector:
+    kubernetes.io/os: linux
+  # Nodes with devices are usually tainted.
+  tolerations:
+    - operator: Exists
+  affinity: {}
+  resources:
+    requests: {cpu: 10m, memory: 96Mi}
+    limits: {cpu: "1", memory: 256Mi}
+  # Where SELinux is enforcing, an unprivileged agent needs {type: spc_t} to reach the kubelet's sockets.
+  seLinuxOptions: {}
+  podAnnotations: {}
+  podLabels: {}
+  extraArgs: []
+
+operator:
+  replicas: 2
+  # How many nodes may be tainted or have pods evicted at one time: a number or a percentage.
+  disruptionBudget: 10%
+  # Pod labels to copy to bindings. Empty keeps the operator's own list.
+  copyLabels: []
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - {key: CriticalAddonsOnly, operator: Exists}
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+    # Only the operator removes this taint, so the taint must not keep it from running.
+    - {key: status-taint.cluster-autoscaler.kubernetes.io/devledger, operator: Exists, effect: NoSchedule}
+  affinity: {}
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {cpu: "2", memory: 512Mi}
+  podAnnotations: {}
+  podLabels: {}
+  extraArgs: []
+
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  podMonitor: false
+  prometheusRule: false
+  # A ConfigMap that Grafana's dashboard sidecar loads.
+  dashboard: false
+  # Added to those three, for Prometheus's selectors.
+  labels: {}
+  interval: 30s
+  # Metrics name every tenant's pods. With namespaces listed here, a NetworkPolicy lets only them scrape.
+  allowedNamespaces: []

@@ -1,0 +1,9 @@
+# Written by `make generate`. Do not edit.
+- op: add
+  path: /spec/template/spec/containers/0/args/-
+  value: --pins
+- op: add
+  path: /spec/template/spec/containers/0/ports/-
+  value:
+    name: webhook
+    containerPort: 9443

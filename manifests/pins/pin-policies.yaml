@@ -1,0 +1,170 @@
+# Written by `make generate`. Do not edit.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-pins
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      # A write to a pod's status can change its labels and annotations too.
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/status]}
+  variables:
+    - name: keys
+      expression: |-
+        object.metadata.?annotations.orValue({}).filter(k,
+          k.matches('^devledger[.]io/(use|avoid|exclusive)$|/(no-?)?use-.*uuid$') ||
+          k == 'hami.io/gpu-scheduler-policy' && object.metadata.annotations[k].lowerAscii().contains('mutex')) +
+        oldObject.metadata.?annotations.orValue({}).filter(k,
+          k.matches('^devledger[.]io/(use|avoid|exclusive)$|/(no-?)?use-.*uuid$') ||
+          k == 'hami.io/gpu-scheduler-policy' && oldObject.metadata.annotations[k].lowerAscii().contains('mutex'))
+    - name: operator
+      expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator'"
+  validations:
+    - expression: variables.keys.all(k, object.metadata.?annotations[?k] == oldObject.metadata.?annotations[?k])
+      reason: Forbidden
+      message: a pin cannot be added, changed or removed once the pod exists; create a new pod
+    - expression: |-
+        variables.operator ||
+        object.metadata.?labels[?'devledger.io/pinned'] == oldObject.metadata.?labels[?'devledger.io/pinned']
+      reason: Forbidden
+      message: only devledger sets the label devledger.io/pinned
+    - expression: |-
+        variables.operator ||
+        object.spec.?schedulingGates.orValue([]).exists(g, g.name == 'devledger.io/pin') ==
+        oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name == 'devledger.io/pin')
+      reason: Forbidden
+      message: only devledger lifts the gate devledger.io/pin; the pod's DeviceBinding says why it waits
+---
+# When a scheduler binds a pod to a node, the API server copies the Binding's annotations and labels to the pod.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-pins-scheduling
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding, bindings]}
+  validations:
+    - expression: |-
+        !('devledger.io/pinned' in object.metadata.?labels.orValue({})) &&
+        !object.metadata.?annotations.orValue({}).exists(k,
+          k.matches('^devledger[.]io/(use|avoid|exclusive)$|/(no-?)?use-.*uuid$') || k == 'hami.io/gpu-scheduler-policy')
+      reason: Forbidden
+      message: a pin cannot be added, changed or removed by binding the pod to a node
+---
+# Unchecked, the right to patch pods is the right to swap the image of any pod.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-pods
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
+  matchConditions:
+    - name: operator
+      expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator'"
+  validations:
+    - expression: |-
+        object.?metadata.?labels == oldObject.?metadata.?labels &&
+        object.?metadata.?annotations == oldObject.?metadata.?annotations &&
+        object.?metadata.?finalizers == oldObject.?metadata.?finalizers &&
+        object.?metadata.?ownerReferences == oldObject.?metadata.?ownerReferences &&
+        object.?spec.?containers == oldObject.?spec.?containers &&
+        object.?spec.?initContainers == oldObject.?spec.?initContainers &&
+        object.?spec.?tolerations == oldObject.?spec.?tolerations &&
+        object.?spec.?nodeSelector == oldObject.?spec.?nodeSelector &&
+        object.?spec.?terminationGracePeriodSeconds == oldObject.?spec.?terminationGracePeriodSeconds &&
+        object.spec.?schedulingGates.orValue([]).filter(g, g.name != 'devledger.io/pin') ==
+        oldObject.spec.?schedulingGates.orValue([]).filter(g, g.name != 'devledger.io/pin')
+      reason: Forbidden
+      message: on a pod the operator may change only its own gate, the affinity and activeDeadlineSeconds
+---
+# Unchecked, these rights would let the operator rewrite any request, or mint a token for the agent.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-webhook
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [secrets]}
+      - apiGroups: [admissionregistration.k8s.io]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [mutatingwebhookconfigurations]
+  matchConditions:
+    - name: operator
+      expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator'"
+  validations:
+    - expression: |-
+        request.resource.resource != 'secrets' ||
+        object.metadata.name == 'devledger-webhook-tls' && dyn(object).type in ['kubernetes.io/tls', 'Opaque']
+      reason: Forbidden
+      message: the operator may create only the Secret that holds its certificate
+    - expression: |-
+        request.resource.resource == 'secrets' ||
+        dyn(object).webhooks.map(w, w.?name) == dyn(oldObject).webhooks.map(w, w.?name) &&
+        dyn(object).webhooks.map(w, w.?clientConfig.?service) == dyn(oldObject).webhooks.map(w, w.?clientConfig.?service) &&
+        dyn(object).webhooks.map(w, w.?clientConfig.?url) == dyn(oldObject).webhooks.map(w, w.?clientConfig.?url) &&
+        dyn(object).webhooks.map(w, w.?rules) == dyn(oldObject).webhooks.map(w, w.?rules) &&
+        dyn(object).webhooks.map(w, w.?matchConditions) == dyn(oldObject).webhooks.map(w, w.?matchConditions) &&
+        dyn(object).webhooks.map(w, w.?matchPolicy) == dyn(oldObject).webhooks.map(w, w.?matchPolicy) &&
+        dyn(object).webhooks.map(w, w.?namespaceSelector) == dyn(oldObject).webhooks.map(w, w.?namespaceSelector) &&
+        dyn(object).webhooks.map(w, w.?objectSelector) == dyn(oldObject).webhooks.map(w, w.?objectSelector) &&
+        dyn(object).webhooks.map(w, w.?failurePolicy) == dyn(oldObject).webhooks.map(w, w.?failurePolicy) &&
+        dyn(object).webhooks.map(w, w.?reinvocationPolicy) == dyn(oldObject).webhooks.map(w, w.?reinvocationPolicy)
+      reason: Forbidden
+      message: in its webhook's configuration the operator may change only caBundle
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-pins
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-pins
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-pins-scheduling
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-pins-scheduling
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-operator-pods
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-operator-pods
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-operator-webhook
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-operator-webhook
+  validationActions: [Deny]

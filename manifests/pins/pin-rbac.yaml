@@ -1,0 +1,46 @@
+# Written by `make generate`. Do not edit.
+# The policies devledger-operator-pods and devledger-operator-webhook narrow these rights.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-operator-pins
+  labels:
+    app.kubernetes.io/name: devledger
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [devledger-pins]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: devledger-operator-pins
+  labels:
+    app.kubernetes.io/name: devledger
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: devledger-operator-pins}
+subjects:
+  - {kind: ServiceAccount, name: devledger-operator, namespace: "devledger-system"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: devledger-operator-pins
+  namespace: "devledger-system"
+  labels:
+    app.kubernetes.io/name: devledger
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [devledger-webhook-tls], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: devledger-operator-pins
+  namespace: "devledger-system"
+  labels:
+    app.kubernetes.io/name: devledger
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: devledger-operator-pins}
+subjects:
+  - {kind: ServiceAccount, name: devledger-operator, namespace: "devledger-system"}

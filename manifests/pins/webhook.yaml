@@ -1,0 +1,43 @@
+# Written by `make generate`. Do not edit.
+apiVersion: v1
+kind: Service
+metadata:
+  name: devledger-webhook
+  namespace: "devledger-system"
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  selector:
+    app.kubernetes.io/name: devledger
+    app.kubernetes.io/component: operator
+  ports:
+    - {name: https, port: 443, targetPort: webhook}
+---
+# The operator fills in caBundle. It is left out here so that applying this again does not empty it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: devledger-pins
+  labels:
+    app.kubernetes.io/name: devledger
+webhooks:
+  - name: pins.devledger.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # A pin is never silently ignored: while no operator answers, a pinned pod cannot be created.
+    failurePolicy: Fail
+    # A later webhook, such as HAMi's, may change the pod's scheduler or requests.
+    reinvocationPolicy: IfNeeded
+    timeoutSeconds: 10
+    clientConfig:
+      service: {name: devledger-webhook, namespace: "devledger-system", path: /pin, port: 443}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+    matchConditions:
+      - name: has-a-pin
+        expression: |-
+          object.metadata.?annotations.orValue({}).filter(k,
+            k.matches('^devledger[.]io/(use|avoid|exclusive)$|/(no-?)?use-.*uuid$') ||
+            k == 'hami.io/gpu-scheduler-policy' && object.metadata.annotations[k].lowerAscii().contains('mutex'))
+          .exists(k, !object.metadata.annotations[k].matches(
+            k == 'devledger.io/exclusive' ? r'(?i)^\s*(false)?\s*$' : r'^[\s,]*$'))
