@@ -62,7 +62,7 @@ def say(message: str) -> None:
 def show(
     output: Format, columns: Sequence[Column | str], rows: Iterable[Sequence[Cell]], document: object, empty: str = ""
 ) -> None:
-    """Print a result: `document` as JSON or YAML, else `rows`. A table without rows gives way to the message `empty`."""
+    """Print a result: `document` as JSON or YAML, else `rows`. An empty table gives way to the message `empty`."""
     if output.structured:
         show_document(output, document)
         return
@@ -71,7 +71,9 @@ def show(
     headers = [every[position].header for position in shown]
     cells = [[row[position] for position in shown] for row in rows]
     if output is Format.CSV:
-        csv.writer(sys.stdout, lineterminator="\n").writerows([_csv_cell(c) for c in row] for row in [headers, *cells])
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(headers)
+        writer.writerows(map(_csv_cell, row) for row in cells)
     elif cells:
         print(table(headers, cells, _terminal_width() if output is Format.TABLE else None))
     elif empty:

@@ -1,0 +1,248 @@
+"""Where each waiting pod goes, or why it waits."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from devledger.api import names
+from devledger.api.core import Pod
+from devledger.api.errors import InputError
+from devledger.api.reasons import Waiting
+from devledger.api.status import Reservation
+from devledger.placement.admission import claims_refusal
+from devledger.placement.demand import Share, demands
+from devledger.placement.fleet import Cohort, Fleet
+from devledger.placement.nodes import NO_RESOURCE, NodeView, Pool
+from devledger.placement.offer import REASONS, Offer
+from devledger.placement.pins import Pin, Rule, listing, read_pin
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    node: str
+    reservations: list[Reservation]
+    """None for devices of another plugin, which cannot be kept."""
+    devices: list[str]
+    """Of another plugin's devices, some that the pod could get."""
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Lift the gate at once, and leave the choice to a scheduler."""
+
+    avoid_nodes: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    reason: Waiting
+    message: str
+
+
+Decision = Send | Release | Wait
+
+
+def plan(pods: Sequence[Pod], nodes: Sequence[NodeView]) -> dict[str, Decision]:
+    """A decision for each pod, by UID. `pods` come oldest first, and each sees what the earlier ones take or await.
+
+    A pod whose reservations still stand is sent to them again, so a plan that was cut short can be repeated.
+    """
+    standing = _standing(pods, nodes)
+    fleet = _fleet(pods, nodes, void={pod.uid for pod in pods} - standing.keys())
+    return {pod.uid: standing.get(pod.uid) or _decide(pod, fleet) for pod in pods}
+
+
+def likely_place(pod: Pod, nodes: Sequence[NodeView]) -> Send | Wait:
+    """Where a pod that `plan` releases could run now."""
+    return _Search(pod, read_pin(pod.annotations) or Pin(), _fleet([pod], nodes, void=set())).run()
+
+
+def scheduled_by_hami(pod: Pod) -> bool:
+    return "hami" in re.split(r"[-.]", pod.scheduler_name)
+
+
+def _standing(pods: Sequence[Pod], nodes: Sequence[NodeView]) -> dict[str, Send]:
+    uids = {pod.uid for pod in pods}
+    standing = {}
+    for view in nodes:
+        for uid in uids.intersection(one.pod_uid for one in view.reservations):
+            if view.keeps(uid) and not view.not_ready:
+                own = [one for one in view.reservations if one.pod_uid == uid]
+                standing[uid] = Send(view.name, own, list(dict.fromkeys(device for one in own for device in one.ids)))
+    return standing
+
+
+def _fleet(pods: Sequence[Pod], nodes: Sequence[NodeView], void: set[str]) -> Fleet:
+    entries: set[str] = set()
+    for pod in pods:
+        with suppress(InputError):
+            entries |= (read_pin(pod.annotations) or Pin()).entries
+    return Fleet(nodes, frozenset(entries), {resource for pod in pods for resource in pod.resources}, void)
+
+
+def _decide(pod: Pod, fleet: Fleet) -> Decision:
+    try:
+        pin = read_pin(pod.annotations)
+    except InputError as error:
+        return Wait(Waiting.INVALID_PIN, str(error))
+    if others := [gate.name for gate in pod.gates if gate.name != names.SCHEDULING_GATE]:
+        return Wait(Waiting.OTHER_GATES, f"devices are picked once the pod's other gates are gone: {listing(others)}")
+    if pin and pod.claims:
+        return Wait(Waiting.NOT_STEERABLE, claims_refusal(pin))
+    if scheduled_by_hami(pod):
+        return Release([])
+    search = _Search(pod, pin or Pin(), fleet)
+    return search.release() or search.run()
+
+
+class _Trial(NamedTuple):
+    """The pod against one cohort."""
+
+    cohort: Cohort
+    view: NodeView
+    offers: list[Offer]
+
+
+class _Search:
+    def __init__(self, pod: Pod, pin: Pin, fleet: Fleet) -> None:
+        self.pod, self.pin, self.fleet = pod, pin, fleet
+        self.demands = demands(pod)
+        self.resources = tuple(demand.resource for demand in self.demands)
+        self.rule = Rule(pin, self.resources, fleet.directory)
+        self.obstacle = fleet.obstacles(pod)
+
+    def release(self) -> Release | None:
+        """A pod that only avoids devices of other plugins needs no node picked, and an autoscaler should see it."""
+        if self.pin.uses:
+            return None
+        if not self.demands:
+            return Release([])
+        if self.pin.exclusive or not self.pin.avoid:
+            return None
+        for cohort in self.fleet.live():
+            served = any(cohort.pool(resource).served for resource in self.resources)
+            if served and not all(map(self.obstacle, cohort.nodes)):
+                return None
+        avoided = [view for view in self.fleet.nodes if self._has_avoided(view)]
+        # Affinity cannot be widened again, so a node that could steer the pod once it is back is worth the wait.
+        if any(view.pools[name].served for view in avoided for name in self.resources if name in view.pools):
+            return None
+        return Release([view.name for view in avoided])
+
+    def _has_avoided(self, view: NodeView) -> bool:
+        called = (self.fleet.directory.names(view, name) for name in (*self.resources, NO_RESOURCE) if name in view.ids)
+        return not all(all(map(self.pin.avoid.isdisjoint, devices)) for devices in called)
+
+    def run(self) -> Send | Wait:
+        eligible, barred = [], []
+        for cohort in self.fleet.live():
+            view = next((view for view in cohort.nodes if not self.obstacle(view)), None)
+            if view:
+                eligible.append((cohort, view))
+            else:
+                barred.append((cohort, cohort.nodes[0]))
+        eligible.sort(key=lambda pair: (pair[0].fullness(self.resources), pair[1].name))
+        trials = []
+        for cohort, view in eligible:
+            trials.append(trial := self._trial(cohort, view))
+            shares = [share for offer in trial.offers if (share := offer.share())]
+            if len(shares) == len(self.demands) and not self.rule.mistake:
+                return self._send(trial, shares)
+        return self._wait(trials, barred)
+
+    def _trial(self, cohort: Cohort, view: NodeView) -> _Trial:
+        directory = self.fleet.directory
+        offers = [
+            Offer(demand, self.rule, cohort.pool(name), view.ids.get(name, ()), directory.names(view, name))
+            for name, demand in zip(self.resources, self.demands, strict=True)
+        ]
+        return _Trial(cohort, view, offers)
+
+    def _send(self, trial: _Trial, shares: Sequence[Share]) -> Send:
+        pools: dict[str, Pool] = {}
+        reservations: list[Reservation] = []
+        for resource, offer, share in zip(self.resources, trial.offers, shares, strict=True):
+            taken = {offer.ids.index(device): replicas for device, replicas in share.replicas.items()}
+            pool = offer.pool.holding(taken, exclusive=self.pin.exclusive)
+            pools[resource] = pool._replace(unplaced=pool.unplaced + offer.demand.total - share.replicas.total())
+            if pool.served:
+                reservations += (
+                    Reservation(
+                        pod_uid=self.pod.uid, container=name, resource=resource, ids=ids, exclusive=self.pin.exclusive
+                    )
+                    for name, ids in share.containers.items()
+                )
+        self.fleet.change(trial.cohort, lambda view: view is trial.view, pools)
+        return Send(trial.view.name, reservations, [device for share in shares for device in share.replicas])
+
+    def _wait(self, trials: Sequence[_Trial], barred: Sequence[tuple[Cohort, NodeView]]) -> Wait:
+        equipped = [trial for trial in trials if all(name in trial.cohort.pools for name in self.resources)]
+        if not self.demands or not equipped:
+            return self._nowhere(barred) or self._unequipped(bool(trials))
+        if all(any(offer.impossible_size() for offer in trial.offers) for trial in equipped):
+            return self._blame(min(equipped, key=_closest), Waiting.NUMA_NOT_FIT)
+        judged = [(_reason(trial), trial) for trial in equipped]
+        reason = max((reason for reason, _ in judged if reason), key=REASONS.index)
+        if reason is Waiting.CARD_UUID_MISMATCH and (elsewhere := self._nowhere(barred)):
+            return elsewhere
+        wait = self._blame(min((trial for given, trial in judged if given is reason), key=_closest), reason)
+        for given, trial in judged:
+            if given not in (Waiting.CARD_UUID_MISMATCH, Waiting.NOT_STEERABLE, Waiting.DEVICE_UNHEALTHY):
+                self._stand_in_line(trial)
+        return wait
+
+    def _nowhere(self, barred: Sequence[tuple[Cohort, NodeView]]) -> Wait | None:
+        """The pin is not to blame where its devices are on a node that the pod may not go to."""
+        if self.rule.mistake:
+            return None
+        for cohort, view in sorted(barred, key=lambda pair: pair[1].name):
+            if _reason(self._trial(cohort, view)) is not Waiting.CARD_UUID_MISMATCH:
+                return Wait(Waiting.NO_ELIGIBLE_NODE, f"{view.name} has the devices, but {self.obstacle(view)}")
+        return None
+
+    def _unequipped(self, any_eligible: bool) -> Wait:
+        if self.rule.mistake:
+            return Wait(Waiting.CARD_UUID_MISMATCH, self.rule.mistake)
+        if any_eligible or not self.fleet.nodes:
+            return Wait(Waiting.NO_ELIGIBLE_NODE, f"no node that the pod may go to has {' and '.join(self.resources)}")
+        first = self.fleet.nodes[0]
+        return Wait(Waiting.NO_ELIGIBLE_NODE, f"the pod may go to no node; {first.name} {self.obstacle(first)}")
+
+    def _blame(self, trial: _Trial, reason: Waiting) -> Wait:
+        verdicts = Counter(verdict for offer in trial.offers for verdict in offer.verdicts(reason))
+        asked = " and ".join(f"{demand.total} of {demand.resource}" for demand in self.demands)
+        parts = [_counts(verdicts), f"the pod asks for {asked}"]
+        if self.rule.mistake:
+            parts.append(self.rule.mistake)
+        elif unknown := self.fleet.directory.unknown(self.pin.entries - self.pin.avoid):
+            parts.append(f"no node has {listing(unknown)}")
+        parts += (remark for offer in trial.offers for remark in offer.remarks(reason))
+        return Wait(reason, f"{trial.view.name}: {'; '.join(filter(None, parts))}")
+
+    def _stand_in_line(self, trial: _Trial) -> None:
+        """Keep later pods off the devices that this one names, or a stream of small pods would starve it."""
+        pools = {}
+        for resource, offer in zip(self.resources, trial.offers, strict=True):
+            if self.rule.constrains(resource):
+                wanted = {position: 1 for position in offer.allowed if offer.pool.units[position].free}
+                if wanted:
+                    pools[resource] = offer.pool.holding(wanted, exclusive=self.pin.exclusive, awaited=True)
+        if pools and all(offer.fits_in_time() for offer in trial.offers):
+            self.fleet.change(trial.cohort, lambda view: not self.obstacle(view), pools)
+
+
+def _reason(trial: _Trial) -> Waiting | None:
+    return min(filter(None, (offer.reason() for offer in trial.offers)), key=REASONS.index, default=None)
+
+
+def _closest(trial: _Trial) -> tuple[int, str]:
+    """Picks the node to tell of by what rarely changes, so that a waiting pod's message stays the same."""
+    return -sum(len(offer.allowed) for offer in trial.offers), trial.view.name
+
+
+def _counts(verdicts: Mapping[Waiting | None, int]) -> str:
+    total = sum(verdicts.values())
+    return ", ".join(f"{verdicts[reason]}/{total} {reason}" for reason in REASONS if verdicts.get(reason))

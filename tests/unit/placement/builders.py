@@ -1,0 +1,69 @@
+"""Inventories and pods for the tests of placement, as the objects that a user would write."""
+
+from devledger.api.core import Node, Pod
+from devledger.api.kinds import DeviceInventory
+from devledger.placement.decide import plan
+from devledger.placement.nodes import node_view
+
+GPU = "example.com/sim-gpu"
+ZIGBEE = "devic.es/zigbee"
+
+
+def cards(count=8, resource=GPU, prefix="SIM-", changed=None, **fields):
+    """Rows of healthy devices. `changed` has further fields for some indexes."""
+    common = {"source": "paths", "resource": resource, "health": "Healthy", **fields}
+    return [{"id": f"{prefix}{n}", "index": n, **common, **(changed or {}).get(n, {})} for n in range(count)]
+
+
+def hold(*ids, pod="holder", resource=GPU, replica=0, **fields):
+    return {
+        "namespace": "default",
+        "pod": pod,
+        "podUID": pod,
+        "container": "main",
+        "resource": resource,
+        "devices": [{"id": one, "kubeletID": f"{one}::{replica}"} for one in ids],
+        "startedAt": "2026-01-01T00:00:00Z",
+        **fields,
+    }
+
+
+def inventory(name="node-1", devices=None, held=(), reserved=(), not_ready=None, foreign=(), **settings):
+    devices = cards() if devices is None else devices
+    resources = [
+        {"name": resource, "servedBy": "Other" if resource in foreign else "Devledger", **settings}
+        for resource in dict.fromkeys([*(row["resource"] for row in devices if row.get("resource")), *foreign])
+    ]
+    status = {"devices": devices, "resources": resources, "assignments": list(held), "reservations": list(reserved)}
+    if not_ready:
+        status["conditions"] = [{"type": "Ready", "status": "False", "reason": not_ready}]
+    return DeviceInventory.model_validate({"metadata": {"name": name}, "status": status})
+
+
+def node(name="node-1", labels=None, capacity=None, **spec):
+    body = {"metadata": {"name": name, "labels": labels}, "spec": spec, "status": {"capacity": capacity}}
+    return Node.model_validate(body)
+
+
+def container(name, wants, **fields):
+    return {"name": name, "resources": {"limits": wants if isinstance(wants, dict) else {GPU: wants}}, **fields}
+
+
+def pod(wants=1, name="pod", use=None, avoid=None, exclusive=None, annotations=None, **spec):
+    ours = {"use": use, "avoid": avoid, "exclusive": "true" if exclusive else None}
+    pins = {f"devledger.io/{key}": value for key, value in ours.items() if value is not None}
+    metadata = {"name": name, "uid": name, "annotations": pins | (annotations or {})}
+    return Pod.model_validate({"metadata": metadata, "spec": {"containers": [container("main", wants)], **spec}})
+
+
+def decide_all(pods, *inventories, nodes=()):
+    by_name = {one.name: one for one in nodes}
+    return list(plan(pods, [node_view(one, by_name.get(one.metadata.name)) for one in inventories]).values())
+
+
+def decide(one_pod, *inventories, nodes=()):
+    return decide_all([one_pod], *inventories, nodes=nodes)[0]
+
+
+def sims(*numbers):
+    return [f"SIM-{number}" for number in numbers]
