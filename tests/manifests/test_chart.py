@@ -1,0 +1,165 @@
+import os
+import re
+import tomllib
+
+import pytest
+import yaml
+
+from devledger.api import names
+from tools import manifests
+from tools.manifests import CHART, ROOT
+
+EVERYTHING = {
+    "image": {"repository": "registry.example.com/devledger", "digest": "sha256:" + "0" * 64, "pullSecrets": ["pull"]},
+    "createNamespace": True,
+    "criticalPodQuota": True,
+    "pins": {"enabled": True},
+    "agent": {
+        "allowPaths": ["/opt/vc"],
+        "nvml": {"hostPaths": ["/opt/driver"], "driverRoots": ["/opt/driver"], "watchXids": True},
+        "seLinuxOptions": {"type": "spc_t"},
+        "podLabels": {"team": "infra"},
+        "podAnnotations": {"note": "a: b"},
+    },
+    "operator": {"copyLabels": ["team"], "disruptionBudget": 3, "extraArgs": ["--sweep-period=30s"]},
+    "monitoring": {"podMonitor": True, "prometheusRule": True, "dashboard": True, "allowedNamespaces": ["monitoring"]},
+}
+
+
+def preset(name):
+    return yaml.safe_load((ROOT / CHART / f"presets/{name}.yaml").read_text())
+
+
+def documented(page):
+    return re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def example_values():
+    yield pytest.param({}, id="defaults")
+    yield pytest.param(EVERYTHING, id="everything")
+    for path in sorted((ROOT / CHART / "presets").iterdir()):
+        yield pytest.param(preset(path.stem), id=path.stem)
+    for page in ("install.md", "metrics.md", "security.md"):
+        yield from (pytest.param(yaml.safe_load(text), id=page) for text in documented(page) if "# values" in text)
+    argo, _ = yaml.safe_load_all((ROOT / "manifests/gitops/argocd/applications.yaml").read_text())
+    yield pytest.param(argo["spec"]["source"]["helm"]["valuesObject"], id="argocd")
+    *_, flux = yaml.safe_load_all((ROOT / "manifests/gitops/flux/devledger.yaml").read_text())
+    yield pytest.param(flux["spec"]["values"], id="flux")
+
+
+def pod(objects, component):
+    kind = {"agent": "DaemonSet", "operator": "Deployment"}[component]
+    return objects[f"{kind}/devledger-{component}"]["spec"]["template"]["spec"]
+
+
+def host_mounts(objects):
+    """Host path -> (path in the agent's container, whether it is writable)."""
+    agent = pod(objects, "agent")
+    paths = {volume["name"]: volume["hostPath"]["path"] for volume in agent["volumes"]}
+    mounts = agent["containers"][0]["volumeMounts"]
+    return {paths[mount["name"]]: (mount["mountPath"], not mount.get("readOnly")) for mount in mounts}
+
+
+def test_the_generated_files_are_what_the_chart_renders():
+    assert [str(path) for path, text in manifests.render().items() if (ROOT / path).read_text() != text] == []
+
+
+@pytest.mark.parametrize(("folder", "pins"), [("manifests", False), ("manifests/pins", True)])
+def test_kustomize_installs_the_same_objects_as_helm(chart, kustomize, folder, pins):
+    from_helm = chart({"createNamespace": True, "pins": {"enabled": pins}})
+    definitions = [item for item in from_helm.values() if item["kind"] == "CustomResourceDefinition"]
+    assert [item["metadata"].pop("annotations")["helm.sh/resource-policy"] for item in definitions] == ["keep"] * 4
+    assert kustomize(folder) == from_helm
+    assert (f"MutatingWebhookConfiguration/{names.WEBHOOK_CONFIGURATION}" in from_helm) == pins
+
+
+def test_the_documented_overlay_changes_only_the_image(kustomize, tmp_path):
+    (overlay,) = [text for text in documented("install.md") if "kind: Kustomization" in text]
+    (tmp_path / "kustomization.yaml").write_text(overlay.replace("../devledger", os.path.relpath(ROOT, tmp_path)))
+    expected = kustomize("manifests/pins")
+    for component in ("agent", "operator"):
+        container = pod(expected, component)["containers"][0]
+        container["image"] = "registry.example.com/" + container["image"]
+    assert kustomize(tmp_path) == expected
+
+
+@pytest.mark.parametrize("values", list(example_values()))
+def test_each_example_of_values_passes_lint_and_renders(run, chart, tmp_path, values):
+    (tmp_path / "values.yaml").write_text(yaml.dump(values))
+    run("helm", "lint", "--strict", CHART, "--values", tmp_path / "values.yaml")
+    objects = chart(values)
+    assert pod(objects, "agent")["containers"][0]["image"] == pod(objects, "operator")["containers"][0]["image"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("pins.enable=true", "enable"),
+        ("agent.kubeletRoot=var/lib", "kubeletRoot"),
+        ("agent.allowPaths={/}", "allowPaths"),
+        ("operator.disruptionBudget=many", "disruptionBudget"),
+    ],
+)
+def test_a_wrong_value_is_refused_by_name(run, setting, named):
+    assert named in run("helm", "template", CHART, "--set", setting, fails=True)
+
+
+def test_another_namespace_is_used_throughout(chart):
+    assert names.DEFAULT_NAMESPACE not in yaml.dump(chart(EVERYTHING, namespace="elsewhere"))
+
+
+def test_the_chart_installs_the_projects_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((ROOT / CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+def test_without_nvml_the_agent_has_no_privilege_and_five_mounts(chart):
+    objects = chart(preset("unprivileged"))
+    assert pod(objects, "agent")["containers"][0]["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "readOnlyRootFilesystem": True,
+    }
+    assert host_mounts(objects) == {
+        "/dev": ("/host/dev", False),
+        "/sys": ("/host/sys", False),
+        "/var/lib/kubelet/device-plugins": ("/var/lib/kubelet/device-plugins", True),
+        "/var/lib/kubelet/pod-resources": ("/var/lib/kubelet/pod-resources", False),
+        "/var/lib/devledger": ("/var/lib/devledger", True),
+    }
+
+
+@pytest.mark.parametrize(
+    ("nvml", "allowed", "expected"),
+    [
+        ({}, ["/opt/vc"], {"/"}),
+        ({"enabled": False}, ["/opt/vc/", "/opt/vc/lib", "/opt/vcs", "/sys/class"], {"/opt/vc", "/opt/vcs"}),
+        ({"hostPaths": ["/usr"]}, ["/usr/share", "/mnt/a: b"], {"/usr", "/mnt/a: b"}),
+    ],
+)
+def test_further_host_directories_are_mounted_once_and_read_only(chart, nvml, allowed, expected):
+    objects = chart({"agent": {"nvml": nvml, "allowPaths": allowed}})
+    further = host_mounts(objects).items() - host_mounts(chart(preset("unprivileged"))).items()
+    assert further == {(path, (f"/host{path}".rstrip("/"), False)) for path in expected}
+    assert {f"--allow-path={path}" for path in allowed} <= set(pod(objects, "agent")["containers"][0]["args"])
+
+
+def test_another_kubelet_root_moves_pod_resources_but_not_device_plugins(chart):
+    objects = chart(preset("k0s"))
+    assert "--kubelet-root=/var/lib/k0s/kubelet" in pod(objects, "agent")["containers"][0]["args"]
+    assert {"/var/lib/k0s/kubelet/pod-resources", "/var/lib/kubelet/device-plugins"} <= host_mounts(objects).keys()
+
+
+def test_the_operator_is_not_root_and_cannot_write_its_image(chart):
+    operator = pod(chart(EVERYTHING), "operator")
+    assert operator["securityContext"]["runAsNonRoot"]
+    assert operator["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
+    assert not any("hostPath" in volume for volume in operator["volumes"])
+
+
+def test_the_webhook_is_found_under_the_names_that_the_operator_uses(chart):
+    objects = chart({"pins": {"enabled": True}})
+    (webhook,) = objects[f"MutatingWebhookConfiguration/{names.WEBHOOK_CONFIGURATION}"]["webhooks"]
+    service = {"name": names.WEBHOOK_SERVICE, "namespace": names.DEFAULT_NAMESPACE, "port": 443}
+    assert webhook["clientConfig"] == {"service": service | {"path": f"/{names.WEBHOOK_PATH}"}}
+    assert f"Service/{names.WEBHOOK_SERVICE}" in objects
