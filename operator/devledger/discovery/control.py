@@ -1,0 +1,27 @@
+"""The files that a container gets once, however many devices it has."""
+
+import errno
+from collections.abc import Iterable
+
+from devledger.discovery.device import Attachment, Found
+from devledger.discovery.host import Host
+from devledger.discovery.scan import outside
+
+
+def control_attachments(host: Host, devices: Iterable[Found]) -> list[Attachment]:
+    """Looks each up now: a driver may make its control nodes late, and their numbers change when it is reloaded."""
+    wanted: dict[str, Attachment] = {}
+    for attachment in (each for found in devices for each in found.control):
+        if attachment.container_path not in wanted or not attachment.optional:
+            wanted[attachment.container_path] = attachment
+    attachments = []
+    for path, attachment in wanted.items():
+        entry = host.look(path)
+        if entry is None:
+            if attachment.optional:
+                continue
+            raise FileNotFoundError(errno.ENOENT, "A control path is missing on the host", path)
+        if not host.allows(entry.path, "/dev"):
+            raise PermissionError(outside(path, entry.path, "/dev"))
+        attachments.append(attachment.replace(host_path=entry.path, number=entry.number))
+    return attachments

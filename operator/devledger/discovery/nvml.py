@@ -1,0 +1,128 @@
+"""The node's NVIDIA GPUs. NVML is asked in a child process, which has ended by the time `read_gpus` returns.
+
+An open handle would block a GPU's reset, and any call may hang or crash its process.
+"""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from devledger.api.model import Json, Model
+from devledger.api.status import Health, Problem, Source, SourceState
+from devledger.discovery import numa
+from devledger.discovery.device import Found
+from devledger.discovery.driver import LIBRARY, Probe, ProbeError, find_library, start_probe
+from devledger.discovery.gpu_rows import GpuAnswers, describe_gpu
+from devledger.discovery.host import Host, explain
+
+ANSWER_SECONDS = 10.0
+# Without persistence mode, starting NVML wakes every GPU.
+_START_FACTOR = 3
+
+
+class GpuReading(Model):
+    source: Source = Source(name="nvml", state=SourceState.ABSENT)
+    devices: list[Found] = Field(default_factory=list)
+    """GPUs and MIG devices, in no resource."""
+    problems: list[Problem] = Field(default_factory=list)
+    on_bus: list[str] = Field(default_factory=list)
+    """Their PCI addresses that sysfs has. A GPU whose address goes has been taken out, and is not merely lost."""
+
+
+class _NoAnswerError(Exception):
+    def __init__(self, state: SourceState, message: str) -> None:
+        self.source = Source(name="nvml", state=state, message=message)
+
+
+async def read_gpus(host: Host, previous: GpuReading, timeout: float = ANSWER_SECONDS) -> GpuReading:
+    """`timeout` is how long one GPU may keep silent."""
+    removed = {address for address in previous.on_bus if _taken_out(host, address)}
+    remembered = [found for found in previous.devices if found.row.pci_bus_id not in removed]
+    try:
+        driver, answers = await _ask(host, timeout)
+    except _NoAnswerError as error:
+        source, problems = error.source, list[Problem]()
+        devices = [found.with_row(stale=True) for found in remembered]
+    else:
+        source = Source(name="nvml", state=SourceState.READY)
+        devices, problems = _rows(host, driver, answers, remembered)
+    addresses = {found.row.pci_bus_id for found in devices if found.row.pci_bus_id}
+    on_bus = [each for each in addresses if each in previous.on_bus or host.exists(f"{numa.PCI_DEVICES}/{each}")]
+    return GpuReading(source=source, devices=devices, problems=problems, on_bus=sorted(on_bus))
+
+
+def _taken_out(host: Host, address: str) -> bool:
+    return host.exists(numa.PCI_DEVICES) and not host.exists(f"{numa.PCI_DEVICES}/{address}")
+
+
+async def _ask(host: Host, timeout: float) -> tuple[str | None, list[GpuAnswers]]:
+    """The driver's version, and every GPU's answers. Where one GPU ends the child, a new one goes on with the next."""
+    answers: list[GpuAnswers] = []
+    try:
+        if (library := find_library(host)) is None:
+            raise _NoAnswerError(SourceState.ABSENT, f"{LIBRARY} is in none of the driver roots")
+        while True:
+            async with start_probe(library, str(len(answers))) as probe:
+                start = await probe.line(timeout * _START_FACTOR)
+                if "error" in start:
+                    state = SourceState.ABSENT if start["absent"] else SourceState.FAILED
+                    raise _NoAnswerError(state, f"NVML: {start['error']}")
+                while len(answers) < start["count"]:
+                    answers.append(await _ask_one(probe, len(answers), timeout))
+                    if answers[-1].broken:
+                        break
+            if len(answers) >= start["count"]:
+                return start.get("driver"), answers
+    except ProbeError as error:
+        raise _NoAnswerError(SourceState.FAILED, f"NVML {error} while starting") from None
+    except OSError as error:
+        raise _NoAnswerError(SourceState.FAILED, explain(error)) from None
+
+
+async def _ask_one(probe: Probe, index: int, timeout: float) -> GpuAnswers:
+    fields: Json = {"index": index}
+    try:
+        while "done" not in fields:
+            fields |= await probe.line(timeout)
+    except ProbeError as error:
+        fields["broken"] = str(error)
+    return GpuAnswers.model_validate(fields)
+
+
+def _rows(
+    host: Host, driver: str | None, answers: Sequence[GpuAnswers], remembered: Sequence[Found]
+) -> tuple[list[Found], list[Problem]]:
+    def recall(uuid: str, reason: str, message: str) -> list[Found]:
+        family = (found for found in remembered if uuid in (found.row.id, found.row.parent))
+        return [each.with_row(health=Health.UNHEALTHY, reason=reason, message=message, stale=False) for each in family]
+
+    named = {gpu.uuid for gpu in answers}
+    taken = {numa.pci_address(gpu.bus_id) for gpu in answers if gpu.uuid} - {None}
+    # A GPU whose address has another UUID now has been replaced, and is forgotten.
+    missing = [
+        found.row
+        for found in remembered
+        if found.row.type == "gpu" and found.row.id not in named and found.row.pci_bus_id not in taken
+    ]
+    devices, problems = [], []
+    for gpu in answers:
+        fault = gpu.fault or ("ProbeFailed", "NVML does not tell this GPU's UUID")
+        if gpu.uuid:
+            last = recall(gpu.uuid, *fault) if gpu.lost or gpu.broken else []
+            devices += last or describe_gpu(host, gpu.uuid, gpu, driver)
+            continue
+        address = numa.pci_address(gpu.bus_id)
+        same = (row for row in missing if (row.pci_bus_id == address if address else row.index == gpu.index))
+        if row := next(same, None):
+            missing.remove(row)
+            devices += recall(row.id, *fault)
+        else:
+            problems.append(Problem(reason=fault[0], message=f"GPU {gpu.index} is not listed. {fault[1]}"))
+    for row in missing:
+        devices += recall(row.id, "GpuLost", "NVML no longer lists this GPU")
+    problems += (
+        Problem(reason="NumaUnreadable", message=f"{found.row.id}: {found.row.message}")
+        for found in devices
+        if found.row.type == "gpu" and found.row.health == Health.HEALTHY and found.row.message
+    )
+    return devices, problems

@@ -1,0 +1,113 @@
+"""A `paths` group: its globs are expanded, and their matches paired as generic-device-plugin pairs them."""
+
+import posixpath
+import stat
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from devledger.api.spec import PathSpec
+from devledger.api.status import Device, Health
+from devledger.discovery import globs, ids, numa
+from devledger.discovery.device import Found
+from devledger.discovery.host import Entry, Host
+from devledger.discovery.scan import Candidate, Scan, attach, printable, with_access
+from devledger.discovery.usb import CLASSES
+from devledger.discovery.usb_groups import usb_row
+
+
+class Match(NamedTuple):
+    spec: PathSpec
+    path: str
+    entry: Entry
+
+
+def scan_paths(scan: Scan, specs: Sequence[PathSpec], where: str) -> list[Candidate]:
+    every = [_matches(scan, spec, f"{where}.paths[{position}].path") for position, spec in enumerate(specs)]
+    if any(not matches and not spec.optional for spec, matches in zip(specs, every, strict=True)):
+        return []
+    lists = [matches for matches in every if matches]
+    if not lists:
+        return []
+    devices = min(max(map(len, lists)), *(len(matches) * matches[0].spec.limit for matches in lists))
+    # A list that is repeated cannot name the devices. Where every list may be, the longest never is.
+    unrepeated = [position for position, matches in enumerate(lists) if matches[0].spec.limit == 1]
+    longest = max(range(len(lists)), key=lambda position: len(lists[position]))
+    main = min(unrepeated, key=lambda position: lists[position][0].spec.optional, default=longest)
+    return [describe(scan, [matches[n % len(matches)] for matches in lists], main) for n in range(devices)]
+
+
+def _matches(scan: Scan, spec: PathSpec, where: str) -> list[Match]:
+    try:
+        paths = globs.expand(scan.host, spec.path, scan.watched)
+    except globs.BadGlobError as error:
+        scan.fault(where, str(error))
+        return []
+    except globs.TooManyMatchesError as error:
+        scan.too_many(where, str(error))
+        return []
+    if not paths:
+        # In its container the agent sees only what is mounted, so a forbidden path would pass for a missing one.
+        fixed = globs.fixed_part(spec.path)
+        entry = scan.host.look(fixed)
+        scan.may_serve(fixed, entry.path if entry else fixed, where)
+    matches = []
+    for path in paths:
+        entry = scan.host.look(path, scan.watched)
+        if entry is None:
+            if posixpath.basename(path) in scan.host.names(posixpath.dirname(path)):
+                scan.note("DanglingLink", where, f"{printable(path)} is a link that leads nowhere, so it is skipped")
+        elif printable(path + entry.path) != path + entry.path:
+            scan.note("UnusableName", where, f"{printable(path)} is skipped, since its name is not valid UTF-8")
+        elif scan.may_serve(path, entry.path, where):
+            matches.append(Match(spec, path, entry))
+    return matches
+
+
+def _sysfs_directory(host: Host, node: Entry) -> str | None:
+    places = []
+    if node.number:
+        places.append(f"/sys/dev/{'block' if stat.S_ISBLK(node.stat.st_mode) else 'char'}/{node.number}")
+    name = node.path.removeprefix("/dev/")
+    places += (f"/sys/class/{kind}/{name}" for start, kind in CLASSES.items() if name.startswith(start))
+    return next((entry.path for place in places if (entry := host.look(place))), None)
+
+
+def describe(scan: Scan, matches: Sequence[Match], main: int) -> Candidate:
+    """The device that these files make together. `matches[main]` names it."""
+    _, path, entry = matches[main]
+    ordered = [matches[main], *matches[:main], *matches[main + 1 :]]
+    paths = list(dict.fromkeys(match.path for match in ordered))
+    name = posixpath.basename(path)
+    directory = _sysfs_directory(scan.host, entry)
+    backing = scan.bus.behind(directory) if directory else None
+    if backing is None and not (directory and directory.startswith("/sys/devices/")):
+        backing = scan.bus.by_node.get(entry.path)
+    if backing:
+        device_id, hardware = scan.bus.identity(*backing)
+        row = usb_row(backing.device, device_id, paths).replace(source="paths", index=ids.index_of(name))
+    else:
+        hardware = f"path:{path}"
+        address = next(filter(None, map(numa.pci_address, reversed((directory or "").split("/")))), None)
+        node, trouble = numa.numa_node(scan.host, address) if address else (None, None)
+        row = Device(
+            id=ids.path_id(path),
+            source="paths",
+            health=Health.HEALTHY,
+            message=trouble,
+            index=ids.index_of(name),
+            paths=paths,
+            pci_bus_id=address,
+            numa_node=node,
+            attributes={},
+        )
+    found = Found(
+        row=with_access(row, entry),
+        hardware=hardware,
+        attachments=[
+            attach(path, entry, spec.mount_path, spec.type, spec.permissions, spec.read_only)
+            for spec, path, entry in ordered
+        ],
+        control=[],
+        hashed="".join(match.path for match in matches),
+    )
+    return Candidate(found, path, name)

@@ -1,0 +1,136 @@
+"""The child process that talks to NVML: `python -m devledger.discovery.probe LIBRARY (FIRST-INDEX | xids)`.
+
+It prints one JSON line for each step, so that its parent knows how far it came if a call hangs or crashes. It
+imports nothing of devledger, since it starts anew for every fingerprint.
+"""
+
+import ctypes
+import json
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+# Ends a probe that hangs after its parent was killed.
+_ORPHAN_SECONDS = 120
+_XID_WAIT_MS = 1000
+_GONE = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+
+
+def _say(**fields: object) -> None:
+    print(json.dumps({name: value for name, value in fields.items() if value is not None}), flush=True)
+
+
+class _Asker:
+    """Any single question may fail. That costs its answer, and tells whether the GPU is lost."""
+
+    def __init__(self) -> None:
+        self.lost: str | None = None
+
+    def __call__(self, function: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return function(*arguments)
+        except UnicodeDecodeError as error:
+            return error.object.decode(errors="replace")
+        except pynvml.NVMLError as error:
+            if error.value in _GONE:
+                self.lost = str(error)
+            return None
+
+
+def _mig_devices(ask: _Asker, gpu: object) -> list[dict[str, object]]:
+    devices = []
+    for index in range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0):
+        handle = ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index)
+        if handle is not None and (uuid := ask(pynvml.nvmlDeviceGetUUID, handle)):
+            devices.append(
+                {
+                    "uuid": uuid,
+                    "name": ask(pynvml.nvmlDeviceGetName, handle),
+                    "memory": getattr(ask(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", None),
+                    "gpu_instance": ask(pynvml.nvmlDeviceGetGpuInstanceId, handle),
+                    "compute_instance": ask(pynvml.nvmlDeviceGetComputeInstanceId, handle),
+                }
+            )
+    return devices
+
+
+def _read(index: int) -> None:
+    try:
+        gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+    except pynvml.NVMLError as error:
+        _say(lost=str(error), done=True)
+        return
+    ask = _Asker()
+    _say(uuid=ask(pynvml.nvmlDeviceGetUUID, gpu))
+    bus_id = getattr(ask(pynvml.nvmlDeviceGetPciInfo, gpu), "busId", None)
+    _say(bus_id=bus_id.decode(errors="replace") if isinstance(bus_id, bytes) else bus_id)
+    mig_mode, pending_mig_mode = ask(pynvml.nvmlDeviceGetMigMode, gpu) or (None, None)
+    _, _, remap_pending, remap_failed = ask(pynvml.nvmlDeviceGetRemappedRows, gpu) or (0, 0, 0, 0)
+    _say(
+        name=ask(pynvml.nvmlDeviceGetName, gpu),
+        serial=ask(pynvml.nvmlDeviceGetSerial, gpu),
+        minor=ask(pynvml.nvmlDeviceGetMinorNumber, gpu),
+        memory=getattr(ask(pynvml.nvmlDeviceGetMemoryInfo, gpu), "total", None),
+        bar1=getattr(ask(pynvml.nvmlDeviceGetBAR1MemoryInfo, gpu), "bar1Total", None),
+        power_limit=ask(pynvml.nvmlDeviceGetPowerManagementLimit, gpu),
+        link_generation=ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu),
+        link_width=ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, gpu),
+        cores_clock=ask(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_GRAPHICS),
+        memory_clock=ask(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_MEM),
+        display_mode=ask(pynvml.nvmlDeviceGetDisplayMode, gpu),
+        persistence_mode=ask(pynvml.nvmlDeviceGetPersistenceMode, gpu),
+        mig_mode=mig_mode,
+        pending_mig_mode=pending_mig_mode,
+        mig_devices=_mig_devices(ask, gpu) if mig_mode else None,
+        remap_pending=bool(remap_pending),
+        remap_failed=bool(remap_failed),
+        lost=ask.lost,
+        done=True,
+    )
+
+
+def _watch_xids(count: int) -> None:
+    ask, parent = _Asker(), os.getppid()
+    events = pynvml.nvmlEventSetCreate()
+    uuids = {}
+    for index in range(count):
+        if (gpu := ask(pynvml.nvmlDeviceGetHandleByIndex, index)) is not None:
+            # Asked now, since a GPU that has fallen off the bus no longer tells.
+            uuids[ctypes.cast(gpu, ctypes.c_void_p).value] = ask(pynvml.nvmlDeviceGetUUID, gpu)
+            ask(pynvml.nvmlDeviceRegisterEvents, gpu, pynvml.nvmlEventTypeXidCriticalError, events)
+    while os.getppid() == parent:
+        signal.alarm(_ORPHAN_SECONDS)
+        try:
+            event = pynvml.nvmlEventSetWait_v2(events, _XID_WAIT_MS)
+        except pynvml.NVMLError_Timeout:
+            continue
+        _say(uuid=uuids.get(ctypes.cast(event.device, ctypes.c_void_p).value), xid=event.eventData)
+
+
+def main(library: str, task: str) -> None:
+    # A driver that crashes at every probe would otherwise fill the disk with core files.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.alarm(_ORPHAN_SECONDS)
+    try:
+        pynvml.nvmlLib = ctypes.CDLL(library)
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+        _say(count=count, driver=_Asker()(pynvml.nvmlSystemGetDriverVersion))
+        if task == "xids":
+            _watch_xids(count)
+            return
+    except (OSError, pynvml.NVMLError) as error:
+        _say(error=str(error), absent=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
+        return
+    for index in range(int(task), count):
+        signal.alarm(_ORPHAN_SECONDS)
+        _read(index)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
