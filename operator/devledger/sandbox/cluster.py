@@ -1,0 +1,111 @@
+"""A handle on a running sandbox. `lifecycle.running` and `lifecycle.attach` give one."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+
+from devledger.sandbox import control, credentials, installation
+from devledger.sandbox.api import Api
+from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
+from devledger.sandbox.control_plane import AUDIT_LOG
+from devledger.sandbox.nodes import Node, run_in
+from devledger.sandbox.options import State
+from devledger.sandbox.processes import Component, Process
+
+
+@dataclass(frozen=True)
+class Write:
+    """One write by an agent or an operator, from the API server's audit log."""
+
+    account: str
+    verb: str
+    resource: str
+    """With its subresource, like `deviceinventories/status`."""
+    namespace: str | None
+    name: str | None
+    code: int
+
+
+class Sandbox:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.folder = state.folder
+        self.kind = state.kind
+        self.server = state.server
+        self.kubeconfig = state.folder / "kubeconfig"
+        self.authority = state.pki / "ca.crt"
+        self.api = self.api_as(state.admin_token)
+        self.etcd = self.process("etcd")
+        self.api_server = self.process("api-server")
+        self.nodes = [Node(state, name) for name in state.options.node_names]
+        self.operators = [Component(state, name) for name in state.options.operator_names]
+
+    def node(self, name: str) -> Node:
+        return self.nodes[self.state.options.node_names.index(name)]
+
+    def process(self, name: str) -> Process:
+        """Any process, by the name of its log: `scheduler`, `controller-manager`, `node-1-kubelet`."""
+        return Process(self.state, name)
+
+    @property
+    def supervisor_pid(self) -> int:
+        return int(control.call(self.folder, "status")["pid"])
+
+    def api_as(self, token: str) -> Api:
+        return Api(self.server, self.authority, token)
+
+    def write_kubeconfig(self, path: Path, token: str) -> Path:
+        return credentials.write_kubeconfig(path, self.server, self.authority, token)
+
+    def environment(self) -> dict[str, str]:
+        """The variables with which kubectl and devledger reach this cluster and leave ~/.kube alone."""
+        return {
+            "KUBECONFIG": str(self.kubeconfig),
+            "KUBECACHEDIR": str(self.folder / "kubectl-cache"),
+            "PATH": os.pathsep.join([str(self.folder / "bin"), os.environ.get("PATH", os.defpath)]),
+        }
+
+    def kubectl(self, *arguments: str | Path, stdin: str | None = None) -> subprocess.CompletedProcess[str]:
+        command = [self.folder / "bin/kubectl", *arguments]
+        env = os.environ | self.environment()
+        return subprocess.run(command, env=env, input=stdin or "", capture_output=True, text=True, check=False)
+
+    def run(self, *command: str | Path, check: bool = True) -> str:
+        """Runs a command in the cluster's network namespace, where pods' addresses can be reached."""
+        return run_in(
+            self.process(CLUSTER_NAMESPACES) if self.state.isolated else None, self.state, command, check=check
+        )
+
+    def spawn(self, name: str, command: Sequence[str], env: Mapping[str, str] | None = None) -> Process:
+        """Starts a supervised process in the cluster's network namespace."""
+        process = self.process(name)
+        within = CLUSTER_NAMESPACES if self.state.isolated else None
+        process.launch(Launch(command=list(command), env=dict(env or {}), within=within))
+        return process
+
+    def start_devledger(self, *, wait: bool = True) -> None:
+        for operator in self.operators:
+            installation.start_operator(self.state, self.api, operator)
+        for node in self.nodes:
+            installation.start_agent(self.state, self.api, node)
+        for component in (*self.operators, *(node.agent for node in self.nodes)) if wait else ():
+            component.wait_until_ready()
+
+    def writes(self) -> list[Write]:
+        """Every write so far by an agent or an operator, oldest first. It needs the option `audit`."""
+        found = []
+        for event in map(orjson.loads, (self.folder / AUDIT_LOG).read_bytes().split(b"\n")[:-1]):
+            target = event.get("objectRef", {})
+            resource = "/".join(filter(None, [target.get("resource"), target.get("subresource")]))
+            account = event["user"]["username"].rpartition(":")[2]
+            code = event["responseStatus"]["code"]
+            found.append(Write(account, event["verb"], resource, target.get("namespace"), target.get("name"), code))
+        return found
+
+    def detach(self) -> None:
+        """Lets the sandbox outlive the process that started it."""
+        control.call(self.folder, "detach")

@@ -1,0 +1,123 @@
+"""Starts etcd, the API server, the scheduler and the controller manager."""
+
+import secrets
+import sys
+
+import yaml
+
+from devledger.api import names
+from devledger.sandbox import control, credentials
+from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
+from devledger.sandbox.options import CLUSTER_ADDRESS, State, gates_flag
+from devledger.sandbox.processes import Process
+
+AUDIT_LOG = "audit.jsonl"
+
+# etcd wants HOST:PORT even for a socket, and makes a file of that name. Other users cannot reach it, as they could a port.
+_ETCD, _ETCD_PEER = "unix://etcd.sock:0", "unix://etcd-peer.sock:0"
+_CLIENT_LIMITS = ("--kube-api-qps=500", "--kube-api-burst=1000")
+
+
+def _start(state: State, name: str, command: list[str]) -> None:
+    Process(state, name).launch(Launch(command=command, within=CLUSTER_NAMESPACES if state.isolated else None))
+
+
+def write_credentials(state: State) -> None:
+    credentials.write_pki(state.pki)
+    authority = state.pki / "ca.crt"
+    credentials.write_kubeconfig(state.folder / "kubeconfig", state.server, authority, state.admin_token)
+    users = {"admin": (state.admin_token, "admin", "system:masters")}
+    for node in state.options.node_names:
+        users[node] = (secrets.token_hex(16), f"system:node:{node}", "system:nodes")
+    for name, (token, _, _) in users.items():
+        credentials.write_kubeconfig(state.folder / "kubeconfigs" / name, state.inner_server, authority, token)
+    lines = (f"{token},{user},{user},{group}\n" for token, user, group in users.values())
+    (state.pki / "tokens.csv").write_text("".join(lines))
+
+
+def isolate(state: State) -> None:
+    """Makes the namespaces that hold the whole cluster, and lets the host's loopback reach the API server."""
+    unshare = ["unshare", "--net", "--mount", "--cgroup", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    furnish = [sys.executable, "-m", "devledger.sandbox.namespaces", "cluster", CLUSTER_ADDRESS]
+    holder = Process(state, CLUSTER_NAMESPACES)
+    holder.launch(Launch(command=[*unshare, *furnish], restart=False))
+    holder.wait_for("the cluster's namespaces", (state.folder / "ready").exists, 30)
+    control.call(state.folder, "delegate")
+    listen = ("127.0.0.1", state.ports["api-server"])
+    control.call(state.folder, "relay", listen=listen, targets=[(CLUSTER_ADDRESS, 443)], inward=True)
+
+
+def _audit_flags(state: State) -> list[str]:
+    rule = {
+        "level": "Metadata",
+        "verbs": ["create", "update", "patch", "delete", "deletecollection"],
+        "userGroups": [f"system:serviceaccounts:{names.DEFAULT_NAMESPACE}"],
+    }
+    policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [rule]}
+    (state.folder / "audit-policy.yaml").write_text(yaml.safe_dump(policy))
+    return ["--audit-policy-file=audit-policy.yaml", f"--audit-log-path={AUDIT_LOG}", "--audit-log-maxsize=10000"]
+
+
+def start_api_server(state: State) -> None:
+    options = state.options
+    etcd = [
+        "etcd",
+        "--data-dir=etcd",
+        "--unsafe-no-fsync",
+        "--quota-backend-bytes=8000000000",
+        "--enable-grpc-gateway=false",
+        "--heartbeat-interval=20",
+        "--election-timeout=100",
+        f"--listen-client-urls={_ETCD}",
+        f"--advertise-client-urls={_ETCD}",
+        f"--listen-peer-urls={_ETCD_PEER}",
+        f"--initial-advertise-peer-urls={_ETCD_PEER}",
+        f"--initial-cluster=default={_ETCD_PEER}",
+    ]
+    _start(state, "etcd", etcd)
+    Process(state, "etcd").wait_for("etcd to listen", (state.folder / _ETCD.removeprefix("unix://")).exists)
+    if state.isolated:
+        listening = ["--secure-port=443", "--enable-aggregator-routing"]
+    else:
+        port = state.ports["api-server"]
+        listening = [f"--secure-port={port}", "--bind-address=127.0.0.1", "--endpoint-reconciler-type=none"]
+    api_server = [
+        "kube-apiserver",
+        *listening,
+        f"--etcd-servers={_ETCD}",
+        f"--advertise-address={CLUSTER_ADDRESS}",
+        "--service-cluster-ip-range=10.96.0.0/24",
+        "--tls-cert-file=pki/serving.crt",
+        "--tls-private-key-file=pki/serving.key",
+        "--token-auth-file=pki/tokens.csv",
+        "--authorization-mode=Node,RBAC",
+        "--enable-admission-plugins=NodeRestriction",
+        "--service-account-issuer=https://kubernetes.default.svc",
+        "--service-account-key-file=pki/service-accounts.key",
+        "--service-account-signing-key-file=pki/service-accounts.key",
+        "--kubelet-client-certificate=pki/kubelet-client.crt",
+        "--kubelet-client-key=pki/kubelet-client.key",
+        "--kubelet-preferred-address-types=InternalIP",
+        "--allow-privileged",
+        "--shutdown-watch-termination-grace-period=1s",
+        # Without a controller manager nobody makes a namespace's default account, which that plugin demands.
+        *([] if options.nodes else ["--disable-admission-plugins=ServiceAccount"]),
+        *(_audit_flags(state) if options.audit else []),
+        *gates_flag(options.feature_gates),
+        *options.api_server_flags,
+    ]
+    _start(state, "api-server", api_server)
+
+
+def start_controllers(state: State) -> None:
+    common = ["--kubeconfig=kubeconfigs/admin", "--leader-elect=false", "--secure-port=0", *_CLIENT_LIMITS]
+    common += gates_flag(state.options.feature_gates)
+    _start(state, "scheduler", ["kube-scheduler", *common])
+    manager = [
+        "kube-controller-manager",
+        *common,
+        "--root-ca-file=pki/ca.crt",
+        "--service-account-private-key-file=pki/service-accounts.key",
+        "--flex-volume-plugin-dir=volume-plugins",
+    ]
+    _start(state, "controller-manager", manager)

@@ -1,0 +1,124 @@
+"""Installs devledger from its shipped manifests, with supervised processes in place of the two workloads."""
+
+import subprocess
+import sys
+
+import yaml
+
+from devledger.api import bundled, names
+from devledger.api.model import Json
+from devledger.sandbox import control
+from devledger.sandbox.api import Api
+from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
+from devledger.sandbox.errors import SandboxError
+from devledger.sandbox.nodes import DEVICE_PLUGIN_DIR, STATE_DIR, Node
+from devledger.sandbox.options import CLUSTER_ADDRESS, State
+from devledger.sandbox.processes import Component
+
+_WORKLOADS = ("Deployment", "DaemonSet")
+_FIRST = ("CustomResourceDefinition", "Namespace")
+_DEVLEDGER = (sys.executable, "-m", "devledger")
+
+
+def _documents(text: str) -> list[Json]:
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return [document for document in yaml.load_all(text, loader) if document]
+
+
+def render(state: State) -> list[Json]:
+    """What the manifests and CRDs hold but for the workloads, in an order in which it can be applied."""
+    base = bundled.folder("manifests") / ("pins" if state.options.pins else "")
+    command = [state.programs[0] / "kubectl", "kustomize", f"--kubeconfig={state.folder / 'kubeconfig'}", base]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SandboxError(f"cannot render {base}: {done.stderr.strip()}; `make generate` writes it")
+    files = sorted(bundled.folder("crds").glob("*.yaml"))
+    found = [*(each for file in files for each in _documents(file.read_text())), *_documents(done.stdout)]
+    objects = {
+        (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each
+        for each in found
+        if each["kind"] not in (*_WORKLOADS, "Kustomization")
+    }
+    return sorted(objects.values(), key=lambda each: each["kind"] not in _FIRST)
+
+
+def _endpoint_slice(service: Json, port: int) -> Json:
+    return {
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {
+            "name": f"{names.WEBHOOK_SERVICE}-sandbox",
+            "namespace": names.DEFAULT_NAMESPACE,
+            "labels": {"kubernetes.io/service-name": names.WEBHOOK_SERVICE},
+        },
+        "addressType": "IPv4",
+        "endpoints": [{"addresses": [CLUSTER_ADDRESS], "conditions": {"ready": True}}],
+        "ports": [{"name": each.get("name", ""), "port": port} for each in service["spec"]["ports"]],
+    }
+
+
+def _route_webhook(state: State, each: Json) -> list[Json]:
+    """The object, changed or joined by what leads the API server to the supervisor's relay."""
+    port = state.ports["webhook"]
+    if each["kind"] == "Service" and each["metadata"]["name"] == names.WEBHOOK_SERVICE:
+        if state.isolated:
+            return [each, _endpoint_slice(each, port)]
+        # With no network namespace there is only the loopback address, which an EndpointSlice may not hold.
+        return [each | {"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}}]
+    if each["kind"] == "MutatingWebhookConfiguration" and not state.isolated:
+        for webhook in each["webhooks"]:
+            webhook["clientConfig"]["service"]["port"] = port
+    return [each]
+
+
+def apply_manifests(state: State, api: Api, objects: list[Json]) -> None:
+    for each in objects:
+        for routed in _route_webhook(state, each):
+            api.apply(routed)
+    for each in objects:
+        if each["kind"] == "CustomResourceDefinition":
+            api.path(each["spec"]["names"]["plural"])
+    listen = (CLUSTER_ADDRESS if state.isolated else "127.0.0.1", state.ports["webhook"])
+    targets = [("127.0.0.1", state.ports[f"{name}-webhook"]) for name in state.options.operator_names]
+    control.call(state.folder, "relay", listen=listen, targets=targets, inward=False)
+
+
+def _variables(component: Component, **settings: str) -> dict[str, str]:
+    """The sandbox's settings are variables, so that any flag of the caller's wins."""
+    settings |= {"kubeconfig": str(component.kubeconfig), "listen": component.url.removeprefix("http://")}
+    return {f"DEVLEDGER_{name.upper()}": value for name, value in settings.items()}
+
+
+def start_operator(state: State, api: Api, operator: Component) -> None:
+    options = state.options
+    operator.write_kubeconfig(token=api.issue_token(names.DEFAULT_NAMESPACE, "devledger-operator"))
+    scratch = state.folder / operator.name
+    scratch.mkdir(exist_ok=True)
+    webhook = f"127.0.0.1:{state.ports[f'{operator.name}-webhook']}"
+    env = _variables(operator, identity=operator.name, pins=str(options.pins).lower(), webhook_listen=webhook)
+    launch = Launch(
+        command=[*_DEVLEDGER, "operator", *options.operator_flags],
+        env=env | {"TMPDIR": str(scratch)} | options.operator_env,
+        within=CLUSTER_NAMESPACES if state.isolated else None,
+        host_network=True,
+    )
+    operator.launch(launch)
+
+
+def renew_agent_token(api: Api, node: Node) -> None:
+    node.agent.write_kubeconfig(token=api.issue_token(names.DEFAULT_NAMESPACE, "devledger-agent", node.name))
+
+
+def start_agent(state: State, api: Api, node: Node) -> None:
+    options = state.options
+    renew_agent_token(api, node)
+    env = _variables(
+        node.agent,
+        node_name=node.name,
+        host_root="/" if node.real else str(node.path("/")),
+        device_plugin_dir=node.inner_path(DEVICE_PLUGIN_DIR),
+        kubelet_root=node.inner_path(options.kubelet_root),
+        state_dir=node.inner_path(STATE_DIR),
+    )
+    command = [*_DEVLEDGER, "agent", *options.agent_flags]
+    node.agent.launch(node.launch(command, env | options.agent_env, host_network=True))
