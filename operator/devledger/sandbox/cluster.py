@@ -94,6 +94,12 @@ class Sandbox:
             installation.start_agent(self.state, self.api, node)
         for component in (*self.operators, *(node.agent for node in self.nodes)) if wait else ():
             component.wait_until_ready()
+        if wait and self.operators and self.state.options.pins:
+            self.wait_for_webhook()
+
+    def wait_for_webhook(self) -> None:
+        """Waits until pinned pods can be created."""
+        self.operators[0].wait_for("the webhook to answer", lambda: installation.webhook_answers(self.api))
 
     def writes(self) -> list[Write]:
         """Every write so far by an agent or an operator, oldest first. It needs the option `audit`."""

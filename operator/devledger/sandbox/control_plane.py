@@ -13,7 +13,7 @@ from devledger.sandbox.processes import Process
 
 AUDIT_LOG = "audit.jsonl"
 
-# etcd wants HOST:PORT even for a socket, and makes a file of that name. Other users cannot reach it, as they could a port.
+# Sockets, which other users cannot reach. etcd wants HOST:PORT even here, and makes a file of that name.
 _ETCD, _ETCD_PEER = "unix://etcd.sock:0", "unix://etcd-peer.sock:0"
 _CLIENT_LIMITS = ("--kube-api-qps=500", "--kube-api-burst=1000")
 

@@ -8,9 +8,10 @@ import yaml
 from devledger.api import bundled, names
 from devledger.api.model import Json
 from devledger.sandbox import control
-from devledger.sandbox.api import Api
+from devledger.sandbox.api import Api, RefusedError
 from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
 from devledger.sandbox.errors import SandboxError
+from devledger.sandbox.image import IMAGE
 from devledger.sandbox.nodes import DEVICE_PLUGIN_DIR, STATE_DIR, Node
 from devledger.sandbox.options import CLUSTER_ADDRESS, State
 from devledger.sandbox.processes import Component
@@ -81,6 +82,18 @@ def apply_manifests(state: State, api: Api, objects: list[Json]) -> None:
     listen = (CLUSTER_ADDRESS if state.isolated else "127.0.0.1", state.ports["webhook"])
     targets = [("127.0.0.1", state.ports[f"{name}-webhook"]) for name in state.options.operator_names]
     control.call(state.folder, "relay", listen=listen, targets=targets, inward=False)
+
+
+def webhook_answers(api: Api) -> bool:
+    pod = {
+        "metadata": {"generateName": "trial-", "annotations": {names.AVOID_ANNOTATION: "none"}},
+        "spec": {"containers": [{"name": "main", "image": IMAGE}]},
+    }
+    try:
+        api.request("POST", "/api/v1/namespaces/default/pods?dryRun=All", pod)
+    except RefusedError as error:
+        return error.status < 500
+    return True
 
 
 def _variables(component: Component, **settings: str) -> dict[str, str]:

@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -170,7 +171,7 @@ def _bring_up(sandbox: Sandbox, progress: Progress) -> None:
         for node in sandbox.nodes:
             kubelets.start_kubelet(state, node)
         for node in sandbox.nodes:
-            node.kubelet.wait_for(f"{node.name} to be ready", lambda node=node: _is_schedulable(sandbox, node))  # type: ignore[misc]
+            node.kubelet.wait_for(f"{node.name} to be ready", partial(_is_schedulable, sandbox, node))
         manager = sandbox.process("controller-manager")
         manager.wait_for("the default ServiceAccount", lambda: api.get("serviceaccounts", "default", "default"))
     if options.manifests and options.devledger:

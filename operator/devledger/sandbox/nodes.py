@@ -107,6 +107,11 @@ class Node:
         number = file.stat().st_rdev if self.real else int(file.read_text())
         return f"{os.major(number)}:{os.minor(number)}"
 
+    def card_numbers(self, index: int) -> tuple[str, str]:
+        """A card's `major:minor` at first, and after it has moved."""
+        minor = self.number * 1000 + index
+        return f"{_MAJOR}:{minor}", f"{_MAJOR}:{minor + _MOVED_BY}"
+
     def remove_card(self, index: int) -> None:
         self.path(f"/dev/sim{index}").unlink()
 
@@ -122,7 +127,7 @@ class Node:
             if f"/dev/{file.name}" not in wanted and not file.is_dir():
                 file.unlink()
         for path, minor in wanted.items():
-            if not self.path(path).exists() or self.device_number(path) != f"{_MAJOR}:{self.number * 1000 + minor}":
+            if not self.path(path).exists() or self.device_number(path) != self.card_numbers(minor)[0]:
                 self.add_device(path, minor)
 
     def container_log(self, pod: Json, container: str) -> str:

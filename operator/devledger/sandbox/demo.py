@@ -1,0 +1,133 @@
+"""A tour of devledger in a running sandbox. It runs the commands that it shows."""
+
+import shlex
+from collections.abc import Callable
+
+from devledger.api import bundled
+from devledger.api.kinds import DeviceBinding, Phase
+from devledger.sandbox.cluster import Sandbox
+from devledger.sandbox.errors import SandboxError
+from devledger.sandbox.nodes import CARDS, Node
+from devledger.sandbox.waiting import wait_for
+
+_NAMESPACE = "default"
+_RESOURCE = "example.com/sim-gpu"
+_VARIABLE = "SIM_VISIBLE_DEVICES"
+_PATIENCE = 60
+
+
+class Demo:
+    def __init__(self, sandbox: Sandbox, heading: Callable[[str], None], show: Callable[[str], None]) -> None:
+        self._sandbox = sandbox
+        self._api = sandbox.api
+        self._heading = heading
+        self._show = show
+        self._examples = bundled.folder("examples")
+
+    def _wait(self, what: str, look: Callable[[], object]) -> None:
+        wait_for(what, look, _PATIENCE, lambda: f"the logs are in {self._sandbox.folder / 'logs'}")
+
+    def _quietly(self, *arguments: str) -> str:
+        done = self._sandbox.kubectl(*arguments)
+        if done.returncode:
+            raise SandboxError(f"kubectl {shlex.join(arguments)}: {done.stderr.strip()}")
+        return done.stdout.rstrip()
+
+    def _kubectl(self, *arguments: str) -> None:
+        self._show(f"$ kubectl {shlex.join(arguments)}".replace(str(self._examples), "examples"))
+        self._show(self._quietly(*arguments))
+
+    def _binding(self, pod: str, phase: Phase) -> DeviceBinding:
+        def look() -> DeviceBinding | None:
+            found = self._api.get("devicebindings", pod, _NAMESPACE)
+            return DeviceBinding.model_validate(found) if found and found["status"]["phase"] == phase else None
+
+        what = f"the binding of {pod} to be {phase}"
+        return wait_for(what, look, _PATIENCE, lambda: f"the logs are in {self._sandbox.folder / 'logs'}")
+
+    def _wait_until_running(self, pod: str) -> None:
+        def running() -> bool:
+            found = self._api.get("pods", pod, _NAMESPACE)
+            return found is not None and found["status"]["phase"] == "Running"
+
+        self._binding(pod, Phase.BOUND)
+        self._wait(f"the pod {pod} to run", running)
+
+    def _serves_all_cards(self, node: Node) -> bool:
+        allocatable = (self._api.get("nodes", node.name) or {}).get("status", {}).get("allocatable", {})
+        status = (self._api.get("deviceinventories", node.name) or {}).get("status", {})
+        ready = any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", []))
+        return (
+            ready and allocatable.get(_RESOURCE) == str(CARDS) and status.get("summary", {}).get("healthy", 0) >= CARDS
+        )
+
+    def _clear_earlier_run(self) -> None:
+        files = (f"--filename={self._examples / name}" for name in ("pods.yaml", "pinned-pods.yaml"))
+        for deleted in self._quietly("delete", "--ignore-not-found", "--output=name", *files).split():
+            name = deleted.removeprefix("pod/")
+            self._api.delete("devicebindings", name, _NAMESPACE)
+        for node in self._sandbox.nodes:
+            node.reset_cards()
+
+    def _serve(self) -> None:
+        self._heading(f"Each node has {CARDS} simulated cards. A profile names them and serves them to pods.")
+        self._kubectl("apply", "-f", str(self._examples / "profile.yaml"))
+        self._wait("the nodes to offer their cards", lambda: all(map(self._serves_all_cards, self._sandbox.nodes)))
+        self._kubectl("get", "deviceinventories")
+
+    def _pin(self) -> None:
+        self._heading("A pod can choose its card. One that asks for SIM-5 gets it; one that asks for SIM-55 waits.")
+        self._kubectl("apply", "-f", str(self._examples / "pinned-pods.yaml"))
+        self._wait_until_running("pinned")
+        waiting = self._binding("mistyped", Phase.PENDING).status
+        self._kubectl("get", "devicebindings", "pinned", "mistyped", "-o", "wide")
+        self._show(f"mistyped: {waiting.reason}: {waiting.message}")
+
+    def _bind(self) -> None:
+        self._heading("Other pods take whichever cards are free. Each gets a binding, which outlasts its run.")
+        self._kubectl("apply", "-f", str(self._examples / "pods.yaml"))
+        self._wait_until_running("render")
+        self._wait_until_running("train")
+        self._binding("quick", Phase.RELEASED)
+        self._kubectl("get", "devicebindings")
+
+    def _look_inside(self, binding: DeviceBinding, node: Node) -> None:
+        device = binding.status.devices[0]
+        self._heading(f"The binding of render says {device.id} on {node.name}. Inside the pod:")
+        if node.real:
+            self._kubectl("exec", "render", "--", "sh", "-c", f"echo ${_VARIABLE}; ls -l /dev/sim*")
+            self._show(f"On {node.name}, {device.paths[0]} is device {node.device_number(device.paths[0])}.")
+            return
+        inside = node.inside(self._api.get("pods", "render", _NAMESPACE) or {}, "main")
+        if inside is None:
+            raise SandboxError(f"{node.name} has no record of the pod render; see {node.kubelet.log_path}")
+        self._show("(No container runs on a simulated node. This is what one would have been given.)")
+        self._show("\n".join([f"{_VARIABLE}={inside.env[_VARIABLE]}", *sorted(inside.devices)]))
+
+    def _fail_and_recover(self, binding: DeviceBinding, node: Node) -> None:
+        path = binding.status.devices[0].paths[0]
+        index = int(path.removeprefix("/dev/sim"))
+        warnings = f"involvedObject.uid={binding.spec.pod_uid},type=Warning"
+        self._heading(f"The card fails: {path} vanishes from {node.name}.")
+        node.remove_card(index)
+        try:
+            self._binding("render", Phase.DEGRADED)
+            self._wait("an Event on the pod", lambda: self._api.items("events", _NAMESPACE, fields=warnings))
+            self._kubectl("get", "devicebindings", "render", "-o", "wide")
+            self._kubectl("events", "--for", "pod/render", "--types", "Warning")
+        finally:
+            node.restore_card(index)
+        self._heading("The card is back.")
+        self._binding("render", Phase.BOUND)
+        self._kubectl("get", "devicebindings", "render")
+
+    def run(self) -> None:
+        self._clear_earlier_run()
+        self._serve()
+        # The pinned pod comes first, so that no other has taken its card.
+        self._pin()
+        self._bind()
+        binding = self._binding("render", Phase.BOUND)
+        node = self._sandbox.node(binding.spec.node_name or "")
+        self._look_inside(binding, node)
+        self._fail_and_recover(binding, node)

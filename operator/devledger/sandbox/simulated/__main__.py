@@ -1,0 +1,25 @@
+"""Runs one simulated node. The flags that a kubelet has too are spelt as there."""
+
+import argparse
+from pathlib import Path
+
+from devledger.sandbox.api import Api
+from devledger.sandbox.credentials import read_token
+from devledger.sandbox.simulated.kubelet import Kubelet
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in ("--server", "--hostname-override", "--root-dir"):
+        parser.add_argument(flag, required=True)
+    for flag in ("--authority", "--kubeconfig", "--host-root"):
+        parser.add_argument(flag, type=Path, required=True)
+    parser.add_argument("--feature-gates", default="")
+    given = parser.parse_args()
+    api = Api(given.server, given.authority, read_token(given.kubeconfig))
+    reports_health = "ResourceHealthStatus=true" in given.feature_gates.split(",")
+    Kubelet(api, given.hostname_override, given.host_root, given.root_dir, reports_health=reports_health).run()
+
+
+if __name__ == "__main__":
+    main()

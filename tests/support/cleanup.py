@@ -1,0 +1,126 @@
+"""Brings a shared sandbox back to the state in which the next test expects it."""
+
+import signal
+
+from devledger.api import names
+from devledger.sandbox import installation
+from devledger.sandbox.processes import statuses
+from tests.support.waiting import eventually
+
+
+class Baseline:
+    """Made before a test; `restore` undoes what the test has changed since."""
+
+    def __init__(self, sandbox):
+        self._sandbox = sandbox
+        self._api = sandbox.api
+        self._processes = statuses(sandbox.folder)
+        self._nodes = {node.name: self._api.get("nodes", node.name) for node in sandbox.nodes}
+        self._log_sizes = {log: log.stat().st_size for log in (sandbox.folder / "logs").iterdir()}
+
+    def new_logs(self, lines=40):
+        """The end of what devledger and the nodes' programs have logged since, by process."""
+        logs = {}
+        for log in sorted((self._sandbox.folder / "logs").iterdir()):
+            with log.open("rb") as file:
+                file.seek(self._log_sizes.get(log, 0))
+                new = file.read().decode(errors="replace").splitlines()
+            if log.stem.endswith("kubelet"):
+                new = [line for line in new if not line.startswith("I")][-10:]
+            if new and not log.stem.endswith(("containerd", "etcd", "api-server", "scheduler", "controller-manager")):
+                logs[log.stem] = "\n".join(line[:600] for line in new[-lines:])
+        return logs
+
+    def _restore_processes(self):
+        sandbox = self._sandbox
+        components = {each.name: each for each in (*sandbox.operators, *(node.agent for node in sandbox.nodes))}
+        disturbed = []
+        for name, status in statuses(sandbox.folder).items():
+            if name not in self._processes:
+                continue
+            process = components.get(name) or sandbox.process(name)
+            process.send(signal.SIGCONT)
+            if status.altered:
+                process.restart(force=True)
+            elif status.pid is None:
+                process.start()
+            if status.altered or status.pid != self._processes[name].pid:
+                disturbed.append(name)
+        eventually(self._api.ready, 60)
+        return [components[name] for name in disturbed if name in components]
+
+    def _remove_pods(self, cluster):
+        for namespace in cluster.namespaces:
+            for kind in ("jobs", "deployments", "replicasets", "statefulsets", "daemonsets"):
+                self._api.delete(kind, None, namespace)
+
+        def no_pod_is_left():
+            left = [pod for namespace in cluster.namespaces for pod in self._api.items("pods", namespace)]
+            for namespace in {
+                pod["metadata"]["namespace"] for pod in left if "deletionTimestamp" not in pod["metadata"]
+            }:
+                self._api.delete("pods", None, namespace, grace=1)
+            assert not [pod["metadata"]["name"] for pod in left]
+
+        if self._sandbox.nodes:
+            eventually(no_pod_is_left, 90)
+        for namespace in cluster.namespaces:
+            self._api.delete("pods", None, namespace, grace=0)
+            self._api.delete("namespaces", namespace)
+
+    def _restore_node(self, node):
+        before, now = self._nodes[node.name], eventually(lambda: self._api.get("nodes", node.name))
+        labels = dict.fromkeys(now["metadata"]["labels"]) | before["metadata"]["labels"]
+        patch = {"metadata": {"labels": labels}, "spec": {"taints": None, "unschedulable": None}}
+        self._api.patch("nodes", node.name, patch)
+        node.reset_cards()
+        if now["metadata"]["uid"] != before["metadata"]["uid"] and node.agent.name in self._processes:
+            installation.renew_agent_token(self._api, node)
+            node.agent.restart(force=True)
+
+    def _remove_specs(self):
+        self._api.delete("deviceprofiles", None)
+        for inventory in self._api.items("deviceinventories"):
+            name = inventory["metadata"]["name"]
+            if name not in self._nodes:
+                self._api.delete("deviceinventories", name)
+            elif inventory.get("spec"):
+                self._api.patch("deviceinventories", name, [{"op": "remove", "path": "/spec"}], how="json")
+
+    def _wait_until_idle(self, cluster, node):
+        def offers_nothing():
+            allocatable = self._api.get("nodes", node.name)["status"]["allocatable"]
+            assert not [
+                name for name, count in allocatable.items() if names.is_extended_resource(name) and count != "0"
+            ]
+
+        if node.agent.name in self._processes:
+            generation = cluster.inventory(node).metadata.generation
+            cluster.wait_for_inventory(
+                node,
+                lambda status: (
+                    status.observed_generation == generation
+                    and not status.profiles
+                    and all(each.ended_at for each in status.assignments)
+                ),
+            )
+        eventually(offers_nothing)
+
+    def restore(self, cluster):
+        sandbox = self._sandbox
+        disturbed = self._restore_processes()
+        self._remove_pods(cluster)
+        # Only now: a pod with a claim ends only while its driver answers.
+        for name in statuses(sandbox.folder).keys() - self._processes.keys():
+            sandbox.process(name).forget()
+        for made in reversed(cluster.made):
+            self._api.delete(made["kind"], made["metadata"]["name"], made["metadata"].get("namespace"), grace=0)
+        self._remove_specs()
+        for node in sandbox.nodes:
+            self._restore_node(node)
+        for component in disturbed:
+            component.wait_until_ready()
+        for node in sandbox.nodes:
+            self._wait_until_idle(cluster, node)
+        for namespace in ("default", *cluster.namespaces):
+            self._api.delete("events", None, namespace)
