@@ -98,7 +98,7 @@ spec:
                     type: object
                   type: array
                 startedAt:
-                  description: When the agent first saw it.
+                  description: When the kubelet gave them.
                   format: date-time
                   type: string
                 endedAt:

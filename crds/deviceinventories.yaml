@@ -115,7 +115,7 @@ spec:
                           description: Sets of device indexes that are well connected among themselves.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 64
@@ -128,7 +128,7 @@ spec:
                           description: Pairs of indexes that join two islands.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 2
@@ -467,7 +467,7 @@ spec:
                           description: Sets of device indexes that are well connected among themselves.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 64
@@ -480,7 +480,7 @@ spec:
                           description: Pairs of indexes that join two islands.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 2
@@ -701,7 +701,7 @@ spec:
                         type: object
                       type: array
                     startedAt:
-                      description: When the agent first saw it.
+                      description: When the kubelet gave them.
                       format: date-time
                       type: string
                     endedAt:

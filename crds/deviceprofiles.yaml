@@ -89,7 +89,7 @@ spec:
                           description: Sets of device indexes that are well connected among themselves.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 64
@@ -102,7 +102,7 @@ spec:
                           description: Pairs of indexes that join two islands.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 2

@@ -54,7 +54,7 @@ ResourceName = Annotated[
 ]
 Duration = Annotated[str, *_text(r"([0-9]{1,6}(ms|s|m|h)){1,4}", "must be a duration, like 30s or 5m", 32)]
 Text = Annotated[str, Field(min_length=1, max_length=limits.ID_LENGTH)]
-Index = Annotated[StrictInt, Field(ge=0, lt=limits.DEVICES_PER_NODE)]
+Index = Annotated[StrictInt, Field(ge=0, le=2**31 - 1)]
 Attributes = dict[str, StrictInt | str]
 
 

@@ -175,7 +175,7 @@ class Assignment(Model):
     devices: list[HeldDevice]
     """What the kubelet gave the container."""
     started_at: Time
-    """When the agent first saw it."""
+    """When the kubelet gave them."""
     ended_at: Time | None = None
     """When the pod ended."""
     pin: PinVerdict | None = None
