@@ -104,6 +104,7 @@ class _Trial(NamedTuple):
     cohort: Cohort
     view: NodeView
     offers: list[Offer]
+    reason: Waiting | None
 
 
 class _Search:
@@ -148,9 +149,8 @@ class _Search:
         trials = []
         for cohort, view in eligible:
             trials.append(trial := self._trial(cohort, view))
-            shares = [share for offer in trial.offers if (share := offer.share())]
-            if len(shares) == len(self.demands) and not self.rule.mistake:
-                return self._send(trial, shares)
+            if not trial.reason and not self.rule.mistake:
+                return self._send(trial, [share for offer in trial.offers if (share := offer.share())])
         return self._wait(trials, barred)
 
     def _trial(self, cohort: Cohort, view: NodeView) -> _Trial:
@@ -159,7 +159,7 @@ class _Search:
             Offer(demand, self.rule, cohort.pool(name), view.ids.get(name, ()), directory.names(view, name))
             for name, demand in zip(self.resources, self.demands, strict=True)
         ]
-        return _Trial(cohort, view, offers)
+        return _Trial(cohort, view, offers, self.fleet.reason(offers))
 
     def _send(self, trial: _Trial, shares: Sequence[Share]) -> Send:
         pools: dict[str, Pool] = {}
@@ -184,13 +184,12 @@ class _Search:
             return self._nowhere(barred) or self._unequipped(bool(trials))
         if all(any(offer.impossible_size() for offer in trial.offers) for trial in equipped):
             return self._blame(min(equipped, key=_closest), Waiting.NUMA_NOT_FIT)
-        judged = [(_reason(trial), trial) for trial in equipped]
-        reason = max((reason for reason, _ in judged if reason), key=REASONS.index)
+        reason = max((trial.reason for trial in equipped if trial.reason), key=REASONS.index)
         if reason is Waiting.CARD_UUID_MISMATCH and (elsewhere := self._nowhere(barred)):
             return elsewhere
-        wait = self._blame(min((trial for given, trial in judged if given is reason), key=_closest), reason)
-        for given, trial in judged:
-            if given not in (Waiting.CARD_UUID_MISMATCH, Waiting.NOT_STEERABLE, Waiting.DEVICE_UNHEALTHY):
+        wait = self._blame(min((trial for trial in equipped if trial.reason is reason), key=_closest), reason)
+        for trial in equipped:
+            if trial.reason not in (Waiting.CARD_UUID_MISMATCH, Waiting.NOT_STEERABLE, Waiting.DEVICE_UNHEALTHY):
                 self._stand_in_line(trial)
         return wait
 
@@ -199,7 +198,7 @@ class _Search:
         if self.rule.mistake:
             return None
         for cohort, view in sorted(barred, key=lambda pair: pair[1].name):
-            if _reason(self._trial(cohort, view)) is not Waiting.CARD_UUID_MISMATCH:
+            if self._trial(cohort, view).reason is not Waiting.CARD_UUID_MISMATCH:
                 return Wait(Waiting.NO_ELIGIBLE_NODE, f"{view.name} has the devices, but {self.obstacle(view)}")
         return None
 
@@ -232,10 +231,6 @@ class _Search:
                     pools[resource] = offer.pool.holding(wanted, exclusive=self.pin.exclusive, awaited=True)
         if pools and all(offer.fits_in_time() for offer in trial.offers):
             self.fleet.change(trial.cohort, lambda view: not self.obstacle(view), pools)
-
-
-def _reason(trial: _Trial) -> Waiting | None:
-    return min(filter(None, (offer.reason() for offer in trial.offers)), key=REASONS.index, default=None)
 
 
 def _closest(trial: _Trial) -> tuple[int, str]:

@@ -3,12 +3,14 @@
 A large cluster has few distinct states, so a pod is tried against each cohort rather than against each node.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from devledger.api.core import Pod
+from devledger.api.reasons import Waiting
 from devledger.placement.fit import obstacle
 from devledger.placement.nodes import NodeView, Pool
+from devledger.placement.offer import REASONS, Offer
 from devledger.placement.pins import Directory
 
 _ABSENT = Pool(served=False, layout=None, allow_exclusive=False, units=())
@@ -41,6 +43,7 @@ class Fleet:
         self.nodes = sorted(nodes, key=lambda view: view.name)
         self.directory = Directory(entries, self.nodes)
         self._obstacles: dict[str, dict[str, str | None]] = {}
+        self._reasons: dict[Hashable, Waiting | None] = {}
         cohorts: dict[object, Cohort] = {}
         for view in self.nodes:
             reserved = view.reserved(one for one in view.reservations if one.pod_uid not in void)
@@ -61,6 +64,15 @@ class Fleet:
             return known[view.name]
 
         return of
+
+    def reason(self, offers: Iterable[Offer]) -> Waiting | None:
+        """The first reason that any resource of a node gives. Pods that ask alike share the answers."""
+        reasons = []
+        for offer in offers:
+            if (case := offer.case) not in self._reasons:
+                self._reasons[case] = offer.reason()
+            reasons.append(self._reasons[case])
+        return min(filter(None, reasons), key=REASONS.index, default=None)
 
     def change(self, cohort: Cohort, moves: Callable[[NodeView], bool], pools: dict[str, Pool]) -> None:
         """Put some nodes of `cohort` into another state."""

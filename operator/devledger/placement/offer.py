@@ -1,7 +1,7 @@
 """What one resource on one node offers one pod: devices, or the reason why not."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain, islice, repeat
 
 from devledger.api.reasons import Waiting
@@ -35,6 +35,12 @@ class Offer:
             if rule.allows(demand.resource, called[position]) and not (unit.ignored and hides_ignored)
         ]
 
+    @property
+    def case(self) -> Hashable:
+        """Everything that `reason` depends on."""
+        pin = self._strict, self._exclusive, self._by_name, bool(self._rule.mistake)
+        return self.demand, self.pool, tuple(self.allowed), pin
+
     def share(self) -> Share | None:
         """The devices that the pod would get. Under another plugin, they are only what it could get."""
         if self._strict:
@@ -56,11 +62,11 @@ class Offer:
     def reason(self) -> Waiting | None:
         if not self._strict:
             return self._reason_by_count()
+        if self.share():
+            return None
         if not self._assign(lambda unit: unit.replicas):
             enough = self._assign(lambda unit: unit.replicas, topology=False)
             return Waiting.NUMA_NOT_FIT if enough and self.impossible_size() else Waiting.CARD_UUID_MISMATCH
-        if self.share():
-            return None
         if not self._assign(lambda unit: unit.replicas * unit.healthy):
             return Waiting.DEVICE_UNHEALTHY
         if self._assign(lambda unit: unit.spare * unit.healthy):
