@@ -1,0 +1,212 @@
+"""What `doctor` looks for. Each check takes objects and gives its findings, none where all is well."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
+from enum import StrEnum
+
+from pydantic import AliasPath, Field
+
+from devledger.api import names
+from devledger.api.core import CoreModel, Named, Pod
+from devledger.api.errors import InputError
+from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
+from devledger.api.model import Model, Time, format_time
+from devledger.api.reasons import InventoryReason, Trouble, Waiting
+from devledger.api.status import SourceState
+from devledger.cli.pod_access import SecuredPod, locked_out
+from devledger.placement.pins import listing, read_pin
+
+_ENFORCE = "pod-security.kubernetes.io/enforce"
+_GATE_PATIENCE = timedelta(minutes=1)
+
+_AGENT_PODS = "`kubectl -n {namespace} get pods -o wide` should show a running agent on the node; read its log."
+_REMEDIES: Mapping[str, str] = {
+    InventoryReason.WAITING_FOR_AGENT: f"{_AGENT_PODS} Without one, check the DaemonSet's tolerations.",
+    InventoryReason.AGENT_SILENT: _AGENT_PODS,
+    InventoryReason.NODE_NOT_FOUND: "Delete the inventory if the node is gone for good, or correct its name.",
+    InventoryReason.INVALID_SPEC: "Correct that field. Until then the resource's last good configuration serves.",
+    InventoryReason.TOO_MANY_DEVICES: "Narrow the resource's globs, or lower its `count`.",
+    InventoryReason.SOURCE_FAILED: "Mend what the message names. The agent tries again by itself.",
+    InventoryReason.DEVICES_MISSING: "Look at `devledger devices --node {name}`. Repair the device, or lower `expect`.",
+    InventoryReason.BUDGET_EXCEEDED: "Find why so many nodes fail at once, or raise --disruption-budget.",
+    Trouble.WRONG_DEVICE: "The pod is failed so that its controller replaces it. Create a bare pod again yourself.",
+    Trouble.DOUBLE_ALLOCATED: "Delete one of the two pods, and look for an exporter that polls the kubelet's List.",
+    Trouble.DEVICE_REMOVED: "Plug the device in again, or delete the pod.",
+    Trouble.DEVICE_UNHEALTHY: "Repair the device. `devledger devices -o wide` gives the cause.",
+    Trouble.DEVICE_MOVED: "Delete the pod, so that its replacement gets the device under its new number.",
+    Trouble.PIN_VIOLATED: "Delete the pod. A pin is enforced only where devledger serves the device or picks the node.",
+    Waiting.CARD_UUID_MISMATCH: "Compare the pin with `devledger devices`, and create the pod again with other IDs.",
+    Waiting.EXCLUSIVE_CONFLICT: "Wait for the device's other holders, or set allowExclusive where it is missing.",
+    Waiting.DEVICE_BUSY: "Nothing: the pod starts when the holders that `devledger who ID` names have ended.",
+    Waiting.NUMA_NOT_FIT: "Ask for a number that the topology accepts, or wait until such a set is free.",
+    Waiting.NOT_STEERABLE: "List all of a node's devices in `use`, or let devledger serve the resource.",
+    Waiting.NO_ELIGIBLE_NODE: "Change the pod's selector, affinity or tolerations, or bring the node back.",
+    Waiting.INVALID_PIN: "Create the pod again with the annotation corrected.",
+    Waiting.OTHER_GATES: "Nothing: the owner of the other gate lifts it first.",
+    Waiting.UNSCHEDULABLE: "Make room on that node, or create the pod again. Its Events say what is lacking.",
+}
+
+
+class Level(StrEnum):
+    OK = "ok"
+    SKIPPED = "skipped"
+    WARNING = "warning"
+    PROBLEM = "problem"
+
+
+class Finding(Model):
+    level: Level
+    subject: str | None = None
+    message: str
+    remedy: str | None = None
+
+
+class Lease(CoreModel):
+    holder: str = Field(default="", validation_alias=AliasPath("spec", "holderIdentity"))
+    renewed_at: Time | None = Field(default=None, validation_alias=AliasPath("spec", "renewTime"))
+    seconds: int = Field(default=15, validation_alias=AliasPath("spec", "leaseDurationSeconds"))
+
+    def held(self, moment: datetime) -> bool:
+        # Twice its duration, since this machine's clock need not agree with the operator's.
+        return bool(self.holder and self.renewed_at and (moment - self.renewed_at).total_seconds() < 2 * self.seconds)
+
+
+class Webhook(Named):
+    ca_bundle: str = Field(default="", validation_alias=AliasPath("clientConfig", "caBundle"))
+    failure_policy: str = "Fail"
+
+
+class WebhookConfiguration(CoreModel):
+    webhooks: list[Webhook] = Field(default_factory=list)
+
+
+def _problem(subject: str, message: str, remedy: str) -> Finding:
+    return Finding(level=Level.PROBLEM, subject=subject, message=message, remedy=remedy)
+
+
+def _warning(subject: str, message: str, remedy: str) -> Finding:
+    return Finding(level=Level.WARNING, subject=subject, message=message, remedy=remedy)
+
+
+def definitions(missing: Collection[str]) -> Iterator[Finding]:
+    if missing:
+        yield _problem("CRDs", f"{listing(missing)}: not installed", "Run `kubectl apply -k manifests`.")
+
+
+def pod_security(namespace: str, labels: Mapping[str, str] | None) -> Iterator[Finding]:
+    subject, remedy = f"namespace/{namespace}", f"Run `kubectl label --overwrite ns {namespace} {_ENFORCE}=privileged`."
+    if labels is None:
+        yield _problem(subject, "does not exist", "Install devledger, or name its namespace with -n.")
+    elif _ENFORCE not in labels:
+        yield _warning(subject, "has no Pod Security label, so a strict cluster default would refuse the agent", remedy)
+    elif labels[_ENFORCE] != "privileged":
+        yield _problem(subject, f"enforces {labels[_ENFORCE]}, which refuses the agent's host mounts", remedy)
+
+
+def operator(lease: Lease | None, namespace: str, moment: datetime) -> Iterator[Finding]:
+    if not (lease and lease.held(moment)):
+        last = f"since {format_time(lease.renewed_at)}" if lease and lease.renewed_at else "yet"
+        yield _problem(
+            f"lease/{names.OPERATOR_LEASE}",
+            f"no operator has led {last}, so bindings and conditions are not kept up",
+            f"Read `kubectl -n {namespace} logs deployment/devledger-operator`.",
+        )
+
+
+def agents(inventories: Iterable[DeviceInventory], nodes: Iterable[str], namespace: str) -> Iterator[Finding]:
+    unseen = set(nodes)
+    for inventory in inventories:
+        unseen.discard(inventory.metadata.name)
+        yield from _inventory(inventory, namespace)
+    for name in sorted(unseen):
+        yield _problem(f"node/{name}", "has no inventory", "The operator creates it. Check that it runs.")
+
+
+def _inventory(inventory: DeviceInventory, namespace: str) -> Iterator[Finding]:
+    name, status = inventory.metadata.name, inventory.status
+    subject = f"deviceinventory/{name}"
+    told = ""
+    if not status.conditions:
+        yield _problem(subject, "has no conditions", "The operator writes them. Check that it runs.")
+    for condition in status.conditions:
+        if condition.status != "True":
+            remedy = _REMEDIES.get(condition.reason, "See `kubectl describe dinv {name}`.")
+            # An inventory from Git may come before its node, or outlive it.
+            report = _warning if condition.reason == InventoryReason.NODE_NOT_FOUND else _problem
+            yield report(
+                subject, f"{condition.reason}: {condition.message}", remedy.format(name=name, namespace=namespace)
+            )
+            told += condition.message
+    for source in status.sources:
+        if source.state is SourceState.FAILED and source.message not in told:
+            yield _problem(subject, f"{source.name}: {source.message}", _REMEDIES[InventoryReason.SOURCE_FAILED])
+    for problem in status.problems:
+        if problem.message not in told:
+            remedy = "Correct that field of the spec." if problem.field else "Mend on the node what the message names."
+            yield _warning(subject, ": ".join(filter(None, (problem.reason, problem.field, problem.message))), remedy)
+
+
+def webhook(configuration: WebhookConfiguration | None, pods: Iterable[Pod]) -> Iterator[Finding]:
+    subject = f"mutatingwebhookconfiguration/{names.WEBHOOK_CONFIGURATION}"
+    if configuration is None:
+        if pinned := [f"{pod.namespace}/{pod.name}" for pod in pods if not pod.ended and _has_pin(pod)]:
+            message = f"is not installed, so nothing picks a node for the pins of {listing(pinned)}"
+            yield _warning(subject, message, "Run `kubectl apply -k manifests/pins`.")
+        return
+    for hook in configuration.webhooks:
+        if not hook.ca_bundle:
+            remedy = "The operator fills it when it runs with --pins. Tell your GitOps tool to leave that field alone."
+            yield _problem(subject, "has no caBundle, so no pinned pod can be created", remedy)
+        if hook.failure_policy != "Fail":
+            yield _problem(subject, "lets pinned pods through while the operator is down", "Set failurePolicy to Fail.")
+
+
+def _has_pin(pod: Pod) -> bool:
+    with suppress(InputError):
+        return read_pin(pod.annotations) is not None
+    return True
+
+
+def bindings(found: Iterable[DeviceBinding], pods: Iterable[Pod], moment: datetime) -> Iterator[Finding]:
+    answered = set()
+    for binding in found:
+        answered.add(binding.spec.pod_uid)
+        status = binding.status
+        if status.phase in (Phase.PENDING, Phase.DEGRADED) and status.reason:
+            report = _problem if status.phase is Phase.DEGRADED else _warning
+            subject = f"pod/{binding.metadata.namespace}/{binding.spec.pod_name}"
+            remedy = _REMEDIES.get(status.reason, "See `kubectl describe devicebinding`.")
+            yield report(subject, f"{status.phase}, {status.reason}: {status.message}", remedy)
+    for pod in pods:
+        overdue = pod.created_at and moment - pod.created_at > _GATE_PATIENCE
+        if overdue and pod.uid not in answered and any(gate.name == names.SCHEDULING_GATE for gate in pod.gates):
+            remedy = "Check that the operator runs with --pins. After an uninstall, see `devledger cleanup`."
+            yield _problem(
+                f"pod/{pod.namespace}/{pod.name}", "is held by devledger's gate, with no reason given", remedy
+            )
+
+
+def admission(pods: Iterable[Pod]) -> Iterator[Finding]:
+    for pod in pods:
+        if pod.phase == "Failed" and pod.reason == "UnexpectedAdmissionError" and pod.resources:
+            replaced = "Its controller replaces it" if pod.owners else "Nothing replaces it, so create it again"
+            yield _warning(
+                f"pod/{pod.namespace}/{pod.name}",
+                f"failed with UnexpectedAdmissionError on {pod.node_name}, as pods do when a kubelet starts after a "
+                "reboot before any device plugin has registered",
+                f"{replaced}. Remove this one with `kubectl -n {pod.namespace} delete pod {pod.name}`.",
+            )
+
+
+def permissions(inventories: Iterable[DeviceInventory], pods: Iterable[SecuredPod]) -> Iterator[Finding]:
+    running = {pod.uid: pod for pod in pods if not pod.ended}
+    for inventory in inventories:
+        rows = {(row.resource, row.id): row for row in inventory.status.devices}
+        for assignment in inventory.status.assignments:
+            pod = running.get(assignment.pod_uid)
+            for held in assignment.devices:
+                row = rows.get((assignment.resource, held.id))
+                if pod and row and (remedy := locked_out(pod, assignment.container, row)):
+                    message = f"container {assignment.container} runs without root, and may not open {held.id}"
+                    yield _warning(f"pod/{pod.namespace}/{pod.name}", message, remedy)
