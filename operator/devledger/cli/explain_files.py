@@ -96,6 +96,8 @@ def read_snapshot(path: str) -> Snapshot:
                 raise InputError(f"{where}: object {number}: metadata.name: is required")
             if sketches[kind].setdefault(sketch.metadata.name, sketch) != sketch:
                 raise InputError(f"{where}: has two different objects {kind}/{sketch.metadata.name}")
+        elif near := get_close_matches(kind[:100], sketches, 1, 0.85):
+            raise InputError(f'{where}: object {number}: kind: "{kind}" is unknown; did you mean {near[0]}?')
     empty_list = not documents and "items" in text
     if not sketches["DeviceInventory"] and not empty_list:
         raise InputError(f"{where}: has no DeviceInventory; save them with `kubectl get deviceinventories -o yaml`")

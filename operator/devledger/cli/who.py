@@ -190,7 +190,8 @@ def who(
         matches = matching(query, ledger)
         nodes = {node for node, _ in matches}
         users = holders((hold for hold in ledger.holds if scope in (None, hold.namespace)), matches, start)
-        users += list(bystanders(_pods_on(cluster, nodes, scope), matches, users))
+        present = {key: matches[key] for node, row in ledger.devices if (key := (node, row.id)) in matches}
+        users += list(bystanders(_pods_on(cluster, {node for node, _ in present}, scope), present, users))
     tell_gaps(ledger, nodes)
     if not matches:
         say(f'devledger: no device matches "{query}"; `devledger devices` lists them')
