@@ -1,0 +1,84 @@
+"""`devledger discover`: what an agent on this host would report, with no cluster."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from devledger.api.errors import InputError
+from devledger.cli.output import Cell, Column, Format, Output, say, show
+
+if TYPE_CHECKING:
+    from devledger.api.status import Device
+
+_COLUMNS: tuple[Column | str, ...] = (
+    "ID",
+    "RESOURCE",
+    "MODEL",
+    "HEALTH",
+    "REPLICAS",
+    "PATHS",
+    *(Column(header, wide=True) for header in ("SOURCE", "SERIAL", "INDEX", "NUMA", "PCI", "PORT", "PARENT", "REASON")),
+)
+
+
+def _cells(row: "Device") -> list[Cell]:
+    health = ",".join([row.health, *["Ignored"] * row.ignored, *["Withheld"] * row.withheld])
+    narrow: list[Cell] = [row.id, row.resource, row.model, health, row.replicas or 1, ",".join(row.paths)]
+    return [*narrow, row.source, row.serial, row.index, row.numa_node, row.pci_bus_id, row.port, row.parent, row.reason]
+
+
+def _absolute(flag: str, paths: list[str] | None) -> tuple[str, ...]:
+    every = tuple(part for path in paths or () for part in path.split(",") if part)
+    for path in every:
+        if not path.startswith("/"):
+            raise InputError(f"{flag}: {path} must be an absolute path on the host")
+    return every
+
+
+def discover(
+    files: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--filename", "-f", help="Inventories, profiles or bare specs; `-` is standard input. Repeatable."
+        ),
+    ] = None,
+    host_root: Annotated[Path, typer.Option(help="Read /dev and /sys below this directory only.")] = Path("/"),
+    allow_path: Annotated[
+        list[str] | None, typer.Option(help="As the agent's flag: a prefix outside /dev and /sys. Repeatable.")
+    ] = None,
+    driver_root: Annotated[
+        list[str] | None, typer.Option(help="As the agent's flag: a further place for NVIDIA's library. Repeatable.")
+    ] = None,
+    node_name: Annotated[
+        str | None, typer.Option(help="Picks the inventory, and fills {node}. By default its name, or the host's.")
+    ] = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Show the devices that this host would report, with no cluster."""
+    import asyncio
+
+    from devledger.api.reasons import InventoryReason
+    from devledger.api.status import SourceState
+    from devledger.cli.spec_files import read_spec
+    from devledger.discovery.host import Host
+    from devledger.discovery.nvml import GpuReading, read_gpus
+    from devledger.discovery.preview import preview
+
+    if not host_root.is_dir():
+        raise InputError(f"--host-root: {host_root} is not a directory")
+    spec, node = read_spec(files or [], node_name)
+    host = Host(
+        host_root.resolve(), node, _absolute("--allow-path", allow_path), _absolute("--driver-root", driver_root)
+    )
+    status = preview(host, spec, asyncio.run(read_gpus(host, GpuReading())))
+    for problem in status.problems:
+        if problem.reason in (InventoryReason.INVALID_SPEC, InventoryReason.TOO_MANY_DEVICES):
+            raise InputError(f"{problem.field}: {problem.message}")
+    empty = "No devices found." if spec.resources else "No GPUs found. Other devices need a spec: pass one with -f."
+    show(output, _COLUMNS, map(_cells, status.devices), status.to_json(), empty)
+    for source in status.sources:
+        if source.state == SourceState.FAILED:
+            say(f"warning: the source {source.name} has failed: {source.message}")
+    for problem in status.problems:
+        say(": ".join(filter(None, ("warning", problem.field, problem.message))))

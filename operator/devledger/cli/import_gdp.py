@@ -1,0 +1,27 @@
+"""`devledger import-gdp`: the DeviceProfile for a configuration of generic-device-plugin."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from devledger.cli.output import say
+
+
+def import_gdp(
+    file: Annotated[
+        Path,
+        typer.Argument(help="Its config file, or the manifests or Helm values that run it. `-` is standard input."),
+    ],
+    domain: Annotated[
+        str | None, typer.Option(help="The domain of the resources' names, instead of the file's.")
+    ] = None,
+) -> None:
+    """Print the DeviceProfile for a generic-device-plugin configuration."""
+    from devledger.cli.documents import label, read_text
+    from devledger.cli.gdp_profiles import import_profiles, to_yaml
+
+    profiles, warnings = import_profiles(read_text(file), label(file), domain)
+    print(to_yaml(profiles), end="")
+    for warning in warnings:
+        say(f"warning: {warning}")
