@@ -1,0 +1,45 @@
+"""The agent's flags."""
+
+from pathlib import Path
+
+from pydantic import DirectoryPath, Field, field_validator
+
+from devledger.runtime.settings import Address, Seconds, Settings, Words
+
+
+class AgentSettings(Settings):
+    """Reports one node's devices and their holders, and serves the devices that its spec lists.
+
+    Each flag is also a variable: --node-name is DEVLEDGER_NODE_NAME.
+    """
+
+    node_name: str = Field(min_length=1)
+    """The name of this node."""
+    host_root: DirectoryPath = Path("/")
+    """Where the host's /dev, /sys and drivers are found."""
+    device_plugin_dir: Path = Path("/var/lib/kubelet/device-plugins")
+    """The kubelet's plugin sockets and checkpoint. It does not follow the kubelet's --root-dir."""
+    kubelet_root: Path = Path("/var/lib/kubelet")
+    """The kubelet's --root-dir, which holds pod-resources/."""
+    state_dir: Path = Path("/var/lib/devledger")
+    """Where the agent keeps its last good spec and what it knows."""
+    allow_path: Words = Field(default_factory=list)
+    """A further prefix from which a spec may serve, beside /dev. May be repeated."""
+    driver_root: Words = Field(default_factory=list)
+    """A further host directory in which NVIDIA's driver may be installed. May be repeated."""
+    watch_xids: bool = False
+    """Marks a GPU unhealthy on a hardware Xid. This holds NVML open, which blocks GPU resets and MIG changes."""
+    lease_period: Seconds = 60
+    """How often the agent renews its Lease, like 60s. Three missed make the inventory AgentSilent."""
+    history_period: Seconds = 60
+    """The least time between two writes of the node's DeviceHistory."""
+    listen: Address = ":9410"
+    """HOST:PORT for /healthz, /readyz and /metrics. Empty turns them off."""
+
+    @field_validator("allow_path", "driver_root")
+    @classmethod
+    def _absolute(cls, paths: list[str]) -> list[str]:
+        for path in paths:
+            if not path.startswith("/"):
+                raise ValueError(f'"{path}" must be an absolute path')
+        return paths

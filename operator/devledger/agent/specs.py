@@ -1,0 +1,67 @@
+"""From the node's inventory, its labels and the cluster's profiles, as the API server has them, to the spec in force."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from pydantic import Field, ValidationError
+
+from devledger.api.errors import first_error
+from devledger.api.merge import EffectiveSpec, merge
+from devledger.api.model import Json, Model
+from devledger.api.reasons import InventoryReason
+from devledger.api.selectors import has_labels
+from devledger.api.spec import InventorySpec, ProfileSpec, ResourceSpec
+from devledger.api.status import Problem
+
+S = TypeVar("S", bound=InventorySpec)
+
+
+class Configuration(Model):
+    spec: EffectiveSpec = Field(default_factory=EffectiveSpec)
+    generation: int | None = None
+    problems: list[Problem] = Field(default_factory=list)
+
+
+class _Reader:
+    """Reads each part of a spec alone, so that one wrong resource costs neither the others nor its own last state."""
+
+    def __init__(self, last_good: EffectiveSpec) -> None:
+        self._last_good = {resource.name: resource for resource in last_good.resources}
+        self.problems: list[Problem] = []
+        self.origins: dict[str, str] = {}
+
+    def read(self, model: type[S], raw: Json, prefix: str) -> S:
+        resources = []
+        for position, entry in enumerate(raw.get("resources", ())):
+            self.origins[entry["name"]] = field = f"{prefix}resources[{position}]"
+            try:
+                resources.append(ResourceSpec.model_validate(entry))
+            except ValidationError as error:
+                self._report(*first_error(error, field))
+                if entry["name"] in self._last_good:
+                    resources.append(self._last_good[entry["name"]])
+        rest = {key: value for key, value in raw.items() if key != "resources"}
+        try:
+            spec = model.model_validate(rest)
+        except ValidationError as error:
+            field, cause = first_error(error)
+            self._report(prefix + field, cause)
+            wrong = {details["loc"][0] for details in error.errors()}
+            spec = model.model_validate({key: value for key, value in rest.items() if key not in wrong})
+        return spec.replace(resources=resources)
+
+    def _report(self, field: str, cause: str) -> None:
+        self.problems.append(Problem(reason=InventoryReason.INVALID_SPEC, field=field, message=f"{field}: {cause}"))
+
+
+def configure(
+    own: Json, generation: int | None, profiles: Mapping[str, Json], labels: Mapping[str, str], last_good: EffectiveSpec
+) -> Configuration:
+    reader = _Reader(last_good)
+    matching = [
+        (name, reader.read(ProfileSpec, raw, f"DeviceProfile/{name}: "))
+        for name, raw in sorted(profiles.items())
+        if has_labels(labels, raw.get("nodeSelector", {}))
+    ]
+    spec = merge(reader.read(InventorySpec, own, ""), matching)
+    return Configuration(spec=spec.replace(origins=reader.origins), generation=generation, problems=reader.problems)

@@ -1,0 +1,75 @@
+"""Settings that both processes have. Each is a flag and a DEVLEDGER_* variable."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from devledger.api import durations, names
+from devledger.api.errors import first_error
+
+
+def _seconds(value: object) -> object:
+    return durations.seconds(value) if isinstance(value, str) else value
+
+
+def _words(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    # Repeated flags arrive as a JSON list.
+    return json.loads(value) if value.startswith("[") else [word.strip() for word in value.split(",") if word.strip()]
+
+
+def split_address(address: str) -> tuple[str | None, int]:
+    host, colon, port = address.rpartition(":")
+    if not colon or not port.isdigit() or int(port) > 65535:
+        raise ValueError(f'"{address}" is not HOST:PORT or :PORT')
+    return host.strip("[]") or None, int(port)
+
+
+def _address(address: str) -> str:
+    if address:
+        split_address(address)
+    return address
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Words = Annotated[list[str], NoDecode, BeforeValidator(_words)]
+Address = Annotated[str, AfterValidator(_address)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="DEVLEDGER_",
+        cli_kebab_case=True,
+        cli_implicit_flags=True,
+        cli_hide_none_type=True,
+        use_attribute_docstrings=True,
+    )
+
+    kubeconfig: Path | None = None
+    """Without it: $KUBECONFIG, ~/.kube/config, or the pod's service account."""
+    namespace: str = names.DEFAULT_NAMESPACE
+    """Where devledger keeps its Leases."""
+    listen: Address = ""
+    """HOST:PORT for /healthz, /readyz and /metrics. Empty turns them off."""
+    watch_timeout: Seconds = 90
+    """A watch that is silent for this long, like 90s, is opened again."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["json", "text"] = "json"
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def load(settings: type[S], program: str, arguments: list[str]) -> S:
+    try:
+        return settings(_cli_parse_args=arguments, _cli_prog_name=program)
+    except ValidationError as error:
+        field, cause = first_error(error)
+        field = field.partition("[")[0].replace("-", "_")
+        print(f"{program}: --{field.replace('_', '-')} (DEVLEDGER_{field.upper()}): {cause}", file=sys.stderr)
+        sys.exit(2)
