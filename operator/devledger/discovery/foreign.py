@@ -1,5 +1,6 @@
 """From the string that another plugin gave the kubelet to the physical device."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -138,20 +139,18 @@ class Resolver:
         return self._unnamed[resource, paths]
 
     def _describe(self, paths: Paths, main: int) -> Found:
-        health, reason = Health.UNHEALTHY, Trouble.DEVICE_REMOVED.value
-        try:
+        with contextlib.suppress(OSError):
             if entry := self._host.look(paths[main]):
                 match = Match(PathSpec.model_construct(path=paths[main]), paths[main], entry)
                 found = describe(self._scan, [match], 0).found
                 listed = list(dict.fromkeys((paths[main], *paths)))
                 return found.with_row(id=ids.bounded(found.row.id), paths=listed).replace(hashed="".join(paths))
-        except OSError:
-            health, reason = Health.UNKNOWN, "Unreadable"
+        row = Device(
+            id=ids.path_id(paths[main]), source="kubelet", health=Health.HEALTHY, index=ids.index_of(paths[main])
+        )
         # The agent sees the host's /dev, but not every directory that another plugin may mount.
-        if not paths[main].startswith("/dev/"):
-            health, reason = Health.UNKNOWN, "Unreadable"
-        index = ids.index_of(paths[main])
-        row = Device(id=ids.path_id(paths[main]), source="kubelet", health=health, reason=reason, index=index)
+        if paths[main].startswith("/dev/") and not self._host.exists(paths[main]):
+            row = row.replace(health=Health.UNHEALTHY, reason=Trouble.DEVICE_REMOVED.value)
         return Found(row=row.replace(paths=list(paths)), hardware=f"path:{paths[main]}", hashed="".join(paths))
 
 
@@ -168,7 +167,7 @@ def _without_nvml(resource: str, whole: str, kubelet_id: str) -> Found | None:
         return None
     if whole == kubelet_id and parent is None:
         return None
-    row = Device(id=whole, source="kubelet", resource=resource, health=Health.UNKNOWN, parent=parent)
+    row = Device(id=whole, source="kubelet", resource=resource, health=Health.HEALTHY, parent=parent)
     return Found(row=row, hardware=f"nvml:{whole}")
 
 

@@ -1,0 +1,104 @@
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from devledger.cli.app import main
+from tests.support.nvml import Nvml, uuid
+from tests.unit.discovery.machine import Machine
+
+DOCS = Path(__file__).parents[3] / "docs"
+SIM = 'resources: [{name: example.com/sim, groups: [{paths: [{path: /dev/sim*}], id: "SIM-{number}", count: 2}]}]'
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    machine = Machine(tmp_path / "host")
+    machine.touch("/dev/sim1", "/dev/sim2")
+    return machine
+
+
+@pytest.fixture
+def discover(machine, monkeypatch, capsys):
+    def run(spec, *flags):
+        Path("spec.yaml").write_text(spec)
+        monkeypatch.setattr(sys, "argv", ["devledger", "discover", "--host-root", "host", "-f", "spec.yaml", *flags])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_json_is_the_inventory_s_status_with_host_paths(discover):
+    code, out, _ = discover(f"{SIM}\nignore: [SIM-2]\nexpect:", "-o", "json")
+    status = json.loads(out)
+    assert (code, [row["paths"] for row in status["devices"]]) == (0, [["/dev/sim1"], ["/dev/sim2"]])
+    assert status["resources"] == [{"name": "example.com/sim", "servedBy": "Devledger", "capacity": 2}]
+    assert status["summary"] == {"devices": 1, "healthy": 1, "inUse": 0, "ignored": 1}
+
+
+def test_table_goes_to_standard_output_and_warnings_to_standard_error(discover):
+    _, out, err = discover(f"{SIM}\nignore: [SIM]")
+    assert out.splitlines()[1].split() == ["SIM-1", "example.com/sim", "<none>", "Healthy", "2", "/dev/sim1"]
+    assert err == 'warning: ignore: "SIM" matches no device; did you mean "SIM-1"?\n'
+
+
+def test_node_s_inventory_is_merged_over_the_profiles(discover):
+    own = SIM.replace("SIM-", "{node}-")
+    objects = [
+        ("DeviceInventory", "a", own),
+        ("DeviceInventory", "b", ""),
+        ("DeviceProfile", "p", SIM),
+        ("Pod", "x", ""),
+    ]
+    text = "\n---\n".join(
+        f"{{kind: {kind}, metadata: {{name: {name}}}, spec: {{{spec}}}}}" for kind, name, spec in objects
+    )
+    assert "\na-1," in discover(text, "--node-name", "a", "-o", "csv")[1]
+    assert "\nSIM-1," in discover(text, "--node-name", "b", "-o", "csv")[1]
+    assert "--node-name: a, b" in discover(text)[2]
+
+
+@pytest.mark.parametrize(
+    ("spec", "line"),
+    [
+        (
+            SIM,
+            'resources[0].groups[0]: /dev/sim1 and /dev/sim01 both get the ID "SIM-1";'
+            " use {name} in `id` to tell them apart",
+        ),
+        (SIM.replace("count", "cuont"), "resources[0].groups[0].cuont: unknown field"),
+        (f"kind: DeviceProfile\n{SIM}", "resources: unknown field; a spec's fields go under `spec`"),
+        ("kind: Pod", "holds no DeviceInventory, DeviceProfile or spec"),
+    ],
+)
+def test_invalid_spec_is_one_line_and_status_2(discover, machine, spec, line):
+    machine.touch("/dev/sim01")
+    assert discover(spec) == (2, "", f"devledger: spec.yaml: {line}\n")
+
+
+def test_path_outside_dev_needs_the_flag(discover, machine):
+    machine.touch("/opt/sim7")
+    assert discover(SIM.replace("/dev", "/opt"))[0] == 2
+    assert "SIM-7" in discover(SIM.replace("/dev", "/opt"), "--allow-path", "/opt")[1]
+
+
+@pytest.mark.parametrize(
+    ("page", "devices"),
+    [
+        ("serving.md", [{"SIM-1", "SIM-2"}, {"usb-10c4-ea60-0001A7"}]),
+        ("nvidia.md", [{uuid(0)}]),
+        ("generic-device-plugin.md", [{"SIM-1", "SIM-2"}, {"sim1", "sim2"}]),
+    ],
+)
+def test_specs_in_the_manual_find_their_devices(discover, machine, page, devices):
+    machine.plug("1-1.2", serial="0001A7")
+    Nvml(machine.root, gpus=1).add_nodes()
+    specs = re.findall(r"```yaml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    statuses = [json.loads(discover(spec, "-o", "json")[1]) for spec in specs]
+    assert [{row["id"] for row in status["devices"] if "resource" in row} for status in statuses] == devices

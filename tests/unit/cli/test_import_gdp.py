@@ -1,0 +1,163 @@
+import json
+import sys
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from devledger.api.errors import InputError
+from devledger.api.kinds import DeviceProfile
+from devledger.cli.app import main
+from devledger.cli.gdp_profiles import import_profiles, to_yaml
+
+FUSE = {"name": "fuse", "groups": [{"count": 10, "paths": [{"path": "/dev/fuse"}]}]}
+AS_JSON, AS_YAML = json.dumps(FUSE), yaml.safe_dump(FUSE)
+CONFIG = yaml.safe_dump({"domain": "x.example", "devices": [FUSE]})
+CONFIG_MAP = {"kind": "ConfigMap", "metadata": {"name": "settings"}, "data": {"config.yaml": f"devices: [{AS_JSON}]"}}
+
+
+def daemon_set(pod=None, name="devices", **container):
+    spec = {"containers": [{"image": "squat/generic-device-plugin", **container}], **(pod or {})}
+    return {"kind": "DaemonSet", "metadata": {"name": name}, "spec": {"template": {"spec": spec}}}
+
+
+def convert(*documents, domain=None):
+    text = documents[0] if isinstance(documents[0], str) else yaml.safe_dump_all(documents)
+    profiles, warnings = import_profiles(text, "in.yaml", domain)
+    printed = list(yaml.safe_load_all(to_yaml(profiles)))
+    for profile in printed:
+        DeviceProfile.model_validate(profile)
+    return [profile["spec"] for profile in printed], "\n".join(warnings)
+
+
+@pytest.mark.parametrize(
+    "documents",
+    [
+        [CONFIG],
+        [json.dumps(yaml.safe_load(CONFIG), indent="\t")],
+        [CONFIG.replace("paths", "Paths").replace("devices", "device")],
+        [daemon_set(args=["--domain", "x.example", "--device", AS_YAML])],
+        [daemon_set(args=["--log-level=debug", f"--device={AS_JSON}", "--domain=x.example"])],
+        [daemon_set(command=["/plugin", "--domain=x.example"], args=["--device", AS_JSON])],
+        [daemon_set(command=["sh", "-c", f"exec /plugin --domain x.example \\\n --device '{AS_JSON}'"])],
+        [daemon_set(args=["--device", AS_JSON], env=[{"name": "DOMAIN", "value": "x.example"}])],
+        [daemon_set(args=["--device", AS_JSON, "--domain=$(D)"], env=[{"name": "D", "value": "x.example"}])],
+        [CONFIG_MAP, daemon_set(args=["--domain=x.example"]), {"kind": "Service"}],
+        [{"kind": "List", "items": [daemon_set(args=["--domain=x.example"]), CONFIG_MAP]}],
+        [{"kind": "HelmRelease", "spec": {"values": {"configMaps": {"c": {"data": {"config.yaml": CONFIG}}}}}}],
+        [{"kind": "Application", "spec": {"helm": {"values": yaml.safe_dump({"config": {"data": CONFIG}})}}}],
+        [{"controllers": {"main": {"env": {"DOMAIN": "x.example"}}}, "config": {"devices": [FUSE]}}],
+    ],
+)
+def test_every_way_to_configure_the_plugin_gives_the_same_profile(documents):
+    resource = {"name": "x.example/fuse", "kubeletIDs": "GenericDevicePlugin", "groups": FUSE["groups"]}
+    assert convert(*documents) == ([{"resources": [resource]}], "")
+
+
+def test_usb_ids_stay_as_written_and_the_group_stays_a_bundle(tmp_path, monkeypatch, capsys):
+    file = tmp_path / "config.yaml"
+    file.write_text("devices: [{name: probe, groups: [{usb: [{vendor: 0403, product: 1e10, serial: 0017}]}]}]")
+    monkeypatch.setattr(sys, "argv", ["devledger", "import-gdp", str(file)])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    out, err = capsys.readouterr()
+    assert out.endswith('- vendor: "0403"\n        product: "1e10"\n        serial: "0017"\n      bundle: true\n')
+    assert "name: devic.es/probe" in out
+    assert (
+        err == "warning: no domain is given, so devic.es is assumed; "
+        "older releases used squat.ai, and --domain changes it\n"
+    )
+
+
+def test_each_daemon_set_becomes_a_profile_for_its_nodes():
+    terms = [{"matchExpressions": [{"key": "rack", "operator": "In", "values": ["7"]}]}]
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+    specs, _ = convert(
+        daemon_set({"nodeSelector": {"usb": "true"}}, args=["--device", AS_JSON]),
+        daemon_set({"affinity": affinity}, "other", args=["--device", AS_JSON]),
+    )
+    assert [spec["nodeSelector"] for spec in specs] == [{"usb": "true"}, {"rack": "7"}]
+
+
+@pytest.mark.parametrize(
+    ("device", "groups", "warning"),
+    [
+        ("cam,/dev/a,/dev/b", "[{paths: [{path: /dev/a}]}, {paths: [{path: /dev/b}]}]", "drain each node"),
+        (
+            "{type: cam, count: 2, paths: [[/dev/a, /dev/b]]}",
+            "[{paths: [{path: /dev/a}, {path: /dev/b}], count: 2}]",
+            "early",
+        ),
+        (
+            '{name: cam, groups: [{paths: [{path: /dev/a}]}, "count": 5]}',
+            "[{paths: [{path: /dev/a}]}]",
+            "`count` has no effect",
+        ),
+        (
+            "{name: cam, count: 5, groups: [{paths: [{path: /dev/a}]}]}",
+            "[{paths: [{path: /dev/a}]}]",
+            "`count` has no effect",
+        ),
+        (
+            "{name: cam, groups: [{count: 0, paths: [{path: ' /opt/lib/* ', type: Mount, readOnly: true}]}]}",
+            "[{paths: [{path: /opt/lib/*, type: Mount, readOnly: true}]}]",
+            "--allow-path /opt/lib",
+        ),
+        (
+            "{name: cam, groups: [{paths: [{path: /dev/c}, {path: /dev/a}]},"
+            " {paths: [{path: /dev/c}, {path: /dev/b}]}]}",
+            "[{paths: [{path: /dev/c}, {path: /dev/a}]},"
+            " {paths: [{path: /dev/c}, {path: /dev/b}], id: '{name}-group1'}]",
+            "",
+        ),
+    ],
+)
+def test_what_the_plugin_does_is_imported_and_oddities_are_named(device, groups, warning):
+    (spec,), warnings = convert(daemon_set(args=["--device", device]), domain="y.example")
+    assert [(each["name"], each["groups"]) for each in spec["resources"]] == [("y.example/cam", yaml.safe_load(groups))]
+    assert warning in warnings
+
+
+@pytest.mark.parametrize(
+    ("document", "words"),
+    [
+        ({"kind": "Pod", "spec": {"containers": [{"args": ["--device", "cuda:0"]}]}}, "nothing to import"),
+        (daemon_set(args=["--config", "/etc/config.yaml"]), "ConfigMap is not in this file"),
+        (daemon_set(args=["--device", "{name: a, groups: ["]), r"devices\[0\]: line"),
+        (CONFIG.replace("10", "many"), r"fuse: groups\[0\].count: must be a whole number"),
+        (CONFIG.replace("/dev/fuse", "fuse"), "must be an absolute path"),
+        (CONFIG.replace("/dev/fuse", "/dev/fuse["), "not a valid glob"),
+    ],
+)
+def test_bad_input_names_the_file_and_the_cause(document, words):
+    with pytest.raises(InputError, match=f"^in.yaml: .*{words}"):
+        convert(document)
+
+
+KEYS = st.sampled_from(
+    ["name", "type", "groups", "paths", "path", "usb", "vendor", "count", "args", "env", "nodeSelector"]
+)
+ATOMS = st.sampled_from(
+    [None, True, 3, -1.5, "", "ab", "/dev/a", "0403", "--device", "a,/b", AS_JSON, FUSE, *FUSE["groups"]]
+)
+VALUES = st.recursive(
+    ATOMS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3), max_leaves=8
+)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(VALUES, st.text(max_size=20))
+def test_any_input_gives_a_valid_profile_or_an_input_error(value, text):
+    for document in (
+        {"devices": [FUSE, value]},
+        {"devices": [{"name": "ab", "groups": [value, {"paths": [value]}]}]},
+        daemon_set({"nodeSelector": value}, args=["--device", AS_JSON, value], env=value),
+        daemon_set(args=["--device", text]),
+        text,
+    ):
+        try:
+            specs, _ = convert(document)
+        except InputError:
+            continue
+        assert all(spec["resources"] for spec in specs)

@@ -1,0 +1,178 @@
+import asyncio
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from devledger.discovery.control import control_attachments
+from devledger.discovery.fingerprint import differences
+from devledger.discovery.nvml import GpuReading
+from devledger.discovery.xids import watch_xids
+from tests.support import nvml as stand_in
+from tests.support.nvml import CRASH, HANG, LOST, MODEL, NO_PERMISSION, NOT_SUPPORTED, Nvml, healthy_gpu, uuid
+from tests.unit.discovery.machine import RESOURCE, given
+
+
+def unhealthy(rows):
+    return {row.id: row.reason for row in rows.values() if row.health != "Healthy"}
+
+
+def test_gpu_is_listed_in_the_inventory_s_units_and_nvml_is_closed_again(machine, nvml, probe):
+    nvml.add_numa()
+    assert probe()[uuid(0)].to_json() == {
+        "id": uuid(0),
+        "source": "nvml",
+        "vendor": "nvidia",
+        "type": "gpu",
+        "model": MODEL,
+        "serial": "1654123007480",
+        "index": 0,
+        "minor": 2,
+        "health": "Healthy",
+        "paths": ["/dev/nvidia2"],
+        "pciBusID": "0000:3b:00.0",
+        "numaNode": 0,
+        "attributes": {
+            "memoryMiB": 81559,
+            "powerLimitW": 700,
+            "bar1MiB": 131072,
+            "pciBandwidthMBps": 63008,
+            "coresClockMHz": 1980,
+            "memoryClockMHz": 2619,
+            "displayState": "Disabled",
+            "persistenceMode": "Enabled",
+            "driverVersion": "570.86.15",
+            "migMode": "Disabled",
+        },
+    }
+    assert nvml.users() == []
+    assert GpuReading.model_validate(machine.gpus.to_json()) == machine.gpus
+
+
+def test_node_without_library_or_driver_is_absent_until_one_is_installed(machine, probe, built_nvml):
+    assert (probe(), machine.gpus.source.state) == ({}, "Absent")
+    nvml = Nvml(machine.root, 1, directory="/home/kubernetes/bin/nvidia/lib64", built=built_nvml)
+    nvml.change_driver(init=stand_in.DRIVER_NOT_LOADED)
+    assert (probe(), machine.gpus.source.state) == ({}, "Absent")
+    nvml.change_driver(init=stand_in.WORKS)
+    assert (list(probe()), machine.gpus.source.state) == ([uuid(0)], "Ready")
+
+
+def test_library_is_found_through_the_loader_s_path(probe, tmp_path, built_nvml, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(Nvml(tmp_path / "elsewhere", 1, built=built_nvml).directory))
+    assert list(probe()) == [uuid(0)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"handle": LOST}, "GpuLost"),
+        ({"memory": LOST}, "GpuLost"),
+        ({"handle": CRASH}, "ProbeFailed"),
+        ({"serial": CRASH}, "ProbeFailed"),
+        ({"name": HANG}, "ProbeFailed"),
+        ({"remap_pending": 1}, "RowRemapPending"),
+        ({"remap_failed": 1}, "RowRemapFailed"),
+    ],
+)
+def test_one_failing_gpu_is_unhealthy_under_its_uuid_and_recovers(machine, nvml, probe, fault, reason):
+    before = probe()
+    nvml.change(3, **fault)
+    during = probe(timeout=2)
+    assert (unhealthy(during), list(during)) == ({uuid(3): reason}, list(before))
+    assert during[uuid(3)].attributes == before[uuid(3)].attributes
+    assert nvml.users() == []
+    nvml.change(3, **healthy_gpu(3))
+    assert probe() == before
+
+
+def test_gpu_that_was_never_seen_working_is_reported(machine, nvml, probe):
+    nvml.change(7, handle=LOST)
+    assert len(probe()) == 7
+    assert [each.reason for each in machine.gpus.problems] == ["GpuLost"]
+
+
+def test_unlisted_gpu_is_lost_until_it_leaves_the_pci_bus(machine, nvml, probe):
+    nvml.add_numa()
+    probe()
+    del nvml.gpus[0]
+    nvml.save()
+    assert unhealthy(probe()) == {uuid(0): "GpuLost"}
+    shutil.rmtree(machine.at("/sys/bus/pci/devices/0000:3b:00.0"))
+    assert uuid(0) not in probe()
+
+
+@pytest.mark.parametrize(("fault", "words"), [(stand_in.VERSION_MISMATCH, "version mismatch"), (CRASH, "crashed")])
+def test_devices_stay_listed_while_the_driver_fails(machine, nvml, probe, fault, words):
+    before = probe()
+    nvml.change_driver(init=fault)
+    assert probe() == {name: row.replace(stale=True) for name, row in before.items()}
+    assert machine.gpus.source.state == "Failed"
+    assert words in machine.gpus.source.message
+    nvml.change_driver(init=stand_in.WORKS)
+    assert probe() == before
+
+
+def test_unknown_values_are_left_out(nvml, probe):
+    nvml.change(0, memory=NOT_SUPPORTED, minor=NOT_SUPPORTED, mig_mode=NO_PERMISSION, serial="0000000", name="H\udcff")
+    row = probe()[uuid(0)]
+    assert (row.health, row.model, row.minor, row.paths, row.serial) == ("Healthy", "H\ufffd", None, [], None)
+    assert not {"memoryMiB", "migMode"} & row.attributes.keys()
+
+
+def test_numa_node_is_read_for_the_whole_pci_address(machine, nvml, probe):
+    for index, text in enumerate(["0", "1", "-1", "junk"]):
+        nvml.change(index, bus_id=f"0000000{index + 1}:00:00.0")
+        machine.at(f"/sys/bus/pci/devices/000{index + 1}:00:00.0/numa_node").write_text(text)
+    rows = probe()
+    assert [rows[uuid(index)].numa_node for index in range(4)] == [0, 1, None, None]
+    assert [each.message for each in machine.gpus.problems] == [f"{uuid(3)}: {rows[uuid(3)].message}"]
+
+
+def test_new_gpu_in_an_old_slot_is_a_replacement(machine, nvml, probe):
+    probe()
+    before = machine.gpus.devices
+    nvml.change(2, uuid=uuid(99))
+    assert uuid(2) not in probe()
+    assert [(each.type, each.device) for each in differences(before, machine.gpus.devices)] == [
+        ("DeviceReplaced", uuid(99))
+    ]
+
+
+def test_whole_gpus_are_served_with_their_control_nodes_once(machine, nvml, probe):
+    nvml.add_nodes()
+    machine.touch("/dev/nvidia-modeset")
+    machine.at("/dev/nvidia4").unlink()
+    slices = nvml.partition(1, [7, 9])
+    nvml.change(7, name="NVIDIA T4", pending_mig_mode=1)
+    probe()
+    seen = {found.row.id: found for found in machine.serve('nvml: {models: ["*H100*"]}').devices}
+    assert given(seen[uuid(0)]) == {"/dev/nvidia2": "/dev/nvidia2"}
+    control = control_attachments(machine.host, [seen[uuid(0)], seen[uuid(2)]])
+    assert [each.host_path for each in control] == ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-modeset"]
+    assert [name for name, found in seen.items() if found.row.withheld] == [uuid(1)]
+    assert [name for name, found in seen.items() if found.row.resource != RESOURCE] == [*slices, uuid(7)]
+    assert (seen[slices[1]].row.parent, seen[uuid(6)].row.reason) == (uuid(1), "DeviceNodeMissing")
+    assert seen[uuid(7)].row.attributes["pendingMigMode"] == "Enabled"
+
+
+async def test_only_hardware_xids_are_faults(machine, nvml):
+    faults = asyncio.Queue()
+    watch = asyncio.create_task(watch_xids(machine.host, lambda *fault: faults.put_nowait(fault)))
+    async with asyncio.timeout(60):
+        while not nvml.xids_watched:  # noqa: ASYNC110 - a file of another process has no event
+            await asyncio.sleep(0.02)
+        nvml.raise_xid(1, 13)
+        nvml.raise_xid(5, 79)
+        assert await faults.get() == (uuid(5), 79)
+    watch.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await watch
+    assert nvml.users() == []
+
+
+@pytest.mark.parametrize(("module", "unwanted"), [("probe", "pydantic"), ("survey", "pynvml")])
+def test_parent_and_child_do_not_load_each_other_s_libraries(module, unwanted):
+    program = f"import sys, devledger.discovery.{module}; print({unwanted!r} in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
