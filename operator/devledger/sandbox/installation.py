@@ -34,7 +34,8 @@ def render(state: State) -> list[Json]:
     if done.returncode:
         raise SandboxError(f"cannot render {base}: {done.stderr.strip()}; `make generate` writes it")
     files = sorted(bundled.folder("crds").glob("*.yaml"))
-    found = [*(each for file in files for each in _documents(file.read_text())), *_documents(done.stdout)]
+    # The manifests hold a copy of the CRDs; crds/ comes last, so that it wins.
+    found = [*_documents(done.stdout), *(each for file in files for each in _documents(file.read_text()))]
     objects = {
         (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each
         for each in found
