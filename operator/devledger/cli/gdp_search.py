@@ -155,7 +155,8 @@ def _embedded(text: str, where: str) -> list[Json]:
     try:
         return load(text, where)
     except InputError:
-        if _DEVICE_TEXT.search(text):
+        # A dump of a namespace has other programs' files too, and those need not be YAML.
+        if re.search(r"^devices:", text, re.MULTILINE) and "groups" in text:
             raise
         return []
 

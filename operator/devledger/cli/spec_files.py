@@ -8,6 +8,7 @@ from typing import NamedTuple
 from devledger.api.errors import InputError
 from devledger.api.merge import EffectiveSpec, merge
 from devledger.api.model import Json
+from devledger.api.names import GROUP
 from devledger.api.spec import InventorySpec, ProfileSpec
 from devledger.cli.documents import label, parse, read_documents
 
@@ -44,7 +45,13 @@ def _without_nulls(value: object) -> object:
 
 
 def _layers(path: Path) -> list[_Layer]:
-    documents = [each for each in read_documents(path) if each.get("kind", _BARE) in (_INVENTORY, _PROFILE, _BARE)]
+    documents = []
+    for document in read_documents(path):
+        kind = document.get("kind", _BARE)
+        if kind in (_INVENTORY, _PROFILE, _BARE):
+            documents.append(document)
+        elif str(document.get("apiVersion")).startswith(f"{GROUP}/") and kind not in ("DeviceBinding", "DeviceHistory"):
+            raise InputError(f"{label(path)}: kind: must be {_INVENTORY} or {_PROFILE}, not {kind!r}")
     if not documents:
         raise InputError(f"{label(path)}: holds no DeviceInventory, DeviceProfile or spec")
     return [_layer(document, label(path), len(documents) == 1) for document in documents]

@@ -1,6 +1,6 @@
 """From one resource's groups to its devices, each under an ID of its own."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from devledger.api import limits
@@ -12,6 +12,10 @@ from devledger.discovery.host import explain, tidy
 from devledger.discovery.path_groups import scan_paths
 from devledger.discovery.scan import Candidate, Scan, outside
 from devledger.discovery.usb_groups import scan_usb
+
+# More than the limit on devices, since groups may overlap.
+_CANDIDATES = 4 * limits.DEVICES_PER_NODE
+_TOO_MANY = f"with it the node has more than {limits.DEVICES_PER_NODE} devices; match fewer"
 
 
 class _NoIdError(Exception):
@@ -26,18 +30,21 @@ def scan_resource(
     `known` are the devices as last seen. They keep their place when a newcomer clashes with them or passes a limit.
     """
     known_by_hardware = {found.hardware: found for found in known}
-    named: list[tuple[str, Candidate]] = []
+    matched: list[list[Candidate]] = []
     for position, group in enumerate(resource.groups):
+        matched.append(_candidates(scan, group, gpus, f"{where}.groups[{position}]"))
+        if sum(map(len, matched)) > _CANDIDATES:
+            scan.too_many(where, _TOO_MANY)
+            break
+    named: list[tuple[str, Candidate]] = []
+    for position, (group, candidates) in enumerate(zip(resource.groups, _apart(matched), strict=False)):
         at = f"{where}.groups[{position}]"
-        candidates = _apart(_candidates(scan, group, gpus, at))
         control = _control(scan, group, candidates, at)
         for candidate in candidates:
             found = _named(scan, group, candidate, known_by_hardware, at)
             if found:
                 found = _finished(found, resource, group, control)
                 named.append((at, Candidate(found, candidate.label, candidate.name)))
-        if len(named) > limits.DEVICES_PER_NODE:
-            break
     order = {id(candidate.found.row): position for position, (_, candidate) in enumerate(named)}
     named.sort(key=lambda each: each[1].found.hardware not in known_by_hardware)
     devices = _within_limits(scan, _distinct(scan, resource, named), room, where)
@@ -50,18 +57,21 @@ def _candidates(scan: Scan, group: GroupSpec, gpus: Sequence[Found], where: str)
     return scan_usb(scan, group, where) if group.usb else scan_paths(scan, group.paths, where)
 
 
-def _apart(candidates: list[Candidate]) -> list[Candidate]:
+def _apart(groups: list[list[Candidate]]) -> list[list[Candidate]]:
     """Several nodes of one USB interface, such as a sound card's, would otherwise share that interface's ID."""
-    times = Counter(candidate.found.hardware for candidate in candidates)
+    nodes: dict[str, set[str]] = defaultdict(set)
+    for found in (candidate.found for candidates in groups for candidate in candidates):
+        if found.row.source == "paths":
+            nodes[found.hardware].add(found.attachments[0].host_path)
 
     def by_name(candidate: Candidate) -> Candidate:
         found = candidate.found
-        if times[found.hardware] == 1 or found.row.source != "paths":
+        if found.row.source != "paths" or len(nodes[found.hardware]) == 1:
             return candidate
         found = found.with_row(id=f"{found.row.id}-{candidate.name}")
         return Candidate(found.replace(hardware=f"{found.hardware}-{candidate.name}"), candidate.label, candidate.name)
 
-    return [by_name(candidate) for candidate in candidates]
+    return [[by_name(candidate) for candidate in candidates] for candidates in groups]
 
 
 def _control(scan: Scan, group: GroupSpec, candidates: Sequence[Candidate], where: str) -> list[Attachment]:
@@ -166,7 +176,7 @@ def _distinct(scan: Scan, resource: ResourceSpec, named: Sequence[tuple[str, Can
 
 def _within_limits(scan: Scan, devices: list[Found], room: int, where: str) -> list[Found]:
     if len(devices) > room:
-        scan.too_many(where, f"with it the node has more than {limits.DEVICES_PER_NODE} devices; match fewer")
+        scan.too_many(where, _TOO_MANY)
     kept, replicas = [], 0
     for found in devices[:room]:
         replicas += found.row.replicas or 1

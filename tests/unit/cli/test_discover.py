@@ -74,6 +74,10 @@ def test_node_s_inventory_is_merged_over_the_profiles(discover):
         ),
         (SIM.replace("count", "cuont"), "resources[0].groups[0].cuont: unknown field"),
         (f"kind: DeviceProfile\n{SIM}", "resources: unknown field; a spec's fields go under `spec`"),
+        (
+            f"{SIM}\n---\napiVersion: devledger.io/v1alpha1\nkind: Profile",
+            "kind: must be DeviceInventory or DeviceProfile, not 'Profile'",
+        ),
         ("kind: Pod", "holds no DeviceInventory, DeviceProfile or spec"),
     ],
 )

@@ -105,3 +105,9 @@ def test_losing_sight_of_the_bus_is_not_an_unplug(machine):
     machine.at("/sys").rename(machine.at("/elsewhere"))
     seen = machine.serve(STICK)
     assert (seen.sources[1].state, [found.row.stale for found in seen.devices]) == ("Failed", [True])
+
+
+def test_nodes_of_one_interface_are_told_apart_by_name_across_groups(machine):
+    machine.plug("1-1", serial="A", interfaces=[["ttyACM0", "hidraw0"]])
+    seen = machine.serve("paths: [{path: /dev/ttyACM*}]", "paths: [{path: /dev/hidraw*}]")
+    assert (ids(seen), seen.problems) == (["usb-10c4-ea60-A-ttyACM0", "usb-10c4-ea60-A-hidraw0"], [])
