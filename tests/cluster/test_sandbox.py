@@ -1,0 +1,198 @@
+"""The sandbox as its users meet it: it starts anywhere, and leaves the host as it found it."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from devledger.sandbox import cgroups, lifecycle, programs
+from devledger.sandbox.namespaces import SHIELDED_SYSCTLS
+from tests.support.waiting import eventually
+
+ROOT = Path(__file__).parents[2]
+DEVLEDGER = (sys.executable, "-m", "devledger")
+SMALL = ("--nodes=1", "--no-devledger")
+NOBODY = 65534
+
+
+@pytest.fixture
+def folder(stage):
+    stage.clear()
+    with tempfile.TemporaryDirectory(prefix="sandbox-") as name:
+        yield Path(name)
+        lifecycle.stop(Path(name))
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def sandbox(verb, folder, *flags, program=DEVLEDGER, **options):
+    return run(*program, "sandbox", verb, "--dir", folder, *flags, **options)
+
+
+def host_state():
+    return {
+        "sysctls": [Path("/proc/sys", name).read_text() for name in (*SHIELDED_SYSCTLS, "net/ipv4/ip_forward")],
+        "mounts": Path("/proc/mounts").read_text(),
+        "routes": Path("/proc/net/route").read_text(),
+        "links": sorted(psutil.net_if_addrs()),
+        "cgroups": sorted(
+            group
+            for parent in cgroups.parents()
+            for pattern in ("devledger-sandbox-*", "k8s.io", "kubepods*")
+            for group in parent.glob(pattern)
+        ),
+        "files": [sorted(os.listdir(each)) for each in ("/dev", "/var/lib")],
+        "kube": (Path.home() / ".kube").exists(),
+    }
+
+
+def processes_of(running):
+    supervisor = psutil.Process(running.supervisor_pid)
+    return [supervisor, *supervisor.children(recursive=True)]
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_nothing_is_left(before, processes):
+    def host_is_as_found():
+        assert not list(filter(is_alive, processes))
+        assert host_state() == before
+
+    eventually(host_is_as_found)
+
+
+def start_a_pod(running):
+    assert running.kubectl("run", "one", "--image=sandbox/busybox", "--image-pull-policy=Never").returncode == 0
+    eventually(lambda: running.api.get("pods", "one", "default")["status"]["phase"] == "Running")
+
+
+@pytest.mark.real_node
+@pytest.mark.parametrize("ending", ["down", "killed supervisor"])
+def test_nothing_is_left_on_the_host(folder, ending):
+    before = host_state()
+    assert "1 real node" in sandbox("up", folder, *SMALL).stderr
+    running = lifecycle.attach(folder)
+    start_a_pod(running)
+    processes = processes_of(running)
+    assert {"kubelet", "sleep"} <= {process.name() for process in processes}
+    assert host_state() | {"cgroups": None} == before | {"cgroups": None}
+    listening = [each.laddr.ip for each in processes[0].net_connections() if each.status == psutil.CONN_LISTEN]
+    assert set(listening) == {"127.0.0.1"}
+
+    if ending == "down":
+        sandbox("down", folder)
+        assert sorted(os.listdir(folder)) == ["logs", "sandbox.lock"]
+    else:
+        processes[0].kill()
+
+    assert_nothing_is_left(before, processes)
+
+
+@pytest.mark.parametrize(
+    ("number", "flags"),
+    [
+        pytest.param(signal.SIGINT, (), id="Ctrl-C", marks=pytest.mark.real_node),
+        pytest.param(signal.SIGKILL, ("--simulated",), id="killed owner"),
+    ],
+)
+def test_nothing_is_left_when_the_start_is_cut_short(folder, number, flags):
+    before = host_state()
+    command = [*DEVLEDGER, "sandbox", "up", "--dir", folder, *SMALL, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as starting:
+        assert any("Applying" in line for line in starting.stderr)
+        processes = processes_of(lifecycle.attach(folder))
+        starting.send_signal(number)
+        assert "Traceback" not in starting.stderr.read()
+    assert starting.returncode != 0
+    assert_nothing_is_left(before, processes)
+
+
+def test_two_sandboxes_run_side_by_side(new_cluster):
+    one, other = (new_cluster(nodes=0, manifests=False) for _ in range(2))
+    assert one.get("namespaces", one.namespace)
+    assert other.get("namespaces", one.namespace) is None
+
+    again = subprocess.run([*DEVLEDGER, "sandbox", "up", "--dir", one.sandbox.folder], capture_output=True, text=True)
+    assert again.returncode == 1
+    assert "already runs" in again.stderr
+    assert one.api.ready()
+
+
+def test_a_user_without_root_gets_simulated_nodes_and_is_told_why(folder):
+    program = DEVLEDGER
+    if os.geteuid() == 0:
+        programs.control_plane(print)
+        os.chown(folder, NOBODY, NOBODY)
+        # Python and the cached programs may lie in root's home, so the right to read them is kept.
+        reading = ("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search")
+        program = ("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", *reading, *DEVLEDGER)
+
+    started = sandbox("up", folder, *SMALL, program=program)
+
+    assert "1 simulated node (real nodes need root)" in started.stderr
+    exports = sandbox("env", folder, program=program).stdout
+    assert run("sh", "-c", f"{exports}kubectl get nodes --no-headers").stdout.split()[:2] == ["node-1", "Ready"]
+    start_a_pod(lifecycle.attach(folder))
+
+
+def copy_of_the_source(into):
+    into.mkdir()
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, into)
+    for name in ("operator", "crds", "manifests", "examples"):
+        shutil.copytree(ROOT / name, into / name, ignore=shutil.ignore_patterns("__pycache__"))
+    return into
+
+
+@pytest.mark.parametrize("form", ["wheel", "git URL"])
+def test_an_installed_copy_starts_a_sandbox_from_outside_the_checkout(folder, tmp_path, form):
+    uv = (sys.executable, "-m", "uv", "--native-tls", "--quiet")
+    source = copy_of_the_source(tmp_path / "source")
+    if form == "wheel":
+        run(*uv, "build", "--wheel", "--python", sys.executable, "--out-dir", tmp_path, source)
+        package = next(tmp_path.glob("*.whl"))
+    else:
+        git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
+        for arguments in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "--message=Copy the source")):
+            run(*git, *arguments)
+        package = f"git+{source.as_uri()}"
+    venv = tmp_path / "venv"
+    run(*uv, "venv", "--python", sys.executable, venv)
+    run(*uv, "pip", "install", "--python", venv, "--constraints", ROOT / "requirements-dev.lock", package)
+    shutil.rmtree(source)
+
+    sandbox("up", folder, "--nodes=1", program=[venv / "bin/devledger"], cwd=tmp_path)
+
+    api = lifecycle.attach(folder).api
+    eventually(lambda: (api.get("deviceinventories", "node-1") or {})["status"]["fingerprint"])
+
+
+def test_the_demo_tells_its_whole_story_twice(folder):
+    for _ in range(2):
+        shown = sandbox("demo", folder).stdout
+        for expected in ("SIM-5", "CardUuidMismatch", "Released", "Degraded", "/dev/simctl", "sandbox down"):
+            assert expected in shown
+    api = lifecycle.attach(folder).api
+    phases = {each["metadata"]["name"]: each["status"]["phase"] for each in api.items("devicebindings", "default")}
+    assert phases == {
+        "render": "Bound",
+        "train": "Bound",
+        "quick": "Released",
+        "pinned": "Bound",
+        "mistyped": "Pending",
+    }

@@ -1,0 +1,73 @@
+import math
+
+import pytest
+
+from devledger.sandbox.inside import reporting
+from devledger.sandbox.simulated.plugins import PluginError
+from devledger.sandbox.simulated.pods import Life, outcome
+
+
+def container(name, command, **fields):
+    return {"name": name, "image": "any", "command": command.split(), **fields}
+
+
+def pod(*containers, **spec):
+    return {"metadata": {}, "spec": {"restartPolicy": "Never", "containers": list(containers), **spec}}
+
+
+def phases(life, *moments):
+    seen = []
+    for moment in moments:
+        life.advance(moment)
+        seen.append(life.status.get("phase", "Pending"))
+    return seen
+
+
+def start(*_):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (["true"], (0, 0)),
+        (["false"], (0, 1)),
+        (["sleep", "2.5"], (2.5, 0)),
+        (["nginx"], (math.inf, 0)),
+        (reporting("sleep 1; exit 3"), (1, 3)),
+        (reporting("sleep inf"), (math.inf, 0)),
+    ],
+)
+def test_a_command_says_how_long_it_runs_and_how_it_ends(command, expected):
+    assert outcome({"command": command}) == expected
+
+
+def test_containers_wait_for_an_init_container_but_not_for_a_sidecar():
+    init = [container("side", "sleep inf", restartPolicy="Always"), container("first", "sleep 5")]
+    life = Life(pod(container("main", "sleep 5"), initContainers=init), start)
+    assert phases(life, 0, 4, 5, 10) == ["Pending", "Pending", "Running", "Succeeded"]
+
+
+def test_a_failed_init_container_fails_the_pod():
+    life = Life(pod(container("main", "true"), initContainers=[container("first", "false")]), start)
+    assert phases(life, 0, 1) == ["Pending", "Failed"]
+
+
+def test_a_refused_container_waits_until_its_deadline():
+    def refuse(*_):
+        raise PluginError("wrong card")
+
+    life = Life(pod(container("main", "true"), activeDeadlineSeconds=30), refuse)
+    assert phases(life, 0, 15) == ["Pending", "Pending"]
+    waiting = life.status["containerStatuses"][0]["state"]["waiting"]
+    assert waiting == {"reason": "CreateContainerConfigError", "message": "wrong card"}
+    assert phases(life, 30) == ["Failed"]
+
+
+def test_a_pod_goes_on_from_its_status_after_a_restart():
+    started = []
+    before = Life(pod(container("main", "sleep 10")), lambda *call: started.append(call))
+    before.advance(0)
+    after = Life(before.pod | {"status": before.report()}, lambda *call: started.append(call))
+    assert phases(after, 9, 10) == ["Running", "Succeeded"]
+    assert len(started) == 1
