@@ -1,6 +1,7 @@
 """The kubelet's side of the device plugin API. Each plugin has a thread, which ends with its ListAndWatch."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -97,7 +98,8 @@ class Registry:
 
     def __init__(self, folder: Path, on_change: Callable[[], None]) -> None:
         self.plugins: dict[str, Plugin] = {}
-        self._folder = folder
+        # By descriptor, so that every socket name that fits on a real node fits here, however deep the folder lies.
+        self._folder = Path(f"/proc/self/fd/{os.open(folder, os.O_PATH)}")
         self._on_change = on_change
 
     def start(self) -> grpc.Server:
