@@ -1,4 +1,4 @@
-"""From the node's inventory, its labels and the cluster's profiles, as the API server has them, to the spec in force."""
+"""From the inventory, the profiles and the node's labels, as the API server has them, to the spec in force."""
 
 from collections.abc import Mapping
 from typing import TypeVar

@@ -87,7 +87,8 @@ def _skip_space(text: str, position: int) -> int:
 
 def _check_shape(text: str, where: str) -> None:
     """Refuses what would overflow the C parser's stack, and aliases that multiply into more than any file holds."""
-    total, opened, sizes = 0, [], {}
+    total, opened = 0, []
+    sizes: dict[str | None, int] = {}
     for event in yaml.parse(text, Loader=_Loader):
         total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if isinstance(event, yaml.CollectionStartEvent):
@@ -105,7 +106,7 @@ class _Loader(yaml.CSafeLoader):
     """Leaves dates as text, as Kubernetes does."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.CSafeLoader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def _objects(values: list[object], where: str) -> Iterator[Json]:

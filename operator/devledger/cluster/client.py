@@ -1,8 +1,9 @@
 """Requests to the API server, with objects as plain JSON. Nothing here retries: see retry.py."""
 
+import copy
 import socket
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -81,6 +82,13 @@ class Client:
         self._session = session
         self._server = identity.endpoint.server
         self._writer = {"fieldManager": manager}
+        self._may_write: Callable[[], bool] = lambda: True
+
+    def fenced(self, may_write: Callable[[], bool]) -> "Client":
+        """A client on the same connections that sends no write unless `may_write` says so at that moment."""
+        fenced = copy.copy(self)
+        fenced._may_write = may_write
+        return fenced
 
     async def get(self, kind: Kind, name: str, namespace: str | None = None) -> Json | None:
         try:
@@ -203,6 +211,8 @@ class Client:
         body: Json | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Json:
+        if method != "GET" and not self._may_write():
+            raise ApiError(0, "this replica is not the leader")
         data = None if body is None else orjson.dumps(body)
         if data and not headers:
             headers = {"Content-Type": "application/json"}

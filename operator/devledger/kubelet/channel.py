@@ -41,10 +41,10 @@ async def call(socket: Path, method: str, request: Message, reply: type[Reply], 
     try:
         with address(socket) as target:
             async with grpc.aio.insecure_channel(target, _OPTIONS) as channel:
-                answer: bytes = await channel.unary_unary(method)(request.SerializeToString(), timeout=timeout)
+                send = channel.unary_unary(method, type(request).SerializeToString, reply.FromString)
+                return await send(request, timeout=timeout)
     except grpc.aio.AioRpcError as error:
         unreachable = error.code() is grpc.StatusCode.UNAVAILABLE
         raise KubeletError(f"{socket}: {'the kubelet does not answer' if unreachable else error.details()}") from None
     except OSError as error:
         raise KubeletError(f"{socket}: {error.strerror}") from None
-    return reply.FromString(answer)

@@ -1,0 +1,101 @@
+"""Every inventory, packed small: as models, 5,000 of them would take more memory than all the rest."""
+
+import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+
+import orjson
+
+from devledger.api import names
+from devledger.api.model import Json
+from devledger.api.status import InventoryStatus
+from devledger.cluster.client import Client
+from devledger.cluster.kinds import INVENTORIES
+from devledger.cluster.watch import version_of
+
+_OWN_MANAGERS = {names.OPERATOR_MANAGER, names.AGENT_MANAGER}
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    name: str
+    uid: str
+    version: int
+    generation: int
+    only_ours: bool
+    """Nobody but devledger has written to it."""
+    has_reservations: bool
+    last_eviction: datetime | None
+    conditions: tuple[tuple[str, str, str], ...]
+    packed: bytes
+
+    def status(self) -> InventoryStatus:
+        return InventoryStatus.model_validate_json(zlib.decompress(self.packed))
+
+
+def _pack(obj: Json) -> Stored:
+    metadata, status = obj["metadata"], obj.get("status", {})
+    written = obj.get("spec") or metadata.get("labels") or metadata.get("annotations")
+    evicted = status.get("lastEvictionTime")
+    return Stored(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        version=version_of(obj),
+        generation=metadata["generation"],
+        only_ours=not written and all(each["manager"] in _OWN_MANAGERS for each in metadata.get("managedFields", ())),
+        has_reservations=bool(status.get("reservations")),
+        last_eviction=datetime.fromisoformat(evicted) if evicted else None,
+        conditions=tuple(
+            (sys.intern(each["type"]), sys.intern(each["status"]), sys.intern(each.get("reason", "")))
+            for each in status.get("conditions", ())
+        ),
+        packed=zlib.compress(orjson.dumps(status), 1),
+    )
+
+
+class Inventories:
+    def __init__(self, client: Client, changed: Callable[[str, bool], None]) -> None:
+        self.items: dict[str, Stored] = {}
+        self.doubted: set[str] = set()
+        """Names that are to be read from the API server again before any work on them."""
+        self._client = client
+        self._changed = changed
+
+    def put(self, obj: Json, *, urgent: bool = True) -> None:
+        """The watch may lag behind the answers to the operator's own writes, so the newer version wins."""
+        name = obj["metadata"]["name"]
+        if name not in self.items or self.items[name].version < version_of(obj):
+            self.items[name] = _pack(obj)
+            self._changed(name, urgent)
+
+    def drop(self, name: str, uid: str) -> None:
+        if name in self.items and self.items[name].uid == uid:
+            del self.items[name]
+            self._changed(name, True)
+
+    def doubt(self, name: str) -> None:
+        self.doubted.add(name)
+        self._changed(name, False)
+
+    async def current(self, name: str) -> Stored | None:
+        if name in self.doubted:
+            before = self.items.get(name)
+            obj = await self._client.get(INVENTORIES, name)
+            self.doubted.discard(name)
+            if before and self.items.get(name) is before:
+                self.drop(name, before.uid)
+            if obj:
+                self.put(obj)
+        return self.items.get(name)
+
+    async def patch_status(self, stored: Stored, status: Json) -> None:
+        patch = {"metadata": {"uid": stored.uid}, "status": status}
+        try:
+            answer = await self._client.patch(INVENTORIES, stored.name, patch, subresource="status")
+        except Exception:
+            self.doubted.add(stored.name)  # It may be gone, or the write may have landed after all.
+            raise
+        if stored.name in self.items:
+            self.put(answer, urgent=False)

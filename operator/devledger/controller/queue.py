@@ -1,0 +1,96 @@
+"""The one queue of work. It holds names, never events: a reconciler reads present state.
+
+`run` owns every task, and ends when it is cancelled.
+"""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+
+from prometheus_client import Counter, Histogram
+
+from devledger.cluster.client import ApiError
+from devledger.cluster.retry import until_done
+
+log = logging.getLogger(__name__)
+
+_WORKERS = 32
+
+
+class WorkQueue:
+    """A name is worked on by one task at a time, once more if it was added meanwhile, and again if that fails."""
+
+    def __init__(self) -> None:
+        self.errors = Counter("devledger_reconcile_errors_total", "Attempts at work that failed.", registry=None)
+        self.durations = Histogram("devledger_reconcile_duration_seconds", "How long work took.", registry=None)
+        self._urgent: OrderedDict[str, None] = OrderedDict()
+        self._background: OrderedDict[str, None] = OrderedDict()
+        self._active: set[str] = set()
+        self._again: set[str] = set()
+        self._added = asyncio.Event()
+        self._slots = asyncio.Semaphore(_WORKERS)
+
+    def __len__(self) -> int:
+        return len(self._urgent) + len(self._background) + len(self._active)
+
+    def add(self, name: str, *, urgent: bool = True) -> None:
+        """What a start or a sweep adds is not urgent, so that news never waits behind thousands of checks."""
+        if name in self._active:
+            self._again.add(name)
+        elif urgent:
+            self._background.pop(name, None)
+            self._urgent[name] = None
+        elif name not in self._urgent:
+            self._background[name] = None
+        self._added.set()
+
+    async def run(self, work: Callable[[str], Awaitable[None]], permitted: Callable[[], Awaitable[None]]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await permitted()
+                async with self._slots:  # Only waits for one to be free. The task takes it.
+                    waiting = self._urgent or self._background
+                if not waiting:
+                    self._added.clear()
+                    await self._added.wait()
+                    continue
+                name, _ = waiting.popitem(last=False)
+                self._active.add(name)
+                tasks.create_task(self._finish(name, work, permitted))
+                await asyncio.sleep(0)
+
+    async def _finish(
+        self, name: str, work: Callable[[str], Awaitable[None]], permitted: Callable[[], Awaitable[None]]
+    ) -> None:
+        async def attempt() -> None:
+            await permitted()
+            async with self._slots:  # Not held between attempts, so a name that keeps failing holds up no other.
+                self._again.discard(name)
+                started = time.monotonic()
+                with self.errors.count_exceptions():
+                    await work(name)
+                self.durations.observe(time.monotonic() - started)
+
+        try:
+            try:
+                await attempt()
+            except ApiError:
+                await until_done(f"reconciling {name}")(attempt)
+        except Exception:  # One node's odd data must not stop the work on all others. The sweep tries it again.
+            log.exception("cannot reconcile %s", name)
+        self._active.remove(name)
+        if name in self._again:
+            self._again.remove(name)
+            self.add(name)
+
+
+async def all_of(*work: Awaitable[object]) -> None:
+    """Runs all to their end, and only then raises the first failure."""
+    if len(work) == 1:
+        await work[0]
+        return
+    for outcome in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

@@ -1,0 +1,51 @@
+"""The operator's flags."""
+
+import re
+import socket
+
+from pydantic import Field, field_validator
+
+from devledger.runtime.settings import Address, Seconds, Settings, Words
+
+# Argo CD and Flux would take a binding with one of these for their own, and prune it.
+_TRACKING_LABELS = re.compile(r"app\.kubernetes\.io/instance|(.+\.)?(argoproj|fluxcd)\.io/.+")
+
+
+class OperatorSettings(Settings):
+    """Makes an inventory for each node and a binding for each pod with devices, and acts on fingerprint changes.
+
+    Each flag is also a variable: --sweep-period is DEVLEDGER_SWEEP_PERIOD.
+    """
+
+    identity: str = Field(default_factory=socket.gethostname, min_length=1)
+    """Tells this replica from the others in the leader's Lease. By default the host's name."""
+    sweep_period: Seconds = 60
+    """How often, like 60s, the agents' Leases are read and anything missed is repaired."""
+    copy_label: Words = Field(
+        default_factory=lambda: ["app", "app.kubernetes.io/name", "job-name", "batch.kubernetes.io/job-name"]
+    )
+    """A pod label to copy to its binding. May be repeated. By default app, app.kubernetes.io/name and a Job's name."""
+    disruption_budget: str = "10%"
+    """How many nodes may be tainted or evicted from at once: a number, or a percentage (at least one node)."""
+    pins: bool = False
+    """Serves the webhook and places pinned pods."""
+    webhook_listen: Address = Field(default=":9443", min_length=1)
+    """HOST:PORT of the webhook."""
+    certificate_lifetime: Seconds = 365 * 86400
+    """How long, like 365d, the webhook's certificate is valid. It is renewed after two thirds of that."""
+    listen: Address = ":9411"
+    """HOST:PORT for /healthz, /readyz and /metrics. Empty turns them off."""
+
+    @field_validator("copy_label")
+    @classmethod
+    def _not_tracked(cls, labels: list[str]) -> list[str]:
+        for label in filter(_TRACKING_LABELS.fullmatch, labels):
+            raise ValueError(f"Argo CD or Flux tracks its objects by {label}, and would prune the bindings")
+        return labels
+
+    @field_validator("disruption_budget")
+    @classmethod
+    def _number_or_share(cls, budget: str) -> str:
+        if not re.fullmatch(r"[0-9]{1,9}|([0-9]{1,2}|100)%", budget):
+            raise ValueError(f'"{budget}" is neither a number of nodes nor a percentage, like 10%')
+        return budget
