@@ -2,7 +2,7 @@
 rule_files:
   - ../../manifests/chart/monitoring/alerts.yaml
 tests:
-  - name: a healthy installation without pins raises nothing
+  - name: a healthy installation raises nothing
     input_series:
       - {series: 'devledger_leader{pod="a"}', values: 1+0x120}
       - {series: 'devledger_leader{pod="b"}', values: 0+0x120}
@@ -13,7 +13,7 @@ tests:
       - {series: 'devledger_inventories{condition="Ready", status="False", reason="NodeNotFound"}', values: 1+0x120}
       - {series: devledger_reconcile_errors_total, values: 0+0x50 3+0x70}
       - {series: devledger_queue_depth, values: 0+0x50 5000 5000 0+0x68}
-      - {series: devledger_webhook_certificate_expiry_timestamp_seconds, values: 0+0x120}
+      - {series: devledger_webhook_certificate_expiry_timestamp_seconds, values: 31536000+0x120}
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[2h])', eval_time: 2h, exp_samples: []}
 

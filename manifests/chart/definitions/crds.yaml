@@ -279,7 +279,7 @@ spec:
                     type: object
                   type: array
                 startedAt:
-                  description: When the agent first saw it.
+                  description: When the kubelet gave them.
                   format: date-time
                   type: string
                 endedAt:
@@ -441,7 +441,7 @@ spec:
                           description: Sets of device indexes that are well connected among themselves.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 64
@@ -454,7 +454,7 @@ spec:
                           description: Pairs of indexes that join two islands.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 2
@@ -793,7 +793,7 @@ spec:
                           description: Sets of device indexes that are well connected among themselves.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 64
@@ -806,7 +806,7 @@ spec:
                           description: Pairs of indexes that join two islands.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 2
@@ -1027,7 +1027,7 @@ spec:
                         type: object
                       type: array
                     startedAt:
-                      description: When the agent first saw it.
+                      description: When the kubelet gave them.
                       format: date-time
                       type: string
                     endedAt:
@@ -1295,7 +1295,7 @@ spec:
                           description: Sets of device indexes that are well connected among themselves.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 64
@@ -1308,7 +1308,7 @@ spec:
                           description: Pairs of indexes that join two islands.
                           items:
                             items:
-                              exclusiveMaximum: 1024
+                              maximum: 2147483647
                               minimum: 0
                               type: integer
                             maxItems: 2

@@ -75,8 +75,7 @@ groups:
           summary: The devledger operator is falling behind
           description: Check its CPU limit, and whether the API server answers 429.
       - alert: DevledgerWebhookCertificateExpiring
-        # Without pins there is no certificate, and the value is zero.
-        expr: min(devledger_webhook_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        expr: min(devledger_webhook_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
         for: 1h
         labels: {severity: warning}
         annotations:
