@@ -51,7 +51,7 @@ class _Reader:
         return spec.replace(resources=resources)
 
     def _report(self, field: str, cause: str) -> None:
-        self.problems.append(Problem(reason=InventoryReason.INVALID_SPEC, field=field, message=f"{field}: {cause}"))
+        self.problems.append(Problem(reason=InventoryReason.INVALID_SPEC, field=field, message=cause))
 
 
 def configure(

@@ -194,7 +194,10 @@ class Bindings:
         self._writing.add(key)
         try:
             if record:
-                metadata = {"resourceVersion": str(record.version), "labels": dict.fromkeys(record.labels) | labels}
+                metadata: Json = {
+                    "resourceVersion": str(record.version),
+                    "labels": dict.fromkeys(record.labels) | labels,
+                }
                 body = {"metadata": metadata, "spec": spec.to_json(), "status": _EMPTY_STATUS | wanted.status.to_json()}
                 answer = await self._client.patch(BINDINGS, name, body, wanted.namespace)
             else:

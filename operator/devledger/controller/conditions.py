@@ -30,7 +30,7 @@ def _ready(status: InventoryStatus, blind: Verdict | None) -> Verdict:
     wrong = [problem for problem in status.problems if problem.reason in _NOT_READY]
     if wrong and (blind is None or blind[0] is InventoryReason.SOURCE_FAILED):
         more = f" (and {len(wrong) - 1} more in status.problems)" if wrong[1:] else ""
-        return InventoryReason(wrong[0].reason), wrong[0].message + more
+        return InventoryReason(wrong[0].reason), ": ".join(filter(None, (wrong[0].field, wrong[0].message))) + more
     return blind or (InventoryReason.READY, "the agent reports, and the spec is in force")
 
 

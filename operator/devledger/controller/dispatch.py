@@ -97,7 +97,7 @@ class Dispatcher:
         waiting = [pod for pod in unbound if not self._given_up(pod.uid)]
         views = await self._current_views() if waiting else {}
         started = time.monotonic()
-        decisions = plan(waiting, list(views.values())) if waiting else {}
+        decisions = await asyncio.to_thread(plan, waiting, list(views.values())) if waiting else {}
         self._planning_seconds = time.monotonic() - started
         reserving = list(self._reserve(decisions))
         if reserving:

@@ -90,8 +90,8 @@ class Operator:
         yield from self._queue.durations.collect()
         yield counter("devledger_evictions_total", "Pods that were evicted.", "", {(): self._disruptions.evictions})
         if serving := self._certificate.serving:
-            expiry = {(): serving.certificate.not_valid_after_utc.timestamp()}
-            yield gauge("devledger_webhook_certificate_expiry_timestamp_seconds", "When it expires.", "", dict(expiry))
+            expiry = serving.certificate.not_valid_after_utc.timestamp()
+            yield gauge("devledger_webhook_certificate_expiry_timestamp_seconds", "When it expires.", "", {(): expiry})
         if not leads:
             return  # So that a sum over the replicas counts everything once.
         bindings = Counter((record.phase, record.reason or "") for record in self._bindings.records.values())
