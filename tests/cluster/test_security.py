@@ -1,0 +1,251 @@
+"""What each identity may do under the shipped roles and admission policies."""
+
+import pytest
+
+from devledger.api import names
+from devledger.sandbox.api import RefusedError
+from tests.support.cluster import resource, sim_resource
+from tests.support.pods import SIM_GPU, pod_manifest
+from tests.support.waiting import consistently, eventually
+
+SYSTEM = names.DEFAULT_NAMESPACE
+NOW = "2026-01-01T00:00:00Z"
+SPEC = {"resources": [sim_resource()]}
+WEBHOOKS = "mutatingwebhookconfigurations"
+
+
+@pytest.fixture
+def here(simulated_cluster):
+    return simulated_cluster
+
+
+def agent_of(cluster, node):
+    return cluster.sandbox.api_as(cluster.api.issue_token(SYSTEM, "devledger-agent", node))
+
+
+def operator_of(cluster):
+    return cluster.sandbox.api_as(cluster.api.issue_token(SYSTEM, "devledger-operator"))
+
+
+def refused(why):
+    return pytest.raises(RefusedError, match=why, check=lambda error: error.status == 403)
+
+
+def user(cluster, role):
+    """Someone who has a stock role in the test's namespace, once the API server has learnt of it."""
+    api = cluster.sandbox.api_as(cluster.token(role))
+    eventually(lambda: api.items("devicebindings", cluster.namespace) is not None)
+    return api
+
+
+def test_an_agent_writes_nothing_of_another_node(here):
+    agent = agent_of(here, "node-1")
+    fingerprint = here.wait_for_inventory("node-2", lambda status: status.fingerprint).status.fingerprint
+    eventually(lambda: here.get("leases", "agent-node-2", SYSTEM))
+    if not here.get("devicehistories", "node-2"):
+        here.create(resource("DeviceHistory", "node-2"))
+    only_its_own = "the agent of node-1 may write only"
+
+    with refused(only_its_own):
+        agent.patch("deviceinventories", "node-2", {"status": {"fingerprint": "forged"}}, subresource="status")
+    with refused(only_its_own):
+        agent.request(
+            "PUT", agent.path("devicehistories", "node-2"), here.get("devicehistories", "node-2") | {"holds": []}
+        )
+    with refused(only_its_own):
+        agent.create(resource("DeviceHistory", "node-3"))
+    for lease in ("agent-node-2", names.OPERATOR_LEASE):
+        with refused(only_its_own):
+            agent.patch("leases", lease, {"spec": {"holderIdentity": "node-1"}}, SYSTEM)
+    with refused(only_its_own):
+        agent.create(resource("Lease", "agent-node-3", "coordination.k8s.io/v1"), SYSTEM)
+
+    assert here.inventory("node-2").status.fingerprint == fingerprint
+
+
+def test_an_agents_token_that_names_no_node_writes_nothing(here):
+    here.inventory("node-1")
+    with refused("names no node"):
+        agent_of(here, None).patch("deviceinventories", "node-1", {"status": {"profiles": []}}, subresource="status")
+
+
+def test_on_its_own_node_an_agent_writes_neither_the_spec_nor_the_operators_fields(here):
+    agent = agent_of(here, "node-1")
+    here.wait_for_condition("node-1")
+    reservation = {"podUID": "1", "container": "main", "resource": SIM_GPU, "ids": ["SIM-0"]}
+    fields = {"conditions": None, "handledSequence": 999, "reservations": [reservation], "lastEvictionTime": NOW}
+
+    for field, value in fields.items():
+        with refused("only the operator writes"):
+            agent.patch("deviceinventories", "node-1", {"status": {field: value}}, subresource="status")
+    with refused("cannot patch"):
+        agent.patch("deviceinventories", "node-1", {"spec": SPEC})
+
+
+def test_an_agent_cannot_cause_a_binding_for_a_pod_elsewhere(here):
+    local, elsewhere = (here.run_pod(on=node).wait_for("Running") for node in here.nodes)
+    here.wait_for_condition("node-1")
+    here.node1.agent.stop()
+    agent = agent_of(here, "node-1")
+
+    held = {"container": "main", "resource": SIM_GPU, "devices": [{"id": "X", "kubeletID": "X"}], "startedAt": NOW}
+    claims = [held | {"namespace": pod.namespace, "pod": pod.name, "podUID": pod.uid} for pod in (elsewhere, local)]
+    agent.patch("deviceinventories", "node-1", {"status": {"assignments": claims}}, subresource="status")
+
+    # The local pod's binding shows that the operator has read both claims.
+    here.wait_for_binding(local, device_ids="X")
+    consistently(lambda: here.get("devicebindings", elsewhere) is None, seconds=2)
+    spec = {"podName": elsewhere.name, "podUID": elsewhere.uid}
+    with refused("cannot create"):
+        agent.create(resource("DeviceBinding", elsewhere.name, spec=spec, status={"phase": "Bound"}), here.namespace)
+
+
+def test_view_in_one_namespace_reads_its_bindings_and_nothing_of_other_tenants(here):
+    here.serve_cards(here.node1, path="/dev/sim0", group={"count": 2}, offered=2)
+    own = here.run_pod("own", resources={SIM_GPU: 1})
+    neighbour = here.run_pod("neighbour", resources={SIM_GPU: 1}, namespace=here.new_namespace())
+    for pod in (own, neighbour):
+        here.wait_for_binding(pod, phase="Bound", device_ids="SIM-0")
+    viewer = user(here, "view")
+
+    seen = viewer.items("devicebindings", here.namespace)
+
+    assert [binding["spec"]["podUID"] for binding in seen] == [own.uid]
+    assert not any(secret in str(seen) for secret in (neighbour.name, neighbour.namespace, neighbour.uid))
+    for namespace in (neighbour.namespace, None):
+        with refused("cannot list"):
+            viewer.items("devicebindings", namespace)
+    for kind in ("deviceinventories", "deviceprofiles", "devicehistories"):
+        with refused("cannot list"):
+            viewer.items(kind)
+
+
+def test_no_stock_role_but_cluster_admin_writes_any_of_devledgers_kinds(here):
+    user(here, "admin")
+    writers = {
+        role["metadata"]["name"]
+        for role in here.list("clusterroles")
+        for rule in role.get("rules") or []
+        if {names.GROUP, "*"} & set(rule.get("apiGroups", [])) and set(rule["verbs"]) - {"get", "list", "watch"}
+    }
+    # The control plane's own controllers collect garbage and scale any kind.
+    people = {name for name in writers if not name.startswith("system:")}
+    assert people == {"cluster-admin", "devledger-agent", "devledger-operator", "devledger-spec-writer"}
+    bound = {binding["roleRef"]["name"] for binding in here.list("clusterrolebindings")}
+    assert not bound & {"devledger-spec-writer", "devledger-cluster-reader"}
+
+
+def test_the_operator_neither_writes_nor_deletes_a_spec(here):
+    operator = operator_of(here)
+    here.create(resource("DeviceInventory", "from-git", spec=SPEC))
+
+    with refused("only inventories that have no spec"):
+        operator.create(resource("DeviceInventory", "node-3", spec=SPEC))
+    with refused("only inventories that have no spec"):
+        operator.delete("deviceinventories", "from-git")
+    with refused("cannot patch"):
+        operator.patch("deviceinventories", "from-git", {"spec": None})
+    with refused("cannot create"):
+        operator.create(resource("DeviceProfile", "all", spec=SPEC))
+
+
+def test_on_a_node_the_operator_changes_only_its_taint(here):
+    operator = operator_of(here)
+    foreign, own = {"key": "team", "effect": "NoSchedule"}, {"key": names.TAINT_KEY, "effect": "NoSchedule"}
+    here.patch("nodes", "node-1", {"spec": {"taints": [foreign]}})
+
+    for patch in ({"metadata": {"labels": {"a": "b"}}}, {"spec": {"unschedulable": True}}, {"spec": {"taints": [own]}}):
+        with refused("only its own taint"):
+            operator.patch("nodes", "node-1", patch)
+    with refused("must be NoSchedule"):
+        operator.patch("nodes", "node-1", {"spec": {"taints": [foreign, own | {"effect": "NoExecute"}]}})
+    for taints in ([foreign, own], [foreign]):
+        assert operator.patch("nodes", "node-1", {"spec": {"taints": taints}})["spec"]["taints"] == taints
+
+
+def test_the_operators_rights_for_pins_reach_no_further_than_pins(here):
+    operator = operator_of(here)
+    pod = here.run_pod()
+
+    swap = [{"op": "replace", "path": "/spec/containers/0/image", "value": "other"}]
+    with refused("only its own gate"):
+        operator.patch("pods", pod.name, swap, pod.namespace, how="json")
+    widen = [{"op": "remove", "path": "/webhooks/0/matchConditions"}]
+    with refused("only caBundle"):
+        operator.patch(WEBHOOKS, names.WEBHOOK_CONFIGURATION, widen, how="json")
+    with refused("only the Secret that holds its certificate"):
+        operator.create(resource("Secret", "other", "v1"), SYSTEM)
+    with refused("cannot list"):
+        operator.items("secrets", SYSTEM)
+
+
+def test_a_pods_owner_cannot_edit_its_pin_or_lift_the_gate(here):
+    pin = {names.USE_ANNOTATION: "SIM-55", "nvidia.com/nouse-gpuuuid": "GPU-a", "hami.io/gpu-scheduler-policy": "mutex"}
+    pod = here.run_pod(resources={SIM_GPU: 1}, annotations=pin)
+    here.wait_for_binding(pod, phase="Pending")
+    owner = user(here, "admin")
+
+    edits = [{key: value} for key in pin for value in ("spread", None)] + [{names.EXCLUSIVE_ANNOTATION: "true"}]
+    for annotations in edits:
+        with refused("a pin cannot be added, changed or removed"):
+            owner.patch("pods", pod.name, {"metadata": {"annotations": annotations}}, pod.namespace)
+    with refused("only devledger sets the label"):
+        owner.patch("pods", pod.name, {"metadata": {"labels": {names.PINNED_LABEL: None}}}, pod.namespace)
+    with refused("only devledger lifts the gate"):
+        owner.patch("pods", pod.name, {"spec": {"schedulingGates": None}}, pod.namespace)
+
+    harmless = {"metadata": {"annotations": {"note": "mine"}, "labels": {"team": "a"}}}
+    edited = owner.patch("pods", pod.name, harmless, pod.namespace)
+    assert edited["metadata"]["annotations"] == pin | {"note": "mine"}
+    assert edited["spec"]["schedulingGates"] == [{"name": names.SCHEDULING_GATE}]
+
+
+def test_not_even_an_administrator_adds_a_pin_to_a_pod_that_exists(here):
+    pod = here.run_pod(spec={"schedulerName": "none"})
+    pin = {"annotations": {names.USE_ANNOTATION: "SIM-0"}}
+
+    for subresource in ("", "status"):
+        with refused("a pin cannot be added"):
+            here.patch("pods", pod, {"metadata": pin}, subresource=subresource)
+    binding = {
+        "apiVersion": "v1",
+        "kind": "Binding",
+        "metadata": {"name": pod.name} | pin,
+        "target": {"name": "node-1"},
+    }
+    for path in (f"pods/{pod.name}/binding", "bindings"):
+        with refused("a pin cannot be added"):
+            here.api.request("POST", f"/api/v1/namespaces/{pod.namespace}/{path}", binding)
+
+    assert not pod.get()["metadata"].get("annotations")
+    pod.delete(grace=0)
+
+
+@pytest.mark.parametrize(
+    ("annotations", "is_pin"),
+    [
+        ({}, False),
+        ({"example.com/use": "SIM-0", "hami.io/gpu-scheduler-policy": "spread"}, False),
+        ({names.USE_ANNOTATION: " ", names.AVOID_ANNOTATION: ",", names.EXCLUSIVE_ANNOTATION: "False"}, False),
+        ({names.USE_ANNOTATION: "false"}, True),
+        ({names.AVOID_ANNOTATION: "SIM-0"}, True),
+        ({names.EXCLUSIVE_ANNOTATION: "yes"}, True),
+        ({"nvidia.com/use-gpuuuid": "GPU-a"}, True),
+        ({"baidu.com/nouse-gpuuuid": "0"}, True),
+        ({"hami.io/no-use-xpu-uuid": "0"}, True),
+        ({"hami.io/gpu-scheduler-policy": "binpack,mutex"}, True),
+    ],
+)
+def test_while_no_operator_answers_only_pods_with_a_pin_are_refused(bare_cluster, annotations, is_pin):
+    def is_refused(annotations):
+        path = bare_cluster.api.path("pods", namespace=bare_cluster.namespace)
+        try:
+            bare_cluster.api.request("POST", f"{path}?dryRun=All", pod_manifest(annotations=annotations))
+        except RefusedError as error:
+            if "failed calling webhook" not in str(error):
+                raise
+            return True
+        return False
+
+    eventually(lambda: is_refused({names.USE_ANNOTATION: "SIM-0"}), what="the API server knows the webhook")
+    assert is_refused(annotations) == is_pin
