@@ -22,7 +22,8 @@ class Probes:
     metrics: Callable[[], Iterable[Metric]]
 
     def collect(self) -> Iterable[Metric]:
-        return self.metrics()
+        yield gauge("devledger_tasks", "The process's asyncio tasks.", "", {(): len(asyncio.all_tasks())})
+        yield from self.metrics()
 
 
 def gauge(name: str, text: str, labels: str, values: Mapping[tuple[str, ...], float]) -> Metric:
