@@ -1,0 +1,25 @@
+"""Devices that a DRA driver hands out."""
+
+from tests.support.waiting import eventually
+
+
+def seen_ids(pod):
+    return sorted(value for name, value in pod.inside().env.items() if name.startswith("DRA_CARD_"))
+
+
+def test_claims_become_bindings_with_the_slices_uuid_or_the_devices_name(cluster):
+    driver = cluster.dra_driver(cluster.node2)
+    shared = driver.claim("shared", index=2)
+    sharers = [cluster.run_pod(claims=shared) for _ in range(2)]
+    unnamed = cluster.run_pod(claims=driver.claim("plain", index=3))
+
+    for pod, expected in (*((pod, driver.uuids["card-2"]) for pod in sharers), (unnamed, "card-3")):
+        binding = cluster.wait_for_binding(pod, phase="Bound", device_ids=expected)
+        assert seen_ids(pod) == [expected]
+        assert [(each.resource, each.containers) for each in binding.status.devices] == [(driver.name, ["main"])]
+
+    short = cluster.run_pod(claims=driver.template("short", count=2), command="true").wait_for("Succeeded")
+    eventually(lambda: len(cluster.list("resourceclaims")) == 2)
+    cluster.wait_for_binding(short, phase="Released", device_ids=",".join(seen_ids(short)))
+    assert [cluster.binding(pod).status.phase for pod in sharers] == ["Bound", "Bound"]
+    assert sum(row.resource == driver.name for row in cluster.inventory(cluster.node2).status.devices) == 8

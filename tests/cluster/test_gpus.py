@@ -1,0 +1,132 @@
+"""NVIDIA GPUs, as the real pynvml reads them from a stand-in for the library."""
+
+import shutil
+
+import pytest
+
+from tests.support import nvml
+from tests.support.nvml import Nvml, uuid
+from tests.support.plugins import IDS_VARIABLE
+from tests.support.waiting import eventually
+
+GPU = "example.com/gpu"
+QUICK = {"fingerprintPeriod": "1s"}
+
+
+@pytest.fixture
+def install_gpus():
+    nodes = []
+
+    def install(node, count=4):
+        nodes.append(node)
+        gpus = Nvml(node.path("/run").parent, count)
+        minors = iter(range(200, 300))
+        gpus.add_nodes(lambda path: node.add_device(f"/dev/{path.name}", next(minors)))
+        if not node.real:  # A real node shares the host's sysfs.
+            gpus.add_numa(per_node=2)
+        return gpus
+
+    yield install
+    for node in nodes:
+        node.agent.stop()
+        shutil.rmtree(node.path("/run/nvidia"))
+        for file in (*node.path("/dev").glob("nvidia*"), node.path("/var/lib/devledger/state.json")):
+            file.unlink()
+        node.agent.start()
+
+
+def gpu_rows(status):
+    return {row.id: row for row in status.devices if row.source == "nvml"}
+
+
+def test_every_shape_of_id_resolves_to_the_physical_gpu(simulated_cluster, install_gpus):
+    cluster, node = simulated_cluster, simulated_cluster.node2
+    gpus = install_gpus(node)
+    first, second, third = gpus.partition(3, [7, 8, 9])
+    cluster.set_spec(node, QUICK)
+    cluster.wait_for_inventory(node, lambda status: len(gpu_rows(status)) == 7)
+    meant = {
+        "nvidia.com/gpu.shared": {f"{uuid(0)}::0": uuid(0), f"{uuid(0)}::1": uuid(0)},
+        # Minor 0 is index 2, and minor 1 is index 3.
+        "nvidia.com/gke": {"nvidia0/vgpu0": uuid(2), "nvidia0/vgpu1": uuid(2), "nvidia1/gi9": third},
+        "nvidia.com/mig": {first: first, f"MIG-{uuid(3)}/8/0": second},
+    }
+    pods = []
+    for name, ids in meant.items():
+        cluster.device_plugin(node, name, ids=list(ids))
+        pods += [(cluster.run_pod(resources={name: 1}), ids) for _ in ids]
+
+    for pod, ids in pods:
+        given = pod.env(IDS_VARIABLE)
+        (device,) = cluster.wait_for_binding(pod, phase="Bound", device_ids=ids[given]).status.devices
+        assert (device.kubelet_id, device.health, device.numa_node) == (
+            given,
+            "Healthy",
+            0 if ids[given] == uuid(0) else 1,
+        )
+        assert device.model.startswith(nvml.MODEL)
+        assert device.parent == (uuid(3) if ids[given].startswith("MIG") else None)
+    assert len(cluster.bindings(labels=f"device.devledger.io/{uuid(3)}")) == 3
+    assert node.agent.metric("devledger_binding_info", UUID=uuid(3)) == 3
+
+    cluster.device_plugin(node, "nvidia.com/hami", ids=[f"{uuid(0)}-0"])
+    chosen = {"hami.io/vgpu-devices-allocated": f"{uuid(1)},NVIDIA,3000,0:;"}
+    hami = cluster.run_pod(resources={"nvidia.com/hami": 1}, annotations=chosen)
+    assert cluster.wait_for_binding(hami, device_ids=uuid(1)).status.devices[0].kubelet_id == f"{uuid(0)}-0"
+
+
+def test_a_served_gpu_comes_with_its_node_and_the_control_devices(cluster, install_gpus):
+    node = cluster.node2
+    gpus = install_gpus(node)
+    gpus.partition(3, [7])
+    cluster.set_spec(node, QUICK | {"resources": [{"name": GPU, "groups": [{"nvml": {"models": ["*H100*"]}}]}]})
+    cluster.wait_for_allocatable(node, 3, GPU)
+    pod, without = cluster.run_pod(resources={GPU: 2}), cluster.run_pod(on=node)
+
+    binding = cluster.wait_for_binding(pod, phase="Bound")
+    assert pod.env("NVIDIA_VISIBLE_DEVICES") == binding.status.device_ids
+    minors = {gpu["uuid"]: gpu["minor"] for gpu in gpus.gpus}
+    paths = ["/dev/nvidiactl", "/dev/nvidia-uvm", *(f"/dev/nvidia{minors[each.id]}" for each in binding.status.devices)]
+    assert pod.devices() == {path: node.device_number(path) for path in paths}
+    assert without.devices() == {}
+
+    node.path("/dev/nvidia-uvm").rename(node.path("/dev/nvidia-away"))
+    refused = cluster.run_pod(resources={GPU: 1}, node_name=node).wait_for("Failed")
+    assert "/dev/nvidia-uvm" in refused.status["message"]
+
+
+def test_gpus_fail_and_recover_under_a_running_agent(simulated_cluster, install_gpus):
+    cluster, node = simulated_cluster, simulated_cluster.node2
+    gpus = install_gpus(node)
+    spec = {"resources": [{"name": GPU, "groups": [{"nvml": {}}]}], "expect": [{"model": "*H100*", "count": 4}]}
+    cluster.set_spec(node, QUICK | spec, allocatable={GPU: 4})
+    pod = cluster.run_pod(resources={GPU: 1}, annotations={"devledger.io/use": uuid(1)})
+    cluster.wait_for_binding(pod, phase="Bound", device_ids=uuid(1))
+    checkpoint = node.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
+    assert f'"0":["{uuid(1)}"]' in checkpoint.read_text().replace(" ", ""), "the kubelet knows its NUMA node"
+    agent = node.agent.pid
+
+    gpus.change(1, handle=nvml.CRASH)
+    cluster.wait_for_binding(pod, phase="Degraded", reason="DeviceUnhealthy")
+    cluster.wait_for_allocatable(node, 3, GPU)
+    cluster.wait_for_condition(node, "AsExpected", "False")
+    gpus.change(1, handle=nvml.WORKS)
+    cluster.wait_for_binding(pod, phase="Bound")
+
+    gpus.change_driver(init=nvml.VERSION_MISMATCH)
+    cluster.wait_for_condition(node, "Ready", "False", "SourceFailed")
+    cluster.wait_for_condition(node, "AsExpected", "Unknown")
+    assert [row.stale for row in gpu_rows(cluster.inventory(node).status).values()] == [True] * 4
+    assert cluster.binding(pod).status.phase == "Bound"
+
+    gpus.gpus[3]["uuid"] = uuid(9)
+    gpus.change_driver(init=nvml.WORKS)
+    cluster.wait_for_condition(node)
+    eventually(lambda: cluster.events(node, "DeviceReplaced"))
+    assert sorted(gpu_rows(cluster.inventory(node).status)) == [uuid(0), uuid(1), uuid(2), uuid(9)]
+    assert node.agent.pid == agent
+
+    node.agent.restart(["--watch-xids"])
+    eventually(lambda: gpus.xids_watched)
+    gpus.raise_xid(1, 79)
+    assert "Xid 79" in cluster.wait_for_binding(pod, phase="Degraded").status.message
