@@ -49,7 +49,9 @@ def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
-def open_session(identity: credentials.Credentials, agent: str) -> aiohttp.ClientSession:
+def open_session(
+    identity: credentials.Credentials, agent: str, *middlewares: aiohttp.ClientMiddlewareType
+) -> aiohttp.ClientSession:
     async def authorize(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
         if authorization := await identity.authorization():
             request.headers["Authorization"] = authorization
@@ -61,7 +63,7 @@ def open_session(identity: credentials.Credentials, agent: str) -> aiohttp.Clien
             ssl=identity.endpoint.tls, limit=0, keepalive_timeout=80, socket_factory=_keepalive_socket
         ),
         headers={"User-Agent": agent},
-        middlewares=(authorize,),
+        middlewares=(*middlewares, authorize),
         proxy=identity.endpoint.proxy,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=REQUEST_SECONDS),

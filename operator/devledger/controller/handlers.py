@@ -27,6 +27,7 @@ from devledger.controller.certificate import Certificate
 from devledger.controller.inventories import Inventories
 from devledger.controller.pinned import PinnedPods
 from devledger.controller.settings import OperatorSettings
+from devledger.controller.watchdog import Watchdog
 from devledger.placement.admission import refusal
 from devledger.placement.pins import read_pin
 from devledger.runtime.settings import split_address
@@ -50,6 +51,8 @@ class _NoDiffBase(kopf.DiffBaseStorage):
 class Handlers:
     def __init__(self, options: OperatorSettings, client: Client, inventories: Inventories) -> None:
         self.webhook_listens = False
+        self.watchdog = Watchdog(options.watch_timeout)
+        self.watchdog.expect(INVENTORIES.plural)
         self._options = options
         self._client = client
         self._registry = registry = kopf.OperatorRegistry()
@@ -60,6 +63,7 @@ class Handlers:
         settings.process.ultimate_exiting_timeout = None
         settings.watching.chunk_size = PAGE_SIZE
         settings.watching.inactivity_timeout = options.watch_timeout
+        settings.watching.client_timeout = options.watch_timeout  # A busy watch too shows the watchdog that it lives.
         settings.watching.reconnect_backoff = 0.5
         settings.queueing.idle_timeout = 0.1
         settings.networking.connect_timeout = 5
@@ -68,7 +72,7 @@ class Handlers:
 
         @kopf.on.login(registry=registry)
         async def log_in(**_: Any) -> kopf.AiohttpSession:
-            session = open_session(client.identity, names.OPERATOR_MANAGER)
+            session = open_session(client.identity, names.OPERATOR_MANAGER, self.watchdog.note)
             return kopf.AiohttpSession(server=client.identity.endpoint.server, aiohttp_session=session)
 
         @kopf.on.event(names.GROUP, names.VERSION, INVENTORIES.plural, registry=registry)
@@ -81,6 +85,7 @@ class Handlers:
 
     def add_pins(self, pods: PinnedPods, certificate: Certificate) -> None:
         self._settings.watching.label_selectors["v1", "pods"] = names.PINNED_LABEL
+        self.watchdog.expect("pods")
 
         @kopf.on.event("v1", "pods", registry=self._registry)
         async def pinned_pod_changed(event: kopf.RawEvent, **_: Any) -> None:

@@ -75,7 +75,8 @@ class Operator:
             self._queue.add(name, urgent=urgent and self._sweep.done_once.is_set())
 
     def _dead(self) -> str | None:
-        return next((f"the watch on {watch.kind.plural} is stuck" for watch in self._watches if watch.stuck), None)
+        stuck = [watch.kind.plural for watch in self._watches if watch.stuck] + self._handlers.watchdog.stuck()
+        return f"the watch on {stuck[0]} is stuck" if stuck else None
 
     def _unready(self) -> str | None:
         if not self._sweep.done_once.is_set():
