@@ -10,6 +10,7 @@ from devledger.agent.hardware import Hardware
 from devledger.agent.holds import Hold
 from devledger.agent.offers import KubeletKey, Offer
 from devledger.agent.others import Other
+from devledger.api.spec import ResourceSpec
 from devledger.api.status import Problem
 from devledger.discovery.device import Found
 from devledger.discovery.overview import apply_ignore
@@ -24,7 +25,7 @@ _ECHO_SECONDS = 5
 class KubeletView:
     offered: Mapping[str, Collection[str]]
     numa: Offered
-    capacity: Mapping[str, int]
+    capacity: Mapping[str, int] | None
     unhealthy: Collection[KubeletKey]
     slices: Mapping[str, Mapping[str, SliceDevice]]
 
@@ -92,7 +93,11 @@ class Catalog:
             self._wanted = survey, offers.wanted_offers(survey.resources, survey.devices)
         handed_over = {resource.name for resource in survey.resources if not resource.serve}
         previous = [offer for offer in self.offers if offer.resource.name not in handed_over]
-        settled = offers.settle(previous, self._wanted[1], {*held, *in_passing}, self._hardware.devices_of)
+
+        def devices_of(resource: ResourceSpec) -> list[Found]:
+            return self._hardware.devices_of(resource, (each.device for each in previous if each.resource == resource))
+
+        settled = offers.settle(previous, self._wanted[1], {*held, *in_passing}, devices_of)
         self.served_resources = {resource.name for resource in survey.resources if resource.serve}
         self.served_resources.update(offer.resource.name for offer in settled)
         self._index(settled)
@@ -137,11 +142,11 @@ class Catalog:
                 offered=ids,
                 held={each: hold for (resource, each), hold in held.items() if resource == name},
                 unhealthy={each for resource, each in kubelet.unhealthy if resource == name},
-                capacity=kubelet.capacity.get(name, 0),
+                capacity=None if kubelet.capacity is None else kubelet.capacity.get(name, 0),
                 numa=kubelet.numa.get(name, {}),
                 silent=now - self._quiet_since.get(name, now) > SILENCE_SECONDS,
             )
-            question = report, self._hardware.resolver, self._hardware.scans
+            question = report, self._hardware.resolver
             if question == self._asked.get(name):
                 found[name] = self.others.get(name, [])
             else:

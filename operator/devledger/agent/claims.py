@@ -127,8 +127,11 @@ class Claims:
             name = wanted.resource_claim_name or made.get(wanted.name)
             if name is None and wanted.name in made:
                 continue  # The control plane found that this claim is not needed.
-            claim = _Claim.model_validate(await client.get(CLAIMS, name, pod.namespace) or {}) if name else None
-            if not (name and claim and claim.results):
+            if name is None:
+                return
+            # One that names no device even when the pod runs has none, or belongs to an older API.
+            claim = _Claim.model_validate(await client.get(CLAIMS, name, pod.namespace) or {})
+            if not claim.results and not any(status.container_id for status in pod.all_statuses):
                 return
             allocations += _allocations(pod, wanted.name, name, claim)
         known = self.devices()

@@ -47,8 +47,7 @@ class Gatekeeper:
             raise RefusalError(f"devledger: {objection[0]}: {objection[1]}")
         now = time.monotonic()
         self._let_in = {key: at for key, at in self._let_in.items() if now - at < _STARTING_SECONDS}
-        if any(next(picture.neighbours.rivals(hold), None) for hold in callers):
-            self._let_in |= {(resource, each): now for each in wanted}
+        self._let_in |= {(resource, each): now for each in wanted}
         for hold in callers:
             if hold.assignment.reason == Trouble.DEVICE_MOVED:  # The new container gets the present device number.
                 picture.ledger.update(hold.replace(files={}))
@@ -102,6 +101,9 @@ class Gatekeeper:
             if device.row.reason == Trouble.DEVICE_REMOVED:
                 return Trouble.DEVICE_REMOVED, f"{device.row.id} is no longer present"
             then, now = hold.files.get(verdicts.files_key(device), {}), verdicts.files_of(device, served=True)
-            if lost := sorted(then.keys() - now.keys()):
+            given = {*hold.device_paths, *hold.mount_paths}
+            # The checkpoint still tells where the agent's own record of the first start is lost.
+            strange = given and given.isdisjoint((*now, *device.row.paths))
+            if lost := sorted(given if strange else then.keys() - now.keys()):
                 return Trouble.DEVICE_MOVED, f"{device.row.id} is no longer {lost[0]}; replace the pod to get it again"
         return None

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from devledger.agent.directories import DirectoryWatch
@@ -32,7 +32,6 @@ class Hardware:
         self.survey = Survey()
         self.resolver = Resolver(host, [])
         self.surveyed = asyncio.Event()
-        self.scans = 0
         self._changed = changed
         self._xids = xids
         self._wanted = self.configuration
@@ -53,18 +52,23 @@ class Hardware:
             self._wanted = configuration
             self._rescan.set()
 
+    def rescan(self) -> None:
+        self._rescan.set()
+
     @property
     def current(self) -> bool:
         return self.surveyed.is_set() and self.configuration is self._wanted
 
-    def devices_of(self, resource: ResourceSpec) -> list[Found]:
+    def devices_of(self, resource: ResourceSpec, known: Iterable[Found] = ()) -> list[Found]:
         """What a resource has now, also one that is no longer in force but whose devices are still held."""
         if resource in self.survey.resources:
             return [device for device in self.survey.devices if device.row.resource == resource.name]
         for earlier, devices in self._earlier:
             if earlier == resource:
                 return devices
-        found = survey(self.host, EffectiveSpec(resources=[resource]), self._gpus_with_faults(), Survey()).devices
+        # Where the old spec has become invalid, which may be why it was edited, its last good answer stands.
+        last = Survey(resources=[resource], devices=list(known))
+        found = survey(self.host, EffectiveSpec(resources=[resource]), self._gpus_with_faults(), last).devices
         self._earlier.append((resource, [device for device in found if device.row.resource == resource.name]))
         return self._earlier[-1][1]
 
@@ -108,10 +112,11 @@ class Hardware:
             result = await asyncio.to_thread(survey, self.host, wanted.spec, self._gpus_with_faults(), self.survey)
             moved = result != self.survey or not self.surveyed.is_set()
             if moved:
-                self.survey, self.resolver = result, Resolver(self.host, result.devices)
+                self.survey = result
+            # Anew each time, since it also looks at files that no spec names.
+            self.resolver = Resolver(self.host, self.survey.devices)
             self.configuration = wanted
             self._earlier.clear()
-            self.scans += 1
             self.surveyed.set()
             self._changed()
             if not self._directories.follow(map(Path, result.directories)):

@@ -51,7 +51,7 @@ class Hold(Model):
         return self.replace(assignment=self.assignment.replace(**changes))
 
     def past(self) -> PastHold:
-        return PastHold(**dict(self.assignment), owner=self.owner, outcome=self.outcome)
+        return PastHold(**dict(abridged(self.assignment)), owner=self.owner, outcome=self.outcome)
 
 
 def key_of(assignment: Assignment) -> Key:
@@ -101,17 +101,51 @@ def ended_by_age(holds: Iterable[Hold]) -> list[Hold]:
     return sorted((hold for hold in holds if not hold.live), key=lambda hold: (hold.assignment.ended_at, hold.order))
 
 
+def abridged(assignment: Assignment, most: int = limits.IDS_SHOWN_PER_ASSIGNMENT) -> Assignment:
+    """With at most so many IDs. Further replicas of a device give way to further devices."""
+    if len(assignment.devices) <= most:
+        return assignment
+    firsts = {device.id: device for device in reversed(assignment.devices)}
+    ranked = sorted(assignment.devices, key=lambda device: firsts[device.id] is not device)
+    return assignment.replace(devices=ranked[:most])
+
+
+def _newest_ended(holds: Mapping[Key, Hold]) -> list[Hold]:
+    """Whole pods only, since a binding shows what the inventory has of its pod."""
+    by_pod: dict[str, list[Hold]] = {}
+    for hold in reversed(ended_by_age(holds.values())):
+        by_pod.setdefault(hold.assignment.pod_uid, []).append(hold)
+    newest: list[Hold] = []
+    ids = 0
+    for of_pod in by_pod.values():
+        ids += sum(min(len(hold.assignment.devices), limits.IDS_SHOWN_PER_ASSIGNMENT) for hold in of_pod)
+        if len(newest) + len(of_pod) > limits.ENDED_ASSIGNMENTS or ids > limits.IDS_SHOWN_PER_NODE:
+            break
+        newest += of_pod
+    return newest
+
+
 def published(holds: Mapping[Key, Hold]) -> list[Hold]:
     """Those that the inventory shows, in an order that depends on nothing but themselves."""
-    shown = [hold for hold in holds.values() if hold.live] + ended_by_age(holds.values())[-limits.ENDED_ASSIGNMENTS :]
+    live = [hold for hold in holds.values() if hold.live]
+    most = limits.IDS_SHOWN_PER_ASSIGNMENT
+    while most > 1 and sum(min(len(hold.assignment.devices), most) for hold in live) > limits.IDS_SHOWN_PER_NODE:
+        most //= 2
+    limited = [(hold, most) for hold in live] + [
+        (hold, limits.IDS_SHOWN_PER_ASSIGNMENT) for hold in _newest_ended(holds)
+    ]
+    shown = [
+        hold if len(hold.assignment.devices) <= most else hold.replace(assignment=abridged(hold.assignment, most))
+        for hold, most in limited
+    ]
     return sorted(shown, key=lambda hold: (hold.assignment.started_at, *hold.key[:3], hold.assignment.claim or ""))
 
 
 def outlived(holds: Mapping[Key, Hold]) -> list[Hold]:
     """Ended holds that neither the inventory nor the history still needs from the agent."""
-    ended = ended_by_age(holds.values())
+    ended, shown = ended_by_age(holds.values()), {hold.key for hold in _newest_ended(holds)}
     return [
         hold
         for age, hold in enumerate(reversed(ended))
-        if age >= (limits.ENDED_ASSIGNMENTS if hold.in_history else limits.HISTORY_HOLDS)
+        if hold.key not in shown and (hold.in_history or age >= limits.HISTORY_HOLDS)
     ]

@@ -51,6 +51,12 @@ def _host_paths(device: Found) -> list[str]:
     return [attachment.host_path for attachment in device.attachments]
 
 
+def _share_a_main_file(new: Found, old: Found) -> bool:
+    """As when a spec names the same card through a link, or lists its paths in another order."""
+    ours, theirs = _host_paths(new), _host_paths(old)
+    return old.row.reason != Trouble.DEVICE_REMOVED and bool({*ours[:1]} & {*theirs} or {*theirs[:1]} & {*ours})
+
+
 def _carry_over(old: Offer, wanted: Sequence[Offer], present: Sequence[Found]) -> Offer | None:
     """What becomes of a held offer, given what its own spec finds now. None where the wanted one is the same."""
     now = next((each for each in present if each.key == old.device.key), None) or next(
@@ -87,10 +93,12 @@ def settle(
 
     def clashes(offer: Offer, old: Offer) -> bool:
         same_hardware = offer.device.hardware == old.device.hardware
-        if offer.resource.name != old.resource.name:
-            # Two resources may share a path on purpose. Only one that is new to this hardware has to wait.
-            return same_hardware and (offer.device.key, offer.device.hardware) not in before
-        return same_hardware or offer.device.key == old.device.key or not set(old.ids).isdisjoint(offer.ids)
+        # Devices may share a file on purpose, so only one that is new to it has to wait.
+        is_new = (offer.device.key, offer.device.hardware) not in before
+        if is_new and (same_hardware or _share_a_main_file(offer.device, old.device)):
+            return True
+        same_name = offer.device.key == old.device.key or not set(old.ids).isdisjoint(offer.ids)
+        return offer.resource.name == old.resource.name and (same_hardware or same_name)
 
     return kept + [offer for offer in wanted if not any(clashes(offer, old) for old in kept)]
 

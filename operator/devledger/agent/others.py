@@ -36,8 +36,8 @@ class Report:
     held: Mapping[str, Hold]
     unhealthy: Collection[str] = ()
     """IDs that the status of a pod calls unhealthy."""
-    capacity: int = 0
-    """The Node's count, which includes unhealthy IDs."""
+    capacity: int | None = 0
+    """The Node's count, which includes unhealthy IDs. None while the Node is not known."""
     numa: Mapping[str, int | None] = field(default_factory=dict)
     silent: bool = False
     """It has offered nothing for longer than a restart takes."""
@@ -63,11 +63,24 @@ def _has_vanished(device: Found, lookup: Lookup) -> bool:
     return device.row.source == "nvml" or (path.startswith("/dev/") and not lookup.exists(path))
 
 
+def _was_swapped(before: Other, now: Found, hold: Hold) -> bool:
+    """Another USB device has taken the path of the one that the pod got."""
+    had = before.device
+    return (
+        bool(had.row.port)
+        and had.hardware != now.hardware
+        and had.row.id in hold.judged
+        and had.row.source == now.row.source
+    )
+
+
 def _identify(kubelet_id: str, report: Report, before: Other | None, lookup: Lookup) -> tuple[Found, bool]:
     hold = report.held.get(kubelet_id)
     if before and hold and _has_vanished(before.device, lookup):
         return removed(before.device), before.opaque
     if found := lookup.resolve(report.name, kubelet_id, hold):
+        if before and hold and _was_swapped(before, found, hold):
+            return removed(before.device), False
         return found, False
     if before and before.device.row.source == "kubelet":
         # Some IDs resolve only through the paths of a pod that holds them, and stay known after it.
@@ -96,7 +109,9 @@ def _judged(device: Found, ids: Sequence[str], report: Report, before: Other | N
 
 def _is_remembered(report: Report) -> bool:
     """Whether an ID that is neither offered nor held is still there: unhealthy, or its plugin is only restarting."""
-    return report.offered is not None and (not report.offered or report.capacity > len(report.offered))
+    if report.offered is None:
+        return False
+    return not report.offered or report.capacity is None or report.capacity > len(report.offered)
 
 
 def devices_of(report: Report, previous: Sequence[Other], lookup: Lookup) -> list[Other]:

@@ -46,6 +46,7 @@ class Picture:
         self.pods = Pods(self.touch)
         self.pod_watch: Watch | None = None
         self.records = Records(settings.device_plugin_dir, settings.kubelet_root, self.pods, self.touch)
+        self.records.on_offer_changed = self.hardware.rescan  # Another plugin may have seen hardware come or go.
         self.claims = Claims(self.pods, self.touch)
         self.ledger = Ledger(saved.holds, saved.retired)
         self.catalog = Catalog(self.hardware, saved.offers(), saved.others)
@@ -157,7 +158,7 @@ class Picture:
         kubelet = KubeletView(
             offered=self.records.offered,
             numa=self.records.answer,
-            capacity=self.node.capacity if self.node else {},
+            capacity=self.node.capacity if self.node else None,
             unhealthy={key for pod in self.pods.live() for key in unhealthy_in_pod_status(pod)},
             slices=self.claims.devices(),
         )

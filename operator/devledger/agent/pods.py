@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 
 from devledger.api.core import Pod
 from devledger.api.model import Json
+from devledger.api.names import PINNED_LABEL
 
 _MIRROR_OF = "kubernetes.io/config.mirror"
 
@@ -18,7 +19,8 @@ def _slim(obj: Json) -> Pod:
     annotations = {
         key: value for key, value in pod.annotations.items() if not key.endswith("last-applied-configuration")
     }
-    return pod.replace(annotations=annotations, labels={}, conditions=[], tolerations=[], resource_version="")
+    labels = {PINNED_LABEL: ""} if PINNED_LABEL in pod.labels else {}
+    return pod.replace(annotations=annotations, labels=labels, conditions=[], tolerations=[], resource_version="")
 
 
 class Pods:
@@ -38,8 +40,8 @@ class Pods:
         if (pod.claims or pod.resources) and pod != self.by_uid.get(pod.uid):
             self._uids[key] = pod.uid
             self.by_uid[pod.uid] = pod
-            if _MIRROR_OF in pod.annotations:
-                self.mirrors[pod.annotations[_MIRROR_OF]] = pod.uid
+            if is_static(pod.annotations.get(_MIRROR_OF, pod.uid)):
+                self.mirrors[pod.annotations.get(_MIRROR_OF, pod.uid)] = pod.uid
             self._changed()
 
     def drop(self, key: str, last: Json | None) -> None:

@@ -39,12 +39,14 @@ class Records:
         """The last answer of PodResources."""
         self.probed = asyncio.Event()
         self.on_sockets_changed: Callable[[], None] = lambda: None
+        self.on_offer_changed: Callable[[], None] = lambda: None
         self._plugin_dir = plugin_dir
         self._pods = pods
         self._changed = changed
         self._sources: dict[str, Source] = {}
         self._seen: dict[Key, tuple[Allocation, float]] = {}
         self._gaps: list[Pod] = []
+        self._pods_current = False
         self._asked: set[str] = set()
         self._registered: Mapping[str, frozenset[str]] = {}
         self._answered_at: float | None = None
@@ -73,6 +75,7 @@ class Records:
 
     def forget(self, held: Callable[[Key], bool], *, pods_current: bool) -> None:
         listed = {each.key for each in self.checkpoint.allocations} if self.checkpoint else set()
+        self._pods_current = pods_current
         cutoff = time.monotonic() - _REMEMBER_SECONDS if pods_current else -1
         for key in self._seen.keys() - listed:
             allocation, at = self._seen[key]
@@ -105,6 +108,7 @@ class Records:
             self._remember(list(self.checkpoint.allocations))
             if self.checkpoint.registered != self._registered:
                 self._registered = self.checkpoint.registered
+                self.on_offer_changed()
                 self._probe.set()
 
     async def run(self) -> None:
@@ -181,10 +185,13 @@ class Records:
         except KubeletError as error:
             if "disabled" not in str(error).lower():
                 return None
-        if any(each.started_at is None and each.resources for each in self._pods.live()):
+        if not self._pods_current or any(each.started_at is None and each.resources for each in self._pods.live()):
             return None  # A List during an Allocate can make the kubelet give one device to two pods.
         try:
             listed = await self.pod_resources.list_pods()
         except KubeletError:
             return None
-        return next((each for each in listed if (each.namespace, each.name) == (pod.namespace, pod.name)), None)
+        return next(
+            (each for each in listed if (each.namespace, each.name) == (pod.namespace, pod.name)),
+            ListedPod(pod.namespace, pod.name, {}),
+        )

@@ -36,7 +36,7 @@ class ChangeLog:
     def resume(self, status: InventoryStatus, known: Sequence[Found]) -> None:
         """From the inventory, not from disk: a change is then neither lost nor doubled, whenever the agent died."""
         hardware = {device.key: device.hardware for device in known}
-        self.changes, self.fingerprint = list(status.changes), status.fingerprint
+        self.changes, self.fingerprint, self._devices = list(status.changes), status.fingerprint, None
         self._sequence = max(self._sequence, status.handled_sequence or 0, *(one.sequence for one in status.changes))
         if status.fingerprint:
             self._devices = [

@@ -71,7 +71,7 @@ class Serving:
             if plugin.failure
             or (
                 not picture.records.answer.get(resource)
-                and any(one.ids and one.healthy for one in picture.listings[resource])
+                and any(one.ids and one.healthy for one in picture.listings.get(resource, ()))
             )
         )
         self._wrong_since = {resource: self._wrong_since.get(resource, now) for resource in wrong}

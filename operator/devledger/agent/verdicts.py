@@ -9,6 +9,7 @@ from functools import cached_property
 from devledger.agent.holds import Hold, Key
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
+from devledger.api.names import PINNED_LABEL
 from devledger.api.reasons import Trouble
 from devledger.api.status import Health, HeldDevice, PinVerdict
 from devledger.discovery.device import Found
@@ -48,7 +49,7 @@ class NodeDevices:
         ids = self._ids | {resource: list({*self._ids.get(resource, ()), *(each.row.id for each in held)})}
         parents = {each.row.id: each.row.parent for each in (*self.devices, *held) if each.row.parent}
         # The operator names a pod's node in its affinity, once it has checked the pin against every node's IDs.
-        placed = any(term.match_fields for term in pod.node_terms)
+        placed = PINNED_LABEL in pod.labels and any(term.match_fields for term in pod.node_terms)
         return allowed_here(pin, self.name, ids, pod.resources | {resource}, placed=placed, parents=parents)[resource]
 
 
@@ -75,13 +76,18 @@ def files_of(device: Found, *, served: bool) -> dict[str, str | None]:
     return {each.host_path: each.number for each in (device.attachments if served else device.attachments[:1])}
 
 
+def _has_moved(then: Mapping[str, str | None], now: Mapping[str, str | None]) -> bool:
+    """A device may gain a file or lose one, as when its driver binds late, and still be where it was."""
+    return not (then.items() <= now.items() or now.items() <= then.items())
+
+
 def _device_findings(hold: Hold, device: Found, *, served: bool) -> Iterator[Finding]:
     row = device.row
     if row.reason == Trouble.DEVICE_REMOVED:
         yield Trouble.DEVICE_REMOVED, f"{row.id} is no longer present"
     elif row.health is Health.UNHEALTHY:
         yield Trouble.DEVICE_UNHEALTHY, f"{row.id} is unhealthy: {row.message or row.reason}"
-    elif (files := files_of(device, served=served)) and not hold.files[files_key(device)].items() <= files.items():
+    elif _has_moved(hold.files[files_key(device)], files_of(device, served=served)):
         yield (
             Trouble.DEVICE_MOVED,
             f"{row.id} is back as another device file, which the container lacks; replace the pod",
@@ -176,9 +182,11 @@ class Neighbours:
                     yield device, other
 
     def overlap(self, one: Hold, other: Hold) -> bool:
+        pods = [self.pods.get(hold.assignment.pod_uid) for hold in (one, other)]
+        if any(pod and pod.ended for pod in pods):
+            return False
         if one.key in self.on_record and other.key in self.on_record:
             return True
-        pods = [self.pods.get(hold.assignment.pod_uid) for hold in (one, other)]
         if self.now is None or any(pod is None or pod.deleted_at for pod in pods):
             return False
         return self.now - max(one.assignment.started_at, other.assignment.started_at) > HANDOVER

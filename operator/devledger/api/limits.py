@@ -12,6 +12,9 @@ DUMP_FILE_BYTES = 256 * 2**20
 
 OPAQUE_IDS_LISTED = 64
 ENDED_ASSIGNMENTS = 200
+# A plugin that counts memory gives one container thousands of IDs, and an inventory may have 1.5 MiB.
+IDS_SHOWN_PER_ASSIGNMENT = 128
+IDS_SHOWN_PER_NODE = 2000
 CHANGES = 20
 PROBLEMS = 50
 HISTORY_HOLDS = 500

@@ -1,6 +1,7 @@
 """Every binding as a digest, and the writes that bring one to what is wanted. It is the store of their watch."""
 
 import asyncio
+import logging
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -17,6 +18,8 @@ from devledger.cluster.kinds import BINDINGS, PODS
 from devledger.cluster.watch import version_of
 from devledger.controller import wanted_bindings
 from devledger.controller.wanted_bindings import Standing, Wanted
+
+log = logging.getLogger(__name__)
 
 NO_NODE = ""
 _WRITERS = 32
@@ -190,7 +193,12 @@ class Bindings:
         # Events go first: once the binding is written, nothing would show that one is still owed.
         before = Standing(record.phase, record.reason, record.pin, record.version) if record else Standing()
         for event in wanted_bindings.events(before, wanted.status):
-            await events.post(self._client, events.Subject(PODS, name, spec.pod_uid, wanted.namespace), event)
+            try:
+                await events.post(self._client, events.Subject(PODS, name, spec.pod_uid, wanted.namespace), event)
+            except ApiError as error:
+                if error.status not in (403, 422):
+                    raise
+                log.warning("%s: no Event: %s", key, error)  # A tenant's quota or policy must not cost the binding.
         self._writing.add(key)
         try:
             if record:

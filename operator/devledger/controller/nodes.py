@@ -128,14 +128,17 @@ class NodeReconciler:
             patch["conditions"] = [condition.to_json() for condition in wanted]
         if status.reservations and not self.settings.pins:
             patch["reservations"] = None
-        for change in status.changes:
-            if change.sequence > (status.handled_sequence or 0):
-                event = events.Event(change.type, change.message, str(change.sequence), change.type in _BAD_NEWS)
-                await events.post(self.client, events.Subject(INVENTORIES, name, stored.uid), event)
-                patch["handledSequence"] = change.sequence
-        if patch:
-            await self.inventories.patch_status(stored, patch)
-        return node is None or await self.disruptions.reconcile(node, stored, status, blind=blind is not None)
+        try:
+            for change in status.changes:
+                if change.sequence > (status.handled_sequence or 0):
+                    event = events.Event(change.type, change.message, str(change.sequence), change.type in _BAD_NEWS)
+                    await events.post(self.client, events.Subject(INVENTORIES, name, stored.uid), event)
+                    patch["handledSequence"] = change.sequence
+        finally:  # An Event that fails is tried again, and holds up neither conditions nor remedies.
+            if patch:
+                await self.inventories.patch_status(stored, patch)
+            done = node is None or await self.disruptions.reconcile(node, stored, status, blind=blind is not None)
+        return done
 
     async def _create(self, name: str) -> None:
         try:

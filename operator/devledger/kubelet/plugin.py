@@ -122,12 +122,11 @@ class Plugin:
             server.add_insecure_port(stack.enter_context(channel.address(self._socket)))
             await server.start()
             try:
-                self._forgotten = False
                 request = proto.RegisterRequest(
                     version="v1beta1", endpoint=self._socket.name, resource_name=self.resource, options=_options()
                 )
                 await channel.call(self._kubelet, "/v1beta1.Registration/Register", request, proto.Empty, 15)
-                self.failure = None
+                self.failure, self._forgotten = None, False
                 log.info("serving %s", self.resource)
                 while self._is_known(kubelet):
                     await self._check.wait()
