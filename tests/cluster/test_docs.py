@@ -25,7 +25,7 @@ def objects(page):
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*.yaml"))]
 
 
-@pytest.mark.parametrize("page", filter(objects, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(objects, PAGES)), ids=lambda page: page.name)
 def test_the_api_server_accepts_the_examples(simulated_cluster, page):
     shown = objects(page)
     for each in shown:

@@ -131,7 +131,7 @@ class Cluster:
 
     def inventory(self, node):
         found = eventually(lambda: self.get("deviceinventories", node), what=f"{name_of(node)} has an inventory")
-        return DeviceInventory.model_validate(found)
+        return DeviceInventory.model_validate(found | {"spec": {}})  # The spec may be wrong on purpose.
 
     def wait_for_inventory(self, node, check, timeout=TIMEOUT):
         """The inventory, once `check(inventory.status)` is true."""

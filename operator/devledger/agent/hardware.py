@@ -36,7 +36,7 @@ class Hardware:
         self._xids = xids
         self._wanted = self.configuration
         self._faults: dict[str, tuple[int, float]] = {}
-        self._earlier: list[tuple[ResourceSpec, list[Found]]] = []
+        self._earlier: list[tuple[ResourceSpec, Survey]] = []
         self._rescan = asyncio.Event()
         self._reprobe = asyncio.Event()
         self._directories = DirectoryWatch(self._entry_changed)
@@ -63,14 +63,18 @@ class Hardware:
         """What a resource has now, also one that is no longer in force but whose devices are still held."""
         if resource in self.survey.resources:
             return [device for device in self.survey.devices if device.row.resource == resource.name]
-        for earlier, devices in self._earlier:
-            if earlier == resource:
-                return devices
-        # Where the old spec has become invalid, which may be why it was edited, its last good answer stands.
-        last = Survey(resources=[resource], devices=list(known))
-        found = survey(self.host, EffectiveSpec(resources=[resource]), self._gpus_with_faults(), last).devices
-        self._earlier.append((resource, [device for device in found if device.row.resource == resource.name]))
-        return self._earlier[-1][1]
+        seen = next((seen for earlier, seen in self._earlier if earlier == resource), None)
+        if seen is None:
+            # Where the old spec has become invalid, which may be why it was edited, its last good answer stands.
+            last = Survey(resources=[resource], devices=list(known))
+            seen = survey(self.host, EffectiveSpec(resources=[resource]), self._gpus_with_faults(), last)
+            self._earlier.append((resource, seen))
+            self._follow()
+        return [device for device in seen.devices if device.row.resource == resource.name]
+
+    def _follow(self) -> bool:
+        surveys = (self.survey, *(seen for _, seen in self._earlier))
+        return self._directories.follow(Path(directory) for each in surveys for directory in each.directories)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -116,9 +120,10 @@ class Hardware:
             # Anew each time, since it also looks at files that no spec names.
             self.resolver = Resolver(self.host, self.survey.devices)
             self.configuration = wanted
+            watching_more = self._follow()
             self._earlier.clear()
             self.surveyed.set()
             self._changed()
-            if not self._directories.follow(map(Path, result.directories)):
+            if not watching_more:
                 longest = wanted.spec.period_seconds * 1.5 if self._directories.complete else _POLL_SECONDS
                 await wait(self._rescan, _SETTLE_SECONDS if moved else longest)

@@ -48,7 +48,7 @@ class Ledger:
             self.holds[allocation.key] = holds.begin(allocation, pod, self._order, now)
             self._unannounced.add(allocation.key)
             return True
-        if (known.device_paths, known.mount_paths) != (allocation.device_paths, allocation.mount_paths):
+        if not (known.device_paths or known.mount_paths) and (allocation.device_paths or allocation.mount_paths):
             paths = {"device_paths": allocation.device_paths, "mount_paths": allocation.mount_paths}
             self.holds[allocation.key] = known.replace(**paths)
         return False

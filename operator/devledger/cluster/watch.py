@@ -24,6 +24,11 @@ def version_of(obj: Json) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
+def is_stuck(since: float, silence: float) -> bool:
+    """Whether a watch has had ample time to notice its own silence and to start again."""
+    return time.monotonic() - since > 2 * silence + 60
+
+
 class Store(Protocol):
     def put(self, key: str, obj: Json) -> None: ...
     def drop(self, key: str, last: Json | None) -> None:
@@ -85,7 +90,7 @@ class Watch:
     @property
     def stuck(self) -> bool:
         """Neither news nor a new attempt for too long. An API server that is away does not count."""
-        return time.monotonic() - self._active_at > 2 * self._silence + 60
+        return is_stuck(self._active_at, self._silence)
 
     async def run(self) -> None:
         while True:

@@ -22,6 +22,7 @@ from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json
 from devledger.cluster.client import PAGE_SIZE, REQUEST_SECONDS, ApiError, Client, open_session
 from devledger.cluster.kinds import INVENTORIES
+from devledger.cluster.retry import until_done
 from devledger.controller import gates
 from devledger.controller.certificate import Certificate
 from devledger.controller.inventories import Inventories
@@ -78,6 +79,7 @@ class Handlers:
         @kopf.on.event(names.GROUP, names.VERSION, INVENTORIES.plural, registry=registry)
         async def inventory_changed(event: kopf.RawEvent, **_: Any) -> None:
             obj = cast(Json, event["object"])
+            inventories.unheard_since = None
             if event["type"] == "DELETED":
                 inventories.drop(obj["metadata"]["name"], obj["metadata"]["uid"])
             else:
@@ -143,7 +145,13 @@ class Handlers:
             before_sleep=tenacity.before_sleep_log(log, logging.WARNING),
         )(self._run_kopf, claim_signals)
 
+    async def _find_inventories(self) -> None:
+        async for _ in self._client.pages(INVENTORIES, fields="metadata.name=-"):
+            pass
+
     async def _run_kopf(self, claim_signals: Callable[[], None]) -> None:
+        # kopf looks for its kinds once, and would watch nothing if it started before the CRDs are served.
+        await until_done("finding the CRDs")(self._find_inventories)
         tasks = await kopf.spawn_tasks(
             registry=self._registry, settings=self._settings, clusterwide=True, standalone=True
         )

@@ -44,7 +44,8 @@ def _pack(obj: Json) -> Stored:
         uid=metadata["uid"],
         version=version_of(obj),
         generation=metadata["generation"],
-        only_ours=not written and all(each["manager"] in _OWN_MANAGERS for each in metadata.get("managedFields", ())),
+        only_ours=not written
+        and all(each.get("manager") in _OWN_MANAGERS for each in metadata.get("managedFields", ())),
         has_reservations=bool(status.get("reservations")),
         last_eviction=datetime.fromisoformat(evicted) if evicted else None,
         conditions=tuple(
@@ -60,6 +61,8 @@ class Inventories:
         self.items: dict[str, Stored] = {}
         self.doubted: set[str] = set()
         """Names that are to be read from the API server again before any work on them."""
+        self.unheard_since: float | None = None
+        """When a sweep found a change that the watch has not told of, and it has told of nothing since."""
         self._client = client
         self._changed = changed
 

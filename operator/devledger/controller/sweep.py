@@ -76,6 +76,8 @@ class Sweep:
             await asyncio.sleep(0.1)
             if len(still := behind()) < len(late):
                 late, progress_at = still, time.monotonic()
+        if late and inventories.unheard_since is None:
+            inventories.unheard_since = time.monotonic()
         for name in (*late, *(known - listed.keys())):
             inventories.doubt(name)
 
@@ -104,7 +106,7 @@ class Sweep:
         listed = [obj["metadata"] async for obj in self._client.items(HISTORIES, metadata_only=True)]
         for metadata in listed:
             name = metadata["name"]
-            marked = any(each["manager"] == names.OPERATOR_MANAGER for each in metadata.get("managedFields", ()))
+            marked = any(each.get("manager") == names.OPERATOR_MANAGER for each in metadata.get("managedFields", ()))
             if name in self._reconciler.nodes:
                 if marked:
                     await self._client.patch(HISTORIES, name, {"nodeGoneAt": None})
