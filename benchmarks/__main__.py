@@ -1,0 +1,69 @@
+"""Runs the scenarios one after another, and prints their figures. A missed target does not make it fail."""
+
+import argparse
+import asyncio
+import sys
+import time
+from collections.abc import Collection
+
+from benchmarks.bare import BenchmarkError
+from benchmarks.figures import Figure, progress, table
+from benchmarks.gpu_node import gpu_node
+from benchmarks.scenarios import agent, burst, fleet, freshness, hotplug, latency, writes
+from benchmarks.stage import Size
+from devledger.sandbox.errors import SandboxError
+
+# In this order, since the agent is measured before the node has further devices, a history or more pods.
+_ON_ONE_NODE = {
+    "agent": agent.measure,
+    "hotplug": hotplug.measure,
+    "writes": writes.measure,
+    "freshness": freshness.measure,
+}
+_ON_THEIR_OWN = {"latency": latency.measure, "burst": burst.measure, "fleet": fleet.measure}
+
+
+async def _run(chosen: Collection[str], size: Size, figures: list[Figure]) -> None:
+    if _ON_ONE_NODE.keys() & chosen:
+        async with gpu_node() as shared:
+            for name, measure_on in _ON_ONE_NODE.items():
+                if name in chosen:
+                    progress(name)
+                    figures += await measure_on(shared, size)
+    for name, measure in _ON_THEIR_OWN.items():
+        if name in chosen:
+            progress(name)
+            figures += await measure(size)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def main() -> None:
+    names = [*_ON_ONE_NODE, *_ON_THEIR_OWN]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "--nodes", type=int, default=500, help=f"the fleet's size; the targets are for {fleet.STATED_NODES}"
+    )
+    parser.add_argument("--only", action="append", choices=names, help="a scenario to run; may be repeated")
+    parser.add_argument("--idle-minutes", type=int, default=1, help="for how long idle CPU is measured")
+    options = parser.parse_args()
+    if not 100 <= options.nodes <= 20_000:
+        parser.error("--nodes must be from 100 to 20000")
+    if not 1 <= options.idle_minutes <= 20:
+        parser.error("--idle-minutes must be from 1 to 20")
+    figures: list[Figure] = []
+    started = time.monotonic()
+    try:
+        asyncio.run(_run(options.only or names, Size(options.nodes, 60 * options.idle_minutes), figures))
+    except* (BenchmarkError, SandboxError) as errors:
+        print(f"benchmarks: {_first(errors)}", file=sys.stderr)
+        sys.exit(1)
+    finally:
+        print(table(figures))
+        progress(f"took {time.monotonic() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

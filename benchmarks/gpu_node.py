@@ -1,0 +1,101 @@
+"""One node with 8 stand-in GPUs that devledger serves, shared by the scenarios that need a real kubelet."""
+
+import asyncio
+import shutil
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from benchmarks import bare, objects
+from benchmarks.bare import Json
+from benchmarks.figures import progress
+from benchmarks.sightings import Sightings, until
+from benchmarks.stage import Stage, staged
+from devledger.api import names
+from devledger.sandbox import installation
+from devledger.sandbox.nodes import Node
+from devledger.sandbox.options import Options
+from tests.support.nvml import Nvml
+
+_REPLICAS = 32
+_FIRST_MINOR = 200
+_SHARED_GPUS = {"name": objects.GPU, "groups": [{"nvml": {}, "count": _REPLICAS}]}
+
+
+def install_gpus(node: Node) -> list[str]:
+    """Returns their UUIDs."""
+    nvml = Nvml(node.path("/"), gpus=objects.GPUS_A_NODE)  # type: ignore[no-untyped-call]
+    files = ["nvidiactl", "nvidia-uvm", *(f"nvidia{gpu['minor']}" for gpu in nvml.gpus)]
+    for minor, name in enumerate(files, _FIRST_MINOR):
+        node.add_device(f"/dev/{name}", minor)
+    return [gpu["uuid"] for gpu in nvml.gpus]
+
+
+async def wait_for_allocatable(stage: Stage, node: Node, resource: str, count: int) -> None:
+    def offered() -> bool:
+        found = stage.sandbox.api.get("nodes", node.name) or {}
+        return bool(found["status"]["allocatable"].get(resource) == str(count))
+
+    await until(f"{node.name} to offer {count} of {resource}", offered)
+
+
+@dataclass
+class GpuNode:
+    stage: Stage
+    node: Node
+    pods: Sightings = field(default_factory=Sightings)
+    bindings: Sightings = field(default_factory=Sightings)
+    running: list[str] = field(default_factory=list)
+    """The pods that `fill` has started."""
+
+    async def start_agent(self, *, in_pod: bool) -> None:
+        """Only a real node has a /run of its own, in which a pod's service account can lie."""
+        sandbox, node = self.stage.sandbox, self.node
+        if in_pod and node.real:
+            account = node.path("/run/secrets/kubernetes.io/serviceaccount")
+            account.mkdir(parents=True, exist_ok=True)
+            (account / "token").write_text(self.stage.token("devledger-agent", node.name))
+            shutil.copy(sandbox.authority, account / "ca.crt")
+            flags = [f"--node-name={node.name}", f"--listen={node.agent.url.removeprefix('http://')}"]
+            port = str(sandbox.state.ports["api-server"])
+            env = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": port, "HOME": str(node.folder)}
+            node.agent.launch(node.launch([sys.executable, "-m", "devledger", "agent", *flags], env, host_network=True))
+        else:
+            installation.start_agent(sandbox.state, sandbox.api, node)
+        await until("the agent to be ready", lambda: node.agent.fetch("/readyz")[0] == 200)
+
+    def serve(self, profile: str, resource: Json) -> None:
+        kind = {"apiVersion": names.API_VERSION, "kind": "DeviceProfile"}
+        self.stage.sandbox.api.create(kind | {"metadata": {"name": profile}, "spec": {"resources": [resource]}})
+
+    async def create(self, pods: Sequence[str], command: str = "sleep inf") -> None:
+        """All at once, and through the scheduler."""
+        await bare.for_each(
+            pods, lambda name: self.stage.admin.send("POST", bare.PODS, objects.pod(name, None, command))
+        )
+
+    async def fill(self, count: int) -> None:
+        """Starts pods that each hold a share of a GPU, until that many run."""
+        added = [f"steady-{number}" for number in range(len(self.running), count)]
+        progress(f"starting {len(added)} pods")
+        await self.create(added)
+        await self.pods.of_all(added, "Running")
+        await self.bindings.of_all(added, "Bound")
+        self.running += added
+
+
+@asynccontextmanager
+async def gpu_node() -> AsyncIterator[GpuNode]:
+    async with staged(Options(nodes=1)) as stage:
+        shared = GpuNode(stage, stage.sandbox.nodes[0])
+        progress(f"the node is {stage.sandbox.kind}: {stage.sandbox.state.why}")
+        install_gpus(shared.node)
+        shared.serve("gpus", _SHARED_GPUS)
+        await asyncio.gather(stage.start_operator(), shared.start_agent(in_pod=True))
+        await wait_for_allocatable(stage, shared.node, objects.GPU, objects.GPUS_A_NODE * _REPLICAS)
+        async with (
+            stage.admin.watching(bare.PODS, shared.pods.on_event),
+            stage.admin.watching(bare.BINDINGS, shared.bindings.on_event),
+        ):
+            yield shared

@@ -1,0 +1,136 @@
+"""The operator in a fleet that grows tenfold. Every GPU has a pod and a binding, and every Lease is renewed."""
+
+import asyncio
+import statistics
+import time
+
+from benchmarks import bare, objects, usage
+from benchmarks.bare import BenchmarkError
+from benchmarks.figures import Figure, milliseconds, progress
+from benchmarks.generated import GeneratedNodes
+from benchmarks.sightings import Sightings
+from benchmarks.stage import Size, Stage, staged
+from devledger.api import names
+from devledger.sandbox.options import Options
+
+STATED_NODES = 5000
+"""The size for which the targets are stated."""
+_GROWTH = 10
+_CHANGES = 50
+
+
+async def _one_change(stage: Stage, nodes: GeneratedNodes, index: int) -> float:
+    """The median time from a node's report, that one pod has ended and another has its GPU, to the new binding."""
+    bindings, delays = Sightings(), []
+    async with stage.admin.watching(bare.BINDINGS, bindings.on_event):
+        for node in nodes.names[:: max(1, len(nodes.names) // _CHANGES)]:
+            assignments = (await stage.admin.send("GET", f"{bare.INVENTORIES}/{node}"))["status"]["assignments"]
+            _, new = await nodes.new_pod(node, index, "next")
+            assignments[index]["endedAt"] = new["startedAt"]
+            started = time.monotonic()
+            await nodes.report(node, objects.holding([*assignments, new]))
+            delays.append(await bindings.of(new["pod"], "Bound") - started)
+            await bindings.of(assignments[index]["pod"], "Released")
+    return statistics.median(delays)
+
+
+async def _list_everything(stage: Stage, nodes: int) -> float:
+    sandbox, token = stage.sandbox, stage.token("devledger-operator")
+    started = time.monotonic()
+    async with bare.connect(sandbox.server, sandbox.authority, token) as client:
+        counts = await asyncio.gather(
+            *map(client.count, (bare.NODES, bare.INVENTORIES, bare.ALL_BINDINGS, bare.LEASES))
+        )
+    if min(counts) < nodes:
+        raise BenchmarkError(f"the floor listed only {counts} objects")
+    return time.monotonic() - started
+
+
+async def _restarts(stage: Stage, nodes: int) -> list[Figure]:
+    """Leaves the operator running."""
+    stated = nodes >= STATED_NODES
+    writes, floors, starts, peaks = usage.Writes(stage.sandbox), [], [], []
+    for _ in range(3 if stated else 1):
+        await stage.stop_operator()
+        floors.append(await _list_everything(stage, nodes))
+        starts.append(await stage.start_operator())
+        peaks.append(usage.peak_mib(usage.pid_of(stage.operator)))
+        progress(f"listed in {floors[-1]:.1f} s; the operator was ready in {starts[-1]:.1f} s, in {peaks[-1]:.0f} MiB")
+    ours, floor, written = statistics.median(starts), statistics.median(floors), writes.but_leases()
+    # In a small fleet the ratio shows only how long Python takes to start.
+    target, met = ("<= 1.5x", ours <= 1.5 * floor) if stated else (f"<= 1.5x at {STATED_NODES:,}", None)
+    return [
+        Figure("  ready after a start", f"{ours:.1f} s, {ours / floor:.2f}x", f"{floor:.1f} s", target, met),
+        Figure("  writes by a restart, its Lease aside", str(written), "", "0", written == 0),
+    ]
+
+
+async def _first_pin(stage: Stage, node: str) -> float:
+    """The time until a pod that is pinned to a busy GPU is told why it waits. It makes the operator read every node."""
+    pod, bindings = objects.pod("pinned", None), Sightings()
+    pod["metadata"]["annotations"] = {names.USE_ANNOTATION: objects.gpu_row(node, 0)["id"]}
+    await asyncio.to_thread(stage.sandbox.wait_for_webhook)
+    async with stage.admin.watching(bare.BINDINGS, bindings.on_event):
+        started = time.monotonic()
+        await stage.admin.send("POST", bare.PODS, pod)
+        return await bindings.of("pinned", "Pending") - started
+
+
+async def measure(size: Size) -> list[Figure]:
+    few = size.nodes // _GROWTH
+    async with staged(Options(nodes=0)) as stage, asyncio.TaskGroup() as tasks:
+        nodes = GeneratedNodes(stage.admin)
+
+        def peak() -> float:
+            return usage.peak_mib(usage.pid_of(stage.operator))
+
+        await stage.start_operator()
+        empty = peak()
+        await stage.stop_operator()
+
+        progress(f"loading {few:,} nodes")
+        await nodes.add(few, busy=True)
+        alive = tasks.create_task(nodes.keep_alive())
+        await stage.start_operator()
+        change_in_few, peak_in_few = await _one_change(stage, nodes, 0), peak()
+        await stage.stop_operator()
+
+        progress(f"growing to {size.nodes:,} nodes")
+        await nodes.add(size.nodes - few, busy=True)
+        restarts = await _restarts(stage, size.nodes)
+        change = await _one_change(stage, nodes, 1)
+        progress(f"leaving the operator idle for {size.idle_seconds} s")
+        await asyncio.sleep(2)  # So that the time holds the whole of the first sweep, a minute after the start.
+        share, most = await usage.idle_share(stage.operator, size.idle_seconds), peak()
+        pin, with_pin = await _first_pin(stage, nodes.names[-1]), peak()
+        alive.cancel()
+
+    slowing, swelling = change / change_in_few, (most - empty) / (peak_in_few - empty)
+    bindings = size.nodes * objects.GPUS_A_NODE
+    return [
+        Figure(
+            f"{size.nodes:,} nodes, {bindings:,} bindings: operator's peak",
+            f"{most:.0f} MiB",
+            "",
+            "< 250 MiB",
+            most < 250,
+        ),
+        Figure("  its CPU when idle", f"{share:.2%}", "", "< 3%", share < 0.03),
+        *restarts,
+        Figure("  its first answer to a pinned pod", f"{pin:.1f} s"),
+        Figure("  its peak after that", f"{with_pin:.0f} MiB", "", "< 250 MiB", with_pin < 250),
+        Figure(
+            f"From {few:,} to {size.nodes:,} nodes: one change",
+            f"{milliseconds(change)}, {slowing:.2f}x",
+            milliseconds(change_in_few),
+            "<= 1.5x",
+            slowing <= 1.5,
+        ),
+        Figure(
+            f"  memory above an empty cluster's {empty:.0f} MiB",
+            f"{most - empty:.0f} MiB, {swelling:.1f}x",
+            f"{peak_in_few - empty:.0f} MiB",
+            f"<= {size.nodes / few:.0f}x",
+            swelling <= size.nodes / few,
+        ),
+    ]

@@ -1,0 +1,39 @@
+"""The API writes for one pod's life, alone and in a burst, from the API server's audit log."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+
+from benchmarks import bare
+from benchmarks.figures import Figure
+from benchmarks.gpu_node import GpuNode
+from benchmarks.sightings import GONE
+from benchmarks.stage import Size
+from benchmarks.usage import Writes
+
+_BURST = 10
+_STRAGGLER_SECONDS = 0.6  # The absence of a write cannot be waited for. The agent holds one back for 0.25 s at most.
+
+
+async def _live(shared: GpuNode, pods: Sequence[str], *, finish: bool) -> Counter[str]:
+    """The pods finish and are deleted later, or are deleted while they run."""
+    writes = Writes(shared.stage.sandbox)
+    await shared.create(pods, "sleep 1" if finish else "sleep inf")
+    await (shared.bindings.of_all(pods, "Released") if finish else shared.pods.of_all(pods, "Running"))
+    await bare.for_each(pods, lambda name: shared.stage.admin.send("DELETE", f"{bare.PODS}/{name}"))
+    await shared.bindings.of_all(pods, GONE)
+    await asyncio.sleep(_STRAGGLER_SECONDS)
+    return writes.by_resource()
+
+
+async def measure(shared: GpuNode, size: Size) -> list[Figure]:
+    alone = await _live(shared, ["finishes"], finish=True) | await _live(shared, ["is-deleted"], finish=False)
+    burst = await _live(shared, [f"burst-{number}" for number in range(_BURST)], finish=True)
+    binding, inventory = alone["devicebindings"], alone["deviceinventories"]
+    each_binding, each_inventory = burst["devicebindings"] / _BURST, burst["deviceinventories"] / _BURST
+    return [
+        Figure("Writes for a pod's life: to its binding", str(binding), "", "<= 2", binding <= 2),
+        Figure("  to its inventory", str(inventory), "", "<= 2", inventory <= 2),
+        Figure(f"  to its binding, in a burst of {_BURST}", f"{each_binding:.1f}", "", "<= 2", each_binding <= 2),
+        Figure("  to its inventory, in that burst", f"{each_inventory:.1f}", "", "fewer", each_inventory < inventory),
+    ]
