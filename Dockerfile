@@ -24,7 +24,6 @@ LABEL org.opencontainers.image.title="devledger" \
 # Python's images ship the standard library without bytecode, and a read-only container cannot cache it.
 RUN python3 -m compileall -q -j 0 -x /site-packages/ "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 COPY --from=build /opt/devledger /opt/devledger
-# kopf asks for the name of the user, and /etc/passwd has none for this ID or one that a cluster assigns.
-ENV PATH=/opt/devledger/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1 USER=devledger
+ENV PATH=/opt/devledger/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
 USER 65532:65532
 ENTRYPOINT ["devledger"]

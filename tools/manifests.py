@@ -20,11 +20,11 @@ HELM = "kubernetes-helm==4.2.0"
 
 def program(package: str, name: str) -> Path:
     """A program from conda-forge, fetched on first use."""
-    folder = programs._cached(
+    folder = programs.cached(
         package.replace("==", "-"),
         package,
         lambda line: print(line, file=sys.stderr),
-        lambda into: programs._from_conda_forge([package], into),
+        lambda into: programs.from_conda_forge([package], into),
     )
     return folder / "bin" / name
 

@@ -80,7 +80,12 @@ spec:
             privileged: true
           volumeMounts:
             - name: host-0
-              mountPath: "/host"
+              mountPath: "/host/run/nvidia"
+              readOnly: true
+              # A driver container mounts its root after the agent has started, and unmounts it to upgrade.
+              mountPropagation: HostToContainer
+            - name: host-1
+              mountPath: "/host/usr"
               readOnly: true
               # A driver container mounts its root after the agent has started, and unmounts it to upgrade.
               mountPropagation: HostToContainer
@@ -91,7 +96,9 @@ spec:
             - {name: state, mountPath: /var/lib/devledger}
       volumes:
         # From the chart's agent.nvml.hostPaths, where NVML's library is found, or its agent.allowPaths.
-        - {name: host-0, hostPath: {path: "/", type: Directory}}
+        - {name: host-0, hostPath: {path: "/run/nvidia", type: DirectoryOrCreate}}
+        # From the chart's agent.nvml.hostPaths, where NVML's library is found, or its agent.allowPaths.
+        - {name: host-1, hostPath: {path: "/usr", type: Directory}}
         # Which devices exist, and when one comes or goes.
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         # USB identities, NUMA nodes and `idFrom`.

@@ -39,10 +39,9 @@ agent:
     # NVML opens /dev/nvidia*, which a container may do only if it is privileged or holds the GPUs itself.
     # With false the agent is unprivileged and has no capabilities. Other plugins' GPUs are still listed, by ID alone.
     enabled: true
-    # Host directories, mounted read-only, in which the driver's library is found. The default is the whole host
-    # because the place differs from node to node, may appear only later, and a hostPath cannot be optional. Where all
-    # nodes are alike, narrow it: [/usr], [/run/nvidia] for GPU Operator, or [/home/kubernetes/bin] on GKE.
-    hostPaths: [/]
+    # Host directories, mounted read-only, in which the driver's library is found: a distribution's packages, and GPU
+    # Operator's driver container. presets/gke.yaml has GKE's. Each must exist on every node, unless it is below /run.
+    hostPaths: [/usr, /run/nvidia]
     # Further places to look for the library, each inside one of hostPaths.
     driverRoots: []
     # Mark a GPU unhealthy on a hardware Xid. This keeps NVML open, which blocks GPU resets and MIG changes.

@@ -31,9 +31,9 @@ def run():
 def promtool() -> Path:
     # conda-forge's Prometheus comes without it.
     def fetch(into):
-        programs._from_debian("promtool", into, "put promtool on PATH")
+        programs.from_debian("promtool", into, "put promtool on PATH")
 
-    return programs._cached("promtool", "promtool", print, fetch) / "usr/bin/promtool"
+    return programs.cached("promtool", "promtool", print, fetch) / "usr/bin/promtool"
 
 
 def by_name(text):

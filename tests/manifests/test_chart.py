@@ -132,7 +132,8 @@ def test_without_nvml_the_agent_has_no_privilege_and_five_mounts(chart):
 @pytest.mark.parametrize(
     ("nvml", "allowed", "expected"),
     [
-        ({}, ["/opt/vc"], {"/"}),
+        ({}, ["/opt/vc"], {"/usr", "/run/nvidia", "/opt/vc"}),
+        ({"hostPaths": ["/"]}, ["/opt/vc"], {"/"}),
         ({"enabled": False}, ["/opt/vc/", "/opt/vc/lib", "/opt/vcs", "/sys/class"], {"/opt/vc", "/opt/vcs"}),
         ({"hostPaths": ["/usr"]}, ["/usr/share", "/mnt/a: b"], {"/usr", "/mnt/a: b"}),
     ],

@@ -100,7 +100,7 @@ spec:
       volumes:
         {{- range $index, $path := $hostPaths }}
         # From the chart's agent.nvml.hostPaths, where NVML's library is found, or its agent.allowPaths.
-        - {name: host-{{ $index }}, hostPath: {path: {{ quote $path }}, type: Directory}}
+        - {name: host-{{ $index }}, hostPath: {path: {{ quote $path }}, type: {{ ternary "DirectoryOrCreate" "Directory" (hasPrefix "/run/" $path) }}}}
         {{- end }}
         # Which devices exist, and when one comes or goes.
         - {name: dev, hostPath: {path: /dev, type: Directory}}

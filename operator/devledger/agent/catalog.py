@@ -10,6 +10,7 @@ from devledger.agent.hardware import Hardware
 from devledger.agent.holds import Hold
 from devledger.agent.offers import KubeletKey, Offer
 from devledger.agent.others import Other
+from devledger.api import limits
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Problem
 from devledger.discovery.device import Found
@@ -84,7 +85,7 @@ class Catalog:
         return next((device for device in rows if device.row.resource == resource), rows[0] if rows else None)
 
     def _resolve(self, resource: str, kubelet_id: str, hold: Hold | None) -> Found | None:
-        paths = (hold.device_paths, hold.mount_paths, len(hold.kubelet_ids)) if hold else ((), (), 1)
+        paths = (hold.device_paths, hold.mount_paths, len(hold.assignment.devices)) if hold else ((), (), 1)
         return self._hardware.resolver.resolve(resource, kubelet_id, *paths)
 
     def _update_offers(self, held: Mapping[KubeletKey, Hold], in_passing: Collection[KubeletKey]) -> None:
@@ -112,8 +113,10 @@ class Catalog:
 
     def _paths_of(self, hold: Hold, kubelet_id: str) -> Sequence[str]:
         found = self._resolve(hold.assignment.resource, kubelet_id, hold)
-        shown = [path for device in hold.assignment.devices for path in device.paths]
-        return found.row.paths if found else (*hold.device_paths, *hold.mount_paths, *shown)
+        if found:
+            return found.row.paths
+        shown = (path for device in hold.assignment.devices[: limits.IDS_SHOWN_PER_ASSIGNMENT] for path in device.paths)
+        return (*hold.device_paths, *hold.mount_paths, *shown)
 
     def _index(self, settled: list[Offer]) -> None:
         if settled != self.offers or not self.served:

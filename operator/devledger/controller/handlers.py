@@ -152,8 +152,13 @@ class Handlers:
     async def _run_kopf(self, claim_signals: Callable[[], None]) -> None:
         # kopf looks for its kinds once, and would watch nothing if it started before the CRDs are served.
         await until_done("finding the CRDs")(self._find_inventories)
+        # Without an identity it would look up the user's name, which a container's arbitrary UID lacks.
         tasks = await kopf.spawn_tasks(
-            registry=self._registry, settings=self._settings, clusterwide=True, standalone=True
+            registry=self._registry,
+            settings=self._settings,
+            clusterwide=True,
+            standalone=True,
+            identity=cast(Any, self._options.identity),
         )
         claim_signals()
         try:

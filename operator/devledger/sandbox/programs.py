@@ -41,7 +41,7 @@ def _sole_writer() -> Iterator[None]:
         yield
 
 
-def _cached(name: str, what: str, progress: Progress, fill: Callable[[Path], None]) -> Path:
+def cached(name: str, what: str, progress: Progress, fill: Callable[[Path], None]) -> Path:
     folder = cache_folder() / name
     complete = folder / ".complete"
     if not complete.exists():
@@ -55,7 +55,7 @@ def _cached(name: str, what: str, progress: Progress, fill: Callable[[Path], Non
     return folder
 
 
-def _from_conda_forge(specs: Sequence[str], prefix: Path) -> None:
+def from_conda_forge(specs: Sequence[str], prefix: Path) -> None:
     import rattler
 
     async def install() -> None:
@@ -76,7 +76,7 @@ def _from_conda_forge(specs: Sequence[str], prefix: Path) -> None:
         ) from error
 
 
-def _from_debian(package: str, folder: Path, remedy: str) -> None:
+def from_debian(package: str, folder: Path, remedy: str) -> None:
     """Unpacks trixie's build, with package lists of its own so that the host's apt is left as it is."""
     if not (shutil.which("apt-get") and Path(_DEBIAN_KEYRING).exists()):
         raise SandboxError(remedy)
@@ -119,14 +119,14 @@ def control_plane(progress: Progress) -> Path:
     specs = [f"kubernetes-server=={KUBERNETES_VERSION}", f"kubernetes-client=={KUBERNETES_VERSION}", "etcd>=3.4.16"]
     what = f"Kubernetes {KUBERNETES_VERSION} and etcd"
     name = f"control-plane-{KUBERNETES_VERSION}"
-    return _cached(name, what, progress, lambda folder: _from_conda_forge(specs, folder)) / "bin"
+    return cached(name, what, progress, lambda folder: from_conda_forge(specs, folder)) / "bin"
 
 
 def node(progress: Progress) -> Path:
     """The prefix that holds the kubelet and runc in `bin`, and the CNI plugins in `lib/cni`."""
     specs = [f"kubernetes-node=={KUBERNETES_VERSION}", "runc", "cni-plugins"]
     what = "the kubelet, runc and the CNI plugins"
-    return _cached(f"node-{KUBERNETES_VERSION}", what, progress, lambda folder: _from_conda_forge(specs, folder))
+    return cached(f"node-{KUBERNETES_VERSION}", what, progress, lambda folder: from_conda_forge(specs, folder))
 
 
 def containerd(progress: Progress) -> Path:
@@ -134,7 +134,7 @@ def containerd(progress: Progress) -> Path:
     if (found := shutil.which("containerd")) and shutil.which("ctr") and _has_cdi(found):
         return Path(found).parent
     remedy = "put containerd 1.7 or later on PATH"
-    folder = _cached("containerd", "containerd", progress, lambda into: _from_debian("containerd", into, remedy))
+    folder = cached("containerd", "containerd", progress, lambda into: from_debian("containerd", into, remedy))
     if not _has_cdi(folder / "usr/bin/containerd"):
         raise SandboxError(f"Debian's containerd does not run on this host; {remedy}")
     return folder / "usr/bin"
@@ -145,5 +145,5 @@ def busybox(progress: Progress) -> Path:
     if (found := shutil.which("busybox")) and shutil.which("ldd") and "=>" not in _output("ldd", found):
         return Path(found)
     remedy = "put a statically linked busybox on PATH"
-    folder = _cached("busybox", "busybox", progress, lambda into: _from_debian("busybox-static", into, remedy))
+    folder = cached("busybox", "busybox", progress, lambda into: from_debian("busybox-static", into, remedy))
     return folder / "usr/bin/busybox"
