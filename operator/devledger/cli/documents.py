@@ -66,7 +66,7 @@ def _load(text: str, where: str) -> list[object]:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(f"{where}: {line}not valid YAML or JSON: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise InputError(f"{where}: not valid YAML or JSON: {str(error).splitlines()[0]}") from None
 
 

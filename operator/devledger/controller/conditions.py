@@ -95,7 +95,10 @@ def policy(status: InventoryStatus, resource: str | None) -> OnChange:
 
 def wants_taint(status: InventoryStatus) -> bool:
     for expectation, _ in shortfalls(status):
-        resources = {each.resource for each in _meant(expectation, status.devices)} or {expectation.resource}
+        resources = {each.resource for each in _meant(expectation, status.devices)}
+        if not resources:  # All are gone, so they may have belonged to any resource that has no device left.
+            empty = {each.name for each in status.resources} - {each.resource for each in status.devices}
+            resources = {expectation.resource} if expectation.resource else {None, *empty}
         if any(policy(status, resource).taint for resource in resources):
             return True
     return False
