@@ -124,6 +124,8 @@ class Serving:
     async def _pinned_pod_being_admitted(self, resource: str) -> Pod | None:
         """The kubelet admits one pod at a time, and lists none that it has not come to yet."""
         picture = self._picture
+        if picture.pod_watch:  # The kubelet has heard of this pod, so an outage may just have ended.
+            await picture.pod_watch.reconnect(_WATCH_LAG_SECONDS)
         picture.records.read_checkpoint()
         picture.refresh()
         await picture.until(lambda: bool(self._awaiting(resource)) or not picture.pods_current, _WATCH_LAG_SECONDS)

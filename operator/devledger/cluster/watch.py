@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Generic, Protocol, TypeVar
 
 from devledger.api.model import Json
@@ -85,6 +85,9 @@ class Watch:
         self._optional = optional
         self._on_listed = on_listed
         self._version: str | None = None
+        self._hurried = asyncio.Event()
+        self._answered = asyncio.Event()
+        self._told_to_wait = False
         self._active_at = time.monotonic()
 
     @property
@@ -92,9 +95,24 @@ class Watch:
         """Neither news nor a new attempt for too long. An API server that is away does not count."""
         return is_stuck(self._active_at, self._silence)
 
+    async def reconnect(self, seconds: float) -> None:
+        """Cuts short the pause between two attempts, and waits at most that long for the outcome of the next."""
+        if not self.connected and not self._told_to_wait:
+            self._answered.clear()
+            self._hurried.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._answered.wait()
+
     async def run(self) -> None:
         while True:
-            await until_done(f"watching {self.kind.plural}")(self._follow)
+            await until_done(f"watching {self.kind.plural}").copy(sleep=self._pause)(self._follow)
+
+    async def _pause(self, seconds: float) -> None:
+        self._hurried.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._hurried.wait()
 
     async def _follow(self) -> None:
         started = self._active_at = time.monotonic()
@@ -103,7 +121,8 @@ class Watch:
                 await self._list()
             await self._watch()
         except ApiError as error:
-            self.connected = False
+            self.connected, self._told_to_wait = False, bool(error.retry_after)
+            self._answered.set()
             if error.status in (404, 410, 504):  # The version is too old or, after a restore, too new.
                 self._version = None
             if error.status == 404 and self._optional:
@@ -137,6 +156,7 @@ class Watch:
             async for change, obj in events:
                 self._active_at = time.monotonic()
                 self.connected = True
+                self._answered.set()
                 if change == "DELETED":
                     self._store.drop(key_of(obj), obj)
                 elif change != "BOOKMARK":
