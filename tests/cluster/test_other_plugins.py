@@ -74,12 +74,11 @@ def test_a_pod_that_ran_while_the_agent_was_down_is_recovered_from_its_status(cl
     cluster.device_plugin(node, name, ids=["a", "b"])
     node.agent.stop(force=True)
     missed = cluster.run_pod(resources={name: 2}, command="sleep 1").wait_for("Succeeded")
-    # This allocation takes the first pod out of the checkpoint.
-    later = cluster.run_pod(resources={name: 1}).wait_for("Running")
+    checkpoint = node.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
+    checkpoint.write_text('{"Data": {"PodDeviceEntries": null}}')
     node.agent.start()
 
     cluster.wait_for_binding(missed, phase="Released", device_ids="a,b")
-    cluster.wait_for_binding(later, phase="Bound", device_ids=later.env(IDS_VARIABLE))
 
 
 def test_without_checkpoint_or_saved_state_pod_resources_tells(cluster):

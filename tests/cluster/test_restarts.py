@@ -63,7 +63,11 @@ def test_restarting_agent_and_operator_under_running_pods_writes_nothing(cluster
     cluster.serve_cards(node)
     pod = cluster.run_pod(resources=ONE).wait_for("Running")
     cluster.wait_for_binding(pod, phase="Bound")
-    eventually(lambda: pod.uid in node.path("/var/lib/devledger/state.json").read_text())
+    plugin = cluster.device_plugin(node, f"{state}.example/card")
+    other = cluster.run_pod(resources={plugin.resource: 1}).wait_for("Running")
+    cluster.wait_for_binding(other, phase="Bound")
+    cluster.wait_for_inventory(node, lambda status: status.handled_sequence == status.changes[-1].sequence)
+    eventually(lambda: other.uid in node.path("/var/lib/devledger/state.json").read_text())
     before, written = versions(cluster), len(cluster.sandbox.writes())
 
     node.agent.stop(force=True)
@@ -108,6 +112,11 @@ def test_a_card_that_a_forgetful_kubelet_gives_out_twice_starts_no_second_contai
     registrations = node.agent.log().count(f"serving {SIM_GPU}")
     node.kubelet.stop()
     node.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint").unlink()
+    # It would take the resources of earlier tests, which it has forgotten too, for ones that need no plugin.
+    earlier = {
+        name: None for name in cluster.get("nodes", node)["status"]["capacity"] if "/" in name and name != SIM_GPU
+    }
+    cluster.patch("nodes", node, {"status": {"capacity": earlier, "allocatable": earlier}}, subresource="status")
     node.kubelet.start()
     eventually(lambda: node.agent.log().count(f"serving {SIM_GPU}") > registrations)
     cluster.wait_for_allocatable(node, 2)

@@ -91,7 +91,7 @@ def test_editing_a_held_card_gives_it_to_no_second_pod(cluster, edit, name, free
     node = cluster.node1
     cluster.serve_cards(node, path="/dev/sim0", offered=1)
     holder = cluster.run_pod(resources=ONE).wait_for("Running")
-    before = cluster.wait_for_binding(holder, phase="Bound")
+    before = cluster.wait_for_binding(holder, phase="Bound", device_ids="SIM-0")
 
     cluster.set_spec(node, {"resources": [sim_resource(path="/dev/sim0", **edit)]})
     # This one goes past the scheduler, straight to the kubelet's own count.
@@ -100,8 +100,12 @@ def test_editing_a_held_card_gives_it_to_no_second_pod(cluster, edit, name, free
     assert cluster.binding(holder) == before
 
     holder.delete()
-    cluster.wait_for_binding(waiting, phase="Bound", device_ids=freed_as)
+    cluster.wait_for_binding(waiting, phase="Bound")
     assert waiting.cards() == ["SIM-0"]
+    # The kubelet may have admitted it before it heard of the new IDs, which then wait for this holder too.
+    waiting.delete()
+    cluster.wait_for_allocatable(node, edit.get("group", {}).get("count", 1), name)
+    cluster.wait_for_inventory(node, lambda status: ids(status, name) == [freed_as])
 
 
 def test_profiles_merge_by_label_and_take_effect_live(any_cluster):

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from devledger.api import names
 from tests.support.plugins import gdp_hash
 from tests.support.waiting import consistently
 
@@ -36,14 +37,11 @@ def test_a_running_pod_survives_and_its_device_is_not_given_out_twice(cluster, t
         plugin.stop()
         consistently(lambda: holder.phase == "Running", 1)
 
-    if way == "readable-ids":
-        # The held card waits under its old ID, so only the other one is offered.
-        cluster.wait_for_allocatable(node, 1, name)
-    else:
-        cluster.wait_for_allocatable(node, 2, name)
-        second = cluster.run_pod(resources={name: 1})
-        assert list(second.devices()) == list({"/dev/sim0", "/dev/sim1"} - {path})
-        assert second.env(f"DEVLEDGER_{name.upper().translate(str.maketrans('-./', '___'))}_IDS")
+    # Under other IDs than the plugin's, the held card is not offered until its holder ends.
+    cluster.wait_for_allocatable(node, 1 if way == "readable-ids" else 2, name)
+    second = cluster.run_pod(resources={name: 1}, node_name=node)
+    assert list(second.devices()) == list({"/dev/sim0", "/dev/sim1"} - {path})
+    assert second.env(names.ids_variable(name))
     cluster.run_pod(resources={name: 1}, node_name=node).wait_for("Failed")
     (device,) = cluster.wait_for_binding(holder, phase="Bound").status.devices
     assert (device.id, device.kubelet_id) == (path.removeprefix("/dev/"), gdp_hash(path))

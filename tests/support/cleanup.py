@@ -4,6 +4,7 @@ import signal
 
 from devledger.api import names
 from devledger.sandbox import installation
+from devledger.sandbox.nodes import STATE_DIR
 from devledger.sandbox.processes import statuses
 from tests.support.waiting import eventually
 
@@ -101,6 +102,8 @@ class Baseline:
                 lambda status: (
                     status.observed_generation == generation
                     and not status.profiles
+                    and not {plugin.resource for _, plugin in cluster.plugins}
+                    & {row.resource for row in status.devices}
                     and all(each.ended_at for each in status.assignments)
                 ),
             )
@@ -110,6 +113,10 @@ class Baseline:
         sandbox = self._sandbox
         disturbed = self._restore_processes()
         self._remove_pods(cluster)
+        for node, plugin in cluster.plugins:
+            if plugin.process.pid:  # The kubelet rewrites its checkpoint for an empty list, but not for a hang-up.
+                plugin.configure(devices={})
+                cluster.wait_for_allocatable(node, 0, plugin.resource)
         # Only now: a pod with a claim ends only while its driver answers.
         for name in statuses(sandbox.folder).keys() - self._processes.keys():
             sandbox.process(name).forget()
@@ -118,6 +125,12 @@ class Baseline:
         self._remove_specs()
         for node in sandbox.nodes:
             self._restore_node(node)
+        for node in {node for node, _ in cluster.plugins if node.agent.name in self._processes}:
+            # An agent remembers the devices of a plugin that has left, and reports its silence a minute later.
+            node.agent.stop()
+            node.path(f"{STATE_DIR}/state.json").unlink(missing_ok=True)
+            node.agent.start()
+            disturbed.append(node.agent)
         for component in disturbed:
             component.wait_until_ready()
         for node in sandbox.nodes:

@@ -31,6 +31,7 @@ class Cluster:
         self.real = sandbox.state.isolated
         self.namespaces = []
         self.made = []
+        self.plugins = []
         self.namespace = self.new_namespace()
 
     @property
@@ -196,6 +197,7 @@ class Cluster:
     def device_plugin(self, node, name, **settings):
         """Starts another vendor's device plugin, and waits until the node offers its devices."""
         plugin = plugins.DevicePlugin(node, name, **settings)
+        self.plugins.append((node, plugin))
         self.wait_for_allocatable(node, plugin.healthy_count, name)
         return plugin
 

@@ -46,6 +46,7 @@ class Catalog:
         self.served_resources: set[str] = set()
         self._hardware = hardware
         self._foreign: dict[KubeletKey, Other] = {}
+        self._withdrawn: list[tuple[Offer, float]] = []
         self._wanted: tuple[Survey | None, list[Offer]] = None, []
         self._asked: dict[str, tuple[object, ...]] = {}
         self._quiet_since: dict[str, float] = {}
@@ -79,6 +80,23 @@ class Catalog:
             return other.device, other.opaque
         found = self._resolve(*key, hold)
         return (found, False) if found else (others.opaque_device(*key), True)
+
+    def reinstate(self, key: KubeletKey, held: Collection[KubeletKey]) -> None:
+        """Takes back an offer that has just given way to a new one, which the kubelet had not heard of in time.
+
+        A waiting pod is admitted the moment that the last holder ends, which is also when the IDs change.
+        """
+        taken = {self.served[each].device.hardware for each in held if each in self.served}
+        for offer, at in reversed(self._withdrawn):
+            just_now = time.monotonic() - at < _ECHO_SECONDS
+            if (
+                just_now
+                and offer.resource.name == key[0]
+                and key[1] in offer.ids
+                and offer.device.hardware not in taken
+            ):
+                self._index([*(each for each in self.offers if each.device.hardware != offer.device.hardware), offer])
+                return
 
     def named(self, resource: str, device_id: str) -> Found | None:
         rows = [device for device in self.devices if device.row.id == device_id]
@@ -120,6 +138,12 @@ class Catalog:
 
     def _index(self, settled: list[Offer]) -> None:
         if settled != self.offers or not self.served:
+            now, staying = time.monotonic(), {(offer.resource.name, offer.ids[0]) for offer in settled}
+            self._withdrawn = [each for each in self._withdrawn if now - each[1] < _ECHO_SECONDS] + [
+                (offer, now)
+                for offer in self.offers
+                if offer.room and (offer.resource.name, offer.ids[0]) not in staying
+            ]
             self.offers = settled
             self.served = {(offer.resource.name, each): offer for offer in settled for each in offer.ids}
 

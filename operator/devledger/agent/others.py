@@ -100,7 +100,8 @@ def _judged(device: Found, ids: Sequence[str], report: Report, before: Other | N
     was_unhealthy = before is not None and before.device.row.reason == PLUGIN_UNHEALTHY
     if offered or was_unhealthy or any(each in report.unhealthy for each in ids):
         return device.with_row(health=Health.UNHEALTHY, reason=PLUGIN_UNHEALTHY, message="its plugin has withdrawn it")
-    if report.silent and device.row.source == "kubelet":
+    was_silent = before is not None and before.device.row.reason == PLUGIN_SILENT
+    if (report.silent or was_silent) and device.row.source == "kubelet":
         return device.with_row(health=Health.UNKNOWN, reason=PLUGIN_SILENT, message="its plugin offers nothing")
     return (
         device.with_row(health=before.device.row.health) if before and device.row.health is Health.UNKNOWN else device

@@ -92,6 +92,10 @@ class Picture:
     def hand_out(self, resource: str, ids: Sequence[str]) -> None:
         self._handed_out |= {(resource, each): time.monotonic() for each in ids}
 
+    def held(self) -> set[KubeletKey]:
+        live = ((hold.assignment.resource, each) for hold in self.ledger.live() for each in hold.kubelet_ids)
+        return {*live, *self._passing, *self._handed_out}
+
     def unallocated(self, pod: Pod) -> Iterator[tuple[str, str, int]]:
         """The pod's requests to device plugins for which no allocation is known."""
         for container, resource, count in pod.requests():
@@ -142,7 +146,7 @@ class Picture:
                 if self.ledger.begin(allocation, pod, moment, authoritative=True):
                     more = next(self.unallocated(pod), None)
                     self.gathering_until = time.monotonic() + _GATHER_SECONDS if more else 0
-            elif seen_at > recent or not self.pods_current:
+            elif allocation.key not in self.ledger.holds and (seen_at > recent or not self.pods_current):
                 self._passing.update(keys)
             for key in keys:
                 if seen_at >= self._handed_out.get(key, seen_at + 1):
@@ -208,7 +212,7 @@ class Picture:
 
     def _list_devices(self) -> None:
         live = self.ledger.live()
-        held = {(hold.assignment.resource, each) for hold in live for each in hold.kubelet_ids} | self._passing
+        held = self.held()
         alone = [hold.assignment for hold in live if hold.assignment.exclusive and not hold.breach]
         exclusive = {(assignment.resource, device.id) for assignment in alone for device in assignment.devices}
         exclusive.update((one.resource, each) for one in self.due_reservations() if one.exclusive for each in one.ids)

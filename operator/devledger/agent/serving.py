@@ -151,6 +151,9 @@ class Serving:
         return self._picture.catalog.served.get((resource, kubelet_id))
 
     def allocate(self, resource: str, ids: list[str]) -> Grant:
+        for each in ids:
+            if not self._offer(resource, each):
+                self._picture.catalog.reinstate((resource, each), self._picture.held())
         offers = [self._offer(resource, each) for each in ids]
         if None in offers:
             raise RefusalError(f"devledger no longer offers {ids[offers.index(None)]} as {resource}")

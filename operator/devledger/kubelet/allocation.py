@@ -27,7 +27,7 @@ class Allocation:
 
 
 def in_pod_status(pod: Pod) -> Iterator[Allocation]:
-    """What a kubelet with the ResourceHealthStatus gate reports. It stays after the pod has ended."""
+    """What a kubelet with the ResourceHealthStatus gate reports. An ended pod may lose it at the next allocation."""
     for status in pod.all_statuses:
         for reported in status.allocated_resources_status:
             if reported.resources and not reported.name.startswith("claim:"):
