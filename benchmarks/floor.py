@@ -59,7 +59,8 @@ async def _agent(client: Bare, node: str, directory: Path) -> None:
     path, own = f"{bare.INVENTORIES}/{node}", f"metadata.name={node}"
     status = (await client.send("GET", bare.INVENTORIES, fieldSelector=own))["items"][0]["status"]
     rows = {row["id"]: row for row in status["devices"]}
-    standing = [each for each in status["assignments"] if "endedAt" not in each]
+    listed = [each for each in status["assignments"] if "endedAt" not in each]
+    await client.send("PATCH", f"{path}/status", {"status": {"assignments": listed}})
     pods: dict[str, Json] = {}
     allocated: dict[str, str] = {}
     news = asyncio.Event()
@@ -88,8 +89,10 @@ async def _agent(client: Bare, node: str, directory: Path) -> None:
             while await news.wait():
                 news.clear()
                 for uid in pods.keys() & allocated.keys():
-                    assignments = [*standing, assignment(pods.pop(uid), rows[allocated[uid]])]
-                    await client.send("PATCH", f"{path}/status", {"status": {"assignments": assignments}})
+                    listed.append(new := assignment(pods.pop(uid), rows[allocated[uid]]))
+                    await client.send("PATCH", f"{path}/status", {"status": {"assignments": listed}})
+                    # By the next pod this one has ended, and the agent too lists it until the history has it.
+                    new["endedAt"] = new["startedAt"]
 
 
 async def _operator(client: Bare) -> None:

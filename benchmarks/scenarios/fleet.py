@@ -19,6 +19,11 @@ _GROWTH = 10
 _CHANGES = 50
 
 
+def _at_full_size(nodes: int, target: str, met: bool) -> tuple[str, bool | None]:
+    """No verdict where a small fleet shows only fixed costs: Python's start, or one page of a list."""
+    return (target, met) if nodes >= STATED_NODES else (f"{target} at {STATED_NODES:,}", None)
+
+
 async def _one_change(stage: Stage, nodes: GeneratedNodes, index: int) -> float:
     """The median time from a node's report, that one pod has ended and another has its GPU, to the new binding."""
     bindings, delays = Sightings(), []
@@ -48,17 +53,15 @@ async def _list_everything(stage: Stage, nodes: int) -> float:
 
 async def _restarts(stage: Stage, nodes: int) -> list[Figure]:
     """Leaves the operator running."""
-    stated = nodes >= STATED_NODES
     writes, floors, starts, peaks = usage.Writes(stage.sandbox), [], [], []
-    for _ in range(3 if stated else 1):
+    for _ in range(3 if nodes >= STATED_NODES else 1):
         await stage.stop_operator()
         floors.append(await _list_everything(stage, nodes))
         starts.append(await stage.start_operator())
         peaks.append(usage.peak_mib(usage.pid_of(stage.operator)))
         progress(f"listed in {floors[-1]:.1f} s; the operator was ready in {starts[-1]:.1f} s, in {peaks[-1]:.0f} MiB")
     ours, floor, written = statistics.median(starts), statistics.median(floors), writes.but_leases()
-    # In a small fleet the ratio shows only how long Python takes to start.
-    target, met = ("<= 1.5x", ours <= 1.5 * floor) if stated else (f"<= 1.5x at {STATED_NODES:,}", None)
+    target, met = _at_full_size(nodes, "<= 1.5x", ours <= 1.5 * floor)
     return [
         Figure("  ready after a start", f"{ours:.1f} s, {ours / floor:.2f}x", f"{floor:.1f} s", target, met),
         Figure("  writes by a restart, its Lease aside", str(written), "", "0", written == 0),
@@ -130,7 +133,6 @@ async def measure(size: Size) -> list[Figure]:
             f"  memory above an empty cluster's {empty:.0f} MiB",
             f"{most - empty:.0f} MiB, {swelling:.1f}x",
             f"{peak_in_few - empty:.0f} MiB",
-            f"<= {size.nodes / few:.0f}x",
-            swelling <= size.nodes / few,
+            *_at_full_size(size.nodes, f"<= {_GROWTH}x", swelling <= size.nodes / few),
         ),
     ]

@@ -17,7 +17,8 @@ from devledger.sandbox.nodes import DEVICE_PLUGIN_DIR
 from devledger.sandbox.options import Options
 from tests.support.plugins import DevicePlugin
 
-_SAMPLES = 200
+_SAMPLES = 100
+_EARLY = 20  # Each pod leaves an ended assignment for up to a minute, so the later writes are larger on both sides.
 _NEIGHBOURS = 4
 
 
@@ -57,8 +58,12 @@ async def measure(size: Size) -> list[Figure]:
                 floor = await one_at_a_time(f"floor-{number}" for number in range(_SAMPLES))
 
     figures = []
-    for what, share, limit in (("Allocation to binding, median", 0.5, 1.5), ("  p99", 0.99, 2.5)):
-        value, least = percentile(ours, share), percentile(floor, share)
+    for what, count, share, limit in (
+        ("Allocation to binding, median", _SAMPLES, 0.5, 1.5),
+        ("  p99", _SAMPLES, 0.99, 2.5),
+        (f"  median of the first {_EARLY} pods", _EARLY, 0.5, 1.5),
+    ):
+        value, least = percentile(ours[:count], share), percentile(floor[:count], share)
         shown = f"{milliseconds(value)}, {value / least:.2f}x"
         figures.append(Figure(what, shown, milliseconds(least), f"<= {limit}x", value <= limit * least))
     return [*figures, Figure("  the first after a start", milliseconds(first))]
