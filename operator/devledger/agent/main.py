@@ -44,6 +44,7 @@ class Agent:
         picture.pod_watch = self._watch(kinds.PODS, picture.pods, here)
         inventory = self._watch(kinds.INVENTORIES, self.publisher, named)
         self._watches = [self._node, self._profile_watch, self._slices, picture.pod_watch, inventory]
+        picture.spec_listed = lambda: all(each.synced.is_set() for each in (self._node, self._profile_watch, inventory))
 
     def _watch(self, kind: kinds.Kind, store: Store, fields: str | None) -> Watch:
         silence, optional = self._options.watch_timeout, kind is kinds.SLICES

@@ -45,6 +45,8 @@ class Picture:
         self.hardware.restore(saved.configuration, saved.gpus, saved.survey)
         self.pods = Pods(self.touch)
         self.pod_watch: Watch | None = None
+        self.spec_listed: Callable[[], bool] = lambda: True
+        """Whether all that makes up the node's spec has been read from the API server."""
         self.records = Records(settings.device_plugin_dir, settings.kubelet_root, self.pods, self.touch)
         self.records.on_offer_changed = self.hardware.rescan  # Another plugin may have seen hardware come or go.
         self.claims = Claims(self.pods, self.touch)
@@ -117,6 +119,8 @@ class Picture:
             await wait(self._stale, 1 if self._passing or rivalry or self.catalog.waiting else None)
 
     def refresh(self) -> None:
+        if self.hardware.configuration.generation is None and not (self.spec_listed() and self.hardware.current):
+            return  # No spec was saved. Until it is known, a served device would pass for another plugin's.
         known = self.pods.deleted | self.pods.by_uid
         self._begin_holds(known)
         over = self.ledger.over(self.pods.by_uid) if self.pods_known else []
