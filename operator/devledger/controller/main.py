@@ -109,6 +109,8 @@ class Operator:
 
     async def run(self, claim_signals: process.ClaimSignals) -> None:
         options = self._options
+        usual = gc.get_threshold()
+        gc.set_threshold(20_000, 20, 100)  # A page of a list makes many objects, and none of them are in cycles.
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(probes.serve(options.listen, probes.Probes(self._dead, self._unready, self._metrics)))
             tasks.create_task(self._handlers.run(claim_signals))
@@ -120,6 +122,7 @@ class Operator:
                 await watch.synced.wait()
             tasks.create_task(self._sweep.run())
             await self._sweep.done_once.wait()
+            gc.set_threshold(*usual)  # Failures and closed connections do leave cycles, which would pile up.
             log.info("listed %d inventories and %d bindings", len(self._inventories.items), len(self._bindings.records))
             # Only a replica that could do the work asks to lead.
             tasks.create_task(self._leadership.run())
@@ -132,7 +135,6 @@ def main(arguments: list[str]) -> None:
     options = settings.load(OperatorSettings, "devledger operator", arguments)
     logs.configure(options)
     gc.freeze()  # What is loaded by now stays, so no collection need walk it again.
-    gc.set_threshold(20_000, 20, 100)  # A page of a list makes many objects, and none of them are in cycles.
 
     async def work(claim_signals: process.ClaimSignals) -> None:
         with tempfile.TemporaryDirectory(prefix="devledger-") as scratch:
