@@ -39,6 +39,8 @@ class Record:
     digest: int
     checked_at: float = -1e9
     """When the pod was last asked for, because no assignment spoke for it."""
+    shows: int | None = None
+    """A hash of the assignments that this version is known to show."""
 
 
 def _digest(spec: Json, status: Json, labels: Collection[str]) -> int:

@@ -78,14 +78,25 @@ class NodeReconciler:
             if kept := memory.pop(name, set()) & pods.keys():
                 memory[name] = kept
         for uid, assignments in pods.items():
-            if uid not in self._closed.get(name, ()):
-                wanted = wanted_bindings.bound(name, assignments)
-                if not self.bindings.is_settled(wanted) or self._must_end(name, wanted):
-                    yield self._bind(name, wanted)
+            if uid not in self._closed.get(name, ()) and (wanted := self._unmet(name, assignments)):
+                yield self._bind(name, wanted)
         due = time.monotonic() - self.settings.sweep_period / 2
         for key, record in self.bindings.on_node(name):
             if record.phase != Phase.RELEASED and (silent or record.pod_uid not in pods) and record.checked_at < due:
                 yield self.bindings.check_pod(key, record)
+
+    def _unmet(self, name: str, assignments: list[Assignment]) -> Wanted | None:
+        """One pod's news comes with all its node's assignments, so those that have not changed cost only a hash."""
+        first = assignments[0]
+        record = self.bindings.of_pod(f"{first.namespace}/{first.pod}", first.pod_uid)
+        shows = hash((name, *(each.model_dump_json() for each in assignments))) if record else None
+        if record and record.shows == shows:
+            return None
+        wanted = wanted_bindings.bound(name, assignments)
+        if record is None or not self.bindings.is_settled(wanted) or self._must_end(name, wanted):
+            return wanted
+        record.shows = shows
+        return None
 
     def _must_end(self, name: str, wanted: Wanted) -> bool:
         refused = (wanted.status.phase, wanted.status.reason) == (Phase.DEGRADED, Trouble.WRONG_DEVICE)
