@@ -11,13 +11,14 @@ import pytest
 from devledger.agent.main import Agent
 from devledger.agent.settings import AgentSettings
 from devledger.api import names
-from devledger.cluster import watch
+from devledger.cluster import kinds, retry, watch
 from devledger.cluster.client import connect
 from devledger.controller import watchdog
 from devledger.controller.handlers import Handlers
 from devledger.controller.main import Operator
 from devledger.controller.settings import OperatorSettings
 from devledger.kubelet import checkpoint
+from devledger.sandbox.credentials import write_kubeconfig
 from devledger.sandbox.host import free_ports
 from devledger.sandbox.nodes import DEVICE_PLUGIN_DIR
 from tests.support.pods import SIM_GPU, container
@@ -82,6 +83,25 @@ def test_watches_that_go_silent_without_closing_are_renewed(simulated_cluster):
         eventually(lambda: not proxy.watches(silent=True))
         assert [component.pid for component in flags] == processes
         assert [component.fetch("/healthz")[0] for component in flags] == [200, 200]
+
+
+async def test_watch_that_is_needed_at_once_does_not_sit_out_its_pause(simulated_cluster, tmp_path, monkeypatch):
+    sandbox = simulated_cluster.sandbox
+    monkeypatch.setattr(retry, "_BACKOFF", lambda _: 3600)
+    nodes = watch.Cache(dict, lambda *_: None)
+    with fault_proxy(sandbox) as proxy:
+        kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", proxy.url, sandbox.authority, sandbox.api.token)
+        async with connect(kubeconfig) as client, asyncio.TaskGroup() as tasks:
+            following = watch.Watch(client, kinds.NODES, nodes, silence=90)
+            with proxy.refuse(503, "ServiceUnavailable"):
+                running = tasks.create_task(following.run())
+                await following.reconnect(30)
+            assert not following.connected
+
+            await following.reconnect(30)
+            assert following.connected
+            assert sorted(nodes.items) == ["node-1", "node-2"]
+            running.cancel()
 
 
 def run_agent(client, folder, listen):
