@@ -79,7 +79,6 @@ class Handlers:
         @kopf.on.event(names.GROUP, names.VERSION, INVENTORIES.plural, registry=registry)
         async def inventory_changed(event: kopf.RawEvent, **_: Any) -> None:
             obj = cast(Json, event["object"])
-            inventories.unheard_since = None
             if event["type"] == "DELETED":
                 inventories.drop(obj["metadata"]["name"], obj["metadata"]["uid"])
             else:

@@ -61,8 +61,6 @@ class Inventories:
         self.items: dict[str, Stored] = {}
         self.doubted: set[str] = set()
         """Names that are to be read from the API server again before any work on them."""
-        self.unheard_since: float | None = None
-        """When a sweep found a change that the watch has not told of, and it has told of nothing since."""
         self._client = client
         self._changed = changed
 

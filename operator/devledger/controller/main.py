@@ -18,7 +18,7 @@ from devledger.api import names
 from devledger.api.core import Node
 from devledger.cluster import kinds
 from devledger.cluster.client import Client, connect
-from devledger.cluster.watch import Cache, Watch, is_stuck
+from devledger.cluster.watch import Cache, Watch
 from devledger.controller.bindings import NO_NODE, Bindings
 from devledger.controller.certificate import Certificate
 from devledger.controller.dispatch import Dispatcher
@@ -75,9 +75,6 @@ class Operator:
             self._queue.add(name, urgent=urgent and self._sweep.done_once.is_set())
 
     def _dead(self) -> str | None:
-        since = self._inventories.unheard_since
-        if since is not None and is_stuck(since, self._options.watch_timeout):
-            return f"the watch on {kinds.INVENTORIES.plural} is stuck"
         stuck = [watch.kind.plural for watch in self._watches if watch.stuck] + self._handlers.watchdog.stuck()
         return f"the watch on {stuck[0]} is stuck" if stuck else None
 

@@ -76,8 +76,6 @@ class Sweep:
             await asyncio.sleep(0.1)
             if len(still := behind()) < len(late):
                 late, progress_at = still, time.monotonic()
-        if late and inventories.unheard_since is None:
-            inventories.unheard_since = time.monotonic()
         for name in (*late, *(known - listed.keys())):
             inventories.doubt(name)
 
