@@ -16,7 +16,7 @@ from devledger.cluster.kinds import PODS
 from devledger.cluster.watch import Watch
 from devledger.controller import wanted_bindings
 from devledger.kubelet import checkpoint
-from tests.unit.discovery.machine import Machine
+from tests.support.machine import Machine
 from tests.unit.kubelet import checkpoints
 
 NAME = "lab-1"

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from devledger.cli.app import main
+from tests.support.machine import Machine
 from tests.support.nvml import Nvml, uuid
-from tests.unit.discovery.machine import Machine
 
 DOCS = Path(__file__).parents[3] / "docs"
 SIM = 'resources: [{name: example.com/sim, groups: [{paths: [{path: /dev/sim*}], id: "SIM-{number}", count: 2}]}]'

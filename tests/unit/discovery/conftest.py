@@ -4,7 +4,7 @@ import pytest
 
 from devledger.discovery.nvml import read_gpus
 from tests.support import nvml as stand_in
-from tests.unit.discovery.machine import Machine
+from tests.support.machine import Machine
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from devledger.discovery.foreign import Resolver, hami_devices
+from tests.support.machine import RESOURCE
 from tests.support.nvml import uuid
-from tests.unit.discovery.machine import RESOURCE
 
 GPU = "nvidia.com/gpu.shared"
 fuzz = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

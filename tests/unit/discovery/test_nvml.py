@@ -10,8 +10,8 @@ from devledger.discovery.fingerprint import differences
 from devledger.discovery.nvml import GpuReading
 from devledger.discovery.xids import watch_xids
 from tests.support import nvml as stand_in
+from tests.support.machine import RESOURCE, given
 from tests.support.nvml import CRASH, HANG, LOST, MODEL, NO_PERMISSION, NOT_SUPPORTED, Nvml, healthy_gpu, uuid
-from tests.unit.discovery.machine import RESOURCE, given
 
 
 def unhealthy(rows):

@@ -12,7 +12,7 @@ from devledger.discovery import globs
 from devledger.discovery.control import control_attachments
 from devledger.discovery.ids import kubelet_ids
 from devledger.discovery.survey import Survey
-from tests.unit.discovery.machine import given, ids
+from tests.support.machine import given, ids
 
 SIM = '{paths: [{path: /dev/sim*}], id: "SIM-{number}"}'
 

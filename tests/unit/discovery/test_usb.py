@@ -1,7 +1,7 @@
 import pytest
 
 from devledger.discovery.fingerprint import differences
-from tests.unit.discovery.machine import given, ids
+from tests.support.machine import given, ids
 
 STICK = 'usb: [{vendor: "10C4", product: "ea60"}]'
 TTYS = "paths: [{path: /dev/ttyUSB*}]"

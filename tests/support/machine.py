@@ -22,7 +22,7 @@ class Machine:
         self.last = Survey()
         self._plugged = {}
         self._address = 9
-        (root / "dev").mkdir(parents=True)
+        (root / "dev").mkdir(parents=True, exist_ok=True)
 
     @property
     def host(self):
