@@ -230,7 +230,7 @@ def test_the_webhooks_certificate_is_renewed_with_no_gap(simulated_cluster):
     expiry = "devledger_webhook_certificate_expiry_timestamp_seconds"
     cluster.operator.stop()
     cluster.delete(*secret)
-    cluster.operator.restart(["--certificate-lifetime=12s"])
+    cluster.operator.restart(["--certificate-lifetime=18s"])
     cluster.operator.wait_until_ready()
     cluster.sandbox.wait_for_webhook()
     first = cluster.operator.metric(expiry)
@@ -241,7 +241,7 @@ def test_the_webhooks_certificate_is_renewed_with_no_gap(simulated_cluster):
         return made["spec"]["schedulingGates"]
 
     try:
-        consistently(admits_a_pinned_pod, 12)
+        consistently(admits_a_pinned_pod, 17)
         assert cluster.operator.metric(expiry) > first
     finally:
         cluster.operator.stop()

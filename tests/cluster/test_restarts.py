@@ -49,9 +49,12 @@ def test_a_kubelet_restart_changes_no_binding_and_capacity_returns(any_cluster):
     before, registrations = versions(cluster), node.agent.log().count(f"serving {SIM_GPU}")
 
     node.kubelet.stop()
+    socket = node.path("/var/lib/kubelet/device-plugins/kubelet.sock")
+    socket.unlink(missing_ok=True)
     node.kubelet.start()
 
-    eventually(lambda: node.agent.log().count(f"serving {SIM_GPU}") > registrations)
+    eventually(socket.exists)
+    eventually(lambda: node.agent.log().count(f"serving {SIM_GPU}") > registrations, timeout=5)
     everything_else = cluster.run_pod(resources={SIM_GPU: 7})
     cluster.wait_for_binding(everything_else, phase="Bound", device_ids=",".join(everything_else.cards()))
     assert before.items() < versions(cluster).items()

@@ -1,5 +1,6 @@
 """The sandbox as its users meet it: it starts anywhere, and leaves the host as it found it."""
 
+import functools
 import os
 import shutil
 import signal
@@ -113,7 +114,9 @@ def test_nothing_is_left_on_the_host(folder, ending):
 def test_nothing_is_left_when_the_start_is_cut_short(folder, number, flags):
     before = host_state()
     command = [*DEVLEDGER, "sandbox", "up", "--dir", folder, *SMALL, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as starting:
+    # A shell starts a background job with SIGINT ignored, and children inherit that.
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as starting:
         assert any("Applying" in line for line in starting.stderr)
         processes = processes_of(lifecycle.attach(folder))
         starting.send_signal(number)

@@ -37,6 +37,7 @@ class Hardware:
         self._wanted = self.configuration
         self._faults: dict[str, tuple[int, float]] = {}
         self._earlier: list[tuple[ResourceSpec, Survey]] = []
+        self._stirred = False
         self._rescan = asyncio.Event()
         self._reprobe = asyncio.Event()
         self._directories = DirectoryWatch(self._entry_changed)
@@ -86,6 +87,7 @@ class Hardware:
                 tasks.create_task(watch_xids(self.host, self._fault))
 
     def _entry_changed(self, name: str) -> None:
+        self._stirred = True
         self._rescan.set()
         if name.startswith("nvidia"):
             self._reprobe.set()
@@ -112,7 +114,7 @@ class Hardware:
 
     async def _scan(self) -> None:
         while True:
-            wanted = self._wanted
+            wanted, stirred, self._stirred = self._wanted, self._stirred, False
             result = await asyncio.to_thread(survey, self.host, wanted.spec, self._gpus_with_faults(), self.survey)
             moved = result != self.survey or not self.surveyed.is_set()
             if moved:
@@ -126,4 +128,4 @@ class Hardware:
             self._changed()
             if not watching_more:
                 longest = wanted.spec.period_seconds * 1.5 if self._directories.complete else _POLL_SECONDS
-                await wait(self._rescan, _SETTLE_SECONDS if moved else longest)
+                await wait(self._rescan, _SETTLE_SECONDS if moved or stirred else longest)
