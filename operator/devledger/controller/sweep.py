@@ -61,10 +61,13 @@ class Sweep:
         """After a relist kopf tells of no deletion that it has missed, so names are compared with the server's."""
         inventories = self._reconciler.inventories
         known = set(inventories.items)
-        listed = {
-            obj["metadata"]["name"]: version_of(obj)
-            async for obj in self._client.items(INVENTORIES, metadata_only=True)
-        }
+        listed: dict[str, int] = {}
+        async for page in self._client.pages(INVENTORIES, metadata_only=True):
+            listed |= {obj["metadata"]["name"]: version_of(obj) for obj in page["items"]}
+            # At the start kopf has missed nothing, so a count tells that its list is complete, and spares the rest.
+            remaining = page["metadata"].get("remainingItemCount")
+            if remaining and not self.done_once.is_set() and len(listed) + remaining == len(inventories.items):
+                return
 
         def behind() -> list[str]:
             items = inventories.items
