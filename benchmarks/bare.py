@@ -24,6 +24,7 @@ ALL_BINDINGS = f"{_OURS}/devicebindings"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/devledger-system/leases"
 
 _PAGE_SIZE = "500"
+_MOST_WATCHES = 100
 
 
 class BenchmarkError(Exception):
@@ -59,21 +60,26 @@ class Bare:
     async def watching(self, path: str, on_event: Callable[[str, Json], None], **query: str) -> AsyncIterator[None]:
         """Calls back for each change from now until the block ends."""
 
-        async def follow(reply: aiohttp.ClientResponse) -> None:
-            rest = b""
-            async for chunk in reply.content.iter_any():
-                *lines, rest = (rest + chunk).split(b"\n")
-                for event in map(orjson.loads, lines):
-                    on_event(event["type"], event["object"])
-            raise BenchmarkError(f"the watch of {path} ended early")
+        async def follow(since: str) -> None:
+            # The server ends a watch that falls behind in a burst.
+            for _ in range(_MOST_WATCHES):
+                params = query | {"watch": "true", "resourceVersion": since}
+                async with self._session.get(path, params=params, timeout=aiohttp.ClientTimeout()) as reply:
+                    opened.set()
+                    rest = b""
+                    async for chunk in reply.content.iter_any():
+                        *lines, rest = (rest + chunk).split(b"\n")
+                        for event in map(orjson.loads, lines):
+                            if event.get("type", "ERROR") == "ERROR":
+                                raise BenchmarkError(f"the watch of {path} failed: {event}")
+                            on_event(event["type"], event["object"])
+                            since = event["object"]["metadata"]["resourceVersion"]
+            raise BenchmarkError(f"the watch of {path} keeps ending")
 
-        since = (await self.send("GET", path, limit="1"))["metadata"]["resourceVersion"]
-        query |= {"watch": "true", "resourceVersion": since}
-        async with (
-            self._session.get(path, params=query, timeout=aiohttp.ClientTimeout(), raise_for_status=True) as reply,
-            asyncio.TaskGroup() as tasks,
-        ):
-            following = tasks.create_task(follow(reply))
+        opened, listed = asyncio.Event(), await self.send("GET", path, limit="1")
+        async with asyncio.TaskGroup() as tasks:
+            following = tasks.create_task(follow(listed["metadata"]["resourceVersion"]))
+            await opened.wait()
             yield
             following.cancel()
 
