@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -17,7 +18,6 @@ from devledger.sandbox.errors import SandboxError
 KUBERNETES_VERSION = "1.34.3"
 Progress = Callable[[str], None]
 
-_DEBIAN_MIRROR = "http://deb.debian.org/debian"
 _DEBIAN_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
@@ -76,24 +76,39 @@ def from_conda_forge(specs: Sequence[str], prefix: Path) -> None:
         ) from error
 
 
+def _debian_mirror() -> str | None:
+    """The mirror that this host gets its own release from, if that is one of Debian's."""
+    release = platform.freedesktop_os_release()
+    if release["ID"] != "debian":
+        return None
+    codename = re.escape(release.get("VERSION_CODENAME", ""))
+    found = re.search(
+        rf"^'(\S+)/dists/{codename}/InRelease'", _output("apt-get", "update", "--print-uris"), re.MULTILINE
+    )
+    return found[1] if found else None
+
+
 def from_debian(package: str, folder: Path, remedy: str) -> None:
-    """Unpacks trixie's build, with package lists of its own so that the host's apt is left as it is."""
-    if not (shutil.which("apt-get") and Path(_DEBIAN_KEYRING).exists()):
+    """Unpacks trixie's build, or on a derivative that system's own. It uses package lists of its own, so that the
+    host's apt is left as it is."""
+    if not shutil.which("apt-get"):
         raise SandboxError(remedy)
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "lists/partial").mkdir(parents=True)
-        Path(scratch, "sources.list").write_text(f"deb [signed-by={_DEBIAN_KEYRING}] {_DEBIAN_MIRROR} trixie main\n")
         settings = {
-            "Dir::Etc::SourceList": f"{scratch}/sources.list",
-            "Dir::Etc::SourceParts": "-",
             "Dir::State::Lists": f"{scratch}/lists",
             "Dir::Cache": scratch,
             "Acquire::Languages": "none",
             "APT::Sandbox::User": "root",
         }
+        wanted = package
+        if mirror := _debian_mirror():
+            Path(scratch, "sources.list").write_text(f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} trixie main\n")
+            settings |= {"Dir::Etc::SourceList": f"{scratch}/sources.list", "Dir::Etc::SourceParts": "-"}
+            wanted += "/trixie"
         apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]
         try:
-            for command in (["update"], ["download", f"{package}/trixie"]):
+            for command in (["update"], ["download", wanted]):
                 subprocess.run([*apt, *command], cwd=scratch, check=True, capture_output=True, text=True)
             archive = next(Path(scratch).glob("*.deb"))
             subprocess.run(["dpkg", "-x", archive, folder], check=True, capture_output=True, text=True)
