@@ -118,7 +118,10 @@ class Hardware:
             result = await asyncio.to_thread(survey, self.host, wanted.spec, self._gpus_with_faults(), self.survey)
             moved = result != self.survey or not self.surveyed.is_set()
             if moved:
-                self.survey = result
+                # A device that is as it was stays the same object, which makes every later comparison quick.
+                known = {device.key: device for device in self.survey.devices}
+                devices = [known[each.key] if known.get(each.key) == each else each for each in result.devices]
+                self.survey = result.replace(devices=devices)
             # Anew each time, since it also looks at files that no spec names.
             self.resolver = Resolver(self.host, self.survey.devices)
             self.configuration = wanted

@@ -45,7 +45,8 @@ class Hold(Model):
 
     @property
     def kubelet_ids(self) -> tuple[str, ...]:
-        return tuple(sorted({device.kubelet_id for device in self.assignment.devices}))
+        devices = self.assignment.devices
+        return (devices[0].kubelet_id,) if len(devices) == 1 else tuple(sorted({each.kubelet_id for each in devices}))
 
     def with_assignment(self, **changes: object) -> "Hold":
         return self.replace(assignment=self.assignment.replace(**changes))

@@ -48,7 +48,7 @@ class Picture:
         self.spec_listed: Callable[[], bool] = lambda: True
         """Whether all that makes up the node's spec has been read from the API server."""
         self.records = Records(settings.device_plugin_dir, settings.kubelet_root, self.pods, self.touch)
-        self.records.on_offer_changed = self.hardware.rescan  # Another plugin may have seen hardware come or go.
+        self.records.on_offer_changed = self._offer_changed
         self.claims = Claims(self.pods, self.touch)
         self.ledger = Ledger(saved.holds, saved.retired)
         self.catalog = Catalog(self.hardware, saved.offers(), saved.others)
@@ -76,6 +76,11 @@ class Picture:
 
     def touch(self) -> None:
         self._stale.set()
+
+    def _offer_changed(self, resource: str) -> None:
+        """Another plugin may have seen hardware come or go. A served resource only echoes the last scan."""
+        if resource not in self.catalog.served_resources:
+            self.hardware.rescan()
 
     def subscribe(self) -> asyncio.Event:
         """An event that is set after each refresh."""
@@ -190,7 +195,7 @@ class Picture:
         ]
         before = self._described.get(hold.key)
         if before and before[0] is hold and before[1] == held and hold.judged:
-            return before
+            return hold, held, before[2]  # With the present devices, the next comparison is one of identity.
         hold, findings = verdicts.describe(hold, held, pod, self.devices)
         return hold, held, findings
 

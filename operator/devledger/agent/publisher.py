@@ -42,15 +42,18 @@ class Publisher:
     def put(self, key: str, obj: Json) -> None:
         metadata = obj["metadata"]
         status = obj.get("status", {})
+        before, is_newer = (self._uid, self._shown, self._picture.reservations), version_of(obj) > self._version
         if metadata["uid"] != self._uid:
             self._shown = self._unresumed = InventoryStatus.model_validate(status)
             self._picture.ledger.adopt(self._shown.assignments)
             self._uid, self._version = metadata["uid"], version_of(obj)
-        elif version_of(obj) > self._version:  # Otherwise it is the echo of the agent's own write, or older.
+        elif is_newer:  # Otherwise it is the echo of the agent's own write, or older.
             self._shown, self._version = AgentStatus.model_validate(status), version_of(obj)
         self._picture.reservations = [Reservation.model_validate(each) for each in status.get("reservations", ())]
         self._on_spec(obj.get("spec", {}), metadata["generation"])
-        self._picture.touch()
+        # The operator's conditions and `handledSequence` are no reason to draw the picture again.
+        if not is_newer or before != (self._uid, self._shown, self._picture.reservations):
+            self._picture.touch()
 
     def drop(self, key: str, last: Json | None) -> None:
         """The last spec stays in force until the operator has made the inventory again."""

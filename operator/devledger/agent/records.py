@@ -39,7 +39,7 @@ class Records:
         """The last answer of PodResources."""
         self.probed = asyncio.Event()
         self.on_sockets_changed: Callable[[], None] = lambda: None
-        self.on_offer_changed: Callable[[], None] = lambda: None
+        self.on_offer_changed: Callable[[str], None] = lambda _: None
         self._plugin_dir = plugin_dir
         self._pods = pods
         self._changed = changed
@@ -107,8 +107,9 @@ class Records:
         if self.checkpoint and self.checkpoint != before:
             self._remember(list(self.checkpoint.allocations))
             if self.checkpoint.registered != self._registered:
+                for resource, _ in set(self.checkpoint.registered.items()) ^ set(self._registered.items()):
+                    self.on_offer_changed(resource)
                 self._registered = self.checkpoint.registered
-                self.on_offer_changed()
                 self._probe.set()
 
     async def run(self) -> None:
