@@ -44,7 +44,7 @@ def main() -> None:
     names = [*_ON_ONE_NODE, *_ON_THEIR_OWN]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "--nodes", type=int, default=200, help=f"the fleet's size; the targets are for {fleet.STATED_NODES}"
+        "--nodes", type=int, default=100, help=f"the fleet's size; the targets are for {fleet.STATED_NODES}"
     )
     parser.add_argument("--only", action="append", choices=names, help="a scenario to run; may be repeated")
     parser.add_argument("--idle-minutes", type=int, default=1, help="for how long idle CPU is measured")

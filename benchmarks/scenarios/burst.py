@@ -11,7 +11,7 @@ from benchmarks.sightings import Sightings
 from benchmarks.stage import Size, staged
 from devledger.sandbox.options import Options
 
-_NODES_A_ROUND = 30
+_NODES_A_ROUND = 25
 
 
 async def _round(nodes: GeneratedNodes, idle: list[str], bindings: Sightings) -> float:
