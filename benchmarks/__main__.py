@@ -60,6 +60,8 @@ def main() -> None:
     except* (BenchmarkError, SandboxError) as errors:
         print(f"benchmarks: {_first(errors)}", file=sys.stderr)
         sys.exit(1)
+    except* KeyboardInterrupt:
+        sys.exit(130)
     finally:
         print(table(figures))
         progress(f"took {time.monotonic() - started:.0f} s")
