@@ -48,6 +48,7 @@ def binding(node: str, assigned: Json, pod: Json) -> Json:
         "spec": {"podName": name, "podUID": uid, "nodeName": node},
         "status": {
             "phase": "Bound",
+            "resources": assigned["resource"],
             "deviceIDs": device["id"],
             "boundAt": assigned["startedAt"],
             "devices": [device | {"resource": assigned["resource"], "containers": [assigned["container"]]}],

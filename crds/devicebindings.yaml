@@ -25,7 +25,7 @@ spec:
       jsonPath: .spec.nodeName
     - name: Resource
       type: string
-      jsonPath: .status.devices[0].resource
+      jsonPath: .status.resources
     - name: Devices
       type: string
       jsonPath: .status.deviceIDs
@@ -100,6 +100,9 @@ spec:
               message:
                 type: string
                 description: The reason in words.
+              resources:
+                type: string
+                description: The resources that the pod has or waits for, joined with commas.
               deviceIDs:
                 type: string
                 description: The devices' IDs, joined with commas.

@@ -65,7 +65,7 @@ DEFINITIONS = (
         selectable=(".spec.nodeName", ".spec.podUID", ".status.phase", ".status.reason", ".status.pin"),
         columns=(
             _column("Node", ".spec.nodeName"),
-            _column("Resource", ".status.devices[0].resource"),
+            _column("Resource", ".status.resources"),
             _column("Devices", ".status.deviceIDs"),
             _column("Phase", ".status.phase"),
             AGE,

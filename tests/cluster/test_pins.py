@@ -54,7 +54,7 @@ def test_waiting_pods_start_in_turn_when_their_device_frees_or_appears(any_clust
     cluster.wait_for_binding(holder, phase="Bound")
     for pod in (first, second):
         binding = cluster.wait_for_binding(pod, phase="Pending", reason="DeviceBusy")
-        assert binding.spec.node_name is None
+        assert (binding.spec.node_name, binding.status.resources) == (None, SIM_GPU)
         assert "7/8 CardUuidMismatch, 1/8 DeviceBusy" in binding.status.message
     cluster.wait_for_binding(early, phase="Pending", reason="CardUuidMismatch")
     explained = cluster.devledger("explain", first.name, "-n", cluster.namespace, "-o", "json", check=False)

@@ -59,6 +59,8 @@ class BindingStatus(Model):
     """Why the pod waits, or what is wrong."""
     message: str | None = None
     """The reason in words."""
+    resources: str | None = None
+    """The resources that the pod has or waits for, joined with commas."""
     device_ids: str | None = None
     """The devices' IDs, joined with commas."""
     pin: PinVerdict | None = None

@@ -73,10 +73,11 @@ class Dispatcher:
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._rivals.run())
-            listed_at = -1e9
+            listed_at: float | None = None
             while True:
-                # After a relist kopf tells of no deletion that it has missed.
-                if time.monotonic() - listed_at >= period:
+                # After a relist kopf tells of no deletion that it has missed. The server scans every pod for
+                # this list, so it is made only while there is a pod that could have gone.
+                if listed_at is None or (self.pods.by_uid and time.monotonic() - listed_at >= period):
                     await until_done("listing pinned pods")(self.pods.list_again)
                     listed_at = time.monotonic()
                 await until_done("placing pinned pods")(one_round)

@@ -20,7 +20,7 @@ from devledger.api.core import Pod
 from devledger.api.errors import describe
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json
-from devledger.cluster.client import PAGE_SIZE, REQUEST_SECONDS, ApiError, Client, open_session
+from devledger.cluster.client import PAGE_SIZE, ApiError, Client, open_session
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.retry import until_done
 from devledger.controller import gates
@@ -68,7 +68,7 @@ class Handlers:
         settings.watching.reconnect_backoff = 0.5
         settings.queueing.idle_timeout = 0.1
         settings.networking.connect_timeout = 5
-        settings.networking.request_timeout = 2 * REQUEST_SECONDS
+        settings.networking.request_timeout = 120  # To list pinned pods, a busy server goes through all others.
         settings.networking.error_backoffs = itertools.repeat(2)  # Once they run out, kopf exits.
 
         @kopf.on.login(registry=registry)

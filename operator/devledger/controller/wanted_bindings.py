@@ -66,6 +66,7 @@ def bound(node: str, assignments: Sequence[Assignment]) -> Wanted:
             phase=Phase.RELEASED if ended else Phase.DEGRADED if worst else Phase.BOUND,
             reason=worst.reason if worst else None,
             message=worst.message if worst else None,
+            resources=",".join(dict.fromkeys(device.resource for device in devices)),
             device_ids=",".join(dict.fromkeys(device.id for device in devices)),
             pin=next((verdict for verdict in _WORST_FIRST if verdict in verdicts), None),
             bound_at=min(each.started_at for each in assignments),
@@ -76,7 +77,8 @@ def bound(node: str, assignments: Sequence[Assignment]) -> Wanted:
 
 
 def pending(pod: Pod, reason: str, message: str) -> Wanted:
-    status = BindingStatus(phase=Phase.PENDING, reason=reason, message=message)
+    resources = ",".join(sorted(pod.resources)) or None
+    status = BindingStatus(phase=Phase.PENDING, reason=reason, message=message, resources=resources)
     return Wanted(pod.namespace, BindingSpec(pod_name=pod.name, pod_uid=pod.uid), status)
 
 

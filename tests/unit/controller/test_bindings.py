@@ -20,6 +20,7 @@ def test_a_device_that_two_containers_have_is_one_entry():
     assert (wanted.key, wanted.spec.node_name) == ("default/holder", "node-1")
     assert wanted.status.to_json() == {
         "phase": "Bound",
+        "resources": GPU,
         "deviceIDs": "A,B",
         "boundAt": "2025-12-31T23:59:59Z",
         "devices": [
