@@ -13,6 +13,7 @@ from benchmarks.stage import Size, Stage, staged
 from devledger.api import names
 from devledger.sandbox.options import Options
 
+_IDLE_FROM_NODES = 1000  # A smaller fleet says nothing about the target, and a sweep takes a minute to come.
 STATED_NODES = 5000
 """The size for which the targets are stated."""
 _GROWTH = 10
@@ -102,9 +103,13 @@ async def measure(size: Size) -> list[Figure]:
         await nodes.add(size.nodes - few, busy=True)
         restarts = await _restarts(stage, size.nodes)
         change = await _one_change(stage, nodes, 1)
-        progress(f"leaving the operator idle for {size.idle_seconds} s")
-        await asyncio.sleep(2)  # So that the time holds the whole of the first sweep, a minute after the start.
-        share, most = await usage.idle_share(stage.operator, size.idle_seconds), peak()
+        idle = []
+        if size.nodes >= _IDLE_FROM_NODES:
+            progress(f"leaving the operator idle for {size.idle_seconds} s")
+            await asyncio.sleep(2)  # So that the time holds the whole of the first sweep, a minute after the start.
+            share = await usage.idle_share(stage.operator, size.idle_seconds)
+            idle.append(Figure("  its CPU when idle", f"{share:.2%}", "", "< 3%", share < 0.03))
+        most = peak()
         pin, with_pin = await _first_pin(stage, nodes.names[-1]), peak()
         alive.cancel()
 
@@ -118,7 +123,7 @@ async def measure(size: Size) -> list[Figure]:
             "< 250 MiB",
             most < 250,
         ),
-        Figure("  its CPU when idle", f"{share:.2%}", "", "< 3%", share < 0.03),
+        *idle,
         *restarts,
         Figure("  its first answer to a pinned pod", f"{pin:.1f} s"),
         Figure("  its peak after that", f"{with_pin:.0f} MiB", "", "< 250 MiB", with_pin < 250),

@@ -17,8 +17,7 @@ def answer(cluster, *arguments):
     return json.loads(done.stdout)
 
 
-def test_who_names_a_deleted_pod_after_agent_and_operator_have_restarted(any_cluster):
-    cluster = any_cluster
+def test_who_names_a_deleted_pod_after_agent_and_operator_have_restarted(cluster):
     cluster.serve_cards(cluster.node1)
     pod = cluster.run_pod(resources=ONE_CARD)
     (card,) = pod.cards()

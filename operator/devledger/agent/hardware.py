@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from pathlib import Path
 
 from devledger.agent.directories import DirectoryWatch
@@ -23,8 +24,17 @@ _POLL_SECONDS = 2
 _XID_SECONDS = 600  # Nothing announces the end of an Xid's fault, so a GPU recovers after this long without one.
 
 
+class News(Enum):
+    """What a scan has found."""
+
+    NOTHING = auto()
+    MORE_DEVICES = auto()
+    """New devices under the same spec, and nothing that concerns a held one."""
+    ANYTHING = auto()
+
+
 class Hardware:
-    def __init__(self, host: Host, changed: Callable[[], None], *, xids: bool = False) -> None:
+    def __init__(self, host: Host, changed: Callable[[News], None], *, xids: bool = False) -> None:
         self.host = host
         self.configuration = Configuration()
         """The configuration that `survey` was made under."""
@@ -117,10 +127,14 @@ class Hardware:
             wanted, stirred, self._stirred = self._wanted, self._stirred, False
             result = await asyncio.to_thread(survey, self.host, wanted.spec, self._gpus_with_faults(), self.survey)
             moved = result != self.survey or not self.surveyed.is_set()
+            same_spec = self.surveyed.is_set() and wanted is self.configuration and not self._earlier
+            news = News.NOTHING if same_spec and not moved else News.ANYTHING
             if moved:
                 # A device that is as it was stays the same object, which makes every later comparison quick.
                 known = {device.key: device for device in self.survey.devices}
                 devices = [known[each.key] if known.get(each.key) == each else each for each in result.devices]
+                if same_spec and sum(known.get(each.key) is each for each in devices) == len(known) < len(devices):
+                    news = News.MORE_DEVICES
                 self.survey = result.replace(devices=devices)
             # Anew each time, since it also looks at files that no spec names.
             self.resolver = Resolver(self.host, self.survey.devices)
@@ -128,7 +142,7 @@ class Hardware:
             watching_more = self._follow()
             self._earlier.clear()
             self.surveyed.set()
-            self._changed()
+            self._changed(news)
             if not watching_more:
                 longest = wanted.spec.period_seconds * 1.5 if self._directories.complete else _POLL_SECONDS
                 await wait(self._rescan, _SETTLE_SECONDS if moved or stirred else longest)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from devledger.agent import verdicts
 from devledger.agent.catalog import Catalog, KubeletView
 from devledger.agent.claims import Claims
-from devledger.agent.hardware import Hardware
+from devledger.agent.hardware import Hardware, News
 from devledger.agent.holds import Hold, Key
 from devledger.agent.ledger import Ledger
 from devledger.agent.offers import KubeletKey, listing
@@ -32,6 +32,7 @@ from devledger.runtime.process import wait
 
 _PASSING_SECONDS = 5  # From Allocate to the checkpoint, or from there to the pod watch, takes far less.
 _GATHER_SECONDS = 0.5
+_UNHURRIED_SECONDS = 0.4
 _HAMI_PLACEHOLDER = re.compile(r".+-[0-9]{1,4}")
 
 
@@ -41,7 +42,7 @@ class Picture:
         self._stale = asyncio.Event()
         self._subscribers: list[asyncio.Event] = []
         host = Host(settings.host_root, self.name, tuple(settings.allow_path), tuple(settings.driver_root))
-        self.hardware = Hardware(host, self.touch, xids=settings.watch_xids)
+        self.hardware = Hardware(host, self._scanned, xids=settings.watch_xids)
         self.hardware.restore(saved.configuration, saved.gpus, saved.survey)
         self.pods = Pods(self.touch)
         self.pod_watch: Watch | None = None
@@ -49,6 +50,7 @@ class Picture:
         """Whether all that makes up the node's spec has been read from the API server."""
         self.records = Records(settings.device_plugin_dir, settings.kubelet_root, self.pods, self.touch)
         self.records.on_offer_changed = self._offer_changed
+        self.records.on_only_offers_changed = self._touch_soon
         self.claims = Claims(self.pods, self.touch)
         self.ledger = Ledger(saved.holds, saved.retired)
         self.catalog = Catalog(self.hardware, saved.offers(), saved.others)
@@ -62,6 +64,9 @@ class Picture:
         self.gathering_until = 0.0
         """Until then, more containers of a new pod are about to get their devices."""
         self.drawn = asyncio.Event()
+        self.on_listings: Callable[[], None] = lambda: None
+        self._kubelet: KubeletView | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._handed_out: dict[KubeletKey, float] = {}
         self._passing: set[KubeletKey] = set()
         self._described: dict[Key, tuple[Hold, list[Resolved], list[Finding]]] = {}
@@ -76,6 +81,22 @@ class Picture:
 
     def touch(self) -> None:
         self._stale.set()
+
+    def _touch_soon(self) -> None:
+        """For news that no pod waits on, so that a burst of it costs one refresh."""
+        loop = asyncio.get_running_loop()
+        if self._timer is None or self._timer.when() <= loop.time():
+            self._timer = loop.call_later(_UNHURRIED_SECONDS, self.touch)
+
+    def _scanned(self, news: News) -> None:
+        if news is News.MORE_DEVICES and self._kubelet:
+            # The kubelet is told first. Going through every pod's hold would add nothing to its list.
+            self.catalog.update(self.ledger.live(), self._passing, self._kubelet)
+            self._list_devices()
+            self.on_listings()
+            self._touch_soon()
+        elif news is not News.NOTHING or self.catalog.others or self._kubelet is None:
+            self.touch()  # Other plugins' devices are looked up anew even where the survey is the same.
 
     def _offer_changed(self, resource: str) -> None:
         """Another plugin may have seen hardware come or go. A served resource only echoes the last scan."""
@@ -168,7 +189,7 @@ class Picture:
 
     def _describe_holds(self, pods: dict[str, Pod]) -> None:
         live = self.ledger.live()
-        kubelet = KubeletView(
+        self._kubelet = kubelet = KubeletView(
             offered=self.records.offered,
             numa=self.records.answer,
             capacity=self.node.capacity if self.node else None,

@@ -40,6 +40,7 @@ class Records:
         self.probed = asyncio.Event()
         self.on_sockets_changed: Callable[[], None] = lambda: None
         self.on_offer_changed: Callable[[str], None] = lambda _: None
+        self.on_only_offers_changed = changed
         self._plugin_dir = plugin_dir
         self._pods = pods
         self._changed = changed
@@ -105,7 +106,10 @@ class Records:
         else:
             self._report("checkpoint", SourceState.READY if self.checkpoint else SourceState.ABSENT)
         if self.checkpoint and self.checkpoint != before:
-            self._remember(list(self.checkpoint.allocations))
+            if before and set(before.allocations) == set(self.checkpoint.allocations):  # In no fixed order.
+                self.on_only_offers_changed()
+            else:
+                self._remember(list(self.checkpoint.allocations))
             if self.checkpoint.registered != self._registered:
                 for resource, _ in set(self.checkpoint.registered.items()) ^ set(self._registered.items()):
                     self.on_offer_changed(resource)
@@ -168,7 +172,7 @@ class Records:
             registered = {name: frozenset(offered.get(name, ())) for name in {*registered, *offered}}
         if (offered, registered) != (self.answer, self._registered):
             self.answer, self._registered = offered, registered
-            self._changed()
+            self.on_only_offers_changed()
         return True
 
     async def _fill_gaps(self) -> None:

@@ -44,6 +44,7 @@ class Serving:
 
     async def run(self) -> None:
         changed = self._picture.subscribe()
+        self._picture.on_listings = changed.set
         running: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:

@@ -134,3 +134,4 @@ def main(library: str, task: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # Every line is flushed, and tearing the interpreter down only costs time.
