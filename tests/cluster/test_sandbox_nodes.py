@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from devledger.sandbox.api import RefusedError
+from devledger.sandbox.credentials import read_token
 from devledger.sandbox.errors import SandboxError
 from tests.support.plugins import IDS_VARIABLE, gdp_hash
 from tests.support.pods import container
@@ -64,6 +66,14 @@ def test_a_claim_gives_a_container_its_card(cluster):
     pod = cluster.run_pod(claims=driver.template(index=2))
     assert pod.cards() == ["SIM-2"]
     assert pod.env("DRA_CARD_2") == driver.uuids["card-2"]
+
+
+@pytest.mark.parametrize("kind", ["pods", "resourceclaims"])
+def test_a_kubelet_need_not_wait_for_the_node_authorizer_to_hear_of_its_pod(cluster, kind):
+    as_kubelet = cluster.api_as(read_token(cluster.sandbox.folder / "kubeconfigs/node-1"))
+    assert as_kubelet.get(kind, "unheard-of", cluster.namespace) is None
+    with pytest.raises(RefusedError, match="no relationship found"):
+        as_kubelet.get("secrets", "unheard-of", cluster.namespace)
 
 
 def test_the_kubelet_answers_the_api_server_but_no_stranger(cluster):

@@ -7,6 +7,7 @@ import yaml
 
 from devledger.api import names
 from devledger.sandbox import control, credentials
+from devledger.sandbox.api import Api
 from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
 from devledger.sandbox.options import CLUSTER_ADDRESS, State, gates_flag
 from devledger.sandbox.processes import Process
@@ -107,6 +108,23 @@ def start_api_server(state: State) -> None:
         *options.api_server_flags,
     ]
     _start(state, "api-server", api_server)
+
+
+def let_kubelets_read_at_once(api: Api) -> None:
+    """A kubelet may hear of its pod before the Node authorizer does, and is then refused the pod and its claims.
+
+    It tries the pod's status again after 10 s, but the claims only after a minute or more.
+    """
+    group, name = "rbac.authorization.k8s.io", "sandbox-kubelets"
+    common = {"apiVersion": f"{group}/v1", "metadata": {"name": name}}
+    rules = [
+        {"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]},
+        {"apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims"], "verbs": ["get"]},
+    ]
+    role = {"apiGroup": group, "kind": "ClusterRole", "name": name}
+    subjects = [{"apiGroup": group, "kind": "Group", "name": "system:nodes"}]
+    api.apply({**common, "kind": "ClusterRole", "rules": rules})
+    api.apply({**common, "kind": "ClusterRoleBinding", "roleRef": role, "subjects": subjects})
 
 
 def start_controllers(state: State) -> None:

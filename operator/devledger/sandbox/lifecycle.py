@@ -167,6 +167,7 @@ def _bring_up(sandbox: Sandbox, progress: Progress) -> None:
         installation.apply_manifests(state, api, objects)
     if options.nodes:
         progress(f"Starting {options.nodes} {state.kind} node{'s' * (options.nodes > 1)}: {state.why}")
+        control_plane.let_kubelets_read_at_once(api)
         control_plane.start_controllers(state)
         for node in sandbox.nodes:
             kubelets.start_kubelet(state, node)
