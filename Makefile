@@ -15,6 +15,8 @@ install: .venv/.installed ## Create .venv/bin/devledger; needs only Python 3.11 
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -r requirements-dev.lock
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --editable .
+	@# On all cores, unlike pip. Under PYTHONDONTWRITEBYTECODE each start would otherwise compile all that it imports.
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib operator
 	@touch $@
 
 demo: install ## Start a throwaway cluster and show devledger at work
