@@ -11,6 +11,7 @@ from benchmarks.figures import Figure, progress, table
 from benchmarks.gpu_node import gpu_node
 from benchmarks.scenarios import agent, burst, fleet, freshness, hotplug, latency, writes
 from benchmarks.stage import Size
+from devledger.runtime.process import first_failure
 from devledger.sandbox.errors import SandboxError
 
 # In this order, since the agent is measured before the node has further devices, a history or more pods.
@@ -36,10 +37,6 @@ async def _run(chosen: Collection[str], size: Size, figures: list[Figure]) -> No
             figures += await measure(size)
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
 def main() -> None:
     names = [*_ON_ONE_NODE, *_ON_THEIR_OWN]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -58,7 +55,7 @@ def main() -> None:
     try:
         asyncio.run(_run(options.only or names, Size(options.nodes, 60 * options.idle_minutes), figures))
     except* (BenchmarkError, SandboxError) as errors:
-        print(f"benchmarks: {_first(errors)}", file=sys.stderr)
+        print(f"benchmarks: {first_failure(errors)}", file=sys.stderr)
         sys.exit(1)
     except* KeyboardInterrupt:
         sys.exit(130)

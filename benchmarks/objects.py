@@ -2,11 +2,10 @@
 
 import hashlib
 import uuid
-from datetime import UTC, datetime
 
 from benchmarks.bare import Json
 from devledger.api import names
-from devledger.api.model import format_time, now
+from devledger.api.model import format_time, lease_time, now
 from devledger.api.status import InventoryStatus
 from devledger.controller.conditions import conditions
 from devledger.sandbox.image import IMAGE
@@ -150,4 +149,4 @@ def lease(node_object: Json) -> Json:
 
 
 def renewal() -> Json:
-    return {"renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")}
+    return {"renewTime": lease_time()}

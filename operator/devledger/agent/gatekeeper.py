@@ -69,10 +69,7 @@ class Gatekeeper:
         unknown = any(each.key not in picture.ledger.holds and not is_static(each.pod_uid) for each in entries)
         callers = self._callers(resource, ids)
         if not entries:
-            awaited = (
-                pod for pod in picture.pods.live() if any(each == resource for _, each, _ in picture.unallocated(pod))
-            )
-            unknown = any(map(_is_pinned, awaited)) or not (callers or picture.pods_current)
+            unknown = any(map(_is_pinned, picture.awaiting(resource))) or not (callers or picture.pods_current)
         if unknown or not all(hold.judged for hold in callers):
             return "PodUnknown", "the agent cannot read this pod from the API server yet, so cannot check its pin"
         for hold in callers:

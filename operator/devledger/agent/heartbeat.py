@@ -2,11 +2,10 @@
 
 import asyncio
 import math
-from datetime import UTC, datetime
 
 from devledger.agent.picture import Picture
 from devledger.api import names
-from devledger.api.model import Json
+from devledger.api.model import Json, lease_time
 from devledger.cluster.client import ApiError, Client
 from devledger.cluster.kinds import LEASES
 from devledger.cluster.retry import until_done
@@ -21,7 +20,7 @@ async def _renew(client: Client, picture: Picture, namespace: str, period: float
         "spec": {
             "holderIdentity": picture.name,
             "leaseDurationSeconds": math.ceil(_MISSED * period),
-            "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "renewTime": lease_time(),
         },
     }
     if node := picture.node:  # So that the Lease goes when the node does.

@@ -20,10 +20,9 @@ def merged(recorded: Iterable[PastHold], ended: Iterable[PastHold]) -> list[Past
     by_key = {holds.key_of(hold): hold for hold in recorded}
     for hold in ended:
         by_key.setdefault(holds.key_of(hold), hold)
+    oldest_first = sorted(by_key.values(), key=lambda hold: hold.ended_at or hold.started_at)
     kept, size = [], 0
-    for hold in sorted(by_key.values(), key=lambda hold: hold.ended_at or hold.started_at)[::-1][
-        : limits.HISTORY_HOLDS
-    ]:
+    for hold in reversed(oldest_first[-limits.HISTORY_HOLDS :]):
         size += len(hold.model_dump_json(exclude_defaults=True))
         if size > _MAX_BYTES:
             break

@@ -11,9 +11,7 @@ from devledger.api.kinds import PastHold
 from devledger.api.model import Model
 from devledger.api.reasons import Trouble
 from devledger.api.status import Assignment, HeldDevice
-from devledger.kubelet.allocation import Allocation
-
-Key = tuple[str, str, str, str | None]
+from devledger.kubelet.allocation import Allocation, Key
 
 
 class Hold(Model):

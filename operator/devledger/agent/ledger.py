@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from devledger.agent import holds
-from devledger.agent.holds import Hold, Key
+from devledger.agent.holds import Hold
 from devledger.api.core import Pod
 from devledger.api.status import Assignment
-from devledger.kubelet.allocation import Allocation
+from devledger.kubelet.allocation import Allocation, Key
 
 log = logging.getLogger(__name__)
 

@@ -4,15 +4,14 @@ Everything runs on one event loop, and `refresh` never awaits, so a reader alway
 """
 
 import asyncio
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from devledger.agent import verdicts
+from devledger.agent import hami, verdicts
 from devledger.agent.catalog import Catalog, KubeletView
 from devledger.agent.claims import Claims
 from devledger.agent.hardware import Hardware, News
-from devledger.agent.holds import Hold, Key
+from devledger.agent.holds import Hold
 from devledger.agent.ledger import Ledger
 from devledger.agent.offers import KubeletKey, listing
 from devledger.agent.pods import Pods
@@ -24,16 +23,14 @@ from devledger.api.core import Node, Pod
 from devledger.api.model import now
 from devledger.api.status import Reservation
 from devledger.cluster.watch import Watch
-from devledger.discovery.foreign import hami_devices
 from devledger.discovery.host import Host
-from devledger.kubelet.allocation import in_pod_status, unhealthy_in_pod_status
+from devledger.kubelet.allocation import Key, in_pod_status, unhealthy_in_pod_status
 from devledger.kubelet.plugin import Listing
 from devledger.runtime.process import wait
 
 _PASSING_SECONDS = 5  # From Allocate to the checkpoint, or from there to the pod watch, takes far less.
 _GATHER_SECONDS = 0.5
 _UNHURRIED_SECONDS = 0.4
-_HAMI_PLACEHOLDER = re.compile(r".+-[0-9]{1,4}")
 
 
 class Picture:
@@ -131,6 +128,10 @@ class Picture:
             if plugged and (pod.uid, container, resource, None) not in self.ledger.holds:
                 yield container, resource, count
 
+    def awaiting(self, resource: str) -> list[Pod]:
+        """The pods that have yet to get devices of this resource."""
+        return [pod for pod in self.pods.live() if any(each == resource for _, each, _ in self.unallocated(pod))]
+
     def due_reservations(self) -> list[Reservation]:
         holds = self.ledger.holds
         return [one for one in self.reservations if (one.pod_uid, one.container, one.resource, None) not in holds]
@@ -211,7 +212,7 @@ class Picture:
             self.ledger.update(final)
 
     def _describe(self, hold: Hold, pod: Pod | None) -> tuple[Hold, list[Resolved], list[Finding]]:
-        held = self._hami_devices(hold, pod) or [
+        held = hami.devices_of(hold, pod, self.catalog) or [
             Resolved(each, *self.catalog.find(hold, each)) for each in hold.kubelet_ids
         ]
         before = self._described.get(hold.key)
@@ -219,26 +220,6 @@ class Picture:
             return hold, held, before[2]  # With the present devices, the next comparison is one of identity.
         hold, findings = verdicts.describe(hold, held, pod, self.devices)
         return hold, held, findings
-
-    def _hami_devices(self, hold: Hold, pod: Pod | None) -> list[Resolved]:
-        """HAMi's kubelet IDs are placeholders. Anyone can write its annotation, so it counts only for known IDs."""
-        assignment = hold.assignment
-        if assignment.resource in self.catalog.served_resources or assignment.claim:
-            return []
-        if pod is None:  # Not listed yet after a restart, so what was concluded from it stands.
-            chosen = [device.id for device in assignment.devices] if hold.judged else []
-        elif pod.annotations:
-            containers = [container.name for container in pod.all_containers]
-            chosen = hami_devices(pod.annotations, containers).get(assignment.container, [])
-        else:
-            return []
-        placeholders = hold.kubelet_ids
-        if len(chosen) != len(placeholders) or not all(map(_HAMI_PLACEHOLDER.fullmatch, placeholders)):
-            return []
-        devices = [self.catalog.named(assignment.resource, each) for each in chosen]
-        return (
-            [Resolved(*pair) for pair in zip(placeholders, filter(None, devices), strict=True)] if all(devices) else []
-        )
 
     def _list_devices(self) -> None:
         live = self.ledger.live()

@@ -15,7 +15,7 @@ from devledger.agent.pods import Pods
 from devledger.api.core import Pod
 from devledger.api.status import Source, SourceState
 from devledger.kubelet import checkpoint
-from devledger.kubelet.allocation import Allocation, Offered
+from devledger.kubelet.allocation import Allocation, Key, Offered
 from devledger.kubelet.channel import KubeletError
 from devledger.kubelet.podresources import ListedPod, PodResources
 from devledger.runtime.process import wait
@@ -26,8 +26,6 @@ _PERIOD_SECONDS = 30
 _RETRY_SECONDS = 1
 _RESTART_SECONDS = 10  # A kubelet that is back within this time was only restarting.
 _REMEMBER_SECONDS = 900
-
-Key = tuple[str, str, str, str | None]
 
 
 class Records:

@@ -118,10 +118,6 @@ class Serving:
         )
         return steering.prefer(request)
 
-    def _awaiting(self, resource: str) -> list[Pod]:
-        picture = self._picture
-        return [pod for pod in picture.pods.live() if any(each == resource for _, each, _ in picture.unallocated(pod))]
-
     async def _pinned_pod_being_admitted(self, resource: str) -> Pod | None:
         """The kubelet admits one pod at a time, and lists none that it has not come to yet."""
         picture = self._picture
@@ -129,16 +125,16 @@ class Serving:
             await picture.pod_watch.reconnect(_WATCH_LAG_SECONDS)
         picture.records.read_checkpoint()
         picture.refresh()
-        await picture.until(lambda: bool(self._awaiting(resource)) or not picture.pods_current, _WATCH_LAG_SECONDS)
+        await picture.until(lambda: bool(picture.awaiting(resource)) or not picture.pods_current, _WATCH_LAG_SECONDS)
         due = any(one.resource == resource for one in picture.due_reservations())
-        if not due and not any(map(_pin_of, self._awaiting(resource))):
+        if not due and not any(map(_pin_of, picture.awaiting(resource))):
             return None
         listed = None
         with suppress(KubeletError):
             listed = {(each.namespace, each.name): each for each in await picture.records.pod_resources.list_pods()}
 
         def candidates() -> list[Pod]:
-            pods = self._awaiting(resource)
+            pods = picture.awaiting(resource)
             if listed is not None:
                 pods = [pod for pod in pods if (pod.namespace, pod.name) in listed]
                 bare = (pod for pod in pods if all(each != resource for _, each in listed[pod.namespace, pod.name].ids))

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from devledger.agent.holds import Hold, Key
+from devledger.agent.holds import Hold
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.names import PINNED_LABEL
 from devledger.api.reasons import Trouble
 from devledger.api.status import Health, HeldDevice, PinVerdict
 from devledger.discovery.device import Found
+from devledger.kubelet.allocation import Key
 from devledger.placement.pins import Pin, allowed_here, listing, read_pin
 
 # The kubelet hands a device on as soon as its holder has stopped, which may be before the API server shows that.

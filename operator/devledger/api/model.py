@@ -25,6 +25,11 @@ def format_time(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
+def lease_time() -> str:
+    """The present as a Lease wants it, with exactly six decimals."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
 Time = Annotated[
     AwareDatetime,
     PlainSerializer(format_time, when_used="json"),

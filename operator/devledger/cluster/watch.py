@@ -24,9 +24,9 @@ def version_of(obj: Json) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
-def is_stuck(since: float, silence: float) -> bool:
-    """Whether a watch has had ample time to notice its own silence and to start again."""
-    return time.monotonic() - since > 2 * silence + 60
+def stuck_after(silence: float) -> float:
+    """The seconds in which a watch has ample time to notice its own silence and to start again."""
+    return 2 * silence + 60
 
 
 class Store(Protocol):
@@ -93,7 +93,7 @@ class Watch:
     @property
     def stuck(self) -> bool:
         """Neither news nor a new attempt for too long. An API server that is away does not count."""
-        return is_stuck(self._active_at, self._silence)
+        return time.monotonic() - self._active_at > stuck_after(self._silence)
 
     async def reconnect(self, seconds: float) -> None:
         """Cuts short the pause between two attempts, and waits at most that long for the outcome of the next."""

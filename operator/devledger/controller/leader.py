@@ -4,10 +4,9 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from devledger.api import names
-from devledger.api.model import Json
+from devledger.api.model import Json, lease_time
 from devledger.cluster.client import ApiError, Client
 from devledger.cluster.kinds import LEASES
 
@@ -79,7 +78,7 @@ class Leadership:
         self._renewed.set()
 
     async def _write(self, lease: Json | None, holder: str) -> Json:
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        now = lease_time()
         spec = dict(lease["spec"]) if lease else {}
         if holder and spec.get("holderIdentity") != holder:
             spec |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}

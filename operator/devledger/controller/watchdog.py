@@ -4,12 +4,14 @@ import time
 
 import aiohttp
 
+from devledger.cluster.watch import stuck_after
+
 
 class Watchdog:
     """Each watch is opened anew within `period`, so one that has not asked for much longer is stuck."""
 
     def __init__(self, period: float) -> None:
-        self._patience = 2 * period + 60
+        self._patience = stuck_after(period)
         self._asked_at: dict[str, float] = {}
 
     def expect(self, plural: str) -> None:

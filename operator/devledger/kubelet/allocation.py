@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from devledger.api.core import Pod
 
+Key = tuple[str, str, str, str | None]
+"""A pod's UID, a container, a resource and, under DRA, a claim."""
+
 Offered = dict[str, dict[str, int | None]]
 """The healthy IDs of each resource that a plugin has registered, with their NUMA node where it is known."""
 
@@ -22,7 +25,7 @@ class Allocation:
     mount_paths: tuple[str, ...] = ()
 
     @property
-    def key(self) -> tuple[str, str, str, str | None]:
+    def key(self) -> Key:
         return self.pod_uid, self.container, self.resource, self.claim
 
 

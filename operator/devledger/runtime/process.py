@@ -25,8 +25,8 @@ async def wait(event: asyncio.Event, seconds: float | None) -> bool:
     return was_set
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def first_failure(error: BaseException) -> BaseException:
+    return first_failure(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def run(program: str, work: Callable[[ClaimSignals], Awaitable[None]]) -> None:
@@ -45,7 +45,7 @@ def run(program: str, work: Callable[[ClaimSignals], Awaitable[None]]) -> None:
     try:
         asyncio.run(until_signalled())
     except Exception as error:
-        if isinstance(cause := _first(error), InputError):
+        if isinstance(cause := first_failure(error), InputError):
             print(f"{program}: {cause}", file=sys.stderr)
             sys.exit(2)
         log.exception("%s has failed", program)

@@ -39,7 +39,6 @@ class Sandbox:
         self.kubeconfig = state.folder / "kubeconfig"
         self.authority = state.pki / "ca.crt"
         self.api = self.api_as(state.admin_token)
-        self.etcd = self.process("etcd")
         self.api_server = self.process("api-server")
         self.nodes = [Node(state, name) for name in state.options.node_names]
         self.operators = [Component(state, name) for name in state.options.operator_names]

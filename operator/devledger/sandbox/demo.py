@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable
+from typing import TypeVar
 
 from devledger.api import bundled
 from devledger.api.kinds import DeviceBinding, Phase
@@ -9,6 +10,8 @@ from devledger.sandbox.cluster import Sandbox
 from devledger.sandbox.errors import SandboxError
 from devledger.sandbox.nodes import CARDS, Node
 from devledger.sandbox.waiting import wait_for
+
+T = TypeVar("T")
 
 _NAMESPACE = "default"
 _RESOURCE = "example.com/sim-gpu"
@@ -24,8 +27,8 @@ class Demo:
         self._show = show
         self._examples = bundled.folder("examples")
 
-    def _wait(self, what: str, look: Callable[[], object]) -> None:
-        wait_for(what, look, _PATIENCE, lambda: f"the logs are in {self._sandbox.folder / 'logs'}")
+    def _wait(self, what: str, look: Callable[[], T | None]) -> T:
+        return wait_for(what, look, _PATIENCE, lambda: f"the logs are in {self._sandbox.folder / 'logs'}")
 
     def _quietly(self, *arguments: str) -> str:
         done = self._sandbox.kubectl(*arguments)
@@ -42,8 +45,7 @@ class Demo:
             found = self._api.get("devicebindings", pod, _NAMESPACE)
             return DeviceBinding.model_validate(found) if found and found["status"]["phase"] == phase else None
 
-        what = f"the binding of {pod} to be {phase}"
-        return wait_for(what, look, _PATIENCE, lambda: f"the logs are in {self._sandbox.folder / 'logs'}")
+        return self._wait(f"the binding of {pod} to be {phase}", look)
 
     def _wait_until_running(self, pod: str) -> None:
         def running() -> bool:
