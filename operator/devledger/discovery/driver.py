@@ -16,6 +16,7 @@ from devledger.discovery.host import Host
 LIBRARY = "libnvidia-ml.so.1"
 DRIVER_ROOTS = ("/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/", "/usr/local", "/usr/local/glibc")
 _EXIT_SECONDS = 2
+_START = "import gc; gc.disable(); from devledger.discovery.probe import main; gc.enable(); main()"
 
 
 class ProbeError(Exception):
@@ -71,9 +72,13 @@ class Probe:
 
 @contextlib.asynccontextmanager
 async def start_probe(library: str, task: str) -> AsyncIterator[Probe]:
-    command = sys.executable, "-P", "-m", "devledger.discovery.probe", library, task
+    # With this process's search path it needs no `site`, which takes time too.
+    command = sys.executable, "-P", "-S", "-c", _START, library, task
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     quiet = asyncio.subprocess.DEVNULL
-    process = await asyncio.create_subprocess_exec(*command, stdin=quiet, stdout=asyncio.subprocess.PIPE, stderr=quiet)
+    process = await asyncio.create_subprocess_exec(
+        *command, env=env, stdin=quiet, stdout=asyncio.subprocess.PIPE, stderr=quiet
+    )
     try:
         yield Probe(process)
     finally:

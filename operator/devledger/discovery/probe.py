@@ -1,8 +1,10 @@
-"""The child process that talks to NVML: `python -m devledger.discovery.probe LIBRARY (FIRST-INDEX | xids)`.
+"""The child process that talks to NVML. Its arguments are `LIBRARY (FIRST-INDEX | xids)`.
 
-It prints one JSON line for each step, so that its parent knows how far it came if a call hangs or crashes. It
-imports nothing of devledger, since it starts anew for every fingerprint.
+It prints one JSON line for each step, so that its parent knows how far it came if a call hangs or crashes. It starts
+anew for every fingerprint, and that start is most of an idle agent's work, so it imports as little as it can.
 """
+
+from __future__ import annotations
 
 import ctypes
 import json
@@ -10,10 +12,18 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Callable
-from typing import Any
+import types
 
-import pynvml
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+# pynvml imports this, and so subprocess, shutil and tempfile, but is handed its library and never looks for one.
+_stand_in = sys.modules["ctypes.util"] = types.ModuleType("ctypes.util")
+vars(_stand_in)["find_library"] = lambda _: None
+
+import pynvml  # noqa: E402
 
 # Ends a probe that hangs after its parent was killed.
 _ORPHAN_SECONDS = 120
@@ -112,7 +122,7 @@ def _watch_xids(count: int) -> None:
         _say(uuid=uuids.get(ctypes.cast(event.device, ctypes.c_void_p).value), xid=event.eventData)
 
 
-def main(library: str, task: str) -> None:
+def _run(library: str, task: str) -> None:
     # A driver that crashes at every probe would otherwise fill the disk with core files.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.alarm(_ORPHAN_SECONDS)
@@ -132,6 +142,6 @@ def main(library: str, task: str) -> None:
         _read(index)
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def main() -> None:
+    _run(*sys.argv[1:])
     os._exit(0)  # Every line is flushed, and tearing the interpreter down only costs time.
