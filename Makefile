@@ -13,17 +13,17 @@ install: .venv/.installed ## Create .venv/bin/devledger; needs only Python 3.11 
 .venv/.installed: pyproject.toml requirements-dev.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "devledger needs Python 3.11 or later: set PYTHON=")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -r requirements-dev.lock
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --no-deps -r requirements-dev.lock
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --editable .
 	@# On all cores, unlike pip. Under PYTHONDONTWRITEBYTECODE each start would otherwise compile all that it imports.
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib operator
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib operator || true
 	@touch $@
 
 demo: install ## Start a throwaway cluster and show devledger at work
 	@$(BIN)/devledger sandbox demo
 
 test: install ## Run every test; real nodes need root. ARGS go to pytest
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-unit: install ## Run the tests that need no cluster
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -46,6 +46,8 @@ def _shared_kind(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if "stage" in item.fixturenames:  # One worker takes all of these in turn, and the other the rest.
+            item.add_marker(pytest.mark.xdist_group("sandbox"))
         if _shared_kind(item) == "real":
             item.add_marker(pytest.mark.real_node)
         if item.path.is_relative_to(Path(__file__).parent / "image") and not config.getoption("--image"):
@@ -72,6 +74,13 @@ def pytest_runtest_makereport(item, call):
         for baseline in item.stash.get(_BASELINES, []):
             report.sections += [(f"log of {name}", text) for name, text in baseline.new_logs().items()]
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Prints the figures that tests give to `record_property`."""
+    for report in terminalreporter.getreports("passed"):
+        for name, value in report.user_properties:
+            terminalreporter.write_line(f"{name}: {value}")
 
 
 @pytest.fixture(scope="session")

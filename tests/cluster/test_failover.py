@@ -58,7 +58,9 @@ def test_standby_takes_over_from_a_killed_and_from_a_frozen_leader_and_nothing_i
     assert writes_of(second) == standby_writes
 
     first.stop(force=True)
-    pinned = cluster.run_pod("pinned", resources={SIM_GPU: 1}, annotations={names.USE_ANNOTATION: "SIM-5"})
+    # The API server may still try its connection to the replica that has just died.
+    pin = {names.USE_ANNOTATION: "SIM-5"}
+    pinned = eventually(lambda: cluster.run_pod("pinned", resources={SIM_GPU: 1}, annotations=pin))
     eventually(lambda: leaders([second]), FAILOVER_SECONDS)
     first.start()
     cluster.wait_for_binding(pinned, phase="Bound", device_ids="SIM-5", pin="Satisfied")
@@ -85,8 +87,5 @@ def test_standby_takes_over_from_a_killed_and_from_a_frozen_leader_and_nothing_i
     assert [created["devicebindings", pod.name] for pod in (early, pinned, late)] == [1, 1, 1]
     assert {count for (resource, _), count in created.items() if resource == "events"} == {1}
     changed = Counter((each.resource, each.name) for each in writes if each.verb != "create")
-    assert (changed["devicebindings", "early"], changed["devicebindings", "late"], changed["pods", "pinned"]) == (
-        0,
-        0,
-        1,
-    )
+    assert [changed["devicebindings", pod.name] for pod in (early, late)] == [0, 0]
+    assert changed["pods", "pinned"] == 1

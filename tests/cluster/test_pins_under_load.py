@@ -31,12 +31,12 @@ def some_pin(rng, count):
 
 
 @pytest.mark.timeout(600)
-def test_no_job_runs_on_a_forbidden_or_taken_device_and_all_complete(cluster, capsys):
+def test_no_job_runs_on_a_forbidden_or_taken_device_and_all_complete(cluster, record_property):
     cluster.serve_cards()
     rng, allowed = random.Random(5), {}
 
     def completed():
-        return sum(bool(job["status"].get("succeeded")) for job in cluster.list("jobs"))
+        return len(cluster.list("jobs", fields="status.successful=1"))
 
     impossible = {names.USE_ANNOTATION: "SIM-99"}
     cluster.run_job("impossible", resources={SIM_GPU: 1}, annotations=impossible, command="true")
@@ -62,6 +62,5 @@ def test_no_job_runs_on_a_forbidden_or_taken_device_and_all_complete(cluster, ca
         assert all(earlier[1] <= later[0] for earlier, later in pairwise(sorted(times))), card
     (waiting,) = cluster.pods("job-name=impossible")
     cluster.wait_for_binding(waiting, phase="Pending", reason="CardUuidMismatch")
-    with capsys.disabled():
-        print(f"\n{len(pods) - JOBS} pods were replaced in {JOBS} Jobs")
+    record_property(f"Pods replaced in {JOBS} Jobs", len(pods) - JOBS)
     assert len(pods) - JOBS <= 5

@@ -83,8 +83,7 @@ def start_a_pod(running):
 
 
 @pytest.mark.real_node
-@pytest.mark.parametrize("ending", ["down", "killed supervisor"])
-def test_nothing_is_left_on_the_host(folder, ending):
+def test_nothing_is_left_when_the_supervisor_is_killed(folder):
     before = host_state()
     assert "1 real node" in sandbox("up", folder, *SMALL).stderr
     running = lifecycle.attach(folder)
@@ -95,12 +94,7 @@ def test_nothing_is_left_on_the_host(folder, ending):
     listening = [each.laddr.ip for each in processes[0].net_connections() if each.status == psutil.CONN_LISTEN]
     assert set(listening) == {"127.0.0.1"}
 
-    if ending == "down":
-        sandbox("down", folder)
-        assert sorted(os.listdir(folder)) == ["logs", "sandbox.lock"]
-    else:
-        processes[0].kill()
-
+    processes[0].kill()
     assert_nothing_is_left(before, processes)
 
 
@@ -185,13 +179,15 @@ def test_an_installed_copy_starts_a_sandbox_from_outside_the_checkout(folder, tm
     eventually(lambda: (api.get("deviceinventories", "node-1") or {})["status"]["fingerprint"])
 
 
-def test_the_demo_tells_its_whole_story_twice(folder):
+def test_the_demo_tells_its_whole_story_twice_and_down_leaves_nothing(folder):
+    before = host_state()
     for _ in range(2):
         shown = sandbox("demo", folder).stdout
         for expected in ("SIM-5", "CardUuidMismatch", "Released", "Degraded", "/dev/simctl", "sandbox down"):
             assert expected in shown
-    api = lifecycle.attach(folder).api
-    phases = {each["metadata"]["name"]: each["status"]["phase"] for each in api.items("devicebindings", "default")}
+    running = lifecycle.attach(folder)
+    bindings = running.api.items("devicebindings", "default")
+    phases = {each["metadata"]["name"]: each["status"]["phase"] for each in bindings}
     assert phases == {
         "render": "Bound",
         "train": "Bound",
@@ -199,3 +195,8 @@ def test_the_demo_tells_its_whole_story_twice(folder):
         "pinned": "Bound",
         "mistyped": "Pending",
     }
+
+    processes = processes_of(running)
+    sandbox("down", folder)
+    assert sorted(os.listdir(folder)) == ["logs", "sandbox.lock"]
+    assert_nothing_is_left(before, processes)

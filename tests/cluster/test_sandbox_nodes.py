@@ -77,7 +77,7 @@ def test_a_kubelet_need_not_wait_for_the_node_authorizer_to_hear_of_its_pod(clus
 
 
 def test_the_kubelet_answers_the_api_server_but_no_stranger(cluster):
-    pod = cluster.run_pod(on=cluster.node1).wait_for("Running")
+    pod = cluster.run_pod(on=cluster.node1, spec={"hostNetwork": False}).wait_for("Running")
     assert cluster.kubectl("exec", pod.name, "--", "hostname").stdout.strip() == pod.name
 
     stranger = ["--server=https://10.96.0.1:10251", "--insecure-skip-tls-verify", "--token=none"]

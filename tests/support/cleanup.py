@@ -57,16 +57,14 @@ class Baseline:
 
         def no_pod_is_left():
             left = [pod for namespace in cluster.namespaces for pod in self._api.items("pods", namespace)]
-            for namespace in {
-                pod["metadata"]["namespace"] for pod in left if "deletionTimestamp" not in pod["metadata"]
-            }:
-                self._api.delete("pods", None, namespace, grace=1)
+            # The kubelet frees a deleted pod's devices at once, but gives a claim back only while its driver answers.
+            grace = 1 if cluster.real and any(pod["spec"].get("resourceClaims") for pod in left) else 0
+            for namespace in {pod["metadata"]["namespace"] for pod in left}:
+                self._api.delete("pods", None, namespace, grace=grace)
             assert not [pod["metadata"]["name"] for pod in left]
 
-        if self._sandbox.nodes:
-            eventually(no_pod_is_left, 90)
+        eventually(no_pod_is_left, 90)
         for namespace in cluster.namespaces:
-            self._api.delete("pods", None, namespace, grace=0)
             self._api.delete("namespaces", namespace)
 
     def _restore_node(self, node):

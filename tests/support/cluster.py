@@ -1,14 +1,11 @@
 """What a test does with a sandbox. One `Cluster` serves one test, in a namespace of its own."""
 
-import os
 import secrets
-import subprocess
-import sys
 
 from devledger.api import names
 from devledger.api.kinds import DeviceBinding, DeviceInventory
 from devledger.sandbox.nodes import CARDS
-from tests.support import plugins
+from tests.support import commands, plugins
 from tests.support.pods import SIM_GPU, Pod, name_of, pod_manifest
 from tests.support.waiting import TIMEOUT, eventually
 
@@ -46,8 +43,8 @@ class Cluster:
     def operator(self):
         return self.sandbox.operators[0]
 
-    def new_namespace(self):
-        name = f"test-{secrets.token_hex(4)}"
+    def new_namespace(self, name=None):
+        name = name or f"test-{secrets.token_hex(4)}"
         self.api.create(resource("Namespace", name, "v1"))
         # Sooner than waiting for the controller manager to make it.
         self.api.apply(resource("ServiceAccount", "default", "v1"), name)
@@ -218,9 +215,7 @@ class Cluster:
 
     def devledger(self, *arguments, stdin="", check=True, env=None):
         """Runs the command line against this cluster, and returns the CompletedProcess."""
-        command = [sys.executable, "-m", "devledger", *map(str, arguments)]
-        env = os.environ | self.sandbox.environment() | (env or {})
-        done = subprocess.run(command, env=env, input=stdin, capture_output=True, text=True, check=False)
+        done = commands.run(*arguments, stdin=stdin, env=self.sandbox.environment() | (env or {}))
         assert not (check and done.returncode), done.stderr
         return done
 

@@ -50,6 +50,7 @@ def pod_manifest(
             "restartPolicy": "Never",
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
+            "hostNetwork": True,  # The sandbox's own network. One for each pod would slow every start and end.
             "terminationGracePeriodSeconds": 2,
             "initContainers": list(init),
             "containers": containers or [container("main", resources, command, claims)],

@@ -1,11 +1,10 @@
 import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
-from devledger.cli.app import main
+from tests.support import commands
 from tests.support.machine import Machine
 from tests.support.nvml import Nvml, uuid
 
@@ -23,13 +22,11 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def discover(machine, monkeypatch, capsys):
+def discover(machine):
     def run(spec, *flags):
         Path("spec.yaml").write_text(spec)
-        monkeypatch.setattr(sys, "argv", ["devledger", "discover", "--host-root", "host", "-f", "spec.yaml", *flags])
-        with pytest.raises(SystemExit) as end:
-            main()
-        return end.value.code, *capsys.readouterr()
+        done = commands.run("discover", "--host-root", "host", "-f", "spec.yaml", *flags)
+        return done.returncode, done.stdout, done.stderr
 
     return run
 

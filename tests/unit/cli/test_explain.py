@@ -1,12 +1,11 @@
 import json
-import sys
 
 import pytest
 import yaml
 
 from devledger.api.kinds import DeviceBinding
-from devledger.cli.app import main
 from devledger.cli.explain import NoPlace, reported
+from tests.support import commands
 from tests.unit.placement.builders import GPU, cards, container, hold, pod
 
 
@@ -22,18 +21,13 @@ def sketch(name="node-1", spec=None, **status):
 
 
 @pytest.fixture
-def explain(tmp_path, monkeypatch, capsys):
+def explain(tmp_path, monkeypatch):
     def run(pods, *objects, dump=yaml.safe_dump_all, encoding="utf-8"):
         (tmp_path / "pod.yaml").write_text(yaml.safe_dump_all(pods if isinstance(pods, list) else [pods]))
         (tmp_path / "nodes.yaml").write_text(dump(list(objects)), encoding)
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(
-            sys, "argv", ["devledger", "explain", "-f", "pod.yaml", "--inventories", "nodes.yaml", "-o", "json"]
-        )
-        with pytest.raises(SystemExit) as ended:
-            main()
-        out, err = capsys.readouterr()
-        return ended.value.code, out and json.loads(out), err
+        done = commands.run("explain", "-f", "pod.yaml", "--inventories", "nodes.yaml", "-o", "json")
+        return done.returncode, done.stdout and json.loads(done.stdout), done.stderr
 
     return run
 

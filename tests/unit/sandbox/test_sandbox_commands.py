@@ -1,12 +1,10 @@
-import subprocess
-import sys
-
 import pytest
+
+from tests.support import commands
 
 
 def sandbox(*arguments):
-    command = [sys.executable, "-m", "devledger", "sandbox", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    return commands.run("sandbox", *arguments)
 
 
 def test_a_folder_with_other_files_is_never_emptied(tmp_path):
