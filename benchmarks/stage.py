@@ -51,7 +51,9 @@ class Stage:
         return took
 
     def _operator_is_idle(self) -> bool:
-        return [each.value for each in self.operator.metrics("devledger_queue_depth")] == [0]
+        """Its last step is to list the pinned pods, for which the API server may go through all others."""
+        listed = self.operator.metric("devledger_api_requests_total", verb="list", resource="pods", code="200")
+        return bool(listed) and [each.value for each in self.operator.metrics("devledger_queue_depth")] == [0]
 
     async def stop_operator(self) -> None:
         await asyncio.to_thread(self.operator.stop)

@@ -25,9 +25,12 @@ def _at_full_size(nodes: int, target: str, met: bool) -> tuple[str, bool | None]
     return (target, met) if nodes >= STATED_NODES else (f"{target} at {STATED_NODES:,}", None)
 
 
-async def _one_change(stage: Stage, nodes: GeneratedNodes, index: int) -> float:
-    """The median time from a node's report, that one pod has ended and another has its GPU, to the new binding."""
-    bindings, delays = Sightings(), []
+async def _one_change(stage: Stage, nodes: GeneratedNodes, index: int) -> tuple[float, float]:
+    """The median time from a node's report, that one pod has ended and another has its GPU, to the new binding.
+
+    The second figure is the report's own request, in which the operator has no part.
+    """
+    bindings, delays, requests = Sightings(), [], []
     async with stage.admin.watching(bare.BINDINGS, bindings.on_event):
         for node in nodes.names[:: max(1, len(nodes.names) // _CHANGES)]:
             assignments = (await stage.admin.send("GET", f"{bare.INVENTORIES}/{node}"))["status"]["assignments"]
@@ -35,9 +38,10 @@ async def _one_change(stage: Stage, nodes: GeneratedNodes, index: int) -> float:
             assignments[index]["endedAt"] = new["startedAt"]
             started = time.monotonic()
             await nodes.report(node, objects.holding([*assignments, new]))
+            requests.append(time.monotonic() - started)
             delays.append(await bindings.of(new["pod"], "Bound") - started)
             await bindings.of(assignments[index]["pod"], "Released")
-    return statistics.median(delays)
+    return statistics.median(delays), statistics.median(requests)
 
 
 async def _list_everything(stage: Stage, nodes: int) -> float:
@@ -96,13 +100,13 @@ async def measure(size: Size) -> list[Figure]:
         await nodes.add(few, busy=True)
         alive = tasks.create_task(nodes.keep_alive())
         await stage.start_operator()
-        change_in_few, peak_in_few = await _one_change(stage, nodes, 0), peak()
+        (change_in_few, report_in_few), peak_in_few = await _one_change(stage, nodes, 0), peak()
         await stage.stop_operator()
 
         progress(f"growing to {size.nodes:,} nodes")
         await nodes.add(size.nodes - few, busy=True)
         restarts = await _restarts(stage, size.nodes)
-        change = await _one_change(stage, nodes, 1)
+        change, report = await _one_change(stage, nodes, 1)
         idle = []
         if size.nodes >= _IDLE_FROM_NODES:
             progress(f"leaving the operator idle for {size.idle_seconds} s")
@@ -133,6 +137,11 @@ async def measure(size: Size) -> list[Figure]:
             milliseconds(change_in_few),
             "<= 1.5x",
             slowing <= 1.5,
+        ),
+        Figure(
+            "  of that, the node's own request",
+            f"{milliseconds(report)}, {report / report_in_few:.2f}x",
+            milliseconds(report_in_few),
         ),
         Figure(
             f"  memory above an empty cluster's {empty:.0f} MiB",

@@ -1,37 +1,18 @@
-"""The manual's shell examples, run as they are written."""
+"""The manual's shell examples, run as they are written. test_installed.py runs the sandbox's."""
 
 import json
 import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 from devledger.api import names
-from devledger.sandbox import lifecycle, programs
 from tests.support.cluster import resource, sim_resource
-from tests.support.manual import PAGES, ROOT, blocks
+from tests.support.manual import PAGES, ROOT, blocks, examples, shell
 from tests.support.pods import SIM_GPU, pod_manifest
 from tools import manifests
 
 READING = ("bindings.md", "changes.md", "commands.md")
 RUN = {*READING, "generic-device-plugin.md", "sandbox.md", "install.md", "README.md"}
 NOT_RUN = {"gitops.md": "needs Argo CD", "performance.md": "takes minutes"}
-# These need a registry, or would change the Python that runs the tests.
-SKIPPED = ("docker ", "pip ")
-
-
-def examples(name):
-    return blocks(PAGES[name], "sh")
-
-
-def shell(script, folder, env):
-    """What the script prints. Each of its commands must succeed."""
-    lines = "\n".join(line for line in script.splitlines() if not line.startswith(SKIPPED))
-    command = ["bash", "-euo", "pipefail", "-c", lines]
-    done = subprocess.run(command, cwd=folder, env=os.environ | env, input="", capture_output=True, text=True)
-    assert done.returncode == 0, f"{lines}\n{done.stdout}{done.stderr}"
-    return done.stdout
 
 
 def test_no_page_with_commands_is_overlooked():
@@ -120,25 +101,3 @@ def test_installing_and_uninstalling(new_cluster, tmp_path):
     (tmp_path / "values.yaml").write_text(values)
     shell(with_helm, tmp_path, env)
     assert installed() == (2, image, 1)
-
-
-def test_the_sandbox_from_up_to_down(stage, tmp_path):
-    stage.clear()
-    # A cache of its own, since the default folder of a sandbox lies there and may be in use.
-    cache = tmp_path / "cache"
-    cache.mkdir()
-    programs.control_plane(print)
-    for complete in programs.cache_folder().glob("*/.complete"):
-        (cache / complete.parent.name).symlink_to(complete.parent)
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    # A failed `eval` does not end the script, and kubectl must not then reach the user's own cluster.
-    env = {"DEVLEDGER_CACHE_DIR": str(cache), "PATH": path, "KUBECONFIG": str(cache / "sandbox/kubeconfig")}
-
-    (script,) = examples("sandbox.md")
-    try:
-        shown = shell(script, ROOT, env)
-    finally:
-        left_running = lifecycle.stop(cache / "sandbox")
-
-    assert "pod/render created" in shown
-    assert not left_running

@@ -16,6 +16,7 @@ def test_claims_become_bindings_with_the_slices_uuid_or_the_devices_name(cluster
     for pod, expected in (*((pod, driver.uuids["card-2"]) for pod in sharers), (unnamed, "card-3")):
         binding = cluster.wait_for_binding(pod, phase="Bound", device_ids=expected)
         assert seen_ids(pod) == [expected]
+        assert pod.cards() == [f"SIM-{expected[-1]}"]
         assert [(each.resource, each.containers) for each in binding.status.devices] == [(driver.name, ["main"])]
 
     short = cluster.run_pod(claims=driver.template("short", count=2), command="true").wait_for("Succeeded")

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +15,6 @@ from devledger.sandbox import cgroups, lifecycle, programs
 from devledger.sandbox.namespaces import SHIELDED_SYSCTLS
 from tests.support.waiting import eventually
 
-ROOT = Path(__file__).parents[2]
 DEVLEDGER = (sys.executable, "-m", "devledger")
 SMALL = ("--nodes=1", "--no-devledger")
 NOBODY = 65534
@@ -145,38 +143,6 @@ def test_a_user_without_root_gets_simulated_nodes_and_is_told_why(folder):
     exports = sandbox("env", folder, program=program).stdout
     assert run("sh", "-c", f"{exports}kubectl get nodes --no-headers").stdout.split()[:2] == ["node-1", "Ready"]
     start_a_pod(lifecycle.attach(folder))
-
-
-def copy_of_the_source(into):
-    into.mkdir()
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, into)
-    for name in ("operator", "crds", "manifests", "examples"):
-        shutil.copytree(ROOT / name, into / name, ignore=shutil.ignore_patterns("__pycache__"))
-    return into
-
-
-@pytest.mark.parametrize("form", ["wheel", "git URL"])
-def test_an_installed_copy_starts_a_sandbox_from_outside_the_checkout(folder, tmp_path, form):
-    uv = (sys.executable, "-m", "uv", "--native-tls", "--quiet")
-    source = copy_of_the_source(tmp_path / "source")
-    if form == "wheel":
-        run(*uv, "build", "--wheel", "--python", sys.executable, "--out-dir", tmp_path, source)
-        package = next(tmp_path.glob("*.whl"))
-    else:
-        git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
-        for arguments in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "--message=Copy the source")):
-            run(*git, *arguments)
-        package = f"git+{source.as_uri()}"
-    venv = tmp_path / "venv"
-    run(*uv, "venv", "--python", sys.executable, venv)
-    run(*uv, "pip", "install", "--python", venv, "--constraints", ROOT / "requirements-dev.lock", package)
-    shutil.rmtree(source)
-
-    sandbox("up", folder, "--nodes=1", program=[venv / "bin/devledger"], cwd=tmp_path)
-
-    api = lifecycle.attach(folder).api
-    eventually(lambda: (api.get("deviceinventories", "node-1") or {})["status"]["fingerprint"])
 
 
 def test_the_demo_tells_its_whole_story_twice_and_down_leaves_nothing(folder):

@@ -61,13 +61,6 @@ def test_pods_end_as_their_commands_and_deadlines_say(any_cluster):
     assert greedy.wait_for("Failed").status["reason"] == "UnexpectedAdmissionError"
 
 
-def test_a_claim_gives_a_container_its_card(cluster):
-    driver = cluster.dra_driver(cluster.node1)
-    pod = cluster.run_pod(claims=driver.template(index=2))
-    assert pod.cards() == ["SIM-2"]
-    assert pod.env("DRA_CARD_2") == driver.uuids["card-2"]
-
-
 @pytest.mark.parametrize("kind", ["pods", "resourceclaims"])
 def test_a_kubelet_need_not_wait_for_the_node_authorizer_to_hear_of_its_pod(cluster, kind):
     as_kubelet = cluster.api_as(read_token(cluster.sandbox.folder / "kubeconfigs/node-1"))

@@ -26,7 +26,7 @@ from devledger.cluster.retry import until_done
 from devledger.controller import gates
 from devledger.controller.certificate import Certificate
 from devledger.controller.inventories import Inventories
-from devledger.controller.pinned import PinnedPods
+from devledger.controller.pinned import PENDING, PinnedPods
 from devledger.controller.settings import OperatorSettings
 from devledger.controller.watchdog import Watchdog
 from devledger.placement.admission import refusal
@@ -86,6 +86,7 @@ class Handlers:
 
     def add_pins(self, pods: PinnedPods, certificate: Certificate) -> None:
         self._settings.watching.label_selectors["v1", "pods"] = names.PINNED_LABEL
+        self._settings.watching.field_selectors["v1", "pods"] = PENDING  # One that starts looks deleted.
         self.watchdog.expect("pods")
 
         @kopf.on.event("v1", "pods", registry=self._registry)
