@@ -12,7 +12,7 @@ from devledger.agent.main import Agent
 from devledger.agent.settings import AgentSettings
 from devledger.api import names
 from devledger.cluster import kinds, retry, watch
-from devledger.cluster.client import connect
+from devledger.cluster.client import ApiError, connect
 from devledger.controller import watchdog
 from devledger.controller.handlers import Handlers
 from devledger.controller.main import Operator
@@ -102,6 +102,21 @@ async def test_watch_that_is_needed_at_once_does_not_sit_out_its_pause(simulated
             assert following.connected
             assert sorted(nodes.items) == ["node-1", "node-2"]
             running.cancel()
+
+
+async def test_a_search_that_timed_out_is_given_longer(bare_cluster, tmp_path, monkeypatch):
+    sandbox, waits = bare_cluster.sandbox, []
+    with fault_proxy(sandbox) as proxy:
+        kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", proxy.url, sandbox.authority, sandbox.api.token)
+        async with connect(kubeconfig) as client:
+            monkeypatch.setattr("devledger.cluster.client.REQUEST_SECONDS", 0.1)
+            with proxy.stall():
+                for _ in range(4):
+                    started = time.monotonic()
+                    with pytest.raises(ApiError, match="cannot reach"):
+                        await anext(client.pages(kinds.PODS, labels=names.PINNED_LABEL))
+                    waits.append(time.monotonic() - started)
+    assert waits[-1] >= 0.75
 
 
 def run_agent(client, folder, listen):

@@ -2,9 +2,10 @@
 
 import copy
 import socket
+import time
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import aiohttp
@@ -17,6 +18,7 @@ from devledger.cluster.kinds import Kind
 
 PAGE_SIZE = 500
 REQUEST_SECONDS = 15
+_LONGEST_SEARCH_SECONDS = 65  # The API server gives up after 60.
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _UNREACHABLE = (aiohttp.ClientError, OSError, TimeoutError, orjson.JSONDecodeError)
 
@@ -49,6 +51,10 @@ def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
+def _silence(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(sock_connect=5, sock_read=seconds)
+
+
 def open_session(
     identity: credentials.Credentials, agent: str, *middlewares: aiohttp.ClientMiddlewareType
 ) -> aiohttp.ClientSession:
@@ -66,7 +72,7 @@ def open_session(
         middlewares=(*middlewares, authorize),
         proxy=identity.endpoint.proxy,
         cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=REQUEST_SECONDS),
+        timeout=_silence(REQUEST_SECONDS),
     )
 
 
@@ -85,6 +91,8 @@ class Client:
         self._server = identity.endpoint.server
         self._writer = {"fieldManager": manager}
         self._may_write: Callable[[], bool] = lambda: True
+        self._searched_for: dict[str, float] = {}
+        """By kind, how many seconds the last list with a selector was waited for."""
 
     def fenced(self, may_write: Callable[[], bool]) -> "Client":
         """A client on the same connections that sends no write unless `may_write` says so at that moment."""
@@ -112,7 +120,8 @@ class Client:
         query = {"limit": str(PAGE_SIZE), **_selectors(fields, labels)}
         headers = {"Accept": _METADATA_ONLY} if metadata_only else None
         while True:
-            page = await self._request("list", "GET", kind, kind.path(namespace), query, headers=headers)
+            with self._patience(kind, searching=bool(fields or labels)) as seconds:
+                page = await self._request("list", "GET", kind, kind.path(namespace), query, None, headers, seconds)
             page["items"] = page.get("items") or []
             yield page
             if not (token := page["metadata"].get("continue")):
@@ -173,9 +182,8 @@ class Client:
     ) -> AsyncGenerator[tuple[str, Json], None]:
         """Events after the version `since`, until the server ends the stream or sends nothing for `silence` seconds."""
         query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since, **_selectors(fields, None)}
-        timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=silence)
         try:
-            async with self._session.get(self._url(kind.path()), params=query, timeout=timeout) as response:
+            async with self._session.get(self._url(kind.path()), params=query, timeout=_silence(silence)) as response:
                 self.requests["watch", kind.plural, response.status] += 1
                 if response.status >= 300:
                     raise _refusal(response, await response.read())
@@ -192,6 +200,18 @@ class Client:
             return
         except _UNREACHABLE as error:
             raise self._unreachable(error) from error
+
+    @contextmanager
+    def _patience(self, kind: Kind, *, searching: bool) -> Iterator[float]:
+        """For a selector the server may go through every object before it answers, so each try gets twice the last."""
+        if not searching:
+            yield REQUEST_SECONDS
+            return
+        started = time.monotonic()
+        try:
+            yield min(max(REQUEST_SECONDS, 2 * self._searched_for.get(kind.plural, 0)), _LONGEST_SEARCH_SECONDS)
+        finally:
+            self._searched_for[kind.plural] = time.monotonic() - started
 
     def _url(self, path: str) -> URL:
         return URL(self._server + path, encoded=True)
@@ -212,6 +232,7 @@ class Client:
         query: Mapping[str, str] | None = None,
         body: Json | None = None,
         headers: Mapping[str, str] | None = None,
+        seconds: float = REQUEST_SECONDS,
     ) -> Json:
         if method != "GET" and not self._may_write():
             raise ApiError(0, "this replica is not the leader")
@@ -221,7 +242,13 @@ class Client:
         status = 0
         try:
             async with self._session.request(
-                method, self._url(path), params=query, data=data, headers=headers, allow_redirects=False
+                method,
+                self._url(path),
+                params=query,
+                data=data,
+                headers=headers,
+                allow_redirects=False,
+                timeout=_silence(seconds),
             ) as response:
                 answer = await response.read()
                 status = response.status
