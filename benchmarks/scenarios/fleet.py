@@ -8,7 +8,7 @@ from benchmarks import bare, objects, usage
 from benchmarks.bare import BenchmarkError
 from benchmarks.figures import Figure, milliseconds, progress
 from benchmarks.generated import GeneratedNodes
-from benchmarks.sightings import Sightings
+from benchmarks.sightings import Sightings, until
 from benchmarks.stage import Size, Stage, staged
 from devledger.api import names
 from devledger.sandbox.options import Options
@@ -18,6 +18,7 @@ STATED_NODES = 5000
 """The size for which the targets are stated."""
 _GROWTH = 10
 _CHANGES = 50
+_QUIET_LOOKS = 25  # A page that follows a shorter pause belongs to a sweep that is under way.
 
 
 def _at_full_size(nodes: int, target: str, met: bool) -> tuple[str, bool | None]:
@@ -73,6 +74,21 @@ async def _restarts(stage: Stage, nodes: int) -> list[Figure]:
     ]
 
 
+async def _next_sweep(stage: Stage) -> None:
+    """Returns as one begins. Sweeps are a little over a minute apart, so any other minute might hold none."""
+
+    def pages() -> float:
+        return stage.operator.metric("devledger_api_requests_total", verb="list", resource="deviceinventories")
+
+    seen = [pages()]
+
+    def begins() -> bool:
+        seen.append(pages())
+        return len(seen) > _QUIET_LOOKS and seen[-_QUIET_LOOKS] == seen[-2] < seen[-1]
+
+    await until("a sweep to begin", begins, pause=0.2)
+
+
 async def _first_pin(stage: Stage, node: str) -> float:
     """The time until a pod that is pinned to a busy GPU is told why it waits. It makes the operator read every node."""
     pod, bindings = objects.pod("pinned", None), Sightings()
@@ -110,7 +126,7 @@ async def measure(size: Size) -> list[Figure]:
         idle = []
         if size.nodes >= _IDLE_FROM_NODES:
             progress(f"leaving the operator idle for {size.idle_seconds} s")
-            await asyncio.sleep(2)  # So that the time holds the whole of the first sweep, a minute after the start.
+            await _next_sweep(stage)
             share = await usage.idle_share(stage.operator, size.idle_seconds)
             idle.append(Figure("  its CPU when idle", f"{share:.2%}", "", "< 3%", share < 0.03))
         most = peak()

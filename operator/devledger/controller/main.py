@@ -15,10 +15,9 @@ from pathlib import Path
 from prometheus_client.core import Metric
 
 from devledger.api import names
-from devledger.api.core import Node
 from devledger.cluster import kinds
 from devledger.cluster.client import Client, connect
-from devledger.cluster.watch import Cache, Watch
+from devledger.cluster.watch import Watch
 from devledger.controller.bindings import NO_NODE, Bindings
 from devledger.controller.certificate import Certificate
 from devledger.controller.dispatch import Dispatcher
@@ -26,6 +25,7 @@ from devledger.controller.disruptions import Disruptions
 from devledger.controller.handlers import Handlers
 from devledger.controller.inventories import Inventories
 from devledger.controller.leader import Leadership
+from devledger.controller.node_cache import NodeCache
 from devledger.controller.nodes import NodeReconciler
 from devledger.controller.queue import WorkQueue
 from devledger.controller.settings import OperatorSettings
@@ -44,7 +44,7 @@ class Operator:
         self._leadership = Leadership(client, options.namespace, options.identity)
         self._queue = WorkQueue()
         writer = client.fenced(self._leadership.leads)
-        nodes: Cache[Node] = Cache(Node.model_validate, lambda name, old, _: self._changed(name, old is not None))
+        nodes = NodeCache(lambda name, old, _: self._changed(name, old is not None))
         self._inventories = inventories = Inventories(writer, self._changed)
         self._bindings = bindings = Bindings(writer, options.copy_label, self._changed)
         self._disruptions = Disruptions(writer, options.disruption_budget, nodes.items, inventories, bindings)

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import gc
 import time
 from collections import deque
 from datetime import UTC, datetime, timedelta
@@ -50,12 +51,17 @@ class Sweep:
                 self._histories_checked = nodes
 
     async def _look(self) -> None:
+        # The pages make many objects and no cycle. Collecting meanwhile would lead to a walk through the whole fleet.
+        if self.done_once.is_set():  # The first look lasts as long as kopf's list, which does leave cycles.
+            gc.disable()
         try:
             await self._compare_inventories()
             await self._read_leases()
         except ApiError:
             self._reconciler.silence.interrupted(time.monotonic())
             raise
+        finally:
+            gc.enable()
 
     async def _compare_inventories(self) -> None:
         """After a relist kopf tells of no deletion that it has missed, so names are compared with the server's."""
