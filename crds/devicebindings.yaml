@@ -174,6 +174,9 @@ spec:
                     memoryMiB:
                       type: integer
                       description: The container's share of the device's memory, where it has only a share.
+                    deviceMemoryMiB:
+                      type: integer
+                      description: Beside a share, all the memory that the device has.
                     unknown:
                       description: '`kubeletID` is a placeholder, and nothing tells which device it stands for. `id` is then
                         `unknown`.'

@@ -101,6 +101,9 @@ spec:
                       memoryMiB:
                         type: integer
                         description: The container's share of the device's memory, where it has only a share.
+                      deviceMemoryMiB:
+                        type: integer
+                        description: Beside a share, all the memory that the device has.
                       unknown:
                         description: '`kubeletID` is a placeholder, and nothing tells which device it stands for. `id` is
                           then `unknown`.'
@@ -146,6 +149,18 @@ spec:
                   type: string
                   description: 'How it ended: `Succeeded`, `Failed` with the cause, `Deleted`, `NodeLost`, `Reallocated`,
                     `Unknown`.'
+                exitCode:
+                  type: integer
+                  description: The container's exit status, or that of the first container of its pod that failed.
+                labels:
+                  additionalProperties:
+                    type: string
+                  description: Those of the pod's labels that `--copy-label` names.
+                  type: object
+                podCreatedAt:
+                  format: date-time
+                  type: string
+                  description: When the pod was made, by the API server's clock.
                 startEstimated:
                   description: '`startedAt` is when the agent noticed. The hold may have begun earlier.'
                   type: boolean
@@ -161,6 +176,10 @@ spec:
                   description: By device, how many of those are its replicas. IDs that resolve to no listed device are only
                     counted.
                   type: object
+                sequence:
+                  type: integer
+                  description: Rises by one with each hold that this history gets or corrects. An earlier release's holds
+                    have none.
               required:
               - namespace
               - pod
@@ -174,6 +193,63 @@ spec:
           count:
             type: integer
             description: How many holds it has.
+          sequence:
+            type: integer
+            description: The highest `sequence` that a hold has had.
+          changes:
+            description: The node's last hardware changes, oldest first.
+            items:
+              properties:
+                sequence:
+                  description: Rises by one with each change.
+                  type: integer
+                time:
+                  description: When the agent saw it.
+                  format: date-time
+                  type: string
+                type:
+                  enum:
+                  - DeviceAdded
+                  - DeviceRemoved
+                  - DeviceUnhealthy
+                  - DeviceRecovered
+                  - DeviceChanged
+                  - DeviceReplaced
+                  type: string
+                  description: What happened.
+                device:
+                  description: The device's ID.
+                  type: string
+                resource:
+                  type: string
+                  description: The device's resource.
+                model:
+                  type: string
+                  description: The device's model.
+                holders:
+                  description: The pods that held it then, each as NAMESPACE/NAME.
+                  items:
+                    type: string
+                  type: array
+                message:
+                  description: The change in words.
+                  type: string
+                lost:
+                  description: This entry stands for so many changes that were dropped before the operator had handled them.
+                  type: integer
+              required:
+              - sequence
+              - time
+              - type
+              - device
+              - message
+              type: object
+            type: array
+          copiedLabels:
+            description: The keys of the pods' labels that new holds keep.
+            items:
+              type: string
+            type: array
           completeSince:
             format: date-time
             type: string

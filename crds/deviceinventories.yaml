@@ -172,6 +172,11 @@ spec:
                         evict:
                           type: boolean
                           description: Evicts the holders of a device that has failed, vanished or moved.
+                        after:
+                          maxLength: 32
+                          pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                          type: string
+                          description: How long a fault must last before a taint or an eviction, 5s by default.
                       type: object
                       description: Overrides the spec's `onChange` for this resource.
                       nullable: true
@@ -477,6 +482,11 @@ spec:
                   evict:
                     type: boolean
                     description: Evicts the holders of a device that has failed, vanished or moved.
+                  after:
+                    maxLength: 32
+                    pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                    type: string
+                    description: How long a fault must last before a taint or an eviction, 5s by default.
                 type: object
                 description: What to do beyond reporting when hardware fails. By default nothing.
                 nullable: true
@@ -643,6 +653,11 @@ spec:
                         evict:
                           type: boolean
                           description: Evicts the holders of a device that has failed, vanished or moved.
+                        after:
+                          maxLength: 32
+                          pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                          type: string
+                          description: How long a fault must last before a taint or an eviction, 5s by default.
                       type: object
                       description: The resource's own `onChange`.
                   required:
@@ -784,6 +799,28 @@ spec:
                     podNeeds:
                       type: string
                       description: What a pod must have for that to work.
+                    cordoned:
+                      description: A DeviceCordon keeps it out of service. It stays listed, also once it is pulled.
+                      type: boolean
+                    cordon:
+                      properties:
+                        name:
+                          description: The DeviceCordon.
+                          type: string
+                        reason:
+                          description: Why it was made.
+                          type: string
+                        by:
+                          description: Who asked for it.
+                          type: string
+                        since:
+                          format: date-time
+                          type: string
+                          description: When it was made.
+                      required:
+                      - name
+                      type: object
+                      description: The oldest of its cordons.
                   required:
                   - id
                   - source
@@ -900,6 +937,28 @@ spec:
                     podNeeds:
                       type: string
                       description: What a pod must have for that to work.
+                    cordoned:
+                      description: A DeviceCordon keeps it out of service. It stays listed, also once it is pulled.
+                      type: boolean
+                    cordon:
+                      properties:
+                        name:
+                          description: The DeviceCordon.
+                          type: string
+                        reason:
+                          description: Why it was made.
+                          type: string
+                        by:
+                          description: Who asked for it.
+                          type: string
+                        since:
+                          format: date-time
+                          type: string
+                          description: When it was made.
+                      required:
+                      - name
+                      type: object
+                      description: The oldest of its cordons.
                   required:
                   - id
                   - source
@@ -965,6 +1024,9 @@ spec:
                           memoryMiB:
                             type: integer
                             description: The container's share of the device's memory, where it has only a share.
+                          deviceMemoryMiB:
+                            type: integer
+                            description: Beside a share, all the memory that the device has.
                           unknown:
                             description: '`kubeletID` is a placeholder, and nothing tells which device it stands for. `id`
                               is then `unknown`.'
@@ -1010,6 +1072,18 @@ spec:
                       type: string
                       description: 'How it ended: `Succeeded`, `Failed` with the cause, `Deleted`, `NodeLost`, `Reallocated`,
                         `Unknown`.'
+                    exitCode:
+                      type: integer
+                      description: The container's exit status, or that of the first container of its pod that failed.
+                    labels:
+                      additionalProperties:
+                        type: string
+                      description: Those of the pod's labels that `--copy-label` names.
+                      type: object
+                    podCreatedAt:
+                      format: date-time
+                      type: string
+                      description: When the pod was made, by the API server's clock.
                     startEstimated:
                       description: '`startedAt` is when the agent noticed. The hold may have begun earlier.'
                       type: boolean
@@ -1063,6 +1137,14 @@ spec:
                     resource:
                       type: string
                       description: The device's resource.
+                    model:
+                      type: string
+                      description: The device's model.
+                    holders:
+                      description: The pods that held it then, each as NAMESPACE/NAME.
+                      items:
+                        type: string
+                      type: array
                     message:
                       description: The change in words.
                       type: string
@@ -1109,6 +1191,11 @@ spec:
                   evict:
                     type: boolean
                     description: Evicts the holders of a device that has failed, vanished or moved.
+                  after:
+                    maxLength: 32
+                    pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                    type: string
+                    description: How long a fault must last before a taint or an eviction, 5s by default.
                 type: object
                 description: The `onChange` in force.
               nodeLabels:

@@ -26,6 +26,8 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    subresources:
+      status: {}
     schema:
       openAPIV3Schema:
         description: A spec for every node that has certain labels. Profiles merge in name order, before the inventory's own
@@ -143,6 +145,11 @@ spec:
                         evict:
                           type: boolean
                           description: Evicts the holders of a device that has failed, vanished or moved.
+                        after:
+                          maxLength: 32
+                          pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                          type: string
+                          description: How long a fault must last before a taint or an eviction, 5s by default.
                       type: object
                       description: Overrides the spec's `onChange` for this resource.
                       nullable: true
@@ -448,6 +455,11 @@ spec:
                   evict:
                     type: boolean
                     description: Evicts the holders of a device that has failed, vanished or moved.
+                  after:
+                    maxLength: 32
+                    pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                    type: string
+                    description: How long a fault must last before a taint or an eviction, 5s by default.
                 type: object
                 description: What to do beyond reporting when hardware fails. By default nothing.
                 nullable: true
@@ -467,4 +479,11 @@ spec:
             type: object
             description: What to serve, name, ignore and expect. Whoever can write it can give the nodes' devices to pods.
             nullable: true
+          status:
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that it speaks of.
+            type: object
+            description: What has come of it on the nodes.
         type: object

@@ -6,6 +6,8 @@ from pathlib import Path
 import yaml
 
 from devledger.api import names
+from devledger.api.cordon import DeviceCordon
+from devledger.api.handler import DeviceHandler
 from devledger.api.kinds import DeviceBinding, DeviceHistory, DeviceInventory, DeviceProfile
 from devledger.api.model import Json, Model
 from devledger.cluster import kinds
@@ -56,6 +58,7 @@ DEFINITIONS = (
         DeviceProfile,
         kinds.PROFILES,
         "dprof",
+        status_subresource=True,
         columns=(_column("Node-Selector", ".spec.nodeSelector"), AGE),
     ),
     Definition(
@@ -86,6 +89,35 @@ DEFINITIONS = (
             AGE,
             _column("Holds", ".count", "integer"),
             _column("Complete-Since", ".completeSince"),
+        ),
+    ),
+    Definition(
+        DeviceCordon,
+        kinds.CORDONS,
+        "dcordon",
+        status_subresource=True,
+        selectable=(".spec.node", ".spec.device"),
+        columns=(
+            _column("Node", ".spec.node"),
+            _column("Device", ".spec.device"),
+            _column("Phase", ".status.phase"),
+            _column("Reason", ".spec.reason"),
+            _column("By", ".spec.by"),
+            AGE,
+            _column("Message", ".status.message", wide=True),
+        ),
+    ),
+    Definition(
+        DeviceHandler,
+        kinds.HANDLERS,
+        "dhandler",
+        namespaced=True,
+        status_subresource=True,
+        columns=(
+            _column("Delivered", ".status.delivered", "integer"),
+            _column("Failed", ".status.failed", "integer"),
+            _column("Last-Error", ".status.lastError"),
+            AGE,
         ),
     ),
 )

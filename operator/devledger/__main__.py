@@ -1,4 +1,4 @@
-"""The entry point. The two long-running processes start without the command line's libraries."""
+"""The entry point. The long-running processes start without the command line's libraries."""
 
 import importlib
 import os
@@ -25,6 +25,10 @@ def main() -> None:
             from devledger.controller.main import main as run_operator
 
             run_operator(sys.argv[2:])
+        case ["archive"]:
+            from devledger.archive.main import main as run_archive
+
+            run_archive(sys.argv[2:])
         case _:
             from devledger.cli.app import main as run_command
 

@@ -68,7 +68,7 @@ def test_the_generated_files_are_what_the_chart_renders():
 def test_kustomize_installs_the_same_objects_as_helm(chart, kustomize, folder, pins):
     from_helm = chart({"createNamespace": True, "criticalPodQuota": True, "pins": {"enabled": pins}})
     definitions = [item for item in from_helm.values() if item["kind"] == "CustomResourceDefinition"]
-    assert [item["metadata"].pop("annotations")["helm.sh/resource-policy"] for item in definitions] == ["keep"] * 4
+    assert [item["metadata"].pop("annotations")["helm.sh/resource-policy"] for item in definitions] == ["keep"] * 6
     assert kustomize(folder) == from_helm
     assert (f"MutatingWebhookConfiguration/{names.WEBHOOK_CONFIGURATION}" in from_helm) == pins
 

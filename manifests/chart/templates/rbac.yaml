@@ -15,7 +15,7 @@ metadata:
     {{- include "devledger.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
-  - {apiGroups: [devledger.io], resources: [deviceinventories, deviceprofiles], verbs: [list, watch]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories, deviceprofiles, devicecordons], verbs: [list, watch]}
   - {apiGroups: [devledger.io], resources: [deviceinventories/status], verbs: [patch]}
   - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, watch, create, update]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
@@ -58,6 +58,9 @@ rules:
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [devledger.io], resources: [deviceinventories], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [devledger.io], resources: [deviceinventories/status], verbs: [patch]}
+  - {apiGroups: [devledger.io], resources: [deviceprofiles], verbs: [list, watch]}
+  - {apiGroups: [devledger.io], resources: [devicecordons], verbs: [list, watch, create]}
+  - {apiGroups: [devledger.io], resources: [deviceprofiles/status, devicecordons/status], verbs: [patch]}
   - {apiGroups: [devledger.io], resources: [devicebindings], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, create, update, patch, delete]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, create, update, delete]}
@@ -75,5 +78,10 @@ metadata:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [devledger-operator], verbs: [update]}
+  - {apiGroups: [devledger.io], resources: [devicehandlers], verbs: [list, watch]}
+  - {apiGroups: [devledger.io], resources: [devicehandlers/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [secrets], verbs: [get]}
+  - {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [create]}
 ---
 {{ include "devledger.grant" (list . "Role" "devledger-operator" "operator") }}

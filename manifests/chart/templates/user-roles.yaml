@@ -18,8 +18,19 @@ metadata:
     {{- include "devledger.labels" . | nindent 4 }}
 rules:
   - apiGroups: [devledger.io]
-    resources: [deviceinventories, deviceprofiles, devicehistories, devicebindings]
+    resources: [deviceinventories, deviceprofiles, devicehistories, devicebindings, devicecordons]
     verbs: [get, list, watch]
+---
+# Bound to nobody: for whoever is on call. A drain evicts pods of any namespace, but gives no device to anybody.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-cordoner
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [devledger.io], resources: [devicecordons], verbs: [get, list, watch, create, update, patch, delete]}
+  - {apiGroups: [devledger.io], resources: [deviceinventories], verbs: [get, list, watch]}
 ---
 # Bound to nobody: whoever writes a spec can give any of a node's devices, its disks included, to a pod.
 apiVersion: rbac.authorization.k8s.io/v1

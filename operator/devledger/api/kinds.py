@@ -1,10 +1,11 @@
-"""The four custom resources."""
+"""The custom resources that say what there is, who holds it, and who did."""
 
 from pydantic import Field
 
 from devledger.api.model import Metadata, Model, OpenEnum, Time
+from devledger.api.profile import ProfileStatus
 from devledger.api.spec import InventorySpec, ProfileSpec
-from devledger.api.status import Assignment, HeldDevice, InventoryStatus, PinVerdict
+from devledger.api.status import Assignment, Change, HeldDevice, InventoryStatus, PinVerdict
 
 
 class DeviceInventory(Model):
@@ -23,6 +24,8 @@ class DeviceProfile(Model):
     metadata: Metadata
     spec: ProfileSpec = Field(default_factory=ProfileSpec)
     """What to serve, name, ignore and expect. Whoever can write it can give the nodes' devices to pods."""
+    status: ProfileStatus = Field(default_factory=ProfileStatus)
+    """What has come of it on the nodes."""
 
 
 class Phase(OpenEnum):
@@ -90,7 +93,8 @@ class DeviceBinding(Model):
 
 
 class PastHold(Assignment):
-    pass
+    sequence: int | None = None
+    """Rises by one with each hold that this history gets or corrects. An earlier release's holds have none."""
 
 
 class DeviceHistory(Model):
@@ -101,6 +105,12 @@ class DeviceHistory(Model):
     """The node's last 500 ended holds, oldest first."""
     count: int | None = None
     """How many holds it has."""
+    sequence: int | None = None
+    """The highest `sequence` that a hold has had."""
+    changes: list[Change] = Field(default_factory=list)
+    """The node's last hardware changes, oldest first."""
+    copied_labels: list[str] = Field(default_factory=list)
+    """The keys of the pods' labels that new holds keep."""
     complete_since: Time | None = None
     """Every hold that ended after this time is listed. Earlier ones may be missing."""
     node_gone_at: Time | None = None

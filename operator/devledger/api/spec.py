@@ -258,6 +258,8 @@ class OnChange(SpecModel):
     """Taints the node `NoSchedule` while it has fewer healthy devices than `expect` asks for."""
     evict: bool | None = None
     """Evicts the holders of a device that has failed, vanished or moved."""
+    after: Duration | None = None
+    """How long a fault must last before a taint or an eviction, 5s by default."""
 
 
 _RESERVED_DOMAIN = "the domain kubernetes.io and the prefix `requests.` are reserved for Kubernetes"

@@ -104,6 +104,17 @@ class DeviceGroup(Model):
     """How many of them are healthy."""
 
 
+class CordonNote(Model):
+    name: str
+    """The DeviceCordon."""
+    reason: str = ""
+    """Why it was made."""
+    by: str = ""
+    """Who asked for it."""
+    since: Time | None = None
+    """When it was made."""
+
+
 class Device(Model):
     id: str
     """Names the physical device. It is unique in its resource on its node."""
@@ -163,6 +174,10 @@ class Device(Model):
     """How a container gets a served NVIDIA GPU with its driver. Any way but `CDI` is a fallback."""
     pod_needs: str | None = None
     """What a pod must have for that to work."""
+    cordoned: bool = False
+    """A DeviceCordon keeps it out of service. It stays listed, also once it is pulled."""
+    cordon: CordonNote | None = None
+    """The oldest of its cordons."""
 
 
 class HeldDevice(Model):
@@ -184,6 +199,8 @@ class HeldDevice(Model):
     """The ID of a MIG device's GPU."""
     memory_mib: int | None = None
     """The container's share of the device's memory, where it has only a share."""
+    device_memory_mib: int | None = None
+    """Beside a share, all the memory that the device has."""
     unknown: bool = False
     """`kubeletID` is a placeholder, and nothing tells which device it stands for. `id` is then `unknown`."""
 
@@ -221,6 +238,12 @@ class Assignment(Model):
     """The pod's controller, as KIND/NAME."""
     outcome: str | None = None
     """How it ended: `Succeeded`, `Failed` with the cause, `Deleted`, `NodeLost`, `Reallocated`, `Unknown`."""
+    exit_code: int | None = None
+    """The container's exit status, or that of the first container of its pod that failed."""
+    labels: dict[str, str] = Field(default_factory=dict)
+    """Those of the pod's labels that `--copy-label` names."""
+    pod_created_at: Time | None = None
+    """When the pod was made, by the API server's clock."""
     start_estimated: bool = False
     """`startedAt` is when the agent noticed. The hold may have begun earlier."""
     end_estimated: bool = False
@@ -251,6 +274,10 @@ class Change(Model):
     """The device's ID."""
     resource: str | None = None
     """The device's resource."""
+    model: str | None = None
+    """The device's model."""
+    holders: list[str] = Field(default_factory=list)
+    """The pods that held it then, each as NAMESPACE/NAME."""
     message: str
     """The change in words."""
     lost: int = 0

@@ -7,7 +7,22 @@ from typing import Annotated, NoReturn
 import typer
 
 from devledger.api.errors import InputError
-from devledger.cli import cleanup, devices, discover, doctor, free, sandbox, who
+from devledger.cli import (
+    cleanup,
+    cordon,
+    devices,
+    discover,
+    doctor,
+    free,
+    handler,
+    history,
+    plan,
+    sandbox,
+    suspects,
+    ui,
+    usage,
+    who,
+)
 from devledger.cli.explain.command import explain
 from devledger.cli.gdp.command import import_gdp
 from devledger.cli.output import say
@@ -30,7 +45,7 @@ def _root(
 
 
 def _started_earlier() -> None:
-    """The entry point starts these two itself. They stand here for `--help`."""
+    """The entry point starts these itself. They stand here for `--help`."""
 
 
 def build() -> typer.Typer:
@@ -40,16 +55,25 @@ def build() -> typer.Typer:
         devices.devices,
         free.free,
         who.who,
+        history.history,
+        usage.usage,
+        suspects.suspects,
+        ui.ui,
         explain,
+        cordon.cordon,
+        cordon.uncordon,
+        plan.plan,
         doctor.doctor,
         cleanup.cleanup,
         discover.discover,
         import_gdp,
     ):
         app.command()(command)
+    app.add_typer(handler.app, name="handler")
     app.add_typer(sandbox.app, name="sandbox")
     app.command("agent", help="Run a node's agent.")(_started_earlier)
     app.command("operator", help="Run the operator.")(_started_earlier)
+    app.command("archive", help="Run the archive.")(_started_earlier)
     return app
 
 

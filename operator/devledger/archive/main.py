@@ -1,0 +1,5 @@
+"""Wires the archive together."""
+
+
+def main(arguments: list[str]) -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`devledger handler`."""
+
+import typer
+
+app = typer.Typer()

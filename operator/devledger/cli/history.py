@@ -1,0 +1,5 @@
+"""`devledger history`."""
+
+
+def history() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`devledger plan`."""
+
+
+def plan() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`devledger suspects`."""
+
+
+def suspects() -> None:
+    raise NotImplementedError

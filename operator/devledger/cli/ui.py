@@ -1,0 +1,5 @@
+"""`devledger ui`."""
+
+
+def ui() -> None:
+    raise NotImplementedError

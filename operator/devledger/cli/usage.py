@@ -1,0 +1,5 @@
+"""`devledger usage`."""
+
+
+def usage() -> None:
+    raise NotImplementedError
