@@ -193,12 +193,18 @@ class Client:
         await self._request("evict", "POST", pods, pods.path(namespace, name, "eviction"), body=eviction)
 
     async def watch(
-        self, kind: Kind, since: str, fields: str | None, silence: float, labels: str | None = None
+        self,
+        kind: Kind,
+        since: str,
+        fields: str | None,
+        silence: float,
+        labels: str | None = None,
+        namespace: str | None = None,
     ) -> AsyncGenerator[tuple[str, Json], None]:
         """Events after the version `since`, until the server ends the stream or sends nothing for `silence` seconds."""
         query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since} | _selectors(fields, labels)
         try:
-            url, timeout = self._url(kind.path()), _silence(silence)
+            url, timeout = self._url(kind.path(namespace)), _silence(silence)
             async with self._session.get(url, params=query, allow_redirects=False, timeout=timeout) as response:
                 self.requests["watch", kind.plural, response.status] += 1
                 if response.status >= 300:

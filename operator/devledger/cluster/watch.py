@@ -79,6 +79,7 @@ class Watch:
         store: Store,
         *,
         silence: float,
+        namespace: str | None = None,
         fields: str | None = None,
         labels: str | None = None,
         optional: bool = False,
@@ -96,6 +97,7 @@ class Watch:
         self._client = client
         self._store = store
         self._silence = silence
+        self._namespace = namespace
         self._fields = fields
         self._labels = labels
         self._optional = optional
@@ -165,7 +167,7 @@ class Watch:
 
     async def _list(self) -> None:
         unseen = set(self._store.keys())
-        async for page in self._client.pages(self.kind, fields=self._fields, labels=self._labels):
+        async for page in self._client.pages(self.kind, self._namespace, self._fields, self._labels):
             self._active_at = time.monotonic()
             for obj in page["items"]:
                 key = key_of(obj)
@@ -181,7 +183,7 @@ class Watch:
 
     async def _watch(self) -> None:
         assert self._version is not None
-        stream = self._client.watch(self.kind, self._version, self._fields, self._silence, self._labels)
+        stream = self._client.watch(self.kind, self._version, self._fields, self._silence, self._labels, self._namespace)
         async with aclosing(stream) as events:
             async for change, obj in events:
                 self._active_at = time.monotonic()
