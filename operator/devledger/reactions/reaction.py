@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import ClassVar, Protocol
 
 from devledger.api.status import Change
@@ -18,6 +19,15 @@ class Disruption:
     """The failed devices that call for it, as far as they are listed."""
     evicts: bool = False
     """It leaves no mark to count, so the runner notes its time in the inventory."""
+    resource: str | None = None
+    """Whose budget it spends. Devices that are in no resource have one together."""
+
+
+class Postponed(Exception):
+    """Raised by an action that is to be planned and tried again after so many seconds."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +39,8 @@ class Action(ABC):
     sequence: int | None = field(default=None, compare=False)
     """The change that it answers. Later actions wait for it."""
     disruption: Disruption | None = field(default=None, compare=False)
+    due: datetime | None = field(default=None, compare=False)
+    """Until then it is not applied and spends no budget. The runner then plans anew."""
 
     @abstractmethod
     async def apply(self, client: Client) -> bool:
@@ -37,6 +49,7 @@ class Action(ABC):
 
 class Reaction(Protocol):
     name: str
+    """Tells it from the others, also in an inventory's `cursors`."""
     follows_changes: bool
     """It gets each change at least once and in order. The agent keeps a change until all such reactions have had it."""
 
