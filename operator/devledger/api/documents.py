@@ -4,8 +4,10 @@ import json
 import os
 import re
 import sys
+from array import array
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +22,9 @@ M = TypeVar("M", bound=BaseModel)
 _VALUE_BYTES = 16
 """What a value counts beside its text, so that a million empty ones are not free."""
 _LONGEST_NUMBER = 64
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes: a level down, or a level up.
+_WORDS = bytes(set(range(256)).difference(b'[{]}",'))
 _SLIPS = {
     r"^```": "remove the Markdown fence around it",
     "\N{NO-BREAK SPACE}": "it has a no-break space; type a plain one",
@@ -44,11 +49,32 @@ def read_text(path: Path | str, limit: int = limits.SPEC_FILE_BYTES) -> str:
         raise InputError(f"{label(path)}: {error.strerror}") from None
     if data is None or len(data) > limit:
         raise LimitError(f"{label(path)}: larger than the limit of {limit // 2**20} MiB")
+    encoding = json.detect_encoding(data)
+    if len(data) > limits.SPEC_FILE_BYTES and encoding.startswith("utf-8") and _JSON_START.match(data):
+        _measure_json(data, label(path))
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{label(path)}: line {line}: not UTF-8; save the file as UTF-8") from None
+
+
+def _measure_json(data: bytes, where: str, step: int = 2**16) -> None:
+    """Refuses a dump by its punctuation alone. To build its values first would take a minute and gigabytes."""
+    depth = commas = brackets = 0
+    escape = quote = b""  # What the last piece has left open.
+    for start in range(0, len(data), step):
+        piece = (escape + data[start : start + step]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts = (quote + piece.translate(_STEPS, _WORDS)).replace(b'""', b"").split(b'"')
+        escape, quote = b"\\" * piece.endswith(b"\\"), b'"' * (len(parts) % 2 == 0)
+        outside = b"".join(parts[::2])
+        steps = array("b", outside.translate(None, b","))
+        commas, brackets = commas + len(outside) - len(steps), brackets + len(steps)
+        if max(commas, brackets // 2) > limits.DUMP_FILE_VALUES:
+            raise _too_many(where, limits.DUMP_FILE_VALUES)
+        if max(accumulate(steps, initial=depth)) > limits.FILE_DEPTH:
+            raise _too_deep(where)
+        depth += 2 * outside.count(1) - len(steps)
 
 
 def read_documents(path: Path | str) -> list[Json]:
@@ -116,7 +142,7 @@ class Loader:
     def _count(self, values: int, where: str) -> None:
         self._values += values
         if self._values > self._most_values:
-            raise LimitError(f"{where}: has more than the limit of {self._most_values:,} values")
+            raise _too_many(where, self._most_values)
 
     def _check(self, text: str, where: str) -> None:
         """Measures the values as they stream by, before any is built: the library's parser has no limits."""
@@ -192,6 +218,10 @@ def _at(where: str, event: yaml.Event) -> str:
 
 def _too_deep(where: str) -> LimitError:
     return LimitError(f"{where}: nested more deeply than the limit of {limits.FILE_DEPTH} levels")
+
+
+def _too_many(where: str, most: int) -> LimitError:
+    return LimitError(f"{where}: has more than the limit of {most:,} values")
 
 
 def _repeated_key(where: str, key: str) -> InputError:

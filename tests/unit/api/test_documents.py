@@ -6,7 +6,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devledger.api.documents import Loader, parse, read_documents
+from devledger.api import limits
+from devledger.api.documents import LimitError, Loader, _measure_json, parse, read_documents, read_text
 from devledger.api.errors import InputError
 from devledger.api.spec import InventorySpec
 
@@ -158,3 +159,19 @@ def test_whatever_was_written_is_read_back(value):
     document = {"a": value, "again": value}
     for text in (json.dumps(document), yaml.safe_dump(document)):
         assert Loader().documents(text, "in.yaml") == [document]
+
+
+@given(st.lists(st.text('[]{}",\\n', max_size=6), max_size=4), st.integers(1, 9))
+def test_a_dump_s_depth_is_told_by_its_punctuation_whatever_its_strings_hold(texts, step):
+    def nested(depth):
+        return ("[" * (depth - 2) + json.dumps([*texts, dict.fromkeys(texts, 0)]) + "]" * (depth - 2)).encode()
+
+    _measure_json(nested(limits.FILE_DEPTH), "in.json", step)
+    with pytest.raises(LimitError, match="nested more deeply"):
+        _measure_json(nested(limits.FILE_DEPTH + 1), "in.json", step)
+
+
+def test_a_dump_of_too_many_values_is_refused_before_it_is_parsed(tmp_path):
+    (dump := tmp_path / "in.json").write_text(" [" + "0," * limits.DUMP_FILE_VALUES + "0, 0]", "utf-8-sig")
+    with pytest.raises(LimitError, match="more than the limit of 20,000,000 values"):
+        read_text(dump, limits.DUMP_FILE_BYTES)
