@@ -37,6 +37,8 @@ POD_ANNOTATIONS = (*PIN_ANNOTATIONS, CLAIMED_ANNOTATION)
 UNWRITTEN_ANNOTATION = f"{GROUP}/status-not-written"
 PINNED_LABEL = f"{GROUP}/pinned"
 SCHEDULING_GATE = f"{GROUP}/pin"
+# On the Jobs and cordons that a DeviceHandler has made.
+HANDLER_LABEL = f"{GROUP}/handler"
 
 WEBHOOK_CONFIGURATION = "devledger-pins"
 WEBHOOK_SERVICE = "devledger-webhook"
