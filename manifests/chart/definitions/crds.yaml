@@ -284,7 +284,7 @@ spec:
                 maxLength: 1024
                 type: string
               by:
-                description: Who asked for it.
+                description: Who asked for it. Only a user who may impersonate others can write a name that is not their own.
                 maxLength: 253
                 type: string
               drain:
@@ -297,15 +297,19 @@ spec:
             description: The device, and why.
           status:
             properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that it speaks of.
               phase:
                 enum:
+                - Pending
                 - Draining
                 - Cordoned
                 - NotFound
                 - NotEnforced
                 type: string
-                description: '`Draining` while holders remain to be evicted. `NotEnforced` where another plugin serves the
-                  device.'
+                description: Only `Draining` and `Cordoned` mean that no new pod gets the device. `Pending` waits for the
+                  node's agent.
               message:
                 type: string
                 description: The phase in words, and what to do.
@@ -313,6 +317,38 @@ spec:
                 format: date-time
                 type: string
                 description: When the cordon was made.
+              holders:
+                description: The pods that still hold the device.
+                items:
+                  properties:
+                    namespace:
+                      description: The pod's namespace.
+                      type: string
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    podUID:
+                      description: The pod's UID.
+                      type: string
+                    state:
+                      enum:
+                      - Holds
+                      - Blocked
+                      - Evicted
+                      - Unconfirmed
+                      type: string
+                      description: '`Holds`; `Blocked`: its eviction is refused; `Evicted`: it is ending; `Unconfirmed`: it
+                        has no binding.'
+                    message:
+                      type: string
+                      description: Why a drain has not evicted it.
+                  required:
+                  - namespace
+                  - pod
+                  - podUID
+                  - state
+                  type: object
+                type: array
             type: object
             description: Whether it is in force, and how far a drain has come.
         type: object

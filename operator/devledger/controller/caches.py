@@ -1,12 +1,13 @@
 """All that the operator keeps of the cluster, and from that the facts of one node."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from devledger.api.core import Node
 from devledger.api.model import Json
 from devledger.controller.bindings.digests import BindingDigests
+from devledger.controller.cordons.store import CordonStore
 from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories, PackedInventory
 from devledger.controller.inventories.plan import why_untrusted
@@ -19,6 +20,7 @@ class Caches:
     inventories: PackedInventories
     bindings: BindingDigests
     liveness: AgentLiveness
+    cordons: CordonStore = field(default_factory=CordonStore)
 
     def names(self) -> set[str]:
         return self.nodes.keys() | self.inventories.items.keys()
@@ -38,7 +40,7 @@ class Caches:
             unreadable=unreadable,
         )
         bound = {digest.pod_uid for _, digest in self.bindings.on_node(name)}
-        return NodeFacts(name, packed.uid, status, node, bound, untrusted)
+        return NodeFacts(name, packed.uid, status, node, bound, untrusted, self.cordons.on_node(name))
 
     def evicted_since(self, time: datetime) -> set[str]:
         return {name for name, packed in self.inventories.items.items() if (packed.last_eviction or time) > time}

@@ -1,5 +1,6 @@
 """How a node's devices measure up to its `expect`. Pure."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from devledger.api.spec import Expectation
@@ -14,11 +15,18 @@ class Tally(NamedTuple):
     rows: list[Device]
     """Those that it speaks of, whatever their health."""
     healthy: int
+    """Cordoned ones aside."""
+    cordoned: int
+    """Healthy or not, these are known to be absent."""
     untrusted: Verdict | None
 
     @property
+    def lacking(self) -> int:
+        return max(0, self.expectation.count - self.healthy - self.cordoned)
+
+    @property
     def short(self) -> bool:
-        return self.healthy < self.expectation.count
+        return self.lacking > 0
 
 
 def tallies(node: NodeFacts) -> list[Tally]:
@@ -35,8 +43,19 @@ def _tally(node: NodeFacts, expectation: Expectation) -> Tally:
         and (expectation.model is None or matches(row.model or ""))
         and not row.ignored
     ]
-    healthy = {identity(row) for row in rows if row.health is Health.HEALTHY}
+    healthy = {identity(row) for row in rows if row.health is Health.HEALTHY and not row.cordoned}
+    # The cordon of a card that has been swapped must not excuse the loss of another.
+    cordoned = {identity(row) for row in rows if row.cordoned and not successor(row, node.status.devices)}
     # Devices that are not listed are of the same source as their like. Where nothing is like them, any may have them.
     alike = rows and (expectation.model or expectation.resource)
     of_known_sources = alike or len(set(map(identity, rows))) >= expectation.count
-    return Tally(expectation, rows, len(healthy), node.why_untrusted(rows if of_known_sources else None))
+    untrusted = node.why_untrusted(rows if of_known_sources else None)
+    return Tally(expectation, rows, len(healthy), len(cordoned), untrusted)
+
+
+def successor(row: Device, rows: Iterable[Device]) -> Device | None:
+    """The device that now has a vanished one's PCI address."""
+    if not (row.missing_since and row.pci_bus_id):
+        return None
+    present = (other for other in rows if not other.missing_since)
+    return next((other for other in present if (other.type, other.pci_bus_id) == (row.type, row.pci_bus_id)), None)
