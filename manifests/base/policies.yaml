@@ -176,6 +176,36 @@ spec:
       message: the operator's DeviceClasses may select only devices of devledger.io
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-cordons
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [devledger.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [devicecordons]}
+  matchConditions:
+    - name: spec-is-written
+      expression: request.operation == 'CREATE' || dyn(object).spec != dyn(oldObject).spec
+  variables:
+    - name: by
+      expression: dyn(object).spec.?by.orValue('')
+  validations:
+    # Whoever may impersonate a user could write in that user's name anyway.
+    - expression: |-
+        variables.by in ['', request.userInfo.username] ||
+        variables.by.startsWith('handler/') && request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator' ||
+        authorizer.group('').resource('users').name(variables.by).check('impersonate').allowed()
+      reason: Forbidden
+      messageExpression: "'spec.by must be empty or your own name, ' + request.userInfo.username"
+    - expression: |-
+        request.operation == 'CREATE' ||
+        dyn(object).spec.node == dyn(oldObject).spec.node && dyn(object).spec.device == dyn(oldObject).spec.device
+      message: a cordon cannot move to another device; make a new one
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: devledger-agent
@@ -223,4 +253,14 @@ metadata:
     app.kubernetes.io/name: devledger
 spec:
   policyName: devledger-operator-classes
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-cordons
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-cordons
   validationActions: [Deny]

@@ -83,6 +83,7 @@ class Baseline:
 
     def _remove_specs(self):
         self._api.delete("deviceprofiles", None)
+        self._api.delete("devicecordons", None)
         for inventory in self._api.items("deviceinventories"):
             name = inventory["metadata"]["name"]
             if name not in self._nodes:
@@ -104,6 +105,7 @@ class Baseline:
                 lambda status: (
                     status.observed_generation == generation
                     and not status.profiles
+                    and not any(row.cordoned for row in status.devices)
                     and not {plugin.resource for _, plugin in cluster.plugins}
                     & {row.resource for row in status.devices}
                     and all(each.ended_at for each in status.assignments)

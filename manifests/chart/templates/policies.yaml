@@ -161,3 +161,35 @@ spec:
       message: the operator's DeviceClasses may select only devices of devledger.io
 ---
 {{ include "devledger.enforce" "devledger-operator-classes" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-cordons
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [devledger.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [devicecordons]}
+  matchConditions:
+    - name: spec-is-written
+      expression: request.operation == 'CREATE' || dyn(object).spec != dyn(oldObject).spec
+  variables:
+    - name: by
+      expression: dyn(object).spec.?by.orValue('')
+  validations:
+    # Whoever may impersonate a user could write in that user's name anyway.
+    - expression: |-
+        variables.by in ['', request.userInfo.username] ||
+        variables.by.startsWith('handler/') && {{ include "devledger.callerIs" (list . "operator") }} ||
+        authorizer.group('').resource('users').name(variables.by).check('impersonate').allowed()
+      reason: Forbidden
+      messageExpression: "'spec.by must be empty or your own name, ' + request.userInfo.username"
+    - expression: |-
+        request.operation == 'CREATE' ||
+        dyn(object).spec.node == dyn(oldObject).spec.node && dyn(object).spec.device == dyn(oldObject).spec.device
+      message: a cordon cannot move to another device; make a new one
+---
+{{ include "devledger.enforce" "devledger-cordons" }}

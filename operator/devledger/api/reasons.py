@@ -36,11 +36,12 @@ class DegradedReason(StrEnum):
 
 
 class Waiting(StrEnum):
-    """Why a binding is `Pending`. Of the first seven, the binding shows the latest that any node gives."""
+    """Why a binding is `Pending`. Of the first eight, the binding shows the latest that any node gives."""
 
     CARD_UUID_MISMATCH = "CardUuidMismatch"
     CARD_TYPE_MISMATCH = "CardTypeMismatch"
     DEVICE_UNHEALTHY = "DeviceUnhealthy"
+    DEVICE_CORDONED = "DeviceCordoned"
     EXCLUSIVE_CONFLICT = "ExclusiveDeviceAllocateConflict"
     DEVICE_BUSY = "DeviceBusy"
     INSUFFICIENT_MEMORY = "CardInsufficientMemory"

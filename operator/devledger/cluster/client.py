@@ -36,8 +36,13 @@ class ApiError(Exception):
 
 def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
     try:
-        message = str(orjson.loads(body)["message"])
-    except (orjson.JSONDecodeError, KeyError, TypeError):
+        status = orjson.loads(body)
+        # Only there does a refused eviction name its PodDisruptionBudget.
+        causes = status.get("details", {}).get("causes", ())
+        message = " ".join(
+            [status["message"], *(it["message"] for it in causes if it.get("reason") == "DisruptionBudget")]
+        )
+    except (orjson.JSONDecodeError, KeyError, TypeError, AttributeError):
         message = f"{response.method} {response.url.path}: {response.status} {response.reason}"
     wait = response.headers.get("Retry-After", "")
     return ApiError(response.status, message, float(wait) if wait.isdigit() else 0)

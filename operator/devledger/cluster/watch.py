@@ -183,7 +183,9 @@ class Watch:
 
     async def _watch(self) -> None:
         assert self._version is not None
-        stream = self._client.watch(self.kind, self._version, self._fields, self._silence, self._labels, self._namespace)
+        stream = self._client.watch(
+            self.kind, self._version, self._fields, self._silence, self._labels, self._namespace
+        )
         async with aclosing(stream) as events:
             async for change, obj in events:
                 self._active_at = time.monotonic()

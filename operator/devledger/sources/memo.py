@@ -49,6 +49,7 @@ class _Step:
 class Memo:
     def __init__(self, host: Host) -> None:
         self.host = dataclasses.replace(host, ask=self._ask)
+        self._ask_host = host.ask
         self.problems: list[Problem] = []
         """A step that is not run again still adds what it added."""
         self.directories: set[str] = set()
@@ -124,7 +125,7 @@ class Memo:
 
     def _ask(self, look: Callable[[str], object], path: str) -> object:
         try:
-            answer = look(path)
+            answer = self._ask_host(look, path)
         except OSError as error:
             self._note((look, path), error.errno)
             raise
