@@ -59,7 +59,17 @@ DEFINITIONS = (
         kinds.PROFILES,
         "dprof",
         status_subresource=True,
-        columns=(_column("Node-Selector", ".spec.nodeSelector"), AGE),
+        columns=(
+            _column("Node-Selector", ".spec.nodeSelector"),
+            AGE,
+            _column("Nodes", ".status.nodes", "integer"),
+            _column("Invalid", ".status.invalidNodes", "integer"),
+            _column("Devices", ".status.devices", "integer"),
+            _column("Ready", f"{_READY}.status"),
+            _column("Reason", f"{_READY}.reason"),
+            _column("Updated", ".status.updatedNodes", "integer", wide=True),
+            _column("Message", f"{_READY}.message", wide=True),
+        ),
     ),
     Definition(
         DeviceBinding,
@@ -143,7 +153,17 @@ def _own(node: Json) -> Json:
     kept = {key: value for key, value in node.items() if key not in ("title", "default", "$defs")}
     if "description" in kept:
         kept["description"] = " ".join(kept["description"].split())
+    if words := kept.pop("patternInWords", None):
+        kept |= _in_words(kept.pop("pattern"), words) | {"not": {"pattern": words}}
     return kept
+
+
+def _in_words(pattern: str, words: str) -> Json:
+    """Of alternatives that all fail the API server reports the first, so a refusal reads "should match 'WORDS'".
+
+    A CEL rule has a message, but no regular expression fits its cost budget in a list as deep as a group's paths.
+    """
+    return {"anyOf": [{"pattern": words}, {"pattern": pattern}]}
 
 
 def _union(choices: list[Json]) -> Json:
@@ -154,7 +174,8 @@ def _union(choices: list[Json]) -> Json:
             return {"x-kubernetes-int-or-string": True}
         case [{"enum": words}, {"type": "object", **fields}]:
             # Without a type, `pattern` is checked where the value is text, and the rest where it is an object.
-            return {"x-kubernetes-preserve-unknown-fields": True, "pattern": f"^({'|'.join(words)})$", **fields}
+            named = _in_words(f"^({'|'.join(words)})$", f"{', '.join(words)} or an object")
+            return {"x-kubernetes-preserve-unknown-fields": True, **named, **fields}
     raise ValueError(f"no structural form for {choices}")
 
 

@@ -16,54 +16,56 @@ from devledger.api.model import Json, Model
 DEFAULT_FINGERPRINT_PERIOD = "30s"
 
 
-def _rules(*rules: tuple[str, str]) -> Json:
-    return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}
+def rules(*checks: tuple[str, str]) -> Json:
+    return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in checks]}
 
 
-def _text(pattern: str, message: str, max_length: int) -> tuple[object, AfterValidator]:
-    """A string's annotations: it must match `pattern`, which `message` puts into words."""
+def text(pattern: str, words: str, max_length: int) -> tuple[object, AfterValidator]:
+    """A string's annotations: it must match `pattern`, and a refusal says that it must be `words`."""
 
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
-            raise ValueError(message)
+            raise ValueError(f"must be {words}")
         return value
 
-    return Field(max_length=max_length, json_schema_extra={"pattern": f"^(?:{pattern})$"}), AfterValidator(check)
+    schema: Json = {"pattern": f"^(?:{pattern})$", "patternInWords": words}
+    return Field(max_length=max_length, json_schema_extra=schema), AfterValidator(check)
 
 
 _PLACEHOLDER = r"\{(name|number|serial|port|node|udev\.[A-Za-z0-9_]+)\}"
 _PLACEHOLDERS = "{name}, {number}, {serial}, {port} and {node}, or in a `udev` group {udev.PROPERTY}"
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
-AbsolutePath = Annotated[str, *_text(r"/[^\x00]*", "must be an absolute path", 1024)]
-UsbNumber = Annotated[str, *_text(r"[0-9A-Fa-f]{4}", 'must be four hexadecimal digits in quotes, like "10c4"', 4)]
-UsbPort = Annotated[str, *_text(r"[0-9]+-[0-9]+(\.[0-9]+)*", 'must be a port as sysfs names it, like "1-1.2"', 32)]
-PciNumber = Annotated[str, *_text(r"(0x)?[0-9A-Fa-f]{4}", 'must be four hexadecimal digits in quotes, like "8086"', 6)]
+AbsolutePath = Annotated[str, *text(r"/[^\x00]*", "an absolute path", 1024)]
+UsbNumber = Annotated[str, *text(r"[0-9A-Fa-f]{4}", 'four hexadecimal digits in quotes, like "10c4"', 4)]
+UsbPort = Annotated[str, *text(r"[0-9]+-[0-9]+(\.[0-9]+)*", 'a port as sysfs names it, like "1-1.2"', 32)]
+PciNumber = Annotated[str, *text(r"(0x)?[0-9A-Fa-f]{4}", 'four hexadecimal digits in quotes, like "8086"', 6)]
 PciClass = Annotated[
-    str, *_text(r"(0x)?([0-9A-Fa-f]{2}){1,3}", 'must be 2, 4 or 6 hexadecimal digits in quotes, like "0302"', 8)
+    str, *text(r"(0x)?([0-9A-Fa-f]{2}){1,3}", '2, 4 or 6 hexadecimal digits in quotes, like "0302"', 8)
 ]
-PciAddress = Annotated[
-    str, *_text(r"[-0-9A-Fa-f:.*?^\[\]]+", 'must be an address or a glob over one, like "0000:3b:00.0"', 64)
-]
+PciAddress = Annotated[str, *text(r"[-0-9A-Fa-f:.*?^\[\]]+", 'an address or a glob over one, like "0000:3b:00.0"', 64)]
 GpuVendor = Annotated[
-    str, *_text(r"amd|intel|(0x)?[0-9A-Fa-f]{4}", 'must be amd, intel or a vendor ID in quotes, like "1da3"', 6)
+    str, *text(r"amd|intel|(0x)?[0-9A-Fa-f]{4}", 'amd, intel or a vendor ID in quotes, like "1da3"', 6)
 ]
-Subsystem = Annotated[str, *_text(r"[A-Za-z0-9_][-A-Za-z0-9_]*", "must be the name of a subsystem, like tty", 64)]
-Permissions = Annotated[str, *_text(r"[mrw]{1,3}", "must be made of the letters m, r and w", 3)]
-VariableName = Annotated[str, *_text(r"[A-Za-z_][A-Za-z0-9_]*", "must be the name of a variable", 253)]
-IdTemplate = Annotated[str, *_text(rf"([^{{}}]|{_PLACEHOLDER})+", f"may use only {_PLACEHOLDERS}", limits.ID_LENGTH)]
+Subsystem = Annotated[str, *text(r"[A-Za-z0-9_][-A-Za-z0-9_]*", "the name of a subsystem, like tty", 64)]
+Permissions = Annotated[str, *text(r"[mrw]{1,3}", "one to three of the letters m, r and w", 3)]
+VariableName = Annotated[str, *text(r"[A-Za-z_][A-Za-z0-9_]*", "the name of a variable", 253)]
+IdTemplate = Annotated[
+    str, *text(rf"([^{{}}]|{_PLACEHOLDER})+", f"text that uses only {_PLACEHOLDERS}", limits.ID_LENGTH)
+]
 PathTemplate = Annotated[
-    str, *_text(rf"/([^{{}}\x00]|{_PLACEHOLDER})*", f"must be an absolute path that uses only {_PLACEHOLDERS}", 1024)
+    str, *text(rf"/([^{{}}\x00]|{_PLACEHOLDER})*", f"an absolute path that uses only {_PLACEHOLDERS}", 1024)
 ]
 ResourceName = Annotated[
     str,
-    *_text(
+    *text(
         rf"{_DNS_LABEL}(\.{_DNS_LABEL})*/[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9])?",
-        "must be DOMAIN/NAME, like example.com/sim-gpu",
+        "DOMAIN/NAME, like example.com/sim-gpu",
         308,
     ),
 ]
-Duration = Annotated[str, *_text(r"([0-9]{1,6}(ms|s|m|h)){1,4}", "must be a duration, like 30s or 5m", 32)]
+_DURATION = r"([0-9]{1,6}(ms|s|m|h)){1,4}"
+Duration = Annotated[str, *text(_DURATION, "a duration, like 30s or 5m", 32)]
 Text = Annotated[str, Field(min_length=1, max_length=limits.ID_LENGTH)]
 Index = Annotated[StrictInt, Field(ge=0, le=2**31 - 1)]
 Attributes = dict[str, StrictInt | str]
@@ -173,7 +175,7 @@ _GPU_ID = "a GPU's ID is its UUID, so an `nvml` group takes neither `id` nor `id
 
 class GroupSpec(SpecModel):
     model_config = ConfigDict(
-        json_schema_extra=_rules(
+        json_schema_extra=rules(
             (" + ".join(f"(has(self.{name}) ? 1 : 0)" for name in _SOURCES) + " == 1", _ONE_SOURCE),
             ("!(has(self.id) && has(self.idFrom))", _ONE_ID),
             ("!has(self.bundle) || !self.bundle || has(self.usb)", _BUNDLE),
@@ -269,7 +271,7 @@ _SHARING = "`shareMemory` needs `via: DRA`"
 
 class ResourceSpec(SpecModel):
     model_config = ConfigDict(
-        json_schema_extra=_rules(
+        json_schema_extra=rules(
             (r"!self.name.matches('^requests\\.|(^|\\.)kubernetes\\.io/')", _RESERVED_DOMAIN),
             ("!has(self.shareMemory) || !self.shareMemory || (has(self.via) && self.via == 'DRA')", _SHARING),
         )
@@ -326,7 +328,8 @@ class InventorySpec(SpecModel):
     ignore: list[Text] = Field(default_factory=list, max_length=1024)
     """IDs or globs of devices to leave out of counts, the fingerprint, served capacity and pins. They stay listed."""
     fingerprint_period: Duration | None = Field(
-        default=None, json_schema_extra=_rules(("duration(self) >= duration('1s')", _SHORT_PERIOD))
+        default=None,
+        json_schema_extra=rules((f"!self.matches('^{_DURATION}$') || duration(self) >= duration('1s')", _SHORT_PERIOD)),
     )
     """How often the agent reads all hardware again, 30s by default. A change below `/dev` is seen at once."""
     resources: list[ResourceSpec] = Field(

@@ -36,7 +36,8 @@ def resource(fields="", name="example.com/a", group=PATHS):
         ("nvml: {}, id: a", ": a GPU's ID is its UUID, so an `nvml` group takes neither `id` nor `idFrom`"),
         (
             f"{PATHS}, id: 'a{{index}}'",
-            ".id: may use only {name}, {number}, {serial}, {port} and {node}, or in a `udev` group {udev.PROPERTY}",
+            ".id: must be text that uses only {name}, {number}, {serial}, {port} and {node}, or in a `udev` group"
+            " {udev.PROPERTY}",
         ),
         ("pci: [{}]", ".pci[0]: give at least one of `vendor`, `device`, `class`, `driver` and `address`"),
         ("pci: [{class: 0300}]", ".pci[0].class: must be text; put it in quotes"),
@@ -51,7 +52,7 @@ def resource(fields="", name="example.com/a", group=PATHS):
         ("paths: [{pth: /dev/a}]", ".paths[0].pth: unknown field"),
         ("paths: [{}]", ".paths[0].path: is required"),
         ("paths: [/dev/a]", ".paths[0]: must be a mapping"),
-        ("paths: [{path: /dev/a, permissions: rx}]", ".paths[0].permissions: must be made of the letters m, r and w"),
+        ("paths: [{path: /dev/a, permissions: rx}]", ".paths[0].permissions: must be one to three of the letters m, r and w"),
         ("usb: [{vendor: 0403, product: '6001'}]", ".usb[0].vendor: must be text; put it in quotes"),
         (
             "usb: [{vendor: 10c4, product: ea6}]",
