@@ -20,18 +20,30 @@ spec:
     served: true
     storage: true
     additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
     - name: Delivered
       type: integer
       jsonPath: .status.delivered
     - name: Failed
       type: integer
       jsonPath: .status.failed
-    - name: Last-Error
-      type: string
-      jsonPath: .status.lastError
+    - name: Dropped
+      type: integer
+      jsonPath: .status.dropped
+    - name: Waiting
+      type: integer
+      jsonPath: .status.waiting
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Last-Error
+      type: string
+      jsonPath: .status.lastError
     subresources:
       status: {}
     schema:

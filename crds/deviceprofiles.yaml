@@ -26,6 +26,29 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Nodes
+      type: integer
+      jsonPath: .status.nodes
+    - name: Invalid
+      type: integer
+      jsonPath: .status.invalidNodes
+    - name: Devices
+      type: integer
+      jsonPath: .status.devices
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Updated
+      type: integer
+      jsonPath: .status.updatedNodes
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
     subresources:
       status: {}
     schema:
@@ -52,13 +75,17 @@ spec:
                 type: array
               fingerprintPeriod:
                 maxLength: 32
-                pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                 type: string
+                anyOf:
+                - pattern: a duration, like 30s or 5m
+                - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                not:
+                  pattern: a duration, like 30s or 5m
                 description: How often the agent reads all hardware again, 30s by default. A change below `/dev` is seen at
                   once.
                 x-kubernetes-validations:
                 - message: must be at least 1s
-                  rule: duration(self) >= duration('1s')
+                  rule: '!self.matches(''^([0-9]{1,6}(ms|s|m|h)){1,4}$'') || duration(self) >= duration(''1s'')'
               resources:
                 description: The resources to serve or to name. Without any, devledger only observes.
                 items:
@@ -66,8 +93,12 @@ spec:
                     name:
                       description: The name under which pods ask for these devices, like `example.com/sim-gpu`.
                       maxLength: 308
-                      pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                       type: string
+                      anyOf:
+                      - pattern: DOMAIN/NAME, like example.com/sim-gpu
+                      - pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                      not:
+                        pattern: DOMAIN/NAME, like example.com/sim-gpu
                     serve:
                       description: False only names and watches devices that another plugin serves.
                       type: boolean
@@ -82,8 +113,12 @@ spec:
                       type: boolean
                     env:
                       maxLength: 253
-                      pattern: ^(?:[A-Za-z_][A-Za-z0-9_]*)$
                       type: string
+                      anyOf:
+                      - pattern: the name of a variable
+                      - pattern: ^(?:[A-Za-z_][A-Za-z0-9_]*)$
+                      not:
+                        pattern: the name of a variable
                       description: A further variable that gives a container its device IDs.
                     kubeletIDs:
                       description: '`GenericDevicePlugin` shows the kubelet that plugin''s hashes, so that it can be replaced
@@ -94,7 +129,9 @@ spec:
                       type: string
                     topology:
                       x-kubernetes-preserve-unknown-fields: true
-                      pattern: ^(kunlun-p800|discovered)$
+                      anyOf:
+                      - pattern: kunlun-p800, discovered or an object
+                      - pattern: ^(kunlun-p800|discovered)$
                       properties:
                         islands:
                           description: Sets of device indexes that are well connected among themselves.
@@ -147,8 +184,12 @@ spec:
                           description: Evicts the holders of a device that has failed, vanished or moved.
                         after:
                           maxLength: 32
-                          pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                           type: string
+                          anyOf:
+                          - pattern: a duration, like 30s or 5m
+                          - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                          not:
+                            pattern: a duration, like 30s or 5m
                           description: How long a fault must last before a taint or an eviction, 5s by default.
                       type: object
                       description: Overrides the spec's `onChange` for this resource.
@@ -165,12 +206,20 @@ spec:
                                 path:
                                   description: A host path or a glob, in which `[^0]` negates. It may be a link or a directory.
                                   maxLength: 1024
-                                  pattern: ^(?:/[^\x00]*)$
                                   type: string
+                                  anyOf:
+                                  - pattern: an absolute path
+                                  - pattern: ^(?:/[^\x00]*)$
+                                  not:
+                                    pattern: an absolute path
                                 mountPath:
                                   maxLength: 1024
-                                  pattern: ^(?:/[^\x00]*)$
                                   type: string
+                                  anyOf:
+                                  - pattern: an absolute path
+                                  - pattern: ^(?:/[^\x00]*)$
+                                  not:
+                                    pattern: an absolute path
                                   description: Where the container sees it. One that ends in `/` gets the file's name. By
                                     default the same as on the host.
                                 type:
@@ -182,8 +231,12 @@ spec:
                                 permissions:
                                   description: 'What the container may do with a device node: `r`ead, `w`rite, `m`knod.'
                                   maxLength: 3
-                                  pattern: ^(?:[mrw]{1,3})$
                                   type: string
+                                  anyOf:
+                                  - pattern: one to three of the letters m, r and w
+                                  - pattern: ^(?:[mrw]{1,3})$
+                                  not:
+                                    pattern: one to three of the letters m, r and w
                                 readOnly:
                                   description: Makes a `Mount` read-only.
                                   type: boolean
@@ -209,13 +262,21 @@ spec:
                                   description: The vendor ID as four hexadecimal digits. Quote it, since YAML reads 0403 as
                                     a number.
                                   maxLength: 4
-                                  pattern: ^(?:[0-9A-Fa-f]{4})$
                                   type: string
+                                  anyOf:
+                                  - pattern: four hexadecimal digits in quotes, like "10c4"
+                                  - pattern: ^(?:[0-9A-Fa-f]{4})$
+                                  not:
+                                    pattern: four hexadecimal digits in quotes, like "10c4"
                                 product:
                                   description: The product ID as four hexadecimal digits, quoted.
                                   maxLength: 4
-                                  pattern: ^(?:[0-9A-Fa-f]{4})$
                                   type: string
+                                  anyOf:
+                                  - pattern: four hexadecimal digits in quotes, like "10c4"
+                                  - pattern: ^(?:[0-9A-Fa-f]{4})$
+                                  not:
+                                    pattern: four hexadecimal digits in quotes, like "10c4"
                                 serial:
                                   maxLength: 253
                                   minLength: 1
@@ -223,8 +284,12 @@ spec:
                                   description: Only the device with this serial number.
                                 port:
                                   maxLength: 32
-                                  pattern: ^(?:[0-9]+-[0-9]+(\.[0-9]+)*)$
                                   type: string
+                                  anyOf:
+                                  - pattern: a port as sysfs names it, like "1-1.2"
+                                  - pattern: ^(?:[0-9]+-[0-9]+(\.[0-9]+)*)$
+                                  not:
+                                    pattern: a port as sysfs names it, like "1-1.2"
                                   description: 'Only the device in this port, as sysfs names it: `1-1.2`.'
                                 interface:
                                   maximum: 255
@@ -234,8 +299,12 @@ spec:
                                     one.
                                 mountPath:
                                   maxLength: 1024
-                                  pattern: ^(?:/[^\x00]*)$
                                   type: string
+                                  anyOf:
+                                  - pattern: an absolute path
+                                  - pattern: ^(?:/[^\x00]*)$
+                                  not:
+                                    pattern: an absolute path
                                   description: Where the container sees the device's main node. One that ends in `/` gets
                                     the file's name.
                               required:
@@ -281,19 +350,31 @@ spec:
                               properties:
                                 vendor:
                                   maxLength: 6
-                                  pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
                                   type: string
+                                  anyOf:
+                                  - pattern: four hexadecimal digits in quotes, like "8086"
+                                  - pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
+                                  not:
+                                    pattern: four hexadecimal digits in quotes, like "8086"
                                   description: The vendor ID as four hexadecimal digits, quoted.
                                 device:
                                   maxLength: 6
-                                  pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
                                   type: string
+                                  anyOf:
+                                  - pattern: four hexadecimal digits in quotes, like "8086"
+                                  - pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
+                                  not:
+                                    pattern: four hexadecimal digits in quotes, like "8086"
                                   description: The device ID as four hexadecimal digits, quoted. An SR-IOV function has one
                                     of its own.
                                 class:
                                   maxLength: 8
-                                  pattern: ^(?:(0x)?([0-9A-Fa-f]{2}){1,3})$
                                   type: string
+                                  anyOf:
+                                  - pattern: 2, 4 or 6 hexadecimal digits in quotes, like "0302"
+                                  - pattern: ^(?:(0x)?([0-9A-Fa-f]{2}){1,3})$
+                                  not:
+                                    pattern: 2, 4 or 6 hexadecimal digits in quotes, like "0302"
                                   description: 'The start of the class code, quoted: `"02"` for network controllers, `"0302"`
                                     for 3D controllers.'
                                 driver:
@@ -303,8 +384,12 @@ spec:
                                   description: A glob over the name of the driver that it is bound to.
                                 address:
                                   maxLength: 64
-                                  pattern: ^(?:[-0-9A-Fa-f:.*?^\[\]]+)$
                                   type: string
+                                  anyOf:
+                                  - pattern: an address or a glob over one, like "0000:3b:00.0"
+                                  - pattern: ^(?:[-0-9A-Fa-f:.*?^\[\]]+)$
+                                  not:
+                                    pattern: an address or a glob over one, like "0000:3b:00.0"
                                   description: Its address, or a glob over it. The domain `0000:` may be left out.
                               type: object
                             maxItems: 32
@@ -314,8 +399,12 @@ spec:
                             properties:
                               vendor:
                                 maxLength: 6
-                                pattern: ^(?:amd|intel|(0x)?[0-9A-Fa-f]{4})$
                                 type: string
+                                anyOf:
+                                - pattern: amd, intel or a vendor ID in quotes, like "1da3"
+                                - pattern: ^(?:amd|intel|(0x)?[0-9A-Fa-f]{4})$
+                                not:
+                                  pattern: amd, intel or a vendor ID in quotes, like "1da3"
                                 description: '`amd`, `intel` or a PCI vendor ID. Without it, any vendor.'
                               models:
                                 description: Globs over the model's name. Without any, every model.
@@ -335,8 +424,12 @@ spec:
                                 subsystem:
                                   description: 'As `udevadm info` shows it: `tty`, `video4linux`, `block`.'
                                   maxLength: 64
-                                  pattern: ^(?:[A-Za-z0-9_][-A-Za-z0-9_]*)$
                                   type: string
+                                  anyOf:
+                                  - pattern: the name of a subsystem, like tty
+                                  - pattern: ^(?:[A-Za-z0-9_][-A-Za-z0-9_]*)$
+                                  not:
+                                    pattern: the name of a subsystem, like tty
                                 properties:
                                   type: object
                                   additionalProperties:
@@ -347,8 +440,12 @@ spec:
                                     is tried on each link.
                                 mountPath:
                                   maxLength: 1024
-                                  pattern: ^(?:/[^\x00]*)$
                                   type: string
+                                  anyOf:
+                                  - pattern: an absolute path
+                                  - pattern: ^(?:/[^\x00]*)$
+                                  not:
+                                    pattern: an absolute path
                                   description: Where the container sees the node. One that ends in `/` gets the file's name.
                               required:
                               - subsystem
@@ -362,14 +459,26 @@ spec:
                             type: boolean
                           id:
                             maxLength: 253
-                            pattern: ^(?:([^{}]|\{(name|number|serial|port|node|udev\.[A-Za-z0-9_]+)\})+)$
                             type: string
+                            anyOf:
+                            - pattern: text that uses only {name}, {number}, {serial}, {port} and {node}, or in a `udev` group
+                                {udev.PROPERTY}
+                            - pattern: ^(?:([^{}]|\{(name|number|serial|port|node|udev\.[A-Za-z0-9_]+)\})+)$
+                            not:
+                              pattern: text that uses only {name}, {number}, {serial}, {port} and {node}, or in a `udev` group
+                                {udev.PROPERTY}
                             description: A template for the ID over `{name}`, `{number}`, `{serial}`, `{port}`, `{node}` and
                               `{udev.PROPERTY}`.
                           idFrom:
                             maxLength: 1024
-                            pattern: ^(?:/([^{}\x00]|\{(name|number|serial|port|node|udev\.[A-Za-z0-9_]+)\})*)$
                             type: string
+                            anyOf:
+                            - pattern: an absolute path that uses only {name}, {number}, {serial}, {port} and {node}, or in
+                                a `udev` group {udev.PROPERTY}
+                            - pattern: ^(?:/([^{}\x00]|\{(name|number|serial|port|node|udev\.[A-Za-z0-9_]+)\})*)$
+                            not:
+                              pattern: an absolute path that uses only {name}, {number}, {serial}, {port} and {node}, or in
+                                a `udev` group {udev.PROPERTY}
                             description: A file below `/sys` that holds the ID. It takes the same placeholders as `id`.
                           count:
                             description: How many holders may share each device. Its memory is not divided among them.
@@ -380,8 +489,12 @@ spec:
                             description: Device nodes given once to a container that has any device of the group.
                             items:
                               maxLength: 1024
-                              pattern: ^(?:/[^\x00]*)$
                               type: string
+                              anyOf:
+                              - pattern: an absolute path
+                              - pattern: ^(?:/[^\x00]*)$
+                              not:
+                                pattern: an absolute path
                             maxItems: 32
                             type: array
                           model:
@@ -434,8 +547,12 @@ spec:
                       description: A glob over the model's name. Without it, any model.
                     resource:
                       maxLength: 308
-                      pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                       type: string
+                      anyOf:
+                      - pattern: DOMAIN/NAME, like example.com/sim-gpu
+                      - pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                      not:
+                        pattern: DOMAIN/NAME, like example.com/sim-gpu
                       description: Counts only devices of this resource.
                     count:
                       description: How many healthy devices the node should have at least.
@@ -457,8 +574,12 @@ spec:
                     description: Evicts the holders of a device that has failed, vanished or moved.
                   after:
                     maxLength: 32
-                    pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                     type: string
+                    anyOf:
+                    - pattern: a duration, like 30s or 5m
+                    - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                    not:
+                      pattern: a duration, like 30s or 5m
                     description: How long a fault must last before a taint or an eviction, 5s by default.
                 type: object
                 description: What to do beyond reporting when hardware fails. By default nothing.
@@ -484,6 +605,51 @@ spec:
               observedGeneration:
                 type: integer
                 description: The generation of the spec that it speaks of.
+              nodes:
+                type: integer
+                description: How many nodes it matches.
+              updatedNodes:
+                type: integer
+                description: How many of them have read this generation.
+              invalidNodes:
+                type: integer
+                description: How many of those cannot use all of it. The last good configuration serves there.
+              devices:
+                type: integer
+                description: How many devices its resources serve, whatever their health. Ignored and missing ones do not
+                  count.
+              conditions:
+                description: '`Ready`: the nodes have read this generation, and it is valid on all of them.'
+                items:
+                  properties:
+                    type:
+                      description: '`Ready` or `AsExpected`.'
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    observedGeneration:
+                      type: integer
+                      description: The generation of the spec that it speaks of.
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                      description: When `status` last changed.
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
             type: object
             description: What has come of it on the nodes.
         type: object

@@ -124,10 +124,14 @@ DEFINITIONS = (
         namespaced=True,
         status_subresource=True,
         columns=(
+            _column("Ready", f"{_READY}.status"),
+            _column("Reason", f"{_READY}.reason"),
             _column("Delivered", ".status.delivered", "integer"),
             _column("Failed", ".status.failed", "integer"),
-            _column("Last-Error", ".status.lastError"),
+            _column("Dropped", ".status.dropped", "integer"),
+            _column("Waiting", ".status.waiting", "integer"),
             AGE,
+            _column("Last-Error", ".status.lastError"),
         ),
     ),
 )

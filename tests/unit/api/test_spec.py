@@ -52,7 +52,10 @@ def resource(fields="", name="example.com/a", group=PATHS):
         ("paths: [{pth: /dev/a}]", ".paths[0].pth: unknown field"),
         ("paths: [{}]", ".paths[0].path: is required"),
         ("paths: [/dev/a]", ".paths[0]: must be a mapping"),
-        ("paths: [{path: /dev/a, permissions: rx}]", ".paths[0].permissions: must be one to three of the letters m, r and w"),
+        (
+            "paths: [{path: /dev/a, permissions: rx}]",
+            ".paths[0].permissions: must be one to three of the letters m, r and w",
+        ),
         ("usb: [{vendor: 0403, product: '6001'}]", ".usb[0].vendor: must be text; put it in quotes"),
         (
             "usb: [{vendor: 10c4, product: ea6}]",

@@ -32,6 +32,9 @@ class PackedInventory:
     """Nobody but devledger has written to it."""
     has_reservations: bool
     last_eviction: datetime | None
+    evicted_for: tuple[tuple[str, datetime | None], ...]
+    resources: tuple[str, ...]
+    """Those that it has, and those that it is expected to have."""
     conditions: tuple[tuple[str, str, str], ...]
     packed: bytes
 
@@ -66,6 +69,11 @@ def _pack(obj: Json) -> PackedInventory:
         and all(each.get("manager") in _OWN_MANAGERS for each in metadata.get("managedFields", ())),
         has_reservations=bool(status.get("reservations")),
         last_eviction=_time(status.get("lastEvictionTime")),
+        evicted_for=tuple((resource, _time(time)) for resource, time in status.get("evictedFor", {}).items()),
+        resources=tuple(
+            {sys.intern(each["name"]) for each in status.get("resources", ())}
+            | {sys.intern(each["resource"]) for each in status.get("expect", ()) if "resource" in each}
+        ),
         conditions=tuple(
             (sys.intern(each["type"]), sys.intern(each["status"]), sys.intern(each.get("reason", "")))
             for each in status.get("conditions", ())

@@ -62,7 +62,8 @@ def _ready(node: NodeFacts) -> Verdict:
 
 def _shortfall(tally: Tally) -> str:
     what = " ".join(filter(None, (tally.expectation.model, tally.expectation.resource, "devices")))
-    return f"{tally.healthy} of {tally.expectation.count} expected {what} are healthy"
+    cordoned = f" and in service, and {tally.cordoned} cordoned" if tally.cordoned else ""
+    return f"{tally.healthy} of {tally.expectation.count} expected {what} are healthy{cordoned}"
 
 
 def _as_expected(node: NodeFacts, counted: Sequence[Tally]) -> tuple[str, Verdict]:
@@ -71,14 +72,18 @@ def _as_expected(node: NodeFacts, counted: Sequence[Tally]) -> tuple[str, Verdic
     if untrusted := next((tally.untrusted for tally in counted if tally.untrusted), node.untrusted):
         return "Unknown", untrusted
     message = "the expected devices are healthy" if counted else "nothing is expected"
-    return "True", Verdict(InventoryReason.AS_EXPECTED, message)
+    excused = [_shortfall(tally) for tally in counted if tally.healthy < tally.expectation.count]
+    return "True", Verdict(InventoryReason.AS_EXPECTED, "; ".join(excused) or message)
 
 
 def _expected(counted: Sequence[Tally]) -> str | None:
-    """A surplus of one kind does not make up for a lack of another."""
+    """Like `7/8`, or with a cordoned one `7+1/8`. A surplus of one kind does not make up for a lack of another."""
+    wanted = sum(tally.expectation.count for tally in counted)
     healthy = sum(min(tally.healthy, tally.expectation.count) for tally in counted)
-    shown = "?" if any(tally.untrusted for tally in counted) else healthy
-    return f"{shown}/{sum(tally.expectation.count for tally in counted)}" if counted else None
+    cordoned = wanted - healthy - sum(tally.lacking for tally in counted)
+    if any(tally.untrusted for tally in counted):
+        return f"?/{wanted}"
+    return f"{healthy}{f'+{cordoned}' if cordoned else ''}/{wanted}" if counted else None
 
 
 def status_patch(node: NodeFacts, generation: int, now: datetime) -> Json:
