@@ -5,10 +5,7 @@ import socket
 
 from pydantic import Field, field_validator
 
-from devledger.runtime.settings import Address, Seconds, Settings, Words
-
-# Argo CD and Flux would take a binding with one of these for their own, and prune it.
-_TRACKING_LABELS = re.compile(r"app\.kubernetes\.io/instance|(.+\.)?(argoproj|fluxcd)\.io/.+")
+from devledger.runtime.settings import COPIED_LABELS, Address, CopiedLabels, Seconds, Settings
 
 
 class OperatorSettings(Settings):
@@ -21,9 +18,7 @@ class OperatorSettings(Settings):
     """Tells this replica from the others in the leader's Lease. By default the host's name."""
     sweep_period: Seconds = 60
     """How often, like 60s, the agents' Leases are read and anything missed is repaired."""
-    copy_label: Words = Field(
-        default_factory=lambda: ["app", "app.kubernetes.io/name", "job-name", "batch.kubernetes.io/job-name"]
-    )
+    copy_label: CopiedLabels = COPIED_LABELS
     """A pod label to copy to its binding. May be repeated. By default app, app.kubernetes.io/name and a Job's name."""
     disruption_budget: str = "10%"
     """How many nodes may be tainted or evicted from at once: a number, or a percentage (at least one node)."""
@@ -35,13 +30,6 @@ class OperatorSettings(Settings):
     """How long, like 365d, the webhook's certificate is valid. It is renewed after two thirds of that."""
     listen: Address = ":9411"
     """HOST:PORT for /healthz, /readyz and /metrics. Empty turns them off."""
-
-    @field_validator("copy_label")
-    @classmethod
-    def _not_tracked(cls, labels: list[str]) -> list[str]:
-        for label in filter(_TRACKING_LABELS.fullmatch, labels):
-            raise ValueError(f"Argo CD or Flux tracks its objects by {label}, and would prune the bindings")
-        return labels
 
     @field_validator("disruption_budget")
     @classmethod

@@ -1,6 +1,7 @@
 """Settings that both processes have. Each is a flag and a DEVLEDGER_* variable."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -10,6 +11,10 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from devledger.api import durations, names
 from devledger.api.errors import first_error
+
+COPIED_LABELS = ["app", "app.kubernetes.io/name", "job-name", "batch.kubernetes.io/job-name"]
+# Argo CD and Flux would take a binding with one of these for their own, and prune it.
+_TRACKING_LABELS = re.compile(r"app\.kubernetes\.io/instance|(.+\.)?(argoproj|fluxcd)\.io/.+")
 
 
 def _seconds(value: object) -> object:
@@ -36,9 +41,16 @@ def _address(address: str) -> str:
     return address
 
 
+def _not_tracked(labels: list[str]) -> list[str]:
+    for label in filter(_TRACKING_LABELS.fullmatch, labels):
+        raise ValueError(f"Argo CD or Flux tracks its objects by {label}, and would prune the bindings")
+    return labels
+
+
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_words)]
 Address = Annotated[str, AfterValidator(_address)]
+CopiedLabels = Annotated[Words, AfterValidator(_not_tracked)]
 
 
 class Settings(BaseSettings):
