@@ -1308,6 +1308,11 @@ spec:
                 items:
                   type: string
                 type: array
+              profileVersions:
+                additionalProperties:
+                  type: string
+                description: For each of `profiles`, the one that the agent has read, as `UID/GENERATION`.
+                type: object
               fingerprint:
                 type: string
                 description: A hash of the devices' identity, health and stable attributes.
@@ -2055,6 +2060,11 @@ spec:
               handledSequence:
                 type: integer
                 description: The last entry of `changes` that the operator has acted on.
+              cursors:
+                additionalProperties:
+                  type: integer
+                description: For each reaction that is ahead of `handledSequence`, the last change that it has had.
+                type: object
               reservations:
                 description: Devices kept for pinned pods that are on their way to this node.
                 items:
@@ -2088,6 +2098,12 @@ spec:
                 type: string
                 description: When the operator last evicted a pod here. The node counts against the disruption budget for
                   an hour.
+              evictedFor:
+                additionalProperties:
+                  format: date-time
+                  type: string
+                description: By resource, when a pod was last evicted here. The node counts against that budget alone.
+                type: object
             type: object
             description: What the node's agent sees, and what the operator concludes.
         type: object

@@ -109,7 +109,7 @@ class Publisher:
         wanted = report.fitted(report.status(node, self.logged(node)), _OBJECT_BYTES - inventory.other_bytes)
         if fields := changed_fields(inventory.shown, wanted):
             # Lists are replaced whole, so of what is shown only the mappings matter, for the keys that they lose.
-            mappings = fields & {"summary", "on_change"}
+            mappings = fields & {"summary", "on_change", "profile_versions"}
             shown = inventory.shown.model_dump(mode="json", exclude_defaults=True, include=mappings)
             status = wanted.model_dump(mode="json", exclude_defaults=True, include=fields)
             emptied = {AgentStatus.model_fields[name].alias: None for name in fields}

@@ -305,6 +305,8 @@ class AgentStatus(Model):
     """The generation of the spec that the agent has read."""
     profiles: list[str] = Field(default_factory=list)
     """The DeviceProfiles that apply, in the order in which they are merged."""
+    profile_versions: dict[str, str] = Field(default_factory=dict)
+    """For each of `profiles`, the one that the agent has read, as `UID/GENERATION`."""
     fingerprint: str | None = None
     """A hash of the devices' identity, health and stable attributes."""
     summary: Summary | None = None
@@ -368,10 +370,14 @@ class InventoryStatus(AgentStatus):
     """How many of the devices that `expect` asks for are healthy, like `7/8`. Absent without `expect`."""
     handled_sequence: int | None = None
     """The last entry of `changes` that the operator has acted on."""
+    cursors: dict[str, int] = Field(default_factory=dict)
+    """For each reaction that is ahead of `handledSequence`, the last change that it has had."""
     reservations: list[Reservation] = Field(default_factory=list)
     """Devices kept for pinned pods that are on their way to this node."""
     last_eviction_time: Time | None = None
     """When the operator last evicted a pod here. The node counts against the disruption budget for an hour."""
+    evicted_for: dict[str, Time] = Field(default_factory=dict)
+    """By resource, when a pod was last evicted here. The node counts against that budget alone."""
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

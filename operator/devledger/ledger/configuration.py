@@ -22,6 +22,7 @@ class Configuration:
     spec: EffectiveSpec = field(default_factory=EffectiveSpec)
     generation: int | None = None
     problems: Sequence[Problem] = ()
+    profile_versions: Mapping[str, str] = field(default_factory=dict)
 
 
 class _Reader:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from pydantic import AliasPath, Field
 
@@ -32,6 +33,15 @@ class OwnNode(Node):
     kubelet_version: str = Field(default="", validation_alias=AliasPath("status", "nodeInfo", "kubeletVersion"))
 
 
+class _Profile(NamedTuple):
+    spec: Json
+    version: str
+
+
+def _profile(obj: Json) -> _Profile:
+    return _Profile(obj.get("spec") or {}, f"{obj['metadata']['uid']}/{obj['metadata']['generation']}")
+
+
 class Observers:
     def __init__(self, options: AgentSettings, client: Client, host: Host, saved: Observations) -> None:
         self.inbox = inbox = Inbox()
@@ -42,7 +52,7 @@ class Observers:
         self.pods = Pods(inbox)
         self.inventory = OwnInventory(inbox)
         self.nodes = Cache(OwnNode.model_validate, inbox.touch)
-        self._profiles: Cache[Json] = Cache(lambda obj: obj.get("spec") or {}, inbox.touch)
+        self.profiles = Cache(_profile, inbox.touch)
         self._client = client
         self._name = options.node_name
         self._configured_from: object = None
@@ -57,7 +67,7 @@ class Observers:
             kind: watch(kind, store, fields)
             for kind, store, fields in (
                 (kinds.NODES, self.nodes, named),
-                (kinds.PROFILES, self._profiles, None),
+                (kinds.PROFILES, self.profiles, None),
                 (kinds.SLICES, self.claims.slices, f"{here},spec.driver!={DRIVER}"),
                 (kinds.PODS, self.pods, here),
                 (kinds.INVENTORIES, self.inventory, named),
@@ -130,7 +140,11 @@ class Observers:
 
     def _configure(self) -> None:
         if self.inventory.spec and self.node:
-            inputs = *self.inventory.spec, dict(self._profiles.items), self.node.labels
+            profiles = dict(self.profiles.items)
+            inputs = self.inventory.spec, profiles, self.node.labels
             if inputs != self._configured_from:
                 self._configured_from = inputs
-                self.host.configure(configure(*inputs, self.host.configuration.spec))
+                specs = {name: profile.spec for name, profile in profiles.items()}
+                made = configure(*self.inventory.spec, specs, self.node.labels, self.host.configuration.spec)
+                versions = {name: profiles[name].version for name in made.spec.profiles if name in profiles}
+                self.host.configure(replace(made, profile_versions=versions))

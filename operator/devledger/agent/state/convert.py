@@ -134,7 +134,10 @@ def restored(state: v1.State) -> NodeSnapshot:
     saved = state.configuration
     spec = saved.spec | {"resources": _resources(saved.spec.get("resources", ()))}
     configuration = Configuration(
-        EffectiveSpec.model_validate(spec, extra="ignore"), saved.generation, _problems(saved.problems)
+        EffectiveSpec.model_validate(spec, extra="ignore"),
+        saved.generation,
+        _problems(saved.problems),
+        saved.profile_versions,
     )
     survey = Survey(
         devices=tuple(map(_device, state.survey.devices)),

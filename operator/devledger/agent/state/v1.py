@@ -76,6 +76,7 @@ class Configuration(Stored):
     spec: Json = Field(default_factory=dict)
     generation: int | None = None
     problems: tuple[Problem, ...] = ()
+    profile_versions: dict[str, str] = Field(default_factory=dict)
 
 
 class Source(Stored):
