@@ -36,6 +36,8 @@ class Filter(Model):
     """Running, or ended at or after this time."""
     until: Time | None = None
     """Started before this time."""
+    created_since: Time | None = None
+    """The pod was made at or after this time; where that is not known, its hold began then."""
 
     def admits(self, record: HoldRecord) -> bool:
         return (
@@ -45,6 +47,7 @@ class Filter(Model):
             and (not self.owners or record.owner in self.owners or record.workload in self.owners)
             and all(term.admits(record.labels) for term in self.labels)
             and (record.failed or not self.failed)
+            and (self.created_since is None or (record.pod_created_at or record.started_at) >= self.created_since)
             and any(map(self.admits_use, record.uses))
         )
 

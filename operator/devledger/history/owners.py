@@ -3,10 +3,38 @@
 import re
 from datetime import datetime, timedelta
 
-# A template's hash has no vowels, and none of the digits that look like one.
-_OF_DEPLOYMENT = re.compile(r"ReplicaSet/(.+)-[bcdfghjklmnpqrstvwxz2456789]{5,10}")
+# What Kubernetes adds to a name has no vowels, and none of the digits that look like one.
+_RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
+_OF_DEPLOYMENT = re.compile(f"ReplicaSet/(.+)-{_RANDOM}{{5,10}}")
 _OF_CRON_JOB = re.compile(r"Job/(.+)-([0-9]{8})")
 _LONGEST_WAIT = timedelta(days=30)
+_GENERATED = re.compile(f"-{_RANDOM}{{5}}$")
+_VARYING = re.compile(f"-({_RANDOM}{{5,}}|[a-z]*[0-9][a-z0-9]*)(?=-|$)|[0-9]+")
+_KINDS = {
+    "Job": ("job", "jobs"),
+    "CronJob": ("cronjob", "cronjobs", "cj"),
+    "Deployment": ("deployment", "deployments", "deploy"),
+    "ReplicaSet": ("replicaset", "replicasets", "rs"),
+    "StatefulSet": ("statefulset", "statefulsets", "sts"),
+    "DaemonSet": ("daemonset", "daemonsets", "ds"),
+}
+
+
+def spellings(text: str) -> tuple[str, ...]:
+    """The owners that a user may mean by KIND/NAME as kubectl takes it, or by a name alone."""
+    kind, slash, name = text.rpartition("/")
+    plain = kind.lower().removesuffix(".apps").removesuffix(".batch")
+    return tuple(f"{each}/{name}" for each, words in _KINDS.items() if plain in words or not slash) or (text,)
+
+
+def without_suffix(pod: str) -> str:
+    """A pod's name without what `generateName` added."""
+    return _GENERATED.sub("", pod)
+
+
+def family_of(job: str) -> str:
+    """What stays of a name that recurs with another number, date or hash."""
+    return _VARYING.sub("", job)
 
 
 def workload_of(owner: str | None, started_at: datetime) -> str | None:

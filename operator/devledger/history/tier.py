@@ -42,7 +42,7 @@ class Ranking(Model):
     devices: list[Suspect]
     """Worst first."""
     cut_at: Time | None = None
-    """Where there were more than `MOST_TRIALS`, the end of the oldest that was read."""
+    """Where there were more than `MOST_TRIALS`, the end of the latest that was not read."""
 
 
 class Tier(Protocol):

@@ -53,6 +53,8 @@ class Suspect(Model):
     """How many have ended, in whatever way."""
     failed: int
     suspect: bool
+    undecided: bool = False
+    """It, or one that it nearly always ran with, is bad. The holds do not tell which."""
     score: float
     """The strength of the evidence against it: the logarithm of a likelihood ratio."""
     evidence: str

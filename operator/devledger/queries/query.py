@@ -20,6 +20,9 @@ class Lack(StrEnum):
     LIST_CUT = "ListCut"
     UNKNOWN_DEVICE = "UnknownDevice"
     HISTORY_SHORT = "HistoryShort"
+    NOT_RECORDED = "NotRecorded"
+    ARCHIVE_DOWN = "ArchiveDown"
+    UNLISTED = "Unlisted"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,8 @@ class Answer(Generic[T]):
     """False where the thing that was asked about does not exist."""
     why_empty: str | None = None
     """Where a selector has left no row, what it comes closest to."""
+    source: str | None = None
+    """Where the past may come from more than one place, the one that answered."""
 
 
 class Query(Protocol[T]):

@@ -1,0 +1,187 @@
+"""Which devices make jobs fail. The strongest case is taken first, and the rest are judged without its holds."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import islice
+
+from devledger.history.evidence import Attempt, Case, Count, Evidence
+from devledger.history.owners import family_of, without_suffix
+from devledger.history.records import SUCCEEDED, UNKNOWN, device_key, is_failure, is_unique
+from devledger.history.tier import Ranking
+from devledger.history.trials import MOST_TRIALS, Card, Suspect, Trial
+
+_ODDS = 10
+"""A case must be this many times stronger than the number of devices, since any of them could have had bad luck."""
+_FEWEST_FAILURES = 3
+_CLEAR_LEAD = math.log(2)
+_ROUNDS = 12
+_TOGETHER_SECONDS = 120
+
+
+@dataclass(slots=True)
+class _Device:
+    number: int
+    node: str
+    card: Card
+    holds: int = 0
+    failed: int = 0
+    untold: int = 0
+    """Holds that neither succeeded nor failed."""
+    last_failed_at: float | None = None
+    case: Case | None = None
+    convicted: bool = False
+    alike: list["_Device"] = field(default_factory=list)
+    """The others of which one is bad, where the holds do not tell which."""
+    shared: Counter[str] = field(default_factory=Counter)
+    """By the device that explains them, how many of its failures were set aside."""
+
+    @property
+    def id(self) -> str:
+        return self.card.parent or self.card.id
+
+    @property
+    def name(self) -> str:
+        return device_key(self.node, self.id)
+
+
+def rank(trials: Iterable[Trial]) -> Ranking:
+    """`trials` come with the latest end first, and are read once."""
+    remaining = iter(trials)
+    devices, attempts = _read(islice(remaining, MOST_TRIALS))
+    _judge(devices, attempts)
+    rows = sorted(map(_row, devices), key=lambda row: (not row.suspect, -row.score, -row.failed, row.node, row.device))
+    unread = next(remaining, None)
+    return Ranking(devices=rows, cut_at=unread and datetime.fromtimestamp(unread.ended_at, UTC))
+
+
+def _identity(node: str, card: Card) -> Hashable:
+    """A card that has taken another's place and ID is told from it by its serial number."""
+    name = card.parent or card.id
+    return name if is_unique(name) else (node, name, card.parent or card.serial or card.resource)
+
+
+def _read(trials: Iterable[Trial]) -> tuple[list[_Device], list[Attempt]]:
+    devices: dict[Hashable, _Device] = {}
+    known: dict[tuple[str, Card], _Device] = {}
+    jobs: defaultdict[tuple[str, str], list[tuple[str, float, float, bool, tuple[int, ...]]]] = defaultdict(list)
+    for trial in trials:
+        node, failed, held = trial.node, is_failure(trial.outcome), dict[int, _Device]()
+        for card in trial.cards:
+            if (device := known.get((node, card))) is None and card.id != UNKNOWN:
+                device = known[node, card] = devices.setdefault(
+                    _identity(node, card), _Device(len(devices), node, card)
+                )
+            if device:
+                held[device.number] = device
+        telling = failed or trial.outcome == SUCCEEDED
+        for device in held.values():
+            device.holds += 1
+            device.failed += failed
+            device.untold += not telling
+            if failed and device.last_failed_at is None:
+                device.last_failed_at = trial.ended_at
+        if held and telling:
+            job = trial.namespace, trial.owner or without_suffix(trial.pod)
+            jobs[job].append((node, trial.started_at, trial.ended_at, failed, tuple(held)))
+    attempts: list[Attempt] = []
+    families: dict[tuple[str, str], int] = {}
+    while jobs:
+        (namespace, name), pods = jobs.popitem()
+        # Numbers take less room than names. A family's is negative, so that it is no job's.
+        attempts += _attempts(pods, len(jobs), families.setdefault((namespace, family_of(name)), -1 - len(families)))
+    return list(devices.values()), sorted(attempts, key=lambda attempt: attempt.ended_at)
+
+
+def _attempts(pods: list[tuple[str, float, float, bool, tuple[int, ...]]], job: int, family: int) -> Iterator[Attempt]:
+    """Pods that ran side by side on several nodes, and ended alike and at once, are one: a card fails them all."""
+    pods.sort(key=lambda pod: pod[1])
+    while pods:
+        wave = [pods.pop()]
+        while pods and wave[0][1] - pods[-1][1] <= _TOGETHER_SECONDS and pods[-1][2] > wave[0][1]:
+            wave.append(pods.pop())
+        nodes, _, ends, fates, cards = zip(*wave, strict=True)
+        if len(set(nodes)) > 1 and len(set(fates)) == 1 and max(ends) - min(ends) <= _TOGETHER_SECONDS:
+            yield Attempt(max(ends), fates[0], job, family, tuple({card for each in cards for card in each}))
+        else:
+            yield from (Attempt(end, failed, job, family, held) for _, _, end, failed, held in wave)
+
+
+def _judge(devices: Sequence[_Device], attempts: list[Attempt]) -> None:
+    bar, left = math.log(_ODDS * max(len(devices), 1)), list(devices)
+    for _ in range(_ROUNDS):
+        evidence = Evidence(attempts)
+        cases = {device.number: evidence.against(device.number) for device in left}
+        for device in left:
+            device.case = cases[device.number]
+        taken = set[int]()
+        for number in sorted(cases, key=lambda number: -cases[number].score):
+            case = cases[number]
+            if case.score < bar:
+                break
+            beside = Counter(card for attempt in case.attempts if attempt.failed for card in attempt.cards)
+            # One that failed beside a device just taken is judged again in the next round, without those holds.
+            if beside[number] >= _FEWEST_FAILURES and taken.isdisjoint(beside):
+                close = (card for card, shared in beside.items() if 2 * shared > beside[number] and card in cases)
+                group = [devices[card] for card in sorted(close) if cases[card].score > case.score - _CLEAR_LEAD]
+                for device in group:
+                    device.alike = [other for other in group if other is not device]
+                    device.convicted = not device.alike
+                    taken.add(device.number)
+        if not taken:
+            return
+        left = [device for device in left if device.number not in taken]
+        for attempt in attempts:
+            if attempt.failed and (culprits := taken.intersection(attempt.cards)):
+                for card in set(attempt.cards) - culprits:
+                    devices[card].shared[devices[min(culprits)].name] += 1
+        attempts = [attempt for attempt in attempts if taken.isdisjoint(attempt.cards)]
+
+
+def _counted(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"
+
+
+def _words(device: _Device, case: Case) -> Iterator[str]:
+    count = Count.of(case.attempts)
+    if count.failed:
+        jobs = _counted(len({attempt.job for attempt in case.attempts if attempt.failed}), "job")
+        runs = f"{'its last ' * case.recent}{_counted(len(case.attempts), 'run')}"
+        yield f"{count.failed} of {runs} failed, from {jobs}; on other devices {case.usual:.0%} did."
+    else:
+        yield "No failure counts against it."
+    if device.convicted:
+        yield "Neither chance nor the jobs themselves explain that."
+    elif device.alike:
+        others = ", ".join(other.name for other in device.alike)
+        yield f"It ran with {others} too often to tell which of them is bad: run jobs on each alone."
+    elif count.failed:
+        yield "Chance or the jobs themselves can explain that." if case.score > 0 else "That is nothing unusual."
+    aside = [f"{_counted(number, 'failure')} beside {name}" for name, number in device.shared.items()]
+    if case.hopeless:
+        aside.append(f"{_counted(case.hopeless, 'failure')} of jobs that fail everywhere")
+    if device.untold:
+        aside.append(f"{_counted(device.untold, 'hold')} that neither failed nor succeeded")
+    if aside:
+        yield f"Set aside: {'; '.join(aside)}."
+
+
+def _row(device: _Device) -> Suspect:
+    assert device.case
+    card, last = device.card, device.last_failed_at
+    return Suspect(
+        node=device.node,
+        device=device.id,
+        resource=card.resource,
+        model=card.model and card.model.partition(" MIG ")[0],
+        serial=card.serial,
+        holds=device.holds,
+        failed=device.failed,
+        suspect=device.convicted,
+        undecided=bool(device.alike),
+        score=round(device.case.score, 1),
+        evidence=" ".join(_words(device, device.case)),
+        last_failed_at=None if last is None else datetime.fromtimestamp(last, UTC),
+    )
