@@ -10,7 +10,19 @@ from functools import partial
 from benchmarks.bare import BenchmarkError
 from benchmarks.figures import Figure, progress, table
 from benchmarks.gpu_node import gpu_node
-from benchmarks.scenarios import agent, burst, dra, fleet, freshness, hardware, hotplug, latency, opaque, writes
+from benchmarks.scenarios import (
+    agent,
+    burst,
+    commands,
+    dra,
+    fleet,
+    freshness,
+    hardware,
+    hotplug,
+    latency,
+    opaque,
+    writes,
+)
 from benchmarks.stage import Size
 from devledger.runtime.process import first_failure
 from devledger.sandbox.errors import SandboxError
@@ -29,6 +41,7 @@ _ON_A_DRA_NODE = {"dra-pins": dra.measure_pins, "dra-freshness": dra.measure_fre
 _NAMED_ON_THEIR_OWN: dict[str, Callable[[Size], Awaitable[list[Figure]]]] = {
     "dra-fleet": partial(fleet.measure, via_dra=True),
     "hardware": hardware.measure,
+    "commands": commands.measure,
 }
 
 
@@ -61,7 +74,7 @@ def main() -> None:
         "--only",
         action="append",
         choices=[*names, *_ON_A_DRA_NODE, *_NAMED_ON_THEIR_OWN],
-        help="a scenario to run; may be repeated. Those on DRA run only if named",
+        help="a scenario to run; may be repeated. docs/performance.md tells which run only if named",
     )
     parser.add_argument("--idle-minutes", type=int, default=1, help="for how long idle CPU is measured")
     options = parser.parse_args()

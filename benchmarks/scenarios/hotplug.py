@@ -57,22 +57,20 @@ class _Plugs:
         return [await self.told.of(name, "Offered") - self.made_at[name] for name in names]
 
     async def among(self, present: int, rounds: int) -> list[float]:
-        """Each round plugs the same few in beside that many devices, and takes them out again."""
+        """Each round plugs a few in beside that many devices, and takes them out. The same ones would be flapping."""
         others = self.draft(present - objects.GPUS_A_NODE - len(self.made_at))
         for name in others:
             self.plug_in(name)
         await self.told.of_all(others, "Offered")
-        node, names, delays = self.shared.node, self.draft(_AT_ONCE), []
+        node, delays = self.shared.node, []
         await self.settled(len(self.made_at))
         for _ in range(rounds):
+            names = self.draft(_AT_ONCE)
             delays += await self.delays(names, _AT_ONCE * _GAP_SECONDS)
             for name in names:
-                node.path(f"/dev/{name}").rename(node.path(f"/dev/.drafts/{name}"))
-            for name in names:
+                node.path(f"/dev/{name}").unlink()
                 del self.made_at[name]
             await self.settled(len(self.made_at))
-            for name in names:
-                del self.told.at[name, "Offered"]
         return delays
 
     async def settled(self, files: int) -> None:

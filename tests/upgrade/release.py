@@ -1,5 +1,6 @@
 """The last release, taken from git history, with the dependencies that it was locked to."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ def _unpack(folder):
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     install = ["pip", "install", "--compile-bytecode", f"--python={sys.executable}", "--target=site"]
     succeed(*UV, *install, "--requirements=requirements.lock", cwd=folder)
+    compileall.compile_dir(folder / "operator", quiet=1)  # As an installation would.
 
 
 def _pruned(value, schema):

@@ -14,6 +14,7 @@ OPERATOR_LEASE = "devledger-operator"
 AGENT_LEASE_PREFIX = "agent-"
 
 DEVICE_LABEL_PREFIX = f"device.{GROUP}/"
+MODEL_LABEL_PREFIX = f"model.{GROUP}/"
 USE_ANNOTATION = f"{GROUP}/use"
 AVOID_ANNOTATION = f"{GROUP}/avoid"
 EXCLUSIVE_ANNOTATION = f"{GROUP}/exclusive"

@@ -1,31 +1,36 @@
 """The commands, and the exit status that each kind of failure gets."""
 
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 from devledger.api.errors import InputError
-from devledger.cli import (
-    cleanup,
-    cordon,
-    devices,
-    discover,
-    doctor,
-    free,
-    handler,
-    history,
-    plan,
-    sandbox,
-    suspects,
-    ui,
-    usage,
-    who,
-)
-from devledger.cli.explain.command import explain
-from devledger.cli.gdp.command import import_gdp
 from devledger.cli.output import say
+
+# Each command by the module that has it, in the order of `--help`. A start loads only the one that it runs.
+_COMMANDS = {
+    "devices": "devices",
+    "free": "free",
+    "who": "who",
+    "history": "history",
+    "usage": "usage",
+    "suspects": "suspects",
+    "ui": "ui",
+    "explain": "explain.command",
+    "cordon": "cordon",
+    "uncordon": "cordon",
+    "plan": "plan",
+    "doctor": "doctor",
+    "cleanup": "cleanup",
+    "discover": "discover",
+    "import-gdp": "gdp.command",
+    "handler": "handler",
+    "sandbox": "sandbox",
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,29 +53,15 @@ def _started_earlier() -> None:
     """The entry point starts these itself. They stand here for `--help`."""
 
 
-def build() -> typer.Typer:
+def build(names: Iterable[str]) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    for command in (
-        devices.devices,
-        free.free,
-        who.who,
-        history.history,
-        usage.usage,
-        suspects.suspects,
-        ui.ui,
-        explain,
-        cordon.cordon,
-        cordon.uncordon,
-        plan.plan,
-        doctor.doctor,
-        cleanup.cleanup,
-        discover.discover,
-        import_gdp,
-    ):
-        app.command()(command)
-    app.add_typer(handler.app, name="handler")
-    app.add_typer(sandbox.app, name="sandbox")
+    for name in names:
+        module = import_module(f"devledger.cli.{_COMMANDS[name]}")
+        if command := getattr(module, name.replace("-", "_"), None):
+            app.command()(command)
+        else:
+            app.add_typer(module.app, name=name)
     app.command("agent", help="Run a node's agent.")(_started_earlier)
     app.command("operator", help="Run the operator.")(_started_earlier)
     app.command("archive", help="Run the archive.")(_started_earlier)
@@ -85,7 +76,9 @@ def _fail(error: Exception, status: int) -> NoReturn:
 def main() -> None:
     as_plugin = Path(sys.argv[0]).name == "kubectl-devledger"
     try:
-        build()(prog_name="kubectl-devledger" if as_plugin else "devledger")
+        build(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)(
+            prog_name="kubectl-devledger" if as_plugin else "devledger"
+        )
     except InputError as error:
         _fail(error, 2)
     except Exception as error:

@@ -1,6 +1,6 @@
 """kubectl's flags, and the cluster that they lead to.
 
-Every command's module is loaded at each start, so each loads its query, and this one the client, only when it runs.
+`--help` and completion load every command's module. So each loads its query, and this one the client, when it runs.
 """
 
 import functools
@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+
+from devledger.runtime import startup
 
 if TYPE_CHECKING:
     from devledger.queries.census import Scope
@@ -42,6 +44,7 @@ class Connection:
         return self.run(query.answer)
 
     def run(self, work: Callable[["Reader"], Awaitable[T]]) -> T:
+        startup.import_aiohttp_without_roots()
         import asyncio
 
         from devledger.cluster.client import connect

@@ -8,13 +8,11 @@ from devledger.api import names
 from devledger.api.status import AgentStatus, Device
 from devledger.devices.identity import is_gpu
 
-PREFIX = f"model.{names.GROUP}/"
-
 
 def label_of(model: str) -> str:
     """`NVIDIA H100 80GB HBM3` gives `NVIDIA-H100-80GB-HBM3`."""
     name = re.sub(r"[^A-Za-z0-9._]+", "-", model).strip("-._")
-    return PREFIX + (name if 0 < len(name) <= names.MAX_NAME_LENGTH else names.with_hash(name, model))
+    return names.MODEL_LABEL_PREFIX + (name if 0 < len(name) <= names.MAX_NAME_LENGTH else names.with_hash(name, model))
 
 
 def _whichever_resource(row: Device) -> str:
@@ -42,5 +40,5 @@ def label_patch(status: AgentStatus, labels: Mapping[str, str]) -> dict[str, str
     if not status.fingerprint:
         return {}
     ours = wanted(status) if status.node_labels else {}
-    gone = {label: None for label in labels if label.startswith(PREFIX) and label not in ours}
+    gone = {label: None for label in labels if label.startswith(names.MODEL_LABEL_PREFIX) and label not in ours}
     return {**gone, **{label: count for label, count in ours.items() if labels.get(label) != count}}

@@ -1,0 +1,31 @@
+"""How long `devledger devices` takes on a small cluster, beside the last release's, which comes from git history."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+from benchmarks.figures import Figure, milliseconds
+from benchmarks.gpu_node import gpu_node
+from benchmarks.stage import Size
+from tests.upgrade.release import Release
+
+_RUNS = 15
+
+
+def _seconds(env: dict[str, str]) -> float:
+    started = time.monotonic()
+    subprocess.run([sys.executable, "-m", "devledger", "devices"], env=env, check=True, capture_output=True)
+    return time.monotonic() - started
+
+
+async def measure(size: Size) -> list[Figure]:
+    release = Release()  # type: ignore[no-untyped-call]
+    async with gpu_node() as shared:
+        await shared.fill(8)
+        env = os.environ | shared.stage.sandbox.environment()
+        pairs = [(_seconds(env), _seconds(env | release.env)) for _ in range(_RUNS)]
+    ours, theirs = (statistics.median(each) for each in zip(*pairs, strict=True))
+    value = f"{milliseconds(ours)}, {ours / theirs:.2f}x"
+    return [Figure("`devledger devices`, median", value, milliseconds(theirs), "<= 0.6x", ours <= 0.6 * theirs)]
