@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from enum import StrEnum
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
@@ -19,6 +20,8 @@ from rich.cells import cell_len, set_cell_size
 
 if TYPE_CHECKING:
     from devledger.queries.query import Gap
+
+ESTIMATES = "A time with ~ is an estimate: nobody saw it happen."
 
 _GAP = "   "
 _NARROWEST = 12
@@ -42,7 +45,7 @@ Output = Annotated[
     Format, typer.Option("--output", "-o", case_sensitive=False, help="How to print. Only `table` shortens cells.")
 ]
 
-Cell = str | int | None
+Cell = str | float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +88,12 @@ def mebibytes(amount: int | None) -> Cell:
     if amount is None:
         return None
     return f"{amount // 1024}Gi" if amount and amount % 1024 == 0 else f"{amount}Mi"
+
+
+def moment(time: datetime | None, *, estimated: bool = False) -> Cell:
+    from devledger.api.model import format_time  # Slow to load.
+
+    return "~" * estimated + format_time(time) if time else None
 
 
 def marks(reasons: Sequence[str]) -> dict[str, list[str]]:

@@ -52,9 +52,13 @@ def rank(trials: Iterable[Trial]) -> Ranking:
     remaining = iter(trials)
     devices, attempts = _read(islice(remaining, MOST_TRIALS))
     _judge(devices, attempts)
-    rows = sorted(map(_row, devices), key=lambda row: (not row.suspect, -row.score, -row.failed, row.node, row.device))
+    rows = sorted(map(_row, devices), key=_worst_first)
     unread = next(remaining, None)
     return Ranking(devices=rows, cut_at=unread and datetime.fromtimestamp(unread.ended_at, UTC))
+
+
+def _worst_first(row: Suspect) -> tuple[object, ...]:
+    return not row.suspect, not row.undecided, -row.score, -row.failed, row.node, row.device
 
 
 def _identity(node: str, card: Card) -> Hashable:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
@@ -31,6 +32,8 @@ class Gap:
     message: str
     node: str | None = None
     """None where it may concern any part of the answer."""
+    whole_from: datetime | None = None
+    """Where it concerns only the time before this."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,10 @@ class Query(Protocol[T]):
 
 def concerning(gaps: Iterable[Gap], nodes: Collection[str]) -> list[Gap]:
     return [gap for gap in gaps if gap.node is None or gap.node in nodes]
+
+
+def whole_from(gaps: Iterable[Gap]) -> datetime | None:
+    return max((gap.whole_from for gap in gaps if gap.whole_from), default=None)
 
 
 def lacks(gaps: Iterable[Gap]) -> list[Lack]:

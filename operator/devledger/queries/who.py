@@ -2,33 +2,30 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from pydantic import Field
 
-from devledger.api import limits
 from devledger.api.core import Pod
 from devledger.api.kinds import DeviceHistory, DeviceInventory
-from devledger.api.model import Metadata, Model, Time, format_time
-from devledger.api.status import Device, HeldDevice, InventoryStatus
+from devledger.api.model import Metadata, Model, Time
 from devledger.cluster import kinds
 from devledger.history.buffer import complete_since
+from devledger.history.tier import Lapse
 from devledger.placement.nodes import node_view
 from devledger.queries.census import Census, Scope, Tenure, doubts, merged, take, tenures_of
+from devledger.queries.matching import Matches, matching
+from devledger.queries.past import lapse_gaps
 from devledger.queries.pod_access import SecuredPod, reach
-from devledger.queries.query import Answer, Gap, Lack, concerning, lacks
+from devledger.queries.query import Answer, Lack, concerning, lacks
 from devledger.queries.reader import Reader
+from devledger.queries.recent import shortfall
 from devledger.queries.reservations import kept
 
 # Up to here, a list of pods for each node is cheaper than one for the whole cluster.
 _FEW_NODES = 20
-# An inventory leaves out whole pods, so a full one may stop somewhat short of its limits.
-_NEARLY = 0.8
-
-Matches = dict[tuple[str, str | None, str], set[str]]
-"""Devices by node, resource and ID, with their paths."""
 
 
 class User(Model):
@@ -122,7 +119,10 @@ class Who:
         if self.since and histories is not None:
             reaches = {node: complete_since(past[node]) for node in nodes & past.keys()}
             whole_from = {node: start for node, start in reaches.items() if start and start >= self.since}
-            gaps += _history_gaps(sorted(nodes), past, whole_from, census)
+            gaps += lapse_gaps(Lapse(node=node, until=start) for node, start in whole_from.items())
+            gaps += (
+                gap for node in sorted(nodes) for gap in shortfall(node, past.get(node), census.statuses.get(node))
+            )
         left = dict(_memory_left(nodes, census))
         marked = [
             user.replace(
@@ -172,46 +172,6 @@ def _recorded(histories: Iterable[DeviceHistory], census: Census) -> Iterator[Te
         yield from tenures_of(history.metadata.name, holds)
 
 
-def matching(query: str, census: Census) -> Matches:
-    """The devices that `query` names, in every resource, and their MIG devices.
-
-    It is read as a prefix only if it names none whole.
-    """
-    known: list[tuple[str, str | None, Device | HeldDevice]] = [
-        *((node, row.resource, row) for node, row in census.devices),
-        *((one.node, one.resource, one.device) for one in census.tenures if not one.device.unknown),
-    ]
-    named = {
-        (node, device.id)
-        for node, _, device in known
-        for spelling in _spellings(device)
-        if query in (spelling, f"{node}/{spelling}") or (spelling.startswith("/") and query == node + spelling)
-    }
-    if not named:
-        start = query.lower()
-        named = {
-            (node, device.id)
-            for node, _, device in known
-            for one in filter(None, (device.id, device.parent))
-            if one.lower().startswith(start) or ("/" in start and f"{node}/{one}".lower().startswith(start))
-        }
-    same = {(node, other) for node, row in census.devices if (node, row.id) in named for other in row.same_as}
-    matches: Matches = {}
-    for node, resource, device in known:
-        if (node, device.id) in named or (node, device.parent) in named or (node, f"{resource}={device.id}") in same:
-            matches.setdefault((node, resource, device.id), set()).update(device.paths)
-    return matches
-
-
-def _spellings(device: Device | HeldDevice) -> Iterator[str]:
-    if isinstance(device, HeldDevice):
-        others = [device.kubelet_id]
-    else:  # An address as sysfs, lspci and nvidia-smi spell it.
-        address = device.pci_bus_id or ""
-        others = [address, address.removeprefix("0000:"), address and address.upper().zfill(16)]
-    return filter(None, (device.id, device.parent, device.serial, *others, *device.paths))
-
-
 def _key(tenure: Tenure) -> tuple[str, str | None, str]:
     return tenure.node, tenure.resource, tenure.device.id
 
@@ -239,29 +199,6 @@ def _user(tenure: Tenure, device: str) -> User:
     else:
         state = (tenure.outcome or "Ended") if tenure.ended_at else "Holds"
     return User.model_validate(dict(tenure) | {"device": device, "state": state})
-
-
-def _history_gaps(
-    nodes: Iterable[str], past: Mapping[str, DeviceHistory], whole_from: Mapping[str, datetime], census: Census
-) -> Iterator[Gap]:
-    for node in nodes:
-        if node not in past:
-            yield Gap(Lack.HISTORY_SHORT, f"{node} has no history, so pods that were deleted may be missing.", node)
-            continue
-        if node in whole_from:
-            message = f"The history of {node} is whole from {format_time(whole_from[node])}."
-            yield Gap(Lack.HISTORY_SHORT, f"{message} Pods that ended before may be missing.", node)
-        if node in census.statuses and _is_behind(past[node], census.statuses[node]):
-            message = f"So many pods have just ended on {node} that some may be missing. Ask again in a minute."
-            yield Gap(Lack.HISTORY_SHORT, message, node)
-
-
-def _is_behind(history: DeviceHistory, status: InventoryStatus) -> bool:
-    """Whether the inventory is full of ended holds, and the history has none of them yet."""
-    ended = {one.pod_uid for one in status.assignments if one.ended_at}
-    sizes = [len(one.devices) for one in status.assignments if one.ended_at]
-    full = len(sizes) > _NEARLY * limits.ENDED_ASSIGNMENTS or sum(sizes) > _NEARLY * limits.IDS_SHOWN_PER_NODE
-    return full and not any(hold.pod_uid in ended for hold in history.holds)
 
 
 def bystanders(pods: Iterable[SecuredPod], matches: Matches, users: Iterable[User]) -> Iterator[User]:

@@ -4,7 +4,7 @@ from devledger.api.kinds import DeviceInventory
 from devledger.queries import checks
 from devledger.queries.census import from_inventories
 from devledger.queries.devices import Devices
-from devledger.queries.who import matching
+from devledger.queries.matching import matching
 
 GPU = "nvidia.com/gpu"
 

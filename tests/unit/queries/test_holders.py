@@ -5,8 +5,9 @@ import pytest
 from devledger.api.kinds import DeviceHistory
 from devledger.queries.census import Scope, from_inventories
 from devledger.queries.devices import Devices
+from devledger.queries.matching import matching
 from devledger.queries.pod_access import SecuredPod
-from devledger.queries.who import Who, bystanders, matching
+from devledger.queries.who import Who, bystanders
 from tests.unit.placement.builders import GPU, cards, hold, inventory
 
 DETAILS = {1: {"serial": "1654", "paths": ["/dev/sim1"]}}

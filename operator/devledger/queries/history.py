@@ -1,0 +1,42 @@
+"""What ran, on what, and how it ended; and what happened to the hardware meanwhile."""
+
+from dataclasses import dataclass
+
+from devledger.history.filters import Filter
+from devledger.history.recent import is_bare
+from devledger.history.records import UNKNOWN, HoldRecord, NodeChange
+from devledger.queries.past import Past, Question
+from devledger.queries.query import Answer, Gap, Lack
+
+_BARE = "An earlier release recorded some of these holds. They have no labels, and may lack their exit code and owner."
+_OF_OWNERS = (
+    "A hold names its pod's own controller, and the Deployment or CronJob that the controller's name shows. "
+    "For anything above those, ask for its Job or StatefulSet, or use -l."
+)
+
+
+@dataclass(frozen=True)
+class History(Question[HoldRecord]):
+    limit: int | None = None
+
+    async def _of(self, past: Past, wanted: Filter) -> Answer[HoldRecord]:
+        found = await past.tier.holds(wanted, self.limit and self.limit + 1)
+        rows, gaps = found[: self.limit], await past.doubts(wanted)
+        if len(found) > len(rows):
+            gaps.append(Gap(Lack.LIST_CUT, f"Only the {len(rows)} holds that began last are shown."))
+        if any(map(is_bare, rows)):
+            gaps.append(Gap(Lack.NOT_RECORDED, _BARE))
+        if any(UNKNOWN in row.devices for row in rows):
+            gaps.append(Gap(Lack.UNKNOWN_DEVICE, f'"{UNKNOWN}" stands for devices that nothing names.'))
+        return Answer(rows, gaps, why_empty=_OF_OWNERS if wanted.owners and not rows else None)
+
+
+@dataclass(frozen=True)
+class Changes(Question[NodeChange]):
+    limit: int | None = None
+
+    async def _of(self, past: Past, wanted: Filter) -> Answer[NodeChange]:
+        found = await past.tier.changes(wanted, self.limit and self.limit + 1)
+        rows = found[: self.limit]
+        cut = [Gap(Lack.LIST_CUT, f"Only the last {len(rows)} changes are shown.")] * (len(found) > len(rows))
+        return Answer(rows, [*past.gaps, *cut])
