@@ -36,9 +36,11 @@ spec:
         object.?status.?handledSequence == oldObject.?status.?handledSequence &&
         object.?status.?reservations == oldObject.?status.?reservations &&
         object.?status.?lastEvictionTime == oldObject.?status.?lastEvictionTime &&
-        object.?status.?expected == oldObject.?status.?expected
+        object.?status.?expected == oldObject.?status.?expected &&
+        object.?status.?cursors == oldObject.?status.?cursors &&
+        object.?status.?evictedFor == oldObject.?status.?evictedFor
       reason: Forbidden
-      message: only the operator writes conditions, handledSequence, reservations, lastEvictionTime and expected
+      message: only the operator writes conditions, handledSequence, cursors, reservations, lastEvictionTime, evictedFor and expected
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

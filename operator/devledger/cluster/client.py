@@ -161,9 +161,9 @@ class Client:
             for item in page["items"]:
                 yield item
 
-    async def create(self, kind: Kind, body: Json, namespace: str | None = None) -> Json:
-        namespace = namespace or body["metadata"].get("namespace")
-        return await self._write("create", "POST", kind, kind.path(namespace), body)
+    async def create(self, kind: Kind, body: Json, namespace: str | None = None, *, dry_run: bool = False) -> Json:
+        path = kind.path(namespace or body["metadata"].get("namespace"))
+        return await self._write("create", "POST", kind, path, body, **({"dryRun": "All"} if dry_run else {}))
 
     async def replace(self, kind: Kind, body: Json) -> Json:
         path = kind.path(body["metadata"].get("namespace"), body["metadata"]["name"])
@@ -246,9 +246,9 @@ class Client:
     def _unreachable(self, error: Exception) -> ApiError:
         return ApiError(0, f"cannot reach the API server at {self._server}: {str(error) or type(error).__name__}")
 
-    async def _write(self, verb: str, method: str, kind: Kind, path: str, body: Json) -> Json:
+    async def _write(self, verb: str, method: str, kind: Kind, path: str, body: Json, **query: str) -> Json:
         typed = {"apiVersion": kind.api_version, "kind": kind.kind, **body}
-        return await self._request(verb, method, kind, path, self._writer, typed)
+        return await self._request(verb, method, kind, path, self._writer | query, typed)
 
     async def _request(
         self,
