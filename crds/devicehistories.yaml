@@ -147,11 +147,12 @@ spec:
                   description: The pod's controller, as KIND/NAME.
                 outcome:
                   type: string
-                  description: 'How it ended: `Succeeded`, `Failed` with the cause, `Deleted`, `NodeLost`, `Reallocated`,
+                  description: '`Succeeded`, `Failed` with the cause, `Deleted`, `Evicted`, `Preempted`, `NodeLost`, `Reallocated`,
                     `Unknown`.'
                 exitCode:
                   type: integer
-                  description: The container's exit status, or that of the first container of its pod that failed.
+                  description: The container's exit status, or that of the pod's first that failed. Absent if it was ended
+                    from outside.
                 labels:
                   additionalProperties:
                     type: string

@@ -20,6 +20,8 @@ from devledger.runtime.process import wait
 
 log = logging.getLogger("devledger.agent.ledger")  # Log pipelines select binds and releases by this name.
 
+_LINGER_SECONDS_A_DEVICE = 0.002
+
 
 class NodeLoop:
     def __init__(self, observers: Observers, saved: NodeSnapshot) -> None:
@@ -54,6 +56,10 @@ class NodeLoop:
             reader.set()
         return self.snapshot
 
+    def lingering(self, seconds: float) -> float:
+        """How long a writer gathers news. A write costs by the device, so a large node gathers more for each."""
+        return seconds + _LINGER_SECONDS_A_DEVICE * len(self.snapshot.index.rows.merged)
+
     def tell(self, news: News) -> None:
         self._observers.inbox.tell(news)
 
@@ -65,9 +71,9 @@ class NodeLoop:
         await self._observers.watches[PODS].reconnect(seconds)
 
     @contextmanager
-    def reading(self) -> Iterator[asyncio.Event]:
-        """An event that is set after each step."""
-        self._readers.append(stepped := asyncio.Event())
+    def reading(self, event: asyncio.Event | None = None) -> Iterator[asyncio.Event]:
+        """An event that is set after each step: a new one, or one that wakes the reader for other reasons too."""
+        self._readers.append(stepped := event or asyncio.Event())
         try:
             yield stepped
         finally:

@@ -17,7 +17,6 @@ from devledger.agent.settings import AgentSettings
 from devledger.agent.state import file, saver
 from devledger.api import names
 from devledger.cluster.client import Client, connect
-from devledger.kubelet.podresources import PodResources
 from devledger.runtime import logs, probes, process, settings
 from devledger.serving.allocator import Allocator
 from devledger.serving.device_plugin import DevicePluginFrontend
@@ -36,8 +35,9 @@ class Agent:
         saved = file.load(options.state_dir, options.node_name)
         self.observers = Observers(options, client, host, saved.seen)
         self.loop = NodeLoop(self.observers, saved)
-        self.allocator = Allocator(self.loop, host, PodResources(options.kubelet_root))
-        self.publisher = Publisher(client, self.loop, self.observers)
+        self.allocator = Allocator(self.loop, host, self.observers.pod_resources)
+        self.history = HistoryWriter(client, self.loop, options)
+        self.publisher = Publisher(client, self.loop, self.observers, self.history.note)
         places = DraSettings(options.node_name, options.kubelet_root, options.cdi_dir, options.watch_timeout)
         self.dra = DraFrontend(places, client, self.observers.see_driver)
         plugins = DevicePluginFrontend(options.device_plugin_dir, self.observers.inbox.report)
@@ -71,7 +71,7 @@ class Agent:
                 *(frontend.run(loop.snapshots(), self.allocator) for frontend in self._frontends),
                 self.publisher.run(),
                 saver.run(loop, options.state_dir, self.observers.inbox),
-                HistoryWriter(client, loop, options.history_period, options.watch_timeout).run(),
+                self.history.run(),
                 heartbeat.run(client, self.observers, self.publisher, options.namespace, options.lease_period),
                 probes.serve(options.listen, probes.Probes(self._dead, self._unready, self._metrics)),
             ):

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Sequence
 
 from devledger.agent.loop import NodeLoop
 from devledger.agent.observers.node import Observers
 from devledger.api.model import now
-from devledger.api.status import AgentStatus
+from devledger.api.status import AgentStatus, Change
 from devledger.cluster.client import ApiError, Client
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.patches import difference
@@ -20,8 +21,6 @@ from devledger.ledger.snapshot import NodeSnapshot
 from devledger.runtime.process import wait
 
 _LINGER_SECONDS = 0.25
-# A write costs the API server and every watcher by the device, so a large node gathers more news for each.
-_LINGER_SECONDS_A_DEVICE = 0.002
 _GATHER_SECONDS = 0.5
 _YIELD_SECONDS = 0.02  # The kubelet hears of a new device first.
 _OBJECT_BYTES = 1_400_000  # etcd takes 1.5 MiB, and the operator's fields need some of that.
@@ -40,7 +39,10 @@ def changed_fields(shown: AgentStatus, wanted: AgentStatus) -> set[str]:
 
 
 class Publisher:
-    def __init__(self, client: Client, loop: NodeLoop, observers: Observers) -> None:
+    def __init__(
+        self, client: Client, loop: NodeLoop, observers: Observers, published: Callable[[Sequence[Change]], None]
+    ) -> None:
+        """`published` gets the changes that the inventory shows, after each attempt to bring it up to date."""
         self.refusal: str | None = None
         """The API server's words, once it has been refusing the status for a while."""
         self.refusal_changed = asyncio.Event()
@@ -48,6 +50,7 @@ class Publisher:
         self._loop = loop
         self._observers = observers
         self._inventory = observers.inventory
+        self._published = published
         self._log = ChangeLog()
         self._remembered = loop.snapshot.remembered()
         self._refused_since: float | None = None
@@ -82,7 +85,9 @@ class Publisher:
         if inventory.unresumed:
             self._log = self._log.resumed(inventory.unresumed, [*node.index.rows.devices, *self._remembered])
             inventory.unresumed, self._remembered = None, []
-        self._log = self._log.after(node.index.rows.present, inventory.handled_sequence, now())
+        self._log = self._log.after(
+            node.index.rows.present, node.ledger.live.values(), inventory.handled_sequence, now()
+        )
         return self._log
 
     async def _gather(self, stepped: asyncio.Event) -> None:
@@ -91,7 +96,7 @@ class Publisher:
             (each.pod_uid, each.container, each.resource, each.claim) for each in self._inventory.shown.assignments
         }
         started = time.monotonic()
-        linger = _LINGER_SECONDS + _LINGER_SECONDS_A_DEVICE * len(self._inventory.shown.devices)
+        linger = self._loop.lingering(_LINGER_SECONDS)
         while True:
             node = self._loop.snapshot
             new = {key[0] for key, hold in node.ledger.live.items() if key not in shown and hold.has_devices}
@@ -125,6 +130,7 @@ class Publisher:
             if any(map(is_past, node.ledger.ended)):
                 self._loop.tell(Published())
         self._note_refusal(None)
+        self._published(wanted.changes)
 
     def _note_refusal(self, words: str | None) -> None:
         self._refused_since = (self._refused_since or time.monotonic()) if words else None

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import DirectoryPath, Field, field_validator
 
-from devledger.runtime.settings import Address, Seconds, Settings, Words
+from devledger.runtime.settings import COPIED_LABELS, Address, CopiedLabels, Seconds, Settings, Words
 
 
 class AgentSettings(Settings):
@@ -34,7 +34,9 @@ class AgentSettings(Settings):
     lease_period: Seconds = 60
     """How often the agent renews its Lease, like 60s. Three missed make the inventory AgentSilent."""
     history_period: Seconds = 60
-    """The least time between two writes of the node's DeviceHistory."""
+    """The time between two writes of the node's DeviceHistory, but in a burst."""
+    copy_label: CopiedLabels = COPIED_LABELS
+    """A pod label to keep with its holds. May be repeated. By default app, app.kubernetes.io/name and a Job's name."""
     listen: Address = ":9410"
     """HOST:PORT for /healthz, /readyz and /metrics. Empty turns them off."""
 

@@ -13,6 +13,19 @@ from devledger.api.model import Json, Model, Time
 PIN_CLAIM = "devledger-pin"
 """The entry of a pinned pod's `resourceClaims` that stands for its limits on resources served through DRA."""
 
+DISRUPTION = "DisruptionTarget"
+"""The condition of a pod that the cluster is about to end."""
+# By the reason of the pod, where the kubelet ends it, or by that of this condition, where it is deleted.
+_DISRUPTIONS = {
+    "Evicted": "Evicted",
+    "Terminated": "Evicted",  # The node shuts down.
+    "EvictionByEvictionAPI": "Evicted",
+    "DeletionByTaintManager": "Evicted",
+    "DeletionByDeviceTaintManager": "Evicted",
+    "Preempting": "Preempted",
+    "PreemptionByScheduler": "Preempted",
+}
+
 _SUFFIXES = {"m": Decimal("0.001"), "k": Decimal(10**3), "M": Decimal(10**6), "G": Decimal(10**9)} | {
     f"{letter}i": Decimal(1024**power) for power, letter in enumerate("KMGT", 1)
 }
@@ -196,6 +209,7 @@ class Pod(CoreModel):
     resource_version: str = Field(default="", validation_alias=_at("metadata", "resourceVersion"))
     created_at: Time | None = Field(default=None, validation_alias=_at("metadata", "creationTimestamp"))
     deleted_at: Time | None = Field(default=None, validation_alias=_at("metadata", "deletionTimestamp"))
+    grace_seconds: int = Field(default=0, validation_alias=_at("metadata", "deletionGracePeriodSeconds"))
     labels: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "labels"))
     annotations: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "annotations"))
     owners: list[Owner] = Field(default_factory=list, validation_alias=_at("metadata", "ownerReferences"))
@@ -256,15 +270,37 @@ class Pod(CoreModel):
         return self.phase in ("Succeeded", "Failed")
 
     @property
+    def _interruption(self) -> str | None:
+        """What ended it from outside. The phase then tells only how its containers took the signal."""
+        # A pod that has already ended is deleted without a grace period.
+        deleted = self.grace_seconds if self.phase == "Succeeded" else self.deleted_at
+        if self.ended and (self.reason or not deleted):
+            return _DISRUPTIONS.get(self.reason or "")
+        cause = next((it.reason for it in self.conditions if (it.type, it.status) == (DISRUPTION, "True")), None)
+        return _DISRUPTIONS.get(cause or "", "Deleted")
+
+    @property
+    def _failures(self) -> dict[str, Termination]:
+        """By container. A sidecar is stopped by a signal once the others have ended, and fails no pod."""
+        sidecars = {each.name for each in self.init_containers if each.restart_policy == "Always"}
+        exits = ((each.name, each.terminated) for each in self.all_statuses if each.name not in sidecars)
+        return {name: end for name, end in exits if end and end.exit_code}
+
+    @property
     def outcome(self) -> str:
         """How it ended, if this is its last known state."""
-        if not self.ended or (self.deleted_at and self.phase == "Failed" and not self.reason):
-            return "Deleted"
-        if self.phase == "Succeeded":
-            return "Succeeded"
-        exits = (each.terminated for each in self.all_statuses if each.terminated and each.terminated.exit_code)
-        cause = self.reason or next((f"{each.reason or 'Error'}, exit code {each.exit_code}" for each in exits), None)
+        if self._interruption or self.phase == "Succeeded":
+            return self._interruption or self.phase
+        exits = (f"{each.reason or 'Error'}, exit code {each.exit_code}" for each in self._failures.values())
+        cause = self.reason or next(exits, None)
         return f"Failed: {cause}" if cause else "Failed"
+
+    def exit_code(self, container: str) -> int | None:
+        """If the pod ended by itself: the container's where that failed, and else that of the first that did."""
+        if self._interruption:
+            return None
+        failure = self._failures.get(container) or next(iter(self._failures.values()), None)
+        return failure.exit_code if failure else 0 if self.phase == "Succeeded" else None
 
     @property
     def finished_at(self) -> datetime | None:

@@ -237,9 +237,9 @@ class Assignment(Model):
     owner: str | None = None
     """The pod's controller, as KIND/NAME."""
     outcome: str | None = None
-    """How it ended: `Succeeded`, `Failed` with the cause, `Deleted`, `NodeLost`, `Reallocated`, `Unknown`."""
+    """`Succeeded`, `Failed` with the cause, `Deleted`, `Evicted`, `Preempted`, `NodeLost`, `Reallocated`, `Unknown`."""
     exit_code: int | None = None
-    """The container's exit status, or that of the first container of its pod that failed."""
+    """The container's exit status, or that of the pod's first that failed. Absent if it was ended from outside."""
     labels: dict[str, str] = Field(default_factory=dict)
     """Those of the pod's labels that `--copy-label` names."""
     pod_created_at: Time | None = None

@@ -19,9 +19,13 @@ _CHANGES_SPELT_OUT = 6
 @dataclass(frozen=True)
 class Difference:
     type: ChangeType
-    device: str
-    resource: str | None
+    row: Device
     message: str
+    replaces: Device | None = None
+
+    @property
+    def device(self) -> str:
+        return self.row.id
 
 
 def _facts(row: Device) -> dict[str, object]:
@@ -48,8 +52,8 @@ def _is_gone(row: Device) -> bool:
     return row.health == Health.UNHEALTHY and row.reason == DegradedReason.DEVICE_REMOVED
 
 
-def _difference(kind: ChangeType, row: Device, words: str) -> Difference:
-    return Difference(kind, row.id, row.resource, f"{row.id} {words}")
+def _difference(kind: ChangeType, row: Device, words: str, replaces: Device | None = None) -> Difference:
+    return Difference(kind, row, f"{row.id} {words}", replaces)
 
 
 def _pair(
@@ -125,11 +129,11 @@ def differences(old: Sequence[HostDevice], new: Sequence[HostDevice]) -> list[Di
     for row in arrived:
         if row.type == "gpu" and (earlier := vacated.get(row.pci_bus_id or "")):
             replaced.add(earlier.id)
-            result.append(_difference(ChangeType.REPLACED, row, f"has replaced {earlier.id} at {row.pci_bus_id}"))
+            words = f"has replaced {earlier.id} at {row.pci_bus_id}"
+            result.append(_difference(ChangeType.REPLACED, row, words, earlier))
         elif not _is_gone(row):
             result.append(_difference(ChangeType.ADDED, row, f"has appeared{f' ({row.model})' if row.model else ''}"))
     result += (_difference(ChangeType.REMOVED, row, "is gone") for row in left if not _is_gone(row))
     result += filter(None, (_between(was.row, now.row) for was, now in pairs))
-    rows = {found.key: found.row for found in (*old, *new)}
-    once = {(each.message, identity(rows[each.resource, each.device])): each for each in result}
+    once = {(each.message, identity(each.row)): each for each in result}
     return [each for each in once.values() if each.device not in replaced]

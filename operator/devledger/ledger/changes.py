@@ -1,13 +1,16 @@
 """The log of changes to the hardware. Each is kept until the operator has handled it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from devledger.api import limits
 from devledger.api.status import Change, ChangeType, InventoryStatus
 from devledger.devices.device import HostDevice
-from devledger.devices.fingerprint import differences, digest, facts_of
+from devledger.devices.fingerprint import Difference, differences, digest, facts_of
+from devledger.devices.identity import Identity, identity
+from devledger.ledger.holds import Hold
 
 
 def at_most(changes: Sequence[Change], most: int) -> list[Change]:
@@ -17,7 +20,10 @@ def at_most(changes: Sequence[Change], most: int) -> list[Change]:
     dropped = changes[: len(changes) - most + 1]
     lost = sum(change.lost or 1 for change in dropped)
     message = f"{lost} changes came faster than they were handled, and are not listed"
-    summary = dropped[-1].replace(type=ChangeType.CHANGED, device="", resource=None, message=message, lost=lost)
+    last = dropped[-1]
+    summary = Change(
+        sequence=last.sequence, time=last.time, type=ChangeType.CHANGED, device="", message=message, lost=lost
+    )
     return [summary, *changes[len(dropped) :]]
 
 
@@ -26,6 +32,27 @@ def _touched(old: Sequence[HostDevice], new: Sequence[HostDevice]) -> tuple[list
     same = set(map(id, old)).intersection(map(id, new))
     hardware = {device.hardware for device in (*old, *new) if id(device) not in same}
     return [each for each in old if each.hardware in hardware], [each for each in new if each.hardware in hardware]
+
+
+def _entries(found: Iterable[Difference], live: Iterable[Hold], after: int, now: datetime) -> Iterator[Change]:
+    """The holders of a device are also those of its partitions, and those of the one that it replaces."""
+    holders: dict[Identity, set[str]] = defaultdict(set)
+    for hold in live:
+        for row in (held.device.row for held in hold.resolved):
+            for whole in (identity(row), *([(None, row.parent)] if row.parent else ())):
+                holders[whole].add(f"{hold.assignment.namespace}/{hold.assignment.pod}")
+    for sequence, each in enumerate(found, after + 1):
+        row = each.replaces or each.row
+        yield Change(
+            sequence=sequence,
+            time=now,
+            type=each.type,
+            device=each.device,
+            resource=each.row.resource,
+            model=each.row.model,
+            holders=sorted(holders[identity(row)] | holders[None, row.id]),
+            message=each.message,
+        )
 
 
 @dataclass(frozen=True)
@@ -51,15 +78,14 @@ class ChangeLog:
         facts = [facts_of(device.row) for device in devices]
         return ChangeLog(status.changes, sequence, devices if status.fingerprint else None, facts)
 
-    def after(self, devices: Sequence[HostDevice], handled: int, now: datetime) -> "ChangeLog":
+    def after(self, devices: Sequence[HostDevice], live: Iterable[Hold], handled: int, now: datetime) -> "ChangeLog":
         """`handled` is the last sequence that the operator has acted on."""
-        listed, changes, sequence = devices[: limits.DEVICES_PER_NODE], list(self.changes), self.sequence
+        listed, new = devices[: limits.DEVICES_PER_NODE], list[Change]()
         known = dict(zip(map(id, self.devices or ()), self.facts, strict=True))
         facts = [known.get(id(device)) or facts_of(device.row) for device in listed]
         if self.devices is not None and set(facts) != set(self.facts):
-            for each in differences(*_touched(self.devices, listed)):
-                what = {"type": each.type, "device": each.device, "resource": each.resource, "message": each.message}
-                changes.append(Change(sequence=(sequence := sequence + 1), time=now, **what))
+            new += _entries(differences(*_touched(self.devices, listed)), live, self.sequence, now)
+        changes = [*self.changes, *new]
         unhandled = sum(change.sequence > handled for change in changes)
         kept = at_most(changes[-max(unhandled, limits.CHANGES) :], limits.UNHANDLED_CHANGES)
-        return ChangeLog(kept, sequence, listed, facts)
+        return ChangeLog(kept, self.sequence + len(new), listed, facts)

@@ -10,10 +10,12 @@ from devledger.api.errors import InputError
 from devledger.api.names import PINNED_LABEL
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Health, HeldDevice, PinVerdict
+from devledger.devices import dra
 from devledger.devices.device import HostDevice
 from devledger.ledger.device_index import DeviceIndex
 from devledger.ledger.holds import Finding, Hold, Resolved
 from devledger.ledger.observations import Observations
+from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.shown import distinct_first
 from devledger.placement import on_node
@@ -30,8 +32,9 @@ def allowed(pin: Pin, pod: Pod, resource: str, node: str, devices: Sequence[Host
     return on_node.allowed_here(pin, node, rows, pod.resources | {resource}, placed=placed)[resource]
 
 
-def _as_shown(held: Resolved) -> HeldDevice:
+def _as_shown(held: Resolved, in_slice: SliceDevice | None) -> HeldDevice:
     row = held.device.row
+    whole = (in_slice.memory_mib if in_slice else None) or dra.memory_mib(row)
     return HeldDevice(
         id=row.id,
         kubelet_id=held.kubelet_id,
@@ -42,15 +45,16 @@ def _as_shown(held: Resolved) -> HeldDevice:
         numa_node=row.numa_node,
         parent=row.parent,
         memory_mib=held.memory_mib,
+        device_memory_mib=whole if held.memory_mib else None,
         unknown=held.unknown,
     )
 
 
-def _shown(hold: Hold, resolved: Sequence[Resolved]) -> dict[str, object]:
+def _shown(hold: Hold, resolved: Sequence[Resolved], slices: Mapping[str, SliceDevice]) -> dict[str, object]:
     kept = distinct_first([held.device.row.id for held in resolved], limits.IDS_SHOWN_PER_ASSIGNMENT)
     cut = (resolved[position] for position in sorted(set(range(len(resolved))).difference(kept)))
     return {
-        "devices": [_as_shown(resolved[position]) for position in kept],
+        "devices": [_as_shown(resolved[position], slices.get(resolved[position].kubelet_id)) for position in kept],
         "omitted": hold.size - len(kept),
         "omitted_devices": dict(Counter(held.device.row.id for held in cut if not held.opaque)),
     }
@@ -120,6 +124,7 @@ def broken_pin(hold: Hold, pod: Pod, *, served: bool) -> DegradedReason:
 
 def describe(hold: Hold, pod: Pod | None, index: DeviceIndex, seen: Observations, resolver: Resolver) -> Hold:
     """The hold with its devices' present state. It stays the same object while they do."""
+    hold = hold.with_facts_of(pod, seen.copied_labels) if pod else hold
     resolved = index.resolve(hold, pod, resolver)
     if resolved == hold.resolved and (hold.judged if resolved else not hold.has_devices):
         return hold
@@ -127,7 +132,8 @@ def describe(hold: Hold, pod: Pod | None, index: DeviceIndex, seen: Observations
     devices = {files_key(held.device): held.device for held in resolved}
     files = {key: hold.files.get(key) or files_of(device, served=served) for key, device in devices.items()}
     faults = tuple(fault for key, device in devices.items() for fault in _faults(device, files[key], served=served))
-    hold = replace(hold.with_assignment(**_shown(hold, resolved)), resolved=resolved, files=files, faults=faults)
+    shown = _shown(hold, resolved, seen.slices.get(hold.assignment.resource, {}))
+    hold = replace(hold.with_assignment(**shown), resolved=resolved, files=files, faults=faults)
     ids = tuple(sorted(device.id for device in hold.assignment.devices))
     # A pin is judged once. A card that is unplugged later must not turn a kept pin into a typo.
     if pod is None or ids == hold.judged:

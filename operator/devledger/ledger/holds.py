@@ -1,6 +1,6 @@
 """A hold: one container's devices of one resource, from the kubelet's allocation to the pod's end."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
@@ -96,6 +96,12 @@ class Hold:
     def with_assignment(self, **changes: object) -> "Hold":
         return replace(self, assignment=self.assignment.replace(**changes))
 
+    def with_facts_of(self, pod: Pod, copied_labels: Iterable[str]) -> "Hold":
+        labels = {key: pod.labels[key] for key in copied_labels if key in pod.labels}
+        if (labels, pod.created_at) == (self.assignment.labels, self.assignment.pod_created_at):
+            return self
+        return self.with_assignment(labels=labels, pod_created_at=pod.created_at)
+
 
 def begin(allocation: Allocation, pod: Pod, order: int, started_at: datetime, *, estimated: bool) -> Hold:
     shown = allocation.ids[: limits.IDS_SHOWN_PER_ASSIGNMENT]
@@ -127,4 +133,5 @@ def end(hold: Hold, pod: Pod | None, now: datetime, *, first_hand: bool) -> Hold
     witnessed = pod is not None and first_hand
     outcome = pod.outcome if pod and (witnessed or pod.ended or pod.deleted_at) else "Unknown"
     finished = pod.finished_at if pod else None
+    hold = hold.with_assignment(exit_code=pod.exit_code(hold.assignment.container)) if pod else hold
     return close(hold, min(finished or now, now), outcome, estimated=not (finished or witnessed))

@@ -56,6 +56,11 @@ class Ledger:
     def held(self) -> Mapping[KubeletKey, Hold]:
         return {hold.offered_as(each): hold for hold in self.live.values() for each in hold.kubelet_ids}
 
+    @cached_property
+    def unrecorded(self) -> Sequence[Hold]:
+        """The ended ones that the history has yet to get, oldest first."""
+        return [hold for hold in self.ended if not hold.in_history]
+
     def adopt(self, published: Iterable[Assignment]) -> "Ledger":
         every = {hold.order: hold for hold in (*self.ended, *self.live.values())}
         order = self.last_order
@@ -131,7 +136,7 @@ class Ledger:
             hold if hold.pod_gone or hold.key[0] in pods else replace(hold, pod_gone=True) for hold in self.ended
         )
         needed = {hold.order for hold in shown.newest_ended(ended)}
-        needed.update([hold.order for hold in ended if not hold.in_history][-limits.HISTORY_HOLDS :])
+        needed.update(hold.order for hold in self.unrecorded[-limits.UNRECORDED_HOLDS :])
         tidied = replace(self, ended=ended)._forget([hold for hold in ended if hold.order not in needed])
         tidied = replace(tidied, retired=tidied.retired.intersection(pods))
         return self if tidied == self else tidied

@@ -154,6 +154,8 @@ class Observations:
     answers: Answers = field(default_factory=Answers)
     kubelet: KubeletAllocations = field(default_factory=KubeletAllocations)
     pods: NodePods = field(default_factory=NodePods)
+    copied_labels: tuple[str, ...] = ()
+    """The keys of the pods' labels that their holds keep."""
     capacity: Mapping[str, int] | None = None
     """The Node's. None while it is not known."""
     kubelet_version: str = ""

@@ -25,7 +25,9 @@ class Rows:
     missing: Sequence[Missing] = ()
     ignore: Sequence[str] = ()
 
-    def _merged(self) -> list[HostDevice]:
+    @cached_property
+    def merged(self) -> Sequence[HostDevice]:
+        """One for each row, as it was found."""
         claimed = [*(offer.device for offer in self.offers), *self.observed]
         rest = [device for device in self.surveyed if device.row.resource not in self.served]
         if not (rest := rest + [each.device for each in self.missing]):
@@ -35,7 +37,7 @@ class Rows:
 
     @cached_property
     def _listed(self) -> tuple[Sequence[HostDevice], Sequence[Problem]]:
-        devices = sorted(self._merged(), key=_position)
+        devices = sorted(self.merged, key=_position)
         rows, problems = apply_ignore([device.row for device in devices], self.ignore)
         return [it if row is it.row else it.replace(row=row) for it, row in zip(devices, rows, strict=True)], problems
 

@@ -125,7 +125,7 @@ async def test_a_deleted_pod_is_shown_with_its_outcome_until_the_history_has_it_
     lab.set_status("job", phase="Failed", reason="Evicted")
     lab.delete("job")
     ended = lab.status()
-    assert [each.outcome for each in ended.assignments] == ["Failed: Evicted"]
+    assert [each.outcome for each in ended.assignments] == ["Evicted"]
     lab.agent.loop.tell(Recorded(frozenset(hold.order for hold in lab.node.ledger.ended)))
     lab.refresh()
     assert (lab.status().assignments, changed_fields(ended, lab.status())) == ([], set())

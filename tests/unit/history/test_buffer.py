@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory
-from devledger.history.buffer import complete_since, extended
+from devledger.api.status import Change
+from devledger.history.buffer import complete_since, extended, one_step, with_changes
 from tests.unit.ledger.builders import at, ended, hold
 
 EMPTY = DeviceHistory(metadata={"name": "node-1"}, complete_since=at(-5))
@@ -44,3 +45,44 @@ def test_a_true_end_replaces_an_estimate_and_not_the_other_way():
 def test_what_an_earlier_release_wrote_is_whole_from_its_oldest_hold(said, holds, since):
     history = extended(EMPTY, map(past, range(holds))).replace(complete_since=said)
     assert complete_since(history) == at(since)
+
+
+def test_each_new_or_corrected_hold_gets_the_next_sequence_and_an_earlier_releases_none():
+    released = DeviceHistory(metadata={"name": "node-1"}, holds=[past(1).to_json()])
+    corrected = past(3).replace(end_estimated=False)
+    history = extended(extended(released, [past(1), past(3), past(2)]), [corrected, past(2)])
+    assert [(each.pod, each.sequence) for each in history.holds] == [("job-1", None), ("job-2", 2), ("job-3", 3)]
+    assert history.sequence == 3
+
+
+def test_a_hold_that_comes_late_to_a_full_history_is_listed_all_the_same():
+    history = extended(extended(EMPTY, map(past, range(10, 10 + limits.HISTORY_HOLDS))), [past(1)])
+    assert ([each.pod for each in history.holds[:2]], complete_since(history)) == (["job-1", "job-11"], at(10))
+
+
+@pytest.mark.parametrize(("holds", "devices"), [(1200, 1), (200, 100)])
+def test_a_backlog_comes_in_steps_of_which_every_second_shows_each_hold(holds, devices):
+    backlog = [past(number, [f"{each:063}" for each in range(devices)]) for number in range(holds)]
+    versions = [EMPTY]
+    while backlog:
+        step, _ = one_step(backlog, [])
+        versions.append(extended(versions[-1], backlog[:step]))
+        del backlog[:step]
+    copied = {each.sequence for version in (*versions[::2], versions[-1]) for each in version.holds}
+    assert copied == set(range(1, holds + 1))
+
+
+def change(sequence, seconds, holders=0):
+    pods = [f"team/{number:060}" for number in range(holders)]
+    return Change(sequence=sequence, time=at(seconds), type="DeviceRemoved", device="A", message="gone", holders=pods)
+
+
+def test_a_history_has_each_change_once_also_where_the_sequence_has_started_again():
+    history = with_changes(with_changes(EMPTY, [change(1, 0), change(2, 0)]), [change(2, 0), change(1, 9)])
+    assert history.changes == [change(1, 0), change(2, 0), change(1, 9)]
+
+
+@pytest.mark.parametrize(("holders", "kept"), [(0, limits.HISTORY_CHANGES), (100, 28)])
+def test_a_history_keeps_its_newest_changes_within_their_number_and_size(holders, kept):
+    history = with_changes(EMPTY, (change(number, number, holders) for number in range(300)))
+    assert [each.sequence for each in history.changes] == list(range(300 - kept, 300))

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from devledger.api import limits
+from devledger.api.core import Pod
 from devledger.ledger import holds
 from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.holds import Resolved
@@ -10,9 +11,15 @@ from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.plugin_ids.resolve import opaque_device
 from tests.unit.ledger.builders import START, allocation, at, ended, hold, pod
 
+GRACE = {"deletionTimestamp": at(31), "deletionGracePeriodSeconds": 30}
 
-def exits(**terminated):
-    return [{"name": "main", "state": {"terminated": terminated}}]
+
+def exits(name="main", **terminated):
+    return [{"name": name, "state": {"terminated": terminated}}]
+
+
+def disrupted(reason):
+    return [{"type": "DisruptionTarget", "status": "True", "reason": reason}]
 
 
 @pytest.mark.parametrize(
@@ -22,7 +29,15 @@ def exits(**terminated):
         (pod(phase="Running"), "Deleted"),
         (pod(phase="Succeeded"), "Succeeded"),
         (pod(phase="Failed"), "Failed"),
-        (pod(phase="Failed", reason="Evicted"), "Failed: Evicted"),
+        (pod(phase="Failed", reason="DeadlineExceeded"), "Failed: DeadlineExceeded"),
+        (pod(phase="Failed", reason="Evicted"), "Evicted"),
+        (pod(phase="Failed", reason="Preempting"), "Preempted"),
+        (pod(metadata=GRACE, phase="Succeeded"), "Deleted"),
+        (pod(metadata={"deletionTimestamp": at(1)}, phase="Succeeded"), "Succeeded"),
+        (pod(metadata=GRACE, phase="Failed", conditions=disrupted("EvictionByEvictionAPI")), "Evicted"),
+        (pod(metadata=GRACE, phase="Succeeded", conditions=disrupted("PreemptionByScheduler")), "Preempted"),
+        (pod(metadata=GRACE, phase="Failed", conditions=disrupted("DeletionByPodGC")), "Deleted"),
+        (pod(phase="Failed", conditions=disrupted("PreemptionByScheduler")), "Failed"),
         (
             pod(phase="Failed", containerStatuses=exits(exitCode=137, reason="OOMKilled")),
             "Failed: OOMKilled, exit code 137",
@@ -40,7 +55,7 @@ def test_a_hold_records_how_its_pod_ended(last, outcome):
         (pod(phase="Running"), True, (at(60), False, "Deleted")),
         (pod(phase="Running"), False, (at(60), True, "Unknown")),
         (None, False, (at(60), True, "Unknown")),
-        (pod(phase="Failed", reason="Evicted"), False, (at(60), True, "Failed: Evicted")),
+        (pod(phase="Failed", reason="Evicted"), False, (at(60), True, "Evicted")),
         (pod(phase="Succeeded", containerStatuses=exits(finishedAt=at(9))), False, (at(9), False, "Succeeded")),
     ],
     ids=["seen to go", "gone after an outage", "gone after a restart", "no container tells", "its container tells"],
@@ -54,6 +69,27 @@ def test_an_end_that_nobody_saw_is_marked_as_a_bound(last, first_hand, expected)
 def test_a_hold_ends_when_its_container_did_but_within_its_own_life(finished, end):
     last = pod(phase="Succeeded", containerStatuses=exits(finishedAt=at(finished)))
     assert holds.end(hold(), last, at(60), first_hand=True).assignment.ended_at == at(end)
+
+
+@pytest.mark.parametrize(
+    ("status", "other", "main", "expected"),
+    [
+        ({"phase": "Succeeded"}, 0, 0, (0, "Succeeded")),
+        ({"phase": "Failed"}, 0, 3, (3, "Failed: Error, exit code 3")),
+        ({"phase": "Failed"}, 2, 3, (3, "Failed: Error, exit code 2")),
+        ({"phase": "Failed"}, 2, 0, (2, "Failed: Error, exit code 2")),
+        ({"phase": "Failed", "reason": "Evicted"}, 137, 137, (None, "Evicted")),
+    ],
+)
+def test_the_exit_code_is_of_the_container_that_failed_and_never_of_a_sidecar(status, other, main, expected):
+    statuses = {
+        "initContainerStatuses": exits("sidecar", exitCode=143),
+        "containerStatuses": exits("other", exitCode=other) + exits(exitCode=main),
+    }
+    spec = {"initContainers": [{"name": "sidecar", "restartPolicy": "Always"}]}
+    last = Pod.model_validate({"spec": spec, "status": status | statuses})
+    shown = holds.end(hold(), last, at(60), first_hand=True).assignment
+    assert (shown.exit_code, shown.outcome) == expected
 
 
 def test_the_owner_is_the_pods_controller():
@@ -100,8 +136,8 @@ def test_a_deleted_pods_hold_is_forgotten_only_once_the_history_has_it():
 
 
 def test_a_hold_that_never_reached_the_history_leaves_a_known_gap():
-    ledger = Ledger.of([ended(hold(f"job-{n}", n), n) for n in range(limits.HISTORY_HOLDS + 2)]).tidy({})
-    assert (len(ledger.ended), ledger.lost_until) == (limits.HISTORY_HOLDS, at(1))
+    ledger = Ledger.of([ended(hold(f"job-{n}", n), n) for n in range(limits.UNRECORDED_HOLDS + 2)]).tidy({})
+    assert (len(ledger.ended), ledger.lost_until) == (limits.UNRECORDED_HOLDS, at(1))
 
 
 def test_an_ended_pod_past_the_limit_is_not_found_anew_in_its_status():

@@ -71,7 +71,9 @@ def parse_slice(obj: Json) -> Slice:
     for device in spec.get("devices") or ():
         text = {_plain(name): value.get("string") for name, value in device.get("attributes", {}).items()}
         model = text.get("productName") or text.get("model")
-        listed = SliceDevice(device["name"], text.get("uuid"), text.get("parentUUID"), model)
+        sizes = {_plain(name): each["value"] for name, each in device.get("capacity", {}).items()}
+        memory_mib = quantity(sizes.get(dra.MEMORY, 0)) // 2**20 or None
+        listed = SliceDevice(device["name"], text.get("uuid"), text.get("parentUUID"), model, memory_mib)
         devices[f"{spec['pool']['name']}/{device['name']}"] = listed
     return Slice(spec["driver"], spec["pool"]["name"], spec["pool"].get("generation", 0), devices)
 

@@ -46,10 +46,12 @@ class Observers:
     def __init__(self, options: AgentSettings, client: Client, host: Host, saved: Observations) -> None:
         self.inbox = inbox = Inbox()
         self.host = HostObserver(host, saved, inbox, xids=options.watch_xids)
-        self.allocations = Allocations(options.device_plugin_dir, PodResources(options.kubelet_root), inbox)
+        self.pod_resources = PodResources(options.kubelet_root)
+        self.allocations = Allocations(options.device_plugin_dir, self.pod_resources, inbox)
         self.claims = Claims(inbox)
         self._driver = Driver()
-        self.pods = Pods(inbox)
+        self._copied_labels = tuple(options.copy_label)
+        self.pods = Pods(inbox, self._copied_labels)
         self.inventory = OwnInventory(inbox)
         self.nodes = Cache(OwnNode.model_validate, inbox.touch)
         self.profiles = Cache(_profile, inbox.touch)
@@ -112,6 +114,7 @@ class Observers:
             pods=NodePods(
                 dict(self.pods.by_uid), dict(self.pods.mirrors), pods.synced.is_set(), pods.connected, first_hand
             ),
+            copied_labels=self._copied_labels,
             capacity=self.node.capacity if self.node else None,
             kubelet_version=self.node.kubelet_version if self.node else "",
             claims=self.claims.allocations,

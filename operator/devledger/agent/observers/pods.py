@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from devledger.agent.observers.inbox import Inbox
-from devledger.api.core import Pod
+from devledger.api.core import DISRUPTION, Pod
 from devledger.api.model import Json
 from devledger.api.names import PINNED_LABEL
 from devledger.kubelet.allocation import is_static
@@ -11,29 +11,35 @@ from devledger.ledger.observations import PodDeleted
 from devledger.placement.pins import ORDINAL_KEYS
 
 _MIRROR_OF = "kubernetes.io/config.mirror"
-
-
-def _slim(obj: Json) -> Pod:
-    pod = Pod.model_validate(obj)
-    annotations = {
-        key: value for key, value in pod.annotations.items() if not key.endswith("last-applied-configuration")
-    }
-    labels = {key: pod.labels[key] for key in (PINNED_LABEL, *ORDINAL_KEYS) if key in pod.labels}
-    return pod.replace(annotations=annotations, labels=labels, conditions=[], tolerations=[], resource_version="")
+_LAST_APPLIED = "last-applied-configuration"
 
 
 class Pods:
-    def __init__(self, inbox: Inbox) -> None:
+    def __init__(self, inbox: Inbox, copied_labels: Collection[str]) -> None:
         self.by_uid: dict[str, Pod] = {}
         self.mirrors: dict[str, str] = {}
         """For a static pod, from the kubelet's UID to the API server's."""
         self._uids: dict[str, str] = {}
         self._inbox = inbox
+        self._labels = PINNED_LABEL, *ORDINAL_KEYS, *copied_labels
+
+    def _slim(self, obj: Json) -> Pod:
+        pod = Pod.model_validate(obj)
+        known = self.by_uid.get(pod.uid)
+        if known and known.ended:  # A deletion from now on is not what ended it.
+            pod = pod.replace(deleted_at=known.deleted_at, grace_seconds=known.grace_seconds)
+        return pod.replace(
+            annotations={key: it for key, it in pod.annotations.items() if not key.endswith(_LAST_APPLIED)},
+            labels={key: pod.labels[key] for key in self._labels if key in pod.labels},
+            conditions=[each for each in pod.conditions if each.type == DISRUPTION],
+            tolerations=[],
+            resource_version="",
+        )
 
     def put(self, key: str, obj: Json) -> None:
         if self._uids.get(key, obj["metadata"]["uid"]) != obj["metadata"]["uid"]:
             self.drop(key, None)
-        pod = _slim(obj)
+        pod = self._slim(obj)
         if (pod.claims or pod.extended_claim or pod.resources) and pod != self.by_uid.get(pod.uid):
             self._uids[key] = pod.uid
             self.by_uid[pod.uid] = pod
@@ -43,9 +49,10 @@ class Pods:
 
     def drop(self, key: str, last: Json | None) -> None:
         if uid := self._uids.pop(key, None):
-            pod = self.by_uid.pop(uid)
+            pod = self._slim(last) if last else self.by_uid[uid]
+            del self.by_uid[uid]
             self.mirrors.pop(pod.annotations.get(_MIRROR_OF, ""), None)
-            self._inbox.tell(PodDeleted(_slim(last) if last else pod))
+            self._inbox.tell(PodDeleted(pod))
 
     def keys(self) -> Collection[str]:
         return self._uids.keys()

@@ -10,7 +10,6 @@ from devledger.agent.state import convert, file
 from devledger.runtime.process import wait
 
 _PAUSE_SECONDS = 0.2  # Lets a new assignment reach the API server first.
-_PAUSE_SECONDS_A_DEVICE = 0.002  # The kubelet's own writes wait for the same disk.
 _RETRY_SECONDS = 5
 
 
@@ -22,7 +21,7 @@ async def run(loop: NodeLoop, directory: Path, inbox: Inbox) -> None:
             try:
                 if failure or saved == convert.kept(loop.snapshot):
                     await wait(stepped, _RETRY_SECONDS if failure else None)
-                await asyncio.sleep(_PAUSE_SECONDS + _PAUSE_SECONDS_A_DEVICE * len(loop.snapshot.seen.survey.devices))
+                await asyncio.sleep(loop.lingering(_PAUSE_SECONDS))
             except asyncio.CancelledError:
                 with suppress(OSError):
                     file.save(directory, encoder.encode(loop.snapshot))

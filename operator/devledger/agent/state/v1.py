@@ -126,6 +126,7 @@ class HeldDevice(Stored):
     numa_node: int | None = None
     parent: str | None = None
     memory_mib: int | None = None
+    device_memory_mib: int | None = None
     unknown: bool = False
 
 
@@ -144,6 +145,9 @@ class Assignment(Stored):
     reason: str | None = None
     message: str | None = None
     other_reasons: tuple[str, ...] = ()
+    exit_code: int | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    pod_created_at: Time | None = None
     start_estimated: bool = False
     end_estimated: bool = False
     omitted: int = 0

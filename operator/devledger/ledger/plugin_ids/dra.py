@@ -9,6 +9,7 @@ class SliceDevice(NamedTuple):
     uuid: str | None = None
     parent: str | None = None
     model: str | None = None
+    memory_mib: int | None = None
 
 
 class Slice(NamedTuple):
