@@ -69,7 +69,7 @@ operator:
   replicas: 2
   # How many nodes may be tainted or have pods evicted at one time: a number or a percentage.
   disruptionBudget: 10%
-  # Pod labels to copy to bindings. Empty keeps the operator's own list.
+  # Pod labels to copy to bindings and to the history. Empty keeps devledger's own list.
   copyLabels: []
   priorityClassName: system-cluster-critical
   nodeSelector:

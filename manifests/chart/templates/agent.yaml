@@ -62,6 +62,9 @@ spec:
             - --host-root=/host
             - {{ print "--kubelet-root=" $agent.kubeletRoot | quote }}
             - {{ print "--device-plugin-dir=" $agent.devicePluginDir | quote }}
+            {{- range .Values.operator.copyLabels }}
+            - {{ print "--copy-label=" . | quote }}
+            {{- end }}
             {{- range $agent.allowPaths }}
             - {{ print "--allow-path=" . | quote }}
             {{- end }}
