@@ -24,12 +24,19 @@ def fleet_metrics(caches: Caches, reactions: Runner) -> Iterator[Metric]:
         {(name, kind, status, reason): 1 for name, (kind, status, reason) in conditions if status != "True"},
     )
 
-    used = len(reactions.disrupted())
-    yield gauge("devledger_disruption_budget", "Nodes that may be disrupted.", "", {(): reactions.budget})
-    yield gauge("devledger_disruption_used", "Nodes that are tainted or were evicted from.", "", {(): used})
+    budget = reactions.budget
+    used = budget.used()
+    yield gauge("devledger_disruption_budget", "Nodes that may be disrupted for one resource.", "", {(): budget.size})
+    yield gauge("devledger_disruption_used", "Nodes that are disrupted.", "", {(): len(set().union(*used.values()))})
+    yield gauge(
+        "devledger_disruption_resource_used",
+        "Nodes that count against one resource's budget.",
+        "resource",
+        {(resource,): len(nodes) for resource, nodes in used.items()},
+    )
     yield gauge(
         "devledger_disruption_blocked",
-        "1 for a failed device whose taint or eviction the budget holds back.",
+        "1 for a failed device whose taint, eviction or cordon the budget holds back.",
         "node device reaction",
-        dict.fromkeys(reactions.blocked(), 1),
+        dict.fromkeys(budget.blocked(), 1),
     )

@@ -23,7 +23,7 @@ class Disruption:
     """Whose budget it spends. Devices that are in no resource have one together."""
 
 
-class Postponed(Exception):
+class RetryLaterError(Exception):
     """Raised by an action that is to be planned and tried again after so many seconds."""
 
     def __init__(self, seconds: float) -> None:
@@ -48,10 +48,12 @@ class Action(ABC):
 
 
 class Reaction(Protocol):
-    name: str
-    """Tells it from the others, also in an inventory's `cursors`."""
     follows_changes: bool
     """It gets each change at least once and in order. The agent keeps a change until all such reactions have had it."""
+
+    @property
+    def name(self) -> str:
+        """Tells it from the others, also in an inventory's `cursors`."""
 
     def plan(self, node: NodeFacts, new: Sequence[Change]) -> Sequence[Action]:
         """Pure, and quick where there is nothing to do: it is asked at any news of the node."""

@@ -1,176 +1,151 @@
-"""Carries out what the reactions plan, and owns their budget, retries and cursors.
+"""Carries out what the reactions plan, within the budget and in the order of each node's changes.
 
-Each reaction has a queue of its own, so a slow or failing one holds up no other, and no binding. Disruptions stay
-within a budget for the whole cluster: one bad driver must not take every node out.
+Each reaction has a queue of its own, so a slow or failing one holds up no other, and no binding.
 `run` owns the queues' tasks, and ends when it is cancelled.
 """
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
-from typing import Protocol
 
-from devledger.api.core import Node
-from devledger.api.model import Json, format_time, now
-from devledger.api.reasons import InventoryReason
 from devledger.api.status import Change
-from devledger.cluster import events
 from devledger.cluster.client import Client
-from devledger.cluster.queue import Meter, WorkQueue, all_of
-from devledger.reactions.event import inventory_of
+from devledger.cluster.queue import Meter, all_of
+from devledger.reactions.budget import Budget
+from devledger.reactions.cursors import Cursors
 from devledger.reactions.facts import NodeFacts
-from devledger.reactions.reaction import Action, Reaction
-from devledger.reactions.taint import is_tainted
+from devledger.reactions.reaction import Action, Reaction, RetryLaterError
+from devledger.reactions.state import ClusterState
+from devledger.reactions.timed_queue import TimedQueue
 
-log = logging.getLogger(__name__)
-
-_EVICTION_COUNTS = timedelta(hours=1)
-_CHANGES_A_TURN = 200  # Then the cursor is written, and other nodes get their turn.
+_CHANGES_A_TURN = 200  # Then other nodes get their turn.
 
 
-class ClusterState(Protocol):
-    @property
-    def nodes(self) -> Mapping[str, Node]: ...
-    async def facts(self, name: str) -> NodeFacts | None: ...
-    def evicted_since(self, time: datetime) -> set[str]: ...
-    async def patch_status(self, node: NodeFacts, status: Json) -> None: ...
+@dataclass(frozen=True)
+class _Lane:
+    """One reaction's work."""
 
-
-def budget_of(setting: str, nodes: int) -> int:
-    if not setting.endswith("%"):
-        return int(setting)
-    share = int(setting[:-1])
-    return max(1, nodes * share // 100) if share else 0
-
-
-@dataclass(slots=True)
-class _Progress:
-    """One reaction's on one node. It is kept only while something is planned or not yet written down."""
-
-    uid: str
-    cursor: int = 0
-    done: set[Action] = field(default_factory=set)
-    claimed: bool = False
-    """It has spent budget, which the caches may not show yet."""
-    blocked: tuple[str, ...] = ()
-    """The devices whose disruptions the budget holds back."""
-    warned_of: str | None = None
+    queue: TimedQueue
+    done: dict[str, set[Action]] = field(default_factory=dict)
+    """For each node that has something planned, those of its `once` actions that have been applied."""
 
 
 class Runner:
     def __init__(
         self, client: Client, reactions: Sequence[Reaction], state: ClusterState, budget: str, meter: Meter
     ) -> None:
+        self.budget = Budget(client, state, budget)
+        self.cursors = Cursors(state, meter)
         self._client = client
         self._state = state
-        self._budget = budget
-        self._queues = {each: WorkQueue[str](f"the {each.name} reaction on", meter) for each in reactions}
-        self._progress: dict[tuple[Reaction, str], _Progress] = {}
+        self._meter = meter
+        self._lanes: dict[Reaction, _Lane] = {}
+        self._lanes_changed = asyncio.Event()
+        for reaction in reactions:
+            self.add(reaction)
 
     def __len__(self) -> int:
-        return sum(map(len, self._queues.values()))
+        return len(self.cursors.queue) + sum(len(lane.queue) for lane in self._lanes.values())
 
-    @property
-    def budget(self) -> int:
-        return budget_of(self._budget, len(self._state.nodes))
+    def add(self, reaction: Reaction) -> None:
+        """It goes on from where an earlier one of its name has stopped."""
+        self._lanes[reaction] = _Lane(TimedQueue(f"the {reaction.name} reaction on", self._meter))
+        self._note_lanes()
+        for name in self.unfinished():
+            self._lanes[reaction].queue.add(name)
 
-    def disrupted(self) -> set[str]:
-        claimed = (name for (_, name), progress in self._progress.items() if progress.claimed)
-        tainted = (name for name, node in self._state.nodes.items() if is_tainted(node))
-        return {*claimed, *tainted, *self._state.evicted_since(now() - _EVICTION_COUNTS)}
+    def remove(self, reaction: Reaction) -> None:
+        for name in self._lanes.pop(reaction).done:
+            self.budget.forget(reaction.name, name)
+            self.cursors.queue.add(name)
+        self._note_lanes()
 
-    def blocked(self) -> Iterator[tuple[str, str, str]]:
-        """Node, device and reaction of all that the budget holds back."""
-        for (reaction, name), progress in self._progress.items():
-            yield from ((name, device, reaction.name) for device in progress.blocked)
+    def unfinished(self, reaction: Reaction | None = None) -> set[str]:
+        """The nodes where it, or any reaction, has work."""
+        lanes = (lane for each, lane in self._lanes.items() if reaction in (None, each))
+        return {name for lane in lanes for name in lane.done}
+
+    def _note_lanes(self) -> None:
+        self.cursors.reactions = [reaction.name for reaction in self._lanes if reaction.follows_changes]
+        self._lanes_changed.set()
 
     def notice(self, node: NodeFacts) -> None:
         """Queues the reactions that may have work. They look at the node anew when their turn comes."""
-        for reaction, queue in self._queues.items():
+        for reaction, lane in self._lanes.items():
             new = self._new(reaction, node)
-            if new or (reaction, node.name) in self._progress or reaction.plan(node, new):
-                queue.add(node.name)
+            if new or node.name in lane.done or reaction.plan(node, new):
+                lane.queue.add(node.name)
+        self.cursors.notice(node)
 
     def retry(self) -> None:
         """For what only time can finish, and for nodes that have gone."""
-        for reaction, name in self._progress:
-            self._queues[reaction].add(name, urgent=False)
+        for lane in self._lanes.values():
+            for name in lane.done:
+                lane.queue.add(name, urgent=False)
+        self.cursors.retry()
 
     async def run(self, permitted: Callable[[], Awaitable[None]]) -> None:
+        running: dict[TimedQueue, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
-            for reaction, queue in self._queues.items():
-                tasks.create_task(queue.run(partial(self.react, reaction), permitted))
+            tasks.create_task(self.cursors.queue.run(self.cursors.save, permitted))
+            while await self._lanes_changed.wait():
+                self._lanes_changed.clear()
+                wanted = {lane.queue: reaction for reaction, lane in self._lanes.items()}
+                for queue in running.keys() - wanted.keys():
+                    running.pop(queue).cancel()
+                for queue, reaction in wanted.items():
+                    if queue not in running:
+                        running[queue] = tasks.create_task(queue.run(partial(self.react, reaction), permitted))
 
     async def react(self, reaction: Reaction, name: str) -> None:
         node = await self._state.facts(name)
-        progress = self._progress.pop((reaction, name), None)
-        if node is None:
+        if (lane := self._lanes.get(reaction)) is None:
             return
-        if progress is None or progress.uid != node.uid:
-            progress = _Progress(node.uid)
-        self._progress[reaction, name] = progress
-        new = self._new(reaction, node)
-        planned = reaction.plan(node, new)
-        progress.done = {action for action in planned if action.once and action in progress.done}
-        due = [action for action in planned if action not in progress.done]
-        if not (new or planned or progress.cursor > (node.status.handled_sequence or 0)):
-            del self._progress[reaction, name]
-        elif reaction.follows_changes:
-            await self._in_order(node, progress, due, new)
-        else:
-            allowed = await self._within_budget(node, progress, due)
-            await all_of(*(self._apply(progress, action) for action in allowed))
-
-    def _cursor(self, reaction: Reaction, node: NodeFacts) -> int:
-        progress = self._progress.get((reaction, node.name))
-        return max(node.status.handled_sequence or 0, progress.cursor if progress and progress.uid == node.uid else 0)
+        new = self._new(reaction, node) if node else []
+        planned = reaction.plan(node, new[:_CHANGES_A_TURN]) if node else []
+        done = lane.done.pop(name, set())
+        if node is None or not (new or planned):
+            self.budget.forget(reaction.name, name)
+            return
+        lane.done[name] = done = {action for action in planned if action.once and action in done}
+        left = [action for action in planned if action not in done]
+        allowed = await self.budget.allowed(reaction.name, node, self._due(lane, name, left))
+        if not reaction.follows_changes:
+            await all_of(*(self._apply(lane, name, action) for action in allowed))
+            return
+        try:
+            for action in left:
+                self.cursors.advance(reaction.name, node, (action.sequence or 0) - 1)
+                if action not in allowed or not await self._apply(lane, name, action):
+                    return
+            for last in new[:_CHANGES_A_TURN][-1:]:
+                self.cursors.advance(reaction.name, node, last.sequence)
+            if new[_CHANGES_A_TURN:]:
+                lane.queue.add(name)
+        finally:
+            self.cursors.notice(node)
 
     def _new(self, reaction: Reaction, node: NodeFacts) -> list[Change]:
         if not reaction.follows_changes:
             return []
-        cursor = self._cursor(reaction, node)
-        return [change for change in node.status.changes if change.sequence > cursor][:_CHANGES_A_TURN]
+        cursor = self.cursors.of(reaction.name, node)
+        return [change for change in node.status.changes if change.sequence > cursor]
 
-    async def _in_order(self, node: NodeFacts, progress: _Progress, due: list[Action], new: list[Change]) -> None:
+    def _due(self, lane: _Lane, name: str, actions: list[Action]) -> list[Action]:
+        """Those whose time has come. The node is queued again for the next of the others."""
+        present = datetime.now(UTC)
+        if later := [action.due for action in actions if action.due and action.due > present]:
+            lane.queue.add_within(name, (min(later) - present).total_seconds())
+        return [action for action in actions if not action.due or action.due <= present]
+
+    async def _apply(self, lane: _Lane, name: str, action: Action) -> bool:
         try:
-            allowed = set(await self._within_budget(node, progress, due))
-            for action in due:
-                progress.cursor = max(progress.cursor, (action.sequence or 0) - 1)
-                if action not in allowed or not await self._apply(progress, action):
-                    return
-            progress.cursor = new[-1].sequence if new else progress.cursor
-        finally:
-            handled = min(self._cursor(each, node) for each in self._queues if each.follows_changes)
-            if handled > (node.status.handled_sequence or 0):
-                await self._state.patch_status(node, {"handledSequence": handled})
-
-    async def _apply(self, progress: _Progress, action: Action) -> bool:
-        done = await action.apply(self._client)
+            done = await action.apply(self._client)
+        except RetryLaterError as error:
+            lane.queue.add_within(name, error.seconds)
+            return False
         if done and action.once:
-            progress.done.add(action)
+            lane.done[name].add(action)
         return done
-
-    async def _within_budget(self, node: NodeFacts, progress: _Progress, due: list[Action]) -> list[Action]:
-        disruptions = [action.disruption for action in due if action.disruption]
-        progress.claimed = bool(disruptions) and (node.name in (used := self.disrupted()) or len(used) < self.budget)
-        progress.blocked = ()
-        if disruptions and not progress.claimed:
-            progress.blocked = tuple({device for each in disruptions for device in each.devices or ("",)})
-            await self._warn(node, progress)
-            return [action for action in due if not action.disruption]
-        last = node.status.last_eviction_time
-        if any(each.evicts for each in disruptions) and (last is None or now() - last > _EVICTION_COUNTS / 2):
-            await self._state.patch_status(node, {"lastEvictionTime": format_time(now())})
-        return due
-
-    async def _warn(self, node: NodeFacts, progress: _Progress) -> None:
-        if progress.warned_of != node.status.fingerprint:
-            message = f"not tainting or evicting here: the budget of {self.budget} disrupted nodes is used up"
-            log.warning("%s: %s", node.name, message)
-            occasion = max((change.sequence for change in node.status.changes), default=None)
-            event = events.Event(InventoryReason.BUDGET_EXCEEDED, message, str(occasion), warning=True)
-            await events.post(self._client, inventory_of(node), event)
-            progress.warned_of = node.status.fingerprint

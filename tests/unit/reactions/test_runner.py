@@ -1,31 +1,54 @@
 """The runner, with reactions of the test's own that need no API server."""
 
+import asyncio
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from devledger.api.model import format_time, now
 from devledger.api.status import InventoryStatus
 from devledger.cluster.client import ApiError
 from devledger.cluster.queue import Meter
-from devledger.reactions.reaction import Action, Disruption
-from devledger.reactions.runner import Runner, budget_of
+from devledger.controller.inventories.packed import PackedInventories
+from devledger.reactions.budget import budget_of
+from devledger.reactions.reaction import Action, Disruption, RetryLaterError
+from devledger.reactions.runner import Runner
 from tests.unit.reactions.builders import facts
+
+GPU, STICK = "example.com/gpu", "example.com/stick"
 
 
 class State:
     def __init__(self, *nodes):
         self.known = {node.name: node for node in nodes}
         self.nodes = {node.name: node.node for node in nodes}
+        self.writes, self.written = 0, asyncio.Event()
+
+    @property
+    def inventories(self):
+        packed = PackedInventories(None, lambda *_: None)
+        for name, node in self.known.items():
+            metadata = {"name": name, "uid": node.uid, "resourceVersion": "1", "generation": 1}
+            packed.put({"metadata": metadata, "status": node.status.to_json()})
+        return packed
+
+    @property
+    def status(self):
+        return self.known["node-1"].status
 
     async def facts(self, name):
         return self.known.get(name)
 
-    def evicted_since(self, time):
-        return {name for name, node in self.known.items() if (node.status.last_eviction_time or time) > time}
-
     async def patch_status(self, node, status):
-        patched = InventoryStatus.model_validate(self.known[node.name].status.to_json() | status)
-        self.known[node.name] = replace(node, status=patched)
+        self.writes += 1
+        self.written.set()
+        before = self.known[node.name].status.to_json()
+        for key, value in status.items():
+            merged = before.get(key, {}) | value if isinstance(value, dict) else value
+            before[key] = {k: v for k, v in merged.items() if v} if isinstance(merged, dict) else merged or {}
+        self.known[node.name] = replace(node, status=InventoryStatus.model_validate(before))
 
 
 @dataclass(frozen=True)
@@ -35,32 +58,60 @@ class Note(Action):
     by: "Noting" = field(compare=False)
 
     async def apply(self, client):
+        self.by.attempts += 1
         if self.what == self.by.fails_at:
-            raise ApiError(503, "away")
+            raise self.by.error
         self.by.noted.append(self.what)
+        self.by.has_noted.set()
         return True
 
 
 class Noting:
-    name, follows_changes, fails_at = "note", True, None
+    follows_changes = True
 
-    def __init__(self):
-        self.noted = []
+    def __init__(self, name="note", fails_at=None, due=None):
+        self.name, self.fails_at, self.due = name, fails_at, due
+        self.error = ApiError(503, "away")
+        self.noted, self.has_noted, self.attempts = [], asyncio.Event(), 0
 
     def plan(self, node, new):
         return [Note(change.sequence, self, sequence=change.sequence) for change in new]
 
 
 class Evicting(Noting):
-    follows_changes = False
+    follows_changes, resource = False, GPU
 
     def plan(self, node, new):
-        return [Note(node.name, self, disruption=Disruption(("SIM-0",), evicts=True))]
+        disruption = Disruption(("SIM-0",), evicts=True, resource=self.resource)
+        return [Note(node.name, self, disruption=disruption, due=self.due)]
 
 
 def changes(count):
     common = {"time": "2026-01-01T00:00:00Z", "type": "DeviceChanged", "device": "SIM-0", "message": ""}
     return [{"sequence": sequence, **common} for sequence in range(1, count + 1)]
+
+
+def having(name, *resources, **fields):
+    return facts(name=name, resources=[{"name": each, "servedBy": "Devledger"} for each in resources], **fields)
+
+
+@asynccontextmanager
+async def running(runner):
+    async with asyncio.timeout(10), asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(runner.run(lambda: asyncio.sleep(0)))
+        yield
+        task.cancel()
+
+
+@pytest.fixture(autouse=True)
+def warned(monkeypatch):
+    warned = []
+
+    async def post(client, subject, event):
+        warned.append((subject.name, event.reason))
+
+    monkeypatch.setattr("devledger.cluster.events.post", post)
+    return warned
 
 
 @pytest.mark.parametrize(
@@ -71,21 +122,36 @@ def test_the_disruption_budget(setting, nodes, budget):
     assert budget_of(setting, nodes) == budget
 
 
-async def test_each_reaction_gets_each_change_in_order_and_the_cursor_waits_for_the_slowest():
-    state, quick, slow = State(facts(changes=changes(450), handledSequence=10)), Noting(), Noting()
+async def test_the_cursor_waits_for_the_slowest_and_a_new_leader_repeats_nothing_for_the_others():
+    state, quick, slow = State(facts(changes=changes(450), handledSequence=10)), Noting("quick"), Noting("slow", 30)
     runner = Runner(None, [quick, slow], state, "1", Meter())
-    slow.fails_at = 30
     for _ in range(3):
         await runner.react(quick, "node-1")
         with pytest.raises(ApiError):
             await runner.react(slow, "node-1")
-    assert (len(quick.noted), state.known["node-1"].status.handled_sequence) == (440, 29)
+    await runner.cursors.save("node-1")
+    assert (len(quick.noted), state.status.handled_sequence, state.status.cursors) == (440, 29, {"quick": 450})
 
-    slow.fails_at = None
-    for _ in range(3):
-        await runner.react(slow, "node-1")
+    runner, slow.fails_at = Runner(None, [quick, slow], state, "1", Meter()), None
+    for reaction in (quick, slow) * 3:
+        await runner.react(reaction, "node-1")
+    await runner.cursors.save("node-1")
     assert quick.noted == slow.noted == list(range(11, 451))
-    assert state.known["node-1"].status.handled_sequence == 450
+    assert (state.status.handled_sequence, state.status.cursors) == (450, {})
+
+
+async def test_a_reaction_that_is_removed_holds_nothing_back():
+    state, quick, dead = State(facts(changes=changes(5))), Noting("quick"), Noting("dead", 1)
+    dead.error = RetryLaterError(3600)
+    runner = Runner(None, [quick], state, "1", Meter())
+    async with running(runner):
+        runner.add(dead)
+        runner.notice(state.known["node-1"])
+        await quick.has_noted.wait()
+        assert state.status.handled_sequence is None
+        runner.remove(dead)
+        await state.written.wait()
+    assert (state.status.handled_sequence, state.writes, dead.attempts) == (5, 1, 1)
 
 
 async def test_a_node_with_nothing_to_do_is_not_queued():
@@ -97,21 +163,54 @@ async def test_a_node_with_nothing_to_do_is_not_queued():
     assert len(runner) == 1
 
 
-async def test_disruptions_stay_within_the_budget_and_are_done_once(monkeypatch):
-    warned = []
+async def test_an_action_spends_nothing_before_it_is_due_and_is_then_applied_unasked():
+    state, reaction = State(facts()), Evicting(due=datetime.now(UTC) + timedelta(seconds=0.3))
+    runner = Runner(None, [reaction], state, "1", Meter())
+    await runner.react(reaction, "node-1")
+    assert (reaction.noted, runner.budget.used(), state.writes) == ([], {}, 0)
+    async with running(runner):
+        await reaction.has_noted.wait()
+    assert datetime.now(UTC) >= reaction.due
+    assert runner.budget.used() == {GPU: {"node-1"}}
 
-    async def post(client, subject, event):
-        warned.append((subject.name, event.reason))
 
-    monkeypatch.setattr("devledger.cluster.events.post", post)
-    state, reaction = State(facts(name="a", tainted=True), facts(name="b"), facts(name="c")), Evicting()
+async def test_disruptions_stay_within_the_budget_and_are_done_once(warned):
+    state, reaction = State(having("a", GPU, tainted=True), having("b", GPU), having("c", GPU)), Evicting()
     runner = Runner(None, [reaction], state, "2", Meter())
     for name in "bcabca":
         await runner.react(reaction, name)
-    assert (reaction.noted, runner.disrupted()) == (["b", "a"], {"a", "b"})
-    assert (list(runner.blocked()), warned) == ([("c", "SIM-0", "note")], [("c", "DisruptionBudgetExceeded")])
+    assert (reaction.noted, runner.budget.used()[GPU]) == (["b", "a"], {"a", "b"})
+    assert (list(runner.budget.blocked()), warned) == ([("c", "SIM-0", "note")], [("c", "DisruptionBudgetExceeded")])
 
     del state.known["b"]
     for name in "bc":
         await runner.react(reaction, name)
-    assert (reaction.noted, list(runner.blocked())) == (["b", "a", "c"], [])
+    assert (reaction.noted, list(runner.budget.blocked())) == (["b", "a", "c"], [])
+
+
+async def test_evicting_for_a_stick_leaves_the_budget_of_gpus_also_under_a_new_leader():
+    state, reaction = State(*(having(name, GPU, STICK) for name in "abc")), Evicting()
+    for name, resource in (("a", STICK), ("b", STICK), ("b", GPU), ("c", GPU), ("a", GPU)):
+        runner, reaction.resource = Runner(None, [reaction], state, "1", Meter()), resource
+        await runner.react(reaction, name)
+    assert (reaction.noted, runner.budget.used()) == (["a", "b"], {STICK: {"a"}, GPU: {"b"}})
+
+
+@pytest.mark.parametrize(
+    ("fields", "counts"),
+    [
+        ({"tainted": True}, {"", GPU}),
+        ({"tainted": True, "expect": [{"resource": STICK, "count": 1}]}, {"", GPU, STICK}),
+        ({"lastEvictionTime": 59}, {"", GPU}),
+        ({"lastEvictionTime": 61}, set()),
+        ({"lastEvictionTime": 5, "evictedFor": {STICK: 5, GPU: 61}}, {STICK}),
+    ],
+)
+def test_whose_budget_a_node_counts_against(fields, counts):
+    def times(value):
+        if isinstance(value, dict):
+            return {key: times(each) for key, each in value.items()}
+        return format_time(now() - timedelta(minutes=value)) if type(value) is int else value
+
+    runner = Runner(None, [], State(having("a", GPU, **times(fields))), "1", Meter())
+    assert runner.budget.used() == {resource: {"a"} for resource in counts}
