@@ -33,6 +33,7 @@ class DegradedReason(StrEnum):
     DEVICE_UNHEALTHY = "DeviceUnhealthy"
     DEVICE_MOVED = "DeviceMoved"
     PIN_VIOLATED = "PinViolated"
+    DEVICE_CORDONED = "DeviceCordoned"
 
 
 class Waiting(StrEnum):
