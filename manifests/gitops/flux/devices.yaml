@@ -22,3 +22,11 @@ spec:
       current: >-
         has(status.conditions) && status.conditions.exists(c, c.type == 'Ready' &&
         c.observedGeneration == metadata.generation && c.status == 'True')
+    - apiVersion: devledger.io/v1alpha1
+      kind: DeviceProfile
+      failed: >-
+        has(status.conditions) && status.conditions.exists(c, c.type == 'Ready' &&
+        c.observedGeneration == metadata.generation && c.status == 'False')
+      current: >-
+        has(status.conditions) && status.conditions.exists(c, c.type == 'Ready' &&
+        c.observedGeneration == metadata.generation && c.status == 'True')

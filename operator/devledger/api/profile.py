@@ -1,9 +1,23 @@
 """The status of a DeviceProfile, which the operator sums up from the inventories."""
 
+from enum import StrEnum
+
 from pydantic import Field
 
 from devledger.api.model import Model
 from devledger.api.status import Condition
+
+
+class ProfileReason(StrEnum):
+    """Of a profile's `Ready`, gravest first."""
+
+    INVALID_SPEC = "InvalidSpec"
+    SOURCE_FAILED = "SourceFailed"
+    NODES_UNREACHABLE = "NodesUnreachable"
+    AGENTS_OUTDATED = "AgentsOutdated"
+    PROGRESSING = "Progressing"
+    NO_NODES = "NoNodes"
+    READY = "Ready"
 
 
 class ProfileStatus(Model):

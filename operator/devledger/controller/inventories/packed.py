@@ -18,6 +18,7 @@ from devledger.api.status import InventoryStatus, Via
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.watch import version_of
+from devledger.controller.inventories.uptake import Uptake, uptake_of
 
 _OWN_MANAGERS = {names.OPERATOR_MANAGER, names.AGENT_MANAGER}
 
@@ -36,6 +37,7 @@ class PackedInventory:
     resources: tuple[str, ...]
     """Those that it has, and those that it is expected to have."""
     conditions: tuple[tuple[str, str, str], ...]
+    uptake: Uptake
     packed: bytes
 
     def unpack(self) -> tuple[InventoryStatus, str | None]:
@@ -78,6 +80,7 @@ def _pack(obj: Json) -> PackedInventory:
             (sys.intern(each["type"]), sys.intern(each["status"]), sys.intern(each.get("reason", "")))
             for each in status.get("conditions", ())
         ),
+        uptake=uptake_of(obj),
         packed=zlib.compress(orjson.dumps(status), 1),
     )
 
@@ -89,6 +92,7 @@ class PackedInventories:
         """Names that are to be read from the API server again before any work on them."""
         self.dra_changed = asyncio.Event()
         """Set when `via_dra` has a new answer."""
+        self.uptake_changed = asyncio.Event()
         self._via_dra: dict[str, set[str]] = {}
         """By resource, the nodes that serve it through DRA."""
         self._client = client
@@ -97,7 +101,9 @@ class PackedInventories:
     def put(self, obj: Json, *, urgent: bool = True) -> None:
         name, version = obj["metadata"]["name"], version_of(obj)
         if name not in self.items or self.items[name].version < version:
-            self.items[name] = _pack(obj)
+            before, self.items[name] = self.items.get(name), _pack(obj)
+            if before is None or before.uptake != self.items[name].uptake:
+                self.uptake_changed.set()
             resources = obj.get("status", {}).get("resources", ())
             self._note_dra(name, [each["name"] for each in resources if each.get("via") == Via.DRA])
             self._changed(name, urgent)
@@ -107,6 +113,7 @@ class PackedInventories:
     def drop(self, name: str, uid: str) -> None:
         if name in self.items and self.items[name].uid == uid:
             del self.items[name]
+            self.uptake_changed.set()
             self._note_dra(name, [])
             self._changed(name, True)
 
