@@ -39,6 +39,7 @@ from devledger.controller.pins.pin_scheduler import PinScheduler
 from devledger.controller.pins.pods import PinnedPods, Rivals
 from devledger.controller.pins.views import Views
 from devledger.controller.pins.webhook import Webhook
+from devledger.controller.profiles.apply import ProfileStatuses
 from devledger.controller.reconciler import NodeReconciler
 from devledger.controller.settings import OperatorSettings
 from devledger.controller.sweep import Sweep
@@ -66,10 +67,11 @@ class Operator:
         writer = client.fenced(self._leadership.leads)
         in_time = partial(self._queue.add, urgent=False)
 
-        nodes = NodeCache(lambda name, old, _: self._changed(name, old is not None))
+        nodes = NodeCache(lambda name, old, _: self._node_changed(name, old is not None))
         digests = BindingDigests(options.copy_label, self._changed)
         self._caches = caches = Caches(nodes.items, PackedInventories(writer, self._changed), digests, AgentLiveness())
         self._certificate = Certificate(client, options.namespace, options.certificate_lifetime, scratch)
+        self._profiles = ProfileStatuses(writer, caches, options.watch_timeout)
         views = Views(caches, collector)
         webhook = Webhook(client, caches.inventories, views, self._listed)
         self._kopf = KopfApp(options, client, caches.inventories, self._certificate, webhook)
@@ -91,6 +93,10 @@ class Operator:
         inventories = InventoryWriter(writer, caches, leases, histories, options.pins)
         self._reconciler = reconciler = NodeReconciler(caches, self._bindings, inventories, self._reactions)
         self._sweep = Sweep(caches, self._kopf, leases, histories, reconciler, self._queue, self._leadership, collector)
+
+    def _node_changed(self, name: str, known: bool) -> None:
+        self._profiles.touch()
+        self._changed(name, known)
 
     def _changed(self, name: str, urgent: bool = True) -> None:
         self._pinned.touch()
@@ -147,6 +153,7 @@ class Operator:
             tasks.create_task(self._queue.run(self._reconciler.reconcile, leading))
             tasks.create_task(self._bindings.run(leading))
             tasks.create_task(self._reactions.run(leading))
+            tasks.create_task(self._profiles.run(leading))
             tasks.create_task(self._classes.run(leading, options.sweep_period))
             if options.pins:
                 tasks.create_task(self._scheduler.run(leading, options.sweep_period))
