@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from devledger.api.core import Node
 from devledger.api.model import Json
@@ -41,9 +40,6 @@ class Caches:
         )
         bound = {digest.pod_uid for _, digest in self.bindings.on_node(name)}
         return NodeFacts(name, packed.uid, status, node, bound, untrusted, self.cordons.on_node(name))
-
-    def evicted_since(self, time: datetime) -> set[str]:
-        return {name for name, packed in self.inventories.items.items() if (packed.last_eviction or time) > time}
 
     async def patch_status(self, node: NodeFacts, status: Json) -> None:
         await self.inventories.patch_status(node.name, node.uid, status)

@@ -10,12 +10,22 @@ from devledger.cluster import events
 from devledger.cluster.client import ApiError, Client
 from devledger.cluster.kinds import PODS
 from devledger.devices.identity import REPORTED
-from devledger.reactions.facts import NodeFacts
+from devledger.reactions.facts import AT_ONCE, NodeFacts
 from devledger.reactions.reaction import Action, Disruption
 
 log = logging.getLogger(__name__)
 
 _FAILURES = {DegradedReason.DEVICE_REMOVED, DegradedReason.DEVICE_UNHEALTHY, DegradedReason.DEVICE_MOVED}
+
+
+async def evict(client: Client, namespace: str, pod: str, uid: str, cause: str) -> None:
+    """A pod that is gone, or goes with its namespace, counts as evicted."""
+    try:
+        await client.evict(PODS, pod, namespace, uid)
+        log.info("evicted %s/%s: %s", namespace, pod, cause)
+    except ApiError as error:
+        if error.status not in (404, 409) and not events.namespace_is_going(error):
+            raise
 
 
 @dataclass(frozen=True)
@@ -28,14 +38,12 @@ class EvictPod(Action):
 
     async def apply(self, client: Client) -> bool:
         try:
-            await client.evict(PODS, self.pod, self.namespace, self.uid)
-            log.info("evicted %s/%s: %s", self.namespace, self.pod, self.cause)
+            await evict(client, self.namespace, self.pod, self.uid, self.cause)
         except ApiError as error:
-            if error.status == 429:  # A PodDisruptionBudget.
-                log.warning("cannot evict %s/%s yet: %s", self.namespace, self.pod, error)
-                return False
-            if error.status not in (404, 409) and not events.namespace_is_going(error):
+            if error.status != 429:  # A PodDisruptionBudget.
                 raise
+            log.warning("cannot evict %s/%s yet: %s", self.namespace, self.pod, error)
+            return False
         return True
 
 
@@ -51,18 +59,25 @@ def _failed(node: NodeFacts, hold: Assignment) -> list[Device]:
     return [] if node.why_untrusted(rows) else rows  # Its row does not show that a device has moved.
 
 
+def _eviction(node: NodeFacts, hold: Assignment, failed: Sequence[Device]) -> EvictPod:
+    starts = [node.failing_since(row) for row in failed]
+    due = node.due(hold.resource, min(filter(None, starts)) if all(starts) else None)
+    disruption = Disruption(tuple(row.id for row in failed), evicts=True, resource=hold.resource)
+    return EvictPod(hold.namespace, hold.pod, hold.pod_uid, hold.message or "", disruption=disruption, due=due)
+
+
 class EvictReaction:
     name = "evict"
     follows_changes = False
 
     def plan(self, node: NodeFacts, new: Sequence[Change]) -> list[EvictPod]:
-        evictions = {}
+        evictions: dict[str, EvictPod] = {}
         for hold in node.status.assignments:
             troubled = hold.reason and hold.ended_at is None and not _FAILURES.isdisjoint(hold.reasons)
-            due = troubled and hold.pod_uid in node.bound and node.policy(hold.resource).evict
-            if due and (failed := _failed(node, hold)):
-                disruption = Disruption(tuple(row.id for row in failed), evicts=True)
-                evictions[hold.pod_uid] = EvictPod(
-                    hold.namespace, hold.pod, hold.pod_uid, hold.message or "", disruption=disruption
+            asked = troubled and hold.pod_uid in node.bound and node.policy(hold.resource).evict
+            if asked and (failed := _failed(node, hold)):
+                eviction = _eviction(node, hold, failed)
+                evictions[hold.pod_uid] = min(
+                    evictions.get(hold.pod_uid, eviction), eviction, key=lambda each: each.due or AT_ONCE
                 )
         return list(evictions.values())

@@ -1,12 +1,13 @@
 """How a node's devices measure up to its `expect`. Pure."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import NamedTuple
 
 from devledger.api.spec import Expectation
-from devledger.api.status import Device, Health
+from devledger.api.status import Change, ChangeType, Device, Health
 from devledger.devices import globs
-from devledger.devices.identity import identity
+from devledger.devices.identity import distinct, identity
 from devledger.reactions.facts import NodeFacts, Verdict
 
 
@@ -33,15 +34,19 @@ def tallies(node: NodeFacts) -> list[Tally]:
     return [_tally(node, expectation) for expectation in node.status.expect]
 
 
-def _tally(node: NodeFacts, expectation: Expectation) -> Tally:
+def _matcher(expectation: Expectation) -> Callable[[Device | Change], bool]:
     matches = globs.matcher(expectation.model or "*")
+    return lambda one: (
+        expectation.resource in (None, one.resource) and (expectation.model is None or matches(one.model or ""))
+    )
+
+
+def _tally(node: NodeFacts, expectation: Expectation) -> Tally:
     rows = [
         row
-        for row in node.status.devices
+        for row in filter(_matcher(expectation), node.status.devices)
         # A MIG device has its GPU's model in its name, and is no further GPU.
-        if (row.resource == expectation.resource if expectation.resource else row.parent is None)
-        and (expectation.model is None or matches(row.model or ""))
-        and not row.ignored
+        if (expectation.resource or row.parent is None) and not row.ignored
     ]
     healthy = {identity(row) for row in rows if row.health is Health.HEALTHY and not row.cordoned}
     # The cordon of a card that has been swapped must not excuse the loss of another.
@@ -51,6 +56,20 @@ def _tally(node: NodeFacts, expectation: Expectation) -> Tally:
     of_known_sources = alike or len(set(map(identity, rows))) >= expectation.count
     untrusted = node.why_untrusted(rows if of_known_sources else None)
     return Tally(expectation, rows, len(healthy), len(cordoned), untrusted)
+
+
+def short_since(node: NodeFacts, tally: Tally) -> datetime | None:
+    """When the fault began that took the count below what is expected. None where it is short even without any."""
+    failed = distinct(row for row in tally.rows if row.health is not Health.HEALTHY and not row.cordoned)
+    # A partition, or another plugin's device, leaves no row when it vanishes.
+    listed, speaks_of = {row.id for row in node.status.devices}, _matcher(tally.expectation)
+    unlisted = {
+        change.device: change.time
+        for change in node.status.changes
+        if change.type is ChangeType.REMOVED and change.device not in listed and speaks_of(change)
+    }
+    latest_first = sorted(filter(None, (*map(node.failing_since, failed), *unlisted.values())), reverse=True)
+    return latest_first[tally.lacking - 1] if len(latest_first) >= tally.lacking else None
 
 
 def successor(row: Device, rows: Iterable[Device]) -> Device | None:

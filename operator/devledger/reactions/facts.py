@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from devledger.api import durations, names
@@ -19,10 +19,12 @@ _KUBELET_RECORDS = ("checkpoint", "podResources")
 _DRA_RECORDS = ("dra",)
 _LISTING_NOTHING = ("state", "devicePlugin")
 
+AT_ONCE = datetime.min.replace(tzinfo=UTC)
+"""Sorts an action that is not put off before all that are."""
 _DEFAULT_AFTER = "5s"
 # Times are cut to whole seconds, and the news of a recovery takes a moment to arrive.
-_LEEWAY = timedelta(seconds=1.5)
-_FRESH_STARTS = (ChangeType.ADDED, ChangeType.RECOVERED, ChangeType.REPLACED)
+LEEWAY = timedelta(seconds=1.5)
+FRESH_STARTS = (ChangeType.ADDED, ChangeType.RECOVERED, ChangeType.REPLACED)
 
 
 class Verdict(NamedTuple):
@@ -71,7 +73,7 @@ class NodeFacts:
         for change in reversed(changes):
             # A GPU in several resources has one change for all of them.
             if change.device == row.id and (change.resource == row.resource or is_gpu(row)):
-                if change.type in _FRESH_STARTS:
+                if change.type in FRESH_STARTS:
                     return since or row.missing_since or change.time
                 if change.type is not ChangeType.CHANGED:
                     since = change.time
@@ -81,4 +83,4 @@ class NodeFacts:
     def due(self, resource: str | None, since: datetime | None) -> datetime | None:
         """When a fault that began `since` has lasted for `onChange.after`. None is at once."""
         after = timedelta(seconds=durations.seconds(self.policy(resource).after or _DEFAULT_AFTER))
-        return since + after + _LEEWAY if since and after else None
+        return since + after + LEEWAY if since and after else None

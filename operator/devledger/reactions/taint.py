@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from devledger.api import names
 from devledger.api.core import Node
-from devledger.api.reasons import InventoryReason
+from devledger.api.reasons import ConditionType, InventoryReason
 from devledger.api.status import Change, Health
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import NODES
-from devledger.reactions.expectations import Tally, tallies
-from devledger.reactions.facts import NodeFacts
+from devledger.reactions.expectations import Tally, short_since, tallies
+from devledger.reactions.facts import AT_ONCE, NodeFacts
 from devledger.reactions.reaction import Action, Disruption
 
 log = logging.getLogger(__name__)
@@ -40,12 +41,20 @@ class SetTaint(Action):
         return True
 
 
-def _asks_for_taint(node: NodeFacts, tally: Tally) -> bool:
+def _asking_for_taint(node: NodeFacts, tally: Tally) -> list[str | None]:
+    """The resources of a shortfall whose `onChange` has `taint`."""
     resources = {row.resource for row in tally.rows}
     if not resources:  # All are gone, so they may have belonged to any resource that has no device left.
         empty = {each.name for each in node.status.resources} - {row.resource for row in node.status.devices}
         resources = {tally.expectation.resource} if tally.expectation.resource else {None, *empty}
-    return any(node.policy(resource).taint for resource in resources)
+    return sorted((resource for resource in resources if node.policy(resource).taint), key=lambda name: name or "")
+
+
+def _taint(node: NodeFacts, tally: Tally, resource: str | None, noticed: datetime | None) -> SetTaint:
+    failed = {row.id for row in tally.rows if row.health is not Health.HEALTHY and not row.cordoned}
+    since = max(filter(None, (noticed, short_since(node, tally))), default=None)
+    disruption = Disruption(tuple(sorted(failed)), resource=resource)
+    return SetTaint(node.name, True, disruption=disruption, due=node.due(resource, since))
 
 
 class TaintReaction:
@@ -55,9 +64,13 @@ class TaintReaction:
     def plan(self, node: NodeFacts, new: Sequence[Change]) -> list[SetTaint]:
         if node.node is None:
             return []
-        short = [tally for tally in tallies(node) if tally.short and _asks_for_taint(node, tally)]
+        short = [(tally, name) for tally in tallies(node) if tally.short for name in _asking_for_taint(node, tally)]
         if is_tainted(node.node):  # A shortfall that cannot be trusted sets no taint, but keeps one.
             return [] if short or not node.status.fingerprint else [SetTaint(node.name, False)]
-        certain = [tally for tally in short if not tally.untrusted]
-        failed = {row.id for tally in certain for row in tally.rows if row.health is not Health.HEALTHY}
-        return [SetTaint(node.name, True, disruption=Disruption(tuple(sorted(failed))))] if certain else []
+        # The condition dates even a shortfall that no change tells of: after a boot, a spec edit or an uncordon.
+        condition = node.status.condition(ConditionType.AS_EXPECTED)
+        if condition and condition.status != "False":
+            return []  # Its write is on the way, and is news of the node.
+        noticed = condition.last_transition_time if condition else None
+        taints = [_taint(node, tally, resource, noticed) for tally, resource in short if not tally.untrusted]
+        return sorted(taints, key=lambda each: each.due or AT_ONCE)[:1]

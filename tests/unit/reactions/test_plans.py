@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pytest
 
 from devledger.reactions.event import EventReaction
@@ -94,6 +96,80 @@ def test_a_taint_is_lifted_once_a_report_no_longer_calls_for_it(fields, lifted):
 )
 def test_who_is_evicted(held, evicted):
     assert evictions(facts(assignments=held, **ONE_BROKEN, **BOTH)) == evicted
+
+
+GONE = BROKEN | {"reason": "DeviceRemoved", "missingSince": "2026-01-01T00:00:10Z", "pciBusID": "0000:3b:00.0"}
+CORDONED = {"cordoned": True}
+
+
+@pytest.mark.parametrize(
+    ("devices", "short"),
+    [
+        (gpus(changed={0: CORDONED}), False),
+        (gpus(changed={0: BROKEN | CORDONED}), False),
+        (gpus(changed={0: GONE | CORDONED}), False),
+        (gpus(changed={0: CORDONED, 1: BROKEN}), True),
+        (gpus(3, changed={0: GONE | CORDONED, 1: BROKEN}), False),
+        (gpus(3, changed={0: GONE | CORDONED, 1: BROKEN, 2: {"pciBusID": GONE["pciBusID"]}}), True),
+    ],
+)
+def test_a_cordoned_device_is_a_known_absence_until_another_has_its_slot(devices, short):
+    assert taints(facts(devices=devices, **BOTH)) == [True] * short
+    assert taints(facts(devices=devices, tainted=True, **BOTH)) == [False] * (not short)
+
+
+def at(second):
+    return f"2026-01-01T00:00:{second:02}Z"
+
+
+def log(*entries, first=1):
+    """Each entry is the second, what happened, and the card's index."""
+    common = {"resource": GPU, "model": "NVIDIA H100", "message": ""}
+    return [
+        {"sequence": sequence, "time": at(second), "type": f"Device{what}", "device": f"SIM-{index}", **common}
+        for sequence, (second, what, index) in enumerate(entries, first)
+    ]
+
+
+def due(reaction, node):
+    start = datetime(2026, 1, 1, tzinfo=UTC)
+    return [action.due and (action.due - start).total_seconds() for action in reaction.plan(node, [])]
+
+
+@pytest.mark.parametrize(
+    ("row", "changes", "after", "second"),
+    [
+        (BROKEN, log((10, "Unhealthy", 0)), None, 16.5),
+        (BROKEN, log((10, "Unhealthy", 0)), "1m", 71.5),
+        (BROKEN, log((10, "Unhealthy", 0)), "0s", None),
+        (BROKEN, log((2, "Unhealthy", 0), (3, "Recovered", 0), (10, "Unhealthy", 0)), None, 16.5),
+        (BROKEN, log((10, "Unhealthy", 0), (12, "Changed", 0), (13, "Unhealthy", 0), (14, "Added", 1)), None, 16.5),
+        (GONE, log((2, "Unhealthy", 0), (10, "Removed", 0)), None, 8.5),
+        (GONE, log((12, "Added", 1), first=40), None, 16.5),
+        (BROKEN, log((12, "Added", 1), first=40), None, 18.5),
+        (BROKEN, log((12, "Added", 1)), None, None),
+    ],
+)
+def test_a_disruption_is_due_once_the_fault_has_lasted(row, changes, after, second):
+    resources = [{"name": GPU, "servedBy": "Other", "onChange": {"after": after}}]
+    node = facts(devices=gpus(changed={0: row}), changes=changes, assignments=[DEAD], resources=resources, **BOTH)
+    assert due(TaintReaction(), node) == due(EvictReaction(), node) == [second]
+
+
+@pytest.mark.parametrize(
+    ("devices", "changes", "condition", "seconds"),
+    [
+        (gpus(changed={0: BROKEN, 1: BROKEN}), log((10, "Unhealthy", 0), (14, "Unhealthy", 1)), "False", [16.5]),
+        (gpus(3, changed={0: BROKEN, 1: BROKEN}), log((10, "Unhealthy", 0), (14, "Unhealthy", 1)), "False", [20.5]),
+        (gpus(1), log((10, "Removed", 1)), "False", [16.5]),
+        (gpus(1), [], "False", [11.5]),
+        (gpus(changed={0: BROKEN}), log((1, "Unhealthy", 0)), "False", [11.5]),
+        (gpus(1), [], "True", []),
+    ],
+)
+def test_a_shortfall_dates_from_the_fault_that_made_it_or_from_its_condition(devices, changes, condition, seconds):
+    conditions = [{"type": "AsExpected", "status": condition, "lastTransitionTime": at(5)}]
+    assert due(TaintReaction(), facts(devices=devices, changes=changes, conditions=conditions, **BOTH)) == seconds
 
 
 @pytest.mark.parametrize(
