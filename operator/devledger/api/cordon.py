@@ -11,8 +11,6 @@ from devledger.api import limits, names
 from devledger.api.model import Metadata, Model, OpenEnum, Time, format_time
 from devledger.api.status import CordonNote
 
-HANDLER_LABEL = f"{names.GROUP}/handler"
-
 
 def cordon_name(node: str, device: str, by: str) -> str:
     """One for each device and author, so that asking twice adds nothing and nobody overwrites another's reason."""
@@ -41,6 +39,10 @@ class HolderState(OpenEnum):
     BLOCKED = "Blocked"
     EVICTED = "Evicted"
     UNCONFIRMED = "Unconfirmed"
+
+
+DRAINED = (HolderState.BLOCKED, HolderState.EVICTED)
+"""The states of a holder that a drain has asked to go."""
 
 
 class CordonSpec(Model):
@@ -80,6 +82,12 @@ class CordonStatus(Model):
     """When the cordon was made."""
     holders: list[CordonHolder] = Field(default_factory=list)
     """The pods that still hold the device."""
+
+    @property
+    def settled(self) -> bool:
+        """Whether waiting would change nothing. Another plugin's device is drained under `NotEnforced`."""
+        going = any(holder.state in DRAINED for holder in self.holders)
+        return not (going or self.phase in (CordonPhase.PENDING, CordonPhase.DRAINING))
 
 
 class DeviceCordon(Model):

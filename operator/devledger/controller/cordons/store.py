@@ -1,8 +1,8 @@
 """Every DeviceCordon, by node."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
-from devledger.api.cordon import HANDLER_LABEL, DeviceCordon
+from devledger.api.cordon import DeviceCordon
 from devledger.api.model import Json
 
 
@@ -34,7 +34,3 @@ class CordonStore:
 
     def on_node(self, node: str) -> list[DeviceCordon]:
         return [self._items[key] for key in sorted(self._by_node.get(node, ()))]
-
-    def automatic(self) -> Iterator[DeviceCordon]:
-        """Those that a handler has made."""
-        return (cordon for cordon in self._items.values() if HANDLER_LABEL in cordon.metadata.labels)

@@ -10,14 +10,12 @@ from devledger.api.errors import InputError, describe
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json
 from devledger.cluster.client import ApiError, Client
-from devledger.cluster.kinds import INVENTORIES, Kind
+from devledger.cluster.kinds import INVENTORIES, QUOTAS
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins import quota, rewrite
 from devledger.controller.pins.views import Views
 from devledger.placement import admission
 from devledger.placement.pins import pod_pin
-
-_QUOTAS = Kind("v1", "ResourceQuota", "resourcequotas")
 
 
 class Webhook:
@@ -64,6 +62,6 @@ class Webhook:
 
     async def _quotas(self, namespace: str) -> list[Json]:
         try:
-            return [each async for each in self._client.items(_QUOTAS, namespace)]
+            return [each async for each in self._client.items(QUOTAS, namespace)]
         except ApiError as error:
             raise ApiError(503, f"cannot read the namespace's quotas: {error}") from None
