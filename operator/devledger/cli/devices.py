@@ -17,12 +17,17 @@ _COLUMNS: tuple[Column | str, ...] = (
     *(Column(header, wide=True) for header in ("REPLICAS", "SERIAL", "NUMA", "PATHS", "REASON")),
     *(Column(header, sparse=True) for header in ("MEMORY", "MISSING-SINCE", "SAME-AS", "INCOMPLETE")),
     *(Column(header, wide=True, sparse=True) for header in ("ISLAND", "PCI")),
+    *(Column(header, sparse=True) for header in ("CORDON-REASON", "CORDONED-BY", "CORDONED-SINCE")),
 )
 
 
 def _cells(row: "Listed") -> tuple[Cell, ...]:
     device = row.device
-    flags = [flag for flag in ("ignored", "withheld", "stale") if getattr(device, flag)]
+    flags = [
+        flag for flag in ("ignored", "cordoned" if device.cordoned else "withheld", "stale") if getattr(device, flag)
+    ]
+    note = device.cordon
+    cordon = (note.reason, note.by, format_time(note.since) if note.since else None) if note else (None,) * 3
     holders = ",".join(f"{one.namespace}/{one.pod}" for one in row.holders)
     missing_since = format_time(device.missing_since) if device.missing_since else None
     return (
@@ -30,6 +35,7 @@ def _cells(row: "Listed") -> tuple[Cell, ...]:
         *(device.replicas or 1, device.serial, device.numa_node, ",".join(device.paths), device.reason),
         *(mebibytes(row.memory_mib), missing_since, ",".join(device.same_as), ",".join(row.incomplete)),
         *(None if row.island is None else str(row.island), device.pci_bus_id),
+        *cordon,
     )
 
 

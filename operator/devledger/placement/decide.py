@@ -23,10 +23,12 @@ from devledger.placement.rollouts import deadlock
 from devledger.placement.topology import Together
 
 _NODES_AWAITED = 4
+_CORDONS_TOLD = 3
 _PASSING = (Waiting.EXCLUSIVE_CONFLICT, Waiting.DEVICE_BUSY, Waiting.INSUFFICIENT_MEMORY, Waiting.NUMA_NOT_FIT)
 """These may end when a holder does."""
 _STATES = {
     Waiting.DEVICE_UNHEALTHY: "unhealthy",
+    Waiting.DEVICE_CORDONED: "cordoned",
     Waiting.EXCLUSIVE_CONFLICT: "in conflict over exclusive use",
     Waiting.DEVICE_BUSY: "busy",
     Waiting.INSUFFICIENT_MEMORY: "short of memory",
@@ -241,7 +243,8 @@ class _Search:
         for demand in self.demands:
             pools = [trial.cohort.pool(demand.resource) for trial in equipped]
             if not any(
-                pool.unlisted or any(unit.healthy and not unit.ignored for unit in pool.units) for pool in pools
+                pool.unlisted or any((unit.healthy or unit.cordoned) and not unit.ignored for unit in pool.units)
+                for pool in pools
             ):
                 sick = any(not unit.ignored for pool in pools for unit in pool.units)
                 nodes = "no node" if len(self.fleet.nodes) == self._open_nodes() else "no node that the pod may go to"
@@ -307,6 +310,8 @@ class _Search:
         elif unknown := self.fleet.directory.unknown(self.pin.entries - self.pin.avoid):
             parts.append(f"no node has {listing(unknown)}")
         parts += (remark for prospect in trial.prospects for remark in prospect.remarks(reason))
+        allowed = {prospect.ids[at] for prospect in trial.prospects for at in prospect.allowed}
+        parts += [f"{device} is {words}" for device, words in trial.view.cordons if device in allowed][:_CORDONS_TOLD]
         if reason is Waiting.NUMA_NOT_FIT and not self.fleet.reason(trial.prospects):
             parts.append("no one NUMA node has all of them")
         return Wait(reason, f"{self._headline(trial, reason)}{trial.view.name}: {'; '.join(filter(None, parts))}")

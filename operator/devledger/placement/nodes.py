@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from devledger.api.cordon import in_words
 from devledger.api.core import Node
 from devledger.api.kinds import DeviceInventory
 from devledger.api.reasons import ConditionType, InventoryReason
@@ -37,6 +38,7 @@ class Unit(NamedTuple):
     index: int | None  # type: ignore[assignment]  # Hides tuple.index, which nobody calls.
     numa_node: int | None
     healthy: bool
+    """It works, and is not cordoned."""
     ignored: bool
     withheld: bool
     replicas: int
@@ -50,6 +52,7 @@ class Unit(NamedTuple):
     memory: int = 0
     """The MiB that pods may take shares of."""
     memory_held: int = 0
+    cordoned: bool = False
 
     @property
     def on_offer(self) -> bool:
@@ -156,6 +159,8 @@ class NodeView:
     """The pods whose reservations can no longer be met."""
     tables: dict[str, Table] = field(default_factory=dict)
     holdings: tuple[Holding, ...] = ()
+    cordons: tuple[tuple[str, str], ...] = ()
+    """The ID of each cordoned device, with its cordon in words."""
 
     def column(self, resource: str, key: str) -> Column:
         table = self.tables.get(resource)
@@ -241,6 +246,7 @@ def node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
             name: table_of(devices, ids[name]) for name, devices in rows.items() if devices and name != NO_RESOURCE
         },
         holdings=tuple(_holdings(status)),
+        cordons=tuple({row.id: in_words(row.cordon) for row in status.devices if row.cordoned}.items()),
     )
 
 
@@ -292,6 +298,8 @@ def _unit(row: Device, holds: set[_Taken], served: bool, *, shares: bool = False
     unit = Unit(
         row.index, row.numa_node, healthy, row.ignored, row.withheld, row.replicas or 1, holders, exclusive, 0, missing
     )
+    if row.cordoned:
+        unit = unit._replace(healthy=False, cordoned=True)
     if memory := shares and memory_mib(row):
         return unit._replace(memory=memory, memory_held=sum(hold.memory or memory for hold in holds))
     return unit

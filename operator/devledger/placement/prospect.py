@@ -17,6 +17,7 @@ REASONS = (
     *MISMATCHES,
     Waiting.NOT_STEERABLE,
     Waiting.DEVICE_UNHEALTHY,
+    Waiting.DEVICE_CORDONED,
     Waiting.EXCLUSIVE_CONFLICT,
     Waiting.DEVICE_BUSY,
     Waiting.INSUFFICIENT_MEMORY,
@@ -89,7 +90,8 @@ class Prospect:
         if not self._assign(self._capacity):
             return self._never()
         if not self._assign(lambda unit: self._capacity(unit) * unit.healthy):
-            return Waiting.DEVICE_UNHEALTHY
+            but_for_cordons = self._assign(lambda unit: self._capacity(unit) * (unit.healthy or unit.cordoned))
+            return Waiting.DEVICE_CORDONED if but_for_cordons else Waiting.DEVICE_UNHEALTHY
         if self._assign(lambda unit: self._but_for_exclusive(unit) * unit.healthy):
             return Waiting.EXCLUSIVE_CONFLICT
         if self._assign(self._room, shaped=False):
@@ -138,7 +140,7 @@ class Prospect:
 
     def _against(self, unit: Unit) -> Waiting | None:
         if not unit.healthy:
-            return Waiting.DEVICE_UNHEALTHY
+            return Waiting.DEVICE_CORDONED if unit.cordoned else Waiting.DEVICE_UNHEALTHY
         if self._room(unit):
             return None
         if self._but_for_exclusive(unit):
@@ -161,7 +163,7 @@ class Prospect:
         named = [at for at, called in enumerate(self._called) if called - self._rule.pin.avoid and self._by_name]
         for label, positions in (
             ("ignored by the spec", [at for at in named if units[at].ignored]),
-            ("withheld for now", [at for at in self.allowed if units[at].withheld]),
+            ("withheld for now", [at for at in self.allowed if units[at].withheld and not units[at].cordoned]),
             ("an earlier pod waits for", [at for at in self.allowed if units[at].awaited]),
         ):
             if positions:
@@ -240,8 +242,10 @@ class Prospect:
             return Waiting.NOT_STEERABLE
         if self.memory:
             return Waiting.INSUFFICIENT_MEMORY
-        if sum(unit.replicas for unit in allowed if unit.healthy) + unlisted < needed:
+        if sum(unit.replicas for unit in allowed if unit.healthy or unit.cordoned) + unlisted < needed:
             return Waiting.DEVICE_UNHEALTHY
+        if sum(unit.replicas for unit in allowed if unit.healthy) + unlisted < needed:
+            return Waiting.DEVICE_CORDONED
         if pool.free >= needed:
             return None
         but_for_sharing = pool.served and sum(unit.spare for unit in allowed if unit.healthy) >= needed

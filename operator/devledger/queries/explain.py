@@ -1,9 +1,11 @@
 """Where a pod would go or has gone, or why not."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from devledger.api import names
+from devledger.api.cordon import in_words
 from devledger.api.core import Node, Pod
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.reasons import DegradedReason, Waiting
@@ -52,7 +54,8 @@ def predict(pod: Pod, dump: Dump, earlier: Sequence[Pod] = ()) -> Place | NoPlac
             held = [device for assignment in own for device in assignment.devices]
             held += (HeldDevice(id=each, kubelet_id=each) for one in own for each in one.omitted_devices)
             counted = sum(one.omitted - sum(one.omitted_devices.values()) for one in own)
-            return _placed(name, held, counted, ["The pod is there already."])
+            cordons = _cordons(inventory, {device.id for device in held})
+            return _placed(name, held, counted, ["The pod is there already.", *cordons])
     views = [node_view(inventory, dump.nodes.get(name)) for name, inventory in by_node.items()]
     decision = plan([*earlier, pod], views)[pod.uid]
     if isinstance(decision, Wait) and decision.reason is Waiting.INVALID_PIN:
@@ -85,11 +88,19 @@ def _placed(node: str, held: Sequence[HeldDevice], omitted: int, notes: Sequence
     return Place(node, list(dict.fromkeys(device.id for device in held if not device.unknown)), notes, gaps, share)
 
 
+def _cordons(inventory: DeviceInventory, ids: Collection[str]) -> list[str]:
+    rows = (row for row in inventory.status.devices if row.cordoned and row.id in ids)
+    return list({row.id: f"{row.id} is {in_words(row.cordon)}." for row in rows}.values())
+
+
 def _caveats(pod: Pod, send: Send, dump: Dump) -> Iterator[str]:
     if not pod_pin(pod):
         yield "The pod has no pin, so the scheduler may pick another node."
-    if pod.resources - {reservation.resource for reservation in send.reservations}:
+    if foreign := pod.resources - {reservation.resource for reservation in send.reservations}:
         yield "Another plugin makes the final choice among the node's devices."
+        inventory = next(one for one in dump.inventories if one.metadata.name == send.node)
+        for cordon in _cordons(inventory, {row.id for row in inventory.status.devices if row.resource in foreign}):
+            yield f"{cordon} That plugin may give it to the pod all the same."
     if (pod.node_selector or pod.node_terms) and send.node not in dump.nodes:
         yield f"Without the Node {send.node}, its labels were not checked against the pod's selector and affinity."
 
@@ -135,6 +146,11 @@ class Explain:
             if not (binding and binding.spec.pod_uid == pod.uid and binding.status.reason):
                 raise
             outlook = NoPlace(binding.status.reason, binding.status.message or "")
+        if isinstance(outlook, Place) and binding and pod.node_name and not (pod.ended or self.dump):
+            with suppress(ForbiddenError):  # A tenant learns of a cordon from the pod's Event.
+                if inventory := await cluster.get(DeviceInventory, kinds.INVENTORIES, pod.node_name):
+                    notes = dict.fromkeys([*outlook.notes, *_cordons(inventory, outlook.devices)])
+                    outlook = replace(outlook, notes=list(notes))
         return answer_of(outlook, cluster.gaps)
 
     async def _predict(self, cluster: Reader, pod: Pod) -> Place | NoPlace:

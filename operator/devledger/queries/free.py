@@ -10,7 +10,7 @@ from devledger.api import names
 from devledger.api.core import DeviceCounts, Node, PodCondition
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Model
-from devledger.api.status import Device, InventoryStatus
+from devledger.api.status import CordonNote, Device, InventoryStatus
 from devledger.cluster import kinds
 from devledger.devices.selector import EVERY, RESOURCE, Selector, Value, facts
 from devledger.placement.nodes import Pool, Unit, node_view
@@ -45,6 +45,12 @@ class SchedulableNode(Node):
         return down or self.unschedulable or any(taint.key in _CLOSING_TAINTS for taint in self.taints)
 
 
+class CordonedDevice(Model):
+    node: str
+    device: str
+    cordon: CordonNote | None = None
+
+
 class Capacity(Model):
     """Counted in replicas, which is what a pod asks for, but for `devices` and `idle_devices`."""
 
@@ -64,6 +70,8 @@ class Capacity(Model):
     memory_free_mib: int | None = None
     largest_share_mib: int | None = None
     """The most that is free on any one device."""
+    cordoned: list[CordonedDevice] = Field(default_factory=list)
+    """Their replicas are `unavailable`, or `used` until their holders end."""
     incomplete: list[Lack] = Field(default_factory=list)
 
 
@@ -89,6 +97,7 @@ def capacities(
     gaps = list(gaps)
     tallies: defaultdict[tuple[str, str], dict[str, Counter[str]]] = defaultdict(dict)
     left_out: list[dict[str, Value]] = []
+    cordoned: defaultdict[tuple[str, str], list[CordonedDevice]] = defaultdict(list)
     for inventory in inventories:
         name, status = inventory.metadata.name, inventory.status
         node = nodes.get(name)
@@ -103,6 +112,9 @@ def capacities(
             own = [rows[resource, one] for one in view.ids[resource]]
             by_model = _tally(resource, pool, own, taken, awaited, selector)
             left_out += (facts(row) for row in own if not row.ignored and not selector.matches(row))
+            for row in own:
+                if row.cordoned and not row.ignored and selector.matches(row):
+                    cordoned[resource, row.model or ""] += [CordonedDevice(node=name, device=row.id, cordon=row.cordon)]
             if pool.unlisted and selector.on_resource(resource) and any(it.key != RESOURCE for it in selector.terms):
                 message = f"{name}: {pool.unlisted} of {resource} are counted but not listed, so may match or not."
                 gaps.append(Gap(Lack.LIST_CUT, message, name))
@@ -115,7 +127,7 @@ def capacities(
                     tally["memory_free"] = tally["largest"] = 0
                 if model is not None:
                     tallies[resource, model][name] = tally
-    found = [_capacity(*key, each, gaps) for key, each in sorted(tallies.items())]
+    found = [_capacity(*key, each, gaps).replace(cordoned=cordoned[key]) for key, each in sorted(tallies.items())]
     return Answer(found, gaps, why_empty=selector.mismatch(left_out) if left_out and not found else None)
 
 
@@ -186,6 +198,9 @@ def _room(status: InventoryStatus, resource: str, pool: Pool, node: SchedulableN
     offered = [count for count in (listed.capacity, allocatable) if count is not None]
     usable = (unit for unit in pool.units if unit.healthy and not (unit.withheld or unit.ignored or unit.exclusive))
     held = sum(min(unit.holders, _replicas(unit)) for unit in usable)
+    if not pool.via_dra and names.is_extended_resource(resource):
+        # The scheduler only counts, so the holder of a failed or cordoned device takes up the room of a sound one.
+        held += sum(unit.holders for unit in pool.units if not unit.healthy)
     return max(0, min(offered) - held) if offered else None
 
 

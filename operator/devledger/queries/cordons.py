@@ -1,0 +1,85 @@
+"""Which one device a user means to cordon, and which cordons to lift."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from devledger.api.cordon import DeviceCordon
+from devledger.api.errors import InputError
+from devledger.api.kinds import DeviceInventory
+from devledger.api.status import Device, Health
+from devledger.cluster import kinds
+from devledger.devices.identity import REPORTED
+from devledger.placement.pins import listing
+from devledger.queries.census import Census, from_inventories
+from devledger.queries.matching import matching
+from devledger.queries.query import Answer, Gap, Lack
+from devledger.queries.reader import Reader
+
+_CANDIDATES_TOLD = 20
+
+
+class Target(NamedTuple):
+    """One physical device."""
+
+    node: str
+    row: Device
+    cordons: list[DeviceCordon]
+    """Its own, and those of its partitions."""
+    whole: str | None
+    """The card that it is a part of, as NODE/ID, where that has a cordon."""
+
+    def __str__(self) -> str:
+        return f"{self.node}/{self.row.id}"
+
+
+@dataclass(frozen=True)
+class Cordonable:
+    """Its answer has one row, or none where no device matches."""
+
+    device: str
+    """As `who` takes it."""
+    cordoned: bool = False
+    """Of several devices that match, only those with a cordon are meant."""
+
+    async def answer(self, cluster: Reader) -> Answer[Target]:
+        cordons = [one async for one in cluster.read(DeviceCordon, kinds.CORDONS)]
+        census = from_inventories([one async for one in cluster.read(DeviceInventory, kinds.INVENTORIES)])
+        return self.among(census, cordons, cluster.gaps)
+
+    def among(self, census: Census, cordons: Sequence[DeviceCordon], gaps: Iterable[Gap] = ()) -> Answer[Target]:
+        targets = _targets(self.device, census, cordons)
+        if self.cordoned and targets[1:]:
+            targets = [one for one in targets if one.cordons or one.whole]
+            if not targets:
+                return Answer([], list(gaps))
+        if targets[1:]:
+            candidates = listing([str(one) for one in targets], _CANDIDATES_TOLD)
+            raise InputError(f'"{self.device}" matches {len(targets)} devices; name one of {candidates}')
+        unready = (gap for gap in census.gaps if gap.reason is Lack.NOT_READY and not targets)
+        return Answer(targets, [*gaps, *unready], found=bool(targets))
+
+
+def _targets(query: str, census: Census, cordons: Sequence[DeviceCordon]) -> list[Target]:
+    # A cordon may outlive its device and its node, and a partition may be listed without its card.
+    unlisted = {(node, row.parent) for node, row in census.devices if row.parent}
+    unlisted |= {(one.spec.node, one.spec.device) for one in cordons}
+    unlisted -= {(node, row.id) for node, row in census.devices}
+    known = [
+        *census.devices,
+        *((node, Device(id=device, source=REPORTED, health=Health.UNKNOWN)) for node, device in sorted(unlisted)),
+    ]
+    matches = matching(query, Census(known, [one for one in census.tenures if one.ended_at is None]))
+    named = {(node, device) for node, _, device in matches}
+    rows = [(node, row) for node, row in known if (node, row.resource, row.id) in matches]
+    targets: list[Target] = []
+    seen: set[tuple[str, str]] = set()
+    for node, row in rows:
+        if (node, row.id) not in seen and (node, row.parent) not in named:
+            twins = {row.id, *(other.partition("=")[2] for other in row.same_as)}
+            seen.update((node, device) for device in twins)
+            own = [one for one in cordons if one.spec.node == node]
+            ids = twins.union(part.id for at, part in rows if at == node and part.parent in twins) if own else twins
+            whole = f"{node}/{row.parent}" if any(one.spec.device == row.parent for one in own) else None
+            targets.append(Target(node, row, [one for one in own if one.spec.device in ids], whole))
+    return sorted(targets, key=str)
