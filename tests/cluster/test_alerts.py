@@ -29,7 +29,7 @@ def start_work(cluster, gpus):
     """node-1 serves cards. On node-2 another plugin hands out a GPU, twice, and the two MIG devices of another."""
     gpus.add_nodes()
     instances = gpus.partition(1, [7, 8])
-    spec = {"expect": [{"model": "Simulated*", "count": 8}], "onChange": {"taint": True}}
+    spec = {"expect": [{"model": "Simulated*", "count": 8}], "onChange": {"taint": True, "after": "0s"}}
     cluster.set_spec(cluster.node1, spec | {"resources": [sim_resource()]}, allocatable={SIM_GPU: 8})
     cluster.set_spec(cluster.node2, {"fingerprintPeriod": "1s"})
     cluster.wait_for_inventory(cluster.node2, lambda status: len(status.devices) == 4)

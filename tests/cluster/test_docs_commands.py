@@ -12,12 +12,13 @@ from tools import manifests
 from tools.manifests import ROOT
 
 READING = ("bindings.md", "changes.md", "commands.md")
-RUN = {*READING, "generic-device-plugin.md", "sandbox.md", "install.md", "README.md"}
 NOT_RUN = {"gitops.md": "needs Argo CD", "performance.md": "takes minutes"}
 
 
 def test_no_page_with_commands_is_overlooked():
-    assert set(filter(examples, PAGES)) == RUN | NOT_RUN.keys()
+    tests = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
+    assert [page for page in filter(examples, PAGES) if f'"{page}"' not in tests] == []
+    assert all(map(examples, NOT_RUN))
 
 
 def test_the_commands_that_read_a_cluster(simulated_cluster, tmp_path):

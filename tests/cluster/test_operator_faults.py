@@ -99,7 +99,7 @@ def test_a_long_list_of_changes_loses_no_event_and_holds_up_no_taint(simulated_c
     common = {"time": "2026-01-01T00:00:00Z", "device": "x", "message": "x"}
     changes = [{"sequence": n, "type": "DeviceChanged" if n > 1 else "DeviceRemoved", **common} for n in range(1, 251)]
     start = len(cluster.sandbox.writes())
-    report(cluster, "flapping", changes=changes, expect=[{"count": 1}], onChange={"taint": True})
+    report(cluster, "flapping", changes=changes, expect=[{"count": 1}], onChange={"taint": True, "after": "0s"})
 
     status = cluster.wait_for_inventory("flapping", lambda status: status.handled_sequence == 250).status
     assert (status.expected, len(cluster.events("flapping"))) == ("0/1", 250)
@@ -113,7 +113,7 @@ def test_what_the_budget_holds_back_is_a_series_that_names_node_and_device(simul
     broken = {"devices": [{"id": "x", "source": "paths", "health": "Unhealthy"}], "expect": [{"count": 1}]}
     for name in ("first", "second"):
         node_without_agent(cluster, name)
-        report(cluster, name, **broken, onChange={"taint": True})
+        report(cluster, name, **broken, onChange={"taint": True, "after": "0s"})
         cluster.wait_for_inventory(name, lambda status: status.expected)
     (series,) = eventually(lambda: cluster.operator.metrics("devledger_disruption_blocked"))
     assert series.labels == {"node": "second", "device": "x", "reaction": "taint"}

@@ -24,6 +24,8 @@ from devledger.controller.bindings.per_node import NodeBindings
 from devledger.controller.caches import Caches
 from devledger.controller.certificate import Certificate
 from devledger.controller.collector import Collector
+from devledger.controller.cordons.apply import CordonWriter
+from devledger.controller.cordons.store import CordonStore
 from devledger.controller.device_classes import DeviceClasses
 from devledger.controller.inventories.apply import InventoryWriter
 from devledger.controller.inventories.histories import Histories
@@ -69,7 +71,11 @@ class Operator:
 
         nodes = NodeCache(lambda name, old, _: self._node_changed(name, old is not None))
         digests = BindingDigests(options.copy_label, self._changed)
-        self._caches = caches = Caches(nodes.items, PackedInventories(writer, self._changed), digests, AgentLiveness())
+        packed, cordons = PackedInventories(writer, self._changed), CordonStore(self._changed)
+        self._caches = caches = Caches(nodes.items, packed, digests, AgentLiveness(), cordons)
+        self._cordons = CordonWriter(writer, caches, meter)
+        # Nothing waits for this one, since a cluster that is half upgraded may lack the kind or the right.
+        self._cordon_watch = Watch(client, kinds.CORDONS, cordons, silence=options.watch_timeout, optional=True)
         self._certificate = Certificate(client, options.namespace, options.certificate_lifetime, scratch)
         self._profiles = ProfileStatuses(writer, caches, options.watch_timeout)
         views = Views(caches, collector)
@@ -100,6 +106,7 @@ class Operator:
 
     def _changed(self, name: str, urgent: bool = True) -> None:
         self._pinned.touch()
+        self._cordons.notice(name)
         if name != NO_NODE:
             self._queue.add(name, urgent=urgent and self._listed.is_set())
 
@@ -136,6 +143,7 @@ class Operator:
                 answers = probes.Probes(self._dead, self._unready, self._metrics)
                 tasks.create_task(probes.serve(options.listen, answers))
                 tasks.create_task(self._kopf.run(claim_signals))
+                tasks.create_task(self._cordon_watch.run())
                 if options.pins:
                     tasks.create_task(self._certificate.run())
                     tasks.create_task(self._pinned.watch.run())
@@ -152,6 +160,7 @@ class Operator:
             tasks.create_task(self._leases.run())
             tasks.create_task(self._queue.run(self._reconciler.reconcile, leading))
             tasks.create_task(self._bindings.run(leading))
+            tasks.create_task(self._cordons.run(leading))
             tasks.create_task(self._reactions.run(leading))
             tasks.create_task(self._profiles.run(leading))
             tasks.create_task(self._classes.run(leading, options.sweep_period))
