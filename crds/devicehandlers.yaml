@@ -59,25 +59,237 @@ spec:
           spec:
             properties:
               changes:
-                description: The kinds of change that it gets. Without any, it gets all.
+                description: The kinds of change that it gets. Without any it gets all, and `cordon` takes only the faults.
                 items:
+                  enum:
+                  - DeviceAdded
+                  - DeviceRemoved
+                  - DeviceUnhealthy
+                  - DeviceRecovered
+                  - DeviceChanged
+                  - DeviceReplaced
                   type: string
+                maxItems: 16
                 type: array
+              select:
+                description: A selector that the device must match, like `model=*H100*`.
+                maxLength: 1024
+                type: string
+              nodeSelector:
+                additionalProperties:
+                  maxLength: 63
+                  type: string
+                description: Labels that the node must have.
+                maxProperties: 64
+                type: object
+              for:
+                maxLength: 32
+                type: string
+                anyOf:
+                - pattern: a duration, like 30s or 5m
+                - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                not:
+                  pattern: a duration, like 30s or 5m
+                description: Waits so long, and passes over a change that has been undone meanwhile.
+              giveUpAfter:
+                description: For how long a change is tried again. By default 24h.
+                maxLength: 32
+                type: string
+                anyOf:
+                - pattern: a duration, like 30s or 5m
+                - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                not:
+                  pattern: a duration, like 30s or 5m
+              webhook:
+                properties:
+                  url:
+                    maxLength: 2048
+                    type: string
+                    anyOf:
+                    - pattern: a URL that starts with https:// or http://
+                    - pattern: ^(?:https?://[!-~]+)$
+                    not:
+                      pattern: a URL that starts with https:// or http://
+                    description: Where to post.
+                  urlFrom:
+                    properties:
+                      secretKeyRef:
+                        properties:
+                          name:
+                            description: A Secret in the handler's namespace.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                          key:
+                            description: One of its keys.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        - key
+                        type: object
+                        description: Where the value is. It is read anew for each message.
+                    required:
+                    - secretKeyRef
+                    type: object
+                    description: In place of `url`, for one that is a secret. It is never shown or logged.
+                  format:
+                    description: A CloudEvent in JSON, the default, or a message for one of Slack's incoming webhooks.
+                    enum:
+                    - CloudEvents
+                    - Slack
+                    type: string
+                  signingKeyFrom:
+                    properties:
+                      secretKeyRef:
+                        properties:
+                          name:
+                            description: A Secret in the handler's namespace.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                          key:
+                            description: One of its keys.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        - key
+                        type: object
+                        description: Where the value is. It is read anew for each message.
+                    required:
+                    - secretKeyRef
+                    type: object
+                    description: Signs each message with this key, as Standard Webhooks specifies.
+                  ca:
+                    maxLength: 65536
+                    type: string
+                    description: The certificates in PEM form that the receiver's must come from. By default the system's.
+                  timeout:
+                    description: How long one attempt may take. By default 10s.
+                    maxLength: 32
+                    type: string
+                    anyOf:
+                    - pattern: a duration, like 30s or 5m
+                    - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
+                    not:
+                      pattern: a duration, like 30s or 5m
+                type: object
+                x-kubernetes-validations:
+                - message: set url or urlFrom
+                  rule: has(self.url) != has(self.urlFrom)
+                description: Posts a message.
+              job:
+                properties:
+                  fromCronJob:
+                    description: A suspended CronJob in the handler's namespace. Its `jobTemplate` is run on the change's
+                      node.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                required:
+                - fromCronJob
+                type: object
+                description: Starts a Job on the node.
+              cordon:
+                description: Cordons the device, within the disruption budget.
+                type: boolean
             type: object
-            description: Which changes, and what to do.
+            x-kubernetes-validations:
+            - message: set webhook, job or cordon
+              rule: has(self.webhook) || has(self.job) || has(self.cordon) && self.cordon
+            description: Which changes, and what to do. Whoever can write it can run the namespace's CronJobs on any node.
           status:
             properties:
+              conditions:
+                description: '`Ready`: its spec and what that refers to are sound, and its last attempts went well.'
+                items:
+                  properties:
+                    type:
+                      description: '`Ready` or `AsExpected`.'
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    observedGeneration:
+                      type: integer
+                      description: The generation of the spec that it speaks of.
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                      description: When `status` last changed.
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
               delivered:
-                description: How many changes it has handled.
+                description: How many messages, Jobs and cordons it has made.
                 type: integer
               failed:
                 description: How many attempts have failed.
                 type: integer
+              dropped:
+                description: How many of them it has given up.
+                type: integer
+              waiting:
+                description: On how many nodes changes wait for another attempt.
+                type: integer
               lastError:
-                description: Why the last attempt failed.
+                description: Why it is not ready.
                 type: string
+              lastDropped:
+                type: string
+                description: What it gave up last, and why.
+              lastDroppedTime:
+                format: date-time
+                type: string
+                description: When that was.
+              test:
+                properties:
+                  id:
+                    description: '`devledger handler test` asks for a sample by writing a new one.'
+                    type: string
+                  results:
+                    description: The operator's answer.
+                    items:
+                      properties:
+                        action:
+                          description: '`webhook`, `job` or `cordon`.'
+                          type: string
+                        passed:
+                          description: Whether it went well.
+                          type: boolean
+                        answer:
+                          description: What came of it.
+                          type: string
+                      required:
+                      - action
+                      - passed
+                      - answer
+                      type: object
+                    type: array
+                required:
+                - id
+                type: object
+                description: The last sample that was asked for.
             type: object
             description: How that has gone.
         type: object
+        x-kubernetes-validations:
+        - message: a handler's name may have 63 characters
+          rule: size(self.metadata.name) <= 63
         required:
         - spec

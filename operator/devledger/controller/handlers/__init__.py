@@ -1,0 +1,1 @@
+"""The DeviceHandlers of devledger's namespace: their reactions, and their status."""
