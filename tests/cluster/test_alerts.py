@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from devledger.api.names import EXCLUSIVE_ANNOTATION, PINNED_LABEL, SCHEDULING_GATE, USE_ANNOTATION
+from devledger.api.names import DEFAULT_NAMESPACE, EXCLUSIVE_ANNOTATION, PINNED_LABEL, SCHEDULING_GATE, USE_ANNOTATION
 from devledger.sandbox.nodes import DEVICE_PLUGIN_DIR
 from devledger.sandbox.options import Options
 from tests.support import nvml, prometheus
@@ -84,6 +84,8 @@ def break_devices(cluster, leader, gpus):
 
 
 def hinder_the_operator(cluster, leader):
+    cluster.create(resource("DeviceHandler", "diagnose", spec={"job": {"fromCronJob": "none"}}), DEFAULT_NAMESPACE)
+    eventually(lambda: leader.metrics("devledger_handler_failing"))
     rules = cluster.get("clusterroles", "devledger-operator")["rules"]
     without = [rule for rule in rules if "deviceinventories/status" not in rule["resources"]]
     cluster.patch("clusterroles", "devledger-operator", {"rules": without})

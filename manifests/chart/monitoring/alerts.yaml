@@ -65,6 +65,13 @@ groups:
         annotations:
           summary: "The inventory of {{ $labels.node }} is not ready: {{ $labels.reason }}"
           description: "`devledger doctor` names the cause and the remedy."
+      - alert: DevledgerHandlerFailing
+        expr: max by (handler, reason) (devledger_handler_failing)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The handler {{ $labels.handler }} is not ready: {{ $labels.reason }}"
+          description: "`kubectl get devicehandlers -A` gives the cause."
       - alert: DevledgerReconcileFailing
         expr: sum(rate(devledger_reconcile_errors_total[5m])) > 0
         for: 15m

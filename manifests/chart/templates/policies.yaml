@@ -193,3 +193,77 @@ spec:
       message: a cordon cannot move to another device; make a new one
 ---
 {{ include "devledger.enforce" "devledger-cordons" }}
+---
+# The namespace admits privileged pods for the agent's sake, so the right to make Jobs there would be root on every node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-jobs
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    namespaceSelector:
+      matchExpressions:
+        - {key: devledger.io/privileged-jobs, operator: NotIn, values: ["true"]}
+    resourceRules:
+      - {apiGroups: [batch], apiVersions: ["*"], operations: [CREATE], resources: [jobs]}
+  matchConditions:
+    - name: operator
+      expression: {{ include "devledger.callerIs" (list . "operator") | quote }}
+  variables:
+    - name: template
+      expression: dyn(object).spec.template
+    - name: pod
+      expression: variables.template.spec
+    - name: contexts
+      expression: ([variables.pod] + variables.pod.containers + variables.pod.?initContainers.orValue([])).map(c, c.?securityContext.orValue({}))
+    - name: remedy
+      expression: "', unless its namespace has the label devledger.io/privileged-jobs=true'"
+  validations:
+    - expression: >-
+        !variables.pod.?hostPID.orValue(false) && !variables.pod.?hostIPC.orValue(false) &&
+        variables.contexts.all(c, c.all(k,
+          k in ['runAsUser', 'runAsGroup', 'runAsNonRoot', 'fsGroup', 'fsGroupChangePolicy', 'supplementalGroups',
+                'supplementalGroupsPolicy', 'readOnlyRootFilesystem', 'allowPrivilegeEscalation'] ||
+          k == 'privileged' && !c[k] || k == 'capabilities' && !has(c[k].add) ||
+          k in ['seccompProfile', 'appArmorProfile'] && c[k].type != 'Unconfined')) &&
+        variables.template.?metadata.?annotations.orValue({}).all(k, !k.contains('.security.'))
+      reason: Forbidden
+      messageExpression: "'the Job of a handler may have no privileges' + variables.remedy"
+    - expression: >-
+        variables.pod.?volumes.orValue([]).all(v, v.all(k,
+          k in ['name', 'emptyDir', 'configMap', 'secret', 'downwardAPI', 'projected', 'image']))
+      reason: Forbidden
+      messageExpression: "'the Job of a handler may mount nothing of the host and no persistent volume' + variables.remedy"
+    - expression: >-
+        variables.pod.?serviceAccountName.orValue('default') == 'default' &&
+        variables.template.?metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'devledger'
+      reason: Forbidden
+      messageExpression: "'the Job of a handler must have the default ServiceAccount, and not the labels of devledger' + variables.remedy"
+---
+{{ include "devledger.enforce" "devledger-operator-jobs" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-cordons
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [devledger.io], apiVersions: ["*"], operations: [CREATE], resources: [devicecordons]}
+  matchConditions:
+    - name: operator
+      expression: {{ include "devledger.callerIs" (list . "operator") | quote }}
+  validations:
+    - expression: >-
+        dyn(object).spec.?by.orValue('') == 'handler/' + object.metadata.?labels[?'devledger.io/handler'].orValue('?') &&
+        !dyn(object).spec.?drain.orValue(false)
+      reason: Forbidden
+      message: the operator may cordon only in the name of a handler, and may not drain
+---
+{{ include "devledger.enforce" "devledger-operator-cordons" }}

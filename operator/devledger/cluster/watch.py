@@ -87,7 +87,7 @@ class Watch:
     ) -> None:
         self.kind = kind
         self.synced = asyncio.Event()
-        """Set once the first list is complete."""
+        """Set once the first list is complete, or an `optional` kind has proved absent or forbidden."""
         self.connected = False
         """False while the picture may be stale."""
         self.since = time.monotonic()
@@ -145,8 +145,9 @@ class Watch:
             self._answered.set()
             if outage or error.status in (404, 410, 504):  # The version is too old or too new.
                 self._version = None
-            if error.status == 404 and self._optional:
+            if error.status in (403, 404) and self._optional:
                 self.synced.set()
+            if error.status == 404 and self._optional:
                 self._active_at += _ABSENT_API_SECONDS
                 await asyncio.sleep(_ABSENT_API_SECONDS)
             elif time.monotonic() - started < 1 or error.retry_after:

@@ -27,6 +27,7 @@ from devledger.controller.collector import Collector
 from devledger.controller.cordons.apply import CordonWriter
 from devledger.controller.cordons.store import CordonStore
 from devledger.controller.device_classes import DeviceClasses
+from devledger.controller.handlers.apply import Handlers
 from devledger.controller.inventories.apply import InventoryWriter
 from devledger.controller.inventories.histories import Histories
 from devledger.controller.inventories.leases import LeaseReader
@@ -74,8 +75,6 @@ class Operator:
         packed, cordons = PackedInventories(writer, self._changed), CordonStore(self._changed)
         self._caches = caches = Caches(nodes.items, packed, digests, AgentLiveness(), cordons)
         self._cordons = CordonWriter(writer, caches, meter)
-        # Nothing waits for this one, since a cluster that is half upgraded may lack the kind or the right.
-        self._cordon_watch = Watch(client, kinds.CORDONS, cordons, silence=options.watch_timeout, optional=True)
         self._certificate = Certificate(client, options.namespace, options.certificate_lifetime, scratch)
         self._profiles = ProfileStatuses(writer, caches, options.watch_timeout)
         views = Views(caches, collector)
@@ -84,6 +83,8 @@ class Operator:
         self._watches = [
             Watch(client, kinds.NODES, nodes, silence=options.watch_timeout),
             Watch(client, kinds.BINDINGS, digests, silence=options.watch_timeout),
+            # A cluster that is half upgraded may lack the kind or the right.
+            Watch(client, kinds.CORDONS, cordons, silence=options.watch_timeout, optional=True),
         ]
 
         reactions: list[Reaction] = [EventReaction(), TaintReaction(), EvictReaction()]
@@ -91,6 +92,8 @@ class Operator:
         histories = Histories(writer, caches, in_time)
         self._leases = leases = LeaseReader(client, options.namespace, caches, in_time)
         self._reactions = Runner(writer, reactions, caches, options.disruption_budget, meter)
+        self._handlers = Handlers(writer, options, caches, self._reactions, self._leadership, meter)
+        self._watches += self._handlers.watches
         self._bindings = NodeBindings(writer, options, caches, bindings, pinned.by_uid, meter)
         self._classes = DeviceClasses(writer, caches.inventories)
         rivals = Rivals(client, options.watch_timeout, pinned.touch)
@@ -135,6 +138,7 @@ class Operator:
             depth = len(self._queue) + len(self._bindings.refused) + len(self._reactions)
             yield gauge("devledger_queue_depth", "Nodes that wait to be reconciled.", "", {(): depth})
             yield from fleet_metrics(self._caches, self._reactions)
+            yield from self._handlers.metrics()
 
     async def run(self, claim_signals: process.ClaimSignals) -> None:
         options, caches, leading = self._options, self._caches, self._leadership.wait
@@ -143,7 +147,6 @@ class Operator:
                 answers = probes.Probes(self._dead, self._unready, self._metrics)
                 tasks.create_task(probes.serve(options.listen, answers))
                 tasks.create_task(self._kopf.run(claim_signals))
-                tasks.create_task(self._cordon_watch.run())
                 if options.pins:
                     tasks.create_task(self._certificate.run())
                     tasks.create_task(self._pinned.watch.run())
@@ -162,6 +165,7 @@ class Operator:
             tasks.create_task(self._bindings.run(leading))
             tasks.create_task(self._cordons.run(leading))
             tasks.create_task(self._reactions.run(leading))
+            tasks.create_task(self._handlers.run(leading, options.sweep_period))
             tasks.create_task(self._profiles.run(leading))
             tasks.create_task(self._classes.run(leading, options.sweep_period))
             if options.pins:
