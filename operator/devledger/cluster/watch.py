@@ -87,7 +87,9 @@ class Watch:
     ) -> None:
         self.kind = kind
         self.synced = asyncio.Event()
-        """Set once the first list is complete, or an `optional` kind has proved absent or forbidden."""
+        """Set once the first list is complete, or an `optional` kind has proved absent."""
+        self.settled = asyncio.Event()
+        """Set then too, and also once an `optional` kind has proved forbidden."""
         self.connected = False
         """False while the picture may be stale."""
         self.since = time.monotonic()
@@ -146,8 +148,9 @@ class Watch:
             if outage or error.status in (404, 410, 504):  # The version is too old or too new.
                 self._version = None
             if error.status in (403, 404) and self._optional:
-                self.synced.set()
+                self.settled.set()
             if error.status == 404 and self._optional:
+                self.synced.set()
                 self._active_at += _ABSENT_API_SECONDS
                 await asyncio.sleep(_ABSENT_API_SECONDS)
             elif time.monotonic() - started < 1 or error.retry_after:
@@ -180,6 +183,7 @@ class Watch:
         self._version = version
         self._note(None)
         self.synced.set()
+        self.settled.set()
         self._on_listed()
 
     async def _watch(self) -> None:
