@@ -1,0 +1,1 @@
+"""What an edit of specs would do to the live cluster."""
