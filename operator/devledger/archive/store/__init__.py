@@ -1,0 +1,1 @@
+"""The archive's database: SQLite or PostgreSQL, through the same statements."""

@@ -1,0 +1,160 @@
+"""Copies what a node's DeviceHistory and DeviceInventory say. Each function needs a writer's transaction."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from hashlib import blake2b
+
+from sqlalchemy import Connection, Row, bindparam, select
+
+from devledger.api.kinds import DeviceHistory
+from devledger.api.reasons import ConditionType, InventoryReason
+from devledger.api.status import Assignment, Change, ChangeType, Device, InventoryStatus
+from devledger.archive.store import rows
+from devledger.archive.store.cursor import Cursor
+from devledger.archive.store.rows import Entry
+from devledger.archive.store.schema import (
+    RUNNING,
+    changes,
+    cursors,
+    head,
+    head_of,
+    holds,
+    lapses,
+    moment,
+    seconds,
+)
+from devledger.history.records import NODE_LOST, closed, joined, records
+from devledger.history.tier import Lapse
+
+_NODE = bindparam("node", type_=holds.c.node.type)
+_STORED = select(holds.c.id, holds.c.pod_uid, holds.c.digest, holds.c.vanished).where(
+    head(holds.c.pod_uid).in_(bindparam("heads", expanding=True)), holds.c.node == _NODE
+)
+_RUNNING = select(holds.c.id, holds.c.pod_uid).where(holds.c.ended_at == RUNNING, holds.c.node == _NODE)
+_CURSOR = select(cursors).where(cursors.c.node == _NODE)
+_FORGET_CURSOR = cursors.delete().where(cursors.c.node == _NODE)
+
+
+@dataclass(frozen=True)
+class Copied:
+    holds: int = 0
+    """How many records were added or changed."""
+    changes: int = 0
+    lapse: Lapse | None = None
+    """The one that this copy found."""
+
+
+def cursor_of(row: Row[*tuple[object, ...]]) -> Cursor:
+    return Cursor(row.history_uid, row.sequence, moment(row.complete_since), moment(row.last_end), row.last_pod_uid)
+
+
+def copy_history(connection: Connection, history: DeviceHistory) -> Copied:
+    node = history.metadata.name
+    stored = connection.execute(_CURSOR, {"node": node}).first()
+    before, after = cursor_of(stored) if stored else Cursor(), Cursor.after(history)
+    if lapse := before.lapse(history, after.complete_since):
+        rows.insert(connection, lapses, [_in_seconds(dict(lapse))])
+    connection.execute(_FORGET_CURSOR, {"node": node})
+    rows.insert(connection, cursors, [_in_seconds(asdict(after) | {"node": node})])
+    rows.note_label_keys(connection, history.copied_labels)
+    written = _copy_holds(connection, node, before.uncopied(history))
+    return Copied(written, _copy_changes(connection, node, _led_by_loss(connection, node, history.changes)), lapse)
+
+
+def copy_inventory(connection: Connection, node: str, status: InventoryStatus, now: datetime) -> Copied:
+    if status.fingerprint is None:  # No agent has reported, which is not to say that nothing runs.
+        return Copied()
+    ready = status.condition(ConditionType.READY)
+    reason = ready and ready.reason
+    held = [each for each in status.assignments if each.ended_at or reason != InventoryReason.NODE_NOT_FOUND]
+    written = _copy_holds(connection, node, held, status.devices, heard=reason != InventoryReason.AGENT_SILENT)
+    written += close_running(connection, node, now, but={each.pod_uid for each in held if not each.ended_at})
+    return Copied(written, _copy_changes(connection, node, status.changes))
+
+
+def close_running(connection: Connection, node: str, now: datetime, but: Iterable[str] = ()) -> int:
+    running = {uid: hold_id for hold_id, uid in connection.execute(_RUNNING, {"node": node})}
+    gone = [running[uid] for uid in running.keys() - but]
+    entries = [Entry(closed(record, now), vanished=True) for record in rows.read(connection, gone).values()]
+    rows.delete(connection, gone)
+    rows.write(connection, node, entries)
+    return len(entries)
+
+
+def _in_seconds(row: rows.Values) -> rows.Values:
+    return {name: seconds(value) if isinstance(value, datetime) else value for name, value in row.items()}
+
+
+def _digest(of_pod: Sequence[Assignment]) -> int | None:
+    """The same from a history as from an inventory. None while a hold runs, since anything about it may change."""
+    if not all(each.ended_at for each in of_pod):
+        return None
+    facts = sorted(
+        f"{each.container} {each.resource} {each.claim} {len(each.devices)} {each.outcome} {each.end_estimated} "
+        f"{seconds(each.started_at)} {seconds(each.ended_at)}"
+        for each in of_pod
+    )
+    return int.from_bytes(blake2b(ascii(facts).encode(), digest_size=8).digest(), signed=True)
+
+
+def _copy_holds(
+    connection: Connection, node: str, held: Iterable[Assignment], listed: Sequence[Device] = (), *, heard: bool = True
+) -> int:
+    """Unless the node's agent is `heard`, its last word does not bring back what has ended since."""
+    by_pod: defaultdict[str, list[Assignment]] = defaultdict(list)
+    for each in held:
+        by_pod[each.pod_uid].append(each)
+    if not by_pod:
+        return 0
+    heads = list(map(head_of, by_pod))
+    stored = {row.pod_uid: row for row in connection.execute(_STORED, {"node": node, "heads": heads})}
+    digests = {uid: _digest(of_pod) for uid, of_pod in by_pod.items()}
+    due = [
+        uid for uid, digest in digests.items() if digest is None or uid not in stored or stored[uid].digest != digest
+    ]
+    known = rows.read(connection, [stored[uid].id for uid in due if uid in stored])
+    entries, replaced = [], []
+    for record in records(node, (each for uid in due for each in by_pod[uid]), listed):
+        entry = Entry(record, digests[record.pod_uid])
+        if row := stored.get(record.pod_uid):
+            old = known[row.id]
+            # The archive's own guess gives way to any word, as the end of a lost node's hold does.
+            new = joined(old.replace(outcome=NODE_LOST) if row.vanished else old, record)
+            entry = Entry(new, entry.digest or (row.digest if new.ended_at else None))
+            if entry == (old, row.digest, row.vanished) or (old.ended_at and not record.ended_at and not heard):
+                continue
+            replaced.append(row.id)
+        entries.append(entry)
+    rows.delete(connection, replaced)
+    rows.write(connection, node, entries)
+    return len(entries)
+
+
+def _led_by_loss(connection: Connection, node: str, listed: Sequence[Change]) -> Sequence[Change]:
+    """With an entry for the changes that left the history unseen, like the one that an agent writes."""
+    if not listed:
+        return listed
+    first = listed[0]
+    earlier = changes.c.node == node, changes.c.time <= seconds(first.time), changes.c.sequence < first.sequence
+    latest = select(changes.c.sequence).where(*earlier).order_by(changes.c.time.desc(), changes.c.sequence.desc())
+    last, dropped = connection.scalar(latest.limit(1)), first.sequence - (first.lost or 1)
+    if last is None or dropped <= last:
+        return listed
+    lost = dropped - last
+    message = f"{lost} changes left the node's history before they were archived, and are not listed"
+    loss = Change(sequence=dropped, time=first.time, type=ChangeType.CHANGED, device="", message=message, lost=lost)
+    return [loss, *listed]
+
+
+def _copy_changes(connection: Connection, node: str, listed: Sequence[Change]) -> int:
+    if not listed:
+        return 0
+    new = {(seconds(change.time), change.sequence): change for change in listed}
+    recent = select(changes.c.time, changes.c.sequence).where(changes.c.node == node, changes.c.time >= min(new)[0])
+    for time, sequence in connection.execute(recent):
+        new.pop((time, sequence), None)
+    stored = [dict(change) | {"node": node, "holders": rows.to_json(change.holders)} for change in new.values()]
+    rows.insert(connection, changes, list(map(_in_seconds, stored)))
+    return len(new)

@@ -1,0 +1,136 @@
+"""A `HoldRecord` as rows of `holds`, `uses`, `devices` and `labels`, and back."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import orjson
+from sqlalchemy import Connection, Table, bindparam, func, select
+
+from devledger.archive.store.schema import devices, holds, label_keys, labels, moment, seconds, uses
+from devledger.history.records import HoldRecord
+
+Values = dict[str, Any]
+"""A row, by the names of its columns."""
+
+BATCH = 1000
+"""How many IDs one statement names."""
+
+IDS = bindparam("ids", expanding=True, type_=holds.c.id.type)
+_FACTS = devices.c.resource, devices.c.device, devices.c.model, devices.c.serial, devices.c.parent
+_HOLDS = select(holds).where(holds.c.id.in_(IDS))
+_USES = (
+    select(uses, *_FACTS)
+    .join(devices, devices.c.id == uses.c.device_id)
+    .where(uses.c.hold_id.in_(IDS))
+    .order_by(*uses.primary_key)
+)
+_LABELS = select(labels).where(labels.c.hold_id.in_(IDS)).order_by(*labels.primary_key)
+_DEVICES = select(devices.c.id, *_FACTS).where(devices.c.node == bindparam("node"))
+_DELETES = [column.table.delete().where(column.in_(IDS)) for column in (holds.c.id, uses.c.hold_id, labels.c.hold_id)]
+
+
+class Entry(NamedTuple):
+    """A record, and what `holds` notes of its origin."""
+
+    record: HoldRecord
+    digest: int | None = None
+    vanished: bool = False
+
+
+def to_json(texts: Sequence[str]) -> str:
+    return orjson.dumps(texts).decode()
+
+
+def _batches(ids: Sequence[int]) -> Iterable[Values]:
+    return ({"ids": ids[start : start + BATCH]} for start in range(0, len(ids), BATCH))
+
+
+def read(connection: Connection, ids: Sequence[int]) -> dict[int, HoldRecord]:
+    found = {}
+    for batch in _batches(ids):
+        used: defaultdict[int, list[Values]] = defaultdict(list)
+        for use in connection.execute(_USES, batch).mappings():
+            used[use["hold_id"]].append({**use, "id": use["device"], "ended_at": moment(use["ended_at"])})
+        labelled: defaultdict[int, dict[str, str]] = defaultdict(dict)
+        for hold_id, _, key, value in connection.execute(_LABELS, batch):
+            labelled[hold_id][key] = value
+        for hold in connection.execute(_HOLDS, batch).mappings():
+            parts = {
+                "ended_at": moment(hold["ended_at"]),
+                "containers": orjson.loads(hold["containers"]),
+                "devices": list(dict.fromkeys(use["id"] for use in used[hold["id"]])),
+                "uses": used[hold["id"]],
+                "labels": labelled[hold["id"]],
+            }
+            found[hold["id"]] = HoldRecord.model_validate({**hold, **parts})
+    return found
+
+
+def delete(connection: Connection, ids: Sequence[int]) -> None:
+    for batch in _batches(ids):
+        for statement in _DELETES:
+            connection.execute(statement, batch)
+
+
+def insert(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
+    if rows:
+        connection.execute(table.insert(), rows)
+
+
+def _next_id(connection: Connection, table: Table) -> int:
+    """Writers take turns, so no other can take it."""
+    return (connection.scalar(select(func.max(table.c.id))) or 0) + 1
+
+
+def _device_ids(connection: Connection, node: str, entries: Iterable[Entry]) -> dict[tuple[object, ...], int]:
+    """By their facts, the rows of the node's devices. Those that are new get one."""
+    known = {tuple(facts): number for number, *facts in connection.execute(_DEVICES, {"node": node})}
+    used = {(use.resource, use.id, use.model, use.serial, use.parent) for each in entries for use in each.record.uses}
+    if new := used - known.keys():
+        numbered = list(enumerate(new, _next_id(connection, devices)))
+        names = devices.c.keys()
+        insert(connection, devices, [dict(zip(names, (at, node, *facts), strict=True)) for at, facts in numbered])
+        known |= {facts: number for number, facts in numbered}
+    return known
+
+
+def note_label_keys(connection: Connection, keys: Collection[str]) -> None:
+    if keys:
+        new = set(keys).difference(connection.scalars(select(label_keys)))
+        insert(connection, label_keys, [{"key": key} for key in new])
+
+
+def write(connection: Connection, node: str, entries: Sequence[Entry]) -> None:
+    """Adds records of one node."""
+    if not entries:
+        return
+    device_ids = _device_ids(connection, node, entries)
+    new: dict[Table, list[Values]] = {holds: [], uses: [], labels: []}
+    for hold_id, (record, digest, vanished) in enumerate(entries, _next_id(connection, holds)):
+        started_at = seconds(record.started_at)
+        stored = {
+            "id": hold_id,
+            "started_at": started_at,
+            "ended_at": seconds(record.ended_at),
+            "pod_created_at": record.pod_created_at and seconds(record.pod_created_at),
+            "containers": to_json(record.containers),
+            "digest": digest,
+            "vanished": vanished,
+        }
+        new[holds].append(vars(record) | stored)
+        for position, use in enumerate(record.uses):
+            stored = {
+                "hold_id": hold_id,
+                "position": position,
+                "device_id": device_ids[use.resource, use.id, use.model, use.serial, use.parent],
+                "hold_started_at": started_at,
+                "started_at": seconds(use.started_at),
+                "ended_at": seconds(use.ended_at),
+            }
+            new[uses].append(vars(use) | stored)
+        for position, (key, value) in enumerate(record.labels.items()):
+            new[labels].append({"hold_id": hold_id, "position": position, "key": key, "value": value})
+    for table, rows in new.items():
+        insert(connection, table, rows)
+    note_label_keys(connection, {row["key"] for row in new[labels]})
