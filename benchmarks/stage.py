@@ -60,10 +60,10 @@ class Stage:
         await asyncio.to_thread(self.operator.stop)
 
     @asynccontextmanager
-    async def floor(self, token: str, *arguments: str | Path) -> AsyncIterator[None]:
-        """Runs one half of floor.py for the length of the block."""
+    async def floor(self, token: str, *arguments: str | Path, program: str = floor.__name__) -> AsyncIterator[None]:
+        """Runs one half of floor.py, or of a module like it, for the length of the block."""
         sandbox = self.sandbox
-        command = [sys.executable, "-m", floor.__name__, sandbox.server, str(sandbox.authority), *map(str, arguments)]
+        command = [sys.executable, "-m", program, sandbox.server, str(sandbox.authority), *map(str, arguments)]
         name = f"floor-{arguments[0]}"
         earlier = sandbox.process(name).log().count(floor.READY)
         process = sandbox.spawn(name, command, {"TOKEN": token, "PYTHONPATH": str(ROOT)})
