@@ -182,12 +182,16 @@ _OF_DRA = {empty_cdi_directory: 4}, {delete_slices: 4, force_delete_pods: 4}
 def plan(random, rounds, via):
     """Two lists of (fault, seconds): those that restart devledger, and those that its processes live through."""
     further = _OF_DRA if via == "DRA" else ({}, {})
+    # A claim is in no checkpoint. So under DRA no new pod would make the kubelet write a corrupt one anew.
+    survived = {
+        fault: seconds for fault, seconds in SURVIVED.items() if via != "DRA" or fault is not corrupt_checkpoint
+    }
     if rounds is None:
-        chosen = random.sample(list(RESTARTING), 2), random.sample([one for one in SURVIVED if one not in _SLOW], 4)
+        chosen = random.sample(list(RESTARTING), 2), random.sample([one for one in survived if one not in _SLOW], 4)
         return [
             [(fault, _SHORT_SECONDS) for fault in (*some, *more)] for some, more in zip(chosen, further, strict=True)
         ]
     return [
         [each for _ in range(rounds) for each in random.sample(list(faults.items()), len(faults))]
-        for faults in (RESTARTING | further[0], SURVIVED | further[1])
+        for faults in (RESTARTING | further[0], survived | further[1])
     ]
