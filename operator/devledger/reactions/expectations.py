@@ -22,6 +22,10 @@ class Tally(NamedTuple):
     untrusted: Verdict | None
 
     @property
+    def failed(self) -> list[Device]:
+        return distinct(row for row in self.rows if row.health is not Health.HEALTHY and not row.cordoned)
+
+    @property
     def lacking(self) -> int:
         return max(0, self.expectation.count - self.healthy - self.cordoned)
 
@@ -60,7 +64,6 @@ def _tally(node: NodeFacts, expectation: Expectation) -> Tally:
 
 def short_since(node: NodeFacts, tally: Tally) -> datetime | None:
     """When the fault began that took the count below what is expected. None where it is short even without any."""
-    failed = distinct(row for row in tally.rows if row.health is not Health.HEALTHY and not row.cordoned)
     # A partition, or another plugin's device, leaves no row when it vanishes.
     listed, speaks_of = {row.id for row in node.status.devices}, _matcher(tally.expectation)
     unlisted = {
@@ -68,7 +71,7 @@ def short_since(node: NodeFacts, tally: Tally) -> datetime | None:
         for change in node.status.changes
         if change.type is ChangeType.REMOVED and change.device not in listed and speaks_of(change)
     }
-    latest_first = sorted(filter(None, (*map(node.failing_since, failed), *unlisted.values())), reverse=True)
+    latest_first = sorted(filter(None, (*map(node.failing_since, tally.failed), *unlisted.values())), reverse=True)
     return latest_first[tally.lacking - 1] if len(latest_first) >= tally.lacking else None
 
 

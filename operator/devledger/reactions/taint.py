@@ -8,7 +8,7 @@ from datetime import datetime
 from devledger.api import names
 from devledger.api.core import Node
 from devledger.api.reasons import ConditionType, InventoryReason
-from devledger.api.status import Change, Health
+from devledger.api.status import Change
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import NODES
 from devledger.reactions.expectations import Tally, short_since, tallies
@@ -50,11 +50,15 @@ def _asking_for_taint(node: NodeFacts, tally: Tally) -> list[str | None]:
     return sorted((resource for resource in resources if node.policy(resource).taint), key=lambda name: name or "")
 
 
-def _taint(node: NodeFacts, tally: Tally, resource: str | None, noticed: datetime | None) -> SetTaint:
-    failed = {row.id for row in tally.rows if row.health is not Health.HEALTHY and not row.cordoned}
-    since = max(filter(None, (noticed, short_since(node, tally))), default=None)
-    disruption = Disruption(tuple(sorted(failed)), resource=resource)
-    return SetTaint(node.name, True, disruption=disruption, due=node.due(resource, since))
+def _taint(node: NodeFacts, short: Sequence[tuple[Tally, str | None]], noticed: datetime | None) -> SetTaint:
+    """For the shortfall that is due first."""
+    dues = [
+        (node.due(resource, max(filter(None, (noticed, short_since(node, tally))), default=None)), resource)
+        for tally, resource in short
+    ]
+    due, resource = min(dues, key=lambda each: each[0] or AT_ONCE)
+    failed = {row.id for tally, _ in short for row in tally.failed}
+    return SetTaint(node.name, True, disruption=Disruption(tuple(sorted(failed)), resource=resource), due=due)
 
 
 class TaintReaction:
@@ -72,5 +76,5 @@ class TaintReaction:
         if condition and condition.status != "False":
             return []  # Its write is on the way, and is news of the node.
         noticed = condition.last_transition_time if condition else None
-        taints = [_taint(node, tally, resource, noticed) for tally, resource in short if not tally.untrusted]
-        return sorted(taints, key=lambda each: each.due or AT_ONCE)[:1]
+        certain = [(tally, resource) for tally, resource in short if not tally.untrusted]
+        return [_taint(node, certain, noticed)] if certain else []
