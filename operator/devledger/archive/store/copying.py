@@ -54,7 +54,7 @@ def copy_history(connection: Connection, history: DeviceHistory) -> Copied:
     node = history.metadata.name
     stored = connection.execute(_CURSOR, {"node": node}).first()
     before, after = cursor_of(stored) if stored else Cursor(), Cursor.after(history)
-    if lapse := before.lapse(history, after.complete_since):
+    if lapse := before.lapse(history):
         rows.insert(connection, lapses, [_in_seconds(dict(lapse))])
     connection.execute(_FORGET_CURSOR, {"node": node})
     rows.insert(connection, cursors, [_in_seconds(asdict(after) | {"node": node})])
@@ -122,7 +122,7 @@ def _copy_holds(
             old = known[row.id]
             # The archive's own guess gives way to any word, as the end of a lost node's hold does.
             new = joined(old.replace(outcome=NODE_LOST) if row.vanished else old, record)
-            entry = Entry(new, entry.digest or (row.digest if new.ended_at else None))
+            entry = Entry(new, entry.digest or row.digest)
             if entry == (old, row.digest, row.vanished) or (old.ended_at and not record.ended_at and not heard):
                 continue
             replaced.append(row.id)

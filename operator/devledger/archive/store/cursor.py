@@ -22,12 +22,12 @@ class Cursor:
     complete_since: datetime | None = None
     last_end: datetime | None = None
     last_pod_uid: str | None = None
-    """Of the hold that ended last. The history drops it only after all others that it had then."""
+    """Of the hold that came last. The history drops it only after all others that it had then."""
 
     @classmethod
     def after(cls, history: DeviceHistory) -> "Cursor":
-        last = max(reversed(history.holds), key=_end, default=None)
-        newest = (_end(last), last.pod_uid) if last else ()
+        last = max(reversed(history.holds), key=lambda hold: hold.sequence or 0, default=None)
+        newest = (max(map(_end, history.holds)), last.pod_uid) if last else ()
         return cls(history.metadata.uid, history.sequence, complete_since(history), *newest)
 
     def _position_in(self, history: DeviceHistory) -> int:
@@ -41,9 +41,9 @@ class Cursor:
         pods = {hold.pod_uid for hold in history.holds if hold.sequence is None or hold.sequence > position}
         return [hold for hold in history.holds if hold.pod_uid in pods]
 
-    def lapse(self, history: DeviceHistory, whole_from: datetime | None) -> Lapse | None:
-        """`whole_from` is the history's `complete_since`. It also moves as the history drops what has been copied."""
-        if whole_from is None:
+    def lapse(self, history: DeviceHistory) -> Lapse | None:
+        """That `completeSince` has moved is not enough: it does so too as the history drops what has been copied."""
+        if (whole_from := complete_since(history)) is None:
             return None
         position = self._position_in(history)
         arrived = sum((hold.sequence or 0) > position for hold in history.holds)
@@ -54,7 +54,7 @@ class Cursor:
             beyond = self.last_end is None or whole_from > self.last_end
             # Holds do not arrive in the order of their ends, so a lost one may have ended before `last_end`.
             return Lapse(node=node, since=before, until=whole_from) if skipped or overrun or beyond else None
-        # A corrected or withdrawn hold leaves its number unused too. One that is too old for a full history is lost.
+        # A corrected or withdrawn hold leaves its number unused too, but makes the history drop nothing.
         if skipped and (overrun or len(history.holds) >= limits.HISTORY_HOLDS):
-            return Lapse(node=node, until=min(map(_end, history.holds), default=whole_from))
+            return Lapse(node=node, until=max(whole_from, min(map(_end, history.holds), default=whole_from)))
         return None

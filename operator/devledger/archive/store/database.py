@@ -2,18 +2,17 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy import Connection, Engine, create_engine, event, exc, make_url
 
 from devledger.api.errors import InputError
 
-_FORMS = "use sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE, with special characters percent-encoded"
 _WAIT_SECONDS = 20
 
 # Writers take turns, in this process and across processes. A reader sees one moment, and waits for nobody.
@@ -38,42 +37,44 @@ class NewerSchemaError(InputError):
     """A later release has migrated the database. Waiting does not help."""
 
 
-def _parse(text: str) -> URL:
-    """The messages do not repeat the text, since any part of a malformed one may be the password."""
-    try:
-        url = make_url(text)
-    except (exc.ArgumentError, ValueError):
-        raise InputError(f"the database URL cannot be read; {_FORMS}") from None
-    if url.drivername == "sqlite" and url.database not in (None, "", ":memory:") and not (url.host or url.username):
-        return url
-    # An `@` in the password leaves the rest of it in another part.
-    misread = "@" in f"{url.host}{url.database}{list(url.query)}"
-    if url.drivername in ("postgres", "postgresql", "postgresql+psycopg") and not misread:
-        return url.set(drivername="postgresql+psycopg", query=_LIBPQ | dict(url.query))
-    raise InputError(f"the database URL is neither a SQLite file's nor a PostgreSQL server's; {_FORMS}")
-
-
 def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # Its own BEGIN comes too late for a read, and never for a migration.
     for pragma in "journal_mode = WAL", "synchronous = FULL", f"journal_size_limit = {64 * 2**20}":
         connection.execute(f"PRAGMA {pragma}")
 
 
-def _engine(url: URL) -> Engine:
-    if url.drivername != "sqlite":
-        # A prepared statement keeps one plan for all values, and does not pass every pooler.
-        return create_engine(url, pool_pre_ping=True, connect_args={"prepare_threshold": None})
-    engine = create_engine(url, connect_args={"timeout": _WAIT_SECONDS})
-    event.listen(engine, "connect", _tune_sqlite)
-    return engine
+def _engine(text: str) -> Engine:
+    """The error does not repeat the URL, since any part of a malformed one may be the password."""
+    with suppress(exc.ArgumentError, ValueError):
+        url = make_url(text.strip())
+        if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
+            engine = create_engine(url, connect_args={"timeout": _WAIT_SECONDS})
+            event.listen(engine, "connect", _tune_sqlite)
+            return engine
+        # An `@` in the password leaves the rest of it where the host or the database should be.
+        if url.drivername in ("postgres", "postgresql", "postgresql+psycopg") and text.count("@") <= 1:
+            url = url.set(drivername="postgresql+psycopg", query=_LIBPQ | dict(url.query))
+            # A prepared statement keeps one plan for all values, and does not pass every pooler.
+            return create_engine(url, pool_pre_ping=True, connect_args={"prepare_threshold": None})
+    raise InputError(
+        "the database URL cannot be read; use sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE, "
+        "with special characters percent-encoded, like %40 for @"
+    )
+
+
+def _cause(error: Exception) -> str:
+    """The driver's own first line, without the statement and its values."""
+    return " ".join(str(getattr(error, "orig", error)).partition("\n")[0].split())
 
 
 class Database:
     def __init__(self, url: str) -> None:
-        parsed = _parse(url)
-        self.name = parsed.set(drivername=parsed.get_backend_name(), query={}).render_as_string()
+        self.engine = _engine(url)
+        self.name = self.engine.url.set(drivername=self.engine.name, query={}).render_as_string()
         """The URL without its secrets."""
-        self.engine = _engine(parsed)
+
+    def close(self) -> None:
+        self.engine.dispose()
 
     def reading(self) -> AbstractContextManager[Connection]:
         return self._transaction("read")
@@ -87,9 +88,12 @@ class Database:
             with self.engine.begin() as connection:
                 connection.exec_driver_sql(_BEGIN[self.engine.name, kind])
                 yield connection
-        except (exc.DBAPIError, exc.TimeoutError) as error:
-            cause = str(getattr(error, "orig", "all connections are in use")).partition("\n")[0]
-            raise StoreError(f"cannot {kind} the database {self.name}: {' '.join(cause.split())}") from None
+        except (exc.DataError, exc.IntegrityError, OverflowError) as error:
+            raise ValueError(f"a value does not fit the database: {_cause(error)}") from None
+        except exc.DBAPIError as error:
+            raise StoreError(f"cannot {kind} the database {self.name}: {_cause(error)}") from None
+        except exc.TimeoutError:
+            raise StoreError(f"all connections to the database {self.name} are in use") from None
 
     def migrate(self) -> None:
         """In one transaction, so a process that is killed leaves the schema as it was."""

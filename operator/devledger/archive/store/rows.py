@@ -5,13 +5,15 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import Connection, Table, bindparam, func, select
+from sqlalchemy import Connection, RowMapping, Table, bindparam, func, select
 
 from devledger.archive.store.schema import devices, holds, label_keys, labels, moment, seconds, uses
 from devledger.history.records import HoldRecord
 
 Values = dict[str, Any]
 """A row, by the names of its columns."""
+DeviceIds = dict[tuple[object, ...], int]
+"""By their facts, the rows of one node's devices."""
 
 BATCH = 1000
 """How many IDs one statement names."""
@@ -46,24 +48,28 @@ def _batches(ids: Sequence[int]) -> Iterable[Values]:
     return ({"ids": ids[start : start + BATCH]} for start in range(0, len(ids), BATCH))
 
 
+def _period(row: RowMapping) -> Values:
+    return {"started_at": moment(row["started_at"]), "ended_at": moment(row["ended_at"])}
+
+
 def read(connection: Connection, ids: Sequence[int]) -> dict[int, HoldRecord]:
     found = {}
     for batch in _batches(ids):
         used: defaultdict[int, list[Values]] = defaultdict(list)
         for use in connection.execute(_USES, batch).mappings():
-            used[use["hold_id"]].append({**use, "id": use["device"], "ended_at": moment(use["ended_at"])})
+            used[use["hold_id"]].append({**use, "id": use["device"], **_period(use)})
         labelled: defaultdict[int, dict[str, str]] = defaultdict(dict)
         for hold_id, _, key, value in connection.execute(_LABELS, batch):
             labelled[hold_id][key] = value
         for hold in connection.execute(_HOLDS, batch).mappings():
             parts = {
-                "ended_at": moment(hold["ended_at"]),
+                "pod_created_at": moment(hold["pod_created_at"]),
                 "containers": orjson.loads(hold["containers"]),
                 "devices": list(dict.fromkeys(use["id"] for use in used[hold["id"]])),
                 "uses": used[hold["id"]],
                 "labels": labelled[hold["id"]],
             }
-            found[hold["id"]] = HoldRecord.model_validate({**hold, **parts})
+            found[hold["id"]] = HoldRecord.model_validate({**hold, **_period(hold), **parts})
     return found
 
 
@@ -78,17 +84,17 @@ def insert(connection: Connection, table: Table, rows: Sequence[Values]) -> None
         connection.execute(table.insert(), rows)
 
 
-def _next_id(connection: Connection, table: Table) -> int:
+def next_id(connection: Connection, table: Table) -> int:
     """Writers take turns, so no other can take it."""
     return (connection.scalar(select(func.max(table.c.id))) or 0) + 1
 
 
-def _device_ids(connection: Connection, node: str, entries: Iterable[Entry]) -> dict[tuple[object, ...], int]:
-    """By their facts, the rows of the node's devices. Those that are new get one."""
+def ids_of_devices(connection: Connection, node: str, entries: Iterable[Entry]) -> DeviceIds:
+    """Devices that are new get a row."""
     known = {tuple(facts): number for number, *facts in connection.execute(_DEVICES, {"node": node})}
     used = {(use.resource, use.id, use.model, use.serial, use.parent) for each in entries for use in each.record.uses}
     if new := used - known.keys():
-        numbered = list(enumerate(new, _next_id(connection, devices)))
+        numbered = list(enumerate(new, next_id(connection, devices)))
         names = devices.c.keys()
         insert(connection, devices, [dict(zip(names, (at, node, *facts), strict=True)) for at, facts in numbered])
         known |= {facts: number for number, facts in numbered}
@@ -101,13 +107,9 @@ def note_label_keys(connection: Connection, keys: Collection[str]) -> None:
         insert(connection, label_keys, [{"key": key} for key in new])
 
 
-def write(connection: Connection, node: str, entries: Sequence[Entry]) -> None:
-    """Adds records of one node."""
-    if not entries:
-        return
-    device_ids = _device_ids(connection, node, entries)
+def as_rows(entries: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> dict[Table, list[Values]]:
     new: dict[Table, list[Values]] = {holds: [], uses: [], labels: []}
-    for hold_id, (record, digest, vanished) in enumerate(entries, _next_id(connection, holds)):
+    for hold_id, (record, digest, vanished) in enumerate(entries, first_id):
         started_at = seconds(record.started_at)
         stored = {
             "id": hold_id,
@@ -131,6 +133,13 @@ def write(connection: Connection, node: str, entries: Sequence[Entry]) -> None:
             new[uses].append(vars(use) | stored)
         for position, (key, value) in enumerate(record.labels.items()):
             new[labels].append({"hold_id": hold_id, "position": position, "key": key, "value": value})
-    for table, rows in new.items():
-        insert(connection, table, rows)
-    note_label_keys(connection, {row["key"] for row in new[labels]})
+    return new
+
+
+def write(connection: Connection, node: str, entries: Sequence[Entry]) -> None:
+    """Adds records of one node."""
+    if entries:
+        new = as_rows(entries, next_id(connection, holds), ids_of_devices(connection, node, entries))
+        for table, rows in new.items():
+            insert(connection, table, rows)
+        note_label_keys(connection, {row["key"] for row in new[labels]})

@@ -22,7 +22,10 @@ from devledger.history.usage import BY_LABEL, GROUPINGS, Total
 
 
 class Store:
-    """Each method blocks, is one transaction, may be called from any thread, and may raise `StoreError`."""
+    """Each method blocks, is one transaction, and may be called from any thread.
+
+    It raises `StoreError` while the database is away, and `ValueError` for what the database will never take.
+    """
 
     def __init__(self, url: str) -> None:
         """Connects to nothing yet. A URL of another form than SQLite's or PostgreSQL's is an `InputError`."""
@@ -35,7 +38,7 @@ class Store:
         self._database.migrate()
 
     def close(self) -> None:
-        self._database.engine.dispose()
+        self._database.close()
 
     def copy_history(self, history: DeviceHistory) -> Copied:
         with self._database.writing() as connection:

@@ -1,0 +1,175 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from devledger.api import limits
+from devledger.api.kinds import DeviceHistory, DeviceInventory
+from devledger.api.model import Metadata
+from devledger.archive.store.copying import Copied
+from devledger.controller.inventories.plan import lost_holds, node_returned
+from devledger.history.buffer import extended
+from devledger.history.filters import Filter
+from devledger.history.records import records
+from devledger.ledger.changes import at_most
+from tests.unit.archive.store.builders import (
+    NODE,
+    as_released,
+    at,
+    change,
+    history,
+    hold,
+    inventory,
+    lapses,
+    numbered,
+    stored,
+)
+
+RELEASED = Path(__file__).parents[3] / "upgrade/released"
+BOTH_FORMS = pytest.mark.parametrize("form", [as_released, lambda written: written], ids=["released", "numbered"])
+
+
+def ends(store):
+    return [(each.pod, each.ended_at, each.outcome, each.end_estimated) for each in stored(store)]
+
+
+@BOTH_FORMS
+def test_each_hold_is_copied_once_however_often_it_is_seen(store, form):
+    first = history(*numbered(0, 3), changes=[change(1, 2)])
+    second = extended(first, numbered(3, 5))
+    assert store.copy_history(form(first)).holds == 3
+    assert store.copy_history(form(second)) == Copied(holds=2)
+    assert store.copy_history(form(second)) == Copied()
+    assert store.copy_inventory(inventory(*numbered(0, 5), changes=[change(1, 2)]), at(9)) == Copied()
+    assert stored(store) == records(NODE, numbered(0, 5))[::-1]
+    assert len(store.changes(Filter(), 10)) == 1
+
+
+def test_what_the_released_version_wrote_is_copied_whole(store):
+    def read(kind, name):
+        return [kind.model_validate(each) for each in json.loads((RELEASED / name).read_text())["items"]]
+
+    held = {each.metadata.name: each.status.assignments for each in read(DeviceInventory, "deviceinventories.json")}
+    for each in read(DeviceHistory, "devicehistories.json"):
+        store.copy_history(each)
+        held[each.metadata.name] = each.holds + held[each.metadata.name]
+    for each in read(DeviceInventory, "deviceinventories.json"):
+        store.copy_inventory(each, at(0))
+    expected = {(record.node, record.pod_uid): record for node in held for record in records(node, held[node])}
+    assert {(record.node, record.pod_uid): record for record in stored(store)} == expected
+    assert {bool(record.ended_at) for record in expected.values()} == {True, False}
+
+
+def test_a_running_hold_ends_once_and_an_older_inventory_does_not_bring_it_back(store):
+    running = inventory(hold("train"))
+    assert store.copy_inventory(running, at(1)) == Copied(holds=1)
+    assert store.copy_inventory(running, at(2)) == Copied()
+    assert (ends(store), store.busy_nodes()) == ([("train", None, None, False)], {NODE})
+    store.copy_history(history(hold("train", 0, 5)))
+    assert store.copy_inventory(running, at(6)) == Copied()
+    assert (ends(store), store.busy_nodes()) == ([("train", at(5), "Succeeded", False)], set())
+
+
+def test_containers_that_come_one_by_one_make_one_record(store):
+    first, second = hold("train", 0, 5, container="a"), hold("train", 1, 5, "GPU-1", container="b")
+    store.copy_history(history(first))
+    store.copy_history(history(second, uid="second"))
+    assert [(each.devices, sorted(each.containers)) for each in stored(store)] == [(["GPU-0", "GPU-1"], ["a", "b"])]
+
+
+def test_an_estimated_end_is_corrected(store):
+    guessed = history(hold("train", 0, 9, end_estimated=True, outcome="Unknown"))
+    store.copy_history(guessed)
+    assert store.copy_history(extended(guessed, [hold("train", 0, 5)])) == Copied(holds=1)
+    assert ends(store) == [("train", at(5), "Succeeded", False)]
+
+
+def test_a_hold_that_vanishes_ends_as_an_estimate_until_more_is_known(store):
+    store.copy_inventory(inventory(hold("train")), at(1))
+    store.copy_inventory(DeviceInventory(metadata=Metadata(name=NODE)), at(2))
+    assert ends(store) == [("train", None, None, False)]
+    store.close_running(NODE, at(3))
+    assert ends(store) == [("train", at(3), "Unknown", True)]
+    store.copy_inventory(inventory(hold("train")), at(4))
+    assert stored(store) == records(NODE, [hold("train")])
+    store.copy_inventory(inventory(), at(9))
+    assert ends(store) == [("train", at(9), "Unknown", True)]
+    store.copy_history(history(hold("train", 0, 7)))
+    assert stored(store) == records(NODE, [hold("train", 0, 7)])
+
+
+@BOTH_FORMS
+def test_a_lost_node_ends_its_holds_until_it_returns(store, form):
+    running = inventory(hold("train"))
+    store.copy_inventory(running, at(1))
+    lost = history(*lost_holds(running.status, at(5)))
+    store.copy_history(form(lost))
+    for reason in "AgentSilent", "NodeNotFound":
+        store.copy_inventory(inventory(hold("train"), reason=reason), at(60))
+        assert ends(store) == [("train", at(5), "NodeLost", True)]
+    store.copy_inventory(running, at(70))
+    assert store.copy_history(form(lost)) == Copied()
+    returned = node_returned(lost, running.status)
+    assert store.copy_history(form(returned)).holds == 0
+    assert stored(store) == records(NODE, [hold("train")])
+    store.copy_history(form(extended(returned, [hold("train", 0, 80)])))
+    assert stored(store) == records(NODE, [hold("train", 0, 80)])
+
+
+def test_a_history_that_is_made_anew_is_read_from_its_start(store):
+    store.copy_history(history(*numbered(0, 5)))
+    store.copy_history(history(*numbered(8, 15), uid="second", whole_from=8))
+    assert len(stored(store)) == 12
+    assert lapses(store) == [(NODE, at(-1), at(8)), (NODE, None, at(-1))]
+    assert lapses(store, since=at(0)) == [(NODE, at(-1), at(8))]
+    assert lapses(store, since=at(9)) == lapses(store, node="another") == []
+    assert store.cursors()[NODE].history_uid == "second"
+
+
+def test_every_hold_of_bursts_is_there_once_or_in_a_lapse(store, monkeypatch):
+    monkeypatch.setattr(limits, "HISTORY_HOLDS", 10)
+    draw, written, ended = random.Random(0), history(), numbered(0, 300)
+    store.copy_history(written)
+    for start in range(0, len(ended), 5):
+        written = extended(written, ended[start : start + 5])
+        for _ in range(draw.choice([0, 0, 1, 2])):
+            store.copy_history(written)
+    store.copy_history(written)
+    pods, gaps = [each.pod for each in stored(store)], lapses(store, since=at(0))
+    missing = [each for each in ended if each.pod not in pods]
+    assert len(pods) + len(missing) == len(ended)
+    assert missing
+    assert all(any(since <= each.ended_at <= until for _, since, until in gaps) for each in missing)
+
+
+def test_changes_that_were_missed_are_counted(store):
+    changes = [change(number, number) for number in range(1, 10)]
+    store.copy_inventory(inventory(changes=changes[:2]), at(3))
+    store.copy_inventory(inventory(changes=at_most(changes[:3], 2)), at(4))
+    for _ in range(2):
+        store.copy_history(history(changes=changes[7:]))
+    store.copy_inventory(inventory(changes=[change(1, 20)]), at(21))  # An inventory that was made anew.
+    listed = [(each.sequence, each.lost) for each in store.changes(Filter(), 20)]
+    assert listed == [(1, 0), (9, 0), (8, 0), (7, 4), (3, 0), (2, 0), (1, 0)]
+
+
+def test_a_number_that_no_column_takes_is_not_worth_a_retry(store):
+    with pytest.raises(ValueError, match="does not fit"):
+        store.copy_history(history(hold("odd", 0, 1, exit_code=2**70)))
+    assert (stored(store), store.cursors()) == ([], {})
+
+
+def test_retention_forgets_in_batches_and_says_from_when_answers_are_whole(store):
+    old = [hold(f"old-{number}", 0, 10, "GPU-gone", labels={"team": "a"}) for number in range(5)]
+    store.copy_history(history(*old, hold("long", 0, 50), changes=[change(1, 5), change(2, 60)]))
+    store.copy_inventory(inventory(hold("running")), at(60))
+    assert store.prune(at(-5)) == 0
+    assert lapses(store) == [(NODE, None, at(-1))]
+    assert store.prune(at(50), 4) == 4
+    assert lapses(store) == [(None, None, at(50))]
+    assert [store.prune(at(50), 4), store.prune(at(50), 4), store.prune(at(20))] == [2, 0, 0]
+    assert lapses(store, node=NODE) == [(None, None, at(50))]
+    assert [each.pod for each in stored(store)] == ["long", "running"]
+    assert [each.sequence for each in store.changes(Filter(), 10)] == [2]
+    assert [each.key for each in store.usage(Filter(), "device", at(60))] == [f"{NODE}/GPU-0"]
