@@ -179,8 +179,8 @@ spec:
                   type: object
                 sequence:
                   type: integer
-                  description: Rises by one with each hold that this history gets or corrects. An earlier release's holds
-                    have none.
+                  description: Rises by one with each hold that is added or corrected, and by two past a loss. Older releases
+                    give none.
               required:
               - namespace
               - pod

@@ -12,10 +12,15 @@ from devledger.cluster.watch import Cache, Watch
 from devledger.ledger.observations import Adopted
 from tests.support.cluster import resource
 from tests.support.pods import SIM_GPU
+from tests.support.waiting import eventually
 from tests.unit.agent.lab import NAME, Lab
 from tests.unit.ledger.builders import at, ended, hold
 
 POLITE = "trap 'exit 0' TERM; sleep inf & wait"
+
+
+def history_of(cluster, node):
+    return DeviceHistory.model_validate(cluster.get("devicehistories", node))
 
 
 def test_a_pod_that_is_deleted_evicted_or_preempted_has_not_failed(cluster):
@@ -34,13 +39,16 @@ def test_a_pod_that_is_deleted_evicted_or_preempted_has_not_failed(cluster):
     cluster.api.request("POST", cluster.api.path("pods", "evicted", cluster.namespace, "eviction"), eviction)
     for name in ("killed", "polite"):
         pods[name].delete(wait=False)
+    # The scheduler would preempt those too.
+    eventually(lambda: not any(pods[name].get() for name in ("killed", "polite", "evicted")))
     cluster.run_pod(resources={SIM_GPU: 5}, spec={"priorityClassName": cluster.namespace})
 
-    def ends(status):
-        return {it.pod: it for it in status.assignments if it.namespace == cluster.namespace and it.ended_at}
+    def all_ended():
+        holds = *cluster.inventory(node).status.assignments, *history_of(cluster, node).holds
+        ended = {each.pod: each for each in holds if each.namespace == cluster.namespace and each.ended_at}
+        return ended if len(ended) == len(pods) else None
 
-    seen = {}
-    cluster.wait_for_inventory(node, lambda status: seen.update(ends(status)) or len(seen) == len(pods))
+    seen = eventually(all_ended)
     assert {name: (each.outcome, each.exit_code) for name, each in seen.items()} == {
         "failed": ("Failed: Error, exit code 3", 3),
         "killed": ("Deleted", None),

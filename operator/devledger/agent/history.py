@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from devledger.agent.loop import NodeLoop
 from devledger.agent.settings import AgentSettings
 from devledger.api import limits
-from devledger.api.kinds import DeviceHistory
+from devledger.api.kinds import DeviceHistory, PastHold
 from devledger.api.model import Metadata
 from devledger.api.status import Change
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import HISTORIES
 from devledger.cluster.retry import until_done
 from devledger.cluster.watch import Cache, Watch
-from devledger.history.buffer import extended, one_step, with_changes
+from devledger.history.buffer import extended, key_of, one_step, with_changes
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Recorded
 from devledger.ledger.shown import newest_ended
@@ -43,6 +43,7 @@ class HistoryWriter:
         self._published: Sequence[Change] = ()
         self._changes: list[Change] = []
         """Those that the history has yet to get."""
+        self._sequences: dict[object, int | None] = {}
         self._holds_added_at = self._changes_added_at = -math.inf
         self._stirred = stirred = asyncio.Event()
         self._stored: Cache[str] = Cache(lambda obj: obj["metadata"]["uid"], lambda *_: stirred.set())
@@ -85,17 +86,24 @@ class HistoryWriter:
                         await wait(self._stirred, left)
                     await until_done("writing the node's history")(self._record)
 
+    def _rebuilt(self, ledger: Ledger) -> DeviceHistory:
+        """What a deleted history had, as far as the agent remembers it. The sequence goes on."""
+        remembered = [hold.assignment for hold in ledger.ended if hold.in_history and hold.has_devices]
+        numbered = (PastHold(**dict(each), sequence=self._sequences.get(key_of(each))) for each in remembered)
+        history = DeviceHistory(
+            metadata=Metadata(name=self._name),
+            holds=[each for each in numbered if each.sequence],
+            sequence=max(filter(None, self._sequences.values()), default=None),
+            complete_since=ledger.complete_since,
+        )
+        return with_changes(extended(history, remembered), self._published[: -len(self._changes) or None])
+
     async def _record(self) -> None:
         stored = await self._client.get(HISTORIES, self._name)
         ledger = self._loop.snapshot.ledger
         holds, changes = one_step([hold.assignment for hold in ledger.unrecorded], self._changes)
         ended, changed = ledger.unrecorded[:holds], self._changes[:changes]
-        if stored:
-            before = DeviceHistory.model_validate(stored)
-        else:
-            empty = DeviceHistory(metadata=Metadata(name=self._name), complete_since=ledger.complete_since)
-            remembered = (hold.assignment for hold in ledger.ended if hold.in_history and hold.has_devices)
-            before = with_changes(extended(empty, remembered), self._published[: -len(self._changes) or None])
+        before = DeviceHistory.model_validate(stored) if stored else self._rebuilt(ledger)
         after = with_changes(extended(before, (hold.assignment for hold in ended), ledger.lost_until), changed)
         after = after.replace(copied_labels=self._options.copy_label)
         if stored is None:
@@ -106,6 +114,7 @@ class HistoryWriter:
             self._holds_added_at = time.monotonic()
         if after.changes != before.changes:
             self._changes_added_at = time.monotonic()
+        self._sequences = {key_of(hold): hold.sequence for hold in after.holds}
         self._stored.put(self._name, stored)
         self._changes = [change for change in self._changes if change not in changed]
         orders = frozenset(hold.order for hold in ended)

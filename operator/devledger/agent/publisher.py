@@ -54,6 +54,8 @@ class Publisher:
         self._log = ChangeLog()
         self._remembered = loop.snapshot.remembered()
         self._refused_since: float | None = None
+        self._calm_from = 0.0
+        """The clock's reading from which a fault is not part of a burst that has been written of."""
 
     async def run(self) -> None:
         loop, observers = self._loop, self._observers
@@ -91,7 +93,10 @@ class Publisher:
         return self._log
 
     async def _gather(self, stepped: asyncio.Event) -> None:
-        """A new assignment goes out at once, with all its pod's containers. Anything else may ride with the next."""
+        """A new assignment goes out at once, with all its pod's containers, and so does the first of several faults.
+
+        Anything else may ride with the next.
+        """
         shown = {
             (each.pod_uid, each.container, each.resource, each.claim) for each in self._inventory.shown.assignments
         }
@@ -102,13 +107,16 @@ class Publisher:
             new = {key[0] for key, hold in node.ledger.live.items() if key not in shown and hold.has_devices}
             pods = filter(None, map(node.seen.pods.by_uid.get, new))
             unfinished = any(next(node.unallocated(pod), None) for pod in pods)
-            patience = _GATHER_SECONDS if unfinished else 0 if new else linger
+            urgent = new or node.index.flaps.fell_at > self._calm_from
+            patience = _GATHER_SECONDS if unfinished else 0 if urgent else linger
             if (left := started + patience - time.monotonic()) <= 0:
                 return
             await wait(stepped, left)
 
     async def _write(self) -> None:
         node, inventory = self._loop.snapshot, self._inventory
+        if node.index.flaps.fell_at > self._calm_from:
+            self._calm_from = node.index.flaps.fell_at + self._loop.lingering(_LINGER_SECONDS)
         if inventory.uid is None:
             return
         wanted = report.fitted(report.status(node, self.logged(node)), _OBJECT_BYTES - inventory.other_bytes)

@@ -94,7 +94,7 @@ class DeviceBinding(Model):
 
 class PastHold(Assignment):
     sequence: int | None = None
-    """Rises by one with each hold that this history gets or corrects. An earlier release's holds have none."""
+    """Rises by one with each hold that is added or corrected, and by two past a loss. Older releases give none."""
 
 
 class DeviceHistory(Model):

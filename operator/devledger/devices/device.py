@@ -6,6 +6,9 @@ from typing import Any, Literal, Self
 
 from devledger.api.status import Device
 
+FLAPPING = "Flapping"
+"""The `reason` of a row whose device keeps coming and going. The rest of the row is as it was when that began."""
+
 
 @dataclass(frozen=True, slots=True)
 class Attachment:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import ChangeType, Device, Health
-from devledger.devices.device import HostDevice
+from devledger.devices.device import FLAPPING, HostDevice
 from devledger.devices.identity import identity
 
 # These say how a device is offered or was last read, and not what it is.
 _NOT_HARDWARE = {"resource", "replicas", "withheld", "ignored", "same_as", "given_by", "pod_needs"}
-_NOT_HARDWARE |= {"source", "stale", "message", "missing_since", "abridged"}
+_NOT_HARDWARE |= {"source", "stale", "message", "missing_since", "abridged", "cordoned", "cordon"}
 _CHANGES_SPELT_OUT = 6
 
 
@@ -56,6 +56,10 @@ def _difference(kind: ChangeType, row: Device, words: str, replaces: Device | No
     return Difference(kind, row, f"{row.id} {words}", replaces)
 
 
+def _unhealthy(row: Device) -> Difference:
+    return _difference(ChangeType.UNHEALTHY, row, f"is unhealthy: {row.message or row.reason or 'cause unknown'}")
+
+
 def _pair(
     old: Sequence[HostDevice], new: Sequence[HostDevice]
 ) -> tuple[list[tuple[HostDevice, HostDevice]], list[HostDevice], list[HostDevice]]:
@@ -92,7 +96,7 @@ def _between(old: Device, new: Device) -> Difference | None:
     if _is_gone(new):
         return _difference(ChangeType.REMOVED, new, "is gone")
     if new.health == Health.UNHEALTHY and (old.health, old.reason) != (new.health, new.reason):
-        return _difference(ChangeType.UNHEALTHY, new, f"is unhealthy: {new.message or new.reason or 'cause unknown'}")
+        return _unhealthy(new)
     if (old.health, new.health) == (Health.UNHEALTHY, Health.HEALTHY):
         return _difference(ChangeType.RECOVERED, new, "is back" if _is_gone(old) else "is healthy again")
     before, after = _facts(old), _facts(new)
@@ -127,7 +131,9 @@ def differences(old: Sequence[HostDevice], new: Sequence[HostDevice]) -> list[Di
     }
     result, replaced = [], set()
     for row in arrived:
-        if row.type == "gpu" and (earlier := vacated.get(row.pci_bus_id or "")):
+        if row.reason == FLAPPING:
+            result.append(_unhealthy(row))
+        elif row.type == "gpu" and (earlier := vacated.get(row.pci_bus_id or "")):
             replaced.add(earlier.id)
             words = f"has replaced {earlier.id} at {row.pci_bus_id}"
             result.append(_difference(ChangeType.REPLACED, row, words, earlier))

@@ -58,6 +58,8 @@ def extended(history: DeviceHistory, ended: Iterable[Assignment], gap_until: dat
     came first make room, so even one that ended long ago is listed for long enough to be copied.
     """
     by_key, sequence = {key_of(hold): hold for hold in history.holds}, history.sequence or 0
+    if gap_until and gap_until > (complete_since(history) or gap_until):
+        sequence += 1
     for hold in ended:
         known = by_key.get(key_of(hold))
         if known is None or (known.end_estimated and not hold.end_estimated):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 from devledger.api.core import Pod
@@ -29,9 +30,10 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
     known = _informed(_refiled(before.ledger, before.seen.pods.by_uid, pods), seen, now)
     arriving, ledger = arrivals.admit(before.arrivals, known, before.index.offers, seen, pods, now)
     after = replace(before, ledger=ledger, arrivals=arriving)
+    judged = partial(_judged, seen=seen, pods=pods, resolver=resolver, now=now, last_order=known.last_order)
     if any(hold.order > known.last_order for hold in ledger.over(seen.pods)):
-        after = _judged(after, seen, pods, resolver, now)  # A pod that came and went unseen has to learn what it had.
-    after = _judged(replace(after, ledger=after.ledger.end(seen.pods, pods, now.time)), seen, pods, resolver, now)
+        after = judged(after)  # A pod that came and went unseen has to learn what it had.
+    after = judged(replace(after, ledger=after.ledger.end(seen.pods, pods, now.time)))
 
     ledger = after.ledger.tidy(seen.pods.by_uid) if seen.pods.listed else after.ledger
     events = _events(known, after.ledger)
@@ -68,9 +70,9 @@ def _informed(ledger: Ledger, seen: Observations, now: Moment) -> Ledger:
 
 
 def _judged(
-    before: NodeSnapshot, seen: Observations, pods: Mapping[str, Pod], resolver: Resolver, now: Moment
+    before: NodeSnapshot, seen: Observations, pods: Mapping[str, Pod], resolver: Resolver, now: Moment, last_order: int
 ) -> NodeSnapshot:
-    """With the devices as they are now, and each live hold described by them."""
+    """With the devices as they are now, and each live hold described by them. Those after `last_order` are new."""
     index = index_devices(before.index, before.seen, seen, before.ledger, before.arrivals, resolver, now)
     described = [
         findings.describe(hold, pods.get(key[0]), index, seen, resolver) for key, hold in before.ledger.live.items()
@@ -78,18 +80,23 @@ def _judged(
     on_record = {arrivals.as_known(allocation, seen.pods).key for allocation in seen.kubelet.current}
     on_record.update(hold.key for hold in described if hold.via_dra)  # A claim is freed only after its pods' end.
     conflicts = Conflicts(described, on_record, seen.pods.by_uid, now.time if seen.pods.current else None)
-    ledger = before.ledger.update(conflicts.concluded(hold, index.offers.resources) for hold in described)
+
+    def concluded(hold: Hold) -> Hold:
+        late = findings.after_cordon(hold, pods.get(hold.key[0]), index, new=hold.order > last_order)
+        return conflicts.concluded(hold, index.offers.resources, late)
+
+    ledger = before.ledger.update(map(concluded, described))
     return replace(before, seen=seen, ledger=ledger, index=index, conflicts=conflicts)
 
 
 def _offered(node: NodeSnapshot) -> NodeSnapshot:
     """With what the kubelet and the scheduler are to see."""
-    served, ignored, due = node.index.offers, node.index.rows.ignored, node.due_reservations()
+    served, closed, due = node.index.offers, node.index.rows.closed, node.due_reservations()
     alone = [hold.assignment for hold in node.ledger.live.values() if hold.assignment.exclusive and not hold.breach]
     exclusive = {(assignment.resource, device) for assignment in alone for device in assignment.replicas}
-    entries = pool.entries(served, due, ignored=ignored, exclusive=exclusive) if served.via_dra else ()
+    entries = pool.entries(served, due, closed=closed, exclusive=exclusive) if served.via_dra else ()
     exclusive.update((one.resource, each) for one in due if one.exclusive and one.container for each in one.ids)
-    return replace(node, listings=offers.listings(served, ignored=ignored, exclusive=exclusive), pool=entries)
+    return replace(node, listings=offers.listings(served, closed=closed, exclusive=exclusive), pool=entries)
 
 
 def _events(before: Ledger, after: Ledger) -> list[HoldEvent]:

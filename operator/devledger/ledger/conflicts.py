@@ -1,7 +1,7 @@
 """Judges the live holds against each other."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -75,10 +75,10 @@ class Conflicts:
             return False
         return self.now - max(one.assignment.started_at, other.assignment.started_at) > HANDOVER
 
-    def concluded(self, hold: Hold, served: Collection[str]) -> Hold:
+    def concluded(self, hold: Hold, served: Collection[str], more: Iterable[Finding] = ()) -> Hold:
         """With every finding, its own and those that concern other pods. `served` are devledger's resources."""
         doubles = [given_twice(held) for held, other in self.rivals(hold) if self.overlap(hold, other)]
-        return with_findings(self._with_exclusion(hold, served=hold.assignment.resource in served), doubles)
+        return with_findings(self._with_exclusion(hold, served=hold.assignment.resource in served), [*doubles, *more])
 
     def _with_exclusion(self, hold: Hold, *, served: bool) -> Hold:
         """Of two pods that share against the wish of either, the later is in the wrong where it can be refused."""

@@ -1,11 +1,12 @@
 """Every device of the node, whoever serves it, and which one a kubelet ID means."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from devledger.api.core import Pod
 from devledger.ledger import offers
 from devledger.ledger.arrivals import Arrivals
+from devledger.ledger.flapping import Flaps
 from devledger.ledger.holds import Hold, Resolved
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.missing import Missing, still_missing
@@ -25,11 +26,12 @@ class DeviceIndex:
     echoes: Mapping[str, float] = field(default_factory=dict)
     """The kubelet goes on listing a resource for a moment after devledger has stopped serving it. Until when."""
     rows: Rows = field(default_factory=Rows)
+    flaps: Flaps = field(default_factory=Flaps)
 
     @property
     def settling(self) -> bool:
         quiet = any(it.quiet_since is not None and it.report and not it.report.silent for it in self.plugins.values())
-        return quiet or bool(self.echoes.keys() - self.offers.resources)
+        return quiet or bool(self.echoes.keys() - self.offers.resources or self.rows.stand_ins)
 
     def resolve(self, hold: Hold, pod: Pod | None, resolver: Resolver) -> tuple[Resolved, ...]:
         """What each of the hold's kubelet IDs stands for. Opaque ones that no binding has room for are left out."""
@@ -50,7 +52,14 @@ class DeviceIndex:
                 resolved.append(Resolved(each, device))
             elif each in memory:
                 resolved.append(Resolved(each, opaque_device(resource, each), opaque=True))
+        if self.rows.stand_ins:
+            return tuple(held._replace(device=self.rows.stand_in(held.device)) for held in resolved)
         return tuple(resolved)
+
+
+def _edited(then: Observations, seen: Observations) -> set[str]:
+    old, new = then.configuration.spec.resources, seen.configuration.spec.resources
+    return set() if old is new else {each.name for each in (*old, *new) if (each in old) != (each in new)}
 
 
 def index_devices(
@@ -72,10 +81,12 @@ def index_devices(
     names = (names | {key[2] for key in ledger.live}) - served.resources
     same_host = seen.survey is then.survey and seen.answers is then.answers
     plugins = observe_all(before.plugins, names, seen, ledger.held, resolver, now.clock, same_host=same_host)
-    missing = still_missing(before.missing, then.survey, seen.survey, now.time)
+    were, observed = ([it for plugin in each.values() for it in plugin.rows] for each in (before.plugins, plugins))
+    missing = still_missing(before.missing, then, seen, were, observed, now.time)
 
-    observed = [device for plugin in plugins.values() for device in plugin.rows]
-    rows = Rows(
-        served.current, served.resources, observed, seen.survey.devices, missing, seen.configuration.spec.ignore
-    )
-    return DeviceIndex(served, plugins, missing, echoes, before.rows if rows == before.rows else rows)
+    ignore = seen.configuration.spec.ignore
+    rows = Rows(served.current, served.resources, observed, seen.survey.devices, missing, ignore, seen.cordons)
+    flaps = before.flaps.after(before.rows.merged, rows.merged, _edited(then, seen), now.clock)
+    if stand_ins := flaps.stand_ins:
+        rows = replace(rows, stand_ins=stand_ins)
+    return DeviceIndex(served, plugins, missing, echoes, before.rows if rows == before.rows else rows, flaps)

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 
 from devledger.api import limits
+from devledger.api.cordon import in_words
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.names import PINNED_LABEL
 from devledger.api.reasons import DegradedReason
-from devledger.api.status import Health, HeldDevice, PinVerdict
+from devledger.api.status import Assignment, CordonNote, Health, HeldDevice, PinVerdict
 from devledger.devices import dra
 from devledger.devices.device import HostDevice
 from devledger.ledger.device_index import DeviceIndex
@@ -22,6 +24,7 @@ from devledger.placement import on_node
 from devledger.placement.pins import Pin, listing, pod_pin
 
 _GRAVITY = {reason: rank for rank, reason in enumerate(DegradedReason)}
+_CLOCK_SKEW = timedelta(seconds=5)
 
 
 def allowed(pin: Pin, pod: Pod, resource: str, node: str, devices: Sequence[HostDevice]) -> frozenset[str]:
@@ -116,10 +119,34 @@ def _pin(hold: Hold, pod: Pod, index: DeviceIndex, seen: Observations) -> tuple[
     return PinVerdict.SATISFIED, pin.exclusive, ""
 
 
+def _has_started(hold: Hold, pod: Pod) -> bool:
+    return any(status.container_id for status in pod.all_statuses if status.name == hold.assignment.container)
+
+
 def broken_pin(hold: Hold, pod: Pod, *, served: bool) -> DegradedReason:
     """devledger refuses to start a container on a wrong device of its own. Any other it can only report."""
-    started = any(status.container_id for status in pod.all_statuses if status.name == hold.assignment.container)
-    return DegradedReason.WRONG_DEVICE if served and not started else DegradedReason.PIN_VIOLATED
+    return DegradedReason.WRONG_DEVICE if served and not _has_started(hold, pod) else DegradedReason.PIN_VIOLATED
+
+
+def _began_after(note: CordonNote, shown: Assignment, *, about_to_start: bool) -> bool:
+    """The two times are of different clocks, and in whole seconds. In doubt, only a pod that has run is spared."""
+    if note.since is None or (shown.start_estimated and not about_to_start):
+        return False
+    return shown.started_at > note.since - _CLOCK_SKEW * about_to_start
+
+
+def after_cordon(hold: Hold, pod: Pod | None, index: DeviceIndex, *, new: bool) -> Iterator[Finding]:
+    """For each device that was cordoned before the hold began. `new` says that the agent has only just learnt of it."""
+    shown = hold.assignment
+    # What devledger has handed out as a device plugin, it handed out in time.
+    if not index.rows.cordons or (shown.resource in index.offers.resources and not hold.via_dra):
+        return
+    about_to_start = new and pod is not None and pod.phase == "Pending" and not _has_started(hold, pod)
+    known = DegradedReason.DEVICE_CORDONED in shown.reasons
+    for device in (held.device for held in hold.resolved):
+        note = index.rows.cordoned.note(device)
+        if note and (known or _began_after(note, shown, about_to_start=about_to_start)):
+            yield DegradedReason.DEVICE_CORDONED, f"{device.row.id} was already {in_words(note)}; replace the pod"
 
 
 def describe(hold: Hold, pod: Pod | None, index: DeviceIndex, seen: Observations, resolver: Resolver) -> Hold:

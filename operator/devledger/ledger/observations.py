@@ -8,6 +8,7 @@ from typing import NamedTuple
 from devledger.api.core import Pod
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Assignment, Reservation, Source
+from devledger.devices.cordons import Cordons
 from devledger.devices.device import HostDevice
 from devledger.devices.survey import Survey
 from devledger.kubelet.allocation import Allocation, Registered
@@ -167,6 +168,7 @@ class Observations:
     slices: Mapping[str, Mapping[str, SliceDevice]] = field(default_factory=dict)
     """By driver, and then by POOL/DEVICE."""
     reservations: tuple[Reservation, ...] = ()
+    cordons: Cordons = field(default_factory=dict)
     sources: tuple[Source, ...] = ()
     """How the agent's own ways of looking, serving and saving are doing."""
     news: tuple[News, ...] = ()

@@ -273,14 +273,14 @@ def _listing(offer: Offer, room: int, held: Collection[KubeletKey]) -> Listing:
 
 
 def listings(
-    offers: Offers, *, ignored: Collection[tuple[str | None, str]], exclusive: Collection[tuple[str | None, str]]
+    offers: Offers, *, closed: Collection[tuple[str | None, str]], exclusive: Collection[tuple[str | None, str]]
 ) -> Mapping[str, Sequence[Listing]]:
-    """`ignored` and `exclusive` have the resource and ID of devices."""
+    """`closed` and `exclusive` have the resource and ID of devices."""
     listed: dict[str, list[Listing]] = {resource: [] for resource in offers.via_plugin}
     for offer in (offer for offer in offers.current if not offer.via_dra) if offers.via_dra else offers.current:
         room = offer.room
-        if ignored or exclusive:
-            room = 0 if offer.device.key in ignored else min(room, 1) if offer.device.key in exclusive else room
+        if closed or exclusive:
+            room = 0 if offer.device.key in closed else min(room, 1) if offer.device.key in exclusive else room
         listed[offer.resource.name].append(
             offer.whole if room == len(offer.ids) else _listing(offer, room, offers.held)
         )

@@ -24,7 +24,7 @@ def _islands(resource: ResourceSpec) -> dict[int | None, int]:
 
 
 def entries(
-    offers: Offers, due: Iterable[Reservation], *, ignored: Collection[DeviceKey], exclusive: Collection[DeviceKey]
+    offers: Offers, due: Iterable[Reservation], *, closed: Collection[DeviceKey], exclusive: Collection[DeviceKey]
 ) -> Sequence[Entry]:
     """A held device may leave: its holder runs on, and the scheduler knows it for taken when it returns.
 
@@ -39,7 +39,7 @@ def entries(
     for offer in offers.by_name.values():
         key, row = offer.device.key, offer.device.row
         alone = offer.sharers > 1 and key in exclusive
-        if offer.room and row.health is not Health.UNHEALTHY and key not in ignored and not alone:
+        if offer.room and row.health is not Health.UNHEALTHY and key not in closed and not alone:
             if id(offer.resource) not in islands:
                 islands[id(offer.resource)] = _islands(offer.resource)
             listed.append(Entry(offer, islands[id(offer.resource)].get(row.index), kept_for.get(key)))

@@ -82,7 +82,8 @@ def _detected(node: NodeSnapshot) -> list[Device]:
     if not (detected := node.seen.survey.detected):
         return []
     listed = {each for device in node.index.rows.present for each in (device.hardware, *device.row.paths)}
-    return [device.row for device in detected if listed.isdisjoint((device.hardware, *device.row.paths))]
+    unlisted = (device for device in detected if listed.isdisjoint((device.hardware, *device.row.paths)))
+    return [node.index.rows.cordoned.marked(device).row for device in unlisted]
 
 
 def status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:

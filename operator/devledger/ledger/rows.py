@@ -1,11 +1,14 @@
 """The devices as an inventory lists them. They are worked out only when asked for, so the kubelet need not wait."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
 from devledger.api.status import Problem
+from devledger.devices.cordons import Cordoned, Cordons
 from devledger.devices.device import HostDevice
+from devledger.devices.identity import Identity, identity
 from devledger.devices.overview import apply_ignore
 from devledger.ledger.missing import Missing
 from devledger.ledger.offers import Offer
@@ -24,6 +27,9 @@ class Rows:
     surveyed: Sequence[HostDevice] = ()
     missing: Sequence[Missing] = ()
     ignore: Sequence[str] = ()
+    cordons: Cordons = field(default_factory=dict)
+    stand_ins: Mapping[Identity, Sequence[HostDevice]] = field(default_factory=dict)
+    """For devices that change too fast to be shown as they are."""
 
     @cached_property
     def merged(self) -> Sequence[HostDevice]:
@@ -36,14 +42,25 @@ class Rows:
         return claimed + [it for it in rest if (it.key not in keys if it.row.resource else it.hardware not in hardware)]
 
     @cached_property
+    def cordoned(self) -> Cordoned:
+        return Cordoned(self.cordons, (*self.surveyed, *self.merged) if self.cordons else ())
+
+    def stand_in(self, device: HostDevice) -> HostDevice:
+        return next((each for each in self.stand_ins.get(identity(device.row), ()) if each.key == device.key), device)
+
+    @cached_property
     def _listed(self) -> tuple[Sequence[HostDevice], Sequence[Problem]]:
-        devices = sorted(self.merged, key=_position)
+        devices = self.merged
+        if self.stand_ins:
+            steady = (device for device in devices if identity(device.row) not in self.stand_ins)
+            devices = list(chain(steady, *self.stand_ins.values()))
+        devices = sorted(map(self.cordoned.marked, devices) if self.cordons else devices, key=_position)
         rows, problems = apply_ignore([device.row for device in devices], self.ignore)
         return [it if row is it.row else it.replace(row=row) for it, row in zip(devices, rows, strict=True)], problems
 
     @property
     def devices(self) -> Sequence[HostDevice]:
-        """One for each row, with `ignore` applied."""
+        """One for each row, with stand-ins, cordons and `ignore` applied."""
         return self._listed[0]
 
     @property
@@ -53,8 +70,10 @@ class Rows:
     @cached_property
     def present(self) -> Sequence[HostDevice]:
         """Without the rows that only remember a device."""
-        return [each for each in self.devices if not each.row.missing_since] if self.missing else self.devices
+        return [each for each in self.devices if not each.row.missing_since]
 
     @cached_property
-    def ignored(self) -> frozenset[tuple[str | None, str]]:
-        return frozenset(device.key for device in self.devices if device.row.ignored) if self.ignore else frozenset()
+    def closed(self) -> frozenset[tuple[str | None, str]]:
+        """The resource and ID of each device that no new holder is to get."""
+        marked = (it for it in self.devices if it.row.ignored or it.row.cordoned) if self.ignore or self.cordons else ()
+        return frozenset(device.key for device in chain(marked, *self.stand_ins.values()))

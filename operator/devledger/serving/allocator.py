@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from devledger.api import names
+from devledger.api.cordon import in_words
 from devledger.api.core import Pod
 from devledger.api.reasons import DegradedReason
 from devledger.kubelet.channel import KubeletError
@@ -102,12 +103,15 @@ class Allocator:
 
     def prepare(self, resource: str, ids: list[str]) -> Grant:
         self._node.tell(HandedOut(resource, tuple(ids)))
-        by_id = self._node.snapshot.index.offers.by_id
-        if not all((resource, each) in by_id for each in ids):  # An offer that has only just given way comes back.
-            by_id = self._node.catch_up().index.offers.by_id
-        if gone := [each for each in ids if (resource, each) not in by_id]:
+        index = self._node.snapshot.index
+        if not all((resource, each) in index.offers.by_id for each in ids):  # One that has just given way comes back.
+            index = self._node.catch_up().index
+        if gone := [each for each in ids if (resource, each) not in index.offers.by_id]:
             raise RefusalError(f"devledger no longer offers {gone[0]} as {resource}")
-        offers = [by_id[resource, each] for each in ids]
+        offers = [index.offers.by_id[resource, each] for each in ids]
+        for device in (offer.device for offer in offers):
+            if note := index.rows.cordoned.note(device):  # The kubelet chose from a list that has been replaced.
+                self._refuse((DegradedReason.DEVICE_CORDONED, f"{device.row.id} is {in_words(note)}"))
         return self._grant(offers, _variables(offers, {}))
 
     def prepare_shares(self, offers: Mapping[str, Offer], given: Iterable[Share], named: Iterable[Share]) -> Grant:

@@ -55,8 +55,9 @@ def request(
     held = [each for hold in others for each in hold.resolved]
     offers = node.index.offers.by_id
     rows = {each: offers[resource, each].device.row for each in (*available, *required) if (resource, each) in offers}
+    closed = node.index.rows.closed  # The kubelet may not have heard of that yet.
     return Request(
-        available=available,
+        available=[each for each in available if each not in rows or (resource, rows[each].id) not in closed],
         required=required,
         size=size,
         rows=rows,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from devledger.api.reasons import DegradedReason
 from devledger.devices import dra
 from devledger.kubelet.claim import Claim, Share
-from devledger.ledger import claims
+from devledger.ledger import claims, findings
 from devledger.ledger.holds import Hold
 from devledger.ledger.offers import Offer
 from devledger.ledger.snapshot import NodeSnapshot
@@ -54,8 +54,16 @@ def doubt(node: NodeSnapshot, uid: str) -> Objection | None:
     return next(gone, None)
 
 
+def _cordoned(node: NodeSnapshot, claim: Claim) -> Objection | None:
+    """The scheduler chose from slices that have been replaced. A claim with an earlier holder must go on working."""
+    holds, prepared = _holds(node, claim), node.seen.driver.prepared.get(claim.uid) == claim
+    late = [hold for hold in holds if DegradedReason.DEVICE_CORDONED in hold.assignment.reasons]
+    if prepared or not late or {hold.key[0] for hold in holds} != {hold.key[0] for hold in late}:
+        return None
+    return next(findings.after_cordon(late[0], None, node.index, new=False), None)
+
+
 def objection(node: NodeSnapshot, uid: str) -> Objection | None:
-    claim = claim_of(node, uid)
-    return doubt(node, uid) or next(
-        (hold.breach for hold in (_holds(node, claim) if claim else ()) if hold.breach), None
-    )
+    if (found := doubt(node, uid)) or not (claim := claim_of(node, uid)):
+        return found
+    return _cordoned(node, claim) or next((hold.breach for hold in _holds(node, claim) if hold.breach), None)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.reasons import DegradedReason
+from devledger.devices.device import FLAPPING
 from devledger.kubelet.allocation import is_static
 from devledger.ledger import findings
 from devledger.ledger.arrivals import as_known
@@ -72,6 +73,8 @@ def _displaced(hold: Hold) -> Iterator[Objection]:
     for device in (held.device for held in hold.resolved):
         if device.row.reason == DegradedReason.DEVICE_REMOVED:
             yield DegradedReason.DEVICE_REMOVED, f"{device.row.id} is no longer present"
+        elif device.row.reason == FLAPPING:  # Its row does not tell whose its path is just now.
+            yield DegradedReason.DEVICE_UNHEALTHY, f"{device.row.id} is unhealthy: {device.row.message}"
         then, now = hold.files.get(findings.files_key(device), {}), findings.files_of(device, served=True)
         # The checkpoint still tells where the agent's own record of the first start is lost.
         strange = given and given.isdisjoint((*now, *device.row.paths))

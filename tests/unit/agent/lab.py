@@ -64,6 +64,7 @@ class Lab:
         )
         self.settings.device_plugin_dir.mkdir()
         self.spec, self.pods, self.entries, self.registered, self.capacity = {}, {}, [], {}, {}
+        self.cordons = {}
         self.inventory = {"uid": "inventory", "status": {}}
         self._versions = itertools.count(1)
         self._tasks = []
@@ -92,6 +93,9 @@ class Lab:
             watch.synced.set()
             watch.connected = True
         self.set_capacity(self.capacity)
+        for name, cordon in self.cordons.items():
+            self.observers.cordons.store.put(name, cordon)
+        self.observers.cordons.listed()
         await self.rescan()
         for watch in self.observers.watches.values():
             watch.since -= 60  # What happens from here on is no backlog.
@@ -146,6 +150,16 @@ class Lab:
         """As another plugin does."""
         self.registered[resource] = healthy
         self.set_capacity(self.capacity | {resource: capacity or len(healthy)})
+        self.refresh()
+
+    def cordon(self, device, name=None, age=0):
+        metadata = {"name": (name := name or device), "creationTimestamp": ago(age)}
+        self.cordons[name] = {"metadata": metadata, "spec": {"node": NAME, "device": device, "reason": "RMA-1"}}
+        self.observers.cordons.store.put(name, self.cordons[name])
+        self.refresh()
+
+    def uncordon(self, name):
+        self.observers.cordons.store.drop(name, self.cordons.pop(name))
         self.refresh()
 
     def put(self, pod):

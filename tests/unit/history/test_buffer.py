@@ -55,6 +55,11 @@ def test_each_new_or_corrected_hold_gets_the_next_sequence_and_an_earlier_releas
     assert history.sequence == 3
 
 
+def test_a_loss_leaves_out_one_sequence_however_often_it_is_told():
+    history = extended(extended(extended(EMPTY, [past(1)]), [past(3)], at(2)), [past(4)], at(2))
+    assert [each.sequence for each in history.holds] == [1, 3, 4]
+
+
 def test_a_hold_that_comes_late_to_a_full_history_is_listed_all_the_same():
     history = extended(extended(EMPTY, map(past, range(10, 10 + limits.HISTORY_HOLDS))), [past(1)])
     assert ([each.pod for each in history.holds[:2]], complete_since(history)) == (["job-1", "job-11"], at(10))

@@ -18,6 +18,7 @@ from hypothesis.stateful import (
 
 from devledger.agent.state import convert, v1
 from devledger.api.kinds import DeviceHistory, DeviceInventory
+from devledger.api.status import CordonNote
 from devledger.devices import dra
 from devledger.devices.survey import Survey
 from devledger.history.buffer import extended, key_of
@@ -64,6 +65,8 @@ class TrueHold:
     started_at: datetime
     ended_at: datetime | None = None
     claimed: bool = False
+    late: bool = False
+    """Its device has been cordoned since before it began."""
 
 
 class Node(RuleBasedStateMachine):
@@ -71,7 +74,7 @@ class Node(RuleBasedStateMachine):
     def boot(self, spec):
         self.seconds, self.spec, self.unplugged = 0, spec, set()
         self.truth, self.pods, self.checkpoint = [], {}, {}
-        self.claims, self.prepared = {}, {}
+        self.claims, self.prepared, self.cordons = {}, {}, {}
         self.status, self.history = None, DeviceHistory(metadata={"name": "node"})
         self.snapshot = NodeSnapshot(Observations("node"))
         self.disk = None
@@ -90,7 +93,7 @@ class Node(RuleBasedStateMachine):
         if self.snapshot:
             self.status = report.status(self.snapshot, ChangeLog())
 
-    def step(self, news, first_hand):
+    def step(self, news, first_hand, listed=True):
         before = self.snapshot
         seen = Observations(
             node="node",
@@ -99,6 +102,7 @@ class Node(RuleBasedStateMachine):
             pods=NodePods(dict(self.pods), listed=True, current=True, first_hand=first_hand),
             uses=tuple(Use(name, claim, (("main", None),)) for name, claim in self.claims.items()),
             driver=Driver(dict(self.prepared)),
+            cordons=dict(self.cordons) if listed else before.seen.cordons,
             news=news,
         )
         while True:
@@ -138,11 +142,13 @@ class Node(RuleBasedStateMachine):
         self.pods[name] = pod(name, phase="Running", startTime=began)
         self.observe()
         hold = TrueHold(name, *key, name, offer.sharers, began, claimed=True)
+        cordoned = offer.device.row.id in self.cordons
         if self.snapshot.ledger.live.get((name, "main", key[0], name)):
             self.truth.append(hold)
         if prepare_check.objection(self.snapshot, name):
             self.end(hold, deleted=True)
             return None
+        assert not cordoned, "a claim on a cordoned device was prepared"
         hold.hardware = self.snapshot.index.offers.by_name[offer.ids[0]].device.hardware
         self.prepared[name] = self.claims[name]
         self.observe()
@@ -158,6 +164,7 @@ class Node(RuleBasedStateMachine):
         offer = None if resource == FOREIGN else self.snapshot.index.offers.by_id[key]
         hardware, sharers = (offer.device.hardware, len(offer.ids)) if offer else (kubelet_id, 1)
         self.truth.append(TrueHold(name, resource, kubelet_id, hardware, sharers, at(self.seconds)))
+        self.truth[-1].late = not offer and kubelet_id in self.cordons
         self.checkpoint[name] = allocation = Allocation(name, "main", resource, (kubelet_id,))
         return [*([HandedOut(resource, allocation.ids)] if offer else []), Allocated(allocation)]
 
@@ -216,6 +223,25 @@ class Node(RuleBasedStateMachine):
         self.unplugged ^= {number}
         self.observe()
 
+    @rule(pick=PICK)
+    def a_device_is_cordoned_or_uncordoned(self, pick):
+        ids = sorted({row.id for row in self.status.devices} | self.cordons.keys())
+        self.toggle_cordon(ids[pick % len(ids)])
+
+    def toggle_cordon(self, device):
+        if not self.cordons.pop(device, None):
+            self.cordons[device] = CordonNote(name=device, since=at(self.seconds))
+        for hold in self.live:
+            hold.late &= hold.kubelet_id in self.cordons
+        self.observe()
+
+    @precondition(lambda self: self.in_slices())
+    @rule(pick=PICK)
+    def a_claim_is_allocated_and_its_pod_comes_only_after_a_cordon(self, pick):
+        if scheduled := self.schedule(pick):
+            self.toggle_cordon(scheduled[2].device.row.id)
+            self.bind(*scheduled)
+
     @rule(spec=EITHER_WAY)
     def the_spec_is_edited(self, spec):
         self.spec = spec
@@ -246,12 +272,41 @@ class Node(RuleBasedStateMachine):
     def the_agent_stops_or_starts(self):
         if self.snapshot:
             self.disk, self.snapshot = convert.Encoder().encode(self.snapshot), None
+            self.cordoned_at_stop = set(self.cordons)
             self.observe()
         else:
             self.snapshot = convert.restored(v1.State.model_validate_json(self.disk))
+            saved = self.snapshot
+            self.step((), first_hand=False, listed=False)
+            assert self.cordoned_at_stop.isdisjoint(self.offered_devices()), "offered before the cordons were listed"
+            self.snapshot = saved
             self.observe(
                 Adopted(tuple(self.status.assignments)), *map(Allocated, self.checkpoint.values()), first_hand=False
             )
+
+    @precondition(lambda self: self.snapshot and self.known_live())
+    @rule(pick=PICK, deleted=st.booleans())
+    def a_pod_ends_while_the_agent_restarts(self, pick, deleted):
+        self.the_agent_stops_or_starts()
+        self.a_pod_ends(pick, deleted)
+        self.the_agent_stops_or_starts()
+
+    def offered_devices(self):
+        offers = [self.snapshot.index.offers.by_id[key] for key in self.on_offer() if key[0] != FOREIGN]
+        return {offer.device.row.id for offer in (*offers, *(offer for _, offer in self.in_slices().values()))}
+
+    @precondition(lambda self: self.snapshot)
+    @invariant()
+    def no_cordoned_device_is_on_offer_and_each_of_its_rows_says_so(self):
+        assert self.cordons.keys().isdisjoint(self.offered_devices())
+        assert all(row.cordoned for row in self.status.devices if row.id in self.cordons)
+        assert all(row.cordon.name in self.cordons for row in self.status.devices if row.cordoned)
+
+    @precondition(lambda self: self.snapshot)
+    @invariant()
+    def just_those_who_came_after_a_cordon_are_marked(self):
+        marked = {it.pod for it in self.status.assignments if it.ended_at is None and "DeviceCordoned" in it.reasons}
+        assert marked == {hold.pod for hold in self.live if hold.late}
 
     def recorded(self):
         """What a reader of the inventory and the history finds."""
@@ -290,10 +345,14 @@ class Node(RuleBasedStateMachine):
         held = {(hold.resource, hold.kubelet_id) for hold in self.live}
         assert all(row.unavailable >= 0 and row.free + row.used + row.unavailable == row.capacity for row in rows)
         counted = sum(row.used for row in rows), sum(row.free for row in rows)
-        true = len(held), len({*self.on_offer(), *self.in_slices()} - held)
+        unheld = len({*self.on_offer(), *self.in_slices()} - held)
+        # Under a device plugin the scheduler only counts holders, also those of a device that is not on offer.
+        asked = Counter(hold.resource for hold in self.live if not hold.claimed)
+        room = (Counter(name for name, _ in self.on_offer()) - asked).total() + len(self.in_slices().keys() - held)
+        room -= len({(FOREIGN, each) for each in FOREIGN_IDS if each in self.cordons} - held)  # On offer, but not free.
         # A device that is marked as given twice or as withheld may count as less free than it is, but never as more.
         marked = len(held) < len(self.live) or any(row.withheld for row in self.status.devices)
-        assert (counted[0] >= true[0] and counted[1] <= true[1]) if marked else counted == true
+        assert (counted[0] >= len(held) and counted[1] <= unheld) if marked else counted == (len(held), room)
 
 
 def test_whatever_happens_to_a_node_its_answers_are_right_or_marked():
@@ -321,12 +380,14 @@ def ending_unmarked(hold, last, now, first_hand, end=holds.end):
         (holds, "end", ending_unmarked),
         (offers, "_settle", lambda previous, wanted, *_: list(wanted)),
         (offers, "_settle", settling_only_within_one_way),
+        (prepare_check, "_cordoned", lambda *_: None),
     ],
     ids=[
         "a new allocation erases the last",
         "an unseen end passes for true",
         "an edit reaches a held card",
         "a held card changes its way of serving",
+        "a claim gets past a cordon",
     ],
 )
 def test_the_check_finds_a_fault_that_is_put_back(monkeypatch, owner, name, fault):

@@ -19,7 +19,7 @@ def settled(before, spec, held, unplugged=(), holds=None):
 
 def free(offers, held):
     """What the kubelet may hand out, and the hardware behind each."""
-    listed = listings(offers, ignored=(), exclusive=()).items()
+    listed = listings(offers, closed=(), exclusive=()).items()
     keys = [(name, each) for name, its in listed for listing in its if listing.healthy for each in listing.ids]
     return {key: offers.by_id[key].device.hardware for key in keys if key not in held}
 
@@ -53,7 +53,7 @@ def test_whatever_the_edits_a_held_device_is_never_offered_under_a_second_id_or_
 def test_a_lower_count_withdraws_free_replicas_before_held_ones():
     held = {(CARD, "SIM-0::3")}
     offers = settled(settled(Offers(), resource(count=4, numbers=[0]), ()), resource(count=2, numbers=[0]), held)
-    assert [each.ids for each in listings(offers, ignored=(), exclusive=())[CARD]] == [("SIM-0::3", "SIM-0::0")]
+    assert [each.ids for each in listings(offers, closed=(), exclusive=())[CARD]] == [("SIM-0::3", "SIM-0::0")]
     assert offers.current[0].device.row.withheld
 
 

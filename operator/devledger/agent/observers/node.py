@@ -9,6 +9,7 @@ from pydantic import AliasPath, Field
 
 from devledger.agent.observers.allocations import Allocations
 from devledger.agent.observers.claims import Claims
+from devledger.agent.observers.cordons import CordonObserver
 from devledger.agent.observers.host import HostObserver
 from devledger.agent.observers.inbox import Inbox
 from devledger.agent.observers.inventory import OwnInventory
@@ -49,6 +50,7 @@ class Observers:
         self.pod_resources = PodResources(options.kubelet_root)
         self.allocations = Allocations(options.device_plugin_dir, self.pod_resources, inbox)
         self.claims = Claims(inbox)
+        self.cordons = CordonObserver(client, options, saved, inbox)
         self._driver = Driver()
         self._copied_labels = tuple(options.copy_label)
         self.pods = Pods(inbox, self._copied_labels)
@@ -88,6 +90,7 @@ class Observers:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.cordons.run())
             tasks.create_task(self.host.watcher.run())
             tasks.create_task(self.allocations.run())
             tasks.create_task(self.claims.run(self._client, self.watches[kinds.SLICES].synced))
@@ -95,14 +98,14 @@ class Observers:
                 tasks.create_task(watch.run())
 
     def look(self, before: NodeSnapshot) -> Observations | None:
-        """None until the spec is known, since a served device would pass for another plugin's."""
+        """None until the cordons are known, and the spec, without which a served device passes for another plugin's."""
         spec_listed = all(
             self.watches[kind].synced.is_set() for kind in (kinds.NODES, kinds.PROFILES, kinds.INVENTORIES)
         )
         if spec_listed:  # A profile that is not listed yet must not look deleted.
             self._configure()
         was_saved = self.host.configuration.generation is not None and self.host.watcher.surveyed.is_set()
-        if not (was_saved or (spec_listed and self.host.current)):
+        if self.cordons.awaited or not (was_saved or (spec_listed and self.host.current)):
             return None
         pods = self.watches[kinds.PODS]
         first_hand = pods.connected and time.monotonic() - pods.since > _BACKLOG_SECONDS
@@ -122,6 +125,7 @@ class Observers:
             driver=self._driver,
             slices=self.claims.devices,
             reservations=self.inventory.reservations,
+            cordons=self.cordons.cordons,
             sources=self.inbox.sources,
             news=self.inbox.take(),
         )

@@ -12,11 +12,12 @@ from devledger.api.merge import EffectiveSpec
 from devledger.api.model import Json, Model
 from devledger.api.reasons import DegradedReason
 from devledger.api.spec import ResourceSpec
-from devledger.api.status import Assignment, Device, Problem, Source
+from devledger.api.status import Assignment, CordonNote, Device, Problem, Source
 from devledger.devices.device import Attachment, HostDevice
 from devledger.devices.survey import Reading, Survey
 from devledger.ledger.configuration import Configuration
 from devledger.ledger.device_index import DeviceIndex
+from devledger.ledger.flapping import Flaps
 from devledger.ledger.holds import Hold
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.missing import Missing
@@ -29,7 +30,8 @@ from devledger.ledger.snapshot import NodeSnapshot
 def kept(node: NodeSnapshot) -> object:
     """Equal for two snapshots that give the same file."""
     index, plugins = node.index, [plugin.devices for plugin in node.index.plugins.values()]
-    return node.seen.configuration, node.seen.survey, index.offers.current, plugins, index.missing, node.ledger
+    devices = node.seen.survey, index.offers.current, plugins, index.missing, index.flaps.flapping
+    return node.seen.configuration, node.seen.cordons, devices, node.ledger
 
 
 class Encoder:
@@ -60,6 +62,8 @@ def _stored(part: object) -> Model:
             return v1.Hold.model_validate(part).replace(owner=shown.owner, outcome=shown.outcome)
         case Problem():
             return v1.Problem.model_validate(part)
+        case CordonNote():
+            return v1.Cordon.model_validate(part)
         case Source():
             return v1.Source.model_validate(part)
         case ResourceSpec() | EffectiveSpec():
@@ -88,6 +92,8 @@ def _layout(node: NodeSnapshot) -> Json:
         ],
         "others": [each._asdict() for plugin in index.plugins.values() for each in plugin.devices],
         "missing": [each._asdict() for each in index.missing],
+        "flapping": index.flaps.flapping,
+        "cordons": node.seen.cordons,
         "holds": holds,
         "retired": sorted(ledger.retired),
         "completeSince": ledger.complete_since,
@@ -160,10 +166,12 @@ def restored(state: v1.State) -> NodeSnapshot:
     ]
     via_dra = frozenset(offer.resource.name for offer in offers if offer.via_dra)
     ledger = Ledger.of([_hold(hold) for hold in state.holds])
+    cordons = {device: CordonNote(**vars(cordon)) for device, cordon in state.cordons.items()}
+    flaps = Flaps.of(map(_device, state.flapping))
     return NodeSnapshot(
-        Observations(state.node, configuration, survey),
+        Observations(state.node, configuration, survey, cordons=cordons),
         replace(
             ledger, retired=frozenset(state.retired), complete_since=state.complete_since, lost_until=state.lost_until
         ),
-        index=DeviceIndex(Offers(offers, via_dra=via_dra), plugins, missing),
+        index=DeviceIndex(Offers(offers, via_dra=via_dra), plugins, missing, flaps=flaps),
     )

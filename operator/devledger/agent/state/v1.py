@@ -116,6 +116,13 @@ class Missing(Stored):
     resource: Json | None = None
 
 
+class Cordon(Stored):
+    name: str
+    reason: str = ""
+    by: str = ""
+    since: Time | None = None
+
+
 class HeldDevice(Stored):
     id: str
     kubelet_id: str
@@ -180,6 +187,9 @@ class State(Stored):
     served: tuple[Served, ...] = ()
     others: tuple[Other, ...] = ()
     missing: tuple[Missing, ...] = ()
+    flapping: tuple[Device, ...] = ()
+    cordons: dict[str, Cordon] = Field(default_factory=dict)
+    """By the device's ID."""
     holds: tuple[Hold, ...] = ()
     retired: tuple[str, ...] = ()
     complete_since: Time | None = None
