@@ -84,6 +84,8 @@ class Flaps:
         self, old: Sequence[HostDevice], new: Sequence[HostDevice], edited: Collection[str], clock: float
     ) -> "Flaps":
         """What the spec does to the devices of an `edited` resource is no flap, and they start afresh."""
+        if not self.recent and new[: len(old)] == old:
+            return self
         recent, fell_at = dict(self.recent), self.fell_at
         staying = set(map(id, old)).intersection(map(id, new))
         touched = {identity(each.row) for each in old if id(each) not in staying}
