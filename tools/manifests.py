@@ -1,4 +1,4 @@
-"""Renders the kustomize base and its overlay for pins from the Helm chart."""
+"""Renders the kustomize base, its overlay for pins, and the archive from the Helm chart."""
 
 import re
 import subprocess
@@ -31,10 +31,10 @@ def program(package: str, name: str) -> Path:
 
 def render() -> dict[Path, str]:
     """Every generated file under manifests/, by its path in the repository. crds/ must be up to date."""
-    base = _templates(pins=False)
-    pins = _templates(pins=True)
+    base, pins, archive = _templates(), _templates("pins"), _templates("archive")
     files = {Path("manifests/base", name): text for name, text in base.items()}
-    files |= {Path("manifests/pins", name): text for name, text in pins.items() if name not in base}
+    for folder, templates in (("pins", pins), ("archive", archive)):
+        files |= {Path("manifests", folder, name): text for name, text in templates.items() if name not in base}
     patch = list(_additions(_deployment(base), _deployment(pins)))
     files[Path("manifests/pins/operator-patch.yaml")] = yaml.safe_dump(patch, sort_keys=False)
     # Helm reads nothing outside the chart.
@@ -43,9 +43,10 @@ def render() -> dict[Path, str]:
     return {path: f"# Written by `make generate`. Do not edit.\n{text}" for path, text in files.items()}
 
 
-def _templates(*, pins: bool) -> dict[str, str]:
+def _templates(*enabled: str) -> dict[str, str]:
     """What each template renders to, comments included."""
-    values = f"createNamespace=true,criticalPodQuota=true,installCRDs=false,pins.enabled={str(pins).lower()}"
+    values = "createNamespace=true,criticalPodQuota=true,installCRDs=false"
+    values += "".join(f",{part}.enabled=true" for part in enabled)
     helm = program(HELM, "helm")
     command = [str(helm), "template", "devledger", str(ROOT / CHART), "--namespace", DEFAULT_NAMESPACE, "--set", values]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -87,6 +87,33 @@ operator:
   podLabels: {}
   extraArgs: []
 
+# Keeps holds and hardware changes in a database, and lets tenants see their own.
+archive:
+  enabled: false
+  # How long a hold is kept after its end.
+  retention: 365d
+  # For PostgreSQL: a Secret in the release's namespace, and its key that holds postgresql://USER:PASSWORD@HOST/DATABASE.
+  databaseSecret: {name: "", key: url}
+  # Without that, SQLite on this volume. It stays after an uninstall.
+  volume:
+    size: 10Gi
+    # Empty means the cluster's default class. SQLite needs a block device, not NFS.
+    storageClassName: ""
+    # A claim of your own, in place of the chart's.
+    existingClaim: ""
+  # While the archive does not run, no namespace can finish being deleted.
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  affinity: {}
+  resources:
+    requests: {cpu: 50m, memory: 160Mi}
+    limits: {cpu: "2", memory: 512Mi}
+  podAnnotations: {}
+  podLabels: {}
+  extraArgs: []
+
 monitoring:
   # These two need the Prometheus Operator's CRDs.
   podMonitor: false

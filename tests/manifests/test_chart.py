@@ -5,7 +5,7 @@ import tomllib
 import pytest
 import yaml
 
-from devledger.api import names
+from devledger.api import archive, names
 from tools import manifests
 from tools.manifests import CHART, ROOT
 
@@ -14,6 +14,7 @@ EVERYTHING = {
     "createNamespace": True,
     "criticalPodQuota": True,
     "pins": {"enabled": True},
+    "archive": {"enabled": True, "retention": "90d", "volume": {"size": "1Ti", "storageClassName": "fast"}},
     "agent": {
         "allowPaths": ["/opt/vc"],
         "nvml": {"hostPaths": ["/opt/driver"], "driverRoots": ["/opt/driver"], "watchXids": True},
@@ -39,7 +40,7 @@ def example_values():
     yield pytest.param(EVERYTHING, id="everything")
     for path in sorted((ROOT / CHART / "presets").iterdir()):
         yield pytest.param(preset(path.stem), id=path.stem)
-    for page in ("install.md", "metrics.md", "security.md"):
+    for page in ("archive.md", "install.md", "metrics.md", "security.md"):
         yield from (pytest.param(yaml.safe_load(text), id=page) for text in documented(page) if "# values" in text)
     argo, _ = yaml.safe_load_all((ROOT / "manifests/gitops/argocd/applications.yaml").read_text())
     yield pytest.param(argo["spec"]["source"]["helm"]["valuesObject"], id="argocd")
@@ -48,7 +49,7 @@ def example_values():
 
 
 def pod(objects, component):
-    kind = {"agent": "DaemonSet", "operator": "Deployment"}[component]
+    kind = {"agent": "DaemonSet", "operator": "Deployment", "archive": "Deployment"}[component]
     return objects[f"{kind}/devledger-{component}"]["spec"]["template"]["spec"]
 
 
@@ -98,6 +99,7 @@ def test_each_example_of_values_passes_lint_and_renders(run, chart, tmp_path, va
         ("agent.kubeletRoot=var/lib", "kubeletRoot"),
         ("agent.allowPaths={/}", "allowPaths"),
         ("operator.disruptionBudget=many", "disruptionBudget"),
+        ("archive.retention=1y", "retention"),
     ],
 )
 def test_a_wrong_value_is_refused_by_name(run, setting, named):
@@ -154,11 +156,36 @@ def test_another_kubelet_root_moves_pod_resources_but_not_device_plugins(chart):
     assert {"/var/lib/k0s/kubelet/pod-resources", "/var/lib/kubelet/device-plugins"} <= host_mounts(objects).keys()
 
 
-def test_the_operator_is_not_root_and_cannot_write_its_image(chart):
-    operator = pod(chart(EVERYTHING), "operator")
-    assert operator["securityContext"]["runAsNonRoot"]
-    assert operator["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
-    assert not any("hostPath" in volume for volume in operator["volumes"])
+@pytest.mark.parametrize("component", ["operator", "archive"])
+def test_the_deployments_are_not_root_and_cannot_write_their_image(chart, component):
+    spec = pod(chart(EVERYTHING), component)
+    assert spec["securityContext"]["runAsNonRoot"]
+    assert spec["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
+    assert not any("hostPath" in volume for volume in spec["volumes"])
+
+
+def test_the_archives_folder_holds_what_the_chart_adds_for_it(chart, kustomize):
+    without, added = chart(), kustomize("manifests/archive")
+    assert without | added == chart({"archive": {"enabled": True}})
+    assert not without.keys() & added.keys()
+    assert {f"APIService/{archive.API_SERVICE}", f"Service/{archive.NAME}"} <= added.keys()
+
+
+@pytest.mark.parametrize(
+    ("values", "claimed", "made", "secret"),
+    [
+        ({}, ["devledger-archive"], True, None),
+        ({"volume": {"existingClaim": "mine"}}, ["mine"], False, None),
+        ({"databaseSecret": {"name": "db"}}, [], False, {"secretKeyRef": {"name": "db", "key": "url"}}),
+    ],
+)
+def test_the_archive_has_a_volume_or_a_secret_with_its_url(chart, values, claimed, made, secret):
+    objects = chart({"archive": {"enabled": True, **values}})
+    spec = pod(objects, "archive")
+    assert [it["persistentVolumeClaim"]["claimName"] for it in spec["volumes"] if "emptyDir" not in it] == claimed
+    assert ("PersistentVolumeClaim/devledger-archive" in objects) == made
+    variables = {it["name"]: it.get("valueFrom") for it in spec["containers"][0]["env"]}
+    assert variables.get("DEVLEDGER_DATABASE_URL") == secret
 
 
 def test_the_webhook_is_found_under_the_names_that_the_operator_uses(chart):

@@ -68,4 +68,7 @@ spec:
     # The API server is not a pod, so no selector can name it.
     - ports: [{port: webhook}]
     {{- end }}
+    {{- if ($.Values.archive).enabled }}
+    - ports: [{port: archive}]
+    {{- end }}
 {{- end }}

@@ -1,4 +1,4 @@
-"""`devledger cleanup`: removes the taints that an uninstall leaves behind, and lists the rest."""
+"""`devledger cleanup`: removes what an uninstall leaves behind and is safe to remove, and lists the rest."""
 
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Annotated
@@ -18,6 +18,7 @@ _ADVICE = {
     "Gated": "Gated pods never start without the operator. Delete them, and create them again without their pins.",
     "Installed": "No pinned pod can be created while the webhook is configured and no operator answers. "
     f"Run `kubectl delete mutatingwebhookconfiguration {names.WEBHOOK_CONFIGURATION}`.",
+    "Registered": "The archive is still installed. `kubectl delete -k manifests/archive` removes it, with its volume.",
 }
 
 
@@ -40,22 +41,42 @@ async def _untaint(client: "Client", node: "Leftover") -> "Leftover":
     return node.replace(state="TaintRemoved")
 
 
+async def _unlabel(client: "Client", node: "Leftover") -> "Leftover":
+    from devledger.cluster.kinds import NODES
+
+    if found := await client.get(NODES, node.name):
+        ours = [key for key in found["metadata"].get("labels", ()) if key.startswith(names.MODEL_LABEL_PREFIX)]
+        await client.patch(NODES, node.name, {"metadata": {"labels": dict.fromkeys(ours)}})
+    return node.replace(state="LabelsRemoved")
+
+
+async def _unregister(client: "Client", service: "Leftover") -> "Leftover":
+    from devledger.cluster.kinds import API_SERVICES
+
+    await client.delete(API_SERVICES, service.name)
+    return service.replace(state="Removed")
+
+
+_REMOVALS = {"Tainted": _untaint, "Labelled": _unlabel, "Stranded": _unregister}
+
+
 @about_pods
 def cleanup(
     connection: Connection,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the taints.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what is left.")] = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """After an uninstall, remove devledger's taints and list the pods that its gate still holds."""
+    """After an uninstall, remove devledger's taints, node labels and APIService, and list the pods that it gates."""
     from devledger.queries.leftovers import Leftovers, operator_runs
 
     async def clean(cluster: "Reader") -> list["Leftover"]:
         if await operator_runs(cluster):
-            say("An operator seems to be running still. It will put back the taints that it needs.")
+            say("An operator seems to be running still. It will put back the taints and labels that it needs.")
         left = await Leftovers(connection.scope.only).answer(cluster)
         tell(left.gaps)
         return [
-            await _untaint(cluster.client, one) if one.state == "Tainted" and not dry_run else one for one in left.rows
+            await _REMOVALS[one.state](cluster.client, one) if one.state in _REMOVALS and not dry_run else one
+            for one in left.rows
         ]
 
     found = connection.run(clean)

@@ -84,6 +84,7 @@ def up(
     nodes: Annotated[int, typer.Option(metavar="N", help="How many nodes. 0 starts only the API server.")] = 2,
     feature_gates: Annotated[str, typer.Option(metavar="NAME=true,...", help="Kubernetes' feature gates.")] = "",
     devledger: Annotated[bool, typer.Option(help="Whether devledger's operator and agents run.")] = True,
+    archive: Annotated[bool, typer.Option("--archive", help="Run the archive too, on SQLite.")] = False,
 ) -> None:
     """Start a cluster, and leave it running. Its nodes are real where this host allows that, else simulated."""
     from devledger.sandbox.lifecycle import running
@@ -92,7 +93,9 @@ def up(
     if not 0 <= nodes <= MAX_NODES:
         raise InputError(f"--nodes: must be from 0 to {MAX_NODES}")
     gates = _gates(feature_gates)
-    options = Options(nodes=nodes, kind="simulated" if simulated else None, feature_gates=gates, devledger=devledger)
+    options = Options(
+        nodes=nodes, kind="simulated" if simulated else None, feature_gates=gates, devledger=devledger, archive=archive
+    )
     with _plain_errors(), running(_folder(folder), options, _progress(), detach=True) as sandbox:
         typer.echo(_how_to_go_on(sandbox, folder), err=True)
 

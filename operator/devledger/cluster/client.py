@@ -136,12 +136,15 @@ class Client:
         labels: str | None = None,
         *,
         metadata_only: bool = False,
+        parameters: Mapping[str, str] | None = None,
+        slow: bool = False,
     ) -> AsyncIterator[Json]:
-        query = {"limit": str(PAGE_SIZE), **_selectors(fields, labels)}
+        query = {"limit": str(PAGE_SIZE), **_selectors(fields, labels), **(parameters or {})}
         headers = {"Accept": _METADATA_ONLY} if metadata_only else None
         while True:
             with self._patience(kind, searching=bool(fields or labels)) as seconds:
-                page = await self._request("list", "GET", kind, kind.path(namespace), query, None, headers, seconds)
+                limit = _LONGEST_SEARCH_SECONDS if slow else seconds
+                page = await self._request("list", "GET", kind, kind.path(namespace), query, None, headers, limit)
             page["items"] = page.get("items") or []
             yield page
             if not (token := page["metadata"].get("continue")):

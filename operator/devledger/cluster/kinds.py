@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from devledger.api import names
+from devledger.api import archive, names
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,15 @@ BINDINGS = Kind(names.API_VERSION, "DeviceBinding", "devicebindings")
 HISTORIES = Kind(names.API_VERSION, "DeviceHistory", "devicehistories")
 CORDONS = Kind(names.API_VERSION, "DeviceCordon", "devicecordons")
 HANDLERS = Kind(names.API_VERSION, "DeviceHandler", "devicehandlers")
+
+HOLDS = Kind(archive.API_VERSION, "DeviceHold", "deviceholds")
+USAGES = Kind(archive.API_VERSION, "DeviceUsage", "deviceusages")
+SUSPECTS = Kind(archive.API_VERSION, "DeviceSuspect", "devicesuspects")
+CHANGES = Kind(archive.API_VERSION, "DeviceChange", "devicechanges")
+LAPSES = Kind(archive.API_VERSION, "ArchiveGap", "archivegaps")
+ARCHIVE_STATUSES = Kind(archive.API_VERSION, "ArchiveStatus", "archivestatuses")
+FREE_DEVICES = Kind(archive.API_VERSION, "FreeDevice", "freedevices")
+CAPACITIES = Kind(archive.API_VERSION, "DeviceCapacity", "devicecapacities")
 
 EVENTS = Kind("v1", "Event", "events")
 NAMESPACES = Kind("v1", "Namespace", "namespaces")

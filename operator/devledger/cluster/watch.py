@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing, suppress
 from typing import Generic, Protocol, TypeVar
 
 from devledger.api.model import Json
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import PAGE_SIZE, ApiError, Client
 from devledger.cluster.kinds import Kind
 from devledger.cluster.retry import until_done
 
@@ -84,7 +85,10 @@ class Watch:
         labels: str | None = None,
         optional: bool = False,
         on_listed: Callable[[], object] = lambda: None,
+        page_size: int = PAGE_SIZE,
+        settled: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
+        """Nothing more is read until `settled` returns, so a slow store holds one page or one object at most."""
         self.kind = kind
         self.synced = asyncio.Event()
         """Set once the first list is complete, or an `optional` kind has proved absent."""
@@ -104,6 +108,8 @@ class Watch:
         self._labels = labels
         self._optional = optional
         self._on_listed = on_listed
+        self._paging = {"limit": str(page_size)}
+        self._settled = settled
         self._version: str | None = None
         self._hurried = asyncio.Event()
         self._answered = asyncio.Event()
@@ -169,17 +175,26 @@ class Watch:
         except UNREADABLE:  # The store keeps what it last knew of this one, and goes on with the others.
             log.exception("cannot read the %s %s", self.kind.kind, key)
 
+    async def _settle(self) -> None:
+        if self._settled:
+            self._active_at = math.inf  # Waiting for the store is not being stuck.
+            await self._settled()
+            self._active_at = time.monotonic()
+
     async def _list(self) -> None:
         unseen = set(self._store.keys())
-        async for page in self._client.pages(self.kind, self._namespace, self._fields, self._labels):
+        pages = self._client.pages(self.kind, self._namespace, self._fields, self._labels, parameters=self._paging)
+        async for page in pages:
             self._active_at = time.monotonic()
             for obj in page["items"]:
                 key = key_of(obj)
                 unseen.discard(key)
                 self._put(key, obj)
+                await self._settle()
             version = page["metadata"]["resourceVersion"]
         for key in unseen:
             self._store.drop(key, None)
+            await self._settle()
         self._version = version
         self._note(None)
         self.synced.set()
@@ -200,4 +215,5 @@ class Watch:
                     self._store.drop(key_of(obj), obj)
                 elif change != "BOOKMARK":
                     self._put(key_of(obj), obj)
+                await self._settle()
                 self._version = obj["metadata"]["resourceVersion"]

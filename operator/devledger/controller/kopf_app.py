@@ -18,12 +18,12 @@ import tenacity
 
 from devledger.api import names
 from devledger.api.model import Json
+from devledger.cluster.certificate import Certificate
 from devledger.cluster.client import PAGE_SIZE, ApiError, Client, open_session
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.patches import difference
 from devledger.cluster.retry import until_done
 from devledger.cluster.watch import SERVER_AWAY, stuck_after, version_of
-from devledger.controller.certificate import Certificate
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins.webhook import Webhook
 from devledger.controller.settings import OperatorSettings

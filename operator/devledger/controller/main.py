@@ -15,6 +15,7 @@ from prometheus_client.core import Metric
 
 from devledger.api import names
 from devledger.cluster import kinds
+from devledger.cluster.certificate import WEBHOOK, Certificate
 from devledger.cluster.client import Client, connect
 from devledger.cluster.queue import Meter, WorkQueue
 from devledger.cluster.watch import Watch
@@ -22,7 +23,6 @@ from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import NO_NODE, BindingDigests
 from devledger.controller.bindings.per_node import NodeBindings
 from devledger.controller.caches import Caches
-from devledger.controller.certificate import Certificate
 from devledger.controller.collector import Collector
 from devledger.controller.cordons.apply import CordonWriter
 from devledger.controller.cordons.store import CordonStore
@@ -75,7 +75,7 @@ class Operator:
         packed, cordons = PackedInventories(writer, self._changed), CordonStore(self._changed)
         self._caches = caches = Caches(nodes.items, packed, digests, AgentLiveness(), cordons)
         self._cordons = CordonWriter(writer, caches, meter)
-        self._certificate = Certificate(client, options.namespace, options.certificate_lifetime, scratch)
+        self._certificate = Certificate(client, WEBHOOK, options.namespace, options.certificate_lifetime, scratch)
         self._profiles = ProfileStatuses(writer, caches, options.watch_timeout)
         views = Views(caches, collector)
         webhook = Webhook(client, caches.inventories, views, self._listed)

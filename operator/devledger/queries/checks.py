@@ -8,13 +8,15 @@ from enum import StrEnum
 
 from pydantic import AliasPath, Field
 
-from devledger.api import names
+from devledger.api import archive, names
+from devledger.api.cordon import CordonPhase, DeviceCordon
 from devledger.api.core import CoreModel, Named, Pod
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.model import Model, Time, format_time
 from devledger.api.reasons import DegradedReason, InventoryReason, Waiting
 from devledger.api.status import SourceState
+from devledger.history.tier import Lapse
 from devledger.placement.pins import listing, read_pin
 from devledger.placement.rollouts import REMEDY as ROLLOUT_REMEDY
 from devledger.queries.pod_access import SecuredPod, locked_out
@@ -22,6 +24,7 @@ from devledger.queries.reservations import kept
 
 _ENFORCE = "pod-security.kubernetes.io/enforce"
 _GATE_PATIENCE = timedelta(minutes=1)
+_NOT_IN_FORCE = (CordonPhase.NOT_FOUND, CordonPhase.NOT_ENFORCED)
 
 # With these, pods get the wrong hardware or none, or the inventory is not whole. A glob may well match nothing.
 _GRAVE_PROBLEMS = (
@@ -59,6 +62,8 @@ _REMEDIES: Mapping[str, str] = {
     DegradedReason.DEVICE_UNHEALTHY: "Repair the device. `devledger devices -o wide` gives the cause.",
     DegradedReason.DEVICE_MOVED: "Delete the pod, so that its replacement gets the device under its new number.",
     DegradedReason.PIN_VIOLATED: "Delete the pod. A pin holds only where devledger serves or picks the node.",
+    DegradedReason.DEVICE_CORDONED: "`kubectl get dcordon` says who took the device out of service, and why. "
+    "`devledger uncordon ID` puts it back.",
     Waiting.CARD_UUID_MISMATCH: "Compare the pin with `devledger devices`, and create the pod again with other IDs.",
     Waiting.CARD_TYPE_MISMATCH: "Try the selector with `devledger devices --select`, and create the pod again.",
     Waiting.INSUFFICIENT_MEMORY: "Wait for the shares that `devledger who ID` names, ask for less, or set shareMemory.",
@@ -108,6 +113,12 @@ class WebhookConfiguration(CoreModel):
     webhooks: list[Webhook] = Field(default_factory=list)
 
 
+class ApiService(CoreModel):
+    namespace: str = Field(default="", validation_alias=AliasPath("spec", "service", "namespace"))
+    message: str = Field(default="", validation_alias=AliasPath("status", "conditions", 0, "message"))
+    available: str = Field(default="", validation_alias=AliasPath("status", "conditions", 0, "status"))
+
+
 def _problem(subject: str, message: str, remedy: str) -> Finding:
     return Finding(level=Level.PROBLEM, subject=subject, message=message, remedy=remedy)
 
@@ -116,9 +127,10 @@ def _warning(subject: str, message: str, remedy: str) -> Finding:
     return Finding(level=Level.WARNING, subject=subject, message=message, remedy=remedy)
 
 
-def definitions(missing: Collection[str]) -> Iterator[Finding]:
+def definitions(missing: Collection[str], *, vital: bool = True) -> Iterator[Finding]:
     if missing:
-        yield _problem("CRDs", f"{listing(missing)}: not installed", "Run `kubectl apply -k manifests`.")
+        found = _problem if vital else _warning
+        yield found("CRDs", f"{listing(missing, 6)}: not installed", "Run `kubectl apply -k manifests`.")
 
 
 def pod_security(namespace: str, labels: Mapping[str, str] | None) -> Iterator[Finding]:
@@ -250,6 +262,42 @@ def reservations(inventories: Iterable[DeviceInventory], pods: Iterable[Pod], mo
             yield _warning(subject, f"{message}, but the scheduler {pod.scheduler_name} has not looked at it", remedy)
         else:
             yield Finding(level=Level.OK, subject=subject, message=message)
+
+
+def archive_unavailable(service: ApiService, cause: str) -> Finding:
+    return _problem(
+        f"apiservice/{archive.API_SERVICE}",
+        f"is unavailable ({cause if service.available == 'True' else service.message or cause}). "
+        "Until it answers or is removed, no namespace can finish being deleted",
+        f"Read `kubectl -n {service.namespace} logs deploy/{archive.NAME}`. "
+        f"To do without the archive, run `kubectl delete apiservice {archive.API_SERVICE}`; its data stays.",
+    )
+
+
+def archive_copying(status: archive.ArchiveStatus, lapses: Iterable[Lapse]) -> Iterator[Finding]:
+    subject = f"deployment/{archive.NAME}"
+    if status.problem:
+        remedy = "Bring the database back, or give it room. Until then each node's DeviceHistory keeps its last holds."
+        yield _problem(subject, f"cannot use its database: {status.problem}", remedy)
+    elif status.behind:
+        remedy = "It catches up by itself after a start or an outage. If this lasts, give it or its database more CPU."
+        yield _warning(subject, f"lags behind the histories of {listing(status.behind)}", remedy)
+    for lapse in lapses:
+        if lapse.node and lapse.since:
+            yield _warning(
+                f"node/{lapse.node}",
+                f"holds that ended from {format_time(lapse.since)} to {format_time(lapse.until)} may be missing",
+                "Nothing brings them back. Answers that reach into that time say so.",
+            )
+
+
+def cordons(found: Iterable[DeviceCordon], moment: datetime) -> Iterator[Finding]:
+    for cordon in found:
+        name, status = cordon.metadata.name, cordon.status
+        overdue = moment - (cordon.metadata.creation_timestamp or moment) > _GATE_PATIENCE
+        if status.phase in _NOT_IN_FORCE or (overdue and status.phase in (None, CordonPhase.PENDING)):
+            message = f"is not in force: {status.message or 'the operator has not taken it up'}"
+            yield _warning(f"devicecordon/{name}", message, f"Mend that, or run `kubectl delete dcordon {name}`.")
 
 
 def admission(pods: Iterable[Pod]) -> Iterator[Finding]:

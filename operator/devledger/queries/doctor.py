@@ -3,17 +3,25 @@
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 
-from devledger.api import names
+from devledger.api import archive, names
+from devledger.api.cordon import DeviceCordon
 from devledger.api.core import Node, Pod
 from devledger.api.kinds import DeviceBinding, DeviceInventory
 from devledger.api.model import Metadata, Model, now
 from devledger.cluster import kinds
+from devledger.history.filters import Filter
 from devledger.queries import checks
+from devledger.queries.archive import Archive, ArchiveDownError, installed
 from devledger.queries.checks import Finding, Level
+from devledger.queries.handlers import handlers
 from devledger.queries.pod_access import SecuredPod
 from devledger.queries.query import Answer
 from devledger.queries.reader import ForbiddenError, Reader
+
+_RECENT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -59,17 +67,20 @@ class _Examination:
         return self._pods
 
     async def findings(self) -> list[Finding]:
-        found = await self._run("CRDs", self._definitions, "all four are installed")
+        found = await self._run("CRDs", self._definitions, "all are installed")
         found += await self._run("Pod Security", self._pod_security, "the namespace admits the agent")
         found += await self._run("Operator", self._operator, "one leads")
         found += await self._run("Pins", self._webhook, "the webhook is in order, or is not installed and not needed")
         found += await self._run("Admission", self._admission, "the kubelet has failed no pod over a device")
+        found += await self._run("Archive", self._archive, "is not installed, so each node keeps its last holds only")
         if self.installed:
             found += await self._run("Agents", self._agents, "every node's inventory is ready")
             found += await self._run("GPUs", self._gpus, "devledger serves none of NVIDIA's")
             found += await self._run("Bindings", self._bindings, "none waits or is degraded")
             found += await self._run("Reservations", self._reservations, "no device is kept for a pod")
             found += await self._run("Permissions", self._permissions, "no pod lacks its device's group")
+            found += await self._run("Cordons", self._cordons, "each is in force")
+            found += await self._run("Handlers", partial(handlers, self.cluster, self.namespace), "none is failing")
         return found
 
     async def _run(self, name: str, check: Callable[[], Awaitable[Iterable[Finding]]], well: str) -> list[Finding]:
@@ -83,11 +94,18 @@ class _Examination:
         return [finding.replace(check=name) for finding in found or [Finding(level=Level.OK, message=well)]]
 
     async def _definitions(self) -> Iterable[Finding]:
-        ours = (kinds.INVENTORIES, kinds.PROFILES, kinds.BINDINGS, kinds.HISTORIES)
-        wanted = [f"{kind.plural}.{names.GROUP}" for kind in ours]
-        missing = [name for name in wanted if not await self.cluster.get(_Object, kinds.CRDS, name)]
+        missing = await self._missing(kinds.INVENTORIES, kinds.PROFILES, kinds.BINDINGS, kinds.HISTORIES)
         self.installed = not missing
-        return checks.definitions(missing)
+        return checks.definitions(missing + await self._missing(kinds.CORDONS, kinds.HANDLERS), vital=bool(missing))
+
+    async def _missing(self, *ours: kinds.Kind) -> list[str]:
+        wanted = [f"{kind.plural}.{names.GROUP}" for kind in ours]
+        return [name for name in wanted if not await self.cluster.get(_Object, kinds.CRDS, name)]
+
+    async def _cordons(self) -> Iterable[Finding]:
+        if await self._missing(kinds.CORDONS):
+            return []
+        return checks.cordons([one async for one in self.cluster.read(DeviceCordon, kinds.CORDONS)], now())
 
     async def _pod_security(self) -> Iterable[Finding]:
         found = await self.cluster.get(_Object, kinds.NAMESPACES, self.namespace)
@@ -103,6 +121,20 @@ class _Examination:
 
     async def _admission(self) -> Iterable[Finding]:
         return checks.admission(await self.pods())
+
+    async def _archive(self) -> Iterable[Finding]:
+        service = await self.cluster.get(checks.ApiService, kinds.API_SERVICES, archive.API_SERVICE)
+        if service is None:
+            return []
+        tier = Archive(self.cluster)
+        try:
+            await installed(self.cluster)
+            status = await tier.status()
+            lapses = [] if status.problem else (await tier.coverage(Filter(since=now() - _RECENT))).lapses
+        except ArchiveDownError as error:
+            return [checks.archive_unavailable(service, str(error))]
+        well = Finding(level=Level.OK, message=f"has copied every history to {status.database}, with no recent gap")
+        return list(checks.archive_copying(status, lapses)) or [well]
 
     async def _agents(self) -> Iterable[Finding]:
         inventories, nodes = await self.inventories(), []

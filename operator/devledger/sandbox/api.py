@@ -84,6 +84,11 @@ class Api:
                             self._kinds.setdefault(name.lower(), where)
         return self._kinds.get(kind)
 
+    def offers(self, group: str) -> bool:
+        """Whether kubectl would find this group's kinds."""
+        groups = self.request("GET", "/apis", headers={"Accept": _DISCOVERY})["items"]
+        return any(it["metadata"]["name"] == group and it["versions"][0]["freshness"] == "Current" for it in groups)
+
     def path(self, kind: str, name: str | None = None, namespace: str | None = None, subresource: str = "") -> str:
         """The URL's path. The namespace is ignored for a kind that has none."""
         key = kind.lower()

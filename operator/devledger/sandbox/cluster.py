@@ -8,6 +8,7 @@ from pathlib import Path
 
 import orjson
 
+from devledger.api.model import Json
 from devledger.sandbox import control, credentials, installation
 from devledger.sandbox.api import Api
 from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
@@ -41,6 +42,7 @@ class Sandbox:
         self.api = self.api_as(state.admin_token)
         self.api_server = self.process("api-server")
         self.nodes = [Node(state, name) for name in state.options.node_names]
+        self.archive = Component(state, "archive")
         self.operators = [Component(state, name) for name in state.options.operator_names]
 
     def node(self, name: str) -> Node:
@@ -95,6 +97,19 @@ class Sandbox:
             component.wait_until_ready()
         if wait and self.operators and self.state.options.pins:
             self.wait_for_webhook()
+
+    def start_archive(self, *flags: str) -> list[Json]:
+        """Applies manifests/archive, runs the archive with these flags, and gives the objects that it applied."""
+        objects = installation.render_archive(self.state)
+        installation.apply_manifests(self.state, self.api, objects)
+        installation.start_archive(self.state, self.api, self.archive, flags)
+        self.wait_for_archive()
+        return objects
+
+    def wait_for_archive(self) -> None:
+        """Waits until the archive answers through the API server."""
+        self.archive.wait_until_ready()
+        self.archive.wait_for("the archive to answer", lambda: installation.archive_answers(self.api))
 
     def wait_for_webhook(self) -> None:
         """Waits until pinned pods can be created."""

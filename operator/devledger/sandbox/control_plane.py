@@ -100,6 +100,13 @@ def start_api_server(state: State) -> None:
         "--kubelet-client-certificate=pki/kubelet-client.crt",
         "--kubelet-client-key=pki/kubelet-client.key",
         "--kubelet-preferred-address-types=InternalIP",
+        "--proxy-client-cert-file=pki/front-proxy.crt",
+        "--proxy-client-key-file=pki/front-proxy.key",
+        "--requestheader-client-ca-file=pki/front-proxy-ca.crt",
+        f"--requestheader-allowed-names={credentials.FRONT_PROXY}",
+        "--requestheader-username-headers=X-Remote-User",
+        "--requestheader-group-headers=X-Remote-Group",
+        "--requestheader-extra-headers-prefix=X-Remote-Extra-",
         "--allow-privileged",
         "--shutdown-watch-termination-grace-period=1s",
         # Without a controller manager nobody makes a namespace's default account, which that plugin demands.

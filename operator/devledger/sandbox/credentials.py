@@ -2,6 +2,7 @@
 
 import base64
 import ipaddress
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from devledger.sandbox.options import CLUSTER_ADDRESS
 
-_AUTHORITY = "ca"
+FRONT_PROXY = "devledger-sandbox-front-proxy"
+"""The name in the certificate with which the API server calls an aggregated API."""
 
 
 def _name(common_name: str) -> x509.Name:
@@ -28,28 +30,30 @@ def _new_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def write_pki(folder: Path) -> None:
-    """Writes ca.crt, `serving` for the API server, `kubelet-client` for its calls to kubelets, and the token key."""
+    """Writes the token key, and the API server's certificates with their authorities."""
     folder.mkdir(mode=0o700)
     _new_key(folder / "service-accounts.key")
-    signer = _new_key(folder / f"{_AUTHORITY}.key")
     hosts = [
         *(x509.IPAddress(ipaddress.ip_address(address)) for address in ("127.0.0.1", CLUSTER_ADDRESS)),
         *(x509.DNSName(name) for name in ("localhost", "kubernetes.default.svc")),
     ]
+    serving = [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), x509.SubjectAlternativeName(hosts)]
+    client = [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])]
+    _write_authority(folder, "ca", {"serving": serving, "kubelet-client": client})
+    _write_authority(folder, "front-proxy-ca", {"front-proxy": client})
+
+
+def _write_authority(folder: Path, authority: str, issued: Mapping[str, Sequence[x509.ExtensionType]]) -> None:
+    signer = _new_key(folder / f"{authority}.key")
     signs_certificates = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
-    extensions: dict[str, list[x509.ExtensionType]] = {
-        _AUTHORITY: [signs_certificates],
-        "serving": [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), x509.SubjectAlternativeName(hosts)],
-        "kubelet-client": [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])],
-    }
     now = datetime.now(UTC)
-    for name, own in extensions.items():
-        public = (signer if name == _AUTHORITY else _new_key(folder / f"{name}.key")).public_key()
+    for name, own in {authority: [signs_certificates], **issued}.items():
+        public = (signer if name == authority else _new_key(folder / f"{name}.key")).public_key()
         builder = (
-            x509.CertificateBuilder(_name(_AUTHORITY), _name(name), public, x509.random_serial_number())
+            x509.CertificateBuilder(_name(authority), _name(name), public, x509.random_serial_number())
             .not_valid_before(now - timedelta(hours=1))
             .not_valid_after(now + timedelta(days=365))
-            .add_extension(x509.BasicConstraints(ca=name == _AUTHORITY, path_length=None), critical=True)
+            .add_extension(x509.BasicConstraints(ca=name == authority, path_length=None), critical=True)
             .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
         )

@@ -1,13 +1,14 @@
-"""Installs devledger from its shipped manifests, with supervised processes in place of the two workloads."""
+"""Installs devledger from its shipped manifests, with supervised processes in place of the workloads."""
 
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
 
-from devledger.api import bundled, names
-from devledger.api.model import Json
+from devledger.api import archive, bundled, names
+from devledger.api.model import Json, lease_time
 from devledger.sandbox import control
 from devledger.sandbox.api import Api, RefusedError
 from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
@@ -17,7 +18,9 @@ from devledger.sandbox.nodes import CDI_DIR, DEVICE_PLUGIN_DIR, STATE_DIR, Node
 from devledger.sandbox.options import CLUSTER_ADDRESS, State
 from devledger.sandbox.processes import Component
 
-_WORKLOADS = ("Deployment", "DaemonSet")
+_WORKLOADS = ("Deployment", "DaemonSet", "PersistentVolumeClaim")
+_RELAYS = {names.WEBHOOK_SERVICE: "webhook", archive.NAME: "archive-service"}
+"""For each Service, the port of the relay that stands in for it."""
 _FIRST = ("CustomResourceDefinition", "Namespace")
 _DEVLEDGER = (sys.executable, "-m", "devledger")
 
@@ -27,21 +30,29 @@ def _documents(text: str) -> list[Json]:
     return [document for document in yaml.load_all(text, loader) if document]
 
 
-def render(state: State, checkout: Path | None = None) -> list[Json]:
-    """What the manifests and CRDs hold but for the workloads, in an order in which it can be applied."""
-    root = checkout or bundled.folder("manifests").parent
-    base = root / "manifests" / ("pins" if state.options.pins else "")
+def _kustomize(state: State, base: Path) -> list[Json]:
     command = [state.programs[0] / "kubectl", "kustomize", f"--kubeconfig={state.folder / 'kubeconfig'}", base]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
     if done.returncode:
         raise SandboxError(f"cannot render {base}: {done.stderr.strip()}; `make generate` writes it")
+    return [each for each in _documents(done.stdout) if each["kind"] not in _WORKLOADS]
+
+
+def render_archive(state: State) -> list[Json]:
+    return _kustomize(state, bundled.folder("manifests") / "archive")
+
+
+def render(state: State, checkout: Path | None = None) -> list[Json]:
+    """What the manifests and CRDs hold but for the workloads, in an order in which it can be applied."""
+    root = checkout or bundled.folder("manifests").parent
+    base = root / "manifests" / ("pins" if state.options.pins else "")
     files = sorted(root.glob("crds/*.yaml"))
     # The manifests hold a copy of the CRDs; crds/ comes last, so that it wins.
-    found = [*_documents(done.stdout), *(each for file in files for each in _documents(file.read_text()))]
+    found = [*_kustomize(state, base), *(each for file in files for each in _documents(file.read_text()))]
     objects = {
         (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each
         for each in found
-        if each["kind"] not in (*_WORKLOADS, "Kustomization")
+        if each["kind"] != "Kustomization"
     }
     return sorted(objects.values(), key=lambda each: each["kind"] not in _FIRST)
 
@@ -51,9 +62,9 @@ def _endpoint_slice(service: Json, port: int) -> Json:
         "apiVersion": "discovery.k8s.io/v1",
         "kind": "EndpointSlice",
         "metadata": {
-            "name": f"{names.WEBHOOK_SERVICE}-sandbox",
+            "name": f"{service['metadata']['name']}-sandbox",
             "namespace": names.DEFAULT_NAMESPACE,
-            "labels": {"kubernetes.io/service-name": names.WEBHOOK_SERVICE},
+            "labels": {"kubernetes.io/service-name": service["metadata"]["name"]},
         },
         "addressType": "IPv4",
         "endpoints": [{"addresses": [CLUSTER_ADDRESS], "conditions": {"ready": True}}],
@@ -61,33 +72,49 @@ def _endpoint_slice(service: Json, port: int) -> Json:
     }
 
 
-def _route_webhook(state: State, each: Json) -> list[Json]:
+def _routed(state: State, each: Json) -> list[Json]:
     """The object, changed or joined by what leads the API server to the supervisor's relay."""
-    port = state.ports["webhook"]
-    if each["kind"] == "Service" and each["metadata"]["name"] == names.WEBHOOK_SERVICE:
+    if each["kind"] == "Service" and (relay := _RELAYS.get(each["metadata"]["name"])):
         if state.isolated:
-            return [each, _endpoint_slice(each, port)]
+            return [each, _endpoint_slice(each, state.ports[relay])]
         # With no network namespace there is only the loopback address, which an EndpointSlice may not hold.
         return [each | {"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}}]
     if each["kind"] == "MutatingWebhookConfiguration" and not state.isolated:
         for webhook in each["webhooks"]:
-            webhook["clientConfig"]["service"]["port"] = port
+            webhook["clientConfig"]["service"]["port"] = state.ports["webhook"]
+    if each["kind"] == "APIService" and not state.isolated:
+        each["spec"]["service"]["port"] = state.ports["archive-service"]
     return [each]
 
 
 def apply_manifests(state: State, api: Api, objects: list[Json]) -> None:
     for each in objects:
-        for routed in _route_webhook(state, each):
+        for routed in _routed(state, each):
             api.apply(routed)
     for each in objects:
         if each["kind"] == "CustomResourceDefinition":
             api.path(each["spec"]["names"]["plural"])
 
 
-def relay_webhook(state: State) -> None:
-    listen = (CLUSTER_ADDRESS if state.isolated else "127.0.0.1", state.ports["webhook"])
-    targets = [("127.0.0.1", state.ports[f"{name}-webhook"]) for name in state.options.operator_names]
-    control.call(state.folder, "relay", listen=listen, targets=targets, inward=False)
+def relay_services(state: State) -> None:
+    webhooks = [f"{name}-webhook" for name in state.options.operator_names]
+    for relay, backends in (("webhook", webhooks), ("archive-service", ["archive-api"])):
+        listen = (CLUSTER_ADDRESS if state.isolated else "127.0.0.1", state.ports[relay])
+        targets = [("127.0.0.1", state.ports[name]) for name in backends]
+        control.call(state.folder, "relay", listen=listen, targets=targets, inward=False)
+
+
+def probe_archive(api: Api) -> None:
+    """Makes the API server look at the archive now. In a cluster, a change of its pod's readiness does that."""
+    api.patch("apiservices", archive.API_SERVICE, {"metadata": {"annotations": {"sandbox/probed": lease_time()}}})
+
+
+def archive_answers(api: Api) -> bool:
+    probe_archive(api)
+    try:
+        return bool(api.text(f"/apis/{archive.API_VERSION}")) and api.offers(archive.GROUP)
+    except RefusedError:
+        return False
 
 
 def webhook_answers(api: Api) -> bool:
@@ -122,6 +149,15 @@ def start_operator(state: State, api: Api, operator: Component) -> None:
         host_network=True,
     )
     operator.launch(launch)
+
+
+def start_archive(state: State, api: Api, process: Component, flags: Sequence[str]) -> None:
+    process.write_kubeconfig(token=api.issue_token(names.DEFAULT_NAMESPACE, archive.NAME))
+    scratch = state.folder / process.name
+    scratch.mkdir(exist_ok=True)
+    database = f"sqlite:///{scratch / 'archive.db'}"
+    env = _variables(process, api_listen=f"127.0.0.1:{state.ports['archive-api']}", database_url=database)
+    process.launch(Launch(command=[*_DEVLEDGER, "archive", *flags], env=env | {"TMPDIR": str(scratch)}))
 
 
 def renew_agent_token(api: Api, node: Node) -> None:

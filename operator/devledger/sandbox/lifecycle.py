@@ -91,7 +91,8 @@ def _choose_kind(folder: Path, options: Options, progress: Progress) -> tuple[Ki
 def _plan(folder: Path, options: Options, progress: Progress) -> State:
     control_programs = programs.control_plane(progress)
     kind, why, node_programs = _choose_kind(folder, options, progress)
-    listeners = ["api-server", "webhook", *(f"{node}-agent" for node in options.node_names)]
+    listeners = ["api-server", "webhook", "archive", "archive-api", "archive-service"]
+    listeners += [f"{node}-agent" for node in options.node_names]
     listeners += [f"{name}{suffix}" for name in options.operator_names for suffix in ("", "-webhook")]
     state = State(
         folder=folder,
@@ -166,7 +167,7 @@ def _bring_up(sandbox: Sandbox, progress: Progress) -> None:
         # Before the controller manager starts: its garbage collector looks for new kinds only every 30 seconds.
         progress("Applying devledger's CRDs and manifests")
         installation.apply_manifests(state, api, objects)
-        installation.relay_webhook(state)
+        installation.relay_services(state)
     if options.nodes:
         progress(f"Starting {options.nodes} {state.kind} node{'s' * (options.nodes > 1)}: {state.why}")
         control_plane.let_kubelets_read_at_once(api)
@@ -180,6 +181,9 @@ def _bring_up(sandbox: Sandbox, progress: Progress) -> None:
     if options.manifests and options.devledger:
         progress("Starting devledger's operator and agents")
         sandbox.start_devledger()
+    if options.manifests and options.archive:
+        progress("Starting the archive")
+        sandbox.start_archive()
 
 
 @contextlib.contextmanager

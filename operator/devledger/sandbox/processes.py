@@ -86,7 +86,7 @@ class Process:
 
 
 class Component(Process):
-    """An agent or an operator. It listens on the host's loopback, and reaches the API server from there."""
+    """One of devledger's own. It listens on the host's loopback, and reaches the API server from there."""
 
     @property
     def url(self) -> str:

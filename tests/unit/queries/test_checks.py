@@ -2,10 +2,13 @@ from datetime import UTC, datetime
 
 import pytest
 
+from devledger.api.archive import ArchiveStatus
+from devledger.api.cordon import DeviceCordon
 from devledger.api.core import Pod
 from devledger.api.kinds import DeviceBinding, DeviceInventory
 from devledger.api.reasons import DegradedReason, Waiting
 from devledger.cli.doctor import lines
+from devledger.history.tier import Lapse
 from devledger.queries import checks
 from devledger.queries.pod_access import SecuredPod
 from tests.unit.placement.builders import cards, container, hold, inventory, pod
@@ -133,3 +136,36 @@ def test_a_problem_that_gives_pods_the_wrong_hardware_fails_doctor(reason, level
 def test_a_status_that_cannot_be_written_fails_doctor():
     (finding,) = checks.agents([inventory(not_ready="StatusNotWritten")], [], "ns")
     assert (finding.level, "out of date" in finding.remedy) == ("problem", True)
+
+
+@pytest.mark.parametrize(
+    ("state", "lapse", "expected"),
+    [
+        ({}, {"node": "a"}, []),
+        ({}, {"since": NOW}, []),
+        ({}, {"node": "a", "since": NOW}, [("warning", "holds")]),
+        ({"behind": ["a"]}, {}, [("warning", "lags")]),
+        ({"behind": ["a"], "problem": "it is full"}, {}, [("problem", "cannot")]),
+    ],
+)
+def test_the_archives_start_and_retention_are_no_gaps(state, lapse, expected):
+    status = ArchiveStatus(database="sqlite", kept_since=NOW, **state)
+    found = checks.archive_copying(status, [Lapse(until=NOW, **lapse)])
+    assert [(one.level, one.message.split()[0]) for one in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("phase", "created", "expected"),
+    [
+        ("Cordoned", "11:00:00", []),
+        ("Pending", "11:59:50", []),
+        ("Pending", "11:00:00", ["warning"]),
+        (None, "11:00:00", ["warning"]),
+        ("NotEnforced", "11:59:50", ["warning"]),
+        ("NotFound", "11:59:50", ["warning"]),
+    ],
+)
+def test_a_cordon_must_come_into_force(phase, created, expected):
+    metadata, spec = {"creationTimestamp": f"2026-01-01T{created}Z"}, {"node": "a", "device": "SIM-0", "reason": "hot"}
+    cordon = DeviceCordon.model_validate({"metadata": metadata, "spec": spec, "status": {"phase": phase}})
+    assert levels(checks.cordons([cordon], NOW)) == expected

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from devledger.controller.certificate import issue
+from devledger.cluster.certificate import issue
 
 HOST = "devledger-webhook.devledger-system.svc"
 LIFETIME = timedelta(days=90)

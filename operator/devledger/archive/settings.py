@@ -1,0 +1,25 @@
+"""The archive's flags."""
+
+from pydantic import Field, SecretStr
+
+from devledger.runtime.settings import Address, Seconds, Settings
+
+_YEAR = 365 * 86400
+
+
+class ArchiveSettings(Settings):
+    """Copies holds and hardware changes into a database, and answers for them through the API server.
+
+    Each flag is also a variable: --database-url is DEVLEDGER_DATABASE_URL.
+    """
+
+    database_url: SecretStr = SecretStr("sqlite:////var/lib/devledger/archive.db")
+    """sqlite:///FILE, or postgresql://USER:PASSWORD@HOST/DATABASE. Pass a password by the variable, from a Secret."""
+    retention: Seconds = Field(default=_YEAR, le=50 * _YEAR)
+    """How long, like 365d, a hold is kept after its end."""
+    api_listen: Address = Field(default=":9444", min_length=1)
+    """HOST:PORT at which the API server calls."""
+    certificate_lifetime: Seconds = _YEAR
+    """How long, like 365d, the archive's certificate is valid. It is renewed after two thirds of that."""
+    listen: Address = ":9412"
+    """HOST:PORT for /healthz, /readyz and /metrics. Empty turns them off."""
