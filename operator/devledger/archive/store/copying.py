@@ -1,30 +1,21 @@
 """Copies what a node's DeviceHistory and DeviceInventory say. Each function needs a writer's transaction."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from hashlib import blake2b
 
-from sqlalchemy import Connection, Row, bindparam, select
+from sqlalchemy import Connection, bindparam, select
 
 from devledger.api.kinds import DeviceHistory
 from devledger.api.reasons import ConditionType, InventoryReason
 from devledger.api.status import Assignment, Change, ChangeType, Device, InventoryStatus
-from devledger.archive.store import rows
+from devledger.archive.store import retention, rows
 from devledger.archive.store.cursor import Cursor
 from devledger.archive.store.rows import Entry
-from devledger.archive.store.schema import (
-    RUNNING,
-    changes,
-    cursors,
-    head,
-    head_of,
-    holds,
-    lapses,
-    moment,
-    seconds,
-)
+from devledger.archive.store.schema import RUNNING, changes, cursors, head, head_of, holds, lapses, moment, seconds
 from devledger.history.records import NODE_LOST, closed, joined, records
 from devledger.history.tier import Lapse
 
@@ -34,7 +25,7 @@ _STORED = select(holds.c.id, holds.c.pod_uid, holds.c.digest, holds.c.vanished).
 )
 _RUNNING = select(holds.c.id, holds.c.pod_uid).where(holds.c.ended_at == RUNNING, holds.c.node == _NODE)
 _CURSOR = select(cursors).where(cursors.c.node == _NODE)
-_FORGET_CURSOR = cursors.delete().where(cursors.c.node == _NODE)
+_MOVE_CURSOR = cursors.update().where(cursors.c.node == bindparam("of"))
 
 
 @dataclass(frozen=True)
@@ -46,18 +37,20 @@ class Copied:
     """The one that this copy found."""
 
 
-def cursor_of(row: Row[*tuple[object, ...]]) -> Cursor:
+def _cursor(connection: Connection, node: str) -> Cursor:
+    if not (row := connection.execute(_CURSOR, {"node": node}).first()):
+        return Cursor()
     return Cursor(row.history_uid, row.sequence, moment(row.complete_since), moment(row.last_end), row.last_pod_uid)
 
 
 def copy_history(connection: Connection, history: DeviceHistory) -> Copied:
     node = history.metadata.name
-    stored = connection.execute(_CURSOR, {"node": node}).first()
-    before, after = cursor_of(stored) if stored else Cursor(), Cursor.after(history)
-    if lapse := before.lapse(history):
+    before, after = _cursor(connection, node), Cursor.after(history)
+    if lapse := before.lapse(history, after):
         rows.insert(connection, lapses, [_in_seconds(dict(lapse))])
-    connection.execute(_FORGET_CURSOR, {"node": node})
-    rows.insert(connection, cursors, [_in_seconds(asdict(after) | {"node": node})])
+    moved = _in_seconds(vars(after))
+    if not connection.execute(_MOVE_CURSOR, moved | {"of": node}).rowcount:
+        rows.insert(connection, cursors, [moved | {"node": node}])
     rows.note_label_keys(connection, history.copied_labels)
     written = _copy_holds(connection, node, before.uncopied(history))
     return Copied(written, _copy_changes(connection, node, _led_by_loss(connection, node, history.changes)), lapse)
@@ -115,17 +108,20 @@ def _copy_holds(
         uid for uid, digest in digests.items() if digest is None or uid not in stored or stored[uid].digest != digest
     ]
     known = rows.read(connection, [stored[uid].id for uid in due if uid in stored])
-    entries, replaced = [], []
+    entries, replaced, horizon = [], [], retention.horizon(connection)
     for record in records(node, (each for uid in due for each in by_pod[uid]), listed):
         entry = Entry(record, digests[record.pod_uid])
         if row := stored.get(record.pod_uid):
             old = known[row.id]
-            # The archive's own guess gives way to any word, as the end of a lost node's hold does.
-            new = joined(old.replace(outcome=NODE_LOST) if row.vanished else old, record)
+            returns = old.ended_at and not record.ended_at
+            # The archive's own guess is taken back, as the end of a lost node's hold is.
+            new = joined(old.replace(outcome=NODE_LOST) if returns and row.vanished else old, record)
             entry = Entry(new, entry.digest or row.digest)
-            if entry == (old, row.digest, row.vanished) or (old.ended_at and not record.ended_at and not heard):
+            if entry == (old, row.digest, row.vanished) or (returns and not heard):
                 continue
             replaced.append(row.id)
+        elif seconds(record.ended_at) < horizon:  # A quiet node's history reaches further back than the archive may.
+            continue
         entries.append(entry)
     rows.delete(connection, replaced)
     rows.write(connection, node, entries)
@@ -149,12 +145,13 @@ def _led_by_loss(connection: Connection, node: str, listed: Sequence[Change]) ->
 
 
 def _copy_changes(connection: Connection, node: str, listed: Sequence[Change]) -> int:
-    if not listed:
+    horizon = retention.horizon(connection) if listed else RUNNING
+    new = {(time, change.sequence): change for change in listed if (time := seconds(change.time)) >= horizon}
+    if not new:
         return 0
-    new = {(seconds(change.time), change.sequence): change for change in listed}
     recent = select(changes.c.time, changes.c.sequence).where(changes.c.node == node, changes.c.time >= min(new)[0])
     for time, sequence in connection.execute(recent):
         new.pop((time, sequence), None)
-    stored = [dict(change) | {"node": node, "holders": rows.to_json(change.holders)} for change in new.values()]
+    stored = [dict(change) | {"node": node, "holders": json.dumps(change.holders)} for change in new.values()]
     rows.insert(connection, changes, list(map(_in_seconds, stored)))
     return len(new)

@@ -41,14 +41,15 @@ class Cursor:
         pods = {hold.pod_uid for hold in history.holds if hold.sequence is None or hold.sequence > position}
         return [hold for hold in history.holds if hold.pod_uid in pods]
 
-    def lapse(self, history: DeviceHistory) -> Lapse | None:
+    def lapse(self, history: DeviceHistory, after: "Cursor") -> Lapse | None:
         """That `completeSince` has moved is not enough: it does so too as the history drops what has been copied."""
-        if (whole_from := complete_since(history)) is None:
+        if (whole_from := after.complete_since) is None:
             return None
         position = self._position_in(history)
         arrived = sum((hold.sequence or 0) > position for hold in history.holds)
-        skipped = (history.sequence or 0) - position > arrived
         overrun = self.last_pod_uid is not None and all(hold.pod_uid != self.last_pod_uid for hold in history.holds)
+        # A history that is made anew counts on from the one before, and so lacks the numbers that were copied.
+        skipped = (history.sequence or 0) - position > arrived and (overrun or history.metadata.uid == self.history_uid)
         node, before = history.metadata.name, self.complete_since
         if before is None or whole_from > before:
             beyond = self.last_end is None or whole_from > self.last_end

@@ -19,8 +19,9 @@ _WAIT_SECONDS = 20
 _BEGIN = {
     ("sqlite", "read"): "BEGIN",
     ("sqlite", "write"): "BEGIN IMMEDIATE",
-    # Compiling a query takes longer than it saves.
-    ("postgresql", "read"): "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off",
+    # No one plan suits a period of an hour and one of a year, and compiling a query takes longer than it saves.
+    ("postgresql", "read"): "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;"
+    "SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off",
     # The server ends the turn of a writer whose machine has died.
     ("postgresql", "write"): f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s';"
     "SET LOCAL idle_in_transaction_session_timeout = '60s'; SELECT pg_advisory_xact_lock(hashtext('devledger'))",
@@ -54,8 +55,7 @@ def _engine(text: str) -> Engine:
         # An `@` in the password leaves the rest of it where the host or the database should be.
         if url.drivername in ("postgres", "postgresql", "postgresql+psycopg") and text.count("@") <= 1:
             url = url.set(drivername="postgresql+psycopg", query=_LIBPQ | dict(url.query))
-            # A prepared statement keeps one plan for all values, and does not pass every pooler.
-            return create_engine(url, pool_pre_ping=True, connect_args={"prepare_threshold": None})
+            return create_engine(url, pool_pre_ping=True)
     raise InputError(
         "the database URL cannot be read; use sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE, "
         "with special characters percent-encoded, like %40 for @"

@@ -1,5 +1,6 @@
 """The answers, each read in one transaction. `history/` defines what they must be."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
@@ -8,7 +9,6 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import orjson
 from sqlalchemy import (
     ColumnElement,
     Connection,
@@ -17,7 +17,6 @@ from sqlalchemy import (
     Select,
     bindparam,
     case,
-    cast,
     func,
     literal_column,
     or_,
@@ -26,7 +25,18 @@ from sqlalchemy import (
 )
 
 from devledger.archive.store import rows, selecting
-from devledger.archive.store.schema import RUNNING, changes, devices, holds, label_keys, labels, lapses, moment, uses
+from devledger.archive.store.schema import (
+    RUNNING,
+    changes,
+    devices,
+    holds,
+    label_keys,
+    labels,
+    lapses,
+    moment,
+    seconds,
+    uses,
+)
 from devledger.archive.store.selecting import Condition
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange, device_key
@@ -103,27 +113,31 @@ def changes_page(connection: Connection, wanted: Filter, limit: int, after: Chan
         on_node = (node == after.node) & (sequence < after.sequence)
         query = query.where(time <= after.time, (time < after.time) | (node > after.node) | on_node)
     found = connection.execute(query.order_by(time.desc(), node, sequence.desc()).limit(limit)).mappings()
-    return [NodeChange.model_validate({**row, "holders": orjson.loads(row["holders"])}) for row in found]
+    return [NodeChange.model_validate({**row, "holders": json.loads(row["holders"])}) for row in found]
 
 
-def _sums(wanted: Filter, now: datetime) -> list[ColumnElement[float]]:
+def _exact(time: datetime) -> float:
+    """A database computes faster with whole numbers."""
+    return time.timestamp() if time.microsecond else seconds(time)
+
+
+def _sums(dialect: str, wanted: Filter, now: datetime) -> list[ColumnElement[float]]:
     """Device-seconds: all of them, and those that are estimated."""
-    start: ColumnElement[Any] = uses.c.started_at
-    if wanted.since:
-        start = case((start < wanted.since.timestamp(), wanted.since.timestamp()), else_=start)
-    until = wanted.until.timestamp() if wanted.until else float(RUNNING)
-    end: ColumnElement[Any] = case(
-        (uses.c.ended_at == RUNNING, min(now.timestamp(), until)),
-        (uses.c.ended_at > until, until),
-        else_=uses.c.ended_at,
-    )
-    amount = case((end > start, cast(end - start, Double) * uses.c.share), else_=0.0)
-    return [func.sum(amount).label("total"), func.sum(case((uses.c.estimated, amount), else_=0.0)).label("estimated")]
+    least, greatest = (func.min, func.max) if dialect == "sqlite" else (func.least, func.greatest)
+    start = greatest(uses.c.started_at, _exact(wanted.since)) if wanted.since else uses.c.started_at
+    end: ColumnElement[Any] = uses.c.ended_at
+    if not wanted.until or wanted.until > now:
+        end = case((end == RUNNING, _exact(now)), else_=end)
+    if wanted.until:
+        end = least(end, _exact(wanted.until))
+    amount = greatest(end - start, 0) * uses.c.share
+    total = func.sum(amount, type_=Double)
+    return [total.label("total"), func.coalesce(total.filter(uses.c.estimated), 0).label("estimated")]
 
 
 def _summed(connection: Connection, wanted: Filter, by: str, now: datetime) -> Iterator[tuple[str, float, float]]:
     source: FromClause = uses
-    conditions = [*_admitted(wanted)]
+    conditions = _admitted(wanted)
     if conditions or by == "namespace":
         source = uses.join(holds, holds.c.id == uses.c.hold_id)
         conditions += selecting.in_period(holds, wanted)
@@ -134,17 +148,14 @@ def _summed(connection: Connection, wanted: Filter, by: str, now: datetime) -> I
     else:
         # To save a sort, SQLite would read all uses in the order of their devices. A sum has no index.
         key = holds.c.namespace if by == "namespace" else uses.c.device_id + literal_column("0")
-    query = select(key.label("key"), *_sums(wanted, now)).select_from(source)
+    query = select(key.label("key"), *_sums(connection.dialect.name, wanted, now)).select_from(source)
     query = query.where(*conditions, *selecting.of_use(wanted)).group_by(key)
     if by == "namespace" or by.startswith(BY_LABEL):
         yield from ((name or "", total, estimated) for name, total, estimated in connection.execute(query))
         return
     summed = query.subquery()
     named = select(devices.c.node, devices.c[by], summed.c.total, summed.c.estimated)
-    found = connection.execute(
-        named.join_from(summed, devices, devices.c.id == summed.c.key).execution_options(yield_per=rows.BATCH)
-    )
-    for node, name, total, estimated in found:
+    for node, name, total, estimated in connection.execute(named.where(devices.c.id == summed.c.key)):
         yield device_key(node, name) if by == "device" else name or "", total, estimated
 
 
@@ -163,18 +174,14 @@ def usage(connection: Connection, wanted: Filter, by: str, now: datetime) -> lis
 def trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:
     """The latest end first, and one more than the search reads."""
     fields = (holds.c[name] for name in Trial._fields if name != "cards")
-    ended = select(holds.c.id, *fields).where(
-        holds.c.ended_at < RUNNING, *_admitted(wanted), *selecting.has_use(wanted)
-    )
-    found = connection.execute(
-        ended.order_by(holds.c.ended_at.desc()).limit(MOST_TRIALS + 1).execution_options(yield_per=rows.BATCH)
-    )
+    admitted = select(holds.c.id, *fields).where(*_admitted(wanted), *selecting.has_use(wanted))
+    latest = admitted.where(holds.c.ended_at < RUNNING).order_by(holds.c.ended_at.desc()).limit(MOST_TRIALS + 1)
 
     @lru_cache(50_000)
     def card(device_id: int) -> Card:
         return Card(*connection.execute(_CARD, {"id": device_id}).one())
 
-    with found:
+    with connection.execute(latest.execution_options(yield_per=rows.BATCH)) as found:
         for batch in found.partitions(rows.BATCH):
             used = connection.execute(_USED, {"ids": [row.id for row in batch]}).all()
             cards = {hold_id: tuple(card(use[1]) for use in each) for hold_id, each in groupby(used, itemgetter(0))}

@@ -1,13 +1,13 @@
 """A `HoldRecord` as rows of `holds`, `uses`, `devices` and `labels`, and back."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import orjson
 from sqlalchemy import Connection, RowMapping, Table, bindparam, func, select
 
-from devledger.archive.store.schema import devices, holds, label_keys, labels, moment, seconds, uses
+from devledger.archive.store.schema import devices, escaped, holds, label_keys, labels, moment, seconds, uses
 from devledger.history.records import HoldRecord
 
 Values = dict[str, Any]
@@ -40,10 +40,6 @@ class Entry(NamedTuple):
     vanished: bool = False
 
 
-def to_json(texts: Sequence[str]) -> str:
-    return orjson.dumps(texts).decode()
-
-
 def _batches(ids: Sequence[int]) -> Iterable[Values]:
     return ({"ids": ids[start : start + BATCH]} for start in range(0, len(ids), BATCH))
 
@@ -64,7 +60,7 @@ def read(connection: Connection, ids: Sequence[int]) -> dict[int, HoldRecord]:
         for hold in connection.execute(_HOLDS, batch).mappings():
             parts = {
                 "pod_created_at": moment(hold["pod_created_at"]),
-                "containers": orjson.loads(hold["containers"]),
+                "containers": json.loads(hold["containers"]),
                 "devices": list(dict.fromkeys(use["id"] for use in used[hold["id"]])),
                 "uses": used[hold["id"]],
                 "labels": labelled[hold["id"]],
@@ -80,7 +76,13 @@ def delete(connection: Connection, ids: Sequence[int]) -> None:
 
 
 def insert(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
-    if rows:
+    """Each row may have further keys, and may lack those of columns that are to be NULL."""
+    if rows and connection.dialect.name == "postgresql":  # Its driver takes longer over a row than the server does.
+        names = table.c.keys()
+        stored = [{name: escaped(it) if isinstance(it := row.get(name), str) else it for name in names} for row in rows]
+        statement = f"INSERT INTO {table.name} SELECT * FROM json_populate_recordset(NULL::{table.name}, %s)"
+        connection.exec_driver_sql(statement, (json.dumps(stored),))
+    elif rows:
         connection.execute(table.insert(), rows)
 
 
@@ -116,7 +118,7 @@ def as_rows(entries: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> d
             "started_at": started_at,
             "ended_at": seconds(record.ended_at),
             "pod_created_at": record.pod_created_at and seconds(record.pod_created_at),
-            "containers": to_json(record.containers),
+            "containers": json.dumps(record.containers),
             "digest": digest,
             "vanished": vanished,
         }

@@ -39,7 +39,7 @@ def moment(stored: int | None) -> datetime | None:
     return None if stored is None or stored == RUNNING else datetime.fromtimestamp(stored, UTC)
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return text if text.isprintable() else _UNSTORABLE.sub(lambda found: f"\x01{ord(found[0]):04x}", text)
 
 
@@ -50,7 +50,7 @@ class AnyText(TypeDecorator[str]):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value and _escaped(value)
+        return value and escaped(value)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
         if value is None or "\x01" not in value:
@@ -65,7 +65,7 @@ def head(text: ColumnElement[str]) -> ColumnElement[str]:
 
 def head_of(text: str) -> str:
     """The `head` of a column that has this text."""
-    return _escaped(text)[:INDEXED_CHARACTERS]
+    return escaped(text)[:INDEXED_CHARACTERS]
 
 
 # SQLite keeps rows in the order of their key only if that is declared as INTEGER.

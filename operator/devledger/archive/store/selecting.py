@@ -92,7 +92,10 @@ def of_use(wanted: Filter) -> Iterator[Condition]:
 def has_use(wanted: Filter) -> Iterator[Condition]:
     """What the filter asks of a hold's time and devices."""
     yield from in_period(holds, wanted)
-    if conditions := list(of_use(wanted)):
+    conditions = list(of_use(wanted))
+    if wanted.devices:  # A device has few holds, so it is quicker to start from them.
+        yield holds.c.id.in_(select(uses.c.hold_id).where(*conditions).correlate(None))
+    elif conditions:
         yield exists().where(uses.c.hold_id == holds.c.id, *conditions).correlate(holds)
 
 

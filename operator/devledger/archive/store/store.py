@@ -9,11 +9,10 @@ from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.archive.store import copying, reading, retention
 from devledger.archive.store.copying import Copied
-from devledger.archive.store.cursor import Cursor
 from devledger.archive.store.database import Database
 from devledger.archive.store.reading import ChangePlace, HoldPlace
 from devledger.archive.store.rows import BATCH
-from devledger.archive.store.schema import RUNNING, cursors, holds
+from devledger.archive.store.schema import RUNNING, holds
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage
@@ -58,11 +57,6 @@ class Store:
         """Those with a running hold. An inventory may have been deleted while nobody watched."""
         with self._database.reading() as connection:
             return set(connection.scalars(select(holds.c.node).where(holds.c.ended_at == RUNNING).distinct()))
-
-    def cursors(self) -> dict[str, Cursor]:
-        """By node."""
-        with self._database.reading() as connection:
-            return {row.node: copying.cursor_of(row) for row in connection.execute(select(cursors))}
 
     def prune(self, before: datetime, most: int = BATCH) -> int:
         """Forgets at most so many holds and changes that ended before then, and says how many. Call it until 0."""

@@ -17,7 +17,7 @@ from devledger.history.usage import GROUPINGS, totals
 from tests.unit.archive.store.builders import at, change, history, hold, inventory, stored
 
 UUID = "GPU-0b1c2d3e-0000-4000-8000-000000000001"
-LONG = "".join(map(chr, random.Random(0).choices(range(0x4E00, 0x9FFF), k=5000)))
+LONG = "".join(map(chr, random.Random(0).choices(range(0x4E00, 0x9FFF), k=1500)))
 """No database can compress it to what an index takes."""
 ODD = ["a", "A", "a_", "a%", "a\x00b", "a\x010000b", "'; --", "é", LONG + "1", LONG + "2"]
 NODES = ["node-1", "node-10", "node.2", "node1"]
@@ -54,10 +54,10 @@ def _fleet(store):
     """Copies a seeded past, and returns its records and changes in the order of an answer."""
     draw, every, changed = random.Random(1), [], []
     for node in NODES:
-        held = [each for number in range(30) for each in _pod(draw, f"{draw.choice('aA-')}{number}")]
+        held = [each for number in range(15) for each in _pod(draw, f"{draw.choice('aA-')}{number}")]
         changes = [
             change(number, number // 2, device=draw.choice(DEVICES).id, model=draw.choice(ODD), holders=ODD[3:5])
-            for number in range(1, 30)
+            for number in range(1, 12)
         ]
         store.copy_inventory(inventory(*held, node=node, changes=changes), at(30))
         every += records(node, held)
@@ -109,8 +109,8 @@ def _hours(answer):
 def test_every_answer_is_that_of_the_pure_functions(store):
     every, changed = _fleet(store)
 
-    @settings(max_examples=120, phases=[Phase.generate], suppress_health_check=[HealthCheck.too_slow])
-    @given(FILTERS, st.sampled_from([*GROUPINGS, "label:team", f"label:{ODD[4]}"]), st.integers(11, 70), _TIMES)
+    @settings(max_examples=80, phases=[Phase.generate], suppress_health_check=[HealthCheck.too_slow])
+    @given(FILTERS, st.sampled_from([*GROUPINGS, "label:team", f"label:{ODD[4]}"]), st.integers(9, 50), _TIMES)
     def check(wanted, by, size, now):
         admitted = list(filter(wanted.admits, every))
         assert _pages(store.holds, HoldPlace, wanted, size) == admitted

@@ -124,7 +124,6 @@ def test_a_history_that_is_made_anew_is_read_from_its_start(store):
     assert lapses(store) == [(NODE, at(-1), at(8)), (NODE, None, at(-1))]
     assert lapses(store, since=at(0)) == [(NODE, at(-1), at(8))]
     assert lapses(store, since=at(9)) == lapses(store, node="another") == []
-    assert store.cursors()[NODE].history_uid == "second"
 
 
 def test_every_hold_of_bursts_is_there_once_or_in_a_lapse(store, monkeypatch):
@@ -157,18 +156,19 @@ def test_changes_that_were_missed_are_counted(store):
 def test_a_number_that_no_column_takes_is_not_worth_a_retry(store):
     with pytest.raises(ValueError, match="does not fit"):
         store.copy_history(history(hold("odd", 0, 1, exit_code=2**70)))
-    assert (stored(store), store.cursors()) == ([], {})
+    assert stored(store) == lapses(store) == []
 
 
 def test_retention_forgets_in_batches_and_says_from_when_answers_are_whole(store):
     old = [hold(f"old-{number}", 0, 10, "GPU-gone", labels={"team": "a"}) for number in range(5)]
-    store.copy_history(history(*old, hold("long", 0, 50), changes=[change(1, 5), change(2, 60)]))
+    store.copy_history(written := history(*old, hold("long", 0, 50), changes=[change(1, 5), change(2, 60)]))
     store.copy_inventory(inventory(hold("running")), at(60))
     assert store.prune(at(-5)) == 0
     assert lapses(store) == [(NODE, None, at(-1))]
     assert store.prune(at(50), 4) == 4
     assert lapses(store) == [(None, None, at(50))]
     assert [store.prune(at(50), 4), store.prune(at(50), 4), store.prune(at(20))] == [2, 0, 0]
+    assert store.copy_history(as_released(written)) == Copied()
     assert lapses(store, node=NODE) == [(None, None, at(50))]
     assert [each.pod for each in stored(store)] == ["long", "running"]
     assert [each.sequence for each in store.changes(Filter(), 10)] == [2]

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from devledger.api import limits
 from devledger.archive.store.cursor import Cursor
 from devledger.history.buffer import extended
+from devledger.history.filters import Filter
 from tests.unit.archive.store.builders import as_released, at, history, hold, numbered
 
 FULL = history(*numbered(0, 500))
@@ -25,6 +26,7 @@ AT_ONCE = [hold(f"pod-{number}", 0, 1) for number in range(1100)]
         pytest.param(history(*AT_ONCE[:400]), history(*AT_ONCE), (at(-1), at(1)), id="in one second, too late"),
         pytest.param(history(*numbered(0, 2)), extended(GUESSED, [hold("late", 2, 5)]), None, id="corrected unseen"),
         pytest.param(FULL, history(*numbered(498, 501), uid="new", whole_from=498), None, id="made anew in time"),
+        pytest.param(FULL, history(*numbered(498, 501), uid="new", whole_from=498, sequence=498), None, id="counts on"),
         pytest.param(FULL, history(uid="new", whole_from=700), (at(1), at(700)), id="made anew too late"),
         pytest.param(as_released(FULL), as_released(history(*numbered(400, 900))), None, id="released, in time"),
         pytest.param(
@@ -34,7 +36,7 @@ AT_ONCE = [hold(f"pod-{number}", 0, 1) for number in range(1100)]
     ],
 )
 def test_a_lapse_is_where_holds_left_unseen(before, after, expected):
-    lapse = Cursor.after(before).lapse(after)
+    lapse = Cursor.after(before).lapse(after, Cursor.after(after))
     assert (lapse and (lapse.since, lapse.until)) == expected
 
 
@@ -50,7 +52,7 @@ def test_no_hold_is_missed_in_silence_in_whatever_order_they_end(steps):
             written, clock = extended(written, new), clock + 1
             if looks:
                 copied.update(each.pod for each in cursor.uncopied(written))
-                found += filter(None, [cursor.lapse(written)])
-                cursor = Cursor.after(written)
+                before, cursor = cursor, Cursor.after(written)
+                found += filter(None, [before.lapse(written, cursor)])
     for pod in ended.keys() - copied:
-        assert any((lapse.since or ended[pod]) <= ended[pod] <= lapse.until for lapse in found)
+        assert any(lapse.concerns(Filter(since=ended[pod])) for lapse in found)

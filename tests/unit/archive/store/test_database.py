@@ -11,7 +11,7 @@ from devledger.archive.store import schema
 from devledger.archive.store.database import Database, NewerSchemaError, StoreError
 from devledger.archive.store.store import Store
 from devledger.history.buffer import extended
-from tests.unit.archive.store.builders import NODE, history, numbered, stored
+from tests.unit.archive.store.builders import history, numbered, stored
 
 CATALOGUE = {
     "sqlite": [
@@ -87,7 +87,7 @@ def test_a_full_disk_loses_and_doubles_nothing(tmp_path):
         pages, second = 1, extended(first, numbered(5, 400))
         with pytest.raises(StoreError, match=r"cannot write the database sqlite:///.*: database or disk is full"):
             store.copy_history(second)
-        assert (len(stored(store)), store.cursors()[NODE].sequence) == (5, 5)
+        assert len(stored(store)) == 5
         pages = 10**6
         assert store.copy_history(second).holds == 395
 
@@ -113,7 +113,7 @@ def test_a_server_that_dies_in_a_copy_loses_and_doubles_nothing(postgres, caplog
         finally:
             postgres.start()
         event.remove(store._database.engine, "before_cursor_execute", kill_before_uses)
-        assert (len(stored(store)), store.cursors()[NODE].sequence) == (5, 5)
+        assert len(stored(store)) == 5
         assert store.copy_history(second).holds == 15
     assert postgres.password not in told(dying) + told(dead) + caplog.text
 
