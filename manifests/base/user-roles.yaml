@@ -21,6 +21,7 @@ rules:
   - apiGroups: [devledger.io]
     resources: [deviceinventories, deviceprofiles, devicehistories, devicebindings, devicecordons]
     verbs: [get, list, watch]
+  - {apiGroups: [history.devledger.io], resources: ["*"], verbs: [list]}
 ---
 # Bound to nobody: for whoever is on call. A drain evicts pods of any namespace, but gives no device to anybody.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -9,6 +9,7 @@ from tests.support.cluster import resource, sim_resource
 from tests.support.waiting import eventually
 from tools import manifests
 
+ARCHIVE = f"{names.VERSION}.history.{names.GROUP}"
 PROFILES = f"deviceprofiles.{names.GROUP}"
 
 
@@ -32,12 +33,14 @@ def test_helm_upgrades_the_crds_and_leaves_specs_alone_when_it_uninstalls(new_cl
     )
 
     optional = "pins.enabled=true,criticalPodQuota=true,monitoring.dashboard=true,monitoring.allowedNamespaces={m}"
-    helm(cluster, "upgrade", "devledger", chart, "--set", optional)
+    helm(cluster, "upgrade", "devledger", chart, "--set", optional, "--set", "archive.enabled=true")
+    assert cluster.get("apiservices", ARCHIVE)
     assert cluster.get("crd", PROFILES)["spec"]["names"]["singular"] == "deviceprofile"
     assert cluster.get("mutatingwebhookconfigurations", names.WEBHOOK_CONFIGURATION)
 
     helm(cluster, "uninstall", "devledger")
     assert cluster.get("deviceprofiles", "mine") == profile
+    assert cluster.get("apiservices", ARCHIVE) is None
     for kind in ("daemonsets", "deployments", "mutatingwebhookconfigurations", "validatingadmissionpolicies"):
         assert cluster.list(kind) == []
 
