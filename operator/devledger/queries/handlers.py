@@ -36,7 +36,7 @@ def judge(handler: DeviceHandler, namespace: str, present: datetime) -> Iterator
         yield finding(Level.PROBLEM, "the operator has not taken it up", remedy)
     if status.last_dropped_time and present - status.last_dropped_time < _DROPS_ARE_NEWS:
         message = f"it has given up {status.dropped}, the last being {status.last_dropped}"
-        yield finding(Level.WARNING, message, "`devledger history` has the changes. Act on them by hand.")
+        yield finding(Level.WARNING, message, "The operator's log names each. Act on them by hand.")
 
 
 async def handlers(cluster: Reader, namespace: str) -> list[Finding]:

@@ -49,9 +49,9 @@ class Runner:
     def __len__(self) -> int:
         return len(self.cursors.queue) + sum(len(lane.queue) for lane in self._lanes.values())
 
-    def add(self, reaction: Reaction) -> None:
-        """It goes on from where an earlier one of its name has stopped."""
-        self._lanes[reaction] = _Lane(TimedQueue(f"the {reaction.name} reaction on", self._meter))
+    def add(self, reaction: Reaction, workers: int = 32) -> None:
+        """It goes on from where an earlier one of its name has stopped, on so many nodes at a time."""
+        self._lanes[reaction] = _Lane(TimedQueue(f"the {reaction.name} reaction on", self._meter, workers))
         self._note_lanes()
         for name in self.unfinished():
             self._lanes[reaction].queue.add(name)

@@ -6,8 +6,8 @@ from devledger.cluster.queue import Meter, WorkQueue
 
 
 class TimedQueue(WorkQueue[str]):
-    def __init__(self, what: str, meter: Meter) -> None:
-        super().__init__(what, meter)
+    def __init__(self, what: str, meter: Meter, workers: int = 32) -> None:
+        super().__init__(what, meter, workers)
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def add_within(self, name: str, seconds: float) -> None:

@@ -10,7 +10,7 @@ from http import HTTPStatus
 from prometheus_client.core import Metric
 
 from devledger.api.handler import HandlerTest, TestResult
-from devledger.api.model import now
+from devledger.api.model import Metadata, now
 from devledger.api.status import ChangeType
 from devledger.cluster import kinds
 from devledger.cluster.client import ApiError, Client
@@ -53,12 +53,12 @@ class Handlers:
         self._queue = TimedQueue("writing the status of the handler", meter)
         self._session = webhook.open_session()
         cordons = CordonLog(place_of)
+        caches.cordons.followers.append(cordons)
         runner.budget.marks = cordons.marks
         self._registry = Registry(runner, self._session, cordons, place_of, leadership.leads, self._changed)
         silence, namespace = options.watch_timeout, options.namespace
         self.watches = [
             Watch(writer, kinds.HANDLERS, self._registry, silence=silence, namespace=namespace, optional=True),
-            Watch(writer, kinds.CORDONS, cordons, silence=silence, optional=True),
         ]
         """They must have listed before the runner starts, or it would pass the handlers' changes by."""
 
@@ -94,8 +94,12 @@ class Handlers:
                 "metadata": {"resourceVersion": metadata.resource_version},  # The counts are added to that version's.
                 "status": status.model_dump(mode="json", exclude_none=True),
             }
-            await self._client.patch(kinds.HANDLERS, metadata.name, patch, metadata.namespace, subresource="status")
+            written = await self._client.patch(
+                kinds.HANDLERS, metadata.name, patch, metadata.namespace, subresource="status"
+            )
             entry.tally.counts -= counts
+            if entry.handler is handler:  # The next turn may come before the watch's news.
+                entry.handler = handler.replace(metadata=Metadata.model_validate(written["metadata"]), status=status)
 
     async def _check(self, entry: Entry) -> str | None:
         for delivery in entry.deliveries:
@@ -124,7 +128,7 @@ class Handlers:
         statuses = {entry.handler.metadata.name: entry.handler.status for entry in self._registry.entries.values()}
         yield counter(
             "devledger_handler_attempts_total",
-            "A handler's attempts that were `delivered` or have `failed`, and the changes that it has `dropped`.",
+            "The counts in a handler's status.",
             "handler outcome",
             {
                 (name, outcome): getattr(status, outcome)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 
 import aiohttp
@@ -19,11 +20,12 @@ from devledger.reactions.handlers.job import Job
 from devledger.reactions.handlers.webhook import Webhook
 from devledger.reactions.runner import Runner
 
+_NODES_AT_A_TIME = 8  # Each may need a TLS connection, which takes a third of a MiB.
+
 
 @dataclass
 class Entry:
     handler: DeviceHandler
-    start: Start
     tally: Tally
     deliveries: list[Delivery] = field(default_factory=list)
     invalid: str | None = None
@@ -56,14 +58,13 @@ class Registry:
         handler, unreadable = _read(obj)
         if key in self.entries and self.entries[key].handler.metadata.uid != handler.metadata.uid:
             self.drop(key, None)
-        if (entry := self.entries.get(key)) is None:
-            entry = self.entries[key] = Entry(handler, self._start(handler), Tally(partial(self.changed, key)))
-        elif entry.handler.metadata.generation == handler.metadata.generation:
-            entry.handler = handler
-            self.changed(key)
-            return
-        entry.handler, entry.invalid, entry.checked = handler, unreadable, False
-        self._replace(entry, list(self._deliveries(entry)))
+        before = self.entries[key].handler if key in self.entries else None
+        entry = self.entries.setdefault(key, Entry(handler, Tally(partial(self.changed, key))))
+        entry.handler = handler
+        if before is None or before.metadata.generation != handler.metadata.generation:
+            entry.invalid, entry.checked = unreadable, False
+            start = self._start(None if before else handler.metadata.creation_timestamp)
+            self._replace(entry, list(self._deliveries(entry, start)))
         self.changed(key)
 
     def drop(self, key: str, last: Json | None) -> None:
@@ -75,18 +76,17 @@ class Registry:
 
     def _replace(self, entry: Entry, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:  # First, so that they take over the nodes where the others have work.
-            self.runner.add(delivery)
+            self.runner.add(delivery, _NODES_AT_A_TIME)
         for delivery in entry.deliveries:
             self.runner.remove(delivery)
         entry.deliveries = deliveries
 
-    def _start(self, handler: DeviceHandler) -> Start:
-        made = handler.metadata.creation_timestamp or now()
-        if not self.leads():
-            return Start(made)
-        return Start(made, {name: place for name in self.runner.unfinished() if (place := self.place_of(name))})
+    def _start(self, time: datetime | None) -> Start:
+        backlog = {name: place for name in self.runner.unfinished() if (place := self.place_of(name))}
+        return Start(time or now(), backlog if self.leads() else None)
 
-    def _deliveries(self, entry: Entry) -> Iterator[Delivery]:
+    def _deliveries(self, entry: Entry, start: Start) -> Iterator[Delivery]:
+        """`start` is for the actions that it did not have before."""
         metadata, spec = entry.handler.metadata, entry.handler.spec
         try:
             chosen = selector.parse(spec.select)
@@ -97,7 +97,8 @@ class Registry:
             "job": Job(spec.job.from_cron_job, metadata) if spec.job else None,
             "cordon": Cordon(metadata.name, not spec.changes, self.cordons) if spec.cordon else None,
         }
-        choice = Choice(spec, chosen, entry.start)
+        starts = {each.action: each.choice.start for each in entry.deliveries}
         for action, channel in channels.items():
             if channel:
+                choice = Choice(spec, chosen, starts.get(action, start))
                 yield Delivery(metadata.name, action, channel, choice, entry.tally, self.leads, entry.invalid)

@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
 
 class Start(NamedTuple):
-    """When a handler was made."""
+    """When a handler was made, or was given an action."""
 
     time: datetime
     backlog: Mapping[str, Place] | None = None

@@ -21,7 +21,7 @@ _REASON_LENGTH = 1024
 
 
 class CordonLog:
-    """The store of a watch on cordons: whose budget the handlers' spend, and which devices have been uncordoned."""
+    """Follows the watch on cordons: whose budget the handlers' spend, and which devices have been uncordoned."""
 
     def __init__(self, place_of: Callable[[str], Place | None]) -> None:
         self.lifted: dict[tuple[str, str], Place | None] = {}

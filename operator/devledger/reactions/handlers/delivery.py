@@ -1,10 +1,10 @@
 """One action of a handler as a reaction: what it is to deliver, how that is tried again, and how it has gone."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from time import monotonic
 
 import tenacity
 
@@ -19,10 +19,15 @@ from devledger.reactions.reaction import Action, RetryLaterError
 
 log = logging.getLogger(__name__)
 
-_POLICY = tenacity.Retrying(
-    wait=tenacity.wait_random_exponential(multiplier=0.5, min=0.25, max=30), stop=tenacity.stop_after_attempt(5)
-)
-"""`stop` holds only for a message that is refused or has expired. The runner does the waiting, so that no task does."""
+_FEWEST_ATTEMPTS = 5
+
+
+def _pause(attempt: int, nodes_waiting: int) -> float:
+    """The runner does the waiting, since a task for each of 5,000 nodes would keep their inventories in memory."""
+    state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
+    state.attempt_number = attempt
+    longest = max(30, nodes_waiting / 10)  # A dead receiver costs some 20 attempts a second at most.
+    return tenacity.wait_random_exponential(multiplier=0.5, min=0.25, max=longest)(state)
 
 
 @dataclass
@@ -43,7 +48,7 @@ class _Retry:
     """The message that holds up one node."""
 
     message_id: str
-    state: tenacity.RetryCallState = field(default_factory=lambda: tenacity.RetryCallState(_POLICY, None, (), {}))
+    failures: int = 0
     at: float = 0
     error: str = ""
 
@@ -99,7 +104,7 @@ class Delivery:
         retry = self._retries.get(message.node)
         if retry is None or retry.message_id != message.id:
             retry = _Retry(message.id)
-        if (pause := max(retry.at, self._quiet_until) - time.monotonic()) > 0:
+        if (pause := max(retry.at, self._quiet_until) - monotonic()) > 0:
             raise RetryLaterError(pause)
         if not self.leads():  # The client's fence does not cover a webhook.
             raise RetryLaterError(0)
@@ -124,17 +129,16 @@ class Delivery:
         """Returns only if the message is given up."""
         self.tally.add("failed")
         if error.retry_after:  # A receiver limits the sender, whichever node a message is about.
-            self._quiet_until = time.monotonic() + error.retry_after
-        state, words = retry.state, f"{self.action}: {error}"
-        if (error.refused or now() > self.choice.expiry(message.time)) and _POLICY.stop(state):
-            self.outcome = words
+            self._quiet_until = monotonic() + error.retry_after
+        retry.failures, retry.error = retry.failures + 1, f"{self.action}: {error}"
+        if (error.refused or now() > self.choice.expiry(message.time)) and retry.failures >= _FEWEST_ATTEMPTS:
+            self.outcome = retry.error
             self._drop(message, str(error), 1)
             return
-        if state.attempt_number.bit_count() == 1:
-            log.warning("%s on %s failed (attempt %d): %s", self.name, message.node, state.attempt_number, error)
-        pause = max(_POLICY.wait(state), error.retry_after)
-        state.prepare_for_next_attempt()
-        retry.at, retry.error = time.monotonic() + pause, words
+        if retry.failures.bit_count() == 1:
+            log.warning("%s on %s failed (attempt %d): %s", self.name, message.node, retry.failures, error)
+        pause = max(_pause(retry.failures, len(self._retries)), error.retry_after)
+        retry.at = monotonic() + pause
         self._retries[message.node] = retry
         raise RetryLaterError(pause)
 

@@ -11,7 +11,7 @@ import socket
 import ssl
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from functools import cached_property
 from http import HTTPStatus
@@ -71,6 +71,8 @@ def _cause(error: Exception) -> str:
             return os.strerror(number).lower()
         case aiohttp.ServerDisconnectedError():
             return "it closed the connection without an answer"
+        case aiohttp.ClientResponseError():
+            return "its answer is not HTTP"
     return type(error).__name__
 
 
@@ -80,6 +82,8 @@ class Webhook(Channel):
     spec: WebhookSpec
     namespace: str | None
     session: aiohttp.ClientSession
+    _reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """One Secret at a time, or a fault on many nodes would open a connection to the API server for each."""
 
     async def check(self, client: Client) -> None:
         await self._url(client)
@@ -160,7 +164,8 @@ class Webhook(Channel):
 
     async def _secret(self, client: Client, source: ValueSource) -> bytes:
         wanted = source.secret_key_ref
-        data = (await referred(client, SECRETS, wanted.name, self.namespace)).get("data", {})
+        async with self._reading:
+            data = (await referred(client, SECRETS, wanted.name, self.namespace)).get("data", {})
         if wanted.key not in data:
             raise DeliveryError(f"the Secret {wanted.name} has no key {wanted.key}")
         return base64.b64decode(data[wanted.key] or "").strip()
