@@ -1,16 +1,22 @@
-"""The operator in a fleet that grows tenfold. Every GPU has a pod and a binding, and every Lease is renewed."""
+"""The operator in a fleet that grows tenfold. Every GPU has a pod and a binding, and every Lease is renewed.
+
+It has ten handlers throughout.
+"""
 
 import asyncio
 import statistics
 import time
+from collections.abc import Sequence
 
 from benchmarks import bare, objects, usage
 from benchmarks.bare import BenchmarkError
 from benchmarks.figures import Figure, milliseconds, progress
 from benchmarks.generated import GeneratedNodes
+from benchmarks.scenarios.handlers import add_handler, receiving
 from benchmarks.sightings import Sightings, until
 from benchmarks.stage import WITH_DRA, Size, Stage, staged
 from devledger.api import names
+from devledger.api.model import format_time, now
 from devledger.sandbox.options import Options
 
 _IDLE_FROM_NODES = 1000  # A smaller fleet says nothing about the target, and a sweep takes a minute to come.
@@ -18,6 +24,7 @@ STATED_NODES = 5000
 """The size for which the targets are stated."""
 _GROWTH = 10
 _CHANGES = 50
+_HANDLERS = [f"handler-{number}" for number in range(10)]
 _QUIET_LOOKS = 25  # A page that follows a shorter pause belongs to a sweep that is under way.
 
 
@@ -43,6 +50,32 @@ async def _one_change(stage: Stage, nodes: GeneratedNodes, index: int) -> tuple[
             delays.append(await bindings.of(new["pod"], "Bound") - started)
             await bindings.of(assignments[index]["pod"], "Released")
     return statistics.median(delays), statistics.median(requests)
+
+
+async def _add_handlers(stage: Stage, url: str) -> None:
+    """Each has a selector, a Secret to read, and beside its webhook a cordon that no change here calls for."""
+    api, home = stage.sandbox.api, names.DEFAULT_NAMESPACE
+    urls = {name: f"{url}/{name}" for name in _HANDLERS}
+    api.create({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "urls"}, "stringData": urls}, home)
+    for name in _HANDLERS:
+        webhook = {"urlFrom": {"secretKeyRef": {"name": "urls", "key": name}}}
+        await add_handler(stage.admin, name, {"select": "type=gpu", "webhook": webhook, "cordon": True})
+    await until("the handlers' statuses", lambda: all("status" in each for each in api.items("devicehandlers", home)))
+
+
+async def _tell_handlers(admin: bare.Bare, among: Sequence[str], heard: Sightings) -> float:
+    """The time until every handler has heard of a change on each of these nodes."""
+    gpus = {node: objects.gpu_row(node, 0)["id"] for node in among}
+    change = {"sequence": 1, "time": format_time(now()), "type": "DeviceChanged", "message": "its firmware is new"}
+
+    async def report(node: str) -> None:
+        changes = [change | {"device": gpus[node], "resource": objects.GPU}]
+        await admin.send("PATCH", f"{bare.INVENTORIES}/{node}/status", {"status": {"changes": changes}})
+
+    started = time.monotonic()
+    await bare.for_each(among, report)
+    arrivals = await heard.of_all((f"{gpu}/{name}" for gpu in gpus.values() for name in _HANDLERS), "DeviceChanged")
+    return max(arrivals) - started
 
 
 async def _list_everything(stage: Stage, nodes: int) -> float:
@@ -103,7 +136,7 @@ async def _first_pin(stage: Stage, node: str) -> float:
 async def measure(size: Size, *, via_dra: bool = False) -> list[Figure]:
     few = size.nodes // _GROWTH
     options = Options(nodes=0, feature_gates=WITH_DRA if via_dra else {})
-    async with staged(options) as stage, asyncio.TaskGroup() as tasks:
+    async with staged(options) as stage, receiving() as (url, heard), asyncio.TaskGroup() as tasks:
         nodes = GeneratedNodes(stage.admin, via_dra=via_dra)
 
         def peak() -> float:
@@ -111,6 +144,7 @@ async def measure(size: Size, *, via_dra: bool = False) -> list[Figure]:
 
         await stage.start_operator()
         empty = peak()
+        await _add_handlers(stage, url)
         await stage.stop_operator()
 
         progress(f"loading {few:,} nodes")
@@ -128,17 +162,20 @@ async def measure(size: Size, *, via_dra: bool = False) -> list[Figure]:
         if size.nodes >= _IDLE_FROM_NODES:
             progress(f"leaving the operator idle for {size.idle_seconds} s")
             await _next_sweep(stage)
-            share = await usage.idle_share(stage.operator, size.idle_seconds)
+            writes = usage.Writes(stage.sandbox)
+            share, written = await usage.idle_share(stage.operator, size.idle_seconds), writes.but_leases()
             idle.append(Figure("  its CPU when idle", f"{share:.2%}", "", "< 3%", share < 0.03))
+            idle.append(Figure("  its writes when idle, its Lease aside", str(written), "", "0", written == 0))
         most = peak()
         pin, with_pin = await _first_pin(stage, nodes.names[-1]), peak()
+        told, with_changes = await _tell_handlers(stage.admin, nodes.names[:few], heard), peak()
         alive.cancel()
 
     slowing, swelling = change / change_in_few, (most - empty) / (peak_in_few - empty)
     bindings = size.nodes * objects.GPUS_A_NODE
     return [
         Figure(
-            f"{size.nodes:,} nodes{' on DRA' * via_dra}, {bindings:,} bindings: operator's peak",
+            f"{size.nodes:,} nodes{' on DRA' * via_dra}, {bindings:,} bindings, {len(_HANDLERS)} handlers: peak",
             f"{most:.0f} MiB",
             "",
             "< 250 MiB",
@@ -148,6 +185,8 @@ async def measure(size: Size, *, via_dra: bool = False) -> list[Figure]:
         *restarts,
         Figure("  its first answer to a pinned pod", f"{pin:.2f} s", "", "< 2 s", pin < 2),
         Figure("  its peak after that", f"{with_pin:.0f} MiB", "", "< 250 MiB", with_pin < 250),
+        Figure(f"  telling every handler of a change on {few:,} nodes", f"{told:.1f} s"),
+        Figure("  its peak after that", f"{with_changes:.0f} MiB", "", "< 250 MiB", with_changes < 250),
         Figure(
             f"From {few:,} to {size.nodes:,} nodes: one change",
             f"{milliseconds(change)}, {slowing:.2f}x",
