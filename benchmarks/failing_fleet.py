@@ -42,6 +42,8 @@ class Shape:
     """The share of tasks that fail three times as often as the rest."""
     spread: float = 0
     """The share of tasks that run on 2 to 4 nodes at once, and fail as one."""
+    by_size: bool = False
+    """Whether each card adds to a job's chance of failing, so that a job of three has the background rate."""
     outage: bool = False
     """Whether nearly all of the last tenth of the jobs fail."""
     bad: int = 1
@@ -108,7 +110,8 @@ class Fleet:
         size, began = self._random.choice(shape.sizes), self._start + int(progress * shape.days * 86400)
         place = self._place(task, size)
         for _ in range(1 + shape.retries):
-            rate = max(task.rate, 0.9 * (shape.outage and progress > 0.9))
+            own = 1 - (1 - task.rate) ** (size / 3) if shape.by_size else task.rate
+            rate = max(own, 0.9 * (shape.outage and progress > 0.9))
             if progress >= shape.bad_from and any(
                 (node, card.id) in self.bad for node in place for card in place[node]
             ):

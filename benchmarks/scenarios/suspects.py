@@ -19,12 +19,13 @@ SHAPES = {
     "pods without owners": Shape(naming="ownerless", broken=0.1),
     "names that tell nothing": Shape(naming="unrelated"),
     "1 to 8 cards, each as likely": Shape(sizes=tuple(range(1, 9))),
+    "larger jobs fail more": Shape(by_size=True),
     "tasks that keep to a node": Shape(homes=0.5, flaky=0.15),
     "jobs on several nodes": Shape(spread=0.3),
     "an outage at the end": Shape(outage=True),
     "two bad cards": Shape(bad=2),
 }
-_SEEDS = range(1_000_000, 1_000_100)
+_SEEDS = range(1_000_000, 1_000_050)
 """None of them was used in choosing the method's constants."""
 
 Method = Callable[[list[Suspect]], list[Suspect]]
@@ -82,9 +83,9 @@ async def measure(size: Size) -> list[Figure]:
         figures += (Figure(f"  {name}", str(ours), str(plain)) for name, (ours, plain) in every.items())
     ours, plain = shares(Shape(holds=500, bad_from=0.92), _SEEDS)
     figures.append(Figure("Suspects where a card goes bad for the last 40 of 500 holds", str(ours), str(plain)))
-    fleet = Fleet(Shape(nodes=1200, bad=20), _SEEDS[0])
+    fleet = Fleet(Shape(nodes=400, bad=20), _SEEDS[0])
     began = time.process_time()
     flagged = {(row.node, row.device) for row in rank(fleet.trials).devices if row.suspect}
     took = f"{time.process_time() - began:.1f} s of CPU"
     told = f"{len(flagged & fleet.bad)} of {len(fleet.bad)} found, {len(flagged - fleet.bad)} sound ones flagged"
-    return [*figures, Figure(f"Suspects among 9,600 cards and {MOST_TRIALS:,} holds", f"{took}; {told}")]
+    return [*figures, Figure(f"Suspects among 3,200 cards and {MOST_TRIALS:,} holds", f"{took}; {told}")]

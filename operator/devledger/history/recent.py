@@ -75,7 +75,7 @@ class Recent:
 
     async def suspects(self, wanted: Filter) -> Ranking:
         trials = filter(None, map(trial_of, filter(wanted.admits, self._records)))
-        return suspects.rank(sorted(trials, key=lambda trial: -trial.ended_at))
+        return suspects.rank(sorted(trials, key=lambda trial: -trial.ended_at), most=None)
 
     async def coverage(self, wanted: Filter) -> Coverage:
         return Coverage(

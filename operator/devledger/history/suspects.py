@@ -1,24 +1,36 @@
 """Which devices make jobs fail. The strongest case is taken first, and the rest are judged without its holds."""
 
 import math
-from collections import Counter, defaultdict
+import sys
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
+from typing import NamedTuple
 
-from devledger.history.evidence import Attempt, Case, Count, Evidence
+from devledger.history.evidence import Attempt, Case, Evidence
 from devledger.history.owners import family_of, without_suffix
 from devledger.history.records import SUCCEEDED, UNKNOWN, device_key, is_failure, is_unique
 from devledger.history.tier import Ranking
 from devledger.history.trials import MOST_TRIALS, Card, Suspect, Trial
 
-_ODDS = 10
+_ODDS = 5
 """A case must be this many times stronger than the number of devices, since any of them could have had bad luck."""
 _FEWEST_FAILURES = 3
 _CLEAR_LEAD = math.log(2)
 _ROUNDS = 12
 _TOGETHER_SECONDS = 120
+
+
+class _Pod(NamedTuple):
+    job: int
+    started_at: float
+    ended_at: float
+    node: str
+    failed: bool
+    family: int
+    cards: tuple[int, ...]
 
 
 @dataclass(slots=True)
@@ -30,13 +42,14 @@ class _Device:
     failed: int = 0
     untold: int = 0
     """Holds that neither succeeded nor failed."""
+    repeats: int = 0
     last_failed_at: float | None = None
     case: Case | None = None
     convicted: bool = False
-    alike: list["_Device"] = field(default_factory=list)
+    alike: Sequence["_Device"] = ()
     """The others of which one is bad, where the holds do not tell which."""
-    shared: Counter[str] = field(default_factory=Counter)
-    """By the device that explains them, how many of its failures were set aside."""
+    shared: tuple[str, ...] = ()
+    """For each of its failures that another device explains, that one's name."""
 
     @property
     def id(self) -> str:
@@ -47,10 +60,10 @@ class _Device:
         return device_key(self.node, self.id)
 
 
-def rank(trials: Iterable[Trial]) -> Ranking:
+def rank(trials: Iterable[Trial], most: int | None = MOST_TRIALS) -> Ranking:
     """`trials` come with the latest end first, and are read once."""
     remaining = iter(trials)
-    devices, attempts = _read(islice(remaining, MOST_TRIALS))
+    devices, attempts = _read(islice(remaining, most))
     _judge(devices, attempts)
     rows = sorted(map(_row, devices), key=_worst_first)
     unread = next(remaining, None)
@@ -68,17 +81,16 @@ def _identity(node: str, card: Card) -> Hashable:
 
 
 def _read(trials: Iterable[Trial]) -> tuple[list[_Device], list[Attempt]]:
+    """Numbers stand for names, which would take several times the room."""
     devices: dict[Hashable, _Device] = {}
-    known: dict[tuple[str, Card], _Device] = {}
-    jobs: defaultdict[tuple[str, str], list[tuple[str, float, float, bool, tuple[int, ...]]]] = defaultdict(list)
+    families: dict[tuple[str, str], int] = {}
+    pods: list[_Pod] = []
     for trial in trials:
-        node, failed, held = trial.node, is_failure(trial.outcome), dict[int, _Device]()
+        node, failed, held = sys.intern(trial.node), is_failure(trial.outcome), dict[int, _Device]()
         for card in trial.cards:
-            if (device := known.get((node, card))) is None and card.id != UNKNOWN:
-                device = known[node, card] = devices.setdefault(
-                    _identity(node, card), _Device(len(devices), node, card)
-                )
-            if device:
+            if card.id != UNKNOWN:
+                key = _identity(node, card)
+                device = devices.get(key) or devices.setdefault(key, _Device(len(devices), node, card))
                 held[device.number] = device
         telling = failed or trial.outcome == SUCCEEDED
         for device in held.values():
@@ -88,36 +100,56 @@ def _read(trials: Iterable[Trial]) -> tuple[list[_Device], list[Attempt]]:
             if failed and device.last_failed_at is None:
                 device.last_failed_at = trial.ended_at
         if held and telling:
-            job = trial.namespace, trial.owner or without_suffix(trial.pod)
-            jobs[job].append((node, trial.started_at, trial.ended_at, failed, tuple(held)))
-    attempts: list[Attempt] = []
-    families: dict[tuple[str, str], int] = {}
-    while jobs:
-        (namespace, name), pods = jobs.popitem()
-        # Numbers take less room than names. A family's is negative, so that it is no job's.
-        attempts += _attempts(pods, len(jobs), families.setdefault((namespace, family_of(name)), -1 - len(families)))
-    return list(devices.values()), sorted(attempts, key=lambda attempt: attempt.ended_at)
-
-
-def _attempts(pods: list[tuple[str, float, float, bool, tuple[int, ...]]], job: int, family: int) -> Iterator[Attempt]:
-    """Pods that ran side by side on several nodes, and ended alike and at once, are one: a card fails them all."""
-    pods.sort(key=lambda pod: pod[1])
+            name = trial.owner or without_suffix(trial.pod)
+            family = families.setdefault((trial.namespace, family_of(name)), len(families))
+            job = hash((trial.namespace, name))
+            pods.append(_Pod(job, trial.started_at, trial.ended_at, node, failed, family, tuple(held)))
+    pods.sort()
+    numbered, attempts = list(devices.values()), list[Attempt]()
     while pods:
-        wave = [pods.pop()]
-        while pods and wave[0][1] - pods[-1][1] <= _TOGETHER_SECONDS and pods[-1][2] > wave[0][1]:
-            wave.append(pods.pop())
-        nodes, _, ends, fates, cards = zip(*wave, strict=True)
+        of_job = [pods.pop()]
+        while pods and pods[-1].job == of_job[0].job:
+            of_job.append(pods.pop())
+        attempts += _without_repeats(list(_attempts(of_job)), numbered)
+    attempts.sort(key=lambda attempt: (attempt.ended_at, attempt.cards, attempt.failed))
+    return numbered, attempts
+
+
+def _without_repeats(attempts: list[Attempt], devices: Sequence[_Device]) -> Iterable[Attempt]:
+    """A job that has never succeeded tells nothing new by failing again on the same devices."""
+    if not all(attempt.failed for attempt in attempts):
+        return attempts
+    once: dict[frozenset[int], Attempt] = {}
+    for attempt in attempts:
+        if once.setdefault(frozenset(attempt.cards), attempt) is not attempt:
+            for card in attempt.cards:
+                devices[card].repeats += 1
+    return once.values()
+
+
+def _attempts(pods: Sequence[_Pod]) -> Iterator[Attempt]:
+    """A job's pods that ran side by side on several nodes, and ended alike and at once, are one: a card fails them all.
+
+    The latest start comes first.
+    """
+    waves: list[list[_Pod]] = []
+    for pod in pods:
+        latest = waves[-1][0].started_at if waves else math.inf
+        if latest - pod.started_at > _TOGETHER_SECONDS or pod.ended_at <= latest:
+            waves.append([])
+        waves[-1].append(pod)
+    for wave in waves:
+        (job, *_), _, ends, nodes, fates, (family, *_), cards = zip(*wave, strict=True)
         if len(set(nodes)) > 1 and len(set(fates)) == 1 and max(ends) - min(ends) <= _TOGETHER_SECONDS:
             yield Attempt(max(ends), fates[0], job, family, tuple({card for each in cards for card in each}))
         else:
-            yield from (Attempt(end, failed, job, family, held) for _, _, end, failed, held in wave)
+            yield from (Attempt(pod.ended_at, pod.failed, job, family, pod.cards) for pod in wave)
 
 
 def _judge(devices: Sequence[_Device], attempts: list[Attempt]) -> None:
     bar, left = math.log(_ODDS * max(len(devices), 1)), list(devices)
     for _ in range(_ROUNDS):
-        evidence = Evidence(attempts)
-        cases = {device.number: evidence.against(device.number) for device in left}
+        cases = Evidence(attempts).cases(device.number for device in left)
         for device in left:
             device.case = cases[device.number]
         taken = set[int]()
@@ -125,7 +157,7 @@ def _judge(devices: Sequence[_Device], attempts: list[Attempt]) -> None:
             case = cases[number]
             if case.score < bar:
                 break
-            beside = Counter(card for attempt in case.attempts if attempt.failed for card in attempt.cards)
+            beside = Counter(card for attempt in case.failures for card in attempt.cards)
             # One that failed beside a device just taken is judged again in the next round, without those holds.
             if beside[number] >= _FEWEST_FAILURES and taken.isdisjoint(beside):
                 close = (card for card, shared in beside.items() if 2 * shared > beside[number] and card in cases)
@@ -140,7 +172,7 @@ def _judge(devices: Sequence[_Device], attempts: list[Attempt]) -> None:
         for attempt in attempts:
             if attempt.failed and (culprits := taken.intersection(attempt.cards)):
                 for card in set(attempt.cards) - culprits:
-                    devices[card].shared[devices[min(culprits)].name] += 1
+                    devices[card].shared += (devices[min(culprits)].name,)
         attempts = [attempt for attempt in attempts if taken.isdisjoint(attempt.cards)]
 
 
@@ -149,11 +181,10 @@ def _counted(number: int, thing: str) -> str:
 
 
 def _words(device: _Device, case: Case) -> Iterator[str]:
-    count = Count.of(case.attempts)
-    if count.failed:
-        jobs = _counted(len({attempt.job for attempt in case.attempts if attempt.failed}), "job")
-        runs = f"{'its last ' * case.recent}{_counted(len(case.attempts), 'run')}"
-        yield f"{count.failed} of {runs} failed, from {jobs}; on other devices {case.usual:.0%} did."
+    if case.failures:
+        jobs = _counted(len({attempt.job for attempt in case.failures}), "job")
+        runs = f"{'its last ' * case.recent}{_counted(case.attempts, 'run')}"
+        yield f"{len(case.failures)} of {runs} failed, from {jobs}; on other devices {case.usual:.0%} did."
     else:
         yield "No failure counts against it."
     if device.convicted:
@@ -161,11 +192,13 @@ def _words(device: _Device, case: Case) -> Iterator[str]:
     elif device.alike:
         others = ", ".join(other.name for other in device.alike)
         yield f"It ran with {others} too often to tell which of them is bad: run jobs on each alone."
-    elif count.failed:
+    elif case.failures:
         yield "Chance or the jobs themselves can explain that." if case.score > 0 else "That is nothing unusual."
-    aside = [f"{_counted(number, 'failure')} beside {name}" for name, number in device.shared.items()]
+    aside = [f"{_counted(number, 'failure')} beside {name}" for name, number in Counter(device.shared).items()]
     if case.hopeless:
         aside.append(f"{_counted(case.hopeless, 'failure')} of jobs that fail everywhere")
+    if device.repeats:
+        aside.append(f"{_counted(device.repeats, 'repeated failure')} of jobs that never succeeded")
     if device.untold:
         aside.append(f"{_counted(device.untold, 'hold')} that neither failed nor succeeded")
     if aside:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from devledger.api.model import Model, Time
 from devledger.history.records import HoldRecord
 
-MOST_TRIALS = 300_000
-"""The search reads only so many of the newest."""
+MOST_TRIALS = 100_000
+"""The archive has memory for only so many of the newest."""
 
 
 class Card(NamedTuple):
