@@ -58,6 +58,4 @@ def history(
     show(output, _COLUMNS, map(_cells, answer.rows), document, "No hold is known that matches.")
     if not output.structured and any(hold.start_estimated or hold.end_estimated for hold in answer.rows):
         say(ESTIMATES)
-    if answer.why_empty:
-        say(answer.why_empty)
     tell(answer.gaps)

@@ -108,6 +108,8 @@ class Asking:
         say(f"From {answer.source}.")
         if not answer.found:
             no_such_device(self.device or "", answer.gaps)
+        if answer.why_empty:
+            say(answer.why_empty)
         return answer
 
 

@@ -36,7 +36,7 @@ def usage(
     wanted = asking.filter(failed=failed)
     question = Usage(wanted, parsed("--by", _grouping, by))
     answer = asking.ask(question)
-    since, until = moment(wanted.since), moment(wanted.until or question.now)
+    since, until = moment(wanted.since), moment(min(wanted.until or question.now, question.now))
     columns: tuple[Column | str, ...] = (
         *(question.by.upper(), "DEVICE_HOURS", Column("ESTIMATED_HOURS", sparse=True)),
         *(Column(header, wide=True) for header in ("SINCE", "UNTIL", "COMPLETE_SINCE", "INCOMPLETE")),

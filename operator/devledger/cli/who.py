@@ -53,6 +53,8 @@ def who(
     if not (query := device.strip()):
         raise InputError("ID: is empty; `devledger devices` lists the IDs")
     answer = connection.ask(Who(query, parsed_time("--since", since), connection.scope))
+    if answer.source:
+        say(f"From {answer.source}.")
     if not answer.found:
         no_such_device(query, answer.gaps)
     columns: tuple[Column | str, ...] = (

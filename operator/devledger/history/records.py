@@ -3,10 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from pydantic import Field
 
+from devledger.api import limits
 from devledger.api.model import Model, Time
 from devledger.api.status import Assignment, Change, Device, HeldDevice
 from devledger.devices.dra import memory_mib
@@ -123,7 +125,14 @@ def joined(older: HoldRecord, newer: HoldRecord) -> HoldRecord:
         for use in weak.uses
         if not any(use.identity == other.identity and use.overlaps(other) for other in strong.uses)
     ]
-    uses = sorted((*strong.uses, *further), key=_in_order)
+    # Of an earlier release's share, only the inventory tells the fraction.
+    shares = {(use.identity, use.memory_mib): use.share for use in weak.uses if use.share < 1}
+    inexact = strong.start_estimated or strong.end_estimated
+    kept = (
+        use.replace(share=share, estimated=inexact) if (share := shares.get((use.identity, use.memory_mib))) else use
+        for use in strong.uses
+    )
+    uses = sorted((*kept, *further), key=_in_order)
     first = min(strong, weak, key=lambda record: record.started_at)
     return strong.replace(
         uses=uses,
@@ -198,12 +207,14 @@ def _parts(hold: Assignment, rows: _Rows) -> Iterator[tuple[DeviceUse, HeldDevic
     unnamed = hold.omitted - sum(hold.omitted_devices.values())
     nameless = [HeldDevice(id=UNKNOWN, kubelet_id="", unknown=True)] * (unnamed > 0)
     shown = {device.id for device in hold.devices}
+    # An earlier release cut a long list without saying so.
+    maybe_cut = len(shown) == limits.IDS_SHOWN_PER_ASSIGNMENT and not (hold.omitted or hold.pod_created_at)
     for device in (*hold.devices, *(each for each in named if each.id not in shown), *nameless):
         row = rows.get((hold.resource, device.id))
         facts = device if device.kubelet_id or not row else row
         whole = device.device_memory_mib or (row and memory_mib(row))
         share = device.memory_mib / whole if device.memory_mib and whole else 1
-        guessed = device.unknown or bool(device.memory_mib and not whole)
+        guessed = maybe_cut or device.unknown or bool(device.memory_mib and not whole)
         use = DeviceUse(
             id=device.id,
             resource=hold.resource,
@@ -219,23 +230,36 @@ def _parts(hold: Assignment, rows: _Rows) -> Iterator[tuple[DeviceUse, HeldDevic
         yield use, device
 
 
-def _uses(holds: Iterable[Assignment], rows: _Rows) -> Iterator[DeviceUse]:
-    spells: defaultdict[object, list[tuple[DeviceUse, dict[str, DeviceUse]]]] = defaultdict(list)
+@dataclass
+class _Spell:
+    """Parts of one device whose times overlap."""
+
+    span: DeviceUse
+    parts: dict[tuple[str | None, str], DeviceUse] = field(default_factory=dict)
+    """By claim and kubelet ID. Containers that have the same ones have one part between them, not one each."""
+
+    def add(self, name: tuple[str | None, str], part: DeviceUse) -> None:
+        if (span := self.span) is not part:
+            end = span.ended_at and part.ended_at and max(span.ended_at, part.ended_at)
+            self.span = span.replace(ended_at=end, estimated=span.estimated or part.estimated)
+        self.parts[name] = part
+
+    @property
+    def use(self) -> DeviceUse:
+        if len(self.parts) == 1:
+            return self.span
+        share = sum(part.share for part in self.parts.values())
+        memory = [part.memory_mib or 0 for part in self.parts.values()]
+        most = share if self.span.id == UNKNOWN else 1
+        return self.span.replace(share=min(share, most), memory_mib=sum(memory) if all(memory) else None)
+
+
+def _uses(holds: Iterable[Assignment], rows: _Rows) -> list[DeviceUse]:
+    spells: defaultdict[object, list[_Spell]] = defaultdict(list)
     for hold in sorted(holds, key=lambda hold: hold.started_at):
-        for use, device in _parts(hold, rows):
-            of_device = spells[use.identity]
-            if of_device and (spell := of_device[-1][0]).overlaps(use):
-                end = spell.ended_at and use.ended_at and max(spell.ended_at, use.ended_at)
-                longer = spell.replace(ended_at=end, estimated=spell.estimated or use.estimated)
-                of_device[-1] = longer, of_device[-1][1]
-            else:
-                of_device.append((use, {}))
-            # Containers that have the same kubelet ID have the same part of the device, not one each.
-            of_device[-1][1][device.kubelet_id] = use
-    for spell, parts in (each for of_device in spells.values() for each in of_device):
-        share, memory = sum(part.share for part in parts.values()), [part.memory_mib or 0 for part in parts.values()]
-        summed = {
-            "share": share if spell.id == UNKNOWN else min(share, 1),
-            "memory_mib": all(memory) * sum(memory) or None,
-        }
-        yield spell.replace(**summed) if len(parts) > 1 else spell
+        for part, device in _parts(hold, rows):
+            of_device = spells[part.identity]
+            if not (of_device and of_device[-1].span.overlaps(part)):
+                of_device.append(_Spell(part))
+            of_device[-1].add((hold.claim, device.kubelet_id), part)
+    return [spell.use for of_device in spells.values() for spell in of_device]

@@ -9,10 +9,6 @@ from devledger.queries.past import Past, Question
 from devledger.queries.query import Answer, Gap, Lack
 
 _BARE = "An earlier release recorded some of these holds. They have no labels, and may lack their exit code and owner."
-_OF_OWNERS = (
-    "A hold names its pod's own controller, and the Deployment or CronJob that the controller's name shows. "
-    "For anything above those, ask for its Job or StatefulSet, or use -l."
-)
 
 
 @dataclass(frozen=True)
@@ -23,12 +19,12 @@ class History(Question[HoldRecord]):
         found = await past.tier.holds(wanted, self.limit and self.limit + 1)
         rows, gaps = found[: self.limit], await past.doubts(wanted)
         if len(found) > len(rows):
-            gaps.append(Gap(Lack.LIST_CUT, f"Only the {len(rows)} holds that began last are shown."))
+            gaps.append(Gap(Lack.LIST_CUT, f"There are more holds than the {len(rows)} that began last."))
         if any(map(is_bare, rows)):
             gaps.append(Gap(Lack.NOT_RECORDED, _BARE))
         if any(UNKNOWN in row.devices for row in rows):
             gaps.append(Gap(Lack.UNKNOWN_DEVICE, f'"{UNKNOWN}" stands for devices that nothing names.'))
-        return Answer(rows, gaps, why_empty=_OF_OWNERS if wanted.owners and not rows else None)
+        return Answer(rows, gaps)
 
 
 @dataclass(frozen=True)
@@ -38,5 +34,5 @@ class Changes(Question[NodeChange]):
     async def _of(self, past: Past, wanted: Filter) -> Answer[NodeChange]:
         found = await past.tier.changes(wanted, self.limit and self.limit + 1)
         rows = found[: self.limit]
-        cut = [Gap(Lack.LIST_CUT, f"Only the last {len(rows)} changes are shown.")] * (len(found) > len(rows))
+        cut = [Gap(Lack.LIST_CUT, f"There are more changes than the last {len(rows)}.")] * (len(found) > len(rows))
         return Answer(rows, [*past.gaps, *cut])

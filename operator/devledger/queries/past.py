@@ -1,22 +1,29 @@
 """Chooses the tier that tells of the past, and says what its answers may lack."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from devledger.api.errors import InputError
+from devledger.api.kinds import DeviceInventory
 from devledger.api.model import format_time
 from devledger.history.filters import Filter
 from devledger.history.records import UNKNOWN
 from devledger.history.tier import Coverage, Lapse, Tier
-from devledger.queries.census import Census
+from devledger.queries.archive import Archive, ArchiveDownError, installed
+from devledger.queries.census import Census, Scope, take
 from devledger.queries.matching import matching
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import ForbiddenError, Reader
 from devledger.queries.recent import Reading, read_bindings, read_nodes
 
 T = TypeVar("T")
+
+_OF_OWNERS = (
+    "A hold names its pod's own controller, and the Deployment or CronJob that the controller's name shows. "
+    "For anything above those, ask for its Job or StatefulSet, or use -l."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Past:
     gaps: list[Gap] = field(default_factory=list)
     namespace: str | None = None
     """The only one of which the user may ask."""
+    inventories: Sequence[DeviceInventory] = ()
+    """Those of a file, which has no other way to tell of the present."""
 
     @classmethod
     def of(cls, reading: Reading, source: str, gaps: Iterable[Gap], namespace: str | None = None) -> "Past":
@@ -51,7 +60,7 @@ class Past:
         known = [(on, row) for on, row in (await self.census()).devices if wanted.node in (None, on)]
         matches = {(on, name) for on, _, name in matching(text, Census(known))}
         nodes, ids = {on for on, _ in matches}, {name for _, name in matches}
-        if any(row.id in ids and (on, row.id) not in matches for on, row in known if nodes - {on}) and len(nodes) > 1:
+        if any(row.id in ids and (on, row.id) not in matches for on, row in known) and len(nodes) > 1:
             raise InputError(f'"{text}" is another device on each node; name one as NODE/ID')
         on = nodes.pop() if len(nodes) == 1 else wanted.node
         return wanted.replace(devices=tuple(sorted(ids)), node=on) if ids else None
@@ -88,18 +97,42 @@ def _unrecorded(coverage: Coverage, wanted: Filter, labels: set[str]) -> Iterato
         yield Gap(Lack.NOT_RECORDED, f'No hold has the label "{key}". Agents keep the labels that --copy-label names.')
 
 
-async def _from_objects(cluster: Reader, wanted: Filter, *, everywhere: bool) -> Past:
+async def with_archive(
+    cluster: Reader, wanted: Filter, work: Callable[[Past], Awaitable[T]], *, everywhere: bool = False
+) -> T | None:
+    """None where there is no archive. Where it is down or refuses the user, that is among the cluster's gaps too."""
+    past = Past(Archive(cluster), "the archive", lambda: take(cluster, Scope(wanted.namespace)))
     try:
-        return Past.of(await read_nodes(cluster, wanted), "the nodes' DeviceHistories", cluster.gaps)
+        with cluster.optional("You may not read the archive, so older holds may be missing."):
+            try:
+                return await work(past) if await installed(cluster) else None
+            except ForbiddenError:
+                if wanted.namespace or everywhere:
+                    raise
+                own = cluster.client.namespace
+                return await work(replace(past, source=f"the archive, of the namespace {own} alone", namespace=own))
+    except ArchiveDownError as error:
+        message = f"The archive is installed but down, so older holds may be missing: {error}"
+        cluster.gaps.append(Gap(Lack.ARCHIVE_DOWN, message))
+    return None
+
+
+async def with_past(
+    cluster: Reader, wanted: Filter, work: Callable[[Past], Awaitable[T]], *, everywhere: bool = False
+) -> T:
+    """Does `work` with the best tier that answers, for `wanted` or narrower questions. It may be begun more than once.
+
+    A tenant gets its own namespace, unless it asks for `everywhere`.
+    """
+    if (done := await with_archive(cluster, wanted, work, everywhere=everywhere)) is not None:
+        return done
+    try:
+        past = Past.of(await read_nodes(cluster, wanted), "the nodes' DeviceHistories", cluster.gaps)
     except ForbiddenError:
         namespace = wanted.namespace or (None if everywhere else cluster.client.namespace)
         reading = await read_bindings(cluster, wanted.replace(namespace=namespace))
-        return Past.of(reading, f"the bindings in {namespace or 'all namespaces'}", cluster.gaps, namespace)
-
-
-async def open_past(cluster: Reader, wanted: Filter, *, everywhere: bool = False) -> Past:
-    """It answers `wanted` and narrower questions. A tenant gets its own namespace, unless it asks for `everywhere`."""
-    return await _from_objects(cluster, wanted, everywhere=everywhere)
+        past = Past.of(reading, f"the bindings in {namespace or 'all namespaces'}", cluster.gaps, namespace)
+    return await work(past)
 
 
 @dataclass(frozen=True)
@@ -109,13 +142,18 @@ class Question(ABC, Generic[T]):
     wanted: Filter
     everywhere: bool = field(default=False, kw_only=True)
 
+    @property
+    def reads(self) -> Filter:
+        return self.wanted
+
     async def answer(self, cluster: Reader) -> Answer[T]:
-        return await self.of(await open_past(cluster, self.wanted, everywhere=self.everywhere))
+        return await with_past(cluster, self.reads, self.of, everywhere=self.everywhere)
 
     async def of(self, past: Past) -> Answer[T]:
         wanted = await past.resolved(self.wanted)
         answer = await self._of(past, wanted) if wanted else Answer([], past.gaps, found=False)
-        return replace(answer, source=past.source)
+        why_empty = _OF_OWNERS if self.wanted.owners and not answer.rows else None
+        return replace(answer, source=past.source, why_empty=why_empty)
 
     @abstractmethod
     async def _of(self, past: Past, wanted: Filter) -> Answer[T]: ...

@@ -1,7 +1,8 @@
 """Reads the past that the cluster's own objects tell: histories and inventories, or for a tenant its bindings."""
 
+import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from devledger.api.status import Assignment, HeldDevice, InventoryStatus
 from devledger.cluster import kinds
 from devledger.history.filters import Filter
 from devledger.history.recent import Recent
-from devledger.history.records import NODE_LOST, UNKNOWN, HoldRecord
+from devledger.history.records import NODE_LOST, UNKNOWN, HoldRecord, is_unique
 from devledger.queries.census import Census, gaps_of, reported_row
 from devledger.queries.query import Gap, Lack
 from devledger.queries.reader import ForbiddenError, Reader
@@ -70,12 +71,19 @@ def _is_behind(history: DeviceHistory, status: InventoryStatus) -> bool:
     return full and not any(hold.pod_uid in ended for hold in history.holds)
 
 
-async def _of_node(cluster: Reader, model: type[M], kind: kinds.Kind, node: str | None) -> AsyncIterator[M]:
-    if node is None:
-        async for each in cluster.read(model, kind):
-            yield each
-    elif one := await cluster.get(model, kind, node):
-        yield one
+async def _concerned(
+    cluster: Reader, model: type[M], kind: kinds.Kind, wanted: Filter, nodes: Container[str] = ()
+) -> AsyncIterator[M]:
+    """For one card, only the objects that have its UUID are parsed, and those of `nodes`."""
+    if wanted.node:
+        if one := await cluster.get(model, kind, wanted.node):
+            yield one
+        return
+    trace = wanted.devices[0] if len(wanted.devices) == 1 and is_unique(wanted.devices[0]) else None
+    async for item in cluster.items(kind):
+        promising = trace is None or item["metadata"]["name"] in nodes or trace in json.dumps(item)
+        if promising and (one := cluster.parse(model, kind, item)):
+            yield one
 
 
 async def read_nodes(cluster: Reader, wanted: Filter) -> Reading:
@@ -84,13 +92,13 @@ async def read_nodes(cluster: Reader, wanted: Filter) -> Reading:
     gaps = reading.census.gaps
     # An ended hold leaves the inventory once the history has it. In this order, none slips between the two.
     try:
-        async for inventory in _of_node(cluster, DeviceInventory, kinds.INVENTORIES, wanted.node):
+        async for inventory in _concerned(cluster, DeviceInventory, kinds.INVENTORIES, wanted):
             inventories[inventory.metadata.name] = inventory
     except ForbiddenError:
         gaps.append(Gap(Lack.FORBIDDEN, "You may not list deviceinventories, so the latest holds are missing."))
     refused = bool(gaps)
     try:
-        async for history in _of_node(cluster, DeviceHistory, kinds.HISTORIES, wanted.node):
+        async for history in _concerned(cluster, DeviceHistory, kinds.HISTORIES, wanted, inventories):
             known = inventories.pop(node := history.metadata.name, None)
             reading.add(node, [history], known)
             gaps += shortfall(node, history, known.status if known else None)
@@ -125,17 +133,18 @@ def _assignments(binding: DeviceBinding, pod: Pod | None) -> Iterator[Assignment
     status, labels = binding.status, binding.metadata.labels
     if status.bound_at is None:
         return
-    held: defaultdict[tuple[str, str], list[BoundDevice]] = defaultdict(list)
+    held: defaultdict[tuple[str, str, str | None], list[BoundDevice]] = defaultdict(list)
     for device in status.devices:
         for container in device.containers or [""]:
-            held[container, device.resource].append(device)
-    for place, ((container, resource), devices) in enumerate(held.items()):
+            held[container, device.resource, device.claim].append(device)
+    for place, ((container, resource, claim), devices) in enumerate(held.items()):
         yield Assignment(
             namespace=binding.metadata.namespace or "",
             pod=binding.spec.pod_name,
             pod_uid=binding.spec.pod_uid,
             container=container,
             resource=resource,
+            claim=claim,
             devices=list(devices),
             omitted=0 if place else status.omitted,
             started_at=status.bound_at,

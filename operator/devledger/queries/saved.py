@@ -1,6 +1,7 @@
 """The past as a file tells it: the output of `kubectl get devicehistories`, perhaps with the inventories."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from devledger.api import limits
 from devledger.api.documents import Loader, label, parse, read_text
@@ -37,4 +38,4 @@ def read_past(path: str, wanted: Filter) -> Past:
     for node in histories.keys() | inventories.keys():
         reading.add(node, histories[node], inventories.get(node))
     note = "as if its running holds still ran" if inventories else "which has no inventories, and so no running holds"
-    return Past.of(reading, f"{where}, {note}", [])
+    return replace(Past.of(reading, f"{where}, {note}", []), inventories=list(inventories.values()))

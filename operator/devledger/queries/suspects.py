@@ -11,9 +11,13 @@ from devledger.queries.query import Answer, Gap, Lack
 
 @dataclass(frozen=True)
 class Suspects(Question[Suspect]):
-    async def _of(self, past: Past, wanted: Filter) -> Answer[Suspect]:
+    @property
+    def reads(self) -> Filter:
         """A device that is asked about is still judged among the others."""
-        among = wanted.replace(devices=(), node=self.wanted.node)
+        return self.wanted.replace(devices=())
+
+    async def _of(self, past: Past, wanted: Filter) -> Answer[Suspect]:
+        among = self.reads.replace(namespace=wanted.namespace)
         ranking, gaps = await past.tier.suspects(among), await past.doubts(wanted)
         if ranking.cut_at:
             message = f"Only the {MOST_TRIALS:,} holds since {format_time(ranking.cut_at)} were weighed."

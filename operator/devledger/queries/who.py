@@ -3,24 +3,30 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
+from typing import NamedTuple
 
 from pydantic import Field
 
 from devledger.api.core import Pod
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Metadata, Model, Time
+from devledger.api.status import HeldDevice
 from devledger.cluster import kinds
 from devledger.history.buffer import complete_since
+from devledger.history.filters import Filter
+from devledger.history.records import UNKNOWN, HoldRecord
 from devledger.history.tier import Lapse
 from devledger.placement.nodes import node_view
 from devledger.queries.census import Census, Scope, Tenure, doubts, merged, take, tenures_of
 from devledger.queries.matching import Matches, matching
-from devledger.queries.past import lapse_gaps
+from devledger.queries.past import Past, lapse_gaps, with_archive
 from devledger.queries.pod_access import SecuredPod, reach
-from devledger.queries.query import Answer, Lack, concerning, lacks
-from devledger.queries.reader import Reader
+from devledger.queries.query import Answer, Gap, Lack, concerning, lacks, whole_from
+from devledger.queries.reader import ForbiddenError, Reader
 from devledger.queries.recent import shortfall
 from devledger.queries.reservations import kept
 
@@ -52,6 +58,12 @@ class User(Model):
     incomplete: list[Lack] = Field(default_factory=list)
 
 
+class Archived(NamedTuple):
+    tenures: list[Tenure]
+    gaps: list[Gap]
+    source: str
+
+
 @dataclass(frozen=True)
 class Who:
     device: str
@@ -62,7 +74,16 @@ class Who:
     async def answer(self, cluster: Reader) -> Answer[User]:
         # An ended hold leaves the inventory once the history has it. In this order, none slips between the two.
         census = await take(cluster, self.scope)
-        histories = await self._histories(cluster, census) if self.since else None
+        histories, archived = None, None
+        if self.since:
+            histories = await self._histories(cluster, census)
+            wanted = self._in_the_archive(census, histories or ())
+            archived = await with_archive(
+                cluster, wanted, partial(_archived, wanted), everywhere=self.scope.all_namespaces
+            )
+            if histories is None and archived is None:
+                message = "You may not list devicehistories, so pods that have been deleted are missing."
+                cluster.gaps.append(Gap(Lack.FORBIDDEN, message))
         nodes = sorted({node for node, _, _ in _present(matching(self.device, census), census)})
         pods: list[SecuredPod] = []
         with cluster.optional(
@@ -75,13 +96,21 @@ class Who:
             with cluster.optional("You may not list pods, so those that devices are kept for have only their UID."):
                 pods += [pod async for pod in cluster.read(SecuredPod, kinds.PODS, self.scope.only, "spec.nodeName=")]
         census.gaps += cluster.gaps
-        return self.among(census, histories, pods)
+        return self.among(census, histories, pods, archived)
+
+    def _in_the_archive(self, census: Census, histories: Iterable[DeviceHistory]) -> Filter:
+        """It may know a device that the cluster has forgotten, by its whole ID or serial number."""
+        matches = matching(self.device, Census(census.devices, [*census.tenures, *_recorded(histories, census)]))
+        node, _, rest = self.device.partition("/")
+        ids = {self.device, rest, UNKNOWN, *(device for _, _, device in matches)} - {""}
+        on = node if rest and node in census.statuses else None
+        return Filter(devices=tuple(sorted(ids)), node=on, namespace=self.scope.only, since=self.since)
 
     async def _histories(self, cluster: Reader, census: Census) -> list[DeviceHistory] | None:
         """A card may have been in another node, so every history is read, but only a promising one is parsed."""
         nodes = {node for node, _, _ in matching(self.device, census)}
         trace = json.dumps(self.device.partition("/")[2] or self.device)[1:-1].lower()
-        with cluster.optional("You may not list devicehistories, so pods that have been deleted are missing."):
+        with suppress(ForbiddenError):
             return [
                 history
                 async for item in cluster.items(kinds.HISTORIES)
@@ -91,11 +120,15 @@ class Who:
         return None
 
     def among(
-        self, census: Census, histories: Iterable[DeviceHistory] | None = None, pods: Sequence[SecuredPod] = ()
+        self,
+        census: Census,
+        histories: Iterable[DeviceHistory] | None = None,
+        pods: Sequence[SecuredPod] = (),
+        archived: Archived | None = None,
     ) -> Answer[User]:
         """The present holders, those that ended in the period, the latest first, those to come, and the bystanders."""
         past = {history.metadata.name: history for history in histories or ()}
-        tenures = [*census.tenures, *_recorded(past.values(), census)]
+        tenures = [*census.tenures, *_recorded(past.values(), census), *(archived.tenures if archived else ())]
         matches = matching(self.device, Census(census.devices, tenures))
         nodes = {node for node, _, _ in matches}
         wanted = [
@@ -115,11 +148,13 @@ class Who:
         users += list(bystanders(pods, _present(matches, census), users))
 
         gaps = [*concerning(census.gaps, nodes), *doubts(one for one, _ in suspects)]
-        whole_from = {}
-        if self.since and histories is not None:
-            reaches = {node: complete_since(past[node]) for node in nodes & past.keys()}
-            whole_from = {node: start for node, start in reaches.items() if start and start >= self.since}
-            gaps += lapse_gaps(Lapse(node=node, until=start) for node, start in whole_from.items())
+        if archived:
+            gaps += concerning(archived.gaps, nodes)
+        elif self.since and histories is not None:
+            reaches = ((node, complete_since(past[node])) for node in sorted(nodes & past.keys()))
+            gaps += lapse_gaps(
+                Lapse(node=node, until=start) for node, start in reaches if start and start >= self.since
+            )
             gaps += (
                 gap for node in sorted(nodes) for gap in shortfall(node, past.get(node), census.statuses.get(node))
             )
@@ -127,12 +162,31 @@ class Who:
         marked = [
             user.replace(
                 memory_left_mib=None if user.ended_at else left.get((user.node, user.resource, user.device)),
-                complete_since=whole_from.get(user.node),
+                complete_since=whole_from(concerning(gaps, [user.node])),
                 incomplete=lacks(gaps),
             )
             for user in users
         ]
-        return Answer(marked, gaps)
+        return Answer(marked, gaps, source=archived.source if archived else None)
+
+
+async def _archived(wanted: Filter, past: Past) -> Archived:
+    wanted = wanted.replace(namespace=wanted.namespace or past.namespace)
+    tenures = [one for record in await past.tier.holds(wanted) for one in _ended(record)]
+    return Archived(tenures, list(lapse_gaps((await past.tier.coverage(wanted)).lapses)), past.source)
+
+
+def _ended(record: HoldRecord) -> Iterator[Tenure]:
+    """Who holds a device now is for the inventories to say."""
+    for use in record.uses:
+        if use.ended_at:
+            facts = use.model_dump(include={"id", "model", "serial", "parent"})
+            yield Tenure(
+                **record.model_dump(include=set(Tenure.model_fields) - {"started_at", "ended_at", "outcome"}),
+                **use.model_dump(include={"resource", "memory_mib", "started_at", "ended_at"}),
+                device=HeldDevice(**facts, kubelet_id=use.id, unknown=use.id == UNKNOWN),
+                outcome=record.outcome if use.ended_at == record.ended_at else "Reallocated",
+            )
 
 
 def _to_come(matches: Matches, census: Census, pods: Iterable[Pod]) -> Iterator[User]:
