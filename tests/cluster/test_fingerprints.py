@@ -1,6 +1,7 @@
 """Hardware that comes, goes and moves, and what the operator does about it."""
 
 import json
+import time
 
 from devledger.api.names import TAINT_KEY
 from tests.support.cluster import resource
@@ -21,6 +22,11 @@ def tainted(cluster):
         for node in cluster.list("nodes")
         if any(taint["key"] == TAINT_KEY for taint in node["spec"].get("taints", ()))
     ]
+
+
+def forget_evictions(cluster, node):
+    """The node would count against the budget for an hour."""
+    cluster.patch("deviceinventories", node, {"status": {"lastEvictionTime": None}}, subresource="status")
 
 
 def wait_until_handled(cluster, node):
@@ -121,7 +127,7 @@ def test_a_handler_that_fails_is_tried_again(simulated_cluster):
 
 def test_missing_devices_taint_nodes_within_the_budget_until_they_recover(simulated_cluster):
     cluster = simulated_cluster
-    cluster.serve_cards(spec={"expect": EXPECT, "onChange": {"taint": True}})
+    cluster.serve_cards(spec={"expect": EXPECT, "onChange": {"taint": True, "after": "0s"}})
     cluster.wait_for_condition(cluster.node1, "AsExpected")
 
     cluster.node1.remove_card(0)
@@ -138,12 +144,36 @@ def test_missing_devices_taint_nodes_within_the_budget_until_they_recover(simula
     eventually(lambda: not tainted(cluster))
 
 
+def test_a_blip_disrupts_nothing_and_a_lasting_fault_is_acted_on_by_the_next_operator_with_no_sweep(simulated_cluster):
+    cluster, node = simulated_cluster, simulated_cluster.node1
+    cluster.serve_cards(node, spec={"expect": EXPECT, "onChange": {"taint": True, "evict": True, "after": "4s"}})
+    lucky, unlucky = (cluster.run_pod(resources=ONE).wait_for("Running") for _ in range(2))
+    node.remove_card(index_of(lucky))
+    cluster.wait_for_binding(lucky, phase="Degraded")
+    node.restore_card(index_of(lucky))
+    cluster.wait_for_binding(lucky, phase="Bound")
+
+    failed = time.monotonic()
+    node.remove_card(index_of(unlucky))
+    cluster.wait_for_binding(unlucky, phase="Degraded")
+    cluster.operator.restart(["--sweep-period=1h"])
+
+    def evicted(pod):
+        return (found := pod.get()) is None or "deletionTimestamp" in found["metadata"]
+
+    eventually(lambda: tainted(cluster) or evicted(unlucky))
+    assert time.monotonic() - failed > 4
+    eventually(lambda: tainted(cluster) and evicted(unlucky))
+    assert not evicted(lucky)
+    forget_evictions(cluster, node)
+
+
 def test_only_the_holder_of_a_failed_card_is_evicted_and_a_spec_edit_evicts_nobody(any_cluster):
     cluster, node = any_cluster, any_cluster.node1
-    cluster.serve_cards(node, onChange={"evict": True})
+    cluster.serve_cards(node, onChange={"evict": True, "after": "0s"})
     unlucky, other = (cluster.run_pod(resources=ONE).wait_for("Running") for _ in range(2))
     index = index_of(unlucky)
-    edited = {"onChange": {"evict": True}, "ignore": other.cards()}
+    edited = {"onChange": {"evict": True, "after": "0s"}, "ignore": other.cards()}
     cluster.set_spec(node, edited)
 
     node.remove_card(index)
@@ -151,7 +181,6 @@ def test_only_the_holder_of_a_failed_card_is_evicted_and_a_spec_edit_evicts_nobo
     assert other.phase == "Running"
     assert "deletionTimestamp" not in other.get()["metadata"]
     assert cluster.binding(other).status.phase == "Bound"
-    # The node would count against the budget for an hour.
     assert cluster.inventory(node).status.last_eviction_time
-    cluster.patch("deviceinventories", node, {"status": {"lastEvictionTime": None}}, subresource="status")
+    forget_evictions(cluster, node)
     cluster.operator.restart()
