@@ -29,13 +29,13 @@ def _cells(row: "Capacity") -> tuple[Cell, ...]:
     )
 
 
-@connected()
+@connected(namespace="With the archive: the namespace in which you have rights, if you may not read inventories.")
 def free(connection: Connection, select: Select = None, output: Output = Format.TABLE) -> None:
     """Show free capacity by model."""
     from devledger.api.cordon import in_words
-    from devledger.queries.free import Free
+    from devledger.queries.free_in_namespace import FreeInNamespace
 
-    answer = connection.ask(Free(selector_of(select)))
+    answer = connection.ask(FreeInNamespace(selector_of(select), connection.namespace))
     empty = f"No node offers such a device: {answer.why_empty}." if answer.why_empty else "No node offers any device."
     show(output, _COLUMNS, map(_cells, answer.rows), [row.to_json() for row in answer.rows], empty)
     cordons = {f"{one.node}/{one.device}": one.cordon for row in answer.rows for one in row.cordoned}

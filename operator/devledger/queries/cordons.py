@@ -1,6 +1,6 @@
 """Which one device a user means to cordon, and which cordons to lift."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
 from devledger.api.status import Device, Health
 from devledger.cluster import kinds
-from devledger.devices.identity import REPORTED
+from devledger.devices.identity import REPORTED, identity
 from devledger.placement.pins import listing
 from devledger.queries.census import Census, from_inventories
 from devledger.queries.matching import matching
@@ -57,7 +57,17 @@ class Cordonable:
             candidates = listing([str(one) for one in targets], _CANDIDATES_TOLD)
             raise InputError(f'"{self.device}" matches {len(targets)} devices; name one of {candidates}')
         unready = (gap for gap in census.gaps if gap.reason is Lack.NOT_READY and not targets)
-        return Answer(targets, [*gaps, *unready], found=bool(targets))
+        namesakes = (gap for one in targets if not self.cordoned for gap in _namesakes(one, census))
+        return Answer(targets, [*gaps, *unready, *namesakes], found=bool(targets))
+
+
+def _namesakes(target: Target, census: Census) -> Iterator[Gap]:
+    """An ID is unique only in its resource, and a cordon names no resource."""
+    for node, row in census.devices:
+        same = identity(row) == identity(target.row) or f"{row.resource}={row.id}" in target.row.same_as
+        if (node, row.id) == (target.node, target.row.id) and not same:
+            message = f"{target} is the ID of a device of {target.row.resource} and one of {row.resource}."
+            yield Gap(Lack.UNKNOWN_DEVICE, f"{message} A cordon covers both.", node)
 
 
 def _targets(query: str, census: Census, cordons: Sequence[DeviceCordon]) -> list[Target]:

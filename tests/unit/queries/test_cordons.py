@@ -42,6 +42,12 @@ def test_an_id_names_one_physical_device(query, meant):
     assert (list(map(str, answer.rows)), answer.found) == ([meant] * bool(meant), bool(meant))
 
 
+@pytest.mark.parametrize(("fields", "warned"), [({}, True), ({"source": "nvml"}, False)])
+def test_another_device_with_the_same_id_is_warned_of(fields, warned):
+    census = from_inventories([inventory(devices=cards(1, **fields) + cards(1, "x.example/y", **fields))])
+    assert ["covers both" in gap.message for gap in Cordonable("SIM-0").among(census, []).gaps] == [True] * warned
+
+
 @pytest.mark.parametrize(("query", "candidates"), [("SIM-1", "a/SIM-1, b/SIM-1"), ("MIG", "c/MIG-0, c/MIG-1")])
 def test_an_ambiguous_id_is_refused_with_the_candidates(query, candidates):
     with pytest.raises(InputError, match=f"matches 2 devices; name one of {candidates}$"):
