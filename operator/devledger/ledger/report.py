@@ -97,7 +97,7 @@ def status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
     return AgentStatus.model_construct(
         observed_generation=configuration.generation,
         profiles=configuration.spec.profiles,
-        profile_versions=configuration.profile_versions,
+        profile_versions=dict(configuration.profile_versions),
         fingerprint=log.fingerprint,
         summary=overview.summary(rows, len(in_use)),
         sources=sources(node),
