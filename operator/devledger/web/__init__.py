@@ -1,1 +1,1 @@
-"""The page of `devledger ui`."""
+"""The page of `devledger ui`. page/ has what the browser runs, and the modules here give it the queries' answers."""

@@ -1,0 +1,43 @@
+/** The shapes of what ../answers.py and ../fleet.py send. A field that is at its default is absent. */
+
+/**
+ * @typedef {{reason: string, message: string, node?: string, whole_from?: string}} Gap
+ * @typedef {{namespace: string, pod: string, memoryMiB?: number}} Holder
+ * @typedef {{id: string, health: string, holders: Holder[]} & Record<string, any>} Device As in an inventory.
+ * @typedef {{name: string, devices: Device[], gaps: Gap[]}} FleetNode
+ *
+ * @typedef {object} Fleet
+ * @property {Map<string, FleetNode>} nodes
+ * @property {Gap[]} gaps
+ * @property {boolean} loaded
+ * @property {number} [revision] Rises with each change in the cluster.
+ * @property {string} [origin] The API server's address, or the file's name.
+ * @property {boolean} [fromFile]
+ * @property {string} [namespace] The only one whose pods are shown.
+ * @property {Trouble} [trouble] Why it may be out of date.
+ *
+ * @typedef {{kind: "forbidden" | "unreachable" | "invalid" | "failed" | "ended", message: string}} Trouble
+ *
+ * @typedef {object} Use A pod's time on one device.
+ * @property {string} id
+ * @property {string} startedAt
+ * @property {string} [endedAt]
+ * @property {string} [parent]
+ * @property {string} [serial]
+ * @property {number} [memoryMiB]
+ * @property {boolean} [estimated]
+ *
+ * @typedef {{node: string, podUID: string, uses: Use[]} & Record<string, any>} Hold As `history -o json` prints it.
+ * @typedef {{node: string, device: string, time: string, type: string, message: string}} Change
+ * @typedef {{node?: string, since?: string, until: string}} Lapse Holds that ended in this time may be missing.
+ *
+ * @typedef {{rows: any[], gaps: Gap[], source: string, now: string}} Answer `source` names the tier.
+ * @typedef {Answer & {changes: Change[], lapses: Lapse[], period: {since?: string, until?: string}}} Timeline
+ * @typedef {Answer & {latest: Hold[]}} Search `rows` are the holds that the text names whole.
+ *
+ * @typedef {object} Source Where the page gets its answers: the server, or the exported file itself.
+ * @property {Fleet} fleet
+ * @property {(question: string, params: import("./address.js").Params) => Promise<Answer>} ask Rejects with a Trouble.
+ * @property {(changed: () => void) => void} follow
+ * @property {{at: string, since?: string, until?: string}} [exported]
+ */

@@ -1,0 +1,39 @@
+/** Answers from an exported file. It has each view's whole answer, and only picks among the rows. */
+
+import { isOn, isOwnedBy } from "./holds.js";
+
+/** @import {Source, Timeline} from "./answers.js" */
+
+/** @type {(whole: Timeline, params: import("./address.js").Params) => Timeline} */
+function narrowed(whole, { node, device, namespace, pod, owner, failed }) {
+  const onNode = (one) => !node || !one.node || one.node === node;
+  const fits = (hold) =>
+    (!device || hold.uses.some((use) => isOn(use, device))) &&
+    (!namespace || hold.namespace === namespace) &&
+    (!pod || hold.pod === pod) &&
+    (!owner || isOwnedBy(hold, owner)) &&
+    (!failed || hold.failed);
+  return {
+    ...whole,
+    rows: whole.rows.filter(onNode).filter(fits),
+    changes: whole.changes.filter(onNode).filter((change) => !device || change.device === device),
+    lapses: whole.lapses.filter(onNode),
+    gaps: whole.gaps.filter(onNode),
+  };
+}
+
+/** @returns {Source} */
+export function recordedSource({ fleet, timeline, usage, suspects }) {
+  const answers = {
+    timeline: (params) => narrowed(timeline, params),
+    search: () => ({ ...timeline, rows: [], latest: timeline.rows }),
+    usage: ({ by }) => usage[by] ?? Promise.reject({ kind: "invalid", message: `This file has no usage by ${by}.` }),
+    suspects: () => suspects,
+  };
+  return {
+    fleet: { ...fleet, nodes: new Map(fleet.nodes.map((node) => [node.name, node])) },
+    ask: async (question, params) => answers[question](params),
+    follow: (changed) => changed(),
+    exported: { at: timeline.now, ...timeline.period },
+  };
+}
