@@ -1,0 +1,145 @@
+"""A fleet's past: millions of holds that a database makes up itself, and further ones as agents write them.
+
+Whatever the number of holds, the fleet and its pace are the same: a larger archive reaches further back.
+"""
+
+import hashlib
+import uuid
+from collections.abc import Iterator
+from datetime import timedelta
+
+from sqlalchemy import Connection, text
+
+from devledger.api.kinds import DeviceHistory
+from devledger.api.model import Metadata, now
+from devledger.api.status import Assignment, HeldDevice
+from devledger.archive.store import rows, schema
+from devledger.archive.store.database import Database
+from devledger.history.buffer import extended
+
+NODES, CARDS = 256, 8
+HOLDS_A_YEAR = 10_000_000
+PODS_A_JOB = 4
+END = now()
+_RESOURCE, _MODEL = "nvidia.com/gpu", "NVIDIA H100 80GB HBM3"
+_PRIME = 4294967291
+
+_NUMBERS = {
+    "sqlite": "(WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < {0}) SELECT n FROM up)",
+    "postgresql": "(SELECT generate_series(1, CAST({0} AS bigint)) AS n) AS up",
+}
+_IN_A_HURRY = {
+    "sqlite": [
+        "PRAGMA journal_mode = OFF",
+        "PRAGMA synchronous = OFF",
+        "PRAGMA cache_size = -200000",
+        "PRAGMA threads = 2",
+    ],
+    "postgresql": ["SET maintenance_work_mem = '1GB'"],
+}
+
+
+def _mixed(number: str, factor: int = 2654435761) -> str:
+    """Ten digits that look random, and differ for each number."""
+    return f"(1000000000 + ({number}) * {factor} % {_PRIME})"
+
+
+def _digits(number: int, factor: int = 2654435761) -> int:
+    return 1000000000 + number * factor % _PRIME
+
+
+def owner(number: int) -> str:
+    """Of the hold with this number, unless that is one of a Deployment."""
+    return f"Job/train-{_digits(number // PODS_A_JOB)}"
+
+
+def pod(number: int) -> str:
+    return f"train-{_digits(number // PODS_A_JOB)}-{number % PODS_A_JOB}"
+
+
+def card(number: int) -> str:
+    return f"GPU-{uuid.UUID(bytes=hashlib.sha256(str(number).encode()).digest()[:16])}"
+
+
+def _statements(count: int, numbers: str) -> Iterator[str]:
+    """Of ten holds, one has four cards, one fails and one is a Deployment's. Each lasts up to two hours."""
+    start = f"{schema.seconds(END) - 7200} - ({count} - n) * {365 * 86400} / {HOLDS_A_YEAR}"
+    end = f"{start} + 60 + n * 7919 % 7140"
+    job, node = _mixed(f"n / {PODS_A_JOB}"), f"{_mixed('n')} / {CARDS} % {NODES}"
+    team = f"n / {PODS_A_JOB} % 47"
+    yield f"""
+        INSERT INTO holds SELECT n, {start}, {end}, {start} - 5, CASE WHEN n % 10 = 3 THEN 1 ELSE 0 END, n * {_PRIME},
+            n % 10 = 3, false, false, false, 'gpu-node-' || ({node}), 'team-' || ({team}),
+            'train-' || {job} || '-' || (n % {PODS_A_JOB}),
+            {_mixed("n", 40503 * 40507)} || '-4000-8000-0000-' || {_mixed("n")},
+            CASE WHEN n % 10 = 7 THEN 'ReplicaSet/serve-' || (n % 97) || '-5d9c7b' ELSE 'Job/train-' || {job} END,
+            CASE WHEN n % 10 = 7 THEN 'Deployment/serve-' || (n % 97) END,
+            CASE WHEN n % 10 = 3 THEN 'Failed: Error, exit code 1' ELSE 'Succeeded' END, '["main"]'
+        FROM {numbers}"""
+    yield f"""
+        INSERT INTO uses SELECT n, 1 + ({node}) * {CARDS} + ({_mixed("n")} + place) % {CARDS},
+            {start}, {start}, {end}, 1, NULL, place, false
+        FROM {numbers} CROSS JOIN (SELECT 0 AS place UNION SELECT 1 UNION SELECT 2 UNION SELECT 3) AS places
+        WHERE place <= CASE WHEN n % 10 = 0 THEN 3 ELSE 0 END"""
+    yield f"INSERT INTO labels SELECT n, 0, 'project', 'project-' || (n / {PODS_A_JOB} % 199) FROM {numbers}"
+
+
+def _add_cards(connection: Connection) -> None:
+    facts = {"resource": _RESOURCE, "model": _MODEL}
+    every = range(NODES * CARDS)
+    cards = [{"id": each + 1, "node": f"gpu-node-{each // CARDS}", "device": card(each)} | facts for each in every]
+    rows.insert(connection, schema.devices, cards)
+    rows.note_label_keys(connection, ["project"])
+
+
+def fill(url: str, count: int) -> None:
+    """The indexes are built last, so they are denser than those of an archive that has grown hold by hold."""
+    database = Database(url)
+    database.migrate()
+    kind, large = database.engine.name, (schema.holds, schema.uses, schema.labels)
+    indexes = [index for table in large for index in table.indexes]
+    with database.engine.begin() as connection:
+        for setting in _IN_A_HURRY[kind]:
+            connection.execute(text(setting))
+        _add_cards(connection)
+        for index in indexes:
+            index.drop(connection)
+        if kind == "postgresql":  # It then keeps no log of them.
+            connection.execute(text("TRUNCATE holds, uses, labels"))
+        for statement in _statements(count, _NUMBERS[kind].format(count)):
+            connection.execute(text(statement))
+        for index in indexes:
+            index.create(connection)
+    if kind == "postgresql":  # As its autovacuum would have.
+        with database.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.execute(text("VACUUM ANALYZE"))
+            connection.execute(text("CHECKPOINT"))
+    database.close()
+
+
+def new_holds(node: int, first: int, count: int) -> list[Assignment]:
+    """Like those of `fill`, all on one node."""
+
+    def new(number: int) -> Assignment:
+        held = (card(node * CARDS + (number + place) % CARDS) for place in range(1 if number % 10 else 4))
+        return Assignment(
+            namespace=f"team-{number // PODS_A_JOB % 47}",
+            pod=pod(number),
+            pod_uid=f"{_digits(number, 40503 * 40507)}-4000-8000-0000-{_digits(number)}",
+            container="main",
+            resource=_RESOURCE,
+            devices=[HeldDevice(id=each, kubelet_id=each, model=_MODEL) for each in held],
+            started_at=(start := END + timedelta(seconds=number - first - count - 600)),
+            ended_at=start + timedelta(seconds=600),
+            owner=owner(number),
+            outcome="Succeeded",
+            exit_code=0,
+            labels={"project": f"project-{number // PODS_A_JOB % 199}"},
+            pod_created_at=start,
+        )
+
+    return list(map(new, range(first, first + count)))
+
+
+def history(node: int, holds: list[Assignment]) -> DeviceHistory:
+    return extended(DeviceHistory(metadata=Metadata(name=f"gpu-node-{node}"), complete_since=END), holds)
