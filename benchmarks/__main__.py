@@ -12,15 +12,19 @@ from benchmarks.figures import Figure, progress, table
 from benchmarks.gpu_node import gpu_node
 from benchmarks.scenarios import (
     agent,
+    archive,
     burst,
     commands,
     dra,
     fleet,
     freshness,
+    handlers,
     hardware,
     hotplug,
     latency,
     opaque,
+    page,
+    suspects,
     writes,
 )
 from benchmarks.stage import Size
@@ -35,13 +39,22 @@ _ON_ONE_NODE = {
     "freshness": freshness.measure,
 }
 _ON_A_NEW_NODE = {"hotplug": hotplug.measure_without_pods, "opaque": opaque.measure}
-_ON_THEIR_OWN = {"latency": latency.measure, "burst": burst.measure, "fleet": fleet.measure}
+_ON_THEIR_OWN = {
+    "latency": latency.measure,
+    "burst": burst.measure,
+    "handlers": handlers.measure,
+    "fleet": fleet.measure,
+}
 # These run only when they are named.
 _ON_A_DRA_NODE = {"dra-pins": dra.measure_pins, "dra-freshness": dra.measure_freshness, "dra-agent": dra.measure_agent}
 _NAMED_ON_THEIR_OWN: dict[str, Callable[[Size], Awaitable[list[Figure]]]] = {
     "dra-fleet": partial(fleet.measure, via_dra=True),
     "hardware": hardware.measure,
     "commands": commands.measure,
+    "suspects": suspects.measure,
+    "page": page.measure,
+    "archive-sqlite": lambda size: archive.measure(size.holds, "sqlite"),
+    "archive-postgresql": lambda size: archive.measure(size.holds, "postgresql"),
 }
 
 
@@ -77,7 +90,10 @@ def main() -> None:
         help="a scenario to run; may be repeated. docs/performance.md tells which run only if named",
     )
     parser.add_argument("--idle-minutes", type=int, default=1, help="for how long idle CPU is measured")
+    parser.add_argument("--holds", type=int, default=Size.holds, help="the archive's size")
     options = parser.parse_args()
+    if not 10_000 <= options.holds <= 100_000_000:
+        parser.error("--holds must be from 10000 to 100000000")
     if not 100 <= options.nodes <= 20_000:
         parser.error("--nodes must be from 100 to 20000")
     if not 1 <= options.idle_minutes <= 20:
@@ -85,7 +101,7 @@ def main() -> None:
     figures: list[Figure] = []
     started = time.monotonic()
     try:
-        asyncio.run(_run(options.only or names, Size(options.nodes, 60 * options.idle_minutes), figures))
+        asyncio.run(_run(options.only or names, Size(options.nodes, 60 * options.idle_minutes, options.holds), figures))
     except* (BenchmarkError, SandboxError) as errors:
         print(f"benchmarks: {first_failure(errors)}", file=sys.stderr)
         sys.exit(1)

@@ -26,6 +26,7 @@ WITH_DRA = dict.fromkeys(DRA_GATES, True)
 class Size:
     nodes: int
     idle_seconds: int
+    holds: int = 10_000_000
 
 
 @dataclass(frozen=True)
