@@ -1,6 +1,7 @@
 """An installed copy carries all that a sandbox needs, and works with the checkout out of reach."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -52,13 +53,14 @@ def install(package, source, default_folder):
     }
 
 
-def test_the_wheel_runs_the_manuals_sandbox_from_up_to_down(source, default_folder, tmp_path):
+def test_the_wheel_runs_the_tutorial_from_up_to_down(source, default_folder, tmp_path):
     succeed(*UV, "build", "--wheel", "--python", sys.executable, "--out-dir", tmp_path, source)
     env = install(next(tmp_path.glob("*.whl")), source, default_folder)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
 
-    (script,) = examples("sandbox.md")
-    assert "pod/render created" in shell(script, tmp_path, env)
+    shown = shell("\n".join(examples("tutorial.md")), tmp_path, env)
+    for expected in (r"pinned +node-\d .* SIM-5 +Bound", "CardUuidMismatch", r"quick .* Succeeded", "is Cordoned"):
+        assert re.search(expected, shown), shown
     assert sorted(os.listdir(default_folder)) == ["logs", "sandbox.lock"]
 
 
