@@ -52,7 +52,7 @@ def test_an_outage_that_outlasts_the_buffer_is_recorded_as_a_gap(simulated_clust
     archive.stop(force=True)
     # The inventory keeps 200 ended holds and the history 500, and each container has one.
     early = bursts.run(5)
-    late = bursts.run(27, containers=20)
+    late = set().union(*(bursts.run(7, containers=20) for _ in range(4)))
     eventually(lambda: len(late & (kept := bursts.in_history())) >= 25 and not early & kept)
     archive.start()
     cluster.sandbox.wait_for_archive()

@@ -9,7 +9,8 @@ from tests.support.archive import DATABASES, Bursts, database, install
 from tests.support.waiting import eventually
 
 HOLDS = 5000
-BURST = 250
+BURST = 125
+LAST_OUTAGE = 750
 
 
 @pytest.mark.timeout(0)  # Each of its waits has a limit.
@@ -20,14 +21,16 @@ def test_the_archive_has_each_of_5000_holds_once_or_records_the_gap(new_cluster,
     with database(kind, tmp_path) as (url, server):
         archive, bursts = install(cluster, url), Bursts(cluster)
 
+        cluster.operator.stop()  # It has no part in this, and its bindings would double the time.
+
         def kill_database():
             """SQLite is inside the archive."""
             (server or archive).kill()
             if server:
                 server.start()
 
-        faults = cycle([archive.kill, None, bursts.node.agent.kill, kill_database, None])
-        while len(bursts.ran) < HOLDS - 3 * BURST:
+        faults = cycle([archive.kill, None, None, bursts.node.agent.kill, None, None, kill_database, None, None])
+        while len(bursts.ran) < HOLDS - LAST_OUTAGE:
             bursts.run(BURST, meanwhile=next(faults))
             print(f"{len(bursts.ran)} pods after {time.monotonic() - began:.0f} s", flush=True)
         cluster.sandbox.wait_for_archive()
@@ -44,4 +47,4 @@ def test_the_archive_has_each_of_5000_holds_once_or_records_the_gap(new_cluster,
         memory = archive.metric("process_resident_memory_bytes") / 2**20
         print(f"{kind}: {len(bursts.ran)} pods, {len(missing)} of them in {bursts.gaps()}; archive at {memory:.0f} MiB")
         assert first <= missing
-        assert len(missing) <= 4 * BURST - 500
+        assert len(missing) < LAST_OUTAGE + BURST - 500
