@@ -90,7 +90,7 @@ operator:
 # Keeps holds and hardware changes in a database, and lets tenants see their own.
 archive:
   enabled: false
-  # How long a hold is kept after its end.
+  # How long a hold is kept after its end, in days (d) or hours (h).
   retention: 365d
   # For PostgreSQL: a Secret in the release's namespace, and its key that holds postgresql://USER:PASSWORD@HOST/DATABASE.
   databaseSecret: {name: "", key: url}

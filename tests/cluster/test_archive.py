@@ -163,6 +163,14 @@ def test_only_the_front_proxy_is_answered_and_its_authority_may_change(simulated
     secret = resource("Secret", "token", "v1", type="Opaque")
     assert "only the Secret" in refusal(own.create, secret, names.DEFAULT_NAMESPACE)[1]
 
+    # By the third certificate the first has expired, so an answer shows that both sides have moved on.
+    sandbox.archive.stop()
+    cluster.delete("secrets", api.SECRET, names.DEFAULT_NAMESPACE)
+    made = sandbox.archive.log().count("made a certificate")
+    sandbox.archive.restart(["--certificate-lifetime=3s"])
+    eventually(lambda: sandbox.archive.log().count("made a certificate") >= made + 3)
+    eventually(lambda: installation.archive_answers(cluster.api))
+
 
 def test_the_cluster_is_content_with_it_and_doctor_and_cleanup_see_to_one_that_is_gone(simulated_cluster, tmp_path):
     cluster, sandbox = simulated_cluster, simulated_cluster.sandbox

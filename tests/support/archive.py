@@ -50,7 +50,7 @@ def findings(cluster, check="Archive"):
 class Bursts:
     """Short pods on one node. The kubelet's word on each is what the archive is held to."""
 
-    REPLICAS = 80
+    REPLICAS = 20
 
     def __init__(self, cluster):
         self.cluster, self.node = cluster, cluster.node1

@@ -1,6 +1,8 @@
 """The archive's flags."""
 
-from pydantic import Field, SecretStr
+import re
+
+from pydantic import Field, SecretStr, field_validator
 
 from devledger.runtime.settings import Address, Seconds, Settings
 
@@ -15,7 +17,7 @@ class ArchiveSettings(Settings):
 
     database_url: SecretStr = SecretStr("sqlite:////var/lib/devledger/archive.db")
     """sqlite:///FILE, or postgresql://USER:PASSWORD@HOST/DATABASE. Pass a password by the variable, from a Secret."""
-    retention: Seconds = Field(default=_YEAR, le=50 * _YEAR)
+    retention: Seconds = _YEAR
     """How long, like 365d, a hold is kept after its end."""
     api_listen: Address = Field(default=":9444", min_length=1)
     """HOST:PORT at which the API server calls."""
@@ -23,3 +25,16 @@ class ArchiveSettings(Settings):
     """How long, like 365d, the archive's certificate is valid. It is renewed after two thirds of that."""
     listen: Address = ":9412"
     """HOST:PORT for /healthz, /readyz and /metrics. Empty turns them off."""
+
+    @field_validator("retention", mode="before")
+    @classmethod
+    def _not_months(cls, given: object) -> object:
+        """The slip would empty the database."""
+        if isinstance(given, str) and re.fullmatch("[0-9]+m", given):
+            raise ValueError(f'"{given}" would be minutes, not months; write it in days, like 90d')
+        return given
+
+    @field_validator("retention")
+    @classmethod
+    def _after_the_epoch(cls, seconds: float) -> float:
+        return min(seconds, 50 * _YEAR)
