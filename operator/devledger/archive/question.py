@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TypeVar
@@ -41,10 +41,13 @@ class Question:
         return min(self.limit or MOST_ROWS, MOST_ROWS)
 
     def after(self, place: type[P]) -> P | None:
-        try:
-            return TypeAdapter(place).validate_json(base64.urlsafe_b64decode(self.token)) if self.token else None
-        except ValueError:
-            raise InputError("continue: is not a token that this list gave") from None
+        if not self.token:
+            return None
+        with suppress(ValueError):
+            found = TypeAdapter(place).validate_json(base64.urlsafe_b64decode(self.token))
+            if all(part.bit_length() < 63 for part in found if isinstance(part, int)):
+                return found
+        raise InputError("continue: is not a token that this list gave")
 
 
 def token_of(place: tuple[object, ...]) -> str:

@@ -58,7 +58,7 @@ def test_a_token_leads_back_to_its_place():
     assert parse({"continue": token_of(place)}, (), NOW).after(HoldPlace) == place
 
 
-@pytest.mark.parametrize("token", ["x", "é", token_of(("a", 1))])
+@pytest.mark.parametrize("token", ["x", "é", token_of(("a", 1)), token_of((2**63, "node", "uid"))])
 def test_a_foreign_token_is_refused(token):
     with pytest.raises(InputError, match="continue: "):
         parse({"continue": token}, (), NOW).after(HoldPlace)
