@@ -235,7 +235,7 @@ spec:
     - name: remedy
       expression: "', unless its namespace has the label devledger.io/privileged-jobs=true'"
   validations:
-    - expression: >-
+    - expression: |-
         !variables.pod.?hostPID.orValue(false) && !variables.pod.?hostIPC.orValue(false) &&
         variables.contexts.all(c, c.all(k,
           k in ['runAsUser', 'runAsGroup', 'runAsNonRoot', 'fsGroup', 'fsGroupChangePolicy', 'supplementalGroups',
@@ -245,12 +245,12 @@ spec:
         variables.template.?metadata.?annotations.orValue({}).all(k, !k.contains('.security.'))
       reason: Forbidden
       messageExpression: "'the Job of a handler may have no privileges' + variables.remedy"
-    - expression: >-
+    - expression: |-
         variables.pod.?volumes.orValue([]).all(v, v.all(k,
           k in ['name', 'emptyDir', 'configMap', 'secret', 'downwardAPI', 'projected', 'image']))
       reason: Forbidden
       messageExpression: "'the Job of a handler may mount nothing of the host and no persistent volume' + variables.remedy"
-    - expression: >-
+    - expression: |-
         variables.pod.?serviceAccountName.orValue('default') == 'default' &&
         variables.template.?metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'devledger'
       reason: Forbidden
