@@ -92,7 +92,7 @@ class Watch:
         self.kind = kind
         self.synced = asyncio.Event()
         """Set once the first list is complete, or an `optional` kind has proved absent."""
-        self.settled = asyncio.Event()
+        self.known = asyncio.Event()
         """Set then too, and also once an `optional` kind has proved forbidden."""
         self.connected = False
         """False while the picture may be stale."""
@@ -154,7 +154,7 @@ class Watch:
             if outage or error.status in (404, 410, 504):  # The version is too old or too new.
                 self._version = None
             if error.status in (403, 404) and self._optional:
-                self.settled.set()
+                self.known.set()
             if error.status == 404 and self._optional:
                 self.synced.set()
                 self._active_at += _ABSENT_API_SECONDS
@@ -198,7 +198,7 @@ class Watch:
         self._version = version
         self._note(None)
         self.synced.set()
-        self.settled.set()
+        self.known.set()
         self._on_listed()
 
     async def _watch(self) -> None:

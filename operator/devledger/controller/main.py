@@ -153,7 +153,7 @@ class Operator:
                 for watch in self._watches:
                     tasks.create_task(watch.run())
                 for watch in self._watches:
-                    await watch.settled.wait()
+                    await watch.known.wait()
                 await self._sweep.look()
             self._listed.set()
             log.info("listed %d inventories and %d bindings", len(caches.inventories.items), len(caches.bindings.items))
