@@ -70,7 +70,7 @@ def plan(
     from devledger.cli.spec_files import read_edit
     from devledger.queries.plan.query import Plan
 
-    profiles, inventories = read_edit(files or [], delete or [], may_be_empty=prune and bool(files))
+    profiles, inventories = read_edit(files or [], delete or [], may_be_empty=prune and any(map(Path.is_dir, files or [])))
     allowed = [prefix for given in allow_path or () for prefix in given.split(",") if prefix]
     preview = connection.run(Plan(profiles, inventories, prune, allowed).answer)
     unknown = _unknown(preview)
