@@ -86,7 +86,11 @@ def test_the_deployment_has_the_stick_again_after_every_replug(cluster, socket, 
 
     (tmp_path / "zigbee.yaml").write_text(runnable())
     (script,) = examples("usb.md")
-    shell(f'kubectl() {{ command kubectl -n {cluster.namespace} "$@"; }}\n{script}', tmp_path, cluster.sandbox.environment())
+    shell(
+        f'kubectl() {{ command kubectl -n {cluster.namespace} "$@"; }}\n{script}',
+        tmp_path,
+        cluster.sandbox.environment(),
+    )
     assert_has_the_stick(successor(), "ttyUSB0")
 
     socket.pull()

@@ -114,7 +114,9 @@ def test_the_manuals_gate_fails_a_pull_request_that_loses_a_held_card(simulated_
     (folder := tmp_path / "devices").mkdir()
 
     def check(**fields):
-        inventory = resource("DeviceInventory", node.name, spec={"resources": [sim_resource(**fields)], "expect": EIGHT})
+        inventory = resource(
+            "DeviceInventory", node.name, spec={"resources": [sim_resource(**fields)], "expect": EIGHT}
+        )
         (folder / "node-1.yaml").write_text(yaml.safe_dump(inventory))
         return cluster.devledger(*gate.replace(" devices", f" {folder}").split()[1:], env=as_ci, check=False)
 
@@ -126,6 +128,6 @@ def test_the_manuals_gate_fails_a_pull_request_that_loses_a_held_card(simulated_
     deletion = cluster.devledger("plan", "--delete", "dinv/node-1", check=False)
     assert (deletion.returncode, deletion.stdout.count("the resource goes")) == (1, 8)
     idle = plan(cluster, cards({"nodeSelector": {"no": "node"}}, path="/dev/sim[0"))
-    assert [(each["node"], each["outcome"]) for each in idle["effects"]] == [(None, "Invalid")]
+    assert [(each.get("node"), each["outcome"]) for each in idle["effects"]] == [(None, "Invalid")]
     new = cards(name="example.com/new", path="/dev/new*")
     assert [plan(cluster, new, flags=flags)["passes"] for flags in ([], ["--strict"])] == [True, False]

@@ -38,8 +38,8 @@ def _count(number: int, what: str) -> str:
 
 
 def _summary(preview: "Preview", passes: bool) -> str:
-    counts = Counter(effect.outcome for effect in preview.rows)
-    devices = ", ".join(f"{counts[outcome]} {outcome.lower()}" for outcome in ("Gained", "Lost", "Renamed"))  # type: ignore[index]
+    counts = Counter(effect.outcome.lower() for effect in preview.rows)
+    devices = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("gained", "lost", "renamed"))
     verdict = "passes" if passes else "fails"
     return f"{_count(len(preview.affected), 'node')} affected. Devices: {devices}. The plan {verdict}."
 
@@ -70,11 +70,13 @@ def plan(
     from devledger.cli.spec_files import read_edit
     from devledger.queries.plan.query import Plan
 
-    profiles, inventories = read_edit(files or [], delete or [], may_be_empty=prune and any(map(Path.is_dir, files or [])))
+    profiles, inventories = read_edit(
+        files or [], delete or [], may_be_empty=prune and any(map(Path.is_dir, files or []))
+    )
     allowed = [prefix for given in allow_path or () for prefix in given.split(",") if prefix]
     preview = connection.run(Plan(profiles, inventories, prune, allowed).answer)
     unknown = _unknown(preview)
-    passes = preview.passes and not (strict and (unknown or any(effect.uncertain for effect in preview.rows)))
+    passes = not (strict and unknown) and not any(it.blocks or (strict and it.uncertain) for it in preview.rows)
     effects = [effect.to_json() for effect in preview.rows]
     document = {"passes": passes, "nodes": preview.affected, "effects": effects, "unknown": unknown}
     # A message that is cut short is of no use.

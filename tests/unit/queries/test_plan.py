@@ -10,7 +10,7 @@ from devledger.api.status import Assignment, HeldDevice, InventoryStatus, Resour
 from devledger.devices.overview import apply_ignore
 from devledger.devices.survey import Reading, Survey
 from devledger.ledger.configuration import configure
-from devledger.queries.plan.forecast import Forecast
+from devledger.queries.plan.forecast import forecast
 from devledger.sources.nvidia.rows import GpuAnswers, MigAnswers, describe_gpu
 from devledger.sources.source import is_fault
 from tests.support import pci
@@ -138,9 +138,8 @@ def inventory(host, spec, held=()):
     )
 
 
-def forecast(status, today, edit):
-    made = Forecast("lab-1", status, configured(today), configured(edit), ())
-    return made.effects(), made.unknown
+def foresee(status, today, edit):
+    return forecast("lab-1", status, configured(today).spec, configured(edit), ())
 
 
 def marks(row):
@@ -152,7 +151,7 @@ def test_a_forecast_is_what_the_agent_then_finds_or_says_that_it_cannot_know(hos
     status, survey = inventory(host, serving(today)), host.last
     rows = {row.id: row for row in status.devices if row.resource == RESOURCE}
     for edit in next(groups for groups in GROUPS.values() if today in groups):
-        effects, unknown = forecast(status, serving(today), serving(edit))
+        effects, unknown = foresee(status, serving(today), serving(edit))
         host.last = survey
         truth = host.apply(serving(edit))
         after = {found.row.id: found.row for found in truth.devices if found.row.resource == RESOURCE}
@@ -232,6 +231,6 @@ ISLANDS = {"topology": {"islands": [[0, 1], [1, 2]]}}
 )
 def test_what_an_edit_does_and_whether_that_fails_the_plan(host, today, edit, expected):
     """`?` is uncertain, and `!` fails the plan."""
-    effects, _ = forecast(inventory(host, today, held=["SIM-0"]), today, edit)
+    effects, _ = foresee(inventory(host, today, held=["SIM-0"]), today, edit)
     words = ([it.outcome + "?" * it.uncertain, it.device, it.new_id, *it.holders] for it in effects)
     assert [" ".join(filter(None, its)) + "!" * it.blocks for it, its in zip(effects, words, strict=True)] == expected

@@ -103,8 +103,8 @@ class Comparison:
         changes = {name: getattr(surveyed, name) for name in ("id", "model", "replicas")}
         changes = {name: value for name, value in changes.items() if not twin or getattr(twin, name) != value}
         if row.resource != surveyed.resource:
-            changes |= {"resource": surveyed.resource, "replicas": surveyed.replicas}
-        return row.replace(**changes)
+            changes |= {"resource": surveyed.resource, "replicas": surveyed.replicas, "same_as": surveyed.same_as}
+        return row.replace(**changes, cordoned=row.cordoned and changes.get("id", row.id) == row.id)
 
 
 def _can_tell(row: Device, old: Sequence[GroupSpec], group: GroupSpec) -> bool:

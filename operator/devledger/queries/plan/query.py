@@ -1,6 +1,6 @@
 """An edit, tried on every node that it reaches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -15,12 +15,14 @@ from devledger.api.status import InventoryStatus
 from devledger.cluster import kinds
 from devledger.ledger.configuration import Configuration, configure
 from devledger.queries.census import from_inventories
-from devledger.queries.plan.forecast import Effect, Forecast, Outcome
+from devledger.queries.plan.forecast import Effect, Outcome, forecast
+from devledger.queries.plan.trial import try_edit
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import Reader
 
 Specs = Mapping[str, Json | None]
 """By name, each as it would be applied. None deletes."""
+Labels = Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,13 @@ class Preview(Answer[Effect]):
     affected: list[str] = field(default_factory=list)
     """The nodes whose spec in force would differ."""
 
-    @property
-    def passes(self) -> bool:
-        return not any(effect.blocks for effect in self.rows)
+
+def _matches(profile: Json, labels: Labels) -> bool:
+    return has_labels(labels, profile.get("nodeSelector") or {})
 
 
-def _configured(own: Json, profiles: Mapping[str, Json], labels: Mapping[str, str]) -> Configuration:
-    matching = {name: spec for name, spec in profiles.items() if has_labels(labels, spec.get("nodeSelector") or {})}
-    return _parsed(orjson.dumps([own, {name: spec | {"nodeSelector": None} for name, spec in matching.items()}]))
+def _configured(own: Json, profiles: Mapping[str, Json]) -> Configuration:
+    return _parsed(orjson.dumps([own, {name: spec | {"nodeSelector": None} for name, spec in profiles.items()}]))
 
 
 @lru_cache(maxsize=64)
@@ -49,6 +50,11 @@ def _meaning(configuration: Configuration) -> object:
     return configuration.spec.replace(profiles=[], origins={}), [each.message for each in configuration.problems]
 
 
+def _check_deletions(kind: kinds.Kind, specs: Specs, live: Mapping[str, Json]) -> None:
+    if missing := [name for name, spec in specs.items() if spec is None and name not in live]:
+        raise InputError(f"--delete: the cluster has no {kind.kind} {missing[0]}")
+
+
 @dataclass(frozen=True)
 class Plan:
     profiles: Specs
@@ -58,68 +64,59 @@ class Plan:
     allowed_paths: Sequence[str] = ()
 
     async def answer(self, cluster: Reader) -> Preview:
-        labels = {it["metadata"]["name"]: it["metadata"].get("labels", {}) async for it in cluster.items(kinds.NODES)}
+        nodes = {it["metadata"]["name"]: it["metadata"].get("labels", {}) async for it in cluster.items(kinds.NODES)}
         live = {it["metadata"]["name"]: it.get("spec") or {} async for it in cluster.items(kinds.PROFILES)}
-        edited = {
-            name: spec for name, spec in {**({} if self.prune else live), **self.profiles}.items() if spec is not None
-        }
-        preview, listed = Preview([]), set()
+        _check_deletions(kinds.PROFILES, self.profiles, live)
+        edited: Specs = self.profiles if self.prune else {**live, **self.profiles}
+        preview, own = Preview([]), dict[str, Json]()
 
-        def try_on(node: str, own: Json, inventory: DeviceInventory | None) -> None:
-            new = self.inventories.get(node, None if self.prune else own) or {}
-            today, edit = _configured(own, live, labels[node]), _configured(new, edited, labels[node])
+        def try_on(node: str, inventory: DeviceInventory | None) -> None:
+            new = self.inventories.get(node, None if self.prune else own.get(node))
+            today, edit = (
+                _configured(spec or {}, {name: it for name, it in profiles.items() if it and _matches(it, nodes[node])})
+                for spec, profiles in ((own.get(node), live), (new, edited))
+            )
             self._try(preview, inventory or DeviceInventory(metadata=Metadata(name=node)), today, edit)
 
         async for item in cluster.items(kinds.INVENTORIES):
-            listed.add(node := item["metadata"]["name"])
-            if node in labels:
-                try_on(node, item.get("spec") or {}, cluster.parse(DeviceInventory, kinds.INVENTORIES, item))
-        for node in sorted(labels.keys() - listed):
-            try_on(node, {}, None)
-        for kind, specs, there in (
-            ("DeviceProfile", self.profiles, live),
-            ("DeviceInventory", self.inventories, listed),
-        ):
-            if missing := [name for name, spec in specs.items() if spec is None and name not in there]:
-                raise InputError(f"--delete: the cluster has no {kind} {missing[0]}")
-        self._try_idle(preview, labels)
+            own[node := item["metadata"]["name"]] = item.get("spec") or {}
+            if node in nodes:
+                try_on(node, cluster.parse(DeviceInventory, kinds.INVENTORIES, item))
+        _check_deletions(kinds.INVENTORIES, self.inventories, own)
+        for node in sorted(nodes.keys() - own.keys()):
+            try_on(node, None)
+        for name, edit in self._idle(nodes):
+            for fault in try_edit("node", InventoryStatus(), EffectiveSpec(), edit, self.allowed_paths).faults:
+                message = f"{name}: {fault.field}: {fault.message}"
+                preview.rows.append(Effect(outcome=Outcome.INVALID, message=message, blocks=True))
+            preview.gaps.append(Gap(Lack.UNLISTED, f"{name} applies to no node, so it was tried on no device"))
         preview.gaps.extend(cluster.gaps)
         return preview
 
     def _try(self, preview: Preview, inventory: DeviceInventory, today: Configuration, edit: Configuration) -> None:
         node, status = inventory.metadata.name, inventory.status
-        given = (*(f"DeviceProfile/{name}: " for name in self.profiles), *["resources["] * (node in self.inventories))
         affected = today is not edit and _meaning(today) != _meaning(edit)
         if not (affected or status.problems):
             return
-        forecast = Forecast(node, status, today, edit, self.allowed_paths)
+        effects, unknown = forecast(node, status, today.spec, edit, self.allowed_paths)
+        given = (*(f"DeviceProfile/{name}: " for name in self.profiles), *["resources["] * (node in self.inventories))
         # A fault that the node has already, in an object that is no part of the edit, is not the edit's.
         standing = {f"{each.field}: {each.message}" for each in status.problems}
         preview.rows.extend(
-            effect
-            for effect in forecast.effects()
-            if (effect.message.startswith(given) or (affected and effect.message not in standing))
-            if affected or effect.outcome is Outcome.INVALID
+            each for each in effects if each.message.startswith(given) or (affected and each.message not in standing)
         )
         if affected:
             preview.affected.append(node)
-            preview.gaps.extend(Gap(Lack.UNLISTED, message, node) for message in forecast.unknown)
+            preview.gaps.extend(Gap(Lack.UNLISTED, message, node) for message in unknown)
             preview.gaps.extend(from_inventories([inventory]).gaps)
             if status.fingerprint is None:
                 preview.gaps.append(Gap(Lack.NOT_READY, "no agent has reported any devices", node))
 
-    def _try_idle(self, preview: Preview, labels: Mapping[str, Mapping[str, str]]) -> None:
-        """An object that applies to no node is tried on one without devices, since it may apply to one tomorrow."""
-        idle: dict[str, Configuration] = {}
+    def _idle(self, nodes: Mapping[str, Labels]) -> Iterator[tuple[str, Configuration]]:
+        """The objects that apply to no node today. They may tomorrow."""
         for name, spec in self.profiles.items():
-            selector = (spec or {}).get("nodeSelector") or {}
-            if spec is not None and not any(has_labels(each, selector) for each in labels.values()):
-                idle[f"DeviceProfile/{name}"] = _configured({}, {name: spec}, selector)
+            if spec and not any(_matches(spec, labels) for labels in nodes.values()):
+                yield f"DeviceProfile/{name}", _configured({k: it for k, it in spec.items() if k != "nodeSelector"}, {})
         for name, spec in self.inventories.items():
-            if spec is not None and name not in labels:
-                idle[f"DeviceInventory/{name}"] = _configured(spec, {}, {})
-        for name, edit in idle.items():
-            effects = Forecast(None, InventoryStatus(), Configuration(), edit, self.allowed_paths).effects()
-            prefixed = (f"{name}: {each.message.removeprefix(f'{name}: ')}" for each in effects)
-            preview.rows.extend(each.replace(message=message) for each, message in zip(effects, prefixed, strict=True))
-            preview.gaps.append(Gap(Lack.UNLISTED, f"{name} applies to no node, so it was tried on no device"))
+            if spec and name not in nodes:
+                yield f"DeviceInventory/{name}", _configured(spec, {})
