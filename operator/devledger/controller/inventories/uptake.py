@@ -37,7 +37,7 @@ def uptake_of(inventory: Json) -> Uptake:
         origin, _, where = problem.get("field", "").partition(": ")
         if problem["reason"] in _FAULTS and origin.startswith("DeviceProfile/"):
             faults.setdefault(origin.partition("/")[2], f"{where}: {problem['message']}")
-    served = {each["name"] for each in status.get("resources", ()) if each["servedBy"] == ServedBy.DEVLEDGER}
+    served = {each["name"] for each in status.get("resources", ()) if each.get("servedBy") == ServedBy.DEVLEDGER}
     served.difference_update(each["name"] for each in own)
     rows = (row for row in status.get("devices", ()) if not row.get("ignored") and "missingSince" not in row)
     made = inventory["metadata"].get("creationTimestamp")
