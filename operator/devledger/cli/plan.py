@@ -50,7 +50,10 @@ def plan(
     files: Annotated[
         list[Path] | None,
         typer.Option(
-            "--filename", "-f", help="A file or folder of profiles and inventories; `-` is standard input. Repeatable."
+            "--filename",
+            "-f",
+            metavar="FILE",
+            help="A file or folder of profiles and inventories; `-` is standard input. Repeatable.",
         ),
     ] = None,
     delete: Annotated[
