@@ -49,6 +49,9 @@ class Count(NamedTuple):
         failed = sum(attempt.failed for attempt in attempts)
         return cls(failed, len(attempts) - failed)
 
+    def without(self, part: "Count") -> "Count":
+        return Count(self.failed - part.failed, self.passed - part.passed)
+
 
 class Case(NamedTuple):
     """What speaks against one card."""
@@ -58,8 +61,8 @@ class Case(NamedTuple):
     """How many the score rests on: all that tell anything, or else the most `recent`."""
     recent: bool
     failures: list[Attempt]
-    usual: float
-    """The share of other attempts that failed meanwhile."""
+    others: Count
+    """The attempts on other cards meanwhile; if there were none, at any time."""
     hopeless: int
     """How many failures were set aside, since their jobs fail everywhere."""
 
@@ -85,18 +88,17 @@ def _chance(rate: float, count: Count, spoils: float = 0) -> float:
     return count.failed * math.log(1 - passing) + count.passed * math.log(passing)
 
 
-def _rate(failed: int, attempts: int, expected: float = 0.1) -> float:
+def _rate(count: Count, expected: float = 0.1) -> float:
     """Few attempts tell little, so ten at the expected rate are counted with them."""
-    return max((failed + 10 * expected) / (attempts + 10), _LOWEST_RATE)
+    return max((count.failed + 10 * expected) / (sum(count) + 10), _LOWEST_RATE)
 
 
 @lru_cache(maxsize=4096)
 def _chances_of_job(prior: _Prior, whole: Count, here: Count, spoils: float) -> list[float]:
     """Of a job's outcomes, at each rate that its family may have, if the card spoils so many of those `here`."""
-    elsewhere = Count(whole.failed - here.failed, whole.passed - here.passed)
 
     def at(rate: float) -> float:
-        return _chance(rate, elsewhere) + _chance(rate, here, spoils)
+        return _chance(rate, whole.without(here)) + _chance(rate, here, spoils)
 
     own = _log_sum(math.log(prior.faulty * share) + at(rate) for rate, share in _OWN_RATES.items())
     rates = (times * prior.usual / (times * prior.usual + 1 - prior.usual) for times in _FAMILY_ODDS)
@@ -143,7 +145,7 @@ class Evidence:
         self._sizes = {size: Count.of(group) for size, group in _grouped(self._telling, "size").items()}
         self._retried = {job: Count.of(group) for job, group in retried.items()}
         self._prior = _Prior(
-            usual=_rate(self._failed_before[-1], len(self._telling)),
+            usual=_rate(self._between(0, len(self._telling))),
             faulty=max(sum(not count.passed for count in self._retried.values()) / (len(tries) + 10), 0.01),
         )
         self._family_chances: dict[int, list[float]] = {}
@@ -153,12 +155,18 @@ class Evidence:
 
     def _against(self, card: int) -> Case:
         case = max(self._beside_the_fleet(card), key=lambda case: case.score)
+        if not any(case.others):
+            return case._replace(score=min(case.score, 0))
         # Where the quick comparison clears a card, the slow one is spared.
         if case.score > 0:
             weight = self._weight(card, recent=case.recent)
             attempts = [self._telling[place] for place in self._places[card][-case.attempts :]]
             return case._replace(score=min(case.score, weight + self._beside_the_same_jobs(attempts)))
         return case
+
+    def _between(self, first: int, end: int) -> Count:
+        failed = self._failed_before[end] - self._failed_before[first]
+        return Count(failed, end - first - failed)
 
     def _lengths(self, card: int) -> list[int]:
         """Of the stretches of its latest attempts in which a card may have been bad."""
@@ -169,29 +177,28 @@ class Evidence:
     def _weight(self, card: int, *, recent: bool) -> float:
         return math.log((1 - _BAD_THROUGHOUT) / len(self._lengths(card)) if recent else _BAD_THROUGHOUT)
 
-    def _elsewhere(self, own: Sequence[Attempt]) -> float:
+    def _elsewhere(self, own: Sequence[Attempt], others: Count) -> float:
         """How often attempts of the same sizes failed on other cards. One with more cards has more ways to fail."""
-        overall = _rate(self._failed_before[-1] - Count.of(own).failed, len(self._telling) - len(own))
+        overall = _rate(others)
         expected = 0.0
         for size, group in _grouped(own, "size").items():
-            whole, part = self._sizes[size], Count.of(group)
-            expected += len(group) * _rate(whole.failed - part.failed, sum(whole) - sum(part), overall)
+            expected += len(group) * _rate(self._sizes[size].without(Count.of(group)), overall)
         return expected / len(own) if own else overall
 
     def _beside_the_fleet(self, card: int) -> Iterator[Case]:
-        every = self._places[card]
-        own = [self._telling[place] for place in every]
-        elsewhere = self._elsewhere(own)
+        places = self._places[card]
+        own = [self._telling[place] for place in places]
+        others = self._between(0, len(self._telling)).without(Count.of(own))
+        elsewhere = self._elsewhere(own, others)
         for length in (len(own), *self._lengths(card)):
-            attempts, recent = own[-length:], length < len(own)
-            count, (first, last) = Count.of(attempts), (every[-length], every[-1] + 1) if own else (0, 0)
+            failures, recent = [attempt for attempt in own[-length:] if attempt.failed], length < len(own)
+            count = Count(len(failures), length - len(failures))
             # When all jobs fail for a while, no card is to blame.
-            failed = self._failed_before[last] - self._failed_before[first] - count.failed
-            usual = max(elsewhere, _rate(failed, last - first - length, elsewhere))
+            meanwhile = self._between(places[-length], places[-1] + 1).without(count) if own else others
+            usual = max(elsewhere, _rate(meanwhile, elsewhere))
             ratio = _log_mean([_chance(usual, count, spoils) for spoils in _SPOILS]) - _chance(usual, count)
-            failures = [attempt for attempt in attempts if attempt.failed]
-            shown = failed / (last - first - length or 1)
-            yield Case(self._weight(card, recent=recent) + ratio, length, recent, failures, shown, self._hopeless[card])
+            score = self._weight(card, recent=recent) + ratio
+            yield Case(score, length, recent, failures, meanwhile if any(meanwhile) else others, self._hopeless[card])
 
     def _beside_the_same_jobs(self, attempts: Sequence[Attempt]) -> float:
         """No family's rate is known, so each is summed out. One that ran nowhere else thus proves little."""

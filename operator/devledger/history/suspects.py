@@ -184,15 +184,17 @@ def _words(device: _Device, case: Case) -> Iterator[str]:
     if case.failures:
         jobs = _counted(len({attempt.job for attempt in case.failures}), "job")
         runs = f"{'its last ' * case.recent}{_counted(case.attempts, 'run')}"
-        yield f"{len(case.failures)} of {runs} failed, from {jobs}; on other devices {case.usual:.0%} did."
+        yield f"{len(case.failures)} of {runs} failed, from {jobs};"
+        others = sum(case.others)
+        yield f"on other devices {case.others.failed / others:.0%} did." if others else "nothing ran without it."
     else:
         yield "No failure counts against it."
     if device.convicted:
         yield "Neither chance nor the jobs themselves explain that."
     elif device.alike:
-        others = ", ".join(other.name for other in device.alike)
-        yield f"It ran with {others} too often to tell which of them is bad: run jobs on each alone."
-    elif case.failures:
+        names = ", ".join(other.name for other in device.alike)
+        yield f"It ran with {names} too often to tell which of them is bad: run jobs on each alone."
+    elif case.failures and any(case.others):
         yield "Chance or the jobs themselves can explain that." if case.score > 0 else "That is nothing unusual."
     aside = [f"{_counted(number, 'failure')} beside {name}" for name, number in Counter(device.shared).items()]
     if case.hopeless:

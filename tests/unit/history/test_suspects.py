@@ -78,6 +78,12 @@ def test_cards_that_never_ran_apart_are_named_together_and_neither_is_blamed():
     assert "node-1/B" in first.evidence
 
 
+def test_a_card_that_has_nothing_to_be_compared_with_is_no_suspect():
+    alone = [runs(1, "A", outcome=FAILED, job=f"Job/{name}")[0] for name in "abcdefghijklmnop"]
+    (row,) = suspects.rank(alone).devices
+    assert (row.suspect, row.evidence) == (False, "16 of 16 runs failed, from 16 jobs; nothing ran without it.")
+
+
 def test_an_id_on_two_nodes_is_two_cards_unless_it_is_a_uuid():
     assert flagged(runs(8, "A", outcome=FAILED, node="node-2"), runs(40, "A")) == [("node-2", "A")]
     moved = ranked(runs(4, UUID, outcome=FAILED, node="node-2"), runs(4, UUID, outcome=FAILED)).devices[0]
