@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -146,6 +147,8 @@ def test_the_demo_tells_its_whole_story_twice_and_down_leaves_nothing(folder):
         shown = sandbox("demo", folder).stdout
         for expected in ("SIM-5", "CardUuidMismatch", "Released", "Degraded", "/dev/simctl", "sandbox down"):
             assert expected in shown
+        assert re.findall(r"(\S+) +\d+ +\d+ +yes", shown) == ["V100-2"]
+        assert "devledger ui --kubeconfig" in shown
     running = lifecycle.attach(folder)
     if running.state.isolated:
         shares = [each["status"]["devices"][0] for each in running.api.items("devicebindings", "sharing")]

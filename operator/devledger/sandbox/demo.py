@@ -1,11 +1,16 @@
 """A tour of devledger in a running sandbox. It runs the commands that it shows."""
 
+import os
 import shlex
+import subprocess
+import sys
 from collections.abc import Callable
+from itertools import accumulate
 from typing import TypeVar
 
 from devledger.api import bundled
 from devledger.api.kinds import DeviceBinding, Phase
+from devledger.api.model import format_time, now
 from devledger.sandbox.cluster import Sandbox
 from devledger.sandbox.errors import SandboxError
 from devledger.sandbox.nodes import CARDS, Node
@@ -20,6 +25,11 @@ _VARIABLE = "SIM_VISIBLE_DEVICES"
 _PATIENCE = 60
 _SHARING = "sharing"
 _SHARED_CARDS = {"/dev/sim-l4": 20, "/dev/sim-h100": 21}
+_RESEARCH = "research"
+_OLD_RESOURCE = "example.com/old-gpu"
+_OLD_CARDS = {f"/dev/sim-v100-{index}": 30 + index for index in range(3)}
+_BAD_CARD = "V100-2"
+_FAILURES = 3
 
 
 class Demo:
@@ -43,6 +53,14 @@ class Demo:
         self._show(f"$ kubectl {shlex.join(arguments)}".replace(str(self._examples), "examples"))
         self._show(self._quietly(*arguments))
 
+    def _devledger(self, *arguments: str) -> None:
+        self._show(f"$ devledger {shlex.join(arguments)}")
+        command, env = [sys.executable, "-m", "devledger", *arguments], os.environ | self._sandbox.environment()
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise SandboxError(f"devledger {shlex.join(arguments)}: {done.stderr.strip()}")
+        self._show((done.stderr + done.stdout).rstrip())
+
     def _binding(self, pod: str, phase: Phase, namespace: str = _NAMESPACE) -> DeviceBinding:
         def look() -> DeviceBinding | None:
             found = self._api.get("devicebindings", pod, namespace)
@@ -58,13 +76,14 @@ class Demo:
         self._binding(pod, Phase.BOUND, namespace)
         self._wait(f"the pod {pod} to run", running)
 
-    def _serves_all_cards(self, node: Node) -> bool:
+    def _offers(self, node: Node, resource: str, count: int) -> bool:
         allocatable = (self._api.get("nodes", node.name) or {}).get("status", {}).get("allocatable", {})
+        return bool(allocatable.get(resource) == str(count))
+
+    def _serves_all_cards(self, node: Node) -> bool:
         status = (self._api.get("deviceinventories", node.name) or {}).get("status", {})
         ready = any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", []))
-        return (
-            ready and allocatable.get(_RESOURCE) == str(CARDS) and status.get("summary", {}).get("healthy", 0) >= CARDS
-        )
+        return ready and self._offers(node, _RESOURCE, CARDS) and status.get("summary", {}).get("healthy", 0) >= CARDS
 
     def _clear_earlier_run(self) -> None:
         files = (f"--filename={self._examples / name}" for name in ("pods.yaml", "pinned-pods.yaml"))
@@ -148,6 +167,41 @@ class Demo:
         self._kubectl("get", "devicebindings", "-n", _SHARING, "-o", f"custom-columns={columns}")
         self._kubectl("exec", "-n", _SHARING, "chat", "--", "sh", "-c", "env | grep DEVLEDGER")
 
+    def _sweep(self) -> int:
+        """Runs the Job anew, and returns how many of its pods failed."""
+
+        def outcomes() -> list[str] | None:
+            (job,) = self._api.items("jobs", _RESEARCH)
+            ended = [each["status"].get("outcome") for each in self._api.items("devicebindings", _RESEARCH)]
+            return ended if all(ended) and len(ended) >= job["spec"]["completions"] else None
+
+        self._quietly("delete", "--namespace", _RESEARCH, "jobs,pods,devicebindings", "--all")
+        self._kubectl("apply", "-f", str(self._examples / "sweep.yaml"))
+        return sum(outcome != "Succeeded" for outcome in self._wait("the Job's pods to end", outcomes))
+
+    def _find_the_bad_card(self) -> None:
+        node = self._sandbox.nodes[-1]
+        self._heading(f"{node.name} gets three old cards. All look healthy, but some pods of a Job fail on them.")
+        for path, minor in _OLD_CARDS.items():
+            node.add_device(path, minor)
+        self._quietly("label", "--overwrite", "node", node.name, "example.com/old-cards=true")
+        self._kubectl("apply", "-f", str(self._examples / "old-cards.yaml"))
+        self._wait("the node to offer them", lambda: self._offers(node, _OLD_RESOURCE, len(_OLD_CARDS)))
+        self._wait("the namespace's account", lambda: self._api.get("serviceaccounts", "default", _RESEARCH))
+        period = "-n", _RESEARCH, "--since", format_time(now())
+        # The kubelet chooses the cards, so one Job may not meet the bad one often enough.
+        if not any(failed >= _FAILURES for failed in accumulate(self._sweep() for _ in range(3))):
+            raise SandboxError(f"the Jobs' pods did not fail on {_BAD_CARD}; see `kubectl get pods -n {_RESEARCH}`")
+        self._devledger("history", *period)
+        self._heading("Is it the Job, bad luck, or a card?")
+        self._devledger("suspects", *period)
+        self._heading("All of this is on a page, with a timeline for each card. This command prints its address:")
+        self._show(
+            shlex.join(
+                map(str, (self._sandbox.folder / "bin/devledger", "ui", "--kubeconfig", self._sandbox.kubeconfig))
+            )
+        )
+
     def run(self) -> None:
         self._clear_earlier_run()
         self._serve()
@@ -159,3 +213,4 @@ class Demo:
         self._look_inside(binding, node)
         self._fail_and_recover(binding, node)
         self._share()
+        self._find_the_bad_card()

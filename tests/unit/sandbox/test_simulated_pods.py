@@ -43,6 +43,12 @@ def test_a_command_says_how_long_it_runs_and_how_it_ends(command, expected):
     assert outcome({"command": command}) == expected
 
 
+@pytest.mark.parametrize(("card", "expected"), [("SIM-2", (1, 7)), ("SIM-20", (3, 0))])
+def test_a_command_can_fail_on_one_card(card, expected):
+    command = ["sh", "-c", "sleep 1; [ $CARD = SIM-2 ] && exit 7; sleep 2"]
+    assert outcome({"command": command}, {"CARD": card}) == expected
+
+
 def test_containers_wait_for_an_init_container_but_not_for_a_sidecar():
     init = [container("side", "sleep inf", restartPolicy="Always"), container("first", "sleep 5")]
     life = Life(pod(container("main", "sleep 5"), initContainers=init), start)

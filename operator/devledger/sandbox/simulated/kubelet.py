@@ -70,7 +70,7 @@ class Kubelet:
         except OSError as error:
             raise PluginError(f"failed to generate spec: lstat {host_path}: {error.strerror}") from error
 
-    def _start_container(self, pod: Json, container: Json, restarts: int) -> None:
+    def _start_container(self, pod: Json, container: Json, restarts: int) -> dict[str, str]:
         metadata = pod["metadata"]
         env: dict[str, str] = {}
         devices: dict[str, int] = {}
@@ -85,6 +85,7 @@ class Kubelet:
         log = logs / container["name"] / f"{restarts}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_text("".join(f"{format_time(now())} stdout F {line}\n" for line in format_report(env, devices)))
+        return env
 
     def _admit(self, pod: Json) -> None:
         life = Life(pod, self._start_container)

@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 from devledger.api.model import Json, format_time
@@ -14,10 +14,15 @@ _RETRY_SECONDS = 10
 _KILLED = 143
 _STEP = re.compile(r"\b(true|false|sleep (?:\d*\.?\d+|inf)|exit \d{1,3})")
 
+_TEST = re.compile(r"\[ \$(\w+) = (\S+) \] && exit (\d{1,3})")
 
-def outcome(container: Json) -> tuple[float, int]:
+
+def outcome(container: Json, env: Mapping[str, str] | None = None) -> tuple[float, int]:
     """How long the command would run, and its exit status. One with no `true`, `false`, `sleep` or `exit` stays."""
-    steps = _STEP.findall(" ".join([*container.get("command", []), *container.get("args", [])]))
+    script = " ".join([*container.get("command", []), *container.get("args", [])])
+    if (test := _TEST.search(script)) and env and env.get(test[1]) == test[2]:
+        script = f"{script[: test.start()]} exit {test[3]}"
+    steps = _STEP.findall(_TEST.sub("", script))
     if not steps:
         return math.inf, 0
     seconds = sum(float(step.split()[1]) for step in steps if step.startswith("sleep"))
@@ -39,12 +44,13 @@ def _waiting(container: Json) -> Json:
 
 
 class Life:
-    def __init__(self, pod: Json, start_container: Callable[[Json, Json, int], None]) -> None:
-        """`start_container` takes the pod, the container and its restart count, and may raise PluginError."""
+    def __init__(self, pod: Json, start_container: Callable[[Json, Json, int], Mapping[str, str]]) -> None:
+        """`start_container` takes pod, container and restart count. It returns the variables, or raises PluginError."""
         self.pod = pod
         self._start_container = start_container
         self._not_before: dict[str, float] = {}
         self._started: dict[str, float] = {}
+        self._env: dict[str, Mapping[str, str]] = {}
         known = copy.deepcopy(pod.get("status", {}))
         self.status: Json = {key: known[key] for key in ("phase", "startTime", "reason", "message") if key in known}
         for field, listed in (("initContainerStatuses", "initContainers"), ("containerStatuses", "containers")):
@@ -72,7 +78,7 @@ class Life:
         """Moves one container on. Returns its exit status once it has ended for good."""
         name = container["name"]
         if "running" in status["state"]:
-            seconds, code = outcome(container)
+            seconds, code = outcome(container, self._env.get(name))
             if now >= self._started.get(name, _seconds(status["state"]["running"]["startedAt"])) + seconds:
                 self._terminate(status, code, now)
                 if policy == "Always" or (policy == "OnFailure" and code):
@@ -81,7 +87,7 @@ class Life:
                     status["restartCount"] += 1
         elif "waiting" in status["state"] and now >= self._not_before.get(name, 0):
             try:
-                self._start_container(self.pod, container, status["restartCount"])
+                self._env[name] = self._start_container(self.pod, container, status["restartCount"])
             except PluginError as error:
                 status["state"] = {"waiting": {"reason": "CreateContainerConfigError", "message": str(error)}}
                 self._not_before[name] = now + _RETRY_SECONDS
