@@ -104,25 +104,29 @@ class Runner:
         if (lane := self._lanes.get(reaction)) is None:
             return
         new = self._new(reaction, node) if node else []
-        planned = reaction.plan(node, new[:_CHANGES_A_TURN]) if node else []
+        turn = new[:_CHANGES_A_TURN]
+        planned = reaction.plan(node, turn) if node else []
         done = lane.done.pop(name, set())
         if node is None or not (new or planned):
             self.budget.forget(reaction.name, name)
             return
         lane.done[name] = done = {action for action in planned if action.once and action in done}
         left = [action for action in planned if action not in done]
-        allowed = await self.budget.allowed(reaction.name, node, self._due(lane, name, left))
+        due = self._due(lane, name, left)
         if not reaction.follows_changes:
+            allowed = await self.budget.allowed(reaction.name, node, due)
             await all_of(*(self._apply(lane, name, action) for action in allowed))
             return
         try:
             for action in left:
                 self.cursors.advance(reaction.name, node, (action.sequence or 0) - 1)
-                if action not in allowed or not await self._apply(lane, name, action):
+                allowed = await self.budget.allowed(reaction.name, node, [action] if action in due else [])
+                if not (allowed and await self._apply(lane, name, action)):
                     return
-            for last in new[:_CHANGES_A_TURN][-1:]:
-                self.cursors.advance(reaction.name, node, last.sequence)
-            if new[_CHANGES_A_TURN:]:
+            self.budget.forget(reaction.name, name)
+            if turn:
+                self.cursors.advance(reaction.name, node, turn[-1].sequence)
+            if len(new) > len(turn):
                 lane.queue.add(name)
         finally:
             self.cursors.notice(node)
