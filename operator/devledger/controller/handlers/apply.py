@@ -32,6 +32,7 @@ from devledger.reactions.timed_queue import TimedQueue
 from devledger.runtime.probes import counter, gauge
 
 _GATHER_SECONDS = 0.2
+_RECHECK_SECONDS = 5
 
 
 class Handlers:
@@ -77,8 +78,10 @@ class Handlers:
     async def _report(self, key: str) -> None:
         if (entry := self._registry.entries.get(key)) is None:
             return
-        if not entry.checked:
+        if entry.broken or not entry.checked:
             entry.broken, entry.checked = await self._check(entry), True
+        if entry.broken:  # Nothing watches Secrets and CronJobs, and they are often applied just after the handler.
+            self._queue.add_within(key, _RECHECK_SECONDS)
         asked = entry.handler.status.test
         answered = await self._test(entry, asked) if asked and not asked.results else None
         handler, counts = entry.handler, entry.tally.counts.copy()
