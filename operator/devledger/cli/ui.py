@@ -62,8 +62,10 @@ def ui(
             await page.serve(port, _announce)
 
     async def show_cluster(cluster: "Reader") -> None:
-        async with main.of_cluster(cluster.client, connection.scope) as page:
-            await show(page)
+        if export:
+            return await show(main.of_cluster(cluster.client, connection.scope))
+        async with main.following(cluster.client, connection.scope) as page:
+            return await show(page)
 
     if histories:
         asyncio.run(show(main.of_file(histories, connection.scope)))

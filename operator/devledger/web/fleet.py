@@ -10,7 +10,7 @@ from devledger.api.model import Json
 from devledger.cluster import kinds
 from devledger.queries.census import Census, Scope, take
 from devledger.queries.devices import Devices, Listed
-from devledger.queries.reader import ForbiddenError
+from devledger.queries.reader import ForbiddenError, Reader
 from devledger.web.mirror import Mirror
 
 _UNSHOWN = {"source", "attributes", "paths", "vendor", "type", "index", "minor", "numa_node", "pci_bus_id"}
@@ -39,6 +39,12 @@ def of_census(census: Census, scope: Scope, node: str | None = None) -> Json:
     }
 
 
+async def read_fleet(cluster: Reader, scope: Scope, node: str | None = None) -> Json:
+    census = await take(cluster, scope, node)
+    census.gaps += cluster.gaps
+    return of_census(census, scope, node) | {"origin": cluster.client.identity.endpoint.server}
+
+
 class LiveFleet:
     def __init__(self, mirror: Mirror, scope: Scope) -> None:
         self._mirror = mirror
@@ -55,7 +61,6 @@ class LiveFleet:
                 await self._catch_up()
         news = {name: node for name, (at, node) in self._nodes.items() if at > revision}
         return self._whole | {
-            "origin": self._mirror.client.identity.endpoint.server,
             "revision": self._revision,
             "nodes": [orjson.Fragment(node) for node in news.values() if node],
             "gone": [name for name, node in news.items() if not node],
@@ -69,9 +74,7 @@ class LiveFleet:
         mirror.changed_nodes.clear()
         whole, self._whole = self._whole, {}  # Should this fail halfway, the next attempt reads all.
         for node in changed if inventories and whole else [None]:
-            census = await take(cluster := mirror.reader(), self._scope, node)
-            census.gaps += cluster.gaps
-            whole = of_census(census, self._scope, node)
+            whole = await read_fleet(mirror.reader(), self._scope, node)
             found = {each["name"]: orjson.dumps(each) for each in whole.pop("nodes")}
             for name in [node] if node else {*self._nodes, *found}:
                 self._nodes[name] = revision, found.get(name)

@@ -10,20 +10,21 @@ from devledger.cluster.client import Client
 from devledger.history.filters import Filter
 from devledger.queries.census import Scope, from_inventories
 from devledger.queries.past import Past, with_past
+from devledger.queries.reader import Reader
 from devledger.queries.saved import read_past
 from devledger.web import answers, server
 from devledger.web.answers import Params
 from devledger.web.document import document
-from devledger.web.fleet import LiveFleet, of_census
+from devledger.web.fleet import LiveFleet, of_census, read_fleet
 from devledger.web.mirror import mirrored
 
-_Work = Callable[[Past], Awaitable[Json]]
+_WithPast = Callable[[Filter, Callable[[Past], Awaitable[Json]]], Awaitable[Json]]
 
 
 @dataclass(frozen=True)
 class Page:
     fleet: server.Question
-    with_past: Callable[[Filter, _Work], Awaitable[Json]]
+    with_past: _WithPast
     scope: Scope
 
     async def serve(self, port: int, announce: Callable[[str], None]) -> None:
@@ -49,8 +50,17 @@ def of_file(path: str, scope: Scope) -> Page:
     return Page(fleet, lambda _, work: work(past), scope)
 
 
+def _pasts(reader: Callable[[], Reader], scope: Scope) -> _WithPast:
+    return lambda wanted, work: with_past(reader(), wanted, work, everywhere=scope.all_namespaces)
+
+
+def of_cluster(client: Client, scope: Scope) -> Page:
+    """It lists anew for each answer, which is all that an export needs."""
+    return Page(lambda _: read_fleet(Reader(client), scope), _pasts(partial(Reader, client), scope), scope)
+
+
 @asynccontextmanager
-async def of_cluster(client: Client, scope: Scope) -> AsyncIterator[Page]:
+async def following(client: Client, scope: Scope) -> AsyncIterator[Page]:
     """It watches the cluster until the block ends."""
     async with mirrored(client) as mirror:
         live = LiveFleet(mirror, scope)
@@ -60,7 +70,4 @@ async def of_cluster(client: Client, scope: Scope) -> AsyncIterator[Page]:
             news, trouble = await live.since(int(after) if after.isdecimal() else -1), mirror.trouble()
             return news | {"trouble": trouble and server.trouble(trouble)}
 
-        def watched(wanted: Filter, work: _Work) -> Awaitable[Json]:
-            return with_past(mirror.reader(), wanted, work, everywhere=scope.all_namespaces)
-
-        yield Page(fleet, watched, scope)
+        yield Page(fleet, _pasts(mirror.reader, scope), scope)

@@ -86,7 +86,8 @@ async def serve(questions: Mapping[str, Question], port: int, announce: Callable
     app.router.add_get("/", _page)
     for name, question in questions.items():
         app.router.add_get(f"/api/{name}", _answering(question))
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)  # Such a log would have the token.
+    # An access log would have the token. A question that the page has left is given up, since it may be a long one.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     try:
         try:

@@ -11,7 +11,7 @@
  * @property {Gap[]} gaps
  * @property {boolean} loaded
  * @property {number} [revision] Rises with each change in the cluster.
- * @property {string} [origin] The API server's address, or the file's name.
+ * @property {string} [origin] The API server's address.
  * @property {boolean} [fromFile]
  * @property {string} [namespace] The only one whose pods are shown.
  * @property {Trouble} [trouble] Why it may be out of date.

@@ -10,11 +10,11 @@ const token = new URLSearchParams(location.search).get("token");
 /** @param {number} span */
 export const pause = (span) => new Promise((resume) => setTimeout(resume, span));
 
-/** @type {Source["ask"]} */
-async function ask(question, params) {
+/** @type {(question: string, params: object, signal?: AbortSignal) => Promise<any>} */
+async function ask(question, params, signal) {
   let response, body;
   try {
-    response = await fetch(`/api/${question}?${query({ ...params, token })}`);
+    response = await fetch(`/api/${question}?${query({ ...params, token })}`, { signal });
     body = response.status === 401 ? undefined : await response.json();
   } catch {
     if (response?.status >= 500) throw { kind: "failed", message: "The terminal of `devledger ui` has the cause." };
@@ -45,5 +45,13 @@ export function liveSource() {
     }
   }
 
-  return { fleet, ask, follow };
+  let asking;
+  /** The page shows one view, so a question ends the one before it. */
+  function askInstead(question, params) {
+    asking?.abort();
+    asking = new AbortController();
+    return ask(question, params, asking.signal);
+  }
+
+  return { fleet, ask: askInstead, follow };
 }
