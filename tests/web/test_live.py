@@ -6,9 +6,11 @@ import pytest
 from playwright.sync_api import expect
 
 from devledger.sandbox.credentials import write_kubeconfig
+from tests.support.archive import every, install
 from tests.support.manual import examples, shell
 from tests.support.pods import SIM_GPU
 from tests.support.proxy import fault_proxy
+from tests.support.waiting import eventually
 from tests.web.browser import chromium, serving, tab
 
 pytestmark = pytest.mark.usefixtures("has_chromium")
@@ -55,11 +57,17 @@ def test_a_tenant_sees_its_namespace_and_a_stranger_what_to_ask_for(simulated_cl
             page.goto(ui.address)
             expect(page.locator(".blank")).to_contain_text(f"No pod in {cluster.namespace} holds a device")
             expect(page.locator(".notice")).to_contain_text("You may not list deviceinventories")
-            cluster.run_pod("ours", resources={SIM_GPU: 1})
+            ours = cluster.run_pod("ours", resources={SIM_GPU: 1})
             expect(page.locator(".cell")).to_contain_text("ours")
             page.get_by_role("link", name="Timeline").click()
             expect(page.locator("tbody tr")).to_contain_text(f"{cluster.namespace}/ours")
             expect(page.locator(".source")).to_contain_text(f"the bindings in {cluster.namespace}")
+
+            install(cluster, f"sqlite:///{tmp_path}/archive.db")
+            eventually(lambda: every(cluster.api, "deviceholds", cluster.namespace))
+            cluster.delete("pods", ours, grace=0)
+            expect(page.locator("tbody tr")).to_have_text(re.compile("/ours.*Deleted"))
+            expect(page.locator(".source")).to_contain_text("From the archive")
 
         with serving("--kubeconfig", tenant, "-n", theirs.namespace) as ui, tab(browser) as page:
             page.goto(ui.address)
@@ -70,4 +78,4 @@ def test_a_tenant_sees_its_namespace_and_a_stranger_what_to_ask_for(simulated_cl
         with tab(browser) as page:
             for name in ("incident.html", "saved.html"):
                 page.goto((tmp_path / name).as_uri())
-                expect(page.locator(".cell.held")).to_have_count(2)
+                expect(page.locator(".cell.held")).to_contain_text("theirs")
