@@ -73,7 +73,7 @@ class Runner:
 
     def notice(self, node: NodeFacts) -> None:
         """Queues the reactions that may have work. They look at the node anew when their turn comes."""
-        for reaction, lane in self._lanes.items():
+        for reaction, lane in reversed(self._lanes.items()):  # Handlers were added last, and somebody waits for them.
             new = self._new(reaction, node)
             if new or node.name in lane.done or reaction.plan(node, new):
                 lane.queue.add(node.name)
