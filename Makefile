@@ -5,7 +5,7 @@ IMAGE_PYTHON := $(shell sed -n 's/^ARG BASE_IMAGE=.*python:\([0-9.]*\).*/\1/p' D
 IMAGE_VENV := .venv/python-$(IMAGE_PYTHON)
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo test test-unit test-image test-image-python test-upgrade lint generate lock bench soak
+.PHONY: help install demo test test-long test-unit test-image test-image-python test-upgrade lint generate lock bench soak
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
@@ -24,8 +24,11 @@ install: .venv/.installed ## Create .venv/bin/devledger; needs only Python 3.11 
 demo: install ## Start a throwaway cluster and show devledger at work
 	@$(BIN)/devledger sandbox demo
 
-test: install ## Run every test; real nodes need root. ARGS go to pytest
+test: install ## Run the tests; real nodes need root. ARGS go to pytest
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-long: install ## Run the cluster tests that take too long for `make test`; needs root
+	$(BIN)/pytest --long -m long $(ARGS)
 
 test-unit: install ## Run the tests that need no cluster
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -34,6 +34,7 @@ _ORDER = (None, "bare", "simulated", "real")
 def pytest_addoption(parser):
     parser.addoption("--image", action="store_true", help="also run tests/image, which builds the image")
     parser.addoption("--upgrade", action="store_true", help="also run the release from git history, and upgrade it")
+    parser.addoption("--long", action="store_true", help="also run the tests that are marked `long`")
     parser.addoption("--soak-dra", action="store_true", help="also run the short soak through DRA")
     parser.addoption("--soak-seed", type=int, help="the seed of the soak's faults")
     parser.addoption("--soak-rounds", type=int, help="how many full rounds the soak runs; without it, a short one")
@@ -47,6 +48,9 @@ def _shared_kind(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
     for item in items:
         if "stage" in item.fixturenames:  # One worker takes all of these in turn, and the other the rest.
             item.add_marker(pytest.mark.xdist_group("sandbox"))

@@ -23,6 +23,7 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install --yes busybox-static debian-archive-keyring
       - name: Lint and test, as root so that the sandbox has real nodes
         run: sudo env "PATH=$PATH" .ci/run
+      - run: sudo env "PATH=$PATH" CI=true make test-long
 
   image:
     runs-on: ubuntu-24.04

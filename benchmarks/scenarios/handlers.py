@@ -1,6 +1,7 @@
 """From a device file's removal to the webhook's arrival, against webhook_floor.py's two halves.
 
-The floor neither finds devices nor tells the kubelet. The node is simulated, as in latency.py.
+The floor neither finds devices nor tells the kubelet. The node is real where it can be: a simulated kubelet reports
+its Node at each change, which keeps the API server and one core busy at that very moment.
 """
 
 import asyncio
@@ -45,7 +46,7 @@ async def add_handler(admin: Bare, name: str, spec: Json) -> None:
 
 
 async def measure(size: Size) -> list[Figure]:
-    async with staged(Options(nodes=1, kind="simulated")) as stage, receiving() as (url, heard):
+    async with staged(Options(nodes=1)) as stage, receiving() as (url, heard):
         sandbox, node = stage.sandbox, stage.sandbox.nodes[0]
 
         async def plug_in() -> None:

@@ -214,6 +214,7 @@ def test_the_cluster_is_content_with_it_and_doctor_and_cleanup_see_to_one_that_i
     assert cluster.get("apiservices", api.API_SERVICE) is None
 
 
+@pytest.mark.long
 def test_it_runs_beside_real_nodes_and_forgets_what_is_past_the_retention(cluster, tmp_path):
     install(cluster, f"sqlite:///{tmp_path}/archive.db", "--retention=4s")
     cluster.serve_cards(cluster.node1)

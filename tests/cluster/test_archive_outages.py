@@ -5,7 +5,7 @@ import resource
 import pytest
 
 from devledger.sandbox.api import RefusedError
-from tests.support.archive import DATABASES, Bursts, ask, database, findings, install
+from tests.support.archive import Bursts, ask, database, findings, install
 from tests.support.pods import SIM_GPU
 from tests.support.waiting import eventually
 
@@ -15,7 +15,7 @@ def fill(archive):
     resource.prlimit(archive.pid, resource.RLIMIT_FSIZE, (archive.log_path.stat().st_size + 4096, -1))
 
 
-@pytest.mark.parametrize("kind", DATABASES)
+@pytest.mark.parametrize("kind", ["postgresql", pytest.param("sqlite", marks=pytest.mark.long)])
 def test_each_hold_is_archived_once_whatever_is_killed(simulated_cluster, tmp_path, kind):
     cluster = simulated_cluster
     with database(kind, tmp_path) as (url, server):
@@ -42,6 +42,7 @@ def test_each_hold_is_archived_once_whatever_is_killed(simulated_cluster, tmp_pa
         assert (bursts.gaps(), archive.status.crashes) == ([], 1)
 
 
+@pytest.mark.long
 def test_an_outage_that_outlasts_the_buffer_is_recorded_as_a_gap(simulated_cluster, tmp_path):
     cluster = simulated_cluster
     archive, bursts = install(cluster, f"sqlite:///{tmp_path}/archive.db"), Bursts(cluster)

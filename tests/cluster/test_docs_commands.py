@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 from devledger.api import names
@@ -52,7 +53,7 @@ def test_the_commands_that_read_a_cluster(simulated_cluster, tmp_path):
     assert "train-0" in bindings
     assert "GPU-8a2f0c1e has appeared" in events
     assert devices.count("team-a/train-0") == 2
-    assert (who.count("wired"), who.count("train-0")) == (2, 1)
+    assert (who.count("wired"), len(re.findall("train-0 +Holds", who))) == (2, 1)
     assert "SIM-3" in explained
     assert json.loads(explained[explained.index("{") :]) == {"node": "node-1", "devices": ["SIM-0"]}
 

@@ -64,6 +64,7 @@ def test_the_wheel_runs_the_tutorial_from_up_to_down(source, default_folder, tmp
     assert sorted(os.listdir(default_folder)) == ["logs", "sandbox.lock"]
 
 
+@pytest.mark.long
 def test_an_install_from_a_git_url_starts_a_sandbox(source, default_folder, tmp_path):
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
     for arguments in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "--message=Copy the source")):

@@ -142,6 +142,7 @@ def test_while_the_operator_is_down_pinned_pods_wait_and_reservations_last(clust
     assert later.cards() == ["SIM-2"]
 
 
+@pytest.mark.long
 def test_a_reservation_is_given_up_when_its_pod_goes_or_cannot_be_scheduled(simulated_cluster):
     cluster = simulated_cluster
     cluster.serve_cards(cluster.node1)
@@ -224,6 +225,7 @@ def test_hamis_scheduler_gets_its_pod_at_once_and_the_result_is_verified(simulat
     assert len(cluster.events(pods[1], "PinViolated")) == 1
 
 
+@pytest.mark.long
 def test_the_webhooks_certificate_is_renewed_with_no_gap(simulated_cluster):
     cluster = simulated_cluster
     secret = "secrets", names.WEBHOOK_SECRET, names.DEFAULT_NAMESPACE

@@ -164,6 +164,7 @@ def test_a_pod_runs_on_the_allowed_node_that_has_cpu_left(cluster, via):
     assert [(kept(cluster, pod) == ["SIM-5"], pod.node.name) for pod in pods] == [(True, "node-2"), (False, "node-2")]
 
 
+@pytest.mark.long
 def test_a_set_that_the_pod_cannot_use_is_given_up_and_its_claim_names_another(cluster):
     for node in cluster.nodes:
         dra.serve(cluster, node, dra_resource(topology="kunlun-p800"))

@@ -13,7 +13,7 @@ def versions(cluster):
     return {each.metadata.name: each.metadata.resource_version for each in cluster.bindings()}
 
 
-@pytest.mark.parametrize("victim", ["agent", "operator", "kubelet"])
+@pytest.mark.parametrize("victim", ["agent", "operator", pytest.param("kubelet", marks=pytest.mark.long)])
 def test_bindings_match_the_containers_after_a_kill_in_a_burst(cluster, victim):
     node = cluster.node2
     cluster.serve_cards(node)

@@ -141,9 +141,10 @@ def test_a_user_without_root_gets_simulated_nodes_and_is_told_why(folder):
     start_a_pod(lifecycle.attach(folder))
 
 
-def test_the_demo_tells_its_whole_story_twice_and_down_leaves_nothing(folder):
+@pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_the_demo_tells_its_whole_story_each_time_and_down_leaves_nothing(folder, times):
     before = host_state()
-    for _ in range(2):
+    for _ in range(times):
         shown = sandbox("demo", folder).stdout
         for expected in ("SIM-5", "CardUuidMismatch", "Released", "Degraded", "/dev/simctl", "sandbox down"):
             assert expected in shown

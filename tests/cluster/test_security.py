@@ -130,9 +130,10 @@ def test_no_stock_role_but_cluster_admin_writes_any_of_devledgers_kinds(here):
     }
     # The control plane's own controllers collect garbage and scale any kind.
     people = {name for name in writers if not name.startswith("system:")}
-    assert people == {"cluster-admin", "devledger-agent", "devledger-operator", "devledger-spec-writer"}
+    unbound = {"devledger-spec-writer", "devledger-cordoner"}
+    assert people == {"cluster-admin", "devledger-agent", "devledger-operator", *unbound}
     bound = {binding["roleRef"]["name"] for binding in here.list("clusterrolebindings")}
-    assert not bound & {"devledger-spec-writer", "devledger-cluster-reader"}
+    assert not bound & {*unbound, "devledger-cluster-reader"}
 
 
 def test_the_operator_neither_writes_nor_deletes_a_spec(here):

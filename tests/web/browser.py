@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 from playwright.sync_api import expect, sync_playwright
 from yarl import URL
@@ -26,14 +27,22 @@ def chromium():
 def serving(*arguments):
     """Gives the process, with the `address` that it has printed. Ctrl-C ends it, and `said` is then all else."""
     command = [sys.executable, "-m", "devledger", "ui", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    heeding = partial(
+        signal.signal, signal.SIGINT, signal.SIG_DFL
+    )  # A shell's background job passes on that it ignores it.
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=heeding
+    ) as process:
         try:
             process.address = process.stdout.readline().strip()
             assert process.address, process.stderr.read()
             yield process
         finally:
             process.send_signal(signal.SIGINT)
-            process.said = "".join(process.communicate())
+            try:
+                process.said = "".join(process.communicate(timeout=30))
+            finally:
+                process.kill()
 
 
 @contextlib.contextmanager

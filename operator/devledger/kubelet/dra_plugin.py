@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -57,8 +56,11 @@ class DraPlugin:
                 yield
             finally:
                 await server.stop(0.2)
-                with suppress(OSError):
-                    os.unlink(self.socket)
+                self.remove_socket()
+
+    def remove_socket(self) -> None:
+        with suppress(OSError):
+            self.socket.unlink()
 
     def _handlers(self) -> list[grpc.GenericRpcHandler]:
         unary, service = grpc.unary_unary_rpc_method_handler, grpc.method_handlers_generic_handler

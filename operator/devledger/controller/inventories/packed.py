@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 
 import orjson
 from pydantic import ValidationError
@@ -42,14 +43,19 @@ class PackedInventory:
 
     def unpack(self) -> tuple[InventoryStatus, str | None]:
         """Its status. Of one that cannot be read, only the operator's conclusions, and the cause."""
-        text = zlib.decompress(self.packed)
-        try:
-            return InventoryStatus.model_validate_json(text), None
-        except ValidationError as error:
-            status, fields = InventoryStatus(), orjson.loads(text)
-            with suppress(ValidationError):
-                status = InventoryStatus(conditions=fields.get("conditions", []), expected=fields.get("expected"))
-            return status, describe(error, "status")
+        return _unpack(self.packed)
+
+
+@lru_cache(maxsize=2)  # The reconciler and each reaction read a node's news one after another.
+def _unpack(packed: bytes) -> tuple[InventoryStatus, str | None]:
+    text = zlib.decompress(packed)
+    try:
+        return InventoryStatus.model_validate_json(text), None
+    except ValidationError as error:
+        status, fields = InventoryStatus(), orjson.loads(text)
+        with suppress(ValidationError):
+            status = InventoryStatus(conditions=fields.get("conditions", []), expected=fields.get("expected"))
+        return status, describe(error, "status")
 
 
 def _time(text: str | None) -> datetime | None:
