@@ -21,7 +21,8 @@ def test_the_archive_has_each_of_5000_holds_once_or_records_the_gap(new_cluster,
     with database(kind, tmp_path) as (url, server):
         archive, bursts = install(cluster, url), Bursts(cluster)
 
-        cluster.operator.stop()  # It has no part in this, and its bindings would double the time.
+        for name in (cluster.operator.name, "scheduler", "controller-manager"):  # They would only take time.
+            cluster.sandbox.process(name).stop()
 
         def kill_database():
             """SQLite is inside the archive."""
