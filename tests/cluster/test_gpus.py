@@ -166,3 +166,4 @@ def test_a_container_has_the_library_variable_and_nodes_of_a_cdi_spec_either_way
         assert (pod.env("NVIDIA_VISIBLE_DEVICES"), pod.env(names.ids_variable(name))) == ("void", gpu["uuid"])
         eventually(lambda pod=pod: "a made-up driver" in pod.log())
         cluster.wait_for_binding(pod, phase="Bound", device_ids=gpu["uuid"])
+    pods[dra.DRA_GPU].delete(grace=1)  # A claim is given back only while its driver runs.

@@ -15,6 +15,11 @@ def is_gpu(row: Device) -> bool:
     return row.source == "nvml"
 
 
+def gpu_hardware(uuid: str) -> str:
+    """What ties together the rows of one of those. The agent's saved state has it."""
+    return f"nvml:{uuid}"
+
+
 def identity(row: Device) -> Identity:
     """A GPU's ID is the same in each resource that offers it. Any other ID means something only within its resource."""
     return None if is_gpu(row) else row.resource, row.id

@@ -8,7 +8,7 @@ from devledger.api.reasons import DegradedReason
 from devledger.api.status import Device, Health
 from devledger.devices import ids
 from devledger.devices.device import HostDevice
-from devledger.devices.identity import REPORTED, is_gpu
+from devledger.devices.identity import REPORTED, gpu_hardware, is_gpu
 from devledger.ledger.holds import Hold
 from devledger.ledger.inquiry import Inquiry
 from devledger.ledger.plugin_ids import gdp, gke, gpus, hami, nvidia
@@ -86,7 +86,7 @@ class Resolver:
             return sole
         # What the ID's shape alone tells: that replicas are one GPU, and whose MIG device it is.
         if name and name.text and (name.text != kubelet_id or name.parent):
-            return _reported(resource, name.text, f"nvml:{name.text}", name.parent)
+            return _reported(resource, name.text, gpu_hardware(name.text), name.parent)
         return None
 
     def unasked(self, resource: str, kubelet_id: str) -> HostDevice | None:

@@ -6,6 +6,7 @@ from devledger.api.model import Model
 from devledger.api.spec import Attributes
 from devledger.api.status import Device, Health
 from devledger.devices.device import HostDevice
+from devledger.devices.identity import gpu_hardware
 from devledger.sources import numa
 from devledger.sources.host import Host
 
@@ -140,10 +141,10 @@ def describe_gpu(host: Host, uuid: str, gpu: GpuAnswers, driver: str | None) -> 
         paths=[path] if path else [],
         attributes=_attributes(gpu, driver),
     )
-    found = [HostDevice(row=row, hardware=f"nvml:{uuid}", hashed=path)]
+    found = [HostDevice(row=row, hardware=gpu_hardware(uuid), hashed=path)]
     for mig in gpu.mig_devices:
         memory = _known(memoryMiB=(mig.memory or 0) // 2**20)
         row = shared.replace(id=mig.uuid, type="mig", model=mig.name or None, parent=uuid, attributes=memory)
         instance = None if mig.gpu_instance is None else (mig.gpu_instance, mig.compute_instance or 0)
-        found.append(HostDevice(row=row, hardware=f"nvml:{mig.uuid}", instance=instance))
+        found.append(HostDevice(row=row, hardware=gpu_hardware(mig.uuid), instance=instance))
     return found
