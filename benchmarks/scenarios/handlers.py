@@ -1,10 +1,11 @@
 """From a device file's removal to the webhook's arrival, against webhook_floor.py's two halves.
 
-The floor neither finds devices nor tells the kubelet. The node is real where it can be: a simulated kubelet reports
-its Node at each change, which keeps the API server and one core busy at that very moment.
+The floor neither finds devices nor tells the kubelet. The node is simulated, as in latency.py, and its kubelet is
+paused meanwhile: unlike a real one it writes its Node at each change, which the floor's half would be spared.
 """
 
 import asyncio
+import signal
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -46,7 +47,7 @@ async def add_handler(admin: Bare, name: str, spec: Json) -> None:
 
 
 async def measure(size: Size) -> list[Figure]:
-    async with staged(Options(nodes=1)) as stage, receiving() as (url, heard):
+    async with staged(Options(nodes=1, kind="simulated")) as stage, receiving() as (url, heard):
         sandbox, node = stage.sandbox, stage.sandbox.nodes[0]
 
         async def plug_in() -> None:
@@ -73,7 +74,9 @@ async def measure(size: Size) -> list[Figure]:
         await stage.start_operator()
         await until("the first report", lambda: sandbox.api.items("deviceinventories")[0]["status"].get("fingerprint"))
         await plug_in()
+        node.kubelet.send(signal.SIGSTOP)
         ours = await unplug()
+        node.kubelet.send(signal.SIGCONT)
         await plug_in()
         await asyncio.gather(asyncio.to_thread(node.agent.stop), stage.stop_operator())
         agent, operator = stage.token("devledger-agent", node.name), stage.token("devledger-operator")
