@@ -9,6 +9,7 @@ def main() -> None:
     match sys.argv[1:2]:
         case ["agent"]:
             startup.import_aiohttp_without_roots()
+            startup.shrink_tls_buffers()
             from devledger.agent.main import main as run_agent
 
             run_agent(sys.argv[2:])

@@ -48,9 +48,11 @@ def _not_found(missing: Sequence[Missing], new: Sequence[Missing], seen: Observa
     slots = {(each.row.type, each.row.pci_bus_id) for each in survey.devices if each.row.type and each.row.pci_bus_id}
     # A discovered topology changes with the very device that has vanished.
     in_force = [resource.replace(topology=None) for resource in survey.resources]
+    specs = {id(each.resource): each.resource for each in (*missing, *new)}
+    wanted = {key for key, spec in specs.items() if spec is None or spec.replace(topology=None) in in_force}
 
     def is_wanted(each: Missing) -> bool:
-        return each.resource is None or each.resource.replace(topology=None) in in_force
+        return id(each.resource) in wanted
 
     def is_missed(each: Missing) -> bool:
         row = each.device.row  # Partitions come and go on purpose.
