@@ -3,6 +3,7 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: chat
+  labels: {app: chat}
   namespace: sharing
   annotations:
     devledger.io/select: model=*H100*
@@ -21,6 +22,7 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: embed
+  labels: {app: embed}
   namespace: sharing
   annotations:
     devledger.io/select: model=*H100*

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import re
+import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ from devledger.kubelet.proto import dra_pb2 as proto
 
 log = logging.getLogger(__name__)
 
+_OWN_SOCKET = re.compile(rf"{re.escape(DRIVER)}(-[0-9a-f]{{6}})?\.sock")
 _HEALTH_SECONDS = 20  # After 30 the kubelet calls a device's health unknown.
 
 
@@ -32,7 +35,9 @@ class DraPlugin:
     """The kubelet finds the socket by itself, and comes back to it after a restart."""
 
     def __init__(self, kubelet_root: Path, pool: str, backend: Backend) -> None:
-        self.socket = kubelet_root / "plugins_registry" / f"{DRIVER}.sock"
+        # The kubelet goes on dialling the socket of an agent that was killed. If such a call reached this one, it
+        # would register the driver, drop it a second later, and fail the pods that came just then. So the name is new.
+        self.socket = kubelet_root / "plugins_registry" / f"{DRIVER}-{secrets.token_hex(3)}.sock"
         self._pool = pool
         self._backend = backend
         self._healthy: Mapping[str, bool] = {}
@@ -56,11 +61,14 @@ class DraPlugin:
                 yield
             finally:
                 await server.stop(0.2)
-                self.remove_socket()
+                self.remove_sockets()
 
-    def remove_socket(self) -> None:
+    def remove_sockets(self) -> None:
+        """Those of earlier agents too."""
         with suppress(OSError):
-            self.socket.unlink()
+            for socket in self.socket.parent.iterdir():
+                if _OWN_SOCKET.fullmatch(socket.name):
+                    socket.unlink()
 
     def _handlers(self) -> list[grpc.GenericRpcHandler]:
         unary, service = grpc.unary_unary_rpc_method_handler, grpc.method_handlers_generic_handler

@@ -53,9 +53,7 @@ class DraFrontend:
 
     async def run(self, snapshots: AsyncIterator[NodeSnapshot], allocator: Allocator) -> None:
         self._allocator = allocator
-        # The kubelet keeps dialling the socket of an agent that was killed. If such a call reached a new socket, it
-        # would register the driver, drop it a second later, and fail the pods that came just then.
-        self._plugin.remove_socket()
+        self._plugin.remove_sockets()
         async for node in snapshots:
             self._take(node)
             if self._needed:
