@@ -3,7 +3,6 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: chat
-  labels: {app: chat}
   namespace: sharing
   annotations:
     devledger.io/select: model=*H100*
@@ -22,7 +21,6 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: embed
-  labels: {app: embed}
   namespace: sharing
   annotations:
     devledger.io/select: model=*H100*

@@ -116,6 +116,20 @@ def test_shares_never_add_up_to_more_than_a_device_has(cluster):
     assert bound_to_what_it_sees(cluster, waiting[0]).device_ids == "SIM-0"
 
 
+def test_a_new_sharer_has_the_scheduler_try_refused_pods_again(cluster):
+    cards = dra_resource(path="/dev/sim0", shareMemory=True, group={"attributes": {"memoryMiB": 81920}})
+    dra.serve(cluster, cluster.node1, cards, ids=sims(0))
+    refused = cluster.run_pod(claims=dra.claim(cluster, request(memory_mib=90000)))
+
+    def tries():
+        return sum(each.get("series", {}).get("count", 1) for each in cluster.events(refused, "FailedScheduling"))
+
+    before = eventually(tries)
+    sharer = cluster.run_pod(claims=dra.claim(cluster, request(memory_mib=51200)))
+    assert bound_to_what_it_sees(cluster, sharer).device_ids == "SIM-0"
+    eventually(lambda: tries() > before)
+
+
 def test_a_held_card_is_not_given_again_when_its_way_of_serving_or_its_name_changes(cluster):
     node, name = cluster.node2, "example.com/switched"
     variable, two = names.ids_variable(name), {"path": "/dev/sim[01]"}

@@ -160,8 +160,8 @@ class Demo:
         self._wait("the cards' ResourceSlice", lambda: self._api.items("resourceslices"))
         self._wait("the namespace's account", lambda: self._api.get("serviceaccounts", "default", _SHARING))
         self._heading("Two pods choose the H100 by its model, and take 50Gi and 20Gi of it.")
-        for pod in ("chat", "embed"):  # In turn: of two that came at once, the second has been left waiting.
-            self._kubectl("apply", "-f", str(self._examples / "sharing-pods.yaml"), "-l", f"app={pod}")
+        self._kubectl("apply", "-f", str(self._examples / "sharing-pods.yaml"))
+        for pod in ("chat", "embed"):
             self._wait_until_running(pod, _SHARING)
         columns = "POD:.spec.podName,DEVICE:.status.deviceIDs,MEMORY_MIB:.status.devices[*].memoryMiB"
         self._kubectl("get", "devicebindings", "-n", _SHARING, "-o", f"custom-columns={columns}")

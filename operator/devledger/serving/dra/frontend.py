@@ -73,7 +73,11 @@ class DraFrontend:
         self._needed = bool(node.index.offers.via_dra or node.seen.uses or self.preparer.prepared)
 
     async def prepare(self, claim_uid: str) -> Sequence[PreparedDevice]:
-        return await self.preparer.prepare(self._allocator, claim_uid)
+        devices = await self.preparer.prepare(self._allocator, claim_uid)
+        offers = self._node.index.offers.by_name
+        if any((offer := offers.get(each.share.device)) and offer.sharers > 1 for each in devices):
+            self._publisher.announce_sharer(claim_uid)
+        return devices
 
     def unprepare(self, claim_uid: str) -> None:
         self.preparer.unprepare(claim_uid)

@@ -28,6 +28,7 @@ class SlicePublisher:
         self._changed = changed
         self._pool: Sequence[Entry] | None = None
         self._on_1_34 = False
+        self._new_sharer: str | None = None
         self._gates: dict[str, bool] = {}
         self._accepted: tuple[object, object] | None = None
         """The last slices that were sent, and what the API server made of them."""
@@ -58,6 +59,14 @@ class SlicePublisher:
             self._pool, self._on_1_34 = pool, on_1_34
             self._stirred.set()
 
+    def announce_sharer(self, claim_uid: str) -> None:
+        """Has the scheduler try its refused pods again, which any change of a slice does.
+
+        It counts a share twice while it writes the claim. A pod that it refuses in that instant would wait 5 minutes.
+        """
+        self._new_sharer = claim_uid
+        self._stirred.set()
+
     def _listed(self) -> None:
         """The API server may have been restarted, with other gates."""
         self._ever_listed, self._accepted = True, None
@@ -79,6 +88,7 @@ class SlicePublisher:
         try:
             if self._pool is not None:
                 await self._bring_in_line(slices.wanted(self._pool, self._node, on_1_34=self._on_1_34))
+            await self._announce()
             self.failure = None
         except ApiError as error:
             if error.status not in (*SERVER_AWAY, 404, 409, 429):
@@ -106,6 +116,15 @@ class SlicePublisher:
             await self._client.delete(SLICES, name)
         self._accepted = meant, _meanings(written)
         await self._echo(written)
+
+    async def _announce(self) -> None:
+        sharer, stored = self._new_sharer, dict(self._stored.items)
+        if sharer and stored:
+            name = min(stored)
+            stored[name] = await self._client.replace(SLICES, slices.with_sharer(stored[name], sharer))
+            await self._echo(stored)
+        if self._new_sharer == sharer:
+            self._new_sharer = None
 
     async def _echo(self, written: dict[str, Json]) -> None:
         """Until the watch has shown these writes, it would call for them again."""

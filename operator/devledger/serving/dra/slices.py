@@ -13,6 +13,7 @@ from devledger.ledger.pool import Entry
 
 _DEVICES_PER_SLICE = 64  # The most that a slice with taints may have.
 _DEVICES_PER_CLAIM = 32
+_LAST_SHARER = f"{names.GROUP}/last-sharer"
 _GATED = {"allowMultipleAllocations": SHARING_GATE, "taints": TAINTS_GATE}
 
 
@@ -81,6 +82,11 @@ def body(name: str, devices: list[Json], node: str, generation: int, count: int)
     pool = {"name": node, "generation": generation, "resourceSliceCount": count}
     spec = {"driver": dra.DRIVER, "nodeName": node, "pool": pool, "devices": devices}
     return {"metadata": {"name": name}, "spec": spec}
+
+
+def with_sharer(stored: Json, claim_uid: str) -> Json:
+    annotations = stored["metadata"].get("annotations", {}) | {_LAST_SHARER: claim_uid}
+    return stored | {"metadata": stored["metadata"] | {"annotations": annotations}}
 
 
 def _amounts(value: object) -> object:
