@@ -94,6 +94,12 @@ def hinder_the_operator(cluster, leader):
     eventually(lambda: leader.metric("devledger_queue_depth") > 100)
 
 
+def archive_without_its_volume(cluster):
+    cluster.sandbox.start_archive(f"--database-url=sqlite:///{cluster.sandbox.folder}/unmounted/archive.db")
+    eventually(lambda: cluster.sandbox.archive.metric("devledger_archive_stalled"))
+    return cluster.sandbox.archive
+
+
 @pytest.fixture(scope="module")
 def scraped(stage):
     """The series of one cluster at each step of its decline."""
@@ -110,6 +116,7 @@ def scraped(stage):
         steps = {"calm": scrape(programs), "leaderless": scrape(each for each in programs if each is not leader)}
         break_devices(cluster, leader, gpus)
         steps["broken"] = scrape(programs)
+        programs.append(archive_without_its_volume(cluster))
         hinder_the_operator(cluster, leader)
         steps["worst"] = scrape(programs, since=steps["broken"])
     return steps

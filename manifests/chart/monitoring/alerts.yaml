@@ -72,6 +72,13 @@ groups:
         annotations:
           summary: "The handler {{ $labels.handler }} is not ready: {{ $labels.reason }}"
           description: "`kubectl get devicehandlers -A` gives the cause."
+      - alert: DevledgerArchiveStalled
+        expr: max(devledger_archive_stalled) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The devledger archive cannot write to its database
+          description: Holds are lost once they leave their node's history. `devledger doctor` gives the cause.
       - alert: DevledgerReconcileFailing
         expr: sum(rate(devledger_reconcile_errors_total[5m])) > 0
         for: 15m
