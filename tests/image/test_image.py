@@ -11,7 +11,8 @@ from devledger.sandbox import installation
 from devledger.sandbox.demo import Demo
 from tests.image.build import build_image
 from tests.support import nvml
-from tests.support.cluster import sim_resource
+from tests.support.archive import every
+from tests.support.cluster import resource, sim_resource
 from tests.support.pods import SIM_GPU
 from tests.support.waiting import eventually
 from tools import manifests
@@ -69,9 +70,10 @@ def taints(cluster):
     return [taint["key"] for node in cluster.list("nodes") for taint in node["spec"].get("taints", [])]
 
 
-def write_overlay(folder):
+def write_overlay(folder, *extras):
     images = [{"name": "devledger", "newName": NAME, "newTag": TAG}]
-    overlay = {"resources": [os.path.relpath(ROOT / "manifests/pins", folder)], "images": images}
+    parts = [os.path.relpath(ROOT / "manifests" / part, folder) for part in ("pins", *extras)]
+    overlay = {"resources": parts, "images": images}
     (folder / "kustomization.yaml").write_text(yaml.dump(overlay))
 
 
@@ -146,6 +148,45 @@ def test_one_kubectl_apply_installs_a_devledger_that_passes_the_demo_and_uninsta
     check_a_driver_that_comes_later_is_found(cluster)
     check_replacing_every_pod_changes_no_binding(cluster)
     check_uninstall(cluster, tmp_path)
+
+
+def local_volume(cluster, node, path):
+    """For the archive's claim. The kubelet gives a local volume to the pod's fsGroup, as it does a cloud's disk."""
+    node.run("mkdir", "-p", path)
+    here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node.name]}]}
+    spec = {
+        "capacity": {"storage": "100Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "local": {"path": path},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
+    }
+    cluster.create(resource("PersistentVolume", "archive", "v1", spec=spec))
+
+
+def test_the_archives_pod_keeps_a_hold_on_its_volume_and_across_a_restart(empty_cluster, tmp_path):
+    cluster = empty_cluster(nodes=1)
+    local_volume(cluster, cluster.node1, "/var/lib/archive-volume")
+    write_overlay(tmp_path, "archive")
+
+    system(cluster, "apply", "--kustomize", tmp_path)
+    wait_for_rollout(cluster, "daemonset/devledger-agent", "deployment/devledger-archive")
+    cluster.set_spec("node-1", {"resources": [sim_resource()]}, allocatable={SIM_GPU: 8})
+    pod = cluster.run_pod(resources={SIM_GPU: 1}, command="exit 3")
+    card = cluster.wait_for_binding(pod, phase="Released").status.device_ids
+
+    def archived():
+        return [(it["pod"], it["devices"], it.get("exitCode")) for it in every(cluster.api, "deviceholds")]
+
+    eventually(lambda: archived() == [(pod.name, [card], 3)], 90)
+    system(cluster, "diff", "--kustomize", tmp_path)
+    assert set(restarts(cluster)) == {0}
+
+    system(cluster, "delete", "daemonset/devledger-agent", "--cascade=foreground")
+    cluster.kubectl("delete", "devicehistories,deviceinventories", "--all")
+    system(cluster, "rollout", "restart", "deployment/devledger-archive")
+    wait_for_rollout(cluster, "deployment/devledger-archive")
+    assert eventually(archived, 60) == [(pod.name, [card], 3)]
+    system(cluster, "exec", "deployment/devledger-archive", "--", "python", "-c", "import psycopg")
 
 
 def test_an_unprivileged_agent_serves_devices_and_names_a_wrong_kubelet_root(empty_cluster):
