@@ -20,8 +20,11 @@ export const STATES = [
   { name: "idle", label: "Idle", symbol: "○", fits: () => true },
 ];
 
-/** @param {Device} device */
-export const stateOf = (device) => STATES.find((state) => state.fits(device));
+const states = new WeakMap();
+
+/** Remembered, since a letter in the filter asks it of the whole fleet. News brings new objects. @param {Device} device */
+export const stateOf = (device) =>
+  states.get(device) ?? states.set(device, STATES.find((state) => state.fits(device))).get(device);
 
 /** @type {(device: Device) => {taken: number, of: number, text: string} | undefined} */
 function shareOf({ holders, memoryMiB, replicas = 1 }) {
