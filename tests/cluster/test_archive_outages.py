@@ -5,14 +5,9 @@ import resource
 import pytest
 
 from devledger.sandbox.api import RefusedError
-from tests.support.archive import Bursts, ask, database, findings, install
+from tests.support.archive import Bursts, ask, database, fill, findings, install
 from tests.support.pods import SIM_GPU
 from tests.support.waiting import eventually
-
-
-def fill(archive):
-    """Its log has room to grow, but its database has none."""
-    resource.prlimit(archive.pid, resource.RLIMIT_FSIZE, (archive.log_path.stat().st_size + 4096, -1))
 
 
 @pytest.mark.parametrize("kind", ["postgresql", pytest.param("sqlite", marks=pytest.mark.long)])

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.failing_fleet import Fleet, Shape
 from devledger.api.model import format_time, now
-from tests.support.archive import every, install
+from tests.support.archive import every, fill, install
 from tests.support.cluster import resource
 from tests.support.manual import PAGES, blocks, shell
 from tests.support.pods import SIM_GPU
@@ -100,6 +100,28 @@ def test_the_archive_answers_as_the_histories_did_once_they_have_forgotten(simul
     eventually(lambda: len(every(cluster.api, "deviceholds", fieldSelector="node=node-9")) == len(history.holds))
     cluster.delete("devicehistories", "node-9")
     assert answers() == (before, {True})
+
+
+def test_the_archives_answers_say_when_a_node_is_silent_or_its_disk_is_full(simulated_cluster, tmp_path):
+    cluster, node = simulated_cluster, simulated_cluster.node1
+    archive = install(cluster, f"sqlite:///{tmp_path}/archive.db")
+    cluster.serve_cards(node)
+    cluster.wait_for_binding(cluster.run_pod(resources={SIM_GPU: 1}), phase="Bound")
+
+    def lacks():
+        done = cluster.devledger("history", "-n", cluster.namespace, "--since", format_time(now()), "-o", "json")
+        assert done.stderr.startswith("From the archive.")
+        return set(json.loads(done.stdout)[0].get("incomplete", ())) - {"HistoryShort"}
+
+    eventually(lambda: lacks() == set())
+    node.agent.stop()
+    eventually(lambda: lacks() == {"NotReady"})
+    assert f"Not ready: {node.name} (AgentSilent)" in cluster.kubectl("get", "deviceusages").stderr
+    node.agent.start()
+    eventually(lambda: lacks() == set())
+    fill(archive)
+    cluster.run_pod(resources={SIM_GPU: 1})
+    eventually(lambda: lacks() == {"ArchiveBehind"})
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """An archive in a test's cluster, and bursts of pods for it to record."""
 
 import contextlib
+import resource
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode
@@ -29,6 +30,11 @@ def install(cluster, url, *flags):
     """The test's end removes it again."""
     cluster.made += cluster.sandbox.start_archive(f"--database-url={url}", *flags)
     return cluster.sandbox.archive
+
+
+def fill(archive):
+    """Its log has room to grow, but its database has none."""
+    resource.prlimit(archive.pid, resource.RLIMIT_FSIZE, (archive.log_path.stat().st_size + 4096, -1))
 
 
 def ask(api, plural, namespace=None, **query):

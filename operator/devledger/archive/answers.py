@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict
+from itertools import groupby, islice
 from typing import TypeVar
 
 from devledger.api.archive import ArchiveStatus, FreeDevice
@@ -23,7 +24,7 @@ from devledger.history.tier import Coverage, Lapse
 from devledger.history.trials import Suspect
 from devledger.history.usage import Total
 from devledger.queries.free import Capacity
-from devledger.queries.past import lapse_gaps
+from devledger.queries.past import coverage_gaps
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
@@ -119,9 +120,11 @@ class Answers:
         if created := wanted.created_since:
             wanted = Filter(since=max(wanted.since or created, created))
         coverage = await self._read(lambda: self._store.coverage(wanted, asked.now))
+        unready = {node: why for node, why in self._copier.unready.copy().items() if asked.wanted.node in (None, node)}
+        coverage = coverage.replace(behind=not self._copier.keeps_up, unready=unready)
         return for_tenant(coverage, wanted) if created else coverage
 
     async def _doubts(self, asked: Question) -> list[str]:
-        stalled = ["The archive cannot write to its database, so the latest holds may be missing."]
-        lapses = (await self._coverage(asked)).lapses
-        return [*(stalled if self._copier.problem else ()), *(gap.message for gap in lapse_gaps(lapses[:3]))]
+        """The first few of each kind, since they travel as headers."""
+        kinds = groupby(coverage_gaps(await self._coverage(asked)), lambda gap: gap.reason)
+        return [gap.message for _, gaps in kinds for gap in islice(gaps, 3)]

@@ -22,6 +22,7 @@ from devledger.archive.store.store import Store
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
 from devledger.cluster.watch import UNREADABLE, Watch, version_of
+from devledger.queries.census import why_unready
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ class Copier:
     def __init__(self, client: Client, store: Store, retention: float, silence: float) -> None:
         self.migrated = False
         self.counts: Counter[str] = Counter()
+        self.unready: dict[str, str] = {}
+        """By node, why its inventory is not `Ready`. The copying thread writes it."""
         self._client = client
         self._store = store
         self._retention = timedelta(seconds=retention)
@@ -85,6 +88,10 @@ class Copier:
     def problem(self) -> str | None:
         """Why a write is waiting."""
         return next(iter(self._failing.values()), None)
+
+    @property
+    def keeps_up(self) -> bool:
+        return not self._failing and all(watch.synced.is_set() for watch in self.watches)
 
     @property
     def kept_since(self) -> datetime:
@@ -150,6 +157,9 @@ class Copier:
         return self._store.copy_history(DeviceHistory.model_validate(obj)) if obj else Copied()
 
     def _copy_inventory(self, node: str, obj: Json | None) -> Copied:
-        if obj is None:
-            return self._store.close_running(node, now())
-        return self._store.copy_inventory(DeviceInventory.model_validate(obj | {"spec": {}}), now())
+        inventory = DeviceInventory.model_validate(obj | {"spec": {}}) if obj else None
+        if reason := inventory and why_unready(inventory.status):
+            self.unready[node] = reason
+        else:
+            self.unready.pop(node, None)
+        return self._store.copy_inventory(inventory, now()) if inventory else self._store.close_running(node, now())

@@ -36,6 +36,10 @@ class Coverage(Model):
     """The keys of every label that some node's holds keep, or have kept."""
     bare_until: Time | None = None
     """The last end, or else the present, of a record that has no `pod_created_at`."""
+    behind: bool = False
+    """The archive cannot write, or has yet to read every node."""
+    unready: dict[str, str] = Field(default_factory=dict)
+    """From the archive: by node, why its inventory is not `Ready`. Its running holds may have ended."""
 
 
 class Ranking(Model):

@@ -145,10 +145,18 @@ def doubts(tenures: Iterable[Tenure]) -> Iterator[Gap]:
                 yield Gap(Lack.UNKNOWN_DEVICE, f"{pod}: nothing tells which {one.resource} it got.", one.node)
 
 
+def why_unready(status: InventoryStatus) -> str | None:
+    ready = status.condition(ConditionType.READY)
+    return ready.reason if ready and ready.status != "True" else None
+
+
+def unready_gap(node: str, reason: str) -> Gap:
+    return Gap(Lack.NOT_READY, f"Not ready: {node} ({reason}). `devledger doctor` tells more.", node)
+
+
 def gaps_of(inventory: DeviceInventory) -> Iterator[Gap]:
-    node = inventory.metadata.name
-    if (ready := inventory.status.condition(ConditionType.READY)) and ready.status != "True":
-        yield Gap(Lack.NOT_READY, f"Not ready: {node} ({ready.reason}). `devledger doctor` tells more.", node)
+    if reason := why_unready(inventory.status):
+        yield unready_gap(inventory.metadata.name, reason)
 
 
 def abridged(node: str, rows: Iterable[Device], selector: Selector) -> Iterator[Gap]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import Generic, TypeVar
 
 from devledger.api.errors import InputError
@@ -12,7 +13,7 @@ from devledger.history.filters import Filter
 from devledger.history.records import UNKNOWN
 from devledger.history.tier import Coverage, Lapse, Tier
 from devledger.queries.archive import Archive, ArchiveDownError, installed
-from devledger.queries.census import Census, Scope, take
+from devledger.queries.census import Census, Scope, take, unready_gap
 from devledger.queries.matching import matching
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import ForbiddenError, Reader
@@ -69,13 +70,21 @@ class Past:
         """`labels` are the keys that the question reads, beside its filter's."""
         coverage = await self.tier.coverage(wanted)
         gaps = [gap for gap in self.gaps if gap.node is None or wanted.node in (None, gap.node)]
-        gaps += lapse_gaps(coverage.lapses)
+        gaps += coverage_gaps(coverage)
         gaps += _unrecorded(coverage, wanted, {*labels, *(term.key for term in wanted.labels)})
         if wanted.devices and UNKNOWN not in wanted.devices:
             for one in await self.tier.holds(wanted.replace(devices=(UNKNOWN,)), 1):
                 message = f"Nothing tells which devices some pods had, such as {one.namespace}/{one.pod} on {one.node}."
                 gaps.append(Gap(Lack.UNKNOWN_DEVICE, message))
         return gaps
+
+
+def coverage_gaps(coverage: Coverage) -> Iterator[Gap]:
+    if coverage.behind:
+        message = "The archive is behind, so the latest holds may be missing. `devledger doctor` tells more."
+        yield Gap(Lack.ARCHIVE_BEHIND, message)
+    yield from lapse_gaps(coverage.lapses)
+    yield from starmap(unready_gap, sorted(coverage.unready.items()))
 
 
 def lapse_gaps(lapses: Iterable[Lapse]) -> Iterator[Gap]:

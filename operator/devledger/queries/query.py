@@ -23,6 +23,7 @@ class Lack(StrEnum):
     HISTORY_SHORT = "HistoryShort"
     NOT_RECORDED = "NotRecorded"
     ARCHIVE_DOWN = "ArchiveDown"
+    ARCHIVE_BEHIND = "ArchiveBehind"
     UNLISTED = "Unlisted"
 
 

@@ -23,7 +23,7 @@ from devledger.history.tier import Lapse
 from devledger.placement.nodes import node_view
 from devledger.queries.census import Census, Scope, Tenure, doubts, merged, take, tenures_of
 from devledger.queries.matching import Matches, matching
-from devledger.queries.past import Past, lapse_gaps, with_archive
+from devledger.queries.past import Past, coverage_gaps, lapse_gaps, with_archive
 from devledger.queries.pod_access import SecuredPod, reach
 from devledger.queries.query import Answer, Gap, Lack, concerning, lacks, whole_from
 from devledger.queries.reader import ForbiddenError, Reader
@@ -149,7 +149,7 @@ class Who:
 
         gaps = [*concerning(census.gaps, nodes), *doubts(one for one, _ in suspects)]
         if archived:
-            gaps += concerning(archived.gaps, nodes)
+            gaps += [gap for gap in concerning(archived.gaps, nodes) if gap not in gaps]
         elif self.since and histories is not None:
             reaches = ((node, complete_since(past[node])) for node in sorted(nodes & past.keys()))
             gaps += lapse_gaps(
@@ -173,7 +173,7 @@ class Who:
 async def _archived(wanted: Filter, past: Past) -> Archived:
     wanted = wanted.replace(namespace=wanted.namespace or past.namespace)
     tenures = [one for record in await past.tier.holds(wanted) for one in _ended(record)]
-    return Archived(tenures, list(lapse_gaps((await past.tier.coverage(wanted)).lapses)), past.source)
+    return Archived(tenures, list(coverage_gaps(await past.tier.coverage(wanted))), past.source)
 
 
 def _ended(record: HoldRecord) -> Iterator[Tenure]:
