@@ -51,8 +51,9 @@ def copy_history(connection: Connection, history: DeviceHistory) -> Copied:
     moved = _in_seconds(vars(after))
     if not connection.execute(_MOVE_CURSOR, moved | {"of": node}).rowcount:
         rows.insert(connection, cursors, [moved | {"node": node}])
-    rows.note_label_keys(connection, history.copied_labels)
-    written = _copy_holds(connection, node, before.uncopied(history))
+    held = before.uncopied(history)
+    rows.note_label_keys(connection, set(history.copied_labels).union(*(each.labels for each in held)))
+    written = _copy_holds(connection, node, held)
     return Copied(written, _copy_changes(connection, node, _led_by_loss(connection, node, history.changes)), lapse)
 
 
@@ -62,6 +63,7 @@ def copy_inventory(connection: Connection, node: str, status: InventoryStatus, n
     ready = status.condition(ConditionType.READY)
     reason = ready and ready.reason
     held = [each for each in status.assignments if each.ended_at or reason != InventoryReason.NODE_NOT_FOUND]
+    rows.note_label_keys(connection, {key for each in held for key in each.labels})
     written = _copy_holds(connection, node, held, status.devices, heard=reason != InventoryReason.AGENT_SILENT)
     written += close_running(connection, node, now, but={each.pod_uid for each in held if not each.ended_at})
     return Copied(written, _copy_changes(connection, node, status.changes))

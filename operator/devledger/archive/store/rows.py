@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, RowMapping, Table, bindparam, func, select
@@ -29,6 +30,8 @@ _USES = (
 )
 _LABELS = select(labels).where(labels.c.hold_id.in_(IDS)).order_by(*labels.primary_key)
 _DEVICES = select(devices.c.id, *_FACTS).where(devices.c.node == bindparam("node"))
+_LAST_ID = {table: select(func.max(table.c.id)) for table in (holds, devices)}
+_LABEL_KEYS = select(label_keys)
 _DELETES = [column.table.delete().where(column.in_(IDS)) for column in (holds.c.id, uses.c.hold_id, labels.c.hold_id)]
 
 
@@ -77,18 +80,32 @@ def delete(connection: Connection, ids: Sequence[int]) -> None:
 
 def insert(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
     """Each row may have further keys, and may lack those of columns that are to be NULL."""
-    if rows and connection.dialect.name == "postgresql":  # Its driver takes longer over a row than the server does.
-        names = table.c.keys()
-        stored = [{name: escaped(it) if isinstance(it := row.get(name), str) else it for name in names} for row in rows]
-        statement = f"INSERT INTO {table.name} SELECT * FROM json_populate_recordset(NULL::{table.name}, %s)"
-        connection.exec_driver_sql(statement, (json.dumps(stored),))
-    elif rows:
-        connection.execute(table.insert(), rows)
+    _insert_all(connection, {table: rows})
+
+
+def _insert_all(connection: Connection, new: Mapping[Table, Sequence[Values]]) -> None:
+    new = {table: rows for table, rows in new.items() if rows}
+    if connection.dialect.name == "sqlite":
+        for table, rows in new.items():
+            connection.execute(table.insert(), rows)
+    elif new:  # PostgreSQL's driver takes longer over a row or a statement than the server does.
+        inserts = (
+            f"into_{name} AS (INSERT INTO {name} SELECT * FROM json_populate_recordset(NULL::{name}, %s))"
+            for name in (table.name for table in new)
+        )
+        connection.exec_driver_sql(f"WITH {', '.join(inserts)} SELECT", tuple(starmap(_as_json, new.items())))
+
+
+def _as_json(table: Table, rows: Sequence[Values]) -> str:
+    names = table.c.keys()
+    return json.dumps(
+        [{name: escaped(it) if isinstance(it := row.get(name), str) else it for name in names} for row in rows]
+    )
 
 
 def next_id(connection: Connection, table: Table) -> int:
     """Writers take turns, so no other can take it."""
-    return (connection.scalar(select(func.max(table.c.id))) or 0) + 1
+    return (connection.scalar(_LAST_ID[table]) or 0) + 1
 
 
 def ids_of_devices(connection: Connection, node: str, entries: Iterable[Entry]) -> DeviceIds:
@@ -105,7 +122,7 @@ def ids_of_devices(connection: Connection, node: str, entries: Iterable[Entry]) 
 
 def note_label_keys(connection: Connection, keys: Collection[str]) -> None:
     if keys:
-        new = set(keys).difference(connection.scalars(select(label_keys)))
+        new = set(keys).difference(connection.scalars(_LABEL_KEYS))
         insert(connection, label_keys, [{"key": key} for key in new])
 
 
@@ -141,7 +158,4 @@ def as_rows(entries: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> d
 def write(connection: Connection, node: str, entries: Sequence[Entry]) -> None:
     """Adds records of one node."""
     if entries:
-        new = as_rows(entries, next_id(connection, holds), ids_of_devices(connection, node, entries))
-        for table, rows in new.items():
-            insert(connection, table, rows)
-        note_label_keys(connection, {row["key"] for row in new[labels]})
+        _insert_all(connection, as_rows(entries, next_id(connection, holds), ids_of_devices(connection, node, entries)))
