@@ -1,5 +1,7 @@
 """A binding through its whole life, for devices that devledger serves."""
 
+import pytest
+
 from tests.support.pods import SIM_GPU, container
 from tests.support.waiting import eventually, until_passes
 
@@ -107,6 +109,7 @@ def test_a_binding_that_is_edited_or_deleted_comes_back(simulated_cluster):
     assert again.metadata.uid != true.metadata.uid
 
 
+@pytest.mark.long
 def test_fifty_pods_that_exit_at_once_are_all_recorded(cluster):
     cluster.serve_cards(group={"count": 2})
     # The kubelet of node-2 does not report devices in the pod's status, so the checkpoint is the only witness there.

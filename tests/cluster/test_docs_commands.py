@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 
+import pytest
+
 from devledger.api import names
 from tests.support.cluster import resource, sim_resource
 from tests.support.manual import PAGES, blocks, examples, shell
@@ -74,6 +76,7 @@ def test_the_way_over_from_generic_device_plugin(simulated_cluster, tmp_path):
     cluster.wait_for_allocatable(cluster.node1, 8, "devic.es/sim")
 
 
+@pytest.mark.long
 def test_installing_and_uninstalling(new_cluster, tmp_path):
     cluster = new_cluster(kind="simulated", nodes=1, manifests=False)
     shutil.copytree(ROOT / "manifests", tmp_path / "manifests")

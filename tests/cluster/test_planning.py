@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import yaml
 
 from tests.support.cluster import resource, sim_resource
@@ -69,6 +70,7 @@ def test_the_agents_do_what_the_plan_said(simulated_cluster):
             assert said == [f"{each.field}: {each.message}" for each in problems]
 
 
+@pytest.mark.long
 def test_an_edit_is_not_ready_while_a_node_is_down_and_a_status_costs_no_writes(simulated_cluster):
     cluster, agent = simulated_cluster, simulated_cluster.node2.agent
     cluster.apply(cards())

@@ -13,7 +13,9 @@ def versions(cluster):
     return {each.metadata.name: each.metadata.resource_version for each in cluster.bindings()}
 
 
-@pytest.mark.parametrize("victim", ["agent", "operator", pytest.param("kubelet", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "victim", ["operator", *(pytest.param(it, marks=pytest.mark.long) for it in ("agent", "kubelet"))]
+)
 def test_bindings_match_the_containers_after_a_kill_in_a_burst(cluster, victim):
     node = cluster.node2
     cluster.serve_cards(node)
@@ -134,6 +136,7 @@ def test_a_card_that_a_forgetful_kubelet_gives_out_twice_starts_no_second_contai
 
 
 @pytest.mark.real_node
+@pytest.mark.long
 def test_one_setting_fixes_a_kubelet_root_that_is_elsewhere(new_cluster):
     cluster = new_cluster(kind="real", nodes=1, kubelet_root="/var/lib/k0s/kubelet", pins=False)
     node = cluster.node1

@@ -77,6 +77,7 @@ def start_a_pod(running):
 
 
 @pytest.mark.real_node
+@pytest.mark.long
 def test_nothing_is_left_when_the_supervisor_is_killed(folder):
     before = host_state()
     assert "1 real node" in sandbox("up", folder, *SMALL).stderr
@@ -113,6 +114,7 @@ def test_nothing_is_left_when_the_start_is_cut_short(folder, number, flags):
     assert_nothing_is_left(before, processes)
 
 
+@pytest.mark.long
 def test_two_sandboxes_run_side_by_side(new_cluster):
     one, other = (new_cluster(nodes=0, manifests=False) for _ in range(2))
     assert one.get("namespaces", one.namespace)
