@@ -98,7 +98,7 @@ def test_a_server_that_dies_in_a_copy_loses_and_doubles_nothing(postgres, caplog
     second = extended(first, numbered(5, 20))
 
     def kill_before_uses(_connection, _cursor, statement, *_):
-        if statement.startswith("INSERT INTO uses"):
+        if "INSERT INTO uses" in statement:
             postgres.kill()
 
     with closing(Store(postgres.new_database())) as store:
