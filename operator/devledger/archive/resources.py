@@ -62,7 +62,7 @@ def resources(answers: Answers) -> list[Resource[Any]]:
                 "Device": lambda row: row.device,
                 "Holds": lambda row: row.holds,
                 "Failed": lambda row: row.failed,
-                "Suspect": lambda row: "yes" if row.suspect else "no",
+                "Suspect": lambda row: row.verdict,
                 "Evidence": lambda row: row.evidence,
             },
             wide=("Evidence",),

@@ -16,9 +16,8 @@ _COLUMNS: tuple[Column | str, ...] = (
 
 
 def _cells(row: "Suspect") -> tuple[Cell, ...]:
-    verdict = "yes" if row.suspect else "undecided" if row.undecided else "no"
     details = row.score, moment(row.last_failed_at), row.model, row.serial, row.evidence
-    return row.node, row.device, row.holds, row.failed, verdict, *details
+    return row.node, row.device, row.holds, row.failed, row.verdict, *details
 
 
 @about_the_past

@@ -60,3 +60,7 @@ class Suspect(Model):
     evidence: str
     """The same in words."""
     last_failed_at: Time | None = None
+
+    @property
+    def verdict(self) -> str:
+        return "yes" if self.suspect else "undecided" if self.undecided else "no"
