@@ -144,7 +144,8 @@ def test_a_held_card_is_not_given_again_when_its_way_of_serving_or_its_name_chan
     assert bound_to_what_it_sees(cluster, second, variable).device_ids == other
     first.delete(grace=1)
     dra.wait_for_published(cluster, node, sims(0, 1))
-    assert name in eventually(lambda: problems(cluster, node, "StaleAllocatable"))[0]
+    assert name in eventually(lambda: problems(cluster, node, "PluginRemembered"))[0]
+    consistently(lambda: name in cluster.get("nodes", node)["status"]["capacity"], 1)
 
     renamed = {"id": "card{number}"}
     dra.serve(cluster, node, dra_resource(name, group=renamed, **two), ids=[other, f"card{held[-1]}"])

@@ -25,9 +25,10 @@ def test_a_plain_limit_works_again_once_a_resource_has_moved_to_dra(new_cluster)
     node = cluster.node1
 
     def is_stale(status):
-        return any(problem.reason == "StaleAllocatable" for problem in status.problems)
+        return any(problem.reason in ("PluginRemembered", "StaleAllocatable") for problem in status.problems)
 
     cluster.serve_cards(node)
+    cluster.wait_for_binding(cluster.run_pod(resources={SIM_GPU: 1}, command="true"), phase="Released")
     dra.serve(cluster, node, dra.dra_resource(SIM_GPU))
     cluster.wait_for_inventory(node, is_stale)
     pod = cluster.run_pod(resources={SIM_GPU: 1})

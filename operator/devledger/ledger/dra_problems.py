@@ -33,7 +33,10 @@ def _of_the_cluster(node: NodeSnapshot, resource: ResourceSpec) -> Iterator[tupl
         yield "FeatureGateOff", f"{cause}: {remedy}"
     elif name in (node.seen.capacity or ()) and node.seen.on_1_34:
         cause = f"Kubernetes 1.34 sends no plain limit of {name} through DRA while the Node lists it"
-        yield "StaleAllocatable", f"{cause}; that ends five minutes after the device plugin's last holder has"
+        if name in node.seen.kubelet.registered:  # Off the Node any sooner, its pods would come and be turned away.
+            yield "PluginRemembered", f"{cause}; that ends five minutes after the device plugin's last holder has"
+        else:
+            yield "StaleAllocatable", f"{cause}; devledger's operator is about to remove it"
     if SHARING_GATE in support.gates_off and any(entry.offer.sharers > 1 for entry in entries):
         yield "FeatureGateOff", f"each device of {name} takes one holder only; turn on {SHARING_GATE} {_EVERYWHERE}"
     if TAINTS_GATE in support.gates_off:

@@ -53,10 +53,16 @@ def test_a_resource_is_served_through_dra_until_its_last_node_stops():
 
 
 @pytest.mark.parametrize(
-    ("reason", "capacity", "stale"),
-    [("StaleAllocatable", {GPU: 0}, [GPU]), ("StaleAllocatable", {GPU: 2}, []), ("FeatureGateOff", {GPU: 0}, [])],
+    ("reason", "about", "capacity", "stale"),
+    [
+        ("StaleAllocatable", GPU, {GPU: 0}, [GPU]),
+        ("StaleAllocatable", GPU, {GPU: 2}, []),
+        ("StaleAllocatable", f"{GPU}-shared", {GPU: 0}, []),
+        ("PluginRemembered", GPU, {GPU: 0}, []),
+    ],
 )
-def test_only_an_empty_entry_that_hides_dra_leaves_the_node(reason, capacity, stale):
+def test_only_an_empty_entry_that_the_kubelet_has_forgotten_leaves_the_node(reason, about, capacity, stale):
     resources = [{"name": GPU, "servedBy": "Devledger", "via": "DRA"}]
-    status = InventoryStatus(resources=resources, problems=[{"reason": reason, "message": ""}])
+    message = f"Kubernetes 1.34 sends no plain limit of {about} through DRA while the Node lists it"
+    status = InventoryStatus(resources=resources, problems=[{"reason": reason, "message": message}])
     assert stale_resources(status, node(capacity=capacity)) == stale

@@ -6,6 +6,7 @@
 import asyncio
 import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,20 @@ _SPARE_ANSWER_BYTES = 4 * 2**20  # Beside a checkpoint the answer adds little, a
 _RESTART_SECONDS = 10  # A kubelet that is back within this time was only restarting.
 
 
+def _leftovers(node: NodeSnapshot) -> set[object]:
+    """The allocations of ended pods under a resource that has moved to DRA. A List makes the kubelet drop them.
+
+    While it has one, that of 1.34 turns away a plain limit of the resource. Each counts anew once the plugin is
+    forgotten, since its pod may still have been stopping at the first List.
+    """
+    kubelet, moved = node.seen.kubelet, node.index.offers.via_dra
+    if not (moved and node.seen.on_1_34):
+        return set()
+    live = {pod.uid for pod in node.seen.pods.live()}
+    ended = (each for each in kubelet.current if each.resource in moved and each.pod_uid not in live)
+    return {(each.key, each.resource in kubelet.registered) for each in ended}
+
+
 class Allocations:
     def __init__(self, plugin_dir: Path, pod_resources: PodResources, inbox: Inbox) -> None:
         self.seen = KubeletAllocations()
@@ -40,6 +55,8 @@ class Allocations:
         """The kubelet does not rewrite its checkpoint when a plugin dies, so only PodResources tells of that."""
         self._served: frozenset[str] = frozenset()
         self._gaps: list[Pod] = []
+        self._leftovers: set[object] = set()
+        self._dropped: set[object] = set()
         self._may_list = False
         self._asked: set[str] = set()
         self._answered_at: float | None = None
@@ -53,7 +70,8 @@ class Allocations:
         gaps = [pod for pod in live if pod.started_at and next(node.unallocated(pod), None)]
         self._asked &= {pod.uid for pod in gaps}
         self._gaps = [pod for pod in gaps if pod.uid not in self._asked]
-        if self._gaps:
+        self._leftovers = _leftovers(node)
+        if self._gaps or self._leftovers - self._dropped:
             # A List during an Allocate can make the kubelet give one device to two pods.
             self._may_list = node.seen.pods.current and all(pod.started_at for pod in live if pod.resources)
             self._ask.set()
@@ -147,7 +165,11 @@ class Allocations:
 
     async def _fill_gaps(self) -> None:
         while True:
-            await wait(self._ask, _RETRY_SECONDS if self._gaps else None)
+            await wait(self._ask, _RETRY_SECONDS if self._gaps or self._leftovers - self._dropped else None)
+            if self._may_list and (leftovers := self._leftovers) - self._dropped:
+                with suppress(KubeletError):
+                    await self._pod_resources.list_pods()
+                    self._dropped = leftovers
             for pod in [pod for pod in self._gaps if pod.uid not in self._asked]:
                 if listed := await self._look_up(pod):
                     self._asked.add(pod.uid)

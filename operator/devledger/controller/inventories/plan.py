@@ -127,6 +127,6 @@ def node_returned(history: DeviceHistory, status: InventoryStatus) -> DeviceHist
 
 def stale_resources(status: InventoryStatus, node: Node) -> list[str]:
     """What the Node still lists from its time under a device plugin. Kubernetes 1.34 sends no limit of it to DRA."""
-    if not any(problem.reason == "StaleAllocatable" for problem in status.problems):
-        return []
-    return [each.name for each in status.resources if each.via is Via.DRA and node.capacity.get(each.name) == 0]
+    named = {word for each in status.problems if each.reason == "StaleAllocatable" for word in each.message.split()}
+    moved = (each.name for each in status.resources if each.via is Via.DRA and each.name in named)
+    return [name for name in moved if node.capacity.get(name) == 0]
