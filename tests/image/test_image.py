@@ -118,7 +118,7 @@ def check_replacing_every_pod_changes_no_binding(cluster):
 
 
 def check_uninstall(cluster, overlay):
-    cluster.set_spec("node-2", {"expect": [{"model": "Simulated*", "count": 9}], "onChange": {"taint": True}})
+    cluster.set_spec("node-2", {"expect": [{"model": "Simulated A100", "count": 9}], "onChange": {"taint": True}})
     eventually(lambda: names.TAINT_KEY in taints(cluster))
 
     system(cluster, "delete", "deployment/devledger-operator", "--cascade=foreground", "--timeout=60s")
