@@ -22,7 +22,10 @@ export const STATES = [
 
 const states = new WeakMap();
 
-/** Remembered, since a letter in the filter asks it of the whole fleet. News brings new objects. @param {Device} device */
+/**
+ * Remembered, since a letter in the filter asks it of the whole fleet. News brings new objects.
+ * @param {Device} device
+ */
 export const stateOf = (device) =>
   states.get(device) ?? states.set(device, STATES.find((state) => state.fits(device))).get(device);
 
