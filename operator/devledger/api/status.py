@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from devledger.api.model import Model, OpenEnum, Time, read_back
+from devledger.api.reasons import ConditionType
 from devledger.api.spec import Attributes, Expectation, OnChange, TopologyChoice
 
 
@@ -381,3 +382,8 @@ class InventoryStatus(AgentStatus):
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    @property
+    def why_unready(self) -> str | None:
+        ready = self.condition(ConditionType.READY)
+        return ready.reason if ready and ready.status != "True" else None

@@ -22,7 +22,6 @@ from devledger.archive.store.store import Store
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
 from devledger.cluster.watch import UNREADABLE, Watch, version_of
-from devledger.queries.census import why_unready
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +157,7 @@ class Copier:
 
     def _copy_inventory(self, node: str, obj: Json | None) -> Copied:
         inventory = DeviceInventory.model_validate(obj | {"spec": {}}) if obj else None
-        if reason := inventory and why_unready(inventory.status):
+        if reason := inventory and inventory.status.why_unready:
             self.unready[node] = reason
         else:
             self.unready.pop(node, None)

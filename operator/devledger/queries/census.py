@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from devledger.api import limits
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.model import Model, Time
-from devledger.api.reasons import ConditionType
 from devledger.api.status import Assignment, Device, Health, HeldDevice, InventoryStatus
 from devledger.cluster import kinds
 from devledger.devices.identity import REPORTED
@@ -145,17 +144,12 @@ def doubts(tenures: Iterable[Tenure]) -> Iterator[Gap]:
                 yield Gap(Lack.UNKNOWN_DEVICE, f"{pod}: nothing tells which {one.resource} it got.", one.node)
 
 
-def why_unready(status: InventoryStatus) -> str | None:
-    ready = status.condition(ConditionType.READY)
-    return ready.reason if ready and ready.status != "True" else None
-
-
 def unready_gap(node: str, reason: str) -> Gap:
     return Gap(Lack.NOT_READY, f"Not ready: {node} ({reason}). `devledger doctor` tells more.", node)
 
 
 def gaps_of(inventory: DeviceInventory) -> Iterator[Gap]:
-    if reason := why_unready(inventory.status):
+    if reason := inventory.status.why_unready:
         yield unready_gap(inventory.metadata.name, reason)
 
 

@@ -10,7 +10,7 @@ from hashlib import blake2b
 from sqlalchemy import Connection, bindparam, select
 
 from devledger.api.kinds import DeviceHistory
-from devledger.api.reasons import ConditionType, InventoryReason
+from devledger.api.reasons import InventoryReason
 from devledger.api.status import Assignment, Change, ChangeType, Device, InventoryStatus
 from devledger.archive.store import retention, rows
 from devledger.archive.store.cursor import Cursor
@@ -60,8 +60,7 @@ def copy_history(connection: Connection, history: DeviceHistory) -> Copied:
 def copy_inventory(connection: Connection, node: str, status: InventoryStatus, now: datetime) -> Copied:
     if status.fingerprint is None:  # No agent has reported, which is not to say that nothing runs.
         return Copied()
-    ready = status.condition(ConditionType.READY)
-    reason = ready and ready.reason
+    reason = status.why_unready
     held = [each for each in status.assignments if each.ended_at or reason != InventoryReason.NODE_NOT_FOUND]
     rows.note_label_keys(connection, {key for each in held for key in each.labels})
     written = _copy_holds(connection, node, held, status.devices, heard=reason != InventoryReason.AGENT_SILENT)
