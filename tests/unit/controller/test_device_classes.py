@@ -59,6 +59,7 @@ def test_a_resource_is_served_through_dra_until_its_last_node_stops():
         ("StaleAllocatable", GPU, {GPU: 2}, []),
         ("StaleAllocatable", f"{GPU}-shared", {GPU: 0}, []),
         ("PluginRemembered", GPU, {GPU: 0}, []),
+        ("FeatureGateOff", GPU, {GPU: 0}, []),
     ],
 )
 def test_only_an_empty_entry_that_the_kubelet_has_forgotten_leaves_the_node(reason, about, capacity, stale):
