@@ -135,11 +135,16 @@ def _carry_over(old: Offer, wanted: Sequence[Offer], present: Sequence[HostDevic
     if now is None:
         return replace(old, device=removed(old.device))
     heirs = [offer for offer in wanted if offer.device.hardware == now.hardware]
-    for heir in heirs:
-        if (heir.device.key, heir.terms, _host_paths(heir.device)) == (old.device.key, old.terms, _host_paths(now)):
-            return None
+    unchanged = old.device.key, old.terms, _host_paths(now)
+    if any((heir.device.key, heir.terms, _host_paths(heir.device)) == unchanged for heir in heirs):
+        return None
+    resource, room = old.resource, 0
+    if heir := max((it for it in heirs if it.room_beside(old)), key=lambda it: it.room_beside(old), default=None):
+        # It takes new holders, who get what the spec says now. Only the files that the others restart with must stay.
+        resource, room = resource.replace(env=heir.resource.env), heir.room_beside(old)
+        now = heir.device if _host_paths(heir.device) == _host_paths(now) else now.replace(control=heir.device.control)
     kept = now.with_row(id=old.device.row.id, replicas=old.device.row.replicas).replace(hashed=old.device.hashed)
-    return replace(old, device=kept).withheld(max((heir.room_beside(old) for heir in heirs), default=0))
+    return replace(old, resource=resource, device=kept).withheld(room)
 
 
 def _settle(

@@ -43,6 +43,31 @@ async def test_an_edit_reaches_a_held_card_only_when_its_holder_ends(lab, edited
     assert lab.offered() == afterwards
 
 
+@pytest.mark.parametrize(
+    ("edit", "own_file"),
+    [
+        ({"count": 3}, ("/dev/sim1", "/dev/sim1")),
+        ({"count": 2, "id": "card-{number}"}, ("/dev/sim1", "/dev/sim1")),
+        ({"count": 3, "paths": [{"path": "/dev/sim1", "mountPath": "/dev/card"}]}, ("/dev/sim1", "/dev/card")),
+        ({"count": 2, "paths": [{"path": "/dev/sim1"}, {"path": "/dev/sim2"}]}, ("/dev/sim1", "/dev/sim1")),
+    ],
+    ids=["count", "id", "mountPath", "another file"],
+)
+async def test_a_new_holder_of_a_card_that_keeps_its_ids_gets_the_rest_of_the_edit(lab, edit, own_file):
+    lab.machine.touch("/dev/simctl")
+    await lab.apply(cards(path="/dev/sim1", count=2) | {"env": "OLD"})
+    lab.admit("job", CARD, ["SIM-1::0"])
+    await lab.apply(cards(path="/dev/sim1", controlPaths=["/dev/simctl"], **edit) | {"env": "NEW"})
+    for _ in "as edited", "after a restart":
+        assert lab.offered() == ["SIM-1::0", "SIM-1::1"]
+        grant = lab.allocator.prepare(CARD, ["SIM-1::1"])
+        assert [each[:2] for each in grant.devices] == [own_file, ("/dev/simctl", "/dev/simctl")]
+        assert grant.variables == {"DEVLEDGER_EXAMPLE_COM_CARD_IDS": "SIM-1", "NEW": "SIM-1"}
+        await lab.allocator.check(CARD, ["SIM-1::0"])
+        assert lab.shown("job") == ("SIM-1", "Bound", None)
+        await lab.restart()
+
+
 async def test_a_held_card_joins_a_renamed_resource_only_when_its_holder_ends(lab):
     await lab.apply(cards())
     lab.admit("job", CARD, ["SIM-1"])
