@@ -105,7 +105,8 @@ class Baseline:
                 lambda status: (
                     status.observed_generation == generation
                     and not status.profiles
-                    and not any(row.cordoned for row in status.devices)
+                    # A restarted agent counts the checkpoint's deleted pods as holders for a few seconds.
+                    and not any(row.cordoned or row.withheld for row in status.devices)
                     and not {plugin.resource for _, plugin in cluster.plugins}
                     & {row.resource for row in status.devices}
                     and all(each.ended_at for each in status.assignments)
