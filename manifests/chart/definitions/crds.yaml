@@ -1585,6 +1585,9 @@ spec:
                     field:
                       type: string
                       description: The field of the spec that it concerns.
+                    resource:
+                      type: string
+                      description: The resource that it concerns, for a problem of serving through DRA.
                     message:
                       description: What is wrong, and what to do.
                       type: string

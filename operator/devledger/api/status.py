@@ -67,6 +67,8 @@ class Problem(Model):
     """What kind of problem it is. `InvalidSpec`, `TooManyDevices` and `StatusTooLarge` make the inventory not ready."""
     field: str | None = None
     """The field of the spec that it concerns."""
+    resource: str | None = None
+    """The resource that it concerns, for a problem of serving through DRA."""
     message: str
     """What is wrong, and what to do."""
 

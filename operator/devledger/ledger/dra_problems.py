@@ -81,6 +81,6 @@ def problems(node: NodeSnapshot) -> Iterator[Problem]:
         if resource.serve and resource.via == "DRA":
             where = node.seen.configuration.spec.origins.get(resource.name)
             for reason, message in (*_of_the_cluster(node, resource), *_of_the_devices(node, resource)):
-                yield Problem(reason=reason, field=where and f"{where}.via", message=message)
+                yield Problem(reason=reason, field=where and f"{where}.via", resource=resource.name, message=message)
     if node.seen.uses:
         yield from (Problem(reason=reason, message=message) for reason, message in _of_the_pods(node))

@@ -63,7 +63,5 @@ def test_a_resource_is_served_through_dra_until_its_last_node_stops():
     ],
 )
 def test_only_an_empty_entry_that_the_kubelet_has_forgotten_leaves_the_node(reason, about, capacity, stale):
-    resources = [{"name": GPU, "servedBy": "Devledger", "via": "DRA"}]
-    message = f"Kubernetes 1.34 sends no plain limit of {about} through DRA while the Node lists it"
-    status = InventoryStatus(resources=resources, problems=[{"reason": reason, "message": message}])
+    status = InventoryStatus(problems=[{"reason": reason, "resource": about, "message": f"it concerns {about}"}])
     assert stale_resources(status, node(capacity=capacity)) == stale

@@ -7,7 +7,7 @@ from devledger.api.core import Node
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import Json
 from devledger.api.reasons import ConditionType, InventoryReason
-from devledger.api.status import Assignment, Condition, InventoryStatus, SourceState, Via
+from devledger.api.status import Assignment, Condition, InventoryStatus, SourceState
 from devledger.history.buffer import key_of
 from devledger.reactions.expectations import Tally, tallies
 from devledger.reactions.facts import NodeFacts, Verdict
@@ -127,6 +127,5 @@ def node_returned(history: DeviceHistory, status: InventoryStatus) -> DeviceHist
 
 def stale_resources(status: InventoryStatus, node: Node) -> list[str]:
     """What the Node still lists from its time under a device plugin. Kubernetes 1.34 sends no limit of it to DRA."""
-    named = {word for each in status.problems if each.reason == "StaleAllocatable" for word in each.message.split()}
-    moved = (each.name for each in status.resources if each.via is Via.DRA and each.name in named)
-    return [name for name in moved if node.capacity.get(name) == 0]
+    stale = (each.resource for each in status.problems if each.reason == "StaleAllocatable")
+    return [name for name in stale if name and node.capacity.get(name) == 0]
