@@ -4,7 +4,7 @@ import signal
 
 from devledger.api import names
 from tests.support import dra
-from tests.support.cluster import sim_resource
+from tests.support.cluster import resource, sim_resource
 from tests.support.dra import DRA_GPU, dra_resource, request, sims
 from tests.support.pods import container
 from tests.support.waiting import consistently, eventually
@@ -114,6 +114,29 @@ def test_shares_never_add_up_to_more_than_a_device_has(cluster):
     eventually(lambda: all(map(is_unschedulable, waiting)))
     shares[30000].delete()
     assert bound_to_what_it_sees(cluster, waiting[0]).device_ids == "SIM-0"
+
+
+def test_a_share_that_the_scheduler_gave_beyond_a_full_device_waits_and_says_so(cluster):
+    cards = dra_resource(path="/dev/sim0", shareMemory=True, group={"attributes": {"memoryMiB": 81920}})
+    dra.serve(cluster, cluster.node1, cards, ids=sims(0))
+    (first,), (second,) = claims = [dra.claim(cluster, request(memory_mib=51200)) for _ in range(2)]
+    holder = cluster.run_pod(claims=claims[0])
+    bound_to_what_it_sees(cluster, holder)
+
+    # The scheduler's own writes, had it missed the first claim. That race cannot be brought about at will.
+    late = cluster.run_pod(claims=claims[1], spec={"schedulerName": "this-test"})
+    status = cluster.get("resourceclaims", first)["status"]
+    status["allocation"]["devices"]["results"][0]["shareID"] = late.uid
+    status["reservedFor"] = [{"resource": "pods", "name": late.name, "uid": late.uid}]
+    cluster.patch("resourceclaims", second, {"status": status}, subresource="status")
+    binding = resource("Binding", late.name, "v1", target={"name": cluster.node1.name})
+    cluster.api.request("POST", f"{cluster.api.path('pods', late.name, late.namespace)}/binding", binding)
+
+    cluster.wait_for_binding(late, phase="Degraded", reason="DeviceFull")
+    assert (late.has_started(), cluster.binding(holder).status.phase) == (False, "Bound")
+    holder.delete()
+    dra.nudged_until(cluster, late, late.has_started)
+    assert bound_to_what_it_sees(cluster, late).device_ids == "SIM-0"
 
 
 def test_a_new_sharer_has_the_scheduler_try_refused_pods_again(cluster):

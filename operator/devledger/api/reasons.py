@@ -34,6 +34,7 @@ class DegradedReason(StrEnum):
     DEVICE_MOVED = "DeviceMoved"
     PIN_VIOLATED = "PinViolated"
     DEVICE_CORDONED = "DeviceCordoned"
+    DEVICE_FULL = "DeviceFull"
 
 
 class Waiting(StrEnum):

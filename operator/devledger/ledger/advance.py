@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from devledger.api.core import Pod
 from devledger.api.reasons import DegradedReason
-from devledger.ledger import arrivals, findings, offers, pool
+from devledger.ledger import arrivals, crowding, findings, offers, pool
 from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.device_index import index_devices
 from devledger.ledger.holds import Hold
@@ -80,10 +80,13 @@ def _judged(
     on_record = {arrivals.as_known(allocation, seen.pods).key for allocation in seen.kubelet.current}
     on_record.update(hold.key for hold in described if hold.via_dra)  # A claim is freed only after its pods' end.
     conflicts = Conflicts(described, on_record, seen.pods.by_uid, now.time if seen.pods.current else None)
+    overfilling = crowding.overfilling(seen, index.offers)
 
     def concluded(hold: Hold) -> Hold:
-        late = findings.after_cordon(hold, pods.get(hold.key[0]), index, new=hold.order > last_order)
-        return conflicts.concluded(hold, index.offers.resources, late)
+        uid, _, _, claim = hold.key
+        late = findings.after_cordon(hold, pods.get(uid), index, new=hold.order > last_order)
+        full = overfilling.get((uid, claim)) if claim else None
+        return conflicts.concluded(hold, index.offers.resources, (*late, full) if full else late)
 
     ledger = before.ledger.update(map(concluded, described))
     return replace(before, seen=seen, ledger=ledger, index=index, conflicts=conflicts)

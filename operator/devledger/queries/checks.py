@@ -65,6 +65,7 @@ _REMEDIES: Mapping[str, str] = {
     DegradedReason.PIN_VIOLATED: "Delete the pod. A pin holds only where devledger serves or picks the node.",
     DegradedReason.DEVICE_CORDONED: "`kubectl get dcordon` says who took the device out of service, and why. "
     "`devledger uncordon ID` puts it back.",
+    DegradedReason.DEVICE_FULL: "Delete the pod, so that its replacement gets a device with room.",
     Waiting.CARD_UUID_MISMATCH: "Compare the pin with `devledger devices`, and create the pod again with other IDs.",
     Waiting.CARD_TYPE_MISMATCH: "Try the selector with `devledger devices --select`, and create the pod again.",
     Waiting.INSUFFICIENT_MEMORY: "Wait for the shares that `devledger who ID` names, ask for less, or set shareMemory.",

@@ -1,13 +1,9 @@
 """The last word before a claim is prepared, which is once for all of its pods and containers. Pure."""
 
-from collections.abc import Iterator, Sequence
-
 from devledger.api.reasons import DegradedReason
-from devledger.devices import dra
-from devledger.kubelet.claim import Claim, Share
-from devledger.ledger import claims, findings
+from devledger.kubelet.claim import Claim
+from devledger.ledger import claims, crowding, findings
 from devledger.ledger.holds import Hold
-from devledger.ledger.offers import Offer
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.serving.prestart_check import Objection
 
@@ -21,24 +17,13 @@ def _holds(node: NodeSnapshot, claim: Claim) -> list[Hold]:
     return [hold for key, hold in node.ledger.live.items() if key[0] in pods and key[3] == claim.name]
 
 
-def _fit(shares: Sequence[Share], offer: Offer) -> bool:
-    """The scheduler knows nothing of a container that outlasts its pod, nor of terms that changed under a claim."""
-    return len(shares) < 2 or (
-        all(share.id for share in shares)
-        and sum(share.part for share in shares) <= dra.WHOLE
-        and sum(share.memory_mib for share in shares) <= (offer.memory_mib or 0)
-    )
-
-
-def _crowded(node: NodeSnapshot, claim: Claim) -> Iterator[str]:
-    prepared = node.seen.driver.prepared
-    if prepared.get(claim.uid) == claim:
-        return
-    every = [share for each in {**prepared, claim.uid: claim}.values() for share in each.shares if not share.admin]
-    for name in (share.device for share in claim.shares if not share.admin):
-        offer = node.index.offers.by_name[name]
-        if not _fit([share for share in every if share.device == name], offer):
-            yield offer.device.row.id
+def _crowded(node: NodeSnapshot, claim: Claim, holds: list[Hold]) -> Objection | None:
+    """The scheduler knows nothing of a container that outlasts its pod."""
+    prepared, offers = node.seen.driver.prepared, node.index.offers
+    if prepared.get(claim.uid) == claim or not (device := crowding.crowded(claim, prepared.values(), offers)):
+        return None
+    leaving = "HandOver", f"the last holder of {device} has not ended yet"
+    return crowding.overfilling(node.seen, offers).get((holds[0].assignment.pod_uid, claim.name), leaving)
 
 
 def doubt(node: NodeSnapshot, uid: str) -> Objection | None:
@@ -48,8 +33,8 @@ def doubt(node: NodeSnapshot, uid: str) -> Objection | None:
         return "ClaimNotServed", "the claim names a device that is no longer offered; replace the pod"
     if not claim or not (holds := _holds(node, claim)) or not all(hold.judged for hold in holds):
         return "PodUnknown", "the agent cannot read this pod from the API server yet, so cannot check its pin"
-    if crowded := next(_crowded(node, claim), None):
-        return "HandOver", f"the last holder of {crowded} has not ended yet"
+    if crowded := _crowded(node, claim, holds):
+        return crowded
     gone = (fault for hold in holds for fault in hold.faults if fault[0] is DegradedReason.DEVICE_REMOVED)
     return next(gone, None)
 

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from devledger.api import names
+from devledger.api.core import Node
+from devledger.controller.inventories.plan import stale_resources
 from devledger.devices import dra
 from devledger.kubelet.plugin import RefusalError
 from devledger.ledger.observations import DraSupport, Driver
@@ -126,6 +128,33 @@ async def test_a_device_stays_with_a_force_deleted_pod_until_the_kubelet_gives_i
     lab.agent.dra.unprepare(claim.uid)
     await lab.prepare(second)
     assert lab.shown("second") == ("SIM-0", "Bound", None)
+
+
+@pytest.mark.parametrize(
+    ("resource", "half"),
+    [
+        (through_dra(cards(count=2)), {"part": dra.WHOLE // 2}),
+        (through_dra(cards(attributes={"memoryMiB": 2048}), shareMemory=True), {"memory": "1Gi"}),
+    ],
+    ids=["count", "memory"],
+)
+async def test_a_share_too_many_waits_and_says_so_until_a_holder_leaves(lab, resource, half):
+    await lab.apply(resource)
+    first, _ = await running(lab, "first", ("card", "SIM-0", share("x", **half)))
+    rivals = [lab.claim(name, ("card", "SIM-0", share(name, **half))) for name in ("second", "third")]
+    for claim in rivals:
+        lab.schedule(claim.name, claim)
+    await lab.prepare(rivals[0])
+    with pytest.raises(RefusalError, match="DeviceFull: SIM-0 has no room"):
+        await lab.prepare(rivals[1])
+    assert [lab.shown(name)[2] for name in ("first", "second", "third")] == [None, None, "DeviceFull"]
+
+    lab.finish("first")
+    assert lab.shown("third") == ("SIM-0", "Bound", None)
+    with pytest.raises(RefusalError, match="HandOver"):
+        await lab.prepare(rivals[1])
+    lab.agent.dra.unprepare(first.uid)
+    assert await lab.prepare(rivals[1])
 
 
 async def test_of_two_claims_that_wait_for_one_device_only_one_is_prepared(lab, monkeypatch):
@@ -285,6 +314,26 @@ async def test_what_the_cluster_lacks_is_named(lab, support, reason, words, capa
     [problem] = lab.status().problems
     assert (problem.reason, problem.field, words in problem.message) == (reason, "resources[0].via", True)
     assert lab.status().resources[0].capacity == capacity
+
+
+@pytest.mark.parametrize(
+    ("version", "remembered", "reasons", "removed"),
+    [
+        ("v1.34.3", True, ["PluginRemembered"], []),
+        ("v1.34.3", False, ["StaleAllocatable"], [CARD]),
+        ("v1.35.0", False, [], []),
+    ],
+)
+async def test_what_a_node_of_1_34_lists_from_before_dra_is_removed_once_the_kubelet_forgets_it(
+    lab, version, remembered, reasons, removed
+):
+    await lab.apply(through_dra())
+    node = {"metadata": {"name": NAME}, "status": {"capacity": {CARD: 0}, "nodeInfo": {"kubeletVersion": version}}}
+    lab.observers.nodes.put(NAME, node)
+    lab.observers.see_driver(Driver(support=DraSupport(classes={dra.class_name(CARD): CARD})), None)
+    lab.registered = {CARD: []} if remembered else {}
+    lab.refresh()
+    assert (list(problems(lab)), stale_resources(lab.status(), Node.model_validate(node))) == (reasons, removed)
 
 
 async def test_what_a_device_lacks_or_has_too_much_of_is_named(lab):
