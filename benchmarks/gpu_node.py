@@ -93,9 +93,21 @@ class GpuNode:
         added = [f"steady-{number}" for number in range(len(self.running), count)]
         progress(f"starting {len(added)} pods")
         await self.create(added)
-        await self.pods.of_all(added, "Running")
-        self.running += added
+        self.running += [await self._running_or_replaced(name) for name in added]
         await self.bindings.of_all(self.running, "Bound")
+
+    async def _running_or_replaced(self, name: str) -> str:
+        """Under DRA the scheduler of 1.34 may overfill a card in a burst."""
+        await until(
+            f"{name} to run", lambda: (name, "Running") in self.pods.at or (name, "Degraded") in self.bindings.at
+        )
+        if (name, "Running") in self.pods.at:
+            return name
+        binding = self.stage.sandbox.api.get("devicebindings", name, bare.NAMESPACE) or {}
+        progress(f"replacing {name}: {binding['status'].get('message')}")
+        self.stage.sandbox.api.delete("pods", name, bare.NAMESPACE)
+        await self.create([replacement := f"{name}-again"])
+        return await self._running_or_replaced(replacement)
 
 
 @asynccontextmanager
