@@ -127,6 +127,8 @@ class Baseline:
         # Only now: a pod with a claim ends only while its driver answers.
         for name in statuses(sandbox.folder).keys() - self._processes.keys():
             sandbox.process(name).forget()
+        for driver in cluster.dra_drivers:
+            driver.socket.unlink()
         for made in reversed(cluster.made):
             self._api.delete(made["kind"], made["metadata"]["name"], made["metadata"].get("namespace"), grace=0)
         self._remove_specs()

@@ -29,6 +29,7 @@ class Cluster:
         self.namespaces = []
         self.made = []
         self.plugins = []
+        self.dra_drivers = []
         self.namespace = self.new_namespace()
 
     @property
@@ -208,7 +209,9 @@ class Cluster:
         return plugin
 
     def dra_driver(self, node, **settings):
-        return plugins.DraDriver(self, node, **settings)
+        driver = plugins.DraDriver(self, node, **settings)
+        self.dra_drivers.append(driver)
+        return driver
 
     def list_pod_resources(self, node):
         """Calls the kubelet's List from another program: {(namespace, pod): {container: {resource: [ID]}}}."""

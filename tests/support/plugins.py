@@ -104,9 +104,13 @@ class DraDriver:
         cdi = {"cdiVersion": "0.5.0", "kind": f"{self.name}/card", "devices": devices}
         node.path(f"/run/cdi/{self.name}.json").write_text(json.dumps(cdi))
         state = cluster.sandbox.state
-        arguments = [self.name, state.options.kubelet_root, state.inner_server, str(cluster.sandbox.authority)]
+        name = f"dra-{secrets.token_hex(3)}"
+        # The kubelet backs off from a path that has failed to register, for up to two minutes. So the path is new.
+        socket = f"{state.options.kubelet_root}/plugins_registry/{name}.sock"
+        self.socket = node.path(socket)
+        arguments = [self.name, socket, state.inner_server, str(cluster.sandbox.authority)]
         command = [sys.executable, str(PROGRAMS / "dra_driver.py"), *arguments]
-        self.process = node.spawn(f"dra-{secrets.token_hex(3)}", command, {"TOKEN": state.admin_token})
+        self.process = node.spawn(name, command, {"TOKEN": state.admin_token})
         # A pod that comes before the registration waits for over a minute.
         eventually(lambda: "registered True" in self.process.log())
         selector = {"cel": {"expression": f'device.driver == "{self.name}"'}}

@@ -1,4 +1,4 @@
-"""The node's part of a DRA driver: dra_driver.py NAME KUBELET_ROOT SERVER AUTHORITY, with a token in $TOKEN."""
+"""The node's part of a DRA driver: dra_driver.py NAME SOCKET SERVER AUTHORITY, with a token in $TOKEN."""
 
 import os
 import sys
@@ -10,10 +10,9 @@ import grpc
 from devledger.sandbox.api import Api
 
 
-def main(driver, kubelet_root, server_url, authority):
+def main(driver, socket, server_url, authority):
     pb = grpc.protos("dra.proto")
     api = Api(server_url, Path(authority), os.environ["TOKEN"])
-    socket = Path(kubelet_root, "plugins_registry", f"{driver}.sock")
 
     def get_info(*_):
         return pb.PluginInfo(type="DRAPlugin", name=driver, supported_versions=["v1.DRAPlugin"]).SerializeToString()
@@ -48,7 +47,6 @@ def main(driver, kubelet_root, server_url, authority):
     for service, methods in services.items():
         handlers = {name: grpc.unary_unary_rpc_method_handler(method) for name, method in methods.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
-    socket.unlink(missing_ok=True)
     server.add_insecure_port(f"unix:{socket}")
     server.start()
     server.wait_for_termination()
