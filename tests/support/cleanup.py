@@ -68,8 +68,16 @@ class Baseline:
             assert not [pod["metadata"]["name"] for pod in left]
 
         until_passes(no_pod_is_left, 90)
-        for namespace in cluster.namespaces:
-            self._api.delete("namespaces", namespace)
+
+    def _remove_claims(self, namespace):
+        """They would go with the namespace, seconds later, and the scheduler retries no pod for a deleted claim."""
+
+        def no_claim_is_left():
+            self._api.delete("resourceclaims", None, namespace)
+            assert not self._api.items("resourceclaims", namespace)
+
+        if self._api.offers("resource.k8s.io"):
+            until_passes(no_claim_is_left)
 
     def _restore_node(self, node):
         before, now = self._nodes[node.name], eventually(lambda: self._api.get("nodes", node.name))
@@ -120,6 +128,9 @@ class Baseline:
         sandbox = self._sandbox
         disturbed = self._restore_processes()
         self._remove_pods(cluster)
+        for namespace in cluster.namespaces:
+            self._remove_claims(namespace)
+            self._api.delete("namespaces", namespace)
         for node, plugin in cluster.plugins:
             if plugin.process.pid:  # The kubelet rewrites its checkpoint for an empty list, but not for a hang-up.
                 plugin.configure(devices={})
