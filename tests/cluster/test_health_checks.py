@@ -4,15 +4,16 @@ Argo CD's run in Lua 5.1, its dialect. Flux's run in the API server, which has t
 """
 
 import re
-from pathlib import Path
 
 import yaml
 from lupa import lua51
 
+from devledger.api import names
 from tests.support.cluster import resource, sim_resource
 from tests.support.waiting import eventually, until_passes
+from tools.manifests import ROOT
 
-GITOPS = Path(__file__).parents[2] / "manifests" / "gitops"
+GITOPS = ROOT / "manifests" / "gitops"
 ARGO = yaml.safe_load((GITOPS / "argocd" / "health.yaml").read_text())["data"]
 FLUX = yaml.safe_load((GITOPS / "flux" / "devices.yaml").read_text())["spec"]["healthCheckExprs"]
 
@@ -34,14 +35,8 @@ def judge_as_flux(cluster):
         for key, health in (("failed", "Degraded"), ("current", "Healthy"))
         for check in FLUX
     ]
-    rule = {"apiGroups": ["devledger.io"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["*"]}
-    policy = {
-        "matchConstraints": {"resourceRules": [rule], "objectSelector": {"matchLabels": {"flux": "asks"}}},
-        "validations": [*validations, {"expression": "false", "message": "Progressing"}],
-    }
-    binding = {"policyName": "flux", "validationActions": ["Deny"]}
-    for kind, spec in (("ValidatingAdmissionPolicy", policy), ("ValidatingAdmissionPolicyBinding", binding)):
-        cluster.create(resource(kind, "flux", "admissionregistration.k8s.io/v1", spec=spec))
+    validations.append({"expression": "false", "message": "Progressing"})
+    cluster.enforce("flux", names.GROUP, "*", "UPDATE", validations, objectSelector={"matchLabels": {"flux": "asks"}})
 
 
 def by_flux(cluster, kind, name):

@@ -84,9 +84,12 @@ class Cluster:
         self.api.delete(kind, name_of(name), self._in(namespace), **options)
 
     def refuse(self, name, group, kind, operation, *, when):
+        self.enforce(name, group, kind, operation, [{"expression": f"!({when})"}])
+
+    def enforce(self, name, group, kind, operation, validations, **constraints):
         """Makes an admission policy and its binding, both of this name. They take a moment to come into force."""
         rule = {"apiGroups": [group], "apiVersions": ["*"], "operations": [operation], "resources": [kind]}
-        policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": f"!({when})"}]}
+        policy = {"matchConstraints": {"resourceRules": [rule], **constraints}, "validations": validations}
         binding = {"policyName": name, "validationActions": ["Deny"]}
         version = "admissionregistration.k8s.io/v1"
         self.create(resource("ValidatingAdmissionPolicy", name, version, spec=policy))
