@@ -18,34 +18,34 @@ def sound(cluster=None, user=None, **fields):
     return yaml.safe_dump(kubeconfigs.config(SERVER | (cluster or {}), user or {"token": "t"}) | fields)
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (None, "no such kubeconfig"),
-        ("[", "not valid YAML"),
-        ("[" * 5000, "nest"),
-        ("", "it has no current-context"),
-        ("words", "expected YAML or JSON objects"),
-        (sound(clusters={"lab": {}}), "clusters: must be"),
-        (sound(clusters=["lab"]), "clusters[0]: must be a mapping"),
-        (sound(clusters=None), 'it has no cluster "lab"'),
-        (sound(users=[]), 'it has no user "lab"'),
-        (sound(**{"current-context": "gone"}), 'it has no context "gone"'),
-        (sound({"server": None}), "clusters[lab].server: is required"),
-        (sound({"server": "cluster.test:6443"}), "clusters[lab].server: must be a URL"),
-        (sound({"server": "https://cluster.test:port"}), "clusters[lab].server: "),
-        (sound({"certificate-authority": "ca.crt"}), "/ca.crt: No such file"),
-        (sound({"certificate-authority-data": "DATA+OMITTED"}), "not a certificate in PEM form"),
-        (sound({"certificate-authority-data": issue("ca").pem}), "certificate-authority-data: must be base64"),
-        (sound(user={"client-certificate-data": data(issue("me").pem)}), "certificate and key are not a matching"),
-        (sound(user={"token": "a\nb"}), "users[lab].token: must be one line"),
-        (sound(user={"tokenFile": "absent"}), "/absent: No such file"),
-        (sound(user={"as-groups": ["admins"]}), "need `as`"),
-        (sound(user={"exec": {"command": "login"}}), "users[lab].exec.apiVersion: is required"),
-        (sound(user={"auth-provider": {"name": "azure", "config": {}}}), "auth-provider.name: must be 'oidc' or 'gcp'"),
-    ],
-    ids=lambda value: str(value)[-40:],
-)
+BAD_KUBECONFIGS = [
+    (None, "no such kubeconfig"),
+    ("[", "not valid YAML"),
+    ("[" * 5000, "nest"),
+    ("", "it has no current-context"),
+    ("words", "expected YAML or JSON objects"),
+    (sound(clusters={"lab": {}}), "clusters: must be"),
+    (sound(clusters=["lab"]), "clusters[0]: must be a mapping"),
+    (sound(clusters=None), 'it has no cluster "lab"'),
+    (sound(users=[]), 'it has no user "lab"'),
+    (sound(**{"current-context": "gone"}), 'it has no context "gone"'),
+    (sound({"server": None}), "clusters[lab].server: is required"),
+    (sound({"server": "cluster.test:6443"}), "clusters[lab].server: must be a URL"),
+    (sound({"server": "https://cluster.test:port"}), "clusters[lab].server: "),
+    (sound({"certificate-authority": "ca.crt"}), "/ca.crt: No such file"),
+    (sound({"certificate-authority-data": "DATA+OMITTED"}), "not a certificate in PEM form"),
+    (sound({"certificate-authority-data": issue("ca").pem}), "certificate-authority-data: must be base64"),
+    (sound(user={"client-certificate-data": data(issue("me").pem)}), "certificate and key are not a matching"),
+    (sound(user={"token": "a\nb"}), "users[lab].token: must be one line"),
+    (sound(user={"tokenFile": "absent"}), "/absent: No such file"),
+    (sound(user={"as-groups": ["admins"]}), "need `as`"),
+    (sound(user={"exec": {"command": "login"}}), "users[lab].exec.apiVersion: is required"),
+    (sound(user={"auth-provider": {"name": "azure", "config": {}}}), "auth-provider.name: must be 'oidc' or 'gcp'"),
+]
+
+
+# The IDs leave the content out: some of it is a new certificate in each process, and all workers must collect alike.
+@pytest.mark.parametrize(("content", "cause"), BAD_KUBECONFIGS, ids=[cause for _, cause in BAD_KUBECONFIGS])
 def test_a_bad_kubeconfig_gives_one_line_that_names_it(tmp_path, content, cause):
     path = tmp_path / "config"
     if content is not None:
