@@ -12,7 +12,8 @@ from devledger.agent.main import Agent
 from devledger.agent.settings import AgentSettings
 from devledger.api import names
 from devledger.cluster import kinds, retry, watch
-from devledger.cluster.client import ApiError, connect
+from devledger.cluster.client import connect
+from devledger.cluster.errors import ApiError
 from devledger.controller import kopf_app
 from devledger.controller.main import Operator
 from devledger.controller.settings import OperatorSettings

@@ -7,7 +7,8 @@ from devledger.agent.publisher import Publisher
 from devledger.api import names
 from devledger.api.core import Node
 from devledger.api.model import Json, lease_time
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import LEASES, NODES
 from devledger.cluster.retry import until_done
 from devledger.runtime.process import wait

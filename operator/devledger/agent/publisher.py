@@ -8,7 +8,8 @@ from devledger.agent.loop import NodeLoop
 from devledger.agent.observers.node import Observers
 from devledger.api.model import now
 from devledger.api.status import AgentStatus, Change
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.patches import difference
 from devledger.cluster.retry import until_done

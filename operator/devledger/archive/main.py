@@ -19,7 +19,8 @@ from devledger.archive.settings import ArchiveSettings
 from devledger.archive.store.store import Store
 from devledger.cluster import kinds
 from devledger.cluster.certificate import ARCHIVE, Certificate
-from devledger.cluster.client import ApiError, Client, connect
+from devledger.cluster.client import Client, connect
+from devledger.cluster.errors import ApiError
 from devledger.runtime import logs, probes, process, settings
 from devledger.runtime.probes import counter, gauge
 

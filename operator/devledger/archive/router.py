@@ -16,7 +16,8 @@ from devledger.api.model import Metadata, now
 from devledger.archive import question, wire
 from devledger.archive.store.database import StoreError
 from devledger.archive.wire import Page, Resource
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import NAMESPACES
 
 log = logging.getLogger(__name__)

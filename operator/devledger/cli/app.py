@@ -10,6 +10,7 @@ import typer
 
 from devledger.api.errors import InputError
 from devledger.cli.output import say
+from devledger.cluster.errors import ApiError
 
 # Each command by the module that has it, in the order of `--help`. A start loads only the one that it runs.
 _COMMANDS = {
@@ -81,10 +82,5 @@ def main() -> None:
         )
     except InputError as error:
         _fail(error, 2)
-    except Exception as error:
-        from devledger.cluster.client import ApiError  # Slow to load, and only cluster commands raise these.
-        from devledger.queries.reader import ForbiddenError
-
-        if not isinstance(error, ApiError | ForbiddenError):
-            raise
+    except ApiError as error:
         _fail(error, 1)

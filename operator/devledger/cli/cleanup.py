@@ -8,6 +8,7 @@ import typer
 from devledger.api import names
 from devledger.cli.connection import Connection, about_pods
 from devledger.cli.output import Format, Output, say, show, tell
+from devledger.cluster.errors import ApiError
 
 if TYPE_CHECKING:
     from devledger.cluster.client import Client
@@ -26,7 +27,6 @@ async def _untaint(client: "Client", node: "Leftover") -> "Leftover":
     """Taints are one list that others write too, so the patch holds only for the version that was read."""
     from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_random
 
-    from devledger.cluster.client import ApiError
     from devledger.cluster.kinds import NODES
 
     conflict = retry_if_exception(lambda error: isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT)

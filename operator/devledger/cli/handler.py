@@ -7,6 +7,7 @@ import typer
 from devledger.api import names
 from devledger.cli.connection import Connection, connected
 from devledger.cli.output import Format, Output, show
+from devledger.cluster.errors import ConflictError, NoAnswerError, NotFoundError
 
 if TYPE_CHECKING:
     from devledger.api.handler import TestResult
@@ -26,13 +27,12 @@ async def _sample(cluster: "Reader", name: str, namespace: str) -> list["TestRes
 
     from devledger.api import durations
     from devledger.api.handler import DeviceHandler
-    from devledger.cluster.client import ApiError
     from devledger.cluster.kinds import HANDLERS
 
     async def read() -> DeviceHandler:
         if handler := await cluster.get(DeviceHandler, HANDLERS, name, namespace):
             return handler
-        raise ApiError(404, cluster.gaps[0].message if cluster.gaps else f"{namespace} has no DeviceHandler {name}")
+        raise NotFoundError(cluster.gaps[0].message if cluster.gaps else f"{namespace} has no DeviceHandler {name}")
 
     webhook, asked = (await read()).spec.webhook, str(uuid.uuid4())
     patience = _GRACE_SECONDS + (durations.seconds(webhook.timeout) if webhook else 0)
@@ -42,11 +42,13 @@ async def _sample(cluster: "Reader", name: str, namespace: str) -> list["TestRes
     while time.monotonic() < deadline:
         await asyncio.sleep(_POLL_SECONDS)
         if (test := (await read()).status.test) is None or test.id != asked:
-            raise ApiError(409, f"somebody else is testing {name}; try again")
+            raise ConflictError(f"somebody else is testing {name}; try again")
         if test.results:
             return test.results
     await cluster.client.patch(HANDLERS, name, {"status": {"test": None}}, namespace, subresource="status")
-    raise ApiError(0, f"no operator answered in {patience:.0f} s; `devledger doctor` tells if one leads in {namespace}")
+    raise NoAnswerError(
+        f"no operator answered in {patience:.0f} s; `devledger doctor` tells if one leads in {namespace}"
+    )
 
 
 @app.command("test")

@@ -5,7 +5,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
@@ -16,6 +16,14 @@ from yarl import URL
 from devledger.api.errors import InputError
 from devledger.api.model import Json
 from devledger.cluster import credentials
+from devledger.cluster.errors import (
+    ApiError,
+    NamespaceTerminatingError,
+    NoAnswerError,
+    NotFoundError,
+    NotLeaderError,
+    error_for_status,
+)
 from devledger.cluster.kinds import Kind
 
 PAGE_SIZE = 500
@@ -25,27 +33,23 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=
 _UNREACHABLE = (aiohttp.ClientError, OSError, TimeoutError, orjson.JSONDecodeError)
 
 
-class ApiError(Exception):
-    """A refusal by the API server, or with `status` 0 a failure to reach it."""
-
-    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.status = status
-        self.retry_after = retry_after
-
-
 def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
+    """Builds the error for a response that is no success, from the Status object in its body."""
     try:
         status = orjson.loads(body)
-        # Only there does a refused eviction name its PodDisruptionBudget.
-        causes = status.get("details", {}).get("causes", ())
-        message = " ".join(
-            [status["message"], *(it["message"] for it in causes if it.get("reason") == "DisruptionBudget")]
-        )
+        message = status["message"]
+        causes = {
+            cause.get("reason"): cause.get("message", "") for cause in status.get("details", {}).get("causes", ())
+        }
     except (orjson.JSONDecodeError, KeyError, TypeError, AttributeError):
         message = f"{response.method} {response.url.path}: {response.status} {response.reason}"
+        causes = {}
+    if "NamespaceTerminating" in causes:
+        return NamespaceTerminatingError(message)
+    if "DisruptionBudget" in causes:  # Only this cause names the budget that refused an eviction.
+        message += " " + causes["DisruptionBudget"]
     wait = response.headers.get("Retry-After", "")
-    return ApiError(response.status, message, float(wait) if wait.isdigit() else 0)
+    return error_for_status(response.status, message, float(wait) if wait.isdigit() else 0)
 
 
 def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -123,10 +127,8 @@ class Client:
     async def get(self, kind: Kind, name: str, namespace: str | None = None) -> Json | None:
         try:
             return await self._request("get", "GET", kind, kind.path(namespace, name))
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        except NotFoundError:
+            return None
 
     async def pages(
         self,
@@ -184,12 +186,9 @@ class Client:
         self, kind: Kind, name: str, namespace: str | None = None, preconditions: Json | None = None
     ) -> None:
         """An object that is gone already counts as deleted."""
-        try:
+        with suppress(NotFoundError):
             body = {"preconditions": preconditions or {}}
             await self._request("delete", "DELETE", kind, kind.path(namespace, name), body=body)
-        except ApiError as error:
-            if error.status != 404:
-                raise
 
     async def evict(self, pods: Kind, name: str, namespace: str, uid: str) -> None:
         eviction = {
@@ -224,7 +223,7 @@ class Client:
                     for line in lines:
                         event = orjson.loads(line)
                         if event["type"] == "ERROR":
-                            raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+                            raise error_for_status(event["object"].get("code", 500), event["object"].get("message", ""))
                         yield event["type"], event["object"]
         except aiohttp.SocketTimeoutError:
             return
@@ -247,7 +246,7 @@ class Client:
         return URL(self._server + path, encoded=True)
 
     def _unreachable(self, error: Exception) -> ApiError:
-        return ApiError(0, f"cannot reach the API server at {self._server}: {str(error) or type(error).__name__}")
+        return NoAnswerError(f"cannot reach the API server at {self._server}: {str(error) or type(error).__name__}")
 
     async def _write(self, verb: str, method: str, kind: Kind, path: str, body: Json, **query: str) -> Json:
         typed = {"apiVersion": kind.api_version, "kind": kind.kind, **body}
@@ -265,7 +264,7 @@ class Client:
         seconds: float = REQUEST_SECONDS,
     ) -> Json:
         if method != "GET" and not self._may_write():
-            raise ApiError(0, "this replica is not the leader")
+            raise NotLeaderError("this replica is not the leader")
         data = None if body is None else orjson.dumps(body)
         if data and not headers:
             headers = {"Content-Type": "application/json"}

@@ -1,10 +1,12 @@
 """Kubernetes Events whose names follow from their cause, so that posting one again adds nothing."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from devledger.api import names
 from devledger.api.model import format_time, now
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ConflictError, NamespaceTerminatingError, NotFoundError
 from devledger.cluster.kinds import EVENTS, Kind
 
 
@@ -23,10 +25,6 @@ class Event:
     occasion: str
     """Tells this event from the subject's others with the same reason."""
     warning: bool = False
-
-
-def namespace_is_going(error: ApiError) -> bool:
-    return error.status == 403 and "being terminated" in str(error)
 
 
 async def post(client: Client, subject: Subject, event: Event) -> None:
@@ -54,8 +52,5 @@ async def post(client: Client, subject: Subject, event: Event) -> None:
         "lastTimestamp": time,
         "count": 1,
     }
-    try:
+    with suppress(NotFoundError, ConflictError, NamespaceTerminatingError):
         await client.create(EVENTS, body)
-    except ApiError as error:
-        if error.status not in (404, 409) and not namespace_is_going(error):
-            raise

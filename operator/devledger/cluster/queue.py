@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from prometheus_client import Counter, Histogram
 
-from devledger.cluster.client import ApiError
+from devledger.cluster.errors import ApiError
 from devledger.cluster.retry import until_done
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import logging
 
 import tenacity
 
-from devledger.cluster.client import ApiError
+from devledger.cluster.errors import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ from contextlib import aclosing, suppress
 from typing import Generic, Protocol, TypeVar
 
 from devledger.api.model import Json
-from devledger.cluster.client import PAGE_SIZE, ApiError, Client
+from devledger.cluster.client import PAGE_SIZE, Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import Kind
 from devledger.cluster.retry import until_done
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from devledger.api import names
 from devledger.api.model import Json
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import CLAIMS, DEVICE_CLASSES
 from devledger.cluster.retry import until_done
 from devledger.controller.inventories.packed import PackedInventories

@@ -19,7 +19,8 @@ import tenacity
 from devledger.api import names
 from devledger.api.model import Json
 from devledger.cluster.certificate import Certificate
-from devledger.cluster.client import PAGE_SIZE, ApiError, Client, open_session
+from devledger.cluster.client import PAGE_SIZE, Client, open_session
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.patches import difference
 from devledger.cluster.retry import until_done

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from devledger.api import names
 from devledger.api.model import Json, lease_time
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import LEASES
 
 log = logging.getLogger(__name__)

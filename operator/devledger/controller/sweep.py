@@ -8,7 +8,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from devledger.cluster.client import ApiError
+from devledger.cluster.errors import ApiError
 from devledger.cluster.queue import WorkQueue
 from devledger.cluster.retry import until_done
 from devledger.controller.caches import Caches

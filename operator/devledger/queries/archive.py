@@ -11,11 +11,12 @@ from devledger.api import archive
 from devledger.api.errors import InputError
 from devledger.api.model import Json, Model, format_time
 from devledger.cluster import kinds
+from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage, Ranking
 from devledger.history.usage import Total
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 
 M = TypeVar("M", bound=Model)
 
@@ -30,17 +31,13 @@ class ArchiveDownError(Exception):
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    from devledger.cluster.client import ApiError  # Slow to load, and a query may be answered from files.
-
     try:
         yield
     except TimeoutError:
         raise ArchiveDownError(f"it gave no answer in {_DISCOVERY_SECONDS} s") from None
+    except BadRequestError as error:
+        raise InputError(str(error)) from None
     except ApiError as error:
-        if error.status == HTTPStatus.FORBIDDEN:
-            raise ForbiddenError(error) from None
-        if error.status == HTTPStatus.BAD_REQUEST:
-            raise InputError(str(error)) from None
         if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             raise ArchiveDownError(error) from None
         raise

@@ -9,10 +9,11 @@ from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.model import Model, Time
 from devledger.api.status import Assignment, Device, Health, HeldDevice, InventoryStatus
 from devledger.cluster import kinds
+from devledger.cluster.errors import ForbiddenError
 from devledger.devices.identity import REPORTED
 from devledger.devices.selector import Selector
 from devledger.queries.query import Gap, Lack
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 
 _REALLOCATED = "Reallocated"
 _UNTOLD = HeldDevice(id="unknown", kubelet_id="", unknown=True)

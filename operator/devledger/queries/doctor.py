@@ -12,6 +12,7 @@ from devledger.api.core import Node, Pod
 from devledger.api.kinds import DeviceBinding, DeviceInventory
 from devledger.api.model import Metadata, Model, now
 from devledger.cluster import kinds
+from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
 from devledger.queries import checks
 from devledger.queries.archive import Archive, ArchiveDownError, installed
@@ -19,7 +20,7 @@ from devledger.queries.checks import Finding, Level
 from devledger.queries.handlers import handlers
 from devledger.queries.pod_access import SecuredPod
 from devledger.queries.query import Answer
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 
 _RECENT = timedelta(days=7)
 

@@ -11,12 +11,13 @@ from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.reasons import DegradedReason, Waiting
 from devledger.api.status import HeldDevice
 from devledger.cluster import kinds
+from devledger.cluster.errors import ForbiddenError
 from devledger.placement.admission import refusal, warnings
 from devledger.placement.decide import Release, Send, Wait, likely_place, plan, scheduled_by_hami
 from devledger.placement.nodes import node_view
 from devledger.placement.pins import Pin, listing, pod_pin
 from devledger.queries.query import Answer, Gap, Lack
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 
 
 @dataclass(frozen=True)

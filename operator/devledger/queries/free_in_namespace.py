@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from devledger.cluster import kinds
+from devledger.cluster.errors import ForbiddenError
 from devledger.devices.selector import Selector
 from devledger.queries.archive import Archive, ArchiveDownError, installed
 from devledger.queries.free import Capacity, Free
 from devledger.queries.query import Answer, Gap, Lack
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from http import HTTPStatus
 
 from devledger.api.handler import DeviceHandler, HandlerReason
 from devledger.api.model import now
-from devledger.cluster.client import ApiError
+from devledger.cluster.errors import ApiError, ForbiddenError
 from devledger.cluster.kinds import HANDLERS
 from devledger.queries.checks import Finding, Level
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 
 _DROPS_ARE_NEWS = timedelta(days=1)
 _STATUS_PATIENCE = timedelta(minutes=1)

@@ -7,9 +7,10 @@ from devledger.api import archive, names
 from devledger.api.core import CoreModel, Node, Pod
 from devledger.api.model import Model, now
 from devledger.cluster import kinds
+from devledger.cluster.errors import ForbiddenError
 from devledger.queries.checks import ApiService, Lease, WebhookConfiguration
 from devledger.queries.query import Answer
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 
 _SERVICES = kinds.Kind("v1", "Service", "services")
 

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import format_time
+from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
 from devledger.history.records import UNKNOWN
 from devledger.history.tier import Coverage, Lapse, Tier
@@ -16,7 +17,7 @@ from devledger.queries.archive import Archive, ArchiveDownError, installed
 from devledger.queries.census import Census, Scope, take, unready_gap
 from devledger.queries.matching import matching
 from devledger.queries.query import Answer, Gap, Lack
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 from devledger.queries.recent import Reading, read_bindings, read_nodes
 
 T = TypeVar("T")

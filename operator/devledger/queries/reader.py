@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from http import HTTPStatus
 from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import ValidationError
@@ -12,16 +11,13 @@ from devledger.api.errors import describe
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json, Model
 from devledger.cluster import kinds
+from devledger.cluster.errors import ForbiddenError, NotFoundError
 from devledger.queries.query import Gap, Lack
 
 if TYPE_CHECKING:
     from devledger.cluster.client import Client
 
 M = TypeVar("M", bound=Model)
-
-
-class ForbiddenError(Exception):
-    """The user may not read this. A query can often do with less."""
 
 
 class Reader:
@@ -69,14 +65,10 @@ class Reader:
 
 @contextmanager
 def _explained(kind: kinds.Kind) -> Iterator[None]:
-    from devledger.cluster.client import ApiError  # Slow to load, and a query may be answered from files.
-
     try:
         yield
-    except ApiError as error:
-        if error.status == HTTPStatus.FORBIDDEN:
-            raise ForbiddenError(error) from None
-        if error.status == HTTPStatus.NOT_FOUND and kind.api_version == names.API_VERSION:
+    except NotFoundError:
+        if kind.api_version == names.API_VERSION:
             message = f"the cluster has no {kind.plural}.{names.GROUP}; install devledger first"
-            raise ApiError(error.status, message) from None
+            raise NotFoundError(message) from None
         raise

@@ -12,12 +12,13 @@ from devledger.api.kinds import BoundDevice, DeviceBinding, DeviceHistory, Devic
 from devledger.api.model import Model
 from devledger.api.status import Assignment, HeldDevice, InventoryStatus
 from devledger.cluster import kinds
+from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
 from devledger.history.recent import Recent
 from devledger.history.records import NODE_LOST, UNKNOWN, HoldRecord, is_unique
 from devledger.queries.census import Census, gaps_of, reported_row
 from devledger.queries.query import Gap, Lack
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 
 M = TypeVar("M", bound=Model)
 

@@ -16,6 +16,7 @@ from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Metadata, Model, Time
 from devledger.api.status import HeldDevice
 from devledger.cluster import kinds
+from devledger.cluster.errors import ForbiddenError
 from devledger.history.buffer import complete_since
 from devledger.history.filters import Filter
 from devledger.history.records import UNKNOWN, HoldRecord
@@ -26,7 +27,7 @@ from devledger.queries.matching import Matches, matching
 from devledger.queries.past import Past, coverage_gaps, lapse_gaps, with_archive
 from devledger.queries.pod_access import SecuredPod, reach
 from devledger.queries.query import Answer, Gap, Lack, concerning, lacks, whole_from
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 from devledger.queries.recent import shortfall
 from devledger.queries.reservations import kept
 

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, Change, Device, Health
-from devledger.cluster import events
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError, ConflictError, NamespaceTerminatingError, NotFoundError
 from devledger.cluster.kinds import PODS
 from devledger.devices.identity import REPORTED
 from devledger.reactions.facts import AT_ONCE, NodeFacts
@@ -20,12 +21,9 @@ _FAILURES = {DegradedReason.DEVICE_REMOVED, DegradedReason.DEVICE_UNHEALTHY, Deg
 
 async def evict(client: Client, namespace: str, pod: str, uid: str, cause: str) -> None:
     """A pod that is gone, or goes with its namespace, counts as evicted."""
-    try:
+    with suppress(NotFoundError, ConflictError, NamespaceTerminatingError):
         await client.evict(PODS, pod, namespace, uid)
         log.info("evicted %s/%s: %s", namespace, pod, cause)
-    except ApiError as error:
-        if error.status not in (404, 409) and not events.namespace_is_going(error):
-            raise
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from devledger.api.errors import InputError
 from devledger.api.model import Json, format_time, now
+from devledger.cluster.errors import ForbiddenError
 from devledger.history import owners, parsing
 from devledger.history.filters import Filter
 from devledger.history.tier import Coverage, Lapse
@@ -14,7 +15,6 @@ from devledger.history.usage import BY_LABEL, GROUPINGS
 from devledger.queries.history import Changes, History
 from devledger.queries.past import Past
 from devledger.queries.query import Answer, Gap, Lack
-from devledger.queries.reader import ForbiddenError
 from devledger.queries.suspects import Suspects
 from devledger.queries.usage import Usage
 

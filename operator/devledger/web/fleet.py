@@ -8,9 +8,10 @@ import orjson
 
 from devledger.api.model import Json
 from devledger.cluster import kinds
+from devledger.cluster.errors import ForbiddenError
 from devledger.queries.census import Census, Scope, take
 from devledger.queries.devices import Devices, Listed
-from devledger.queries.reader import ForbiddenError, Reader
+from devledger.queries.reader import Reader
 from devledger.web.mirror import Mirror
 
 _UNSHOWN = {"source", "attributes", "paths", "vendor", "type", "index", "minor", "numa_node", "pci_bus_id"}

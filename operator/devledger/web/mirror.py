@@ -13,9 +13,10 @@ import orjson
 
 from devledger.api.model import Json
 from devledger.cluster import kinds
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ForbiddenError, NoAnswerError
 from devledger.cluster.watch import Cache, Watch
-from devledger.queries.reader import ForbiddenError, M, Reader
+from devledger.queries.reader import M, Reader
 from devledger.runtime.process import first_failure
 
 _FOLLOWED = (kinds.INVENTORIES, kinds.HISTORIES, kinds.BINDINGS, kinds.PODS)
@@ -55,7 +56,7 @@ class Mirror:
             if watch.refusal:
                 return ForbiddenError(watch.refusal)
             if watch.synced.is_set() and not watch.connected and time.monotonic() - watch.since > _BLIP_SECONDS:
-                return ApiError(0, f"The watch of {watch.kind.plural} has broken off.")
+                return NoAnswerError(f"The watch of {watch.kind.plural} has broken off.")
         return None
 
     async def objects(self, kind: kinds.Kind, namespace: str | None = None) -> dict[str, bytes] | None:

@@ -11,8 +11,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from devledger.api.errors import InputError
 from devledger.api.model import Json
-from devledger.cluster.client import ApiError
-from devledger.queries.reader import ForbiddenError
+from devledger.cluster.errors import ApiError, ForbiddenError
 from devledger.web.document import document
 
 Question = Callable[[Mapping[str, str]], Awaitable[Json]]
@@ -66,7 +65,7 @@ def _answering(question: Question) -> Handler:
     async def answer(request: web.Request) -> web.Response:
         try:
             body, status = await question(request.query), HTTPStatus.OK
-        except (InputError, ForbiddenError, ApiError) as error:
+        except (InputError, ApiError) as error:
             body, status = trouble(error), _classified(error)[1]
         return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 

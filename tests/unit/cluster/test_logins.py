@@ -11,7 +11,8 @@ import yaml
 from aiohttp import web
 
 from devledger.cluster import credentials, kinds, logins
-from devledger.cluster.client import ApiError, connect
+from devledger.cluster.client import connect
+from devledger.cluster.errors import ApiError
 from tests.support import kubeconfigs
 from tests.support.certificates import data, issue
 from tests.support.kubeconfigs import Plugin

@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from devledger.cluster.client import ApiError
+from devledger.cluster.errors import ApiError, ConflictError
 from devledger.cluster.queue import Meter, WorkQueue, all_of
 
 
@@ -59,7 +59,7 @@ async def test_a_refusal_is_tried_again_and_odd_data_stops_no_other_work():
         if name == "odd":
             raise ValueError(name)
         if name == "refused" and attempts.count(name) < 3:
-            raise ApiError(409, "conflict")
+            raise ConflictError("conflict")
 
     async with running(queue, work):
         for name in ("odd", "refused", "fine"):
@@ -88,7 +88,7 @@ async def test_a_failure_is_raised_only_when_all_the_work_has_ended():
     ended = []
 
     async def fail():
-        raise ApiError(500, "first")
+        raise ApiError("first")
 
     async def finish():
         await asyncio.sleep(0.01)

@@ -3,7 +3,8 @@
 import pytest
 
 from devledger.cluster import credentials
-from devledger.cluster.client import ApiError, connect
+from devledger.cluster.client import connect
+from devledger.cluster.errors import ApiError
 from tests.support.certificates import SERVER_NAME, data, issue
 
 TOKEN = {"token": "t"}

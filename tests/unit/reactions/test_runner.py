@@ -9,7 +9,7 @@ import pytest
 
 from devledger.api.model import format_time, now
 from devledger.api.status import InventoryStatus
-from devledger.cluster.client import ApiError
+from devledger.cluster.errors import ApiError, ServerUnavailableError
 from devledger.cluster.queue import Meter
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.reactions.budget import budget_of
@@ -71,7 +71,7 @@ class Noting:
 
     def __init__(self, name="note", fails_at=None, due=None):
         self.name, self.fails_at, self.due = name, fails_at, due
-        self.error = ApiError(503, "away")
+        self.error = ServerUnavailableError("away")
         self.noted, self.has_noted, self.attempts = [], asyncio.Event(), 0
 
     def plan(self, node, new):

@@ -14,7 +14,8 @@ from pydantic import AliasPath, Field
 from devledger.agent.observers.inbox import Inbox
 from devledger.api.core import Pod, quantity
 from devledger.api.model import Json, Model
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import CLAIMS, SLICES
 from devledger.cluster.watch import Cache
 from devledger.devices import dra

@@ -10,7 +10,8 @@ from devledger.api.core import Pod
 from devledger.api.kinds import BindingStatus, Phase
 from devledger.api.model import Json, now
 from devledger.cluster import events
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError, NamespaceTerminatingError
 from devledger.cluster.kinds import BINDINGS, PODS
 from devledger.controller.bindings import plan
 from devledger.controller.bindings.digests import BindingDigest, BindingDigests
@@ -52,7 +53,7 @@ class BindingWriter:
                 elif step is not Step.NONE:
                     await self._write(wanted, pod["metadata"].get("labels", {}) if pod else {})
         except ApiError as error:
-            if events.namespace_is_going(error):
+            if isinstance(error, NamespaceTerminatingError):
                 return False
             raise
         return True

@@ -8,7 +8,8 @@ from functools import partial
 from devledger.api.kinds import Phase
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import PODS
 from devledger.cluster.queue import Meter, WorkQueue, all_of
 from devledger.controller.bindings import plan

@@ -10,7 +10,8 @@ from functools import partial
 
 from devledger.api.cordon import CordonHolder, DeviceCordon, HolderState
 from devledger.cluster import events
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import CORDONS, PODS
 from devledger.cluster.patches import difference
 from devledger.cluster.queue import Meter, WorkQueue, all_of

@@ -13,7 +13,8 @@ from devledger.api.handler import HandlerTest, TestResult
 from devledger.api.model import Metadata, now
 from devledger.api.status import ChangeType
 from devledger.cluster import kinds
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.queue import Meter
 from devledger.cluster.watch import Watch
 from devledger.controller.caches import Caches

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from devledger.api.model import now
 from devledger.api.reasons import InventoryReason
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import INVENTORIES, NODES
 from devledger.controller.caches import Caches
 from devledger.controller.inventories import plan

@@ -7,7 +7,8 @@ from datetime import timedelta
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import Json, Metadata, now
 from devledger.api.status import Assignment
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import HISTORIES, NODES
 from devledger.cluster.patches import difference
 from devledger.cluster.watch import UNREADABLE

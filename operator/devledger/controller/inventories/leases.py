@@ -13,7 +13,8 @@ from itertools import islice
 
 from devledger.api import names
 from devledger.api.model import Json
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import LEASES
 from devledger.cluster.retry import until_done
 from devledger.controller.caches import Caches

@@ -9,7 +9,8 @@ import orjson
 from devledger.api import names
 from devledger.api.core import Pod
 from devledger.api.model import Json
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError, ForbiddenError
 from devledger.cluster.kinds import CLAIMS
 from devledger.controller.device_classes import MANAGED
 from devledger.devices import dra
@@ -85,7 +86,7 @@ class ClaimWriter:
         if stored := await self._client.get(CLAIMS, name, pod.namespace):
             metadata = stored["metadata"]
             if pod.uid not in (owner["uid"] for owner in metadata.get("ownerReferences", ())):
-                raise ApiError(403, f"another claim has the name {name}; create the pod again")
+                raise ForbiddenError(f"another claim has the name {name}; create the pod again")
             if metadata.get("annotations", {}).get(_TERMS) == body["metadata"]["annotations"][_TERMS]:
                 return True
             if metadata.get("finalizers") or stored.get("status", {}).get("allocation"):

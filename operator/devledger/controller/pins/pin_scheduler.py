@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from devledger.api.core import Pod
 from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import NODES, PODS
 from devledger.cluster.queue import all_of
 from devledger.cluster.retry import until_done

@@ -9,7 +9,8 @@ from devledger.api.core import Pod
 from devledger.api.errors import InputError, describe
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError, ForbiddenError, InvalidError, ServerUnavailableError
 from devledger.cluster.kinds import INVENTORIES, QUOTAS
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins import quota, rewrite
@@ -31,9 +32,9 @@ class Webhook:
         try:
             return await self._admit(obj, Pod.model_validate(obj))
         except ValidationError as error:
-            raise ApiError(422, describe(error)) from None
+            raise InvalidError(describe(error)) from None
         except InputError as error:
-            raise ApiError(403, str(error)) from None
+            raise ForbiddenError(str(error)) from None
 
     async def _admit(self, obj: Json, pod: Pod) -> tuple[Json, list[str]]:
         if refused := admission.refusal(pod, await self._inventory(pod.node_name) if pod.node_name else None):
@@ -56,12 +57,12 @@ class Webhook:
             # The spec adds nothing to the status, and may be one that the agent has refused.
             return DeviceInventory.model_validate(stored | {"spec": {}}) if stored else None
         except ValidationError as error:
-            raise ApiError(503, f"cannot read the node's inventory: {describe(error)}") from None
+            raise ServerUnavailableError(f"cannot read the node's inventory: {describe(error)}") from None
         except ApiError as error:
-            raise ApiError(503, f"cannot read the node's inventory: {error}") from None
+            raise ServerUnavailableError(f"cannot read the node's inventory: {error}") from None
 
     async def _quotas(self, namespace: str) -> list[Json]:
         try:
             return [each async for each in self._client.items(QUOTAS, namespace)]
         except ApiError as error:
-            raise ApiError(503, f"cannot read the namespace's quotas: {error}") from None
+            raise ServerUnavailableError(f"cannot read the namespace's quotas: {error}") from None

@@ -10,7 +10,8 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from devledger.api.model import now
 from devledger.api.profile import ProfileStatus
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import PROFILES
 from devledger.cluster.retry import until_done
 from devledger.cluster.watch import Cache, Watch

@@ -8,7 +8,8 @@ from devledger.api import names
 from devledger.api.cordon import CordonSpec, cordon_name
 from devledger.api.model import Json
 from devledger.api.status import Change, Health
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import CORDONS
 from devledger.reactions.facts import NodeFacts
 from devledger.reactions.handlers.channel import Channel

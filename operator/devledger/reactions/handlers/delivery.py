@@ -10,7 +10,8 @@ import tenacity
 
 from devledger.api.model import now
 from devledger.api.status import Change
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.reactions.facts import NodeFacts
 from devledger.reactions.handlers.channel import Channel, DeliveryError
 from devledger.reactions.handlers.choice import Choice

@@ -7,7 +7,8 @@ from http import HTTPStatus
 from devledger.api import names
 from devledger.api.model import Json, Metadata, format_time
 from devledger.api.status import Change
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import CRON_JOBS, HANDLERS, JOBS
 from devledger.reactions.facts import NodeFacts
 from devledger.reactions.handlers.channel import Channel, referred

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from devledger.api.model import Json
-from devledger.cluster.client import ApiError, Client
+from devledger.cluster.client import Client
+from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import DEVICE_CLASSES, SLICES
 from devledger.cluster.retry import until_done
 from devledger.cluster.watch import SERVER_AWAY, Cache, Watch, version_of
