@@ -12,8 +12,9 @@ from itertools import chain
 from pydantic import AliasPath, Field
 
 from devledger.agent.observers.inbox import Inbox
-from devledger.api.core import Pod, quantity
+from devledger.api.core import Pod
 from devledger.api.model import Json, Model
+from devledger.api.quantities import quantity
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import CLAIMS, SLICES

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from devledger.api.core import Pod, quantity
+from devledger.api.core import Pod
 from devledger.api.model import Json
+from devledger.api.quantities import quantity
 from devledger.api.selectors import holds
 from devledger.devices import dra
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from devledger.api import names
-from devledger.api.core import quantity
 from devledger.api.model import Json
+from devledger.api.quantities import quantity
 
 Amounts = Counter[str]
 """In thousandths. Devices are left out, since the inventories know them better."""

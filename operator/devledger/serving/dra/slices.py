@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from devledger.api import names
-from devledger.api.core import quantity
 from devledger.api.model import Json
+from devledger.api.quantities import quantity
 from devledger.devices import dra
 from devledger.ledger.dra_problems import SHARING_GATE, TAINTS_GATE
 from devledger.ledger.offers import Offer
