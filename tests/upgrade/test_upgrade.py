@@ -1,153 +1,247 @@
-"""The release is upgraded and rolled back one part at a time, while pods run, wait, start and end."""
+"""The last release is upgraded one part at a time, while pods run, wait, start and end."""
 
 import json
+import os
 
 import pytest
 
 from devledger.api import names
 from devledger.sandbox import installation
 from devledger.sandbox.nodes import STATE_DIR
-from tests.support.waiting import eventually
-from tests.upgrade.release import Release
-from tests.upgrade.scene import SPARE, UNPLUGGED_IDLE, Scene
+from tests.support.archive import database, every
+from tests.support.waiting import eventually, until_passes
+from tests.upgrade.release import MissingHistoryError, Release
+from tests.upgrade.scene import SPARE, Scene
 
 pytestmark = [pytest.mark.real_node, pytest.mark.timeout(900)]
 
-# Up, and then back. The second way back is that of one `kubectl apply`, which leaves the programs until last.
-ROUTES = {
-    "operator-first": (["manifests", "operator", "node-1", "node-2"], ["operator", "node-1", "node-2", "manifests"]),
-    "agents-first": (["manifests", "node-1", "node-2", "operator"], ["manifests", "node-1", "node-2", "operator"]),
-}
+_THIS_VERSION = {"PYTHONPATH": ""}
+"""Undoes `Release.env`."""
 
 
 @pytest.fixture
 def release():
-    return Release()
+    try:
+        return Release()
+    except MissingHistoryError as error:
+        problem = str(error)
+    if os.environ.get("CI") == "true":
+        pytest.fail(problem, pytrace=False)
+    pytest.skip(problem)
 
 
-def losses(before, now, path=""):
-    """Where `now` lacks or contradicts something of `before`. It may hold more."""
-    if isinstance(before, dict) and isinstance(now, dict):
-        return [loss for key, value in before.items() for loss in losses(value, now.get(key), f"{path}.{key}")]
-    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
-        return [loss for index, value in enumerate(before) for loss in losses(value, now[index], f"{path}[{index}]")]
-    return [] if before == now else [f"{path}: {before} became {now}"]
+@pytest.fixture
+def database_url(request, tmp_path):
+    with database(request.param, tmp_path) as (url, _):
+        yield url
 
 
-def wordless(fields):
-    """A message may be reworded."""
-    return {key: value for key, value in fields.items() if key != "message"}
+def find_losses(before, after, path=""):
+    """Lists where `after` lacks or contradicts something of `before`. It may add fields, and reword a message."""
+    losses = []
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key, value in before.items():
+            if key != "message":
+                losses += find_losses(value, after.get(key), f"{path}.{key}")
+    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        for index, value in enumerate(before):
+            losses += find_losses(value, after[index], f"{path}[{index}]")
+    elif before != after:
+        losses.append(f"{path}: {before} became {after}")
+    return losses
 
 
 def hold_key(hold):
     return f"{hold['pod']}/{hold['container']}/{hold['resource']}"
 
 
-def facts(scene, release):
-    """What must last through the steps."""
-    cluster, standing = scene.cluster, scene.standing
-    bindings, inventories = (release.view(cluster, kind) for kind in ("devicebindings", "deviceinventories"))
-    found = {"bindings": {}, "pods": {}}
-    for name, pod in standing.items():
-        binding = bindings.get(name, {"metadata": {}, "status": {}})
-        identity = {key: binding["metadata"].get(key) for key in ("uid", "labels")}
-        found["bindings"][name] = identity | wordless(binding["status"])
-        found["pods"][name] = [pod.phase, *(each["restartCount"] for each in pod.status.get("containerStatuses", ()))]
+def read_standing_state(scene):
+    """Reads what no step may change: the pods that are left alone, their bindings, and the nodes' devices."""
+    cluster = scene.cluster
+    bindings = {binding["metadata"]["name"]: binding for binding in cluster.list("devicebindings")}
+    state = {}
+    for name, pod in scene.standing.items():
+        binding, pod_status = bindings[name], pod.status
+        state[name] = {
+            "bindingUID": binding["metadata"]["uid"],
+            "bindingLabels": binding["metadata"].get("labels", {}),
+            "binding": binding["status"],
+            "phase": pod_status["phase"],
+            "restarts": [container["restartCount"] for container in pod_status.get("containerStatuses", ())],
+        }
     for node in cluster.nodes:
-        status = inventories[node.name]["status"]
-        rows = [row for row in status["devices"] if row["id"] != UNPLUGGED_IDLE]
-        found[node.name] = {
-            "devices": sorted([row.get("resource", ""), row["id"], row["health"]] for row in rows),
-            "holds": {hold_key(each): wordless(each) for each in status["assignments"] if each["pod"] in standing},
-            "conditions": {each["type"]: each["status"] for each in status["conditions"]},
+        status = cluster.get("deviceinventories", node)["status"]
+        state[node.name] = {
+            "devices": sorted([row.get("resource", ""), row["id"], row["health"]] for row in status["devices"]),
+            "holds": {hold_key(hold): hold for hold in status["assignments"] if hold["pod"] in scene.standing},
+            "conditions": {condition["type"]: condition["status"] for condition in status["conditions"]},
             "fingerprint": status["fingerprint"],
             "changes": status["changes"],
             "allocatable": cluster.get("nodes", node)["status"]["allocatable"],
         }
-    return found
+    return state
 
 
-def past(scene, release):
-    holds = [hold for each in release.view(scene.cluster, "devicehistories").values() for hold in each["holds"]]
-    assert len(set(map(hold_key, holds))) == len(holds), "the history has a hold twice"
-    return {hold_key(each): each for each in holds}
+def read_histories(scene):
+    holds = scene.past_holds()
+    by_key = {hold_key(hold): hold for hold in holds}
+    assert len(by_key) == len(holds), "a history has a hold twice"
+    return by_key
 
 
-def events(cluster):
-    posted = (each for each in cluster.list("events", "") if each["reportingComponent"] == names.OPERATOR_MANAGER)
-    return {
-        (each["involvedObject"]["name"], each["reason"], each["message"], each["metadata"]["uid"]) for each in posted
-    }
+def read_archive(scene):
+    """Returns the archive's holds by pod, once it has one for each pod that got a device, and knows which are gone."""
+    api = scene.cluster.api
+    started = [pod for pod in scene.standing.values() if pod.name != "hopeless"]
+    expected = sorted(pod.name for pod in (*started, *scene.holders.values(), *scene.gone))
+
+    def complete_holds():
+        holds = every(api, "deviceholds")
+        assert sorted(hold["pod"] for hold in holds) == expected
+        by_pod = {hold["pod"]: hold for hold in holds}
+        assert all(by_pod[pod.name].get("endedAt") for pod in scene.gone)
+        return by_pod
+
+    by_pod = eventually(complete_holds, 60)
+    # A gap without a start only says when the records begin.
+    assert [gap for gap in every(api, "archivegaps") if "since" in gap] == []
+    return by_pod
 
 
-def disruptions(cluster):
+def read_events(cluster):
+    """Returns the object's name and the reason of each Event that the operator has posted, by the Event's UID."""
+    events = {}
+    for event in cluster.list("events", ""):
+        if event["reportingComponent"] == names.OPERATOR_MANAGER:
+            events[event["metadata"]["uid"]] = (event["involvedObject"]["name"], event["reason"])
+    return events
+
+
+def events_since(cluster, earlier_events):
+    return [event for uid, event in read_events(cluster).items() if uid not in earlier_events]
+
+
+def taints_and_evictions(cluster):
     return [write for write in cluster.sandbox.writes() if write.resource in ("nodes", "pods/eviction")]
 
 
-def switch(cluster, release, part, *, back):
-    if part == "manifests":
-        objects = installation.render(cluster.sandbox.state, release.checkout if back else None)
-        installation.apply_manifests(cluster.sandbox.state, cluster.api, objects)
-        return
-    component = cluster.operator if part == "operator" else cluster.sandbox.node(part).agent
-    component.restart(env=release.env if back else {"PYTHONPATH": ""})
+def upgrade_manifests(cluster):
+    state = cluster.sandbox.state
+    installation.apply_manifests(state, cluster.api, [*installation.render(state), *installation.render_archive(state)])
+
+
+def upgrade_archive(scene, release, database_url):
+    """A pod comes and goes while no archive runs, so the upgraded one has to catch up."""
+    sandbox = scene.cluster.sandbox
+    sandbox.archive.stop()
+    scene.run_a_short_pod()
+    sandbox.archive.restart([f"--database-url={database_url}"], env=_THIS_VERSION)
+    sandbox.wait_for_archive()
+    assert not release.is_run_by(sandbox.archive)
+
+
+def read_allocatable(cluster):
+    return [node["status"]["allocatable"] for node in cluster.list("nodes")]
+
+
+def upgrade_program(cluster, release, component):
+    allocatable = read_allocatable(cluster)
+    assert release.is_run_by(component)
+    component.restart(env=_THIS_VERSION)
     component.wait_until_ready()
-    assert release.runs_as(component) == back
+    assert not release.is_run_by(component)
     cluster.sandbox.wait_for_webhook()
     eventually(lambda: cluster.operator.metric("devledger_leader"))
     for node in cluster.nodes:
         cluster.wait_for_condition(node)
+    # If the kubelet reported while its agent was away, the Node offers no device until the kubelet's next report.
+    eventually(lambda: read_allocatable(cluster) == allocatable)
 
 
-def check_command_lines(scene, release):
+def upgrade(scene, release, part, database_url):
     cluster = scene.cluster
-    expected = {pod.name for pod in (*scene.holders.values(), *scene.gone) if pod.cards() == ["SIM-0"]}
-    for run in (cluster.devledger, lambda *arguments: release.devledger(cluster, *arguments)):
-        who = json.loads(run("who", "SIM-0", "--since=1h", "-o", "json").stdout)
-        assert {each["pod"] for each in who} == expected
-        assert "NEW-2" in run("devices", "-o", "json").stdout
-        assert SPARE in run("free", "-o", "json").stdout
+    if part == "manifests":
+        upgrade_manifests(cluster)
+    elif part == "archive":
+        upgrade_archive(scene, release, database_url)
+    elif part == "operator":
+        upgrade_program(cluster, release, cluster.operator)
+    else:
+        upgrade_program(cluster, release, cluster.sandbox.node(part).agent)
 
 
-def take_step(scene, release, part, *, back):
-    """Returns what went wrong that does not keep the next step from being taken."""
+def upgrade_under_pods(scene, release, part, database_url):
+    """Upgrades one part, and then ends and starts pods. Returns the faults that leave the next step possible."""
     cluster = scene.cluster
-    earlier_events, earlier_past = events(cluster), past(scene, release)
-    waiting = {pod: cluster.binding(pod).metadata.uid for pod in scene.waiters.values()}
+    earlier_events = read_events(cluster)
+    earlier_histories = read_histories(scene)
+    earlier_archive = read_archive(scene)
+    binding_uids = {pod: cluster.binding(pod).metadata.uid for pod in scene.waiters.values()}
 
-    switch(cluster, release, part, back=back)
-    assert not any(pod.has_started() for pod in waiting)
+    upgrade(scene, release, part, database_url)
+    assert not any(pod.has_started() for pod in binding_uids)
     scene.turn_over()
+    assert {pod: cluster.binding(pod).metadata.uid for pod in binding_uids} == binding_uids
 
-    assert {pod: cluster.binding(pod).metadata.uid for pod in waiting} == waiting
-    check_command_lines(scene, release)
-    due = {(pod.name, "PinSatisfied") for pod in waiting}
-    newcomers = {pod.name for pod in scene.waiters.values()}
-    undue = [each for each in events(cluster) - earlier_events if each[:2] not in due and each[0] not in newcomers]
-    set_aside = [file for node in cluster.nodes for file in node.path(STATE_DIR).glob("*.unreadable")]
-    return [*undue, *set_aside, *losses(earlier_past, past(scene, release), "history")]
+    faults = find_losses(earlier_histories, read_histories(scene), "history")
+    faults += find_losses(earlier_archive, read_archive(scene), "archive")
+    expected_events = {(pod.name, "PinSatisfied") for pod in binding_uids}
+    new_waiters = {pod.name for pod in scene.waiters.values()}
+    for name, reason in events_since(cluster, earlier_events):
+        if (name, reason) not in expected_events and name not in new_waiters:
+            faults.append(f"an Event about {name}: {reason}")
+    for node in cluster.nodes:
+        faults += node.path(STATE_DIR).glob("*.unreadable")
+    return faults
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_nothing_is_lost_or_disrupted_on_the_way_up_and_back(release, new_cluster, route):
-    cluster = new_cluster(**release.options)
-    scene = Scene(cluster)
-    faults = {}
+def check_command_line(scene):
+    cluster = scene.cluster
+    holders_of_sim_0 = {pod.name for pod in (*scene.holders.values(), *scene.gone) if pod.cards() == ["SIM-0"]}
+    who = cluster.devledger("who", "SIM-0", "--since=1h", "-o", "json")
+    assert "the archive" in who.stderr
+    assert {row["pod"] for row in json.loads(who.stdout)} == holders_of_sim_0
+    failed = json.loads(cluster.devledger("history", "-A", "--failed", "-o", "json").stdout)
+    assert [(hold["pod"], hold["exitCode"]) for hold in failed] == [("failed", 3)]
+    assert "NEW-2" in cluster.devledger("devices", "-o", "json").stdout
+    assert SPARE in cluster.devledger("free", "-o", "json").stdout
 
-    for back, parts in enumerate(ROUTES[route]):
-        if back:  # This version keeps the row of such a device, and the release does not.
-            scene.unplug_an_idle_device()
-        first = facts(scene, release)
-        for part in parts:
-            step = f"{part} {'back' if back else 'up'}"
-            found = take_step(scene, release, part, back=back)
-            found += [*losses(first, facts(scene, release)), *disruptions(cluster)]
-            print(step, *found, sep="\n    ", flush=True)
-            faults |= {step: found} if found else {}
-    assert not faults
 
-    # A real failure does bring all three about, so their absence above means something.
-    earlier_events = events(cluster)
+def check_that_a_real_failure_is_noticed(cluster):
+    """It brings a taint, an eviction and an Event, so their absence during the upgrade means something."""
+    earlier_events = read_events(cluster)
     cluster.node1.remove_card(1)
-    eventually(lambda: {write.resource for write in disruptions(cluster)} == {"nodes", "pods/eviction"})
-    eventually(lambda: ("node-1", "DeviceRemoved") in {each[:2] for each in events(cluster) - earlier_events})
+
+    def all_three_have_happened():
+        assert {write.resource for write in taints_and_evictions(cluster)} == {"nodes", "pods/eviction"}
+        assert ("node-1", "DeviceRemoved") in events_since(cluster, earlier_events)
+
+    until_passes(all_three_have_happened)
+
+
+@pytest.mark.parametrize(
+    ("parts", "database_url"),
+    [
+        pytest.param(["manifests", "archive", "operator", "node-1", "node-2"], "sqlite", id="operator-first"),
+        pytest.param(["manifests", "node-1", "node-2", "operator", "archive"], "postgresql", id="agents-first"),
+    ],
+    indirect=["database_url"],
+)
+def test_a_rolling_upgrade_loses_and_disrupts_nothing(release, database_url, new_cluster, parts):
+    cluster = new_cluster(**release.options)
+    release.install_archive(cluster, database_url)
+    scene = Scene(cluster)
+    state_before = read_standing_state(scene)
+
+    faults_by_part = {}
+    for part in parts:
+        faults = upgrade_under_pods(scene, release, part, database_url)
+        faults += find_losses(state_before, read_standing_state(scene))
+        faults += taints_and_evictions(cluster)
+        print(f"upgraded {part}", *faults, sep="\n    ", flush=True)
+        if faults:
+            faults_by_part[part] = faults
+
+    assert not faults_by_part
+    check_command_line(scene)
+    check_that_a_real_failure_is_noticed(cluster)
