@@ -1,4 +1,4 @@
-"""How long `devledger devices` takes on a small cluster, beside the last release's, which comes from git history."""
+"""How long `devledger devices` takes on a small cluster, beside that of a fixed commit from git history."""
 
 import os
 import statistics
@@ -12,6 +12,9 @@ from benchmarks.stage import Size
 from tests.upgrade.release import Release
 
 _RUNS = 15
+# The last commit whose command line imported everything at its start. The target is a fraction of that cost, so the
+# baseline stays here when a release is made.
+_BASELINE = "31d9ff5"
 
 
 def _seconds(env: dict[str, str]) -> float:
@@ -21,11 +24,12 @@ def _seconds(env: dict[str, str]) -> float:
 
 
 async def measure(size: Size) -> list[Figure]:
-    release = Release()  # type: ignore[no-untyped-call]
+    release = Release(_BASELINE)  # type: ignore[no-untyped-call]
     async with gpu_node() as shared:
         await shared.fill(8)
         env = os.environ | shared.stage.sandbox.environment()
         pairs = [(_seconds(env), _seconds(env | release.env)) for _ in range(_RUNS)]
-    ours, theirs = (statistics.median(each) for each in zip(*pairs, strict=True))
+    ours = statistics.median(seconds for seconds, _ in pairs)
+    theirs = statistics.median(seconds for _, seconds in pairs)
     value = f"{milliseconds(ours)}, {ours / theirs:.2f}x"
     return [Figure("`devledger devices`, median", value, milliseconds(theirs), "<= 0.6x", ours <= 0.6 * theirs)]
