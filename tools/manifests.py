@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,13 +30,31 @@ def program(package: str, name: str) -> Path:
     return folder / "bin" / name
 
 
+def project_version() -> str:
+    """Reads the version from pyproject.toml, its only source."""
+    version: str = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    return version
+
+
+def render_chart_version() -> dict[Path, str]:
+    """Returns Chart.yaml with the project's version. The images' tags follow from its `appVersion`."""
+    path = CHART / "Chart.yaml"
+    text = (ROOT / path).read_text()
+    return {path: re.sub(r"^(version|appVersion): .*", rf"\1: {project_version()}", text, flags=re.MULTILINE)}
+
+
 def render() -> dict[Path, str]:
-    """Every generated file under manifests/, by its path in the repository. crds/ must be up to date."""
-    base, pins, archive = _templates(), _templates("pins"), _templates("archive")
+    """Returns every generated file under manifests/, by its path. crds/ and Chart.yaml must be up to date."""
+    base = _render_templates()
+    with_pins = _render_templates("pins")
+    with_archive = _render_templates("archive")
+
     files = {Path("manifests/base", name): text for name, text in base.items()}
-    for folder, templates in (("pins", pins), ("archive", archive)):
-        files |= {Path("manifests", folder, name): text for name, text in templates.items() if name not in base}
-    patch = list(_additions(_deployment(base), _deployment(pins)))
+    for folder, templates in (("pins", with_pins), ("archive", with_archive)):
+        for name, text in templates.items():
+            if name not in base:
+                files[Path("manifests", folder, name)] = text
+    patch = list(_append_operations(_operator_deployment(base), _operator_deployment(with_pins)))
     files[Path("manifests/pins/operator-patch.yaml")] = yaml.safe_dump(patch, sort_keys=False)
     # Helm reads nothing outside the chart.
     definitions = [path.read_text().removeprefix("---\n") for path in sorted((ROOT / "crds").glob("*.yaml"))]
@@ -43,8 +62,8 @@ def render() -> dict[Path, str]:
     return {path: f"# Written by `make generate`. Do not edit.\n{text}" for path, text in files.items()}
 
 
-def _templates(*enabled: str) -> dict[str, str]:
-    """What each template renders to, comments included."""
+def _render_templates(*enabled: str) -> dict[str, str]:
+    """Returns what each template renders to, comments included, with these optional parts turned on."""
     values = "createNamespace=true,criticalPodQuota=true,installCRDs=false"
     values += "".join(f",{part}.enabled=true" for part in enabled)
     helm = program(HELM, "helm")
@@ -57,20 +76,20 @@ def _templates(*enabled: str) -> dict[str, str]:
     return {name: "---\n".join(texts) for name, texts in documents.items()}
 
 
-def _deployment(templates: dict[str, str]) -> Any:
+def _operator_deployment(templates: dict[str, str]) -> Any:
     return next(item for item in yaml.safe_load_all(templates["operator.yaml"]) if item["kind"] == "Deployment")
 
 
-def _additions(before: Any, after: Any, pointer: str = "") -> Iterator[dict[str, Any]]:
+def _append_operations(before: Any, after: Any, pointer: str = "") -> Iterator[dict[str, Any]]:
     """A JSON patch that appends to lists. It leaves the rest alone, so that an edit of the base survives it."""
     if before == after:
         return
     if isinstance(before, dict) and before.keys() == after.keys():
         for key in before:
-            yield from _additions(before[key], after[key], f"{pointer}/{key}")
+            yield from _append_operations(before[key], after[key], f"{pointer}/{key}")
     elif isinstance(before, list) and len(before) <= len(after):
         for index, item in enumerate(before):
-            yield from _additions(item, after[index], f"{pointer}/{index}")
+            yield from _append_operations(item, after[index], f"{pointer}/{index}")
         for item in after[len(before) :]:
             yield {"op": "add", "path": f"{pointer}/-", "value": item}
     else:

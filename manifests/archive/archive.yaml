@@ -67,7 +67,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: archive
-          image: "devledger:0.1.0"
+          image: "devledger:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - archive

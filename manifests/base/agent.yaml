@@ -36,7 +36,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: agent
-          image: "devledger:0.1.0"
+          image: "devledger:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - agent

@@ -69,7 +69,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator
-          image: "devledger:0.1.0"
+          image: "devledger:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - operator

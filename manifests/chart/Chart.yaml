@@ -2,7 +2,8 @@ apiVersion: v2
 name: devledger
 description: Which physical device each Kubernetes pod has, and what ran on it before.
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+# `make generate` copies both versions from pyproject.toml.
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.31.0-0"
 keywords: [gpu, device-plugin, usb]

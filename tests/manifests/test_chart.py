@@ -1,6 +1,5 @@
 import os
 import re
-import tomllib
 
 import pytest
 import yaml
@@ -108,11 +107,6 @@ def test_a_wrong_value_is_refused_by_name(run, setting, named):
 
 def test_another_namespace_is_used_throughout(chart):
     assert names.DEFAULT_NAMESPACE not in yaml.dump(chart(EVERYTHING, namespace="elsewhere"))
-
-
-def test_the_chart_installs_the_projects_version():
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert yaml.safe_load((ROOT / CHART / "Chart.yaml").read_text())["appVersion"] == version
 
 
 def test_without_nvml_the_agent_has_no_privilege_and_few_mounts(chart):
