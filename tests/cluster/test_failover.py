@@ -5,7 +5,6 @@ import signal
 import ssl
 from collections import Counter
 
-import pytest
 import urllib3
 
 from devledger.api import names
@@ -45,7 +44,6 @@ def webhook_patch(cluster, operator):
     return base64.b64decode(answer["response"]["patch"]).decode()
 
 
-@pytest.mark.long
 def test_standby_takes_over_from_a_killed_and_from_a_frozen_leader_and_nothing_is_written_twice(new_cluster):
     cluster = new_cluster(kind="simulated", nodes=1, operators=2, audit=True)
     operators = cluster.sandbox.operators

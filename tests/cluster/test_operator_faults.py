@@ -200,7 +200,6 @@ def test_an_agent_that_is_missed_is_looked_for_between_sweeps(simulated_cluster)
     cluster.wait_for_condition("away")
 
 
-@pytest.mark.long
 def test_the_operator_follows_a_server_that_was_restored(new_cluster):
     cluster = new_cluster(kind="simulated", nodes=0, operator_flags=["--sweep-period=1h"])
     sandbox, etcd = cluster.sandbox, cluster.sandbox.process("etcd")

@@ -225,7 +225,6 @@ def test_hamis_scheduler_gets_its_pod_at_once_and_the_result_is_verified(simulat
     assert len(cluster.events(pods[1], "PinViolated")) == 1
 
 
-@pytest.mark.long
 def test_the_webhooks_certificate_is_renewed_with_no_gap(simulated_cluster):
     cluster = simulated_cluster
     secret = "secrets", names.WEBHOOK_SECRET, names.DEFAULT_NAMESPACE

@@ -31,7 +31,6 @@ def some_pin(rng, count):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.long
 def test_no_job_runs_on_a_forbidden_or_taken_device_and_all_complete(cluster, record_property):
     cluster.serve_cards()
     rng, allowed = random.Random(5), {}
