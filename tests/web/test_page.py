@@ -38,7 +38,7 @@ def files(saved, tmp_path_factory):
         "scene": saved,
         "odd": scene.save(folder / "odd.json", odd_objects()),
         "empty": scene.save(folder / "empty.json", []),
-        "released": ROOT / "tests/upgrade/released/devicehistories.json",
+        "released": ROOT / "tests/upgrade/released/31d9ff5/devicehistories.json",
     }
     for name, histories in inputs.items():
         done = commands.run("ui", "--histories", histories, "--export", folder / f"{name}.html")

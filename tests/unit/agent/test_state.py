@@ -14,7 +14,7 @@ from tests.support.nvml import uuid
 from tests.unit.agent.lab import CARD, NAME
 
 VERSION_1 = Path(__file__).with_name("state-v1.json")
-RELEASED = Path(__file__).parents[2] / "upgrade" / "released"
+RELEASED = Path(__file__).parents[2] / "upgrade" / "released" / "31d9ff5"
 
 
 def lost(saved, loaded, where="state"):

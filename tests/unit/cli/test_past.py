@@ -12,7 +12,7 @@ from tests.support.commands import run
 from tests.unit.history.builders import GPU, held, hour
 from tools.manifests import ROOT
 
-RELEASED = ROOT / "tests/upgrade/released"
+RELEASED = ROOT / "tests/upgrade/released/31d9ff5"
 HOLDS = [
     held({"id": "SIM-1", "serial": "1654", "model": "A100"}, pod="web-1", owner="ReplicaSet/web-5d4f8c7b9", end=4),
     held("SIM-2", "SIM-10", pod="train", owner="Job/train", start=2, end=3, outcome="Failed", labels={"app": "llm"}),

@@ -26,7 +26,7 @@ from tests.unit.archive.store.builders import (
     stored,
 )
 
-RELEASED = Path(__file__).parents[3] / "upgrade/released"
+RELEASED = Path(__file__).parents[3] / "upgrade/released/31d9ff5"
 BOTH_FORMS = pytest.mark.parametrize("form", [as_released, lambda written: written], ids=["released", "numbered"])
 
 
