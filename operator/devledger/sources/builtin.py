@@ -1,4 +1,4 @@
-"""Every source, in the order in which an inventory lists them."""
+"""The table of all sources. A new source is added here."""
 
 from devledger.sources.drm.source import Drm
 from devledger.sources.nvidia.source import Nvidia
@@ -10,6 +10,7 @@ from devledger.sources.usb.source import Usb
 
 
 def all_sources(*, xids: bool = False) -> tuple[Source, ...]:
+    """Creates the sources, in the order in which an inventory lists them. `xids` is `--watch-xids`."""
     return (
         Paths(),
         Usb(),

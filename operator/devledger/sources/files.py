@@ -1,40 +1,49 @@
-"""The host's files, for naming the devices of a plugin that tells only their paths."""
+"""Looks up host files in order to name the devices of another plugin, which reveals only their paths."""
 
-import contextlib
+from collections import deque
 from collections.abc import Sequence
 
 from devledger.api.spec import PathSpec
 from devledger.devices import ids
 from devledger.devices.device import HostDevice
 from devledger.sources.host import Host
-from devledger.sources.paths.describe import File, describe
+from devledger.sources.paths.describe import MatchedFile, describe_files
 from devledger.sources.source import ScanContext
 
-_MOST_NODES = 2048
-_NOT_HARDWARE = {"/dev/shm", "/dev/pts", "/dev/mqueue", "/dev/hugepages", "/dev/char", "/dev/block"}
+_MAX_PATHS = 2048
+_DIRECTORIES_WITHOUT_HARDWARE = {"/dev/shm", "/dev/pts", "/dev/mqueue", "/dev/hugepages", "/dev/char", "/dev/block"}
 
 
 def describe_file(host: Host, known: Sequence[HostDevice], path: str) -> HostDevice | None:
-    """The device that one file is, unserved. None where nothing is there, or it cannot be read."""
-    with contextlib.suppress(OSError):
-        if entry := host.look(path):
-            file = File(PathSpec.model_construct(path=path), path, entry)
-            found = describe(ScanContext(host, known), (file,), 0).found
-            return found.with_row(id=ids.bounded(found.row.id))
-    return None
+    """Describes one file as a device in no resource, or returns None if it is missing or cannot be read.
+
+    `known` are the devices of the last survey.
+    """
+    try:
+        resolved = host.look(path)
+        if resolved is None:
+            return None
+        file = MatchedFile(PathSpec.model_construct(path=path), path, resolved)
+        device = describe_files(ScanContext(host, known), (file,), 0).device
+    except OSError:
+        return None
+    return device.with_row(id=ids.bounded(device.row.id))
 
 
 def host_nodes(host: Host) -> tuple[str, ...]:
-    """The paths below /dev, the shallow ones first."""
-    nodes: list[str] = []
-    directories = ["/dev"]
-    for directory in directories:
+    """Lists the paths below /dev breadth first, so that the limit on their number cuts off the deepest ones."""
+    paths: list[str] = []
+    pending_directories = deque(["/dev"])
+    while pending_directories and len(paths) < _MAX_PATHS:
+        directory = pending_directories.popleft()
         try:
-            nodes += (f"{directory}/{name}" for name in sorted(host.names(directory)))
-            below = [f"{directory}/{name}" for name in sorted(host.subdirectories(directory))]
+            for name in sorted(host.list_names(directory)):
+                paths.append(f"{directory}/{name}")
+            subdirectory_names = sorted(host.list_subdirectories(directory))
         except OSError:
             continue
-        if len(nodes) >= _MOST_NODES:
-            break
-        directories += (each for each in below if each not in _NOT_HARDWARE)
-    return tuple(nodes[:_MOST_NODES])
+        for name in subdirectory_names:
+            subdirectory = f"{directory}/{name}"
+            if subdirectory not in _DIRECTORIES_WITHOUT_HARDWARE:
+                pending_directories.append(subdirectory)
+    return tuple(paths[:_MAX_PATHS])

@@ -1,4 +1,12 @@
-"""The node's file system, as seen below a root that no link and no `..` can leave."""
+"""Reads the node's file system below a root directory that no symbolic link and no `..` can leave.
+
+The agent sees the host's files under a mount point. The kernel would resolve an absolute link there against the
+container's root, so `Host.find` resolves links itself. A *host path* is a path as the host spells it, and a *local
+path* is where this process finds the same file.
+
+The functions at the top of this module are the only ways in which a `Host` learns about a file. Each takes a local path
+and returns a value that can be compared with an earlier one, which is how `memo` notices a change.
+"""
 
 import errno
 import operator
@@ -11,31 +19,33 @@ from typing import Any, NamedTuple
 
 from devledger.devices.globs import is_below, tidy
 
-MISSING = (FileNotFoundError, NotADirectoryError)
-"""The errors that mean "nothing there". Any other means "could not look"."""
+_NOT_FOUND_ERRORS = (FileNotFoundError, NotADirectoryError)
+"""The errors that prove that nothing is at a path. After any other error, the file may well exist."""
 
 _MAX_LINKS = 40
-_MAX_TEXT = 4096
-_MAX_DOCUMENT = 4 * 2**20
+_MAX_TEXT_BYTES = 4096
+_MAX_DOCUMENT_BYTES = 4 * 2**20
 
 
 class Status(NamedTuple):
-    """Without times and sizes, which change while a device stays the same."""
+    """The result of `lstat`, without the times and sizes, which change while a device stays the same."""
 
     mode: int
     group: int
     inode: tuple[int, int]
+    """The file system's device number and the inode number."""
     device: int
     target: str | None
+    """The target of a symbolic link, or None for any other file."""
 
 
 def status_of(path: str) -> Status:
-    seen = os.lstat(path)
-    target = os.readlink(path) if stat.S_ISLNK(seen.st_mode) else None
-    return Status(seen.st_mode, seen.st_gid, (seen.st_dev, seen.st_ino), seen.st_rdev, target)
+    result = os.lstat(path)
+    target = os.readlink(path) if stat.S_ISLNK(result.st_mode) else None
+    return Status(result.st_mode, result.st_gid, (result.st_dev, result.st_ino), result.st_rdev, target)
 
 
-def names_in(path: str) -> frozenset[str]:
+def list_entries(path: str) -> frozenset[str]:
     return frozenset(os.listdir(path))
 
 
@@ -46,17 +56,19 @@ def directories_in(path: str) -> frozenset[str]:
 
 def text_of(path: str) -> str:
     with open(path, "rb") as file:
-        return file.read(_MAX_TEXT).decode(errors="replace").strip("\0 \t\r\n")
+        return file.read(_MAX_TEXT_BYTES).decode(errors="replace").strip("\0 \t\r\n")
 
 
-def stamp_of(path: str) -> tuple[int, int]:
-    seen = os.lstat(path)
-    return seen.st_size, seen.st_mtime_ns
+def read_size_and_mtime(path: str) -> tuple[int, int]:
+    result = os.lstat(path)
+    return result.st_size, result.st_mtime_ns
 
 
-class Entry(NamedTuple):
+class ResolvedFile(NamedTuple):
+    """The file that a host path leads to."""
+
     path: str
-    """A host path with no link in it."""
+    """Its host path, with no link in it."""
     status: Status
 
     @property
@@ -64,151 +76,189 @@ class Entry(NamedTuple):
         return stat.S_ISDIR(self.status.mode)
 
     @property
-    def number(self) -> str | None:
+    def device_number(self) -> str | None:
+        """The `major:minor` of a device node, or None for any other file."""
         if stat.S_ISCHR(self.status.mode) or stat.S_ISBLK(self.status.mode):
             return f"{os.major(self.status.device)}:{os.minor(self.status.device)}"
         return None
 
     @property
     def identity(self) -> str:
-        """Equal for all ways to one file, and for all nodes of one device. A node's is its name in /sys/dev."""
-        if number := self.number:
-            return f"{'block' if stat.S_ISBLK(self.status.mode) else 'char'}/{number}"
+        """A text that is equal for all paths to one file, and for all nodes of one device.
+
+        For a device node it is also the device's name below /sys/dev.
+        """
+        if number := self.device_number:
+            kind = "block" if stat.S_ISBLK(self.status.mode) else "char"
+            return f"{kind}/{number}"
         return f"inode/{self.status.inode}"
 
 
 @dataclass(frozen=True)
 class Host:
+    """A node's file system. Methods take host paths, and their errors name host paths, which is what users know."""
+
     root: Path
     node_name: str
     allowed_paths: tuple[str, ...] = ()
+    """The values of `--allow-path`."""
     driver_roots: tuple[str, ...] = ()
+    """The values of `--driver-root`."""
     ask: Callable[[Callable[[str], Any], str], Any] = field(default=operator.call, compare=False, repr=False)
-    """Every look at the file system goes through this, so that a scan can note what it rests on."""
+    """Calls one of this module's read functions on a local path. A scan replaces it to record what it depends on."""
 
-    def real(self, resolved: str) -> str:
-        """Where this process finds a host path that has no link in it."""
-        return str(self.root).rstrip("/") + resolved.rstrip("/") or "/"
+    def to_local_path(self, resolved: str) -> str:
+        """Returns where this process finds a host path that has no link in it."""
+        local_path = str(self.root).rstrip("/") + resolved.rstrip("/")
+        return local_path or "/"
 
-    def find(self, path: str) -> Entry:
-        """Follows links as the host would."""
-        base = str(self.root).rstrip("/")
-        pending = path.split("/")[::-1]
-        here, links = "", 0
-        status: Status | None = None
-        while pending:
-            name = pending.pop()
+    def find(self, path: str) -> ResolvedFile:
+        """Resolves a path name by name, following links as the host would. Raises `OSError` if that fails."""
+        root = str(self.root).rstrip("/")
+        remaining_names = path.split("/")[::-1]  # A stack, with the next name at the end.
+        resolved = ""
+        status: Status | None = None  # The status of `resolved`, if it has been read.
+        links_followed = 0
+        while remaining_names:
+            name = remaining_names.pop()
             if name in ("", "."):
                 continue
             if name == "..":
-                here, status = here.rpartition("/")[0], None
+                resolved = resolved.rpartition("/")[0]
+                status = None
                 continue
             try:
-                status = self.ask(status_of, f"{base}{here}/{name}")
+                status = self.ask(status_of, f"{root}{resolved}/{name}")
             except OSError as error:
-                raise OSError(error.errno, error.strerror, path) from None
+                raise _with_host_path(error, path) from None
             if status.target is None:
-                here = f"{here}/{name}"
+                resolved = f"{resolved}/{name}"
                 continue
-            if (links := links + 1) > _MAX_LINKS:
+            links_followed += 1
+            if links_followed > _MAX_LINKS:
+                # A loop of links leads nowhere, so it counts as a missing file.
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ELOOP), path)
-            pending += status.target.split("/")[::-1]
-            here, status = "" if status.target.startswith("/") else here, None
-        return Entry(here or "/", status or self.ask(status_of, f"{base}{here or '/.'}"))
+            remaining_names += status.target.split("/")[::-1]
+            if status.target.startswith("/"):
+                resolved = ""
+            status = None
+        if status is None:
+            status = self.ask(status_of, f"{root}{resolved or '/.'}")
+        return ResolvedFile(resolved or "/", status)
 
-    def look(self, path: str) -> Entry | None:
-        """Like `find`, but None where nothing is there."""
+    def look(self, path: str) -> ResolvedFile | None:
+        """Works like `find`, but returns None if nothing is at the path. Other errors are still raised."""
         try:
             return self.find(path)
-        except MISSING:
+        except _NOT_FOUND_ERRORS:
             return None
 
-    def names(self, directory: str) -> frozenset[str]:
-        """What a directory holds. One that is missing holds nothing."""
-        return self._list(names_in, directory)
+    def list_names(self, directory: str) -> frozenset[str]:
+        """Returns the names in a directory. A directory that is missing counts as empty."""
+        return self._list(list_entries, directory)
 
-    def subdirectories(self, directory: str) -> frozenset[str]:
-        """The directories in one, without links, which in sysfs lead in circles."""
+    def list_subdirectories(self, directory: str) -> frozenset[str]:
+        """Returns the names of the directories in a directory. Links are left out, since in sysfs they form cycles."""
         return self._list(directories_in, directory)
 
-    def _list(self, listing: Callable[[str], frozenset[str]], directory: str) -> frozenset[str]:
+    def _list(self, list_directory: Callable[[str], frozenset[str]], directory: str) -> frozenset[str]:
         try:
-            return frozenset(self.ask(listing, self.real(self.find(directory).path)))
-        except MISSING:
+            local_path = self.to_local_path(self.find(directory).path)
+            return frozenset(self.ask(list_directory, local_path))
+        except _NOT_FOUND_ERRORS:
             return frozenset()
         except OSError as error:
-            raise OSError(error.errno, error.strerror, directory) from None
+            raise _with_host_path(error, directory) from None
 
     def read(self, path: str) -> str:
-        """The trimmed text of a small file, such as a sysfs attribute."""
+        """Returns the trimmed text of a small file, such as a sysfs attribute."""
         try:
-            return str(self.ask(text_of, self._regular(path)))
+            return str(self.ask(text_of, self._locate_regular_file(path)))
         except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
-
-    def document(self, path: str) -> str | None:
-        """The whole text of a larger file, or None if it is missing. A scan rests on its size and time alone."""
-        try:
-            self.ask(stamp_of, real := self._regular(path))
-            with open(real, "rb") as file:
-                content = file.read(_MAX_DOCUMENT + 1)
-        except MISSING:
-            return None
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
-        if len(content) > _MAX_DOCUMENT:
-            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG), path)
-        return content.decode("utf-8-sig", errors="replace")
-
-    def _regular(self, path: str) -> str:
-        entry = self.find(path)
-        # Opening a pipe would block, and opening a device node may act on the hardware.
-        if not stat.S_ISREG(entry.status.mode):
-            raise OSError(errno.EINVAL, "Not a regular file", path)
-        return self.real(entry.path)
-
-    def linked(self, directory: str, name: str) -> str | None:
-        """The last name of what a link of sysfs leads to. `directory` must have no link in it."""
-        try:
-            target = self.ask(status_of, self.real(f"{directory}/{name}")).target
-        except MISSING:
-            return None
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, f"{directory}/{name}") from None
-        return os.path.basename(target.rstrip("/")) if target else None
+            raise _with_host_path(error, path) from None
 
     def attribute(self, path: str) -> str | None:
-        """Like `read`, but None for a file that is missing or empty, or whose device is being unplugged."""
+        """Works like `read`, but returns None if the file is missing or empty, or its device is being unplugged."""
         try:
             return self.read(path) or None
         except OSError as error:
-            if isinstance(error, MISSING) or error.errno == errno.ENODEV:
+            if isinstance(error, _NOT_FOUND_ERRORS) or error.errno == errno.ENODEV:
                 return None
             raise
 
-    def allows(self, resolved: str, prefix: str) -> bool:
-        """Whether a path lies below `prefix` or below one that `--allow-path` names."""
+    def document(self, path: str) -> str | None:
+        """Returns the complete text of a larger file, or None if it is missing.
+
+        A scan records only the file's size and modification time, so it does not keep the text in memory.
+        """
+        try:
+            local_path = self._locate_regular_file(path)
+            self.ask(read_size_and_mtime, local_path)
+            with open(local_path, "rb") as file:
+                content = file.read(_MAX_DOCUMENT_BYTES + 1)
+        except _NOT_FOUND_ERRORS:
+            return None
+        except OSError as error:
+            raise _with_host_path(error, path) from None
+        if len(content) > _MAX_DOCUMENT_BYTES:
+            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG), path)
+        return content.decode("utf-8-sig", errors="replace")
+
+    def _locate_regular_file(self, path: str) -> str:
+        """Returns the local path of a file that is safe to open."""
+        file = self.find(path)
+        # Opening a pipe would block, and opening a device node may act on the hardware.
+        if not stat.S_ISREG(file.status.mode):
+            raise OSError(errno.EINVAL, "Not a regular file", path)
+        return self.to_local_path(file.path)
+
+    def read_link_name(self, directory: str, name: str) -> str | None:
+        """Returns the last name in the target of a sysfs link, such as `vfio-pci` for the link `driver`.
+
+        `directory` must have no link in it. The result is None if there is no such link.
+        """
+        path = f"{directory}/{name}"
+        try:
+            target = self.ask(status_of, self.to_local_path(path)).target
+        except _NOT_FOUND_ERRORS:
+            return None
+        except OSError as error:
+            raise _with_host_path(error, path) from None
+        return os.path.basename(target.rstrip("/")) if target else None
+
+    def is_allowed(self, resolved: str, prefix: str) -> bool:
+        """Says whether a path lies below `prefix`, or below a path that `--allow-path` names."""
         if is_below(resolved, prefix):
             return True
-        for allowed in self.allowed_paths:
-            entry = self.look(allowed)
-            if is_below(resolved, tidy(allowed)) or (entry and is_below(resolved, entry.path)):
+        for allowed_path in self.allowed_paths:
+            allowed_target = self.look(allowed_path)
+            if is_below(resolved, tidy(allowed_path)):
+                return True
+            if allowed_target and is_below(resolved, allowed_target.path):
                 return True
         return False
 
     def exists(self, path: str) -> bool:
-        """False only where the path is known to be missing."""
+        """Returns False only if the path is known to be missing. A path that cannot be read counts as present."""
         try:
             return self.look(path) is not None
         except OSError:
             return True
 
     def device_number(self, path: str) -> str | None:
+        """Returns the `major:minor` of a device node, or None if the path does not lead to one that can be read."""
         try:
-            return self.find(path).number
+            return self.find(path).device_number
         except OSError:
             return None
 
 
-def explain(error: OSError) -> str:
-    return f"cannot read {error.filename}: {error.strerror}" if error.filename else str(error)
+def _with_host_path(error: OSError, host_path: str) -> OSError:
+    """Returns the same error about a host path. `OSError` picks its subclass from the error number."""
+    return OSError(error.errno, error.strerror, host_path)
+
+
+def describe_os_error(error: OSError) -> str:
+    if error.filename:
+        return f"cannot read {error.filename}: {error.strerror}"
+    return str(error)

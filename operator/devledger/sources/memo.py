@@ -1,7 +1,16 @@
-"""Keeps the steps of a scan for the next one, each for as long as the files that it looked at stay the same.
+"""Memoises the steps of a scan, so that the next scan repeats only those whose files have changed.
 
-Nothing is read from here in place of the host: a step that runs sees the present. One thread scans at a time, and
-any other may call `outdated` and `concerns` meanwhile.
+A *lookup* is one read of the file system: a function of `host` and a local path. A *step* is a function call that goes
+through `Memo.remember`. While a step runs, the memo records its lookups and the steps that it calls as its
+dependencies. When a lookup changes, every step that depends on it, directly or not, is forgotten.
+
+This is what keeps the agent cheap. One new file among 1,000 devices costs the work for one device, and the other 999
+results stay the same objects, so later stages can skip them too. An idle agent only repeats the lookups and compares
+their results. A step's arguments are its cache key, so the types that serve as arguments compare by identity
+(`eq=False`), which is fast.
+
+The memo never answers a lookup in place of the host: a step that runs sees the files as they are. One thread scans at a
+time, and any other thread may call `find_outdated` and `depends_on_any` meanwhile.
 """
 
 import dataclasses
@@ -13,138 +22,174 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 from devledger.api.status import Problem
-from devledger.sources.host import Host, directories_in, names_in, stamp_of, status_of, text_of
+from devledger.sources.host import Host, directories_in, list_entries, read_size_and_mtime, status_of, text_of
 
-Question = tuple[Callable[[str], object], str]
-"""A way to look, and the path as this process finds it."""
+Lookup = tuple[Callable[[str], object], str]
+"""A read function and its local path. This is a plain tuple, since one is built for every name in every path."""
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_LISTINGS = (names_in, directories_in)
-_AMBIGUOUS = object()
+_LISTING_FUNCTIONS = (list_entries, directories_in)
+_CONFLICTING_RESULTS = object()
+"""Replaces the result of a lookup that has given two different ones. No result equals it, so it is always outdated."""
 
 
-def touched_by(path: str) -> set[Question]:
-    """What may have another answer once this entry of a directory has come, gone or changed."""
-    listings = ((listing, posixpath.dirname(path)) for listing in _LISTINGS)
-    return {(status_of, path), (text_of, path), (stamp_of, path), *listings}
-
-
-def _answer(question: Question) -> object:
-    try:
-        return question[0](question[1])
-    except OSError as error:
-        return error.errno
+def list_affected_lookups(path: str) -> set[Lookup]:
+    """Returns the lookups whose result may differ after the file at this local path has appeared, gone or changed."""
+    lookups: set[Lookup] = {(status_of, path), (text_of, path), (read_size_and_mtime, path)}
+    parent = posixpath.dirname(path)
+    for list_directory in _LISTING_FUNCTIONS:
+        lookups.add((list_directory, parent))
+    return lookups
 
 
 @dataclass(eq=False, slots=True)
 class _Step:
+    """The outcome of one memoised call."""
+
     value: Any
     problems: list[Problem]
-    needs: set[Hashable]
-    """Questions, other steps, and what was given to `rest_on`."""
+    dependencies: set[Hashable]
+    """Lookups, other steps, and the keys that were given to `Memo.depend_on`."""
 
 
 class Memo:
     def __init__(self, host: Host) -> None:
-        self.host = dataclasses.replace(host, ask=self._ask)
-        self._ask_host = host.ask
+        self.host = dataclasses.replace(host, ask=self._look_up_and_record)
+        """The host, changed so that every read through it becomes a dependency of the running step."""
         self.problems: list[Problem] = []
-        """A step that is not run again still adds what it added."""
-        self.directories: set[str] = set()
-        """Where a change may alter an answer, and is announced."""
-        self._silent = host.real("/sys") + "/"
-        self._answers: dict[Question, object] = {}
-        # A step stands after those that it needs.
+        """The problems reported so far. A step that is remembered adds its problems again without being run."""
+        self.directories_to_watch: set[str] = set()
+        """The local directories whose inotify events tell that a lookup may have changed."""
+        self._look_up = host.ask
+        self._sysfs_prefix = host.to_local_path("/sys") + "/"
+        # The result of a lookup that failed is its error number.
+        self._results: dict[Lookup, object] = {}
+        # A step is inserted when it ends, so it always comes after the steps that it depends on.
         self._steps: dict[Hashable, _Step] = {}
-        self._needs: set[Hashable] = set()
+        # The dependencies of the running step. Outside any step, they are those of the scan itself.
+        self._dependencies: set[Hashable] = set()
 
-    def remember(self, step: Callable[[Self, *Arguments], T], *arguments: *Arguments) -> T:
-        """`step(self, *arguments)`, which is run only if it has not been since what it looked at last changed."""
-        known = self._steps.get((step, arguments))
-        if known is None:
-            outer, self._needs, reported = self._needs, set(), len(self.problems)
+    def remember(self, function: Callable[[Self, *Arguments], T], *arguments: *Arguments) -> T:
+        """Returns `function(self, *arguments)`, which is run only if it is new or one of its dependencies changed."""
+        step = self._steps.get((function, arguments))
+        if step is None:
+            caller_dependencies = self._dependencies
+            self._dependencies = set()
+            first_problem = len(self.problems)
             try:
-                known = _Step(step(self, *arguments), self.problems[reported:], self._needs)
+                value = function(self, *arguments)
+                step = _Step(value, self.problems[first_problem:], self._dependencies)
             except OSError:
-                outer |= self._needs
+                # A failure is not remembered, but the caller that handles it depends on what has caused it.
+                caller_dependencies |= self._dependencies
                 raise
             finally:
-                self._needs = outer
-            self._steps[step, arguments] = known
-        elif known.problems:
-            self.problems += known.problems
-        self._needs.add(known)
-        return known.value  # type: ignore[no-any-return]
+                self._dependencies = caller_dependencies
+            self._steps[function, arguments] = step
+        elif step.problems:
+            self.problems += step.problems
+        self._dependencies.add(step)
+        return step.value  # type: ignore[no-any-return]
 
-    def remember_each(self, step: Callable[[Self, *Arguments], T], calls: Sequence[tuple[*Arguments]]) -> list[T]:
-        """As `remember` for each, at a fraction of the cost where most are known."""
-        known = list(map(self._steps.get, zip(itertools.repeat(step), calls)))
-        self._needs.update(known)
-        return [
-            each.value if each and not each.problems else self.remember(step, *arguments)
-            for each, arguments in zip(known, calls, strict=True)
-        ]
+    def remember_each(self, function: Callable[[Self, *Arguments], T], calls: Sequence[tuple[*Arguments]]) -> list[T]:
+        """Works like `remember` for each tuple of arguments, but is much faster if most of the calls are remembered."""
+        # `map` and `zip` fetch all the steps without a Python call for each, which counts with 1,000 devices.
+        keys = zip(itertools.repeat(function), calls)
+        steps = list(map(self._steps.get, keys))
+        self._dependencies.update(steps)
+        values: list[T] = []
+        for step, arguments in zip(steps, calls, strict=True):
+            if step and not step.problems:
+                values.append(step.value)
+            else:
+                values.append(self.remember(function, *arguments))
+        return values
 
-    def rest_on(self, something: Hashable) -> None:
-        """The running step is forgotten when `begin` has this among its `others`."""
-        self._needs.add(something)
+    def depend_on(self, key: Hashable) -> None:
+        """Makes the running step depend on something that is not a file. `begin_scan` is told when that changes."""
+        self._dependencies.add(key)
 
-    def begin(self, changed: Iterable[Question], others: Iterable[Hashable]) -> None:
-        """Starts a scan."""
-        self._needs, void = set(), set(others)
-        for question in self._answers.keys() & changed:
-            del self._answers[question]
-            void.add(question)
-        forgotten = []
-        for key, step in self._steps.items() if void else ():
-            if not void.isdisjoint(step.needs):
-                void.add(step)
-                forgotten.append(key)
-        for key in forgotten:
-            del self._steps[key]
+    def begin_scan(self, changed_lookups: Iterable[Lookup], changed_keys: Iterable[Hashable]) -> None:
+        """Forgets every step that depends on one of these lookups, or on one of these keys of `depend_on`."""
+        self._dependencies = set()
+        invalid = set(changed_keys)
+        for lookup in self._results.keys() & changed_lookups:
+            del self._results[lookup]
+            invalid.add(lookup)
+        if not invalid:
+            return
+        # One pass is enough, since each step comes after its dependencies.
+        invalid_calls = []
+        for call, step in self._steps.items():
+            if not invalid.isdisjoint(step.dependencies):
+                invalid.add(step)
+                invalid_calls.append(call)
+        for call in invalid_calls:
+            del self._steps[call]
 
-    def sweep(self) -> None:
-        """Drops whatever the last scan had no use for."""
-        live = set(self._needs)
+    def drop_unused(self) -> None:
+        """Drops the steps and lookups that the last scan did not use, so that memory does not grow as devices go."""
+        used = set(self._dependencies)
         for step in reversed(self._steps.values()):
-            if step in live:
-                live |= step.needs
-        self._steps = {key: step for key, step in self._steps.items() if step in live}
-        if not self._answers.keys() <= live:
-            self._answers = {question: answer for question, answer in self._answers.items() if question in live}
-        self.directories = set(filter(None, map(self._announcer, self._answers)))
+            if step in used:
+                used |= step.dependencies
+        self._steps = {call: step for call, step in self._steps.items() if step in used}
+        if not self._results.keys() <= used:
+            self._results = {lookup: result for lookup, result in self._results.items() if lookup in used}
+        directories = set()
+        for lookup in self._results:
+            if directory := self._find_directory_to_watch(lookup):
+                directories.add(directory)
+        self.directories_to_watch = directories
 
-    def concerns(self, questions: set[Question]) -> bool:
-        return any(question in self._answers for question in questions)
+    def depends_on_any(self, lookups: set[Lookup]) -> bool:
+        return any(lookup in self._results for lookup in lookups)
 
-    def outdated(self) -> set[Question]:
-        """Asks everything again. It builds nothing, and each system call lets other threads run."""
-        return {question for question, answer in self._answers.copy().items() if _answer(question) != answer}
+    def find_outdated(self) -> set[Lookup]:
+        """Repeats every lookup, and returns those whose result has changed.
 
-    def _ask(self, look: Callable[[str], object], path: str) -> object:
+        This builds no devices, and each system call releases the GIL, so it hardly delays other threads.
+        """
+        outdated = set()
+        # The copy lets a scan in another thread add lookups meanwhile.
+        for lookup, recorded_result in self._results.copy().items():
+            read, path = lookup
+            try:
+                result = read(path)
+            except OSError as error:
+                result = error.errno
+            if result != recorded_result:
+                outdated.add(lookup)
+        return outdated
+
+    def _look_up_and_record(self, read: Callable[[str], object], path: str) -> object:
         try:
-            answer = self._ask_host(look, path)
+            result = self._look_up(read, path)
         except OSError as error:
-            self._note((look, path), error.errno)
+            self._record((read, path), error.errno)
             raise
-        self._note((look, path), answer)
-        return answer
+        self._record((read, path), result)
+        return result
 
-    def _note(self, question: Question, answer: object) -> None:
-        self._needs.add(question)
-        if question not in self._answers:
-            self._answers[question] = answer
-            if directory := self._announcer(question):
-                self.directories.add(directory)
-        elif self._answers[question] != answer:
-            # Steps rest on two answers now, so some are wrong whichever holds.
-            self._answers[question] = _AMBIGUOUS
+    def _record(self, lookup: Lookup, result: object) -> None:
+        self._dependencies.add(lookup)
+        if lookup not in self._results:
+            self._results[lookup] = result
+            if directory := self._find_directory_to_watch(lookup):
+                self.directories_to_watch.add(directory)
+        elif self._results[lookup] != result:
+            # Some steps have used the earlier result and some this one, so some are wrong whichever is current.
+            self._results[lookup] = _CONFLICTING_RESULTS
 
-    def _announcer(self, question: Question) -> str | None:
-        """The directory whose events tell of another answer. sysfs sends none."""
-        look, path = question
-        if f"{path}/".startswith(self._silent) or self._answers[question] == errno.ENOTDIR:
+    def _find_directory_to_watch(self, lookup: Lookup) -> str | None:
+        """Returns the directory whose inotify events tell that the lookup may have changed, if there is one."""
+        read, path = lookup
+        if f"{path}/".startswith(self._sysfs_prefix):
+            return None  # sysfs sends no inotify events.
+        if self._results[lookup] == errno.ENOTDIR:
             return None
-        return path if look in _LISTINGS else path.rpartition("/")[0] or "/"
+        if read in _LISTING_FUNCTIONS:
+            return path
+        return path.rpartition("/")[0] or "/"

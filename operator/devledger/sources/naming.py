@@ -1,4 +1,9 @@
-"""From a match to a device of a resource: its ID, and what else its group says about it."""
+"""Turns matches into devices of a resource, by giving each its ID and applying the rest of its group's settings.
+
+An ID starts as a *raw ID*, which is the group's `id` template filled in, the content of its `idFrom` file, or the
+source's default. A raw ID may hold any characters, so it is cleaned and shortened. If that makes two different raw IDs
+equal, a hash of the raw ID tells them apart.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,133 +11,137 @@ from dataclasses import dataclass, replace
 
 from devledger.api import limits
 from devledger.devices import ids
-from devledger.devices.device import Attachment, HostDevice
+from devledger.devices.device import HostDevice
 from devledger.devices.globs import tidy
-from devledger.sources.host import explain
-from devledger.sources.source import Group, Match, ScanContext, outside
+from devledger.sources.control import resolve_group_control_files
+from devledger.sources.host import describe_os_error
+from devledger.sources.source import Group, Match, ScanContext, describe_forbidden_path
 
 
 class _NoIdError(Exception):
-    pass
+    """A group's `id` or `idFrom` gives no ID for a device. The message tells the user why."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Named:
-    found: HostDevice
+class NamedDevice:
+    """A device of a resource, with the match and the group that it came from."""
+
+    device: HostDevice
     match: Match
     group: Group
-    text: str | None
-    """What its ID was made of, which may have any characters. None where its group cannot name it."""
+    raw_id: str | None
+    """The text that the ID was made from, or None if the group cannot name the device."""
 
-    def with_row(self, **changes: object) -> "Named":
-        return replace(self, found=self.found.with_row(**changes))
-
-
-def name_all(
-    scan: ScanContext, groups: Sequence[tuple[Group, Sequence[Match]]], known: Sequence[HostDevice]
-) -> list[Named]:
-    """A device that cannot be named any more keeps the ID that it has in `known`."""
-    files: dict[str, set[str]] = defaultdict(set)
-    for found in [match.found for _, matches in groups for match in matches if match.one_of_several]:
-        files[found.hardware].add(found.attachments[0].host_path)
-    calls = [
-        (group, match, match.one_of_several and len(files[match.found.hardware]) > 1)
-        for group, matches in groups
-        for match in matches
-    ]
-    named = scan.remember_each(_name, calls)
-    if all(each.text == each.found.row.id for each in named):
-        return named
-    last = {found.hardware: found.row.id for found in known}
-    texts: dict[str, set[str]] = defaultdict(set)
-    for each in named:
-        texts[each.found.row.id].add(each.text or each.found.row.id)
-
-    def settled(each: Named) -> Named | None:
-        plain, had = each.found.row.id, last.get(each.found.hardware)
-        if each.text is None:
-            return each.with_row(id=had, stale=True) if had else None
-        # Names that differ only in characters that an ID cannot have. Whoever has an ID keeps it.
-        if plain not in (each.text, had) and (len(texts[plain]) > 1 or had == ids.hashed(each.text)):
-            return scan.remember(_with_hash, each)
-        return each
-
-    return list(filter(None, map(settled, named)))
+    def with_row(self, **changes: object) -> "NamedDevice":
+        return replace(self, device=self.device.with_row(**changes))
 
 
-def _with_hash(_: ScanContext, each: Named) -> Named:
-    return each.with_row(id=ids.hashed(each.text or ""))
+def name_devices(
+    scan: ScanContext, matches_by_group: Sequence[tuple[Group, Sequence[Match]]], previous_devices: Sequence[HostDevice]
+) -> list[NamedDevice]:
+    """Names every match. A device that can no longer be named keeps its previous ID, or is dropped if it has none."""
+    paths_by_hardware: dict[str, set[str]] = defaultdict(set)
+    for _, matches in matches_by_group:
+        for match in matches:
+            if match.may_share_hardware:
+                paths_by_hardware[match.device.hardware].add(match.device.attachments[0].host_path)
+
+    calls = []
+    for group, matches in matches_by_group:
+        for match in matches:
+            shares_hardware = match.may_share_hardware and len(paths_by_hardware[match.device.hardware]) > 1
+            calls.append((group, match, shares_hardware))
+    named_devices = scan.remember_each(_name_device, calls)
+
+    if all(named.raw_id == named.device.row.id for named in named_devices):
+        return named_devices
+    return _settle_ids(scan, named_devices, previous_devices)
 
 
-def _name(scan: ScanContext, group: Group, match: Match, add_name: bool) -> Named:
-    spec, found = group.spec, match.found
-    suffix = f"-{match.name}" if add_name else ""
+def _settle_ids(
+    scan: ScanContext, named_devices: Sequence[NamedDevice], previous_devices: Sequence[HostDevice]
+) -> list[NamedDevice]:
+    """Deals with the devices that got no ID, and with those whose raw IDs became equal when they were cleaned."""
+    previous_ids = {device.hardware: device.row.id for device in previous_devices}
+    raw_ids_by_id: dict[str, set[str]] = defaultdict(set)
+    for named in named_devices:
+        raw_ids_by_id[named.device.row.id].add(named.raw_id or named.device.row.id)
+
+    settled = []
+    for named in named_devices:
+        cleaned_id = named.device.row.id
+        previous_id = previous_ids.get(named.device.hardware)
+        if named.raw_id is None:
+            if previous_id:
+                settled.append(named.with_row(id=previous_id, stale=True))
+        elif cleaned_id in (named.raw_id, previous_id):
+            # The ID needed no cleaning, or the device has it already and keeps it.
+            settled.append(named)
+        elif len(raw_ids_by_id[cleaned_id]) > 1 or previous_id == ids.hashed(named.raw_id):
+            # A device keeps its hashed ID even after the device that it clashed with has gone.
+            settled.append(scan.remember(_use_hashed_id, named))
+        else:
+            settled.append(named)
+    return settled
+
+
+def _use_hashed_id(_: ScanContext, named: NamedDevice) -> NamedDevice:
+    return named.with_row(id=ids.hashed(named.raw_id or ""))
+
+
+def _name_device(scan: ScanContext, group: Group, match: Match, shares_hardware: bool) -> NamedDevice:
+    spec = group.spec
+    device = match.device
+    suffix = f"-{match.name}" if shares_hardware else ""
     try:
-        text = _filled(scan, group, match) or found.row.id + suffix
+        raw_id = _compute_configured_id(scan, group, match) or device.row.id + suffix
     except _NoIdError as error:
-        text = None
-        scan.fault(f"{group.where}.{'id' if spec.id else 'idFrom'}", str(error))
-    row = found.row.replace(
-        id=ids.bounded(text or ""),
+        raw_id = None
+        field_name = "id" if spec.id else "idFrom"
+        scan.report_invalid_spec(f"{group.field_path}.{field_name}", str(error))
+    row = device.row.replace(
+        id=ids.bounded(raw_id or ""),
         resource=group.resource.name,
-        model=spec.model or found.row.model,
-        attributes=found.row.attributes | spec.attributes,
+        model=spec.model or device.row.model,
+        attributes=device.row.attributes | spec.attributes,
         replicas=spec.count if spec.count > 1 else None,
     )
-    control = scan.remember(control_of, group, found.control)
-    return Named(found.replace(row=row, hardware=found.hardware + suffix, control=control), match, group, text)
+    control = scan.remember(resolve_group_control_files, group, device.control)
+    device = device.replace(row=row, hardware=device.hardware + suffix, control=control)
+    return NamedDevice(device, match, group, raw_id)
 
 
-def control_of(scan: ScanContext, group: Group, built_in: tuple[Attachment, ...]) -> tuple[Attachment, ...]:
-    """The source's control files and the group's, as far as they may be served."""
-    if not group.resource.serve:
-        return ()
-    wanted = [(group.where, attachment) for attachment in built_in]
-    for position, path in enumerate(map(tidy, group.spec.control_paths)):
-        wanted.append((f"{group.where}.controlPaths[{position}]", Attachment(path, path)))
-    control = []
-    for where, attachment in wanted:
-        path = attachment.root + attachment.container_path
-        entry = scan.host.look(path)
-        if not scan.may_serve(group, path, entry.path if entry else path, where, attachment.root):
-            continue
-        if entry is None and not attachment.optional:
-            scan.note(
-                "ControlPathMissing", where, f"{path} is missing, so a pod that is given one of these devices fails"
-            )
-        control.append(attachment.replace(host_path=entry.path) if entry else attachment)
-    return tuple(control)
-
-
-def _filled(scan: ScanContext, group: Group, match: Match) -> str | None:
-    """What the group's `id` or `idFrom` gives, if it has one."""
+def _compute_configured_id(scan: ScanContext, group: Group, match: Match) -> str | None:
+    """Returns the raw ID that the group's `id` or `idFrom` gives, or None if the group has neither."""
     template = group.spec.id or group.spec.id_from
     if not template:
         return None
-    values = {
+    placeholders = {
         "name": match.name,
         "number": ids.number_of(match.name),
-        "serial": match.found.row.serial,
-        "port": match.found.row.port,
+        "serial": match.device.row.serial,
+        "port": match.device.row.port,
         "node": scan.host.node_name,
         **match.placeholders,
     }
     try:
-        text = ids.fill(template, values)
+        filled_template = ids.fill(template, placeholders)
     except ids.NoValueError as error:
         raise _NoIdError(f"{match.label} has no {error}; use another placeholder, or match less") from None
-    return text if group.spec.id else _read_id(scan, text)
+    if group.spec.id:
+        return filled_template
+    return _read_id_file(scan, filled_template)
 
 
-def _read_id(scan: ScanContext, path: str) -> str:
+def _read_id_file(scan: ScanContext, path: str) -> str:
     try:
-        entry = scan.host.look(path)
-        resolved = entry.path if entry else tidy(path)
-        if not scan.host.allows(resolved, "/sys"):
-            raise _NoIdError(outside(path, resolved, "/sys"))
+        file = scan.host.look(path)
+        resolved = file.path if file else tidy(path)
+        if not scan.host.is_allowed(resolved, "/sys"):
+            raise _NoIdError(describe_forbidden_path(path, resolved, "/sys"))
         text = scan.host.read(path)
     except OSError as error:
-        raise _NoIdError(explain(error)) from None
+        raise _NoIdError(describe_os_error(error)) from None
     if not text or "\n" in text or len(text) > limits.ID_LENGTH:
         raise _NoIdError(f"{path} must hold one line of 1 to {limits.ID_LENGTH} characters")
     return text

@@ -1,33 +1,54 @@
-"""A PCI device's address and NUMA node, as sysfs has them."""
+"""Finds a PCI device's address and NUMA node in sysfs."""
 
 import re
+from typing import NamedTuple
 
-from devledger.sources.host import Host, explain
+from devledger.sources.host import Host, describe_os_error
 
 PCI_DEVICES = "/sys/bus/pci/devices"
-_ADDRESS = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
+_PCI_ADDRESS = re.compile(r"(?P<domain>[0-9a-f]{4,8}):(?P<rest>[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
 
-def pci_address(text: str) -> str | None:
-    """NVML's `00000000:3B:00.0` as sysfs spells it: `0000:3b:00.0`."""
-    match = _ADDRESS.fullmatch(text.lower())
-    return f"{int(match[1], 16):04x}:{match[2]}" if match else None
+class NumaNode(NamedTuple):
+    """A device's NUMA node. On a machine without NUMA, both fields are None."""
+
+    number: int | None = None
+    error: str | None = None
+    """Why the number could not be read, as a message for the device's row."""
 
 
-def innermost_address(directory: str) -> str | None:
-    """The PCI function that a directory of sysfs belongs to. The addresses before it are bridges."""
-    return next(filter(None, map(pci_address, reversed(directory.split("/")))), None)
+def parse_pci_address(text: str) -> str | None:
+    """Returns a PCI address as sysfs spells it, or None if the text is not one.
+
+    For example, NVML's `00000000:3B:00.0` becomes `0000:3b:00.0`.
+    """
+    match = _PCI_ADDRESS.fullmatch(text.lower())
+    if match is None:
+        return None
+    return f"{int(match['domain'], 16):04x}:{match['rest']}"
 
 
-def numa_node(host: Host, address: str) -> tuple[int | None, str | None]:
-    """The node, and what kept it from being read. A machine without NUMA has neither."""
+def find_owning_pci_address(directory: str) -> str | None:
+    """Returns the PCI function that a sysfs directory belongs to. Earlier addresses in its path are bridges."""
+    for name in reversed(directory.split("/")):
+        if address := parse_pci_address(name):
+            return address
+    return None
+
+
+def read_numa_node(host: Host, address: str | None) -> NumaNode:
+    if not address:
+        return NumaNode()
     path = f"{PCI_DEVICES}/{address}/numa_node"
     try:
         if host.look(path) is None:
-            return None, None
+            return NumaNode()
         text = host.read(path)
     except OSError as error:
-        return None, f"its NUMA node is unknown: {explain(error)}"
+        return NumaNode(error=f"its NUMA node is unknown: {describe_os_error(error)}")
     if not re.fullmatch(r"-?[0-9]{1,6}", text):
-        return None, f"its NUMA node is unknown: {path} holds {text[:20]!r}, not a number"
-    return (int(text) if int(text) >= 0 else None), None
+        return NumaNode(error=f"its NUMA node is unknown: {path} holds {text[:20]!r}, not a number")
+    number = int(text)
+    if number < 0:  # The kernel writes -1 for a device that has no NUMA node.
+        return NumaNode()
+    return NumaNode(number)

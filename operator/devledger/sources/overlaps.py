@@ -1,61 +1,98 @@
-"""One physical device is one device, whatever links, groups or resources reach it."""
+"""Recognises a physical device that is reached twice, through different links, groups or resources."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from devledger.api.status import Problem
-from devledger.sources.naming import Named
+from devledger.sources.naming import NamedDevice
 from devledger.sources.source import Match, ScanContext
 
 
-def same_device(one: Match, other: Match) -> bool:
-    """Two that only have a file in common, such as a sound card's control node, are different devices."""
-    if not one.parts or not other.parts:
+class Duplicate(NamedTuple):
+    """Two entries of a list that are one physical device."""
+
+    first: NamedDevice
+    second: NamedDevice
+
+
+def is_same_device(first: Match, second: Match) -> bool:
+    """Says whether two matches are one physical device.
+
+    Two matches that merely have a file in common, such as a sound card's control node, are different devices.
+    """
+    if not first.exclusive_parts or not second.exclusive_parts:
         return False
-    ours, theirs = set(one.parts), set(other.parts)
-    return (
-        ours <= theirs
-        or theirs <= ours
-        or (one.parts[0] == other.parts[0] and one.found.row.paths[:1] != other.found.row.paths[:1])
+    first_parts = set(first.exclusive_parts)
+    second_parts = set(second.exclusive_parts)
+    if first_parts <= second_parts or second_parts <= first_parts:
+        return True
+    # Two different paths that lead to one main file are two names for one device.
+    same_main_part = first.exclusive_parts[0] == second.exclusive_parts[0]
+    return same_main_part and first.device.row.paths[:1] != second.device.row.paths[:1]
+
+
+def find_duplicates(named_devices: Sequence[NamedDevice]) -> Iterator[Duplicate]:
+    all_parts: list[str] = []
+    for named in named_devices:
+        all_parts += named.match.exclusive_parts
+    if len(set(all_parts)) == len(all_parts):
+        return  # No part is shared, which is the usual case.
+
+    owners_by_part: dict[str, list[NamedDevice]] = defaultdict(list)
+    for named in named_devices:
+        candidates: list[NamedDevice] = []
+        for part in named.match.exclusive_parts:
+            candidates += owners_by_part[part]
+        for earlier in dict.fromkeys(candidates):
+            if is_same_device(earlier.match, named.match):
+                yield Duplicate(earlier, named)
+        for part in named.match.exclusive_parts:
+            owners_by_part[part].append(named)
+
+
+def mark_devices_in_two_resources(
+    scan: ScanContext, named_devices: list[NamedDevice]
+) -> tuple[list[NamedDevice], list[Problem]]:
+    """Returns the devices with `sameAs` filled in, and a problem for each pair of resources that share devices.
+
+    Both resources keep serving such a device, since the user may intend that. The list must be grouped by resource.
+    """
+    if not named_devices or named_devices[0].group.resource is named_devices[-1].group.resource:
+        return named_devices, []  # There is at most one resource.
+
+    aliases: dict[NamedDevice, list[str]] = defaultdict(list)
+    duplicates_by_resources: dict[tuple[str, str], list[Duplicate]] = defaultdict(list)
+    for duplicate in find_duplicates(named_devices):
+        first, second = duplicate
+        if first.group.resource is not second.group.resource:
+            duplicates_by_resources[first.group.resource.name, second.group.resource.name].append(duplicate)
+            aliases[first].append(f"{second.group.resource.name}={second.device.row.id}")
+            aliases[second].append(f"{first.group.resource.name}={first.device.row.id}")
+    if not aliases:
+        return named_devices, []
+
+    marked = []
+    for named in named_devices:
+        if named in aliases:
+            marked.append(scan.remember(_set_same_as, named, tuple(aliases[named])))
+        else:
+            marked.append(named)
+    problems = [_describe_shared_devices(duplicates) for duplicates in duplicates_by_resources.values()]
+    return marked, problems
+
+
+def _describe_shared_devices(duplicates: Sequence[Duplicate]) -> Problem:
+    first, second = duplicates[0]
+    message = (
+        f"{first.device.row.id} of {first.group.resource.name} and"
+        f" {second.device.row.id} of {second.group.resource.name} are one device"
     )
+    if len(duplicates) > 1:
+        message += f", as are {len(duplicates) - 1} more pairs"
+    message += ", so two pods can get it at once; unless that is meant, take it out of one resource"
+    return Problem(reason="DeviceInTwoResources", field="resources", message=message)
 
 
-def doubles(named: Sequence[Named]) -> Iterator[tuple[Named, Named]]:
-    """Each pair that is one device, the earlier first."""
-    parts = [part for each in named for part in each.match.parts]
-    if len(set(parts)) == len(parts):
-        return
-    having: dict[str, list[Named]] = defaultdict(list)
-    for each in named:
-        earlier = dict.fromkeys(itertools.chain.from_iterable(having[part] for part in each.match.parts))
-        yield from ((other, each) for other in earlier if same_device(other.match, each.match))
-        for part in each.match.parts:
-            having[part].append(each)
-
-
-def across(scan: ScanContext, named: list[Named]) -> tuple[list[Named], list[Problem]]:
-    """With `sameAs` filled in, and a problem for each two resources. Both stay served, since it may be meant."""
-    same: dict[Named, list[str]] = defaultdict(list)
-    shared: dict[tuple[str, str], list[tuple[Named, Named]]] = defaultdict(list)
-    for pair in doubles(named) if named and named[0].group.resource is not named[-1].group.resource else ():
-        one, other = pair
-        if one.group.resource is not other.group.resource:
-            shared[one.group.resource.name, other.group.resource.name].append(pair)
-            same[one].append(f"{other.group.resource.name}={other.found.row.id}")
-            same[other].append(f"{one.group.resource.name}={one.found.row.id}")
-    problems = []
-    for (first, second), ((one, other), *more) in shared.items():
-        message = (
-            f"{one.found.row.id} of {first} and {other.found.row.id} of {second} are one device"
-            f"{f', as are {len(more)} more pairs' if more else ''}, so two pods can get it at once;"
-            " unless that is meant, take it out of one resource"
-        )
-        problems.append(Problem(reason="DeviceInTwoResources", field="resources", message=message))
-    if same:
-        named = [scan.remember(_marked, each, tuple(same[each])) if each in same else each for each in named]
-    return named, problems
-
-
-def _marked(_: ScanContext, each: Named, same_as: tuple[str, ...]) -> Named:
-    return each.with_row(same_as=sorted(same_as))
+def _set_same_as(_: ScanContext, named: NamedDevice, aliases: tuple[str, ...]) -> NamedDevice:
+    return named.with_row(same_as=sorted(aliases))

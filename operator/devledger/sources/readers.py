@@ -1,4 +1,4 @@
-"""Keeps one source's reading current, in tasks of its own, so that a source that fails or hangs costs no other."""
+"""Keeps the reading of each source current. Each has its own tasks, so that one that fails or hangs delays no other."""
 
 import asyncio
 import dataclasses
@@ -11,71 +11,86 @@ from devledger.runtime.process import wait
 from devledger.sources.host import Host
 from devledger.sources.source import Amendment, Source
 
-SETTLE_SECONDS = 0.5  # udev, sysfs and a driver may finish a moment after a device's file appears.
+# udev, sysfs and a driver may finish a moment after a device's file appears.
+SETTLE_SECONDS = 0.5
 # Starting a driver can take seconds, and a source that is merely slow should not show as failed.
 _FIRST_READING_SECONDS = 15
 
 log = logging.getLogger(__name__)
 
 
-def _failed(source: Source, last: Reading | None, message: str) -> Reading:
-    state = status.Source(name=source.name, state=status.SourceState.FAILED, message=message)
-    last = last or Reading(state)
-    return dataclasses.replace(last, source=state, devices=tuple(each.with_row(stale=True) for each in last.devices))
-
-
-async def read(source: Source, host: Host, last: Reading | None) -> Reading | None:
+async def read_source(source: Source, host: Host, last: Reading | None) -> Reading | None:
+    """Calls `source.read`, and turns any error into a failed reading, so that one source cannot stop the agent."""
     try:
         return await source.read(host, last)
     except Exception as error:
         log.exception("the source %s has failed", source.name)
-        return _failed(source, last, f"{type(error).__name__}: {error}")
+        return _build_failed_reading(source, last, f"{type(error).__name__}: {error}")
 
 
-class Reader:
-    def __init__(self, source: Source, host: Host, last: Reading | None, changed: Callable[[], None]) -> None:
+def _build_failed_reading(source: Source, last: Reading | None, message: str) -> Reading:
+    """Returns a reading in the state `Failed` that keeps the last one's devices, marked stale."""
+    source_status = status.Source(name=source.name, state=status.SourceState.FAILED, message=message)
+    if last is None:
+        return Reading(source_status)
+    stale_devices = tuple(device.with_row(stale=True) for device in last.devices)
+    return dataclasses.replace(last, source=source_status, devices=stale_devices)
+
+
+class SourceReader:
+    """Reads one source periodically, and calls `on_change` whenever its reading differs from the one before."""
+
+    def __init__(self, source: Source, host: Host, last: Reading | None, on_change: Callable[[], None]) -> None:
         self.source = source
         self.reading = last
-        """Stays the same object while nothing changes."""
-        self.stirred = asyncio.Event()
-        """Asks for a reading before the period is over."""
+        """The latest reading. It stays the same object while nothing changes, so that the memo keeps its steps."""
         self._host = host
-        self._changed = changed
-        self._read_once = asyncio.Event()
-        self._meanwhile: list[Amendment] = []
+        self._on_change = on_change
+        self._reading_requested = asyncio.Event()
+        self._first_reading_done = asyncio.Event()
+        self._amendments_during_read: list[Amendment] = []
 
-    async def first_reading(self) -> None:
-        if not await wait(self._read_once, _FIRST_READING_SECONDS):
-            self._take(_failed(self.source, self.reading, f"no answer within {_FIRST_READING_SECONDS}s of the start"))
+    def request_reading(self) -> None:
+        """Asks for a reading before the period is over."""
+        self._reading_requested.set()
 
-    async def run(self, period: Callable[[], float]) -> None:
-        """Ends at once for a source that has no readings, and else when it is cancelled."""
+    async def wait_for_first_reading(self) -> None:
+        """Waits for the first reading. If it takes too long, the source counts as failed until it arrives."""
+        if not await wait(self._first_reading_done, _FIRST_READING_SECONDS):
+            message = f"no answer within {_FIRST_READING_SECONDS}s of the start"
+            self._publish(_build_failed_reading(self.source, self.reading, message))
+
+    async def run(self, get_period_seconds: Callable[[], float]) -> None:
+        """Runs until it is cancelled. For a source that has no readings, it returns at once."""
         await self._read()
-        self._read_once.set()
+        self._first_reading_done.set()
         async with asyncio.TaskGroup() as tasks:
-            if news := self.source.news(self._host):
-                tasks.create_task(self._follow(news))
+            if amendments := self.source.watch_events(self._host):
+                tasks.create_task(self._apply_amendments(amendments))
             while self.reading:
-                if await wait(self.stirred, period()):
+                if await wait(self._reading_requested, get_period_seconds()):
                     await asyncio.sleep(SETTLE_SECONDS)
-                    self.stirred.clear()
+                    self._reading_requested.clear()
                 await self._read()
 
     async def _read(self) -> None:
-        self._meanwhile.clear()
-        if reading := await read(self.source, self._host, self.reading):
-            for amend in self._meanwhile:
-                reading = amend(reading)
-            self._take(reading)
+        self._amendments_during_read.clear()
+        reading = await read_source(self.source, self._host, self.reading)
+        if reading is None:
+            return
+        # The new reading builds on the one from before these events, and would otherwise undo them.
+        for amend in self._amendments_during_read:
+            reading = amend(reading)
+        self._publish(reading)
 
-    async def _follow(self, news: AsyncIterator[Amendment]) -> None:
-        async for amend in news:
+    async def _apply_amendments(self, amendments: AsyncIterator[Amendment]) -> None:
+        async for amend in amendments:
             assert self.reading
-            self._meanwhile.append(amend)
-            self._take(amend(self.reading))
-            self.stirred.set()
+            self._amendments_during_read.append(amend)
+            self._publish(amend(self.reading))
+            self.request_reading()
 
-    def _take(self, reading: Reading) -> None:
+    def _publish(self, reading: Reading) -> None:
         if reading != self.reading:
             self.reading = reading
-            self._changed()
+            self._on_change()

@@ -1,175 +1,110 @@
-"""From one resource's groups to its devices, each once and under an ID of its own."""
+"""Scans one resource: matches its groups, names the devices, and makes sure that each is listed once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from devledger.api import limits
 from devledger.api.spec import ResourceSpec
 from devledger.devices.device import HostDevice
 from devledger.devices.globs import is_below
-from devledger.sources.host import explain
-from devledger.sources.naming import Named, control_of, name_all
-from devledger.sources.overlaps import doubles, same_device
-from devledger.sources.source import Group, Match, ScanContext, Source, is_fault, printable
+from devledger.sources.conflicts import TOO_MANY_DEVICES_MESSAGE, resolve_conflicts
+from devledger.sources.control import resolve_group_control_files
+from devledger.sources.host import describe_os_error
+from devledger.sources.naming import NamedDevice, name_devices
+from devledger.sources.source import Group, Match, ScanContext, Source, is_fault, make_printable
 
-# More than the limit on devices, since groups may overlap.
-_MATCHES = 4 * limits.DEVICES_PER_NODE
-_TOO_MANY = f"with it the node has more than {limits.DEVICES_PER_NODE} devices; match fewer"
+# This is higher than the limit on devices, since several groups may match the same device.
+_MAX_MATCHES = 4 * limits.DEVICES_PER_NODE
 
 
 @dataclass(frozen=True)
 class Resource:
+    """A resource of the spec, with each group bound to its source."""
+
     spec: ResourceSpec
-    where: str
+    field_path: str
+    """Where the resource is in the spec. Problems point there."""
     groups: tuple[Group, ...]
 
     @classmethod
-    def of(cls, spec: ResourceSpec, where: str, sources: Sequence[Source]) -> Self:
-        by_name = {source.name: source for source in sources}
-        groups = (Group(each, f"{where}.groups[{n}]", spec, by_name[each.source]) for n, each in enumerate(spec.groups))
-        return cls(spec, where, tuple(groups))
+    def from_spec(cls, spec: ResourceSpec, field_path: str, sources: Sequence[Source]) -> Self:
+        sources_by_name = {source.name: source for source in sources}
+        groups = []
+        for position, group_spec in enumerate(spec.groups):
+            source = sources_by_name[group_spec.source]
+            groups.append(Group(group_spec, f"{field_path}.groups[{position}]", spec, source))
+        return cls(spec, field_path, tuple(groups))
 
 
-class Scanned(NamedTuple):
-    named: list[Named]
-    failures: dict[str, str]
-    """By source, why it could not look. Its devices are then the known ones, marked stale."""
+class ScanResult(NamedTuple):
+    named_devices: list[NamedDevice]
+    source_errors: dict[str, str]
+    """Why a source could not read the host, by its name. Its devices are then the previous ones, marked stale."""
 
 
-def scan_resource(scan: ScanContext, resource: Resource, known: Sequence[HostDevice], room: int) -> Scanned:
-    """The devices that can be told apart, at most `room` of them. What is wrong with the others is in `scan.problems`.
+def scan_resource(
+    scan: ScanContext, resource: Resource, previous_devices: Sequence[HostDevice], max_devices: int
+) -> ScanResult:
+    """Returns the resource's devices that can be told apart. `scan.problems` says what is wrong with the others.
 
-    `known` are the devices as last seen. They keep their place when a newcomer clashes with them or passes a limit.
+    `previous_devices` are the resource's devices in the last survey. They keep their place if a new device clashes with
+    them or exceeds a limit.
     """
-    matched: dict[Group, Sequence[Match]] = {}
-    failed: dict[str, tuple[Group, str]] = {}
+    matches_by_group: dict[Group, Sequence[Match]] = {}
+    source_errors: dict[str, str] = {}
+    failed_groups: dict[str, Group] = {}
     for group in resource.groups:
         try:
-            # Devices come and go, but /dev does not: without it the agent has lost its view of the host.
-            if any(is_below(each.host_path, "/dev") for found in known for each in found.attachments):
+            # Devices come and go, but /dev does not. If it is missing, the agent has lost its view of the host, and
+            # `find` raises an error so that the devices do not count as removed.
+            if _has_files_in_dev(previous_devices):
                 scan.host.find("/dev")
-            matched[group] = scan.remember(_match, group)
+            matches_by_group[group] = scan.remember(_match_group, group)
         except OSError as error:
-            failed[group.source.name] = group, printable(explain(error))
-        if sum(map(len, matched.values())) > _MATCHES:
-            scan.too_many(resource.where, _TOO_MANY)
+            source_errors[group.source.name] = make_printable(describe_os_error(error))
+            failed_groups[group.source.name] = group
+        if sum(len(matches) for matches in matches_by_group.values()) > _MAX_MATCHES:
+            scan.report_too_many(resource.field_path, TOO_MANY_DEVICES_MESSAGE)
             break
-    named = name_all(scan, [each for each in matched.items() if each[0].source.name not in failed], known)
-    for name, (group, _) in failed.items():
-        stale = (found.with_row(stale=True) for found in known if found.row.source == name)
-        named += (Named(found, Match(found, found.row.id, ""), group, found.row.id) for found in stale)
-    if not _plainly_sound(resource, named, room):
-        order = {each.match: position for position, each in enumerate(named)}
-        kept = _one_id_each(scan, _distinct(scan, resource, _by_seniority(named, known)), known)
-        named = sorted(_within_limits(scan, kept, room, resource.where), key=lambda each: order[each.match])
-    return Scanned(named, {name: cause for name, (_, cause) in failed.items()})
+
+    usable = [(group, matches) for group, matches in matches_by_group.items() if group.source.name not in source_errors]
+    named_devices = name_devices(scan, usable, previous_devices)
+    for group in failed_groups.values():
+        named_devices += _keep_as_stale(group, previous_devices)
+    named_devices = resolve_conflicts(
+        scan, resource.spec, resource.field_path, named_devices, previous_devices, max_devices
+    )
+    return ScanResult(named_devices, source_errors)
 
 
-def _match(scan: ScanContext, group: Group) -> Sequence[Match]:
+def _has_files_in_dev(devices: Sequence[HostDevice]) -> bool:
+    for device in devices:
+        for attachment in device.attachments:
+            if is_below(attachment.host_path, "/dev"):
+                return True
+    return False
+
+
+def _match_group(scan: ScanContext, group: Group) -> Sequence[Match]:
+    """Matches a group, and checks its control files even if it has no devices."""
     matches = group.source.match(scan, group)
-    reported = len(scan.problems)
-    scan.remember(control_of, group, matches[0].found.control if matches else ())
+    first_control_problem = len(scan.problems)
+    source_control_files = matches[0].device.control if matches else ()
+    scan.remember(resolve_group_control_files, group, source_control_files)
     if not matches:
         # A control path that is missing harms nobody yet, but one that is forbidden is a mistake already.
-        scan.problems[reported:] = filter(is_fault, scan.problems[reported:])
+        control_problems = scan.problems[first_control_problem:]
+        scan.problems[first_control_problem:] = [problem for problem in control_problems if is_fault(problem)]
     return matches
 
 
-def _hashes(resource: Resource) -> bool:
-    return resource.spec.serve and resource.spec.kubelet_ids == "GenericDevicePlugin"
-
-
-def _plainly_sound(resource: Resource, named: Sequence[Named], room: int) -> bool:
-    """A quick test that spares nearly every scan the search for who must give way."""
-    devices = [each.found for each in named]
-    return (
-        len(devices) == len({found.row.id for found in devices}) == len({found.hardware for found in devices}) <= room
-        and len(devices) * max(group.spec.count for group in resource.groups) <= limits.KUBELET_IDS_PER_RESOURCE
-        and not (_hashes(resource) and len({found.hashed for found in devices}) < len(devices))
-        and not any(doubles(named))
-    )
-
-
-def _standing(found: HostDevice) -> tuple[str, list[str]]:
-    """A device's ID, and what that leads to."""
-    return found.row.id, [each.host_path for each in found.attachments[:1]]
-
-
-def _by_seniority(named: Sequence[Named], known: Sequence[HostDevice]) -> list[Named]:
-    last = {found.hardware: _standing(found) for found in known}
-    return sorted(
-        named,
-        key=lambda each: (each.found.hardware not in last, last.get(each.found.hardware) != _standing(each.found)),
-    )
-
-
-def _reached_twice(scan: ScanContext, first: Named, second: Named) -> None:
-    one, other = (f'{each.match.label} as "{each.found.row.id}"' for each in (first, second))
-    advice = "match only one of them, and use `count` to share a device"
-    scan.fault(second.group.where, f"{other} is the same device as {one}; {advice}")
-
-
-def _distinct(scan: ScanContext, resource: Resource, named: Sequence[Named]) -> list[Named]:
-    by_id: dict[str, Named] = {}
-    by_hash: dict[str | None, Named] = {}
-    hardware: set[str] = set()
-    for each in named:
-        found, label, where = each.found, each.match.label, each.group.where
-        if other := by_id.get(found.row.id):
-            # Groups that overlap describe one device twice, which is harmless.
-            if (other.found.hardware, other.found.hashed) == (found.hardware, found.hashed):
-                continue
-            if same_device(other.match, each.match):
-                _reached_twice(scan, other, each)
-                continue
-            placeholder = "{port}" if found.row.port != other.found.row.port else "{name}"
-            alike = (each.match.name, found.row.port) == (other.match.name, other.found.row.port)
-            advice = "give each its own group and `id`" if alike else f"use {placeholder} in `id`"
-            clash = f'{label} and {other.match.label} both get the ID "{found.row.id}"'
-            scan.fault(where, f"{clash}; {advice} to tell them apart")
-        elif _hashes(resource) and found.hashed and (other := by_hash.get(found.hashed)):
-            clash = f"{found.row.id} and {other.found.row.id} get the same hash"
-            scan.fault(where, f"{clash}; remove `kubeletIDs: GenericDevicePlugin`, or one of them")
-        else:
-            own = scan.remember(_with_own_hardware, each) if found.hardware in hardware else each
-            by_id[found.row.id] = by_hash[found.hashed] = own
-            hardware.add(own.found.hardware)
-    return list(by_id.values())
-
-
-def _with_own_hardware(_: ScanContext, each: Named) -> Named:
-    found, group = each.found, each.group.where.rpartition(".")[2]
-    return replace(each, found=found.replace(hardware=f"{found.hardware}+{found.hashed}+{group}"))
-
-
-def _one_id_each(scan: ScanContext, named: Sequence[Named], known: Sequence[HostDevice]) -> list[Named]:
-    """A second ID that was served already stays listed, so that its holder is not evicted, but takes no new one."""
-    second: set[Named] = set()
-    for first, each in doubles(named):
-        if first not in second and each not in second:
-            _reached_twice(scan, first, each)
-            second.add(each)
-    served = [_standing(found) for found in known] if second else []
-    return [
-        scan.remember(_withheld, each) if each in second else each
-        for each in named
-        if each not in second or _standing(each.found) in served
-    ]
-
-
-def _withheld(_: ScanContext, each: Named) -> Named:
-    return each.with_row(withheld=each.group.resource.serve)
-
-
-def _within_limits(scan: ScanContext, named: list[Named], room: int, where: str) -> list[Named]:
-    if len(named) > room:
-        scan.too_many(where, _TOO_MANY)
-    kept, replicas = [], 0
-    for each in named[:room]:
-        replicas += each.found.row.replicas or 1
-        if replicas > limits.KUBELET_IDS_PER_RESOURCE:
-            scan.too_many(where, f"it has more than {limits.KUBELET_IDS_PER_RESOURCE} replicas in all; lower `count`")
-            break
-        kept.append(each)
-    return kept
+def _keep_as_stale(failed_group: Group, previous_devices: Sequence[HostDevice]) -> list[NamedDevice]:
+    """Returns the previous devices of a source that has failed, marked stale."""
+    named_devices = []
+    for device in previous_devices:
+        if device.row.source == failed_group.source.name:
+            stale_device = device.with_row(stale=True)
+            match = Match(stale_device, label=device.row.id, name="")
+            named_devices.append(NamedDevice(stale_device, match, failed_group, raw_id=device.row.id))
+    return named_devices

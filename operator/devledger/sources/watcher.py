@@ -1,7 +1,11 @@
-"""Keeps the survey of the host's devices current. `run` owns its tasks, and ends when it is cancelled.
+"""Keeps the survey of the host's devices current.
 
-One task scans, and reads only what rests on a change. Changes come from inotify. For those that nothing announces,
-another task checks everything that the scans have looked at, in a thread of its own, so that news never waits for it.
+One task scans whenever there is work, and reads only what depends on a change. Three things give it work:
+
+- inotify reports changes in the directories that the scans have read. New files may take the fast path of `hotplug`.
+- A `SourceReader` has a new reading.
+- The check finds a change that inotify cannot report, as in sysfs. It repeats every lookup of the scans, once a period
+  and after each burst of events. It runs in its own thread, so that a hot-plug event never waits for it.
 """
 
 import asyncio
@@ -19,171 +23,243 @@ from devledger.runtime.process import wait
 from devledger.sources.builtin import all_sources
 from devledger.sources.directories import DirectoryWatch
 from devledger.sources.host import Host, status_of
-from devledger.sources.memo import Question, touched_by
-from devledger.sources.readers import SETTLE_SECONDS, Reader
+from devledger.sources.memo import Lookup, list_affected_lookups
+from devledger.sources.readers import SETTLE_SECONDS, SourceReader
 from devledger.sources.surveyor import Surveyor
 
+# The longest time between checks while some directory cannot be watched.
 _POLL_SECONDS = 2
-_UNSETTLED_SECONDS = 3
+# The longest time for which a check waits for a burst of events to end.
+_MAX_SETTLE_SECONDS = 3
 
 
 @dataclass
-class _Work:
+class _PendingWork:
     """What the next scan must take into account."""
 
-    changed: set[Question] = field(default_factory=set)
-    anything: bool = False
-    """Nobody knows what has changed, so the scan checks everything first."""
-    sweep: bool = False
+    changed_lookups: set[Lookup] = field(default_factory=set)
+    check_everything: bool = False
+    """It is unknown what has changed, so the scan repeats every lookup first."""
+    drop_unused: bool = False
+    """The scan also frees the memo's unused steps, and the retired resources that nobody asks about."""
     new_files: set[str] | None = field(default_factory=set)
-    """Host paths that no scan has looked at. None if more has happened than that."""
+    """Host paths that no scan has looked at, for the fast path. It is None if more has happened than that."""
 
 
 @dataclass
-class _Earlier:
-    """A resource that is no longer in force."""
+class _RetiredResource:
+    """A resource that is no longer in force, but is still surveyed because pods hold its devices."""
 
     spec: EffectiveSpec
     surveyor: Surveyor
-    asked: bool = True
+    recently_requested: bool = True
 
 
 class HostWatcher:
-    """Calls `changed` after every scan."""
+    """Surveys a host while `run` runs, and calls `changed` after every scan."""
 
     def __init__(
         self, host: Host, spec: EffectiveSpec, last: Survey, changed: Callable[[], None], *, xids: bool = False
     ) -> None:
         self.host = host
         self.survey = last
-        """Stays the same object while nothing changes, and so does each unchanged device and resource in it."""
+        """The latest survey. It stays the same object while nothing changes, as does each device and resource in it."""
         self.spec = spec
-        """The very spec that `survey` was made under."""
+        """The spec object that `survey` was made under."""
         self.surveyed = asyncio.Event()
+        """Is set after the first scan. Until then, `survey` is the one that was passed in."""
         self.scans = 0
-        self._changed = changed
-        self._wanted = spec
+        """The number of complete scans so far."""
+        self._on_scan = changed
+        self._desired_spec = spec
         self._sources = all_sources(xids=xids)
         self._surveyor = Surveyor(host, self._sources, last)
-        self._earlier: list[_Earlier] = []
-        self._work = _Work()
+        self._retired: list[_RetiredResource] = []
+        self._pending = _PendingWork()
         self._scanning = False
-        self._due = asyncio.Event()
-        self._stirred = asyncio.Event()
-        saved = {reading.source.name: reading for reading in last.readings}
-        self._readers = [Reader(source, host, saved.get(source.name), self._due.set) for source in self._sources]
-        self._directories = DirectoryWatch(self._entry_changed, whole_paths=True)
+        self._scan_requested = asyncio.Event()
+        self._check_requested = asyncio.Event()
+        saved_readings = {reading.source.name: reading for reading in last.readings}
+        self._readers = [
+            SourceReader(source, host, saved_readings.get(source.name), self._scan_requested.set)
+            for source in self._sources
+        ]
+        self._directory_watch = DirectoryWatch(self._handle_file_event, full_paths=True)
 
     def configure(self, spec: EffectiveSpec) -> None:
-        if spec is self._wanted:
+        """Has the host surveyed under another spec. `self.spec` tells when that is done."""
+        if spec is self._desired_spec:
             return
-        if spec.period_seconds != self._wanted.period_seconds:
-            for event in self._stirred, *(reader.stirred for reader in self._readers):
-                event.set()
-        self._wanted = spec
+        if spec.period_seconds != self._desired_spec.period_seconds:
+            # Wake the tasks that are waiting out the old period.
+            self._check_requested.set()
+            for reader in self._readers:
+                reader.request_reading()
+        self._desired_spec = spec
         self.rescan()
 
     def rescan(self) -> None:
-        """The next scan to start takes nothing on trust."""
-        self._work.anything = True
-        self._due.set()
+        """Asks for a scan that first repeats every lookup, in place of relying on inotify."""
+        self._pending.check_everything = True
+        self._scan_requested.set()
 
     def devices_of(self, resource: ResourceSpec, known: Iterable[HostDevice]) -> tuple[HostDevice, ...]:
-        """What a resource has now, also one that is no longer in force but whose devices are still held.
+        """Returns the current devices of a resource. `known` are its devices as they were last seen.
 
-        Such a one is then followed like the others, for as long as somebody keeps asking.
+        The resource may be one that is no longer in force but whose devices are still held. It is then surveyed like
+        the others, for as long as somebody keeps asking about it.
         """
-        survey = self.survey if resource in self.survey.resources else self._survey_of(resource, known)
+        survey = self.survey
+        if resource not in survey.resources:
+            retired = self._find_retired(resource) or self._add_retired(resource, known)
+            retired.recently_requested = True
+            survey = retired.surveyor.last_survey
         return tuple(device for device in survey.devices if device.row.resource == resource.name)
 
-    def _survey_of(self, resource: ResourceSpec, known: Iterable[HostDevice]) -> Survey:
-        earlier = next((each for each in self._earlier if each.spec.resources == [resource]), None)
-        if earlier is None:
-            # Where the old spec has become invalid, which may be why it was edited, its last good answer stands.
-            surveyor = Surveyor(self.host, self._sources, Survey(tuple(known), (resource,)))
-            self._earlier.append(earlier := _Earlier(EffectiveSpec(resources=[resource]), surveyor))
-            surveyor.survey(earlier.spec, self._readings())
-            self._follow()
-        earlier.asked = True
-        return earlier.surveyor.last
-
     async def run(self) -> None:
+        """Runs all of the watcher's tasks until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._directories.run())
+            tasks.create_task(self._directory_watch.run())
             for reader in self._readers:
-                tasks.create_task(reader.run(lambda: self._wanted.period_seconds))
-            await asyncio.gather(*(reader.first_reading() for reader in self._readers))
-            tasks.create_task(self._check())
-            self._due.set()
-            while await wait(self._due, None):
+                tasks.create_task(reader.run(lambda: self._desired_spec.period_seconds))
+            first_readings = [reader.wait_for_first_reading() for reader in self._readers]
+            await asyncio.gather(*first_readings)
+            tasks.create_task(self._check_periodically())
+            self._scan_requested.set()
+            while await wait(self._scan_requested, None):
                 await self._scan()
 
-    def _readings(self) -> dict[str, Reading]:
+    def _find_retired(self, resource: ResourceSpec) -> _RetiredResource | None:
+        for retired in self._retired:
+            if retired.spec.resources == [resource]:
+                return retired
+        return None
+
+    def _add_retired(self, resource: ResourceSpec, previous_devices: Iterable[HostDevice]) -> _RetiredResource:
+        # The old spec may have become invalid, which may be why it was edited. Starting from a survey in which it is in
+        # force makes the surveyor keep its devices even so.
+        surveyor = Surveyor(self.host, self._sources, Survey(tuple(previous_devices), (resource,)))
+        retired = _RetiredResource(EffectiveSpec(resources=[resource]), surveyor)
+        self._retired.append(retired)
+        surveyor.survey(retired.spec, self._collect_readings())
+        self._update_watches()
+        return retired
+
+    def _drop_unrequested_retired(self) -> None:
+        """Stops surveying the retired resources that nobody has asked about since the last call."""
+        self._retired = [retired for retired in self._retired if retired.recently_requested]
+        for retired in self._retired:
+            retired.recently_requested = False
+
+    def _collect_readings(self) -> dict[str, Reading]:
         return {reader.source.name: reader.reading for reader in self._readers if reader.reading}
 
-    def _surveyors(self) -> list[Surveyor]:
-        return [self._surveyor, *(each.surveyor for each in self._earlier)]
+    def _list_surveyors(self) -> list[Surveyor]:
+        return [self._surveyor] + [retired.surveyor for retired in self._retired]
 
-    def _follow(self) -> None:
-        was_complete = self._directories.complete
-        if self._directories.follow(Path(path) for each in self._surveyors() for path in each.directories):
-            self.rescan()
-        if was_complete and not self._directories.complete:
-            self._stirred.set()
+    def _update_watches(self) -> None:
+        directories: list[Path] = []
+        for surveyor in self._list_surveyors():
+            directories += [Path(path) for path in surveyor.directories_to_watch]
+        was_complete = self._directory_watch.complete
+        watch_added = self._directory_watch.follow(directories)
+        if watch_added:
+            self.rescan()  # The directory may have changed between the scan and the start of its watch.
+        if was_complete and not self._directory_watch.complete:
+            self._check_requested.set()  # The check must switch to polling.
 
-    def _entry_changed(self, path: str) -> None:
+    def _handle_file_event(self, local_path: str) -> None:
+        """Turns an inotify event into work for the next scan. The path is empty if the event names no file."""
         for reader in self._readers:
-            if reader.source.stirred_by(posixpath.basename(path)):
-                reader.stirred.set()
-        touched = touched_by(path)
-        if not path or self._scanning or any(each.scan.concerns(touched) for each in self._surveyors()):
-            self._work.changed |= touched
-            self._work.anything |= not path
-            if self._scanning or self._surveyor.scan.concerns({(status_of, path)}):
-                self._work.new_files = None
-            elif self._work.new_files is not None:
-                self._work.new_files.add(path.removeprefix(self.host.real("/").rstrip("/")))
-            self._due.set()
-            self._stirred.set()
+            if reader.source.is_affected_by_file(posixpath.basename(local_path)):
+                reader.request_reading()
 
-    async def _check(self) -> None:
+        lookups = list_affected_lookups(local_path)
+        # A running scan may be about to depend on any file, so no event is ignored meanwhile.
+        if local_path and not self._scanning and not self._is_any_lookup_used(lookups):
+            return
+        self._pending.changed_lookups |= lookups
+        if not local_path:
+            self._pending.check_everything = True
+        if self._scanning or self._surveyor.scan.depends_on_any({(status_of, local_path)}):
+            self._pending.new_files = None  # A scan has seen this path or may have, so the fast path does not apply.
+        elif self._pending.new_files is not None:
+            local_root = self.host.to_local_path("/").rstrip("/")
+            self._pending.new_files.add(local_path.removeprefix(local_root))
+        self._scan_requested.set()
+        self._check_requested.set()
+
+    def _is_any_lookup_used(self, lookups: set[Lookup]) -> bool:
+        return any(surveyor.scan.depends_on_any(lookups) for surveyor in self._list_surveyors())
+
+    async def _check_periodically(self) -> None:
         while True:
-            period = self._wanted.period_seconds
-            stirred = await wait(self._stirred, period if self._directories.complete else min(period, _POLL_SECONDS))
-            deadline = time.monotonic() + _UNSETTLED_SECONDS
-            while stirred and time.monotonic() < deadline:
-                stirred = await wait(self._stirred, SETTLE_SECONDS)
-            outdated = await asyncio.to_thread(_outdated, self._surveyors())
-            self._work.changed |= outdated
-            self._work.sweep = True
-            self._due.set()
+            await self._wait_until_check_is_due()
+            outdated = await asyncio.to_thread(_find_outdated_lookups, self._list_surveyors())
+            self._pending.changed_lookups |= outdated
+            self._pending.drop_unused = True
+            self._scan_requested.set()
+
+    async def _wait_until_check_is_due(self) -> None:
+        """Returns at the end of the period, or after a request once the host has been quiet for a moment."""
+        period = self._desired_spec.period_seconds
+        if not self._directory_watch.complete:
+            period = min(period, _POLL_SECONDS)
+        requested = await wait(self._check_requested, period)
+        deadline = time.monotonic() + _MAX_SETTLE_SECONDS
+        while requested and time.monotonic() < deadline:
+            requested = await wait(self._check_requested, SETTLE_SECONDS)
 
     async def _scan(self) -> None:
-        spec, readings, work, self._work = self._wanted, self._readings(), self._work, _Work()
-        nothing_else = not (work.anything or work.sweep or self._earlier) and readings == self._surveyor.scan.readings
-        if nothing_else and work.new_files and self._surveyor.extend(work.new_files):
-            self._work.changed |= work.changed  # For the check that follows each change.
-            self.survey = self._surveyor.last
-            self._changed()
+        spec = self._desired_spec
+        readings = self._collect_readings()
+        work = self._pending
+        self._pending = _PendingWork()
+
+        if self._try_fast_path(work, readings):
+            # The memo has not been told of these changes. The scan after the next check catches up on them.
+            self._pending.changed_lookups |= work.changed_lookups
+            self.survey = self._surveyor.last_survey
+            self._on_scan()
             return
-        if work.sweep:
-            self._earlier = [_Earlier(each.spec, each.surveyor, False) for each in self._earlier if each.asked]
-        specs = {self._surveyor: spec} | {each.surveyor: each.spec for each in self._earlier}
 
-        def survey() -> None:
-            changed = work.changed | _outdated(specs) if work.anything else work.changed
-            for surveyor, its_spec in specs.items():
-                surveyor.survey(its_spec, readings, changed, sweep=work.sweep or work.anything)
-
+        if work.drop_unused:
+            self._drop_unrequested_retired()
+        specs_by_surveyor = {self._surveyor: spec}
+        for retired in self._retired:
+            specs_by_surveyor[retired.surveyor] = retired.spec
         self._scanning = True
-        await asyncio.to_thread(survey)
+        await asyncio.to_thread(_run_surveys, specs_by_surveyor, readings, work)
         self._scanning = False
-        self.survey, self.spec = self._surveyor.last, spec
-        self._follow()
+
+        self.survey = self._surveyor.last_survey
+        self.spec = spec
+        self._update_watches()
         self.scans += 1
         self.surveyed.set()
-        self._changed()
+        self._on_scan()
+
+    def _try_fast_path(self, work: _PendingWork, readings: dict[str, Reading]) -> bool:
+        """Adds new files to the survey without a scan, if nothing else has happened. Says whether it did."""
+        if not work.new_files or work.check_everything or work.drop_unused or self._retired:
+            return False
+        if readings != self._surveyor.scan.readings:
+            return False
+        return self._surveyor.try_add_new_files(work.new_files)
 
 
-def _outdated(surveyors: Iterable[Surveyor]) -> set[Question]:
-    return {question for surveyor in surveyors for question in surveyor.scan.outdated()}
+def _run_surveys(
+    specs_by_surveyor: dict[Surveyor, EffectiveSpec], readings: dict[str, Reading], work: _PendingWork
+) -> None:
+    changed_lookups = work.changed_lookups
+    if work.check_everything:
+        changed_lookups = changed_lookups | _find_outdated_lookups(specs_by_surveyor)
+    for surveyor, spec in specs_by_surveyor.items():
+        surveyor.survey(spec, readings, changed_lookups, drop_unused=work.drop_unused or work.check_everything)
+
+
+def _find_outdated_lookups(surveyors: Iterable[Surveyor]) -> set[Lookup]:
+    outdated: set[Lookup] = set()
+    for surveyor in surveyors:
+        outdated |= surveyor.scan.find_outdated()
+    return outdated

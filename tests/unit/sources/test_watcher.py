@@ -15,7 +15,7 @@ from devledger.api.spec import InventorySpec
 from devledger.devices.survey import Survey
 from devledger.sources import readers
 from devledger.sources.builtin import all_sources
-from devledger.sources.memo import Memo, touched_by
+from devledger.sources.memo import Memo, list_affected_lookups
 from devledger.sources.nvidia.source import Nvidia
 from devledger.sources.surveyor import Surveyor
 from tests.support.machine import Machine, ids
@@ -84,7 +84,7 @@ def test_survey_that_reads_only_what_has_changed_equals_one_that_reads_everythin
         machine, spec = Machine(Path(root)), SPECS[0]
         surveyor = Surveyor(machine.host, all_sources(), Survey())
         last = surveyor.survey(spec, {})
-        for step, sweep in history:
+        for step, drop_unused in history:
             before = entries(machine)
             act(machine, *step)
             moved = {path for path, *_ in before ^ entries(machine)}
@@ -92,11 +92,14 @@ def test_survey_that_reads_only_what_has_changed_equals_one_that_reads_everythin
                 moved.add(str(machine.at(step[1])))
             # As inotify: it tells only of watched directories, and never of sysfs.
             told = {
-                each for path in moved if os.path.dirname(path) in surveyor.directories for each in touched_by(path)
+                each
+                for path in moved
+                if os.path.dirname(path) in surveyor.directories_to_watch
+                for each in list_affected_lookups(path)
             }
             spec = SPECS[step[1]] if step[0] == "edit" else spec
-            changed = surveyor.scan.outdated() if step[0] == "sysfs" else told
-            seen = surveyor.survey(spec, {}, changed, sweep=sweep)
+            changed = surveyor.scan.find_outdated() if step[0] == "sysfs" else told
+            seen = surveyor.survey(spec, {}, changed, drop_unused=drop_unused)
             assert seen == Surveyor(machine.host, all_sources(), last).survey(spec, {})
             assert (seen is last) == (seen == last)
             assert all(any(new is old for old in last.devices) for new in seen.devices if new in last.devices)
@@ -112,7 +115,7 @@ def test_new_file_among_a_thousand_is_the_only_device_that_is_looked_at(machine,
     looked, lstat = [], os.lstat
     with monkeypatch.context() as patch:
         patch.setattr(os, "lstat", lambda path: looked.append(os.path.basename(path)) or lstat(path))
-        seen = surveyor.survey(spec, {}, touched_by(str(machine.at("/dev/sim-new"))))
+        seen = surveyor.survey(spec, {}, list_affected_lookups(str(machine.at("/dev/sim-new"))))
     assert (len(seen.devices), [name for name in looked if name.startswith("sim")]) == (1001, ["sim-new"])
 
 
@@ -154,7 +157,7 @@ async def test_news_does_not_wait_for_the_check_of_everything(machine, watching,
 
     async with watching(serving("/dev/sim*")) as watcher:
         await watcher.until(lambda _: watcher.scans >= 2)
-        monkeypatch.setattr(Memo, "outdated", slow)
+        monkeypatch.setattr(Memo, "find_outdated", slow)
         machine.touch("/dev/sim1")
         assert await asyncio.to_thread(checking.wait, 20)
         machine.touch("/dev/sim2")
@@ -205,8 +208,8 @@ def test_only_a_plainly_new_device_is_added_without_a_scan_and_the_scan_agrees(m
     surveyor = Surveyor(machine.host, all_sources(), Survey())
     before = surveyor.survey(spec, {})
     machine.link(new, "sim1") if "link" in new else machine.touch(new)
-    assert surveyor.extend([new]) == at_once
-    extended = surveyor.last
-    scanned = surveyor.survey(spec, {}, touched_by(str(machine.at(new))))
+    assert surveyor.try_add_new_files([new]) == at_once
+    extended = surveyor.last_survey
+    scanned = surveyor.survey(spec, {}, list_affected_lookups(str(machine.at(new))))
     assert scanned == Surveyor(machine.host, all_sources(), before).survey(spec, {})
     assert extended is (scanned if at_once else before)

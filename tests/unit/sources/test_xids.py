@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from devledger.api.model import now
-from devledger.sources.nvidia.faults import with_xid
+from devledger.sources.nvidia.faults import record_xid
 from devledger.sources.nvidia.xids import Xid
 from tests.support.nvml import LOST, NOT_SUPPORTED, VERSION_MISMATCH, WORKS, uuid
 
@@ -30,7 +30,7 @@ def after(machine, nvml, probe):
 
 def strike(machine, *numbers):
     for number in numbers:
-        machine.gpus = with_xid(machine.gpus, Xid(uuid(1), number), now())
+        machine.gpus = record_xid(machine.gpus, Xid(uuid(1), number), now())
 
 
 @pytest.mark.parametrize("failing", ["driver", "gpu"])

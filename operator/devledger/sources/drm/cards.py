@@ -1,6 +1,9 @@
-"""The node's GPUs and accelerators. Nodes are numbered as drivers start, so only sysfs tells which go together."""
+"""Finds the node's GPUs and accelerators in sysfs.
 
-import contextlib
+The kernel numbers card, render and accel nodes in the order in which their drivers start, so the numbers do not tell
+which nodes go together. This module starts from each PCI function, whose directory lists its nodes.
+"""
+
 import posixpath
 import re
 from collections import Counter
@@ -11,128 +14,206 @@ from devledger.devices import ids
 from devledger.devices.device import Attachment, HostDevice
 from devledger.sources import numa
 from devledger.sources.drm import kfd
-from devledger.sources.host import explain
+from devledger.sources.host import describe_os_error
 from devledger.sources.pci import bus
-from devledger.sources.pci.bus import Function
-from devledger.sources.source import Match, ScanContext, unhealthy
+from devledger.sources.pci.bus import PciFunction
+from devledger.sources.rows import mark_unhealthy
+from devledger.sources.source import Match, ScanContext
 
-CLASSES = {"drm": "/dev/dri", "accel": "/dev/accel"}
-"""Each class in sysfs, and where its nodes are."""
+DEV_DIRECTORY_BY_CLASS = {"drm": "/dev/dri", "accel": "/dev/accel"}
+"""The directory that holds the nodes of each sysfs class."""
 
-_NODE = re.compile(r"(renderD|accel|card)[0-9]+")
-_NODE_ORDER = ("renderD", "accel", "card")
+_NODE_NAME = re.compile(r"(?P<kind>renderD|accel|card)[0-9]+")
+_COMPUTE_NODE_KINDS = ("renderD", "accel")
+_NODE_KINDS_MAIN_FIRST = (*_COMPUTE_NODE_KINDS, "card")
 _FIRST_RENDER_MINOR = 128
-_MEMORY = ("mem_info_vram_total", "tile0/physical_vram_size_bytes")  # amdgpu's, and xe's.
-_KFD = Attachment("/dev/kfd", "/dev/kfd", permissions="rw", optional=True)
-_DIVIDED = ("DPX", "TPX", "QPX", "CPX")
+_MEMORY_SIZE_FILES = ("mem_info_vram_total", "tile0/physical_vram_size_bytes")  # Those of amdgpu and of xe.
+_KFD_CONTROL_NODE = Attachment("/dev/kfd", "/dev/kfd", permissions="rw", optional=True)
+_PARTITIONED_MODES = ("DPX", "TPX", "QPX", "CPX")
 
 
-def cards(scan: ScanContext) -> list[Match]:
-    """Each in the order of the bus, and after it its partitions. NVIDIA's are left to NVML."""
-    functions = [function for function in bus.functions(scan, _addresses(scan)) if function.vendor != "10de"]
-    uniques = {function: _unique_id(scan, function) for function in functions}
-    # SR-IOV functions may repeat their GPU's.
-    times = Counter(uniques.values())
-    calls = [(function, unique if times[unique] == 1 else None) for function, unique in uniques.items()]
-    matches = [match for family in scan.remember_each(_family, calls) for match in family]
-    # The parent of an SR-IOV function is known by its address, and may have another ID.
-    named = {bus.default_id(function.address): f"GPU-{unique}" for function, unique in calls if unique}
-    return [_with_parent(scan, match, named.get(match.found.row.parent or "")) for match in matches]
+def find_cards(scan: ScanContext) -> list[Match]:
+    """Returns the cards in the order of the bus, each followed by its partitions. NVIDIA's are left to NVML."""
+    functions = bus.read_functions(scan, _find_card_addresses(scan))
+    functions = [function for function in functions if function.vendor_id != bus.NVIDIA_VENDOR_ID]
+    unique_ids = {function: _read_unique_id(scan, function) for function in functions}
+    occurrences = Counter(unique_ids.values())
+
+    calls: list[tuple[PciFunction, str | None]] = []
+    gpu_ids_by_pci_id: dict[str | None, str] = {}
+    for function, unique_id in unique_ids.items():
+        # An SR-IOV virtual function may repeat the unique ID of its GPU, which then identifies neither.
+        if unique_id and occurrences[unique_id] == 1:
+            calls.append((function, unique_id))
+            gpu_ids_by_pci_id[bus.format_default_id(function.address)] = f"GPU-{unique_id}"
+        else:
+            calls.append((function, None))
+
+    matches = []
+    for card_and_partitions in scan.remember_each(_describe_card, calls):
+        for match in card_and_partitions:
+            # A virtual function names its parent by the PCI address, but the parent may go by its unique ID.
+            if parent_id := gpu_ids_by_pci_id.get(match.device.row.parent):
+                matches.append(_build_match(scan, match.device.with_row(parent=parent_id), match.exclusive_parts))
+            else:
+                matches.append(match)
+    return matches
 
 
-def _with_parent(scan: ScanContext, match: Match, parent: str | None) -> Match:
-    return _matched(scan, match.found.with_row(parent=parent), *match.parts) if parent else match
-
-
-def _addresses(scan: ScanContext) -> set[str]:
-    """Of the devices that have a node to compute with. A server's console adapter has only a card node."""
+def _find_card_addresses(scan: ScanContext) -> set[str]:
+    """Returns the PCI addresses that have a node to compute with. A server's console adapter has only a card node."""
     addresses = set()
-    for kind, directory in CLASSES.items():
-        scan.host.names(directory)  # sysfs sends no events, so a card is noticed by the nodes that it brings.
-        for name in scan.host.names(f"/sys/class/{kind}"):
-            if name.startswith(_NODE_ORDER[:2]) and (entry := scan.host.look(f"/sys/class/{kind}/{name}/device")):
-                addresses.add(numa.innermost_address(entry.path) or "")
+    for sysfs_class, dev_directory in DEV_DIRECTORY_BY_CLASS.items():
+        # sysfs sends no inotify events. Listing the nodes makes this step run again when a card appears.
+        scan.host.list_names(dev_directory)
+        for name in scan.host.list_names(f"/sys/class/{sysfs_class}"):
+            if not name.startswith(_COMPUTE_NODE_KINDS):
+                continue
+            directory = scan.host.look(f"/sys/class/{sysfs_class}/{name}/device")
+            if directory is None:
+                continue
+            if address := numa.find_owning_pci_address(directory.path):
+                addresses.add(address)
     return addresses
 
 
-def _unique_id(scan: ScanContext, function: Function) -> str | None:
-    """An error is passed on, as during a reset of the GPU: it must not cost the GPU its ID."""
-    text = scan.host.attribute(f"{function.directory}/unique_id") if function.vendor == "1002" else None
-    return text if text and text.strip("0") else None
+def _read_unique_id(scan: ScanContext, function: PciFunction) -> str | None:
+    """Returns the `unique_id` of an AMD GPU that has one.
+
+    A read error, as during a reset of the GPU, is passed on. Ignoring it would change the GPU's ID.
+    """
+    if function.vendor_id != bus.AMD_VENDOR_ID:
+        return None
+    unique_id = scan.host.attribute(f"{function.directory}/unique_id")
+    return unique_id if unique_id and unique_id.strip("0") else None
 
 
-def _fact(scan: ScanContext, function: Function, name: str) -> str | None:
-    """Many cards have a file that their driver cannot fill."""
-    with contextlib.suppress(OSError):
+def _read_optional_attribute(scan: ScanContext, function: PciFunction, name: str) -> str | None:
+    """Reads an attribute and ignores errors, since many cards have files that their driver cannot fill."""
+    try:
         return scan.host.attribute(f"{function.directory}/{name}")
+    except OSError:
+        return None
+
+
+def _read_memory_size(scan: ScanContext, function: PciFunction) -> str | None:
+    for name in _MEMORY_SIZE_FILES:
+        if size := _read_optional_attribute(scan, function, name):
+            return size
     return None
 
 
-def _memory(size: str | int | None) -> Attributes:
-    with contextlib.suppress(ValueError):
-        if mebibytes := int(str(size), 0) // 2**20:
-            return {"memoryMiB": mebibytes}
-    return {}
+def _build_memory_attribute(size_bytes: str | int | None) -> Attributes:
+    """Returns `memoryMiB` for a decimal or hexadecimal size, or no attribute if the size is unknown."""
+    try:
+        mebibytes = int(str(size_bytes), 0) // 2**20
+    except ValueError:
+        return {}
+    return {"memoryMiB": mebibytes} if mebibytes else {}
 
 
-def _with_nodes(found: HostDevice, names: Collection[str]) -> HostDevice:
-    nodes = sorted((_NODE_ORDER.index(match[1]), name) for name in names if (match := _NODE.fullmatch(name)))
-    paths = [f"{CLASSES['accel' if name.startswith('accel') else 'drm']}/{name}" for _, name in nodes]
-    index = ids.index_of(paths[0])
-    if renders := "/renderD" in paths[0]:
-        index = index - _FIRST_RENDER_MINOR if index and index >= _FIRST_RENDER_MINOR else None
-    return found.with_row(paths=paths, index=index, type="gpu" if renders else "accelerator")
+def _set_node_paths(device: HostDevice, node_names: Collection[str]) -> HostDevice:
+    """Returns the device with these nodes as its paths, and with the type and index that its main node implies."""
+    ranked_names = []
+    for name in node_names:
+        if parsed := _NODE_NAME.fullmatch(name):
+            ranked_names.append((_NODE_KINDS_MAIN_FIRST.index(parsed["kind"]), name))
+    paths = []
+    for _, name in sorted(ranked_names):
+        sysfs_class = "accel" if name.startswith("accel") else "drm"
+        paths.append(f"{DEV_DIRECTORY_BY_CLASS[sysfs_class]}/{name}")
+
+    node_number = ids.index_of(paths[0])
+    if "/renderD" not in paths[0]:
+        return device.with_row(paths=paths, index=node_number, type="accelerator")
+    index = None
+    if node_number is not None and node_number >= _FIRST_RENDER_MINOR:
+        index = node_number - _FIRST_RENDER_MINOR
+    return device.with_row(paths=paths, index=index, type="gpu")
 
 
-def _matched(scan: ScanContext, found: HostDevice, *further: str) -> Match:
-    nodes = [entry.identity for path in found.row.paths if (entry := scan.host.look(path))]
-    name = posixpath.basename(found.row.paths[0]) if found.row.paths else found.row.id
-    return Match(found, found.row.id, name, tuple(dict.fromkeys((*nodes, found.hardware, *further))))
+def _build_match(scan: ScanContext, device: HostDevice, further_parts: Sequence[str] = ()) -> Match:
+    exclusive_parts = []
+    for path in device.row.paths:
+        if node := scan.host.look(path):
+            exclusive_parts.append(node.identity)
+    exclusive_parts.append(device.hardware)
+    exclusive_parts += further_parts
+    name = posixpath.basename(device.row.paths[0]) if device.row.paths else device.row.id
+    return Match(device, label=device.row.id, name=name, exclusive_parts=tuple(dict.fromkeys(exclusive_parts)))
 
 
-def _family(scan: ScanContext, function: Function, unique: str | None) -> Sequence[Match]:
-    names = {name for kind in CLASSES for name in scan.host.names(f"{function.directory}/{kind}")}
-    if not any(_NODE.fullmatch(name) and name.startswith(_NODE_ORDER[:2]) for name in names):
+def _describe_card(scan: ScanContext, function: PciFunction, unique_id: str | None) -> Sequence[Match]:
+    """Returns the card, followed by its partitions if it is divided."""
+    node_names: set[str] = set()
+    for sysfs_class in DEV_DIRECTORY_BY_CLASS:
+        node_names |= scan.host.list_names(f"{function.directory}/{sysfs_class}")
+    if not any(_NODE_NAME.fullmatch(name) and name.startswith(_COMPUTE_NODE_KINDS) for name in node_names):
         return ()
-    found = _with_nodes(bus.describe(scan, function, "drm"), names)
-    row, mode = found.row, scan.host.attribute(f"{function.directory}/current_compute_partition")
-    size = next(filter(None, (_fact(scan, function, name) for name in _MEMORY)), None)
-    row = row.replace(
-        id=ids.bounded(f"GPU-{unique}") if unique else row.id,
-        model=_fact(scan, function, "product_name") or row.model,
-        serial=_fact(scan, function, "serial_number"),
-        attributes=row.attributes | _memory(size) | ({"computePartition": mode} if mode else {}),
+
+    pci_device = _set_node_paths(bus.describe_function(scan, function, "drm"), node_names)
+    partition_mode = scan.host.attribute(f"{function.directory}/current_compute_partition")
+    attributes = pci_device.row.attributes | _build_memory_attribute(_read_memory_size(scan, function))
+    if partition_mode:
+        attributes["computePartition"] = partition_mode
+    row = pci_device.row.replace(
+        id=ids.bounded(f"GPU-{unique_id}") if unique_id else pci_device.row.id,
+        model=_read_optional_attribute(scan, function, "product_name") or pci_device.row.model,
+        serial=_read_optional_attribute(scan, function, "serial_number"),
+        attributes=attributes,
     )
-    gpu = found.replace(row=row, hardware=f"drm:{row.id}", control=(_KFD,) if function.driver == "amdgpu" else ())
+    control = (_KFD_CONTROL_NODE,) if function.driver == "amdgpu" else ()
+    card = pci_device.replace(row=row, hardware=f"drm:{row.id}", control=control)
+
     partitions: list[Match] = []
-    if mode in _DIVIDED:
-        try:
-            partitions = _partitions(scan, gpu, function, names)
-            cause = "KFD lists none of them"
-        except OSError as error:
-            if any(each.row.parent == row.id and each.row.type == "partition" for each in scan.known):
-                raise  # They are not gone for that.
-            cause = f"{explain(error)}, which takes a privileged agent"
-        if not partitions:
-            # Its own nodes are the first partition's, so it cannot be given out whole.
-            message = f"it is divided ({mode}), but its partitions are unknown: {cause}"
-            scan.note("PartitionsUnreadable", None, f"{row.id}: {message}")
-            gpu = gpu.replace(row=unhealthy(row, "PartitionsUnreadable", message))
-    if partitions:
-        gpu = gpu.with_row(paths=[], index=None)
-    return [_matched(scan, gpu, found.hardware), *partitions]
+    if partition_mode in _PARTITIONED_MODES:
+        card, partitions = _divide_gpu(scan, card, function, node_names, partition_mode)
+    # The function's own `hardware` is among the parts, so that a `pci` group that has this card is noticed.
+    return [_build_match(scan, card, [pci_device.hardware]), *partitions]
 
 
-def _partitions(scan: ScanContext, gpu: HostDevice, function: Function, own: Collection[str]) -> list[Match]:
-    spares, matches = scan.remember(kfd.spares), []
-    for partition in scan.remember(kfd.partitions):
-        device, names = spares.get(partition.render_node, (None, own))
-        if partition.slot != function.address.rpartition(".")[0] or partition.render_node not in names:
+def _divide_gpu(
+    scan: ScanContext, gpu: HostDevice, function: PciFunction, gpu_node_names: Collection[str], partition_mode: str
+) -> tuple[HostDevice, list[Match]]:
+    """Returns a partitioned GPU as it is to be listed, and its partitions.
+
+    The GPU's nodes give access only to its first partition, so the GPU itself can never be handed out. It is listed
+    without paths, or as unhealthy if its partitions are unknown.
+    """
+    try:
+        partitions = _describe_partitions(scan, gpu, function, gpu_node_names)
+    except OSError as error:
+        if any(device.row.parent == gpu.row.id and device.row.type == "partition" for device in scan.previous_devices):
+            raise  # The source fails, so that the known partitions become stale and do not count as removed.
+        cause = f"{describe_os_error(error)}, which takes a privileged agent"
+    else:
+        if partitions:
+            return gpu.with_row(paths=[], index=None), partitions
+        cause = "KFD lists none of them"
+    message = f"it is divided ({partition_mode}), but its partitions are unknown: {cause}"
+    scan.report("PartitionsUnreadable", None, f"{gpu.row.id}: {message}")
+    return gpu.replace(row=mark_unhealthy(gpu.row, "PartitionsUnreadable", message)), []
+
+
+def _describe_partitions(
+    scan: ScanContext, gpu: HostDevice, function: PciFunction, gpu_node_names: Collection[str]
+) -> list[Match]:
+    platform_devices = scan.remember(kfd.index_platform_devices_by_node)
+    gpu_slot = function.address.rpartition(".")[0]
+    matches = []
+    for partition in scan.remember(kfd.read_partitions):
+        platform_device = platform_devices.get(partition.render_node)
+        node_names = platform_device.node_names if platform_device else gpu_node_names
+        if partition.pci_slot != gpu_slot or partition.render_node not in node_names:
             continue
         attributes = {name: value for name, value in gpu.row.attributes.items() if name != "memoryMiB"}
-        attributes |= _memory(partition.memory) | ({"platformDevice": device} if device else {})
+        attributes |= _build_memory_attribute(partition.memory_bytes)
+        if platform_device:
+            attributes["platformDevice"] = platform_device.name
         suffix = f"-p{partition.number}"
-        found = _with_nodes(gpu, names).replace(hardware=gpu.hardware + suffix, places=(gpu.row.id, *gpu.places[1:]))
-        row = {"id": gpu.row.id + suffix, "type": "partition", "parent": gpu.row.id, "attributes": attributes}
-        matches.append(_matched(scan, found.with_row(**row)))
+        # The partitions of one GPU are as near to each other as devices on a fabric, which is the first of the places.
+        places = (gpu.row.id, *gpu.places[1:])
+        device = _set_node_paths(gpu, node_names).replace(hardware=gpu.hardware + suffix, places=places)
+        device = device.with_row(id=gpu.row.id + suffix, type="partition", parent=gpu.row.id, attributes=attributes)
+        matches.append(_build_match(scan, device))
     return matches

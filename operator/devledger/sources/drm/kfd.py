@@ -1,42 +1,70 @@
-"""The partitions of AMD's GPUs. Only KFD tells which of the driver's many spare nodes are real, and whose."""
+"""Finds the partitions of AMD's GPUs in the topology of KFD, the kernel's compute driver.
+
+A GPU's first partition uses the GPU's own nodes. For further partitions, amdgpu creates many platform devices with
+nodes of their own, whether they are used or not. Only KFD tells which of those are real, and which GPU they belong to.
+"""
 
 from typing import NamedTuple
 
 from devledger.sources.source import ScanContext
 
-_NODES = "/sys/class/kfd/kfd/topology/nodes"
-_PLATFORM = "/sys/devices/platform"
-_SPARE = "amdgpu_xcp"
+_TOPOLOGY_NODES = "/sys/class/kfd/kfd/topology/nodes"
+_PLATFORM_DEVICES = "/sys/devices/platform"
+_PLATFORM_DEVICE_PREFIX = "amdgpu_xcp"
 
 
 class Partition(NamedTuple):
-    slot: str
-    """Its GPU's PCI address, without the function."""
+    pci_slot: str
+    """The PCI address of its GPU, without the function."""
     number: int
     render_node: str
-    memory: int | None
+    memory_bytes: int | None
 
 
-def _numbers(scan: ScanContext, path: str) -> dict[str, int]:
-    lines = map(str.split, (scan.host.attribute(path) or "").splitlines())
-    return {words[0]: int(words[1]) for words in lines if len(words) == 2 and words[1].isdecimal()}
+class PlatformDevice(NamedTuple):
+    """A device that amdgpu has created in case a partition needs it."""
+
+    name: str
+    node_names: frozenset[str]
 
 
-def partitions(scan: ScanContext) -> list[Partition]:
-    """A GPU that is not divided has one. Reading gives EPERM to a process that may not open the GPU."""
-    found = []
-    for name in scan.host.names(_NODES):
-        facts = _numbers(scan, f"{_NODES}/{name}/properties")
-        if minor := facts.get("drm_render_minor"):  # Processors are nodes too.
-            location = facts.get("location_id", 0)
-            slot = f"{facts.get('domain', 0):04x}:{location >> 8:02x}:{location >> 3 & 31:02x}"
-            memory = _numbers(scan, f"{_NODES}/{name}/mem_banks/0/properties").get("size_in_bytes")
-            found.append(Partition(slot, location & 7, f"renderD{minor}", memory))
-    return sorted(found, key=lambda partition: partition[:3])
+def read_partitions(scan: ScanContext) -> list[Partition]:
+    """Returns the partitions of all GPUs. A GPU that is not divided has one.
+
+    Reading fails with EPERM in a process that may not open the GPU.
+    """
+    partitions = []
+    for name in scan.host.list_names(_TOPOLOGY_NODES):
+        properties = _read_properties(scan, f"{_TOPOLOGY_NODES}/{name}/properties")
+        render_minor = properties.get("drm_render_minor")
+        if not render_minor:
+            continue  # This topology node is a CPU.
+        # The location is a packed PCI address, with the partition's number in place of the function.
+        location = properties.get("location_id", 0)
+        bus = location >> 8
+        slot = (location >> 3) & 0b11111
+        number = location & 0b111
+        pci_slot = f"{properties.get('domain', 0):04x}:{bus:02x}:{slot:02x}"
+        memory = _read_properties(scan, f"{_TOPOLOGY_NODES}/{name}/mem_banks/0/properties")
+        partitions.append(Partition(pci_slot, number, f"renderD{render_minor}", memory.get("size_in_bytes")))
+    return sorted(partitions, key=lambda partition: (partition.pci_slot, partition.number, partition.render_node))
 
 
-def spares(scan: ScanContext) -> dict[str, tuple[str, frozenset[str]]]:
-    """By the name of each node that may be a further partition's: its platform device, and all nodes of that."""
-    devices = [name for name in scan.host.names(_PLATFORM) if name.startswith(_SPARE)]
-    nodes = {device: scan.host.names(f"{_PLATFORM}/{device}/drm") for device in devices}
-    return {name: (device, names) for device, names in nodes.items() for name in names}
+def index_platform_devices_by_node(scan: ScanContext) -> dict[str, PlatformDevice]:
+    devices_by_node = {}
+    for name in scan.host.list_names(_PLATFORM_DEVICES):
+        if name.startswith(_PLATFORM_DEVICE_PREFIX):
+            device = PlatformDevice(name, scan.host.list_names(f"{_PLATFORM_DEVICES}/{name}/drm"))
+            for node_name in device.node_names:
+                devices_by_node[node_name] = device
+    return devices_by_node
+
+
+def _read_properties(scan: ScanContext, path: str) -> dict[str, int]:
+    """Parses a file whose lines each hold a name and a decimal number."""
+    properties = {}
+    for line in (scan.host.attribute(path) or "").splitlines():
+        match line.split():
+            case [name, value] if value.isdecimal():
+                properties[name] = int(value)
+    return properties

@@ -1,50 +1,66 @@
-"""A `drm` group: the GPUs, partitions and accelerators that it selects."""
+"""Matches a `drm` group, which selects GPUs, partitions and accelerators by vendor and model."""
 
 from collections.abc import Iterator, Sequence
 
 from devledger.api.model import Json
-from devledger.sources.drm.cards import CLASSES, cards
+from devledger.api.status import Device
+from devledger.sources.drm.cards import DEV_DIRECTORY_BY_CLASS, find_cards
 from devledger.sources.host import Host
 from devledger.sources.pci import bus
-from devledger.sources.source import Group, Match, ScanContext, Source, select, with_nodes
+from devledger.sources.rows import attach_device_nodes
+from devledger.sources.selection import select_by_globs
+from devledger.sources.source import Group, Match, ScanContext, Source
 
 
 class Drm(Source):
     name = "drm"
 
-    def present(self, host: Host) -> bool:
-        return any(host.exists(f"/sys/class/{kind}") for kind in CLASSES)
+    def is_present(self, host: Host) -> bool:
+        return any(host.exists(f"/sys/class/{sysfs_class}") for sysfs_class in DEV_DIRECTORY_BY_CLASS)
 
     def detect(self, scan: ScanContext) -> Sequence[Match]:
-        return scan.remember(cards)
+        return scan.remember(find_cards)
 
     def suggest(self, scan: ScanContext) -> Iterator[tuple[str, Json]]:
-        """Under the names that the vendors' own plugins use, so that pods need no change."""
-        for row in (match.found.row for match in self.detect(scan) if match.found.row.paths):
-            kind = "accel" if row.type == "accelerator" else "gpu"
-            usual = {
-                ("amd", "gpu"): "amd.com/gpu",
-                ("intel", "gpu"): f"gpu.intel.com/{row.attributes.get('driver', 'i915')}",
-                ("intel", "accel"): "npu.intel.com/accel",
-            }
-            name = usual.get((row.vendor or "", kind), f"example.com/{kind}-{row.vendor}")
-            yield name, {"vendor": row.vendor, "models": [row.model]}
+        for match in self.detect(scan):
+            row = match.device.row
+            if row.paths:
+                yield _suggest_resource_name(row), {"vendor": row.vendor, "models": [row.model]}
 
     def match(self, scan: ScanContext, group: Group) -> list[Match]:
         assert group.spec.drm
-        # A class goes with its last driver, but without /sys/class the agent has lost its view of the host.
-        if any(found.row.source == self.name and found.row.resource == group.resource.name for found in scan.known):
+        # A class disappears with its last driver, but /sys/class does not. If it is missing, the agent has lost its
+        # view of the host, and `find` raises an error so that the devices do not count as removed.
+        if scan.had_devices_like(group):
             scan.host.find("/sys/class")
-        spec, where = group.spec.drm, f"{group.where}.drm"
-        vendor = bus.digits(spec.vendor or "")
-        # A GPU that is divided has no nodes of its own.
-        usable = {
-            match.label: match
-            for match in self.detect(scan)
-            if match.found.row.paths and (not vendor or match.found.row.vendor == bus.VENDORS.get(vendor, vendor))
-        }
-        if not usable:
-            whose = f" of the vendor {spec.vendor}" if vendor else ""
-            scan.unmatched(where, f"no GPU or accelerator{whose} has a render or accel node; check its driver")
-        chosen = select(scan, f"{where}.models", spec.models, {key: it.found.row.model for key, it in usable.items()})
-        return scan.remember_each(with_nodes, [(group, match) for key, match in usable.items() if key in chosen])
+        selector = group.spec.drm
+        field_path = f"{group.field_path}.drm"
+        vendor = bus.get_vendor_name(bus.normalise_hex(selector.vendor))
+
+        candidates = {}
+        for match in self.detect(scan):
+            row = match.device.row
+            if not row.paths:
+                continue  # A GPU that is divided has no nodes of its own.
+            if not vendor or row.vendor == vendor:
+                candidates[match.label] = match
+        if not candidates:
+            of_vendor = f" of the vendor {selector.vendor}" if vendor else ""
+            message = f"no GPU or accelerator{of_vendor} has a render or accel node; check its driver"
+            scan.report_no_match(field_path, message)
+
+        models = {label: match.device.row.model for label, match in candidates.items()}
+        selected = select_by_globs(scan, f"{field_path}.models", selector.models, models)
+        calls = [(group, match) for label, match in candidates.items() if label in selected]
+        return scan.remember_each(attach_device_nodes, calls)
+
+
+def _suggest_resource_name(row: Device) -> str:
+    """Returns the name that the vendor's own plugin uses, if it is known, so that pods need no change."""
+    kind = "accel" if row.type == "accelerator" else "gpu"
+    vendor_plugin_names = {
+        ("amd", "gpu"): "amd.com/gpu",
+        ("intel", "gpu"): f"gpu.intel.com/{row.attributes.get('driver', 'i915')}",
+        ("intel", "accel"): "npu.intel.com/accel",
+    }
+    return vendor_plugin_names.get((row.vendor or "", kind), f"example.com/{kind}-{row.vendor}")

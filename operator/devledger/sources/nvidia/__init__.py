@@ -1,1 +1,11 @@
-"""NVIDIA GPUs and their MIG devices, from NVML."""
+"""The `nvml` source, for NVIDIA's GPUs and their MIG devices.
+
+    source      Matches a group against the latest reading.
+    reading     Takes a reading. It uses `probe` to run `child`, the only process that loads NVML.
+    driver      Finds NVML's library on the host.
+    rows        Turns NVML's answers into devices, and `links` works out which GPUs are near each other.
+    xids        Watches for Xid errors, and `faults` decides how long one keeps a GPU unhealthy.
+    injection   Decides how a container gets a GPU, which `cdi` helps with.
+
+The child process imports this file and those of its parent packages, so they must not import anything.
+"""

@@ -1,7 +1,15 @@
-"""The child process that talks to NVML. Its arguments are `LIBRARY (FIRST-INDEX[+links] | xids)`.
+"""The child process that talks to NVML. Its arguments are the library's path and one of these tasks:
 
-It prints one JSON line for each step, so that its parent knows how far it came if a call hangs or crashes. It starts
-anew for every fingerprint, and that start is most of an idle agent's work, so it imports as little as it can.
+    N           Describe the GPUs from index N on.
+    N+links     The same, and also how each GPU is connected to those before it.
+    xids        Report Xid errors for as long as the parent lives.
+
+It prints one JSON object on a line after each step, so that its parent knows how far it came if a call hangs or
+crashes. The first message has `count` and `driver`, or `error` and `absent`. The messages about a GPU have the fields
+of `rows.GpuAnswers`, and the last of them has `done`.
+
+A new child starts for every reading, and that start is most of an idle agent's CPU time. Its memory adds to the
+agent's too. So this module imports as little as it can: nothing else from devledger, and not even `typing`.
 """
 
 from __future__ import annotations
@@ -14,180 +22,223 @@ import signal
 import sys
 import types
 
+# Type checkers treat this name as true, so it does the job of `typing.TYPE_CHECKING` without the import.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-# pynvml imports this, and so subprocess, shutil and tempfile, but is handed its library and never looks for one.
-_stand_in = sys.modules["ctypes.util"] = types.ModuleType("ctypes.util")
-vars(_stand_in)["find_library"] = lambda _: None
+# pynvml imports ctypes.util, which would load subprocess, shutil and tempfile. It is handed its library and never has
+# to look for one, so a stub is enough.
+_ctypes_util_stub = types.ModuleType("ctypes.util")
+vars(_ctypes_util_stub)["find_library"] = lambda _: None
+sys.modules["ctypes.util"] = _ctypes_util_stub
 
 import pynvml  # noqa: E402
 
-# Ends a probe that hangs after its parent was killed.
-_ORPHAN_SECONDS = 120
+# An alarm ends the child if one step takes this long. That cleans up a child that hangs after its parent was killed.
+_WATCHDOG_SECONDS = 120
 _XID_WAIT_MS = 1000
-_RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
-_OVER_NVLINK = 2  # NVML_P2P_CAPS_INDEX_NVLINK
-_MOST_LINKS = 36
-_UNCORRECTED_SINCE_RESET = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-_GONE = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_RECOVERY_ACTION_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
+_P2P_OVER_NVLINK = 2  # NVML_P2P_CAPS_INDEX_NVLINK
+_MAX_NVLINKS = 36
+_UNCORRECTED_SINCE_RESET = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+_GPU_LOST_ERRORS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
 
-def _say(**fields: object) -> None:
-    print(json.dumps({name: value for name, value in fields.items() if value is not None}), flush=True)
+def _send(**fields: object) -> None:
+    """Prints one message for the parent, without the fields that are None."""
+    message = {name: value for name, value in fields.items() if value is not None}
+    print(json.dumps(message), flush=True)
 
 
-class _Asker:
-    """Any single question may fail. That costs its answer, and tells whether the GPU is lost."""
+class _NvmlCaller:
+    """Calls NVML functions, any of which may fail. A failure costs only that one answer."""
 
     def __init__(self) -> None:
         self.lost: str | None = None
+        """NVML's error message, once a call has shown that the GPU is lost."""
 
-    def __call__(self, function: Callable[..., Any], *arguments: object) -> Any:
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Returns the function's result, or None if it fails."""
         try:
             return function(*arguments)
         except UnicodeDecodeError as error:
             return error.object.decode(errors="replace")
         except pynvml.NVMLError as error:
-            if error.value in _GONE:
+            if error.value in _GPU_LOST_ERRORS:
                 self.lost = str(error)
             return None
 
 
-def _mig_devices(ask: _Asker, gpu: object) -> list[dict[str, object]]:
+def _read_mig_devices(nvml: _NvmlCaller, gpu: object) -> list[dict[str, object]]:
     devices = []
-    for index in range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0):
-        handle = ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index)
-        if handle is not None and (uuid := ask(pynvml.nvmlDeviceGetUUID, handle)):
-            devices.append(
-                {
-                    "uuid": uuid,
-                    "name": ask(pynvml.nvmlDeviceGetName, handle),
-                    "memory": getattr(ask(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", None),
-                    "gpu_instance": ask(pynvml.nvmlDeviceGetGpuInstanceId, handle),
-                    "compute_instance": ask(pynvml.nvmlDeviceGetComputeInstanceId, handle),
-                }
-            )
+    max_count = nvml.call(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0
+    for index in range(max_count):
+        handle = nvml.call(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index)
+        if handle is None:
+            continue
+        uuid = nvml.call(pynvml.nvmlDeviceGetUUID, handle)
+        if not uuid:
+            continue
+        devices.append(
+            {
+                "uuid": uuid,
+                "name": nvml.call(pynvml.nvmlDeviceGetName, handle),
+                "memory": getattr(nvml.call(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", None),
+                "gpu_instance": nvml.call(pynvml.nvmlDeviceGetGpuInstanceId, handle),
+                "compute_instance": nvml.call(pynvml.nvmlDeviceGetComputeInstanceId, handle),
+            }
+        )
     return devices
 
 
-def _is_on_switch(ask: _Asker, gpu: object) -> bool:
-    for link in range(_MOST_LINKS):
-        if (active := ask(pynvml.nvmlDeviceGetNvLinkState, gpu, link)) is None:
-            break
-        remote = ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, link) if active else None
-        if remote == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+def _is_on_nvswitch(nvml: _NvmlCaller, gpu: object) -> bool:
+    for link in range(_MAX_NVLINKS):
+        is_active = nvml.call(pynvml.nvmlDeviceGetNvLinkState, gpu, link)
+        if is_active is None:
+            break  # The GPU has no NVLink, or no more links.
+        if not is_active:
+            continue
+        if nvml.call(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, link) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             return True
     return False
 
 
-def _neighbours(gpu: object, earlier: dict[int, object]) -> dict[str, object]:
-    """It has an asker of its own, since the GPU that is lost may be the other one."""
-    ask = _Asker()
-    on_switch = _is_on_switch(ask, gpu)
-    statuses = {
-        index: ask(pynvml.nvmlDeviceGetP2PStatus, gpu, other, _OVER_NVLINK)
-        for index, other in earlier.items()
-        if not on_switch
-    }
+def _read_links(gpu: object, earlier_gpus: dict[int, object]) -> dict[str, object]:
+    """Returns how the GPU is connected to each earlier one."""
+    # These calls have their own caller, since the GPU that they report as lost may be the other one.
+    nvml = _NvmlCaller()
+    on_switch = _is_on_nvswitch(nvml, gpu)
+    nvlink_peers = []
+    if not on_switch:  # The GPUs on a switch all reach each other, so the pairs need not be asked about.
+        for index, other_gpu in earlier_gpus.items():
+            if nvml.call(pynvml.nvmlDeviceGetP2PStatus, gpu, other_gpu, _P2P_OVER_NVLINK) == pynvml.NVML_P2P_STATUS_OK:
+                nvlink_peers.append(index)
+    ancestors = {}
+    for index, other_gpu in earlier_gpus.items():
+        ancestors[index] = nvml.call(pynvml.nvmlDeviceGetTopologyCommonAncestor, gpu, other_gpu)
+    return {"on_switch": on_switch, "nvlinks": nvlink_peers, "ancestors": ancestors}
+
+
+def _read_bus_id(nvml: _NvmlCaller, gpu: object) -> object:
+    bus_id = getattr(nvml.call(pynvml.nvmlDeviceGetPciInfo, gpu), "busId", None)
+    return bus_id.decode(errors="replace") if isinstance(bus_id, bytes) else bus_id
+
+
+def _read_recovery_action(nvml: _NvmlCaller, gpu: object) -> object:
+    fields = nvml.call(pynvml.nvmlDeviceGetFieldValues, gpu, [_RECOVERY_ACTION_FIELD])
+    if not fields:
+        return None
+    (field,) = fields
+    return field.value.uiVal if field.nvmlReturn == pynvml.NVML_SUCCESS else None
+
+
+def _read_properties(nvml: _NvmlCaller, gpu: object) -> dict[str, object]:
+    mig_mode, pending_mig_mode = nvml.call(pynvml.nvmlDeviceGetMigMode, gpu) or (None, None)
+    _, _, remap_pending, remap_failed = nvml.call(pynvml.nvmlDeviceGetRemappedRows, gpu) or (0, 0, 0, 0)
+    recovery_action = _read_recovery_action(nvml, gpu)
     return {
-        "on_switch": on_switch,
-        "nvlinks": [index for index, status in statuses.items() if status == pynvml.NVML_P2P_STATUS_OK],
-        "ancestors": {
-            index: ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, gpu, other) for index, other in earlier.items()
-        },
+        "name": nvml.call(pynvml.nvmlDeviceGetName, gpu),
+        "serial": nvml.call(pynvml.nvmlDeviceGetSerial, gpu),
+        "minor": nvml.call(pynvml.nvmlDeviceGetMinorNumber, gpu),
+        "memory": getattr(nvml.call(pynvml.nvmlDeviceGetMemoryInfo, gpu), "total", None),
+        "bar1": getattr(nvml.call(pynvml.nvmlDeviceGetBAR1MemoryInfo, gpu), "bar1Total", None),
+        "power_limit": nvml.call(pynvml.nvmlDeviceGetPowerManagementLimit, gpu),
+        "link_generation": nvml.call(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu),
+        "link_width": nvml.call(pynvml.nvmlDeviceGetMaxPcieLinkWidth, gpu),
+        "cores_clock": nvml.call(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_GRAPHICS),
+        "memory_clock": nvml.call(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_MEM),
+        "display_mode": nvml.call(pynvml.nvmlDeviceGetDisplayMode, gpu),
+        "persistence_mode": nvml.call(pynvml.nvmlDeviceGetPersistenceMode, gpu),
+        "mig_mode": mig_mode,
+        "pending_mig_mode": pending_mig_mode,
+        "mig_devices": _read_mig_devices(nvml, gpu) if mig_mode else None,
+        "remap_pending": bool(remap_pending),
+        "remap_failed": bool(remap_failed),
+        "recovery_action": recovery_action,
+        "uncorrected_errors": nvml.call(pynvml.nvmlDeviceGetTotalEccErrors, gpu, *_UNCORRECTED_SINCE_RESET),
     }
 
 
-def _read(index: int, earlier: dict[int, object] | None) -> None:
-    """If links are wanted, `earlier` has the GPUs that have answered, and gains this one."""
+def _report_gpu(index: int, earlier_gpus: dict[int, object] | None) -> None:
+    """Sends the messages about one GPU.
+
+    `earlier_gpus` is None if links are not wanted. Otherwise it holds the handles of the GPUs that have answered, by
+    their index, and this GPU is added to it.
+    """
     try:
         gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
     except pynvml.NVMLError as error:
-        _say(lost=str(error), done=True)
+        _send(lost=str(error), done=True)
         return
-    ask = _Asker()
-    _say(uuid=ask(pynvml.nvmlDeviceGetUUID, gpu))
-    bus_id = getattr(ask(pynvml.nvmlDeviceGetPciInfo, gpu), "busId", None)
-    _say(bus_id=bus_id.decode(errors="replace") if isinstance(bus_id, bytes) else bus_id)
-    mig_mode, pending_mig_mode = ask(pynvml.nvmlDeviceGetMigMode, gpu) or (None, None)
-    _, _, remap_pending, remap_failed = ask(pynvml.nvmlDeviceGetRemappedRows, gpu) or (0, 0, 0, 0)
-    (recovery,) = ask(pynvml.nvmlDeviceGetFieldValues, gpu, [_RECOVERY_ACTION]) or (None,)
-    _say(
-        name=ask(pynvml.nvmlDeviceGetName, gpu),
-        serial=ask(pynvml.nvmlDeviceGetSerial, gpu),
-        minor=ask(pynvml.nvmlDeviceGetMinorNumber, gpu),
-        memory=getattr(ask(pynvml.nvmlDeviceGetMemoryInfo, gpu), "total", None),
-        bar1=getattr(ask(pynvml.nvmlDeviceGetBAR1MemoryInfo, gpu), "bar1Total", None),
-        power_limit=ask(pynvml.nvmlDeviceGetPowerManagementLimit, gpu),
-        link_generation=ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu),
-        link_width=ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, gpu),
-        cores_clock=ask(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_GRAPHICS),
-        memory_clock=ask(pynvml.nvmlDeviceGetMaxClockInfo, gpu, pynvml.NVML_CLOCK_MEM),
-        display_mode=ask(pynvml.nvmlDeviceGetDisplayMode, gpu),
-        persistence_mode=ask(pynvml.nvmlDeviceGetPersistenceMode, gpu),
-        mig_mode=mig_mode,
-        pending_mig_mode=pending_mig_mode,
-        mig_devices=_mig_devices(ask, gpu) if mig_mode else None,
-        remap_pending=bool(remap_pending),
-        remap_failed=bool(remap_failed),
-        recovery_action=recovery.value.uiVal if recovery and recovery.nvmlReturn == pynvml.NVML_SUCCESS else None,
-        uncorrected_errors=ask(pynvml.nvmlDeviceGetTotalEccErrors, gpu, *_UNCORRECTED_SINCE_RESET),
-        **({} if ask.lost or earlier is None else _neighbours(gpu, earlier)),
-        lost=ask.lost,
-        done=True,
-    )
-    if earlier is not None and not ask.lost:
-        earlier[index] = gpu
+    nvml = _NvmlCaller()
+    # What identifies the GPU is sent at once, so that the parent knows which GPU it was if a later call hangs.
+    _send(uuid=nvml.call(pynvml.nvmlDeviceGetUUID, gpu))
+    _send(bus_id=_read_bus_id(nvml, gpu))
+    properties = _read_properties(nvml, gpu)
+    if earlier_gpus is not None and not nvml.lost:
+        properties |= _read_links(gpu, earlier_gpus)
+        earlier_gpus[index] = gpu
+    _send(**properties, lost=nvml.lost, done=True)
 
 
-def _watch_xids(count: int) -> None:
-    ask, parent = _Asker(), os.getppid()
-    events = pynvml.nvmlEventSetCreate()
-    uuids, refused = {}, []
-    for index in range(count):
+def _get_handle_address(handle: Any) -> int | None:
+    """Returns a value by which GPU handles can be compared, which ctypes pointers cannot."""
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _watch_xids(gpu_count: int) -> None:
+    """Sends which GPUs cannot be watched, and then one message for each Xid."""
+    nvml = _NvmlCaller()
+    parent_pid = os.getppid()
+    event_set = pynvml.nvmlEventSetCreate()
+    uuids_by_handle = {}
+    refusals = []
+    for index in range(gpu_count):
         try:
             gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
-            # Asked now, since a GPU that has fallen off the bus no longer tells.
-            uuids[ctypes.cast(gpu, ctypes.c_void_p).value] = ask(pynvml.nvmlDeviceGetUUID, gpu)
-            pynvml.nvmlDeviceRegisterEvents(gpu, pynvml.nvmlEventTypeXidCriticalError, events)
+            # The UUID is read in advance, since a GPU that has fallen off the bus no longer tells it.
+            uuids_by_handle[_get_handle_address(gpu)] = nvml.call(pynvml.nvmlDeviceGetUUID, gpu)
+            pynvml.nvmlDeviceRegisterEvents(gpu, pynvml.nvmlEventTypeXidCriticalError, event_set)
         except pynvml.NVMLError as error:
-            refused.append(f"GPU {index}: {error}")
-    _say(refused=refused)
-    while os.getppid() == parent:
-        signal.alarm(_ORPHAN_SECONDS)
+            refusals.append(f"GPU {index}: {error}")
+    _send(refused=refusals)
+
+    while os.getppid() == parent_pid:
+        signal.alarm(_WATCHDOG_SECONDS)
         try:
-            event = pynvml.nvmlEventSetWait_v2(events, _XID_WAIT_MS)
+            event = pynvml.nvmlEventSetWait_v2(event_set, _XID_WAIT_MS)
         except pynvml.NVMLError_Timeout:
             continue
-        uuid = uuids.get(ctypes.cast(event.device, ctypes.c_void_p).value)
-        _say(uuid=uuid, xid=event.eventData, instance=event.gpuInstanceId)
+        uuid = uuids_by_handle.get(_get_handle_address(event.device))
+        _send(uuid=uuid, xid=event.eventData, instance=event.gpuInstanceId)
 
 
-def _run(library: str, task: str) -> None:
+def _run_task(library: str, task: str) -> None:
     # A driver that crashes at every probe would otherwise fill the disk with core files.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.alarm(_ORPHAN_SECONDS)
+    signal.alarm(_WATCHDOG_SECONDS)
     try:
         pynvml.nvmlLib = ctypes.CDLL(library)
         pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-        _say(count=count, driver=_Asker()(pynvml.nvmlSystemGetDriverVersion))
+        gpu_count = pynvml.nvmlDeviceGetCount()
+        _send(count=gpu_count, driver=_NvmlCaller().call(pynvml.nvmlSystemGetDriverVersion))
         if task == "xids":
-            _watch_xids(count)
+            _watch_xids(gpu_count)
             return
     except (OSError, pynvml.NVMLError) as error:
-        _say(error=str(error), absent=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
+        _send(error=str(error), absent=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
         return
-    first, _, links = task.partition("+")
-    answered: dict[int, object] | None = {} if links else None
-    for index in range(int(first), count):
-        signal.alarm(_ORPHAN_SECONDS)
-        _read(index, answered)
+
+    first_index, _, links_option = task.partition("+")
+    earlier_gpus: dict[int, object] | None = {} if links_option else None
+    for index in range(int(first_index), gpu_count):
+        signal.alarm(_WATCHDOG_SECONDS)
+        _report_gpu(index, earlier_gpus)
 
 
 def main() -> None:
-    _run(*sys.argv[1:])
-    os._exit(0)  # Every line is flushed, and tearing the interpreter down only costs time.
+    library, task = sys.argv[1:]
+    _run_task(library, task)
+    os._exit(0)  # Every message is flushed, and tearing the interpreter down only costs time.

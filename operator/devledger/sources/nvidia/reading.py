@@ -1,135 +1,206 @@
-"""The node's NVIDIA GPUs. NVML is asked in a child process, which has ended by the time `read_gpus` returns.
+"""Takes a reading of the node's NVIDIA GPUs.
 
-An open handle would block a GPU's reset, and any call may hang or crash its process.
+NVML is called in a child process, which has ended by the time `read_gpus` returns. There are two reasons: an open NVML
+handle would block the reset of a GPU, and any NVML call may hang or crash its process.
+
+A GPU that stops answering must stay in the inventory under its UUID, since a pod may hold it. So each reading builds on
+the previous one, and forgets a GPU only when it has left the PCI bus or another GPU has taken its address.
 """
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import cast
+from typing import NamedTuple, cast
 
 from devledger.api.model import Json
-from devledger.api.status import Health, Problem, Source, SourceState
+from devledger.api.status import Device, Health, Problem, Source, SourceState
 from devledger.devices.device import HostDevice
 from devledger.devices.survey import Reading
 from devledger.sources import numa
-from devledger.sources.host import Host, explain
+from devledger.sources.host import Host, describe_os_error
 from devledger.sources.nvidia import faults, links
-from devledger.sources.nvidia.driver import LIBRARY, Probe, ProbeError, find_library, start_probe
-from devledger.sources.nvidia.rows import GpuAnswers, describe_gpu
+from devledger.sources.nvidia.driver import LIBRARY_NAME, find_library
+from devledger.sources.nvidia.probe import Probe, ProbeError, start_probe
+from devledger.sources.nvidia.rows import Diagnosis, GpuAnswers, describe_gpu
 
 ANSWER_SECONDS = 10.0
-# Without persistence mode, starting NVML wakes every GPU.
-_START_FACTOR = 3
-VARIABLES = ("NVIDIA_VISIBLE_DEVICES",)
+VISIBLE_DEVICES_VARIABLES = ("NVIDIA_VISIBLE_DEVICES",)
+# Starting NVML gets more time than one answer, since without persistence mode it wakes every GPU.
+_START_TIMEOUT_FACTOR = 3
+
+_NO_UUID = Diagnosis("ProbeFailed", "NVML does not tell this GPU's UUID")
+_NO_LONGER_LISTED = Diagnosis("GpuLost", "NVML no longer lists this GPU")
 
 
-class _NoAnswerError(Exception):
+class _NvmlUnavailableError(Exception):
+    """NVML is absent or does not start, so nothing is known about any GPU."""
+
     def __init__(self, state: SourceState, message: str) -> None:
-        self.source = Source(name="nvml", state=state, message=message)
+        self.source_status = Source(name="nvml", state=state, message=message)
+
+
+class _NvmlAnswers(NamedTuple):
+    driver_version: str | None
+    gpus: list[GpuAnswers]
 
 
 async def read_gpus(host: Host, last: Reading | None, at: datetime, timeout: float, *, with_links: bool) -> Reading:
-    """`timeout` is how long one GPU may keep silent. Without `with_links`, places that are known stay as they are."""
+    """Returns a new reading. `timeout` is how long NVML may stay silent about one GPU.
+
+    Without `with_links`, NVML is asked how the GPUs are connected only if that is not known yet.
+    """
     previous = last or Reading(Source(name="nvml", state=SourceState.ABSENT))
-    # The PCI addresses that sysfs had. A GPU whose address goes has been taken out, and is not merely lost.
-    was_on_bus = cast(list[str], previous.memory.get("onBus", []))
-    removed = {address for address in was_on_bus if _taken_out(host, address)}
-    remembered = [found for found in previous.devices if found.row.pci_bus_id not in removed]
-    with_links = with_links or not remembered or any(not (found.places or found.row.parent) for found in remembered)
+    # These are the GPUs' addresses that sysfs had. A GPU whose address has gone was taken out, and is not merely lost.
+    previously_on_bus = cast(list[str], previous.memory.get("onBus", []))
+    removed_addresses = {address for address in previously_on_bus if _has_left_bus(host, address)}
+    previous_devices = [device for device in previous.devices if device.row.pci_bus_id not in removed_addresses]
+    with_links = with_links or not _are_links_known(previous_devices)
+
+    gpus: list[GpuAnswers] = []
+    problems: list[Problem] = []
     try:
-        driver, answers = await _ask(host, timeout, "+links" if with_links else "")
-    except _NoAnswerError as error:
-        source, problems = error.source, list[Problem]()
-        answers = []
-        devices = [found.with_row(stale=True) for found in remembered]
+        driver_version, gpus = await _query_nvml(host, timeout, with_links=with_links)
+    except _NvmlUnavailableError as error:
+        source_status = error.source_status
+        devices = [device.with_row(stale=True) for device in previous_devices]
     else:
-        source = Source(name="nvml", state=SourceState.READY)
-        devices, problems = _rows(host, driver, answers, remembered)
-        devices = links.placed(devices, answers if with_links else None, remembered)
-    addresses = {found.row.pci_bus_id for found in devices if found.row.pci_bus_id}
-    on_bus = [each for each in addresses if each in was_on_bus or host.exists(f"{numa.PCI_DEVICES}/{each}")]
-    given = tuple(each.replace(variables=VARIABLES) for each in devices)
-    reading = Reading(source, given, tuple(problems), {"onBus": [*sorted(on_bus)]})
-    return faults.applied(reading, list(faults.lasting(faults.saved(previous), answers, at)))
+        source_status = Source(name="nvml", state=SourceState.READY)
+        devices, problems = _build_devices(host, driver_version, gpus, previous_devices)
+        problems += _list_warnings(devices, gpus)
+        devices = links.assign_places(devices, gpus if with_links else None, previous_devices)
+
+    on_bus = []
+    for address in {device.row.pci_bus_id for device in devices if device.row.pci_bus_id}:
+        if address in previously_on_bus or host.exists(f"{numa.PCI_DEVICES}/{address}"):
+            on_bus.append(address)
+    reading = Reading(
+        source=source_status,
+        devices=tuple(device.replace(variables=VISIBLE_DEVICES_VARIABLES) for device in devices),
+        problems=tuple(problems),
+        memory={"onBus": [*sorted(on_bus)]},
+    )
+    remaining_faults = faults.drop_cleared_faults(faults.load_faults(previous), gpus, at)
+    return faults.apply_faults(reading, remaining_faults)
 
 
-def _taken_out(host: Host, address: str) -> bool:
+def _has_left_bus(host: Host, address: str) -> bool:
     return host.exists(numa.PCI_DEVICES) and not host.exists(f"{numa.PCI_DEVICES}/{address}")
 
 
-async def _ask(host: Host, timeout: float, more: str) -> tuple[str | None, list[GpuAnswers]]:
-    """The driver's version, and every GPU's answers. Where one GPU ends the child, a new one goes on with the next."""
-    answers: list[GpuAnswers] = []
+def _are_links_known(devices: Sequence[HostDevice]) -> bool:
+    if not devices:
+        return False
+    # A MIG device, which has a parent, never has places.
+    return all(device.places or device.row.parent for device in devices)
+
+
+async def _query_nvml(host: Host, timeout: float, *, with_links: bool) -> _NvmlAnswers:
+    """Asks about every GPU. If one GPU hangs or crashes the child, a new child continues with the next GPU."""
+    task_suffix = "+links" if with_links else ""
+    gpus: list[GpuAnswers] = []
     try:
-        if (library := find_library(host)) is None:
-            raise _NoAnswerError(SourceState.ABSENT, f"{LIBRARY} is in none of the driver roots")
+        library = find_library(host)
+        if library is None:
+            raise _NvmlUnavailableError(SourceState.ABSENT, f"{LIBRARY_NAME} is in none of the driver roots")
         while True:
-            async with start_probe(library, f"{len(answers)}{more}") as probe:
-                start = await probe.line(timeout * _START_FACTOR)
-                if "error" in start:
-                    state = SourceState.ABSENT if start["absent"] else SourceState.FAILED
-                    raise _NoAnswerError(state, f"NVML: {start['error']}")
-                while len(answers) < start["count"]:
-                    answers.append(await _ask_one(probe, len(answers), timeout))
-                    if answers[-1].broken:
+            async with start_probe(library, f"{len(gpus)}{task_suffix}") as probe:
+                header = await probe.read_message(timeout * _START_TIMEOUT_FACTOR)
+                if "error" in header:
+                    state = SourceState.ABSENT if header["absent"] else SourceState.FAILED
+                    raise _NvmlUnavailableError(state, f"NVML: {header['error']}")
+                while len(gpus) < header["count"]:
+                    gpu = await _receive_gpu(probe, len(gpus), timeout)
+                    gpus.append(gpu)
+                    if gpu.probe_error:
                         break
-            if len(answers) >= start["count"]:
-                return start.get("driver"), answers
+            if len(gpus) >= header["count"]:
+                return _NvmlAnswers(header.get("driver"), gpus)
     except ProbeError as error:
-        raise _NoAnswerError(SourceState.FAILED, f"NVML {error} while starting") from None
+        raise _NvmlUnavailableError(SourceState.FAILED, f"NVML {error} while starting") from None
     except OSError as error:
-        raise _NoAnswerError(SourceState.FAILED, explain(error)) from None
+        raise _NvmlUnavailableError(SourceState.FAILED, describe_os_error(error)) from None
 
 
-async def _ask_one(probe: Probe, index: int, timeout: float) -> GpuAnswers:
+async def _receive_gpu(probe: Probe, index: int, timeout: float) -> GpuAnswers:
+    """Merges the child's messages about one GPU, as far as they arrive."""
     fields: Json = {"index": index}
     try:
         while "done" not in fields:
-            fields |= await probe.line(timeout)
+            fields |= await probe.read_message(timeout)
     except ProbeError as error:
-        fields["broken"] = str(error)
+        fields["probe_error"] = str(error)
     return GpuAnswers.model_validate(fields)
 
 
-def _rows(
-    host: Host, driver: str | None, answers: Sequence[GpuAnswers], remembered: Sequence[HostDevice]
+def _build_devices(
+    host: Host, driver_version: str | None, gpus: Sequence[GpuAnswers], previous_devices: Sequence[HostDevice]
 ) -> tuple[list[HostDevice], list[Problem]]:
-    def recall(uuid: str, reason: str, message: str) -> list[HostDevice]:
-        family = (found for found in remembered if uuid in (found.row.id, found.row.parent))
-        return [each.with_row(health=Health.UNHEALTHY, reason=reason, message=message, stale=False) for each in family]
-
-    named = {gpu.uuid for gpu in answers}
-    taken = {numa.pci_address(gpu.bus_id) for gpu in answers if gpu.uuid} - {None}
-    # A GPU whose address has another UUID now has been replaced, and is forgotten.
-    missing = [
-        found.row
-        for found in remembered
-        if found.row.type == "gpu" and found.row.id not in named and found.row.pci_bus_id not in taken
-    ]
-    devices, problems = [], []
-    for gpu in answers:
-        fault = gpu.fault or ("ProbeFailed", "NVML does not tell this GPU's UUID")
+    """Returns the devices to list, and a problem for each GPU that cannot be listed because its UUID is unknown."""
+    missing_rows = _find_missing_gpus(gpus, previous_devices)
+    devices: list[HostDevice] = []
+    problems = []
+    for gpu in gpus:
+        fault = gpu.fault or _NO_UUID
         if gpu.uuid:
-            last = recall(gpu.uuid, *fault) if gpu.lost or gpu.broken else []
-            devices += last or describe_gpu(host, gpu.uuid, gpu, driver)
-            continue
-        address = numa.pci_address(gpu.bus_id)
-        same = (row for row in missing if (row.pci_bus_id == address if address else row.index == gpu.index))
-        if row := next(same, None):
-            missing.remove(row)
-            devices += recall(row.id, *fault)
+            # The answers of an unreachable GPU are incomplete, so its previous description is better.
+            recalled = _recall_as_unhealthy(previous_devices, gpu.uuid, fault) if gpu.is_unreachable else []
+            devices += recalled or describe_gpu(host, gpu.uuid, gpu, driver_version)
+        elif previous_row := _find_row_in_same_position(gpu, missing_rows):
+            missing_rows.remove(previous_row)
+            devices += _recall_as_unhealthy(previous_devices, previous_row.id, fault)
         else:
-            problems.append(Problem(reason=fault[0], message=f"GPU {gpu.index} is not listed. {fault[1]}"))
-    for row in missing:
-        devices += recall(row.id, "GpuLost", "NVML no longer lists this GPU")
-    problems += (
-        Problem(reason="NumaUnreadable", message=f"{found.row.id}: {found.row.message}")
-        for found in devices
-        if found.row.type == "gpu" and found.row.health == Health.HEALTHY and found.row.message
-    )
-    problems += (
-        Problem(reason=gpu.warning[0], message=f"{gpu.uuid}: {gpu.warning[1]}")
-        for gpu in answers
-        if gpu.uuid and gpu.warning and not gpu.fault
-    )
+            problems.append(Problem(reason=fault.reason, message=f"GPU {gpu.index} is not listed. {fault.message}"))
+    for row in missing_rows:
+        devices += _recall_as_unhealthy(previous_devices, row.id, _NO_LONGER_LISTED)
     return devices, problems
+
+
+def _find_missing_gpus(gpus: Sequence[GpuAnswers], previous_devices: Sequence[HostDevice]) -> list[Device]:
+    """Returns the rows of the previous GPUs whose UUID NVML did not report.
+
+    A GPU whose address belongs to another UUID has been replaced. It is left out, and so forgotten.
+    """
+    reported_uuids = {gpu.uuid for gpu in gpus}
+    occupied_addresses = {numa.parse_pci_address(gpu.bus_id) for gpu in gpus if gpu.uuid}
+    occupied_addresses.discard(None)
+    missing_rows = []
+    for device in previous_devices:
+        row = device.row
+        if row.type == "gpu" and row.id not in reported_uuids and row.pci_bus_id not in occupied_addresses:
+            missing_rows.append(row)
+    return missing_rows
+
+
+def _find_row_in_same_position(gpu: GpuAnswers, rows: Sequence[Device]) -> Device | None:
+    """Recognises a GPU that does not tell its UUID by its PCI address, or by its index if it tells neither."""
+    address = numa.parse_pci_address(gpu.bus_id)
+    for row in rows:
+        is_same = row.pci_bus_id == address if address else row.index == gpu.index
+        if is_same:
+            return row
+    return None
+
+
+def _recall_as_unhealthy(previous_devices: Sequence[HostDevice], uuid: str, fault: Diagnosis) -> list[HostDevice]:
+    """Returns a GPU and its MIG devices as they were last seen, but unhealthy."""
+    recalled = []
+    for device in previous_devices:
+        if uuid in (device.row.id, device.row.parent):
+            recalled.append(
+                device.with_row(health=Health.UNHEALTHY, reason=fault.reason, message=fault.message, stale=False)
+            )
+    return recalled
+
+
+def _list_warnings(devices: Sequence[HostDevice], gpus: Sequence[GpuAnswers]) -> list[Problem]:
+    """Returns the problems of GPUs that are still healthy."""
+    problems = []
+    for device in devices:
+        row = device.row
+        # The only message that a healthy GPU can have says why its NUMA node is unknown.
+        if row.type == "gpu" and row.health == Health.HEALTHY and row.message:
+            problems.append(Problem(reason="NumaUnreadable", message=f"{row.id}: {row.message}"))
+    for gpu in gpus:
+        warning = gpu.warning
+        if gpu.uuid and warning and not gpu.fault:
+            problems.append(Problem(reason=warning.reason, message=f"{gpu.uuid}: {warning.message}"))
+    return problems

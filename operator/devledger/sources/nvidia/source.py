@@ -1,4 +1,4 @@
-"""An `nvml` group: the GPUs or MIG devices that it selects."""
+"""Matches an `nvml` group, which selects GPUs or MIG devices from the latest reading. A scan never calls NVML."""
 
 import dataclasses
 import functools
@@ -10,84 +10,103 @@ from devledger.api.status import Health, Problem
 from devledger.devices.device import HostDevice
 from devledger.devices.survey import Needed, Reading
 from devledger.sources.host import Host
-from devledger.sources.nvidia import faults, giving
+from devledger.sources.nvidia import faults, injection
 from devledger.sources.nvidia.reading import ANSWER_SECONDS, read_gpus
-from devledger.sources.nvidia.rows import profile_of
-from devledger.sources.nvidia.xids import Unwatched, watch_xids
-from devledger.sources.pci import bus as pci
-from devledger.sources.source import Amendment, Group, Match, ScanContext, Source, select
+from devledger.sources.nvidia.rows import get_mig_profile, is_mig_enabled
+from devledger.sources.nvidia.xids import WatchStatus, watch_xids
+from devledger.sources.pci import bus as pci_bus
+from devledger.sources.selection import select_by_globs
+from devledger.sources.source import Amendment, Group, Match, ScanContext, Source
 
-_NOT_FOUND = "the node has {resource}, but NVML was not found; name the driver's directory with --driver-root"
-_NOT_WATCHED = "XidsNotWatched"
+_NOT_FOUND_MESSAGE = "the node has {resource}, but NVML was not found; name the driver's directory with --driver-root"
+_NOT_WATCHED_REASON = "XidsNotWatched"
 
 
 @dataclasses.dataclass(eq=False)
 class Nvidia(Source):
     name = "nvml"
-    needed = Needed("nvidia.com/", Problem(reason="NvmlNotFound", message=_NOT_FOUND))
+    needed = Needed("nvidia.com/", Problem(reason="NvmlNotFound", message=_NOT_FOUND_MESSAGE))
 
     xids: bool = False
+    """Whether to watch for Xid errors."""
     clock: Callable[[], datetime] = now
     timeout: float = ANSWER_SECONDS
-    _unwatched: str | None = None
-    _follows_links: bool = False
-    """Asking about every pair of GPUs takes time, so it is repeated only once a spec has used the answers."""
+    """How many seconds NVML may stay silent about one GPU."""
+    _xid_watch_error: str | None = None
+    _refresh_links: bool = False
+    """Asking about every pair of GPUs takes time, so each reading repeats it only once a spec has used the answers."""
 
     async def read(self, host: Host, last: Reading | None) -> Reading:
-        reading = await read_gpus(host, last, self.clock(), self.timeout, with_links=self._follows_links)
-        return self._with_watch_state(reading)
+        reading = await read_gpus(host, last, self.clock(), self.timeout, with_links=self._refresh_links)
+        return self._update_xid_watch_problem(reading)
 
-    def stirred_by(self, name: str) -> bool:
+    def is_affected_by_file(self, name: str) -> bool:
         return name.startswith("nvidia")
 
-    def news(self, host: Host) -> AsyncIterator[Amendment] | None:
-        return self._xids(host) if self.xids else None
+    def watch_events(self, host: Host) -> AsyncIterator[Amendment] | None:
+        return self._watch_xids(host) if self.xids else None
 
-    async def _xids(self, host: Host) -> AsyncIterator[Amendment]:
+    async def _watch_xids(self, host: Host) -> AsyncIterator[Amendment]:
         async for event in watch_xids(host):
-            if isinstance(event, Unwatched):
-                self._unwatched = event.cause
-                yield self._with_watch_state
+            if isinstance(event, WatchStatus):
+                self._xid_watch_error = event.error
+                yield self._update_xid_watch_problem
             else:
-                yield functools.partial(faults.with_xid, xid=event, at=self.clock())
+                yield functools.partial(faults.record_xid, xid=event, at=self.clock())
 
-    def _with_watch_state(self, reading: Reading) -> Reading:
-        problems = [problem for problem in reading.problems if problem.reason != _NOT_WATCHED]
-        if self._unwatched and reading.devices:
-            problems.append(Problem(reason=_NOT_WATCHED, message=f"Xids may go unseen: NVML {self._unwatched}"))
+    def _update_xid_watch_problem(self, reading: Reading) -> Reading:
+        problems = [problem for problem in reading.problems if problem.reason != _NOT_WATCHED_REASON]
+        if self._xid_watch_error and reading.devices:
+            message = f"Xids may go unseen: NVML {self._xid_watch_error}"
+            problems.append(Problem(reason=_NOT_WATCHED_REASON, message=message))
         return dataclasses.replace(reading, problems=tuple(problems))
 
     def suggest(self, scan: ScanContext) -> Iterator[tuple[str, Json]]:
-        for row in (found.row for found in scan.listed(self)):
-            if profile := profile_of(row):
+        """Suggests the resource names that NVIDIA's own plugin uses, so that pods need no change."""
+        for device in scan.get_listed_devices(self):
+            if profile := get_mig_profile(device.row):
                 yield f"nvidia.com/mig-{profile.replace('+', '.')}", {"migProfiles": [profile]}
-            elif not row.parent and row.attributes.get("migMode") != "Enabled":
+            elif not device.row.parent and not is_mig_enabled(device.row):
                 yield "nvidia.com/gpu", {}
 
     def match(self, scan: ScanContext, group: Group) -> list[Match]:
         assert group.spec.nvml
-        spec, where = group.spec.nvml, f"{group.where}.nvml"
-        self._follows_links |= group.resource.topology == "discovered"
-        listed = scan.listed(self)
-        gpus = {found.row.id: found for found in listed if found.row.type == "gpu"}
-        chosen = select(scan, f"{where}.models", spec.models, {gpu: found.row.model for gpu, found in gpus.items()})
-        if spec.mig_profiles:
-            profiles = {each.row.id: profile_of(each.row) for each in listed if each.row.parent in chosen}
-            if chosen and not profiles:
-                scan.unmatched(f"{where}.migProfiles", "no GPU of this group has MIG devices; devledger makes none")
-            chosen = select(scan, f"{where}.migProfiles", spec.mig_profiles, profiles, "MIG device's profile")
-        return [
-            _match(scan, group, found, gpus[found.row.parent or found.row.id])
-            for found in listed
-            if found.row.id in chosen
-        ]
+        selector = group.spec.nvml
+        if group.resource.topology == "discovered":
+            self._refresh_links = True
+
+        devices = scan.get_listed_devices(self)
+        gpus = {device.row.id: device for device in devices if device.row.type == "gpu"}
+        models = {uuid: gpu.row.model for uuid, gpu in gpus.items()}
+        selected_ids = select_by_globs(scan, f"{group.field_path}.nvml.models", selector.models, models)
+        if selector.mig_profiles:
+            # The group has the matching MIG devices of the selected GPUs, in place of the GPUs themselves.
+            field_path = f"{group.field_path}.nvml.migProfiles"
+            mig_rows = [device.row for device in devices if device.row.parent in selected_ids]
+            if selected_ids and not mig_rows:
+                scan.report_no_match(field_path, "no GPU of this group has MIG devices; devledger makes none")
+            profiles = {row.id: get_mig_profile(row) for row in mig_rows}
+            selected_ids = select_by_globs(scan, field_path, selector.mig_profiles, profiles, "MIG device's profile")
+
+        matches = []
+        for device in devices:
+            if device.row.id in selected_ids:
+                gpu = gpus[device.row.parent or device.row.id]
+                matches.append(_build_match(scan, group, device, gpu))
+        return matches
 
 
-def _match(scan: ScanContext, group: Group, found: HostDevice, gpu: HostDevice) -> Match:
-    parts = [found.hardware]
-    # A lost GPU is remembered under a minor number that a working one may have taken since.
-    if found is gpu and gpu.row.health == Health.HEALTHY:
-        parts += (node.entry.identity for path in gpu.row.paths if (node := giving.find_node(scan, path)))
-        parts += [pci.hardware(gpu.row.pci_bus_id)] if gpu.row.pci_bus_id else []
-    device = giving.served(scan, group, found, gpu) if group.resource.serve else found
-    return Match(device, found.row.id, found.row.id, tuple(parts))
+def _build_match(scan: ScanContext, group: Group, device: HostDevice, gpu: HostDevice) -> Match:
+    """Returns the match for `device`, which is `gpu` itself or one of its MIG devices."""
+    exclusive_parts = [device.hardware]
+    # An unhealthy GPU claims no node: a lost one is remembered under a minor number that another may have taken since.
+    if device is gpu and gpu.row.health == Health.HEALTHY:
+        for path in gpu.row.paths:
+            if node := injection.find_driver_node(scan, path):
+                exclusive_parts.append(node.file.identity)
+        if gpu.row.pci_bus_id:
+            exclusive_parts.append(pci_bus.format_hardware(gpu.row.pci_bus_id))
+    uuid = device.row.id
+    if group.resource.serve:
+        device = injection.prepare_for_serving(scan, group, device, gpu)
+    return Match(device, label=uuid, name=uuid, exclusive_parts=tuple(exclusive_parts))

@@ -1,4 +1,4 @@
-"""From files to the device that they make, with what sysfs knows about it."""
+"""Describes the device that some files make together, with what sysfs knows about the hardware behind them."""
 
 import posixpath
 from dataclasses import dataclass
@@ -8,58 +8,98 @@ from devledger.api.status import Device, Health
 from devledger.devices import ids
 from devledger.devices.device import Attachment, HostDevice
 from devledger.sources import numa
-from devledger.sources.host import Entry, Host
-from devledger.sources.source import Match, ScanContext, attach, with_access
-from devledger.sources.usb import bus
+from devledger.sources.host import Host, ResolvedFile
+from devledger.sources.rows import add_group_and_mode, make_attachment
+from devledger.sources.source import Match, ScanContext
+from devledger.sources.usb import bus as usb_bus
+from devledger.sources.usb.identity import identify_usb_device
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class File:
+class MatchedFile:
+    """A file that one entry of a `paths` group has matched."""
+
     spec: PathSpec
     path: str
-    entry: Entry
+    """The host path that matched, which may be a link."""
+    resolved: ResolvedFile
 
-    def attachment(self) -> Attachment:
+    def to_attachment(self) -> Attachment:
         spec = self.spec
-        return attach(self.path, self.entry, spec.mount_path, spec.type, spec.permissions, spec.read_only)
+        return make_attachment(self.path, self.resolved, spec.mount_path, spec.type, spec.permissions, spec.read_only)
 
 
-def sysfs_directory(host: Host, node: Entry) -> str | None:
+def find_sysfs_directory(host: Host, node: ResolvedFile) -> str | None:
+    """Finds a node's directory in sysfs by its device number, or else by its name."""
+    candidates = []
+    if node.device_number:
+        candidates.append(f"/sys/dev/{node.identity}")
     name = node.path.removeprefix("/dev/")
-    places = [f"/sys/dev/{node.identity}"] if node.number else []
-    places += (f"/sys/class/{kind}/{name}" for start, kind in bus.CLASSES.items() if name.startswith(start))
-    return next((entry.path for place in places if (entry := host.look(place))), None)
+    for prefix, sysfs_class in usb_bus.SYSFS_CLASS_BY_PREFIX.items():
+        if name.startswith(prefix):
+            candidates.append(f"/sys/class/{sysfs_class}/{name}")
+    for candidate in candidates:
+        if directory := host.look(candidate):
+            return directory.path
+    return None
 
 
-def describe(scan: ScanContext, files: tuple[File, ...], main: int) -> Match:
-    """The device that these files make together. `files[main]` names it."""
-    first, others = files[main], (*files[:main], *files[main + 1 :])
-    name = posixpath.basename(first.path)
-    directory = sysfs_directory(scan.host, first.entry)
-    backing = bus.behind(scan.host, directory) if directory else None
-    if backing is None and not (directory and directory.startswith("/sys/devices/")):
-        backing = scan.remember(bus.by_node).get(first.entry.path)
-    if backing:
-        row, hardware = bus.identify(scan, *backing)
+def describe_files(scan: ScanContext, files: tuple[MatchedFile, ...], main_position: int) -> Match:
+    """Returns the device that these files make together. The file at `main_position` names it."""
+    main_file = files[main_position]
+    other_files = files[:main_position] + files[main_position + 1 :]
+    main_first = (main_file, *other_files)
+    name = posixpath.basename(main_file.path)
+
+    sysfs_directory = find_sysfs_directory(scan.host, main_file.resolved)
+    usb_owner = _find_usb_owner(scan, main_file, sysfs_directory)
+    if usb_owner:
+        row, hardware = identify_usb_device(scan, usb_owner.device, usb_owner.suffix)
     else:
-        address = numa.innermost_address(directory or "")
-        node, trouble = numa.numa_node(scan.host, address) if address else (None, None)
-        hardware = f"path:{first.path}"
-        row = Device(
-            id=ids.path_text(first.path),
-            source="paths",
-            health=Health.HEALTHY,
-            message=trouble,
-            pci_bus_id=address,
-            numa_node=node,
-        )
-    paths = list(dict.fromkeys(file.path for file in (first, *others)))
-    found = HostDevice(
-        row=with_access(row.replace(source="paths", index=ids.index_of(name), paths=paths), first.entry),
+        row = _build_row_from_path(scan.host, main_file.path, sysfs_directory)
+        hardware = f"path:{main_file.path}"
+
+    paths = list(dict.fromkeys(file.path for file in main_first))
+    row = row.replace(source="paths", index=ids.index_of(name), paths=paths)
+    device = HostDevice(
+        row=add_group_and_mode(row, main_file.resolved),
         hardware=hardware,
-        attachments=tuple(file.attachment() for file in (first, *others)),
+        attachments=tuple(file.to_attachment() for file in main_first),
+        # generic-device-plugin hashes the paths in the order of the spec.
         hashed="".join(file.path for file in files),
     )
-    own = (first, *(file for file in others if file.spec.limit == 1 and file.spec.type == "Device"))
-    parts = tuple(dict.fromkeys(file.entry.identity for file in own))
-    return Match(found, first.path, name, parts, one_of_several=backing is not None)
+
+    exclusive_parts = [main_file.resolved.identity]
+    for file in other_files:
+        # Several devices may share a mount, or a file with a `limit` above 1.
+        if file.spec.limit == 1 and file.spec.type == "Device":
+            exclusive_parts.append(file.resolved.identity)
+    return Match(
+        device,
+        label=main_file.path,
+        name=name,
+        exclusive_parts=tuple(dict.fromkeys(exclusive_parts)),
+        may_share_hardware=usb_owner is not None,
+    )
+
+
+def _find_usb_owner(scan: ScanContext, file: MatchedFile, sysfs_directory: str | None) -> usb_bus.NodeOwner | None:
+    if sysfs_directory:
+        if owner := usb_bus.find_owner(scan.host, sysfs_directory):
+            return owner
+        if sysfs_directory.startswith("/sys/devices/"):
+            return None  # sysfs shows where the device is, and that is not on the USB bus.
+    return scan.remember(usb_bus.index_owners_by_node).get(file.resolved.path)
+
+
+def _build_row_from_path(host: Host, path: str, sysfs_directory: str | None) -> Device:
+    pci_address = numa.find_owning_pci_address(sysfs_directory or "")
+    numa_node = numa.read_numa_node(host, pci_address)
+    return Device(
+        id=ids.path_text(path),
+        source="paths",
+        health=Health.HEALTHY,
+        message=numa_node.error,
+        pci_bus_id=pci_address,
+        numa_node=numa_node.number,
+    )

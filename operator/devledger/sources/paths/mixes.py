@@ -1,40 +1,62 @@
-"""Pairing by name can join files of two devices, since the kernel numbers each kind of node by itself."""
+"""Warns when a `paths` group pairs files that belong to different physical devices.
+
+The matches of a group's globs are paired in the order of their names. The kernel numbers each kind of node separately,
+so /dev/dri/card0 and /dev/dri/renderD128 need not be the same GPU.
+"""
 
 import posixpath
 from collections.abc import Sequence
 
 from devledger.sources import numa
-from devledger.sources.paths.describe import File, sysfs_directory
+from devledger.sources.paths.describe import MatchedFile, find_sysfs_directory
 from devledger.sources.source import Group, ScanContext
-from devledger.sources.usb import bus
+from devledger.sources.usb import bus as usb_bus
 
 
-def _drm_kind(file: File) -> str | None:
-    directory, name = posixpath.split(file.entry.path)
+def report_mixed_devices(
+    scan: ScanContext, group: Group, main_files: Sequence[MatchedFile], other_files: Sequence[MatchedFile]
+) -> None:
+    """Reports the pairs that are probably a mistake.
+
+    Pairing two devices may be intended, as with a GPU and a network card. It is a mistake if one of them has a file of
+    its own in the other list, or if the pair is a card node and a render node.
+    """
+    main_owners = [scan.remember(_describe_owner, file) for file in main_files]
+    other_owners = [scan.remember(_describe_owner, file) for file in other_files]
+    owners_in_both_lists = set(main_owners) & set(other_owners)
+    pairs = zip(main_files, other_files, main_owners, other_owners, strict=False)
+    for main_file, other_file, main_owner, other_owner in pairs:
+        if not main_owner or not other_owner or main_owner == other_owner:
+            continue
+        if {_get_drm_node_kind(main_file), _get_drm_node_kind(other_file)} == {"card", "renderD"}:
+            stable_links = f"/dev/dri/by-path/pci-{main_owner}-card and -render"
+        elif main_owner in owners_in_both_lists or other_owner in owners_in_both_lists:
+            stable_links = "its by-path links"
+        else:
+            continue
+        message = (
+            f"{main_file.path} belongs to {main_owner}, but is paired with {other_file.path} of {other_owner};"
+            f" give each device a group of its own, with {stable_links}"
+        )
+        scan.report("MixedDevices", group.field_path, message)
+
+
+def _get_drm_node_kind(file: MatchedFile) -> str | None:
+    """Returns a node's name without its number, such as `card` or `renderD`, if it is in /dev/dri."""
+    directory, name = posixpath.split(file.resolved.path)
     return name.rstrip("0123456789") if directory == "/dev/dri" else None
 
 
-def _owner(scan: ScanContext, file: File) -> str | None:
-    """The USB or PCI device that a node belongs to, in a message's words."""
-    directory = sysfs_directory(scan.host, file.entry)
-    if directory is None and _drm_kind(file):
-        directory = f"/sys/class/drm/{posixpath.basename(file.entry.path)}"
-    entry = directory and (scan.host.look(f"{directory}/device") or scan.host.look(directory))
-    if not entry:
+def _describe_owner(scan: ScanContext, file: MatchedFile) -> str | None:
+    """Returns the USB or PCI device that a node belongs to, as a message names it."""
+    directory = find_sysfs_directory(scan.host, file.resolved)
+    if directory is None and _get_drm_node_kind(file):
+        directory = f"/sys/class/drm/{posixpath.basename(file.resolved.path)}"
+    if directory is None:
         return None
-    backing = bus.behind(scan.host, entry.path)
-    return backing.device.label if backing else numa.innermost_address(entry.path)
-
-
-def note_mixes(scan: ScanContext, group: Group, mains: Sequence[File], others: Sequence[File]) -> None:
-    """A GPU with a network card may be meant. A pair is a mix if a half has its own partner elsewhere."""
-    ours, theirs = ([scan.remember(_owner, file) for file in files] for files in (mains, others))
-    in_both = set(ours) & set(theirs)
-    for main, other, one, another in zip(mains, others, ours, theirs, strict=False):
-        if not one or not another or one == another:
-            continue
-        halves_of_a_gpu = {_drm_kind(main), _drm_kind(other)} == {"card", "renderD"}
-        if halves_of_a_gpu or {one, another} & in_both:
-            links = f"/dev/dri/by-path/pci-{one}-card and -render" if halves_of_a_gpu else "its by-path links"
-            mix = f"{main.path} belongs to {one}, but is paired with {other.path} of {another}"
-            scan.note("MixedDevices", group.where, f"{mix}; give each device a group of its own, with {links}")
+    device_directory = scan.host.look(f"{directory}/device") or scan.host.look(directory)
+    if device_directory is None:
+        return None
+    if usb_owner := usb_bus.find_owner(scan.host, device_directory.path):
+        return usb_owner.device.label
+    return numa.find_owning_pci_address(device_directory.path)

@@ -1,1 +1,1 @@
-"""Device nodes, by what udev has recorded of them."""
+"""The `udev` source: `source` selects device nodes by their properties, which `database` reads from udev's records."""

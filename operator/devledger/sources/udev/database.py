@@ -1,4 +1,8 @@
-"""udev's records. Each holds only what its rules have added to what the kernel says."""
+"""Reads udev's database, which has one record for each device.
+
+A record holds only what udev's rules have added to the kernel's own properties. Its lines are `E:KEY=value` for a
+property and `S:path` for a link below /dev. Other lines are skipped.
+"""
 
 from collections.abc import Iterable
 
@@ -7,15 +11,24 @@ from devledger.sources.host import Host
 DIRECTORY = "/run/udev/data"
 
 
-def pairs(lines: Iterable[str]) -> dict[str, str]:
-    return {key: value for key, equals, value in (line.partition("=") for line in lines) if equals}
+def parse_properties(lines: Iterable[str]) -> dict[str, str]:
+    """Parses the lines of the form `KEY=value`, and skips the others."""
+    properties = {}
+    for line in lines:
+        key, separator, value = line.partition("=")
+        if separator:
+            properties[key] = value
+    return properties
 
 
-def record(host: Host, name: str) -> dict[str, str] | None:
-    """The properties of a device such as `c188:0` or `+pci:0000:00:02.0`. None until udev has dealt with it."""
-    if (text := host.document(f"{DIRECTORY}/{name}")) is None:
+def read_record(host: Host, name: str) -> dict[str, str] | None:
+    """Returns the properties of a device such as `c188:0` or `+pci:0000:00:02.0`, or None until udev has handled it."""
+    text = host.document(f"{DIRECTORY}/{name}")
+    if text is None:
         return None
     lines = text.split("\n")
-    links = [f"/dev/{line[2:]}" for line in lines if line.startswith("S:")]
-    properties = pairs(line[2:] for line in lines if line.startswith("E:"))
-    return properties | {"DEVLINKS": " ".join(links)} if links else properties
+    properties = parse_properties(line.removeprefix("E:") for line in lines if line.startswith("E:"))
+    links = [f"/dev/{line.removeprefix('S:')}" for line in lines if line.startswith("S:")]
+    if links:
+        properties["DEVLINKS"] = " ".join(links)
+    return properties

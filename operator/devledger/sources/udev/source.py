@@ -1,4 +1,4 @@
-"""A `udev` group: each device node whose properties match is a device."""
+"""Matches a `udev` group. Each device node whose udev properties match becomes a device."""
 
 import errno
 from collections.abc import Mapping
@@ -7,82 +7,102 @@ from dataclasses import dataclass, replace
 from devledger.api.spec import PathSpec, UdevSpec
 from devledger.devices import globs
 from devledger.sources.host import Host
-from devledger.sources.paths.describe import File, describe
+from devledger.sources.paths.describe import MatchedFile, describe_files
 from devledger.sources.source import Group, Match, ScanContext, Source
 from devledger.sources.udev import database
 
-_NO_UDEV = "the host has no udev, or the agent is not given /run/udev; use a `paths` or `usb` group"
+_NO_UDEV_MESSAGE = "the host has no udev, or the agent is not given /run/udev; use a `paths` or `usb` group"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Node:
+class _UdevNode:
     path: str
     properties: Mapping[str, str]
+    """The properties that `udevadm info` shows: the kernel's, and those that udev has added."""
 
 
 class Udev(Source):
     name = "udev"
 
-    def present(self, host: Host) -> bool:
+    def is_present(self, host: Host) -> bool:
         return host.exists(database.DIRECTORY)
 
     def match(self, scan: ScanContext, group: Group) -> list[Match]:
         if scan.host.look(database.DIRECTORY) is None:
-            raise FileNotFoundError(errno.ENOENT, _NO_UDEV, database.DIRECTORY)
-        # sysfs sends no events, but each new device gets a record, some time after its node.
-        scan.host.names(database.DIRECTORY)
-        chosen: dict[str, tuple[Group, int, Node]] = {}
-        for position, spec in enumerate(group.spec.udev):
-            for node in nodes(scan, spec.subsystem):
-                if _selects(spec, node):
-                    chosen.setdefault(node.path, (group, position, node))
-        if not chosen:
-            wanted = " or ".join(dict.fromkeys(spec.subsystem for spec in group.spec.udev))
-            advice = "compare it with `udevadm info /dev/NAME`"
-            scan.unmatched(f"{group.where}.udev", f"no device of {wanted} has this group's properties; {advice}")
-        return list(filter(None, scan.remember_each(_describe, [chosen[path] for path in sorted(chosen)])))
+            raise FileNotFoundError(errno.ENOENT, _NO_UDEV_MESSAGE, database.DIRECTORY)
+        # sysfs sends no inotify events, but each new device gets a record, some time after its node. Listing the
+        # records makes this step run again then.
+        scan.host.list_names(database.DIRECTORY)
+
+        # A node that several entries of the group select belongs to the first of them.
+        calls_by_path: dict[str, tuple[Group, int, _UdevNode]] = {}
+        for position, selector in enumerate(group.spec.udev):
+            for node in _list_nodes(scan, selector.subsystem):
+                if _is_selected(selector, node):
+                    calls_by_path.setdefault(node.path, (group, position, node))
+        if not calls_by_path:
+            subsystems = " or ".join(dict.fromkeys(selector.subsystem for selector in group.spec.udev))
+            message = f"no device of {subsystems} has this group's properties; compare it with `udevadm info /dev/NAME`"
+            scan.report_no_match(f"{group.field_path}.udev", message)
+        calls = [calls_by_path[path] for path in sorted(calls_by_path)]
+        return [match for match in scan.remember_each(_describe_node, calls) if match]
 
 
-def nodes(scan: ScanContext, subsystem: str) -> list[Node]:
-    """Those that udev has dealt with. A subsystem is a class or a bus."""
-    places = (f"/sys/class/{subsystem}", f"/sys/bus/{subsystem}/devices")
-    calls = [(subsystem, f"{place}/{name}") for place in places for name in sorted(scan.host.names(place))]
-    return list(filter(None, scan.remember_each(_node, calls)))
+def _list_nodes(scan: ScanContext, subsystem: str) -> list[_UdevNode]:
+    """Returns the nodes of a subsystem that udev has handled. A subsystem is a class or a bus."""
+    calls = []
+    for directory in (f"/sys/class/{subsystem}", f"/sys/bus/{subsystem}/devices"):
+        for name in sorted(scan.host.list_names(directory)):
+            calls.append((subsystem, f"{directory}/{name}"))
+    return [node for node in scan.remember_each(_read_node, calls) if node]
 
 
-def _node(scan: ScanContext, subsystem: str, link: str) -> Node | None:
-    if (entry := scan.host.look(link)) is None:
+def _read_node(scan: ScanContext, subsystem: str, sysfs_link: str) -> _UdevNode | None:
+    directory = scan.host.look(sysfs_link)
+    if directory is None:
         return None
-    told = database.pairs((scan.host.attribute(f"{entry.path}/uevent") or "").split("\n"))
-    if not {"DEVNAME", "MAJOR", "MINOR"} <= told.keys():
+    uevent = scan.host.attribute(f"{directory.path}/uevent") or ""
+    kernel_properties = database.parse_properties(uevent.split("\n"))
+    if not {"DEVNAME", "MAJOR", "MINOR"} <= kernel_properties.keys():
+        return None  # This device has no node in /dev.
+    node_type = "b" if subsystem == "block" else "c"
+    record_name = f"{node_type}{kernel_properties['MAJOR']}:{kernel_properties['MINOR']}"
+    udev_properties = database.read_record(scan.host, record_name)
+    if udev_properties is None:
         return None
-    added = database.record(scan.host, f"{'b' if subsystem == 'block' else 'c'}{told['MAJOR']}:{told['MINOR']}")
-    if added is None:
-        return None
-    path = globs.tidy(f"/dev/{told['DEVNAME'].removeprefix('/dev/')}")
-    derived = {"DEVNAME": path, "DEVPATH": entry.path.removeprefix("/sys"), "SUBSYSTEM": subsystem}
-    return Node(path, told | added | derived)
+    path = globs.tidy(f"/dev/{kernel_properties['DEVNAME'].removeprefix('/dev/')}")
+    derived_properties = {"DEVNAME": path, "DEVPATH": directory.path.removeprefix("/sys"), "SUBSYSTEM": subsystem}
+    return _UdevNode(path, kernel_properties | udev_properties | derived_properties)
 
 
-def _selects(spec: UdevSpec, node: Node) -> bool:
-    def values(key: str) -> list[str]:
+def _is_selected(selector: UdevSpec, node: _UdevNode) -> bool:
+    for key, glob in selector.properties.items():
+        matches = globs.matcher(glob)
         value = node.properties.get(key)
-        return [] if value is None else value.split() if key == "DEVLINKS" else [value]
+        if value is None:
+            return False
+        # DEVLINKS is a list, of which one link has to match.
+        candidates = value.split() if key == "DEVLINKS" else [value]
+        if not any(matches(candidate) for candidate in candidates):
+            return False
+    return True
 
-    return all(any(map(globs.matcher(glob), values(key))) for key, glob in spec.properties.items())
 
-
-def _describe(scan: ScanContext, group: Group, position: int, node: Node) -> Match | None:
-    entry, known = scan.host.look(node.path), node.properties
-    if entry is None or not scan.may_serve(group, node.path, entry.path, f"{group.where}.udev[{position}]"):
+def _describe_node(scan: ScanContext, group: Group, position: int, node: _UdevNode) -> Match | None:
+    """Describes the node as a `paths` group would, and fills the gaps from its udev properties."""
+    resolved = scan.host.look(node.path)
+    if resolved is None:
         return None
-    spec = PathSpec.model_construct(path=node.path, mount_path=group.spec.udev[position].mount_path)
-    match = describe(scan, (File(spec, node.path, entry),), 0)
-    row = match.found.row
-    found = match.found.with_row(
+    if not scan.check_path_allowed(group, node.path, resolved.path, f"{group.field_path}.udev[{position}]"):
+        return None
+    path_spec = PathSpec.model_construct(path=node.path, mount_path=group.spec.udev[position].mount_path)
+    match = describe_files(scan, (MatchedFile(path_spec, node.path, resolved),), 0)
+    row = match.device.row
+    device = match.device.with_row(
         source=Udev.name,
-        vendor=row.vendor or known.get("ID_VENDOR") or None,
-        model=row.model or known.get("ID_MODEL") or None,
-        serial=row.serial or known.get("ID_SERIAL_SHORT") or None,
+        vendor=row.vendor or node.properties.get("ID_VENDOR") or None,
+        model=row.model or node.properties.get("ID_MODEL") or None,
+        serial=row.serial or node.properties.get("ID_SERIAL_SHORT") or None,
     )
-    return replace(match, found=found, placeholders={f"udev.{key}": value for key, value in known.items()})
+    placeholders = {f"udev.{key}": value for key, value in node.properties.items()}
+    return replace(match, device=device, placeholders=placeholders)

@@ -1,0 +1,141 @@
+"""Decides how a container gets a GPU that can run CUDA.
+
+Device nodes are not enough, since the container also needs the driver's libraries, and each platform has its own way to
+supply them. Unless a group sets `givenBy`, the first of these methods that applies is used:
+
+1. `CDI`: a spec of NVIDIA's toolkit names the device, and the container gets only that name.
+2. `DRIVER_MOUNT`: on GKE, the driver's directory is mounted into the container.
+3. `RUNTIME_CDI`: under GPU Operator, NVIDIA's runtime generates a CDI spec when the container starts.
+4. `VARIABLE`: NVIDIA's runtime acts on the UUID in NVIDIA_VISIBLE_DEVICES.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from devledger.api.status import GivenBy
+from devledger.devices.device import Attachment, HostDevice
+from devledger.sources.host import ResolvedFile
+from devledger.sources.nvidia import cdi
+from devledger.sources.nvidia.driver import GKE_ROOT, GPU_OPERATOR_ROOT
+from devledger.sources.nvidia.reading import VISIBLE_DEVICES_VARIABLES
+from devledger.sources.nvidia.rows import is_mig_enabled
+from devledger.sources.rows import add_group_and_mode, make_attachment, mark_node_missing
+from devledger.sources.source import Group, ScanContext
+
+_MIG_MINORS_FILE = "/proc/driver/nvidia-caps/mig-minors"
+_GKE_DRIVER_MOUNT = Attachment(GKE_ROOT, "/usr/local/nvidia", type="Mount", read_only=True)
+_REQUIRED_CONTROL_NODE = "/dev/nvidiactl"
+# The driver creates these when they are first used, which after a boot may be by this very container.
+_OPTIONAL_CONTROL_NODES = ("/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+_NEEDS_NVIDIA_RUNTIME = "runtimeClassName: nvidia, unless NVIDIA's runtime is the node's default"
+_POD_NEEDS_BY_METHOD = {
+    GivenBy.CDI: None,
+    GivenBy.DRIVER_MOUNT: "/usr/local/nvidia/lib64 in LD_LIBRARY_PATH, as CUDA's images have it",
+    GivenBy.RUNTIME_CDI: _NEEDS_NVIDIA_RUNTIME,
+    GivenBy.VARIABLE: _NEEDS_NVIDIA_RUNTIME,
+}
+
+
+class DriverNode(NamedTuple):
+    root: str
+    """The driver root whose /dev has the node. It is empty for the host's own /dev."""
+    file: ResolvedFile
+
+
+def find_driver_node(scan: ScanContext, path: str) -> DriverNode | None:
+    """Looks for a node on the host and then below each driver root, since a driver container has its own /dev."""
+    configured_roots = [root.rstrip("/") for root in scan.host.driver_roots]
+    for root in ("", *configured_roots, GPU_OPERATOR_ROOT):
+        if file := scan.host.look(root + path):
+            return DriverNode(root, file)
+    return None
+
+
+def prepare_for_serving(scan: ScanContext, group: Group, device: HostDevice, gpu: HostDevice) -> HostDevice:
+    """Returns `device`, which is `gpu` itself or one of its MIG devices, with all that a container must get for it."""
+    paths = gpu.row.paths + _list_mig_capability_nodes(scan, gpu, device)
+    # A MIG device needs its capability nodes beside the node of its GPU.
+    all_paths_known = device is gpu or len(paths) > 1
+    method, cdi_name = _choose_method(scan, group, device.row.id, paths if all_paths_known else [])
+    nodes = {}
+    for path in paths:
+        node = find_driver_node(scan, path)
+        if node and scan.check_path_allowed(group, path, node.file.path, f"{group.field_path}.nvml", node.root):
+            nodes[path] = node
+    gpu_node = nodes.get(gpu.row.paths[0]) if gpu.row.paths else None
+
+    # A GPU in MIG mode can be used only through its MIG devices, so it is withheld.
+    row = device.row.replace(
+        withheld=is_mig_enabled(device.row), given_by=method, pod_needs=_POD_NEEDS_BY_METHOD[method]
+    )
+    if gpu_node:
+        row = add_group_and_mode(row, gpu_node.file)
+    elif not cdi_name:
+        cause = f"{paths[0]} is missing" if gpu.row.paths else "NVML does not tell its minor number"
+        row = mark_node_missing(row, cause)
+    # On GKE there is no NVIDIA runtime that would add missing nodes.
+    if method is GivenBy.DRIVER_MOUNT and (not all_paths_known or len(nodes) < len(paths)):
+        row = mark_node_missing(row, f"its nodes in /dev/nvidia-caps are missing, or {_MIG_MINORS_FILE} is")
+
+    attachments = tuple(make_attachment(path, node.file, permissions="rw") for path, node in nodes.items())
+    device = device.replace(row=row, attachments=attachments, variables=(), cdi_name=cdi_name)
+    if cdi_name:
+        return device
+    return _add_runtime_settings(device, method, driver_root=gpu_node.root if gpu_node else "")
+
+
+def _add_runtime_settings(device: HostDevice, method: GivenBy, driver_root: str) -> HostDevice:
+    """Adds the control nodes, variables and mounts that a device without a CDI name needs."""
+    control = []
+    for path in (_REQUIRED_CONTROL_NODE, *_OPTIONAL_CONTROL_NODES):
+        optional = path in _OPTIONAL_CONTROL_NODES
+        control.append(Attachment(path, path, permissions="rw", optional=optional, root=driver_root))
+    device = device.replace(control=tuple(control))
+
+    if method is GivenBy.RUNTIME_CDI:
+        value = f"runtime.nvidia.com/gpu={device.row.id}"
+        return device.replace(values=tuple((variable, value) for variable in VISIBLE_DEVICES_VARIABLES))
+    if method is GivenBy.DRIVER_MOUNT:
+        device = device.replace(attachments=(*device.attachments, _GKE_DRIVER_MOUNT))
+    return device.replace(variables=VISIBLE_DEVICES_VARIABLES)
+
+
+def _choose_method(scan: ScanContext, group: Group, uuid: str, node_paths: list[str]) -> tuple[GivenBy, str | None]:
+    """Returns the method for one device, and its CDI name if it is to be given by one."""
+    assert group.spec.nvml
+    if group.spec.nvml.given_by:
+        return GivenBy(group.spec.nvml.given_by), None
+    cdi_names = scan.remember(cdi.read_names)
+    if cdi_name := cdi_names.find(uuid, node_paths):
+        return GivenBy.CDI, cdi_name
+    if scan.host.look(GKE_ROOT):
+        return GivenBy.DRIVER_MOUNT, None
+    if cdi_names.has_gpu_operator_spec:
+        # In CDI mode, NVIDIA's runtime would look for a bare UUID in GPU Operator's spec, which has only `all`.
+        return GivenBy.RUNTIME_CDI, None
+    return GivenBy.VARIABLE, None
+
+
+def _list_mig_capability_nodes(scan: ScanContext, gpu: HostDevice, device: HostDevice) -> list[str]:
+    """Returns the nodes of a MIG device's GPU instance and compute instance, or none if either is unknown."""
+    if device.instance is None:
+        return []
+    gpu_instance, compute_instance = device.instance
+    minors = scan.remember(_read_mig_minors)
+    gpu_instance_name = f"gpu{gpu.row.minor}/gi{gpu_instance}"
+    paths = []
+    for capability in (f"{gpu_instance_name}/access", f"{gpu_instance_name}/ci{compute_instance}/access"):
+        if capability not in minors:
+            return []
+        paths.append(f"/dev/nvidia-caps/nvidia-cap{minors[capability]}")
+    return paths
+
+
+def _read_mig_minors(scan: ScanContext) -> Mapping[str, str]:
+    """Returns the minor number of each MIG capability, such as `gpu0/gi1/access`."""
+    minors = {}
+    for line in (scan.host.document(_MIG_MINORS_FILE) or "").splitlines():
+        match line.split():
+            case [capability, minor] if minor.isdecimal():
+                minors[capability] = minor
+    return minors
