@@ -18,7 +18,6 @@ from pydantic import ValidationError
 
 from devledger.api.errors import InputError, describe
 from devledger.api.model import Json, Model, Time
-from devledger.cluster import proxies, tls
 from devledger.cluster.kubeconfig import Cluster, Exec, Header, Provider, ProviderConfig
 
 log = logging.getLogger(__name__)
@@ -124,14 +123,9 @@ async def _oidc(config: ProviderConfig, kubeconfig: str) -> Issued:
             return stored
     if not config.refresh_token:
         raise InputError("the auth-provider oidc has neither a valid id-token nor a refresh-token; log in again")
-    trust = tls.context(config.idp_certificate_authority_data or config.idp_certificate_authority)
-    client = base64.b64encode(f"{config.client_id}:{config.client_secret}".encode()).decode()
-    grant = {"grant_type": "refresh_token", "refresh_token": config.refresh_token}
-    issuer = config.idp_issuer_url.rstrip("/")
-    async with aiohttp.ClientSession(proxy=proxies.choose(issuer, None, os.environ), raise_for_status=True) as session:
-        found = await (await session.get(f"{issuer}/.well-known/openid-configuration", ssl=trust)).json()
-        headers = {"Authorization": f"Basic {client}"}
-        tokens = await (await session.post(found["token_endpoint"], data=grant, headers=headers, ssl=trust)).json()
+    from devledger.cluster.oidc_refresh import refresh_tokens
+
+    tokens = await refresh_tokens(config)
     issued = _id_token(tokens["id_token"])
     if (successor := tokens.get("refresh_token") or config.refresh_token) != config.refresh_token:
         _hand_on(Path(kubeconfig), {config.refresh_token: successor, config.id_token: tokens["id_token"]})

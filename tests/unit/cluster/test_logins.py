@@ -208,6 +208,26 @@ async def test_an_oidc_token_is_refreshed_and_kubectl_gets_the_next_refresh_toke
     assert yaml.safe_load(file.read_text())["users"][0]["user"] == user
 
 
+def oidc_user(mirror):
+    config = {"idp-issuer-url": mirror.url, "client-id": "id", "refresh-token": "spent"}
+    config["idp-certificate-authority-data"] = data(mirror.authority.pem)
+    return {"auth-provider": {"name": "oidc", "config": config}}
+
+
+async def test_an_issuers_refusal_is_reported_with_its_status_and_url(mirror):
+    async def discovery(_):
+        return web.json_response({"token_endpoint": f"{mirror.url}/token"})
+
+    async def token(_):
+        return web.json_response({"error": "invalid_grant"}, status=400)
+
+    mirror.routes = {"/.well-known/openid-configuration": discovery, "/token": token}
+    async with connect(mirror.kubeconfig(oidc_user(mirror))) as client:
+        with pytest.raises(ApiError, match=rf"the auth-provider oidc gave no token: .*400.*{mirror.url}/token"):
+            await mirror.who(client)
+    assert mirror.seen == []
+
+
 async def test_the_gcp_provider_asks_its_command(mirror):
     answer = json.dumps({"credential": {"access_token": "a", "token_expiry": FUTURE["expirationTimestamp"]}})
     provider = {"name": "gcp", "config": {"cmd-path": "echo", "cmd-args": f"'{answer}'"}}

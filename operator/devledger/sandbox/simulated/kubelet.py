@@ -50,8 +50,6 @@ class Kubelet:
         self._pods = {pod["metadata"]["uid"]: pod for pod in listed["items"]}
         self._listed.set()
         for event in self._api.watch("pods", fields=fields, since=listed["metadata"]["resourceVersion"]):
-            if event["type"] == "ERROR":
-                return
             pods = self._pods | {(uid := event["object"]["metadata"]["uid"]): event["object"]}
             if event["type"] == "DELETED":
                 del pods[uid]
