@@ -1,6 +1,9 @@
-"""A certificate for calls from the API server: self-signed, shared through a Secret, and renewed before it expires.
+"""Keeps the serving certificate of a Service that the API server calls: the webhook or the archive.
 
-`run` ends when it is cancelled.
+The certificate is self-signed, and the replicas share it through a Secret. Each replica checks it regularly. The first
+to find two thirds of its lifetime gone writes a new one. The API server learns what to trust from the `caBundle` of a
+MutatingWebhookConfiguration or an APIService. That bundle holds the new certificate and the previous one, so calls keep
+working while the replicas change over.
 """
 
 import asyncio
@@ -13,8 +16,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives import serialization as pem
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from devledger.api import archive, names
@@ -27,33 +29,47 @@ from devledger.cluster.retry import until_done
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 10  # A re-applied configuration may have lost its caBundle, and calls fail until it is back.
-_CLOCK_SKEW = timedelta(hours=1)
+_CLOCK_SKEW = timedelta(hours=1)  # A certificate is backdated by this, for an API server whose clock is behind.
 
 
 @dataclass(frozen=True)
-class Callee:
-    """A Service that the API server calls, and the object whose caBundle tells it whom to trust there."""
+class CalledService:
+    """A Service that the API server calls, and the object whose caBundle tells the API server what to trust there."""
 
     service: str
     secret: str
-    kind: Kind
-    name: str
-    trusting: Callable[[Json, str], Json]
-    """The part of that object which holds caBundle, with this one."""
+    bundle_kind: Kind
+    bundle_name: str
+    with_bundle: Callable[[Json, str], Json]
+    """Takes that object and a caBundle. Returns the top-level fields that hold the caBundle, with the given one set."""
 
 
-def _webhooks(configuration: Json, bundle: str) -> Json:
-    hooks = configuration.get("webhooks", [])
-    trusting = [hook | {"clientConfig": hook["clientConfig"] | {"caBundle": bundle}} for hook in hooks]
-    return {"webhooks": trusting} if hooks else {}
+def _webhooks_with_bundle(configuration: Json, bundle: str) -> Json:
+    webhooks = []
+    for webhook in configuration.get("webhooks", []):
+        client_config = webhook["clientConfig"] | {"caBundle": bundle}
+        webhooks.append(webhook | {"clientConfig": client_config})
+    return {"webhooks": webhooks} if webhooks else {}
 
 
-def _api_service(service: Json, bundle: str) -> Json:
-    return {"spec": service["spec"] | {"caBundle": bundle}}
+def _api_service_with_bundle(api_service: Json, bundle: str) -> Json:
+    return {"spec": api_service["spec"] | {"caBundle": bundle}}
 
 
-WEBHOOK = Callee(names.WEBHOOK_SERVICE, names.WEBHOOK_SECRET, WEBHOOKS, names.WEBHOOK_CONFIGURATION, _webhooks)
-ARCHIVE = Callee(archive.NAME, archive.SECRET, API_SERVICES, archive.API_SERVICE, _api_service)
+WEBHOOK = CalledService(
+    service=names.WEBHOOK_SERVICE,
+    secret=names.WEBHOOK_SECRET,
+    bundle_kind=WEBHOOKS,
+    bundle_name=names.WEBHOOK_CONFIGURATION,
+    with_bundle=_webhooks_with_bundle,
+)
+ARCHIVE = CalledService(
+    service=archive.NAME,
+    secret=archive.SECRET,
+    bundle_kind=API_SERVICES,
+    bundle_name=archive.API_SERVICE,
+    with_bundle=_api_service_with_bundle,
+)
 
 
 @dataclass(frozen=True)
@@ -61,92 +77,138 @@ class KeyPair:
     certificate: x509.Certificate
     key: bytes
     trusted: bytes
-    """This certificate and the one before it, which another replica may still be serving."""
+    """The caBundle: this certificate and the previous one, which another replica may still be serving."""
 
     @property
     def certificate_pem(self) -> bytes:
-        return self.certificate.public_bytes(pem.Encoding.PEM)
+        return self.certificate.public_bytes(serialization.Encoding.PEM)
 
     def is_good(self, host: str, now: datetime) -> bool:
-        start, end = self.certificate.not_valid_before_utc + _CLOCK_SKEW, self.certificate.not_valid_after_utc
-        hosts = self.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        return host in hosts.get_values_for_type(x509.DNSName) and now < start + (end - start) * 2 / 3
+        """Tells whether the certificate is for this host, and has more than a third of its lifetime left."""
+        issued_at = self.certificate.not_valid_before_utc + _CLOCK_SKEW
+        lifetime = self.certificate.not_valid_after_utc - issued_at
+        renew_at = issued_at + lifetime * 2 / 3
+        alternative_names = self.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        return host in alternative_names.get_values_for_type(x509.DNSName) and now < renew_at
 
 
 def issue(host: str, now: datetime, lifetime: timedelta, before: KeyPair | None) -> KeyPair:
+    """Makes a self-signed certificate for `host`. `before` is the pair that it replaces, which stays trusted."""
     key = ec.generate_private_key(ec.SECP256R1())
     serial = x509.random_serial_number()
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"{host.partition('.')[0]} {serial:x}")])
+    service, _, _ = host.partition(".")
+    # The serial number makes the subject unique, so that a verifier can tell the two certificates of a bundle apart.
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"{service} {serial:x}")])
     certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), serial, now - _CLOCK_SKEW, now + lifetime)
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(serial)
+        .not_valid_before(now - _CLOCK_SKEW)
+        .not_valid_after(now + lifetime)
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(host)]), critical=False)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .sign(key, hashes.SHA256())
     )
-    private = key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption())
-    trusted = certificate.public_bytes(pem.Encoding.PEM) + (before.certificate_pem if before else b"")
-    return KeyPair(certificate, private, trusted)
+    key_pem = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    trusted = certificate.public_bytes(serialization.Encoding.PEM)
+    if before:
+        trusted += before.certificate_pem
+    return KeyPair(certificate, key_pem, trusted)
 
 
-def _read(secret: Json | None) -> KeyPair | None:
+def _parse_secret(secret: Json | None) -> KeyPair | None:
+    """Returns the pair in a Secret, or None if the Secret is missing or holds no usable pair."""
+    if secret is None:
+        return None
     try:
-        data = {name: base64.b64decode(value) for name, value in (secret or {})["data"].items()}
-        pair = KeyPair(x509.load_pem_x509_certificate(data["tls.crt"]), data["tls.key"], data["ca.crt"])
-        pair.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
-        matches = pem.load_pem_private_key(pair.key, None).public_key() == pair.certificate.public_key()
+        files = {name: base64.b64decode(value) for name, value in secret["data"].items()}
+        pair = KeyPair(x509.load_pem_x509_certificate(files["tls.crt"]), files["tls.key"], files["ca.crt"])
+        pair.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)  # `is_good` needs it.
+        private_key = serialization.load_pem_private_key(pair.key, password=None)
+        key_matches = private_key.public_key() == pair.certificate.public_key()
     except (KeyError, ValueError, TypeError, x509.ExtensionNotFound):
         return None
-    return pair if matches else None
+    return pair if key_matches else None
 
 
-def _encoded(content: bytes) -> str:
+def _encode_base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
 class Certificate:
-    def __init__(self, client: Client, callee: Callee, namespace: str, lifetime: float, directory: Path) -> None:
+    """One replica's view of the certificate. A renewal goes into the live `context`, so a server needs no restart."""
+
+    def __init__(self, client: Client, callee: CalledService, namespace: str, lifetime: float, directory: Path) -> None:
+        """`lifetime` is in seconds. The pair is written to `directory`, since OpenSSL loads it only from files."""
         self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        self.certificate_file, self.key_file = directory / "tls.crt", directory / "tls.key"
+        self.certificate_file = directory / "tls.crt"
+        self.key_file = directory / "tls.key"
         self.serving: KeyPair | None = None
+        """The pair that `context` has."""
         self.loaded = asyncio.Event()
+        """Set once `context` has its first pair."""
         self._client = client
         self._callee = callee
         self._namespace = namespace
         self._lifetime = lifetime
 
     async def run(self) -> None:
+        """Keeps the certificate current until the task is cancelled."""
         while True:
             await until_done(f"keeping the certificate of {self._callee.service}")(self._reconcile)
             await asyncio.sleep(min(_CHECK_SECONDS, self._lifetime / 12))
 
     async def _reconcile(self) -> None:
-        # Read first, so that its version guards against writing a bundle that the Secret has since replaced.
-        stored = await self._client.get(self._callee.kind, self._callee.name)
-        pair = await self._current_pair()
-        wanted = self._callee.trusting(stored, _encoded(pair.trusted)) if stored else {}
-        patch = difference(stored, stored | wanted) if stored else {}
-        if stored and patch:
-            version = {"resourceVersion": stored["metadata"]["resourceVersion"]}
-            await self._client.patch(self._callee.kind, self._callee.name, patch | {"metadata": version})
-        # The old one is served for one more round, until every API server has the new bundle.
-        if pair != self.serving and (not patch or self.serving is None):
-            self.certificate_file.write_bytes(pair.certificate_pem)
-            self.key_file.write_bytes(pair.key)
-            self.context.load_cert_chain(self.certificate_file, self.key_file)
-            self.serving = pair
-            self.loaded.set()
+        # This is read before the Secret. Its resourceVersion then keeps this replica from writing an old bundle over
+        # that of a replica that has renewed the Secret in the meantime.
+        bundle_object = await self._client.get(self._callee.bundle_kind, self._callee.bundle_name)
+        pair = await self._get_or_renew_pair()
+        bundle_changed = False
+        if bundle_object:
+            bundle_changed = await self._update_bundle(bundle_object, pair)
+        if bundle_changed and self.serving is not None:
+            return  # The old pair is served for one more round, until every API server has seen the new bundle.
+        if pair != self.serving:
+            self._serve(pair)
 
-    async def _current_pair(self) -> KeyPair:
-        host, now = f"{self._callee.service}.{self._namespace}.svc", datetime.now(UTC)
+    async def _update_bundle(self, bundle_object: Json, pair: KeyPair) -> bool:
+        """Makes the API server trust the pair, and returns whether that took a write."""
+        wanted_fields = self._callee.with_bundle(bundle_object, _encode_base64(pair.trusted))
+        patch = difference(bundle_object, bundle_object | wanted_fields)
+        if not patch:
+            return False
+        patch["metadata"] = {"resourceVersion": bundle_object["metadata"]["resourceVersion"]}
+        await self._client.patch(self._callee.bundle_kind, self._callee.bundle_name, patch)
+        return True
+
+    def _serve(self, pair: KeyPair) -> None:
+        self.certificate_file.write_bytes(pair.certificate_pem)
+        self.key_file.write_bytes(pair.key)
+        self.context.load_cert_chain(self.certificate_file, self.key_file)
+        self.serving = pair
+        self.loaded.set()
+
+    async def _get_or_renew_pair(self) -> KeyPair:
+        """Returns the Secret's pair, after replacing it if need be. A replica that loses that race gets a conflict."""
+        host = f"{self._callee.service}.{self._namespace}.svc"
+        now = datetime.now(UTC)
         secret = await self._client.get(SECRETS, self._callee.secret, self._namespace)
-        before = _read(secret)
-        if before and before.is_good(host, now):
-            return before
-        pair = issue(host, now, timedelta(seconds=self._lifetime), before or self.serving)
+        stored_pair = _parse_secret(secret)
+        if stored_pair and stored_pair.is_good(host, now):
+            return stored_pair
+
+        pair = issue(host, now, timedelta(seconds=self._lifetime), stored_pair or self.serving)
         files = {"tls.crt": pair.certificate_pem, "tls.key": pair.key, "ca.crt": pair.trusted}
-        new = {"metadata": {"name": self._callee.secret, "namespace": self._namespace}, "type": "kubernetes.io/tls"}
-        body = (secret or new) | {"data": {name: _encoded(content) for name, content in files.items()}}
-        await (self._client.replace if secret else self._client.create)(SECRETS, body)
+        data = {name: _encode_base64(content) for name, content in files.items()}
+        if secret:
+            await self._client.replace(SECRETS, secret | {"data": data})
+        else:
+            metadata = {"name": self._callee.secret, "namespace": self._namespace}
+            await self._client.create(SECRETS, {"metadata": metadata, "type": "kubernetes.io/tls", "data": data})
         log.info("made a certificate for %s that is valid until %s", host, pair.certificate.not_valid_after_utc)
         return pair

@@ -1,7 +1,9 @@
-"""Requests to the API server, with objects as plain JSON. Nothing here retries: see retry.py."""
+"""Sends requests to the API server, with objects as plain JSON.
+
+A request that fails raises one of the errors in `errors.py`. Nothing here retries: see `retry.py`.
+"""
 
 import copy
-import socket
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
@@ -13,7 +15,6 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from devledger.api.errors import InputError
 from devledger.api.model import Json
 from devledger.cluster import credentials
 from devledger.cluster.errors import (
@@ -25,86 +26,70 @@ from devledger.cluster.errors import (
     error_for_status,
 )
 from devledger.cluster.kinds import Kind
+from devledger.cluster.session import open_session
+
+__all__ = ["PAGE_SIZE", "REQUEST_SECONDS", "Client", "connect", "open_session"]
 
 PAGE_SIZE = 500
 REQUEST_SECONDS = 15
-_LONGEST_SEARCH_SECONDS = 65  # The API server gives up after 60.
+"""How long the server may stay silent during a request."""
+
+_CONNECT_SECONDS = 5
+_LONGEST_LIST_SECONDS = 65  # The API server gives up after 60.
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
-_UNREACHABLE = (aiohttp.ClientError, OSError, TimeoutError, orjson.JSONDecodeError)
+_CONNECTION_ERRORS = (aiohttp.ClientError, OSError, TimeoutError, orjson.JSONDecodeError)
+"""What a request raises if no complete answer arrives."""
 
 
-def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
-    """Builds the error for a response that is no success, from the Status object in its body."""
+def _is_failure(status: int) -> bool:
+    """Tells whether an HTTP status is a failure. A redirect is one, since credentials must not follow it."""
+    return status >= HTTPStatus.MULTIPLE_CHOICES
+
+
+def _error_from_response(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
+    """Builds the error for a failed response, from the Status object in its body."""
     try:
         status = orjson.loads(body)
         message = status["message"]
-        causes = {
-            cause.get("reason"): cause.get("message", "") for cause in status.get("details", {}).get("causes", ())
-        }
-    except (orjson.JSONDecodeError, KeyError, TypeError, AttributeError):
+        causes = status.get("details", {}).get("causes", ())
+        cause_messages = {cause.get("reason"): cause.get("message", "") for cause in causes}
+    except (orjson.JSONDecodeError, KeyError, TypeError, AttributeError):  # A proxy's error page is no Status.
         message = f"{response.method} {response.url.path}: {response.status} {response.reason}"
-        causes = {}
-    if "NamespaceTerminating" in causes:
+        cause_messages = {}
+    if "NamespaceTerminating" in cause_messages:
         return NamespaceTerminatingError(message)
-    if "DisruptionBudget" in causes:  # Only this cause names the budget that refused an eviction.
-        message += " " + causes["DisruptionBudget"]
-    wait = response.headers.get("Retry-After", "")
-    return error_for_status(response.status, message, float(wait) if wait.isdigit() else 0)
+    if "DisruptionBudget" in cause_messages:  # Only this cause names the budget that refused an eviction.
+        message += " " + cause_messages["DisruptionBudget"]
+    retry_after = response.headers.get("Retry-After", "")
+    return error_for_status(response.status, message, float(retry_after) if retry_after.isdigit() else 0)
 
 
-def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """Finds a peer that went away without a word in 25 s, long before a quiet watch would time out."""
-    connection = socket.socket(*address[:3])
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 10), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3)):
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return connection
+def _parse_watch_event(line: bytes) -> tuple[str, Json]:
+    """Returns an event's type and object, or raises the error that the event reports."""
+    event = orjson.loads(line)
+    if event["type"] == "ERROR":
+        status = event["object"]
+        raise error_for_status(status.get("code", 500), status.get("message", ""))
+    return event["type"], event["object"]
 
 
-def _silence(seconds: float) -> aiohttp.ClientTimeout:
-    return aiohttp.ClientTimeout(sock_connect=5, sock_read=seconds)
+def _idle_timeout(seconds: float) -> aiohttp.ClientTimeout:
+    """Limits how long the server may stay silent. A large answer that keeps arriving may take any time."""
+    return aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=seconds)
 
 
-def open_session(
-    identity: credentials.Credentials, agent: str, *middlewares: aiohttp.ClientMiddlewareType
-) -> aiohttp.ClientSession:
-    async def authorize(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
-        headers = request.headers.copy()
-
-        async def send_with(proof: credentials.Proof) -> aiohttp.ClientResponse:
-            request.headers = headers.copy()
-            request.headers.extend(proof.headers)
-            request.server_hostname = identity.endpoint.server_name
-            # It has no setter. The pool is keyed by it, so a renewed certificate gets connections of its own.
-            request._ssl = proof.tls
-            return await send(request)
-
-        try:
-            response = await send_with(proof := await identity.proof())
-            if response.status != HTTPStatus.UNAUTHORIZED:
-                return response
-            await response.read()
-            identity.refused(proof)
-            renewed = await identity.proof()
-        except InputError as error:
-            raise aiohttp.ClientConnectionError(str(error)) from error  # What every caller, kopf too, tries again.
-        return response if renewed == proof else await send_with(renewed)
-
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=80, socket_factory=_keepalive_socket),
-        headers={"User-Agent": agent},
-        middlewares=(*middlewares, authorize),
-        proxy=identity.endpoint.proxy,
-        cookie_jar=aiohttp.DummyCookieJar(),
-    )
-
-
-def _selectors(fields: str | None, labels: str | None) -> dict[str, str]:
-    return {key: value for key, value in (("fieldSelector", fields), ("labelSelector", labels)) if value}
+def _selector_query(fields: str | None, labels: str | None) -> dict[str, str]:
+    query = {}
+    if fields:
+        query["fieldSelector"] = fields
+    if labels:
+        query["labelSelector"] = labels
+    return query
 
 
 class Client:
+    """One method for each verb of the API. `fields` and `labels` are selectors, written as for kubectl."""
+
     def __init__(self, identity: credentials.Credentials, session: aiohttp.ClientSession, manager: str) -> None:
         self.identity = identity
         self.namespace = identity.endpoint.namespace
@@ -113,18 +98,22 @@ class Client:
         """How many requests were made, by verb, resource and status."""
         self._session = session
         self._server = identity.endpoint.server
-        self._writer = {"fieldManager": manager}
+        self._field_manager_query = {"fieldManager": manager}
         self._may_write: Callable[[], bool] = lambda: True
-        self._searched_for: dict[str, float] = {}
-        """By kind, how many seconds the last list with a selector was waited for."""
+        self._last_search_seconds: dict[str, float] = {}
+        """For each resource, how long its last list with a selector took, whether or not it succeeded."""
 
     def fenced(self, may_write: Callable[[], bool]) -> "Client":
-        """A client on the same connections that sends no write unless `may_write` says so at that moment."""
+        """Returns a client on the same connections that asks `may_write` before each write.
+
+        It raises NotLeaderError in place of sending, so a replica that has lost the leader Lease changes nothing.
+        """
         fenced = copy.copy(self)
         fenced._may_write = may_write
         return fenced
 
     async def get(self, kind: Kind, name: str, namespace: str | None = None) -> Json | None:
+        """Returns the object, or None if it does not exist."""
         try:
             return await self._request("get", "GET", kind, kind.path(namespace, name))
         except NotFoundError:
@@ -141,17 +130,23 @@ class Client:
         parameters: Mapping[str, str] | None = None,
         slow: bool = False,
     ) -> AsyncIterator[Json]:
-        query = {"limit": str(PAGE_SIZE), **_selectors(fields, labels), **(parameters or {})}
+        """Lists objects, and yields each page as the server's List object.
+
+        `parameters` are added to the query. With `slow`, the server gets as long as it allows itself for each page.
+        """
+        path = kind.path(namespace)
+        query = {"limit": str(PAGE_SIZE), **_selector_query(fields, labels), **(parameters or {})}
         headers = {"Accept": _METADATA_ONLY} if metadata_only else None
         while True:
-            with self._patience(kind, searching=bool(fields or labels)) as seconds:
-                limit = _LONGEST_SEARCH_SECONDS if slow else seconds
-                page = await self._request("list", "GET", kind, kind.path(namespace), query, None, headers, limit)
+            with self._list_timeout(kind, has_selector=bool(fields or labels)) as usual_timeout:
+                timeout = _LONGEST_LIST_SECONDS if slow else usual_timeout
+                page = await self._request("list", "GET", kind, path, query, headers=headers, timeout=timeout)
             page["items"] = page.get("items") or []
             yield page
-            if not (token := page["metadata"].get("continue")):
+            continue_token = page["metadata"].get("continue")
+            if not continue_token:
                 return
-            query["continue"] = token
+            query["continue"] = continue_token
 
     async def items(
         self,
@@ -162,35 +157,37 @@ class Client:
         *,
         metadata_only: bool = False,
     ) -> AsyncIterator[Json]:
+        """Lists objects one by one, with only one page in memory at a time."""
         async for page in self.pages(kind, namespace, fields, labels, metadata_only=metadata_only):
             for item in page["items"]:
                 yield item
 
     async def create(self, kind: Kind, body: Json, namespace: str | None = None, *, dry_run: bool = False) -> Json:
         path = kind.path(namespace or body["metadata"].get("namespace"))
-        return await self._write("create", "POST", kind, path, body, **({"dryRun": "All"} if dry_run else {}))
+        return await self._send_object("create", "POST", kind, path, body, dry_run=dry_run)
 
     async def replace(self, kind: Kind, body: Json) -> Json:
         path = kind.path(body["metadata"].get("namespace"), body["metadata"]["name"])
-        return await self._write("update", "PUT", kind, path, body)
+        return await self._send_object("update", "PUT", kind, path, body)
 
     async def patch(
         self, kind: Kind, name: str, body: Json, namespace: str | None = None, *, subresource: str | None = None
     ) -> Json:
-        """A JSON merge patch. With `metadata.resourceVersion` in it, it holds only for that version."""
+        """Sends a JSON merge patch. One that has `metadata.resourceVersion` applies only to that version."""
         path = kind.path(namespace, name, subresource)
         headers = {"Content-Type": "application/merge-patch+json"}
-        return await self._request("patch", "PATCH", kind, path, self._writer, body, headers)
+        return await self._request("patch", "PATCH", kind, path, self._field_manager_query, body, headers)
 
     async def delete(
         self, kind: Kind, name: str, namespace: str | None = None, preconditions: Json | None = None
     ) -> None:
-        """An object that is gone already counts as deleted."""
+        """Deletes an object. One that is already gone counts as deleted."""
         with suppress(NotFoundError):
             body = {"preconditions": preconditions or {}}
             await self._request("delete", "DELETE", kind, kind.path(namespace, name), body=body)
 
     async def evict(self, pods: Kind, name: str, namespace: str, uid: str) -> None:
+        """Evicts the pod with this UID. It raises TooManyRequestsError if a PodDisruptionBudget forbids that."""
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -208,49 +205,66 @@ class Client:
         labels: str | None = None,
         namespace: str | None = None,
     ) -> AsyncGenerator[tuple[str, Json], None]:
-        """Events after the version `since`, until the server ends the stream or sends nothing for `silence` seconds."""
-        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since} | _selectors(fields, labels)
+        """Yields the type and the object of each event after the resourceVersion `since`.
+
+        The first event is a BOOKMARK made here, which tells the caller that the watch is connected. The generator ends
+        when the server closes the stream or sends nothing for `silence` seconds.
+        """
+        url = self._build_url(kind.path(namespace))
+        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
+        query |= _selector_query(fields, labels)
+        timeout = _idle_timeout(silence)
         try:
-            url, timeout = self._url(kind.path(namespace)), _silence(silence)
             async with self._session.get(url, params=query, allow_redirects=False, timeout=timeout) as response:
                 self.requests["watch", kind.plural, response.status] += 1
-                if response.status >= 300:
-                    raise _refusal(response, await response.read())
-                yield "BOOKMARK", {"metadata": {"resourceVersion": since}}  # Tells the caller that it is connected.
-                rest = b""
+                if _is_failure(response.status):
+                    raise _error_from_response(response, await response.read())
+                yield "BOOKMARK", {"metadata": {"resourceVersion": since}}
+                # aiohttp's own reading by lines limits their length, and one object may be larger than that.
+                partial_line = b""
                 async for chunk in response.content.iter_any():
-                    *lines, rest = (rest + chunk).split(b"\n")
+                    *lines, partial_line = (partial_line + chunk).split(b"\n")
                     for line in lines:
-                        event = orjson.loads(line)
-                        if event["type"] == "ERROR":
-                            raise error_for_status(event["object"].get("code", 500), event["object"].get("message", ""))
-                        yield event["type"], event["object"]
+                        yield _parse_watch_event(line)
         except aiohttp.SocketTimeoutError:
             return
-        except _UNREACHABLE as error:
-            raise self._unreachable(error) from error
+        except _CONNECTION_ERRORS as error:
+            raise self._no_answer_error(error) from error
 
     @contextmanager
-    def _patience(self, kind: Kind, *, searching: bool) -> Iterator[float]:
-        """For a selector the server may go through every object before it answers, so each try gets twice the last."""
-        if not searching:
+    def _list_timeout(self, kind: Kind, *, has_selector: bool) -> Iterator[float]:
+        """Gives the timeout for one page of a list, and records how long that page took.
+
+        With a selector, the server may read every object of the kind before it answers. A fixed timeout would then
+        fail for ever in a large cluster, so each attempt gets twice as long as the last one took.
+        """
+        if not has_selector:
             yield REQUEST_SECONDS
             return
+        last_seconds = self._last_search_seconds.get(kind.plural, 0)
+        timeout = max(REQUEST_SECONDS, 2 * last_seconds)
         started = time.monotonic()
         try:
-            yield min(max(REQUEST_SECONDS, 2 * self._searched_for.get(kind.plural, 0)), _LONGEST_SEARCH_SECONDS)
+            yield min(timeout, _LONGEST_LIST_SECONDS)
         finally:
-            self._searched_for[kind.plural] = time.monotonic() - started
+            self._last_search_seconds[kind.plural] = time.monotonic() - started
 
-    def _url(self, path: str) -> URL:
-        return URL(self._server + path, encoded=True)
+    def _build_url(self, path: str) -> URL:
+        return URL(self._server + path, encoded=True)  # `Kind.path` has quoted each segment already.
 
-    def _unreachable(self, error: Exception) -> ApiError:
-        return NoAnswerError(f"cannot reach the API server at {self._server}: {str(error) or type(error).__name__}")
+    def _no_answer_error(self, error: Exception) -> NoAnswerError:
+        cause = str(error) or type(error).__name__
+        return NoAnswerError(f"cannot reach the API server at {self._server}: {cause}")
 
-    async def _write(self, verb: str, method: str, kind: Kind, path: str, body: Json, **query: str) -> Json:
-        typed = {"apiVersion": kind.api_version, "kind": kind.kind, **body}
-        return await self._request(verb, method, kind, path, self._writer | query, typed)
+    async def _send_object(
+        self, verb: str, method: str, kind: Kind, path: str, body: Json, *, dry_run: bool = False
+    ) -> Json:
+        """Sends a complete object, and adds its apiVersion and kind if it has none."""
+        query = dict(self._field_manager_query)
+        if dry_run:
+            query["dryRun"] = "All"
+        obj = {"apiVersion": kind.api_version, "kind": kind.kind, **body}
+        return await self._request(verb, method, kind, path, query, obj)
 
     async def _request(
         self,
@@ -261,31 +275,32 @@ class Client:
         query: Mapping[str, str] | None = None,
         body: Json | None = None,
         headers: Mapping[str, str] | None = None,
-        seconds: float = REQUEST_SECONDS,
+        timeout: float = REQUEST_SECONDS,
     ) -> Json:
+        """Sends one request, and counts it under `verb`, which is Kubernetes' name for the HTTP `method`."""
         if method != "GET" and not self._may_write():
             raise NotLeaderError("this replica is not the leader")
         data = None if body is None else orjson.dumps(body)
         if data and not headers:
             headers = {"Content-Type": "application/json"}
-        status = 0
+        status = 0  # What a request without an answer is counted as.
         try:
             async with self._session.request(
                 method,
-                self._url(path),
+                self._build_url(path),
                 params=query,
                 data=data,
                 headers=headers,
                 allow_redirects=False,
-                timeout=_silence(seconds),
+                timeout=_idle_timeout(timeout),
             ) as response:
                 answer = await response.read()
                 status = response.status
-            if status >= 300:
-                raise _refusal(response, answer)
+            if _is_failure(status):
+                raise _error_from_response(response, answer)
             result: Json = orjson.loads(answer)
-        except _UNREACHABLE as error:
-            raise self._unreachable(error) from error
+        except _CONNECTION_ERRORS as error:
+            raise self._no_answer_error(error) from error
         finally:
             self.requests[verb, kind.plural, status] += 1
         return result
@@ -295,6 +310,7 @@ class Client:
 async def connect(
     kubeconfig: str | Path | None = None, context: str | None = None, manager: str = "devledger"
 ) -> AsyncIterator[Client]:
+    """Finds the cluster as kubectl would, and opens a client. `manager` is its field manager and its User-Agent."""
     identity = credentials.find(kubeconfig, context)
     async with open_session(identity, manager) as session:
         yield Client(identity, session, manager)

@@ -1,4 +1,8 @@
-"""Kubernetes Events whose names follow from their cause, so that posting one again adds nothing."""
+"""Posts Kubernetes Events.
+
+An Event's name is computed from its subject and its cause. Posting it again, after a retry or a restart, therefore gets
+a conflict and adds nothing.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,9 +13,15 @@ from devledger.cluster.client import Client
 from devledger.cluster.errors import ConflictError, NamespaceTerminatingError, NotFoundError
 from devledger.cluster.kinds import EVENTS, Kind
 
+_MAX_NAME_LENGTH = 253
+_MAX_NAME_PREFIX_LENGTH = 200
+_MAX_MESSAGE_LENGTH = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Subject:
+    """The object that an Event is about."""
+
     kind: Kind
     name: str
     uid: str
@@ -23,17 +33,19 @@ class Event:
     reason: str
     message: str
     occasion: str
-    """Tells this event from the subject's others with the same reason."""
+    """Distinguishes this Event from others with the same subject and reason, and is hashed into its name."""
     warning: bool = False
 
 
 async def post(client: Client, subject: Subject, event: Event) -> None:
+    """Creates the Event, unless it exists already or its namespace is gone or terminating."""
     time = format_time(now())
-    start = subject.name[:200].rstrip(".-")
+    name_prefix = subject.name[:_MAX_NAME_PREFIX_LENGTH].rstrip(".-")
+    cause = f"{subject.uid}/{event.reason}/{event.occasion}"
     body = {
         "metadata": {
-            "name": names.with_hash(start, f"{subject.uid}/{event.reason}/{event.occasion}", 253),
-            # The API server wants the events of an object without a namespace in `default`.
+            "name": names.with_hash(name_prefix, cause, _MAX_NAME_LENGTH),
+            # The API server requires the Events of a cluster-scoped object to be in `default`.
             "namespace": subject.namespace or "default",
         },
         "involvedObject": {
@@ -45,7 +57,7 @@ async def post(client: Client, subject: Subject, event: Event) -> None:
         },
         "type": "Warning" if event.warning else "Normal",
         "reason": event.reason,
-        "message": event.message[:1024],
+        "message": event.message[:_MAX_MESSAGE_LENGTH],
         "source": {"component": names.OPERATOR_MANAGER},
         "reportingComponent": names.OPERATOR_MANAGER,
         "firstTimestamp": time,

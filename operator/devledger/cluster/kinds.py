@@ -1,4 +1,4 @@
-"""The kinds that devledger reads or writes, and where the API server keeps them."""
+"""The kinds that devledger reads or writes, and their paths on the API server."""
 
 from dataclasses import dataclass
 from urllib.parse import quote
@@ -13,11 +13,17 @@ class Kind:
     plural: str
 
     def path(self, namespace: str | None = None, name: str | None = None, subresource: str | None = None) -> str:
-        root = "/api/v1" if self.api_version == "v1" else f"/apis/{self.api_version}"
-        parts = (*(("namespaces", namespace) if namespace else ()), self.plural, name, subresource)
-        return "/".join((root, *(quote(part, safe="") for part in parts if part)))
+        """Returns the URL path of an object or a collection. Each part is quoted, so a name stays one segment."""
+        path = "/api/v1" if self.api_version == "v1" else f"/apis/{self.api_version}"
+        if namespace:
+            path += "/namespaces/" + quote(namespace, safe="")
+        for segment in (self.plural, name, subresource):
+            if segment:
+                path += "/" + quote(segment, safe="")
+        return path
 
 
+# devledger's custom resources.
 INVENTORIES = Kind(names.API_VERSION, "DeviceInventory", "deviceinventories")
 PROFILES = Kind(names.API_VERSION, "DeviceProfile", "deviceprofiles")
 BINDINGS = Kind(names.API_VERSION, "DeviceBinding", "devicebindings")
@@ -25,6 +31,7 @@ HISTORIES = Kind(names.API_VERSION, "DeviceHistory", "devicehistories")
 CORDONS = Kind(names.API_VERSION, "DeviceCordon", "devicecordons")
 HANDLERS = Kind(names.API_VERSION, "DeviceHandler", "devicehandlers")
 
+# The archive serves these as an aggregated API. They exist only where it is installed.
 HOLDS = Kind(archive.API_VERSION, "DeviceHold", "deviceholds")
 USAGES = Kind(archive.API_VERSION, "DeviceUsage", "deviceusages")
 SUSPECTS = Kind(archive.API_VERSION, "DeviceSuspect", "devicesuspects")
@@ -34,6 +41,7 @@ ARCHIVE_STATUSES = Kind(archive.API_VERSION, "ArchiveStatus", "archivestatuses")
 FREE_DEVICES = Kind(archive.API_VERSION, "FreeDevice", "freedevices")
 CAPACITIES = Kind(archive.API_VERSION, "DeviceCapacity", "devicecapacities")
 
+# Kubernetes' own kinds.
 EVENTS = Kind("v1", "Event", "events")
 NAMESPACES = Kind("v1", "Namespace", "namespaces")
 NODES = Kind("v1", "Node", "nodes")

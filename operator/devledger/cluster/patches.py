@@ -1,13 +1,18 @@
-"""JSON merge patches."""
+"""Computes JSON merge patches (RFC 7386), so that a write names only the fields that have changed."""
 
 from devledger.api.model import Json
 
 
 def difference(old: Json, new: Json) -> Json:
-    """The merge patch that turns `old` into `new`. It is empty where they are equal."""
-    patch: Json = dict.fromkeys(old.keys() - new.keys())
-    for key, value in new.items():
-        before = old.get(key)
-        if before != value:
-            patch[key] = difference(before, value) if isinstance(before, dict) and isinstance(value, dict) else value
+    """Returns the merge patch that turns `old` into `new`. It is empty if they are equal."""
+    removed_keys = old.keys() - new.keys()
+    patch: Json = dict.fromkeys(removed_keys, None)  # In a merge patch, null removes a field.
+    for key, new_value in new.items():
+        old_value = old.get(key)
+        if old_value == new_value:
+            continue
+        if isinstance(old_value, dict) and isinstance(new_value, dict):
+            patch[key] = difference(old_value, new_value)
+        else:
+            patch[key] = new_value
     return patch

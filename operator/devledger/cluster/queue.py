@@ -1,6 +1,8 @@
-"""A queue of work. It holds names, never events: a reconciler reads present state.
+"""A work queue for reconcilers, like client-go's.
 
-`run` owns every task, and ends when it is cancelled.
+The queue holds the names of things to reconcile, never events, because a reconciler reads the present state. A name
+that is added many times waits only once. There are two priorities, and each name that is being worked on has a task of
+its own, in which it is retried after an API error.
 """
 
 import asyncio
@@ -29,17 +31,19 @@ class Meter:
 
 
 class WorkQueue(Generic[Name]):
-    """A name is worked on by one task at a time, once more if it was added meanwhile, and again if that fails."""
+    """Works on a name in one task at a time, and once more afterwards if the name was added in the meantime."""
 
     def __init__(self, what: str, meter: Meter, workers: int = 32) -> None:
-        self._what = what
+        """`what` describes the work for the log, as in "reconciling the node". The name is appended to it."""
+        self._description = what
         self._meter = meter
+        # These two are ordered sets. A plain dict gets slow when items are taken from its front.
         self._urgent: OrderedDict[Name, None] = OrderedDict()
         self._background: OrderedDict[Name, None] = OrderedDict()
         self._active: set[Name] = set()
-        self._again: set[Name] = set()
-        self._added = asyncio.Event()
-        self._slots = asyncio.Semaphore(workers)
+        self._added_while_active: set[Name] = set()
+        self._name_added = asyncio.Event()
+        self._worker_slots = asyncio.Semaphore(workers)
 
     def __len__(self) -> int:
         return len(self._urgent) + len(self._background) + len(self._active)
@@ -48,38 +52,45 @@ class WorkQueue(Generic[Name]):
         return name in self._active or name in self._urgent or name in self._background
 
     def add(self, name: Name, *, urgent: bool = True) -> None:
-        """What a start or a sweep adds is not urgent, so that news never waits behind thousands of checks."""
+        """Queues a name. Routine checks are not urgent, so a real change never waits behind thousands of them."""
         if name in self._active:
-            self._again.add(name)
+            self._added_while_active.add(name)
         elif urgent:
             self._background.pop(name, None)
             self._urgent[name] = None
         elif name not in self._urgent:
             self._background[name] = None
-        self._added.set()
+        self._name_added.set()
 
     async def run(self, work: Callable[[Name], Awaitable[None]], permitted: Callable[[], Awaitable[None]]) -> None:
+        """Calls `work` for each name until the task is cancelled, which cancels all work in progress too.
+
+        `permitted` is awaited before each attempt. A standby replica blocks there, and so keeps its queue.
+        """
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await permitted()
-                async with self._slots:  # Only waits for one to be free. The task takes it.
+                # A name stays queued until a slot is free, so that an urgent one can still overtake it. The slot is
+                # released at once, for the new task to take.
+                async with self._worker_slots:
                     waiting = self._urgent or self._background
                 if not waiting:
-                    self._added.clear()
-                    await self._added.wait()
+                    self._name_added.clear()
+                    await self._name_added.wait()
                     continue
                 name, _ = waiting.popitem(last=False)
                 self._active.add(name)
-                tasks.create_task(self._finish(name, work, permitted))
-                await asyncio.sleep(0)
+                tasks.create_task(self._work_until_done(name, work, permitted))
+                await asyncio.sleep(0)  # This lets the new task take its slot.
 
-    async def _finish(
+    async def _work_until_done(
         self, name: Name, work: Callable[[Name], Awaitable[None]], permitted: Callable[[], Awaitable[None]]
     ) -> None:
         async def attempt() -> None:
             await permitted()
-            async with self._slots:  # Not held between attempts, so a name that keeps failing holds up no other.
-                self._again.discard(name)
+            # The slot is released between attempts, so a name that keeps failing holds up no other.
+            async with self._worker_slots:
+                self._added_while_active.discard(name)  # This attempt sees whatever has changed so far.
                 started = time.monotonic()
                 with self._meter.errors.count_exceptions():
                     await work(name)
@@ -87,22 +98,24 @@ class WorkQueue(Generic[Name]):
 
         try:
             try:
-                await attempt()
+                await attempt()  # Nearly all work succeeds at once, and is spared the cost of setting up retries.
             except ApiError:
-                await until_done(f"{self._what} {name}")(attempt)
-        except Exception:  # One node's odd data must not stop the work on all others. The sweep tries it again.
-            log.exception("%s %s failed", self._what, name)
+                await until_done(f"{self._description} {name}")(attempt)
+        except Exception:
+            # One node's unexpected data must not stop the work on all others. The next sweep queues the name again.
+            log.exception("%s %s failed", self._description, name)
         self._active.remove(name)
-        if name in self._again:
-            self._again.remove(name)
+        if name in self._added_while_active:
+            self._added_while_active.remove(name)
             self.add(name)
 
 
 async def all_of(*work: Awaitable[object]) -> None:
-    """Runs all to their end, and only then raises the first failure."""
-    if len(work) == 1:
+    """Runs the awaitables concurrently, lets all of them finish, and only then raises the first failure."""
+    if len(work) == 1:  # The usual case needs no task.
         await work[0]
         return
-    for outcome in await asyncio.gather(*work, return_exceptions=True):
+    outcomes = await asyncio.gather(*work, return_exceptions=True)
+    for outcome in outcomes:
         if isinstance(outcome, BaseException):
             raise outcome

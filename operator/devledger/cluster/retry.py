@@ -1,4 +1,4 @@
-"""The one policy for trying again."""
+"""The retry policy for requests to the API server: exponential backoff with jitter, and no limit on attempts."""
 
 import logging
 
@@ -10,23 +10,32 @@ log = logging.getLogger(__name__)
 
 # The ceiling is low so that work resumes soon after an outage. The jitter spreads a fleet's agents over it.
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.1, min=0.02, max=6)
-_LONGEST_RETRY_AFTER = 15
+_LONGEST_RETRY_AFTER_SECONDS = 15
 
 
-def _wait(state: tenacity.RetryCallState) -> float:
+def _compute_delay(state: tenacity.RetryCallState) -> float:
+    """Returns the backoff, or the server's Retry-After if that is longer."""
     error = state.outcome.exception() if state.outcome else None
-    asked = error.retry_after if isinstance(error, ApiError) else 0
-    return max(_BACKOFF(state), min(asked, _LONGEST_RETRY_AFTER))
+    requested_delay = 0.0
+    if isinstance(error, ApiError):
+        requested_delay = min(error.retry_after, _LONGEST_RETRY_AFTER_SECONDS)
+    return max(_BACKOFF(state), requested_delay)
 
 
 def until_done(what: str) -> tenacity.AsyncRetrying:
-    """Tries for ever while the API server refuses or is away. The work must read present state on each attempt."""
+    """Returns a caller that repeats work until it raises no ApiError: `await until_done("listing pods")(work)`.
 
-    def report(state: tenacity.RetryCallState) -> None:
+    The work must read the present state on each attempt. `what` describes it for the log.
+    """
+
+    def log_failure(state: tenacity.RetryCallState) -> None:
         attempt = state.attempt_number
-        if state.outcome and attempt.bit_count() == 1:
+        is_power_of_two = attempt.bit_count() == 1  # A long outage then leaves only a few lines.
+        if state.outcome and is_power_of_two:
             # A first failure is routine: a lost race, or a connection that the server had closed.
             level = logging.DEBUG if attempt == 1 else logging.WARNING
             log.log(level, "%s failed (attempt %d): %s", what, attempt, state.outcome.exception())
 
-    return tenacity.AsyncRetrying(retry=tenacity.retry_if_exception_type(ApiError), wait=_wait, before_sleep=report)
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(ApiError), wait=_compute_delay, before_sleep=log_failure
+    )

@@ -1,4 +1,10 @@
-"""Keeps a local picture of one kind in step with the API server: a paged list, then a watch, for ever."""
+"""Keeps a local store of one kind in step with the API server, like client-go's reflector.
+
+A `Watch` lists the objects page by page, and then watches from the list's resourceVersion. When a stream ends, it
+resumes from the last version that it saw. It lists again if the server cannot resume from there, and after an outage:
+the server may have come back with etcd restored from a backup, and a watch from a version that is now in its future
+would stay silent.
+"""
 
 import asyncio
 import logging
@@ -10,7 +16,15 @@ from typing import Generic, Protocol, TypeVar
 
 from devledger.api.model import Json
 from devledger.cluster.client import PAGE_SIZE, Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import (
+    ApiError,
+    ExpiredError,
+    ForbiddenError,
+    NotFoundError,
+    ServerTimeoutError,
+    ServerUnavailableError,
+    UnauthorizedError,
+)
 from devledger.cluster.kinds import Kind
 from devledger.cluster.retry import until_done
 
@@ -18,16 +32,21 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _ABSENT_API_SECONDS = 600
+"""How long to wait before looking again for an optional kind that the cluster does not serve."""
+_SHORTEST_ATTEMPT_SECONDS = 1
 
 SERVER_AWAY = (0, 502, 503)
-"""After these it may return with its storage restored, and a watch from a version yet to come would stay silent."""
+"""The statuses of ServerUnavailableError."""
 UNREADABLE = (ValueError, LookupError, TypeError)
-"""What parsing an odd object raises."""
+"""The errors that parsing a malformed object raises."""
 
 
 def key_of(obj: Json) -> str:
+    """Returns an object's key in a store: `namespace/name`, or only the name for a cluster-scoped object."""
     metadata = obj["metadata"]
-    return f"{metadata['namespace']}/{metadata['name']}" if "namespace" in metadata else str(metadata["name"])
+    if "namespace" in metadata:
+        return f"{metadata['namespace']}/{metadata['name']}"
+    return str(metadata["name"])
 
 
 def version_of(obj: Json) -> int:
@@ -35,22 +54,31 @@ def version_of(obj: Json) -> int:
 
 
 def stuck_after(silence: float) -> float:
-    """The seconds in which a watch has ample time to notice its own silence and to start again."""
+    """Returns how long a watch may be inactive. That is ample time to reach its idle timeout and to reconnect."""
     return 2 * silence + 60
 
 
 class Store(Protocol):
+    """Where a Watch delivers objects."""
+
     def put(self, key: str, obj: Json) -> None:
-        """It may raise one of `UNREADABLE`. After a restore, `obj` may have a lower version than the last."""
+        """Adds or updates an object, and may raise one of `UNREADABLE`.
+
+        After etcd was restored, `obj` may have a lower resourceVersion than the stored one.
+        """
 
     def drop(self, key: str, last: Json | None) -> None:
-        """`last` is the object's final state, unless it went while nobody watched."""
+        """Removes an object. `last` is its final state, or None if it was deleted while no watch was connected."""
 
-    def keys(self) -> Collection[str]: ...
+    def keys(self) -> Collection[str]:
+        """Returns the stored keys. After a list, the Watch drops those that the server no longer has."""
 
 
 class Cache(Generic[T]):
-    """A store of parsed values. `changed` gets the key, the old value and the new one, only where they differ."""
+    """A Store that keeps each object as `parse` returns it.
+
+    It calls `changed` with the key, the old value and the new one, but only if they differ. None stands for no object.
+    """
 
     def __init__(self, parse: Callable[[Json], T], changed: Callable[[str, T | None, T | None], object]) -> None:
         self.items: dict[str, T] = {}
@@ -58,21 +86,23 @@ class Cache(Generic[T]):
         self._changed = changed
 
     def put(self, key: str, obj: Json) -> None:
-        old, new = self.items.get(key), self._parse(obj)
+        old = self.items.get(key)
+        new = self._parse(obj)
         if old != new:
             self.items[key] = new
             self._changed(key, old, new)
 
     def drop(self, key: str, last: Json | None) -> None:
         if key in self.items:
-            self._changed(key, self.items.pop(key), None)
+            old = self.items.pop(key)
+            self._changed(key, old, None)
 
     def keys(self) -> Collection[str]:
         return self.items.keys()
 
 
 class Watch:
-    """Whoever makes one runs `run` as a task and ends it by cancelling."""
+    """Feeds a Store. Its owner starts `run` as a task, and ends it by cancelling that task."""
 
     def __init__(
         self,
@@ -89,132 +119,165 @@ class Watch:
         page_size: int = PAGE_SIZE,
         settled: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Nothing more is read until `settled` returns, so a slow store holds one page or one object at most."""
+        """Sets the watch up, without sending a request.
+
+        Args:
+            silence: After this many seconds without data, the stream is opened again.
+            optional: The cluster may not serve the kind, or the role may not allow it.
+            on_listed: Is called after each complete list.
+            settled: Is awaited after each object, so that no more than one page piles up before a slow store.
+        """
         self.kind = kind
         self.synced = asyncio.Event()
-        """Set once the first list is complete, or an `optional` kind has proved absent."""
+        """Set once the first list is complete, or the cluster turns out not to serve an `optional` kind."""
         self.known = asyncio.Event()
-        """Set then too, and also once an `optional` kind has proved forbidden."""
+        """Set together with `synced`, and also once an `optional` kind turns out to be forbidden."""
         self.connected = False
-        """False while the picture may be stale."""
+        """False while the store may be stale."""
         self.since = time.monotonic()
         """When `connected` last changed."""
         self.refusal: str | None = None
-        """The API server's words, while its last answer was that this identity may not watch."""
+        """The server's message, if its last answer was that this identity may not watch the kind."""
         self._client = client
         self._store = store
-        self._silence = silence
+        self._idle_timeout = silence
         self._namespace = namespace
         self._fields = fields
         self._labels = labels
         self._optional = optional
         self._on_listed = on_listed
-        self._paging = {"limit": str(page_size)}
-        self._settled = settled
-        self._version: str | None = None
-        self._hurried = asyncio.Event()
-        self._answered = asyncio.Event()
-        self._told_to_wait = False
+        self._page_query = {"limit": str(page_size)}
+        self._store_settled = settled
+        self._resume_version: str | None = None
+        """The resourceVersion to watch from, or None if a list is due."""
+        self._retry_now = asyncio.Event()
+        self._attempt_answered = asyncio.Event()
+        self._server_asked_to_wait = False
         self._active_at = time.monotonic()
 
     @property
     def stuck(self) -> bool:
-        """Neither news nor a new attempt for too long. An API server that is away does not count."""
-        return time.monotonic() - self._active_at > stuck_after(self._silence)
+        """Whether there has been neither an event nor a new attempt for too long.
+
+        An outage of the API server does not make a watch stuck, because failed attempts count as activity.
+        """
+        return time.monotonic() - self._active_at > stuck_after(self._idle_timeout)
 
     async def reconnect(self, seconds: float) -> None:
-        """Cuts short the pause between two attempts, and waits at most that long for the outcome of the next."""
-        if not self.connected and not self._told_to_wait:
-            self._answered.clear()
-            self._hurried.set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._answered.wait()
+        """Cuts the backoff short, and waits at most `seconds` for the outcome of the next attempt."""
+        if self.connected or self._server_asked_to_wait:
+            return
+        self._attempt_answered.clear()
+        self._retry_now.set()
+        await _wait_at_most(self._attempt_answered, seconds)
 
     async def run(self) -> None:
         while True:
-            await until_done(f"watching {self.kind.plural}").copy(sleep=self._pause)(self._follow)
+            retrying = until_done(f"watching {self.kind.plural}").copy(sleep=self._back_off)
+            await retrying(self._list_and_watch)
 
-    async def _pause(self, seconds: float) -> None:
-        self._hurried.clear()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._hurried.wait()
+    async def _back_off(self, seconds: float) -> None:
+        """Sleeps between two attempts, unless `reconnect` interrupts it."""
+        self._retry_now.clear()
+        await _wait_at_most(self._retry_now, seconds)
 
-    async def _follow(self) -> None:
-        started = self._active_at = time.monotonic()
+    async def _list_and_watch(self) -> None:
+        """Makes one attempt. Raising makes `run` back off further, and returning resets the backoff."""
+        started = time.monotonic()
+        self._active_at = started
         try:
-            if self._version is None:
+            if self._resume_version is None:
                 await self._list()
             await self._watch()
         except ApiError as error:
-            outage = error.status in SERVER_AWAY and not self.connected  # One broken connection is none.
-            self._note(error)
-            self._told_to_wait = bool(error.retry_after)
-            self._answered.set()
-            if outage or error.status in (404, 410, 504):  # The version is too old or too new.
-                self._version = None
-            if error.status in (403, 404) and self._optional:
-                self.known.set()
-            if error.status == 404 and self._optional:
-                self.synced.set()
-                self._active_at += _ABSENT_API_SECONDS
+            self._record_failure(error)
+            if self._optional and isinstance(error, NotFoundError):
+                self._active_at += _ABSENT_API_SECONDS  # This sleep does not count as being stuck.
                 await asyncio.sleep(_ABSENT_API_SECONDS)
-            elif time.monotonic() - started < 1 or error.retry_after:
-                raise  # Only failures in quick succession lengthen the wait.
+                return
+            failed_at_once = time.monotonic() - started < _SHORTEST_ATTEMPT_SECONDS
+            if failed_at_once or error.retry_after:
+                raise
         else:
-            await asyncio.sleep(max(0, started + 1 - time.monotonic()))
+            # A server that ends each stream at once must not cause a busy loop.
+            await asyncio.sleep(max(0, started + _SHORTEST_ATTEMPT_SECONDS - time.monotonic()))
 
-    def _note(self, error: ApiError | None) -> None:
-        if self.connected != (error is None):
-            self.connected, self.since = error is None, time.monotonic()
-        self.refusal = str(error) if error and error.status in (401, 403) else None
+    def _record_failure(self, error: ApiError) -> None:
+        # One broken connection is no outage, but failing to connect again is.
+        is_outage = isinstance(error, ServerUnavailableError) and not self.connected
+        # The kind is gone, or the resourceVersion is too old or too new.
+        cannot_resume = isinstance(error, (NotFoundError, ExpiredError, ServerTimeoutError))
+        if is_outage or cannot_resume:
+            self._resume_version = None
+
+        is_denied = isinstance(error, (UnauthorizedError, ForbiddenError))
+        self._set_connected(False, refusal=str(error) if is_denied else None)
+        self._server_asked_to_wait = bool(error.retry_after)
+        self._attempt_answered.set()
+        if self._optional and isinstance(error, (ForbiddenError, NotFoundError)):
+            self.known.set()
+        if self._optional and isinstance(error, NotFoundError):
+            self.synced.set()
+
+    def _set_connected(self, connected: bool, refusal: str | None = None) -> None:
+        if connected != self.connected:
+            self.connected = connected
+            self.since = time.monotonic()
+        self.refusal = refusal
 
     def _put(self, key: str, obj: Json) -> None:
         try:
             self._store.put(key, obj)
-        except UNREADABLE:  # The store keeps what it last knew of this one, and goes on with the others.
+        except UNREADABLE:  # The store keeps its last good version of this object, and the others are still delivered.
             log.exception("cannot read the %s %s", self.kind.kind, key)
 
-    async def _settle(self) -> None:
-        if self._settled:
-            self._active_at = math.inf  # Waiting for the store is not being stuck.
-            await self._settled()
+    async def _wait_for_store(self) -> None:
+        if self._store_settled:
+            self._active_at = math.inf  # Waiting for the store does not count as being stuck.
+            await self._store_settled()
             self._active_at = time.monotonic()
 
     async def _list(self) -> None:
-        unseen = set(self._store.keys())
-        pages = self._client.pages(self.kind, self._namespace, self._fields, self._labels, parameters=self._paging)
+        """Replaces the store's content with the server's."""
+        unlisted_keys = set(self._store.keys())
+        pages = self._client.pages(self.kind, self._namespace, self._fields, self._labels, parameters=self._page_query)
         async for page in pages:
             self._active_at = time.monotonic()
             for obj in page["items"]:
                 key = key_of(obj)
-                unseen.discard(key)
+                unlisted_keys.discard(key)
                 self._put(key, obj)
-                await self._settle()
-            version = page["metadata"]["resourceVersion"]
-        for key in unseen:
+                await self._wait_for_store()
+            list_version = page["metadata"]["resourceVersion"]
+        for key in unlisted_keys:
             self._store.drop(key, None)
-            await self._settle()
-        self._version = version
-        self._note(None)
+            await self._wait_for_store()
+        self._resume_version = list_version
+        self._set_connected(True)
         self.synced.set()
         self.known.set()
         self._on_listed()
 
     async def _watch(self) -> None:
-        assert self._version is not None
+        """Applies events to the store until the stream ends."""
+        assert self._resume_version is not None
         stream = self._client.watch(
-            self.kind, self._version, self._fields, self._silence, self._labels, self._namespace
+            self.kind, self._resume_version, self._fields, self._idle_timeout, self._labels, self._namespace
         )
         async with aclosing(stream) as events:
-            async for change, obj in events:
+            async for event_type, obj in events:
                 self._active_at = time.monotonic()
-                self._note(None)
-                self._answered.set()
-                if change == "DELETED":
+                self._set_connected(True)
+                self._attempt_answered.set()
+                if event_type == "DELETED":
                     self._store.drop(key_of(obj), obj)
-                elif change != "BOOKMARK":
+                elif event_type != "BOOKMARK":
                     self._put(key_of(obj), obj)
-                await self._settle()
-                self._version = obj["metadata"]["resourceVersion"]
+                await self._wait_for_store()
+                self._resume_version = obj["metadata"]["resourceVersion"]
+
+
+async def _wait_at_most(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
