@@ -1,4 +1,4 @@
-"""A handle on a running sandbox. `lifecycle.running` and `lifecycle.attach` give one."""
+"""A handle on a running sandbox. `lifecycle.running` and `lifecycle.attach` return one."""
 
 import os
 import subprocess
@@ -11,10 +11,10 @@ import orjson
 from devledger.api.model import Json
 from devledger.sandbox import control, credentials, installation
 from devledger.sandbox.api import Api
-from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
+from devledger.sandbox.control import Launch
 from devledger.sandbox.control_plane import AUDIT_LOG
 from devledger.sandbox.nodes import Node, run_in
-from devledger.sandbox.options import State
+from devledger.sandbox.options import CLUSTER_NAMESPACES, State
 from devledger.sandbox.processes import Component, Process
 
 
@@ -25,13 +25,32 @@ class Write:
     account: str
     verb: str
     resource: str
-    """With its subresource, like `deviceinventories/status`."""
+    """The resource with any subresource, such as `deviceinventories/status`."""
     namespace: str | None
     name: str | None
     code: int
 
 
+def _parse_audit_event(line: bytes) -> Write:
+    event = orjson.loads(line)
+    target = event.get("objectRef", {})
+    resource = target.get("resource", "")
+    if target.get("subresource"):
+        resource += "/" + target["subresource"]
+    _, _, account = event["user"]["username"].rpartition(":")  # The name is system:serviceaccount:NAMESPACE:ACCOUNT.
+    return Write(
+        account=account,
+        verb=event["verb"],
+        resource=resource,
+        namespace=target.get("namespace"),
+        name=target.get("name"),
+        code=event["responseStatus"]["code"],
+    )
+
+
 class Sandbox:
+    """A running sandbox. The handle keeps no state of its own, so several processes may each have one."""
+
     def __init__(self, state: State) -> None:
         self.state = state
         self.folder = state.folder
@@ -49,7 +68,7 @@ class Sandbox:
         return self.nodes[self.state.options.node_names.index(name)]
 
     def process(self, name: str) -> Process:
-        """Any process, by the name of its log: `scheduler`, `controller-manager`, `node-1-kubelet`."""
+        """Returns any supervised process by the name of its log, such as `scheduler` or `node-1-kubelet`."""
         return Process(self.state, name)
 
     @property
@@ -63,7 +82,7 @@ class Sandbox:
         return credentials.write_kubeconfig(path, self.server, self.authority, token)
 
     def environment(self) -> dict[str, str]:
-        """The variables with which kubectl and devledger reach this cluster and leave ~/.kube alone."""
+        """Returns the variables with which kubectl and devledger reach this cluster and leave ~/.kube alone."""
         return {
             "KUBECONFIG": str(self.kubeconfig),
             "KUBECACHEDIR": str(self.folder / "kubectl-cache"),
@@ -77,29 +96,32 @@ class Sandbox:
 
     def run(self, *command: str | Path, check: bool = True) -> str:
         """Runs a command in the cluster's network namespace, where pods' addresses can be reached."""
-        return run_in(
-            self.process(CLUSTER_NAMESPACES) if self.state.isolated else None, self.state, command, check=check
-        )
+        holder = self.process(CLUSTER_NAMESPACES) if self.state.isolated else None
+        return run_in(holder, self.state, command, check=check)
 
     def spawn(self, name: str, command: Sequence[str], env: Mapping[str, str] | None = None) -> Process:
         """Starts a supervised process in the cluster's network namespace."""
         process = self.process(name)
-        within = CLUSTER_NAMESPACES if self.state.isolated else None
-        process.launch(Launch(command=list(command), env=dict(env or {}), within=within))
+        process.launch(Launch(command=list(command), env=dict(env or {}), within=self.state.namespace_holder))
         return process
 
     def start_devledger(self, *, wait: bool = True) -> None:
+        """Starts the operators and the agents, and by default waits until they are ready."""
         for operator in self.operators:
             installation.start_operator(self.state, self.api, operator)
         for node in self.nodes:
             installation.start_agent(self.state, self.api, node)
-        for component in (*self.operators, *(node.agent for node in self.nodes)) if wait else ():
-            component.wait_until_ready()
-        if wait and self.operators and self.state.options.pins:
+        if not wait:
+            return
+        for operator in self.operators:
+            operator.wait_until_ready()
+        for node in self.nodes:
+            node.agent.wait_until_ready()
+        if self.operators and self.state.options.pins:
             self.wait_for_webhook()
 
     def start_archive(self, *flags: str) -> list[Json]:
-        """Applies manifests/archive, runs the archive with these flags, and gives the objects that it applied."""
+        """Applies manifests/archive, runs the archive with these flags, and returns the objects that it applied."""
         objects = installation.render_archive(self.state)
         installation.apply_manifests(self.state, self.api, objects)
         installation.start_archive(self.state, self.api, self.archive, flags)
@@ -116,15 +138,9 @@ class Sandbox:
         self.operators[0].wait_for("the webhook to answer", lambda: installation.webhook_answers(self.api))
 
     def writes(self) -> list[Write]:
-        """Every write so far by an agent or an operator, oldest first. It needs the option `audit`."""
-        found = []
-        for event in map(orjson.loads, (self.folder / AUDIT_LOG).read_bytes().split(b"\n")[:-1]):
-            target = event.get("objectRef", {})
-            resource = "/".join(filter(None, [target.get("resource"), target.get("subresource")]))
-            account = event["user"]["username"].rpartition(":")[2]
-            code = event["responseStatus"]["code"]
-            found.append(Write(account, event["verb"], resource, target.get("namespace"), target.get("name"), code))
-        return found
+        """Returns every write so far by an agent or an operator, oldest first. It needs the option `audit`."""
+        *complete_lines, _partial_line = (self.folder / AUDIT_LOG).read_bytes().split(b"\n")
+        return [_parse_audit_event(line) for line in complete_lines]
 
     def detach(self) -> None:
         """Lets the sandbox outlive the process that started it."""

@@ -18,24 +18,39 @@ FRONT_PROXY = "devledger-sandbox-front-proxy"
 """The name in the certificate with which the API server calls an aggregated API."""
 
 
-def _name(common_name: str) -> x509.Name:
+_AUTHORITY_KEY_USAGE = x509.KeyUsage(
+    digital_signature=True,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    key_cert_sign=True,
+    crl_sign=True,
+    encipher_only=False,
+    decipher_only=False,
+)
+
+
+def _build_name(common_name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"devledger-sandbox-{common_name}")])
 
 
-def _new_key(path: Path) -> ec.EllipticCurvePrivateKey:
+def _write_new_key(path: Path) -> ec.EllipticCurvePrivateKey:
     key = ec.generate_private_key(ec.SECP256R1())
-    form = serialization.PrivateFormat.TraditionalOpenSSL
-    path.write_bytes(key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption()))
+    key_format = serialization.PrivateFormat.TraditionalOpenSSL
+    path.write_bytes(key.private_bytes(serialization.Encoding.PEM, key_format, serialization.NoEncryption()))
     return key
 
 
 def write_pki(folder: Path) -> None:
-    """Writes the token key, and the API server's certificates with their authorities."""
+    """Writes the key that signs ServiceAccount tokens, and the API server's certificates with their authorities."""
     folder.mkdir(mode=0o700)
-    _new_key(folder / "service-accounts.key")
+    _write_new_key(folder / "service-accounts.key")
     hosts = [
-        *(x509.IPAddress(ipaddress.ip_address(address)) for address in ("127.0.0.1", CLUSTER_ADDRESS)),
-        *(x509.DNSName(name) for name in ("localhost", "kubernetes.default.svc")),
+        x509.IPAddress(ipaddress.ip_address("127.0.0.1")),
+        x509.IPAddress(ipaddress.ip_address(CLUSTER_ADDRESS)),
+        x509.DNSName("localhost"),
+        x509.DNSName("kubernetes.default.svc"),
     ]
     serving = [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), x509.SubjectAlternativeName(hosts)]
     client = [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])]
@@ -44,23 +59,34 @@ def write_pki(folder: Path) -> None:
 
 
 def _write_authority(folder: Path, authority: str, issued: Mapping[str, Sequence[x509.ExtensionType]]) -> None:
-    signer = _new_key(folder / f"{authority}.key")
-    signs_certificates = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
+    """Writes a self-signed authority, and a key and a certificate with the given extensions for each of `issued`."""
+    authority_key = _write_new_key(folder / f"{authority}.key")
     now = datetime.now(UTC)
-    for name, own in {authority: [signs_certificates], **issued}.items():
-        public = (signer if name == authority else _new_key(folder / f"{name}.key")).public_key()
+
+    def write_certificate(name: str, key: ec.EllipticCurvePublicKey, extensions: Sequence[x509.ExtensionType]) -> None:
         builder = (
-            x509.CertificateBuilder(_name(authority), _name(name), public, x509.random_serial_number())
+            x509.CertificateBuilder()
+            .issuer_name(_build_name(authority))
+            .subject_name(_build_name(name))
+            .public_key(key)
+            .serial_number(x509.random_serial_number())
             .not_valid_before(now - timedelta(hours=1))
             .not_valid_after(now + timedelta(days=365))
             .add_extension(x509.BasicConstraints(ca=name == authority, path_length=None), critical=True)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
-            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
         )
-        for extension in own:
+        key_identifiers = [
+            x509.SubjectKeyIdentifier.from_public_key(key),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()),
+        ]
+        for extension in (*key_identifiers, *extensions):
             builder = builder.add_extension(extension, critical=False)
-        certificate = builder.sign(signer, hashes.SHA256())
+        certificate = builder.sign(authority_key, hashes.SHA256())
         (folder / f"{name}.crt").write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
+
+    write_certificate(authority, authority_key.public_key(), [_AUTHORITY_KEY_USAGE])
+    for name, extensions in issued.items():
+        key = _write_new_key(folder / f"{name}.key")
+        write_certificate(name, key.public_key(), extensions)
 
 
 def write_kubeconfig(path: Path, server: str, authority: Path, token: str) -> Path:
@@ -80,4 +106,5 @@ def write_kubeconfig(path: Path, server: str, authority: Path, token: str) -> Pa
 
 
 def read_token(kubeconfig: Path) -> str:
+    """Returns the token in a file that `write_kubeconfig` wrote."""
     return str(yaml.safe_load(kubeconfig.read_text())["users"][0]["user"]["token"])

@@ -1,4 +1,4 @@
-"""What this host allows: real nodes or not, and which ports are free."""
+"""Finds out what this host allows: whether real nodes can run, and which ports are free."""
 
 import os
 import random
@@ -12,16 +12,16 @@ from devledger.sandbox import cgroups
 from devledger.sandbox.errors import SandboxError
 from devledger.sandbox.namespaces import COVERED_FOLDERS
 
-_TOOLS = {"unshare": "util-linux", "nsenter": "util-linux", "mount": "mount", "ip": "iproute2"}
+_PACKAGE_BY_TOOL = {"unshare": "util-linux", "nsenter": "util-linux", "mount": "mount", "ip": "iproute2"}
 # Below the range from which the kernel numbers outgoing connections, so a port stays free while its owner restarts.
 _PORTS = range(20000, 32768)
 
 
 def obstacle_to_real_nodes(*folders: Path) -> str | None:
-    """Why real nodes cannot run here with their files in `folders`, if so."""
+    """Returns why real nodes cannot run here, or None if they can. `folders` must be visible inside a node."""
     if os.geteuid() != 0:
         return "real nodes need root"
-    for tool, package in _TOOLS.items():
+    for tool, package in _PACKAGE_BY_TOOL.items():
         if not shutil.which(tool, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"):
             return f"real nodes need `{tool}`, from the package {package}"
     trial = ["unshare", "--net", "--mount", "--cgroup", "--pid", "--fork", "--mount-proc", "true"]
@@ -30,8 +30,9 @@ def obstacle_to_real_nodes(*folders: Path) -> str | None:
     if not cgroups.parents():
         return "real nodes need a writable cgroup with the cpu, cpuset, memory and pids controllers delegated"
     for folder in folders:
-        if covered := next((each for each in COVERED_FOLDERS if folder.is_relative_to(each)), None):
-            return f"a real node has its own {covered}, which would hide {folder}"
+        for covered in COVERED_FOLDERS:
+            if folder.is_relative_to(covered):
+                return f"a real node has its own {covered}, which would hide {folder}"
     return None
 
 
@@ -45,8 +46,10 @@ def _is_free(port: int) -> bool:
 
 
 def free_ports(names: Sequence[str]) -> dict[str, int]:
+    """Chooses a port for each name. It chooses at random, so that sandboxes that start together rarely collide."""
     candidates = random.SystemRandom().sample(_PORTS, 1000)
-    ports = dict(zip(names, filter(_is_free, candidates), strict=False))
+    available = (port for port in candidates if _is_free(port))  # Only as many are tried as are needed.
+    ports = dict(zip(names, available, strict=False))
     if len(ports) < len(names):
         raise SandboxError(f"too few ports from {_PORTS.start} to {_PORTS.stop - 1} are free on 127.0.0.1")
     return ports

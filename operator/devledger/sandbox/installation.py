@@ -1,8 +1,13 @@
-"""Installs devledger from its shipped manifests, with supervised processes in place of the workloads."""
+"""Installs devledger from its shipped manifests, with supervised processes in place of the workloads.
+
+The CRDs, roles and admission policies are the real ones, and each process has its own ServiceAccount's token. Since the
+operator and the archive are no pods here, their Services are pointed at TCP relays that the supervisor runs.
+"""
 
 import subprocess
 import sys
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 
 import yaml
@@ -11,31 +16,32 @@ from devledger.api import archive, bundled, names
 from devledger.api.model import Json, lease_time
 from devledger.sandbox import control
 from devledger.sandbox.api import Api, RefusedError
-from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
+from devledger.sandbox.control import Launch
 from devledger.sandbox.errors import SandboxError
 from devledger.sandbox.image import IMAGE
 from devledger.sandbox.nodes import CDI_DIR, DEVICE_PLUGIN_DIR, STATE_DIR, Node
 from devledger.sandbox.options import CLUSTER_ADDRESS, State
 from devledger.sandbox.processes import Component
 
-_WORKLOADS = ("Deployment", "DaemonSet", "PersistentVolumeClaim")
-_RELAYS = {names.WEBHOOK_SERVICE: "webhook", archive.NAME: "archive-service"}
-"""For each Service, the port of the relay that stands in for it."""
-_FIRST = ("CustomResourceDefinition", "Namespace")
+_WORKLOAD_KINDS = ("Deployment", "DaemonSet", "PersistentVolumeClaim")
+_RELAY_BY_SERVICE = {names.WEBHOOK_SERVICE: "webhook", archive.NAME: "archive-service"}
+"""For each Service, the key in `State.ports` of the relay that stands in for it."""
+_KINDS_APPLIED_FIRST = ("CustomResourceDefinition", "Namespace")
 _DEVLEDGER = (sys.executable, "-m", "devledger")
 
 
-def _documents(text: str) -> list[Json]:
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+def _parse_documents(text: str) -> list[Json]:
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # The C loader is much faster, but may be missing.
     return [document for document in yaml.load_all(text, loader) if document]
 
 
 def _kustomize(state: State, base: Path) -> list[Json]:
+    """Renders a kustomization, and leaves its workloads out."""
     command = [state.programs[0] / "kubectl", "kustomize", f"--kubeconfig={state.folder / 'kubeconfig'}", base]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SandboxError(f"cannot render {base}: {done.stderr.strip()}; `make generate` writes it")
-    return [each for each in _documents(done.stdout) if each["kind"] not in _WORKLOADS]
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise SandboxError(f"cannot render {base}: {result.stderr.strip()}; `make generate` writes it")
+    return [obj for obj in _parse_documents(result.stdout) if obj["kind"] not in _WORKLOAD_KINDS]
 
 
 def render_archive(state: State) -> list[Json]:
@@ -43,21 +49,24 @@ def render_archive(state: State) -> list[Json]:
 
 
 def render(state: State, checkout: Path | None = None) -> list[Json]:
-    """What the manifests and CRDs hold but for the workloads, in an order in which it can be applied."""
+    """Returns the CRDs and manifests without the workloads, in an order in which they can be applied."""
     root = checkout or bundled.folder("manifests").parent
-    base = root / "manifests" / ("pins" if state.options.pins else "")
-    files = sorted(root.glob("crds/*.yaml"))
-    # The manifests hold a copy of the CRDs; crds/ comes last, so that it wins.
-    found = [*_kustomize(state, base), *(each for file in files for each in _documents(file.read_text()))]
-    objects = {
-        (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each
-        for each in found
-        if each["kind"] != "Kustomization"
-    }
-    return sorted(objects.values(), key=lambda each: each["kind"] not in _FIRST)
+    base = root / "manifests"
+    if state.options.pins:
+        base /= "pins"
+    documents = _kustomize(state, base)
+    # The manifests hold a copy of the CRDs. crds/ is read last, so that it wins.
+    for file in sorted(root.glob("crds/*.yaml")):
+        documents += _parse_documents(file.read_text())
+    objects = {}
+    for obj in documents:
+        if obj["kind"] != "Kustomization":
+            metadata = obj["metadata"]
+            objects[obj["kind"], metadata.get("namespace"), metadata["name"]] = obj
+    return sorted(objects.values(), key=lambda obj: obj["kind"] not in _KINDS_APPLIED_FIRST)
 
 
-def _endpoint_slice(service: Json, port: int) -> Json:
+def _build_endpoint_slice(service: Json, port: int) -> Json:
     return {
         "apiVersion": "discovery.k8s.io/v1",
         "kind": "EndpointSlice",
@@ -68,35 +77,38 @@ def _endpoint_slice(service: Json, port: int) -> Json:
         },
         "addressType": "IPv4",
         "endpoints": [{"addresses": [CLUSTER_ADDRESS], "conditions": {"ready": True}}],
-        "ports": [{"name": each.get("name", ""), "port": port} for each in service["spec"]["ports"]],
+        "ports": [{"name": service_port.get("name", ""), "port": port} for service_port in service["spec"]["ports"]],
     }
 
 
-def _routed(state: State, each: Json) -> list[Json]:
-    """The object, changed or joined by what leads the API server to the supervisor's relay."""
-    if each["kind"] == "Service" and (relay := _RELAYS.get(each["metadata"]["name"])):
+def _route_to_relay(state: State, obj: Json) -> list[Json]:
+    """Returns what to apply for an object, so that the API server's calls to a Service reach its relay."""
+    relay = _RELAY_BY_SERVICE.get(obj["metadata"]["name"])
+    if obj["kind"] == "Service" and relay:
         if state.isolated:
-            return [each, _endpoint_slice(each, state.ports[relay])]
+            return [obj, _build_endpoint_slice(obj, state.ports[relay])]
         # With no network namespace there is only the loopback address, which an EndpointSlice may not hold.
-        return [each | {"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}}]
-    if each["kind"] == "MutatingWebhookConfiguration" and not state.isolated:
-        for webhook in each["webhooks"]:
+        return [obj | {"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}}]
+    # An ExternalName Service maps no ports, so whatever refers to one must name the relay's own port.
+    if obj["kind"] == "MutatingWebhookConfiguration" and not state.isolated:
+        for webhook in obj["webhooks"]:
             webhook["clientConfig"]["service"]["port"] = state.ports["webhook"]
-    if each["kind"] == "APIService" and not state.isolated:
-        each["spec"]["service"]["port"] = state.ports["archive-service"]
-    return [each]
+    if obj["kind"] == "APIService" and not state.isolated:
+        obj["spec"]["service"]["port"] = state.ports["archive-service"]
+    return [obj]
 
 
 def apply_manifests(state: State, api: Api, objects: list[Json]) -> None:
-    for each in objects:
-        for routed in _routed(state, each):
+    for obj in objects:
+        for routed in _route_to_relay(state, obj):
             api.apply(routed)
-    for each in objects:
-        if each["kind"] == "CustomResourceDefinition":
-            api.path(each["spec"]["names"]["plural"])
+    for obj in objects:
+        if obj["kind"] == "CustomResourceDefinition":
+            api.path(obj["spec"]["names"]["plural"])  # This waits until the new kind is served.
 
 
 def relay_services(state: State) -> None:
+    """Starts the relays that stand in for the Services of the webhook and the archive."""
     webhooks = [f"{name}-webhook" for name in state.options.operator_names]
     for relay, backends in (("webhook", webhooks), ("archive-service", ["archive-api"])):
         listen = (CLUSTER_ADDRESS if state.isolated else "127.0.0.1", state.ports[relay])
@@ -118,6 +130,7 @@ def archive_answers(api: Api) -> bool:
 
 
 def webhook_answers(api: Api) -> bool:
+    """Tells whether the API server can call the webhook, by a dry run of a pinned pod."""
     pod = {
         "metadata": {"generateName": "trial-", "annotations": {names.AVOID_ANNOTATION: "none"}},
         "spec": {"containers": [{"name": "main", "image": IMAGE}]},
@@ -125,12 +138,12 @@ def webhook_answers(api: Api) -> bool:
     try:
         api.request("POST", "/api/v1/namespaces/default/pods?dryRun=All", pod)
     except RefusedError as error:
-        return error.status < 500
+        return error.status < HTTPStatus.INTERNAL_SERVER_ERROR  # A webhook that denies the pod has answered too.
     return True
 
 
-def _variables(component: Component, **settings: str) -> dict[str, str]:
-    """The sandbox's settings are variables, so that any flag of the caller's wins."""
+def _build_environment(component: Component, **settings: str) -> dict[str, str]:
+    """Turns settings into variables. Flags override variables, so any flag that the caller adds wins."""
     settings |= {"kubeconfig": str(component.kubeconfig), "listen": component.url.removeprefix("http://")}
     return {f"DEVLEDGER_{name.upper()}": value for name, value in settings.items()}
 
@@ -141,11 +154,11 @@ def start_operator(state: State, api: Api, operator: Component) -> None:
     scratch = state.folder / operator.name
     scratch.mkdir(exist_ok=True)
     webhook = f"127.0.0.1:{state.ports[f'{operator.name}-webhook']}"
-    env = _variables(operator, identity=operator.name, pins=str(options.pins).lower(), webhook_listen=webhook)
+    env = _build_environment(operator, identity=operator.name, pins=str(options.pins).lower(), webhook_listen=webhook)
     launch = Launch(
         command=[*_DEVLEDGER, "operator", *options.operator_flags],
         env=env | {"TMPDIR": str(scratch)} | options.operator_env,
-        within=CLUSTER_NAMESPACES if state.isolated else None,
+        within=state.namespace_holder,
         host_network=True,
     )
     operator.launch(launch)
@@ -156,7 +169,7 @@ def start_archive(state: State, api: Api, process: Component, flags: Sequence[st
     scratch = state.folder / process.name
     scratch.mkdir(exist_ok=True)
     database = f"sqlite:///{scratch / 'archive.db'}"
-    env = _variables(process, api_listen=f"127.0.0.1:{state.ports['archive-api']}", database_url=database)
+    env = _build_environment(process, api_listen=f"127.0.0.1:{state.ports['archive-api']}", database_url=database)
     process.launch(Launch(command=[*_DEVLEDGER, "archive", *flags], env=env | {"TMPDIR": str(scratch)}))
 
 
@@ -167,7 +180,7 @@ def renew_agent_token(api: Api, node: Node) -> None:
 def start_agent(state: State, api: Api, node: Node) -> None:
     options = state.options
     renew_agent_token(api, node)
-    env = _variables(
+    env = _build_environment(
         node.agent,
         node_name=node.name,
         host_root="/" if node.real else str(node.path("/")),

@@ -1,7 +1,8 @@
-"""Clears up after a supervisor, however it ended: `janitor PROCESS_GROUP [CGROUP ...]`.
+"""Cleans up after a supervisor, however that ended: `janitor PROCESS_GROUP [CGROUP ...]`.
 
-The supervisor starts it and holds the other end of its standard input. It shares the folder's lock, so whoever gets
-that lock knows that nothing is left.
+The supervisor starts the janitor and holds the other end of its standard input, so the janitor reads end-of-file even
+after a kill -9. It then kills the supervisor's process group and removes the cgroups. It shares the lock on the
+sandbox's folder, so whoever gets that lock knows that nothing is left.
 """
 
 import contextlib
@@ -14,13 +15,15 @@ from devledger.sandbox import cgroups
 
 
 def main() -> None:
+    process_group = int(sys.argv[1])
+    groups = [Path(group) for group in sys.argv[2:]]
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     sys.stdin.read()
-    # The group's number cannot have been given out again: it is also the number of this process's session.
+    # The group's ID cannot have been reused, because it is also the ID of this process's session.
     with contextlib.suppress(ProcessLookupError):
-        os.killpg(int(sys.argv[1]), signal.SIGKILL)
-    cgroups.remove([Path(group) for group in sys.argv[2:]])
+        os.killpg(process_group, signal.SIGKILL)
+    cgroups.remove(groups)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The two system calls that Python 3.11 lacks."""
+"""The two system calls that the sandbox needs and Python 3.11 lacks: prctl and setns."""
 
 import ctypes
 import os
@@ -10,24 +10,27 @@ from typing import Literal
 _PR_SET_PDEATHSIG = 1
 
 
-def _call(name: str, *arguments: int) -> None:
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments) != 0:
-        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+def _call_libc(name: str, *arguments: int) -> None:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if getattr(libc, name)(*arguments) != 0:
+        errno = ctypes.get_errno()
+        raise OSError(errno, f"{name}: {os.strerror(errno)}")
 
 
 def die_with_parent() -> None:
-    _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
+    """Has the kernel kill the calling process when its parent exits."""
+    _call_libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextmanager
-def inside(pid: int | None, kind: Literal["net", "pid_for_children"]) -> Iterator[None]:
-    """Sockets or children made in this block belong to that process's namespace. Without a process, to the usual."""
+def enter_namespace(pid: int | None, kind: Literal["net", "pid_for_children"]) -> Iterator[None]:
+    """Makes sockets or children that are created in the block belong to the namespace of `pid`, if one is given."""
     if pid is None:
         yield
         return
     with open(f"/proc/thread-self/ns/{kind}") as own, open(f"/proc/{pid}/ns/{kind}") as other:
-        _call("setns", other.fileno(), 0)
+        _call_libc("setns", other.fileno(), 0)
         try:
             yield
         finally:
-            _call("setns", own.fileno(), 0)
+            _call_libc("setns", own.fileno(), 0)

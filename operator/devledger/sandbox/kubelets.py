@@ -1,4 +1,8 @@
-"""Starts a node: namespaces, containerd and a kubelet for a real one, or the stand-in for a simulated one."""
+"""Starts a node.
+
+A real node gets mount and PID namespaces of its own, with containerd and a kubelet inside. A simulated node is one
+process, from the package `simulated`.
+"""
 
 import json
 import sys
@@ -6,17 +10,18 @@ from pathlib import Path
 
 import yaml
 
-from devledger.sandbox.control import CLUSTER_NAMESPACES, Launch
+from devledger.sandbox.control import Launch
 from devledger.sandbox.errors import SandboxError
 from devledger.sandbox.image import IMAGE
 from devledger.sandbox.namespaces import SHIELDED_SYSCTLS
 from devledger.sandbox.nodes import DEVICE_PLUGIN_DIR, STATE_DIR, Node
-from devledger.sandbox.options import CLUSTER_ADDRESS, State, gates_flag
+from devledger.sandbox.options import CLUSTER_ADDRESS, CLUSTER_NAMESPACES, State, gates_flag
 
 _CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 
 
-def _write_runtime_config(node: Node, cni_plugins: Path) -> None:
+def _write_cni_config(node: Node) -> None:
+    """Gives the node's pods addresses from a subnet of their own."""
     addresses = {
         "type": "host-local",
         "subnet": f"10.244.{node.number}.0/24",
@@ -26,11 +31,16 @@ def _write_runtime_config(node: Node, cni_plugins: Path) -> None:
     network = {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": addresses}]}
     (node.folder / "cni").mkdir()
     (node.folder / "cni/10-pods.conflist").write_text(json.dumps(network))
-    # A JSON string is a TOML string too.
-    root, plugins, networks = (
-        json.dumps(str(path), ensure_ascii=False)
-        for path in (node.folder / "containerd", cni_plugins, node.folder / "cni")
-    )
+
+
+def _toml_string(path: Path) -> str:
+    return json.dumps(str(path), ensure_ascii=False)  # A JSON string is a TOML string too.
+
+
+def _write_containerd_config(node: Node, cni_plugins: Path) -> None:
+    root = _toml_string(node.folder / "containerd")
+    plugins = _toml_string(cni_plugins)
+    networks = _toml_string(node.folder / "cni")
     (node.folder / "containerd.toml").write_text(
         f"version = 2\nroot = {root}\n"
         'disabled_plugins = ["io.containerd.internal.v1.opt"]\n'
@@ -62,7 +72,7 @@ def _write_kubelet_config(state: State, node: Node) -> None:
         "kubeAPIQPS": 500,
         "kubeAPIBurst": 1000,
         "eventRecordQPS": 0,
-        # A plugin's devices reach the Node object only with the next of these looks, by default 10s apart.
+        # A plugin's devices reach the Node object only with the next status update, by default 10s later.
         "nodeStatusUpdateFrequency": "500ms",
         "nodeStatusReportFrequency": "5m",
         "authentication": {
@@ -70,7 +80,7 @@ def _write_kubelet_config(state: State, node: Node) -> None:
             "webhook": {"enabled": False},
             "x509": {"clientCAFile": str(state.pki / "ca.crt")},
         },
-        # The authority has signed one client certificate, the API server's.
+        # This lets only the API server in, since the authority has signed no other client certificate.
         "authorization": {"mode": "AlwaysAllow"},
     }
     (node.folder / "kubelet.yaml").write_text(yaml.safe_dump(config))
@@ -82,23 +92,28 @@ def make_folders(state: State, node: Node) -> None:
 
 
 def start_runtime(state: State, node: Node, cni_plugins: Path, image: Path) -> None:
-    """All of a real node that needs no API server."""
+    """Starts the parts of a real node that need no API server: its namespaces and containerd, with the image."""
     unshare = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
     command = [*unshare, sys.executable, "-m", "devledger.sandbox.namespaces", "node"]
     node.namespaces.launch(Launch(command=command, cwd=str(node.folder), within=CLUSTER_NAMESPACES, restart=False))
     node.namespaces.wait_for(f"the namespaces of {node.name}", (node.folder / "ready").exists, 30)
-    _write_runtime_config(node, cni_plugins)
+    _write_cni_config(node)
+    _write_containerd_config(node, cni_plugins)
     node.containerd.launch(node.launch(["containerd", "--config=containerd.toml"], {}))
     node.containerd.wait_for(f"containerd on {node.name}", node.path(_CONTAINERD_SOCKET).exists, 30)
     node.import_image(image)
 
 
 def _check_isolation(node: Node) -> None:
-    """An unshielded kubelet makes the host panic on an oops, and rearranges the host's cgroups."""
+    """Refuses to go on unless the node has its own copies of the sysctls, and its own cgroup namespace.
+
+    Without those, a kubelet would set the host to panic on a kernel oops, and rearrange the host's cgroups.
+    """
     process = Path(f"/proc/{node.namespaces.pid}")
-    mounted = {line.split()[1] for line in (process / "mounts").read_text().splitlines()}
-    shielded = all(f"/proc/sys/{name}" in mounted for name in SHIELDED_SYSCTLS)
-    if not shielded or (process / "ns/cgroup").readlink() == Path("/proc/self/ns/cgroup").readlink():
+    mount_points = {line.split()[1] for line in (process / "mounts").read_text().splitlines()}
+    has_own_sysctls = all(f"/proc/sys/{name}" in mount_points for name in SHIELDED_SYSCTLS)
+    has_own_cgroups = (process / "ns/cgroup").readlink() != Path("/proc/self/ns/cgroup").readlink()
+    if not (has_own_sysctls and has_own_cgroups):
         raise SandboxError(f"{node.name} is not shielded from the host, so no kubelet was started; use --simulated")
 
 

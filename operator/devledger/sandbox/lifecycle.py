@@ -1,9 +1,10 @@
-"""Starts a sandbox, finds a running one, and ends one.
+"""Starts a sandbox, attaches to a running one, and stops one.
 
     with running(folder, Options(nodes=1)) as sandbox:
         sandbox.api.items("nodes")
 
-A sandbox ends with the process that started it, however that ends, unless it is detached.
+A sandbox ends with the process that started it, however that ends, unless it is detached. A lock file in its folder is
+held for as long as any part of it runs, which is how another process can tell.
 """
 
 import contextlib
@@ -18,18 +19,26 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from devledger.sandbox import cgroups, control, control_plane, host, image, installation, kubelets, programs
 from devledger.sandbox.cluster import Sandbox
 from devledger.sandbox.errors import SandboxError
-from devledger.sandbox.nodes import Node, search_path
-from devledger.sandbox.options import Kind, Options, State, state_file
+from devledger.sandbox.nodes import Node, is_condition_true, search_path
+from devledger.sandbox.options import NodeKind, Options, State, state_file
 from devledger.sandbox.programs import Progress
 from devledger.sandbox.waiting import wait_for
 
 _LOCK = "sandbox.lock"
-_KEPT = (_LOCK, "logs")
+_KEPT_AFTER_STOP = (_LOCK, "logs")
+_FOREIGN_VARIABLES = ("DEVLEDGER_", "KUBECONFIG", "KUBERNETES_", "CONTAINERD_", "ETCD_", "NOTIFY_SOCKET")
+"""The prefixes of variables that the caller may have set for another cluster."""
+
+
+class _NodeChoice(NamedTuple):
+    kind: NodeKind
+    reason: str
+    program_folders: list[Path]
 
 
 def default_folder() -> Path:
@@ -44,14 +53,18 @@ def _try_lock(lock: IO[str]) -> bool:
     return True
 
 
-def _empty(folder: Path, keep: tuple[str, ...]) -> None:
+def _empty_folder(folder: Path, keep: tuple[str, ...]) -> None:
     for entry in folder.iterdir():
-        if entry.name not in keep:
-            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+        if entry.name in keep:
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
 
 
 @contextlib.contextmanager
-def _claimed(folder: Path) -> Iterator[IO[str]]:
+def _claim_folder(folder: Path) -> Iterator[IO[str]]:
     """Locks and empties the folder. The lock's file marks a folder as a sandbox's, so no other is ever emptied."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -66,68 +79,85 @@ def _claimed(folder: Path) -> Iterator[IO[str]]:
             raise SandboxError(
                 f"a sandbox already runs in {folder}; end it with `devledger sandbox down`, or use another --dir"
             )
-        _empty(folder, keep=(_LOCK,))
+        _empty_folder(folder, keep=(_LOCK,))
         (folder / "logs").mkdir()
         yield lock
 
 
-def _choose_kind(folder: Path, options: Options, progress: Progress) -> tuple[Kind, str, list[Path]]:
-    """The kind of node, why, and the folders of the programs that it needs."""
+def _choose_nodes(folder: Path, options: Options, progress: Progress) -> _NodeChoice:
+    """Chooses real nodes where they are wanted and possible, and downloads the programs for them."""
     if options.kind == "simulated" or not options.nodes:
-        return "simulated", "as asked", []
+        return _NodeChoice("simulated", "as asked", [])
     obstacle = host.obstacle_to_real_nodes(folder, programs.cache_folder(), Path(sys.prefix))
     if obstacle is None:
         try:
             programs.busybox(progress)
             runtime = programs.containerd(progress)
-            return "real", "this host allows them", [programs.node(progress) / "bin", runtime]
+            return _NodeChoice("real", "this host allows them", [programs.node(progress) / "bin", runtime])
         except SandboxError as error:
             obstacle = str(error)
     if options.kind == "real":
         raise SandboxError(obstacle)
-    return "simulated", obstacle, []
+    return _NodeChoice("simulated", obstacle, [])
 
 
-def _plan(folder: Path, options: Options, progress: Progress) -> State:
-    control_programs = programs.control_plane(progress)
-    kind, why, node_programs = _choose_kind(folder, options, progress)
+def _name_listeners(options: Options) -> list[str]:
+    """Names everything that needs a port on the host's loopback. These are the keys of `State.ports`."""
     listeners = ["api-server", "webhook", "archive", "archive-api", "archive-service"]
-    listeners += [f"{node}-agent" for node in options.node_names]
-    listeners += [f"{name}{suffix}" for name in options.operator_names for suffix in ("", "-webhook")]
+    for node in options.node_names:
+        listeners.append(f"{node}-agent")
+    for operator in options.operator_names:
+        listeners += [operator, f"{operator}-webhook"]
+    return listeners
+
+
+def _prepare_folder(folder: Path, options: Options, progress: Progress) -> State:
+    """Decides the sandbox's state, and writes it into the folder with the credentials and links to the programs."""
+    control_programs = programs.control_plane(progress)
+    nodes = _choose_nodes(folder, options, progress)
     state = State(
         folder=folder,
         options=options,
-        kind=kind,
-        why=why,
-        programs=[control_programs, *node_programs],
-        ports=host.free_ports(listeners),
+        kind=nodes.kind,
+        why=nodes.reason,
+        programs=[control_programs, *nodes.program_folders],
+        ports=host.free_ports(_name_listeners(options)),
         admin_token=secrets.token_hex(16),
     )
     state_file(folder).write_text(state.model_dump_json(indent=2))
     (folder / "bin").mkdir()
     (folder / "bin/kubectl").symlink_to(control_programs / "kubectl")
     for name in ("devledger", "kubectl-devledger"):
-        if (script := Path(sys.executable).with_name(name)).exists():
+        script = Path(sys.executable).with_name(name)
+        if script.exists():
             (folder / "bin" / name).symlink_to(script)
     control_plane.write_credentials(state)
     return state
 
 
+def _build_supervisor_environment(state: State) -> dict[str, str]:
+    """Copies the caller's environment, without its proxies and its settings for another cluster."""
+    env = {}
+    for name, value in os.environ.items():
+        if not name.startswith(_FOREIGN_VARIABLES) and not name.lower().endswith("_proxy"):
+            env[name] = value
+    return env | {"PATH": search_path(state), "PYTHONUNBUFFERED": "1"}
+
+
 def _start_supervisor(state: State, lock: IO[str]) -> subprocess.Popen[bytes]:
-    # The cluster talks only to itself, and the caller's settings for another cluster must not leak into it.
-    foreign = ("DEVLEDGER_", "KUBECONFIG", "KUBERNETES_", "CONTAINERD_", "ETCD_", "NOTIFY_SOCKET")
-    env = {k: v for k, v in os.environ.items() if not k.startswith(foreign) and not k.lower().endswith("_proxy")}
-    parents = cgroups.parents() if state.isolated else []
+    """Starts the supervisor, and hands it the lock. Its socket listens already, so requests can be sent at once."""
+    cgroup_parents = cgroups.parents() if state.isolated else []
     with socket.socket(socket.AF_UNIX) as listener, control.log_path(state.folder, "supervisor").open("ab") as log:
         with control.socket_path(state.folder) as path:
             listener.bind(path)
         listener.listen(128)
         descriptors = [lock.fileno(), listener.fileno()]
+        arguments = [str(argument) for argument in (*descriptors, *cgroup_parents)]
         return subprocess.Popen(
-            [sys.executable, "-m", "devledger.sandbox.supervisor", *map(str, [*descriptors, *parents])],
+            [sys.executable, "-m", "devledger.sandbox.supervisor", *arguments],
             cwd=state.folder,
-            env=env | {"PATH": search_path(state), "PYTHONUNBUFFERED": "1"},
-            stdin=subprocess.PIPE,
+            env=_build_supervisor_environment(state),
+            stdin=subprocess.PIPE,  # The supervisor quits when this pipe closes.
             stdout=log,
             stderr=log,
             pass_fds=descriptors,
@@ -136,48 +166,59 @@ def _start_supervisor(state: State, lock: IO[str]) -> subprocess.Popen[bytes]:
 
 
 def _is_schedulable(sandbox: Sandbox, node: Node) -> bool:
-    found = sandbox.api.get("nodes", node.name)
-    conditions = found["status"].get("conditions", []) if found else []
-    ready = any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
-    return found is not None and ready and not found["spec"].get("taints")
+    stored_node = sandbox.api.get("nodes", node.name)
+    if stored_node is None:
+        return False
+    return is_condition_true(stored_node["status"], "Ready") and not stored_node["spec"].get("taints")
 
 
 def _prepare_nodes(sandbox: Sandbox, progress: Progress) -> None:
     state = sandbox.state
-    archive = state.folder / "busybox.tar"
+    image_file = state.folder / "busybox.tar"
     if state.isolated:
-        image.write_image(programs.busybox(progress), archive)
+        image.write_image(programs.busybox(progress), image_file)
     for node in sandbox.nodes:
         kubelets.make_folders(state, node)
         if node.real:
-            kubelets.start_runtime(state, node, programs.node(progress) / "lib/cni", archive)
+            kubelets.start_runtime(state, node, programs.node(progress) / "lib/cni", image_file)
         node.reset_cards()
 
 
+def _start_nodes(sandbox: Sandbox, progress: Progress) -> None:
+    """Starts the controllers and the kubelets, and waits until a pod could run."""
+    state = sandbox.state
+    api = sandbox.api
+    noun = "node" if state.options.nodes == 1 else "nodes"
+    progress(f"Starting {state.options.nodes} {state.kind} {noun}: {state.why}")
+    control_plane.let_kubelets_read_pods_and_claims(api)
+    control_plane.start_controllers(state)
+    for node in sandbox.nodes:
+        kubelets.start_kubelet(state, node)
+    for node in sandbox.nodes:
+        node.kubelet.wait_for(f"{node.name} to be ready", partial(_is_schedulable, sandbox, node))
+    manager = sandbox.process("controller-manager")
+    manager.wait_for("the default ServiceAccount", lambda: api.get("serviceaccounts", "default", "default"))
+
+
 def _bring_up(sandbox: Sandbox, progress: Progress) -> None:
-    state, options, api = sandbox.state, sandbox.state.options, sandbox.api
+    state = sandbox.state
+    options = state.options
+    api = sandbox.api
     progress(f"Starting etcd and the API server of Kubernetes {programs.KUBERNETES_VERSION}")
     if state.isolated:
         control_plane.isolate(state)
     control_plane.start_api_server(state)
+    # These two steps need no API server, and so use the time that it takes to start.
     _prepare_nodes(sandbox, progress)
     objects = installation.render(state, options.manifests_from) if options.manifests else []
     sandbox.api_server.wait_for("the API server", api.ready)
     if options.manifests:
-        # Before the controller manager starts: its garbage collector looks for new kinds only every 30 seconds.
+        # This comes before the controller manager, whose garbage collector looks for new kinds only every 30 seconds.
         progress("Applying devledger's CRDs and manifests")
         installation.apply_manifests(state, api, objects)
         installation.relay_services(state)
     if options.nodes:
-        progress(f"Starting {options.nodes} {state.kind} node{'s' * (options.nodes > 1)}: {state.why}")
-        control_plane.let_kubelets_read_at_once(api)
-        control_plane.start_controllers(state)
-        for node in sandbox.nodes:
-            kubelets.start_kubelet(state, node)
-        for node in sandbox.nodes:
-            node.kubelet.wait_for(f"{node.name} to be ready", partial(_is_schedulable, sandbox, node))
-        manager = sandbox.process("controller-manager")
-        manager.wait_for("the default ServiceAccount", lambda: api.get("serviceaccounts", "default", "default"))
+        _start_nodes(sandbox, progress)
     if options.manifests and options.devledger:
         progress("Starting devledger's operator and agents")
         sandbox.start_devledger()
@@ -190,7 +231,7 @@ def _bring_up(sandbox: Sandbox, progress: Progress) -> None:
 def running(
     folder: Path, options: Options, progress: Progress = lambda _: None, *, detach: bool = False
 ) -> Iterator[Sandbox]:
-    """A new sandbox for the length of the block. With `detach`, it stays up if the block ends without an error."""
+    """Runs a new sandbox during the block. With `detach`, it stays up if the block ends without an error."""
     if sys.platform != "linux":
         raise SandboxError("the sandbox runs only on Linux; use a virtual machine")
     if importlib.util.find_spec("rattler") is None:
@@ -199,26 +240,26 @@ def running(
             " run it on a host, after `pip install .` in a checkout"
         )
     folder = folder.resolve()
-    with _claimed(folder) as lock:
-        sandbox = Sandbox(_plan(folder, options, progress))
+    with _claim_folder(folder) as lock:
+        sandbox = Sandbox(_prepare_folder(folder, options, progress))
         supervisor = _start_supervisor(sandbox.state, lock)
-    stays = False
+    detached = False
     try:
         _bring_up(sandbox, progress)
         yield sandbox
         if detach:
             sandbox.detach()
-            stays = True
+            detached = True
     finally:
         assert supervisor.stdin is not None
         supervisor.stdin.close()
-        if not stays:
+        if not detached:
             stop(folder)
             supervisor.wait()
 
 
 def attach(folder: Path) -> Sandbox:
-    """The sandbox that runs in `folder`."""
+    """Returns the sandbox that runs in `folder`, or raises SandboxError if none does."""
     folder = folder.resolve()
     control.call(folder, "status")
     return Sandbox(State.model_validate_json(state_file(folder).read_text()))
@@ -235,9 +276,9 @@ def stop(folder: Path) -> bool:
     with lock:
         was_running = not _try_lock(lock)
         if was_running:
-            # It may be on its way out already.
+            # The supervisor may be exiting already.
             with contextlib.suppress(SandboxError):
                 control.call(folder, "quit")
             wait_for(f"the sandbox in {folder} to end", lambda: _try_lock(lock), 60)
-        _empty(folder, keep=_KEPT)
+        _empty_folder(folder, keep=_KEPT_AFTER_STOP)
     return was_running

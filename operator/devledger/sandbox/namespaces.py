@@ -1,6 +1,10 @@
-"""The first process of a PID namespace: `namespaces cluster` or `namespaces node`, run under unshare.
+"""The first process of a PID namespace: `namespaces cluster ADDRESS` or `namespaces node`, run under unshare.
 
-It furnishes its namespaces, leaves the file `ready` in its working folder and sleeps. Its end ends all within.
+It sets its Linux namespaces up, creates the file `ready` in its working folder, and sleeps. Other processes then join
+those namespaces. When it exits, the kernel kills all of them.
+
+The cluster's namespaces give it a network with no route out, and cgroups of its own. Each node's namespaces lie inside
+those, and give it its own /dev, /run, /var/lib and /var/log.
 """
 
 import os
@@ -10,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-# A kubelet sets these for the whole host when it starts.
+# A kubelet sets these for the whole host when it starts, so a node gets a plain file mounted over each.
 SHIELDED_SYSCTLS = (
     "kernel/panic",
     "kernel/panic_on_oops",
@@ -20,6 +24,7 @@ SHIELDED_SYSCTLS = (
     "vm/panic_on_oom",
 )
 COVERED_FOLDERS = ("/dev", "/run", "/var/lib", "/var/log")
+"""The host's folders that a node does not see, because it has its own."""
 _STANDARD_DEVICES = {
     "null": (1, 3),
     "zero": (1, 5),
@@ -35,8 +40,8 @@ def _run(*command: str | Path) -> None:
     subprocess.run(command, check=True)
 
 
-def _furnish_cluster(address: str) -> None:
-    # Mounted again inside the cgroup namespace, the hierarchies show nothing of the host's.
+def _remount_cgroups() -> None:
+    """Mounts the hierarchies again from inside the cgroup namespace, where they show nothing of the host's."""
     mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
     _run("umount", "--recursive", "/sys/fs/cgroup")
     for source, target, kind, options, *_ in mounts:
@@ -44,6 +49,10 @@ def _furnish_cluster(address: str) -> None:
             os.makedirs(target, exist_ok=True)
             writable = ",".join("rw" if option == "ro" else option for option in options.split(","))
             _run("mount", "-t", kind, "-o", writable, source, target)
+
+
+def _set_up_network(address: str) -> None:
+    """Gives the cluster its one address, and lets it forward between pods."""
     _run("ip", "link", "set", "lo", "up")
     _run("ip", "link", "add", "br0", "type", "bridge")
     _run("ip", "address", "add", f"{address}/32", "dev", "br0")
@@ -51,7 +60,8 @@ def _furnish_cluster(address: str) -> None:
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
 
 
-def _furnish_dev() -> None:
+def _set_up_dev() -> None:
+    """Mounts a /dev that has only the standard devices, so that cards can come and go without touching the host."""
     _run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/dev")
     for name, numbers in _STANDARD_DEVICES.items():
         os.mknod(f"/dev/{name}", stat.S_IFCHR, os.makedev(*numbers))
@@ -64,16 +74,21 @@ def _furnish_dev() -> None:
         _run("mount", "-t", kind, "-o", options, kind, f"/dev/{name}")
 
 
-def _furnish_node() -> None:
+def _shield_sysctls() -> None:
     for name in SHIELDED_SYSCTLS:
-        sysctl, shield = Path("/proc/sys", name), Path(f"sysctl-{name.replace('/', '-')}")
+        sysctl = Path("/proc/sys", name)
+        shield = Path(f"sysctl-{name.replace('/', '-')}")
         shield.write_text(sysctl.read_text())
         _run("mount", "--bind", shield, sysctl)
+
+
+def _set_up_node() -> None:
+    _shield_sysctls()
     _run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/run")
     os.mkdir("/run/cdi")
     for folder in ("/var/lib", "/var/log"):
         _run("mount", "--bind", f"root{folder}", folder)
-    _furnish_dev()
+    _set_up_dev()
     # unshare has cut every tie to the host's mounts, so this shares only with the node's containers.
     _run("mount", "--make-rshared", "/")
 
@@ -82,10 +97,11 @@ def main() -> None:
     if os.getpid() != 1:
         sys.exit("this changes mounts and links, and so runs only as the first process of a sandbox's namespaces")
     if sys.argv[1] == "cluster":
-        _furnish_cluster(sys.argv[2])
+        _remount_cgroups()
+        _set_up_network(sys.argv[2])
     else:
-        _furnish_node()
-    # Orphans come to the first process; with this the kernel reaps them.
+        _set_up_node()
+    # Orphans become children of the first process. Ignoring SIGCHLD makes the kernel reap them.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     Path("ready").touch()
     while True:

@@ -1,4 +1,4 @@
-"""What a caller asks of a sandbox, and what its folder records so that another process can take it up."""
+"""What a caller can ask of a sandbox, and what a running sandbox records so that another process can attach to it."""
 
 from pathlib import Path
 from typing import Literal
@@ -9,22 +9,25 @@ from devledger.api.model import Model
 
 MAX_NODES = 20
 DRA_GATES = ("DRAExtendedResource", "DRAConsumableCapacity", "DRADeviceTaints")
-Kind = Literal["real", "simulated"]
+NodeKind = Literal["real", "simulated"]
 
 # The first Service address. With the API server there on 443, pods reach it without kube-proxy.
 CLUSTER_ADDRESS = "10.96.0.1"
+
+CLUSTER_NAMESPACES = "namespaces"
+"""The name of the supervised process that keeps the cluster's Linux namespaces alive."""
 
 
 class Options(Model):
     nodes: int = Field(default=2, ge=0, le=MAX_NODES)
     """With 0, only etcd and the API server run, and no root is needed."""
-    kind: Kind | None = None
+    kind: NodeKind | None = None
     """By default real where this host allows it, and simulated otherwise."""
     feature_gates: dict[str, bool] = Field(default_factory=dict)
     node_feature_gates: dict[str, dict[str, bool]] = Field(default_factory=dict)
     """By node name: the gates in which that node's kubelet differs."""
     manifests: bool = True
-    """Whether the CRDs and manifests are applied, but for their workloads."""
+    """Whether the CRDs and manifests are applied. Their workloads never are, since processes stand in for them."""
     manifests_from: Path | None = None
     """A checkout of another version, whose CRDs and manifests are applied in place of this one's."""
     devledger: bool = True
@@ -55,9 +58,11 @@ class Options(Model):
 
 
 class State(Model):
+    """What was decided when the sandbox started. It is saved in `state_file`, and does not change."""
+
     folder: Path
     options: Options
-    kind: Kind
+    kind: NodeKind
     why: str
     """Why the nodes are of this kind."""
     programs: list[Path]
@@ -72,7 +77,13 @@ class State(Model):
         return self.kind == "real" and self.options.nodes > 0
 
     @property
+    def namespace_holder(self) -> str | None:
+        """The value of `Launch.within` that puts a process on the cluster's network."""
+        return CLUSTER_NAMESPACES if self.isolated else None
+
+    @property
     def server(self) -> str:
+        """The API server's URL for processes on the host."""
         return f"https://127.0.0.1:{self.ports['api-server']}"
 
     @property
@@ -90,5 +101,8 @@ def state_file(folder: Path) -> Path:
 
 
 def gates_flag(gates: dict[str, bool]) -> list[str]:
-    pairs = ",".join(f"{name}={str(on).lower()}" for name, on in gates.items())
-    return [f"--feature-gates={pairs}"] if gates else []
+    """Returns the arguments that set these feature gates: one flag, or none."""
+    if not gates:
+        return []
+    settings = [f"{name}={str(enabled).lower()}" for name, enabled in gates.items()]
+    return ["--feature-gates=" + ",".join(settings)]

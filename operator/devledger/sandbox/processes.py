@@ -1,7 +1,8 @@
-"""A handle on one supervised process."""
+"""Handles on the sandbox's processes. The supervisor owns them, so most methods are requests to it."""
 
 import signal
 from collections.abc import Callable, Mapping, Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,7 +20,9 @@ T = TypeVar("T")
 
 
 def statuses(folder: Path) -> dict[str, Status]:
-    return {name: Status.model_validate(each) for name, each in control.call(folder, "status")["children"].items()}
+    """Returns the status of every supervised process, by name."""
+    children = control.call(folder, "status")["children"]
+    return {name: Status.model_validate(status) for name, status in children.items()}
 
 
 class Process:
@@ -32,7 +35,7 @@ class Process:
         return control.call(self._state.folder, verb, name=self.name, **arguments)
 
     def launch(self, launch: Launch) -> None:
-        """Says how it is run, and starts it."""
+        """Defines how the process is run, and starts it. It replaces any process of the same name."""
         self._call("add", launch=launch.to_json())
 
     @property
@@ -47,46 +50,50 @@ class Process:
         return self.log_path.read_text(errors="replace") if self.log_path.exists() else ""
 
     def kill(self) -> None:
-        """kill -9. It comes back by itself within a second, as under systemd."""
+        """Sends SIGKILL. The supervisor starts the process again within a second, as systemd would."""
         self.send(signal.SIGKILL)
 
     def send(self, number: int) -> None:
+        """Sends a signal."""
         self._call("signal", signal=int(number))
 
     def stop(self, *, force: bool = False) -> int | None:
-        """Ends it until `start`, by SIGTERM or with `force` by kill -9, and returns its exit status."""
-        return self._call("stop", signal=int(signal.SIGKILL if force else signal.SIGTERM))["code"]
+        """Stops the process until `start`, and returns its exit status. It gets SIGTERM, or with `force` SIGKILL."""
+        number = signal.SIGKILL if force else signal.SIGTERM
+        return self._call("stop", signal=int(number))["code"]
 
     def start(self) -> None:
         self._call("start")
 
     def restart(self, flags: Sequence[str] = (), env: Mapping[str, str] | None = None, *, force: bool = False) -> None:
-        """Starts it anew with its original flags and variables, plus these."""
+        """Stops the process, and starts it with its original flags and variables, plus these."""
         self.stop(force=force)
         self._call("start", flags=list(flags), env=dict(env or {}))
 
     def forget(self) -> None:
-        """Ends it for good."""
+        """Kills the process, and removes it from the supervisor."""
         self._call("forget")
 
-    def _last_words(self) -> str:
-        last = self.log().strip().rpartition("\n")[2][-300:]
-        return f"{self.log_path} ends with: {last}" if last else f"{self.log_path} is empty"
+    def _describe_end_of_log(self) -> str:
+        _, _, last_line = self.log().strip().rpartition("\n")
+        if not last_line:
+            return f"{self.log_path} is empty"
+        return f"{self.log_path} ends with: {last_line[-300:]}"
 
-    def wait_for(self, what: str, look: Callable[[], T | None], timeout: float = 90) -> T:
+    def wait_for(self, what: str, check: Callable[[], T | None], timeout: float = 90) -> T:
         """Waits for something that this process brings about, and gives up as soon as the process fails."""
-        before = self.status
+        crashes_before = self.status.crashes
 
-        def look_while_alive() -> T | None:
-            if self.status.crashes > before.crashes:
-                raise SandboxError(f"{self.name} failed; {self._last_words()}")
-            return look()
+        def check_while_alive() -> T | None:
+            if self.status.crashes > crashes_before:
+                raise SandboxError(f"{self.name} failed; {self._describe_end_of_log()}")
+            return check()
 
-        return wait_for(what, look_while_alive, timeout, self._last_words)
+        return wait_for(what, check_while_alive, timeout, self._describe_end_of_log)
 
 
 class Component(Process):
-    """One of devledger's own. It listens on the host's loopback, and reaches the API server from there."""
+    """An agent, an operator or the archive. It is on the host's network, and has probes, metrics and a kubeconfig."""
 
     @property
     def url(self) -> str:
@@ -101,6 +108,7 @@ class Component(Process):
         return credentials.read_token(self.kubeconfig)
 
     def write_kubeconfig(self, *, server: str | None = None, token: str | None = None) -> None:
+        """Writes its kubeconfig. By default that has the usual server, and keeps the present token."""
         server = server or self._state.options.servers.get(self.name, self._state.server)
         credentials.write_kubeconfig(self.kubeconfig, server, self._state.pki / "ca.crt", token or self.token)
 
@@ -112,11 +120,15 @@ class Component(Process):
         force: bool = False,
         server: str | None = None,
     ) -> None:
-        """`server` is a URL to use in place of the API server's, such as a proxy's."""
+        """Restarts the process. `server` is a URL to use in place of the API server's, such as a proxy's."""
         self.write_kubeconfig(server=server)
-        super().restart(flags, {**(env or {}), **({"SANDBOX_SERVER": server} if server else {})}, force=force)
+        variables = dict(env or {})
+        if server:
+            variables["SANDBOX_SERVER"] = server  # Nothing reads this. It makes `Status.altered` true.
+        super().restart(flags, variables, force=force)
 
     def fetch(self, path: str) -> tuple[int, str]:
+        """Gets a path such as /readyz from the process, and returns the HTTP status and the body."""
         try:
             response = urllib3.request("GET", self.url + path, retries=False, timeout=10)
         except urllib3.exceptions.HTTPError as error:
@@ -124,14 +136,23 @@ class Component(Process):
         return response.status, response.data.decode()
 
     def wait_until_ready(self, timeout: float = 90) -> None:
-        self.wait_for(f"{self.name} to be ready", lambda: self.fetch("/readyz")[0] == 200, timeout)
+        def is_ready() -> bool:
+            status, _ = self.fetch("/readyz")
+            return status == HTTPStatus.OK
+
+        self.wait_for(f"{self.name} to be ready", is_ready, timeout)
 
     def metrics(self, name: str | None = None, /, **labels: str) -> list[Sample]:
-        """Its samples, or those with this name and these labels."""
-        families = text_string_to_metric_families(self.fetch("/metrics")[1])
-        samples = (sample for family in families for sample in family.samples)
-        return [each for each in samples if name in (None, each.name) and labels.items() <= each.labels.items()]
+        """Returns all samples of its metrics, or those with this name and these labels."""
+        _, text = self.fetch("/metrics")
+        matching = []
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                has_name = name is None or sample.name == name
+                if has_name and labels.items() <= sample.labels.items():
+                    matching.append(sample)
+        return matching
 
     def metric(self, name: str, /, **labels: str) -> float:
-        """The sum of the matching samples."""
+        """Returns the sum of the matching samples."""
         return sum(sample.value for sample in self.metrics(name, **labels))

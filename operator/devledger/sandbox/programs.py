@@ -1,4 +1,8 @@
-"""Fetches the programs that a sandbox runs into the user's cache folder. Nothing is installed on the host."""
+"""Fetches the programs that a sandbox runs into the user's cache folder. Nothing is installed on the host.
+
+Kubernetes, etcd and runc come from conda-forge. containerd and busybox come from the host if it has suitable ones, and
+otherwise from Debian's packages.
+"""
 
 import asyncio
 import fcntl
@@ -17,18 +21,20 @@ from devledger.sandbox.errors import SandboxError
 
 KUBERNETES_VERSION = "1.34.3"
 Progress = Callable[[str], None]
+"""Tells the user what is being done."""
 
 _DEBIAN_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("DEVLEDGER_CACHE_DIR"):
+    chosen = os.environ.get("DEVLEDGER_CACHE_DIR")
+    if chosen:
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "devledger"
 
 
 @contextmanager
-def _sole_writer() -> Iterator[None]:
+def _lock_cache() -> Iterator[None]:
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         lock = (cache_folder() / "lock").open("w")
@@ -42,21 +48,24 @@ def _sole_writer() -> Iterator[None]:
 
 
 def cached(name: str, what: str, progress: Progress, fill: Callable[[Path], None]) -> Path:
+    """Returns the folder `name` in the cache. If that is missing or incomplete, `fill` downloads `what` into it."""
     folder = cache_folder() / name
-    complete = folder / ".complete"
-    if not complete.exists():
-        with _sole_writer():
-            if not complete.exists():
-                progress(f"Downloading {what} into {cache_folder()} (first run only)")
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                fill(folder)
-                complete.touch()
+    complete_marker = folder / ".complete"
+    if complete_marker.exists():
+        return folder
+    with _lock_cache():
+        if not complete_marker.exists():  # Another process may have filled it while this one waited for the lock.
+            progress(f"Downloading {what} into {cache_folder()} (first run only)")
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            fill(folder)
+            complete_marker.touch()
     return folder
 
 
 def from_conda_forge(specs: Sequence[str], prefix: Path) -> None:
-    import rattler
+    """Installs conda packages and their dependencies into `prefix`."""
+    import rattler  # Only a download needs it, and devledger's image leaves it out.
 
     async def install() -> None:
         gateway = rattler.Gateway(cache_dir=cache_folder() / "conda-index")
@@ -66,7 +75,7 @@ def from_conda_forge(specs: Sequence[str], prefix: Path) -> None:
         await rattler.install(records, prefix, cache_dir=cache_folder() / "conda-packages", show_progress=False)
 
     try:
-        # A thread of its own, since the caller's may already run an event loop.
+        # This gets a thread of its own, since the caller's thread may already run an event loop.
         with ThreadPoolExecutor(1) as pool:
             pool.submit(asyncio.run, install()).result()
     except Exception as error:  # rattler's errors share no narrower base.
@@ -76,21 +85,23 @@ def from_conda_forge(specs: Sequence[str], prefix: Path) -> None:
         ) from error
 
 
-def _debian_mirror() -> str | None:
-    """The mirror that this host gets its own release from, if that is one of Debian's."""
+def _find_debian_mirror() -> str | None:
+    """Returns the mirror from which this host gets its own release, or None if the host does not run Debian."""
     release = platform.freedesktop_os_release()
     if release["ID"] != "debian":
         return None
     codename = re.escape(release.get("VERSION_CODENAME", ""))
-    found = re.search(
-        rf"^'(\S+)/dists/{codename}/InRelease'", _output("apt-get", "update", "--print-uris"), re.MULTILINE
-    )
-    return found[1] if found else None
+    index_urls = _read_output("apt-get", "update", "--print-uris")
+    match = re.search(rf"^'(?P<mirror>\S+)/dists/{codename}/InRelease'", index_urls, re.MULTILINE)
+    return match["mirror"] if match else None
 
 
 def from_debian(package: str, folder: Path, remedy: str) -> None:
-    """Unpacks trixie's build, or on a derivative that system's own. It uses package lists of its own, so that the
-    host's apt is left as it is."""
+    """Unpacks a package into `folder`: Debian trixie's build, or on a derivative of Debian that system's own.
+
+    apt gets package lists of its own in a temporary folder, so the host's are left as they are. `remedy` tells the user
+    what to do if this fails.
+    """
     if not shutil.which("apt-get"):
         raise SandboxError(remedy)
     with tempfile.TemporaryDirectory() as scratch:
@@ -102,35 +113,44 @@ def from_debian(package: str, folder: Path, remedy: str) -> None:
             "APT::Sandbox::User": "root",
         }
         wanted = package
-        if mirror := _debian_mirror():
+        mirror = _find_debian_mirror()
+        if mirror:
             Path(scratch, "sources.list").write_text(f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} trixie main\n")
             settings |= {"Dir::Etc::SourceList": f"{scratch}/sources.list", "Dir::Etc::SourceParts": "-"}
             wanted += "/trixie"
-        apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]
+        apt = ["apt-get", "-qq"]
+        apt += [f"-o{key}={value}" for key, value in settings.items()]
         try:
             for command in (["update"], ["download", wanted]):
                 subprocess.run([*apt, *command], cwd=scratch, check=True, capture_output=True, text=True)
             archive = next(Path(scratch).glob("*.deb"))
             subprocess.run(["dpkg", "-x", archive, folder], check=True, capture_output=True, text=True)
         except subprocess.CalledProcessError as error:
-            cause = error.stderr.strip().rpartition("\n")[2]
+            _, _, cause = error.stderr.strip().rpartition("\n")
             raise SandboxError(f"could not get {package} from Debian ({cause}); {remedy}") from error
 
 
-def _output(*command: str | Path) -> str:
+def _read_output(*command: str | Path) -> str:
+    """Returns what a command prints, or nothing if it cannot run."""
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=30, check=False).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
 
 
-def _has_cdi(containerd: str | Path) -> bool:
-    version = re.search(r" v?(\d+)\.(\d+)\.", _output(containerd, "--version"))
-    return version is not None and (int(version[1]), int(version[2])) >= (1, 7)
+def _supports_cdi(containerd: str | Path) -> bool:
+    match = re.search(r" v?(?P<major>\d+)\.(?P<minor>\d+)\.", _read_output(containerd, "--version"))
+    if match is None:
+        return False
+    return (int(match["major"]), int(match["minor"])) >= (1, 7)
+
+
+def _is_statically_linked(program: str) -> bool:
+    return shutil.which("ldd") is not None and "=>" not in _read_output("ldd", program)
 
 
 def control_plane(progress: Progress) -> Path:
-    """The folder that holds etcd, the API server, the scheduler, the controller manager and kubectl."""
+    """Returns the folder that holds etcd, the API server, the scheduler, the controller manager and kubectl."""
     specs = [f"kubernetes-server=={KUBERNETES_VERSION}", f"kubernetes-client=={KUBERNETES_VERSION}", "etcd>=3.4.16"]
     what = f"Kubernetes {KUBERNETES_VERSION} and etcd"
     name = f"control-plane-{KUBERNETES_VERSION}"
@@ -138,27 +158,29 @@ def control_plane(progress: Progress) -> Path:
 
 
 def node(progress: Progress) -> Path:
-    """The prefix that holds the kubelet and runc in `bin`, and the CNI plugins in `lib/cni`."""
+    """Returns the prefix that holds the kubelet and runc in `bin`, and the CNI plugins in `lib/cni`."""
     specs = [f"kubernetes-node=={KUBERNETES_VERSION}", "runc", "cni-plugins"]
     what = "the kubelet, runc and the CNI plugins"
     return cached(f"node-{KUBERNETES_VERSION}", what, progress, lambda folder: from_conda_forge(specs, folder))
 
 
 def containerd(progress: Progress) -> Path:
-    """The folder that holds containerd, its shim and ctr."""
-    if (found := shutil.which("containerd")) and shutil.which("ctr") and _has_cdi(found):
-        return Path(found).parent
+    """Returns the folder that holds containerd, its shim and ctr."""
+    installed = shutil.which("containerd")
+    if installed and shutil.which("ctr") and _supports_cdi(installed):
+        return Path(installed).parent
     remedy = "put containerd 1.7 or later on PATH"
     folder = cached("containerd", "containerd", progress, lambda into: from_debian("containerd", into, remedy))
-    if not _has_cdi(folder / "usr/bin/containerd"):
+    if not _supports_cdi(folder / "usr/bin/containerd"):
         raise SandboxError(f"Debian's containerd does not run on this host; {remedy}")
     return folder / "usr/bin"
 
 
 def busybox(progress: Progress) -> Path:
-    """A statically linked busybox, which is all that the sandbox's image holds."""
-    if (found := shutil.which("busybox")) and shutil.which("ldd") and "=>" not in _output("ldd", found):
-        return Path(found)
+    """Returns a statically linked busybox, which is all that the sandbox's image holds."""
+    installed = shutil.which("busybox")
+    if installed and _is_statically_linked(installed):
+        return Path(installed)
     remedy = "put a statically linked busybox on PATH"
     folder = cached("busybox", "busybox", progress, lambda into: from_debian("busybox-static", into, remedy))
     return folder / "usr/bin/busybox"

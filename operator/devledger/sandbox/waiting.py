@@ -1,4 +1,4 @@
-"""Waiting for a condition."""
+"""Polls until a condition holds."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,16 +10,23 @@ from devledger.sandbox.errors import SandboxError
 T = TypeVar("T")
 
 
-def wait_for(what: str, look: Callable[[], T | None], timeout: float = 90, hint: Callable[[], str] = str) -> T:
-    """The first true value of `look`. A connection that fails counts as not yet."""
+def wait_for(what: str, check: Callable[[], T | None], timeout: float = 90, hint: Callable[[], str] = str) -> T:
+    """Calls `check` until it returns a true value, and returns that. A ConnectionError counts as "not yet".
+
+    After `timeout` seconds it raises a SandboxError that names `what`, followed by the text that `hint` returns.
+    """
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_result(lambda found: not found) | tenacity.retry_if_exception_type(ConnectionError),
+        retry=tenacity.retry_if_result(lambda result: not result) | tenacity.retry_if_exception_type(ConnectionError),
         wait=tenacity.wait_exponential(multiplier=0.02, max=0.2),
         stop=tenacity.stop_after_delay(timeout),
     )
     try:
-        found = retrying(look)
+        result = retrying(check)
     except tenacity.RetryError:
-        raise SandboxError("; ".join(filter(None, [f"waited {timeout:g}s for {what}", hint()]))) from None
-    assert found is not None
-    return found
+        message = f"waited {timeout:g}s for {what}"
+        hint_text = hint()
+        if hint_text:
+            message += f"; {hint_text}"
+        raise SandboxError(message) from None
+    assert result is not None
+    return result

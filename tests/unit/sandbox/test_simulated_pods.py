@@ -4,7 +4,7 @@ import pytest
 
 from devledger.sandbox.inside import reporting
 from devledger.sandbox.simulated.plugins import PluginError
-from devledger.sandbox.simulated.pods import Life, outcome
+from devledger.sandbox.simulated.pods import SimulatedPod, predict_run
 
 
 def container(name, command, **fields):
@@ -15,11 +15,11 @@ def pod(*containers, **spec):
     return {"metadata": {}, "spec": {"restartPolicy": "Never", "containers": list(containers), **spec}}
 
 
-def phases(life, *moments):
+def phases(simulated, *moments):
     seen = []
     for moment in moments:
-        life.advance(moment)
-        seen.append(life.status.get("phase", "Pending"))
+        simulated.advance(moment)
+        seen.append(simulated.status.get("phase", "Pending"))
     return seen
 
 
@@ -40,41 +40,41 @@ def start(*_):
     ],
 )
 def test_a_command_says_how_long_it_runs_and_how_it_ends(command, expected):
-    assert outcome({"command": command}) == expected
+    assert predict_run({"command": command}) == expected
 
 
 @pytest.mark.parametrize(("card", "expected"), [("SIM-2", (1, 7)), ("SIM-20", (3, 0))])
 def test_a_command_can_fail_on_one_card(card, expected):
     command = ["sh", "-c", "sleep 1; [ $CARD = SIM-2 ] && exit 7; sleep 2"]
-    assert outcome({"command": command}, {"CARD": card}) == expected
+    assert predict_run({"command": command}, {"CARD": card}) == expected
 
 
 def test_containers_wait_for_an_init_container_but_not_for_a_sidecar():
     init = [container("side", "sleep inf", restartPolicy="Always"), container("first", "sleep 5")]
-    life = Life(pod(container("main", "sleep 5"), initContainers=init), start)
-    assert phases(life, 0, 4, 5, 10) == ["Pending", "Pending", "Running", "Succeeded"]
+    simulated = SimulatedPod(pod(container("main", "sleep 5"), initContainers=init), start)
+    assert phases(simulated, 0, 4, 5, 10) == ["Pending", "Pending", "Running", "Succeeded"]
 
 
 def test_a_failed_init_container_fails_the_pod():
-    life = Life(pod(container("main", "true"), initContainers=[container("first", "false")]), start)
-    assert phases(life, 0, 1) == ["Pending", "Failed"]
+    simulated = SimulatedPod(pod(container("main", "true"), initContainers=[container("first", "false")]), start)
+    assert phases(simulated, 0, 1) == ["Pending", "Failed"]
 
 
 def test_a_refused_container_waits_until_its_deadline():
     def refuse(*_):
         raise PluginError("wrong card")
 
-    life = Life(pod(container("main", "true"), activeDeadlineSeconds=30), refuse)
-    assert phases(life, 0, 15) == ["Pending", "Pending"]
-    waiting = life.status["containerStatuses"][0]["state"]["waiting"]
+    simulated = SimulatedPod(pod(container("main", "true"), activeDeadlineSeconds=30), refuse)
+    assert phases(simulated, 0, 15) == ["Pending", "Pending"]
+    waiting = simulated.status["containerStatuses"][0]["state"]["waiting"]
     assert waiting == {"reason": "CreateContainerConfigError", "message": "wrong card"}
-    assert phases(life, 30) == ["Failed"]
+    assert phases(simulated, 30) == ["Failed"]
 
 
 def test_a_pod_goes_on_from_its_status_after_a_restart():
     started = []
-    before = Life(pod(container("main", "sleep 10")), lambda *call: started.append(call))
+    before = SimulatedPod(pod(container("main", "sleep 10")), lambda *call: started.append(call))
     before.advance(0)
-    after = Life(before.pod | {"status": before.report()}, lambda *call: started.append(call))
+    after = SimulatedPod(before.pod | {"status": before.build_status()}, lambda *call: started.append(call))
     assert phases(after, 9, 10) == ["Running", "Succeeded"]
     assert len(started) == 1

@@ -1,4 +1,4 @@
-"""Runs one simulated node. The flags that a kubelet has too are spelt as there."""
+"""Runs one simulated node. The flags that a kubelet has too are spelt as the kubelet spells them."""
 
 import argparse
 from pathlib import Path
@@ -15,10 +15,10 @@ def main() -> None:
     for flag in ("--authority", "--kubeconfig", "--host-root"):
         parser.add_argument(flag, type=Path, required=True)
     parser.add_argument("--feature-gates", default="")
-    given = parser.parse_args()
-    api = Api(given.server, given.authority, read_token(given.kubeconfig))
-    reports_health = "ResourceHealthStatus=true" in given.feature_gates.split(",")
-    Kubelet(api, given.hostname_override, given.host_root, given.root_dir, reports_health=reports_health).run()
+    flags = parser.parse_args()
+    api = Api(flags.server, flags.authority, read_token(flags.kubeconfig))
+    reports_health = "ResourceHealthStatus=true" in flags.feature_gates.split(",")
+    Kubelet(api, flags.hostname_override, flags.host_root, flags.root_dir, reports_health=reports_health).run()
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""Gives containers their devices by the kubelet's rules, and keeps the kubelet's checkpoint."""
+"""Gives containers their devices by the kubelet's rules, and keeps the kubelet's checkpoint.
+
+gRPC threads read `Allocator.allocations` while the main thread allocates, so that list is replaced and never changed.
+"""
 
 import base64
 import random
 import threading
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +17,15 @@ from pydantic import TypeAdapter
 from devledger.api.core import DeviceCounts
 from devledger.api.model import Json
 from devledger.kubelet.proto import deviceplugin_pb2 as pb
-from devledger.sandbox.simulated.plugins import Plugin, PluginError, Registry
+from devledger.sandbox.simulated.plugins import Plugin, PluginError, Registry, numa_nodes_of
 
-_COUNTS = TypeAdapter(DeviceCounts)
+_DEVICE_COUNTS = TypeAdapter(DeviceCounts)
 
 
 @dataclass(frozen=True)
-class Entry:
+class Allocation:
+    """The devices of one resource that one container has. It is one of the checkpoint's PodDeviceEntries."""
+
     pod_uid: str
     container: str
     resource: str
@@ -29,36 +34,58 @@ class Entry:
 
     @property
     def ids(self) -> list[str]:
-        return sorted({each for ids in self.by_numa_node.values() for each in ids})
+        unique_ids: set[str] = set()  # A device is listed under each of its NUMA nodes.
+        for ids in self.by_numa_node.values():
+            unique_ids.update(ids)
+        return sorted(unique_ids)
+
+    def to_checkpoint(self) -> Json:
+        return {
+            "PodUID": self.pod_uid,
+            "ContainerName": self.container,
+            "ResourceName": self.resource,
+            "DeviceIDs": self.by_numa_node,
+            "AllocResp": base64.b64encode(self.response.SerializeToString()).decode(),
+        }
+
+    @classmethod
+    def from_checkpoint(cls, entry: Json) -> "Allocation":
+        response = pb.ContainerAllocateResponse.FromString(base64.b64decode(entry["AllocResp"]))
+        return cls(entry["PodUID"], entry["ContainerName"], entry["ResourceName"], entry["DeviceIDs"], response)
 
 
 def is_sidecar(container: Json) -> bool:
     return container.get("restartPolicy") == "Always"
 
 
-def _requests(container: Json) -> Iterator[tuple[str, int]]:
-    limits = _COUNTS.validate_python(container.get("resources", {}).get("limits", {}))
-    return ((resource, count) for resource, count in limits.items() if count)
+def _count_requested_devices(container: Json) -> dict[str, int]:
+    limits = _DEVICE_COUNTS.validate_python(container.get("resources", {}).get("limits", {}))
+    return {resource: count for resource, count in limits.items() if count}
 
 
-def choose(plugin: Plugin, free: set[str], reusable: set[str], count: int) -> list[str]:
-    """Init containers' devices come first, then the plugin's preference; the rest is filled at random."""
+def _choose_devices(plugin: Plugin, free: set[str], reusable: set[str], count: int) -> list[str]:
+    """Takes the `reusable` devices of init containers first, then the plugin's preference, then any at random."""
     chosen = sorted(reusable)[:count]
     if len(chosen) == count:
         return chosen
     if len(chosen) + len(free) < count:
         raise PluginError(f"requested number of devices unavailable. Requested: {count}, Available: {len(free)}")
-    preferred = [each for each in plugin.preferred(sorted(free | reusable), chosen, count) if each in free]
-    return list(dict.fromkeys([*chosen, *preferred, *random.sample(sorted(free), len(free))]))[:count]
+    preferred = plugin.get_preferred_allocation(sorted(free | reusable), chosen, count)
+    shuffled = random.sample(sorted(free), len(free))
+    for device_id in (*preferred, *shuffled):
+        if len(chosen) < count and device_id in free and device_id not in chosen:
+            chosen.append(device_id)
+    return chosen
 
 
 class Allocator:
     def __init__(self, registry: Registry, checkpoint: Path) -> None:
-        self.entries: list[Entry] = []
+        self.allocations: list[Allocation] = []
         self.resources: dict[str, list[str]] = {}
+        """The healthy device IDs of each resource that has ever registered, as the checkpoint keeps them."""
         self._registry = registry
         self._checkpoint = checkpoint
-        self._saving = threading.Lock()
+        self._save_lock = threading.Lock()
         try:
             self._load()
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -67,65 +94,65 @@ class Allocator:
     def _load(self) -> None:
         data = orjson.loads(self._checkpoint.read_bytes())["Data"]
         self.resources = data["RegisteredDevices"] or {}
-        for each in data["PodDeviceEntries"] or []:
-            response = pb.ContainerAllocateResponse.FromString(base64.b64decode(each["AllocResp"]))
-            entry = Entry(each["PodUID"], each["ContainerName"], each["ResourceName"], each["DeviceIDs"], response)
-            self.entries.append(entry)
+        for entry in data["PodDeviceEntries"] or []:
+            self.allocations.append(Allocation.from_checkpoint(entry))
 
     def save(self) -> None:
-        with self._saving:
-            healthy = {name: sorted(plugin.healthy) for name, plugin in self._registry.plugins.items()}
+        with self._save_lock:
+            healthy = {name: sorted(plugin.healthy_ids) for name, plugin in self._registry.plugins.items()}
             self.resources = self.resources | healthy
-            entries = [
-                {
-                    "PodUID": entry.pod_uid,
-                    "ContainerName": entry.container,
-                    "ResourceName": entry.resource,
-                    "DeviceIDs": entry.by_numa_node,
-                    "AllocResp": base64.b64encode(entry.response.SerializeToString()).decode(),
-                }
-                for entry in self.entries
-            ]
+            entries = [allocation.to_checkpoint() for allocation in self.allocations]
             data = {"PodDeviceEntries": entries or None, "RegisteredDevices": self.resources}
             draft = self._checkpoint.with_name(".checkpoint-draft")
-            # The kubelet's sum is over Go's dump of its structures, which no other program checks.
+            # The real checksum is over Go's dump of the kubelet's structures. Only a kubelet checks it.
             draft.write_bytes(orjson.dumps({"Data": data, "Checksum": zlib.crc32(orjson.dumps(data))}))
             draft.replace(self._checkpoint)
 
-    def of(self, pod_uid: str, container: str) -> list[Entry]:
-        return [entry for entry in self.entries if (entry.pod_uid, entry.container) == (pod_uid, container)]
+    def allocations_of(self, pod_uid: str, container: str) -> list[Allocation]:
+        return [
+            allocation
+            for allocation in self.allocations
+            if allocation.pod_uid == pod_uid and allocation.container == container
+        ]
 
-    def plugin(self, resource: str) -> Plugin:
-        if (plugin := self._registry.plugins.get(resource)) is None or not plugin.connected:
+    def get_connected_plugin(self, resource: str) -> Plugin:
+        plugin = self._registry.plugins.get(resource)
+        if plugin is None or not plugin.connected:
             raise PluginError(f"no healthy devices present; cannot allocate unhealthy devices {resource}")
         return plugin
 
-    def _allocate(self, uid: str, container: str, resource: str, count: int, reusable: set[str]) -> Entry:
-        plugin = self.plugin(resource)
-        held = {each for entry in self.entries if entry.resource == resource for each in entry.ids}
-        ids = choose(plugin, plugin.healthy - held, reusable, count)
+    def _allocate(self, pod_uid: str, container: str, resource: str, count: int, reusable: set[str]) -> Allocation:
+        plugin = self.get_connected_plugin(resource)
+        free_ids = plugin.healthy_ids
+        for existing in self.allocations:
+            if existing.resource == resource:
+                free_ids.difference_update(existing.ids)
+        ids = _choose_devices(plugin, free_ids, reusable, count)
         by_numa_node: dict[str, list[str]] = {}
-        for each in ids:
-            for numa_node in [node.id for node in plugin.devices.get(each, pb.Device()).topology.nodes] or [-1]:
-                by_numa_node.setdefault(str(numa_node), []).append(each)
-        entry = Entry(uid, container, resource, by_numa_node, plugin.allocate(ids))
-        self.entries = [*self.entries, entry]
+        for device_id in ids:
+            for numa_node in numa_nodes_of(plugin.devices.get(device_id, pb.Device())):
+                by_numa_node.setdefault(str(numa_node), []).append(device_id)
+        allocation = Allocation(pod_uid, container, resource, by_numa_node, plugin.allocate(ids))
+        self.allocations = [*self.allocations, allocation]
         self.save()
-        return entry
+        return allocation
 
-    def admit(self, pod: Json, active: Collection[str]) -> None:
-        """Allocates for each container in turn. Ended pods leave the checkpoint only now, as with the kubelet."""
-        uid, spec = pod["metadata"]["uid"], pod["spec"]
-        self.entries = [entry for entry in self.entries if entry.pod_uid in active]
-        reusable: dict[str, set[str]] = {}
+    def admit(self, pod: Json, active_pod_uids: Collection[str]) -> None:
+        """Allocates for each container in turn. As in the kubelet, ended pods leave the checkpoint only here."""
+        pod_uid = pod["metadata"]["uid"]
+        spec = pod["spec"]
+        self.allocations = [allocation for allocation in self.allocations if allocation.pod_uid in active_pod_uids]
+        reusable_by_resource: dict[str, set[str]] = {}
         for container in (*spec.get("initContainers", []), *spec["containers"]):
-            had = {entry.resource: entry for entry in self.of(uid, container["name"])}
-            for resource, count in _requests(container):
+            name = container["name"]
+            existing = {allocation.resource: allocation for allocation in self.allocations_of(pod_uid, name)}
+            for resource, count in _count_requested_devices(container).items():
                 if resource not in self.resources:
                     continue
-                spare = reusable.setdefault(resource, set())
-                entry = had.get(resource) or self._allocate(uid, container["name"], resource, count, spare)
+                reusable = reusable_by_resource.setdefault(resource, set())
+                allocation = existing.get(resource) or self._allocate(pod_uid, name, resource, count, reusable)
+                # An ordinary init container ends before the next one starts, so its devices can be given again.
                 if container in spec["containers"] or is_sidecar(container):
-                    spare.difference_update(entry.ids)
+                    reusable.difference_update(allocation.ids)
                 else:
-                    spare.update(entry.ids)
+                    reusable.update(allocation.ids)
