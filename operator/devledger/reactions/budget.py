@@ -1,7 +1,13 @@
-"""The disruption budget: one bad driver must not take every node out.
+"""The disruption budget, which keeps one bad driver from taking every node out of service.
 
-Each resource has a budget of its own, counted in nodes. What is spent is read from the cluster, so a new leader
-knows it.
+Each resource has a budget of its own, counted in nodes. A node counts against the budget of:
+
+- all its resources, while it has devledger's taint;
+- one resource, for an hour after a pod was evicted for a device of that resource;
+- one resource, while a handler's cordon of a device of that resource exists.
+
+All three are read from the cluster, so a new leader knows what has been spent. What this leader has just granted is
+also kept in memory, because the caches may not show it yet. A node that counts already may be disrupted further.
 """
 
 import logging
@@ -9,12 +15,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
 from devledger.api.model import format_time, now
 from devledger.api.reasons import InventoryReason
 from devledger.cluster import events
 from devledger.cluster.client import Client
-from devledger.reactions.event import inventory_of
+from devledger.reactions.event import refer_to_inventory
 from devledger.reactions.facts import NodeFacts
 from devledger.reactions.reaction import Action, Disruption
 from devledger.reactions.state import ClusterState
@@ -22,105 +29,191 @@ from devledger.reactions.taint import is_tainted
 
 log = logging.getLogger(__name__)
 
-_EVICTION_COUNTS = timedelta(hours=1)
+_EVICTION_WINDOW = timedelta(hours=1)
+"""For how long a node counts against the budget after an eviction."""
 _NO_RESOURCE = ""
+"""The name of the budget that devices in no resource share."""
+_UNLISTED_DEVICE = ""
+"""Stands in for the ID of a missing device that the inventory does not list."""
 
 
-def budget_of(setting: str, nodes: int) -> int:
-    if not setting.endswith("%"):
-        return int(setting)
-    share = int(setting[:-1])
-    return max(1, nodes * share // 100) if share else 0
+class Charge(NamedTuple):
+    """Says that a node counts against the budget of a resource."""
+
+    node: str
+    resource: str
 
 
-def _resource(disruption: Disruption) -> str:
-    return disruption.resource or _NO_RESOURCE
+class BlockedDisruption(NamedTuple):
+    """A disruption that the budget holds back. The fields are the labels of `devledger_disruption_blocked`."""
+
+    node: str
+    device: str
+    reaction: str
+
+
+class _RequestKey(NamedTuple):
+    reaction: str
+    node: str
 
 
 @dataclass(slots=True)
 class _Request:
-    """What one reaction wants to disrupt on one node."""
+    """The outcome of what one reaction last asked to disrupt on one node."""
 
-    granted: set[str]
-    """The resources whose budget it has spent, which the caches may not show yet."""
-    blocked: set[str]
+    granted_resources: set[str]
+    """The resources whose budget the request has spent, which the caches may not show yet."""
+    blocked_devices: set[str]
     """The devices whose disruptions are held back."""
-    warned_of: str | None
+    warned_fingerprint: str | None
+    """The node's fingerprint at the last warning. The warning is repeated only once the hardware has changed."""
+
+
+def compute_budget_size(setting: str, node_count: int) -> int:
+    """Turns `--disruption-budget` into a number of nodes. A percentage above zero allows at least one node."""
+    if not setting.endswith("%"):
+        return int(setting)
+    percent = int(setting.removesuffix("%"))
+    if percent == 0:
+        return 0
+    return max(1, node_count * percent // 100)
+
+
+def _charged_resource(disruption: Disruption) -> str:
+    return disruption.resource or _NO_RESOURCE
 
 
 class Budget:
     def __init__(self, client: Client, state: ClusterState, setting: str) -> None:
-        self.marks: Callable[[], Iterable[tuple[str, str]]] = tuple
-        """Gives the node and the resource of further disruptions that last."""
+        self.list_cordon_charges: Callable[[], Iterable[Charge]] = lambda: ()
+        """Lists what the handlers' cordons spend. The handlers' controller sets this, since it follows the cordons."""
         self._client = client
         self._state = state
         self._setting = setting
-        self._requests: dict[tuple[str, str], _Request] = {}
+        self._requests: dict[_RequestKey, _Request] = {}
 
     @property
     def size(self) -> int:
-        return budget_of(self._setting, len(self._state.nodes))
+        """How many nodes may count against the budget of each resource."""
+        return compute_budget_size(self._setting, len(self._state.nodes))
 
     def used(self) -> dict[str, set[str]]:
-        """By resource, the nodes that count against its budget."""
-        used = defaultdict(set)
-        for node, resource in (*self._lasting(), *self.marks()):
-            used[resource].add(node)
-        for (_, node), request in self._requests.items():
-            for resource in request.granted:
-                used[resource].add(node)
-        return used
+        """Returns, for each resource, the names of the nodes that count against its budget."""
+        nodes_by_resource = defaultdict(set)
+        for charge in self._list_charges():
+            nodes_by_resource[charge.resource].add(charge.node)
+        return nodes_by_resource
 
-    def _lasting(self) -> Iterator[tuple[str, str]]:
-        inventories, since = self._state.inventories.items, now() - _EVICTION_COUNTS
-        whole = [name for name, node in self._state.nodes.items() if node.taints and is_tainted(node)]
-        for name, inventory in inventories.items():
-            if inventory.last_eviction and inventory.last_eviction > since:
-                recent = [resource for resource, time in inventory.evicted_for if time and time > since]
-                yield from ((name, resource) for resource in recent)
-                if not recent:  # An earlier release did not note what for.
-                    whole.append(name)
-        for name in whole:
-            resources = inventories[name].resources if name in inventories else ()
-            yield from ((name, resource) for resource in (_NO_RESOURCE, *resources))
+    def blocked(self) -> Iterator[BlockedDisruption]:
+        """Lists the disruptions that are held back."""
+        for key, request in self._requests.items():
+            for device in request.blocked_devices:
+                yield BlockedDisruption(key.node, device, key.reaction)
 
-    def blocked(self) -> Iterator[tuple[str, str, str]]:
-        """Node, device and reaction of all that is held back."""
-        for (reaction, node), request in self._requests.items():
-            yield from ((node, device, reaction) for device in request.blocked)
+    def forget_request(self, reaction_name: str, node_name: str) -> None:
+        """Drops what the reaction was granted or refused on the node. What it did in the cluster still counts."""
+        self._requests.pop(_RequestKey(reaction_name, node_name), None)
 
-    def forget(self, reaction: str, node: str) -> None:
-        self._requests.pop((reaction, node), None)
+    async def admit(self, reaction_name: str, node: NodeFacts, actions: Sequence[Action]) -> list[Action]:
+        """Returns the actions that may go ahead, and charges the budget for them.
 
-    async def allowed(self, reaction: str, node: NodeFacts, actions: Sequence[Action]) -> list[Action]:
-        """Those that may go ahead. This takes the place of what the reaction has asked for on that node before."""
+        This replaces the reaction's previous request for the node. An action that disrupts nothing is always admitted.
+        """
         disruptions = [action.disruption for action in actions if action.disruption]
         if not disruptions:
-            self.forget(reaction, node.name)
+            self.forget_request(reaction_name, node.name)
             return list(actions)
-        used, wanted = self.used(), set(map(_resource, disruptions))
-        granted = {each for each in wanted if node.name in used[each] or len(used[each]) < self.size}
-        blocked = {device for each in disruptions if _resource(each) not in granted for device in each.devices or ("",)}
-        earlier = self._requests.get((reaction, node.name))
-        request = _Request(granted, blocked, earlier.warned_of if earlier else None)
-        self._requests[reaction, node.name] = request
-        if blocked and request.warned_of != node.status.fingerprint:
-            await self._warn(node, wanted - granted)
-            request.warned_of = node.status.fingerprint
-        await self._note_evictions(node, granted & {_resource(each) for each in disruptions if each.evicts})
-        return [action for action in actions if not action.disruption or _resource(action.disruption) in granted]
 
-    async def _note_evictions(self, node: NodeFacts, resources: set[str]) -> None:
-        noted = node.status.evicted_for if node.status.last_eviction_time else {}
-        if old := [each for each in resources if each not in noted or now() - noted[each] > _EVICTION_COUNTS / 2]:
-            time = format_time(now())
-            await self._state.patch_status(node, {"lastEvictionTime": time, "evictedFor": dict.fromkeys(old, time)})
+        # Nothing is awaited between counting and recording, so two nodes cannot both take the last place.
+        wanted_resources = {_charged_resource(disruption) for disruption in disruptions}
+        granted_resources = self._select_affordable(node.name, wanted_resources)
+        request = self._record_request(_RequestKey(reaction_name, node.name), disruptions, granted_resources)
 
-    async def _warn(self, node: NodeFacts, resources: set[str]) -> None:
+        if request.blocked_devices and request.warned_fingerprint != node.status.fingerprint:
+            await self._warn_of_exhaustion(node, wanted_resources - granted_resources)
+            request.warned_fingerprint = node.status.fingerprint
+
+        evicting_resources = {_charged_resource(disruption) for disruption in disruptions if disruption.evicts}
+        await self._record_evictions(node, evicting_resources & granted_resources)
+
+        admitted = []
+        for action in actions:
+            if not action.disruption or _charged_resource(action.disruption) in granted_resources:
+                admitted.append(action)
+        return admitted
+
+    def _list_charges(self) -> Iterator[Charge]:
+        yield from self._list_eviction_charges()
+        for node_name, node in self._state.nodes.items():
+            if node.taints and is_tainted(node):  # Most nodes have no taints, and the first test is much cheaper.
+                yield from self._charge_every_resource(node_name)
+        yield from self.list_cordon_charges()
+        for key, request in self._requests.items():
+            for resource in request.granted_resources:
+                yield Charge(key.node, resource)
+
+    def _list_eviction_charges(self) -> Iterator[Charge]:
+        window_start = now() - _EVICTION_WINDOW
+        for node_name, inventory in self._state.inventories.items.items():
+            if not inventory.last_eviction or inventory.last_eviction <= window_start:
+                continue
+            resources = [resource for resource, time in inventory.evicted_for if time and time > window_start]
+            for resource in resources:
+                yield Charge(node_name, resource)
+            if not resources:  # An earlier release did not record which resource it evicted for.
+                yield from self._charge_every_resource(node_name)
+
+    def _charge_every_resource(self, node_name: str) -> Iterator[Charge]:
+        yield Charge(node_name, _NO_RESOURCE)
+        if inventory := self._state.inventories.items.get(node_name):
+            for resource in inventory.resources:
+                yield Charge(node_name, resource)
+
+    def _select_affordable(self, node_name: str, resources: set[str]) -> set[str]:
+        """Returns the resources whose budget has room for the node, or counts it already."""
+        nodes_by_resource = self.used()
+        affordable = set()
+        for resource in resources:
+            disrupted_nodes = nodes_by_resource.get(resource, set())
+            if node_name in disrupted_nodes or len(disrupted_nodes) < self.size:
+                affordable.add(resource)
+        return affordable
+
+    def _record_request(
+        self, key: _RequestKey, disruptions: Sequence[Disruption], granted_resources: set[str]
+    ) -> _Request:
+        blocked_devices: set[str] = set()
+        for disruption in disruptions:
+            if _charged_resource(disruption) not in granted_resources:
+                blocked_devices.update(disruption.devices or [_UNLISTED_DEVICE])
+        previous = self._requests.get(key)
+        warned_fingerprint = previous.warned_fingerprint if previous else None
+        request = _Request(granted_resources, blocked_devices, warned_fingerprint)
+        self._requests[key] = request
+        return request
+
+    async def _record_evictions(self, node: NodeFacts, resources: set[str]) -> None:
+        """Writes the time to the inventory before the evictions, so that a leader's crash cannot leave one uncounted.
+
+        A time is renewed only after half the window, so an eviction that is tried again and again costs few writes.
+        """
+        recorded_times = node.status.evicted_for if node.status.last_eviction_time else {}
+        present = now()
+        new_times = {}
+        for resource in resources:
+            recorded_time = recorded_times.get(resource)
+            if recorded_time is None or present - recorded_time > _EVICTION_WINDOW / 2:
+                new_times[resource] = format_time(present)
+        if new_times:
+            await self._state.patch_status(node, {"lastEvictionTime": format_time(present), "evictedFor": new_times})
+
+    async def _warn_of_exhaustion(self, node: NodeFacts, resources: set[str]) -> None:
         message = f"not tainting, evicting or cordoning here: the budget of {self.size} disrupted nodes is used up"
-        if named := ", ".join(sorted(resources - {_NO_RESOURCE})):
-            message += f" for {named}"
+        resource_names = sorted(resources - {_NO_RESOURCE})
+        if resource_names:
+            message += f" for {', '.join(resource_names)}"
         log.warning("%s: %s", node.name, message)
-        occasion = max((change.sequence for change in node.status.changes), default=None)
-        event = events.Event(InventoryReason.BUDGET_EXCEEDED, message, str(occasion), warning=True)
-        await events.post(self._client, inventory_of(node), event)
+        # The Event's name follows from the node's last change, so there is at most one such Event for each change.
+        last_sequence = max((change.sequence for change in node.status.changes), default=None)
+        event = events.Event(InventoryReason.BUDGET_EXCEEDED, message, str(last_sequence), warning=True)
+        await events.post(self._client, refer_to_inventory(node), event)

@@ -1,10 +1,15 @@
-"""How far each reaction has come in each node's changes.
+"""Records how far each reaction has come in each node's changes.
 
-An inventory has the slowest one's place as `handledSequence`, and in `cursors` those of the reactions that are ahead,
-so that a new leader does not make them repeat what another has held back.
+A reaction's cursor is the sequence number of the last change that it has handled. Cursors advance in memory, and are
+saved in the status of the node's inventory a little later:
+
+- `handledSequence` is the cursor of the slowest reaction. The agent may drop the changes up to there.
+- `cursors` has those of the reactions that are further ahead. Without it, a new leader would make every reaction
+  repeat the changes that one slow reaction has held back.
 """
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from devledger.api.model import Json
 from devledger.cluster.patches import difference
@@ -13,61 +18,86 @@ from devledger.reactions.facts import NodeFacts
 from devledger.reactions.state import ClusterState
 from devledger.reactions.timed_queue import TimedQueue
 
-_CATCH_UP_SECONDS = 1  # Nearly always the others follow by then, and one write does for all.
+# How long a save waits for the other reactions. They nearly always catch up by then, and one write does for all.
+_CATCH_UP_SECONDS = 1
+
+
+class _NodeCursors(NamedTuple):
+    """The cursors of one node that are held in memory until `handledSequence` has reached them all."""
+
+    inventory_uid: str
+    """An inventory that is created again numbers its changes from the start, so the cursors hold only for this one."""
+    by_reaction: dict[str, int]
 
 
 class Cursors:
     def __init__(self, state: ClusterState, meter: Meter) -> None:
-        self.reactions: Collection[str] = ()
-        """The names of those that follow changes."""
-        self.queue = TimedQueue("noting the handled changes of", meter)
-        """Its work is `save`."""
+        self.reaction_names: Collection[str] = ()
+        """The reactions that follow changes. `handledSequence` waits for each of them."""
+        self.save_queue = TimedQueue("saving the handled changes of", meter)
+        """The nodes whose cursors are to be saved. The runner runs this queue with `save`."""
         self._state = state
-        self._reached: dict[str, tuple[str, dict[str, int]]] = {}
-        """By node, its inventory's UID and the places that `handledSequence` has yet to reach."""
+        self._in_memory: dict[str, _NodeCursors] = {}
 
-    def of(self, reaction: str, node: NodeFacts) -> int:
-        status = node.status
-        return max(status.handled_sequence or 0, status.cursors.get(reaction, 0), self._own(node).get(reaction, 0))
+    def get(self, reaction_name: str, node: NodeFacts) -> int:
+        """Returns the sequence number of the last change that the reaction has handled on the node."""
+        saved_for_all = node.status.handled_sequence or 0
+        saved_for_reaction = node.status.cursors.get(reaction_name, 0)
+        in_memory = self._get_in_memory(node).get(reaction_name, 0)
+        return max(saved_for_all, saved_for_reaction, in_memory)
 
-    def advance(self, reaction: str, node: NodeFacts, sequence: int) -> None:
-        if sequence > self.of(reaction, node):
-            self._reached[node.name] = node.uid, self._own(node) | {reaction: sequence}
-            self.queue.add_within(node.name, _CATCH_UP_SECONDS)
-
-    def notice(self, node: NodeFacts) -> None:
-        if node.status.cursors or node.name in self._reached:
-            patch = self._patch(node)
-            if "handledSequence" in patch:
-                self.queue.add(node.name)
-            elif patch:
-                self.queue.add_within(node.name, _CATCH_UP_SECONDS)
-
-    def retry(self) -> None:
-        for name in self._reached:
-            self.queue.add(name, urgent=False)
-
-    async def save(self, name: str) -> None:
-        node = await self._state.facts(name)
-        if node is None:
-            self._reached.pop(name, None)
+    def advance(self, reaction_name: str, node: NodeFacts, sequence: int) -> None:
+        """Records that the reaction has handled the changes up to `sequence`. A cursor never moves back."""
+        if sequence <= self.get(reaction_name, node):
             return
-        patch = self._patch(node)
+        by_reaction = self._get_in_memory(node) | {reaction_name: sequence}
+        self._in_memory[node.name] = _NodeCursors(node.uid, by_reaction)
+        self.save_queue.add_within(node.name, _CATCH_UP_SECONDS)
+
+    def schedule_save(self, node: NodeFacts) -> None:
+        """Queues a save if the inventory is out of date. It goes out at once if `handledSequence` can advance."""
+        if not node.status.cursors and node.name not in self._in_memory:
+            return
+        patch = self._build_patch(node)
+        if "handledSequence" in patch:
+            self.save_queue.add(node.name)
+        elif patch:
+            self.save_queue.add_within(node.name, _CATCH_UP_SECONDS)
+
+    def requeue_all(self) -> None:
+        """Queues every node that has cursors in memory, which also forgets the nodes that have gone."""
+        for node_name in self._in_memory:
+            self.save_queue.add(node_name, urgent=False)
+
+    async def save(self, node_name: str) -> None:
+        """Writes the node's cursors to its inventory."""
+        node = await self._state.facts(node_name)
+        if node is None:
+            self._in_memory.pop(node_name, None)
+            return
+        patch = self._build_patch(node)
         if patch:
             await self._state.patch_status(node, patch)
-        handled = patch.get("handledSequence", node.status.handled_sequence or 0)
-        if all(sequence <= handled for sequence in self._own(node).values()):
-            self._reached.pop(name, None)
+        handled_sequence = patch.get("handledSequence", node.status.handled_sequence or 0)
+        # The cursors are read again, because one may have advanced during the write.
+        if all(sequence <= handled_sequence for sequence in self._get_in_memory(node).values()):
+            self._in_memory.pop(node_name, None)
 
-    def _own(self, node: NodeFacts) -> dict[str, int]:
-        uid, reached = self._reached.get(node.name, (None, {}))
-        return reached if uid == node.uid else {}
+    def _get_in_memory(self, node: NodeFacts) -> dict[str, int]:
+        cursors = self._in_memory.get(node.name)
+        if cursors is None or cursors.inventory_uid != node.uid:
+            return {}
+        return cursors.by_reaction
 
-    def _patch(self, node: NodeFacts) -> Json:
-        places = {reaction: self.of(reaction, node) for reaction in self.reactions}
-        handled = min(places.values(), default=0)
-        patch: Json = {"handledSequence": handled} if handled > (node.status.handled_sequence or 0) else {}
-        ahead = {reaction: sequence for reaction, sequence in places.items() if sequence > handled}
-        if ahead != node.status.cursors:
-            patch["cursors"] = difference(node.status.cursors, ahead) if ahead else None
+    def _build_patch(self, node: NodeFacts) -> Json:
+        """Returns the merge patch that brings the inventory's status up to date. It is empty if nothing differs."""
+        cursors = {name: self.get(name, node) for name in self.reaction_names}
+        slowest = min(cursors.values(), default=0)
+        cursors_ahead = {name: sequence for name, sequence in cursors.items() if sequence > slowest}
+
+        patch: Json = {}
+        if slowest > (node.status.handled_sequence or 0):
+            patch["handledSequence"] = slowest
+        if cursors_ahead != node.status.cursors:
+            patch["cursors"] = difference(node.status.cursors, cursors_ahead) if cursors_ahead else None
         return patch

@@ -1,6 +1,11 @@
-"""What is known of one node, and how far it can be trusted. Pure."""
+"""What the operator knows of one node, and how far that can be trusted. This module is pure.
 
-from collections.abc import Collection, Iterable, Sequence
+A taint, an eviction or a cordon needs two things beyond a device that looks broken. The report must be trustworthy,
+since "could not look" is not "nothing there". And the fault must have lasted for a while, so that a blip disrupts
+nothing. `NodeFacts` answers both questions.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -11,76 +16,130 @@ from devledger.api.core import Node
 from devledger.api.merge import overlay
 from devledger.api.reasons import InventoryReason
 from devledger.api.spec import OnChange
-from devledger.api.status import ChangeType, Device, InventoryStatus, SourceState
+from devledger.api.status import Change, ChangeType, Device, InventoryStatus, SourceState
 from devledger.devices.identity import REPORTED, is_gpu
 
-# The entries of `status.sources` that stand for the agent's own work, and not for a way of finding devices on a host.
-_KUBELET_RECORDS = ("checkpoint", "podResources")
-_DRA_RECORDS = ("dra",)
-_LISTING_NOTHING = ("state", "devicePlugin")
+# Most entries of `status.sources` are a way of finding devices on a host. These stand for the agent's own work.
+_SOURCES_OF_OTHER_PLUGINS_DEVICES = ("checkpoint", "podResources")
+_SOURCES_OF_DRA_DRIVERS_DEVICES = ("dra",)
+_SOURCES_THAT_LIST_NO_DEVICES = ("state", "devicePlugin")
 
-AT_ONCE = datetime.min.replace(tzinfo=UTC)
-"""Sorts an action that is not put off before all that are."""
-_DEFAULT_AFTER = "5s"
-# Times are cut to whole seconds, and the news of a recovery takes a moment to arrive.
-LEEWAY = timedelta(seconds=1.5)
-FRESH_STARTS = (ChangeType.ADDED, ChangeType.RECOVERED, ChangeType.REPLACED)
+_DEFAULT_ON_CHANGE_AFTER = "5s"
+
+IMMEDIATELY = datetime.min.replace(tzinfo=UTC)
+"""Stands in for a due time of None in comparisons, so that an action without a delay sorts before all others."""
+
+RECOVERY_LEEWAY = timedelta(seconds=1.5)
+"""Added to each wait for a fault to last. Times are cut to whole seconds, and a recovery takes a moment to arrive."""
+
+FAULT_CHANGES = (ChangeType.UNHEALTHY, ChangeType.REMOVED)
+"""The changes that report a device's fault."""
+
+RECOVERY_CHANGES = (ChangeType.ADDED, ChangeType.RECOVERED, ChangeType.REPLACED)
+"""The changes after which a device's earlier faults no longer count."""
 
 
 class Verdict(NamedTuple):
+    """A conclusion about a node, in the form that a condition takes."""
+
     reason: InventoryReason
     message: str
 
 
-def _sources_of(row: Device) -> tuple[str, ...]:
+def is_change_of(change: Change, row: Device) -> bool:
+    """Returns whether the change is about this row. A GPU in several resources has one change for all of its rows."""
+    return change.device == row.id and (change.resource == row.resource or is_gpu(row))
+
+
+def _sources_behind(row: Device) -> tuple[str, ...]:
+    """Returns the names of the entries of `status.sources` that the row's contents come from."""
     if row.source != REPORTED:
         return (row.source,)
-    return _KUBELET_RECORDS if names.is_extended_resource(row.resource or "") else _DRA_RECORDS
+    if names.is_extended_resource(row.resource or ""):
+        return _SOURCES_OF_OTHER_PLUGINS_DEVICES
+    return _SOURCES_OF_DRA_DRIVERS_DEVICES
 
 
 @dataclass(frozen=True, slots=True)
 class NodeFacts:
+    """Everything that the operator has cached about one node, at one moment."""
+
     name: str
     uid: str
-    """That of its inventory."""
+    """The UID of the node's inventory, not that of the Node."""
     status: InventoryStatus
     node: Node | None
+    """None where the inventory has no Node."""
     bound: Collection[str] = ()
-    """The UIDs of the pods that have a binding here. Only that proves a pod to be on this node."""
+    """The UIDs of the pods that have a binding on this node. Only a binding proves that a pod is here."""
     untrusted: Verdict | None = None
-    """Why the whole status may not show the node as it is."""
+    """Why the status as a whole may not show the node as it is, such as a silent agent."""
     cordons: Sequence[DeviceCordon] = ()
-    """Those that name this node, whether its agent enforces them yet or not."""
+    """The cordons that name this node, whether or not its agent enforces them yet."""
 
-    def why_untrusted(self, rows: Iterable[Device] | None) -> Verdict | None:
-        """Why these rows, or with None the lack of any, are no grounds for a disruption."""
-        failed = [each for each in self.status.sources if each.state is SourceState.FAILED]
-        if self.untrusted or not failed:
+    def why_rows_are_untrusted(self, rows: Sequence[Device]) -> Verdict | None:
+        """Returns why these rows are no grounds for a disruption, or None if they can be trusted.
+
+        A source that has failed casts doubt only on the rows that come from it.
+        """
+        if self.untrusted:
             return self.untrusted
-        own = {name for row in rows or () for name in _sources_of(row)}
-        for source in failed:
-            if source.name not in _LISTING_NOTHING if rows is None else source.name in own:
+        for source in self.status.sources:
+            if source.state is not SourceState.FAILED:
+                continue
+            if any(source.name in _sources_behind(row) for row in rows):
                 return Verdict(InventoryReason.SOURCE_FAILED, f"{source.name}: {source.message}")
         return None
 
-    def policy(self, resource: str | None) -> OnChange:
-        own = next((each.on_change for each in self.status.resources if each.name == resource), None)
-        return overlay(self.status.on_change, own) or OnChange()
+    def why_absence_is_untrusted(self) -> Verdict | None:
+        """Returns why the absence of a device from the inventory is no grounds for a disruption, or None if it is.
 
-    def failing_since(self, row: Device) -> datetime | None:
-        """The latest time at which the device's present fault can have begun. None where nothing dates it."""
-        changes, since = self.status.changes, None
+        Any source that lists devices may be the one that would have listed it.
+        """
+        if self.untrusted:
+            return self.untrusted
+        for source in self.status.sources:
+            if source.state is SourceState.FAILED and source.name not in _SOURCES_THAT_LIST_NO_DEVICES:
+                return Verdict(InventoryReason.SOURCE_FAILED, f"{source.name}: {source.message}")
+        return None
+
+    def on_change_for(self, resource: str | None) -> OnChange:
+        """Returns the node's `onChange`, overridden by the fields that the resource's own `onChange` sets."""
+        overrides = None
+        for listed_resource in self.status.resources:
+            if listed_resource.name == resource:
+                overrides = listed_resource.on_change
+                break
+        return overlay(self.status.on_change, overrides) or OnChange()
+
+    def find_fault_start(self, row: Device) -> datetime | None:
+        """Returns the latest time at which the device's present fault can have begun, or None if nothing dates it.
+
+        Where the start is uncertain, a late estimate is the safe one: it delays a disruption and never hastens one.
+        """
+        changes = self.status.changes
+        earliest_fault_time = None
         for change in reversed(changes):
-            # A GPU in several resources has one change for all of them.
-            if change.device == row.id and (change.resource == row.resource or is_gpu(row)):
-                if change.type in FRESH_STARTS:
-                    return since or row.missing_since or change.time
-                if change.type is not ChangeType.CHANGED:
-                    since = change.time
-        dropped = changes and (changes[0].sequence > 1 or changes[0].lost)
-        return since or row.missing_since or (changes[0].time if dropped else None)
+            if not is_change_of(change, row):
+                continue
+            if change.type in RECOVERY_CHANGES:
+                return earliest_fault_time or row.missing_since or change.time
+            if change.type is not ChangeType.CHANGED:
+                earliest_fault_time = change.time
 
-    def due(self, resource: str | None, since: datetime | None) -> datetime | None:
-        """When a fault that began `since` has lasted for `onChange.after`. None is at once."""
-        after = timedelta(seconds=durations.seconds(self.policy(resource).after or _DEFAULT_AFTER))
-        return since + after + LEEWAY if since and after else None
+        if earliest_fault_time:
+            return earliest_fault_time
+        if row.missing_since:
+            return row.missing_since
+        if changes and (changes[0].sequence > 1 or changes[0].lost):
+            # The agent has dropped older changes. The fault may be among them, so it is no newer than the first kept.
+            return changes[0].time
+        return None
+
+    def compute_due_time(self, resource: str | None, fault_start: datetime | None) -> datetime | None:
+        """Returns when a fault will have lasted for the resource's `onChange.after`. None means immediately."""
+        setting = self.on_change_for(resource).after or _DEFAULT_ON_CHANGE_AFTER
+        delay = timedelta(seconds=durations.seconds(setting))
+        if fault_start is None or not delay:
+            return None
+        return fault_start + delay + RECOVERY_LEEWAY

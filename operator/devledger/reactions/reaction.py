@@ -1,4 +1,4 @@
-"""The interface of a reaction: from a node's facts to what is to be done."""
+"""The interface of a reaction, which turns the facts of a node into actions for the runner to apply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,18 +13,22 @@ from devledger.reactions.facts import NodeFacts
 
 @dataclass(frozen=True, slots=True)
 class Disruption:
-    """What makes an action count against the budget."""
+    """Describes how an action disrupts a node, which makes the action count against the disruption budget."""
 
     devices: tuple[str, ...]
-    """The failed devices that call for it, as far as they are listed."""
+    """The IDs of the failed devices that call for the action. A device that the inventory does not list is left out."""
     evicts: bool = False
-    """It leaves no mark to count, so the runner notes its time in the inventory."""
+    """Whether the action is an eviction.
+
+    A taint or a cordon stays in the cluster, where it can be counted. An eviction leaves nothing behind, so the
+    budget records its time in the node's inventory.
+    """
     resource: str | None = None
-    """Whose budget it spends. Devices that are in no resource have one together."""
+    """The resource whose budget the action spends. Devices that are in no resource share one budget."""
 
 
 class RetryLaterError(Exception):
-    """Raised by an action that is to be planned and tried again after so many seconds."""
+    """Raised by an action to have the runner plan for the node again after this many seconds."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -32,28 +36,47 @@ class RetryLaterError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Action(ABC):
-    """A value. It may be applied again after a failure or by the next leader, and must do no harm then."""
+    """One thing to do in the cluster, as an immutable value.
 
-    once: ClassVar[bool] = False
-    """The facts do not show that it was done, so the runner remembers that for as long as an equal one is planned."""
+    An action must be idempotent, because it may be applied again after a failure or by the next leader.
+    """
+
+    apply_once: ClassVar[bool] = False
+    """Set this where the node's facts do not show that the action was applied, so that it is planned again.
+
+    The runner then remembers the action, and skips it for as long as the reaction keeps planning an equal one.
+    """
     sequence: int | None = field(default=None, compare=False)
-    """The change that it answers. Later actions wait for it."""
+    """The sequence number of the change that the action responds to. Actions for later changes wait for this one."""
     disruption: Disruption | None = field(default=None, compare=False)
+    """Set where the action must fit into the disruption budget."""
     due: datetime | None = field(default=None, compare=False)
-    """Until then it is not applied and spends no budget. The runner then plans anew."""
+    """Before this time the action is not applied and spends no budget. At this time the runner plans again."""
 
     @abstractmethod
     async def apply(self, client: Client) -> bool:
-        """False is "not now": it is tried again at the next sweep. An ApiError is tried again with backoff."""
+        """Carries out the action, and returns whether it is done.
+
+        There are three ways to be tried again: return False for the next sweep, raise an ApiError for a retry with
+        backoff, or raise RetryLaterError for a retry at a chosen time.
+        """
 
 
 class Reaction(Protocol):
     follows_changes: bool
-    """It gets each change at least once and in order. The agent keeps a change until all such reactions have had it."""
+    """Whether the reaction responds to the entries of `status.changes`, as opposed to the node's present state.
+
+    Such a reaction gets each change at least once and in order. The agent keeps a change in the inventory until all
+    such reactions have handled it.
+    """
 
     @property
     def name(self) -> str:
-        """Tells it from the others, also in an inventory's `cursors`."""
+        """A unique name, which is also the reaction's key in an inventory's `status.cursors`."""
 
-    def plan(self, node: NodeFacts, new: Sequence[Change]) -> Sequence[Action]:
-        """Pure, and quick where there is nothing to do: it is asked at any news of the node."""
+    def plan(self, node: NodeFacts, new_changes: Sequence[Change]) -> Sequence[Action]:
+        """Returns the actions that the node calls for. `new_changes` is empty unless `follows_changes` is set.
+
+        This must be pure. It must also be quick where there is nothing to do, because it runs on every update of
+        every node.
+        """

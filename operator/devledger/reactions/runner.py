@@ -1,7 +1,13 @@
-"""Carries out what the reactions plan, within the budget and in the order of each node's changes.
+"""Applies the actions that the reactions plan, within the disruption budget and in the order of each node's changes.
 
-Each reaction has a queue of its own, so a slow or failing one holds up no other, and no binding.
-`run` owns the queues' tasks, and ends when it is cancelled.
+Each reaction has a lane: a queue of node names with its own workers. A slow or failing reaction therefore holds up
+no other reaction, and no binding. A queue holds names and not actions. When a node's turn comes, the reaction plans
+from the node's present facts, so an action that is no longer called for is never applied.
+
+A reaction that follows changes has its actions applied one by one, and its cursor stops at the first that is not done.
+The actions of any other reaction are applied concurrently.
+
+`Runner.run` owns the tasks of all queues, and ends when it is cancelled.
 """
 
 import asyncio
@@ -20,16 +26,17 @@ from devledger.reactions.reaction import Action, Reaction, RetryLaterError
 from devledger.reactions.state import ClusterState
 from devledger.reactions.timed_queue import TimedQueue
 
-_CHANGES_A_TURN = 200  # Then other nodes get their turn.
+_MAX_CHANGES_PER_TURN = 200  # After this many, the node goes to the back of the queue so that others get their turn.
 
 
 @dataclass(frozen=True)
 class _Lane:
-    """One reaction's work."""
+    """The work of one reaction."""
 
+    reaction: Reaction
     queue: TimedQueue
-    done: dict[str, set[Action]] = field(default_factory=dict)
-    """For each node that has something planned, those of its `once` actions that have been applied."""
+    unfinished: dict[str, set[Action]] = field(default_factory=dict)
+    """The nodes that had work at their last turn, each with the `apply_once` actions that have been applied there."""
 
 
 class Runner:
@@ -47,109 +54,169 @@ class Runner:
             self.add(reaction)
 
     def __len__(self) -> int:
-        return len(self.cursors.queue) + sum(len(lane.queue) for lane in self._lanes.values())
+        """Returns how many entries all the queues have, including those that are being worked on."""
+        return len(self.cursors.save_queue) + sum(len(lane.queue) for lane in self._lanes.values())
 
     def add(self, reaction: Reaction, workers: int = 32) -> None:
-        """It goes on from where an earlier one of its name has stopped, on so many nodes at a time."""
-        self._lanes[reaction] = _Lane(TimedQueue(f"the {reaction.name} reaction on", self._meter, workers))
-        self._note_lanes()
-        for name in self.unfinished():
-            self._lanes[reaction].queue.add(name)
+        """Adds a reaction that works on `workers` nodes at a time.
+
+        Cursors go by name, so the reaction continues where an earlier one of the same name has stopped.
+        """
+        queue = TimedQueue(f"the {reaction.name} reaction on", self._meter, workers)
+        self._lanes[reaction] = _Lane(reaction, queue)
+        self._announce_changed_lanes()
+        for node_name in self.list_unfinished_nodes():
+            queue.add(node_name)
 
     def remove(self, reaction: Reaction) -> None:
-        for name in self._lanes.pop(reaction).done:
-            self.budget.forget(reaction.name, name)
-            self.cursors.queue.add(name)
-        self._note_lanes()
+        """Stops a reaction. The budget that it was granted and the changes that it held back are released."""
+        lane = self._lanes.pop(reaction)
+        for node_name in lane.unfinished:
+            self.budget.forget_request(reaction.name, node_name)
+            self.cursors.save_queue.add(node_name)
+        self._announce_changed_lanes()
 
-    def unfinished(self, reaction: Reaction | None = None) -> set[str]:
-        """The nodes where it, or any reaction, has work."""
-        lanes = (lane for each, lane in self._lanes.items() if reaction in (None, each))
-        return {name for lane in lanes for name in lane.done}
-
-    def _note_lanes(self) -> None:
-        self.cursors.reactions = [reaction.name for reaction in self._lanes if reaction.follows_changes]
-        self._lanes_changed.set()
+    def list_unfinished_nodes(self, reaction: Reaction | None = None) -> set[str]:
+        """Returns the nodes where this reaction has work, or without an argument, where any reaction has."""
+        node_names: set[str] = set()
+        for lane in self._lanes.values():
+            if reaction is None or lane.reaction == reaction:
+                node_names.update(lane.unfinished)
+        return node_names
 
     def notice(self, node: NodeFacts) -> None:
-        """Queues the reactions that may have work. They look at the node anew when their turn comes."""
-        for reaction, lane in reversed(self._lanes.items()):  # Handlers were added last, and somebody waits for them.
-            new = self._new(reaction, node)
-            if new or node.name in lane.done or reaction.plan(node, new):
+        """Queues the node for each reaction that may have work on it. Call this whenever the node's facts change."""
+        # Handlers go first, because somebody is waiting for their messages. They were added last.
+        for lane in reversed(self._lanes.values()):
+            new_changes = self._list_new_changes(lane.reaction, node)
+            if new_changes or node.name in lane.unfinished or lane.reaction.plan(node, new_changes):
                 lane.queue.add(node.name)
-        self.cursors.notice(node)
+        self.cursors.schedule_save(node)
 
     def retry(self) -> None:
-        """For what only time can finish, and for nodes that have gone."""
+        """Queues all unfinished work again. Each sweep calls this.
+
+        That finishes work whose obstacle passes without an update of the node, such as a PodDisruptionBudget or a
+        spent disruption budget. It also forgets the nodes that have gone.
+        """
         for lane in self._lanes.values():
-            for name in lane.done:
-                lane.queue.add(name, urgent=False)
-        self.cursors.retry()
+            for node_name in lane.unfinished:
+                lane.queue.add(node_name, urgent=False)
+        self.cursors.requeue_all()
 
     async def run(self, permitted: Callable[[], Awaitable[None]]) -> None:
-        running: dict[TimedQueue, asyncio.Task[None]] = {}
+        """Keeps one task running for each lane. Each piece of work waits for `permitted`, that is, for leadership."""
+        task_by_queue: dict[TimedQueue, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.cursors.queue.run(self.cursors.save, permitted))
-            while await self._lanes_changed.wait():
+            tasks.create_task(self.cursors.save_queue.run(self.cursors.save, permitted))
+            while True:
+                await self._lanes_changed.wait()
                 self._lanes_changed.clear()
-                wanted = {lane.queue: reaction for reaction, lane in self._lanes.items()}
-                for queue in running.keys() - wanted.keys():
-                    running.pop(queue).cancel()
-                for queue, reaction in wanted.items():
-                    if queue not in running:
-                        running[queue] = tasks.create_task(queue.run(partial(self.react, reaction), permitted))
+                wanted_queues = {lane.queue for lane in self._lanes.values()}
+                for queue in task_by_queue.keys() - wanted_queues:
+                    task_by_queue.pop(queue).cancel()
+                for lane in self._lanes.values():
+                    if lane.queue not in task_by_queue:
+                        work = partial(self.react, lane.reaction)
+                        task_by_queue[lane.queue] = tasks.create_task(lane.queue.run(work, permitted))
 
-    async def react(self, reaction: Reaction, name: str) -> None:
-        node = await self._state.facts(name)
-        if (lane := self._lanes.get(reaction)) is None:
+    async def react(self, reaction: Reaction, node_name: str) -> None:
+        """Takes one turn of a reaction on a node: plans from the present facts, and applies what is due."""
+        node = await self._state.facts(node_name)
+        lane = self._lanes.get(reaction)
+        if lane is None:  # The reaction was removed while the facts were read.
             return
-        new = self._new(reaction, node) if node else []
-        turn = new[:_CHANGES_A_TURN]
-        planned = reaction.plan(node, turn) if node else []
-        done = lane.done.pop(name, set())
-        if node is None or not (new or planned):
-            self.budget.forget(reaction.name, name)
+        if node is None:
+            self._mark_finished(lane, node_name)
             return
-        lane.done[name] = done = {action for action in planned if action.once and action in done}
-        left = [action for action in planned if action not in done]
-        due = self._due(lane, name, left)
+
+        new_changes = self._list_new_changes(reaction, node)
+        planned = reaction.plan(node, new_changes[:_MAX_CHANGES_PER_TURN])
+        if not new_changes and not planned:
+            self._mark_finished(lane, node_name)
+            return
+
+        # An applied action is remembered only for as long as it is planned, so that a later fault is acted on again.
+        previously_applied = lane.unfinished.pop(node_name, set())
+        applied = {action for action in planned if action.apply_once and action in previously_applied}
+        lane.unfinished[node_name] = applied
+        pending = [action for action in planned if action not in applied]
+
         if not reaction.follows_changes:
-            allowed = await self.budget.allowed(reaction.name, node, due)
-            await all_of(*(self._apply(lane, name, action) for action in allowed))
+            await self._apply_concurrently(lane, node, pending)
             return
         try:
-            for action in left:
-                self.cursors.advance(reaction.name, node, (action.sequence or 0) - 1)
-                allowed = await self.budget.allowed(reaction.name, node, [action] if action in due else [])
-                if not (allowed and await self._apply(lane, name, action)):
-                    return
-            self.budget.forget(reaction.name, name)
-            if turn:
-                self.cursors.advance(reaction.name, node, turn[-1].sequence)
-            if len(new) > len(turn):
-                lane.queue.add(name)
+            if await self._apply_in_order(lane, node, pending):
+                self._complete_turn(lane, node, new_changes)
         finally:
-            self.cursors.notice(node)
+            self.cursors.schedule_save(node)
 
-    def _new(self, reaction: Reaction, node: NodeFacts) -> list[Change]:
+    def _announce_changed_lanes(self) -> None:
+        self.cursors.reaction_names = [reaction.name for reaction in self._lanes if reaction.follows_changes]
+        self._lanes_changed.set()
+
+    def _list_new_changes(self, reaction: Reaction, node: NodeFacts) -> list[Change]:
         if not reaction.follows_changes:
             return []
-        cursor = self.cursors.of(reaction.name, node)
+        cursor = self.cursors.get(reaction.name, node)
         return [change for change in node.status.changes if change.sequence > cursor]
 
-    def _due(self, lane: _Lane, name: str, actions: list[Action]) -> list[Action]:
-        """Those whose time has come. The node is queued again for the next of the others."""
-        present = datetime.now(UTC)
-        if later := [action.due for action in actions if action.due and action.due > present]:
-            lane.queue.add_within(name, (min(later) - present).total_seconds())
-        return [action for action in actions if not action.due or action.due <= present]
+    def _mark_finished(self, lane: _Lane, node_name: str) -> None:
+        lane.unfinished.pop(node_name, None)
+        self.budget.forget_request(lane.reaction.name, node_name)
 
-    async def _apply(self, lane: _Lane, name: str, action: Action) -> bool:
+    def _defer_early_actions(self, lane: _Lane, node_name: str, actions: list[Action]) -> list[Action]:
+        """Returns the actions that are due, and queues the node again for the time of the first one that is not."""
+        present = datetime.now(UTC)
+        due_actions = []
+        later_times = []
+        for action in actions:
+            if action.due and action.due > present:
+                later_times.append(action.due)
+            else:
+                due_actions.append(action)
+        if later_times:
+            lane.queue.add_within(node_name, (min(later_times) - present).total_seconds())
+        return due_actions
+
+    async def _apply_concurrently(self, lane: _Lane, node: NodeFacts, actions: list[Action]) -> None:
+        due_actions = self._defer_early_actions(lane, node.name, actions)
+        admitted = await self.budget.admit(lane.reaction.name, node, due_actions)
+        attempts = [self._apply(lane, node.name, action) for action in admitted]
+        await all_of(*attempts)
+
+    async def _apply_in_order(self, lane: _Lane, node: NodeFacts, actions: list[Action]) -> bool:
+        """Applies the actions up to the first that has to wait, and returns whether all of them are done."""
+        reaction_name = lane.reaction.name
+        due_actions = self._defer_early_actions(lane, node.name, actions)
+        for action in actions:
+            # All changes before this action's are handled, including those that called for no action.
+            self.cursors.advance(reaction_name, node, (action.sequence or 0) - 1)
+            if action not in due_actions:
+                self.budget.forget_request(reaction_name, node.name)
+                return False
+            if not await self.budget.admit(reaction_name, node, [action]):
+                return False
+            if not await self._apply(lane, node.name, action):
+                return False
+        return True
+
+    def _complete_turn(self, lane: _Lane, node: NodeFacts, new_changes: list[Change]) -> None:
+        """Moves the cursor past the changes of this turn, and queues the node again if it has more."""
+        self.budget.forget_request(lane.reaction.name, node.name)
+        handled_changes = new_changes[:_MAX_CHANGES_PER_TURN]
+        if handled_changes:
+            self.cursors.advance(lane.reaction.name, node, handled_changes[-1].sequence)
+        if len(new_changes) > len(handled_changes):
+            lane.queue.add(node.name)
+
+    async def _apply(self, lane: _Lane, node_name: str, action: Action) -> bool:
+        """Applies one action, and returns whether it is done."""
         try:
-            done = await action.apply(self._client)
+            is_done = await action.apply(self._client)
         except RetryLaterError as error:
-            lane.queue.add_within(name, error.seconds)
+            lane.queue.add_within(node_name, error.seconds)
             return False
-        if done and action.once:
-            lane.done[name].add(action)
-        return done
+        if is_done and action.apply_once:
+            lane.unfinished[node_name].add(action)
+        return is_done

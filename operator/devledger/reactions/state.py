@@ -1,4 +1,7 @@
-"""What the runner needs of the operator's caches."""
+"""What the runner, the budget and the cursors need of the operator's caches.
+
+The caches are in `controller/`, which this package may not import. These protocols describe them instead.
+"""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -10,23 +13,37 @@ from devledger.reactions.facts import NodeFacts
 
 
 class InventoryDigest(Protocol):
+    """The fields of a cached inventory that can be read without parsing its status."""
+
     @property
-    def resources(self) -> Sequence[str]: ...
+    def resources(self) -> Sequence[str]:
+        """The resources that the node has or is expected to have."""
+
     @property
-    def last_eviction(self) -> datetime | None: ...
+    def last_eviction(self) -> datetime | None:
+        """When a pod was last evicted from the node."""
+
     @property
-    def evicted_for(self) -> Sequence[tuple[str, datetime | None]]: ...
+    def evicted_for(self) -> Sequence[tuple[str, datetime | None]]:
+        """Each resource with the time of the last eviction for it. The time is None where it cannot be parsed."""
 
 
-class Inventories(Protocol):
+class InventoryCache(Protocol):
     @property
-    def items(self) -> Mapping[str, InventoryDigest]: ...
+    def items(self) -> Mapping[str, InventoryDigest]:
+        """Every inventory, by the name of its node."""
 
 
 class ClusterState(Protocol):
     @property
-    def nodes(self) -> Mapping[str, Node]: ...
+    def nodes(self) -> Mapping[str, Node]:
+        """Every Node, by name."""
+
     @property
-    def inventories(self) -> Inventories: ...
-    async def facts(self, name: str) -> NodeFacts | None: ...
-    async def patch_status(self, node: NodeFacts, status: Json) -> None: ...
+    def inventories(self) -> InventoryCache: ...
+
+    async def facts(self, name: str) -> NodeFacts | None:
+        """Returns the present facts of a node, or None if the node has no inventory."""
+
+    async def patch_status(self, node: NodeFacts, status: Json) -> None:
+        """Applies a merge patch to the status of the node's inventory, and updates the cache with the result."""

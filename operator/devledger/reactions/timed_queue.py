@@ -1,4 +1,4 @@
-"""A queue of nodes that can also take one at a later time."""
+"""A work queue to which a name can also be added after a delay."""
 
 import asyncio
 
@@ -11,14 +11,14 @@ class TimedQueue(WorkQueue[str]):
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def add_within(self, name: str, seconds: float) -> None:
-        """Of several times for one name, only the earliest is kept."""
+        """Adds the name after this many seconds, unless it is scheduled for an earlier time already."""
         loop = asyncio.get_running_loop()
         if timer := self._timers.get(name):
             if timer.when() <= loop.time() + seconds:
                 return
             timer.cancel()
-        self._timers[name] = loop.call_later(seconds, self._ring, name)
+        self._timers[name] = loop.call_later(seconds, self._add_scheduled, name)
 
-    def _ring(self, name: str) -> None:
+    def _add_scheduled(self, name: str) -> None:
         del self._timers[name]
         self.add(name)

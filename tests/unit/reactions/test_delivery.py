@@ -14,8 +14,8 @@ from devledger.api.status import ChangeType
 from devledger.devices.selector import EVERY
 from devledger.reactions.handlers import delivery, webhook
 from devledger.reactions.handlers.channel import Channel, DeliveryError
-from devledger.reactions.handlers.choice import Choice, Start
 from devledger.reactions.handlers.message import Message
+from devledger.reactions.handlers.selection import ActionStart, ChangeFilter
 from devledger.reactions.reaction import RetryLaterError
 from tests.support import certificates
 from tests.support.receiver import HANG, HANG_UP, Receiver
@@ -39,10 +39,10 @@ def post(monkeypatch):
         async def referred(*_):
             return {"data": {"url": base64.b64encode(url.encode(errors="surrogateescape"))}}
 
-        monkeypatch.setattr(webhook, "referred", referred)
+        monkeypatch.setattr(webhook, "read_referenced_object", referred)
         async with webhook.open_session() as session:
             spec = WebhookSpec.model_validate({"urlFrom": SOURCE, **fields})
-            return await webhook.Webhook(spec, "home", session).deliver(None, SAMPLE)
+            return await webhook.WebhookChannel(spec, "home", session).deliver(None, SAMPLE)
 
     return post
 
@@ -116,7 +116,7 @@ async def test_https_trusts_the_certificates_of_the_system_and_no_others(post, t
 def test_retry_after(header, seconds):
     if isinstance(header, int):
         header = format_datetime(now() + timedelta(seconds=header), usegmt=True)
-    assert webhook.retry_after(header) == pytest.approx(seconds, abs=5 if seconds == 60 else 0)
+    assert webhook.parse_retry_after(header) == pytest.approx(seconds, abs=5 if seconds == 60 else 0)
 
 
 class Failing(Channel):
@@ -129,8 +129,10 @@ class Failing(Channel):
 
 
 def delivering(error, leads=True):
-    choice = Choice(HandlerSpec(), EVERY, Start(now()))
-    return delivery.Delivery("it", "webhook", Failing(error), choice, delivery.Tally(lambda: None), lambda: leads)
+    change_filter = ChangeFilter(HandlerSpec(), EVERY, ActionStart(now()))
+    return delivery.Delivery(
+        "it", "webhook", Failing(error), change_filter, delivery.UnreportedOutcomes(lambda: None), lambda: leads
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,7 +141,7 @@ def delivering(error, leads=True):
 async def test_pauses_grow_and_only_what_is_refused_or_expired_is_given_up(
     monkeypatch, refused, hours, attempts, dropped
 ):
-    it, pauses = delivering(DeliveryError("no", refused=refused)), []
+    it, pauses = delivering(DeliveryError("no", message_rejected=refused)), []
     monkeypatch.setattr(delivery, "monotonic", lambda: sum(pauses) * 1.01)
     while len(pauses) < 12:
         try:
@@ -147,9 +149,13 @@ async def test_pauses_grow_and_only_what_is_refused_or_expired_is_given_up(
             break
         except RetryLaterError as error:
             pauses.append(error.seconds)
-    assert (it.channel.attempts, it.tally.counts["failed"], it.tally.counts["dropped"]) == (attempts, attempts, dropped)
+    assert (it.channel.attempts, it.outcomes.counts["failed"], it.outcomes.counts["dropped"]) == (
+        attempts,
+        attempts,
+        dropped,
+    )
     assert all(0.25 <= pause <= min(30, 0.5 * 2**turn) for turn, pause in enumerate(pauses))
-    assert it.errors({SAMPLE.node}) == ({} if dropped else {SAMPLE.node: "webhook: no"})
+    assert it.collect_errors({SAMPLE.node}) == ({} if dropped else {SAMPLE.node: "webhook: no"})
 
 
 @pytest.mark.parametrize(("retry_after", "leads", "attempts"), [(0, True, 2), (60, True, 1), (0, False, 0)])
@@ -164,4 +170,4 @@ async def test_who_waits_after_a_failure(retry_after, leads, attempts):
 async def test_lost_changes_are_counted_as_dropped():
     it = delivering(DeliveryError("a Job has no use for it"))
     assert await it.attempt(None, SAMPLE.replace(lost=40, device=""), None)
-    assert (it.tally.counts, it.channel.attempts) == ({"dropped": 40}, 0)
+    assert (it.outcomes.counts, it.channel.attempts) == ({"dropped": 40}, 0)

@@ -12,11 +12,11 @@ from devledger.api.handler import HandlerSpec
 from devledger.api.model import Metadata
 from devledger.api.status import ChangeType
 from devledger.devices import selector
-from devledger.reactions.handlers.choice import Choice, Place, Start
-from devledger.reactions.handlers.cordon import Cordon, CordonLog
-from devledger.reactions.handlers.formats import slack
-from devledger.reactions.handlers.job import job_of
+from devledger.reactions.handlers.cordon import CordonChannel, CordonTracker
+from devledger.reactions.handlers.formats import render_slack_message
+from devledger.reactions.handlers.job import build_job
 from devledger.reactions.handlers.message import Message
+from devledger.reactions.handlers.selection import ActionStart, ChangeFilter, ChangePosition
 from tests.unit.placement.builders import GPU
 from tests.unit.reactions.builders import BROKEN, facts, gpus
 
@@ -43,8 +43,8 @@ def node_with(*lines, **fields):
 
 def taken(node, start=None, **fields):
     spec = HandlerSpec.model_validate(fields)
-    choice = Choice(spec, selector.parse(spec.select), start or Start(T0))
-    return [change.sequence for change in node.status.changes if choice.takes(node, change)]
+    change_filter = ChangeFilter(spec, selector.parse(spec.select), start or ActionStart(T0))
+    return [change.sequence for change in node.status.changes if change_filter.accepts(node, change)]
 
 
 @pytest.mark.parametrize(
@@ -77,11 +77,16 @@ def test_for_passes_over_what_is_undone_in_that_time(lines, sequences):
 
 @pytest.mark.parametrize(
     ("backlog", "sequences"),
-    [(None, [2, 3]), ({}, [1, 2, 3]), ({"node-1": Place("uid", 3)}, [3]), ({"node-1": Place("earlier", 3)}, [1, 2, 3])],
+    [
+        (None, [2, 3]),
+        ({}, [1, 2, 3]),
+        ({"node-1": ChangePosition("uid", 3)}, [3]),
+        ({"node-1": ChangePosition("earlier", 3)}, [1, 2, 3]),
+    ],
 )
 def test_a_new_handler_starts_from_now_and_needs_no_clock_where_the_leader_saw_it_come(backlog, sequences):
     node = node_with("Removed a -60", "Removed b 0", "Removed c 1")
-    assert taken(node, Start(T0, backlog)) == sequences
+    assert taken(node, ActionStart(T0, backlog)) == sequences
 
 
 def test_what_cordons():
@@ -89,16 +94,21 @@ def test_what_cordons():
         *("Unhealthy SIM-0 0", "Unhealthy SIM-1 0", "Removed unlisted 0", "Added SIM-1 0", "Removed SIM-0 0"),
         devices=gpus(changed={0: BROKEN}),
     )
-    log = CordonLog(lambda name: Place("uid", 1))
+    tracker = CordonTracker(lambda name: ChangePosition("uid", 1))
 
     def wanted(node, faults_only=True):
-        return [each.sequence for each in node.status.changes if Cordon("it", faults_only, log).wants(node, each)]
+        return [
+            each.sequence for each in node.status.changes if CordonChannel("it", faults_only, tracker).wants(node, each)
+        ]
 
     assert (wanted(node), wanted(node, faults_only=False)) == ([1, 5], [1, 4, 5])
     by_hand = {"metadata": {}, "spec": {"node": "node-1", "device": "SIM-0"}}
-    log.put("it", by_hand)
-    assert (wanted(replace(node, cordons=[DeviceCordon.model_validate(by_hand)])), list(log.marks())) == ([], [])
-    log.drop("it", None)
+    tracker.put("it", by_hand)
+    assert (wanted(replace(node, cordons=[DeviceCordon.model_validate(by_hand)])), list(tracker.list_charges())) == (
+        [],
+        [],
+    )
+    tracker.drop("it", None)
     assert wanted(node) == [5]
 
 
@@ -106,13 +116,15 @@ def test_an_id_tells_changes_apart():
     node = node_with("Removed a 0", "Removed a 0")
     first, second = node.status.changes
     changes = [first, second, first.replace(lost=3), first.replace(time=T0 + timedelta(days=1))]
-    ids = {Message.of(each, change).id for each in (node, node, replace(node, uid="other")) for change in changes}
+    ids = {
+        Message.from_change(each, change).id for each in (node, node, replace(node, uid="other")) for change in changes
+    }
     assert len(ids) == 8
 
 
 def test_slack_gets_device_text_as_text():
     message = SAMPLE.replace(message="<!channel> &amp;\n<http://a|b>", holders=tuple(f"a/{n}" for n in range(12)))
-    body = slack(message)
+    body = render_slack_message(message)
     assert body["mrkdwn"] is False
     assert body["text"].splitlines() == [
         "DeviceRemoved on sample-node: &lt;!channel&gt; &amp;amp; &lt;http://a|b&gt;",
@@ -124,7 +136,7 @@ def test_slack_gets_device_text_as_text():
 def job(message=SAMPLE, name="look", **spec):
     own = [{"name": "DEVLEDGER_NODE", "value": "other"}, {"name": "OWN", "value": "$(DEVLEDGER_NODE)"}]
     pod = {"nodeName": "other", "initContainers": [{}], "containers": [{"env": own}]}
-    return job_of({"spec": {"template": {"spec": pod}, **spec}}, Metadata(name=name), message)
+    return build_job({"spec": {"template": {"spec": pod}, **spec}}, Metadata(name=name), message)
 
 
 def test_a_job_has_the_change_before_the_variables_of_its_template():

@@ -12,7 +12,7 @@ from devledger.api.status import InventoryStatus
 from devledger.cluster.errors import ApiError, ServerUnavailableError
 from devledger.cluster.queue import Meter
 from devledger.controller.inventories.packed import PackedInventories
-from devledger.reactions.budget import budget_of
+from devledger.reactions.budget import compute_budget_size
 from devledger.reactions.reaction import Action, Disruption, RetryLaterError
 from devledger.reactions.runner import Runner
 from tests.unit.reactions.builders import facts
@@ -53,7 +53,7 @@ class State:
 
 @dataclass(frozen=True)
 class Note(Action):
-    once = True
+    apply_once = True
     what: object
     by: "Noting" = field(compare=False)
 
@@ -119,7 +119,7 @@ def warned(monkeypatch):
     [("10%", 3, 1), ("10%", 29, 2), ("100%", 7, 7), ("0%", 50, 0), ("0", 50, 0), ("4", 2, 4)],
 )
 def test_the_disruption_budget(setting, nodes, budget):
-    assert budget_of(setting, nodes) == budget
+    assert compute_budget_size(setting, nodes) == budget
 
 
 async def test_the_cursor_waits_for_the_slowest_and_a_new_leader_repeats_nothing_for_the_others():
@@ -188,7 +188,7 @@ async def test_disruptions_stay_within_the_budget_and_are_done_once(warned):
     assert (reaction.noted, list(runner.budget.blocked())) == (["b", "a", "c"], [])
 
 
-async def test_evicting_for_a_stick_leaves_the_budget_of_gpus_also_under_a_new_leader():
+async def test_evicting_for_a_stick_leaves_the_compute_budget_size_gpus_also_under_a_new_leader():
     state, reaction = State(*(having(name, GPU, STICK) for name in "abc")), Evicting()
     for name, resource in (("a", STICK), ("b", STICK), ("b", GPU), ("c", GPU), ("a", GPU)):
         runner, reaction.resource = Runner(None, [reaction], state, "1", Meter()), resource

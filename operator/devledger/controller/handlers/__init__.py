@@ -1,1 +1,6 @@
-"""The DeviceHandlers of devledger's namespace: their reactions, and their status."""
+"""The controller of the DeviceHandlers in devledger's namespace.
+
+registry.py  turns each handler's actions into reactions, which `reactions/handlers/` implements
+plan.py      decides what a handler's status should be
+apply.py     watches the handlers, checks and tests them, and writes their status
+"""

@@ -1,39 +1,41 @@
-"""Watches the handlers, writes their status, and sends the samples that are asked for.
+"""Watches the DeviceHandlers, and reconciles the status of each.
 
-`run` ends when it is cancelled.
+The runner delivers the handlers' messages. This module does the rest: it checks the Secrets and CronJobs that a handler
+refers to, sends the sample that `devledger handler test` asks for, and writes the outcomes to the status.
+
+`Handlers.run` owns every task, and ends when it is cancelled.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from http import HTTPStatus
 
 from prometheus_client.core import Metric
 
-from devledger.api.handler import HandlerTest, TestResult
+from devledger.api.handler import DeviceHandler, HandlerStatus, HandlerTest, TestResult
 from devledger.api.model import Metadata, now
 from devledger.api.status import ChangeType
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError
 from devledger.cluster.queue import Meter
 from devledger.cluster.watch import Watch
 from devledger.controller.caches import Caches
-from devledger.controller.handlers.plan import Findings, wanted_status
-from devledger.controller.handlers.registry import Entry, Registry
+from devledger.controller.handlers.plan import HandlerHealth, WaitingNode, plan_status
+from devledger.controller.handlers.registry import HandlerRegistry, RegisteredHandler
 from devledger.controller.leader import Leadership
 from devledger.controller.settings import OperatorSettings
 from devledger.reactions.handlers import webhook
 from devledger.reactions.handlers.channel import DeliveryError
-from devledger.reactions.handlers.choice import Place
-from devledger.reactions.handlers.cordon import CordonLog
-from devledger.reactions.handlers.delivery import Delivery
+from devledger.reactions.handlers.cordon import CordonTracker
+from devledger.reactions.handlers.delivery import Delivery, Outcome
 from devledger.reactions.handlers.message import Message
+from devledger.reactions.handlers.selection import ChangePosition
 from devledger.reactions.runner import Runner
 from devledger.reactions.timed_queue import TimedQueue
 from devledger.runtime.probes import counter, gauge
 
-_GATHER_SECONDS = 0.2
-_RECHECK_SECONDS = 5
+_STATUS_DELAY_SECONDS = 0.2  # Lets one write of the status cover a burst of deliveries.
+_BROKEN_REFERENCE_RECHECK_SECONDS = 5
 
 
 class Handlers:
@@ -46,103 +48,159 @@ class Handlers:
         leadership: Leadership,
         meter: Meter,
     ) -> None:
-        def place_of(node: str) -> Place | None:
-            packed = caches.inventories.items.get(node)
-            return Place.at_end(caches.facts_of(packed)) if packed else None
-
         self._client = writer
+        self._caches = caches
         self._runner = runner
         self._queue = TimedQueue("writing the status of the handler", meter)
         self._session = webhook.open_session()
-        cordons = CordonLog(place_of)
-        caches.cordons.followers.append(cordons)
-        runner.budget.marks = cordons.marks
-        self._registry = Registry(runner, self._session, cordons, place_of, leadership.leads, self._changed)
-        silence, namespace = options.watch_timeout, options.namespace
-        self.watches = [
-            Watch(writer, kinds.HANDLERS, self._registry, silence=silence, namespace=namespace, optional=True),
-        ]
-        """They must have listed before the runner starts, or it would pass the handlers' changes by."""
 
-    def _changed(self, key: str) -> None:
-        self._queue.add_within(key, _GATHER_SECONDS)
+        cordon_tracker = CordonTracker(self._find_position)
+        caches.cordons.followers.append(cordon_tracker)
+        runner.budget.list_cordon_charges = cordon_tracker.list_charges
+
+        self._registry = HandlerRegistry(
+            runner=runner,
+            session=self._session,
+            cordon_tracker=cordon_tracker,
+            find_position=self._find_position,
+            is_leader=leadership.leads,
+            on_change=self._schedule_reconcile,
+        )
+        watch = Watch(
+            writer,
+            kinds.HANDLERS,
+            self._registry,
+            silence=options.watch_timeout,
+            namespace=options.namespace,
+            optional=True,
+        )
+        self.watches = [watch]
+        """The caller runs these, and must wait for their first list before it starts the runner.
+
+        A runner that knew no handlers yet would mark changes as handled that the handlers have not had.
+        """
 
     async def run(self, permitted: Callable[[], Awaitable[None]], period: float) -> None:
+        """Reconciles a handler when it changes, and checks the references of all handlers every `period` seconds."""
         async with self._session, asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._queue.run(self._report, permitted))
+            tasks.create_task(self._queue.run(self._reconcile, permitted))
             while True:
                 await asyncio.sleep(period)
-                for key, entry in self._registry.entries.items():
-                    entry.checked = False
+                for key, registered in self._registry.handlers.items():
+                    registered.references_checked = False
                     self._queue.add(key, urgent=False)
 
-    async def _report(self, key: str) -> None:
-        if (entry := self._registry.entries.get(key)) is None:
-            return
-        if entry.broken or not entry.checked:
-            entry.broken, entry.checked = await self._check(entry), True
-        if entry.broken:  # Nothing watches Secrets and CronJobs, and they are often applied just after the handler.
-            self._queue.add_within(key, _RECHECK_SECONDS)
-        asked = entry.handler.status.test
-        answered = await self._test(entry, asked) if asked and not asked.results else None
-        handler, counts = entry.handler, entry.tally.counts.copy()
-        errors = [error for each in entry.deliveries for error in each.errors(self._runner.unfinished(each)).items()]
-        outcomes = {each.action: each.outcome for each in entry.deliveries}
-        found = Findings(entry.invalid, entry.broken, errors, outcomes, entry.tally.last_dropped)
-        status = wanted_status(handler, found, counts, now())
-        if answered and status.test == asked:
-            status = status.replace(test=answered)
-        if status != handler.status:
-            metadata = handler.metadata
-            patch = {
-                "metadata": {"resourceVersion": metadata.resource_version},  # The counts are added to that version's.
-                "status": status.model_dump(mode="json", exclude_none=True),
-            }
-            written = await self._client.patch(
-                kinds.HANDLERS, metadata.name, patch, metadata.namespace, subresource="status"
-            )
-            entry.tally.counts -= counts
-            if entry.handler is handler:  # The next turn may come before the watch's news.
-                entry.handler = handler.replace(metadata=Metadata.model_validate(written["metadata"]), status=status)
+    def metrics(self) -> Iterator[Metric]:
+        """Reports the handlers' statuses, so the counters carry on across a change of leader."""
+        attempts: dict[tuple[str, ...], float] = {}
+        failing: dict[tuple[str, ...], float] = {}
+        for registered in self._registry.handlers.values():
+            name = registered.handler.metadata.name
+            status = registered.handler.status
+            attempts[name, Outcome.DELIVERED.value] = status.delivered
+            attempts[name, Outcome.FAILED.value] = status.failed
+            attempts[name, Outcome.DROPPED.value] = status.dropped
+            if status.ready and status.ready.status != "True":
+                failing[name, status.ready.reason] = 1
+        yield counter(
+            "devledger_handler_attempts_total", "The counts in a handler's status.", "handler outcome", attempts
+        )
+        yield gauge("devledger_handler_failing", "1 for each handler that is not ready.", "handler reason", failing)
 
-    async def _check(self, entry: Entry) -> str | None:
-        for delivery in entry.deliveries:
+    def _find_position(self, node_name: str) -> ChangePosition | None:
+        inventory = self._caches.inventories.items.get(node_name)
+        if inventory is None:
+            return None
+        return ChangePosition.at_last_change(self._caches.facts_of(inventory))
+
+    def _schedule_reconcile(self, key: str) -> None:
+        self._queue.add_within(key, _STATUS_DELAY_SECONDS)
+
+    async def _reconcile(self, key: str) -> None:
+        registered = self._registry.handlers.get(key)
+        if registered is None:
+            return
+        await self._reconcile_references(key, registered)
+
+        requested_test = registered.handler.status.test
+        answered_test = None
+        if requested_test and not requested_test.results:
+            answered_test = await self._run_test(registered, requested_test)
+
+        # The watch and the deliveries go on during each await, so the write works from a snapshot of both.
+        handler = registered.handler
+        new_counts = registered.outcomes.counts.copy()
+        status = plan_status(handler, self._observe_health(registered), new_counts, now())
+        if answered_test and status.test == requested_test:  # Somebody may have asked for another test meanwhile.
+            status = status.replace(test=answered_test)
+        if status == handler.status:
+            return
+
+        updated_handler = await self._write_status(handler, status)
+        registered.outcomes.counts -= new_counts
+        if registered.handler is handler:  # The next reconcile may come before the watch reports this write.
+            registered.handler = updated_handler
+
+    async def _reconcile_references(self, key: str, registered: RegisteredHandler) -> None:
+        if registered.reference_error or not registered.references_checked:
+            registered.reference_error = await self._find_reference_error(registered)
+            registered.references_checked = True
+        if registered.reference_error:
+            # Nothing watches Secrets and CronJobs, and they are often applied just after the handler.
+            self._queue.add_within(key, _BROKEN_REFERENCE_RECHECK_SECONDS)
+
+    async def _find_reference_error(self, registered: RegisteredHandler) -> str | None:
+        """Returns the first error that needs a person. Any other ApiError is raised, and the queue retries."""
+        for delivery in registered.deliveries:
             try:
-                await delivery.channel.check(self._client)
-            except (DeliveryError, ApiError) as error:
-                if isinstance(error, ApiError) and error.status not in (HTTPStatus.FORBIDDEN, HTTPStatus.BAD_REQUEST):
-                    raise
-                return f"{delivery.action}: {error}"
+                await delivery.channel.check_references(self._client)
+            except (DeliveryError, ForbiddenError, BadRequestError) as error:
+                return f"{delivery.action_name}: {error}"
         return None
 
-    async def _test(self, entry: Entry, asked: HandlerTest) -> HandlerTest:
-        async def result(delivery: Delivery) -> TestResult:
-            try:
-                answer = await delivery.channel.deliver(self._client, sample)
-            except (DeliveryError, ApiError) as error:
-                return TestResult(action=delivery.action, passed=False, answer=str(error))
-            return TestResult(action=delivery.action, passed=True, answer=answer)
+    async def _run_test(self, registered: RegisteredHandler, test: HandlerTest) -> HandlerTest:
+        """Sends a sample through each of the handler's actions, and returns the test with its results."""
+        if registered.spec_error:
+            return test.replace(results=[TestResult(action="spec", passed=False, answer=registered.spec_error)])
+        wanted_types = registered.handler.spec.changes
+        sample = Message.sample(test.id, wanted_types[0] if wanted_types else ChangeType.UNHEALTHY)
+        results = []
+        for delivery in registered.deliveries:
+            results.append(await self._deliver_sample(delivery, sample))
+        return test.replace(results=results)
 
-        if entry.invalid:
-            return asked.replace(results=[TestResult(action="spec", passed=False, answer=entry.invalid)])
-        sample = Message.sample(asked.id, next(iter(entry.handler.spec.changes), ChangeType.UNHEALTHY))
-        return asked.replace(results=[await result(each) for each in entry.deliveries])
+    async def _deliver_sample(self, delivery: Delivery, sample: Message) -> TestResult:
+        try:
+            answer = await delivery.channel.deliver(self._client, sample)
+        except (DeliveryError, ApiError) as error:
+            return TestResult(action=delivery.action_name, passed=False, answer=str(error))
+        return TestResult(action=delivery.action_name, passed=True, answer=answer)
 
-    def metrics(self) -> Iterator[Metric]:
-        statuses = {entry.handler.metadata.name: entry.handler.status for entry in self._registry.entries.values()}
-        yield counter(
-            "devledger_handler_attempts_total",
-            "The counts in a handler's status.",
-            "handler outcome",
-            {
-                (name, outcome): getattr(status, outcome)
-                for name, status in statuses.items()
-                for outcome in ("delivered", "failed", "dropped")
-            },
+    def _observe_health(self, registered: RegisteredHandler) -> HandlerHealth:
+        waiting_nodes = []
+        final_errors = {}
+        for delivery in registered.deliveries:
+            unfinished_nodes = self._runner.list_unfinished_nodes(delivery)
+            for node_name, error in delivery.collect_errors(unfinished_nodes).items():
+                waiting_nodes.append(WaitingNode(node_name, error))
+            final_errors[delivery.action_name] = delivery.final_error
+        return HandlerHealth(
+            spec_error=registered.spec_error,
+            reference_error=registered.reference_error,
+            waiting_nodes=waiting_nodes,
+            final_errors=final_errors,
+            last_dropped=registered.outcomes.last_dropped,
         )
-        yield gauge(
-            "devledger_handler_failing",
-            "1 for each handler that is not ready.",
-            "handler reason",
-            {(name, it.ready.reason): 1 for name, it in statuses.items() if it.ready and it.ready.status != "True"},
+
+    async def _write_status(self, handler: DeviceHandler, status: HandlerStatus) -> DeviceHandler:
+        """Returns the handler as it is after the write."""
+        metadata = handler.metadata
+        patch = {
+            # The new counts were added to the totals of this version, so the write must fail on any other.
+            "metadata": {"resourceVersion": metadata.resource_version},
+            "status": status.model_dump(mode="json", exclude_none=True),
+        }
+        written = await self._client.patch(
+            kinds.HANDLERS, metadata.name, patch, metadata.namespace, subresource="status"
         )
+        return handler.replace(metadata=Metadata.model_validate(written["metadata"]), status=status)

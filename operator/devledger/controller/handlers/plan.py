@@ -1,57 +1,102 @@
-"""What a handler's status should be. Pure."""
+"""Decides what the status of a DeviceHandler should be. This module is pure."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from devledger.api.handler import DeviceHandler, HandlerReason, HandlerStatus
 from devledger.api.reasons import ConditionType
 from devledger.api.status import Condition
+from devledger.reactions.handlers.delivery import Outcome
 
-_WORDS = 1024
+_MAX_MESSAGE_LENGTH = 1024
+
+
+class WaitingNode(NamedTuple):
+    """A node whose changes wait because one action of the handler keeps failing there."""
+
+    name: str
+    error: str
 
 
 @dataclass(frozen=True)
-class Findings:
-    invalid: str | None = None
-    broken: str | None = None
-    """What is wrong with a Secret or CronJob that it refers to."""
-    errors: Sequence[tuple[str, str]] = ()
-    """Each node whose changes wait, and why."""
-    outcomes: Mapping[str, str | None] = field(default_factory=dict)
-    """By action, as `Delivery.outcome`."""
+class HandlerHealth:
+    """What this replica has observed of one handler. An error of an action has the form `ACTION: TEXT`."""
+
+    spec_error: str | None = None
+    reference_error: str | None = None
+    """What is wrong with a Secret or a CronJob that the handler refers to."""
+    waiting_nodes: Sequence[WaitingNode] = ()
+    """A node appears once for each action that fails there."""
+    final_errors: Mapping[str, str | None] = field(default_factory=dict)
+    """By action, how its last message ended: empty for a success, why it was given up, or None if none has ended."""
     last_dropped: str | None = None
 
 
-def _fault(handler: DeviceHandler, found: Findings) -> tuple[str, str] | None:
-    if found.invalid:
-        return HandlerReason.INVALID_SPEC, found.invalid
-    if found.broken:
-        return HandlerReason.BROKEN_REFERENCE, found.broken
-    if errors := [*(error for _, error in found.errors), *filter(None, found.outcomes.values())]:
-        return HandlerReason.FAILING, errors[0]
-    # A new leader takes its predecessor's word until the action that failed has been tried again.
-    before = handler.status.ready
-    if before and before.reason == HandlerReason.FAILING and before.observed_generation == handler.metadata.generation:
-        untried = found.outcomes.get(before.message.partition(":")[0], "") is None
-        return (before.reason, before.message) if untried else None
-    return None
+class _Fault(NamedTuple):
+    reason: str
+    message: str
 
 
-def wanted_status(handler: DeviceHandler, found: Findings, counts: Mapping[str, int], now: datetime) -> HandlerStatus:
-    status, fault = handler.status, _fault(handler, found)
-    reason, message = fault or (HandlerReason.READY, "")
-    ready = Condition(
-        type=ConditionType.READY,
-        status="False" if fault else "True",
-        reason=reason,
-        message=message[:_WORDS],
-        observed_generation=handler.metadata.generation,
-        last_transition_time=now,
+def plan_status(
+    handler: DeviceHandler, health: HandlerHealth, new_counts: Mapping[str, int], now: datetime
+) -> HandlerStatus:
+    """Returns the status to write. `new_counts` has the outcomes since the last write, to add to the totals."""
+    status = handler.status
+    ready = _build_ready_condition(handler, _find_fault(handler, health), now)
+    if new_counts.get(Outcome.DROPPED) and health.last_dropped:
+        status = status.replace(last_dropped=health.last_dropped[:_MAX_MESSAGE_LENGTH], last_dropped_time=now)
+    waiting_node_names = {node.name for node in health.waiting_nodes}
+    return status.replace(
+        conditions=[ready],
+        last_error=ready.message,
+        waiting=len(waiting_node_names),
+        delivered=status.delivered + new_counts.get(Outcome.DELIVERED, 0),
+        failed=status.failed + new_counts.get(Outcome.FAILED, 0),
+        dropped=status.dropped + new_counts.get(Outcome.DROPPED, 0),
     )
-    if status.ready and status.ready.status == ready.status:
-        ready = ready.replace(last_transition_time=status.ready.last_transition_time)
-    if counts.get("dropped") and found.last_dropped:
-        status = status.replace(last_dropped=found.last_dropped[:_WORDS], last_dropped_time=now)
-    totals = {outcome: getattr(status, outcome) + count for outcome, count in counts.items()}
-    return status.replace(conditions=[ready], last_error=ready.message, waiting=len(dict(found.errors)), **totals)
+
+
+def _build_ready_condition(handler: DeviceHandler, fault: _Fault | None, now: datetime) -> Condition:
+    status = "False" if fault else "True"
+    previous = handler.status.ready
+    return Condition(
+        type=ConditionType.READY,
+        status=status,
+        reason=fault.reason if fault else HandlerReason.READY,
+        message=fault.message[:_MAX_MESSAGE_LENGTH] if fault else "",
+        observed_generation=handler.metadata.generation,
+        last_transition_time=previous.last_transition_time if previous and previous.status == status else now,
+    )
+
+
+def _find_fault(handler: DeviceHandler, health: HandlerHealth) -> _Fault | None:
+    """Returns why the handler is not ready. Of several faults it picks the one that must be corrected first."""
+    if health.spec_error:
+        return _Fault(HandlerReason.INVALID_SPEC, health.spec_error)
+    if health.reference_error:
+        return _Fault(HandlerReason.BROKEN_REFERENCE, health.reference_error)
+    if health.waiting_nodes:
+        return _Fault(HandlerReason.FAILING, health.waiting_nodes[0].error)
+    for error in health.final_errors.values():
+        if error:
+            return _Fault(HandlerReason.FAILING, error)
+    return _find_inherited_fault(handler, health)
+
+
+def _find_inherited_fault(handler: DeviceHandler, health: HandlerHealth) -> _Fault | None:
+    """Keeps a failure that the previous leader reported, until this leader has tried the same action.
+
+    A change of leader would otherwise turn a failing handler Ready. An edit of the spec does clear the failure.
+    """
+    previous = handler.status.ready
+    if previous is None or previous.reason != HandlerReason.FAILING:
+        return None
+    if previous.observed_generation != handler.metadata.generation:
+        return None
+    # The stored status names the failing action only as the prefix of this message.
+    action_name, _, _ = previous.message.partition(":")
+    if action_name in health.final_errors and health.final_errors[action_name] is None:
+        return _Fault(previous.reason, previous.message)
+    return None

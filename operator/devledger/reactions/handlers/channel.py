@@ -1,4 +1,4 @@
-"""The interface of a handler's action: a webhook, a Job or a cordon."""
+"""The interface of a handler's action. A channel carries out one message: as a webhook, a Job or a cordon."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -13,41 +13,52 @@ from devledger.reactions.reaction import Disruption
 
 
 class DeliveryError(Exception):
-    """Its words go into logs and statuses, so they never hold what came from a Secret."""
+    """An attempt to deliver a message failed.
 
-    def __init__(self, words: str, *, retry_after: float = 0, refused: bool = False) -> None:
-        super().__init__(words)
+    The error's text goes into logs and into the handler's status, so it must never contain anything from a Secret.
+    """
+
+    def __init__(self, text: str, *, retry_after: float = 0, message_rejected: bool = False) -> None:
+        super().__init__(text)
         self.retry_after = retry_after
-        self.refused = refused
-        """The fault lies with this one message, so the next may well be taken."""
+        """How many seconds the receiver asked the sender to wait."""
+        self.message_rejected = message_rejected
+        """Whether the fault lies with this one message. It is then given up early, since the next may succeed."""
 
 
 class Channel(ABC):
-    """Its methods fail with a DeliveryError or an ApiError."""
+    """Only `deliver` must be implemented. It and `check_references` fail with a DeliveryError or an ApiError."""
 
-    tells_of_losses: ClassVar[bool] = False
-    """It has a use for the entry that stands for lost changes, which names no device."""
+    reports_lost_changes: ClassVar[bool] = False
+    """Whether the channel also delivers the entry that stands for lost changes, which names no device."""
 
     def wants(self, node: NodeFacts, change: Change) -> bool:
+        """Returns False for a change that the channel has nothing to do about. Such a change is skipped."""
         return True
 
-    def obstacle(self, node: NodeFacts, change: Change) -> str | None:
-        """Why it must not act on the change yet."""
+    def find_obstacle(self, node: NodeFacts, change: Change) -> str | None:
+        """Returns why the channel must not act on the change yet. The change waits, and counts as a failed attempt."""
         return None
 
-    def disruption(self, change: Change) -> Disruption | None:
+    def describe_disruption(self, change: Change) -> Disruption | None:
+        """Returns what acting on the change spends of the disruption budget, if anything."""
         return None
 
-    async def check(self, client: Client) -> None:
-        """Reads what the spec refers to, so that a mistake shows before a device fails."""
+    async def check_references(self, client: Client) -> None:
+        """Reads the objects that the spec refers to, so that a mistake shows before a device fails."""
         return
 
     @abstractmethod
     async def deliver(self, client: Client, message: Message) -> str:
-        """Says in words what came of it. A test changes nothing in the cluster."""
+        """Carries out the message, and returns the result in words, for `devledger handler test` to show.
+
+        A message may be delivered more than once. A test message must change nothing in the cluster.
+        """
 
 
-async def referred(client: Client, kind: Kind, name: str, namespace: str | None) -> Json:
-    if found := await client.get(kind, name, namespace):
-        return found
-    raise DeliveryError(f"{namespace} has no {kind.kind} {name}")
+async def read_referenced_object(client: Client, kind: Kind, name: str, namespace: str | None) -> Json:
+    """Reads an object that a handler's spec names, and raises a DeliveryError if it does not exist."""
+    obj = await client.get(kind, name, namespace)
+    if not obj:
+        raise DeliveryError(f"{namespace} has no {kind.kind} {name}")
+    return obj

@@ -1,90 +1,112 @@
-"""Cordons the device of a change."""
+"""The channel that cordons the device of a change, and the record of cordons that it relies on."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from http import HTTPStatus
+from typing import NamedTuple
 
 from devledger.api import names
 from devledger.api.cordon import CordonSpec, cordon_name
 from devledger.api.model import Json
 from devledger.api.status import Change, Health
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import ConflictError
 from devledger.cluster.kinds import CORDONS
-from devledger.reactions.facts import NodeFacts
+from devledger.reactions.budget import Charge
+from devledger.reactions.facts import FAULT_CHANGES, NodeFacts
 from devledger.reactions.handlers.channel import Channel
-from devledger.reactions.handlers.choice import FAULTS, Place, rows_of
 from devledger.reactions.handlers.message import Message
+from devledger.reactions.handlers.selection import ChangePosition, find_changed_rows
 from devledger.reactions.reaction import Disruption
 
-_RESOURCE_ANNOTATION = f"{names.GROUP}/budget"
-_REASON_LENGTH = 1024
+_BUDGET_ANNOTATION = f"{names.GROUP}/budget"
+"""Names the resource whose disruption budget a handler's cordon spends, so that a new leader can count it."""
+_MAX_REASON_LENGTH = 1024
 
 
-class CordonLog:
-    """Follows the watch on cordons: whose budget the handlers' spend, and which devices have been uncordoned."""
+class _TrackedCordon(NamedTuple):
+    node: str
+    device: str
+    charged_resource: str | None
+    """None for a cordon that a person made, which spends no budget."""
 
-    def __init__(self, place_of: Callable[[str], Place | None]) -> None:
-        self.lifted: dict[tuple[str, str], Place | None] = {}
-        """By node and device, how far the node's changes had come when it was uncordoned."""
-        self._place_of = place_of
-        self._cordons: dict[str, tuple[str, str, str | None]] = {}
+
+class CordonTracker:
+    """A store for the watch on cordons. It knows what the handlers' cordons spend, and when a device was uncordoned."""
+
+    def __init__(self, find_position: Callable[[str], ChangePosition | None]) -> None:
+        """`find_position` returns the position of a node's last change, or None if the node has no inventory."""
+        self._find_position = find_position
+        self._cordons: dict[str, _TrackedCordon] = {}
+        self._uncordoned_at: dict[tuple[str, str], ChangePosition | None] = {}
+        """By node and device, how far the node's changes had come when the device was last uncordoned."""
 
     def put(self, key: str, obj: Json) -> None:
-        metadata, spec = obj["metadata"], obj["spec"]
-        automatic = names.HANDLER_LABEL in metadata.get("labels", {})
-        resource = metadata.get("annotations", {}).get(_RESOURCE_ANNOTATION, "") if automatic else None
-        self._cordons[key] = spec["node"], spec["device"], resource
+        metadata = obj["metadata"]
+        charged_resource = None
+        if names.HANDLER_LABEL in metadata.get("labels", {}):
+            charged_resource = metadata.get("annotations", {}).get(_BUDGET_ANNOTATION, "")
+        self._cordons[key] = _TrackedCordon(obj["spec"]["node"], obj["spec"]["device"], charged_resource)
 
     def drop(self, key: str, last: Json | None) -> None:
-        if key in self._cordons:
-            node, device, _ = self._cordons.pop(key)
-            self.lifted[node, device] = self._place_of(node)
+        if cordon := self._cordons.pop(key, None):
+            self._uncordoned_at[cordon.node, cordon.device] = self._find_position(cordon.node)
 
     def keys(self) -> Collection[str]:
         return self._cordons.keys()
 
-    def marks(self) -> Iterator[tuple[str, str]]:
-        return ((node, resource) for node, _, resource in self._cordons.values() if resource is not None)
+    def list_charges(self) -> Iterator[Charge]:
+        """Lists what the handlers' cordons spend of the disruption budget."""
+        for cordon in self._cordons.values():
+            if cordon.charged_resource is not None:
+                yield Charge(cordon.node, cordon.charged_resource)
+
+    def was_uncordoned_after(self, node: NodeFacts, change: Change) -> bool:
+        """Returns whether somebody has uncordoned the change's device since the change."""
+        position = self._uncordoned_at.get((node.name, change.device))
+        return position is not None and position.covers(node, change)
 
 
 @dataclass(frozen=True)
-class Cordon(Channel):
-    handler: str
+class CordonChannel(Channel):
+    handler_name: str
     faults_only: bool
-    log: CordonLog
+    """Set where the handler names no `changes`. It would otherwise cordon every device that is added or recovers."""
+    tracker: CordonTracker
 
     def wants(self, node: NodeFacts, change: Change) -> bool:
         if any(cordon.spec.device == change.device for cordon in node.cordons):
             return False
-        if (lifted := self.log.lifted.get((node.name, change.device))) and lifted.covers(node, change):
+        if self.tracker.was_uncordoned_after(node, change):  # An old change must not overrule a person's decision.
             return False
-        rows = rows_of(node, change)
-        if change.type in FAULTS:  # It may have waited for the budget, and a spec edit leaves no row.
+        rows = find_changed_rows(node, change)
+        if change.type in FAULT_CHANGES:
+            # The device may have recovered while the change waited for the budget. And a device that was removed by
+            # an edit of the spec has no row, and has not failed.
             return any(row.health is Health.UNHEALTHY for row in rows)
         return bool(rows) and not self.faults_only
 
-    def obstacle(self, node: NodeFacts, change: Change) -> str | None:
-        verdict = node.why_untrusted(rows_of(node, change))
-        return f"the node's report is not trusted ({verdict.reason})" if verdict else None
+    def find_obstacle(self, node: NodeFacts, change: Change) -> str | None:
+        verdict = node.why_rows_are_untrusted(find_changed_rows(node, change))
+        if verdict:
+            return f"the node's report is not trusted ({verdict.reason})"
+        return None
 
-    def disruption(self, change: Change) -> Disruption:
+    def describe_disruption(self, change: Change) -> Disruption:
         return Disruption((change.device,), resource=change.resource)
 
     async def deliver(self, client: Client, message: Message) -> str:
         if message.test:
             return "not tried, since a sample has no device"
-        reason = f"{message.change}: {message.message}"[:_REASON_LENGTH]
-        spec = CordonSpec(node=message.node, device=message.device, reason=reason, by=f"handler/{self.handler}")
+        reason = f"{message.change}: {message.message}"[:_MAX_REASON_LENGTH]
+        spec = CordonSpec(node=message.node, device=message.device, reason=reason, by=f"handler/{self.handler_name}")
         name = cordon_name(spec.node, spec.device, spec.by)
         metadata = {
             "name": name,
-            "labels": {names.HANDLER_LABEL: self.handler},
-            "annotations": {_RESOURCE_ANNOTATION: message.resource or ""},
+            "labels": {names.HANDLER_LABEL: self.handler_name},
+            "annotations": {_BUDGET_ANNOTATION: message.resource or ""},
         }
-        try:
-            self.log.put(name, await client.create(CORDONS, {"metadata": metadata, "spec": spec.to_json()}))
-        except ApiError as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
+        with suppress(ConflictError):  # An earlier attempt has created the cordon.
+            created = await client.create(CORDONS, {"metadata": metadata, "spec": spec.to_json()})
+            self.tracker.put(name, created)  # The budget must count the cordon before the watch reports it.
         return name

@@ -1,9 +1,18 @@
-"""One action of a handler as a reaction: what it is to deliver, how that is tried again, and how it has gone."""
+"""One action of a handler as a reaction: which messages it delivers, how it retries them, and how that has gone.
+
+A node's messages go out in order, so one that fails holds up the node's later ones, but no other node. It is retried
+with exponential backoff. It is given up once it has failed five times and is either rejected by the receiver or older
+than the handler's `giveUpAfter`.
+
+Nothing here sleeps. An attempt that must wait raises RetryLaterError, and the runner queues the node again. A sleeping
+task for each of 5,000 nodes would keep all their parsed inventories in memory.
+"""
 
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from time import monotonic
 
 import tenacity
@@ -14,137 +23,202 @@ from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.reactions.facts import NodeFacts
 from devledger.reactions.handlers.channel import Channel, DeliveryError
-from devledger.reactions.handlers.choice import Choice
 from devledger.reactions.handlers.message import Message
+from devledger.reactions.handlers.selection import ChangeFilter
 from devledger.reactions.reaction import Action, RetryLaterError
 
 log = logging.getLogger(__name__)
 
-_FEWEST_ATTEMPTS = 5
+_MIN_ATTEMPTS = 5
 
 
-def _pause(attempt: int, nodes_waiting: int) -> float:
-    """The runner does the waiting, since a task for each of 5,000 nodes would keep their inventories in memory."""
-    state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
-    state.attempt_number = attempt
-    longest = max(30, nodes_waiting / 10)  # A dead receiver costs some 20 attempts a second at most.
-    return tenacity.wait_random_exponential(multiplier=0.5, min=0.25, max=longest)(state)
+class Outcome(StrEnum):
+    """The names of the counters in a handler's status, which are also the values of a metric's `outcome` label."""
+
+    DELIVERED = "delivered"
+    FAILED = "failed"
+    DROPPED = "dropped"
 
 
 @dataclass
-class Tally:
-    """What a handler's actions have done since its status was last written."""
+class UnreportedOutcomes:
+    """What all the actions of one handler have done since its status was last written."""
 
-    changed: Callable[[], None]
+    on_change: Callable[[], None]
+    """Asks for the status to be written."""
     counts: Counter[str] = field(default_factory=Counter)
     last_dropped: str | None = None
+    """Which message was given up last, and why."""
 
-    def add(self, outcome: str, count: int = 1) -> None:
-        self.counts[outcome] += count
-        self.changed()
+    def add(self, outcome: Outcome, count: int = 1) -> None:
+        self.counts[outcome.value] += count
+        self.on_change()
 
 
 @dataclass
 class _Retry:
-    """The message that holds up one node."""
+    """The state of the failing message that holds up one node."""
 
     message_id: str
     failures: int = 0
-    at: float = 0
+    not_before: float = 0
+    """The time of the next attempt, on the monotonic clock."""
     error: str = ""
 
 
 @dataclass(frozen=True)
-class Deliver(Action):
+class DeliverMessage(Action):
     message: Message
-    by: "Delivery" = field(compare=False)
+    delivery: "Delivery" = field(compare=False)
     obstacle: str | None = field(compare=False)
+    """Why the message must not be delivered yet."""
 
     async def apply(self, client: Client) -> bool:
-        return await self.by.attempt(client, self.message, self.obstacle)
+        return await self.delivery.attempt(client, self.message, self.obstacle)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False)  # The runner keys its lanes by the reaction, so two deliveries are never equal.
 class Delivery:
+    """The reaction that sends the changes that a handler selects through one of its channels."""
+
     follows_changes = True
-    handler: str
-    action: str
+    handler_name: str
+    action_name: str
+    """`webhook`, `job` or `cordon`."""
     channel: Channel
-    choice: Choice
-    tally: Tally
-    leads: Callable[[], bool]
-    invalid: str | None = None
-    """What is wrong with the spec. Changes wait for that to be mended."""
-    outcome: str | None = field(default=None, init=False)
-    """None before the first attempt. Empty after a success, and else why the last message was given up."""
-    _retries: dict[str, _Retry] = field(default_factory=dict, init=False)
-    _quiet_until: float = field(default=0, init=False)
+    change_filter: ChangeFilter
+    outcomes: UnreportedOutcomes
+    is_leader: Callable[[], bool]
+    spec_error: str | None = None
+    """What is wrong with the handler's spec. Changes wait until that is corrected."""
+    final_error: str | None = field(default=None, init=False)
+    """How the last message ended: empty for a success, or else why it was given up. None until a message has ended."""
+    _retry_by_node: dict[str, _Retry] = field(default_factory=dict, init=False)
+    _paused_until: float = field(default=0, init=False)
+    """The end of the last Retry-After, on the monotonic clock. It holds for all nodes."""
 
     @property
     def name(self) -> str:
-        return f"handler/{self.handler}/{self.action}"
+        return f"handler/{self.handler_name}/{self.action_name}"
 
-    def plan(self, node: NodeFacts, new: Sequence[Change]) -> list[Deliver]:
+    def plan(self, node: NodeFacts, new_changes: Sequence[Change]) -> list[DeliverMessage]:
         actions = []
-        for change in new:
-            if self.choice.takes(node, change) and (change.lost or self.channel.wants(node, change)):
-                obstacle = self.invalid or (None if change.lost else self.channel.obstacle(node, change))
-                disruption = None if obstacle or change.lost else self.channel.disruption(change)
-                message, due = Message.of(node, change), self.choice.due(change)
-                actions.append(
-                    Deliver(message, self, obstacle, sequence=change.sequence, due=due, disruption=disruption)
-                )
+        for change in new_changes:
+            if not self.change_filter.accepts(node, change):
+                continue
+            # Lost changes are always planned, because each action counts them as dropped.
+            if change.lost or self.channel.wants(node, change):
+                actions.append(self._plan_message(node, change))
         return actions
 
-    def errors(self, unfinished: Collection[str]) -> dict[str, str]:
-        """By node, why its changes wait. Those that are no longer `unfinished` have gone, or were passed over."""
-        self._retries = {node: retry for node, retry in self._retries.items() if node in unfinished}
-        return {node: retry.error for node, retry in self._retries.items()}
+    def collect_errors(self, unfinished_nodes: Collection[str]) -> dict[str, str]:
+        """Returns why the changes of each node are waiting.
+
+        This also forgets the retries of all other nodes. Such a node has gone, or its change is no longer wanted.
+        """
+        for node_name in list(self._retry_by_node):
+            if node_name not in unfinished_nodes:
+                del self._retry_by_node[node_name]
+        return {node_name: retry.error for node_name, retry in self._retry_by_node.items()}
 
     async def attempt(self, client: Client, message: Message, obstacle: str | None) -> bool:
-        retry = self._retries.get(message.node)
+        """Tries to deliver a message. Returns True once it is delivered or given up, or raises RetryLaterError."""
+        retry = self._retry_by_node.get(message.node)
         if retry is None or retry.message_id != message.id:
             retry = _Retry(message.id)
-        if (pause := max(retry.at, self._quiet_until) - monotonic()) > 0:
-            raise RetryLaterError(pause)
-        if not self.leads():  # The client's fence does not cover a webhook.
+
+        # An update of the node brings it back before its pause has ended.
+        remaining_pause = max(retry.not_before, self._paused_until) - monotonic()
+        if remaining_pause > 0:
+            raise RetryLaterError(remaining_pause)
+        # The client refuses to write once this replica has lost the leader Lease, but a webhook does not go through it.
+        if not self.is_leader():
             raise RetryLaterError(0)
-        try:
-            if obstacle:
-                raise DeliveryError(obstacle)
-            if not message.lost or self.channel.tells_of_losses:
-                await self.channel.deliver(client, message)
-                self.tally.add("delivered")
-        except DeliveryError as error:
-            self._fail(message, retry, error)
-        except ApiError as error:
-            self._fail(message, retry, DeliveryError(str(error), retry_after=error.retry_after))
+
+        error = await self._send(client, message, obstacle)
+        if error is None:
+            self.final_error = ""
         else:
-            self.outcome = ""
+            self._record_failure(retry, error)
+            if not self._should_give_up(message, retry, error):
+                raise RetryLaterError(self._schedule_retry(message, retry, error))
+            self.final_error = retry.error
+            self._record_drop(message, str(error), count=1)
+
         if message.lost:
-            self._drop(message, message.message, message.lost)
-        self._retries.pop(message.node, None)
+            self._record_drop(message, message.message, count=message.lost)
+        self._retry_by_node.pop(message.node, None)
         return True
 
-    def _fail(self, message: Message, retry: _Retry, error: DeliveryError) -> None:
-        """Returns only if the message is given up."""
-        self.tally.add("failed")
-        if error.retry_after:  # A receiver limits the sender, whichever node a message is about.
-            self._quiet_until = monotonic() + error.retry_after
-        retry.failures, retry.error = retry.failures + 1, f"{self.action}: {error}"
-        if (error.refused or now() > self.choice.expiry(message.time)) and retry.failures >= _FEWEST_ATTEMPTS:
-            self.outcome = retry.error
-            self._drop(message, str(error), 1)
-            return
-        if retry.failures.bit_count() == 1:
-            log.warning("%s on %s failed (attempt %d): %s", self.name, message.node, retry.failures, error)
-        pause = max(_pause(retry.failures, len(self._retries)), error.retry_after)
-        retry.at = monotonic() + pause
-        self._retries[message.node] = retry
-        raise RetryLaterError(pause)
+    def _plan_message(self, node: NodeFacts, change: Change) -> DeliverMessage:
+        obstacle = self.spec_error
+        disruption = None
+        if not obstacle and not change.lost:
+            obstacle = self.channel.find_obstacle(node, change)
+            if not obstacle:  # A message that cannot go out spends no budget.
+                disruption = self.channel.describe_disruption(change)
+        return DeliverMessage(
+            Message.from_change(node, change),
+            self,
+            obstacle,
+            sequence=change.sequence,
+            due=self.change_filter.compute_due_time(change),
+            disruption=disruption,
+        )
 
-    def _drop(self, message: Message, why: str, count: int) -> None:
-        what = f"{message.change} of {message.device}" if message.device else "changes"
-        self.tally.last_dropped = f"{self.action}: {what} on {message.node}: {why}"
-        log.error("the handler %s gave up: %s", self.handler, self.tally.last_dropped)
-        self.tally.add("dropped", count)
+    async def _send(self, client: Client, message: Message, obstacle: str | None) -> DeliveryError | None:
+        """Hands the message to the channel, and returns the error if that fails."""
+        if obstacle:
+            return DeliveryError(obstacle)
+        if message.lost and not self.channel.reports_lost_changes:
+            return None
+        try:
+            await self.channel.deliver(client, message)
+        except DeliveryError as error:
+            return error
+        except ApiError as error:
+            return DeliveryError(str(error), retry_after=error.retry_after)
+        self.outcomes.add(Outcome.DELIVERED)
+        return None
+
+    def _record_failure(self, retry: _Retry, error: DeliveryError) -> None:
+        self.outcomes.add(Outcome.FAILED)
+        if error.retry_after:  # A receiver limits the sender, whichever node a message is about.
+            self._paused_until = monotonic() + error.retry_after
+        retry.failures += 1
+        retry.error = f"{self.action_name}: {error}"
+
+    def _should_give_up(self, message: Message, retry: _Retry, error: DeliveryError) -> bool:
+        if retry.failures < _MIN_ATTEMPTS:
+            return False
+        return error.message_rejected or now() > self.change_filter.compute_expiry(message.time)
+
+    def _schedule_retry(self, message: Message, retry: _Retry, error: DeliveryError) -> float:
+        """Records when the next attempt may be made, and returns the seconds until then."""
+        is_power_of_two = retry.failures.bit_count() == 1
+        if is_power_of_two:  # Logs attempts 1, 2, 4, 8 and so on, so that a long outage does not flood the log.
+            log.warning("%s on %s failed (attempt %d): %s", self.name, message.node, retry.failures, error)
+        backoff = _compute_backoff(retry.failures, waiting_nodes=len(self._retry_by_node))
+        pause = max(backoff, error.retry_after)
+        retry.not_before = monotonic() + pause
+        self._retry_by_node[message.node] = retry
+        return pause
+
+    def _record_drop(self, message: Message, cause: str, count: int) -> None:
+        subject = f"{message.change} of {message.device}" if message.device else "changes"
+        self.outcomes.last_dropped = f"{self.action_name}: {subject} on {message.node}: {cause}"
+        log.error("the handler %s gave up: %s", self.handler_name, self.outcomes.last_dropped)
+        self.outcomes.add(Outcome.DROPPED, count)
+
+
+def _compute_backoff(failures: int, waiting_nodes: int) -> float:
+    """Returns a random pause in seconds, whose upper limit doubles with each failure.
+
+    The ceiling rises with the number of waiting nodes, so that a dead receiver costs about 20 attempts a second at
+    most. tenacity only computes the pause here, from a state that is filled in by hand.
+    """
+    ceiling = max(30, waiting_nodes / 10)
+    backoff = tenacity.wait_random_exponential(multiplier=0.5, min=0.25, max=ceiling)
+    state = tenacity.RetryCallState(tenacity.Retrying(), fn=None, args=(), kwargs={})
+    state.attempt_number = failures
+    return backoff(state)

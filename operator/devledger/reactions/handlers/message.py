@@ -1,4 +1,4 @@
-"""What a handler is told of a change. Pure."""
+"""What a handler is told of a change."""
 
 import uuid
 from typing import Self
@@ -9,10 +9,10 @@ from devledger.reactions.facts import NodeFacts
 
 
 class Message(Model):
-    """The `data` of a CloudEvent."""
+    """One change with the name of its node. A webhook's receiver gets these fields as the `data` of a CloudEvent."""
 
     id: str
-    """The same at each attempt, under each leader and for each handler."""
+    """The same at each attempt, under each leader and for each handler, so a receiver can drop duplicates."""
     node: str
     sequence: int
     time: Time
@@ -21,24 +21,30 @@ class Message(Model):
     resource: str | None
     model: str | None
     holders: tuple[str, ...]
+    """The pods that held the device, each as NAMESPACE/NAME."""
     message: str
     lost: int = 0
+    """Above zero, the message stands for this many changes that the agent dropped before they were handled."""
     test: bool = False
+    """Whether this is a sample for `devledger handler test`."""
 
     @classmethod
-    def of(cls, node: NodeFacts, change: Change) -> Self:
-        # A sequence can start again, and the entry for lost changes takes over that of the last of them.
-        name = uuid.uuid5(uuid.NAMESPACE_OID, f"{node.uid}/{change.sequence}/{format_time(change.time)}/{change.lost}")
-        return cls(id=str(name), node=node.name, change=change.type, **change.model_dump(by_alias=False))
+    def from_change(cls, node: NodeFacts, change: Change) -> Self:
+        # The sequence number alone is not unique. It can start again, and the entry that stands for lost changes
+        # takes over the number of the last of them.
+        unique_text = f"{node.uid}/{change.sequence}/{format_time(change.time)}/{change.lost}"
+        message_id = str(uuid.uuid5(uuid.NAMESPACE_OID, unique_text))
+        return cls(id=message_id, node=node.name, change=change.type, **change.model_dump(by_alias=False))
 
     @classmethod
-    def sample(cls, test: str, change: ChangeType) -> Self:
+    def sample(cls, test_id: str, change_type: ChangeType) -> Self:
+        """Builds the message that `devledger handler test` has the operator deliver."""
         return cls(
-            id=test,
+            id=test_id,
             node="sample-node",
             sequence=0,
             time=now(),
-            change=change,
+            change=change_type,
             device="sample-device",
             resource="example.com/sample",
             model="Sample",

@@ -1,6 +1,8 @@
-"""Posts a change to a receiver.
+"""The channel that posts a change to an HTTP receiver.
 
-Libraries put the URL into their exceptions, and a receiver may echo it, so failures are put into words here.
+The URL may come from a Secret, and then must appear in no log or status. Libraries put the URL into their exceptions,
+and a receiver may echo it in its response. So this module describes each failure in its own words, raises its errors
+`from None`, and shows a response's body only where that is safe.
 """
 
 import asyncio
@@ -15,7 +17,7 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from functools import cached_property
 from http import HTTPStatus
-from http.client import responses
+from http.client import responses as status_phrases
 
 import aiohttp
 import orjson
@@ -27,48 +29,194 @@ from devledger.api.handler import URL_PATTERN, ValueSource, WebhookSpec
 from devledger.cluster import proxies, tls
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import SECRETS
-from devledger.reactions.handlers.channel import Channel, DeliveryError, referred
-from devledger.reactions.handlers.formats import FORMATS, signature
+from devledger.reactions.handlers.channel import Channel, DeliveryError, read_referenced_object
+from devledger.reactions.handlers.formats import BODY_FORMATS, sign_request
 from devledger.reactions.handlers.message import Message
 
-_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
-_LONGEST_RETRY_AFTER = 3600
-_BODY_BYTES = 200
-_BODY_SECONDS = 0.5
-_KEY_PREFIX = b"whsec_"
+_STATUSES_THAT_REJECT_ONE_MESSAGE = (
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    HTTPStatus.UNPROCESSABLE_ENTITY,
+)
+_MAX_RETRY_AFTER_SECONDS = 3600
+_MAX_RESPONSE_BODY_BYTES = 200
+_RESPONSE_BODY_TIMEOUT_SECONDS = 0.5
+_BASE64_KEY_PREFIX = b"whsec_"  # Standard Webhooks marks a signing key in base64 with this.
+_ERROR_CODE_PATTERN = "[a-z_]{1,40}"  # Like Slack's `invalid_token`.
+_LEAK_LENGTH = 4  # A response that shares this many consecutive characters with a secret URL is not shown.
 
 
 def open_session() -> aiohttp.ClientSession:
-    """Apart from the API server's, whose credentials it must not carry."""
+    """Opens the session for all webhooks. It is apart from the API server's, whose credentials it must not carry."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers={"User-Agent": "devledger", "Accept-Encoding": "identity"},
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
-        timeout=aiohttp.ClientTimeout(),
+        timeout=aiohttp.ClientTimeout(),  # Each request has the timeout of its handler.
     )
 
 
-def retry_after(header: str) -> float:
+def parse_retry_after(header: str) -> float:
+    """Returns the seconds that a Retry-After header asks for, as a number or as a date. An invalid one asks for 0."""
+    seconds: float
     try:
-        seconds = int(header) if header.isdigit() else parsedate_to_datetime(header).timestamp() - time.time()
+        if header.isdigit():
+            seconds = int(header)
+        else:
+            retry_time = parsedate_to_datetime(header)
+            seconds = retry_time.timestamp() - time.time()
     except (ValueError, OverflowError):
         return 0
-    return min(max(seconds, 0), _LONGEST_RETRY_AFTER)
+    return min(max(seconds, 0), _MAX_RETRY_AFTER_SECONDS)
 
 
-def _cause(error: Exception) -> str:
+@dataclass(frozen=True)
+class WebhookChannel(Channel):
+    reports_lost_changes = True
+    spec: WebhookSpec
+    namespace: str | None
+    """The handler's namespace, which has the Secrets."""
+    session: aiohttp.ClientSession
+    _secret_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Allows one read at a time. A fault on many nodes would otherwise open a connection to the API server for each."""
+
+    async def check_references(self, client: Client) -> None:
+        await self._read_url(client)
+        await self._read_signing_key(client)
+        if self.spec.ca:
+            _ = self._tls_context  # Building it checks the certificates.
+
+    async def deliver(self, client: Client, message: Message) -> str:
+        # The Secrets are read for each message, so a rotated URL or key takes effect without a watch on Secrets.
+        url = await self._read_url(client)
+        signing_key = await self._read_signing_key(client)
+
+        body_format = BODY_FORMATS[self.spec.format]
+        body = orjson.dumps(body_format.render(message))
+        timestamp = int(time.time())
+        headers = {
+            "Content-Type": body_format.content_type,
+            "webhook-id": message.id,
+            "webhook-timestamp": str(timestamp),
+        }
+        if signing_key:
+            headers["webhook-signature"] = sign_request(signing_key, message.id, timestamp, body)
+
+        response = await self._post(url, headers, body)
+        response_body = await _read_start_of_body(response)
+        answer = self._describe_response(response.status, response_body, url)
+        if 200 <= response.status < 300:
+            return answer
+        if 300 <= response.status < 400:
+            answer += "; redirects are not followed"
+        raise DeliveryError(
+            f"the receiver answered {answer}",
+            retry_after=parse_retry_after(response.headers.get("Retry-After", "")),
+            message_rejected=response.status in _STATUSES_THAT_REJECT_ONE_MESSAGE,
+        )
+
+    async def _post(self, url: URL, headers: dict[str, str], body: bytes) -> aiohttp.ClientResponse:
+        # True is aiohttp's default. A plain HTTP receiver does not cost a context with the system's certificates.
+        tls_context = self._tls_context if url.scheme == "https" else True
+        try:
+            proxy = proxies.choose(str(url), None, os.environ)
+            async with asyncio.timeout(durations.seconds(self.spec.timeout)):
+                return await self.session.post(
+                    url, data=body, headers=headers, allow_redirects=False, ssl=tls_context, proxy=proxy
+                )
+        except TimeoutError:
+            raise DeliveryError(f"the receiver did not answer within {self.spec.timeout}") from None
+        except InputError as error:
+            raise DeliveryError(str(error)) from None
+        except Exception as error:  # An error of any type may contain the URL, so none may escape.
+            raise DeliveryError(f"cannot post to the receiver: {_describe_failure(error)}") from None
+
+    def _describe_response(self, status: int, body: bytes, url: URL) -> str:
+        """Returns text like `403 Forbidden: invalid_token`. The phrase is the standard one, never the receiver's."""
+        description = f"{status} {status_phrases.get(status, '')}".strip()
+        body_text = " ".join(body.decode(errors="replace").split())
+        if not body_text:
+            return description
+        if self.spec.url_from and _may_reveal_url(body_text, url):
+            return description
+        return f"{description}: {body_text}"
+
+    @cached_property
+    def _tls_context(self) -> ssl.SSLContext:
+        """Trusts the certificates in the spec's `ca`, or without any, those of the system."""
+        try:
+            return tls.context((self.spec.ca or "").encode())
+        except InputError as error:
+            raise DeliveryError(f"ca: {error}") from None
+
+    async def _read_url(self, client: Client) -> URL:
+        if source := self.spec.url_from:
+            secret_value = await self._read_secret_value(client, source)
+            text = secret_value.decode("utf-8-sig", "replace")  # Some editors save a byte order mark.
+            origin = _describe_source(source)
+        else:
+            text = self.spec.url or ""
+            origin = "url"
+        with suppress(ValueError):
+            url = URL(text, encoded=True)  # Used exactly as written, because normalising would break a signed URL.
+            if re.fullmatch(URL_PATTERN, text) and url.host and url.port:
+                return url
+        raise DeliveryError(f"{origin} is not a URL like https://HOST/PATH")
+
+    async def _read_signing_key(self, client: Client) -> bytes | None:
+        source = self.spec.signing_key_from
+        if not source:
+            return None
+        key = await self._read_secret_value(client, source)
+        with suppress(ValueError):
+            if key.startswith(_BASE64_KEY_PREFIX):
+                key = base64.b64decode(key.removeprefix(_BASE64_KEY_PREFIX), validate=True)
+            if key:
+                return key
+        raise DeliveryError(f"{_describe_source(source)} is empty, or is not in base64 after whsec_")
+
+    async def _read_secret_value(self, client: Client, source: ValueSource) -> bytes:
+        reference = source.secret_key_ref
+        async with self._secret_lock:
+            secret = await read_referenced_object(client, SECRETS, reference.name, self.namespace)
+        data = secret.get("data", {})
+        if reference.key not in data:
+            raise DeliveryError(f"the Secret {reference.name} has no key {reference.key}")
+        return base64.b64decode(data[reference.key] or "").strip()
+
+
+async def _read_start_of_body(response: aiohttp.ClientResponse) -> bytes:
+    """Reads what arrives quickly, and releases the response. The status alone decides, so this never fails."""
+    body = b""
+    with suppress(Exception):
+        async with response, asyncio.timeout(_RESPONSE_BODY_TIMEOUT_SECONDS):
+            body = await response.content.read(_MAX_RESPONSE_BODY_BYTES)
+    return body
+
+
+def _may_reveal_url(body_text: str, url: URL) -> bool:
+    """Only a bare error code that has nothing in common with the URL, encoded or decoded, is safe to show."""
+    if not re.fullmatch(_ERROR_CODE_PATTERN, body_text):
+        return True
+    url_text = url.human_repr().lower() + str(url).lower()
+    last_start = max(0, len(body_text) - _LEAK_LENGTH)
+    return any(body_text[start : start + _LEAK_LENGTH] in url_text for start in range(last_start + 1))
+
+
+def _describe_failure(error: Exception) -> str:
+    """Says why a request failed, from the error's type alone. The error's own text may contain the URL."""
     match error:
         case aiohttp.ClientConnectorCertificateError():
             return "its certificate is expired, is for another name, or is from an authority that webhook.ca must name"
         case aiohttp.ClientSSLError() | ssl.SSLError():
             return "the TLS handshake failed"
         case aiohttp.ClientProxyConnectionError() | aiohttp.ClientHttpProxyError():
-            return "the proxy does not lead there"
+            return "the proxy is unreachable, or refused to connect to it"
         case aiohttp.ClientConnectorError(os_error=socket.gaierror()):
-            return "its name is not known"
-        case OSError(errno=int(number)):
-            return os.strerror(number).lower()
+            return "its host name cannot be resolved"
+        case OSError(errno=int(error_number)):
+            return os.strerror(error_number).lower()
         case aiohttp.ServerDisconnectedError():
             return "it closed the connection without an answer"
         case aiohttp.ClientResponseError():
@@ -76,100 +224,5 @@ def _cause(error: Exception) -> str:
     return type(error).__name__
 
 
-@dataclass(frozen=True)
-class Webhook(Channel):
-    tells_of_losses = True
-    spec: WebhookSpec
-    namespace: str | None
-    session: aiohttp.ClientSession
-    _reading: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """One Secret at a time, or a fault on many nodes would open a connection to the API server for each."""
-
-    async def check(self, client: Client) -> None:
-        await self._url(client)
-        await self._key(client)
-        if self.spec.ca:
-            _ = self._trust
-
-    async def deliver(self, client: Client, message: Message) -> str:
-        url, key, sent = await self._url(client), await self._key(client), int(time.time())
-        content_type, render = FORMATS[self.spec.format]
-        body = orjson.dumps(render(message))
-        headers = {"Content-Type": content_type, "webhook-id": message.id, "webhook-timestamp": str(sent)}
-        if key:
-            headers["webhook-signature"] = signature(key, message.id, sent, body)
-        response, said = await self._post(url, headers, body)
-        status = response.status
-        answer = ": ".join(filter(None, (f"{status} {responses.get(status, '')}".strip(), self._shown(said, url))))
-        if status // 100 == 2:
-            return answer
-        raise DeliveryError(
-            f"the receiver answered {answer}{'; redirects are not followed' if status // 100 == 3 else ''}",
-            retry_after=retry_after(response.headers.get("Retry-After", "")),
-            refused=status in _REFUSALS,
-        )
-
-    async def _post(self, url: URL, headers: dict[str, str], body: bytes) -> tuple[aiohttp.ClientResponse, bytes]:
-        trust, said = self._trust if url.scheme == "https" else True, b""
-        try:
-            proxy = proxies.choose(str(url), None, os.environ)
-            async with asyncio.timeout(durations.seconds(self.spec.timeout)):
-                response = await self.session.post(
-                    url, data=body, headers=headers, allow_redirects=False, ssl=trust, proxy=proxy
-                )
-        except TimeoutError:
-            raise DeliveryError(f"the receiver did not answer within {self.spec.timeout}") from None
-        except InputError as error:
-            raise DeliveryError(str(error)) from None
-        except Exception as error:  # Of whatever type, it may name the URL.
-            raise DeliveryError(f"cannot post to the receiver: {_cause(error)}") from None
-        with suppress(Exception):  # The status is the answer, whatever becomes of the body.
-            async with response, asyncio.timeout(_BODY_SECONDS):
-                said = await response.content.read(_BODY_BYTES)
-        return response, said
-
-    def _shown(self, body: bytes, url: URL) -> str:
-        """Under a secret URL, only a code like Slack's `invalid_token` that shares no four characters with it."""
-        said = " ".join(body.decode(errors="replace").split())
-        if not self.spec.url_from:
-            return said
-        pieces = (said[start : start + 4] for start in range(max(1, len(said) - 3)))
-        secret = url.human_repr().lower() + str(url).lower()
-        return said if re.fullmatch("[a-z_]{1,40}", said) and not any(piece in secret for piece in pieces) else ""
-
-    @cached_property
-    def _trust(self) -> ssl.SSLContext:
-        try:
-            return tls.context((self.spec.ca or "").encode())
-        except InputError as error:
-            raise DeliveryError(f"ca: {error}") from None
-
-    async def _url(self, client: Client) -> URL:
-        source = self.spec.url_from
-        text = (await self._secret(client, source)).decode("utf-8-sig", "replace") if source else self.spec.url or ""
-        with suppress(ValueError):
-            url = URL(text, encoded=True)  # As it is: a signed URL would not survive being tidied.
-            if re.fullmatch(URL_PATTERN, text) and url.host and url.port:
-                return url
-        raise DeliveryError(f"{_in_words(source) if source else 'url'} is not a URL like https://HOST/PATH")
-
-    async def _key(self, client: Client) -> bytes | None:
-        if not (source := self.spec.signing_key_from):
-            return None
-        key = await self._secret(client, source)
-        with suppress(ValueError):
-            if key := base64.b64decode(key[len(_KEY_PREFIX) :], validate=True) if key.startswith(_KEY_PREFIX) else key:
-                return key
-        raise DeliveryError(f"{_in_words(source)} is empty, or is not in base64 after whsec_")
-
-    async def _secret(self, client: Client, source: ValueSource) -> bytes:
-        wanted = source.secret_key_ref
-        async with self._reading:
-            data = (await referred(client, SECRETS, wanted.name, self.namespace)).get("data", {})
-        if wanted.key not in data:
-            raise DeliveryError(f"the Secret {wanted.name} has no key {wanted.key}")
-        return base64.b64decode(data[wanted.key] or "").strip()
-
-
-def _in_words(source: ValueSource) -> str:
+def _describe_source(source: ValueSource) -> str:
     return f"the key {source.secret_key_ref.key} of the Secret {source.secret_key_ref.name}"
