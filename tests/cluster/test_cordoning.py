@@ -47,7 +47,7 @@ def test_the_how_to(simulated_cluster, tmp_path):
     node.remove_card(3)
     status = cluster.wait_for_inventory(node, lambda status: status.devices[3].missing_since).status
     assert (status.expected, status.condition("AsExpected").status) == ("7+1/8", "True")
-    assert (tainted(cluster), status.last_eviction_time) == ([], None)
+    assert (tainted(cluster), status.evicted_for) == ([], {})
 
     node.restore_card(3)
     assert "node-1/SIM-3 is no longer cordoned" in shell(uncordon, tmp_path, env)

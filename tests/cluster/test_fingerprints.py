@@ -26,7 +26,7 @@ def tainted(cluster):
 
 def forget_evictions(cluster, node):
     """The node would count against the budget for an hour."""
-    cluster.patch("deviceinventories", node, {"status": {"lastEvictionTime": None}}, subresource="status")
+    cluster.patch("deviceinventories", node, {"status": {"evictedFor": None}}, subresource="status")
 
 
 def wait_until_handled(cluster, node):
@@ -181,6 +181,6 @@ def test_only_the_holder_of_a_failed_card_is_evicted_and_a_spec_edit_evicts_nobo
     assert other.phase == "Running"
     assert "deletionTimestamp" not in other.get()["metadata"]
     assert cluster.binding(other).status.phase == "Bound"
-    assert cluster.inventory(node).status.last_eviction_time
+    assert list(cluster.inventory(node).status.evicted_for) == list(ONE)
     forget_evictions(cluster, node)
     cluster.operator.restart()

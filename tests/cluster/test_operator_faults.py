@@ -46,7 +46,7 @@ def test_an_inventory_that_cannot_be_read_costs_only_its_node(simulated_cluster)
     node_without_agent(cluster, "odd")
     report(cluster, "later", devices=[{"id": "x", "source": "pci", "health": "Healthy"}])
     # The API server takes this for a time, and Python has no year 0.
-    report(cluster, "odd", lastEvictionTime="0000-01-01T00:00:00Z")
+    report(cluster, "odd", evictedFor={SIM_GPU: "0000-01-01T00:00:00Z"})
     eventually(lambda: ready_reason(cluster, "odd") == "StatusUnreadable")
     cluster.wait_for_inventory("later", lambda status: status.condition("Ready").reason != "WaitingForAgent")
 

@@ -153,15 +153,12 @@ class Budget:
                 yield Charge(key.node, resource)
 
     def _list_eviction_charges(self) -> Iterator[Charge]:
+        """An old entry of `evictedFor` is never removed. It counts for nothing, and there is one for each resource."""
         window_start = now() - _EVICTION_WINDOW
         for node_name, inventory in self._state.inventories.items.items():
-            if not inventory.last_eviction or inventory.last_eviction <= window_start:
-                continue
-            resources = [resource for resource, time in inventory.evicted_for if time and time > window_start]
-            for resource in resources:
-                yield Charge(node_name, resource)
-            if not resources:  # An earlier release did not record which resource it evicted for.
-                yield from self._charge_every_resource(node_name)
+            for resource, eviction_time in inventory.evicted_for:
+                if eviction_time and eviction_time > window_start:
+                    yield Charge(node_name, resource)
 
     def _charge_every_resource(self, node_name: str) -> Iterator[Charge]:
         yield Charge(node_name, _NO_RESOURCE)
@@ -197,15 +194,14 @@ class Budget:
 
         A time is renewed only after half the window, so an eviction that is tried again and again costs few writes.
         """
-        recorded_times = node.status.evicted_for if node.status.last_eviction_time else {}
         present = now()
         new_times = {}
         for resource in resources:
-            recorded_time = recorded_times.get(resource)
+            recorded_time = node.status.evicted_for.get(resource)
             if recorded_time is None or present - recorded_time > _EVICTION_WINDOW / 2:
                 new_times[resource] = format_time(present)
         if new_times:
-            await self._state.patch_status(node, {"lastEvictionTime": format_time(present), "evictedFor": new_times})
+            await self._state.patch_status(node, {"evictedFor": new_times})
 
     async def _warn_of_exhaustion(self, node: NodeFacts, resources: set[str]) -> None:
         message = f"not tainting, evicting or cordoning here: the budget of {self.size} disrupted nodes is used up"

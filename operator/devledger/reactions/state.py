@@ -20,10 +20,6 @@ class InventoryDigest(Protocol):
         """The resources that the node has or is expected to have."""
 
     @property
-    def last_eviction(self) -> datetime | None:
-        """When a pod was last evicted from the node."""
-
-    @property
     def evicted_for(self) -> Sequence[tuple[str, datetime | None]]:
         """Each resource with the time of the last eviction for it. The time is None where it cannot be parsed."""
 

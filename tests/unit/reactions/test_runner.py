@@ -201,9 +201,10 @@ async def test_evicting_for_a_stick_leaves_the_compute_budget_size_gpus_also_und
     [
         ({"tainted": True}, {"", GPU}),
         ({"tainted": True, "expect": [{"resource": STICK, "count": 1}]}, {"", GPU, STICK}),
-        ({"lastEvictionTime": 59}, {"", GPU}),
-        ({"lastEvictionTime": 61}, set()),
-        ({"lastEvictionTime": 5, "evictedFor": {STICK: 5, GPU: 61}}, {STICK}),
+        ({"evictedFor": {"": 59, GPU: 59}}, {"", GPU}),
+        ({"evictedFor": {GPU: 61}}, set()),
+        ({"evictedFor": {STICK: 5, GPU: 61}}, {STICK}),
+        ({"lastEvictionTime": 5}, set()),
     ],
 )
 def test_whose_budget_a_node_counts_against(fields, counts):
