@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
-from devledger.api.model import format_time, now
+from devledger.api.model import format_time
 from devledger.api.reasons import InventoryReason
 from devledger.cluster import events
 from devledger.cluster.client import Client
@@ -26,6 +26,7 @@ from devledger.reactions.facts import NodeFacts
 from devledger.reactions.reaction import Action, Disruption
 from devledger.reactions.state import ClusterState
 from devledger.reactions.taint import is_tainted
+from devledger.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
 
@@ -84,12 +85,13 @@ def _charged_resource(disruption: Disruption) -> str:
 
 
 class Budget:
-    def __init__(self, client: Client, state: ClusterState, setting: str) -> None:
+    def __init__(self, client: Client, state: ClusterState, setting: str, clock: Clock) -> None:
         self.list_cordon_charges: Callable[[], Iterable[Charge]] = lambda: ()
         """Lists what the handlers' cordons spend. The handlers' controller sets this, since it follows the cordons."""
         self._client = client
         self._state = state
         self._setting = setting
+        self._clock = clock
         self._requests: dict[_RequestKey, _Request] = {}
 
     @property
@@ -154,7 +156,7 @@ class Budget:
 
     def _list_eviction_charges(self) -> Iterator[Charge]:
         """An old entry of `evictedFor` is never removed. It counts for nothing, and there is one for each resource."""
-        window_start = now() - _EVICTION_WINDOW
+        window_start = self._clock.now() - _EVICTION_WINDOW
         for node_name, inventory in self._state.inventories.items.items():
             for resource, eviction_time in inventory.evicted_for:
                 if eviction_time and eviction_time > window_start:
@@ -194,7 +196,7 @@ class Budget:
 
         A time is renewed only after half the window, so an eviction that is tried again and again costs few writes.
         """
-        present = now()
+        present = self._clock.now()
         new_times = {}
         for resource in resources:
             recorded_time = node.status.evicted_for.get(resource)

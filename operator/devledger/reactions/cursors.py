@@ -17,6 +17,7 @@ from devledger.cluster.queue import Meter
 from devledger.reactions.facts import NodeFacts
 from devledger.reactions.state import ClusterState
 from devledger.reactions.timed_queue import TimedQueue
+from devledger.runtime.clock import Clock
 
 # How long a save waits for the other reactions. They nearly always catch up by then, and one write does for all.
 _CATCH_UP_SECONDS = 1
@@ -31,10 +32,10 @@ class _NodeCursors(NamedTuple):
 
 
 class Cursors:
-    def __init__(self, state: ClusterState, meter: Meter) -> None:
+    def __init__(self, state: ClusterState, meter: Meter, clock: Clock) -> None:
         self.reaction_names: Collection[str] = ()
         """The reactions that follow changes. `handledSequence` waits for each of them."""
-        self.save_queue = TimedQueue("saving the handled changes of", meter)
+        self.save_queue = TimedQueue("saving the handled changes of", meter, clock)
         """The nodes whose cursors are to be saved. The runner runs this queue with `save`."""
         self._state = state
         self._in_memory: dict[str, _NodeCursors] = {}

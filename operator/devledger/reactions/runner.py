@@ -25,6 +25,7 @@ from devledger.reactions.facts import NodeFacts
 from devledger.reactions.reaction import Action, Reaction, RetryLaterError
 from devledger.reactions.state import ClusterState
 from devledger.reactions.timed_queue import TimedQueue
+from devledger.runtime.clock import Clock
 
 _MAX_CHANGES_PER_TURN = 200  # After this many, the node goes to the back of the queue so that others get their turn.
 
@@ -39,12 +40,26 @@ class _Lane:
     """The nodes that had work at their last turn, each with the `apply_once` actions that have been applied there."""
 
 
+def _read_precise_time() -> datetime:
+    return datetime.now(UTC)
+
+
 class Runner:
     def __init__(
-        self, client: Client, reactions: Sequence[Reaction], state: ClusterState, budget: str, meter: Meter
+        self,
+        client: Client,
+        reactions: Sequence[Reaction],
+        state: ClusterState,
+        budget: str,
+        meter: Meter,
+        clock: Clock | None = None,
+        precise_now: Callable[[], datetime] = _read_precise_time,
     ) -> None:
-        self.budget = Budget(client, state, budget)
-        self.cursors = Cursors(state, meter)
+        """`precise_now` gives the clock's time with its fraction of a second. Without that, actions would be late."""
+        self._clock = clock or Clock()
+        self._precise_now = precise_now
+        self.budget = Budget(client, state, budget, self._clock)
+        self.cursors = Cursors(state, meter, self._clock)
         self._client = client
         self._state = state
         self._meter = meter
@@ -62,7 +77,7 @@ class Runner:
 
         Cursors go by name, so the reaction continues where an earlier one of the same name has stopped.
         """
-        queue = TimedQueue(f"the {reaction.name} reaction on", self._meter, workers)
+        queue = TimedQueue(f"the {reaction.name} reaction on", self._meter, self._clock, workers)
         self._lanes[reaction] = _Lane(reaction, queue)
         self._announce_changed_lanes()
         for node_name in self.list_unfinished_nodes():
@@ -167,7 +182,7 @@ class Runner:
 
     def _defer_early_actions(self, lane: _Lane, node_name: str, actions: list[Action]) -> list[Action]:
         """Returns the actions that are due, and queues the node again for the time of the first one that is not."""
-        present = datetime.now(UTC)
+        present = self._precise_now()
         due_actions = []
         later_times = []
         for action in actions:

@@ -11,6 +11,7 @@ import pytest
 from devledger.api.handler import HandlerSpec, WebhookSpec
 from devledger.api.model import now
 from devledger.api.status import ChangeType
+from devledger.cluster.kinds import SECRETS
 from devledger.devices.selector import EVERY
 from devledger.reactions.handlers import delivery, webhook
 from devledger.reactions.handlers.channel import Channel, DeliveryError
@@ -18,6 +19,8 @@ from devledger.reactions.handlers.message import Message
 from devledger.reactions.handlers.selection import ActionStart, ChangeFilter
 from devledger.reactions.reaction import RetryLaterError
 from tests.support import certificates
+from tests.support.clock import START, ManualClock
+from tests.support.memory_client import MemoryClient
 from tests.support.receiver import HANG, HANG_UP, Receiver
 
 SAMPLE = Message.sample("id", ChangeType.REMOVED)
@@ -32,17 +35,16 @@ def receiver():
 
 
 @pytest.fixture
-def post(monkeypatch):
+def post():
     """Posts the sample to a URL that stands in a Secret."""
 
     async def post(url, **fields):
-        async def referred(*_):
-            return {"data": {"url": base64.b64encode(url.encode(errors="surrogateescape"))}}
-
-        monkeypatch.setattr(webhook, "read_referenced_object", referred)
+        client = MemoryClient()
+        data = {"url": base64.b64encode(url.encode(errors="surrogateescape")).decode()}
+        client.put(SECRETS, {"metadata": {"name": "hook", "namespace": "home"}, "data": data})
         async with webhook.open_session() as session:
             spec = WebhookSpec.model_validate({"urlFrom": SOURCE, **fields})
-            return await webhook.WebhookChannel(spec, "home", session).deliver(None, SAMPLE)
+            return await webhook.WebhookChannel(spec, "home", session).deliver(client, SAMPLE)
 
     return post
 
@@ -129,26 +131,23 @@ class Failing(Channel):
 
 
 def delivering(error, leads=True):
-    change_filter = ChangeFilter(HandlerSpec(), EVERY, ActionStart(now()))
-    return delivery.Delivery(
-        "it", "webhook", Failing(error), change_filter, delivery.UnreportedOutcomes(lambda: None), lambda: leads
-    )
+    change_filter = ChangeFilter(HandlerSpec(), EVERY, ActionStart(START))
+    outcomes = delivery.UnreportedOutcomes(lambda: None)
+    return delivery.Delivery("it", "webhook", Failing(error), change_filter, outcomes, lambda: leads, ManualClock())
 
 
 @pytest.mark.parametrize(
     ("refused", "hours", "attempts", "dropped"), [(False, 23, 12, 0), (False, 25, 5, 1), (True, 0, 5, 1)]
 )
-async def test_pauses_grow_and_only_what_is_refused_or_expired_is_given_up(
-    monkeypatch, refused, hours, attempts, dropped
-):
+async def test_pauses_grow_and_only_what_is_refused_or_expired_is_given_up(refused, hours, attempts, dropped):
     it, pauses = delivering(DeliveryError("no", message_rejected=refused)), []
-    monkeypatch.setattr(delivery, "monotonic", lambda: sum(pauses) * 1.01)
     while len(pauses) < 12:
         try:
-            assert await it.attempt(None, SAMPLE.replace(time=now() - timedelta(hours=hours)), None)
+            assert await it.attempt(None, SAMPLE.replace(time=START - timedelta(hours=hours)), None)
             break
         except RetryLaterError as error:
             pauses.append(error.seconds)
+            it.clock.advance(error.seconds * 1.01)
     assert (it.channel.attempts, it.outcomes.counts["failed"], it.outcomes.counts["dropped"]) == (
         attempts,
         attempts,

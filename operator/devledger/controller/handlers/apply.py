@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from prometheus_client.core import Metric
 
 from devledger.api.handler import DeviceHandler, HandlerStatus, HandlerTest, TestResult
-from devledger.api.model import Metadata, now
+from devledger.api.model import Metadata
 from devledger.api.status import ChangeType
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
@@ -32,6 +32,7 @@ from devledger.reactions.handlers.message import Message
 from devledger.reactions.handlers.selection import ChangePosition
 from devledger.reactions.runner import Runner
 from devledger.reactions.timed_queue import TimedQueue
+from devledger.runtime.clock import Clock
 from devledger.runtime.probes import counter, gauge
 
 _STATUS_DELAY_SECONDS = 0.2  # Lets one write of the status cover a burst of deliveries.
@@ -47,11 +48,13 @@ class Handlers:
         runner: Runner,
         leadership: Leadership,
         meter: Meter,
+        clock: Clock | None = None,
     ) -> None:
         self._client = writer
+        self._clock = clock or Clock()
         self._caches = caches
         self._runner = runner
-        self._queue = TimedQueue("writing the status of the handler", meter)
+        self._queue = TimedQueue("writing the status of the handler", meter, self._clock)
         self._session = webhook.open_session()
 
         cordon_tracker = CordonTracker(self._find_position)
@@ -65,6 +68,7 @@ class Handlers:
             find_position=self._find_position,
             is_leader=leadership.leads,
             on_change=self._schedule_reconcile,
+            clock=self._clock,
         )
         watch = Watch(
             writer,
@@ -85,7 +89,7 @@ class Handlers:
         async with self._session, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._queue.run(self._reconcile, permitted))
             while True:
-                await asyncio.sleep(period)
+                await self._clock.sleep(period)
                 for key, registered in self._registry.handlers.items():
                     registered.references_checked = False
                     self._queue.add(key, urgent=False)
@@ -130,7 +134,7 @@ class Handlers:
         # The watch and the deliveries go on during each await, so the write works from a snapshot of both.
         handler = registered.handler
         new_counts = registered.outcomes.counts.copy()
-        status = plan_status(handler, self._observe_health(registered), new_counts, now())
+        status = plan_status(handler, self._observe_health(registered), new_counts, self._clock.now())
         if answered_test and status.test == requested_test:  # Somebody may have asked for another test meanwhile.
             status = status.replace(test=answered_test)
         if status == handler.status:

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from devledger.api.errors import InputError, describe
 from devledger.api.handler import DeviceHandler
-from devledger.api.model import Json, now
+from devledger.api.model import Json
 from devledger.devices import selector
 from devledger.reactions.handlers.channel import Channel
 from devledger.reactions.handlers.cordon import CordonChannel, CordonTracker
@@ -23,6 +23,7 @@ from devledger.reactions.handlers.job import JobChannel
 from devledger.reactions.handlers.selection import ActionStart, ChangeFilter, ChangePosition
 from devledger.reactions.handlers.webhook import WebhookChannel
 from devledger.reactions.runner import Runner
+from devledger.runtime.clock import Clock
 
 # How many nodes one action works on at a time. Each may need a TLS connection, which takes a third of a MiB.
 _WORKERS_PER_ACTION = 8
@@ -67,6 +68,7 @@ class HandlerRegistry:
     is_leader: Callable[[], bool]
     on_change: Callable[[str], None]
     """Gets the key of a handler whose status may need to be written."""
+    clock: Clock
     handlers: dict[str, RegisteredHandler] = field(default_factory=dict)
 
     def put(self, key: str, obj: Json) -> None:
@@ -79,12 +81,12 @@ class HandlerRegistry:
         if registered is None:
             registered = RegisteredHandler(handler, UnreportedOutcomes(partial(self.on_change, key)))
             self.handlers[key] = registered
-            self._apply_spec(registered, parse_error, handler.metadata.creation_timestamp or now())
+            self._apply_spec(registered, parse_error, handler.metadata.creation_timestamp or self.clock.now())
         else:
             spec_changed = registered.handler.metadata.generation != handler.metadata.generation
             registered.handler = handler
             if spec_changed:
-                self._apply_spec(registered, parse_error, now())
+                self._apply_spec(registered, parse_error, self.clock.now())
         self.on_change(key)
 
     def drop(self, key: str, last: Json | None) -> None:
@@ -118,6 +120,7 @@ class HandlerRegistry:
                 change_filter=ChangeFilter(handler.spec, device_selector, start),
                 outcomes=registered.outcomes,
                 is_leader=self.is_leader,
+                clock=self.clock,
                 spec_error=registered.spec_error,
             )
             deliveries.append(delivery)

@@ -13,11 +13,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from time import monotonic
 
 import tenacity
 
-from devledger.api.model import now
 from devledger.api.status import Change
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
@@ -26,6 +24,7 @@ from devledger.reactions.handlers.channel import Channel, DeliveryError
 from devledger.reactions.handlers.message import Message
 from devledger.reactions.handlers.selection import ChangeFilter
 from devledger.reactions.reaction import Action, RetryLaterError
+from devledger.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +88,7 @@ class Delivery:
     change_filter: ChangeFilter
     outcomes: UnreportedOutcomes
     is_leader: Callable[[], bool]
+    clock: Clock
     spec_error: str | None = None
     """What is wrong with the handler's spec. Changes wait until that is corrected."""
     final_error: str | None = field(default=None, init=False)
@@ -128,7 +128,7 @@ class Delivery:
             retry = _Retry(message.id)
 
         # An update of the node brings it back before its pause has ended.
-        remaining_pause = max(retry.not_before, self._paused_until) - monotonic()
+        remaining_pause = max(retry.not_before, self._paused_until) - self.clock.monotonic()
         if remaining_pause > 0:
             raise RetryLaterError(remaining_pause)
         # The client refuses to write once this replica has lost the leader Lease, but a webhook does not go through it.
@@ -184,14 +184,14 @@ class Delivery:
     def _record_failure(self, retry: _Retry, error: DeliveryError) -> None:
         self.outcomes.add(Outcome.FAILED)
         if error.retry_after:  # A receiver limits the sender, whichever node a message is about.
-            self._paused_until = monotonic() + error.retry_after
+            self._paused_until = self.clock.monotonic() + error.retry_after
         retry.failures += 1
         retry.error = f"{self.action_name}: {error}"
 
     def _should_give_up(self, message: Message, retry: _Retry, error: DeliveryError) -> bool:
         if retry.failures < _MIN_ATTEMPTS:
             return False
-        return error.message_rejected or now() > self.change_filter.compute_expiry(message.time)
+        return error.message_rejected or self.clock.now() > self.change_filter.compute_expiry(message.time)
 
     def _schedule_retry(self, message: Message, retry: _Retry, error: DeliveryError) -> float:
         """Records when the next attempt may be made, and returns the seconds until then."""
@@ -200,7 +200,7 @@ class Delivery:
             log.warning("%s on %s failed (attempt %d): %s", self.name, message.node, retry.failures, error)
         backoff = _compute_backoff(retry.failures, waiting_nodes=len(self._retry_by_node))
         pause = max(backoff, error.retry_after)
-        retry.not_before = monotonic() + pause
+        retry.not_before = self.clock.monotonic() + pause
         self._retry_by_node[message.node] = retry
         return pause
 
