@@ -3,19 +3,23 @@
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 
 from devledger.api.model import format_time, now
 from devledger.api.status import InventoryStatus
 from devledger.cluster.errors import ApiError, ServerUnavailableError
+from devledger.cluster.kinds import EVENTS
 from devledger.cluster.queue import Meter
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.reactions.budget import compute_budget_size
 from devledger.reactions.reaction import Action, Disruption, RetryLaterError
 from devledger.reactions.runner import Runner
+from tests.support.clock import START, ManualClock
+from tests.support.memory_client import MemoryClient, merge_patch
 from tests.unit.reactions.builders import facts
+from tests.unit.reactions.rig import settle
 
 GPU, STICK = "example.com/gpu", "example.com/stick"
 
@@ -44,11 +48,8 @@ class State:
     async def patch_status(self, node, status):
         self.writes += 1
         self.written.set()
-        before = self.known[node.name].status.to_json()
-        for key, value in status.items():
-            merged = before.get(key, {}) | value if isinstance(value, dict) else value
-            before[key] = {k: v for k, v in merged.items() if v} if isinstance(merged, dict) else merged or {}
-        self.known[node.name] = replace(node, status=InventoryStatus.model_validate(before))
+        patched = merge_patch(self.known[node.name].status.to_json(), status)
+        self.known[node.name] = replace(node, status=InventoryStatus.model_validate(patched))
 
 
 @dataclass(frozen=True)
@@ -103,17 +104,6 @@ async def running(runner):
         task.cancel()
 
 
-@pytest.fixture(autouse=True)
-def warned(monkeypatch):
-    warned = []
-
-    async def post(client, subject, event):
-        warned.append((subject.name, event.reason))
-
-    monkeypatch.setattr("devledger.cluster.events.post", post)
-    return warned
-
-
 @pytest.mark.parametrize(
     ("setting", "nodes", "budget"),
     [("10%", 3, 1), ("10%", 29, 2), ("100%", 7, 7), ("0%", 50, 0), ("0", 50, 0), ("4", 2, 4)],
@@ -164,22 +154,27 @@ async def test_a_node_with_nothing_to_do_is_not_queued():
 
 
 async def test_an_action_spends_nothing_before_it_is_due_and_is_then_applied_unasked():
-    state, reaction = State(facts()), Evicting(due=datetime.now(UTC) + timedelta(seconds=0.3))
-    runner = Runner(None, [reaction], state, "1", Meter())
+    state, reaction, clock = State(facts()), Evicting(due=START + timedelta(seconds=3)), ManualClock()
+    runner = Runner(None, [reaction], state, "1", Meter(), clock, clock.now)
     await runner.react(reaction, "node-1")
     assert (reaction.noted, runner.budget.used(), state.writes) == ([], {}, 0)
     async with running(runner):
+        clock.advance(2)
+        await settle()
+        assert reaction.noted == []
+        clock.advance(1)
         await reaction.has_noted.wait()
-    assert datetime.now(UTC) >= reaction.due
     assert runner.budget.used() == {GPU: {"node-1"}}
 
 
-async def test_disruptions_stay_within_the_budget_and_are_done_once(warned):
+async def test_disruptions_stay_within_the_budget_and_are_done_once():
     state, reaction = State(having("a", GPU, tainted=True), having("b", GPU), having("c", GPU)), Evicting()
-    runner = Runner(None, [reaction], state, "2", Meter())
+    client = MemoryClient()
+    runner = Runner(client, [reaction], state, "2", Meter())
     for name in "bcabca":
         await runner.react(reaction, name)
     assert (reaction.noted, runner.budget.used()[GPU]) == (["b", "a"], {"a", "b"})
+    warned = [(event["involvedObject"]["name"], event["reason"]) for event in client.every(EVENTS)]
     assert (list(runner.budget.blocked()), warned) == ([("c", "SIM-0", "note")], [("c", "DisruptionBudgetExceeded")])
 
     del state.known["b"]
@@ -191,7 +186,7 @@ async def test_disruptions_stay_within_the_budget_and_are_done_once(warned):
 async def test_evicting_for_a_stick_leaves_the_compute_budget_size_gpus_also_under_a_new_leader():
     state, reaction = State(*(having(name, GPU, STICK) for name in "abc")), Evicting()
     for name, resource in (("a", STICK), ("b", STICK), ("b", GPU), ("c", GPU), ("a", GPU)):
-        runner, reaction.resource = Runner(None, [reaction], state, "1", Meter()), resource
+        runner, reaction.resource = Runner(MemoryClient(), [reaction], state, "1", Meter()), resource
         await runner.react(reaction, name)
     assert (reaction.noted, runner.budget.used()) == (["a", "b"], {STICK: {"a"}, GPU: {"b"}})
 
