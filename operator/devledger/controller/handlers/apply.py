@@ -3,7 +3,7 @@
 The runner delivers the handlers' messages. This module does the rest: it checks the Secrets and CronJobs that a handler
 refers to, sends the sample that `devledger handler test` asks for, and writes the outcomes to the status.
 
-`Handlers.run` owns every task, and ends when it is cancelled.
+The `run` method owns every task, and ends when it is cancelled.
 """
 
 import asyncio
