@@ -106,6 +106,16 @@ def test_whoever_is_on_call_can_neither_edit_a_spec_nor_cordon_in_anothers_name(
     cluster.create(resource("DeviceCordon", "alices", spec=spec | {"by": "alice"}))
     eventually(lambda: api.create(resource("DeviceCordon", "own", spec=spec | {"by": user})))
 
+    def policy_is_in_force():
+        """The API server loads a new admission policy a moment after it is created."""
+        try:
+            api.create(resource("DeviceCordon", "probe", spec=spec | {"by": "alice"}))
+        except RefusedError:
+            return True
+        cluster.delete("devicecordons", "probe")
+        return False
+
+    eventually(policy_is_in_force)
     for refused, write in [
         ("cannot patch", lambda: api.patch("deviceinventories", "gpu-07", {"spec": {"ignore": ["x"]}})),
         ("cannot create", lambda: api.create(resource("DeviceProfile", "mine"))),
