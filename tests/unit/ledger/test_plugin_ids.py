@@ -131,7 +131,7 @@ def test_the_number_of_an_iommu_group_is_no_gpus_index(resolver, resource, paths
 
 
 def test_hami_s_annotation_has_a_slot_for_each_container():
-    slots = hami.slots(";GPU-A,NVIDIA,3000,0:GPU-B[1-2],NVIDIA,0,0:;")
+    slots = hami.parse_slots(";GPU-A,NVIDIA,3000,0:GPU-B[1-2],NVIDIA,0,0:;")
     assert slots == [[], [("GPU-A", 3000), ("GPU-B", None)], []]
 
 
@@ -156,4 +156,4 @@ def test_any_id_is_a_listed_gpu_a_part_of_itself_or_opaque(resolver, machine):
 @fuzz
 @given(TEXTS)
 def test_any_hami_annotation_gives_only_its_own_text(text):
-    assert all(share.device and share.device in text for slot in hami.slots(text) for share in slot)
+    assert all(share.device and share.device in text for slot in hami.parse_slots(text) for share in slot)

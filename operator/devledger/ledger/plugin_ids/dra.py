@@ -1,4 +1,4 @@
-"""What a DRA driver's ResourceSlices say of its devices."""
+"""What the ResourceSlices of another DRA driver say about its devices."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -17,14 +17,19 @@ class Slice(NamedTuple):
     pool: str
     generation: int
     devices: Mapping[str, SliceDevice]
-    """By POOL/DEVICE."""
+    """The keys have the form POOL/DEVICE."""
 
 
 def by_driver(slices: Iterable[Slice]) -> dict[str, dict[str, SliceDevice]]:
-    """While a driver replaces a pool's slices, those of older generations are still there, and are void."""
-    newest: dict[tuple[str, str], int] = {}
+    """Returns each driver's current devices.
+
+    While a driver replaces a pool's slices, those of older generations still exist, and must be ignored.
+    """
+    newest_generation: dict[tuple[str, str], int] = {}
     devices: dict[str, dict[str, SliceDevice]] = {}
-    for each in sorted(slices, key=lambda each: -each.generation):
-        if newest.setdefault((each.driver, each.pool), each.generation) == each.generation:
-            devices.setdefault(each.driver, {}).update(each.devices)
+    for resource_slice in sorted(slices, key=lambda resource_slice: -resource_slice.generation):
+        pool = (resource_slice.driver, resource_slice.pool)
+        newest_generation.setdefault(pool, resource_slice.generation)
+        if resource_slice.generation == newest_generation[pool]:
+            devices.setdefault(resource_slice.driver, {}).update(resource_slice.devices)
     return devices

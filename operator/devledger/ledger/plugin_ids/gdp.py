@@ -1,101 +1,77 @@
-"""From one of generic-device-plugin's SHA-1 IDs back to the paths that it was made of."""
+"""The scheme of generic-device-plugin, whose IDs are hashes of host paths."""
 
-import hashlib
-import itertools
-import re
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
-
-from devledger.api import limits
-
-Paths = tuple[str, ...]
-
-_FEW_REPLICAS = 16
-_MANY_REPLICAS = 1024
-
-_HASH = re.compile(r"[0-9a-f]{40}")
-# These bound the work spent on an ID that only looks like such a hash.
-_HASHES_PER_SEARCH = 40_000
-_GROUPINGS = 1000
-_LONGEST_GROUP = 8
-_OFTEN_SHARED = re.compile(r"/dev/(net/tun|fuse|kvm|vhost-net|uinput|snd|dri|dri/[^/]+)")
+from devledger.api.reasons import DegradedReason
+from devledger.api.status import Health
+from devledger.devices import ids
+from devledger.devices.device import HostDevice
+from devledger.devices.identity import REPORTED
+from devledger.ledger.holds import Hold
+from devledger.ledger.plugin_ids import gdp_hashes
+from devledger.ledger.plugin_ids.gdp_hashes import HashTable, Paths
+from devledger.ledger.plugin_ids.node_devices import NodeDevices, make_reported_device
+from devledger.ledger.plugin_ids.scheme import IdQuery, IdScheme
 
 
-def is_hash(kubelet_id: str) -> bool:
-    return _HASH.fullmatch(kubelet_id) is not None
+class GenericDevicePluginScheme(IdScheme):
+    """Finds the paths behind a hash, and then the device that has those paths."""
 
+    def __init__(self, devices: NodeDevices) -> None:
+        super().__init__(devices)
+        self._tables_by_resource: dict[str, list[HashTable]] = {}
+        self._device_by_paths: dict[tuple[str, Paths], HostDevice] = {}
+        """By resource and paths, so that all replicas of a device share one object."""
 
-def _digest(replica: int, hashed: bytes) -> bytes:
-    return hashlib.sha1(b"%d%b" % (replica, hashed), usedforsecurity=False).digest()
+    def identify(self, query: IdQuery) -> HostDevice | None:
+        if not gdp_hashes.is_hash(query.kubelet_id):
+            return None
+        paths = self._find_hashed_paths(query)
+        if paths is None:
+            return None
+        if (query.resource, paths) not in self._device_by_paths:
+            device = self._find_listed_device(query.resource, paths)
+            if device is None:
+                device = self._describe_unlisted_device(query.resource, _pick_main_path(paths, query.hold), paths)
+            self._device_by_paths[query.resource, paths] = device
+        return self._device_by_paths[query.resource, paths]
 
-
-def _encode(paths: Paths) -> bytes:
-    return "".join(paths).encode(errors="replace")
-
-
-def _merges(devices: Paths, mounts: Paths) -> Iterator[Paths]:
-    """The checkpoint keeps the order within each list, but not how the group had them interleaved."""
-    size = len(devices) + len(mounts)
-    for places in itertools.combinations(range(size), len(devices)):
-        device, mount = iter(devices), iter(mounts)
-        yield tuple(next(device if place in places else mount) for place in range(size))
-
-
-def _runs(paths: Paths, size: int) -> list[Paths]:
-    return [paths[start : start + size] for start in range(len(paths) - size + 1)] if size else [()]
-
-
-def _groupings(devices: Paths, mounts: Paths, siblings: int) -> Iterator[Paths]:
-    """What one ID's share of a container's paths may be, the likeliest first."""
-    if len(devices) % siblings == 0 and len(mounts) % siblings == 0:
-        each_device, each_mount = len(devices) // siblings, len(mounts) // siblings
-        for n in range(siblings):
-            share = devices[n * each_device : (n + 1) * each_device], mounts[n * each_mount : (n + 1) * each_mount]
-            yield from _merges(*share)
-    if siblings == 1:
-        return
-    for size in range(1, _LONGEST_GROUP + 1):
-        for mounted in range(size + 1):
-            for run in itertools.product(_runs(devices, size - mounted), _runs(mounts, mounted)):
-                yield from _merges(*run)
-
-
-@lru_cache(maxsize=1024)
-def recompute(kubelet_id: str, device_paths: Paths, mount_paths: Paths, siblings: int) -> Paths | None:
-    """Those of a container's paths that give this hash, in their group's order."""
-    wanted = bytes.fromhex(kubelet_id)
-    likely = itertools.islice(_groupings(device_paths, mount_paths, max(siblings, 1)), _GROUPINGS)
-    groupings = {_encode(paths): paths for paths in likely if paths}
-    replicas = min(_HASHES_PER_SEARCH // max(len(groupings), 1), limits.REPLICAS_PER_DEVICE)
-    for replica in range(replicas):
-        for hashed, paths in groupings.items():
-            if _digest(replica, hashed) == wanted:
+    def _find_hashed_paths(self, query: IdQuery) -> Paths | None:
+        hold, resource = query.hold, query.resource
+        if hold:
+            paths = gdp_hashes.recover_paths(query.kubelet_id, hold.device_paths, hold.mount_paths, hold.size)
+            if paths:
                 return paths
-    return None
+        if resource not in self._tables_by_resource:
+            listed = self.devices.get_listed(resource).values()
+            replicas = {device.hashed or "": device.row.replicas or 1 for device in listed}
+            device_nodes = self.devices.inquiry.nodes()
+            self._tables_by_resource[resource] = gdp_hashes.build_hash_tables(resource, replicas, device_nodes)
+        return gdp_hashes.guess_paths(query.kubelet_id, self._tables_by_resource[resource])
+
+    def _find_listed_device(self, resource: str, paths: Paths) -> HostDevice | None:
+        hashed_text = "".join(paths)
+        for device in self.devices.get_listed(resource).values():
+            if device.hashed == hashed_text:
+                return device
+        return self.devices.find_by_paths(resource, paths)
+
+    def _describe_unlisted_device(self, resource: str, main_path: str, paths: Paths) -> HostDevice:
+        """Builds a device from what the host says about its main file, or else from the path alone."""
+        device = self.devices.inquiry.file(main_path)
+        if device:
+            main_path_first = list(dict.fromkeys((main_path, *paths)))
+            device = device.with_row(source=REPORTED, resource=resource, paths=main_path_first)
+        else:
+            device = make_reported_device(resource, ids.path_id(main_path), f"path:{main_path}")
+            device = device.with_row(index=ids.index_of(main_path), paths=list(paths))
+            if self.devices.inquiry.has_vanished(main_path):
+                device = device.with_row(health=Health.UNHEALTHY, reason=DegradedReason.DEVICE_REMOVED.value)
+        return device.replace(hashed="".join(paths))
 
 
-@lru_cache(maxsize=16)
-def _table(paths: Paths, replicas: int) -> Mapping[bytes, str]:
-    """Hashes computed ahead, by their first bytes."""
-    return {_digest(replica, _encode((path,)))[:8]: path for path in paths for replica in range(replicas)}
-
-
-@lru_cache(maxsize=64)
-def _likely_shared(nodes: Paths, resource: str) -> Paths:
-    """The few nodes that are worth trying with a high `count`."""
-    name = resource.rpartition("/")[2]
-    named = (node for node in nodes if _OFTEN_SHARED.fullmatch(node) or name in node.removeprefix("/dev/").lower())
-    return tuple(itertools.islice(named, _FEW_REPLICAS))
-
-
-def guesses(resource: str, named: Mapping[str, int], nodes: Paths) -> list[Mapping[bytes, str]]:
-    """For IDs that come without paths. `named` has what is hashed, and the replicas, of the spec's own devices."""
-    # A resource that only names devices need not repeat the plugin's `count`.
-    replicas = max(_MANY_REPLICAS * 8 // max(len(named), 8), _FEW_REPLICAS, *named.values())
-    shared = _likely_shared(nodes, resource)
-    return [_table(tuple(named), replicas), _table(shared, _MANY_REPLICAS), _table(nodes, _FEW_REPLICAS)]
-
-
-def guess(kubelet_id: str, tables: list[Mapping[bytes, str]]) -> Paths | None:
-    start = bytes.fromhex(kubelet_id)[:8]
-    return next(((table[start],) for table in tables if start in table), None)
+def _pick_main_path(paths: Paths, hold: Hold | None) -> str:
+    """Returns the first path that is not known to be a mount, or the very first if all are."""
+    mount_paths = hold.mount_paths if hold else ()
+    for path in paths:
+        if path not in mount_paths:
+            return path
+    return paths[0]

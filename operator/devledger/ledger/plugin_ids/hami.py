@@ -1,4 +1,12 @@
-"""HAMi's kubelet IDs are placeholders that may name the wrong card. The pod's annotation names the right one."""
+"""HAMi, and Volcano's vGPU plugin, which is derived from it.
+
+Their kubelet IDs are placeholders that may name the wrong GPU, because their own scheduler chooses the device. That
+scheduler writes its choice into an annotation of the pod:
+
+    GPU-A,NVIDIA,3000,0:GPU-B,NVIDIA,3000,0:;GPU-C,NVIDIA,1000,0:;
+
+A `;` ends the slot of one container, and a `:` ends one share of a device. A share is `uuid,type,memory,cores`.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,71 +18,118 @@ from devledger.devices.device import HostDevice
 from devledger.devices.identity import REPORTED
 from devledger.ledger.holds import Hold, Resolved
 from devledger.ledger.plugin_ids import volcano
-from devledger.ledger.plugin_ids.gpus import GpuName
+from devledger.ledger.plugin_ids.scheme import GpuName, IdQuery, IdScheme
 
 UNKNOWN = "unknown"
+"""The device ID that is shown for a placeholder which no annotation explains."""
 
-_NUMBERED = re.compile(r".+-[0-9]{1,4}")
-_PLACEHOLDER = re.compile(r"(GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})-[0-9]{1,4}")
-_ANNOTATION = re.compile(r"hami\.io/.+-devices-allocated")
+_NUMBERED_ID = re.compile(r".+-[0-9]{1,4}")
+_GPU_PLACEHOLDER = re.compile(r"(?P<uuid>GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})-[0-9]{1,4}")
+_ANNOTATION_KEY = re.compile(r"hami\.io/.+-devices-allocated")
 # A MIG slice follows its GPU's UUID in brackets.
 _SHARE = re.compile(r"\s*(?P<id>[^,\[\s]+)[^,]*,[^,]*(,(?P<memory>[0-9]{1,9})(,.*)?|.*)", re.DOTALL)
 
 
-class Share(NamedTuple):
+class HamiScheme(IdScheme):
+    """HAMi gives a GPU's UUID and then the number of a replica.
+
+    That GPU is the right one for counting replicas. It says nothing of who holds what: `resolve` answers that.
+    """
+
+    def identify(self, query: IdQuery) -> GpuName | None:
+        match = _GPU_PLACEHOLDER.fullmatch(query.base_id)
+        if match is None:
+            return None
+        return GpuName(match["uuid"], uuid=match["uuid"])
+
+
+class AnnotatedShare(NamedTuple):
+    """What the annotation says that a container has of one device."""
+
     device: str
     memory_mib: int | None = None
 
 
-def gpu_name(kubelet_id: str) -> GpuName | None:
-    """The GPU whose replica a placeholder is. That is right for counting, and says nothing of who holds what."""
-    return GpuName(match[1], uuid=match[1]) if (match := _PLACEHOLDER.fullmatch(kubelet_id)) else None
+Slot = list[AnnotatedShare]
+"""The shares of one container."""
 
 
-def slots(annotation: str) -> list[list[Share]]:
-    """The shares of each container that has a slot."""
-    matches = ([_SHARE.fullmatch(share) for share in slot.split(":")] for slot in annotation.split(";"))
-    return [[Share(it["id"], int(it["memory"] or 0) or None) for it in slot if it] for slot in matches]
+def parse_slots(annotation: str) -> list[Slot]:
+    slots = []
+    for slot_text in annotation.split(";"):
+        slot = []
+        for share_text in slot_text.split(":"):
+            if match := _SHARE.fullmatch(share_text):
+                memory_mib = int(match["memory"] or 0)
+                slot.append(AnnotatedShare(match["id"], memory_mib or None))
+        slots.append(slot)
+    return slots
 
 
-def _matched(annotation: str, pod: Pod, resource: str) -> dict[str, list[Share]]:
-    """By container. Versions differ in which containers get a slot, but all keep their order."""
+def _assign_slots(annotation: str, pod: Pod, resource: str) -> dict[str, Slot]:
+    """Returns each container's slot, by the container's name.
 
-    def fit(pairs: list[tuple[Container, list[Share]]]) -> bool:
-        return all(container.devices.get(resource, 0) == len(slot) for container, slot in pairs)
-
-    every = slots(annotation)
-    filled = [slot for slot in every if slot]
-    for containers in (pod.all_containers, pod.containers):
-        asking = [container for container in containers if resource in container.devices]
-        if len(asking) == len(filled) and fit(pairs := list(zip(asking, filled, strict=True))):
-            return {container.name: slot for container, slot in pairs}
-    # Some other resource of the same maker has slots too, so only their positions can tell.
-    if len(every) - (not every[-1]) == len(pod.all_containers):
-        return {container.name: slot for container, slot in zip(pod.all_containers, every, strict=False)}
+    Versions of HAMi differ in which containers get a slot, but all keep the containers' order.
+    """
+    slots = parse_slots(annotation)
+    filled_slots = [slot for slot in slots if slot]
+    for containers in (pod.all_containers, pod.containers):  # With init containers, and then without.
+        requesting = [container for container in containers if resource in container.devices]
+        if [container.devices[resource] for container in requesting] == [len(slot) for slot in filled_slots]:
+            return _pair_in_order(requesting, filled_slots)
+    # Another resource of the same vendor has slots too, so only their positions can tell.
+    if not slots[-1]:
+        slots.pop()  # What follows the last `;` is no slot.
+    if len(slots) == len(pod.all_containers):
+        return _pair_in_order(pod.all_containers, slots)
     return {}
 
 
-def _claimed(hold: Hold, pod: Pod | None) -> Iterator[list[Share]]:
+def _pair_in_order(containers: Sequence[Container], slots: Sequence[Slot]) -> dict[str, Slot]:
+    return {container.name: slot for container, slot in zip(containers, slots, strict=True)}
+
+
+def _is_allocation_annotation(key: str, resource: str) -> bool:
+    if resource == volcano.RESOURCE:
+        return key == volcano.ANNOTATION
+    return _ANNOTATION_KEY.fullmatch(key) is not None
+
+
+def _list_candidate_slots(hold: Hold, pod: Pod | None) -> Iterator[Slot]:
+    """Yields the container's slot in each annotation that may describe the hold."""
     assignment = hold.assignment
-    if pod is None:  # Not listed yet after a restart, so what was concluded from it stands.
-        yield [Share(device.id, device.memory_mib) for device in assignment.devices if hold.judged]
+    if pod is None:
+        # After a restart the pod is not listed yet, so what was concluded from its annotation still stands.
+        if hold.judged:
+            yield [AnnotatedShare(device.id, device.memory_mib) for device in assignment.devices]
+        else:
+            yield []
         return
     for key, annotation in sorted(pod.annotations.items()):
-        if key == volcano.ANNOTATION if assignment.resource == volcano.RESOURCE else _ANNOTATION.fullmatch(key):
-            yield _matched(annotation, pod, assignment.resource).get(assignment.container, [])
+        if _is_allocation_annotation(key, assignment.resource):
+            yield _assign_slots(annotation, pod, assignment.resource).get(assignment.container, [])
 
 
 def resolve(hold: Hold, pod: Pod | None, devices: Sequence[HostDevice]) -> tuple[Resolved, ...]:
-    """Empty for another plugin's hold. Anyone can write the annotation, so it counts only for IDs that the node has."""
-    resource, ids = hold.assignment.resource, hold.kubelet_ids
-    for shares in _claimed(hold, pod):
-        if len(shares) == len(ids) and all(map(_NUMBERED.fullmatch, ids)):
-            rows = {each.row.id: each for each in sorted(devices, key=lambda each: each.row.resource == resource)}
-            if all(share.device in rows for share in shares):
-                pairs = zip(ids, shares, strict=True)
-                return tuple(Resolved(each, rows[it.device], memory_mib=it.memory_mib) for each, it in pairs)
-    if resource != volcano.RESOURCE and not all(map(_PLACEHOLDER.fullmatch, ids)):
+    """Resolves a hold's placeholders from its pod's annotation. The result is empty for another plugin's hold.
+
+    Anyone can write the annotation, so it counts only if the node has all the devices that it names.
+    """
+    resource, kubelet_ids = hold.assignment.resource, hold.kubelet_ids
+    for slot in _list_candidate_slots(hold, pod):
+        if len(slot) != len(kubelet_ids) or not all(map(_NUMBERED_ID.fullmatch, kubelet_ids)):
+            continue
+        # Where several resources list a device, the row of the hold's own resource comes last and wins.
+        own_resource_last = sorted(devices, key=lambda device: device.row.resource == resource)
+        device_by_id = {device.row.id: device for device in own_resource_last}
+        if all(share.device in device_by_id for share in slot):
+            return tuple(
+                Resolved(kubelet_id, device_by_id[share.device], memory_mib=share.memory_mib)
+                for kubelet_id, share in zip(kubelet_ids, slot, strict=True)
+            )
+
+    has_placeholders = resource == volcano.RESOURCE or all(map(_GPU_PLACEHOLDER.fullmatch, kubelet_ids))
+    if not has_placeholders:
         return ()
-    nothing = HostDevice(Device(id=UNKNOWN, source=REPORTED, resource=resource, health=Health.UNKNOWN), UNKNOWN)
-    return tuple(Resolved(each, nothing, opaque=True, unknown=True) for each in ids)
+    unknown_device = HostDevice(Device(id=UNKNOWN, source=REPORTED, resource=resource, health=Health.UNKNOWN), UNKNOWN)
+    return tuple(Resolved(kubelet_id, unknown_device, opaque=True, unknown=True) for kubelet_id in kubelet_ids)

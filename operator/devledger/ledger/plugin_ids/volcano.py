@@ -1,7 +1,7 @@
-"""Volcano's vGPU plugin. It is derived from HAMi's, and has its placeholders and its annotation's format."""
+"""The names that Volcano's vGPU plugin uses. Its placeholders and its annotation's format are HAMi's: see `hami.py`."""
 
 RESOURCE = "volcano.sh/vgpu-number"
 ANNOTATION = "volcano.sh/vgpu-ids-new"
 
 MEASURES = ("volcano.sh/vgpu-cores", "volcano.sh/vgpu-memory")
-"""Their IDs are only a way to count percent and mebibytes, and are no devices."""
+"""Resources whose IDs stand for no device. Each ID only counts one percent of a GPU, or one mebibyte."""
