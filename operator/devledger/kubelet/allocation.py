@@ -1,4 +1,8 @@
-"""The kubelet's fact that a container has certain devices, whichever record it was read from."""
+"""The devices that the kubelet knows, and those that it has allocated to containers.
+
+The kubelet records an allocation in up to three places: its checkpoint, the PodResources API and the pod's status.
+All three are read into the same type, `Allocation`.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,25 +12,30 @@ from devledger.api import limits
 from devledger.api.core import Pod
 
 Key = tuple[str, str, str, str | None]
-"""A pod's UID, a container, a resource and, under DRA, a claim."""
+"""Identifies an allocation: the pod's UID, the container, the resource, and the claim (None unless DRA is used)."""
 
 Offered = dict[str, dict[str, int | None]]
 """The healthy IDs of each resource that a plugin has registered, with their NUMA node where it is known."""
 
 
 class Registered(NamedTuple):
-    """The healthy IDs of a plugin's resource. One that has an ID for each mebibyte is only counted."""
+    """The healthy IDs that a plugin has registered for one resource.
+
+    Some plugins register an ID for each mebibyte of memory. So many IDs are only counted, in `omitted`.
+    """
 
     ids: frozenset[str] = frozenset()
     omitted: int = 0
 
     @classmethod
     def of(cls, ids: Collection[str]) -> "Registered":
-        return cls(omitted=len(ids)) if len(ids) > limits.KUBELET_IDS_PER_RESOURCE else cls(frozenset(ids))
+        if len(ids) > limits.KUBELET_IDS_PER_RESOURCE:
+            return cls(omitted=len(ids))
+        return cls(frozenset(ids))
 
 
 class Listing(NamedTuple):
-    """Replicas of one device, as the kubelet is to see them."""
+    """Replicas of one device, as the device plugin lists them to the kubelet."""
 
     ids: tuple[str, ...]
     healthy: bool
@@ -35,6 +44,8 @@ class Listing(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Allocation:
+    """The kubelet's record that one container has certain IDs of one resource."""
+
     pod_uid: str
     container: str
     resource: str
@@ -42,12 +53,12 @@ class Allocation:
     """Sorted, since the kubelet's order means nothing."""
     claim: str | None = None
     device_paths: tuple[str, ...] = ()
-    """Host paths that came with all of `ids` together, control nodes included."""
+    """The host paths that came with all of `ids` together, including control nodes."""
     mount_paths: tuple[str, ...] = ()
     omitted: int = 0
-    """How many further IDs it has, of a resource that is only counted."""
+    """How many IDs are left out of `ids`, for a resource whose IDs are only counted."""
     memory_mib: Mapping[str, int] = field(default_factory=dict, hash=False)
-    """By ID, its share of a device that a DRA driver divides."""
+    """For each ID, the container's share of a device whose memory a DRA driver divides."""
 
     @property
     def key(self) -> Key:
@@ -55,21 +66,26 @@ class Allocation:
 
 
 def is_static(pod_uid: str) -> bool:
-    """The kubelet knows a static pod by a hash of its file, not by a UUID."""
+    """Tells whether this is a static pod's UID. The kubelet uses a hash of the pod's file for that, not a UUID."""
     return "-" not in pod_uid
 
 
 def in_pod_status(pod: Pod) -> Iterator[Allocation]:
-    """What a kubelet with the ResourceHealthStatus gate reports. An ended pod may lose it at the next allocation."""
-    for status in pod.all_statuses:
-        for reported in status.allocated_resources_status:
-            if reported.resources and not reported.name.startswith("claim:"):
-                ids = tuple(sorted({device.resource_id for device in reported.resources}))
-                yield Allocation(pod.uid, status.name, reported.name, ids)
+    """Yields the allocations in the pod's status, where a kubelet with the gate ResourceHealthStatus reports them.
+
+    A pod that has ended may lose this part of its status at the node's next allocation.
+    """
+    for container_status in pod.all_statuses:
+        for resource_status in container_status.allocated_resources_status:
+            if resource_status.resources and not resource_status.name.startswith("claim:"):
+                ids = {device.resource_id for device in resource_status.resources}
+                yield Allocation(pod.uid, container_status.name, resource_status.name, tuple(sorted(ids)))
 
 
 def unhealthy_in_pod_status(pod: Pod) -> Iterator[tuple[str, str]]:
-    """The resource and ID of each of the pod's devices that its plugin calls unhealthy."""
-    for status in pod.all_statuses:
-        for reported in status.allocated_resources_status:
-            yield from ((reported.name, each.resource_id) for each in reported.resources if each.health == "Unhealthy")
+    """Yields the resource and the kubelet ID of each of the pod's devices that its plugin reports as unhealthy."""
+    for container_status in pod.all_statuses:
+        for resource_status in container_status.allocated_resources_status:
+            for device in resource_status.resources:
+                if device.health == "Unhealthy":
+                    yield resource_status.name, device.resource_id

@@ -1,6 +1,8 @@
-"""The directory from which the container runtime takes a claim's files and variables, even while the agent is down.
+"""The CDI directory, from which the container runtime takes a claim's files and variables.
 
-Beside each claim's spec lies the record that it is prepared. A reboot ends both, and the kubelet then asks again.
+The runtime reads the directory itself, so containers start even while the agent is down. A prepared claim has two
+files there: its CDI spec, and devledger's own record that the claim is prepared. A reboot removes both, and the
+kubelet then asks for the claim to be prepared again.
 """
 
 import logging
@@ -17,15 +19,21 @@ from devledger.kubelet.plugin import Grant
 log = logging.getLogger(__name__)
 
 _KIND = f"{DRIVER}/claim"
-_SPEC, _RECORD = ".json", ".claim"  # A runtime reads only .json and .yaml.
+_SPEC_SUFFIX = ".json"
+_RECORD_SUFFIX = ".claim"  # A runtime reads only .json and .yaml, so it ignores these files.
 
 
-def device_name(claim_uid: str, part: str) -> str:
+def make_device_name(claim_uid: str, part: str) -> str:
+    """Returns the fully qualified CDI name of one part of a claim. `ledger/portions.py` explains the parts."""
     return f"{_KIND}={claim_uid}_{part}"
 
 
-def _edits(grant: Grant) -> Json:
-    """Of two files for one place, the kubelet gives a container the first, and the runtime would give it the last."""
+def _build_container_edits(grant: Grant) -> Json:
+    """Translates a grant into CDI's `containerEdits`.
+
+    If two files have the same path in the container, the kubelet uses the first, but the runtime would use the last.
+    Only the first is kept here, so that a container gets the same files under both ways of serving.
+    """
     nodes: dict[str, Json] = {}
     mounts: dict[str, Json] = {}
     for host_path, path, permissions in grant.devices:
@@ -34,19 +42,20 @@ def _edits(grant: Grant) -> Json:
         options = ["rbind", "rprivate", "ro" if read_only else "rw"]
         mounts.setdefault(path, {"hostPath": host_path, "containerPath": path, "type": "bind", "options": options})
     variables = [f"{name}={value}" for name, value in grant.variables.items()]
-    return {"env": variables, "deviceNodes": [*nodes.values()], "mounts": [*mounts.values()]}
+    return {"env": variables, "deviceNodes": list(nodes.values()), "mounts": list(mounts.values())}
 
 
 class CdiDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def _file(self, claim_uid: str, suffix: str) -> Path:
+    def _get_file(self, claim_uid: str, suffix: str) -> Path:
         return self.path / f"{DRIVER}-{claim_uid}{suffix}"
 
-    def records(self) -> dict[str, Claim]:
+    def read_records(self) -> dict[str, Claim]:
+        """Returns the claims that are recorded as prepared, by UID."""
         claims = {}
-        for file in self.path.glob(f"{DRIVER}-*{_RECORD}"):
+        for file in self.path.glob(f"{DRIVER}-*{_RECORD_SUFFIX}"):
             try:
                 claim = Claim.model_validate_json(file.read_bytes())
                 claims[claim.uid] = claim
@@ -54,25 +63,30 @@ class CdiDirectory:
                 log.warning("%s cannot be read; its claim is taken from the API server", file)
         return claims
 
-    def specs(self) -> set[str]:
-        """The UIDs of the claims that have one."""
-        return {file.stem.removeprefix(f"{DRIVER}-") for file in self.path.glob(f"{DRIVER}-*{_SPEC}")}
+    def list_specs(self) -> set[str]:
+        """Returns the UIDs of the claims that have a spec."""
+        return {file.stem.removeprefix(f"{DRIVER}-") for file in self.path.glob(f"{DRIVER}-*{_SPEC_SUFFIX}")}
 
     def write_record(self, claim: Claim) -> None:
-        self._write(self._file(claim.uid, _RECORD), claim.model_dump_json(exclude_defaults=True).encode())
+        content = claim.model_dump_json(exclude_defaults=True).encode()
+        self._write_if_changed(self._get_file(claim.uid, _RECORD_SUFFIX), content)
 
-    def write_spec(self, claim_uid: str, parts: Mapping[str, Grant]) -> None:
-        devices = [{"name": f"{claim_uid}_{part}", "containerEdits": _edits(grant)} for part, grant in parts.items()]
+    def write_spec(self, claim_uid: str, grant_by_part: Mapping[str, Grant]) -> None:
+        """Writes a spec that has one CDI device for each part of the claim."""
+        devices = []
+        for part, grant in grant_by_part.items():
+            devices.append({"name": f"{claim_uid}_{part}", "containerEdits": _build_container_edits(grant)})
         spec = {"cdiVersion": "0.5.0", "kind": _KIND, "devices": devices}
-        self._write(self._file(claim_uid, _SPEC), orjson.dumps(spec))
+        self._write_if_changed(self._get_file(claim_uid, _SPEC_SUFFIX), orjson.dumps(spec))
 
     def remove_record(self, claim_uid: str) -> None:
-        self._file(claim_uid, _RECORD).unlink(missing_ok=True)
+        self._get_file(claim_uid, _RECORD_SUFFIX).unlink(missing_ok=True)
 
     def remove_spec(self, claim_uid: str) -> None:
-        self._file(claim_uid, _SPEC).unlink(missing_ok=True)
+        self._get_file(claim_uid, _SPEC_SUFFIX).unlink(missing_ok=True)
 
-    def _write(self, file: Path, content: bytes) -> None:
+    def _write_if_changed(self, file: Path, content: bytes) -> None:
+        """Replaces the file atomically, because the runtime may read it at any time."""
         if file.exists() and file.read_bytes() == content:
             return
         self.path.mkdir(parents=True, exist_ok=True)

@@ -11,54 +11,59 @@ from google.protobuf.message import Message
 
 Reply = TypeVar("Reply", bound=Message)
 
-MOST_BYTES = 64 * 2**20  # A node's List can pass the default of 4 MiB.
-_SOCKET_PATH_BYTES = 107
-_OPTIONS = (
+MOST_BYTES = 64 * 2**20  # The answer to PodResources' List can exceed gRPC's default limit of 4 MiB.
+_MAX_SOCKET_PATH_BYTES = 107
+_CHANNEL_OPTIONS = (
     ("grpc.default_authority", "localhost"),
-    ("grpc.use_local_subchannel_pool", 1),  # A shared one would carry its back-off over a kubelet's restart.
+    # A shared pool would keep backing off from a socket after the kubelet has restarted.
+    ("grpc.use_local_subchannel_pool", 1),
 )
 
 
 class KubeletError(Exception):
-    pass
+    """A call to the kubelet failed."""
 
 
 class UnreachableError(KubeletError):
-    pass
+    """The socket does not exist, or nothing listens on it."""
 
 
 class TooLargeError(KubeletError):
-    pass
+    """The kubelet's answer is larger than the caller allowed."""
 
 
 @contextmanager
 def address(socket: Path) -> Iterator[str]:
-    """The socket's address. One too long for the kernel is reached through an open handle of its directory."""
-    if len(os.fsencode(socket)) <= _SOCKET_PATH_BYTES:
+    """Gives the socket's gRPC address, which is valid within the `with` block.
+
+    A path that is too long for the kernel is reached through an open file descriptor of its directory.
+    """
+    if len(os.fsencode(socket)) <= _MAX_SOCKET_PATH_BYTES:
         yield f"unix:{socket}"
         return
-    directory = os.open(socket.parent, os.O_PATH)
+    directory_fd = os.open(socket.parent, os.O_PATH)
     try:
-        yield f"unix:/proc/self/fd/{directory}/{socket.name}"
+        yield f"unix:/proc/self/fd/{directory_fd}/{socket.name}"
     finally:
-        os.close(directory)
+        os.close(directory_fd)
 
 
 async def call(
     socket: Path, method: str, request: Message, reply: type[Reply], timeout: float = 5, most_bytes: int = MOST_BYTES
 ) -> Reply:
-    """One call on a connection of its own, since the kubelet makes its sockets anew whenever it restarts."""
+    """Makes one call on a connection of its own, since the kubelet recreates its sockets whenever it restarts."""
+    options = (*_CHANNEL_OPTIONS, ("grpc.max_receive_message_length", most_bytes))
     try:
         with address(socket) as target:
-            async with grpc.aio.insecure_channel(
-                target, (*_OPTIONS, ("grpc.max_receive_message_length", most_bytes))
-            ) as channel:
+            async with grpc.aio.insecure_channel(target, options) as channel:
                 send = channel.unary_unary(method, type(request).SerializeToString, reply.FromString)
                 return await send(request, timeout=timeout)
     except grpc.aio.AioRpcError as error:
         if error.code() is grpc.StatusCode.UNAVAILABLE:
             raise UnreachableError(f"{socket}: the kubelet does not answer") from None
-        too_large = "larger than max" in (error.details() or "")
-        raise (TooLargeError if too_large else KubeletError)(f"{socket}: {error.details()}") from None
+        # gRPC has no code for this case alone: the kubelet's rate limit gives RESOURCE_EXHAUSTED too.
+        if "larger than max" in (error.details() or ""):
+            raise TooLargeError(f"{socket}: {error.details()}") from None
+        raise KubeletError(f"{socket}: {error.details()}") from None
     except OSError as error:
         raise UnreachableError(f"{socket}: {error.strerror}") from None

@@ -1,7 +1,8 @@
-"""The kubelet's device checkpoint: the earliest record of an allocation, and the only one with host paths.
+"""Reads the kubelet's device checkpoint: the earliest record of an allocation, and the only one with host paths.
 
-It is replaced about 10 ms after each Allocate. It is not rewritten when a pod ends, so it never tells who still
-holds a device. Its format has no version, so whatever does not fit is an error rather than an empty answer.
+The kubelet replaces the file about 10 ms after each Allocate. It does not rewrite it when a pod ends, so the file
+never tells who still holds a device. The format has no version, so a file that does not fit the models below is an
+error, and is never taken for an empty checkpoint.
 """
 
 import base64
@@ -23,28 +24,31 @@ _MAX_BYTES = 64 * 2**20
 
 
 class CheckpointError(Exception):
-    pass
+    """The checkpoint cannot be read, or is not in the known format."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     allocations: tuple[Allocation, ...] = ()
     registered: dict[str, Registered] = field(default_factory=dict)
-    """The healthy IDs of each resource. A resource whose plugin is away has none."""
+    """The healthy IDs of each resource. A resource whose plugin is not running has none."""
     digest: int = field(default=0, compare=False)
+    """A hash of the file's content, by which `read` avoids parsing the same content twice."""
 
 
-class _Entry(BaseModel):
+class _PodDeviceEntry(BaseModel):
     pod_uid: str = Field(alias="PodUID")
     container: str = Field(alias="ContainerName")
     resource: str = Field(alias="ResourceName")
     ids_by_numa_node: dict[str, list[str] | None] | None = Field(alias="DeviceIDs")
     response: str | None = Field(default=None, alias="AllocResp")
+    """The plugin's answer to Allocate, as a protobuf message in base64."""
 
 
 class _Data(BaseModel):
-    entries: list[_Entry] | None = Field(alias="PodDeviceEntries")
+    entries: list[_PodDeviceEntry] | None = Field(alias="PodDeviceEntries")
     registered: dict[str, list[str] | StrictInt | None] | None = Field(default=None, alias="RegisteredDevices")
+    """A number is the length of a list that `_replace_long_lists_with_counts` has removed."""
 
 
 class _File(BaseModel):
@@ -52,56 +56,106 @@ class _File(BaseModel):
 
 
 @lru_cache(maxsize=512)
-def _paths(response: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Only the paths: the variables beside them may hold secrets."""
+def _decode_host_paths(encoded_response: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns the host paths of the devices and of the mounts in a plugin's answer to Allocate.
+
+    The answer's environment variables are dropped, because they may hold secrets.
+    """
     try:
-        given = ContainerAllocateResponse.FromString(base64.b64decode(response))
+        response = ContainerAllocateResponse.FromString(base64.b64decode(encoded_response))
     except (ValueError, DecodeError):
         return (), ()
-    return tuple(each.host_path for each in given.devices), tuple(each.host_path for each in given.mounts)
+    device_paths = tuple(device.host_path for device in response.devices)
+    mount_paths = tuple(mount.host_path for mount in response.mounts)
+    return device_paths, mount_paths
 
 
-def _with_counts(content: bytes) -> bytes:
-    """With its length in place of each over-long list of registered IDs, whose strings would outweigh the agent."""
-    parts, done, end = list[bytes](), 0, content.rfind(b'"RegisteredDevices":')
-    while (start := content.find(b'":["', end)) > 0 and (end := content.find(b'"]', start)) > 0:
-        if (count := content.count(b'","', start, end) + 1) > limits.KUBELET_IDS_PER_RESOURCE:
-            parts += content[done:start], b'":%d' % count
-            done = end + 2
-    return b"".join((*parts, content[done:]))
+def _replace_long_lists_with_counts(content: bytes) -> bytes:
+    """Replaces each very long list of registered IDs with its length, before the JSON is parsed.
+
+    A plugin may register an ID for each mebibyte. As Python strings, those would take more memory than the agent does.
+    """
+    pieces: list[bytes] = []
+    copied_up_to = 0
+    search_from = content.rfind(b'"RegisteredDevices":')
+    while True:
+        list_start = content.find(b'":["', search_from)
+        if list_start <= 0:
+            break
+        list_end = content.find(b'"]', list_start)
+        if list_end <= 0:
+            break
+        id_count = content.count(b'","', list_start, list_end) + 1
+        if id_count > limits.KUBELET_IDS_PER_RESOURCE:
+            pieces.append(content[copied_up_to:list_start])
+            pieces.append(b'":%d' % id_count)
+            copied_up_to = list_end + len(b'"]')
+        search_from = list_end
+    pieces.append(content[copied_up_to:])
+    return b"".join(pieces)
+
+
+def _build_allocation(entry: _PodDeviceEntry, registered: Registered) -> Allocation | None:
+    """Returns None for an entry without IDs. `registered` is that of the entry's resource."""
+    # A device that belongs to several NUMA nodes is listed under each of them.
+    ids: set[str] = set()
+    for ids_of_numa_node in (entry.ids_by_numa_node or {}).values():
+        ids.update(ids_of_numa_node or ())
+    if not ids:
+        return None
+    is_only_counted = len(ids) > limits.KUBELET_IDS_PER_RESOURCE or registered.omitted
+    kept_ids = heapq.nsmallest(limits.IDS_SHOWN_PER_ASSIGNMENT, ids) if is_only_counted else sorted(ids)
+    device_paths, mount_paths = _decode_host_paths(entry.response or "")
+    return Allocation(
+        pod_uid=entry.pod_uid,
+        container=entry.container,
+        resource=entry.resource,
+        ids=tuple(kept_ids),
+        device_paths=device_paths,
+        mount_paths=mount_paths,
+        omitted=len(ids) - len(kept_ids),
+    )
 
 
 def parse(content: bytes) -> Checkpoint:
     try:
-        data = _File.model_validate_json(_with_counts(content)).data
+        data = _File.model_validate_json(_replace_long_lists_with_counts(content)).data
     except ValidationError as error:
         raise CheckpointError(f"not in the known format: {describe(error)}") from None
-    listed = (data.registered or {}).items()
-    registered = {
-        name: Registered(omitted=ids) if isinstance(ids, int) else Registered.of(ids or ()) for name, ids in listed
-    }
+
+    registered = {}
+    for resource, ids_or_count in (data.registered or {}).items():
+        if isinstance(ids_or_count, int):
+            registered[resource] = Registered(omitted=ids_or_count)
+        else:
+            registered[resource] = Registered.of(ids_or_count or ())
+
     allocations = []
     for entry in data.entries or ():
-        # A device on several NUMA nodes stands under each of them.
-        if ids := {each for ids in (entry.ids_by_numa_node or {}).values() for each in ids or ()}:
-            counted = len(ids) > limits.KUBELET_IDS_PER_RESOURCE or registered.get(entry.resource, Registered()).omitted
-            kept = tuple(heapq.nsmallest(limits.IDS_SHOWN_PER_ASSIGNMENT, ids) if counted else sorted(ids))
-            whose, paths = (entry.pod_uid, entry.container, entry.resource), _paths(entry.response or "")
-            allocations.append(Allocation(*whose, kept, None, *paths, omitted=len(ids) - len(kept)))
-    return Checkpoint(tuple(allocations), registered, hash(content))
+        allocation = _build_allocation(entry, registered.get(entry.resource, Registered()))
+        if allocation:
+            allocations.append(allocation)
+    return Checkpoint(tuple(allocations), registered, digest=hash(content))
 
 
 def read(directory: Path, last: Checkpoint | None = None) -> Checkpoint | None:
-    """None where the kubelet has not written one yet. It is `last` itself while the file has the same content."""
+    """Reads the checkpoint in the device plugin directory, or returns None if the kubelet has not written one yet.
+
+    While the file's content stays the same, the result is `last` itself, so callers can skip their own work too.
+    """
     path = directory / FILE_NAME
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise CheckpointError(f"larger than {_MAX_BYTES // 2**20} MiB")
         content = path.read_bytes()
-        return last if last and last.digest == hash(content) else parse(content)
+        if last and last.digest == hash(content):
+            return last
+        return parse(content)
     except FileNotFoundError:
         if directory.is_dir():
             return None
         raise CheckpointError(f"{directory} does not exist; set --device-plugin-dir") from None
-    except (OSError, CheckpointError) as error:
-        raise CheckpointError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except OSError as error:
+        raise CheckpointError(f"{path}: {error.strerror or error}") from None
+    except CheckpointError as error:
+        raise CheckpointError(f"{path}: {error}") from None

@@ -1,4 +1,12 @@
-"""One resource as a kubelet device plugin: the protocol alone. What to answer is the backend's business."""
+"""The device plugin API for one resource. This module speaks the protocol, and a `PluginBackend` decides the answers.
+
+A plugin listens on a socket of its own in the kubelet's device plugin directory, and registers that with the kubelet.
+The kubelet then opens a ListAndWatch stream to learn the devices, and makes three calls for each container:
+GetPreferredAllocation, Allocate, and PreStartContainer before each start.
+
+A kubelet that restarts deletes the plugins' sockets and forgets their registrations without telling them. So the
+plugin registers again when its own socket disappears, when the kubelet's is replaced, or when its last stream ends.
+"""
 
 import asyncio
 import logging
@@ -7,7 +15,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import grpc
 
@@ -26,33 +34,53 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class RefusalError(Exception):
-    """The kubelet shows this message on the pod."""
+    """The backend refuses to give or to start something. The kubelet shows the message on the pod."""
+
+
+class DeviceNode(NamedTuple):
+    host_path: str
+    container_path: str
+    permissions: str
+
+
+class Mount(NamedTuple):
+    host_path: str
+    container_path: str
+    read_only: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """All that a container gets together with its devices."""
+
     variables: Mapping[str, str]
-    devices: Sequence[tuple[str, str, str]]
-    """Host path, container path and permissions."""
-    mounts: Sequence[tuple[str, str, bool]]
-    """Host path, container path and whether it is read-only."""
+    devices: Sequence[DeviceNode]
+    mounts: Sequence[Mount]
     cdi_names: Sequence[str] = ()
-    """Devices in a vendor's CDI spec."""
+    """The names of devices in a vendor's CDI spec."""
 
 
-class Backend(Protocol):
-    """No call names the pod. `prefer` and `prepare` block all admission on the node while they run."""
+class PluginBackend(Protocol):
+    """Answers the kubelet, which does not say in any call which pod it is about.
 
-    async def prefer(self, resource: str, available: list[str], required: list[str], size: int) -> list[str]: ...
-    def prepare(self, resource: str, ids: list[str]) -> Grant: ...
-    async def check(self, resource: str, ids: list[str]) -> None: ...
+    While `prefer` or `prepare` runs, the kubelet admits no other pod on the node.
+    """
+
+    async def prefer(self, resource: str, available: list[str], required: list[str], size: int) -> list[str]:
+        """Chooses up to `size` kubelet IDs from `available`, including all of `required` (GetPreferredAllocation)."""
+
+    def prepare(self, resource: str, ids: list[str]) -> Grant:
+        """Returns what a container with these IDs gets (Allocate). A RefusalError fails the pod for good."""
+
+    async def check(self, resource: str, ids: list[str]) -> None:
+        """Raises RefusalError if the container must not start now (PreStartContainer). The kubelet then retries."""
 
 
-def _options() -> proto.DevicePluginOptions:
+def _build_options() -> proto.DevicePluginOptions:
     return proto.DevicePluginOptions(pre_start_required=True, get_preferred_allocation_available=True)
 
 
-def _encode(listing: Listing) -> bytes:
+def _encode_listing(listing: Listing) -> bytes:
     response = proto.ListAndWatchResponse()
     for kubelet_id in listing.ids:
         device = response.devices.add(id=kubelet_id, health="Healthy" if listing.healthy else "Unhealthy")
@@ -61,104 +89,122 @@ def _encode(listing: Listing) -> bytes:
     return response.SerializeToString()
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+class _FileIdentity(NamedTuple):
+    inode: int
+    changed_at_ns: int
+
+
+def _read_file_identity(path: Path) -> _FileIdentity | None:
+    """Returns what tells a file from a later one of the same name, or None if there is no such file."""
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_ino, status.st_ctime_ns
+    return _FileIdentity(status.st_ino, status.st_ctime_ns)
 
 
 class Plugin:
-    """`run` serves until `retire` is called. It registers again whenever the kubelet has forgotten it."""
+    """The device plugin of one resource. `run` serves until `retire` is called."""
 
-    def __init__(self, resource: str, directory: Path, backend: Backend) -> None:
+    def __init__(self, resource: str, directory: Path, backend: PluginBackend) -> None:
         self.resource = resource
         self.failure: str | None = None
-        self._socket = (
-            directory / f"{names.with_hash('devledger-' + names.clean(resource), resource, _SOCKET_NAME_LENGTH)}.sock"
-        )
-        self._kubelet = directory / KUBELET_SOCKET
+        """Why the last attempt to register failed, or None if it succeeded."""
+        socket_name = names.with_hash(f"devledger-{names.clean(resource)}", resource, _SOCKET_NAME_LENGTH)
+        self._socket = directory / f"{socket_name}.sock"
+        self._kubelet_socket = directory / KUBELET_SOCKET
         self._backend = backend
         self._listings: Sequence[Listing] = ()
         self._encoded: dict[Listing, bytes] = {}
         self._streams: set[asyncio.Event] = set()
-        self._check = asyncio.Event()
+        """One event for each open ListAndWatch stream. Setting it makes the stream send the list."""
+        self._wake = asyncio.Event()
         self._retired = False
-        self._forgotten = False
+        self._must_register_again = False
 
     def offer(self, listings: Sequence[Listing]) -> None:
+        """Sends the kubelet a new list of devices, if it differs from the last."""
         if listings != self._listings:
             self._listings = listings
             for stream in self._streams:
                 stream.set()
 
-    def check(self) -> None:
-        """Something changed in the plugin directory."""
-        self._check.set()
+    def recheck_sockets(self) -> None:
+        """Makes the plugin look whether its socket is gone or the kubelet has a new one."""
+        self._wake.set()
 
     def register_again(self) -> None:
-        self._forgotten = True
-        self._check.set()
+        self._must_register_again = True
+        self._wake.set()
 
     def retire(self) -> None:
+        """Withdraws all devices, and makes `run` return."""
         self.offer(())
         self._retired = True
-        self._check.set()
+        self._wake.set()
 
     async def run(self) -> None:
         while not self._retired:
-            self._check.clear()
+            self._wake.clear()
             try:
-                await self._serve()
-            except (channel.KubeletError, OSError, RuntimeError) as error:  # gRPC cannot bind: RuntimeError.
+                await self._serve_one_registration()
+            except (channel.KubeletError, OSError, RuntimeError) as error:  # gRPC raises the last if it cannot bind.
                 if str(error) != self.failure:
                     log.warning("cannot serve %s: %s", self.resource, error)
                 self.failure = str(error)
-                await asyncio.sleep(_RETRY_SECONDS / 4 if _identity(self._kubelet) else _RETRY_SECONDS)
+                # A kubelet whose socket exists is probably just starting, so it is tried again sooner.
+                has_socket = _read_file_identity(self._kubelet_socket) is not None
+                await asyncio.sleep(_RETRY_SECONDS / 4 if has_socket else _RETRY_SECONDS)
 
-    async def _serve(self) -> None:
-        """One registration, from its socket to the moment when the kubelet no longer knows it."""
-        if (kubelet := _identity(self._kubelet)) is None:
-            raise channel.KubeletError(f"{self._kubelet} does not exist; is the kubelet running?")
+    async def _serve_one_registration(self) -> None:
+        """Creates the socket, registers with the kubelet, and serves until that registration is no longer valid."""
+        kubelet_identity = _read_file_identity(self._kubelet_socket)
+        if kubelet_identity is None:
+            raise channel.KubeletError(f"{self._kubelet_socket} does not exist; is the kubelet running?")
         with ExitStack() as stack:
-            server = grpc.aio.server(handlers=[self._handlers()], options=[("grpc.so_reuseport", 0)])
+            server = grpc.aio.server(handlers=[self._build_handlers()], options=[("grpc.so_reuseport", 0)])
             server.add_insecure_port(stack.enter_context(channel.address(self._socket)))
             await server.start()
             try:
                 request = proto.RegisterRequest(
-                    version="v1beta1", endpoint=self._socket.name, resource_name=self.resource, options=_options()
+                    version="v1beta1", endpoint=self._socket.name, resource_name=self.resource, options=_build_options()
                 )
-                await channel.call(self._kubelet, "/v1beta1.Registration/Register", request, proto.Empty, 15)
-                self.failure, self._forgotten = None, False
+                await channel.call(
+                    self._kubelet_socket, "/v1beta1.Registration/Register", request, proto.Empty, timeout=15
+                )
+                self.failure = None
+                self._must_register_again = False
                 log.info("serving %s", self.resource)
-                while self._is_known(kubelet):
-                    await self._check.wait()
-                    self._check.clear()
+                while self._is_still_registered(kubelet_identity):
+                    await self._wake.wait()
+                    self._wake.clear()
             finally:
-                await server.stop(0.2)  # Long enough for a last, empty list to leave.
+                await server.stop(0.2)  # This is long enough to send a last, empty list of devices.
                 with suppress(OSError):
                     os.unlink(self._socket)
 
-    def _is_known(self, kubelet: tuple[int, int]) -> bool:
-        same_sockets = _identity(self._kubelet) == kubelet and _identity(self._socket)
-        return bool(same_sockets) and not self._retired and not self._forgotten
+    def _is_still_registered(self, kubelet_identity: _FileIdentity) -> bool:
+        if _read_file_identity(self._kubelet_socket) != kubelet_identity:
+            return False
+        if _read_file_identity(self._socket) is None:
+            return False
+        return not self._retired and not self._must_register_again
 
-    def _handlers(self) -> grpc.GenericRpcHandler:
+    def _build_handlers(self) -> grpc.GenericRpcHandler:
         unary = grpc.unary_unary_rpc_method_handler
         return grpc.method_handlers_generic_handler(
             "v1beta1.DevicePlugin",
             {
                 "GetDevicePluginOptions": unary(self._get_options),
                 "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._list_and_watch),
-                "GetPreferredAllocation": unary(self._prefer),
+                "GetPreferredAllocation": unary(self._get_preferred_allocation),
                 "Allocate": unary(self._allocate),
-                "PreStartContainer": unary(self._admit),
+                "PreStartContainer": unary(self._pre_start_container),
             },
         )
 
     async def _get_options(self, request: bytes, context: Context) -> bytes:
-        return _options().SerializeToString()
+        return _build_options().SerializeToString()
 
     async def _list_and_watch(self, request: bytes, context: Context) -> AsyncIterator[bytes]:
         changed = asyncio.Event()
@@ -166,28 +212,31 @@ class Plugin:
         try:
             while True:
                 changed.clear()
-                yield self._list()
+                yield self._encode_device_list()
                 await changed.wait()
         finally:
             self._streams.discard(changed)
             # The kubelet hangs up on this plugin when an earlier one for the same resource goes away.
-            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._check_streams)
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._register_again_if_unwatched)
 
-    def _check_streams(self) -> None:
+    def _register_again_if_unwatched(self) -> None:
         if not self._streams:
             self.register_again()
 
-    def _list(self) -> bytes:
-        """Messages in a row read as one, so only what is new has to be encoded."""
-        self._encoded = {listing: self._encoded.get(listing) or _encode(listing) for listing in self._listings}
+    def _encode_device_list(self) -> bytes:
+        """Concatenated protobuf messages are read as one message, so only new listings have to be encoded."""
+        self._encoded = {listing: self._encoded.get(listing) or _encode_listing(listing) for listing in self._listings}
         return b"".join(self._encoded.values())
 
-    async def _prefer(self, request: bytes, context: Context) -> bytes:
+    async def _get_preferred_allocation(self, request: bytes, context: Context) -> bytes:
         response = proto.PreferredAllocationResponse()
-        for asked in proto.PreferredAllocationRequest.FromString(request).container_requests:
+        for container_request in proto.PreferredAllocationRequest.FromString(request).container_requests:
             try:
                 ids = await self._backend.prefer(
-                    self.resource, list(asked.available_ids), list(asked.must_include_ids), asked.size
+                    self.resource,
+                    list(container_request.available_ids),
+                    list(container_request.must_include_ids),
+                    container_request.size,
                 )
             except Exception:  # An error would fail the pod for good, while no preference costs nothing.
                 log.exception("cannot choose devices of %s", self.resource)
@@ -197,21 +246,23 @@ class Plugin:
 
     async def _allocate(self, request: bytes, context: Context) -> bytes:
         response = proto.AllocateResponse()
-        for asked in proto.AllocateRequest.FromString(request).container_requests:
+        for container_request in proto.AllocateRequest.FromString(request).container_requests:
             try:
-                grant = self._backend.prepare(self.resource, list(asked.ids))
+                grant = self._backend.prepare(self.resource, list(container_request.ids))
             except RefusalError as refusal:
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
-            given = response.container_responses.add(envs=grant.variables)
+            container_response = response.container_responses.add(envs=grant.variables)
             for name in grant.cdi_names:
-                given.cdi_devices.add(name=name)
+                container_response.cdi_devices.add(name=name)
             for host_path, container_path, permissions in grant.devices:
-                given.devices.add(host_path=host_path, container_path=container_path, permissions=permissions)
+                container_response.devices.add(
+                    host_path=host_path, container_path=container_path, permissions=permissions
+                )
             for host_path, container_path, read_only in grant.mounts:
-                given.mounts.add(host_path=host_path, container_path=container_path, read_only=read_only)
+                container_response.mounts.add(host_path=host_path, container_path=container_path, read_only=read_only)
         return response.SerializeToString()
 
-    async def _admit(self, request: bytes, context: Context) -> bytes:
+    async def _pre_start_container(self, request: bytes, context: Context) -> bytes:
         try:
             await self._backend.check(self.resource, list(proto.PreStartContainerRequest.FromString(request).ids))
         except RefusalError as refusal:

@@ -1,4 +1,7 @@
-"""The kubelet's PodResources API. It has no pod UIDs, and leaves out ordinary init containers."""
+"""A client of the kubelet's PodResources API, which tells the kubelet IDs of each container.
+
+The API names pods without their UIDs, and leaves out ordinary init containers.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,16 +16,22 @@ _SERVICE = "/v1.PodResourcesLister"
 
 @dataclass(frozen=True, slots=True)
 class ListedPod:
+    """A pod as the PodResources API describes it."""
+
     namespace: str
     name: str
     ids: dict[tuple[str, str], set[str]]
-    """By container and resource."""
+    """The kubelet IDs, by container and resource."""
 
     def allocations(self, pod_uid: str) -> list[Allocation]:
-        return [Allocation(pod_uid, *key, tuple(sorted(ids))) for key, ids in self.ids.items() if ids]
+        allocations = []
+        for (container, resource), ids in self.ids.items():
+            if ids:
+                allocations.append(Allocation(pod_uid, container, resource, tuple(sorted(ids))))
+        return allocations
 
 
-def _listed(pod: proto.PodResources) -> ListedPod:
+def _parse_pod(pod: proto.PodResources) -> ListedPod:
     ids: dict[tuple[str, str], set[str]] = defaultdict(set)
     for container in pod.containers:
         for devices in container.devices:  # A device is repeated for each of its NUMA nodes.
@@ -35,34 +44,38 @@ class PodResources:
         self.socket = kubelet_root / "pod-resources" / "kubelet.sock"
 
     async def offered(self, most_bytes: int = channel.MOST_BYTES) -> Offered:
+        """Asks the kubelet which healthy devices the plugins have registered."""
         method = f"{_SERVICE}/GetAllocatableResources"
         answer = await channel.call(
             self.socket, method, proto.Empty(), proto.AllocatableResponse, most_bytes=most_bytes
         )
         offered: Offered = {}
         for devices in answer.devices:
-            numa_node = next((node.id for node in devices.topology.nodes if node.id >= 0), None)
+            numa_nodes = [node.id for node in devices.topology.nodes if node.id >= 0]
+            numa_node = numa_nodes[0] if numa_nodes else None
             offered.setdefault(devices.resource_name, {}).update(dict.fromkeys(devices.ids, numa_node))
         return offered
 
     async def reach(self) -> None:
-        """Fails like any call, and asks for nothing."""
+        """Raises UnreachableError if the kubelet does not answer. It asks for a pod that cannot exist."""
         try:
             await self.get("", "")
         except channel.UnreachableError:
             raise
         except channel.KubeletError:
-            return
+            return  # An error from the kubelet is an answer too.
 
     async def get(self, namespace: str, name: str) -> ListedPod:
-        """Harmless, but off by default before Kubernetes 1.34."""
+        """Asks for one pod. Unlike List this has no side effect, but it is off by default before Kubernetes 1.34."""
         request = proto.GetRequest(pod_namespace=namespace, pod_name=name)
-        return _listed((await channel.call(self.socket, f"{_SERVICE}/Get", request, proto.GetResponse)).pod)
+        answer = await channel.call(self.socket, f"{_SERVICE}/Get", request, proto.GetResponse)
+        return _parse_pod(answer.pod)
 
     async def list_pods(self) -> list[ListedPod]:
-        """Not read-only: the kubelet works out its free devices again, and forgets those of an Allocate under way.
+        """Asks for all pods. This call is not read-only, and can make the kubelet give one device to two pods.
 
-        Call it only while no pod awaits admission, or from within GetPreferredAllocation.
+        The kubelet works out its free devices again, and forgets those of an Allocate that is under way.
+        So call it only while no pod awaits admission, or from within GetPreferredAllocation.
         """
         answer = await channel.call(self.socket, f"{_SERVICE}/List", proto.Empty(), proto.ListResponse)
-        return [_listed(pod) for pod in answer.pods]
+        return [_parse_pod(pod) for pod in answer.pods]

@@ -1,4 +1,9 @@
-"""Answers the kubelet's three questions, whichever protocol they come by: which devices, what files, may it start."""
+"""Answers the kubelet's three questions, whichever protocol they arrive by.
+
+The questions are which devices a container should get, which files and variables come with them, and whether the
+container may start. The kubelet often hears of a pod before the agent does, so the allocator first waits briefly for a
+snapshot that has what it needs. Other modules of this package then decide from that snapshot.
+"""
 
 import time
 from collections import Counter
@@ -6,7 +11,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Protocol
 
-from devledger.api import names
 from devledger.api.cordon import in_words
 from devledger.api.core import Pod
 from devledger.api.reasons import DegradedReason
@@ -18,152 +22,174 @@ from devledger.ledger.holds import KubeletKey
 from devledger.ledger.observations import HandedOut, News, Restarted
 from devledger.ledger.offers import Offer
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.serving import preferred_allocation, prepare_check, prestart_check
-from devledger.sources.control import control_attachments
+from devledger.serving import grants, preferred_allocation, prepare_check, prestart_check
+from devledger.serving.prestart_check import Objection
 from devledger.sources.host import Host
 
-_WATCH_LAG_SECONDS = 2  # The kubelet may hear of a pod before the agent does.
-_PATIENCE_SECONDS = 10  # The kubelet waits 30.
-_CLAIM_PATIENCE_SECONDS = 40  # The kubelet waits 45, and after a refusal over a minute.
-_STARTING_SECONDS = 30  # From leave to start until the pod's status shows the container running.
+_WATCH_LAG_SECONDS = 2  # How long after the kubelet the agent may hear of a pod.
+_PATIENCE_SECONDS = 10  # How long PreStartContainer may wait. The kubelet gives up after 30.
+# How long the preparation of a claim may wait. The kubelet gives up after 45, and after a refusal it does not try
+# again for over a minute.
+_CLAIM_PATIENCE_SECONDS = 40
+_STARTING_SECONDS = 30  # How long after a container was allowed to start its pod's status may not show it running.
 
 
 class LiveNode(Protocol):
-    """What serving needs of the loop that owns the snapshot."""
+    """What serving needs from the agent's loop, which owns the snapshot."""
 
     @property
-    def snapshot(self) -> NodeSnapshot: ...
-    def tell(self, news: News) -> None: ...
+    def snapshot(self) -> NodeSnapshot:
+        """The latest snapshot."""
+
+    def tell(self, news: News) -> None:
+        """Reports something that the next snapshot must take into account."""
+
     def catch_up(self) -> NodeSnapshot:
-        """With all that has been told, and what the kubelet has written by now."""
+        """Returns a snapshot that includes all news so far, and all that the kubelet has written by now."""
 
     async def until(self, condition: Callable[[NodeSnapshot], object], seconds: float) -> NodeSnapshot:
-        """The first snapshot that meets the condition, or the latest after so many seconds."""
+        """Returns the first snapshot that meets the condition, or the latest one after so many seconds."""
 
     async def reconnect(self, seconds: float) -> None:
-        """Tries at once to reach an API server that has been away."""
+        """Tries at once to reach an API server that has been unavailable, and waits at most so many seconds."""
 
 
-def _being_admitted(node: NodeSnapshot, resource: str, listed: Collection[ListedPod] | None) -> Pod | None:
-    """The kubelet admits one pod at a time, and lists none that it has not come to yet."""
-    pods = node.awaiting(resource)
+def _has_pinned_pod_waiting(node: NodeSnapshot, resource: str) -> bool:
+    for reservation in node.due_reservations():
+        if reservation.resource == resource and reservation.container:
+            return True
+    return any(preferred_allocation.read_valid_pin(pod) for pod in node.awaiting(resource))
+
+
+def _guess_pod_being_admitted(node: NodeSnapshot, resource: str, listed: Collection[ListedPod] | None) -> Pod | None:
+    """Picks, among the pods that wait for the resource, the one that the kubelet is asking about.
+
+    The kubelet admits one pod at a time, and PodResources lists no pod that the kubelet has not come to yet. `listed`
+    is None if that API did not answer.
+    """
+    candidates = node.awaiting(resource)
     if listed is not None:
-        has = {(pod.namespace, pod.name): {each for _, each in pod.ids} for pod in listed}
-        pods = [pod for pod in pods if (pod.namespace, pod.name) in has]
-        pods = [pod for pod in pods if resource not in has[pod.namespace, pod.name]] or pods
-    return min(pods, key=lambda pod: (pod.started_at is not None, pod.created_at), default=None)
-
-
-def _in_order(offers: Iterable[Offer]) -> list[Offer]:
-    distinct = {offer.device.key: offer for offer in offers}.values()
-    return sorted(distinct, key=lambda offer: (offer.device.row.index or 0, offer.device.row.id))
-
-
-def _variables(offers: Iterable[Offer], memory: Mapping[str, int]) -> dict[str, str]:
-    """`memory` has the container's share of each device that is divided, by its name in the slice."""
-    ids: dict[str, list[str]] = {}
-    amounts: dict[str, list[str]] = {}
-    for offer in _in_order(offers):
-        own = names.ids_variable(offer.resource.name)
-        plain = dict.fromkeys(filter(None, (own, offer.resource.env, *offer.device.variables)), offer.device.row.id)
-        for name, value in (plain | dict(offer.device.values)).items():
-            ids.setdefault(name, []).append(value)
-        amounts.setdefault(names.memory_variable(offer.resource.name), []).append(str(memory.get(offer.ids[0], 0)))
-    shares = {name: mib if len(set(mib)) > 1 else mib[:1] for name, mib in amounts.items() if set(mib) != {"0"}}
-    return {name: ",".join(values) for name, values in (ids | shares).items()}
+        resources_by_pod = {}
+        for listed_pod in listed:
+            resources_by_pod[listed_pod.namespace, listed_pod.name] = {name for _container, name in listed_pod.ids}
+        candidates = [pod for pod in candidates if (pod.namespace, pod.name) in resources_by_pod]
+        without_devices = [pod for pod in candidates if resource not in resources_by_pod[pod.namespace, pod.name]]
+        if without_devices:
+            candidates = without_devices
+    # A pod that has not started is likelier than one that has, and then the oldest is.
+    return min(candidates, key=lambda pod: (pod.started_at is not None, pod.created_at), default=None)
 
 
 class Allocator:
+    """`prefer`, `prepare` and `check` serve the device plugins. `check_claim` and `prepare_shares` serve DRA."""
+
     def __init__(self, node: LiveNode, host: Host, pod_resources: PodResources) -> None:
         self.refusals: Counter[str] = Counter()
+        """How often the kubelet was refused, by reason."""
         self._node = node
         self._host = host
         self._pod_resources = pod_resources
-        self._let_in: dict[KubeletKey, float] = {}
+        self._allowed_to_start_at: dict[KubeletKey, float] = {}
 
     async def prefer(self, resource: str, available: list[str], required: list[str], size: int) -> list[str]:
-        pod = await self._pinned_pod_being_admitted(resource)
-        request = preferred_allocation.request(self._node.snapshot, resource, pod, available, required, size)
+        """Chooses the kubelet IDs for a container."""
+        pod = await self._identify_pod_if_pins_matter(resource)
+        request = preferred_allocation.build_request(self._node.snapshot, resource, pod, available, required, size)
         return preferred_allocation.prefer(request)
 
-    async def _pinned_pod_being_admitted(self, resource: str) -> Pod | None:
+    async def _identify_pod_if_pins_matter(self, resource: str) -> Pod | None:
+        """Finds the pod that is being admitted.
+
+        That takes PodResources' List, which has side effects, so it is done only while a pinned pod is expected.
+        """
         await self._node.reconnect(_WATCH_LAG_SECONDS)  # The kubelet has heard of this pod, so an outage may be over.
         self._node.catch_up()
-        node = await self._node.until(lambda it: it.awaiting(resource) or not it.seen.pods.current, _WATCH_LAG_SECONDS)
-        due = any(one.resource == resource and one.container for one in node.due_reservations())
-        if not due and not any(map(preferred_allocation.pin_of, node.awaiting(resource))):
+        # While the watch of pods is not current, no pod will arrive, so neither wait below would help.
+        node = await self._node.until(
+            lambda snapshot: snapshot.awaiting(resource) or not snapshot.seen.pods.current, _WATCH_LAG_SECONDS
+        )
+        if not _has_pinned_pod_waiting(node, resource):
             return None
         listed = None
         with suppress(KubeletError):
             listed = await self._pod_resources.list_pods()
         node = await self._node.until(
-            lambda it: _being_admitted(it, resource, listed) or not it.seen.pods.current, _WATCH_LAG_SECONDS
+            lambda snapshot: _guess_pod_being_admitted(snapshot, resource, listed) or not snapshot.seen.pods.current,
+            _WATCH_LAG_SECONDS,
         )
-        return _being_admitted(node, resource, listed)
+        return _guess_pod_being_admitted(node, resource, listed)
 
     def prepare(self, resource: str, ids: list[str]) -> Grant:
+        """Returns the files and variables for the kubelet IDs that the kubelet has settled on."""
         self._node.tell(HandedOut(resource, tuple(ids)))
         index = self._node.snapshot.index
-        if not all((resource, each) in index.offers.by_id for each in ids):  # One that has just given way comes back.
+        if not all((resource, kubelet_id) in index.offers.by_id for kubelet_id in ids):
+            # An offer that was withdrawn a moment ago comes back once the ledger learns that it was handed out.
             index = self._node.catch_up().index
-        if gone := [each for each in ids if (resource, each) not in index.offers.by_id]:
-            raise RefusalError(f"devledger no longer offers {gone[0]} as {resource}")
-        offers = [index.offers.by_id[resource, each] for each in ids]
-        for device in (offer.device for offer in offers):
-            if note := index.rows.cordoned.note(device):  # The kubelet chose from a list that has been replaced.
-                self._refuse((DegradedReason.DEVICE_CORDONED, f"{device.row.id} is {in_words(note)}"))
-        return self._grant(offers, _variables(offers, {}))
 
-    def prepare_shares(self, offers: Mapping[str, Offer], given: Iterable[Share], named: Iterable[Share]) -> Grant:
-        """The files of the `given` shares, and variables that tell of the `named` ones. `offers` are by name."""
-        memory: Counter[str] = Counter()
-        for share in named:
-            memory[share.device] += share.memory_mib
-        return self._grant(
-            [offers[share.device] for share in given], _variables(map(offers.__getitem__, memory), memory)
-        )
-
-    def _grant(self, offers: list[Offer], variables: Mapping[str, str]) -> Grant:
-        devices = [offer.device for offer in _in_order(offers)]
-        try:
-            control = control_attachments(self._host, devices)
-        except OSError as error:
-            raise RefusalError(f"devledger cannot give {offers[0].resource.name} to the container: {error}") from None
-        own = (each for device in devices if not device.cdi_name for each in device.attachments)
-        files = dict.fromkeys((*own, *control))
-        return Grant(
-            variables,
-            [(each.host_path, each.container_path, each.permissions) for each in files if each.type == "Device"],
-            [(each.host_path, each.container_path, each.read_only) for each in files if each.type == "Mount"],
-            [device.cdi_name for device in devices if device.cdi_name],
-        )
+        offers = []
+        for kubelet_id in ids:
+            if (resource, kubelet_id) not in index.offers.by_id:
+                raise RefusalError(f"devledger no longer offers {kubelet_id} as {resource}")
+            offers.append(index.offers.by_id[resource, kubelet_id])
+        for offer in offers:
+            # The kubelet may have chosen from a list of devices that is older than a cordon.
+            if cordon_note := index.rows.cordoned.note(offer.device):
+                message = f"{offer.device.row.id} is {in_words(cordon_note)}"
+                self._refuse_on_objection((DegradedReason.DEVICE_CORDONED, message))
+        return grants.build_grant(self._host, offers, grants.build_variables(offers, memory_mib={}))
 
     async def check(self, resource: str, ids: list[str]) -> None:
-        """Before each start of a container. The kubelet tries a refused one again."""
-        wanted = tuple(sorted(ids))
+        """Raises RefusalError if a container with these IDs must not start. The kubelet tries it again later."""
+        sorted_ids = tuple(sorted(ids))
         self._node.catch_up()
-        node = await self._node.until(lambda it: not prestart_check.doubt(it, resource, wanted), _PATIENCE_SECONDS)
+        node = await self._node.until(
+            lambda snapshot: not prestart_check.find_transient_objection(snapshot, resource, sorted_ids),
+            _PATIENCE_SECONDS,
+        )
         now = time.monotonic()
-        self._let_in = {key: at for key, at in self._let_in.items() if now - at < _STARTING_SECONDS}
-        self._refuse(prestart_check.objection(node, resource, wanted, starting=self._let_in))
-        self._let_in |= {(resource, each): now for each in wanted}
-        for hold in prestart_check.callers(node, resource, wanted):
+        for key, allowed_at in list(self._allowed_to_start_at.items()):
+            if now - allowed_at >= _STARTING_SECONDS:
+                del self._allowed_to_start_at[key]
+        objection = prestart_check.find_objection(node, resource, sorted_ids, starting=self._allowed_to_start_at)
+        self._refuse_on_objection(objection)
+
+        for kubelet_id in sorted_ids:
+            self._allowed_to_start_at[resource, kubelet_id] = now
+        for hold in prestart_check.find_calling_holds(node, resource, sorted_ids):
             if DegradedReason.DEVICE_MOVED in hold.assignment.reasons:
                 self._node.tell(Restarted(hold.order))
 
     async def check_claim(self, uid: str) -> tuple[NodeSnapshot, Claim]:
-        """Before a claim is prepared. The answer holds until the caller next awaits."""
+        """Raises RefusalError if the claim must not be prepared. The answer is valid until the caller next awaits."""
         await self._node.reconnect(_WATCH_LAG_SECONDS)
         deadline = time.monotonic() + _CLAIM_PATIENCE_SECONDS
-        # Another claim on the same device may have been prepared since the snapshot that woke this one.
-        while prepare_check.doubt(node := self._node.catch_up(), uid) and time.monotonic() < deadline:
-            await self._node.until(lambda it: not prepare_check.doubt(it, uid), deadline - time.monotonic())
-        self._refuse(prepare_check.objection(node, uid))
-        claim = prepare_check.claim_of(node, uid)
-        assert claim is not None
+        node = self._node.catch_up()
+        while prepare_check.find_transient_objection(node, uid) and time.monotonic() < deadline:
+            await self._node.until(
+                lambda snapshot: not prepare_check.find_transient_objection(snapshot, uid), deadline - time.monotonic()
+            )
+            # Another claim on the same device may have been prepared since the snapshot that ended the wait.
+            node = self._node.catch_up()
+        self._refuse_on_objection(prepare_check.objection(node, uid))
+        claim = prepare_check.find_live_claim(node, uid)
+        assert claim is not None  # An unknown claim is an objection.
         return node, claim
 
-    def _refuse(self, objection: prestart_check.Objection | None) -> None:
+    def prepare_shares(self, offers: Mapping[str, Offer], given: Iterable[Share], named: Iterable[Share]) -> Grant:
+        """Returns the files of the `given` shares, with variables that describe the `named` shares.
+
+        `offers` has the devices by their name in the slice. `ledger/portions.py` explains why the two sets differ.
+        """
+        memory_mib: Counter[str] = Counter()
+        for share in named:
+            memory_mib[share.device] += share.memory_mib
+        given_offers = [offers[share.device] for share in given]
+        named_offers = [offers[device_name] for device_name in memory_mib]
+        return grants.build_grant(self._host, given_offers, grants.build_variables(named_offers, memory_mib))
+
+    def _refuse_on_objection(self, objection: Objection | None) -> None:
         if objection:
-            self.refusals[objection[0]] += 1
-            raise RefusalError(f"devledger: {objection[0]}: {objection[1]}")
+            reason, message = objection
+            self.refusals[reason] += 1
+            raise RefusalError(f"devledger: {reason}: {message}")

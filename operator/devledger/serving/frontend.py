@@ -1,4 +1,4 @@
-"""The seam between the node's ledger and a protocol of the kubelet."""
+"""The interface of a way of serving, which connects the node's ledger to one of the kubelet's protocols."""
 
 from collections.abc import AsyncIterator
 from typing import Protocol
@@ -9,4 +9,4 @@ from devledger.serving.allocator import Allocator
 
 class Frontend(Protocol):
     async def run(self, snapshots: AsyncIterator[NodeSnapshot], allocator: Allocator) -> None:
-        """Offers what each snapshot lists, and passes the kubelet's questions on, until it is cancelled."""
+        """Offers each snapshot's devices, and passes the kubelet's questions to the allocator, until cancelled."""

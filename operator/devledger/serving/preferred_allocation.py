@@ -1,4 +1,8 @@
-"""Which of the kubelet's free IDs a container should get. Pure."""
+"""Chooses which of the kubelet's free IDs a container should get. All functions are pure.
+
+`build_request` gathers what matters from a snapshot, and `prefer` chooses. It works with devices, and translates to
+kubelet IDs at the end, so that a container gets distinct devices before it gets several replicas of one.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,6 +13,7 @@ from devledger.api.errors import InputError
 from devledger.api.spec import TopologyChoice
 from devledger.api.status import Device
 from devledger.ledger import findings
+from devledger.ledger.holds import Resolved
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.placement.pins import Pin, pod_pin
 from devledger.placement.selection import FreeDevice, choose
@@ -17,94 +22,176 @@ from devledger.placement.topology import Together
 
 @dataclass(frozen=True)
 class Request:
+    """The kubelet's question, together with what devledger knows that bears on the answer."""
+
     available: Sequence[str]
+    """The kubelet IDs to choose from."""
     required: Sequence[str]
-    """What the pod's init containers had, which the kubelet reuses."""
+    """Kubelet IDs that must be in the answer: the pod's init containers had them, and the kubelet reuses them."""
     size: int
+    """How many kubelet IDs the container asks for."""
     rows: Mapping[str, Device]
     """The device behind each kubelet ID."""
     topology: TopologyChoice | None = None
     held: Collection[str] = ()
-    """Kubelet IDs that live pods hold. The kubelet calls one free just after its holder stops, or once it forgets."""
+    """Kubelet IDs that live pods hold. The kubelet offers one just after its holder stops, or if it forgot it."""
     holders: Mapping[str, int] = field(default_factory=dict)
+    """By device ID, how many of the replicas that the kubelet does not offer are held by other pods."""
     reserved: Counter[str] = field(default_factory=Counter)
     """How many replicas of each device are kept for other pods."""
     own: Sequence[str] = ()
-    """The devices reserved for this container."""
+    """The IDs of the devices that are reserved for this container."""
     allowed: Collection[str] | None = None
-    """None for a pod without a pin."""
+    """The IDs of the devices that the pod's pin allows, or None for a pod without a pin."""
     exclusive: bool = False
     together: Together | None = None
 
 
-def pin_of(pod: Pod) -> Pin | None:
+def read_valid_pin(pod: Pod) -> Pin | None:
     try:
         return pod_pin(pod)
     except InputError:
-        return None  # No device would do, and its container is refused whichever it gets.
+        return None  # No device satisfies an invalid pin, so the container is refused whichever device it gets.
 
 
-def request(
+def build_request(
     node: NodeSnapshot, resource: str, pod: Pod | None, available: Sequence[str], required: Sequence[str], size: int
 ) -> Request:
-    """`pod` is the one being admitted, where that matters and is known."""
-    pin, uid = pin_of(pod) if pod else None, pod.uid if pod else None
-    container = next((name for name, each in node.unallocated(pod) if each == resource), "") if pod else ""
-    due = [one for one in node.due_reservations() if one.resource == resource and one.container]
-    others = (hold for key, hold in node.ledger.live.items() if key[2] == resource and key[0] != uid)
-    held = [each for hold in others for each in hold.resolved]
-    offers = node.index.offers.by_id
-    rows = {each: offers[resource, each].device.row for each in (*available, *required) if (resource, each) in offers}
-    closed = node.index.rows.closed  # The kubelet may not have heard of that yet.
+    """`pod` is the pod that is being admitted. It is None if that is unknown, or does not matter."""
+    pod_uid = pod.uid if pod else None
+    pin = read_valid_pin(pod) if pod else None
+    allowed = None
+    if pod and pin:
+        allowed = findings.allowed(pin, pod, resource, node.seen.node, node.index.rows.present)
+
+    rows = {}
+    for kubelet_id in (*available, *required):
+        if offer := node.index.offers.by_id.get((resource, kubelet_id)):
+            rows[kubelet_id] = offer.device.row
+    # The kubelet may not have heard yet that a device is closed to new pods.
+    closed_ids = {kubelet_id for kubelet_id, row in rows.items() if (resource, row.id) in node.index.rows.closed}
+
+    held_by_others = _list_held_by_other_pods(node, resource, pod_uid)
+    own_reservation, reserved_for_others = _split_reservations(node, resource, pod)
     return Request(
-        available=[each for each in available if each not in rows or (resource, rows[each].id) not in closed],
+        available=[kubelet_id for kubelet_id in available if kubelet_id not in closed_ids],
         required=required,
         size=size,
         rows=rows,
-        topology=next((each.topology for each in node.seen.survey.resources if each.name == resource), None),
-        held={each.kubelet_id for each in held},
-        holders=Counter(each.device.row.id for each in held if each.kubelet_id not in rows),
-        reserved=Counter(each for one in due if one.pod_uid != uid for each in one.ids),
-        own=next((one.ids for one in due if (one.pod_uid, one.container) == (uid, container)), ()),
-        allowed=findings.allowed(pin, pod, resource, node.seen.node, node.index.rows.present) if pin and pod else None,
+        topology=_find_topology(node, resource),
+        held={held.kubelet_id for held in held_by_others},
+        holders=Counter(held.device.row.id for held in held_by_others if held.kubelet_id not in rows),
+        reserved=reserved_for_others,
+        own=own_reservation,
+        allowed=allowed,
         exclusive=bool(pin and pin.exclusive),
         together=pin.together if pin else None,
     )
 
 
-def _choices(request: Request, free: Mapping[str, list[str]]) -> Iterator[list[str]]:
-    """Sets of devices to choose from, best first."""
-    permitted = [each for each in free if request.allowed is None or each in request.allowed]
-    if request.exclusive:
-        permitted = [each for each in permitted if not request.holders.get(each)] or permitted
-    yield [each for each in permitted if each in request.own]
-    unheld = {each: sum(one not in request.held for one in free[each]) for each in permitted}
-    yield [each for each in permitted if unheld[each] > request.reserved[each]]
-    yield [each for each in permitted if len(free[each]) > request.reserved[each]]
-    yield permitted
+def _list_held_by_other_pods(node: NodeSnapshot, resource: str, pod_uid: str | None) -> list[Resolved]:
+    held: list[Resolved] = []
+    for hold in node.ledger.live.values():
+        if hold.assignment.resource == resource and hold.assignment.pod_uid != pod_uid:
+            held.extend(hold.resolved)
+    return held
+
+
+def _split_reservations(node: NodeSnapshot, resource: str, pod: Pod | None) -> tuple[Sequence[str], Counter[str]]:
+    """Returns the devices reserved for the container, and how many replicas of each are reserved for other pods."""
+    container = _find_next_container(node, resource, pod) if pod else None
+    own_reservations = []
+    reserved_for_others: Counter[str] = Counter()
+    for reservation in node.due_reservations():
+        if reservation.resource != resource or not reservation.container:
+            continue
+        if pod is None or reservation.pod_uid != pod.uid:
+            reserved_for_others.update(reservation.ids)
+        elif reservation.container == container:
+            own_reservations.append(reservation)
+    own_ids = own_reservations[0].ids if own_reservations else ()
+    return own_ids, reserved_for_others
+
+
+def _find_next_container(node: NodeSnapshot, resource: str, pod: Pod) -> str | None:
+    """The kubelet allocates in the order of a pod's containers, so it is asking about the first without devices."""
+    for container, requested_resource in node.unallocated(pod):
+        if requested_resource == resource:
+            return container
+    return None
+
+
+def _find_topology(node: NodeSnapshot, resource: str) -> TopologyChoice | None:
+    for resource_spec in node.seen.survey.resources:
+        if resource_spec.name == resource:
+            return resource_spec.topology
+    return None
 
 
 def prefer(request: Request) -> list[str]:
-    """May be short. The kubelet then fills it up, and a pinned container that gets a wrong device is not started."""
-    free: dict[str, list[str]] = defaultdict(list)
-    for kubelet_id in sorted(request.available, key=lambda each: (each in request.held, len(each), each)):
-        if kubelet_id in request.rows and kubelet_id not in request.required:
-            free[request.rows[kubelet_id].id].append(kubelet_id)
-    reused = {request.rows[each].id: request.rows[each] for each in request.required if each in request.rows}
-    rows = {device: request.rows[ids[0]] for device, ids in free.items()} | reused
-    missing = request.size - len(request.required)
-    size = missing + len(reused)
+    """Returns the preferred kubelet IDs, which may be fewer than were asked for.
 
-    devices: list[str] = []
-    for devices in _choices(request, free):
-        candidates = [
-            FreeDevice(each, rows[each].index, rows[each].numa_node, request.holders.get(each, 0))
-            for each in dict.fromkeys((*reused, *devices))
-        ]
-        # The topology is only a preference here: a pod that needs it has a reservation.
+    The kubelet then adds IDs of its own choice. A pinned container that gets a wrong device that way is not started.
+    """
+    free_ids = _group_free_ids_by_device(request)
+    reused_rows = {}
+    for kubelet_id in request.required:
+        if row := request.rows.get(kubelet_id):
+            reused_rows[row.id] = row
+    row_by_device = {device_id: request.rows[ids[0]] for device_id, ids in free_ids.items()} | reused_rows
+    missing_count = request.size - len(request.required)
+    device_count = missing_count + len(reused_rows)
+
+    device_ids: list[str] = []
+    for device_ids in _list_candidate_sets(request, free_ids):
+        candidates = []
+        for device_id in dict.fromkeys((*reused_rows, *device_ids)):
+            row = row_by_device[device_id]
+            candidates.append(FreeDevice(device_id, row.index, row.numa_node, request.holders.get(device_id, 0)))
+        # The topology is only a preference here, because a pod that needs it has a reservation.
         for topology in (request.topology, None):
-            if best := choose(candidates, size, topology, reused, request.together):
-                return [*request.required, *(free[each][0] for each in best if each not in reused)]
-    # There are too few distinct devices, so replicas of the same ones have to do.
-    by_depth = sorted((depth, each) for device in devices for depth, each in enumerate(free[device]))
-    return [*request.required, *(each for _, each in by_depth[:missing])]
+            if chosen := choose(candidates, device_count, topology, reused_rows, request.together):
+                new_ids = [free_ids[device_id][0] for device_id in chosen if device_id not in reused_rows]
+                return [*request.required, *new_ids]
+
+    # Even the last and widest set has too few distinct devices, so several replicas of the same ones have to do.
+    return [*request.required, *_spread_over_devices(device_ids, free_ids)[:missing_count]]
+
+
+def _group_free_ids_by_device(request: Request) -> Mapping[str, list[str]]:
+    """Returns each device's free kubelet IDs, best first: those that no pod holds, in the order of their numbers."""
+    best_first = sorted(
+        request.available, key=lambda kubelet_id: (kubelet_id in request.held, len(kubelet_id), kubelet_id)
+    )
+    free_ids: dict[str, list[str]] = defaultdict(list)
+    for kubelet_id in best_first:
+        if kubelet_id in request.rows and kubelet_id not in request.required:
+            free_ids[request.rows[kubelet_id].id].append(kubelet_id)
+    return free_ids
+
+
+def _list_candidate_sets(request: Request, free_ids: Mapping[str, list[str]]) -> Iterator[list[str]]:
+    """Yields sets of device IDs to choose from, the most desirable first."""
+    permitted = [device_id for device_id in free_ids if request.allowed is None or device_id in request.allowed]
+    if request.exclusive:
+        without_holders = [device_id for device_id in permitted if not request.holders.get(device_id)]
+        permitted = without_holders or permitted
+
+    def count_unheld(device_id: str) -> int:
+        return sum(kubelet_id not in request.held for kubelet_id in free_ids[device_id])
+
+    # The devices that are reserved for this container.
+    yield [device_id for device_id in permitted if device_id in request.own]
+    # Those with a replica that no other pod holds or has reserved.
+    yield [device_id for device_id in permitted if count_unheld(device_id) > request.reserved[device_id]]
+    # Those with a replica that is not reserved, although its last holder may not have ended yet.
+    yield [device_id for device_id in permitted if len(free_ids[device_id]) > request.reserved[device_id]]
+    yield permitted
+
+
+def _spread_over_devices(device_ids: Sequence[str], free_ids: Mapping[str, list[str]]) -> list[str]:
+    """Orders the free kubelet IDs so that every device's first comes before any device's second, and so on."""
+    ranked: list[tuple[int, str]] = []
+    for device_id in device_ids:
+        ranked.extend(enumerate(free_ids[device_id]))
+    return [kubelet_id for _rank, kubelet_id in sorted(ranked)]

@@ -1,54 +1,98 @@
-"""The last word before a claim is prepared, which is once for all of its pods and containers. Pure."""
+"""Decides whether a claim may be prepared. All functions are pure.
+
+Under DRA the kubelet asks only once for all pods and containers of a claim, so this is the last chance to refuse.
+"""
 
 from devledger.api.reasons import DegradedReason
 from devledger.kubelet.claim import Claim
 from devledger.ledger import claims, crowding, findings
 from devledger.ledger.holds import Hold
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.serving.prestart_check import Objection
-
-
-def claim_of(node: NodeSnapshot, uid: str) -> Claim | None:
-    return next((use.claim for use in claims.live_uses(node.seen) if use.claim.uid == uid), None)
-
-
-def _holds(node: NodeSnapshot, claim: Claim) -> list[Hold]:
-    pods = {use.pod_uid for use in node.seen.uses if use.claim.uid == claim.uid}
-    return [hold for key, hold in node.ledger.live.items() if key[0] in pods and key[3] == claim.name]
-
-
-def _crowded(node: NodeSnapshot, claim: Claim, holds: list[Hold]) -> Objection | None:
-    """The scheduler knows nothing of a container that outlasts its pod."""
-    prepared, offers = node.seen.driver.prepared, node.index.offers
-    if prepared.get(claim.uid) == claim or not (device := crowding.crowded(claim, prepared.values(), offers)):
-        return None
-    leaving = "HandOver", f"the last holder of {device} has not ended yet"
-    return crowding.overfilling(node.seen, offers).get((holds[0].assignment.pod_uid, claim.name), leaving)
-
-
-def doubt(node: NodeSnapshot, uid: str) -> Objection | None:
-    """What stands in the way, and may pass within moments."""
-    claim = claim_of(node, uid)
-    if claim and not claims.is_served(claim, node.index.offers):
-        return "ClaimNotServed", "the claim names a device that is no longer offered; replace the pod"
-    if not claim or not (holds := _holds(node, claim)) or not all(hold.judged for hold in holds):
-        return "PodUnknown", "the agent cannot read this pod from the API server yet, so cannot check its pin"
-    if crowded := _crowded(node, claim, holds):
-        return crowded
-    gone = (fault for hold in holds for fault in hold.faults if fault[0] is DegradedReason.DEVICE_REMOVED)
-    return next(gone, None)
-
-
-def _cordoned(node: NodeSnapshot, claim: Claim) -> Objection | None:
-    """The scheduler chose from slices that have been replaced. A claim with an earlier holder must go on working."""
-    holds, prepared = _holds(node, claim), node.seen.driver.prepared.get(claim.uid) == claim
-    late = [hold for hold in holds if DegradedReason.DEVICE_CORDONED in hold.assignment.reasons]
-    if prepared or not late or {hold.key[0] for hold in holds} != {hold.key[0] for hold in late}:
-        return None
-    return next(findings.after_cordon(late[0], None, node.index, new=False), None)
+from devledger.serving.prestart_check import POD_UNKNOWN, Objection, object_to_handover
 
 
 def objection(node: NodeSnapshot, uid: str) -> Objection | None:
-    if (found := doubt(node, uid)) or not (claim := claim_of(node, uid)):
-        return found
-    return _cordoned(node, claim) or next((hold.breach for hold in _holds(node, claim) if hold.breach), None)
+    """Returns why the claim with this UID must not be prepared, or None if it may be."""
+    if transient_objection := find_transient_objection(node, uid):
+        return transient_objection
+    claim = find_live_claim(node, uid)
+    if claim is None:
+        return None
+    if cordon_objection := _cordoned(node, claim):
+        return cordon_objection
+    for hold in _find_holds(node, claim):
+        if hold.breach:
+            return hold.breach
+    return None
+
+
+def find_transient_objection(node: NodeSnapshot, uid: str) -> Objection | None:
+    """Returns an objection that may go away within moments, so that it is worth waiting before refusing."""
+    claim = find_live_claim(node, uid)
+    if claim is None:
+        return POD_UNKNOWN
+    if not claims.is_served(claim, node.index.offers):
+        return "ClaimNotServed", "the claim names a device that is no longer offered; replace the pod"
+    holds = _find_holds(node, claim)
+    if not holds or not all(hold.judged for hold in holds):
+        return POD_UNKNOWN
+    if full_device_objection := _find_full_device(node, claim, holds):
+        return full_device_objection
+    for hold in holds:
+        for reason, message in hold.faults:
+            if reason is DegradedReason.DEVICE_REMOVED:
+                return reason, message
+    return None
+
+
+def find_live_claim(node: NodeSnapshot, uid: str) -> Claim | None:
+    """Returns the claim with this UID, if a pod that has not ended uses it."""
+    for use in claims.live_uses(node.seen):
+        if use.claim.uid == uid:
+            return use.claim
+    return None
+
+
+def _find_holds(node: NodeSnapshot, claim: Claim) -> list[Hold]:
+    pod_uids = {use.pod_uid for use in node.seen.uses if use.claim.uid == claim.uid}
+    holds = []
+    for hold in node.ledger.live.values():
+        if hold.assignment.pod_uid in pod_uids and hold.assignment.claim == claim.name:
+            holds.append(hold)
+    return holds
+
+
+def _is_prepared(node: NodeSnapshot, claim: Claim) -> bool:
+    return node.seen.driver.prepared.get(claim.uid) == claim
+
+
+def _find_full_device(node: NodeSnapshot, claim: Claim, holds: list[Hold]) -> Objection | None:
+    """Objects if the claims that are prepared leave no room for this one on one of its devices.
+
+    The scheduler can allocate a full device, because it knows nothing of a container that outlasts its pod.
+    """
+    if _is_prepared(node, claim):
+        return None
+    offers = node.index.offers
+    full_device_id = crowding.crowded(claim, node.seen.driver.prepared.values(), offers)
+    if not full_device_id:
+        return None
+    # The ledger has a finding if the other holders are staying. Otherwise they are about to leave.
+    finding = crowding.overfilling(node.seen, offers).get((holds[0].assignment.pod_uid, claim.name))
+    return finding or object_to_handover(full_device_id)
+
+
+def _cordoned(node: NodeSnapshot, claim: Claim) -> Objection | None:
+    """Objects if the scheduler chose a cordoned device, from slices that were older than the cordon.
+
+    A claim that is prepared already, or that a pod has held since before the cordon, must go on working.
+    """
+    holds = _find_holds(node, claim)
+    holds_after_cordon = [hold for hold in holds if DegradedReason.DEVICE_CORDONED in hold.assignment.reasons]
+    if _is_prepared(node, claim) or not holds_after_cordon:
+        return None
+    all_pods = {hold.assignment.pod_uid for hold in holds}
+    pods_after_cordon = {hold.assignment.pod_uid for hold in holds_after_cordon}
+    if all_pods != pods_after_cordon:
+        return None
+    return next(findings.after_cordon(holds_after_cordon[0], None, node.index, new=False), None)

@@ -134,7 +134,7 @@ async def test_the_plugin_registers_again_after_the_kubelet_has_made_its_sockets
         plugin.offer([Listing(("A",), True, None)])
         for _ in range(2):
             async with kubelet.running():
-                plugin.check()
+                plugin.recheck_sockets()
                 await kubelet.registered()
                 async with kubelet.watching() as read:
                     assert await read() == [("A", "Healthy", [])]

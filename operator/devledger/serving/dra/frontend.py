@@ -1,4 +1,8 @@
-"""Serving through DRA. It does nothing until the node needs it. `run` owns its tasks, and ends when it is cancelled."""
+"""Runs the DRA driver: its socket for the kubelet, the publisher of its slices, and the preparer of its claims.
+
+The driver stays off until the node has a resource that is served through DRA, or a claim on one. A cluster without DRA
+therefore sees no requests from it.
+"""
 
 import asyncio
 import logging
@@ -21,8 +25,9 @@ from devledger.sources.directories import DirectoryWatch
 
 log = logging.getLogger(__name__)
 
-_FAILURE_SECONDS = 10
-_PERIOD_SECONDS = 30
+_REGISTRATION_TIMEOUT_SECONDS = 10
+_IDLE_CHECK_SECONDS = 30
+_RETRY_SECONDS = 2
 _NO_API = "the cluster lacks resource.k8s.io/v1, so no resource with `via: DRA` is served"
 
 
@@ -35,89 +40,119 @@ class DraSettings:
 
 
 class DraFrontend:
-    _allocator: Allocator
-    _node: NodeSnapshot
+    """A `Frontend`, and also the backend of its own `DraPlugin`."""
 
-    def __init__(self, settings: DraSettings, client: Client, see: Callable[[Driver, str | None], None]) -> None:
-        """`see` gets what the driver knows, and what is wrong with it or None."""
-        self.preparer = Preparer(CdiDirectory(settings.cdi_dir), self._tell)
-        self._publisher = SlicePublisher(client, settings.node, settings.watch_timeout, self._tell)
+    # `run` sets these two.
+    _allocator: Allocator
+    _snapshot: NodeSnapshot
+
+    def __init__(self, settings: DraSettings, client: Client, report: Callable[[Driver, str | None], None]) -> None:
+        """`report` is called with the driver's state, and with what is wrong with the driver or None."""
+        self.preparer = Preparer(CdiDirectory(settings.cdi_dir), self._report_state)
+        self._publisher = SlicePublisher(client, settings.node, settings.watch_timeout, self._report_state)
         self._plugin = DraPlugin(settings.kubelet_root, settings.node, self)
-        self._directories = settings.cdi_dir, self._plugin.socket.parent
-        self._see = see
-        self._needed = False
-        self._registered = False
-        self._failure: str | None = None
-        self._suspect = asyncio.Event()
-        self._tell()
+        self._watched_directories = (settings.cdi_dir, self._plugin.socket.parent)
+        self._report = report
+        self._is_needed = False
+        self._is_registered = False
+        self._socket_failure: str | None = None
+        """Why the driver cannot listen, or why the kubelet has not registered it."""
+        self._check_needed = asyncio.Event()
+        self._report_state()
 
     async def run(self, snapshots: AsyncIterator[NodeSnapshot], allocator: Allocator) -> None:
+        """Serves until it is cancelled."""
         self._allocator = allocator
         self._plugin.remove_sockets()
-        async for node in snapshots:
-            self._take(node)
-            if self._needed:
+        async for snapshot in snapshots:
+            self._store_snapshot(snapshot)
+            if self._is_needed:
                 break
-        # It stays from here on: a pod that ever had a claim here ends only once the driver has answered for it.
-        watch = DirectoryWatch(lambda _: self._suspect.set())
+        # From here on the driver keeps running, even when it is no longer needed: a pod that ever had a claim on this
+        # node ends only once the driver has unprepared that claim.
+        directory_watch = DirectoryWatch(lambda _name: self._check_needed.set())
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(watch.run())
+            tasks.create_task(directory_watch.run())
             tasks.create_task(self._publisher.run())
-            tasks.create_task(self._listen(watch))
-            async for node in snapshots:
-                self._take(node)
-                self._follow(thoroughly=False)
+            tasks.create_task(self._keep_listening(directory_watch))
+            async for snapshot in snapshots:
+                self._store_snapshot(snapshot)
+                self._reconcile(thoroughly=False)
 
-    def _take(self, node: NodeSnapshot) -> None:
-        self._node = node
-        self._needed = bool(node.index.offers.via_dra or node.seen.uses or self.preparer.prepared)
+    def _store_snapshot(self, snapshot: NodeSnapshot) -> None:
+        self._snapshot = snapshot
+        self._is_needed = bool(snapshot.index.offers.via_dra or snapshot.seen.uses or self.preparer.prepared)
 
     async def prepare(self, claim_uid: str) -> Sequence[PreparedDevice]:
-        devices = await self.preparer.prepare(self._allocator, claim_uid)
-        offers = self._node.index.offers.by_name
-        if any((offer := offers.get(each.share.device)) and offer.sharers > 1 for each in devices):
-            self._publisher.announce_sharer(claim_uid)
-        return devices
+        prepared_devices = await self.preparer.prepare(self._allocator, claim_uid)
+        for prepared in prepared_devices:
+            offer = self._snapshot.index.offers.by_name.get(prepared.share.device)
+            if offer and offer.sharers > 1:
+                self._publisher.announce_sharer(claim_uid)
+                break
+        return prepared_devices
 
     def unprepare(self, claim_uid: str) -> None:
         self.preparer.unprepare(claim_uid)
 
-    def registered(self, refusal: str | None) -> None:
+    def record_registration(self, refusal: str | None) -> None:
         log.info("the kubelet has %s the DRA driver", "refused" if refusal else "registered")
-        self._registered, self._failure = not refusal, refusal and f"the kubelet refuses the driver: {refusal}"
-        self.preparer.start_over()
-        self._suspect.set()
+        self._is_registered = not refusal
+        self._socket_failure = f"the kubelet refuses the driver: {refusal}" if refusal else None
+        self.preparer.restart_orphan_timers()
+        self._check_needed.set()
 
-    def _tell(self) -> None:
-        preparer, publisher = self.preparer, self._publisher
-        failure = self._failure or publisher.failure or publisher.refusal or preparer.failure
-        support = publisher.support
-        failure = failure if support.api else _NO_API
-        self._see(Driver(preparer.prepared, preparer.asked, support), failure if self._needed else None)
+    def _report_state(self) -> None:
+        support = self._publisher.support
+        if not self._is_needed:
+            failure = None
+        elif not support.api:
+            failure = _NO_API
+        else:
+            failure = (
+                self._socket_failure or self._publisher.failure or self._publisher.refusal or self.preparer.failure
+            )
+        self._report(Driver(self.preparer.prepared, self.preparer.asked, support), failure)
 
-    def _follow(self, *, thoroughly: bool) -> None:
-        self.preparer.follow(self._allocator, self._node, time.monotonic(), thoroughly=thoroughly)
-        offers = self._node.index.offers
-        held = (offers.by_name[name] for _, name in self._node.arrivals.claimed.kept if name in offers.by_name)
-        self._plugin.report({offer.ids[0]: offer.whole.healthy for offer in held})
-        # A pod that comes before the registration waits for over a minute.
-        if self._registered and self._node.seen.kubelet_version:
-            self._publisher.publish(self._node.pool, on_1_34=self._node.seen.on_1_34)
-        self._tell()
+    def _reconcile(self, *, thoroughly: bool) -> None:
+        """Brings the CDI specs, the health reports and the slices in line with the latest snapshot."""
+        snapshot = self._snapshot
+        self.preparer.follow(self._allocator, snapshot, time.monotonic(), thoroughly=thoroughly)
 
-    async def _listen(self, watch: DirectoryWatch) -> None:
-        socket = self._plugin.socket
+        health_by_device = {}
+        for _resource, device_name in snapshot.arrivals.claimed.kept:
+            if offer := snapshot.index.offers.by_name.get(device_name):
+                health_by_device[device_name] = offer.whole.healthy
+        self._plugin.report_health(health_by_device)
+
+        # A pod that reaches the kubelet before the driver is registered waits for over a minute, so no slices are
+        # published until then.
+        if self._is_registered and snapshot.seen.kubelet_version:
+            self._publisher.publish(snapshot.pool, on_1_34=snapshot.seen.on_1_34)
+        self._report_state()
+
+    async def _keep_listening(self, directory_watch: DirectoryWatch) -> None:
+        """Listens for the kubelet, and creates the socket again whenever it disappears."""
         while True:
             try:
                 async with self._plugin.listening():
-                    self._failure, since = None, time.monotonic()
-                    while socket.exists():
-                        watch.follow(self._directories)
-                        if not (self._registered or self._failure) and time.monotonic() - since > _FAILURE_SECONDS:
-                            self._failure = f"the kubelet has not called {socket}; is --kubelet-root its --root-dir?"
-                        self._follow(thoroughly=True)
-                        await wait(self._suspect, _PERIOD_SECONDS if self._registered and watch.complete else 2)
-            except (OSError, RuntimeError) as error:  # gRPC cannot bind: RuntimeError.
-                self._failure = f"cannot listen at {socket}: {error}; is --kubelet-root the kubelet's --root-dir?"
-                self._tell()
-                await asyncio.sleep(2)
+                    await self._supervise_while_socket_exists(directory_watch)
+            except (OSError, RuntimeError) as error:  # gRPC raises RuntimeError if it cannot bind.
+                advice = "is --kubelet-root the kubelet's --root-dir?"
+                self._socket_failure = f"cannot listen at {self._plugin.socket}: {error}; {advice}"
+                self._report_state()
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _supervise_while_socket_exists(self, directory_watch: DirectoryWatch) -> None:
+        """Repairs the CDI directory when it changes, and reports a kubelet that does not register the driver."""
+        socket = self._plugin.socket
+        self._socket_failure = None
+        listening_since = time.monotonic()
+        while socket.exists():
+            directory_watch.follow(self._watched_directories)
+            awaits_kubelet = not self._is_registered and not self._socket_failure
+            if awaits_kubelet and time.monotonic() - listening_since > _REGISTRATION_TIMEOUT_SECONDS:
+                self._socket_failure = f"the kubelet has not called {socket}; is --kubelet-root its --root-dir?"
+            self._reconcile(thoroughly=True)
+            is_idle = self._is_registered and directory_watch.complete
+            await wait(self._check_needed, _IDLE_CHECK_SECONDS if is_idle else _RETRY_SECONDS)

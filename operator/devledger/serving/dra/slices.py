@@ -1,4 +1,4 @@
-"""The node's pool as the ResourceSlices that the API server is to have. Pure."""
+"""Builds the ResourceSlices that describe the node's pool, and compares them with stored ones. All is pure."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,36 +11,52 @@ from devledger.ledger.dra_problems import SHARING_GATE, TAINTS_GATE
 from devledger.ledger.offers import Offer
 from devledger.ledger.pool import Entry
 
-_DEVICES_PER_SLICE = 64  # The most that a slice with taints may have.
-_DEVICES_PER_CLAIM = 32
-_LAST_SHARER = f"{names.GROUP}/last-sharer"
-_GATED = {"allowMultipleAllocations": SHARING_GATE, "taints": TAINTS_GATE}
+_MAX_DEVICES_PER_SLICE = 64  # The API's limit for a slice with taints.
+_MAX_DEVICES_PER_CLAIM = 32
+_NAME_PREFIX_LENGTH = 48
+_LAST_SHARER_ANNOTATION = f"{names.GROUP}/last-sharer"
+_GATE_BY_FIELD = {"allowMultipleAllocations": SHARING_GATE, "taints": TAINTS_GATE}
 
 
-def _capacity(offer: Offer) -> Json:
-    share: Json = {"value": str(dra.WHOLE)}
-    if offer.sharers > 1:
-        part = str(dra.replica_share(offer.sharers))
-        may_take_all = offer.resource.allow_exclusive or not offer.device.row.replicas
-        share["requestPolicy"] = {
-            "default": part,
-            "validRange": {"min": part} | ({} if may_take_all else {"max": part}),
-        }
-    if not offer.memory_mib:
-        return {dra.SHARE: share}
-    memory = f"{offer.memory_mib}Mi"
-    steps = {"min": "1Mi", "step": "1Mi"} if offer.memory_mib > 1 else {"min": "1Mi"}
-    return {dra.SHARE: share, dra.MEMORY: {"value": memory, "requestPolicy": {"default": memory, "validRange": steps}}}
+def wanted(pool: Sequence[Entry], node: str, *, on_1_34: bool) -> dict[str, list[Json]]:
+    """Returns the devices that each slice should have, by the slice's name.
+
+    The devices are sorted, because the scheduler takes the first ones that fit.
+    """
+    devices = [_build_device(entry, node) for entry in sorted(pool, key=_rank_entry)]
+    needs_padding = on_1_34 and any(entry.offer.sharers > 1 for entry in pool)
+    room_per_slice = _MAX_DEVICES_PER_SLICE
+    if needs_padding:
+        room_per_slice -= _MAX_DEVICES_PER_CLAIM
+    slice_count = math.ceil(len(devices) / room_per_slice)
+    name_prefix = names.with_hash(node.replace(".", "-"), node, _NAME_PREFIX_LENGTH)
+
+    devices_by_slice = {}
+    for number in range(slice_count):
+        # The slices are of even size, so that none of several has fewer entries than a claim may have devices.
+        start = number * len(devices) // slice_count
+        end = (number + 1) * len(devices) // slice_count
+        padding = _build_padding(number) if needs_padding else []
+        devices_by_slice[f"{name_prefix}-devledger-{number:02}"] = padding + devices[start:end]
+    return devices_by_slice
 
 
-def _device(entry: Entry, node: str) -> Json:
+def _rank_entry(entry: Entry) -> tuple[str, int, tuple[str, ...]]:
     offer = entry.offer
-    attributes = dra.attributes(offer.device.row, node, entry.island)
-    device: Json = {
-        "name": offer.ids[0],
-        "attributes": {name: {"int" if isinstance(it, int) else "string": it} for name, it in attributes.items()},
-        "capacity": _capacity(offer),
-    }
+    return offer.resource.name, offer.device.row.index or 0, offer.ids
+
+
+def _build_device(entry: Entry, node: str) -> Json:
+    offer = entry.offer
+    attributes = {}
+    for name, value in dra.attributes(offer.device.row, node, entry.island).items():
+        value_type = "int" if isinstance(value, int) else "string"
+        attributes[name] = {value_type: value}
+    capacity = {dra.SHARE: _build_share_capacity(offer)}
+    if offer.memory_mib:
+        capacity[dra.MEMORY] = _build_memory_capacity(offer.memory_mib)
+
+    device: Json = {"name": offer.ids[0], "attributes": attributes, "capacity": capacity}
     if offer.sharers > 1:
         device["allowMultipleAllocations"] = True
     if entry.kept_for:
@@ -48,63 +64,81 @@ def _device(entry: Entry, node: str) -> Json:
     return device
 
 
-def _placeholders(number: int) -> list[Json]:
-    """No class selects them, and any request fits them.
+def _build_share_capacity(offer: Offer) -> Json:
+    """A claim takes one replica's part of a shared device by default, and may ask for more unless that is forbidden."""
+    capacity: Json = {"value": str(dra.WHOLE)}
+    if offer.sharers > 1:
+        replica_share = str(dra.replica_share(offer.sharers))
+        valid_range = {"min": replica_share}
+        may_take_all = offer.resource.allow_exclusive or not offer.device.row.replicas
+        if not may_take_all:
+            valid_range["max"] = replica_share
+        capacity["requestPolicy"] = {"default": replica_share, "validRange": valid_range}
+    return capacity
 
-    For the Nth device of a request, the scheduler of Kubernetes 1.34 also checks the capacity of the slice's Nth
-    entry. So one full device would close its whole slice, and a slice with too few entries crash the scheduler.
+
+def _build_memory_capacity(memory_mib: int) -> Json:
+    """A claim takes all of the memory by default, and may ask for any number of mebibytes."""
+    all_memory = f"{memory_mib}Mi"
+    valid_range = {"min": "1Mi"}
+    if memory_mib > 1:
+        valid_range["step"] = "1Mi"
+    return {"value": all_memory, "requestPolicy": {"default": all_memory, "validRange": valid_range}}
+
+
+def _build_padding(slice_number: int) -> list[Json]:
+    """Builds dummy devices for the start of a slice. No DeviceClass selects them, and any request fits them.
+
+    They work around a bug in the scheduler of Kubernetes 1.34. For the Nth device of a request, it also checks the
+    capacity of the slice's Nth entry. So one full device would close its entire slice, and a slice with too few entries
+    would crash the scheduler.
     """
-    each = (f"placeholder-{number}-{position}" for position in range(_DEVICES_PER_CLAIM))
     capacity = {dra.SHARE: {"value": str(dra.WHOLE)}, dra.MEMORY: {"value": "1Ei"}}
-    return [
-        {"name": name, "attributes": {"id": {"string": name}, "resource": {"string": "none"}}, "capacity": capacity}
-        for name in each
-    ]
+    padding: list[Json] = []
+    for position in range(_MAX_DEVICES_PER_CLAIM):
+        name = f"placeholder-{slice_number}-{position}"
+        attributes = {"id": {"string": name}, "resource": {"string": "none"}}
+        padding.append({"name": name, "attributes": attributes, "capacity": capacity})
+    return padding
 
 
-def wanted(pool: Sequence[Entry], node: str, *, on_1_34: bool) -> dict[str, list[Json]]:
-    """The devices of each slice, by its name. The scheduler takes the first that fit, so they are in order."""
-    ordered = sorted(pool, key=lambda it: (it.offer.resource.name, it.offer.device.row.index or 0, it.offer.ids))
-    devices, stem = [_device(entry, node) for entry in ordered], names.with_hash(node.replace(".", "-"), node, 48)
-    padded = on_1_34 and any(entry.offer.sharers > 1 for entry in pool)
-    count = math.ceil(len(devices) / (_DEVICES_PER_SLICE - _DEVICES_PER_CLAIM * padded))
-    # Of even size, so that none of several has fewer entries than a claim may have devices.
-    return {
-        f"{stem}-devledger-{number:02}": [
-            *(_placeholders(number) if padded else ()),
-            *devices[number * len(devices) // count : (number + 1) * len(devices) // count],
-        ]
-        for number in range(count)
-    }
-
-
-def body(name: str, devices: list[Json], node: str, generation: int, count: int) -> Json:
-    pool = {"name": node, "generation": generation, "resourceSliceCount": count}
+def build_slice(name: str, devices: list[Json], node: str, generation: int, slice_count: int) -> Json:
+    pool = {"name": node, "generation": generation, "resourceSliceCount": slice_count}
     spec = {"driver": dra.DRIVER, "nodeName": node, "pool": pool, "devices": devices}
     return {"metadata": {"name": name}, "spec": spec}
 
 
-def with_sharer(stored: Json, claim_uid: str) -> Json:
-    annotations = stored["metadata"].get("annotations", {}) | {_LAST_SHARER: claim_uid}
-    return stored | {"metadata": stored["metadata"] | {"annotations": annotations}}
+def annotate_with_sharer(resource_slice: Json, claim_uid: str) -> Json:
+    """Returns a copy of the slice with an annotation that names the latest claim on a shared device."""
+    metadata = resource_slice["metadata"]
+    annotations = metadata.get("annotations", {}) | {_LAST_SHARER_ANNOTATION: claim_uid}
+    return resource_slice | {"metadata": metadata | {"annotations": annotations}}
 
 
-def _amounts(value: object) -> object:
-    return {key: _amounts(each) for key, each in value.items()} if isinstance(value, dict) else quantity(value)
+def normalise_devices(devices: Sequence[Json]) -> list[Json]:
+    """Returns the devices in a form that is the same before and after the API server has stored them.
+
+    The server respells quantities, and adds a time to each taint.
+    """
+    normalised = []
+    for device in devices:
+        capacity = _parse_quantities(device.get("capacity", {}))
+        taints = [taint | {"timeAdded": None} for taint in device.get("taints", ())]
+        normalised.append(device | {"capacity": capacity, "taints": taints})
+    return normalised
 
 
-def meaning(devices: Sequence[Json]) -> list[Json]:
-    """Without what the API server changes: it respells quantities, and dates taints."""
-    return [
-        device
-        | {"capacity": _amounts(device.get("capacity", {}))}
-        | {"taints": [taint | {"timeAdded": None} for taint in device.get("taints", ())]}
-        for device in devices
-    ]
+def _parse_quantities(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _parse_quantities(member) for key, member in value.items()}
+    return quantity(value)
 
 
-def gates(sent: Sequence[Json], stored: Sequence[Json]) -> Iterator[tuple[str, bool]]:
-    """Whether each gate that the devices need is on. The API server silently drops the fields of one that is off."""
-    for field, gate in _GATED.items():
+def detect_gates(sent: Sequence[Json], stored: Sequence[Json]) -> Iterator[tuple[str, bool]]:
+    """Yields each feature gate that the sent devices need, and whether it is on.
+
+    The API server silently drops the fields of a gate that is off.
+    """
+    for field, gate in _GATE_BY_FIELD.items():
         if any(field in device for device in sent):
             yield gate, any(field in device for device in stored)
