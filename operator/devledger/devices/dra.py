@@ -1,6 +1,7 @@
-"""How a device looks in a ResourceSlice: what the agent publishes, and what classes and claims may rely on.
+"""Defines how a device looks in a ResourceSlice: what the agent publishes, and what classes and claims rely on.
 
-A node has one pool, named as the node is. A physical device is one entry of it, however many pods may share it.
+A node has one pool, which has the node's name. A physical device is one entry of the pool, however many pods may share
+it. The API restricts names and values more than devledger does, so one that does not fit is cut and gets a hash.
 """
 
 import re
@@ -10,70 +11,82 @@ from devledger.api import limits, names
 from devledger.api.status import Device
 
 DRIVER = names.GROUP
-"""Also the domain of every attribute and capacity that names none: `device.attributes["devledger.io"]["id"]`."""
+"""The driver's name, and the default domain of attributes and capacities: `device.attributes["devledger.io"]["id"]`."""
 
 KEPT_TAINT = f"{DRIVER}/kept-for"
-"""Keeps a device for the pod of its first entry in `status.reservations`. `NoSchedule`, with the pod's UID as value."""
+"""The taint that keeps a device for the pod of its first entry in `status.reservations`.
+
+Its effect is `NoSchedule`, and its value is the pod's UID.
+"""
 
 SHARE = "share"
 """A capacity of every device, of the size `WHOLE`. A claim that asks for all of it has the device to itself.
 
-Any other claim asks for none, and takes one replica's part. So one request suits devices of any `count`.
+Any other claim does not mention it, and gets one replica's part by default. So one request suits any `count`.
 """
 WHOLE = limits.REPLICAS_PER_DEVICE**2
 
 MEMORY = "memory"
-"""A capacity, only under `shareMemory` and where the row has `memoryMiB`. A claim that asks for none takes all."""
+"""A capacity that exists only under `shareMemory` and if its row has `memoryMiB`. By default a claim takes all."""
 MEMORY_ATTRIBUTE = "memoryMiB"
 
-_NAME_LENGTH = 32
-_VALUE_BYTES = 64
-_ATTRIBUTES = 30  # The API allows 32, capacities included.
-_STANDARD = ("numaNode", "pciBusID", "pcieRoot")
+_MAX_NAME_LENGTH = 32
+_MAX_VALUE_BYTES = 64
+_MAX_ATTRIBUTES = 30  # The API allows 32, capacities included.
+# These are also published in the domain resource.kubernetes.io, so that a claim can match them across drivers.
+_STANDARD_ATTRIBUTES = ("numaNode", "pciBusID", "pcieRoot")
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
-def _label(readable: str, whole: str) -> str:
-    return names.with_hash(re.sub(r"[^a-z0-9]+", "-", readable.lower()), whole)
+def _make_dns_label(readable_text: str, unique_text: str) -> str:
+    """Returns a label that starts like `readable_text`, and ends in a hash of `unique_text`."""
+    return names.with_hash(re.sub(r"[^a-z0-9]+", "-", readable_text.lower()), unique_text)
 
 
 def class_name(resource: str) -> str:
-    """`example.com/sim-gpu` gives `sim-gpu.example.com`. A name that is no DNS label gets a hash."""
+    """Returns the name of the resource's DeviceClass: `example.com/sim-gpu` gives `sim-gpu.example.com`.
+
+    A name that is too long, or is not a DNS label, gets a hash.
+    """
     domain, _, name = resource.partition("/")
     plain = f"{name}.{domain}"
     if _DNS_LABEL.fullmatch(name) and len(plain) <= limits.ID_LENGTH:
         return plain
-    return f"{_label(name, resource)}.{DRIVER}"
+    return f"{_make_dns_label(name, resource)}.{DRIVER}"
 
 
 def class_selector(resource: str) -> str:
-    """The CEL by which a DeviceClass selects its resource, whose name has nothing that needs escaping."""
+    """Returns the CEL by which a DeviceClass selects its resource. A resource's name never needs escaping."""
     return f'device.driver == "{DRIVER}" && device.attributes["{DRIVER}"].resource == "{attribute_text(resource)}"'
 
 
 def device_name(resource: str, device_id: str) -> str:
-    """The device's name in its pool, which a claim's allocation repeats."""
-    return _label(device_id, f"{resource}={device_id}")
+    """Returns the device's name in its pool, by which a claim's allocation refers to it."""
+    return _make_dns_label(device_id, f"{resource}={device_id}")
 
 
 def attribute_name(key: str) -> str:
-    """`key`, if it is a C identifier of at most 32 characters. Otherwise its start, and a hash."""
-    if _IDENTIFIER.fullmatch(key) and len(key) <= _NAME_LENGTH:
+    """Returns `key` if it is a C identifier of at most 32 characters, and otherwise its start with a hash."""
+    if _IDENTIFIER.fullmatch(key) and len(key) <= _MAX_NAME_LENGTH:
         return key
-    return "_" + re.sub(r"[^A-Za-z0-9]", "_", names.with_hash(key, key, _NAME_LENGTH - 1))
+    return "_" + re.sub(r"[^A-Za-z0-9]", "_", names.with_hash(key, key, _MAX_NAME_LENGTH - 1))
 
 
 def attribute_text(text: str) -> str:
-    """`text`, if it has at most 64 bytes. Otherwise its start, and a hash: equal texts still give equal values."""
-    if len(encoded := text.encode(errors="replace")) <= _VALUE_BYTES:
+    """Returns `text` if it has at most 64 bytes, and otherwise its start with a hash. Equal texts stay equal."""
+    encoded = text.encode(errors="replace")
+    if len(encoded) <= _MAX_VALUE_BYTES:
         return text
     digest = "-" + names.with_hash("", text)
-    return encoded[: _VALUE_BYTES - len(digest)].decode(errors="ignore") + digest
+    return encoded[: _MAX_VALUE_BYTES - len(digest)].decode(errors="ignore") + digest
 
 
-def _facts(row: Device, node: str, island: int | None) -> Mapping[str, int | str]:
-    """In the order in which they get a place. A row's attribute cannot pass for one of its fields."""
+def _collect_attributes(row: Device, node: str, island: int | None) -> Mapping[str, int | str]:
+    """Returns all that could be published about a device, the most important first.
+
+    An attribute of the row that has the name of one of the fields below is left out, so it cannot pose as that field.
+    """
     fields = {
         "id": row.id,
         "resource": row.resource,
@@ -88,29 +101,42 @@ def _facts(row: Device, node: str, island: int | None) -> Mapping[str, int | str
         "numaNode": row.numa_node,
         "pciBusID": row.pci_bus_id,
     }
-    further = sorted(row.attributes.keys() - fields.keys(), key=lambda key: (key != MEMORY_ATTRIBUTE, key))
-    facts = {key: value for key, value in fields.items() if value is not None}
-    return facts | {key: row.attributes[key] for key in further}
+    collected = {key: value for key, value in fields.items() if value is not None}
+    other_keys = row.attributes.keys() - fields.keys()
+    for key in sorted(other_keys, key=lambda key: (key != MEMORY_ATTRIBUTE, key)):  # The memory comes first.
+        collected[key] = row.attributes[key]
+    return collected
+
+
+def is_int64(number: int) -> bool:
+    """Tells whether a slice can have the number as an `int`. A larger one is published as text."""
+    return -(2**63) <= number < 2**63
 
 
 def attributes(row: Device, node: str, island: int | None = None) -> dict[str, int | str]:
-    """Exactly as published, each as an `int` or a `string`. What the row lacks is absent, so CEL must guard it.
+    """Returns the device's attributes exactly as they are published. There is room for only the first 30.
 
-    `island` is the place of the device's island in the resource's topology. Only the first 30 are published.
+    What the row lacks is absent, so CEL must test for an attribute before it reads it. `island` is the position of the
+    device's island in the resource's topology.
     """
-    facts = _facts(row, node, island)
-    standard = {f"resource.kubernetes.io/{key}": facts[key] for key in _STANDARD if key in facts}
-    named = standard | {attribute_name(key): value for key, value in facts.items()}
-    return {
-        name: value if isinstance(value, int) and -(2**63) <= value < 2**63 else attribute_text(str(value))
-        for name, value in list(named.items())[:_ATTRIBUTES]
-    }
+    collected = _collect_attributes(row, node, island)
+    by_name = {f"resource.kubernetes.io/{key}": collected[key] for key in _STANDARD_ATTRIBUTES if key in collected}
+    for key, value in collected.items():
+        by_name[attribute_name(key)] = value
+
+    published: dict[str, int | str] = {}
+    for name, value in list(by_name.items())[:_MAX_ATTRIBUTES]:
+        if isinstance(value, int) and is_int64(value):
+            published[name] = value
+        else:
+            published[name] = attribute_text(str(value))
+    return published
 
 
 def unpublished(row: Device, island: int | None = None) -> list[str]:
-    """The row's attributes that its entry has no room for."""
+    """Returns the keys of the row's attributes for which its entry in the slice has no room."""
     published = attributes(row, "", island)
-    return [key for key in _facts(row, "", island) if attribute_name(key) not in published]
+    return [key for key in _collect_attributes(row, "", island) if attribute_name(key) not in published]
 
 
 def memory_mib(row: Device) -> int | None:
@@ -119,11 +145,15 @@ def memory_mib(row: Device) -> int | None:
 
 
 def replica_share(replicas: int) -> int:
-    """So much of `WHOLE` that `replicas` holders fit, and no more."""
+    """Returns so much of `WHOLE` that `replicas` holders fit, and no more."""
     return WHOLE // replicas
 
 
 def capacity_requests(*, exclusive: bool = False, memory_mib: int | None = None) -> dict[str, str]:
-    """A request's `capacity.requests`, which needs the gate DRAConsumableCapacity unless it is empty."""
-    requests = {SHARE: str(WHOLE)} if exclusive else {}
-    return requests | ({MEMORY: f"{memory_mib}Mi"} if memory_mib is not None else {})
+    """Returns a request's `capacity.requests`. Unless that is empty, it needs the gate DRAConsumableCapacity."""
+    requests = {}
+    if exclusive:
+        requests[SHARE] = str(WHOLE)
+    if memory_mib is not None:
+        requests[MEMORY] = f"{memory_mib}Mi"
+    return requests

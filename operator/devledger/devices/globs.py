@@ -1,50 +1,65 @@
-"""Globs by the rules of Go's `path.Match`, which generic-device-plugin's configurations are written for."""
+"""Matches globs by the rules of Go's `path.Match`, for which generic-device-plugin's configurations are written.
+
+Python's `fnmatch` has other rules: Go negates a set with `^`, escapes with a backslash, and rejects an unclosed `[`.
+So a glob is split into tokens here, and translated into a regular expression.
+"""
 
 import os
 import re
 from collections.abc import Callable
 
-_MEMBER = r"(?:\\.|[^\\\]-])"
-_RANGE = re.compile(rf"({_MEMBER})(?:-({_MEMBER}))?", re.DOTALL)
+_SET_MEMBER = r"(?:\\.|[^\\\]-])"  # One character within brackets, perhaps escaped.
+_SET_RANGE = re.compile(rf"({_SET_MEMBER})(?:-({_SET_MEMBER}))?", re.DOTALL)
 _TOKEN = re.compile(
-    rf"(?P<star>\*+)|(?P<any>\?)|\[(?P<not>\^?+)(?P<set>(?:{_MEMBER}(?:-{_MEMBER})?)++)\]|(?P<plain>\\.|[^\\\[])",
+    r"(?P<star>\*+)"
+    r"|(?P<any>\?)"
+    rf"|\[(?P<negated>\^?+)(?P<set>(?:{_SET_MEMBER}(?:-{_SET_MEMBER})?)++)\]"
+    r"|(?P<plain>\\.|[^\\\[])",
     re.DOTALL,
 )
-_SPECIAL = re.compile(r"[*?\[\\]")
+_SPECIAL_CHARACTER = re.compile(r"[*?\[\\]")
 
 
 class BadGlobError(ValueError):
-    pass
+    """The glob has an unclosed or empty set, or ends in a backslash."""
 
 
 class TooManyMatchesError(ValueError):
-    pass
+    """The glob matches more files than the limit allows."""
 
 
 def tidy(path: str) -> str:
-    """`path` without `.`, `..` and needless slashes."""
+    """Returns the path as an absolute one, without `.`, `..` and needless slashes."""
     return os.path.normpath("/" + path.lstrip("/"))
 
 
 def is_below(path: str, prefix: str) -> bool:
+    """Tells whether the path is `prefix` itself or lies within it."""
     return path == prefix or path.startswith(prefix.rstrip("/") + "/")
 
 
 def is_glob(text: str) -> bool:
-    return _SPECIAL.search(text) is not None
+    return _SPECIAL_CHARACTER.search(text) is not None
 
 
-def _character_set(members: str, negated: bool) -> str:
-    bounds = [(low[-1], (high or low)[-1]) for low, high in _RANGE.findall(members)]
-    ranges = "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in bounds if low <= high)
+def _translate_set(members: str, negated: bool) -> str:
+    """Translates what stands between a glob's brackets into a regular expression."""
+    ranges = ""
+    for first_member, last_member in _SET_RANGE.findall(members):
+        # A member's last character is the one that it means, since a backslash may precede it.
+        low = first_member[-1]
+        high = (last_member or first_member)[-1]
+        if low <= high:  # In Go a reversed range is valid, and matches nothing.
+            ranges += f"{re.escape(low)}-{re.escape(high)}"
     if not ranges:
         return "." if negated else "(?!)"
-    return f"[{'^' * negated}{ranges}]"
+    return f"[^{ranges}]" if negated else f"[{ranges}]"
 
 
 def compile_glob(glob: str) -> re.Pattern[str]:
-    """A pattern for `fullmatch`, for one name."""
-    chunks, position = [""], 0
+    """Compiles the glob for one component of a path. Use the result with `fullmatch`."""
+    chunks = [""]  # The regular expressions for what stands before, between and after the stars.
+    position = 0
     while position < len(glob):
         token = _TOKEN.match(glob, position)
         if token is None:
@@ -53,31 +68,47 @@ def compile_glob(glob: str) -> re.Pattern[str]:
         if token["star"]:
             chunks.append("")
         elif token["set"]:
-            chunks[-1] += _character_set(token["set"], bool(token["not"]))
+            chunks[-1] += _translate_set(token["set"], bool(token["negated"]))
+        elif token["any"]:
+            chunks[-1] += "."
         else:
-            chunks[-1] += "." if token["any"] else re.escape(token["plain"][-1])
-    first, *rest = chunks
-    # Atomic groups keep a glob of many stars from taking exponential time.
-    tail = "".join(f"(?>.*?{chunk})" for chunk in rest[:-1]) + "".join(f".*{chunk}" for chunk in rest[-1:])
-    return re.compile(first + tail, re.DOTALL)
+            chunks[-1] += re.escape(token["plain"][-1])
+
+    pattern = chunks[0]
+    for chunk in chunks[1:-1]:
+        # An atomic group keeps a glob with many stars from taking exponential time.
+        pattern += f"(?>.*?{chunk})"
+    if len(chunks) > 1:
+        pattern += f".*{chunks[-1]}"
+    return re.compile(pattern, re.DOTALL)
 
 
 def matcher(glob: str) -> Callable[[str], bool]:
-    """A test for IDs and model names. These may have brackets of their own, so the glob's own text matches too."""
+    """Returns a test for IDs and model names. These may contain brackets, so the glob's own text matches too."""
     try:
         pattern = compile_glob(glob) if is_glob(glob) else None
     except BadGlobError:
         pattern = None
-    return lambda text: text == glob or (pattern is not None and pattern.fullmatch(text) is not None)
+
+    def is_match(text: str) -> bool:
+        if text == glob:
+            return True
+        return pattern is not None and pattern.fullmatch(text) is not None
+
+    return is_match
 
 
 def fixed_part(glob: str) -> str:
-    """The path that all matches of a glob are, or lie below."""
+    """Returns the glob's leading components that have no special character. Every match is that path or is below it."""
     path = tidy(glob)
-    special = _SPECIAL.search(path)
-    return tidy(path[: special.start()].rpartition("/")[0]) if special else path
+    first_special = _SPECIAL_CHARACTER.search(path)
+    if first_special is None:
+        return path
+    directory, _, _ = path[: first_special.start()].rpartition("/")
+    return tidy(directory)
 
 
-def check(glob: str) -> None:
-    for name in tidy(glob).split("/"):
-        compile_glob(name)
+def validate(glob: str) -> None:
+    """Raises BadGlobError if any component of the path is not a valid glob."""
+    for component in tidy(glob).split("/"):
+        compile_glob(component)

@@ -1,4 +1,8 @@
-"""The ID that people see, and the strings that the kubelet sees."""
+"""Makes the two kinds of ID that a device has.
+
+The device ID is the one that people see. A kubelet ID is the string under which the kubelet knows one replica of the
+device. The kubelet stores its IDs for running pods, so the way in which they are made must never change.
+"""
 
 import hashlib
 import re
@@ -9,24 +13,28 @@ from devledger.api.names import MAX_NAME_LENGTH, clean, with_hash
 from devledger.api.spec import ResourceSpec
 from devledger.devices.device import HostDevice
 
-_INDEX_DIGITS = 9
+_MAX_INDEX_DIGITS = 9
 
 
 class NoValueError(ValueError):
-    """A template uses a placeholder that the device has no value for. The argument names it."""
+    """A template uses a placeholder that the device has no value for. The error's argument is that placeholder."""
 
 
 def bounded(text: str) -> str:
+    """Turns any text into a valid device ID. A text that is too long is cut, and gets a hash."""
     cleaned = clean(text)
-    return cleaned if len(cleaned) <= limits.ID_LENGTH else with_hash(cleaned, text, limits.ID_LENGTH)
+    if len(cleaned) <= limits.ID_LENGTH:
+        return cleaned
+    return with_hash(cleaned, text, limits.ID_LENGTH)
 
 
 def hashed(text: str) -> str:
-    """The ID for a text that `bounded` would not tell from another."""
+    """Returns a device ID that always has a hash, for two texts that would otherwise get the same ID."""
     return with_hash(clean(text), text, limits.ID_LENGTH)
 
 
 def path_text(path: str) -> str:
+    """Returns the text from which the ID of a file is made: `/dev/dri/card0` gives `dri-card0`."""
     return path.removeprefix("/dev/").strip("/").replace("/", "-")
 
 
@@ -35,42 +43,56 @@ def path_id(path: str) -> str:
 
 
 def number_of(name: str) -> str | None:
-    digits = name[len(name.rstrip("0123456789")) :]
-    return (digits.lstrip("0") or "0") if digits else None
+    """Returns the number that ends the name, without leading zeros, or None if there is none."""
+    stem = name.rstrip("0123456789")
+    digits = name.removeprefix(stem)
+    if not digits:
+        return None
+    return digits.lstrip("0") or "0"
 
 
 def index_of(name: str) -> int | None:
-    """A link may end in a serial number, which is no index and would not fit the API's integers."""
+    """Returns the number that ends the name as the device's index, unless that number is very long.
+
+    A link may end in a serial number, which is not an index and would not fit the API's integers.
+    """
     number = number_of(name)
-    return int(number) if number and len(number) <= _INDEX_DIGITS else None
+    return int(number) if number and len(number) <= _MAX_INDEX_DIGITS else None
 
 
 def fill(template: str, values: Mapping[str, str | None]) -> str:
-    def value(placeholder: re.Match[str]) -> str:
-        if not (text := values.get(placeholder[1])):
-            raise NoValueError(placeholder[0])
-        return text.replace("/", "_").replace("\0", "_")
+    """Replaces each `{placeholder}` with its value. A value cannot add a directory, since its slashes are replaced."""
 
-    return re.sub(r"\{([\w.]+)\}", value, template)
+    def look_up(placeholder: re.Match[str]) -> str:
+        value = values.get(placeholder[1])
+        if not value:
+            raise NoValueError(placeholder[0])
+        return value.replace("/", "_").replace("\0", "_")
+
+    return re.sub(r"\{([\w.]+)\}", look_up, template)
 
 
 def plugin_hash(replica: int, hashed: str) -> str:
-    """The ID that generic-device-plugin gives one replica of a device."""
+    """Returns the ID that generic-device-plugin gives one replica of a device. See `HostDevice.hashed`."""
     return hashlib.sha1(f"{replica}{hashed}".encode(errors="replace"), usedforsecurity=False).hexdigest()
 
 
-def _readable(device_id: str, suffix: str) -> str:
+def _make_readable_kubelet_id(device_id: str, suffix: str = "") -> str:
     room = MAX_NAME_LENGTH - len(suffix)
-    return (device_id if len(device_id) <= room else with_hash(device_id, device_id, room)) + suffix
+    if len(device_id) <= room:
+        return device_id + suffix
+    return with_hash(device_id, device_id, room) + suffix
 
 
 def kubelet_ids(device: HostDevice, resource: ResourceSpec) -> list[str]:
-    """One string for each replica."""
-    replicas = device.row.replicas or 1
+    """Returns the IDs under which devledger's device plugin offers the device, one for each replica."""
+    row = device.row
+    replicas = row.replicas or 1
     if resource.kubelet_ids == "GenericDevicePlugin":
-        return [plugin_hash(replica, device.hashed or device.row.id) for replica in range(replicas)]
-    if replicas == 1 and device.row.source == "pci" and device.row.parent and device.row.pci_bus_id:
-        return [device.row.pci_bus_id]  # Multus hands the kubelet's ID of an SR-IOV function to the CNI as its address.
-    if replicas == 1:
-        return [_readable(device.row.id, "")]
-    return [_readable(device.row.id, f"::{replica}") for replica in range(replicas)]
+        return [plugin_hash(replica, device.hashed or row.id) for replica in range(replicas)]
+    if replicas != 1:
+        return [_make_readable_kubelet_id(row.id, f"::{replica}") for replica in range(replicas)]
+    if row.source == "pci" and row.parent and row.pci_bus_id:
+        # Multus passes the kubelet ID of an SR-IOV virtual function to the CNI plugin as the function's address.
+        return [row.pci_bus_id]
+    return [_make_readable_kubelet_id(row.id)]

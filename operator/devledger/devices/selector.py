@@ -1,6 +1,9 @@
 """The language in which pods and commands choose devices: `model=*H100*|*H200*, memory>=80G, numaNode!=1`.
 
-`selector_cel.py` says the same to the scheduler.
+A selector is a list of terms, all of which must hold. A term compares one fact of a device, which is a field or an
+attribute of its row. `=` and `!=` take globs, separated by `|`, and ignore case. `>=`, `<=`, `>` and `<` take a number.
+
+`selector_cel.py` translates terms for the scheduler, and must give the same answer for every device.
 """
 
 import fnmatch
@@ -21,182 +24,279 @@ from devledger.devices.dra import MEMORY_ATTRIBUTE
 
 Value = int | str
 Column = tuple[Value | None, ...]
-"""One fact of each of some devices."""
+"""The values of one fact for several devices, with None for a device that lacks it."""
 
-NUMBER = r"-?[0-9]{1,19}(\.[0-9]{1,19})?"
+NUMBER_PATTERN = r"-?[0-9]{1,19}(\.[0-9]{1,19})?"
 """A text of this form is compared as the number that it spells."""
 RESOURCE = "resource"
 
-_FIELDS = ("id", RESOURCE, "vendor", "type", "model", "serial", "index", "parent", "numaNode", "pciBusID")
-_values_of = operator.attrgetter(*_FIELDS[:-2], "numa_node", "pci_bus_id")
-_KEYS = {key.lower(): key for key in (*_FIELDS, "memory", MEMORY_ATTRIBUTE)}
-# A slice has these two of its own, in place of any attribute of that name.
-_NO_KEYS = {"node": "use a nodeSelector, or --node", "island": "use index, or the pin devledger.io/together"}
-_ORDERS: Mapping[str, Callable[[float, float], bool]] = {
+# The fields of a row that a selector can ask for, each with its name on `Device`.
+_FIELDS = {
+    "id": "id",
+    RESOURCE: "resource",
+    "vendor": "vendor",
+    "type": "type",
+    "model": "model",
+    "serial": "serial",
+    "index": "index",
+    "parent": "parent",
+    "numaNode": "numa_node",
+    "pciBusID": "pci_bus_id",
+}
+_get_field_values = operator.attrgetter(*_FIELDS.values())  # One call reads all of them, which matters in large fleets.
+_KEY_BY_LOWER_CASE = {key.lower(): key for key in (*_FIELDS, "memory", MEMORY_ATTRIBUTE)}
+# A slice uses these two names itself, in place of any attribute of the row that has one of them.
+_ADVICE_BY_RESERVED_KEY = {
+    "node": "use a nodeSelector, or --node",
+    "island": "use index, or the pin devledger.io/together",
+}
+_COMPARISONS: Mapping[str, Callable[[float, float], bool]] = {
     ">=": operator.ge,
     "<=": operator.le,
     ">": operator.gt,
     "<": operator.lt,
 }
 _TERM = re.compile(r"(?P<key>[^\s=!<>|*?\"']+)\s*(?P<operator>[=!<>]+)\s*(?P<operand>.*)", re.DOTALL)
+_FURTHER_TERM = re.compile(r"[\s;&|][\w.]+\s*(!?=|[<>])")
+_QUOTED = re.compile(r"""(["']).*\1""")
+_BOUND = re.compile(r"-?[0-9]{1,19}(\.[0-9]+)?")
 _QUANTITY = re.compile(r"(?P<number>[0-9]{1,18}(\.[0-9]{1,9})?)(?P<unit>[kMGT]|[KMGT]i)?")
+_BYTES_PER_UNIT = {
+    None: 1,
+    "k": 10**3,
+    "M": 10**6,
+    "G": 10**9,
+    "T": 10**12,
+    "Ki": 2**10,
+    "Mi": 2**20,
+    "Gi": 2**30,
+    "Ti": 2**40,
+}
+# CEL can lower only ASCII letters, so values are lowered in the same way here.
 _LOWER_ASCII = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+_MAX_TEXTS_COMPARED = 200  # There may be very many serial numbers, and one is as near to a glob as another.
 
 
 def facts(row: Device) -> dict[str, Value]:
-    """All that a selector can ask of a device. An attribute cannot pass for one of its fields."""
-    fields = {key: value for key, value in zip(_FIELDS, _values_of(row), strict=True) if value is not None}
-    return fields | {key: value for key, value in row.attributes.items() if key not in _FIELDS}
+    """Returns all that a selector can ask of a device. An attribute that is named like a field is left out."""
+    fields = {key: value for key, value in zip(_FIELDS, _get_field_values(row), strict=True) if value is not None}
+    attributes = {key: value for key, value in row.attributes.items() if key not in _FIELDS}
+    return fields | attributes
 
 
 def columns(rows: Sequence[Device]) -> dict[str, Column]:
-    """The `facts` of at least one row, by key."""
-    attributes = [row.attributes for row in rows]
-    further = {key: tuple([own.get(key) for own in attributes]) for key in sorted(set().union(*attributes))}
-    return further | dict(zip(_FIELDS, zip(*map(_values_of, rows), strict=True), strict=True))
+    """Returns the `facts` of the rows as one column for each key. There must be at least one row."""
+    attributes_by_row = [row.attributes for row in rows]
+    attribute_keys = set().union(*attributes_by_row)
+    column_by_key: dict[str, Column] = {}
+    for key in sorted(attribute_keys):
+        column_by_key[key] = tuple([attributes.get(key) for attributes in attributes_by_row])
+
+    field_values_by_row = [_get_field_values(row) for row in rows]
+    field_columns = zip(*field_values_by_row, strict=True)
+    column_by_key.update(zip(_FIELDS, field_columns, strict=True))
+    return column_by_key
 
 
-def spellings(character: str) -> str:
-    """What a character of a glob stands for in a text whose ASCII letters are lower case."""
+def list_case_variants(character: str) -> str:
+    """Returns the characters that one character of a glob matches, in a text whose ASCII letters are lower case."""
     cases = (character, character.lower(), character.upper())
-    return "".join(sorted({one.translate(_LOWER_ASCII) for one in cases if len(one) == 1}))
+    # Some letters become several in the other case, as ß becomes SS. Those forms are ignored.
+    variants = {case.translate(_LOWER_ASCII) for case in cases if len(case) == 1}
+    return "".join(sorted(variants))
+
+
+def _to_fnmatch_glob(glob: str) -> str:
+    """Rewrites a glob so that fnmatch ignores case, and takes `[` literally."""
+    pieces = []
+    for character in glob:
+        has_cases = character.lower() != character.upper()
+        if has_cases or character == "[":
+            pieces.append(f"[{list_case_variants(character)}]")
+        else:
+            pieces.append(character)
+    return "".join(pieces)
 
 
 @dataclass(frozen=True)
 class Term:
     text: str
-    """As the user wrote it."""
+    """The term as the user wrote it."""
     key: str
     operator: str
     globs: tuple[str, ...] = ()
-    """For `=` and `!=`. `*` and `?` are the only characters that do not stand for themselves."""
+    """The alternatives of `=` or `!=`. `*` and `?` are the only characters that do not stand for themselves."""
     bound: float = 0
+    """The number that the other operators compare with."""
 
     def holds(self, value: Value | None) -> bool:
+        """Tells whether a device with this value meets the term. A device that lacks the fact meets only `!=`."""
         if value is None:
             return self.operator == "!="
         if self.globs:
-            return self.is_like(value) == (self.operator == "=")
-        return (number := _number(value)) is not None and _ORDERS[self.operator](number, self.bound)
+            is_match = self.matches_globs(value)
+            return is_match if self.operator == "=" else not is_match
+        number = _parse_number(value)
+        return number is not None and _COMPARISONS[self.operator](number, self.bound)
 
-    def is_like(self, value: Value) -> bool:
+    def matches_globs(self, value: Value) -> bool:
         return bool(self._pattern.match(str(value).translate(_LOWER_ASCII)))
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        def literal(character: str) -> str:
-            return (
-                f"[{spellings(character)}]" if character == "[" or character.lower() != character.upper() else character
-            )
-
         # fnmatch's translation does not backtrack, however many stars there are.
-        return re.compile("|".join(fnmatch.translate("".join(map(literal, glob))) for glob in self.globs))
+        alternatives = [fnmatch.translate(_to_fnmatch_glob(glob)) for glob in self.globs]
+        return re.compile("|".join(alternatives))
 
-    def nearest(self, values: Collection[Value]) -> str:
-        """For a message: which of the devices' `values` comes closest to a term that none of them meets."""
+    def describe_nearest(self, values: Collection[Value]) -> str:
+        """Says, for a message, which of the devices' values comes closest to a term that none of them meets."""
+        is_memory = self.key == MEMORY_ATTRIBUTE
         if not values:
-            return f"none has {'memory' if self.key == MEMORY_ATTRIBUTE else self.key}"
-        ordered = sorted(values, key=str)
-        wanted = _number(self.globs[0]) if self.globs else self.bound
-        numbers = {value: number for value in ordered if (number := _number(value)) is not None}
-        if wanted is not None and numbers:
-            best = min(numbers, key=lambda value: abs(numbers[value] - wanted))
-        elif self.globs:
-            like = self.globs[0].strip("*").lower()[:100]
-            # Serial numbers are many, and one is as near as another.
-            best = max(ordered[:200], key=lambda value: SequenceMatcher(None, like, str(value).lower()[:100]).ratio())
-        else:
-            return f"{self.key} is no number, but like {str(ordered[0])[:80]}: use = with a glob"
-        shown = f"memory={best}Mi" if self.key == MEMORY_ATTRIBUTE else f"{self.key}={str(best)[:80]}"
-        return f"the nearest is {shown}"
+            return "none has memory" if is_memory else f"none has {self.key}"
+        sorted_values = sorted(values, key=str)
+        nearest = self._find_nearest_number(sorted_values)
+        if nearest is None and self.globs:
+            nearest = self._find_most_similar_text(sorted_values)
+        if nearest is None:
+            return f"{self.key} is no number, but like {str(sorted_values[0])[:80]}: use = with a glob"
+        if is_memory:
+            return f"the nearest is memory={nearest}Mi"
+        return f"the nearest is {self.key}={str(nearest)[:80]}"
+
+    def _find_nearest_number(self, values: Sequence[Value]) -> Value | None:
+        """Returns None unless both the term's operand and at least one of the values are numbers."""
+        target = _parse_number(self.globs[0]) if self.globs else self.bound
+        if target is None:
+            return None
+        distances = {}
+        for value in values:
+            number = _parse_number(value)
+            if number is not None:
+                distances[value] = abs(number - target)
+        return min(distances, key=lambda value: distances[value], default=None)
+
+    def _find_most_similar_text(self, values: Sequence[Value]) -> Value:
+        target = self.globs[0].strip("*").lower()[:100]
+
+        def measure_similarity(value: Value) -> float:
+            return SequenceMatcher(None, target, str(value).lower()[:100]).ratio()
+
+        return max(values[:_MAX_TEXTS_COMPARED], key=measure_similarity)
 
 
 @dataclass(frozen=True, slots=True)
 class Selector:
     terms: tuple[Term, ...]
-    """All must hold."""
+    """A device must meet all of them."""
 
     def __str__(self) -> str:
         return ", ".join(term.text for term in self.terms)
 
     def matches(self, row: Device) -> bool:
-        return not self.terms or self.holds(facts(row))
+        if not self.terms:
+            return True  # The common empty selector need not gather the facts.
+        return self.holds(facts(row))
 
-    def holds(self, known: Mapping[str, Value]) -> bool:
-        return all(term.holds(known.get(term.key)) for term in self.terms)
+    def holds(self, device_facts: Mapping[str, Value]) -> bool:
+        return all(term.holds(device_facts.get(term.key)) for term in self.terms)
 
     @property
     def reads_attributes(self) -> bool:
+        """Whether any term asks for an attribute, as opposed to a field."""
         return any(term.key not in _FIELDS for term in self.terms)
 
     def on_resource(self, resource: str) -> bool:
-        """Whether its `resource` terms hold, which needs no device."""
+        """Tells whether the terms about `resource` hold, which can be known without a device."""
         return all(term.holds(resource) for term in self.terms if term.key == RESOURCE)
 
     def mismatch(self, devices: Sequence[Mapping[str, Value | None]], what: str = "device") -> str | None:
-        """Why none of `devices`, given as their facts, matches: the term that rules out the last of them."""
+        """Explains why none of the devices, given as their facts, matches. Returns None if one does.
+
+        It applies the terms in turn, and names the one that rules out the last devices.
+        """
+        remaining = devices
         for position, term in enumerate(self.terms):
-            left = [one for one in devices if term.holds(one.get(term.key))]
-            if not left:
-                among = f" with {str(Selector(self.terms[:position]))[:200]}" if position else ""
-                nearest = term.nearest({value for one in devices if (value := one.get(term.key)) is not None})
-                return f"no {what}{among} matches {term.text[:200]} ({nearest})"
-            devices = left
+            passing = [device for device in remaining if term.holds(device.get(term.key))]
+            if passing:
+                remaining = passing
+                continue
+            values = {device.get(term.key) for device in remaining}
+            nearest = term.describe_nearest({value for value in values if value is not None})
+            subject = what
+            if position > 0:
+                earlier_terms = str(Selector(self.terms[:position]))
+                subject = f"{what} with {earlier_terms[:200]}"
+            return f"no {subject} matches {term.text[:200]} ({nearest})"
         return None
 
 
 EVERY = Selector(())
+"""The selector that matches every device."""
 
 
 def parse(text: str) -> Selector:
+    """Parses a selector. An InputError does not say where the text came from, so the caller must add that."""
     if len(text) > limits.SELECTOR_LENGTH:
         raise InputError(f"has {len(text)} characters, and a selector may have {limits.SELECTOR_LENGTH}")
-    terms = tuple(_term(term) for part in text.split(",") if (term := part.strip()))
+    term_texts = [part.strip() for part in text.split(",")]
+    terms = tuple(_parse_term(term_text) for term_text in term_texts if term_text)
     if len(terms) > limits.SELECTOR_TERMS:
         raise InputError(f"has {len(terms)} terms, and a selector may have {limits.SELECTOR_TERMS}")
     return Selector(terms)
 
 
-def _term(text: str) -> Term:
-    shown = ascii(text[:80])
+def _parse_term(text: str) -> Term:
+    quoted = ascii(text[:80])
     if not text.isprintable():
-        raise InputError(f"{shown} has a line break or another unprintable character; write commas between terms")
-    if not (parts := _TERM.fullmatch(text)):
-        raise InputError(f"{shown} is no term; write one like model=*H100* or memory>=80G, with | between alternatives")
-    key, sign, operand = _KEYS.get(parts["key"].lower(), parts["key"]), parts["operator"], parts["operand"]
-    if key in _NO_KEYS:
-        raise InputError(f"{shown}: a selector cannot ask for the {key}; {_NO_KEYS[key]}")
-    if sign not in ("=", "!=", *_ORDERS):
-        raise InputError(f"{shown}: {sign[:8]} is no operator; write =, !=, >=, <=, > or <")
-    if re.search(r"[\s;&|][\w.]+\s*(!?=|[<>])", operand):
-        raise InputError(f"{shown} looks like several terms; write commas between them")
-    if re.fullmatch(r"""(["']).*\1""", operand):
-        raise InputError(f"{shown}: write the value without quotes")
-    alternatives = tuple(part.strip() for part in operand.split("|"))
-    if not all(alternatives):
-        raise InputError(f"{shown} lacks a value")
+        raise InputError(f"{quoted} has a line break or another unprintable character; write commas between terms")
+    parts = _TERM.fullmatch(text)
+    if parts is None:
+        advice = "write one like model=*H100* or memory>=80G, with | between alternatives"
+        raise InputError(f"{quoted} is no term; {advice}")
+
+    key = _KEY_BY_LOWER_CASE.get(parts["key"].lower(), parts["key"])
+    if key in _ADVICE_BY_RESERVED_KEY:
+        raise InputError(f"{quoted}: a selector cannot ask for the {key}; {_ADVICE_BY_RESERVED_KEY[key]}")
+    sign = parts["operator"]
+    if sign not in ("=", "!=", *_COMPARISONS):
+        raise InputError(f"{quoted}: {sign[:8]} is no operator; write =, !=, >=, <=, > or <")
+
+    alternatives = _split_operand(parts["operand"], quoted)
     if key == "memory":
-        key, alternatives = MEMORY_ATTRIBUTE, tuple(f"{mebibytes(one):f}" for one in alternatives)
-    if sign not in _ORDERS:
+        key = MEMORY_ATTRIBUTE
+        alternatives = tuple(f"{mebibytes(alternative):f}" for alternative in alternatives)
+    if sign not in _COMPARISONS:
         return Term(text, key, sign, globs=alternatives)
-    if len(alternatives) > 1 or not re.fullmatch(r"-?[0-9]{1,19}(\.[0-9]+)?", alternatives[0]):
-        raise InputError(f"{shown}: {sign} takes one number; for a text, use = with a glob")
+    if len(alternatives) > 1 or not _BOUND.fullmatch(alternatives[0]):
+        raise InputError(f"{quoted}: {sign} takes one number; for a text, use = with a glob")
     return Term(text, key, sign, bound=float(alternatives[0]))
 
 
-def _number(value: Value) -> float | None:
-    return float(value) if re.fullmatch(NUMBER, str(value)) else None
+def _split_operand(operand: str, quoted_term: str) -> tuple[str, ...]:
+    """Returns the alternatives. It rejects common mistakes that would otherwise pass for a glob and match nothing."""
+    if _FURTHER_TERM.search(operand):
+        raise InputError(f"{quoted_term} looks like several terms; write commas between them")
+    if _QUOTED.fullmatch(operand):
+        raise InputError(f"{quoted_term}: write the value without quotes")
+    alternatives = tuple(part.strip() for part in operand.split("|"))
+    if not all(alternatives):
+        raise InputError(f"{quoted_term} lacks a value")
+    return alternatives
+
+
+def _parse_number(value: Value) -> float | None:
+    return float(value) if re.fullmatch(NUMBER_PATTERN, str(value)) else None
 
 
 def mebibytes(quantity: str) -> Decimal:
-    """A Kubernetes quantity of memory."""
-    if not (parts := _QUANTITY.fullmatch(quantity)):
+    """Parses a Kubernetes quantity of memory, such as 80G or 20Gi, into mebibytes."""
+    parts = _QUANTITY.fullmatch(quantity)
+    if parts is None:
         raise InputError(f"{quantity[:80]!a} is no amount of memory; write one like 80G, 20Gi or 512Mi")
-    unit = parts["unit"] or ""
-    factor: int = (1024 if unit.endswith("i") else 1000) ** " KMGT".index(unit[:1].upper())
-    amount = Decimal(parts["number"]) * factor / 2**20
-    if amount and not unit and amount < 1:
+    unit = parts["unit"]
+    amount_mib = Decimal(parts["number"]) * _BYTES_PER_UNIT[unit] / 2**20
+    if not unit and 0 < amount_mib < 1:
         raise InputError(f"{quantity} means bytes; add a unit, as in {quantity}Mi or {quantity}Gi")
-    if math.ceil(amount) >= 2**40:
+    if math.ceil(amount_mib) >= 2**40:
         raise InputError(f"{quantity} is more memory than any device has")
-    return amount.normalize()
+    return amount_mib.normalize()

@@ -1,71 +1,123 @@
-"""A selector as CEL over the attributes of `dra.py`.
+"""Translates the terms of a selector into CEL over the attributes that `dra.py` publishes.
 
-One expression that fails on one device keeps a pod from being scheduled at all, so each attribute is tested for its
-presence and its type. Users' text appears only in string literals.
+An expression that fails on any one device keeps the pod from being scheduled at all, so each attribute is tested for
+its presence and its type before it is used. Text from users appears only in string literals.
 """
 
 import json
 import re
 from collections.abc import Collection, Iterable
 
-from devledger.devices.dra import DRIVER, attribute_name, attribute_text
-from devledger.devices.selector import NUMBER, Term, Value, spellings
+from devledger.devices.dra import DRIVER, attribute_name, attribute_text, is_int64
+from devledger.devices.selector import NUMBER_PATTERN, Term, Value, list_case_variants
 
 _ATTRIBUTES = f'device.attributes["{DRIVER}"]'
-_INT64 = range(-(2**63), 2**63)
-_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_REGEX_SPECIAL = re.compile(r"[\\.+()|\[\]{}^$]")
 
 
-def _literal(value: object) -> str:
-    # JSON's strings and lists are CEL's too, with their quotes and backslashes escaped.
+def _write_literal(value: object) -> str:
+    # JSON's strings and lists are valid CEL, with their quotes and backslashes escaped.
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def _attribute(key: str) -> str:
-    return f"{_ATTRIBUTES}[{_literal(attribute_name(key))}]"
+def _write_attribute(key: str) -> str:
+    return f"{_ATTRIBUTES}[{_write_literal(attribute_name(key))}]"
+
+
+def _write_is_int(key: str) -> str:
+    # This uses `in`, because the API server puts no bound on the cost of `==` between types.
+    return f"type({_write_attribute(key)}) in [int]"
 
 
 def has(key: str) -> str:
-    return f"{_literal(attribute_name(key))} in {_ATTRIBUTES}"
+    """Returns CEL that is true if the device has the attribute."""
+    return f"{_write_literal(attribute_name(key))} in {_ATTRIBUTES}"
 
 
 def one_of(key: str, texts: Iterable[str]) -> str:
-    """True where the attribute is exactly one of `texts`."""
-    return f"({has(key)} && {_attribute(key)} in {_literal(sorted(map(attribute_text, texts)))})"
+    """Returns CEL that is true if the attribute is exactly one of `texts`."""
+    published_texts = sorted(attribute_text(text) for text in texts)
+    return f"({has(key)} && {_write_attribute(key)} in {_write_literal(published_texts)})"
 
 
 def term_cel(term: Term, known: Collection[Value] = ()) -> str:
-    """`known` are the values that devices have for the term's key.
+    """Returns CEL that is true for the devices that meet the term.
 
-    Two kinds of them are listed outright: texts that a slice has to cut, and whole numbers that a wildcard matches,
-    since the API server refuses a pattern over `string(number)` as too costly.
+    `known` has the values that devices have for the term's key. They are needed where a pattern cannot do the job: for
+    integers, and for texts that are too long for a slice.
     """
-    value = _attribute(term.key)
-    is_number = f"type({value}) in [int]"  # The API server puts no bound on the cost of `==` between types.
     if not term.globs:
-        numeric = f"({is_number} || {value}.matches({_literal(f'^{NUMBER}$')}))"
-        return f"({has(term.key)} && {numeric} && double({value}) {term.operator} {term.bound!r})"
-    known = [one if isinstance(one, int) and one in _INT64 else str(one) for one in known]  # As a slice has them.
-    numbers = {int(glob) for glob in term.globs if _WHOLE_NUMBER.fullmatch(glob)}
-    numbers |= {one for one in known if isinstance(one, int) and term.is_like(one)}
-    as_number = f"{value} in {_literal(sorted(numbers))}" if numbers else "false"
-    as_text = f"{value}.lowerAscii().matches({_literal(_regex(term.globs))})"
-    cut = {short: term.is_like(one) for one in known if isinstance(one, str) and (short := attribute_text(one)) != one}
-    if gained := sorted(short for short, like in cut.items() if like and not term.is_like(short)):
-        as_text = f"({as_text} || {value} in {_literal(gained)})"
-    if lost := sorted(short for short, like in cut.items() if not like and term.is_like(short)):
-        as_text = f"({as_text} && !({value} in {_literal(lost)}))"
-    like = f"({has(term.key)} && ({is_number} ? {as_number} : {as_text}))"
-    return like if term.operator == "=" else f"!{like}"
+        return _write_comparison(term)
+
+    integers = []
+    texts = []
+    for value in known:
+        if isinstance(value, int) and is_int64(value):
+            integers.append(value)
+        else:
+            texts.append(str(value))
+    integer_match = _write_integer_match(term, integers)
+    text_match = _write_text_match(term, texts)
+    is_match = f"({has(term.key)} && ({_write_is_int(term.key)} ? {integer_match} : {text_match}))"
+    return is_match if term.operator == "=" else f"!{is_match}"
 
 
-def _regex(globs: Iterable[str]) -> str:
-    """In RE2's syntax."""
+def _write_comparison(term: Term) -> str:
+    """Translates a term with >=, <=, > or <. The attribute may be an integer, or a text that spells a number."""
+    attribute = _write_attribute(term.key)
+    number_regex = _write_literal(f"^{NUMBER_PATTERN}$")
+    is_numeric = f"({_write_is_int(term.key)} || {attribute}.matches({number_regex}))"
+    return f"({has(term.key)} && {is_numeric} && double({attribute}) {term.operator} {term.bound!r})"
 
-    def piece(character: str) -> str:
-        if character in "*?":
-            return ".*" if character == "*" else "."
-        forms = spellings(character)
-        return f"[{forms}]" if len(forms) > 1 else re.sub(r"[\\.+()|\[\]{}^$]", r"\\\g<0>", forms)
 
-    return f"(?s)^({'|'.join(''.join(map(piece, glob)) for glob in globs)})$"
+def _write_integer_match(term: Term, known_integers: Iterable[int]) -> str:
+    """Lists the integers that match, since the API server refuses a pattern over `string(number)` as too costly."""
+    matching = {int(glob) for glob in term.globs if _INTEGER.fullmatch(glob)}
+    matching |= {integer for integer in known_integers if term.matches_globs(integer)}
+    if not matching:
+        return "false"
+    return f"{_write_attribute(term.key)} in {_write_literal(sorted(matching))}"
+
+
+def _write_text_match(term: Term, known_texts: Iterable[str]) -> str:
+    """Matches a pattern, and lists the exceptions: long texts for which the slice's cut form gives the wrong answer."""
+    wrongly_missed = set()
+    wrongly_matched = set()
+    for text in known_texts:
+        published = attribute_text(text)
+        if published == text:
+            continue
+        should_match = term.matches_globs(text)
+        would_match = term.matches_globs(published)
+        if should_match and not would_match:
+            wrongly_missed.add(published)
+        elif would_match and not should_match:
+            wrongly_matched.add(published)
+
+    attribute = _write_attribute(term.key)
+    expression = f"{attribute}.lowerAscii().matches({_write_literal(_translate_globs(term.globs))})"
+    if wrongly_missed:
+        expression = f"({expression} || {attribute} in {_write_literal(sorted(wrongly_missed))})"
+    if wrongly_matched:
+        expression = f"({expression} && !({attribute} in {_write_literal(sorted(wrongly_matched))}))"
+    return expression
+
+
+def _translate_globs(globs: Iterable[str]) -> str:
+    """Returns a regular expression, in RE2's syntax, that matches what any of the globs does."""
+    alternatives = []
+    for glob in globs:
+        alternatives.append("".join(_translate_character(character) for character in glob))
+    return f"(?s)^({'|'.join(alternatives)})$"
+
+
+def _translate_character(character: str) -> str:
+    if character == "*":
+        return ".*"
+    if character == "?":
+        return "."
+    variants = list_case_variants(character)
+    if len(variants) > 1:
+        return f"[{variants}]"
+    return _REGEX_SPECIAL.sub(r"\\\g<0>", variants)

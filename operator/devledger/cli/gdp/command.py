@@ -1,4 +1,4 @@
-"""`devledger import-gdp`: the DeviceProfile for a configuration of generic-device-plugin."""
+"""The command line of `devledger import-gdp`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +18,7 @@ def import_gdp(
     ] = None,
 ) -> None:
     """Print the DeviceProfile for a generic-device-plugin configuration."""
+    # These are imported here so that `devledger --help` need not load them.
     from devledger.api.documents import label, read_text
     from devledger.cli.gdp.profiles import import_profiles
     from devledger.cli.yaml_text import to_yaml
