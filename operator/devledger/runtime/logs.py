@@ -1,4 +1,4 @@
-"""Logs on standard error, one JSON object a line."""
+"""Sets up logging to standard error, as one JSON object for each line or as plain text."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from devledger.runtime.settings import Settings
 
 
 class JsonLines(logging.Formatter):
-    """Whatever a call passes as `extra={"fields": {...}}` becomes part of the line."""
+    """Formats a record as one line of JSON, which includes whatever the call passed as `extra={"fields": {...}}`."""
 
     def format(self, record: logging.LogRecord) -> str:
         line = {
@@ -24,9 +24,12 @@ class JsonLines(logging.Formatter):
 
 
 def configure(settings: Settings) -> None:
+    """Applies the log settings. The level is that of devledger's own loggers, and libraries log from warnings up."""
     handler = logging.StreamHandler()
-    as_text = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
-    handler.setFormatter(JsonLines() if settings.log_format == "json" else as_text)
+    if settings.log_format == "json":
+        handler.setFormatter(JsonLines())
+    else:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("devledger").setLevel(settings.log_level.upper())
     logging.captureWarnings(True)

@@ -1,4 +1,4 @@
-"""A process's life: it ends cleanly on SIGTERM, and loudly when any of its tasks fails."""
+"""Runs a process's main coroutine. The process ends cleanly on SIGTERM, and with an error if any task fails."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ ClaimSignals = Callable[[], None]
 
 
 async def wait(event: asyncio.Event, seconds: float | None) -> bool:
-    """Waits for the event, at most that long, and clears it. Says whether it was set."""
+    """Waits at most so many seconds for the event, and then clears it. Returns whether it was set."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -26,26 +26,35 @@ async def wait(event: asyncio.Event, seconds: float | None) -> bool:
 
 
 def first_failure(error: BaseException) -> BaseException:
-    return first_failure(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+    """Unwraps the exception groups that nested task groups raise, and returns the first error within them."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 def run(program: str, work: Callable[[ClaimSignals], Awaitable[None]]) -> None:
-    async def until_signalled() -> None:
+    """Runs `work` until it returns or a signal cancels it.
+
+    An InputError is printed as one line, and gives exit status 2. Any other error is logged, and gives status 1.
+    """
+
+    async def run_until_signalled() -> None:
         task = asyncio.current_task()
         assert task is not None
 
         def claim_signals() -> None:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            for signal_number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(signal_number, task.cancel)
 
         claim_signals()
         with suppress(asyncio.CancelledError):
             await work(claim_signals)
 
     try:
-        asyncio.run(until_signalled())
+        asyncio.run(run_until_signalled())
     except Exception as error:
-        if isinstance(cause := first_failure(error), InputError):
+        cause = first_failure(error)
+        if isinstance(cause, InputError):
             print(f"{program}: {cause}", file=sys.stderr)
             sys.exit(2)
         log.exception("%s has failed", program)

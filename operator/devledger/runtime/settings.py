@@ -1,4 +1,4 @@
-"""Settings that both processes have. Each is a flag and a DEVLEDGER_* variable."""
+"""The settings that every long-running process has. Each is both a flag and a DEVLEDGER_* variable."""
 
 import json
 import re
@@ -12,45 +12,49 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from devledger.api import durations, names
 from devledger.api.errors import first_error
 
+# The labels that are copied from a pod to its binding by default.
 COPIED_LABELS = ["app", "app.kubernetes.io/name", "job-name", "batch.kubernetes.io/job-name"]
-# Argo CD and Flux would take a binding with one of these for their own, and prune it.
+# Argo CD and Flux would take a binding with one of these labels for an object of their own, and prune it.
 _TRACKING_LABELS = re.compile(r"app\.kubernetes\.io/instance|(.+\.)?(argoproj|fluxcd)\.io/.+")
 
 
-def _seconds(value: object) -> object:
+def _parse_seconds(value: object) -> object:
     return durations.seconds(value) if isinstance(value, str) else value
 
 
-def _words(value: object) -> object:
+def _parse_words(value: object) -> object:
     if not isinstance(value, str):
         return value
-    # Repeated flags arrive as a JSON list.
-    return json.loads(value) if value.startswith("[") else [word.strip() for word in value.split(",") if word.strip()]
+    if value.startswith("["):  # Repeated flags arrive as a JSON list.
+        return json.loads(value)
+    return [word.strip() for word in value.split(",") if word.strip()]
 
 
 def split_address(address: str) -> tuple[str | None, int]:
+    """Splits HOST:PORT. The host is None for :PORT, which means all interfaces. An IPv6 host loses its brackets."""
     host, colon, port = address.rpartition(":")
     if not colon or not port.isdigit() or int(port) > 65535:
         raise ValueError(f'"{address}" is not HOST:PORT or :PORT')
     return host.strip("[]") or None, int(port)
 
 
-def _address(address: str) -> str:
+def _validate_address(address: str) -> str:
     if address:
         split_address(address)
     return address
 
 
-def _not_tracked(labels: list[str]) -> list[str]:
-    for label in filter(_TRACKING_LABELS.fullmatch, labels):
-        raise ValueError(f"Argo CD or Flux tracks its objects by {label}, and would prune the bindings")
+def _reject_tracking_labels(labels: list[str]) -> list[str]:
+    for label in labels:
+        if _TRACKING_LABELS.fullmatch(label):
+            raise ValueError(f"Argo CD or Flux tracks its objects by {label}, and would prune the bindings")
     return labels
 
 
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
-Words = Annotated[list[str], NoDecode, BeforeValidator(_words)]
-Address = Annotated[str, AfterValidator(_address)]
-CopiedLabels = Annotated[Words, AfterValidator(_not_tracked)]
+Seconds = Annotated[float, BeforeValidator(_parse_seconds), Field(gt=0)]
+Words = Annotated[list[str], NoDecode, BeforeValidator(_parse_words)]
+Address = Annotated[str, AfterValidator(_validate_address)]
+CopiedLabels = Annotated[Words, AfterValidator(_reject_tracking_labels)]
 
 
 class Settings(BaseSettings):
@@ -74,14 +78,17 @@ class Settings(BaseSettings):
     log_format: Literal["json", "text"] = "json"
 
 
-S = TypeVar("S", bound=Settings)
+SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-def load(settings: type[S], program: str, arguments: list[str]) -> S:
+def load(settings: type[SettingsT], program: str, arguments: list[str]) -> SettingsT:
+    """Reads the flags and variables. For an invalid one it prints one line that names both, and exits with status 2."""
     try:
         return settings(_cli_parse_args=arguments, _cli_prog_name=program)
     except ValidationError as error:
-        field, cause = first_error(error)
-        field = field.partition("[")[0].replace("-", "_")
-        print(f"{program}: --{field.replace('_', '-')} (DEVLEDGER_{field.upper()}): {cause}", file=sys.stderr)
+        location, cause = first_error(error)
+        field = location.partition("[")[0]  # Without the index of a list's item.
+        flag = "--" + field.replace("_", "-")
+        variable = "DEVLEDGER_" + field.replace("-", "_").upper()
+        print(f"{program}: {flag} ({variable}): {cause}", file=sys.stderr)
         sys.exit(2)

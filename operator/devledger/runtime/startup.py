@@ -1,4 +1,4 @@
-"""What a process does before its imports, to start sooner and stay smaller."""
+"""Tuning that a process applies before its main imports, so that it starts sooner and uses less memory."""
 
 import atexit
 import gc
@@ -7,22 +7,31 @@ import os
 
 
 def import_aiohttp_without_roots() -> None:
-    """It loads the system's certificates, 2 MiB, for a TLS context that no client here uses."""
-    before = dict(os.environ)
+    """Imports aiohttp while the system's root certificates are hidden from it.
+
+    On import it would load them, at a cost of 2 MiB, for a default TLS context that no client of devledger uses.
+    """
+    original_environment = dict(os.environ)
     os.environ["SSL_CERT_FILE"] = os.devnull
     importlib.import_module("aiohttp")
     del os.environ["SSL_CERT_FILE"]
-    os.environ.update(before)
+    os.environ.update(original_environment)
 
 
 def shrink_tls_buffers() -> None:
-    """asyncio keeps 256 KiB for each connection, and an agent has a dozen. No TLS record is over 16 KiB."""
-    from asyncio.sslproto import SSLProtocol
+    """Reduces asyncio's buffer for each TLS connection from 256 KiB.
+
+    An agent has a dozen connections, and no TLS record is larger than 16 KiB.
+    """
+    from asyncio.sslproto import SSLProtocol  # Imported here, because a command that reads only files needs no asyncio.
 
     SSLProtocol.max_size = 32 * 1024
 
 
 def collect_seldom() -> None:
-    """A command would spend a fifth of its time looking for garbage among its modules, while it starts and ends."""
+    """Makes the garbage collector run rarely, and skip its work at exit.
+
+    A command would otherwise spend a fifth of its time looking for garbage among its modules, as it starts and ends.
+    """
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)

@@ -112,7 +112,7 @@ def test_yaml_and_json_may_be_equally_deep(read, form):
 
 
 def test_files_within_a_file_share_its_limits():
-    loader = Loader(most_values=5)
+    loader = Loader(max_values=5)
     assert loader.documents("a: b", "outer") == [{"a": "b"}]
     with pytest.raises(InputError, match="inner: has more than the limit of 5 values"):
         loader.documents("a: b", "inner")
