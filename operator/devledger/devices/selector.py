@@ -158,7 +158,7 @@ class Term:
         if nearest is None and self.globs:
             nearest = self._find_most_similar_text(sorted_values)
         if nearest is None:
-            return f"{self.key} is no number, but like {str(sorted_values[0])[:80]}: use = with a glob"
+            return f"{self.key} is not a number, but text like {str(sorted_values[0])[:80]}: use = with a glob"
         if is_memory:
             return f"the nearest is memory={nearest}Mi"
         return f"the nearest is {self.key}={str(nearest)[:80]}"
@@ -252,14 +252,14 @@ def _parse_term(text: str) -> Term:
     parts = _TERM.fullmatch(text)
     if parts is None:
         advice = "write one like model=*H100* or memory>=80G, with | between alternatives"
-        raise InputError(f"{quoted} is no term; {advice}")
+        raise InputError(f"{quoted} is not a valid term; {advice}")
 
     key = _KEY_BY_LOWER_CASE.get(parts["key"].lower(), parts["key"])
     if key in _ADVICE_BY_RESERVED_KEY:
         raise InputError(f"{quoted}: a selector cannot ask for the {key}; {_ADVICE_BY_RESERVED_KEY[key]}")
     sign = parts["operator"]
     if sign not in ("=", "!=", *_COMPARISONS):
-        raise InputError(f"{quoted}: {sign[:8]} is no operator; write =, !=, >=, <=, > or <")
+        raise InputError(f"{quoted}: {sign[:8]} is not an operator; write =, !=, >=, <=, > or <")
 
     alternatives = _split_operand(parts["operand"], quoted)
     if key == "memory":
@@ -292,7 +292,7 @@ def mebibytes(quantity: str) -> Decimal:
     """Parses a Kubernetes quantity of memory, such as 80G or 20Gi, into mebibytes."""
     parts = _QUANTITY.fullmatch(quantity)
     if parts is None:
-        raise InputError(f"{quantity[:80]!a} is no amount of memory; write one like 80G, 20Gi or 512Mi")
+        raise InputError(f"{quantity[:80]!a} is not an amount of memory; write one like 80G, 20Gi or 512Mi")
     unit = parts["unit"]
     amount_mib = Decimal(parts["number"]) * _BYTES_PER_UNIT[unit] / 2**20
     if not unit and 0 < amount_mib < 1:

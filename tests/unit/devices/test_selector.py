@@ -59,11 +59,11 @@ def test_these_do_not(text):
 @pytest.mark.parametrize(
     ("text", "told"),
     [
-        ("H100", "'H100' is no term"),
+        ("H100", "'H100' is not a valid term"),
         ("model=A100,H100", "with | between alternatives"),
-        ("=x", "is no term"),
-        ("model==H100", "== is no operator"),
-        ("memory=>80G", "=> is no operator"),
+        ("=x", "is not a valid term"),
+        ("model==H100", "== is not an operator"),
+        ("memory=>80G", "=> is not an operator"),
         ("node!=node-1", "use a nodeSelector"),
         ("island=0", "devledger.io/together"),
         ("model=", "lacks a value"),
@@ -74,10 +74,10 @@ def test_these_do_not(text):
         ("model=A|model=B", "several terms"),
         ("model!=A\nindex=1", "line break"),
         ("model=\ud800", "unprintable"),
-        ("memory>=80GB", "no amount of memory"),
+        ("memory>=80GB", "not an amount of memory"),
         ("memory>=80", "80 means bytes"),
         ("memory<81920", "as in 81920Mi"),
-        ("memory=80*", "no amount of memory"),
+        ("memory=80*", "not an amount of memory"),
         ("memory>999999999999T", "more memory than"),
         ("index>=x", "takes one number"),
         ("index>nan", "takes one number"),
@@ -100,7 +100,7 @@ def test_a_mistake_is_named(text, told):
         ("model=A10", "the nearest is model=A100"),
         ("index=7", "the nearest is index=10"),
         ("colour=red", "none has colour"),
-        ("driverVersion>=570", "driverVersion is no number"),
+        ("driverVersion>=570", "driverVersion is not a number"),
     ],
 )
 def test_a_mismatch_gives_the_nearest_value(text, told):
