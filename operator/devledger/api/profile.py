@@ -1,4 +1,4 @@
-"""The status of a DeviceProfile, which the operator sums up from the inventories."""
+"""The status of a DeviceProfile, which the operator aggregates from the inventories of the nodes that it matches."""
 
 from enum import StrEnum
 
@@ -9,7 +9,7 @@ from devledger.api.status import Condition
 
 
 class ProfileReason(StrEnum):
-    """Of a profile's `Ready`, gravest first."""
+    """The reasons of a profile's `Ready` condition, from the most severe to the least."""
 
     INVALID_SPEC = "InvalidSpec"
     SOURCE_FAILED = "SourceFailed"
@@ -22,14 +22,14 @@ class ProfileReason(StrEnum):
 
 class ProfileStatus(Model):
     observed_generation: int | None = None
-    """The generation of the spec that it speaks of."""
+    """The generation of the spec that this status describes."""
     nodes: int | None = None
-    """How many nodes it matches."""
+    """How many nodes the profile matches."""
     updated_nodes: int | None = None
-    """How many of them have read this generation."""
+    """How many of the matching nodes have read this generation."""
     invalid_nodes: int | None = None
-    """How many of those cannot use all of it. The last good configuration serves there."""
+    """How many of the updated nodes find a part of it invalid. They keep serving their last valid configuration."""
     devices: int | None = None
-    """How many devices its resources serve, whatever their health. Ignored and missing ones do not count."""
+    """How many devices the profile's resources serve, whatever their health. Ignored and missing ones do not count."""
     conditions: list[Condition] = Field(default_factory=list)
     """`Ready`: the nodes have read this generation, and it is valid on all of them."""

@@ -1,4 +1,4 @@
-"""All that the operator keeps of the cluster, and from that the facts of one node."""
+"""Everything that the operator remembers of the cluster, and the view of one node that follows from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,31 +15,38 @@ from devledger.reactions.facts import NodeFacts
 
 @dataclass(frozen=True)
 class Caches:
+    """Watches fill these on every replica. An inventory has the name of its node, so one name finds both."""
+
     nodes: Mapping[str, Node]
     inventories: PackedInventories
     bindings: BindingDigests
     liveness: AgentLiveness
     cordons: CordonStore = field(default_factory=CordonStore)
 
-    def names(self) -> set[str]:
+    def node_names(self) -> set[str]:
+        """Returns every name that has a Node, an inventory or both."""
         return self.nodes.keys() | self.inventories.items.keys()
 
     async def facts(self, name: str) -> NodeFacts | None:
-        packed = await self.inventories.current(name)
-        return self.facts_of(packed) if packed else None
+        """Returns the facts of a node, or None if it has no inventory. A stale inventory is fetched again first."""
+        inventory = await self.inventories.current(name)
+        return self.facts_of(inventory) if inventory else None
 
-    def facts_of(self, packed: PackedInventory) -> NodeFacts:
-        name = packed.name
-        (status, unreadable), node = packed.unpack(), self.nodes.get(name)
+    def facts_of(self, inventory: PackedInventory) -> NodeFacts:
+        """Joins an inventory with its Node, its bindings, its cordons and the liveness of its agent."""
+        name = inventory.name
+        status, parse_error = inventory.unpack()
+        node = self.nodes.get(name)
         untrusted = why_untrusted(
             status,
             node_exists=node is not None,
-            silent=self.liveness.verdicts.get(name),
-            unwritten=self.liveness.renewal(name).unwritten,
-            unreadable=unreadable,
+            silent=self.liveness.is_silent(name),
+            unwritten=self.liveness.last_renewal(name).write_error,
+            unreadable=parse_error,
         )
-        bound = {digest.pod_uid for _, digest in self.bindings.on_node(name)}
-        return NodeFacts(name, packed.uid, status, node, bound, untrusted, self.cordons.on_node(name))
+        bound_pod_uids = {binding.pod_uid for _, binding in self.bindings.on_node(name)}
+        return NodeFacts(name, inventory.uid, status, node, bound_pod_uids, untrusted, self.cordons.on_node(name))
 
     async def patch_status(self, node: NodeFacts, status: Json) -> None:
+        """Patches the status of the node's inventory."""
         await self.inventories.patch_status(node.name, node.uid, status)

@@ -1,33 +1,45 @@
-"""Steers Python's garbage collector. With a large fleet in memory, one full collection walks all of it."""
+"""Tunes Python's garbage collector for a large fleet.
+
+A full collection walks every object in the caches, and Python starts one whenever enough objects have been allocated.
+Work that allocates a lot and creates few reference cycles would pay for those walks and free nothing.
+"""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_STARTUP_THRESHOLDS = (20_000, 20, 100)
+
 
 class Collector:
     def __init__(self) -> None:
-        self._pauses = 0
+        self._active_pauses = 0
 
     @contextmanager
-    def starting(self) -> Iterator[None]:
-        """The first lists make many objects and few cycles. Later, failures leave cycles, which would pile up."""
-        gc.freeze()  # What is loaded by now stays, so no collection need walk it again.
-        usual = gc.get_threshold()
-        gc.set_threshold(20_000, 20, 100)
+    def tuned_for_startup(self) -> Iterator[None]:
+        """Collects rarely while the first lists fill the caches, which creates many objects and few cycles.
+
+        The usual thresholds return afterwards, because failed requests leave cycles, and those would pile up.
+        """
+        gc.freeze()  # The modules that are loaded by now stay for good, so no collection needs to walk them.
+        usual_thresholds = gc.get_threshold()
+        gc.set_threshold(*_STARTUP_THRESHOLDS)
         try:
             yield
         finally:
-            gc.set_threshold(*usual)
+            gc.set_threshold(*usual_thresholds)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For a pass over the whole fleet that makes no cycle. Those of several tasks may overlap."""
-        self._pauses += 1
+        """Turns collection off, for a pass over the entire fleet that creates no cycles.
+
+        The pauses of several tasks may overlap. Collection resumes when the last one ends.
+        """
+        self._active_pauses += 1
         gc.disable()
         try:
             yield
         finally:
-            self._pauses -= 1
-            if not self._pauses:
+            self._active_pauses -= 1
+            if self._active_pauses == 0:
                 gc.enable()

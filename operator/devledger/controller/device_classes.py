@@ -1,4 +1,8 @@
-"""Keeps a DeviceClass for each resource that some node serves through DRA. `run` ends when it is cancelled."""
+"""Maintains a DeviceClass for each resource that some node serves through DRA.
+
+The class lets a pod ask for the resource with a plain limit. When no node serves the resource any more, the class is
+deleted, but only after the last ResourceClaim that names it has gone.
+"""
 
 import logging
 from collections.abc import Awaitable, Callable, Collection, Iterable
@@ -7,8 +11,8 @@ from typing import NamedTuple
 from devledger.api import names
 from devledger.api.model import Json
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
-from devledger.cluster.kinds import CLAIMS, DEVICE_CLASSES
+from devledger.cluster.errors import ForbiddenError, InvalidError, NotFoundError
+from devledger.cluster.kinds import CLAIMS, DEVICE_CLASSES, Kind
 from devledger.cluster.retry import until_done
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.devices import dra
@@ -17,84 +21,110 @@ from devledger.runtime.process import wait
 log = logging.getLogger(__name__)
 
 MANAGED = {"app.kubernetes.io/managed-by": names.OPERATOR_MANAGER}
-"""The label of the classes and claims that are the operator's. Its admission policies let it touch no others."""
+"""The label of the classes and claims that the operator owns. Its admission policies let it touch no others."""
 
 
-class Changes(NamedTuple):
+class ClassChanges(NamedTuple):
     create: list[Json]
-    mend: list[Json]
+    update: list[Json]
     unserved: list[Json]
-    """They go once no claim names them."""
+    """The operator's classes whose resource no node serves. Each is deleted once no claim names it."""
 
 
-def _spec(resource: str) -> Json:
+def _build_spec(resource: str) -> Json:
     return {"selectors": [{"cel": {"expression": dra.class_selector(resource)}}], "extendedResourceName": resource}
 
 
-def plan(resources: Collection[str], stored: Iterable[Json]) -> Changes:
-    """A class without the operator's label is somebody else's, whatever its name."""
-    wanted = {dra.class_name(resource): _spec(resource) for resource in sorted(resources)}
-    changes = Changes([], [], [])
-    for obj in stored:
-        spec = wanted.pop(obj["metadata"]["name"], None)
-        if MANAGED.items() <= obj["metadata"].get("labels", {}).items():
-            if spec is None:
-                changes.unserved.append(obj)
-            elif spec != obj["spec"]:  # Also while DRAExtendedResource is off, so that turning it on is enough.
-                changes.mend.append(obj | {"spec": spec})
-    changes.create.extend(
-        {"metadata": {"name": name, "labels": MANAGED}, "spec": spec} for name, spec in wanted.items()
-    )
+def _is_managed(device_class: Json) -> bool:
+    labels = device_class["metadata"].get("labels", {})
+    return all(labels.get(key) == value for key, value in MANAGED.items())
+
+
+def plan_changes(resources: Collection[str], stored_classes: Iterable[Json]) -> ClassChanges:
+    """Compares the stored classes with those that the resources need.
+
+    A class without the operator's label belongs to somebody else, and is left alone even if it has a needed name.
+    """
+    missing_specs = {dra.class_name(resource): _build_spec(resource) for resource in sorted(resources)}
+    changes = ClassChanges(create=[], update=[], unserved=[])
+    for device_class in stored_classes:
+        desired_spec = missing_specs.pop(device_class["metadata"]["name"], None)
+        if not _is_managed(device_class):
+            continue
+        if desired_spec is None:
+            changes.unserved.append(device_class)
+        elif desired_spec != device_class["spec"]:
+            # While the feature gate DRAExtendedResource is off, the server drops `extendedResourceName`, and this
+            # update repeats on each pass. That is intended: turning the gate on is then all that it takes.
+            changes.update.append(device_class | {"spec": desired_spec})
+    for name, spec in missing_specs.items():
+        changes.create.append({"metadata": {"name": name, "labels": MANAGED}, "spec": spec})
     return changes
 
 
-def classes_of(claim: Json) -> set[str]:
-    requests = claim["spec"].get("devices", {}).get("requests", ())
-    return {one["deviceClassName"] for each in requests for one in each.get("firstAvailable") or [each["exactly"]]}
+def list_class_names(claim: Json) -> set[str]:
+    """Returns the classes that a ResourceClaim names, including those of its `firstAvailable` alternatives."""
+    class_names = set()
+    for request in claim["spec"].get("devices", {}).get("requests", ()):
+        alternatives = request.get("firstAvailable") or [request["exactly"]]
+        for alternative in alternatives:
+            class_names.add(alternative["deviceClassName"])
+    return class_names
 
 
 class DeviceClasses:
     def __init__(self, client: Client, inventories: PackedInventories) -> None:
         self._client = client
         self._inventories = inventories
-        self._any_own = False
-        """Whether a class of the operator's exists or should. Otherwise there is no need to look again."""
+        self._needs_polling = False
+        """Whether a class of the operator's exists or should exist. A cluster that uses no DRA is not polled."""
 
-    async def run(self, permitted: Callable[[], Awaitable[None]], period: float) -> None:
-        async def look() -> None:
-            await permitted()
+    async def run(self, wait_for_leadership: Callable[[], Awaitable[None]], period: float) -> None:
+        """Reconciles whenever the set of DRA resources changes, and once a period. Runs until it is cancelled."""
+
+        async def reconcile_as_leader() -> None:
+            await wait_for_leadership()
             try:
-                await self._keep(self._inventories.via_dra())
-            except ApiError as error:
-                if error.status != 404:
-                    raise
-                self._any_own = bool(self._inventories.via_dra())  # The cluster lacks DRA, as their inventories say.
+                await self._reconcile(self._inventories.via_dra())
+            except NotFoundError:
+                # The cluster has no DRA API. The inventories of the nodes that need it already report that.
+                self._needs_polling = bool(self._inventories.via_dra())
 
         while True:
-            await until_done("keeping the DeviceClasses")(look)
-            await wait(self._inventories.dra_changed, period if self._any_own else None)
+            await until_done("reconciling the DeviceClasses")(reconcile_as_leader)
+            timeout = period if self._needs_polling else None
+            await wait(self._inventories.dra_changed, timeout)
 
-    async def _keep(self, resources: Collection[str]) -> None:
-        changes = plan(resources, [each async for each in self._client.items(DEVICE_CLASSES)])
-        self._any_own = bool(resources or changes.unserved)
-        writes = [(self._client.create, changes.create), (self._client.replace, changes.mend)]
-        for write, obj in ((write, obj) for write, objects in writes for obj in objects):
-            try:
-                await write(DEVICE_CLASSES, obj)
-            except ApiError as error:
-                if error.status not in (403, 422):
-                    raise
-                log.warning("the DeviceClass %s is refused: %s", obj["metadata"]["name"], error)
-        for name, uid in (await self._unneeded(changes.unserved)).items():
+    async def _reconcile(self, resources: Collection[str]) -> None:
+        stored_classes = [device_class async for device_class in self._client.items(DEVICE_CLASSES)]
+        changes = plan_changes(resources, stored_classes)
+        self._needs_polling = bool(resources or changes.unserved)
+        for device_class in changes.create:
+            await self._try_write(self._client.create, device_class)
+        for device_class in changes.update:
+            await self._try_write(self._client.replace, device_class)
+        unused_uids = await self._find_unused(changes.unserved)
+        for name, uid in unused_uids.items():
             await self._client.delete(DEVICE_CLASSES, name, preconditions={"uid": uid})
 
-    async def _unneeded(self, classes: Iterable[Json]) -> dict[str, str]:
-        """Their UIDs by name. Claims are read a page at a time, and only while a class is left over."""
-        left = {each["metadata"]["name"]: each["metadata"]["uid"] for each in classes}
-        if left:
-            async for claim in self._client.items(CLAIMS):
-                for name in classes_of(claim):
-                    left.pop(name, None)
-                if not left:
-                    break
-        return left
+    async def _try_write(self, write: Callable[[Kind, Json], Awaitable[Json]], device_class: Json) -> None:
+        """Only logs a refusal, so that one bad class does not hold up the others."""
+        try:
+            await write(DEVICE_CLASSES, device_class)
+        except (ForbiddenError, InvalidError) as error:
+            log.warning("the API server refused the DeviceClass %s: %s", device_class["metadata"]["name"], error)
+
+    async def _find_unused(self, classes: Iterable[Json]) -> dict[str, str]:
+        """Returns, by name, the UIDs of those classes that no claim names.
+
+        A cluster can have very many claims, so they are read a page at a time, and only while a class may be unused.
+        """
+        unused_uids = {device_class["metadata"]["name"]: device_class["metadata"]["uid"] for device_class in classes}
+        if not unused_uids:
+            return unused_uids
+        async for claim in self._client.items(CLAIMS):
+            for name in list_class_names(claim):
+                unused_uids.pop(name, None)
+            if not unused_uids:
+                break
+        return unused_uids

@@ -1,4 +1,10 @@
-"""Elects one replica by a Lease. `run` ends when it is cancelled, and gives the Lease up then."""
+"""Elects the one replica that may write, through the leader Lease.
+
+Every replica tries to acquire or renew the Lease every 2 s. The leader stops writing 8 s after the start of its last
+successful renewal. A standby takes over once it has seen the Lease unchanged for 12 s. Each replica measures those
+times on its own monotonic clock, so the replicas' clocks need not agree, and the 4 s in between keep two replicas from
+writing at once.
+"""
 
 import asyncio
 import logging
@@ -13,9 +19,12 @@ from devledger.cluster.kinds import LEASES
 
 log = logging.getLogger(__name__)
 
-_PERIOD_SECONDS = 2
-_LEADS_SECONDS = 8  # The leader stops writing well before another may take over, by its own clock alone.
-_LEASE_SECONDS = 12
+_RETRY_PERIOD_SECONDS = 2
+_RENEW_DEADLINE_SECONDS = 8
+_LEASE_DURATION_SECONDS = 12
+_ATTEMPT_TIMEOUT_SECONDS = _RENEW_DEADLINE_SECONDS / 2
+_RELEASE_TIMEOUT_SECONDS = 2
+_NO_HOLDER = ""
 
 
 class Leadership:
@@ -24,66 +33,91 @@ class Leadership:
         self._namespace = namespace
         self._identity = identity
         self._lease: Json | None = None
-        self._seen_at = 0.0
-        self._until = 0.0
+        """The Lease as this replica last read or wrote it."""
+        self._lease_changed_at = 0.0
+        """When this replica last read a Lease that differed from the one before."""
+        self._leader_until = 0.0
         self._renewed = asyncio.Event()
 
     def leads(self) -> bool:
-        return time.monotonic() < self._until
+        """Returns whether this replica may write at this moment."""
+        return time.monotonic() < self._leader_until
 
-    async def wait(self) -> None:
+    async def wait_until_leader(self) -> None:
         while not self.leads():
             self._renewed.clear()
             await self._renewed.wait()
 
     async def run(self) -> None:
-        led = False
+        """Takes part in the election until it is cancelled, and then releases the Lease if it holds it."""
+        was_leader = False
         try:
             while True:
-                try:
-                    async with asyncio.timeout(_LEADS_SECONDS / 2):
-                        await self._contend()
-                except (ApiError, TimeoutError) as error:
-                    log.log(logging.WARNING if self.leads() else logging.DEBUG, "cannot write the Lease: %r", error)
-                    self._forget_own()
-                if led != self.leads():
-                    led = not led
-                    log.info("%s %s", self._identity, "leads" if led else "no longer leads")
-                await asyncio.sleep(_PERIOD_SECONDS)
+                await self._try_to_lead()
+                is_leader = self.leads()
+                if is_leader != was_leader:
+                    log.info("%s %s the leader Lease", self._identity, "holds" if is_leader else "has lost")
+                was_leader = is_leader
+                await asyncio.sleep(_RETRY_PERIOD_SECONDS)
         finally:
             if self.leads():
-                self._until = 0
-                with suppress(ApiError, TimeoutError):
-                    async with asyncio.timeout(2):
-                        await self._write(await self._client.get(LEASES, names.OPERATOR_LEASE, self._namespace), "")
+                await self._release()
 
+    @property
     def _holder(self) -> str:
-        return str(self._lease["spec"].get("holderIdentity", "")) if self._lease else ""
+        if not self._lease:
+            return _NO_HOLDER
+        return str(self._lease["spec"].get("holderIdentity", _NO_HOLDER))
 
-    def _forget_own(self) -> None:
-        if self._holder() == self._identity:
-            self._lease = None
+    async def _try_to_lead(self) -> None:
+        try:
+            async with asyncio.timeout(_ATTEMPT_TIMEOUT_SECONDS):
+                await self._acquire_or_renew()
+        except (ApiError, TimeoutError) as error:
+            level = logging.WARNING if self.leads() else logging.DEBUG
+            log.log(level, "cannot write the leader Lease: %r", error)
+            if self._holder == self._identity:
+                self._lease = None  # Another replica may have taken it, so the next attempt reads it first.
 
-    async def _contend(self) -> None:
-        started = time.monotonic()
-        if self._holder() != self._identity:
-            lease = await self._client.get(LEASES, names.OPERATOR_LEASE, self._namespace)
-            if lease != self._lease:
-                # Expiry counts from when this replica saw the last change, so that clocks need not agree.
-                self._lease, self._seen_at = lease, time.monotonic()
-            if self._holder() not in ("", self._identity) and time.monotonic() - self._seen_at < _LEASE_SECONDS:
-                self._until = 0
+    async def _acquire_or_renew(self) -> None:
+        started_at = time.monotonic()
+        # The holder renews without reading. If the Lease has changed, its resourceVersion makes the write fail.
+        if self._holder != self._identity:
+            await self._read_lease()
+            if self._is_held_by_another_replica():
+                self._leader_until = 0
                 return
-        self._lease = await self._write(self._lease, self._identity)
-        self._until = started + _LEADS_SECONDS
+        self._lease = await self._write_lease(self._lease, self._identity)
+        self._leader_until = started_at + _RENEW_DEADLINE_SECONDS
         self._renewed.set()
 
-    async def _write(self, lease: Json | None, holder: str) -> Json:
-        now = lease_time()
+    async def _read_lease(self) -> None:
+        lease = await self._client.get(LEASES, names.OPERATOR_LEASE, self._namespace)
+        if lease != self._lease:
+            self._lease = lease
+            self._lease_changed_at = time.monotonic()
+
+    def _is_held_by_another_replica(self) -> bool:
+        if self._holder in (_NO_HOLDER, self._identity):
+            return False
+        return time.monotonic() - self._lease_changed_at < _LEASE_DURATION_SECONDS
+
+    async def _release(self) -> None:
+        """Clears the holder, so that a standby takes over at its next attempt and need not wait for the expiry."""
+        self._leader_until = 0
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_RELEASE_TIMEOUT_SECONDS):
+                lease = await self._client.get(LEASES, names.OPERATOR_LEASE, self._namespace)
+                await self._write_lease(lease, _NO_HOLDER)
+
+    async def _write_lease(self, lease: Json | None, holder: str) -> Json:
+        """Updates the Lease so that it names this holder, or creates it if there is none."""
+        timestamp = lease_time()
         spec = dict(lease["spec"]) if lease else {}
-        if holder and spec.get("holderIdentity") != holder:
-            spec |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
-        spec |= {"holderIdentity": holder, "leaseDurationSeconds": _LEASE_SECONDS, "renewTime": now}
+        if holder != _NO_HOLDER and spec.get("holderIdentity") != holder:
+            spec["acquireTime"] = timestamp
+            spec["leaseTransitions"] = spec.get("leaseTransitions", -1) + 1
+        spec |= {"holderIdentity": holder, "leaseDurationSeconds": _LEASE_DURATION_SECONDS, "renewTime": timestamp}
         if lease:
             return await self._client.replace(LEASES, lease | {"spec": spec})
         metadata = {"name": names.OPERATOR_LEASE, "namespace": self._namespace}

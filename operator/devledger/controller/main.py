@@ -1,7 +1,10 @@
-"""Wires the operator together. One task group owns every task, so a failure of any ends the process.
+"""The operator's entry point, which wires its parts together.
 
-Every replica watches and serves the webhook, so that a standby takes over with nothing to load. Only the leader's
-writes pass the client's fence.
+Watches fill the caches, and each change puts the name of a node into a work queue, from which `NodeReconciler` takes
+it. One task group owns every task, so the failure of any task ends the process.
+
+Every replica watches and serves the webhook, so a standby can take over without loading anything. The parts that write
+share a fenced client, which sends a write only while this replica holds the leader Lease.
 """
 
 import asyncio
@@ -14,6 +17,7 @@ from pathlib import Path
 from prometheus_client.core import Metric
 
 from devledger.api import names
+from devledger.api.core import Node
 from devledger.cluster import kinds
 from devledger.cluster.certificate import WEBHOOK, Certificate
 from devledger.cluster.client import Client, connect
@@ -35,7 +39,7 @@ from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.kopf_app import KopfApp
 from devledger.controller.leader import Leadership
-from devledger.controller.metrics import fleet_metrics
+from devledger.controller.metrics import collect_fleet_metrics
 from devledger.controller.node_cache import NodeCache
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.pin_scheduler import PinScheduler
@@ -59,126 +63,171 @@ log = logging.getLogger(__name__)
 
 class Operator:
     def __init__(self, options: OperatorSettings, client: Client, scratch: Path) -> None:
+        """`scratch` is a private directory for the files of the webhook's certificate."""
         self._options = options
         self._client = client
-        self._listed = asyncio.Event()
-        self._collector = collector = Collector()
-        self._meter = meter = Meter()
-        self._queue = WorkQueue[str]("reconciling", meter)
+        self._caches_loaded = asyncio.Event()
+        self._collector = Collector()
+        self._meter = Meter()
+        self._queue = WorkQueue[str]("reconciling", self._meter)
         self._leadership = Leadership(client, options.namespace, options.identity)
-        self._pinned = pinned = PinnedPods(client, options.watch_timeout)
-        writer = client.fenced(self._leadership.leads)
-        in_time = partial(self._queue.add, urgent=False)
+        fenced_client = client.fenced(self._leadership.leads)
+        queue_in_background = partial(self._queue.add, urgent=False)
 
-        nodes = NodeCache(lambda name, old, _: self._node_changed(name, old is not None))
-        digests = BindingDigests(options.copy_label, self._changed)
-        packed, cordons = PackedInventories(writer, self._changed), CordonStore(self._changed)
-        self._caches = caches = Caches(nodes.items, packed, digests, AgentLiveness(), cordons)
-        self._cordons = CordonWriter(writer, caches, meter)
-        self._certificate = Certificate(client, WEBHOOK, options.namespace, options.certificate_lifetime, scratch)
-        self._profiles = ProfileStatuses(writer, caches, options.watch_timeout)
-        views = Views(caches, collector)
-        webhook = Webhook(client, caches.inventories, views, self._listed)
-        self._kopf = KopfApp(options, client, caches.inventories, self._certificate, webhook)
+        # The caches, and the watches that fill them. kopf watches the inventories.
+        nodes = NodeCache(self._on_node_changed)
+        binding_digests = BindingDigests(options.copy_label, self._queue_node)
+        inventories = PackedInventories(fenced_client, self._queue_node)
+        cordons = CordonStore(self._queue_node)
+        caches = Caches(nodes.items, inventories, binding_digests, AgentLiveness(), cordons)
+        self._caches = caches
+        self._pinned_pods = PinnedPods(client, options.watch_timeout)
+        self._leases = LeaseReader(client, options.namespace, caches, queue_in_background)
         self._watches = [
             Watch(client, kinds.NODES, nodes, silence=options.watch_timeout),
-            Watch(client, kinds.BINDINGS, digests, silence=options.watch_timeout),
-            # A cluster that is half upgraded may lack the kind or the right.
+            Watch(client, kinds.BINDINGS, binding_digests, silence=options.watch_timeout),
+            # Bindings and conditions must keep working in a cluster that lacks this CRD, or the right to watch it.
             Watch(client, kinds.CORDONS, cordons, silence=options.watch_timeout, optional=True),
         ]
 
+        # The webhook, which kopf serves.
+        views = Views(caches, self._collector)
+        webhook = Webhook(client, inventories, views, self._caches_loaded)
+        self._certificate = Certificate(client, WEBHOOK, options.namespace, options.certificate_lifetime, scratch)
+        self._kopf = KopfApp(options, client, inventories, self._certificate, webhook)
+
+        # The built-in reactions to changes of devices, and the users' own handlers.
         reactions: list[Reaction] = [EventReaction(), TaintReaction(), EvictReaction()]
-        bindings = BindingWriter(writer, digests)
-        histories = Histories(writer, caches, in_time)
-        self._leases = leases = LeaseReader(client, options.namespace, caches, in_time)
-        self._reactions = Runner(writer, reactions, caches, options.disruption_budget, meter)
-        self._handlers = Handlers(writer, options, caches, self._reactions, self._leadership, meter)
+        self._reactions = Runner(fenced_client, reactions, caches, options.disruption_budget, self._meter)
+        self._handlers = Handlers(fenced_client, options, caches, self._reactions, self._leadership, self._meter)
         self._watches += self._handlers.watches
-        self._bindings = NodeBindings(writer, options, caches, bindings, pinned.by_uid, meter)
-        self._classes = DeviceClasses(writer, caches.inventories)
-        rivals = Rivals(client, options.watch_timeout, pinned.touch)
-        claims = ClaimWriter(writer, options.sweep_period)
-        self._scheduler = PinScheduler(writer, caches, views, pinned, rivals, bindings, claims, collector)
-        inventories = InventoryWriter(writer, caches, leases, histories, options.pins)
-        self._reconciler = reconciler = NodeReconciler(caches, self._bindings, inventories, self._reactions)
-        self._sweep = Sweep(caches, self._kopf, leases, histories, reconciler, self._queue, self._leadership, collector)
 
-    def _node_changed(self, name: str, known: bool) -> None:
-        self._profiles.touch()
-        self._changed(name, known)
+        # The reconciler of a node, and the sweep that feeds it.
+        binding_writer = BindingWriter(fenced_client, binding_digests)
+        waiting_pod_uids = self._pinned_pods.by_uid
+        self._bindings = NodeBindings(fenced_client, options, caches, binding_writer, waiting_pod_uids, self._meter)
+        histories = Histories(fenced_client, caches, queue_in_background)
+        inventory_writer = InventoryWriter(fenced_client, caches, self._leases, histories, options.pins)
+        self._reconciler = NodeReconciler(caches, self._bindings, inventory_writer, self._reactions)
+        self._sweep = Sweep(
+            caches=caches,
+            kopf=self._kopf,
+            leases=self._leases,
+            histories=histories,
+            reconciler=self._reconciler,
+            queue=self._queue,
+            leadership=self._leadership,
+            collector=self._collector,
+        )
 
-    def _changed(self, name: str, urgent: bool = True) -> None:
-        self._pinned.touch()
-        self._cordons.notice(name)
-        if name != NO_NODE:
-            self._queue.add(name, urgent=urgent and self._listed.is_set())
+        # The loops that run beside the reconciler.
+        self._cordons = CordonWriter(fenced_client, caches, self._meter)
+        self._profiles = ProfileStatuses(fenced_client, caches, options.watch_timeout)
+        self._device_classes = DeviceClasses(fenced_client, inventories)
+        rivals = Rivals(client, options.watch_timeout, self._pinned_pods.touch)
+        claim_writer = ClaimWriter(fenced_client, options.sweep_period)
+        self._pin_scheduler = PinScheduler(
+            fenced_client, caches, views, self._pinned_pods, rivals, binding_writer, claim_writer, self._collector
+        )
 
-    def _dead(self) -> str | None:
-        watches = [*self._watches, self._pinned.watch] if self._options.pins else self._watches
-        stuck = [watch.kind for watch in watches if watch.stuck] + [kinds.INVENTORIES] * self._kopf.stuck
-        return f"the watch on {stuck[0].plural} is stuck" if stuck else None
+    def _on_node_changed(self, node_name: str, old: Node | None, _new: Node | None) -> None:
+        self._profiles.request_reconcile()  # The node's labels decide which profiles match it.
+        self._queue_node(node_name, urgent=old is not None)
 
-    def _unready(self) -> str | None:
-        if not self._listed.is_set():
+    def _queue_node(self, node_name: str, urgent: bool = True) -> None:
+        """Wakes every loop that depends on this node. What the first lists bring is never urgent."""
+        self._pinned_pods.touch()
+        self._cordons.queue_node(node_name)
+        if node_name != NO_NODE:
+            self._queue.add(node_name, urgent=urgent and self._caches_loaded.is_set())
+
+    def _check_liveness(self) -> str | None:
+        """Returns why the process should be restarted, or None if it is healthy."""
+        watches = list(self._watches)
+        if self._options.pins:
+            watches.append(self._pinned_pods.watch)
+        for watch in watches:
+            if watch.stuck:
+                return f"the watch on {watch.kind.plural} is stuck"
+        if self._kopf.is_stuck:
+            return f"the watch on {kinds.INVENTORIES.plural} is stuck"
+        return None
+
+    def _check_readiness(self) -> str | None:
+        """Returns why this replica is not ready, or None if it is."""
+        if not self._caches_loaded.is_set():
             return "nodes, inventories and bindings are not listed yet"
-        return "the webhook does not listen yet" if self._options.pins and not self._kopf.webhook_listens else None
+        if self._options.pins and not self._kopf.webhook_is_listening:
+            return "the webhook is not listening yet"
+        return None
 
-    def _metrics(self) -> Iterator[Metric]:
-        leads, requests = self._leadership.leads(), self._client.requests
-        yield gauge("devledger_leader", "1 on the replica that writes.", "", {(): leads})
+    def _collect_metrics(self) -> Iterator[Metric]:
+        is_leader = self._leadership.leads()
+        requests = self._client.requests
+        yield gauge("devledger_leader", "1 on the replica that writes.", "", {(): is_leader})
         yield probes.api_requests(requests)
         yield from self._meter.errors.collect()
         yield from self._meter.durations.collect()
-        evicted = sum(requests["evict", kinds.PODS.plural, code] for code in (200, 201))
-        yield counter("devledger_evictions_total", "Pods that were evicted.", "", {(): evicted})
+        eviction_count = sum(requests["evict", kinds.PODS.plural, code] for code in (200, 201))
+        yield counter("devledger_evictions_total", "Pods that were evicted.", "", {(): eviction_count})
         if serving := self._certificate.serving:
             expiry = serving.certificate.not_valid_after_utc.timestamp()
             yield gauge("devledger_webhook_certificate_expiry_timestamp_seconds", "When it expires.", "", {(): expiry})
-        if leads:  # So that a sum over the replicas counts everything once.
-            depth = len(self._queue) + len(self._bindings.refused) + len(self._reactions)
-            yield gauge("devledger_queue_depth", "Nodes that wait to be reconciled.", "", {(): depth})
-            yield from fleet_metrics(self._caches, self._reactions)
+        if is_leader:  # Only the leader reports these, so that a sum over the replicas counts everything once.
+            queue_depth = len(self._queue) + len(self._bindings.retry_queue) + len(self._reactions)
+            yield gauge("devledger_queue_depth", "Nodes that wait to be reconciled.", "", {(): queue_depth})
+            yield from collect_fleet_metrics(self._caches, self._reactions)
             yield from self._handlers.metrics()
 
     async def run(self, claim_signals: process.ClaimSignals) -> None:
-        options, caches, leading = self._options, self._caches, self._leadership.wait
+        """Runs the operator until it is cancelled, or until one of its tasks fails."""
         async with asyncio.TaskGroup() as tasks:
-            with self._collector.starting():
-                answers = probes.Probes(self._dead, self._unready, self._metrics)
-                tasks.create_task(probes.serve(options.listen, answers))
-                tasks.create_task(self._kopf.run(claim_signals))
-                if options.pins:
-                    tasks.create_task(self._certificate.run())
-                    tasks.create_task(self._pinned.watch.run())
-                for watch in self._watches:
-                    tasks.create_task(watch.run())
+            with self._collector.tuned_for_startup():
+                self._start_servers_and_watches(tasks, claim_signals)
                 for watch in self._watches:
                     await watch.known.wait()
-                await self._sweep.look()
-            self._listed.set()
-            log.info("listed %d inventories and %d bindings", len(caches.inventories.items), len(caches.bindings.items))
-            # Only a replica that could do the work asks to lead.
+                await self._sweep.load_caches()
+            self._caches_loaded.set()
+            inventory_count = len(self._caches.inventories.items)
+            log.info("listed %d inventories and %d bindings", inventory_count, len(self._caches.bindings.items))
+            # The election starts only here, so that a replica cannot become the leader before it can do the work.
             tasks.create_task(self._leadership.run())
-            tasks.create_task(self._sweep.run(options.sweep_period))
-            tasks.create_task(self._leases.run())
-            tasks.create_task(self._queue.run(self._reconciler.reconcile, leading))
-            tasks.create_task(self._bindings.run(leading))
-            tasks.create_task(self._cordons.run(leading))
-            tasks.create_task(self._reactions.run(leading))
-            tasks.create_task(self._handlers.run(leading, options.sweep_period))
-            tasks.create_task(self._profiles.run(leading))
-            tasks.create_task(self._classes.run(leading, options.sweep_period))
-            if options.pins:
-                tasks.create_task(self._scheduler.run(leading, options.sweep_period))
+            self._start_loops(tasks)
+
+    def _start_servers_and_watches(self, tasks: asyncio.TaskGroup, claim_signals: process.ClaimSignals) -> None:
+        endpoints = probes.Probes(self._check_liveness, self._check_readiness, self._collect_metrics)
+        tasks.create_task(probes.serve(self._options.listen, endpoints))
+        tasks.create_task(self._kopf.run(claim_signals))
+        if self._options.pins:
+            tasks.create_task(self._certificate.run())
+            tasks.create_task(self._pinned_pods.watch.run())
+        for watch in self._watches:
+            tasks.create_task(watch.run())
+
+    def _start_loops(self, tasks: asyncio.TaskGroup) -> None:
+        """Starts the loops on every replica. Those that write wait until this replica is the leader."""
+        wait_for_leadership = self._leadership.wait_until_leader
+        sweep_period = self._options.sweep_period
+        tasks.create_task(self._sweep.run(sweep_period))
+        tasks.create_task(self._leases.run())
+        tasks.create_task(self._queue.run(self._reconciler.reconcile, wait_for_leadership))
+        tasks.create_task(self._bindings.run(wait_for_leadership))
+        tasks.create_task(self._cordons.run(wait_for_leadership))
+        tasks.create_task(self._reactions.run(wait_for_leadership))
+        tasks.create_task(self._handlers.run(wait_for_leadership, sweep_period))
+        tasks.create_task(self._profiles.run(wait_for_leadership))
+        tasks.create_task(self._device_classes.run(wait_for_leadership, sweep_period))
+        if self._options.pins:
+            tasks.create_task(self._pin_scheduler.run(wait_for_leadership, sweep_period))
 
 
 def main(arguments: list[str]) -> None:
     options = settings.load(OperatorSettings, "devledger operator", arguments)
     logs.configure(options)
 
-    async def work(claim_signals: process.ClaimSignals) -> None:
+    async def run_operator(claim_signals: process.ClaimSignals) -> None:
         with tempfile.TemporaryDirectory(prefix="devledger-") as scratch:
             async with connect(options.kubeconfig, manager=names.OPERATOR_MANAGER) as client:
                 await Operator(options, client, Path(scratch)).run(claim_signals)
 
-    process.run("devledger operator", work)
+    process.run("devledger operator", run_operator)

@@ -1,4 +1,8 @@
-"""Every Node. Nearly all news of one is its kubelet's periodic report, which changes nothing that is kept here."""
+"""The cache of every Node.
+
+Nearly every update of a Node is its kubelet's periodic status report, which changes no field that the operator uses.
+The cache therefore hashes the fields that it uses, and parses a Node only when that hash changes.
+"""
 
 from collections.abc import Callable
 
@@ -9,18 +13,24 @@ from devledger.api.model import Json
 from devledger.cluster.watch import Cache
 
 
+def _hash_used_fields(node: Json) -> int:
+    metadata = node["metadata"]
+    capacity = node.get("status", {}).get("capacity")
+    return hash(orjson.dumps((metadata["uid"], metadata.get("labels"), node.get("spec"), capacity)))
+
+
 class NodeCache(Cache[Node]):
-    def __init__(self, changed: Callable[[str, Node | None, Node | None], None]) -> None:
-        super().__init__(Node.model_validate, changed)
-        self._digests: dict[str, int] = {}
+    def __init__(self, on_change: Callable[[str, Node | None, Node | None], None]) -> None:
+        """`on_change` is called with the node's name, its old value and its new value."""
+        super().__init__(Node.model_validate, on_change)
+        self._field_hashes: dict[str, int] = {}
 
     def put(self, key: str, obj: Json) -> None:
-        metadata, capacity = obj["metadata"], obj.get("status", {}).get("capacity")
-        digest = hash(orjson.dumps((metadata["uid"], metadata.get("labels"), obj.get("spec"), capacity)))
-        if digest != self._digests.get(key):
+        field_hash = _hash_used_fields(obj)
+        if field_hash != self._field_hashes.get(key):
             super().put(key, obj)
-            self._digests[key] = digest
+            self._field_hashes[key] = field_hash
 
     def drop(self, key: str, last: Json | None) -> None:
-        self._digests.pop(key, None)
+        self._field_hashes.pop(key, None)
         super().drop(key, last)

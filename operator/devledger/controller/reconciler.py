@@ -1,4 +1,4 @@
-"""The reconciler of one node: its bindings, then its inventory, then the reactions to what that shows."""
+"""Reconciles one node: first its bindings, then the reactions to its devices, and its inventory."""
 
 from dataclasses import dataclass, field
 
@@ -14,20 +14,20 @@ class NodeReconciler:
     bindings: NodeBindings
     inventories: InventoryWriter
     reactions: Runner
-    unsettled: set[str] = field(default_factory=set)
-    """Nodes with work that only time can finish. Each sweep comes back to them."""
+    unsettled_nodes: set[str] = field(default_factory=set)
+    """The nodes whose last reconcile failed, or left work that no watch will announce. Every sweep queues them."""
 
-    async def reconcile(self, name: str) -> None:
-        self.unsettled.add(name)
-        packed = await self.caches.inventories.current(name)
-        node = self.caches.facts_of(packed) if packed else None
+    async def reconcile(self, node_name: str) -> None:
+        self.unsettled_nodes.add(node_name)  # It stays in the set if a step below raises.
+        inventory = await self.caches.inventories.current(node_name)
+        node = self.caches.facts_of(inventory) if inventory else None
         try:
-            settled = await self.bindings.reconcile(name, node)
-        finally:  # One odd binding must not hide the node's condition.
-            if packed and node:
+            bindings_settled = await self.bindings.reconcile(node_name, node)
+        finally:  # A failure on one binding must not keep the node's conditions from being updated.
+            if inventory and node:
                 self.reactions.notice(node)
-                await self.inventories.reconcile(packed, node)
+                await self.inventories.reconcile(inventory, node)
             else:
-                await self.inventories.create(name)
-        if settled:
-            self.unsettled.discard(name)
+                await self.inventories.create_if_node_exists(node_name)
+        if bindings_settled:
+            self.unsettled_nodes.discard(node_name)

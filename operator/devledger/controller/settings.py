@@ -1,4 +1,4 @@
-"""The operator's flags."""
+"""The operator's flags. The docstrings here are the text of `devledger operator --help`."""
 
 import re
 import socket
@@ -33,7 +33,7 @@ class OperatorSettings(Settings):
 
     @field_validator("disruption_budget")
     @classmethod
-    def _number_or_share(cls, budget: str) -> str:
+    def _check_number_or_percentage(cls, budget: str) -> str:
         if not re.fullmatch(r"[0-9]{1,9}|([0-9]{1,2}|100)%", budget):
             raise ValueError(f'"{budget}" is neither a number of nodes nor a percentage, like 10%')
         return budget

@@ -1,12 +1,14 @@
-"""The periodic sweep: reads the agents' Leases, and repairs whatever a watch or a handler has missed.
+"""The periodic sweep, which covers what no watch announces.
 
-`run` ends when it is cancelled.
+Each sweep repairs the cache of inventories, reads the agents' Leases, and queues some nodes to be reconciled. On the
+leader it also tidies the histories of nodes that have gone.
 """
 
 import asyncio
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from devledger.cluster.errors import ApiError
 from devledger.cluster.queue import WorkQueue
@@ -19,8 +21,15 @@ from devledger.controller.kopf_app import KopfApp
 from devledger.controller.leader import Leadership
 from devledger.controller.reconciler import NodeReconciler
 
-_NODES_A_SWEEP = 200  # A large fleet is gone through in turns, so that an idle operator stays idle.
-_SWEEPS_A_HISTORY_CHECK = 60
+_NODES_PER_SWEEP = 200  # A large fleet is covered over several sweeps, so that an idle operator stays idle.
+_SWEEPS_PER_HISTORY_CHECK = 60
+
+
+class _TidyTrigger(NamedTuple):
+    """The histories are tidied when this value changes: when a node comes or goes, and every so many sweeps."""
+
+    node_names_hash: int
+    interval_number: int
 
 
 @dataclass(frozen=True)
@@ -33,39 +42,48 @@ class Sweep:
     queue: WorkQueue[str]
     leadership: Leadership
     collector: Collector
-    _turn: deque[str] = field(default_factory=deque)
+    _nodes_left_in_round: deque[str] = field(default_factory=deque)
 
-    async def look(self) -> None:
-        await until_done("the sweep")(self._look)
+    async def load_caches(self) -> None:
+        """Waits for kopf's first list of inventories, and reads the Leases.
+
+        Unlike a later sweep, this leaves the garbage collector on, because it lasts as long as that list.
+        """
+        await until_done("the sweep")(self._refresh_caches)
 
     async def run(self, period: float) -> None:
-        sweeps = 0
-        tidied: tuple[int, int] | None = None
+        """Sweeps once a period, until it is cancelled."""
+        sweep_count = 0
+        last_tidied_for: _TidyTrigger | None = None
         while True:
-            nodes = hash(frozenset(self.caches.nodes)), sweeps // _SWEEPS_A_HISTORY_CHECK
+            trigger = _TidyTrigger(hash(frozenset(self.caches.nodes)), sweep_count // _SWEEPS_PER_HISTORY_CHECK)
             await asyncio.sleep(period)
-            await until_done("the sweep")(self._look_in_one_pass)
-            self._feed()
-            sweeps += 1
-            if self.leadership.leads() and nodes != tidied:
-                tidied = nodes if await until_done("tidying histories")(self.histories.tidy) else None
+            await until_done("the sweep")(self._refresh_caches_without_gc)
+            self._queue_nodes()
+            sweep_count += 1
+            if self.leadership.leads() and trigger != last_tidied_for:
+                succeeded: bool = await until_done("tidying histories")(self.histories.tidy)
+                last_tidied_for = trigger if succeeded else None
 
-    async def _look_in_one_pass(self) -> None:
-        with self.collector.paused():  # The first look is no such pass: it lasts as long as kopf's list.
-            await self._look()
+    async def _refresh_caches_without_gc(self) -> None:
+        with self.collector.paused():
+            await self._refresh_caches()
 
-    async def _look(self) -> None:
+    async def _refresh_caches(self) -> None:
         try:
             await self.kopf.catch_up()
             await self.leases.read_all()
         except ApiError:
-            self.caches.liveness.interrupted(time.monotonic())
+            self.caches.liveness.record_outage(time.monotonic())
             raise
 
-    def _feed(self) -> None:
-        if not self._turn:
-            self._turn.extend({*self.caches.names(), *self.caches.bindings.nodes()})
-        due = [self._turn.popleft() for _ in range(min(_NODES_A_SWEEP, len(self._turn)))]
-        for name in (*self.reconciler.unsettled, *due):
-            self.queue.add(name, urgent=False)
+    def _queue_nodes(self) -> None:
+        """Queues the unsettled nodes, and the next batch of a round that goes through all nodes."""
+        if not self._nodes_left_in_round:
+            self._nodes_left_in_round.extend(self.caches.node_names().union(self.caches.bindings.node_names()))
+        for node_name in self.reconciler.unsettled_nodes:
+            self.queue.add(node_name, urgent=False)
+        batch_size = min(_NODES_PER_SWEEP, len(self._nodes_left_in_round))
+        for _ in range(batch_size):
+            self.queue.add(self._nodes_left_in_round.popleft(), urgent=False)
         self.reconciler.reactions.retry()

@@ -8,7 +8,7 @@ from devledger.api.core import Pod
 from devledger.api.kinds import BindingStatus
 from devledger.api.status import Assignment
 from devledger.controller.bindings.digests import BindingDigest, BindingDigests
-from devledger.controller.bindings.plan import Step, bound, events, pending, release, step
+from devledger.controller.bindings.plan import Step, bound, build_events, build_release_patch, pending, step
 from tests.unit.placement.builders import GPU, hold, pod
 
 END = "2026-01-01T01:00:00Z"
@@ -35,7 +35,7 @@ def test_a_device_that_two_containers_have_is_one_entry():
 
 def test_a_mig_device_labels_its_binding_with_its_gpu_too():
     wanted = binding(hold(devices=[{"id": "MIG-1", "kubeletID": "MIG-1", "parent": "GPU-A"}]))
-    assert wanted.labels == {"device.devledger.io/MIG-1", "device.devledger.io/GPU-A"}
+    assert wanted.device_labels == {"device.devledger.io/MIG-1", "device.devledger.io/GPU-A"}
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_binding_says_what_it_cannot_show():
         "/dev/a,/dev/ctl",
         5,
     )
-    assert wanted.labels == {"device.devledger.io/A", "device.devledger.io/Z"}
+    assert wanted.device_labels == {"device.devledger.io/A", "device.devledger.io/Z"}
     assert wanted.status.devices[0].memory_mib == 512
 
 
@@ -94,7 +94,7 @@ def test_a_container_that_got_new_devices_shows_only_those(later, shown):
 )
 def test_without_an_agent_the_pod_tells_how_it_ended(statuses, shown):
     ended = Pod.model_validate({"status": {"phase": "Failed", "containerStatuses": statuses}})
-    patch = release(ended, datetime.fromisoformat(LAST["endedAt"]))
+    patch = build_release_patch(ended, datetime.fromisoformat(LAST["endedAt"]))
     assert (patch["releasedAt"], patch["releaseEstimated"], patch["outcome"]) == shown
 
 
@@ -125,17 +125,19 @@ def test_the_order_of_assignments_never_causes_a_write(holds):
 )
 def test_a_change_of_a_binding_posts_its_events(before, after, posted):
     status = BindingStatus(**dict(zip(("phase", "reason", "pin"), after, strict=False)))
-    assert [each.reason + "!" * each.warning for each in events(BindingDigest(*before), status)] == posted
+    assert [each.reason + "!" * each.warning for each in build_events(BindingDigest(*before), status)] == posted
 
 
 def test_a_second_failure_is_a_new_event_and_a_retry_is_not():
     status = BindingStatus(phase="Degraded", reason="DeviceRemoved")
-    first, retry, second = (next(events(BindingDigest("Bound", version=version), status)) for version in (1, 1, 5))
+    first, retry, second = (
+        next(build_events(BindingDigest("Bound", version=version), status)) for version in (1, 1, 5)
+    )
     assert first == retry != second
 
 
 def stored(wanted, version=1, **edits):
-    labels = dict.fromkeys(wanted.labels, "") | {"app": "train"}
+    labels = dict.fromkeys(wanted.device_labels, "") | {"app": "train"}
     metadata = {
         "uid": "binding",
         "resourceVersion": str(version),
@@ -152,19 +154,19 @@ BOUND, RELEASED = binding(hold("A")), binding(hold("A", endedAt=END))
 @pytest.mark.parametrize(
     ("seen", "wanted", "expected"),
     [
-        ([], BOUND, Step.ASK_POD),
+        ([], BOUND, Step.FETCH_POD),
         ([stored(BOUND)], BOUND, Step.NONE),
         ([stored(BOUND)], WAITING, Step.NONE),
         ([stored(BOUND)], RELEASED, Step.WRITE),
         ([stored(BOUND) | {"status": {}}], BOUND, Step.WRITE),
-        ([stored(WAITING)], BOUND, Step.ASK_POD),
-        ([stored(RELEASED)], BOUND, Step.ASK_POD),
-        ([stored(RELEASED)], binding(hold("A", podUID="made-again")), Step.ASK_POD),
-        ([stored(BOUND, ownerReferences=[])], BOUND, Step.ASK_POD),
-        ([stored(BOUND, labels={"app": "train"})], BOUND, Step.ASK_POD),
-        ([stored(BOUND), stored(BOUND, 2, labels=dict.fromkeys(BOUND.labels, ""))], BOUND, Step.ASK_POD),
+        ([stored(WAITING)], BOUND, Step.FETCH_POD),
+        ([stored(RELEASED)], BOUND, Step.FETCH_POD),
+        ([stored(RELEASED)], binding(hold("A", podUID="made-again")), Step.FETCH_POD),
+        ([stored(BOUND, ownerReferences=[])], BOUND, Step.FETCH_POD),
+        ([stored(BOUND, labels={"app": "train"})], BOUND, Step.FETCH_POD),
+        ([stored(BOUND), stored(BOUND, 2, labels=dict.fromkeys(BOUND.device_labels, ""))], BOUND, Step.FETCH_POD),
         ([stored(BOUND), stored(BOUND, 2, annotations={"seen": "yes"})], BOUND, Step.NONE),
-        ([stored(BOUND, 10), stored(WAITING, 9)], BOUND, Step.ASK_POD),
+        ([stored(BOUND, 10), stored(WAITING, 9)], BOUND, Step.FETCH_POD),
     ],
 )
 def test_what_it_takes_to_bring_a_binding_to_what_is_wanted(seen, wanted, expected):
@@ -179,4 +181,4 @@ def test_late_news_of_a_binding_only_raises_a_doubt():
     digests.put(BOUND.key, stored(BOUND, version=10))
     digests.put(BOUND.key, stored(WAITING, version=9))
     digests.drop(BOUND.key, {"metadata": {"uid": "an-earlier-binding"}})
-    assert [(key, each.phase, each.doubted) for key, each in digests.on_node("node-1")] == [(BOUND.key, "Bound", True)]
+    assert [(key, each.phase, each.stale) for key, each in digests.on_node("node-1")] == [(BOUND.key, "Bound", True)]

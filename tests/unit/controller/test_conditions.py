@@ -117,9 +117,9 @@ def verdicts(renewals, skew=0, outage_at=None):
     for minute, renewed in enumerate(renewals):
         leases = {} if renewed is None else {"a": Renewal(NOW + timedelta(minutes=renewed + skew))}
         if minute == outage_at:
-            liveness.interrupted(minute * 60)
-        liveness.observe(["a"], leases, NOW + timedelta(minutes=minute), minute * 60)
-        seen += {True: "S", False: ".", None: "?"}[liveness.verdicts.get("a")]
+            liveness.record_outage(minute * 60)
+        liveness.observe_all(["a"], leases, NOW + timedelta(minutes=minute), minute * 60)
+        seen += {True: "S", False: ".", None: "?"}[liveness.is_silent("a")]
     return seen
 
 

@@ -29,7 +29,7 @@ def cordon(drain=False, was=None):
     [
         (None, False, "NotFound", "there is no node node-1"),
         (replace(facts(**ENFORCED), node=None), False, "NotFound", "there is no node node-1"),
-        (facts(devices=[]), False, "NotFound", "no device with the whole ID SIM-0"),
+        (facts(devices=[]), False, "NotFound", "no device whose full ID is SIM-0"),
         (facts(), False, "Pending", "waiting for the agent of node-1"),
         (facts(**HELD), True, "Pending", "waiting for the agent of node-1"),
         (facts({"silent": True}), False, "NotEnforced", "node-1 is AgentSilent"),
@@ -44,7 +44,7 @@ def cordon(drain=False, was=None):
     ],
 )
 def test_the_status_of_a_cordon(node, drain, phase, words):
-    status = plan.status(cordon(drain), node, plan.holders(cordon(drain), node))
+    status = plan.compute_status(cordon(drain), node, plan.find_holders(cordon(drain), node))
     assert status.phase == phase
     assert words in status.message
 
@@ -68,8 +68,8 @@ def test_the_status_of_a_cordon(node, drain, phase, words):
     ],
 )
 def test_which_holder_is_evicted_and_what_it_is_told(fields, drain, was, state, told):
-    (holder,) = plan.holders(cordon(drain, was), facts(**fields))
-    event = plan.event(cordon(drain, was), holder)
+    (holder,) = plan.find_holders(cordon(drain, was), facts(**fields))
+    event = plan.build_due_event(cordon(drain, was), holder)
     assert (holder.pod, holder.state) == ("holder", state)
     assert (event and event.message) == (told and f"SIM-0 is cordoned by alice (RMA-123); the pod {told}")
 

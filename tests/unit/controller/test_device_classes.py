@@ -6,7 +6,7 @@ from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.inventories.plan import stale_resources
 from tests.unit.placement.builders import GPU, node
 
-(OURS,) = device_classes.plan([GPU], []).create
+(OURS,) = device_classes.plan_changes([GPU], []).create
 USERS = {"metadata": {"name": "sim-gpu.example.com"}, "spec": {}}
 EDITED = OURS | {"spec": {"selectors": OURS["spec"]["selectors"]}}
 
@@ -26,13 +26,13 @@ def test_a_class_is_named_after_its_resource_and_answers_plain_limits():
     ],
 )
 def test_only_the_operators_own_classes_are_mended_or_removed(served, stored, changes):
-    assert device_classes.plan(served, [stored]) == changes
+    assert device_classes.plan_changes(served, [stored]) == changes
 
 
 def test_a_claim_needs_the_classes_of_its_alternatives_too():
     requests = [{"exactly": {"deviceClassName": "a"}}, {"firstAvailable": [{"deviceClassName": name} for name in "bc"]}]
-    assert device_classes.classes_of({"spec": {"devices": {"requests": requests}}}) == set("abc")
-    assert device_classes.classes_of({"spec": {"devices": {}}}) == set()
+    assert device_classes.list_class_names({"spec": {"devices": {"requests": requests}}}) == set("abc")
+    assert device_classes.list_class_names({"spec": {"devices": {}}}) == set()
 
 
 def test_a_resource_is_served_through_dra_until_its_last_node_stops():

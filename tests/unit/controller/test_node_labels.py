@@ -4,7 +4,7 @@ import pytest
 
 from devledger.api.names import MODEL_LABEL_PREFIX
 from devledger.api.status import AgentStatus
-from devledger.controller.inventories.node_labels import label_of, label_patch
+from devledger.controller.inventories.node_labels import build_label_patch, build_model_label
 
 H100 = f"{MODEL_LABEL_PREFIX}NVIDIA-H100"
 STICK = {"source": "usb", "model": "Stick", "type": "usb"}
@@ -16,7 +16,7 @@ def row(name, **fields):
 
 def patch(devices, labels, **fields):
     status = {"fingerprint": "f", "nodeLabels": True, "devices": devices} | fields
-    return label_patch(AgentStatus.model_validate(status), labels)
+    return build_label_patch(AgentStatus.model_validate(status), labels)
 
 
 @pytest.mark.parametrize(
@@ -55,5 +55,5 @@ def test_labels_go_with_their_device_or_the_setting_and_others_stay():
 @pytest.mark.parametrize("model", ["Alder Lake-P GT2 [Iris Xe Graphics]", "1002:687f", "串口", "x" * 64, "-_."])
 def test_any_model_gives_a_valid_label(model):
     assert re.fullmatch(
-        r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?", label_of(model).removeprefix(MODEL_LABEL_PREFIX)
+        r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?", build_model_label(model).removeprefix(MODEL_LABEL_PREFIX)
     )

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from devledger.api.model import format_time
-from devledger.controller.inventories.uptake import uptake_of
-from devledger.controller.profiles.plan import Member, Profile, is_news, statuses
+from devledger.controller.inventories.uptake import extract_uptake
+from devledger.controller.profiles.plan import FleetNode, Profile, changes_health, compute_statuses
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 GPU = "example.com/gpu"
@@ -17,7 +17,7 @@ FAILED = [{"name": "nvml", "state": "Failed"}]
 
 def profile(name="gpus", generation=2, **spec):
     metadata = {"name": name, "uid": "u", "generation": generation}
-    return Profile.of({"metadata": metadata, "spec": SERVING | {"nodeSelector": {"gpus": "yes"}} | spec})
+    return Profile.parse({"metadata": metadata, "spec": SERVING | {"nodeSelector": {"gpus": "yes"}} | spec})
 
 
 def node(name="a", read="u/2", labels=None, spec=None, **status):
@@ -30,12 +30,12 @@ def node(name="a", read="u/2", labels=None, spec=None, **status):
         "devices": [{"resource": GPU, **row} for row in rows],
     }
     inventory = {"metadata": {}, "spec": spec, "status": reported | status}
-    return Member(name, {"gpus": "yes"} if labels is None else labels, uptake_of(inventory))
+    return FleetNode(name, {"gpus": "yes"} if labels is None else labels, extract_uptake(inventory))
 
 
 def agentless(seconds):
     made = format_time(NOW - timedelta(seconds=seconds))
-    return Member("new", {"gpus": "yes"}, uptake_of({"metadata": {"creationTimestamp": made}}))
+    return FleetNode("new", {"gpus": "yes"}, extract_uptake({"metadata": {"creationTimestamp": made}}))
 
 
 def fault(field):
@@ -43,7 +43,7 @@ def fault(field):
 
 
 def status_of(*fleet, of=None, now=NOW):
-    return statuses([of or profile()], fleet, now)["gpus"]
+    return compute_statuses([of or profile()], fleet, now)["gpus"]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_one_node_decides_whether_a_new_generation_is_ready(other, ready, reason
 
 def test_it_counts_only_devices_of_resources_that_nothing_later_replaces():
     fleet = [node(), node("own", spec=SERVING), node("later", labels={"gpus": "yes", "z": "z"})]
-    found = statuses([profile("z", nodeSelector={"z": "z"}), profile()], fleet, NOW)
+    found = compute_statuses([profile("z", nodeSelector={"z": "z"}), profile()], fleet, NOW)
     assert [(each.nodes, each.devices) for each in (found["gpus"], found["z"])] == [(3, 2), (1, 2)]
 
 
@@ -86,7 +86,7 @@ def test_a_profile_for_no_node_is_ready_and_says_so():
 def test_a_finished_rollout_outlasts_a_joining_node_and_failing_hardware_but_not_an_edit():
     finished = status_of(node())
     fleet = node(sources=FAILED), agentless(10)
-    assert not is_news(finished, status_of(*fleet, of=profile()._replace(status=finished)))
+    assert not changes_health(finished, status_of(*fleet, of=profile()._replace(status=finished)))
     edited = status_of(node(), of=profile(generation=3)._replace(status=finished))
     assert edited.conditions[0].status == "Unknown"
 

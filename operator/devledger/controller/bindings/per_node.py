@@ -1,20 +1,30 @@
-"""Keeps the bindings of one node. `run` retries those that were refused, and ends when it is cancelled."""
+"""Reconciles the bindings of one node.
+
+There are two kinds of work. A pod with assignments gets the binding that they describe. A binding on which no agent
+reports is compared with its pod, which may have ended or been deleted.
+
+Work that fails moves to a retry queue, where each pod backs off separately, so one namespace that refuses writes does
+not delay the other pods on the node.
+"""
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Container, Iterator
+from collections.abc import Awaitable, Callable, Collection, Container, Iterator
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from devledger.api.kinds import Phase
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import ApiError, ConflictError, InvalidError, NotFoundError
 from devledger.cluster.kinds import PODS
 from devledger.cluster.queue import Meter, WorkQueue, all_of
 from devledger.controller.bindings import plan
 from devledger.controller.bindings.apply import BindingWriter
-from devledger.controller.bindings.plan import Step, Wanted
+from devledger.controller.bindings.digests import NO_NODE
+from devledger.controller.bindings.plan import DesiredBinding, Step
 from devledger.controller.caches import Caches
 from devledger.controller.settings import OperatorSettings
 from devledger.reactions.facts import NodeFacts
@@ -24,6 +34,20 @@ log = logging.getLogger(__name__)
 _Work = Callable[[], Awaitable[None]]
 
 
+class _PodOnNode(NamedTuple):
+    node_name: str
+    pod_uid: str
+
+    def __str__(self) -> str:
+        return f"pod {self.pod_uid} on node {self.node_name}"
+
+
+def _forget_unreported_pods(uids_by_node: dict[str, set[str]], node_name: str, reported_uids: Collection[str]) -> None:
+    still_reported = uids_by_node.pop(node_name, set()).intersection(reported_uids)
+    if still_reported:
+        uids_by_node[node_name] = still_reported
+
+
 class NodeBindings:
     def __init__(
         self,
@@ -31,100 +55,136 @@ class NodeBindings:
         settings: OperatorSettings,
         caches: Caches,
         writer: BindingWriter,
-        waiting: Container[str],
+        waiting_pod_uids: Container[str],
         meter: Meter,
     ) -> None:
-        """`waiting` has the UIDs of the pinned pods that have not started."""
-        self.refused = WorkQueue[tuple[str, str]]("writing the binding for", meter, workers=8)
-        """Node and pod UID of each binding whose write has failed. It backs off alone, so no other waits for it."""
+        """`waiting_pod_uids` is a live view of the pinned pods that have not started."""
+        self.retry_queue = WorkQueue[_PodOnNode]("writing the binding for", meter, workers=8)
         self._client = client
         self._settings = settings
         self._caches = caches
         self._writer = writer
-        self._waiting = waiting
-        self._absent: dict[str, set[str]] = {}
-        """By node, the pods that its assignments name but that are not there."""
-        self._failed: dict[str, set[str]] = {}
-        """By node, the pods that were ended for having a wrong device."""
+        self._waiting_pod_uids = waiting_pod_uids
+        self._absent_pods: dict[str, set[str]] = {}
+        """By node, the UIDs of pods that the agent reports but that are not there. They are not fetched again."""
+        self._terminated_pods: dict[str, set[str]] = {}
+        """By node, the UIDs of pods that the operator has terminated because they got a wrong device."""
 
-    async def reconcile(self, name: str, node: NodeFacts | None) -> bool:
-        """Says whether all is settled. A binding that no assignment speaks for is not, until its pod has ended."""
-        pods = plan.by_pod(node.status.assignments if node else ())
-        for memory in (self._absent, self._failed):
-            if kept := memory.pop(name, set()) & pods.keys():
-                memory[name] = kept
-        await all_of(*(self._attempt(name, uid, work) for uid, work in self._work(name, node, pods)))
-        digests = self._caches.bindings.on_node(name)
-        return all(each.phase == Phase.RELEASED or each.pod_uid in pods for _, each in digests)
+    async def reconcile(self, node_name: str, node: NodeFacts | None) -> bool:
+        """Reconciles the node's bindings, and returns whether they are settled. `node` is None without an inventory.
 
-    async def run(self, permitted: Callable[[], Awaitable[None]]) -> None:
-        await self.refused.run(self._retry, permitted)
+        A binding that has no assignment is unsettled until it is released, because no agent will report its pod's end.
+        """
+        assignments_by_pod = plan.by_pod(node.status.assignments if node else ())
+        _forget_unreported_pods(self._absent_pods, node_name, assignments_by_pod)
+        _forget_unreported_pods(self._terminated_pods, node_name, assignments_by_pod)
 
-    async def _attempt(self, name: str, uid: str, work: _Work) -> None:
+        due_work = list(self._find_work(node_name, node, assignments_by_pod))
+        attempts = [self._attempt(_PodOnNode(node_name, pod_uid), work) for pod_uid, work in due_work]
+        await all_of(*attempts)
+
+        for _, binding in self._caches.bindings.on_node(node_name):
+            if binding.phase != Phase.RELEASED and binding.pod_uid not in assignments_by_pod:
+                return False
+        return True
+
+    async def run(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
+        """Retries failed work until it is cancelled."""
+        await self.retry_queue.run(self._retry, wait_for_leadership)
+
+    async def _attempt(self, pod: _PodOnNode, work: _Work) -> None:
+        if pod in self.retry_queue:
+            self.retry_queue.add(pod)  # The queue has this pod, and must see the latest state once more.
+            return
         try:
-            if (name, uid) not in self.refused:
-                await work()
-                return
+            await work()
         except ApiError as error:
-            log.debug("the binding of pod %s is put off: %s", uid, error)
-        self.refused.add((name, uid))
+            log.debug("the binding of %s will be retried: %s", pod, error)
+            self.retry_queue.add(pod)
 
-    async def _retry(self, refused: tuple[str, str]) -> None:
-        name, uid = refused
-        node = await self._caches.facts(name)
-        own = [each for each in node.status.assignments if each.pod_uid == uid] if node else []
-        await all_of(*(work() for of, work in self._work(name, node, plan.by_pod(own)) if of == uid))
+    async def _retry(self, pod: _PodOnNode) -> None:
+        """Works out afresh what the pod needs, since its assignments may have changed after the failure."""
+        node = await self._caches.facts(pod.node_name)
+        assignments = node.status.assignments if node else []
+        own_assignments = [assignment for assignment in assignments if assignment.pod_uid == pod.pod_uid]
+        due_work = list(self._find_work(pod.node_name, node, plan.by_pod(own_assignments)))
+        attempts = [work() for pod_uid, work in due_work if pod_uid == pod.pod_uid]
+        await all_of(*attempts)
 
-    def _work(
-        self, name: str, node: NodeFacts | None, pods: dict[str, list[Assignment]]
+    def _find_work(
+        self, node_name: str, node: NodeFacts | None, assignments_by_pod: dict[str, list[Assignment]]
     ) -> Iterator[tuple[str, _Work]]:
-        for uid, assignments in pods.items():
-            if work := self._unmet(name, assignments):
-                yield uid, work
-        # A pod that fails before it gets any device leaves no assignment to end its `Pending` binding.
-        due = time.monotonic() - self._settings.sweep_period / 2
-        unheard = node is not None and node.untrusted is not None
-        for key, has in self._caches.bindings.on_node(name):
-            spoken_for = has.pod_uid in (pods if name else self._waiting)
-            may_have_ended = has.phase != Phase.RELEASED and (unheard or not spoken_for) and has.checked_at < due
-            if may_have_ended or (not spoken_for and (has.doubted or not has.owned)):
-                yield has.pod_uid, partial(self._writer.check_pod, key)
+        """Yields each piece of work that is due, with the UID of its pod."""
+        for pod_uid, assignments in assignments_by_pod.items():
+            work = self._plan_write(node_name, assignments)
+            if work:
+                yield pod_uid, work
 
-    def _unmet(self, name: str, assignments: list[Assignment]) -> _Work | None:
-        """One pod's news comes with all its node's assignments, so those that have not changed cost only a hash."""
+        # Only the pod shows that it has ended if its agent is silent, or if it has no assignment. For example, a pod
+        # that fails before it gets any device leaves no assignment that would end its `Pending` binding.
+        recheck_before = time.monotonic() - self._settings.sweep_period / 2
+        report_is_untrusted = node is not None and node.untrusted is not None
+        tracked_pod_uids = self._waiting_pod_uids if node_name == NO_NODE else assignments_by_pod
+        for key, binding in self._caches.bindings.on_node(node_name):
+            is_tracked = binding.pod_uid in tracked_pod_uids
+            may_end_unnoticed = binding.phase != Phase.RELEASED and (report_is_untrusted or not is_tracked)
+            check_is_due = may_end_unnoticed and binding.pod_checked_at < recheck_before
+            needs_repair = not is_tracked and (binding.stale or not binding.owned_by_pod)
+            if check_is_due or needs_repair:
+                yield binding.pod_uid, partial(self._writer.check_pod, key)
+
+    def _plan_write(self, node_name: str, assignments: list[Assignment]) -> _Work | None:
+        """Returns the work that makes one pod's binding reflect its assignments, or None if it already does.
+
+        A change to one pod arrives with the assignments of every pod on the node. The digest remembers a hash of the
+        assignments that it reflects, so a pod that has not changed costs only that hash.
+        """
         first = assignments[0]
-        has = self._caches.bindings.of_pod(f"{first.namespace}/{first.pod}", first.pod_uid)
-        if first.pod_uid in self._absent.get(name, ()) and not (has and has.node == name):
-            return None
-        shows = hash((name, *(each.model_dump_json() for each in assignments))) if has else None
-        if has and has.shows == shows:
-            return None
-        wanted = plan.bound(name, assignments)
-        if has and plan.step(has, wanted) is Step.NONE and not self._must_fail(name, wanted):
-            has.shows = shows
+        current = self._caches.bindings.get_for_pod(f"{first.namespace}/{first.pod}", first.pod_uid)
+        is_bound_here = current is not None and current.node_name == node_name
+        if first.pod_uid in self._absent_pods.get(node_name, ()) and not is_bound_here:
             return None
 
-        async def bind() -> None:
-            if not await self._writer.ensure(wanted):
-                self._absent.setdefault(name, set()).add(first.pod_uid)
-            elif self._must_fail(name, wanted):
-                await self._fail(name, wanted)
-            if has:  # After a write this is the digest of a past version.
-                has.shows = shows
+        assignments_hash = None
+        if current:
+            serialized = [assignment.model_dump_json() for assignment in assignments]
+            assignments_hash = hash((node_name, *serialized))
+            if current.assignments_hash == assignments_hash:
+                return None
 
-        return bind
+        desired = plan.bound(node_name, assignments)
+        if current and plan.step(current, desired) is Step.NONE and not self._must_terminate(node_name, desired):
+            current.assignments_hash = assignments_hash
+            return None
 
-    def _must_fail(self, name: str, wanted: Wanted) -> bool:
-        wrong = (wanted.status.phase, wanted.status.reason) == (Phase.DEGRADED, DegradedReason.WRONG_DEVICE)
-        return wrong and self._settings.pins and wanted.spec.pod_uid not in self._failed.get(name, ())
+        async def write_binding() -> None:
+            pod_exists = await self._writer.ensure(desired)
+            if not pod_exists:
+                self._absent_pods.setdefault(node_name, set()).add(first.pod_uid)
+            elif self._must_terminate(node_name, desired):
+                await self._terminate_pod(node_name, desired)
+            if current:
+                # This matters only if nothing was written. A write replaces the digest with one that has no hash yet.
+                current.assignments_hash = assignments_hash
 
-    async def _fail(self, name: str, wanted: Wanted) -> None:
-        """The kubelet would retry with the same devices for ever. A failed pod frees them, and gets replaced."""
-        patch = {"metadata": {"uid": wanted.spec.pod_uid}, "spec": {"activeDeadlineSeconds": 1}}
-        try:
-            await self._client.patch(PODS, wanted.spec.pod_name, patch, wanted.namespace)
-            log.info("ended %s: %s", wanted.key, wanted.status.message)
-        except ApiError as error:
-            if error.status not in (404, 409, 422):  # The pod is gone, or another has its name.
-                raise
-        self._failed.setdefault(name, set()).add(wanted.spec.pod_uid)
+        return write_binding
+
+    def _must_terminate(self, node_name: str, desired: DesiredBinding) -> bool:
+        status = desired.status
+        has_wrong_device = status.phase == Phase.DEGRADED and status.reason == DegradedReason.WRONG_DEVICE
+        if not has_wrong_device or not self._settings.pins:
+            return False
+        return desired.spec.pod_uid not in self._terminated_pods.get(node_name, ())
+
+    async def _terminate_pod(self, node_name: str, desired: DesiredBinding) -> None:
+        """Makes a pinned pod that got a wrong device fail, by giving it a deadline that has passed.
+
+        The kubelet would otherwise retry with the same devices for ever. A failed pod frees them, and its controller
+        replaces it.
+        """
+        patch = {"metadata": {"uid": desired.spec.pod_uid}, "spec": {"activeDeadlineSeconds": 1}}
+        # These errors mean that the pod is gone, or that another pod has its name.
+        with suppress(NotFoundError, ConflictError, InvalidError):
+            await self._client.patch(PODS, desired.spec.pod_name, patch, desired.namespace)
+            log.info("terminated the pod %s: %s", desired.key, desired.status.message)
+        self._terminated_pods.setdefault(node_name, set()).add(desired.spec.pod_uid)

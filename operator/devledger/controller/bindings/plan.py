@@ -1,4 +1,4 @@
-"""From a node's assignments to the bindings that show them, and the Events that their changes deserve. Pure."""
+"""Computes the binding that a pod should have, the step that leads to it, and its Events. Nothing here does I/O."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,21 +12,22 @@ from devledger.api.model import Json, format_time
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, ChangeType, PinVerdict
 from devledger.cluster.events import Event
-from devledger.controller.bindings.digests import NO_NODE, BindingDigest, content_hash
+from devledger.controller.bindings.digests import NO_NODE, BindingDigest, hash_content
 from devledger.placement.nodes import origin
 
-_GRAVITY = {reason.value: rank for rank, reason in enumerate(DegradedReason)}
-_OUTLASTING = (DegradedReason.WRONG_DEVICE, DegradedReason.PIN_VIOLATED)
-_WORST_FIRST = (PinVerdict.VIOLATED, PinVerdict.UNVERIFIABLE, PinVerdict.SATISFIED)
+_SEVERITY_RANKS = {reason.value: rank for rank, reason in enumerate(DegradedReason)}
+"""The most severe reason has the lowest rank."""
+_REASONS_KEPT_AFTER_RELEASE = (DegradedReason.WRONG_DEVICE, DegradedReason.PIN_VIOLATED)
+_PIN_VERDICTS_WORST_FIRST = (PinVerdict.VIOLATED, PinVerdict.UNVERIFIABLE, PinVerdict.SATISFIED)
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class DesiredBinding:
     namespace: str
     spec: BindingSpec
     status: BindingStatus
-    labels: frozenset[str] = frozenset()
-    """The keys that select it by device."""
+    device_labels: frozenset[str] = frozenset()
+    """The keys of the labels by which users select the bindings of a device."""
 
     @property
     def key(self) -> str:
@@ -34,66 +35,141 @@ class Wanted:
 
 
 def by_pod(assignments: Iterable[Assignment]) -> dict[str, list[Assignment]]:
+    """Groups assignments by the UID of their pod."""
     grouped: dict[str, list[Assignment]] = {}
     for assignment in assignments:
         grouped.setdefault(assignment.pod_uid, []).append(assignment)
     return grouped
 
 
-def _latest(assignments: Sequence[Assignment]) -> list[Assignment]:
-    """A kubelet that has lost its checkpoint gives a container new devices, in place of those that it had."""
-    in_order = sorted(assignments, key=lambda each: (not each.ended_at, each.started_at, each.ended_at))
-    return list({(each.container, each.resource, each.claim): each for each in in_order}.values())
+def _drop_superseded(assignments: Sequence[Assignment]) -> list[Assignment]:
+    """Keeps the latest assignment for each container, resource and claim. A live one counts as later than an ended one.
+
+    A kubelet that has lost its checkpoint gives a container new devices in place of those that it had.
+    """
+    oldest_first = sorted(assignments, key=lambda hold: (hold.ended_at is None, hold.started_at, hold.ended_at))
+    latest = {}
+    for assignment in oldest_first:
+        latest[assignment.container, assignment.resource, assignment.claim] = assignment
+    return list(latest.values())
 
 
-def _devices(assignments: Sequence[Assignment]) -> list[BoundDevice]:
-    """One entry for each replica, however many containers have it."""
+def _merge_devices(assignments: Sequence[Assignment]) -> list[BoundDevice]:
+    """Returns one entry for each replica of a device, which names all the containers that have it."""
     devices: dict[tuple[str, str, str, str], BoundDevice] = {}
     for assignment in assignments:
         for device in assignment.devices:
-            key = assignment.resource, device.id, device.kubelet_id, assignment.claim or ""
-            containers = {*(devices[key].containers if key in devices else ()), assignment.container} - {""}
-            devices[key] = BoundDevice(
+            replica = (assignment.resource, device.id, device.kubelet_id, assignment.claim or "")
+            containers = set(devices[replica].containers) if replica in devices else set()
+            if assignment.container:
+                containers.add(assignment.container)
+            devices[replica] = BoundDevice(
                 **device.__dict__, resource=assignment.resource, claim=assignment.claim, containers=sorted(containers)
             )
-    return [device for _, device in sorted(devices.items())]
+    return [devices[replica] for replica in sorted(devices)]
 
 
-def bound(node: str, assignments: Sequence[Assignment]) -> Wanted:
-    """The binding of one pod."""
-    assignments = _latest(assignments)
-    first, devices = assignments[0], _devices(assignments)
-    ended = all(each.ended_at for each in assignments)
-    last = max(assignments, key=lambda each: (each.ended_at, each.container)) if ended else None
-    troubled = [each for each in assignments if each.reason and (not ended or each.reason in _OUTLASTING)]
-    worst = min(troubled, key=lambda each: _GRAVITY.get(each.reason or "", len(_GRAVITY)), default=None)
-    verdicts = {each.pin for each in assignments}
-    unlisted = sorted({device for each in assignments for device in each.omitted_devices})
-    known = [each for device in devices if not device.unknown for each in (device.id, device.parent) if each]
-    return Wanted(
-        first.namespace,
-        BindingSpec(pod_name=first.pod, pod_uid=first.pod_uid, node_name=node),
-        BindingStatus(
-            phase=Phase.RELEASED if ended else Phase.DEGRADED if worst else Phase.BOUND,
-            reason=worst.reason if worst else None,
-            message=worst.message if worst else None,
-            resources=",".join(sorted({each.resource for each in assignments})),
-            device_ids=",".join(dict.fromkeys([*(device.id for device in devices), *unlisted])),
-            paths=",".join(dict.fromkeys(path for device in devices for path in device.paths)) or None,
-            pin=next((verdict for verdict in _WORST_FIRST if verdict in verdicts), None),
-            bound_at=min(each.started_at for each in assignments),
-            released_at=last.ended_at if last else None,
-            release_estimated=last is not None and last.end_estimated,
-            outcome=last.outcome if last else None,
-            omitted=sum({origin(each): each.omitted for each in assignments if each.omitted}.values()),
-            devices=devices,
-        ),
-        frozenset(map(names.device_label, known + unlisted)),
+def _rank_severity(assignment: Assignment) -> int:
+    """Ranks a reason that only a later release knows as the least severe."""
+    return _SEVERITY_RANKS.get(assignment.reason or "", len(_SEVERITY_RANKS))
+
+
+def _find_most_degraded(assignments: Sequence[Assignment], *, released: bool) -> Assignment | None:
+    """Returns the assignment whose reason and message the binding shows, if any has one."""
+    degraded = [assignment for assignment in assignments if assignment.reason]
+    if released:
+        degraded = [assignment for assignment in degraded if assignment.reason in _REASONS_KEPT_AFTER_RELEASE]
+    return min(degraded, key=_rank_severity, default=None)
+
+
+def _find_worst_pin_verdict(assignments: Sequence[Assignment]) -> PinVerdict | None:
+    verdicts = {assignment.pin for assignment in assignments}
+    for verdict in _PIN_VERDICTS_WORST_FIRST:
+        if verdict in verdicts:
+            return verdict
+    return None
+
+
+def _list_omitted_device_ids(assignments: Sequence[Assignment]) -> list[str]:
+    """Returns the devices whose details the agent has left out to keep its status small."""
+    device_ids: set[str] = set()
+    for assignment in assignments:
+        device_ids.update(assignment.omitted_devices)
+    return sorted(device_ids)
+
+
+def _count_omitted(assignments: Sequence[Assignment]) -> int:
+    """Counts the entries that the agent has left out. Containers that share an allocation count it once."""
+    counts = {origin(assignment): assignment.omitted for assignment in assignments if assignment.omitted}
+    return sum(counts.values())
+
+
+def _build_device_labels(devices: Sequence[BoundDevice], omitted_ids: Sequence[str]) -> frozenset[str]:
+    """Returns a label for each identified device. A partition also gets the label of its GPU."""
+    device_ids = list(omitted_ids)
+    for device in devices:
+        if device.unknown:
+            continue
+        if device.id:
+            device_ids.append(device.id)
+        if device.parent:
+            device_ids.append(device.parent)
+    return frozenset(names.device_label(device_id) for device_id in device_ids)
+
+
+def _join_distinct(values: Iterable[str]) -> str:
+    return ",".join(dict.fromkeys(values))
+
+
+def bound(node_name: str, assignments: Sequence[Assignment]) -> DesiredBinding:
+    """Builds the binding of one pod from all its assignments. Their order does not affect the result."""
+    assignments = _drop_superseded(assignments)
+    released = all(assignment.ended_at for assignment in assignments)
+    most_degraded = _find_most_degraded(assignments, released=released)
+    last_ended = None
+    if released:
+        phase = Phase.RELEASED
+        last_ended = max(assignments, key=lambda assignment: (assignment.ended_at, assignment.container))
+    elif most_degraded:
+        phase = Phase.DEGRADED
+    else:
+        phase = Phase.BOUND
+
+    devices = _merge_devices(assignments)
+    omitted_ids = _list_omitted_device_ids(assignments)
+    paths: list[str] = []
+    for device in devices:
+        paths.extend(device.paths)
+
+    status = BindingStatus(
+        phase=phase,
+        reason=most_degraded.reason if most_degraded else None,
+        message=most_degraded.message if most_degraded else None,
+        resources=",".join(sorted({assignment.resource for assignment in assignments})),
+        device_ids=_join_distinct([device.id for device in devices] + omitted_ids),
+        paths=_join_distinct(paths) or None,
+        pin=_find_worst_pin_verdict(assignments),
+        bound_at=min(assignment.started_at for assignment in assignments),
+        released_at=last_ended.ended_at if last_ended else None,
+        release_estimated=last_ended.end_estimated if last_ended else False,
+        outcome=last_ended.outcome if last_ended else None,
+        omitted=_count_omitted(assignments),
+        devices=devices,
     )
+    first = assignments[0]
+    spec = BindingSpec(pod_name=first.pod, pod_uid=first.pod_uid, node_name=node_name)
+    return DesiredBinding(first.namespace, spec, status, _build_device_labels(devices, omitted_ids))
 
 
-def release(pod: Pod, now: datetime) -> Json:
-    """The patch of a binding's status for a pod that has ended with no agent to say so."""
+def pending(pod: Pod, reason: str, message: str) -> DesiredBinding:
+    """Builds the binding of a pinned pod that is still waiting for its devices."""
+    resources = ",".join(sorted(pod.resources)) or None
+    status = BindingStatus(phase=Phase.PENDING, reason=reason, message=message, resources=resources)
+    return DesiredBinding(pod.namespace, BindingSpec(pod_name=pod.name, pod_uid=pod.uid), status)
+
+
+def build_release_patch(pod: Pod, now: datetime) -> Json:
+    """Builds the patch of a binding's status for a pod that has ended without an agent reporting it."""
     return {
         "phase": Phase.RELEASED,
         "releasedAt": format_time(pod.finished_at or now),
@@ -104,46 +180,65 @@ def release(pod: Pod, now: datetime) -> Json:
     }
 
 
-def pending(pod: Pod, reason: str, message: str) -> Wanted:
-    resources = ",".join(sorted(pod.resources)) or None
-    status = BindingStatus(phase=Phase.PENDING, reason=reason, message=message, resources=resources)
-    return Wanted(pod.namespace, BindingSpec(pod_name=pod.name, pod_uid=pod.uid), status)
-
-
 class Step(Enum):
+    """What it takes to bring a binding to its desired state."""
+
     NONE = auto()
     WRITE = auto()
-    ASK_POD = auto()
+    FETCH_POD = auto()
     """Only the pod can tell whether to write, or what."""
 
 
-def step(has: BindingDigest | None, wanted: Wanted) -> Step:
-    # A pod's UID and node never change, so a binding that has both was checked when it got them.
-    if has is None or has.doubted or has.pod_uid != wanted.spec.pod_uid:
-        return Step.ASK_POD
-    if is_late(has, wanted, pod_ended=False):
+def step(current: BindingDigest | None, desired: DesiredBinding) -> Step:
+    """Chooses the cheapest step that is safe.
+
+    A pod's UID and node never change. A binding that already has the right ones was checked against the pod when it got
+    them, so it can be updated without fetching the pod again.
+    """
+    if current is None or current.stale or current.pod_uid != desired.spec.pod_uid:
+        return Step.FETCH_POD
+    if would_move_backwards(current, desired, pod_ended=False):
         return Step.NONE
-    stripped = not has.owned or has.relabelled or wanted.labels.symmetric_difference(has.labels)
-    if stripped or has.node != (wanted.spec.node_name or NO_NODE) or is_late(has, wanted, pod_ended=True):
-        return Step.ASK_POD
-    return Step.NONE if has.content == content_hash(wanted.spec.to_json(), wanted.status.to_json()) else Step.WRITE
+    if _has_wrong_metadata(current, desired):
+        return Step.FETCH_POD
+    if current.node_name != (desired.spec.node_name or NO_NODE):
+        return Step.FETCH_POD
+    if would_move_backwards(current, desired, pod_ended=True):
+        return Step.FETCH_POD  # A `Released` binding may be revived, but only if its pod is still running.
+    if current.content_hash == hash_content(desired.spec.to_json(), desired.status.to_json()):
+        return Step.NONE
+    return Step.WRITE
 
 
-def is_late(has: BindingDigest, wanted: Wanted, *, pod_ended: bool) -> bool:
-    """A binding only moves forward, however late some news arrives. But only its pod's end makes `Released` final."""
-    if wanted.status.phase is Phase.PENDING and has.node != NO_NODE:
+def _has_wrong_metadata(current: BindingDigest, desired: DesiredBinding) -> bool:
+    if not current.owned_by_pod or current.copied_labels_edited:
         return True
-    return pod_ended and has.phase == Phase.RELEASED and wanted.status.phase is not Phase.RELEASED
+    return desired.device_labels != frozenset(current.device_labels)
 
 
-def events(before: BindingDigest, status: BindingStatus) -> Iterator[Event]:
-    """Each is named after the version that it leaves behind, so a write that is tried again adds none."""
+def would_move_backwards(current: BindingDigest, desired: DesiredBinding, *, pod_ended: bool) -> bool:
+    """Returns whether the desired state comes from a report that the binding has already overtaken.
+
+    A binding that has a node never returns to `Pending`. `Released` is final too, but only once the pod has ended.
+    """
+    if desired.status.phase is Phase.PENDING and current.node_name != NO_NODE:
+        return True
+    return pod_ended and current.phase == Phase.RELEASED and desired.status.phase is not Phase.RELEASED
+
+
+def build_events(before: BindingDigest, status: BindingStatus) -> Iterator[Event]:
+    """Yields the pod's Events for a change of its binding to this status.
+
+    The name of an Event that can recur derives from the version of the binding before the change. A retried write
+    therefore posts no duplicate, while a second failure of the device does get an Event.
+    """
     occasion = str(before.version)
-    if status.pin == PinVerdict.SATISFIED and before.pin != status.pin:
-        yield Event("PinSatisfied", f"got {status.device_ids}, which its pin allows", "")
-    if status.pin == PinVerdict.VIOLATED and before.pin != status.pin:
-        yield Event(DegradedReason.PIN_VIOLATED, status.message or f"got {status.device_ids}", "", warning=True)
+    if status.pin != before.pin:
+        if status.pin == PinVerdict.SATISFIED:
+            yield Event("PinSatisfied", f"got {status.device_ids}, which its pin allows", "")
+        elif status.pin == PinVerdict.VIOLATED:
+            yield Event(DegradedReason.PIN_VIOLATED, status.message or f"got {status.device_ids}", "", warning=True)
     if status.reason and status.reason not in (before.reason, DegradedReason.PIN_VIOLATED):
         yield Event(status.reason, status.message or "", occasion, warning=True)
-    if (before.phase, status.phase) == (Phase.DEGRADED, Phase.BOUND):
+    if before.phase == Phase.DEGRADED and status.phase == Phase.BOUND:
         yield Event(ChangeType.RECOVERED, f"{status.device_ids}: {before.reason} is over", occasion)

@@ -1,1 +1,8 @@
-"""The status of each DeviceCordon, the Events of its holders, and its drain."""
+"""Reports on each DeviceCordon, and drains its device if the cordon asks for that.
+
+The node's agent enforces a cordon, by withholding the device from new pods. The operator does the rest.
+
+- `store.py` caches the cordons by node.
+- `plan.py` computes a cordon's holders, their Events and its status.
+- `apply.py` posts the Events, evicts the holders and writes the status.
+"""

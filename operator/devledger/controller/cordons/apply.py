@@ -1,21 +1,28 @@
-"""Tells and evicts the holders of a node's cordoned devices, and writes each cordon's status.
+"""Notifies and evicts the pods that hold cordoned devices, and writes the status of each cordon.
 
-A drain is somebody's explicit wish, so it spends no disruption budget. `run` ends when it is cancelled.
+Somebody has explicitly asked for a drain, so its evictions do not count against the disruption budget.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from functools import partial
+from contextlib import suppress
 
-from devledger.api.cordon import CordonHolder, DeviceCordon, HolderState
+from devledger.api.cordon import CordonHolder, CordonStatus, DeviceCordon, HolderState
 from devledger.cluster import events
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import (
+    ApiError,
+    ConflictError,
+    ForbiddenError,
+    InvalidError,
+    NotFoundError,
+    NotLeaderError,
+    ServerUnavailableError,
+)
 from devledger.cluster.kinds import CORDONS, PODS
 from devledger.cluster.patches import difference
 from devledger.cluster.queue import Meter, WorkQueue, all_of
-from devledger.cluster.watch import SERVER_AWAY
 from devledger.controller.caches import Caches
 from devledger.controller.cordons import plan
 from devledger.reactions.evict import evict
@@ -24,63 +31,75 @@ from devledger.reactions.facts import NodeFacts
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 3
-_UNSETTLED = (HolderState.BLOCKED, HolderState.UNCONFIRMED)
+_MAX_MESSAGE_LENGTH = 1024
+_WAITING_STATES = (HolderState.BLOCKED, HolderState.UNCONFIRMED)
 
 
 class CordonWriter:
     def __init__(self, client: Client, caches: Caches, meter: Meter) -> None:
         self._client = client
         self._caches = caches
-        self._queue = WorkQueue[str]("seeing to the cordons of", meter, workers=8)
-        self._unsettled: set[str] = set()
-        """Nodes with a holder that waits for a PodDisruptionBudget or a binding, of which no news comes."""
+        self._queue = WorkQueue[str]("reconciling the cordons of", meter, workers=8)
+        self._nodes_to_retry: set[str] = set()
+        """The nodes where a holder waits for a PodDisruptionBudget or a binding. No watch announces either."""
 
-    def notice(self, name: str) -> None:
-        if self._caches.cordons.on_node(name):
-            self._queue.add(name)
+    def queue_node(self, node_name: str) -> None:
+        """Has the node's cordons reconciled, if it has any."""
+        if self._caches.cordons.on_node(node_name):
+            self._queue.add(node_name)
 
-    async def run(self, permitted: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
+        """Works through the queue until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._queue.run(self._reconcile, permitted))
+            tasks.create_task(self._queue.run(self._reconcile_node, wait_for_leadership))
             while True:
                 await asyncio.sleep(_RETRY_SECONDS)
-                while self._unsettled:
-                    self._queue.add(self._unsettled.pop(), urgent=False)
+                while self._nodes_to_retry:
+                    self._queue.add(self._nodes_to_retry.pop(), urgent=False)
 
-    async def _reconcile(self, name: str) -> None:
-        node = await self._caches.facts(name)
-        await all_of(*map(partial(self._see_to, node), self._caches.cordons.on_node(name)))
+    async def _reconcile_node(self, node_name: str) -> None:
+        node = await self._caches.facts(node_name)
+        reconciles = [self._reconcile_cordon(cordon, node) for cordon in self._caches.cordons.on_node(node_name)]
+        await all_of(*reconciles)
 
-    async def _see_to(self, node: NodeFacts | None, cordon: DeviceCordon) -> None:
-        holding = [await self._advance(cordon, holder) for holder in plan.holders(cordon, node)]
-        if any(holder.state in _UNSETTLED for holder in holding):
-            self._unsettled.add(cordon.spec.node)
-        if changes := difference(cordon.status.to_json(), plan.status(cordon, node, holding).to_json()):
-            patch = {"metadata": {"resourceVersion": cordon.metadata.resource_version}, "status": changes}
-            try:
-                await self._client.patch(CORDONS, cordon.metadata.name, patch, subresource="status")
-            except ApiError as error:
-                if error.status not in (404, 409):  # The watch is about to bring that news.
-                    raise
+    async def _reconcile_cordon(self, cordon: DeviceCordon, node: NodeFacts | None) -> None:
+        holders = []
+        for holder in plan.find_holders(cordon, node):
+            # The Event comes first. Once the status lists the holder, nothing would show that an Event is still due.
+            await self._notify(cordon, holder)
+            if holder.state is HolderState.BLOCKED:
+                holders.append(await self._try_to_evict(cordon, holder))
+            else:
+                holders.append(holder)
+        if any(holder.state in _WAITING_STATES for holder in holders):
+            self._nodes_to_retry.add(cordon.spec.node)
+        await self._write_status(cordon, plan.compute_status(cordon, node, holders))
 
-    async def _advance(self, cordon: DeviceCordon, holder: CordonHolder) -> CordonHolder:
-        """The Event goes first: once the status lists the holder, nothing would show that one is still owed."""
-        if event := plan.event(cordon, holder):
-            await self._tell(holder, event)
-        if holder.state is not HolderState.BLOCKED:
-            return holder
+    async def _notify(self, cordon: DeviceCordon, holder: CordonHolder) -> None:
+        event = plan.build_due_event(cordon, holder)
+        if event is None:
+            return
+        pod = events.Subject(PODS, holder.pod, holder.pod_uid, holder.namespace)
+        try:
+            await events.post(self._client, pod, event)
+        except (ForbiddenError, InvalidError) as error:  # A tenant's quota or policy must not hold up a drain.
+            log.warning("cannot post an Event for the pod %s/%s: %s", holder.namespace, holder.pod, error)
+
+    async def _try_to_evict(self, cordon: DeviceCordon, holder: CordonHolder) -> CordonHolder:
+        """Returns the holder as `Evicted`, or still as `Blocked` with the API server's reason for refusing."""
         try:
             await evict(self._client, holder.namespace, holder.pod, holder.pod_uid, f"{cordon.spec.device} is drained")
+        except (ServerUnavailableError, NotLeaderError):
+            raise  # These say nothing about the pod. The queue retries the node.
         except ApiError as error:
-            if error.status in SERVER_AWAY:
-                raise
-            return holder.replace(message=str(error)[:1024])
+            return holder.replace(message=str(error)[:_MAX_MESSAGE_LENGTH])
         return holder.replace(state=HolderState.EVICTED)
 
-    async def _tell(self, holder: CordonHolder, event: events.Event) -> None:
-        try:
-            await events.post(self._client, events.Subject(PODS, holder.pod, holder.pod_uid, holder.namespace), event)
-        except ApiError as error:
-            if error.status not in (403, 422):  # A tenant's quota or policy must not hold up a drain.
-                raise
-            log.warning("%s/%s: no Event: %s", holder.namespace, holder.pod, error)
+    async def _write_status(self, cordon: DeviceCordon, status: CordonStatus) -> None:
+        changes = difference(cordon.status.to_json(), status.to_json())
+        if not changes:
+            return
+        patch = {"metadata": {"resourceVersion": cordon.metadata.resource_version}, "status": changes}
+        # If the cordon has been deleted or edited, the watch is about to report that, which queues the node again.
+        with suppress(NotFoundError, ConflictError):
+            await self._client.patch(CORDONS, cordon.metadata.name, patch, subresource="status")

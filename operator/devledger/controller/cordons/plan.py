@@ -1,6 +1,11 @@
-"""From a cordon and its node's facts to its holders and its status. Pure."""
+"""Computes a cordon's holders, their Events and its status from the facts of its node. Nothing here does I/O.
+
+A holder is a pod that has the cordoned device. One cordon can cover several entries of an inventory: a GPU may be in
+several resources, and may be divided into partitions.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from devledger.api.cordon import DRAINED, CordonHolder, CordonPhase, CordonStatus, DeviceCordon, HolderState, in_words
 from devledger.api.reasons import DegradedReason
@@ -11,118 +16,153 @@ from devledger.placement.pins import listing
 from devledger.reactions.expectations import successor
 from devledger.reactions.facts import NodeFacts
 
-_UNBOUND = "no binding confirms it; it is starting, has been deleted by force, or is a static pod"
-_LATECOMER = "it got the device despite the cordon, and so would its replacement"
+_NO_BINDING_MESSAGE = "no binding confirms it; it is starting, has been deleted by force, or is a static pod"
+_GOT_DEVICE_LATE_MESSAGE = "it got the device despite the cordon, and so would its replacement"
 
 
-def _rows(cordon: DeviceCordon, node: NodeFacts) -> list[Device]:
-    return [row for row in (*node.status.devices, *node.status.detected) if covers(cordon.spec.device, row)]
+class _PhaseAndMessage(NamedTuple):
+    phase: CordonPhase
+    message: str
 
 
-def _of_other_plugins(node: NodeFacts) -> list[str]:
-    return [each.name for each in node.status.resources if each.served_by is not ServedBy.DEVLEDGER]
+def _find_covered_devices(cordon: DeviceCordon, node: NodeFacts) -> list[Device]:
+    devices = node.status.devices + node.status.detected
+    return [device for device in devices if covers(cordon.spec.device, device)]
 
 
-def _holds(rows: Sequence[Device], node: NodeFacts) -> list[Assignment]:
-    keys = {(row.resource, row.id) for row in rows}
-    live = (hold for hold in node.status.assignments if hold.ended_at is None)
-    return [hold for hold in live if any((hold.resource, device) in keys for device in hold.replicas)]
+def _list_resources_of_other_plugins(node: NodeFacts) -> list[str]:
+    return [resource.name for resource in node.status.resources if resource.served_by is not ServedBy.DEVLEDGER]
 
 
-def holders(cordon: DeviceCordon, node: NodeFacts | None) -> list[CordonHolder]:
-    """Those to evict now are `Blocked`, until their eviction is accepted."""
+def _find_live_holds(devices: Sequence[Device], node: NodeFacts) -> list[Assignment]:
+    device_keys = {(device.resource, device.id) for device in devices}
+    live_holds = []
+    for hold in node.status.assignments:
+        if hold.ended_at is not None:
+            continue
+        if any((hold.resource, device_id) in device_keys for device_id in hold.replicas):
+            live_holds.append(hold)
+    return live_holds
+
+
+def find_holders(cordon: DeviceCordon, node: NodeFacts | None) -> list[CordonHolder]:
+    """Returns the pods that hold the device, sorted by namespace and name.
+
+    A pod that is due for eviction is returned as `Blocked`. The caller changes that once the eviction is accepted.
+    """
     if node is None:
         return []
-    rows = _rows(cordon, node)
-    # Before the device is withheld, an evicted pod's replacement could get it again.
-    draining = cordon.spec.drain and all(row.cordoned for row in rows)
-    evicted = {each.pod_uid for each in cordon.status.holders if each.state is HolderState.EVICTED}
-    found = {}
-    for hold in _holds(rows, node):
-        if cordon.spec.drain and hold.pod_uid in evicted:
-            state, message = HolderState.EVICTED, None
-        elif hold.pod_uid not in node.bound:  # An agent's word alone evicts nobody.
-            state, message = HolderState.UNCONFIRMED, _UNBOUND
-        elif DegradedReason.DEVICE_CORDONED in hold.reasons and hold.resource in _of_other_plugins(node):
-            state, message = HolderState.HOLDS, _LATECOMER
+    devices = _find_covered_devices(cordon, node)
+    # Evictions wait until the agent withholds the device. Before that, a pod's replacement could get it again.
+    may_evict = cordon.spec.drain and all(device.cordoned for device in devices)
+    evicted_uids = {holder.pod_uid for holder in cordon.status.holders if holder.state is HolderState.EVICTED}
+    holders_by_pod = {}
+    for hold in _find_live_holds(devices, node):
+        message = None
+        if cordon.spec.drain and hold.pod_uid in evicted_uids:
+            state = HolderState.EVICTED
+        elif hold.pod_uid not in node.bound:
+            # Only a binding proves that the pod is on this node. No pod is evicted on an agent's report alone.
+            state = HolderState.UNCONFIRMED
+            message = _NO_BINDING_MESSAGE
+        elif DegradedReason.DEVICE_CORDONED in hold.reasons and hold.resource in _list_resources_of_other_plugins(node):
+            state = HolderState.HOLDS
+            message = _GOT_DEVICE_LATE_MESSAGE
+        elif may_evict:
+            state = HolderState.BLOCKED
         else:
-            state, message = HolderState.BLOCKED if draining else HolderState.HOLDS, None
-        found[hold.namespace, hold.pod, hold.pod_uid] = CordonHolder(
+            state = HolderState.HOLDS
+        holders_by_pod[hold.namespace, hold.pod, hold.pod_uid] = CordonHolder(
             namespace=hold.namespace, pod=hold.pod, pod_uid=hold.pod_uid, state=state, message=message
         )
-    return [found[key] for key in sorted(found)]
+    return [holders_by_pod[pod] for pod in sorted(holders_by_pod)]
 
 
-def event(cordon: DeviceCordon, holder: CordonHolder) -> Event | None:
-    """What a holder has yet to be told: once of the cordon, and once of a drain. A latecomer's binding tells it."""
-    drained = holder.state in DRAINED
-    told = DRAINED if drained else (HolderState.HOLDS, *DRAINED)
-    if holder.message or any(each.pod_uid == holder.pod_uid and each.state in told for each in cordon.status.holders):
+def build_due_event(cordon: DeviceCordon, holder: CordonHolder) -> Event | None:
+    """Returns the Event that the holder has not had yet. A pod gets one for the cordon, and one for a drain."""
+    if holder.message:
+        # The pod is either unconfirmed, or got the device despite the cordon, in which case its binding posts an Event.
         return None
-    if cordon.spec.drain and not drained:
-        return None  # The drain is about to begin.
-    fate = "the pod is to be evicted" if drained else "the pod keeps running"
-    message = f"{cordon.spec.device} is {in_words(cordon.note)}; {fate}"
-    return Event(DegradedReason.DEVICE_CORDONED, message, f"{cordon.metadata.uid}/{drained}", warning=True)
+    is_drained = holder.state in DRAINED
+    if cordon.spec.drain and not is_drained:
+        return None  # The drain is about to begin, so "keeps running" would be wrong.
+    already_notified_states = DRAINED if is_drained else (HolderState.HOLDS, *DRAINED)
+    for listed in cordon.status.holders:
+        if listed.pod_uid == holder.pod_uid and listed.state in already_notified_states:
+            return None
+    consequence = "the pod is to be evicted" if is_drained else "the pod keeps running"
+    message = f"{cordon.spec.device} is {in_words(cordon.note)}; {consequence}"
+    return Event(DegradedReason.DEVICE_CORDONED, message, f"{cordon.metadata.uid}/{is_drained}", warning=True)
 
 
-def status(cordon: DeviceCordon, node: NodeFacts | None, holding: list[CordonHolder]) -> CordonStatus:
-    phase, message = _phase(cordon, node, holding)
-    metadata = cordon.metadata
+def compute_status(cordon: DeviceCordon, node: NodeFacts | None, holders: list[CordonHolder]) -> CordonStatus:
+    phase, message = _compute_phase(cordon, node, holders)
     return CordonStatus(
-        observed_generation=metadata.generation,
+        observed_generation=cordon.metadata.generation,
         phase=phase,
         message=message,
-        since=metadata.creation_timestamp,
-        holders=holding,
+        since=cordon.metadata.creation_timestamp,
+        holders=holders,
     )
 
 
-def _phase(cordon: DeviceCordon, node: NodeFacts | None, holding: Sequence[CordonHolder]) -> tuple[CordonPhase, str]:
+def _compute_phase(cordon: DeviceCordon, node: NodeFacts | None, holders: Sequence[CordonHolder]) -> _PhaseAndMessage:
     spec = cordon.spec
     if node is None or node.node is None:
-        return CordonPhase.NOT_FOUND, f"there is no node {spec.node}; the cordon applies if one joins with the device"
-    rows = _rows(cordon, node)
-    enforced = bool(rows) and all(row.cordoned for row in rows)
-    if node.untrusted and not enforced:
-        return CordonPhase.NOT_ENFORCED, f"{spec.node} is {node.untrusted.reason}: {node.untrusted.message}"
-    if not rows:
-        return (
-            CordonPhase.NOT_FOUND,
-            f"{spec.node} has no device with the whole ID {spec.device}; it applies if one comes",
-        )
-    if not enforced:
+        message = f"there is no node {spec.node}; the cordon applies if one joins with the device"
+        return _PhaseAndMessage(CordonPhase.NOT_FOUND, message)
+
+    devices = _find_covered_devices(cordon, node)
+    is_enforced = bool(devices) and all(device.cordoned for device in devices)
+    if node.untrusted and not is_enforced:
+        message = f"{spec.node} is {node.untrusted.reason}: {node.untrusted.message}"
+        return _PhaseAndMessage(CordonPhase.NOT_ENFORCED, message)
+    if not devices:
+        message = f"{spec.node} has no device whose full ID is {spec.device}; the cordon applies if one appears"
+        return _PhaseAndMessage(CordonPhase.NOT_FOUND, message)
+    if not is_enforced:
         advice = "if this lasts, check that the agent is up to date and may watch devicecordons"
-        return CordonPhase.PENDING, f"waiting for the agent of {spec.node}; {advice}"
-    if foreign := [name for name in _of_other_plugins(node) if any(row.resource == name for row in rows)]:
-        return CordonPhase.NOT_ENFORCED, (
-            f"another plugin serves {listing(foreign)} and can still give the device to a pod; "
+        return _PhaseAndMessage(CordonPhase.PENDING, f"waiting for the agent of {spec.node}; {advice}")
+
+    covered_resources = {device.resource for device in devices}
+    foreign_resources = [name for name in _list_resources_of_other_plugins(node) if name in covered_resources]
+    if foreign_resources:
+        message = (
+            f"another plugin serves {listing(foreign_resources)} and can still give the device to a pod; "
             f"exclude it in that plugin, let devledger serve the resource, or run `kubectl cordon {spec.node}`"
         )
-    stale = f"; this is the last report, since {spec.node} is {node.untrusted.reason}" if node.untrusted else ""
-    if spec.drain and holding:
-        return CordonPhase.DRAINING, _progress(holding) + stale
-    return CordonPhase.CORDONED, _settled(rows[0], node, holding) + stale
+        return _PhaseAndMessage(CordonPhase.NOT_ENFORCED, message)
+
+    caveat = ""
+    if node.untrusted:
+        caveat = f"; this is the last report, since {spec.node} is {node.untrusted.reason}"
+    if spec.drain and holders:
+        return _PhaseAndMessage(CordonPhase.DRAINING, _describe_drain(holders) + caveat)
+    return _PhaseAndMessage(CordonPhase.CORDONED, _describe_cordoned_device(devices[0], node, holders) + caveat)
 
 
-def _pods(holding: Sequence[CordonHolder]) -> str:
-    return listing([f"{each.namespace}/{each.pod}" for each in holding])
+def _format_pods(holders: Sequence[CordonHolder]) -> str:
+    return listing([f"{holder.namespace}/{holder.pod}" for holder in holders])
 
 
-def _progress(holding: Sequence[CordonHolder]) -> str:
-    ending = [each for each in holding if each.state is HolderState.EVICTED]
-    stuck = [each for each in holding if each.state is not HolderState.EVICTED]
-    parts = [f"{len(holding)} {'pods' if holding[1:] else 'pod'} left"]
-    if ending:
-        parts.append(f"evicted and ending: {_pods(ending)}")
-    if stuck:
-        parts.append(f"not evicted: {_pods(stuck)}: {stuck[0].message}")
+def _describe_drain(holders: Sequence[CordonHolder]) -> str:
+    evicted = [holder for holder in holders if holder.state is HolderState.EVICTED]
+    not_evicted = [holder for holder in holders if holder.state is not HolderState.EVICTED]
+    noun = "pods" if len(holders) > 1 else "pod"
+    parts = [f"{len(holders)} {noun} left"]
+    if evicted:
+        parts.append(f"evicted and ending: {_format_pods(evicted)}")
+    if not_evicted:
+        parts.append(f"not evicted: {_format_pods(not_evicted)}: {not_evicted[0].message}")
     return "; ".join(parts)
 
 
-def _settled(row: Device, node: NodeFacts, holding: Sequence[CordonHolder]) -> str:
-    if holding:
-        return f"no new pod gets it; still held by {_pods(holding)}"
-    if other := successor(row, node.status.devices):
-        return f"{other.id} has replaced it, so the cordon can be deleted"
-    return "it has been pulled" if row.missing_since else "no pod holds it, and none gets it"
+def _describe_cordoned_device(device: Device, node: NodeFacts, holders: Sequence[CordonHolder]) -> str:
+    if holders:
+        return f"no new pod gets it; still held by {_format_pods(holders)}"
+    replacement = successor(device, node.status.devices)
+    if replacement:
+        return f"{replacement.id} has replaced it, so the cordon can be deleted"
+    if device.missing_since:
+        return "it has been pulled"
+    return "no pod holds it, and none gets it"

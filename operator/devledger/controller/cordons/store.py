@@ -1,4 +1,4 @@
-"""Every DeviceCordon, by node."""
+"""The cache of every DeviceCordon, indexed by node."""
 
 from collections.abc import Callable, Collection
 
@@ -8,39 +8,44 @@ from devledger.cluster.watch import Store
 
 
 class CordonStore:
-    """The store of the watch on cordons. `changed` gets the name of a node that needs another look."""
+    """The store that the watch on cordons fills."""
 
-    def __init__(self, changed: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, on_change: Callable[[str], None] = lambda _: None) -> None:
+        """`on_change` is called with the name of each node whose cordons have changed."""
         self.followers: list[Store] = []
-        """Further stores that the same watch feeds."""
-        self._items: dict[str, DeviceCordon] = {}
-        self._by_node: dict[str, set[str]] = {}
-        self._changed = changed
+        """Other stores that get the same events, so that they need no watch of their own."""
+        self._cordons: dict[str, DeviceCordon] = {}
+        self._keys_by_node: dict[str, set[str]] = {}
+        self._on_change = on_change
 
     def put(self, key: str, obj: Json) -> None:
         cordon = DeviceCordon.model_validate(obj)
         for follower in self.followers:
             follower.put(key, obj)
         self._remove(key)
-        self._items[key] = cordon
-        self._by_node.setdefault(cordon.spec.node, set()).add(key)
-        self._changed(cordon.spec.node)
+        self._cordons[key] = cordon
+        self._keys_by_node.setdefault(cordon.spec.node, set()).add(key)
+        self._on_change(cordon.spec.node)
 
     def drop(self, key: str, last: Json | None) -> None:
         for follower in self.followers:
             follower.drop(key, last)
         self._remove(key)
 
-    def _remove(self, key: str) -> None:
-        if cordon := self._items.pop(key, None):
-            node = cordon.spec.node
-            self._by_node[node].remove(key)
-            if not self._by_node[node]:
-                del self._by_node[node]
-            self._changed(node)
-
     def keys(self) -> Collection[str]:
-        return self._items.keys()
+        return self._cordons.keys()
 
-    def on_node(self, node: str) -> list[DeviceCordon]:
-        return [self._items[key] for key in sorted(self._by_node.get(node, ()))]
+    def on_node(self, node_name: str) -> list[DeviceCordon]:
+        """Returns the node's cordons, sorted by name."""
+        keys = self._keys_by_node.get(node_name, ())
+        return [self._cordons[key] for key in sorted(keys)]
+
+    def _remove(self, key: str) -> None:
+        cordon = self._cordons.pop(key, None)
+        if cordon is None:
+            return
+        node_name = cordon.spec.node
+        self._keys_by_node[node_name].remove(key)
+        if not self._keys_by_node[node_name]:
+            del self._keys_by_node[node_name]
+        self._on_change(node_name)

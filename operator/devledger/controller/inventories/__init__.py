@@ -1,1 +1,7 @@
-"""The life and the conditions of each DeviceInventory."""
+"""Creates and deletes each node's DeviceInventory, and maintains the operator's part of its status.
+
+- `packed.py` caches every inventory in compressed form, and `uptake.py` extracts what it says about profiles.
+- `leases.py` reads the agents' Leases, from which `liveness.py` tells which agents have gone silent.
+- `plan.py` computes the conditions, and `node_labels.py` the labels of the Node.
+- `apply.py` writes them, and `histories.py` closes the history of a node that has gone.
+"""

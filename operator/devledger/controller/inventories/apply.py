@@ -1,21 +1,28 @@
-"""Makes an inventory for a node, keeps its conditions and the node's labels, and deletes it after the node."""
+"""Creates an inventory for each node, maintains its conditions and the Node's labels, and deletes it after the Node."""
 
 from dataclasses import dataclass
 
+from devledger.api.core import Node
 from devledger.api.model import now
 from devledger.api.reasons import InventoryReason
+from devledger.api.status import InventoryStatus
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import ApiError, ConflictError
 from devledger.cluster.kinds import INVENTORIES, NODES
 from devledger.controller.caches import Caches
 from devledger.controller.inventories import plan
 from devledger.controller.inventories.histories import Histories
 from devledger.controller.inventories.leases import LeaseReader
-from devledger.controller.inventories.node_labels import label_patch
+from devledger.controller.inventories.node_labels import build_label_patch
 from devledger.controller.inventories.packed import PackedInventory
 from devledger.reactions.facts import NodeFacts
 
-_MISSED = (InventoryReason.AGENT_SILENT, InventoryReason.STATUS_NOT_WRITTEN)
+_REASONS_THAT_A_LEASE_CAN_CLEAR = (InventoryReason.AGENT_SILENT, InventoryReason.STATUS_NOT_WRITTEN)
+
+
+def _may_delete(inventory: PackedInventory) -> bool:
+    """An inventory outlives its Node if a user has written to it, or if it is unreadable and so may hide holds."""
+    return inventory.written_only_by_devledger and not inventory.unpack().parse_error
 
 
 @dataclass(frozen=True)
@@ -24,54 +31,75 @@ class InventoryWriter:
     caches: Caches
     leases: LeaseReader
     histories: Histories
-    pins: bool
+    pins_enabled: bool
 
-    async def create(self, name: str) -> None:
-        """If there is such a node."""
-        self.leases.miss(name, missed=False)
-        if name not in self.caches.nodes:
+    async def create_if_node_exists(self, node_name: str) -> None:
+        self.leases.stop_polling(node_name)
+        if node_name not in self.caches.nodes:
             return
         try:
-            self.caches.inventories.put(await self.client.create(INVENTORIES, {"metadata": {"name": name}}))
-        except ApiError as error:
-            if error.status != 409:
-                raise
-            self.caches.inventories.doubt(name)
+            created = await self.client.create(INVENTORIES, {"metadata": {"name": node_name}})
+        except ConflictError:  # It exists, and the watch has not delivered it yet.
+            self.caches.inventories.mark_stale(node_name)
+        else:
+            self.caches.inventories.put(created)
 
-    async def reconcile(self, packed: PackedInventory, node: NodeFacts) -> None:
-        self.leases.miss(node.name, missed=node.untrusted is not None and node.untrusted.reason in _MISSED)
-        # The history comes first: the condition, or the inventory's absence, is what shows that it has been seen to.
-        goes = node.node is None and packed.only_ours and not packed.unpack()[1]  # An unreadable one may have holds.
-        if goes or (node.node is None and plan.ready_reason(node.status) != InventoryReason.NODE_NOT_FOUND):
-            if await self.client.get(NODES, node.name):  # The watch on nodes may lag behind that on inventories.
+    async def reconcile(self, inventory: PackedInventory, node: NodeFacts) -> None:
+        if node.untrusted and node.untrusted.reason in _REASONS_THAT_A_LEASE_CAN_CLEAR:
+            self.leases.start_polling(node.name)
+        else:
+            self.leases.stop_polling(node.name)
+
+        # The history is written first. The `NodeNotFound` condition, or the inventory's absence, is then the proof
+        # that the loss has been recorded, which holds even if the operator is killed in between.
+        node_is_gone = node.node is None
+        must_delete = node_is_gone and _may_delete(inventory)
+        loss_is_new = node_is_gone and plan.get_ready_reason(node.status) != InventoryReason.NODE_NOT_FOUND
+        if must_delete or loss_is_new:
+            if await self.client.get(NODES, node.name):
+                return  # The watch on nodes only lags behind the watch on inventories.
+            await self._record_node_loss(node)
+            if must_delete:
+                await self._delete(inventory)
                 return
-            await self._record_loss(node)
-            if goes:
-                await self._delete(packed)
-                return
-        elif node.name in self.histories.marked and not node.untrusted:
+        elif node.name in self.histories.lost_nodes and not node.untrusted:
             await self.histories.record_return(node)
-        patch = plan.status_patch(node, packed.generation, now())
-        if node.status.reservations and not self.pins:
-            patch["reservations"] = None
+
+        await self._update_status(inventory, node)
+        if node.node:
+            await self._update_node(node.name, node.node, node.status)
+
+    async def _update_status(self, inventory: PackedInventory, node: NodeFacts) -> None:
+        patch = plan.status_patch(node, inventory.generation, now())
+        if node.status.reservations and not self.pins_enabled:
+            patch["reservations"] = None  # With pins turned off, nothing else would ever remove them.
         if patch:
             await self.caches.patch_status(node, patch)
-        if node.node and (labels := label_patch(node.status, node.node.labels)):
-            await self.client.patch(NODES, node.name, {"metadata": {"labels": labels}})
-        if node.node and (stale := dict.fromkeys(plan.stale_resources(node.status, node.node))):
-            patch = {"status": {"capacity": stale, "allocatable": stale}}
-            await self.client.patch(NODES, node.name, patch, subresource="status")
 
-    async def _record_loss(self, node: NodeFacts) -> None:
-        if node.status.assignments:
-            await self.leases.read(node.name)  # The garbage collector may not have got to it yet.
-            renewed_at = self.caches.liveness.renewal(node.name).at
-            await self.histories.record_loss(node.name, plan.lost_holds(node.status, renewed_at))
+    async def _update_node(self, node_name: str, node: Node, status: InventoryStatus) -> None:
+        label_patch = build_label_patch(status, node.labels)
+        if label_patch:
+            await self.client.patch(NODES, node_name, {"metadata": {"labels": label_patch}})
+        stale_resources = plan.stale_resources(status, node)
+        if stale_resources:
+            removals = dict.fromkeys(stale_resources, None)
+            patch = {"status": {"capacity": removals, "allocatable": removals}}
+            await self.client.patch(NODES, node_name, patch, subresource="status")
 
-    async def _delete(self, packed: PackedInventory) -> None:
+    async def _record_node_loss(self, node: NodeFacts) -> None:
+        if not node.status.assignments:
+            return
+        # The Lease tells best when the node was last alive. It is deleted with the Node, but may still be there.
+        await self.leases.read_one(node.name)
+        renewed_at = self.caches.liveness.last_renewal(node.name).renewed_at
+        await self.histories.record_loss(node.name, plan.lost_holds(node.status, renewed_at))
+
+    async def _delete(self, inventory: PackedInventory) -> None:
+        """Deletes only the version that was examined, since a user may have added a spec in the meantime."""
+        preconditions = {"resourceVersion": str(inventory.version)}
         try:
-            await self.client.delete(INVENTORIES, packed.name, preconditions={"resourceVersion": str(packed.version)})
+            await self.client.delete(INVENTORIES, inventory.name, preconditions=preconditions)
         except ApiError:
-            self.caches.inventories.doubted.add(packed.name)
+            self.caches.inventories.doubted.add(inventory.name)  # The retry then fetches it first.
             raise
-        self.caches.inventories.drop(packed.name, packed.uid)
+        self.caches.inventories.drop(inventory.name, inventory.uid)

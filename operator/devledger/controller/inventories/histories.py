@@ -1,4 +1,8 @@
-"""The operator's part in a DeviceHistory: what the agent of a node that has gone can no longer do."""
+"""Maintains the DeviceHistory of a node that has gone.
+
+Normally a node's agent writes its history. When the Node is deleted, the operator adds the holds that the inventory
+still had, and sets `nodeGoneAt`. It undoes that if the node returns, and otherwise deletes the history after 30 days.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -19,61 +23,77 @@ from devledger.reactions.facts import NodeFacts
 
 log = logging.getLogger(__name__)
 
-_KEEP = timedelta(days=30)
+_RETENTION = timedelta(days=30)
+
+
+def _has_node_gone_at(metadata: Json) -> bool:
+    """Tells from `managedFields` whether `nodeGoneAt` is set, which saves fetching the history, a large object."""
+    return any("f:nodeGoneAt" in entry.get("fieldsV1", ()) for entry in metadata.get("managedFields", ()))
 
 
 class Histories:
-    def __init__(self, client: Client, caches: Caches, changed: Callable[[str], None]) -> None:
-        self.marked: set[str] = set()
-        """The nodes whose history says that they have gone, and that may yet come back."""
+    def __init__(self, client: Client, caches: Caches, queue_node: Callable[[str], None]) -> None:
+        self.lost_nodes: set[str] = set()
+        """The nodes whose history has `nodeGoneAt`, which must be cleared if they return."""
         self._client = client
         self._caches = caches
-        self._changed = changed
+        self._queue_node = queue_node
 
-    async def record_loss(self, name: str, holds: Sequence[Assignment]) -> None:
-        history = await self._read(name) or DeviceHistory(metadata=Metadata(name=name))
-        self.marked.add(name)
+    async def record_loss(self, node_name: str, holds: Sequence[Assignment]) -> None:
+        history = await self._fetch(node_name) or DeviceHistory(metadata=Metadata(name=node_name))
+        self.lost_nodes.add(node_name)
         await self._write(history, extended(history, holds).replace(node_gone_at=now()))
 
     async def record_return(self, node: NodeFacts) -> None:
-        if (history := await self._read(node.name)) and history.node_gone_at:
+        history = await self._fetch(node.name)
+        if history and history.node_gone_at:
             await self._write(history, plan.node_returned(history, node.status))
-        self.marked.discard(node.name)
+        self.lost_nodes.discard(node.name)
 
     async def tidy(self) -> bool:
-        """Marks the histories of nodes that have gone, and deletes them in time. Says whether all went well."""
-        listed = [obj["metadata"] async for obj in self._client.items(HISTORIES, metadata_only=True)]
-        self.marked &= {metadata["name"] for metadata in listed} | self._caches.names()
-        return all([await self._tidy(metadata) for metadata in listed])
+        """Marks the histories of nodes that have gone, and deletes expired ones. Returns whether all of that worked."""
+        all_metadata = [history["metadata"] async for history in self._client.items(HISTORIES, metadata_only=True)]
+        history_names = {metadata["name"] for metadata in all_metadata}
+        self.lost_nodes &= history_names | self._caches.node_names()
 
-    async def _tidy(self, metadata: Json) -> bool:
-        name = metadata["name"]
-        marked = any("f:nodeGoneAt" in each.get("fieldsV1", ()) for each in metadata.get("managedFields", ()))
-        if marked:
-            self.marked.add(name)
-        if name in self._caches.nodes:
-            if marked:
-                self._changed(name)
-            return True
-        try:
-            history = await self._read(name)
-            if history and history.node_gone_at is None and await self._client.get(NODES, name) is None:
-                self.marked.add(name)
+        succeeded = True
+        for metadata in all_metadata:
+            node_name = metadata["name"]
+            is_marked = _has_node_gone_at(metadata)
+            if is_marked:
+                self.lost_nodes.add(node_name)
+            if node_name in self._caches.nodes:
+                if is_marked:
+                    self._queue_node(node_name)  # The node has returned, and the reconciler records that.
+                continue
+            try:
+                await self._mark_or_expire(node_name, metadata["uid"])
+            except (ApiError, *UNREADABLE) as error:
+                log.warning("cannot tidy the history of %s: %s", node_name, error)
+                succeeded = False
+        return succeeded
+
+    async def _mark_or_expire(self, node_name: str, history_uid: str) -> None:
+        history = await self._fetch(node_name)
+        if history is None:
+            return
+        if history.node_gone_at is None:
+            if await self._client.get(NODES, node_name) is None:  # The cache of nodes may lag behind the server.
+                self.lost_nodes.add(node_name)
                 await self._write(history, history.replace(node_gone_at=now()))
-            elif history and history.node_gone_at and now() - history.node_gone_at > _KEEP:
-                await self._client.delete(HISTORIES, name, preconditions={"uid": metadata["uid"]})
-        except (ApiError, *UNREADABLE) as error:
-            log.warning("cannot tidy the history of %s: %s", name, error)
-            return False
-        return True
+        elif now() - history.node_gone_at > _RETENTION:
+            await self._client.delete(HISTORIES, node_name, preconditions={"uid": history_uid})
 
-    async def _read(self, name: str) -> DeviceHistory | None:
-        obj = await self._client.get(HISTORIES, name)
-        return DeviceHistory.model_validate(obj) if obj else None
+    async def _fetch(self, node_name: str) -> DeviceHistory | None:
+        history = await self._client.get(HISTORIES, node_name)
+        return DeviceHistory.model_validate(history) if history else None
 
     async def _write(self, before: DeviceHistory, after: DeviceHistory) -> None:
+        """Creates the history, or patches the version that was read, so that no write of the agent is overwritten."""
         if before.metadata.resource_version is None:
             await self._client.create(HISTORIES, after.to_json())
-        elif patch := difference(before.to_json(), after.to_json()):
-            version = {"resourceVersion": before.metadata.resource_version}
-            await self._client.patch(HISTORIES, before.metadata.name, patch | {"metadata": version})
+            return
+        patch = difference(before.to_json(), after.to_json())
+        if patch:
+            patch["metadata"] = {"resourceVersion": before.metadata.resource_version}
+            await self._client.patch(HISTORIES, before.metadata.name, patch)

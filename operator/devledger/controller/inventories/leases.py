@@ -1,7 +1,8 @@
-"""Reads the agents' Leases: all at each sweep, and in between those of the agents that are missed.
+"""Reads the agents' Leases, and passes them to `AgentLiveness`.
 
-A watch would bring every renewal of every agent, which alone would keep the operator of a large fleet busy.
-`run` ends when it is cancelled.
+The Leases are not watched. A watch would deliver every renewal of every agent, which alone would keep the operator of a
+large fleet busy. Each sweep lists them instead. Between sweeps, the Leases of agents that are silent or cannot write
+their status are polled, a few at a time, so that a recovery shows within seconds.
 """
 
 import asyncio
@@ -20,64 +21,83 @@ from devledger.cluster.retry import until_done
 from devledger.controller.caches import Caches
 from devledger.controller.inventories.liveness import Renewal
 
-_LOOK_SECONDS = 2
-_LEASES_A_LOOK = 8
+_POLL_SECONDS = 2
+_LEASES_PER_POLL = 8
 
 
-def _renewal(lease: Json | None) -> Renewal | None:
-    if not (lease and (spec := lease.get("spec")) and spec.get("renewTime") and spec.get("leaseDurationSeconds")):
+def _parse_renewal(lease: Json | None) -> Renewal | None:
+    """Returns None if the Lease is missing, incomplete or malformed."""
+    if not lease:
+        return None
+    spec = lease.get("spec") or {}
+    if not spec.get("renewTime") or not spec.get("leaseDurationSeconds"):
         return None
     try:
-        at = datetime.fromisoformat(spec["renewTime"])
+        renewed_at = datetime.fromisoformat(spec["renewTime"])
     except ValueError:
         return None
-    unwritten = lease["metadata"].get("annotations", {}).get(names.UNWRITTEN_ANNOTATION)
-    return Renewal(at, spec["leaseDurationSeconds"], unwritten)
+    write_error = lease["metadata"].get("annotations", {}).get(names.UNWRITTEN_ANNOTATION)
+    return Renewal(renewed_at, spec["leaseDurationSeconds"], write_error)
 
 
 class LeaseReader:
-    def __init__(self, client: Client, namespace: str, caches: Caches, changed: Callable[[str], None]) -> None:
+    def __init__(self, client: Client, namespace: str, caches: Caches, queue_node: Callable[[str], None]) -> None:
+        """`queue_node` is called with the name of each node whose agent's state has changed."""
         self._client = client
         self._namespace = namespace
         self._caches = caches
-        self._changed = changed
-        self._missed: OrderedDict[str, None] = OrderedDict()
+        self._queue_node = queue_node
+        self._polled_nodes: OrderedDict[str, None] = OrderedDict()
+        """An ordered set. The node that has waited longest for a poll comes first."""
 
-    def miss(self, node: str, *, missed: bool) -> None:
-        if missed:
-            self._missed.setdefault(node)
-        else:
-            self._missed.pop(node, None)
+    def start_polling(self, node_name: str) -> None:
+        self._polled_nodes.setdefault(node_name)
+
+    def stop_polling(self, node_name: str) -> None:
+        self._polled_nodes.pop(node_name, None)
 
     async def read_all(self) -> None:
-        leases = {}
+        renewals = {}
         async for lease in self._client.items(LEASES, self._namespace):
-            name = lease["metadata"]["name"]
-            if name.startswith(names.AGENT_LEASE_PREFIX) and (renewal := _renewal(lease)):
-                leases[name.removeprefix(names.AGENT_LEASE_PREFIX)] = renewal
-        for node in self._caches.liveness.observe(self._caches.names(), leases, datetime.now(UTC), time.monotonic()):
-            self._changed(node)
+            lease_name = lease["metadata"]["name"]
+            if not lease_name.startswith(names.AGENT_LEASE_PREFIX):
+                continue
+            renewal = _parse_renewal(lease)
+            if renewal:
+                renewals[lease_name.removeprefix(names.AGENT_LEASE_PREFIX)] = renewal
+        node_names = self._caches.node_names()
+        changed_nodes = self._caches.liveness.observe_all(node_names, renewals, datetime.now(UTC), time.monotonic())
+        for node_name in changed_nodes:
+            self._queue_node(node_name)
 
-    async def read(self, node: str) -> bool:
-        """Says whether there is news."""
-        renewal = _renewal(await self._client.get(LEASES, names.AGENT_LEASE_PREFIX + node, self._namespace))
-        if news := self._caches.liveness.observe_one(node, renewal, datetime.now(UTC), time.monotonic()):
-            self._changed(node)
-        return news
+    async def read_one(self, node_name: str) -> bool:
+        """Reads one agent's Lease, and returns whether the agent's state has changed."""
+        lease = await self._client.get(LEASES, names.AGENT_LEASE_PREFIX + node_name, self._namespace)
+        renewal = _parse_renewal(lease)
+        changed = self._caches.liveness.observe_one(node_name, renewal, datetime.now(UTC), time.monotonic())
+        if changed:
+            self._queue_node(node_name)
+        return changed
 
     async def run(self) -> None:
+        """Polls until it is cancelled."""
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            if self._missed:
-                await until_done("looking for silent agents")(self._look)
+            await asyncio.sleep(_POLL_SECONDS)
+            if self._polled_nodes:
+                await until_done("polling the Leases of silent agents")(self._poll)
 
-    async def _look(self) -> None:
-        due, many = list(islice(self._missed, _LEASES_A_LOOK)), len(self._missed) > _LEASES_A_LOOK
-        for node in due:
-            self._missed.move_to_end(node)
+    async def _poll(self) -> None:
+        batch = list(islice(self._polled_nodes, _LEASES_PER_POLL))
+        more_are_waiting = len(self._polled_nodes) > _LEASES_PER_POLL
+        for node_name in batch:
+            self._polled_nodes.move_to_end(node_name)
         try:
-            if any([await self.read(node) for node in due]) and many:
+            any_changed = False
+            for node_name in batch:
+                if await self.read_one(node_name):
+                    any_changed = True
+            if any_changed and more_are_waiting:
                 await self.read_all()  # Agents that fell silent together tend to return together.
         except ApiError:
-            self._caches.liveness.interrupted(time.monotonic())
+            self._caches.liveness.record_outage(time.monotonic())
             raise

@@ -1,72 +1,120 @@
-"""Tells from the agents' Leases which of them have gone silent. Pure but for its memory."""
+"""Decides from the agents' Leases which agents have gone silent. Nothing here does I/O.
+
+An agent is silent once the operator itself has seen no renewal for the Lease's duration, measured on the operator's
+monotonic clock. A node whose clock is wrong is therefore not taken for dead. The Lease's own timestamp only helps to
+estimate when, between two reads, a renewal happened.
+
+There is a third state besides alive and silent. After the operator has started, or the API server has been down, an
+agent that has not renewed is undecided until it has had a full duration in which to do so.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-_DEFAULT_SECONDS = 180
+_DEFAULT_DURATION_SECONDS = 180
+_LONG_AGO = -1e9
 
 
 @dataclass(frozen=True, slots=True)
 class Renewal:
-    at: datetime | None = None
-    """None where no Lease has been seen."""
-    valid_for: float = _DEFAULT_SECONDS
-    unwritten: str | None = None
-    """The API server's words, while it refuses the agent's status."""
+    """What an agent's Lease says."""
+
+    renewed_at: datetime | None = None
+    """The time by the agent's clock, or None if no Lease has been seen."""
+    duration_seconds: float = _DEFAULT_DURATION_SECONDS
+    write_error: str | None = None
+    """The API server's message, for as long as it refuses the agent's status."""
 
 
-class _Seen(NamedTuple):
+_NO_RENEWAL = Renewal()
+
+
+class _Observation(NamedTuple):
     renewal: Renewal
-    since: float
-    was_alive: bool
-
-
-_NONE = Renewal()
+    quiet_since: float
+    """The monotonic time from which the agent's silence is counted."""
+    seen_alive: bool
+    """False while the operator has seen only an expired Lease, or none."""
 
 
 class AgentLiveness:
-    """An agent is silent once the operator itself has seen no renewal for long enough, so clocks need not agree."""
-
     def __init__(self) -> None:
-        self.verdicts: dict[str, bool] = {}
-        """True for a silent agent. One that has not been watched for long enough is left out."""
-        self._seen: dict[str, _Seen] = {}
-        self._last_look = -1e9
-        self._watching_since = -1e9
+        self._silent_by_node: dict[str, bool] = {}
+        """An undecided agent has no entry."""
+        self._observations: dict[str, _Observation] = {}
+        self._last_full_read_at = _LONG_AGO
+        self._last_outage_at = _LONG_AGO
 
-    def renewal(self, node: str) -> Renewal:
-        """The last that was seen. It outlasts the Lease, which is deleted with its Node."""
-        return self._seen[node].renewal if node in self._seen else _NONE
+    def is_silent(self, node_name: str) -> bool | None:
+        """Returns None while the agent has not been observed for long enough to tell."""
+        return self._silent_by_node.get(node_name)
 
-    def interrupted(self, clock: float) -> None:
-        """The API server was away, so the agents could not renew either."""
-        self._watching_since = clock
+    def last_renewal(self, node_name: str) -> Renewal:
+        """Returns the last renewal that was seen. It outlasts the Lease, which is deleted with its Node."""
+        observation = self._observations.get(node_name)
+        return observation.renewal if observation else _NO_RENEWAL
 
-    def observe(self, nodes: Collection[str], leases: Mapping[str, Renewal], now: datetime, clock: float) -> list[str]:
-        """A look at all nodes. Returns those of which there is news. `clock` is monotonic."""
-        for gone in self._seen.keys() - nodes:
-            del self._seen[gone]
-            self.verdicts.pop(gone, None)
-        news = [node for node in nodes if self.observe_one(node, leases.get(node), now, clock)]
-        self._last_look = clock
-        return news
+    def record_outage(self, monotonic_now: float) -> None:
+        """Restarts every agent's count: if the operator cannot reach the API server, agents cannot renew either."""
+        self._last_outage_at = monotonic_now
 
-    def observe_one(self, node: str, renewal: Renewal | None, now: datetime, clock: float) -> bool:
-        seen = before = self._seen.get(node)
-        if seen is None or (renewal and renewal != seen.renewal):
-            renewal = renewal or _NONE
-            age = max(0, (now - renewal.at).total_seconds()) if renewal.at else float("inf")
-            if seen:
-                seen = _Seen(renewal, max(clock - age, self._last_look), True)
-            else:
-                seen = _Seen(renewal, clock - age, True) if age < renewal.valid_for else _Seen(renewal, clock, False)
-            self._seen[node] = seen
-        earlier, valid_for = self.verdicts.pop(node, None), seen.renewal.valid_for
-        if clock - max(seen.since, self._watching_since) > valid_for:
-            self.verdicts[node] = True
-        elif seen.was_alive and clock - seen.since <= valid_for:
-            self.verdicts[node] = False
-        unwritten = before.renewal.unwritten if before else None
-        return self.verdicts.get(node, earlier) != earlier or seen.renewal.unwritten != unwritten
+    def observe_all(
+        self, node_names: Collection[str], renewals: Mapping[str, Renewal], now: datetime, monotonic_now: float
+    ) -> list[str]:
+        """Takes in a list of all Leases, forgets other nodes, and returns the nodes whose agent's state has changed."""
+        for removed_node in self._observations.keys() - node_names:
+            del self._observations[removed_node]
+            self._silent_by_node.pop(removed_node, None)
+        changed_nodes = []
+        for node_name in node_names:
+            if self.observe_one(node_name, renewals.get(node_name), now, monotonic_now):
+                changed_nodes.append(node_name)
+        self._last_full_read_at = monotonic_now
+        return changed_nodes
+
+    def observe_one(self, node_name: str, renewal: Renewal | None, now: datetime, monotonic_now: float) -> bool:
+        """Takes in one Lease, and returns whether the agent has a new verdict or a different write error."""
+        previous = self._observations.get(node_name)
+        if previous is None:
+            current = _observe_first(renewal or _NO_RENEWAL, now, monotonic_now)
+        elif renewal and renewal != previous.renewal:
+            # Whatever the agent's clock says, the renewal happened after the last list, which did not show it.
+            renewed_at = max(monotonic_now - _compute_age(renewal, now), self._last_full_read_at)
+            current = _Observation(renewal, renewed_at, seen_alive=True)
+        else:
+            current = previous
+        self._observations[node_name] = current
+
+        was_silent = self._silent_by_node.pop(node_name, None)
+        is_silent = self._decide_if_silent(current, monotonic_now)
+        if is_silent is not None:
+            self._silent_by_node[node_name] = is_silent
+
+        has_new_verdict = is_silent is not None and is_silent != was_silent
+        previous_write_error = previous.renewal.write_error if previous else None
+        return has_new_verdict or current.renewal.write_error != previous_write_error
+
+    def _decide_if_silent(self, observation: _Observation, monotonic_now: float) -> bool | None:
+        duration = observation.renewal.duration_seconds
+        if monotonic_now - max(observation.quiet_since, self._last_outage_at) > duration:
+            return True
+        if observation.seen_alive and monotonic_now - observation.quiet_since <= duration:
+            return False
+        return None
+
+
+def _compute_age(renewal: Renewal, now: datetime) -> float:
+    """Returns the seconds since the renewal, on the assumption that the agent's clock agrees with the operator's."""
+    if renewal.renewed_at is None:
+        return float("inf")
+    return max(0, (now - renewal.renewed_at).total_seconds())
+
+
+def _observe_first(renewal: Renewal, now: datetime, monotonic_now: float) -> _Observation:
+    age = _compute_age(renewal, now)
+    if age < renewal.duration_seconds:
+        return _Observation(renewal, monotonic_now - age, seen_alive=True)
+    # The Lease looks expired, but the agent's clock may just be slow. Its silence is counted from this moment.
+    return _Observation(renewal, monotonic_now, seen_alive=False)

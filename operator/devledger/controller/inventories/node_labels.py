@@ -1,4 +1,7 @@
-"""The labels that say which models a Node has, where `nodeLabels` asks for them. Pure."""
+"""Computes the labels that say how many devices of each model a Node has. Nothing here does I/O.
+
+A Node gets them only if its configuration sets `nodeLabels`.
+"""
 
 import re
 from collections import Counter
@@ -9,36 +12,48 @@ from devledger.api.status import AgentStatus, Device
 from devledger.devices.identity import is_gpu
 
 
-def label_of(model: str) -> str:
-    """`NVIDIA H100 80GB HBM3` gives `NVIDIA-H100-80GB-HBM3`."""
+def build_model_label(model: str) -> str:
+    """Returns the label's key for a model. That of `NVIDIA H100 80GB HBM3` ends in `NVIDIA-H100-80GB-HBM3`."""
     name = re.sub(r"[^A-Za-z0-9._]+", "-", model).strip("-._")
-    return names.MODEL_LABEL_PREFIX + (name if 0 < len(name) <= names.MAX_NAME_LENGTH else names.with_hash(name, model))
+    if not name or len(name) > names.MAX_NAME_LENGTH:
+        name = names.with_hash(name, model)
+    return names.MODEL_LABEL_PREFIX + name
 
 
-def _whichever_resource(row: Device) -> str:
-    """Equal for all rows of one device."""
-    return row.id if is_gpu(row) else min([f"{row.resource}={row.id}", *row.same_as])
+def _identify_across_resources(device: Device) -> str:
+    """Returns a key that is equal for all entries of one physical device, so that it is counted once."""
+    if is_gpu(device):
+        return device.id
+    return min([f"{device.resource}={device.id}", *device.same_as])
 
 
-def _is_a_part(row: Device) -> bool:
-    """A partition that another plugin offers has no type."""
-    return row.parent is not None and (is_gpu(row) or "computePartition" in row.attributes)
+def _is_partition(device: Device) -> bool:
+    if device.parent is None:
+        return False
+    # A partition that another plugin offers has no type, so only its attribute shows what it is.
+    return is_gpu(device) or "computePartition" in device.attributes
 
 
-def wanted(status: AgentStatus) -> dict[str, str]:
-    """Installed devices count even if unhealthy or ignored, so that a fault does not change which profiles match."""
-    installed = {
-        (row.model, _whichever_resource(row))
-        for row in (*status.devices, *status.detected)
-        if row.model and not _is_a_part(row) and not row.missing_since
-    }
-    return {label: str(count) for label, count in Counter(label_of(model) for model, _ in installed).items()}
+def _compute_labels(status: AgentStatus) -> dict[str, str]:
+    """Counts installed devices even if unhealthy or ignored, so that a fault does not change which profiles match."""
+    installed = set()
+    for device in status.devices + status.detected:
+        if device.model and not _is_partition(device) and not device.missing_since:
+            installed.add((device.model, _identify_across_resources(device)))
+    counts = Counter(build_model_label(model) for model, _ in installed)
+    return {label: str(count) for label, count in counts.items()}
 
 
-def label_patch(status: AgentStatus, labels: Mapping[str, str]) -> dict[str, str | None]:
-    """For a merge patch of a Node that has these labels. Nothing is taken away before the agent has reported."""
+def build_label_patch(status: AgentStatus, current_labels: Mapping[str, str]) -> dict[str, str | None]:
+    """Returns the `labels` of a merge patch for the Node. No label is removed before the agent has reported."""
     if not status.fingerprint:
         return {}
-    ours = wanted(status) if status.node_labels else {}
-    gone = {label: None for label in labels if label.startswith(names.MODEL_LABEL_PREFIX) and label not in ours}
-    return {**gone, **{label: count for label, count in ours.items() if labels.get(label) != count}}
+    desired_labels = _compute_labels(status) if status.node_labels else {}
+    patch: dict[str, str | None] = {}
+    for label in current_labels:
+        if label.startswith(names.MODEL_LABEL_PREFIX) and label not in desired_labels:
+            patch[label] = None
+    for label, count in desired_labels.items():
+        if current_labels.get(label) != count:
+            patch[label] = count
+    return patch

@@ -1,4 +1,11 @@
-"""Every inventory, packed small: as models, 5,000 of them would take more memory than all the rest."""
+"""The cache of every DeviceInventory, each with its status as compressed JSON.
+
+As pydantic models, 5,000 inventories would take more memory than the rest of the operator. The few facts that a pass
+over the entire fleet needs are kept beside the compressed status, which is unpacked only to work on one node.
+
+Both the watch and the answers to the operator's own writes update the cache, so versions can arrive out of order. An
+older version is never stored. It marks the inventory as stale, and the next reader fetches it from the API server.
+"""
 
 import asyncio
 import sys
@@ -8,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
+from typing import NamedTuple
 
 import orjson
 from pydantic import ValidationError
@@ -19,9 +27,22 @@ from devledger.api.status import InventoryStatus, Via
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.watch import version_of
-from devledger.controller.inventories.uptake import Uptake, uptake_of
+from devledger.controller.inventories.uptake import Uptake, extract_uptake
 
-_OWN_MANAGERS = {names.OPERATOR_MANAGER, names.AGENT_MANAGER}
+_DEVLEDGER_FIELD_MANAGERS = {names.OPERATOR_MANAGER, names.AGENT_MANAGER}
+_FASTEST_COMPRESSION = 1
+
+
+class ConditionSummary(NamedTuple):
+    type: str
+    status: str
+    reason: str
+
+
+class UnpackedStatus(NamedTuple):
+    status: InventoryStatus
+    """If the status cannot be parsed, this has only the operator's own `conditions` and `expected`."""
+    parse_error: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,136 +51,177 @@ class PackedInventory:
     uid: str
     version: int
     generation: int
-    only_ours: bool
-    """Nobody but devledger has written to it."""
+    written_only_by_devledger: bool
     has_reservations: bool
     last_eviction: datetime | None
     evicted_for: tuple[tuple[str, datetime | None], ...]
+    """Each resource for which a pod was evicted here, with the time of the last such eviction."""
     resources: tuple[str, ...]
-    """Those that it has, and those that it is expected to have."""
-    conditions: tuple[tuple[str, str, str], ...]
+    """The resources that the node has, and those that it is expected to have."""
+    conditions: tuple[ConditionSummary, ...]
     uptake: Uptake
-    packed: bytes
+    compressed_status: bytes
 
-    def unpack(self) -> tuple[InventoryStatus, str | None]:
-        """Its status. Of one that cannot be read, only the operator's conclusions, and the cause."""
-        return _unpack(self.packed)
+    def unpack(self) -> UnpackedStatus:
+        return _unpack(self.compressed_status)
 
 
-@lru_cache(maxsize=2)  # The reconciler and each reaction read a node's news one after another.
-def _unpack(packed: bytes) -> tuple[InventoryStatus, str | None]:
-    text = zlib.decompress(packed)
+@lru_cache(maxsize=2)  # After a change, the reconciler and each reaction unpack the same status one after another.
+def _unpack(compressed_status: bytes) -> UnpackedStatus:
+    text = zlib.decompress(compressed_status)
     try:
-        return InventoryStatus.model_validate_json(text), None
+        return UnpackedStatus(InventoryStatus.model_validate_json(text), None)
     except ValidationError as error:
-        status, fields = InventoryStatus(), orjson.loads(text)
+        # The operator's own fields are salvaged, or it would write them again on every reconcile.
+        fields = orjson.loads(text)
+        status = InventoryStatus()
         with suppress(ValidationError):
             status = InventoryStatus(conditions=fields.get("conditions", []), expected=fields.get("expected"))
-        return status, describe(error, "status")
+        return UnpackedStatus(status, describe(error, "status"))
 
 
-def _time(text: str | None) -> datetime | None:
+def _parse_time(text: str | None) -> datetime | None:
+    """Returns None for a time that the API server accepts and Python does not, such as one in the year 0."""
+    if not text:
+        return None
     try:
-        return datetime.fromisoformat(text) if text else None
+        return datetime.fromisoformat(text)
     except ValueError:
         return None
 
 
-def _pack(obj: Json) -> PackedInventory:
-    metadata, status = obj["metadata"], obj.get("status", {})
-    written = obj.get("spec") or metadata.get("labels") or metadata.get("annotations")
+def _is_written_only_by_devledger(inventory: Json) -> bool:
+    metadata = inventory["metadata"]
+    if inventory.get("spec") or metadata.get("labels") or metadata.get("annotations"):
+        return False
+    return all(entry.get("manager") in _DEVLEDGER_FIELD_MANAGERS for entry in metadata.get("managedFields", ()))
+
+
+def _list_resources(status: Json) -> tuple[str, ...]:
+    resources = {sys.intern(resource["name"]) for resource in status.get("resources", ())}
+    for expectation in status.get("expect", ()):
+        if "resource" in expectation:
+            resources.add(sys.intern(expectation["resource"]))
+    return tuple(resources)
+
+
+def _summarize_condition(condition: Json) -> ConditionSummary:
+    reason = condition.get("reason", "")
+    return ConditionSummary(sys.intern(condition["type"]), sys.intern(condition["status"]), sys.intern(reason))
+
+
+def _pack(inventory: Json) -> PackedInventory:
+    metadata = inventory["metadata"]
+    status = inventory.get("status", {})
+    evicted_for = tuple((resource, _parse_time(text)) for resource, text in status.get("evictedFor", {}).items())
     return PackedInventory(
         name=metadata["name"],
         uid=metadata["uid"],
-        version=version_of(obj),
+        version=version_of(inventory),
         generation=metadata["generation"],
-        only_ours=not written
-        and all(each.get("manager") in _OWN_MANAGERS for each in metadata.get("managedFields", ())),
+        written_only_by_devledger=_is_written_only_by_devledger(inventory),
         has_reservations=bool(status.get("reservations")),
-        last_eviction=_time(status.get("lastEvictionTime")),
-        evicted_for=tuple((resource, _time(time)) for resource, time in status.get("evictedFor", {}).items()),
-        resources=tuple(
-            {sys.intern(each["name"]) for each in status.get("resources", ())}
-            | {sys.intern(each["resource"]) for each in status.get("expect", ()) if "resource" in each}
-        ),
-        conditions=tuple(
-            (sys.intern(each["type"]), sys.intern(each["status"]), sys.intern(each.get("reason", "")))
-            for each in status.get("conditions", ())
-        ),
-        uptake=uptake_of(obj),
-        packed=zlib.compress(orjson.dumps(status), 1),
+        last_eviction=_parse_time(status.get("lastEvictionTime")),
+        evicted_for=evicted_for,
+        resources=_list_resources(status),
+        conditions=tuple(_summarize_condition(condition) for condition in status.get("conditions", ())),
+        uptake=extract_uptake(inventory),
+        compressed_status=zlib.compress(orjson.dumps(status), _FASTEST_COMPRESSION),
     )
 
 
+def _is_same_version(cached: PackedInventory, fetched: Json | None) -> bool:
+    if not fetched:
+        return False
+    return cached.uid == fetched["metadata"]["uid"] and cached.version == version_of(fetched)
+
+
 class PackedInventories:
-    def __init__(self, client: Client, changed: Callable[[str, bool], None]) -> None:
+    def __init__(self, client: Client, on_change: Callable[[str, bool], None]) -> None:
+        """`on_change` is called with the name of a node to reconcile, and with whether that is urgent."""
         self.items: dict[str, PackedInventory] = {}
         self.doubted: set[str] = set()
-        """Names that are to be read from the API server again before any work on them."""
+        """The names of the stale inventories, which must be fetched again before any work on them."""
         self.dra_changed = asyncio.Event()
-        """Set when `via_dra` has a new answer."""
+        """Set when the set of resources that are served through DRA changes."""
         self.uptake_changed = asyncio.Event()
-        self._via_dra: dict[str, set[str]] = {}
-        """By resource, the nodes that serve it through DRA."""
+        """Set when something changes that the profiles' status depends on."""
+        self._nodes_by_dra_resource: dict[str, set[str]] = {}
         self._client = client
-        self._changed = changed
+        self._on_change = on_change
 
-    def put(self, obj: Json, *, urgent: bool = True) -> None:
-        name, version = obj["metadata"]["name"], version_of(obj)
-        if name not in self.items or self.items[name].version < version:
-            before, self.items[name] = self.items.get(name), _pack(obj)
-            if before is None or before.uptake != self.items[name].uptake:
-                self.uptake_changed.set()
-            resources = obj.get("status", {}).get("resources", ())
-            self._note_dra(name, [each["name"] for each in resources if each.get("via") == Via.DRA])
-            self._changed(name, urgent)
-        elif self.items[name].version > version:  # The watch lags behind a write, or the server has been restored.
-            self.doubt(name)
+    def put(self, inventory: Json, *, urgent: bool = True) -> None:
+        """Stores a newer version of an inventory. An older version only marks the cached one as stale."""
+        name = inventory["metadata"]["name"]
+        version = version_of(inventory)
+        cached = self.items.get(name)
+        if cached and cached.version == version:
+            return
+        if cached and cached.version > version:
+            self.mark_stale(name)  # The watch lags behind a write, or the server has been restored from a backup.
+            return
+
+        packed = _pack(inventory)
+        self.items[name] = packed
+        if cached is None or cached.uptake != packed.uptake:
+            self.uptake_changed.set()
+        resources = inventory.get("status", {}).get("resources", ())
+        dra_resources = [resource["name"] for resource in resources if resource.get("via") == Via.DRA]
+        self._index_dra_resources(name, dra_resources)
+        self._on_change(name, urgent)
 
     def drop(self, name: str, uid: str) -> None:
+        """Forgets an inventory, unless the deletion was that of an earlier inventory with the same name."""
         if name in self.items and self.items[name].uid == uid:
             del self.items[name]
             self.uptake_changed.set()
-            self._note_dra(name, [])
-            self._changed(name, True)
+            self._index_dra_resources(name, [])
+            self._on_change(name, True)
 
     def via_dra(self) -> set[str]:
-        """The resources that some node serves through DRA."""
-        return set(self._via_dra)
+        """Returns the resources that some node serves through DRA."""
+        return set(self._nodes_by_dra_resource)
 
-    def _note_dra(self, name: str, resources: list[str]) -> None:
-        before = self.via_dra()
-        for resource in resources:
-            self._via_dra.setdefault(resource, set()).add(name)
-        for resource in before.difference(resources):
-            self._via_dra[resource].discard(name)
-            if not self._via_dra[resource]:
-                del self._via_dra[resource]
-        if before != self._via_dra.keys():
-            self.dra_changed.set()
-
-    def doubt(self, name: str) -> None:
+    def mark_stale(self, name: str) -> None:
+        """Has the inventory fetched again, and its node reconciled."""
         self.doubted.add(name)
-        self._changed(name, False)
+        self._on_change(name, False)
 
     async def current(self, name: str) -> PackedInventory | None:
+        """Returns the cached inventory, after fetching it again if it is stale."""
         if name in self.doubted:
-            before = self.items.get(name)
-            obj = await self._client.get(INVENTORIES, name)
-            self.doubted.discard(name)
-            same = before and obj and (before.uid, before.version) == (obj["metadata"]["uid"], version_of(obj))
-            if before and not same and self.items.get(name) is before:
-                self.drop(name, before.uid)
-            if obj:
-                self.put(obj)
+            await self._refresh(name)
         return self.items.get(name)
 
     async def patch_status(self, name: str, uid: str, status: Json) -> None:
+        """Patches an inventory's status, and caches the answer, so that the next reader need not wait for the watch."""
         patch = {"metadata": {"uid": uid}, "status": status}
         try:
-            answer = await self._client.patch(INVENTORIES, name, patch, subresource="status")
+            patched = await self._client.patch(INVENTORIES, name, patch, subresource="status")
         except Exception:
-            self.doubted.add(name)  # It may be gone, or the write may have landed after all.
+            self.doubted.add(name)  # The inventory may be gone, or the write may have been applied after all.
             raise
-        if name in self.items:
-            self.put(answer, urgent=False)
+        if name in self.items:  # Otherwise it was deleted meanwhile, and must not be brought back.
+            self.put(patched, urgent=False)
+
+    async def _refresh(self, name: str) -> None:
+        cached = self.items.get(name)
+        fetched = await self._client.get(INVENTORIES, name)
+        self.doubted.discard(name)
+        watch_was_faster = self.items.get(name) is not cached
+        if cached and not watch_was_faster and not _is_same_version(cached, fetched):
+            self.drop(name, cached.uid)  # This lets `put` accept a lower version, as it must after a restore.
+        if fetched:
+            self.put(fetched)
+
+    def _index_dra_resources(self, node_name: str, resources: list[str]) -> None:
+        """Records that the node serves exactly these resources through DRA."""
+        resources_before = self.via_dra()
+        for resource in resources:
+            self._nodes_by_dra_resource.setdefault(resource, set()).add(node_name)
+        for resource in resources_before.difference(resources):
+            self._nodes_by_dra_resource[resource].discard(node_name)
+            if not self._nodes_by_dra_resource[resource]:
+                del self._nodes_by_dra_resource[resource]
+        if resources_before != self._nodes_by_dra_resource.keys():
+            self.dra_changed.set()

@@ -1,7 +1,12 @@
-"""What the operator concludes from an inventory: whether to trust it, its conditions, and a lost node's holds. Pure."""
+"""What the operator concludes from an inventory. Nothing here does I/O.
+
+It decides whether the agent's report can be trusted, computes the conditions `Ready` and `AsExpected`, and ends the
+holds of a node that has gone.
+"""
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Literal, NamedTuple
 
 from devledger.api.core import Node
 from devledger.api.kinds import DeviceHistory
@@ -12,11 +17,19 @@ from devledger.history.buffer import key_of
 from devledger.reactions.expectations import Tally, tallies
 from devledger.reactions.facts import NodeFacts, Verdict
 
-_NOT_READY = (InventoryReason.INVALID_SPEC, InventoryReason.TOO_MANY_DEVICES, InventoryReason.STATUS_TOO_LARGE)
+_NOT_READY_PROBLEMS = (InventoryReason.INVALID_SPEC, InventoryReason.TOO_MANY_DEVICES, InventoryReason.STATUS_TOO_LARGE)
 _NODE_LOST = "NodeLost"
 
 
-def ready_reason(status: InventoryStatus) -> str | None:
+class _Evaluation(NamedTuple):
+    """The part of a condition that follows from the node's present state."""
+
+    status: Literal["True", "False", "Unknown"]
+    reason: InventoryReason
+    message: str
+
+
+def get_ready_reason(status: InventoryStatus) -> str | None:
     ready = status.condition(ConditionType.READY)
     return ready.reason if ready else None
 
@@ -29,9 +42,14 @@ def why_untrusted(
     unwritten: str | None = None,
     unreadable: str | None = None,
 ) -> Verdict | None:
-    """Why the whole status may not show the node as it is. While `silent` is not known, the last verdict stands."""
+    """Returns why the status as a whole may not show the node as it is, or None if it can be trusted.
+
+    `silent` is None while the agent's liveness is undecided. The stored condition then stands, so that a restart of the
+    operator changes nothing. `unwritten` is the error with which the API server refuses the agent's status, and
+    `unreadable` is the error from parsing it.
+    """
     if silent is None:
-        silent = ready_reason(status) == InventoryReason.AGENT_SILENT
+        silent = get_ready_reason(status) == InventoryReason.AGENT_SILENT
     if not node_exists:
         return Verdict(InventoryReason.NODE_NOT_FOUND, "there is no node with this name")
     if unreadable:
@@ -47,85 +65,135 @@ def why_untrusted(
     return None
 
 
-def _ready(node: NodeFacts) -> Verdict:
+def _evaluate_ready(node: NodeFacts) -> _Evaluation:
     if node.untrusted:
-        return node.untrusted
-    if wrong := [problem for problem in node.status.problems if problem.reason in _NOT_READY]:
-        more = f" (and {len(wrong) - 1} more in status.problems)" if wrong[1:] else ""
-        message = ": ".join(filter(None, (wrong[0].field, wrong[0].message))) + more
-        return Verdict(InventoryReason(wrong[0].reason), message)
+        return _Evaluation("False", node.untrusted.reason, node.untrusted.message)
+    problems = [problem for problem in node.status.problems if problem.reason in _NOT_READY_PROBLEMS]
+    if problems:
+        first = problems[0]
+        message = ": ".join(part for part in (first.field, first.message) if part)
+        if len(problems) > 1:
+            message += f" (and {len(problems) - 1} more in status.problems)"
+        return _Evaluation("False", InventoryReason(first.reason), message)
     for source in node.status.sources:
         if source.state is SourceState.FAILED:
-            return Verdict(InventoryReason.SOURCE_FAILED, f"{source.name}: {source.message}")
-    return Verdict(InventoryReason.READY, "the agent reports, and the spec is in force")
+            return _Evaluation("False", InventoryReason.SOURCE_FAILED, f"{source.name}: {source.message}")
+    return _Evaluation("True", InventoryReason.READY, "the agent reports, and the spec is in force")
 
 
-def _shortfall(tally: Tally) -> str:
-    what = " ".join(filter(None, (tally.expectation.model, tally.expectation.resource, "devices")))
-    cordoned = f" and in service, and {tally.cordoned} cordoned" if tally.cordoned else ""
-    return f"{tally.healthy} of {tally.expectation.count} expected {what} are healthy{cordoned}"
+def _describe_shortfall(tally: Tally) -> str:
+    expectation = tally.expectation
+    devices = " ".join(word for word in (expectation.model, expectation.resource, "devices") if word)
+    message = f"{tally.healthy} of {expectation.count} expected {devices} are healthy"
+    if tally.cordoned:
+        message += f" and in service, and {tally.cordoned} cordoned"
+    return message
 
 
-def _as_expected(node: NodeFacts, counted: Sequence[Tally]) -> tuple[str, Verdict]:
-    if short := [_shortfall(tally) for tally in counted if tally.short and not tally.untrusted]:
-        return "False", Verdict(InventoryReason.DEVICES_MISSING, "; ".join(short))
-    if untrusted := next((tally.untrusted for tally in counted if tally.untrusted), node.untrusted):
-        return "Unknown", untrusted
-    message = "the expected devices are healthy" if counted else "nothing is expected"
-    excused = [_shortfall(tally) for tally in counted if tally.healthy < tally.expectation.count]
-    return "True", Verdict(InventoryReason.AS_EXPECTED, "; ".join(excused) or message)
+def _evaluate_as_expected(node: NodeFacts, node_tallies: Sequence[Tally]) -> _Evaluation:
+    """A tally compares one entry of the spec's `expect` with the devices that the node has."""
+    shortfalls = [_describe_shortfall(tally) for tally in node_tallies if tally.short and not tally.untrusted]
+    if shortfalls:
+        return _Evaluation("False", InventoryReason.DEVICES_MISSING, "; ".join(shortfalls))
+    for tally in node_tallies:
+        if tally.untrusted:
+            return _Evaluation("Unknown", tally.untrusted.reason, tally.untrusted.message)
+    if node.untrusted:
+        return _Evaluation("Unknown", node.untrusted.reason, node.untrusted.message)
+
+    # A cordoned device is out of service on purpose. The condition stays true, and its message mentions the device.
+    excused = [_describe_shortfall(tally) for tally in node_tallies if tally.healthy < tally.expectation.count]
+    if excused:
+        message = "; ".join(excused)
+    elif node_tallies:
+        message = "the expected devices are healthy"
+    else:
+        message = "nothing is expected"
+    return _Evaluation("True", InventoryReason.AS_EXPECTED, message)
 
 
-def _expected(counted: Sequence[Tally]) -> str | None:
-    """Like `7/8`, or with a cordoned one `7+1/8`. A surplus of one kind does not make up for a lack of another."""
-    wanted = sum(tally.expectation.count for tally in counted)
-    healthy = sum(min(tally.healthy, tally.expectation.count) for tally in counted)
-    cordoned = wanted - healthy - sum(tally.lacking for tally in counted)
-    if any(tally.untrusted for tally in counted):
-        return f"?/{wanted}"
-    return f"{healthy}{f'+{cordoned}' if cordoned else ''}/{wanted}" if counted else None
+def _format_expected_column(node_tallies: Sequence[Tally]) -> str | None:
+    """Returns a text like `7/8`, or `7+1/8` if one device is cordoned, or `?/8` if the count cannot be trusted."""
+    if not node_tallies:
+        return None
+    expected = sum(tally.expectation.count for tally in node_tallies)
+    if any(tally.untrusted for tally in node_tallies):
+        return f"?/{expected}"
+    # A surplus of one kind of device does not make up for a lack of another.
+    healthy = sum(min(tally.healthy, tally.expectation.count) for tally in node_tallies)
+    lacking = sum(tally.lacking for tally in node_tallies)
+    cordoned = expected - healthy - lacking
+    if cordoned:
+        return f"{healthy}+{cordoned}/{expected}"
+    return f"{healthy}/{expected}"
 
 
 def status_patch(node: NodeFacts, generation: int, now: datetime) -> Json:
-    """The fields of the status that differ from what the operator concludes."""
-    status, counted, ready = node.status, tallies(node), _ready(node)
-    # Health checks wait for `observedGeneration`, so while an agent reports it is the one that the agent has read.
-    observed = generation if node.untrusted else status.observed_generation
+    """Returns those of the operator's status fields that differ from the stored ones. It is empty if none does."""
+    status = node.status
+    node_tallies = tallies(node)
+    # A GitOps health check waits until a condition's `observedGeneration` is the object's generation. While the agent
+    # reports, a condition therefore names the generation that the agent has read, and not the latest.
+    observed_generation = generation if node.untrusted else status.observed_generation
+    evaluations = {
+        ConditionType.READY: _evaluate_ready(node),
+        ConditionType.AS_EXPECTED: _evaluate_as_expected(node, node_tallies),
+    }
     conditions = []
-    for kind, holds, (reason, message) in (
-        (ConditionType.READY, str(ready.reason is InventoryReason.READY), ready),
-        (ConditionType.AS_EXPECTED, *_as_expected(node, counted)),
-    ):
-        before = status.condition(kind)
-        since = before.last_transition_time if before and before.status == holds else now
-        fields = {"type": kind, "status": holds, "reason": reason, "message": message}
-        conditions.append(Condition(**fields, observed_generation=observed, last_transition_time=since))
+    for condition_type, evaluation in evaluations.items():
+        previous = status.condition(condition_type)
+        is_unchanged = previous is not None and previous.status == evaluation.status
+        condition = Condition(
+            type=condition_type,
+            status=evaluation.status,
+            reason=evaluation.reason,
+            message=evaluation.message,
+            observed_generation=observed_generation,
+            last_transition_time=previous.last_transition_time if previous and is_unchanged else now,
+        )
+        conditions.append(condition)
+
     patch: Json = {}
     if conditions != status.conditions:
         patch["conditions"] = [condition.to_json() for condition in conditions]
-    if (expected := _expected(counted)) != status.expected:
+    expected = _format_expected_column(node_tallies)
+    if expected != status.expected:
         patch["expected"] = expected
     return patch
 
 
 def lost_holds(status: InventoryStatus, renewed_at: datetime | None) -> list[Assignment]:
-    """The holds of a node that has gone. Those that were live end when it was last heard."""
-    times = [renewed_at, *(change.time for change in status.changes)]
-    heard = max(filter(None, times + [hold.ended_at or hold.started_at for hold in status.assignments]), default=None)
-    return [
-        hold if hold.ended_at else hold.replace(ended_at=heard, end_estimated=True, outcome=_NODE_LOST)
-        for hold in status.assignments
-    ]
+    """Returns the holds of a node that has gone. The live ones end at the node's last sign of life."""
+    signs_of_life = [change.time for change in status.changes]
+    signs_of_life += [hold.ended_at or hold.started_at for hold in status.assignments]
+    if renewed_at:
+        signs_of_life.append(renewed_at)
+    last_alive_at = max(signs_of_life, default=None)
+
+    holds = []
+    for hold in status.assignments:
+        if hold.ended_at:
+            holds.append(hold)
+        else:
+            holds.append(hold.replace(ended_at=last_alive_at, end_estimated=True, outcome=_NODE_LOST))
+    return holds
 
 
 def node_returned(history: DeviceHistory, status: InventoryStatus) -> DeviceHistory:
-    """Without the holds that were given up as lost, but that the node's agent now reports as live."""
-    live = {key_of(hold) for hold in status.assignments if hold.ended_at is None}
-    kept = [hold for hold in history.holds if hold.outcome != _NODE_LOST or key_of(hold) not in live]
-    return history.replace(holds=kept, count=len(kept), node_gone_at=None)
+    """Returns the history without `nodeGoneAt`, and without the lost holds that the agent reports as still live."""
+    live_keys = {key_of(hold) for hold in status.assignments if hold.ended_at is None}
+    kept_holds = [hold for hold in history.holds if hold.outcome != _NODE_LOST or key_of(hold) not in live_keys]
+    return history.replace(holds=kept_holds, count=len(kept_holds), node_gone_at=None)
 
 
 def stale_resources(status: InventoryStatus, node: Node) -> list[str]:
-    """What the Node still lists from its time under a device plugin. Kubernetes 1.34 sends no limit of it to DRA."""
-    stale = (each.resource for each in status.problems if each.reason == "StaleAllocatable")
-    return [name for name in stale if name and node.capacity.get(name) == 0]
+    """Returns the resources that have moved to DRA, but that the Node still lists with a capacity of 0.
+
+    The entry is left from the device plugin. While it is there, Kubernetes 1.34 does not pass a pod's limit on that
+    resource to DRA.
+    """
+    resources = []
+    for problem in status.problems:
+        if problem.reason == "StaleAllocatable" and problem.resource and node.capacity.get(problem.resource) == 0:
+            resources.append(problem.resource)
+    return resources

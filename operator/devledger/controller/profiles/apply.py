@@ -1,6 +1,7 @@
-"""Keeps the status of every profile. `run` owns the watch, and ends when it is cancelled.
+"""Writes the status of every DeviceProfile.
 
-Every agent watches the profiles, so each write goes out to the whole fleet. Writes are therefore few.
+Every agent watches the profiles, so each write is sent to the entire fleet. A status is therefore written at once only
+if a health check would see a difference. Mere progress, such as a count of nodes, is written at most every 10 s.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from devledger.api.model import now
 from devledger.api.profile import ProfileStatus
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
 from devledger.cluster.kinds import PROFILES
 from devledger.cluster.retry import until_done
 from devledger.cluster.watch import Cache, Watch
@@ -22,57 +23,67 @@ from devledger.runtime.process import wait
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 1
-_PROGRESS_SECONDS = 10
+_MIN_RECONCILE_INTERVAL_SECONDS = 1
+_PROGRESS_INTERVAL_SECONDS = 10
+_NO_UPTAKE = Uptake(profile_versions={}, profile_errors={}, device_counts={})
 
 
 class ProfileStatuses:
-    def __init__(self, client: Client, caches: Caches, silence: float) -> None:
+    def __init__(self, client: Client, caches: Caches, watch_timeout: float) -> None:
         self._client = client
         self._caches = caches
-        self._stirred = caches.inventories.uptake_changed
-        self._profiles = Cache(plan.Profile.of, self.touch)
-        self._watch = Watch(client, PROFILES, self._profiles, silence=silence, optional=True)
-        self._progress_due = 0.0
+        self._reconcile_requested = caches.inventories.uptake_changed
+        self._profiles = Cache(plan.Profile.parse, lambda *_: self.request_reconcile())
+        self._watch = Watch(client, PROFILES, self._profiles, silence=watch_timeout, optional=True)
+        self._next_progress_write_at = 0.0
 
-    def touch(self, *_: object) -> None:
-        self._stirred.set()
+    def request_reconcile(self) -> None:
+        self._reconcile_requested.set()
 
-    async def run(self, permitted: Callable[[], Awaitable[None]]) -> None:
-        async def look() -> bool:
-            await permitted()
-            return await self._look()
+    async def run(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
+        """Watches the profiles and reconciles their status, until it is cancelled."""
+
+        async def reconcile_as_leader() -> bool:
+            await wait_for_leadership()
+            return await self._reconcile()
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch.run())
             await self._watch.synced.wait()
             while True:
-                settled: bool = await until_done("keeping the profiles' status")(look)
-                await asyncio.sleep(_LOOK_SECONDS)
-                await wait(self._stirred, None if settled else _PROGRESS_SECONDS)
+                settled: bool = await until_done("updating the status of the DeviceProfiles")(reconcile_as_leader)
+                await asyncio.sleep(_MIN_RECONCILE_INTERVAL_SECONDS)
+                timeout = None if settled else _PROGRESS_INTERVAL_SECONDS
+                await wait(self._reconcile_requested, timeout)
 
-    def _fleet(self) -> Iterator[plan.Member]:
-        inventories, nothing = self._caches.inventories.items, Uptake({}, {}, {})
+    def _iterate_fleet(self) -> Iterator[plan.FleetNode]:
         for name, node in self._caches.nodes.items():
-            yield plan.Member(name, node.labels, inventories[name].uptake if name in inventories else nothing)
+            inventory = self._caches.inventories.items.get(name)
+            yield plan.FleetNode(name, node.labels, inventory.uptake if inventory else _NO_UPTAKE)
 
-    async def _look(self) -> bool:
-        """Says whether nothing is left that time alone could change."""
-        profiles, clock, settled = dict(self._profiles.items), time.monotonic(), True
-        with_progress = clock >= self._progress_due
-        for name, status in plan.statuses(profiles.values(), self._fleet(), now()).items() if profiles else ():
-            before = profiles[name].status
-            if plan.is_news(before, status) or (with_progress and before != status):
-                self._progress_due = clock + _PROGRESS_SECONDS
-                await self._write(profiles[name], status)
-            settled &= before == status and status.updated_nodes == status.nodes
+    async def _reconcile(self) -> bool:
+        """Returns whether every status is settled, which means that the passing of time alone cannot change it."""
+        profiles = dict(self._profiles.items)  # The watch may change the cache during a write.
+        if not profiles:
+            return True
+        started_at = time.monotonic()
+        may_write_progress = started_at >= self._next_progress_write_at
+        statuses = plan.compute_statuses(profiles.values(), self._iterate_fleet(), now())
+        settled = True
+        for name, status in statuses.items():
+            profile = profiles[name]
+            differs = profile.status != status
+            if plan.changes_health(profile.status, status) or (differs and may_write_progress):
+                self._next_progress_write_at = started_at + _PROGRESS_INTERVAL_SECONDS
+                await self._write_status(profile, status)
+            if differs or status.updated_nodes != status.nodes:
+                settled = False
         return settled
 
-    async def _write(self, profile: plan.Profile, status: ProfileStatus) -> None:
+    async def _write_status(self, profile: plan.Profile, status: ProfileStatus) -> None:
         patch = {"metadata": {"uid": profile.uid}, "status": status.to_json()}
         try:
             await self._client.patch(PROFILES, profile.name, patch, subresource="status")
-        except ApiError as error:
-            if error.status not in (403, 404, 409, 422):  # It has gone, or the CRD or the role is an earlier release's.
-                raise
+        except (ForbiddenError, NotFoundError, ConflictError, InvalidError) as error:
+            # The profile has gone, or the CRD or the role is that of an earlier release.
             log.warning("cannot write the status of the DeviceProfile %s: %s", profile.name, error)

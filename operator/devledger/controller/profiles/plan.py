@@ -1,10 +1,10 @@
-"""From what the inventories tell to each profile's status. Pure."""
+"""Computes the status of each DeviceProfile from what the inventories report. Nothing here does I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from devledger.api.model import Json
 from devledger.api.profile import ProfileReason, ProfileStatus
@@ -13,128 +13,204 @@ from devledger.api.selectors import has_labels
 from devledger.api.status import Condition
 from devledger.controller.inventories.uptake import Uptake
 
-_AGENT_STARTS_IN = timedelta(minutes=3)
-_NODES_NAMED = 3
+_AGENT_STARTUP_GRACE = timedelta(minutes=3)
+_MAX_NODES_IN_MESSAGE = 3
 
 
 class Profile(NamedTuple):
-    """Read without the spec's model, since a wrong spec needs a status most of all."""
+    """The parts of a DeviceProfile that its status depends on."""
 
     name: str
     uid: str
     generation: int
-    selector: Mapping[str, str]
+    node_selector: Mapping[str, str]
     resources: tuple[str, ...]
     group_fields: frozenset[str]
-    """Among them are the names of the sources that it uses."""
+    """The fields that its groups set. A group names its source by a field, so these include the sources it needs."""
     status: ProfileStatus
 
     @classmethod
-    def of(cls, obj: Json) -> Self:
-        metadata, spec = obj["metadata"], obj.get("spec") or {}
+    def parse(cls, obj: Json) -> Self:
+        """Reads the spec without validating it, because an invalid profile needs a status most of all."""
+        metadata = obj["metadata"]
+        spec = obj.get("spec") or {}
         resources = spec.get("resources") or ()
+        group_fields: set[str] = set()
+        for resource in resources:
+            for group in resource["groups"]:
+                group_fields.update(group)
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
             generation=metadata["generation"],
-            selector=spec.get("nodeSelector") or {},
-            resources=tuple(each["name"] for each in resources),
-            group_fields=frozenset(name for each in resources for group in each["groups"] for name in group),
+            node_selector=spec.get("nodeSelector") or {},
+            resources=tuple(resource["name"] for resource in resources),
+            group_fields=frozenset(group_fields),
             status=ProfileStatus.model_validate(obj.get("status", {})),
         )
 
 
-class Member(NamedTuple):
+class FleetNode(NamedTuple):
     name: str
     labels: Mapping[str, str]
     uptake: Uptake
 
 
 @dataclass
-class _Count:
-    nodes: int = 0
-    updated: int = 0
+class _Rollout:
+    """How far one profile has come across the fleet."""
+
+    profile: Profile
+    version: str
+    """The `UID/GENERATION` that an agent reports once it has read the profile as it is."""
+    matching_nodes: int = 0
+    updated_nodes: int = 0
     devices: int = 0
-    faults: dict[str, str] = field(default_factory=dict)
-    behind: defaultdict[ProfileReason, list[str]] = field(default_factory=lambda: defaultdict(list))
+    errors_by_node: dict[str, str] = field(default_factory=dict)
+    lagging_nodes: defaultdict[ProfileReason, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """The nodes on which the profile is not in effect, by the reason for that."""
+
+    def count_matching_node(self, node: FleetNode, now: datetime) -> None:
+        name = self.profile.name
+        self.matching_nodes += 1
+        if node.uptake.profile_versions.get(name) != self.version:
+            self.count_lagging_node(node, now)
+            return
+        self.updated_nodes += 1
+        if name in node.uptake.profile_errors:
+            self.errors_by_node[node.name] = node.uptake.profile_errors[name]
+        elif not self.profile.group_fields.isdisjoint(node.uptake.failed_sources):
+            self.lagging_nodes[ProfileReason.SOURCE_FAILED].append(node.name)
+
+    def count_lagging_node(self, node: FleetNode, now: datetime) -> None:
+        if _is_unreachable(node.uptake, now):
+            reason = ProfileReason.NODES_UNREACHABLE
+        elif node.uptake.profile_versions.get(self.profile.name, "") is None:
+            reason = ProfileReason.AGENTS_OUTDATED
+        else:
+            reason = ProfileReason.PROGRESSING
+        self.lagging_nodes[reason].append(node.name)
 
 
-def statuses(profiles: Iterable[Profile], fleet: Iterable[Member], now: datetime) -> dict[str, ProfileStatus]:
-    ordered = sorted(profiles, key=lambda profile: profile.name)
-    counts = {profile.name: _Count() for profile in ordered}
-    versions = {profile.name: f"{profile.uid}/{profile.generation}" for profile in ordered}
-    for node, labels, uptake in fleet:
-        owners: dict[str, _Count] = {}
-        for profile in ordered:
-            name, count = profile.name, counts[profile.name]
-            if matches := has_labels(labels, profile.selector):
-                count.nodes += 1
-                owners |= dict.fromkeys(profile.resources, count)
-            if matches and uptake.versions.get(name) == versions[name]:
-                count.updated += 1
-                if name in uptake.faults:
-                    count.faults[node] = uptake.faults[name]
-                elif not profile.group_fields.isdisjoint(uptake.failed_sources):
-                    count.behind[ProfileReason.SOURCE_FAILED].append(node)
-            elif matches or name in uptake.versions:  # A node that it no longer matches has yet to let go of it.
-                count.behind[_why_behind(uptake, name, now)].append(node)
-        for resource, count in owners.items():
-            count.devices += uptake.served.get(resource, 0)
-    return {profile.name: _status(profile, counts[profile.name], now) for profile in ordered}
+class _Readiness(NamedTuple):
+    status: Literal["True", "False", "Unknown"]
+    reason: ProfileReason
+    message: str
 
 
-def _why_behind(uptake: Uptake, profile: str, now: datetime) -> ProfileReason:
-    if uptake.unheard or (uptake.agentless_since and now - uptake.agentless_since > _AGENT_STARTS_IN):
-        return ProfileReason.NODES_UNREACHABLE
-    return ProfileReason.AGENTS_OUTDATED if uptake.versions.get(profile, "") is None else ProfileReason.PROGRESSING
+def compute_statuses(
+    profiles: Iterable[Profile], fleet: Iterable[FleetNode], now: datetime
+) -> dict[str, ProfileStatus]:
+    """Returns each profile's status by its name, in one pass over the fleet."""
+    rollouts = []
+    for profile in sorted(profiles, key=lambda profile: profile.name):
+        rollouts.append(_Rollout(profile, version=f"{profile.uid}/{profile.generation}"))
+
+    for node in fleet:
+        # If several profiles define a resource, the last by name wins on the node, and only it counts the devices.
+        rollouts_by_resource: dict[str, _Rollout] = {}
+        for rollout in rollouts:
+            profile = rollout.profile
+            if has_labels(node.labels, profile.node_selector):
+                rollout.count_matching_node(node, now)
+                for resource in profile.resources:
+                    rollouts_by_resource[resource] = rollout
+            elif profile.name in node.uptake.profile_versions:
+                rollout.count_lagging_node(node, now)  # The node no longer matches, but still uses the profile.
+        for resource, rollout in rollouts_by_resource.items():
+            rollout.devices += node.uptake.device_counts.get(resource, 0)
+
+    return {rollout.profile.name: _build_status(rollout, now) for rollout in rollouts}
 
 
-def _some(nodes: Sequence[str]) -> str:
-    more = f" and {len(nodes) - _NODES_NAMED} more" if nodes[_NODES_NAMED:] else ""
-    return ", ".join(sorted(nodes)[:_NODES_NAMED]) + more
+def _is_unreachable(uptake: Uptake, now: datetime) -> bool:
+    if uptake.agent_unreachable:
+        return True
+    waiting_since = uptake.waiting_for_agent_since
+    return waiting_since is not None and now - waiting_since > _AGENT_STARTUP_GRACE
 
 
-def _verdict(count: _Count, *, finished: bool) -> tuple[str, ProfileReason, str]:
-    """A rollout that has `finished` stays so while nodes join or hardware fails, which is all the time in a fleet."""
-    if count.faults:
-        message = f"invalid on {_some(list(count.faults))}: {count.faults[min(count.faults)]}"
-        return "False", ProfileReason.INVALID_SPEC, message
-    progress = f"{count.updated} of {count.nodes} nodes have read it"
-    if not finished and (nodes := count.behind[ProfileReason.SOURCE_FAILED]):
-        return "False", ProfileReason.SOURCE_FAILED, f"{progress}; a source that it needs has failed on {_some(nodes)}"
-    if nodes := count.behind[ProfileReason.NODES_UNREACHABLE]:
-        return "False", ProfileReason.NODES_UNREACHABLE, f"{progress}; no agent answers on {_some(nodes)}"
-    if nodes := count.behind[ProfileReason.AGENTS_OUTDATED]:
-        message = f"{progress}; the agent on {_some(nodes)} is too old to tell which generation it has read"
-        return "Unknown", ProfileReason.AGENTS_OUTDATED, message
-    if nodes := count.behind[ProfileReason.PROGRESSING]:
-        holds, reason = ("True", ProfileReason.READY) if finished else ("Unknown", ProfileReason.PROGRESSING)
-        return holds, reason, f"{progress}; waiting for {_some(nodes)}"
-    if not count.nodes:
-        return "True", ProfileReason.NO_NODES, "no node has the labels of its nodeSelector"
-    return "True", ProfileReason.READY, progress
+def _format_nodes(node_names: Collection[str]) -> str:
+    text = ", ".join(sorted(node_names)[:_MAX_NODES_IN_MESSAGE])
+    if len(node_names) > _MAX_NODES_IN_MESSAGE:
+        text += f" and {len(node_names) - _MAX_NODES_IN_MESSAGE} more"
+    return text
 
 
-def _status(profile: Profile, count: _Count, now: datetime) -> ProfileStatus:
-    before = next((each for each in profile.status.conditions if each.type == ConditionType.READY), None)
-    finished = before and (before.reason, before.observed_generation) == (ProfileReason.READY, profile.generation)
-    holds, reason, message = _verdict(count, finished=bool(finished))
-    fields = {"type": ConditionType.READY, "status": holds, "reason": reason, "message": message}
-    since = before.last_transition_time if before and before.status == holds else now
+def _evaluate_readiness(rollout: _Rollout, *, was_complete: bool) -> _Readiness:
+    """Returns the most severe state that applies.
+
+    `was_complete` says that this generation has already been `Ready`. It then stays so while nodes join or a source
+    fails, because in a large fleet one of the two is always happening.
+    """
+    if rollout.errors_by_node:
+        first_error = rollout.errors_by_node[min(rollout.errors_by_node)]
+        message = f"invalid on {_format_nodes(rollout.errors_by_node)}: {first_error}"
+        return _Readiness("False", ProfileReason.INVALID_SPEC, message)
+
+    progress = f"{rollout.updated_nodes} of {rollout.matching_nodes} nodes have read it"
+    with_failed_source = rollout.lagging_nodes[ProfileReason.SOURCE_FAILED]
+    if with_failed_source and not was_complete:
+        message = f"{progress}; a source that it needs has failed on {_format_nodes(with_failed_source)}"
+        return _Readiness("False", ProfileReason.SOURCE_FAILED, message)
+
+    unreachable = rollout.lagging_nodes[ProfileReason.NODES_UNREACHABLE]
+    if unreachable:
+        message = f"{progress}; no agent answers on {_format_nodes(unreachable)}"
+        return _Readiness("False", ProfileReason.NODES_UNREACHABLE, message)
+
+    outdated = rollout.lagging_nodes[ProfileReason.AGENTS_OUTDATED]
+    if outdated:
+        message = f"{progress}; the agent on {_format_nodes(outdated)} is too old to tell which generation it has read"
+        return _Readiness("Unknown", ProfileReason.AGENTS_OUTDATED, message)
+
+    progressing = rollout.lagging_nodes[ProfileReason.PROGRESSING]
+    if progressing:
+        message = f"{progress}; waiting for {_format_nodes(progressing)}"
+        if was_complete:
+            return _Readiness("True", ProfileReason.READY, message)
+        return _Readiness("Unknown", ProfileReason.PROGRESSING, message)
+
+    if rollout.matching_nodes == 0:
+        return _Readiness("True", ProfileReason.NO_NODES, "no node has the labels of its nodeSelector")
+    return _Readiness("True", ProfileReason.READY, progress)
+
+
+def _find_ready_condition(status: ProfileStatus) -> Condition | None:
+    for condition in status.conditions:
+        if condition.type == ConditionType.READY:
+            return condition
+    return None
+
+
+def _build_status(rollout: _Rollout, now: datetime) -> ProfileStatus:
+    profile = rollout.profile
+    previous = _find_ready_condition(profile.status)
+    was_complete = False
+    if previous and previous.observed_generation == profile.generation:
+        was_complete = previous.reason == ProfileReason.READY
+    readiness = _evaluate_readiness(rollout, was_complete=was_complete)
+    is_unchanged = previous is not None and previous.status == readiness.status
+    ready = Condition(
+        type=ConditionType.READY,
+        status=readiness.status,
+        reason=readiness.reason,
+        message=readiness.message,
+        observed_generation=profile.generation,
+        last_transition_time=previous.last_transition_time if previous and is_unchanged else now,
+    )
     return ProfileStatus(
         observed_generation=profile.generation,
-        nodes=count.nodes,
-        updated_nodes=count.updated,
-        invalid_nodes=len(count.faults),
-        devices=count.devices,
-        conditions=[Condition(**fields, observed_generation=profile.generation, last_transition_time=since)],
+        nodes=rollout.matching_nodes,
+        updated_nodes=rollout.updated_nodes,
+        invalid_nodes=len(rollout.errors_by_node),
+        devices=rollout.devices,
+        conditions=[ready],
     )
 
 
-def is_news(before: ProfileStatus, after: ProfileStatus) -> bool:
-    """Whether a health check would answer otherwise. Any other difference is only progress."""
-
-    def verdict(status: ProfileStatus) -> object:
-        return [(each.observed_generation, each.reason) for each in status.conditions]
-
-    return verdict(before) != verdict(after)
+def changes_health(before: ProfileStatus, after: ProfileStatus) -> bool:
+    """Returns whether a GitOps health check would answer differently. Any other difference is only progress."""
+    health_before = [(condition.observed_generation, condition.reason) for condition in before.conditions]
+    health_after = [(condition.observed_generation, condition.reason) for condition in after.conditions]
+    return health_before != health_after
