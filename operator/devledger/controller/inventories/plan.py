@@ -12,7 +12,8 @@ from devledger.api.core import Node
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import Json
 from devledger.api.reasons import ConditionType, InventoryReason
-from devledger.api.status import Assignment, Condition, InventoryStatus, SourceState
+from devledger.api.status import Assignment, InventoryStatus, SourceState
+from devledger.controller.conditions import make_condition
 from devledger.history.buffer import key_of
 from devledger.reactions.expectations import Tally, tallies
 from devledger.reactions.facts import NodeFacts, Verdict
@@ -141,15 +142,14 @@ def status_patch(node: NodeFacts, generation: int, now: datetime) -> Json:
     }
     conditions = []
     for condition_type, evaluation in evaluations.items():
-        previous = status.condition(condition_type)
-        is_unchanged = previous is not None and previous.status == evaluation.status
-        condition = Condition(
+        condition = make_condition(
+            status.condition(condition_type),
             type=condition_type,
             status=evaluation.status,
             reason=evaluation.reason,
             message=evaluation.message,
-            observed_generation=observed_generation,
-            last_transition_time=previous.last_transition_time if previous and is_unchanged else now,
+            generation=observed_generation,
+            now=now,
         )
         conditions.append(condition)
 

@@ -11,6 +11,7 @@ from devledger.api.profile import ProfileReason, ProfileStatus
 from devledger.api.reasons import ConditionType
 from devledger.api.selectors import has_labels
 from devledger.api.status import Condition
+from devledger.controller.conditions import make_condition
 from devledger.controller.inventories.uptake import Uptake
 
 _AGENT_STARTUP_GRACE = timedelta(minutes=3)
@@ -190,14 +191,14 @@ def _build_status(rollout: _Rollout, now: datetime) -> ProfileStatus:
     if previous and previous.observed_generation == profile.generation:
         was_complete = previous.reason == ProfileReason.READY
     readiness = _evaluate_readiness(rollout, was_complete=was_complete)
-    is_unchanged = previous is not None and previous.status == readiness.status
-    ready = Condition(
+    ready = make_condition(
+        previous,
         type=ConditionType.READY,
         status=readiness.status,
         reason=readiness.reason,
         message=readiness.message,
-        observed_generation=profile.generation,
-        last_transition_time=previous.last_transition_time if previous and is_unchanged else now,
+        generation=profile.generation,
+        now=now,
     )
     return ProfileStatus(
         observed_generation=profile.generation,
