@@ -14,7 +14,6 @@ class ProfileReason(StrEnum):
     INVALID_SPEC = "InvalidSpec"
     SOURCE_FAILED = "SourceFailed"
     NODES_UNREACHABLE = "NodesUnreachable"
-    AGENTS_OUTDATED = "AgentsOutdated"
     PROGRESSING = "Progressing"
     NO_NODES = "NoNodes"
     READY = "Ready"

@@ -86,8 +86,7 @@ class Operator:
         self._watches = [
             Watch(client, kinds.NODES, nodes, silence=options.watch_timeout),
             Watch(client, kinds.BINDINGS, binding_digests, silence=options.watch_timeout),
-            # Bindings and conditions must keep working in a cluster that lacks this CRD, or the right to watch it.
-            Watch(client, kinds.CORDONS, cordons, silence=options.watch_timeout, optional=True),
+            Watch(client, kinds.CORDONS, cordons, silence=options.watch_timeout),
         ]
 
         # The webhook, which kopf serves.

@@ -54,7 +54,7 @@ def status_of(*fleet, of=None, now=NOW):
         (node("b", "deleted/2"), "Unknown", "Progressing", "waiting for b"),
         (node("b", "u/1", labels={}), "Unknown", "Progressing", "1 of 1 nodes have read it; waiting for b"),
         (node("b", "u/1", problems=fault("DeviceProfile/gpus: ignore")), "Unknown", "Progressing", "waiting for b"),
-        (node("b", None), "Unknown", "AgentsOutdated", "the agent on b is too old"),
+        (node("b", None), "Unknown", "Progressing", "waiting for b"),
         (node("b", "u/1", conditions=SILENT), "False", "NodesUnreachable", "no agent answers on b"),
         (node("b", conditions=SILENT), "True", "Ready", "2 of 2 nodes"),
         (agentless(10), "Unknown", "Progressing", "waiting for new"),

@@ -121,7 +121,7 @@ def _compute_phase(cordon: DeviceCordon, node: NodeFacts | None, holders: Sequen
         message = f"{spec.node} has no device whose full ID is {spec.device}; the cordon applies if one appears"
         return _PhaseAndMessage(CordonPhase.NOT_FOUND, message)
     if not is_enforced:
-        advice = "if this lasts, check that the agent is up to date and may watch devicecordons"
+        advice = "if this lasts, check that the agent may watch devicecordons"
         return _PhaseAndMessage(CordonPhase.PENDING, f"waiting for the agent of {spec.node}; {advice}")
 
     covered_resources = {device.resource for device in devices}

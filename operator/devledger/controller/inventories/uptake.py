@@ -21,8 +21,8 @@ _PROFILE_PREFIX = "DeviceProfile/"
 class Uptake(NamedTuple):
     """What one node contributes to the profiles' status. It does not change when pods come and go."""
 
-    profile_versions: dict[str, str | None]
-    """By profile, the `UID/GENERATION` that the agent has read, or None if the agent does not report it."""
+    profile_versions: dict[str, str]
+    """By profile, the `UID/GENERATION` that the agent has read."""
     profile_errors: dict[str, str]
     """By profile, the first thing in it that the node cannot use."""
     device_counts: dict[str, int]
@@ -52,9 +52,14 @@ def extract_uptake(inventory: Json) -> Uptake:
     )
 
 
-def _extract_profile_versions(status: Json) -> dict[str, str | None]:
-    versions = {name: sys.intern(version) for name, version in status.get("profileVersions", {}).items()}
-    return {sys.intern(name): versions.get(name) for name in status.get("profiles", ())}
+def _extract_profile_versions(status: Json) -> dict[str, str]:
+    """Returns the version of each profile that the node uses."""
+    profiles_in_use = status.get("profiles", ())
+    versions = {}
+    for name, version in status.get("profileVersions", {}).items():
+        if name in profiles_in_use:
+            versions[sys.intern(name)] = sys.intern(version)
+    return versions
 
 
 def _extract_profile_errors(status: Json) -> dict[str, str]:

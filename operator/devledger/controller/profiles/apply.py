@@ -5,23 +5,22 @@ if a health check would see a difference. Mere progress, such as a count of node
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 
 from devledger.api.model import now
 from devledger.api.profile import ProfileStatus
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
+from devledger.cluster.errors import ConflictError, NotFoundError
 from devledger.cluster.kinds import PROFILES
+from devledger.cluster.queue import all_of
 from devledger.cluster.retry import until_done
 from devledger.cluster.watch import Cache, Watch
 from devledger.controller.caches import Caches
 from devledger.controller.inventories.uptake import Uptake
 from devledger.controller.profiles import plan
 from devledger.runtime.process import wait
-
-log = logging.getLogger(__name__)
 
 _MIN_RECONCILE_INTERVAL_SECONDS = 1
 _PROGRESS_INTERVAL_SECONDS = 10
@@ -34,7 +33,7 @@ class ProfileStatuses:
         self._caches = caches
         self._reconcile_requested = caches.inventories.uptake_changed
         self._profiles = Cache(plan.Profile.parse, lambda *_: self.request_reconcile())
-        self._watch = Watch(client, PROFILES, self._profiles, silence=watch_timeout, optional=True)
+        self._watch = Watch(client, PROFILES, self._profiles, silence=watch_timeout)
         self._next_progress_write_at = 0.0
 
     def request_reconcile(self) -> None:
@@ -63,27 +62,27 @@ class ProfileStatuses:
 
     async def _reconcile(self) -> bool:
         """Returns whether every status is settled, which means that the passing of time alone cannot change it."""
-        profiles = dict(self._profiles.items)  # The watch may change the cache during a write.
+        profiles = self._profiles.items
         if not profiles:
             return True
         started_at = time.monotonic()
         may_write_progress = started_at >= self._next_progress_write_at
         statuses = plan.compute_statuses(profiles.values(), self._iterate_fleet(), now())
         settled = True
+        writes = []
         for name, status in statuses.items():
             profile = profiles[name]
             differs = profile.status != status
             if plan.changes_health(profile.status, status) or (differs and may_write_progress):
                 self._next_progress_write_at = started_at + _PROGRESS_INTERVAL_SECONDS
-                await self._write_status(profile, status)
+                writes.append(self._write_status(profile, status))
             if differs or status.updated_nodes != status.nodes:
                 settled = False
+        await all_of(*writes)  # A refusal is raised only after all writes, so it holds up no other profile.
         return settled
 
     async def _write_status(self, profile: plan.Profile, status: ProfileStatus) -> None:
         patch = {"metadata": {"uid": profile.uid}, "status": status.to_json()}
-        try:
+        # If the profile has been deleted or replaced, the watch is about to report that, which starts a reconcile.
+        with suppress(NotFoundError, ConflictError):
             await self._client.patch(PROFILES, profile.name, patch, subresource="status")
-        except (ForbiddenError, NotFoundError, ConflictError, InvalidError) as error:
-            # The profile has gone, or the CRD or the role is that of an earlier release.
-            log.warning("cannot write the status of the DeviceProfile %s: %s", profile.name, error)

@@ -86,8 +86,6 @@ class _Rollout:
     def count_lagging_node(self, node: FleetNode, now: datetime) -> None:
         if _is_unreachable(node.uptake, now):
             reason = ProfileReason.NODES_UNREACHABLE
-        elif node.uptake.profile_versions.get(self.profile.name, "") is None:
-            reason = ProfileReason.AGENTS_OUTDATED
         else:
             reason = ProfileReason.PROGRESSING
         self.lagging_nodes[reason].append(node.name)
@@ -159,11 +157,6 @@ def _evaluate_readiness(rollout: _Rollout, *, was_complete: bool) -> _Readiness:
     if unreachable:
         message = f"{progress}; no agent answers on {_format_nodes(unreachable)}"
         return _Readiness("False", ProfileReason.NODES_UNREACHABLE, message)
-
-    outdated = rollout.lagging_nodes[ProfileReason.AGENTS_OUTDATED]
-    if outdated:
-        message = f"{progress}; the agent on {_format_nodes(outdated)} is too old to tell which generation it has read"
-        return _Readiness("Unknown", ProfileReason.AGENTS_OUTDATED, message)
 
     progressing = rollout.lagging_nodes[ProfileReason.PROGRESSING]
     if progressing:
