@@ -85,10 +85,9 @@ class _Rollout:
 
     def count_lagging_node(self, node: FleetNode, now: datetime) -> None:
         if _is_unreachable(node.uptake, now):
-            reason = ProfileReason.NODES_UNREACHABLE
+            self.lagging_nodes[ProfileReason.NODES_UNREACHABLE].append(node.name)
         else:
-            reason = ProfileReason.PROGRESSING
-        self.lagging_nodes[reason].append(node.name)
+            self.lagging_nodes[ProfileReason.PROGRESSING].append(node.name)
 
 
 class _Readiness(NamedTuple):
