@@ -604,20 +604,20 @@ spec:
             properties:
               observedGeneration:
                 type: integer
-                description: The generation of the spec that it speaks of.
+                description: The generation of the spec that this status describes.
               nodes:
                 type: integer
-                description: How many nodes it matches.
+                description: How many nodes the profile matches.
               updatedNodes:
                 type: integer
-                description: How many of them have read this generation.
+                description: How many of the matching nodes have read this generation.
               invalidNodes:
                 type: integer
-                description: How many of those cannot use all of it. The last good configuration serves there.
+                description: How many of the updated nodes find a part of it invalid. They keep serving their last valid configuration.
               devices:
                 type: integer
-                description: How many devices its resources serve, whatever their health. Ignored and missing ones do not
-                  count.
+                description: How many devices the profile's resources serve, whatever their health. Ignored and missing ones
+                  do not count.
               conditions:
                 description: '`Ready`: the nodes have read this generation, and it is valid on all of them.'
                 items:
