@@ -16,7 +16,7 @@ from devledger.cluster.kinds import CLAIMS, DEVICE_CLASSES, Kind
 from devledger.cluster.retry import until_done
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.devices import dra
-from devledger.runtime.process import wait
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +73,9 @@ def list_class_names(claim: Json) -> set[str]:
 
 
 class DeviceClasses:
-    def __init__(self, client: Client, inventories: PackedInventories) -> None:
+    def __init__(self, client: Client, inventories: PackedInventories, clock: Clock = SYSTEM_CLOCK) -> None:
         self._client = client
+        self._clock = clock
         self._inventories = inventories
         self._needs_polling = False
         """Whether a class of the operator's exists or should exist. A cluster that uses no DRA is not polled."""
@@ -91,9 +92,9 @@ class DeviceClasses:
                 self._needs_polling = bool(self._inventories.via_dra())
 
         while True:
-            await until_done("reconciling the DeviceClasses")(reconcile_as_leader)
+            await until_done("reconciling the DeviceClasses").copy(sleep=self._clock.sleep)(reconcile_as_leader)
             timeout = period if self._needs_polling else None
-            await wait(self._inventories.dra_changed, timeout)
+            await self._clock.wait_for(self._inventories.dra_changed, timeout)
 
     async def _reconcile(self, resources: Collection[str]) -> None:
         stored_classes = [device_class async for device_class in self._client.items(DEVICE_CLASSES)]

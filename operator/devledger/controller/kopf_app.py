@@ -30,6 +30,7 @@ from devledger.cluster.watch import stuck_after, version_of
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins.webhook import Webhook
 from devledger.controller.settings import OperatorSettings
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 from devledger.runtime.settings import split_address
 
 log = logging.getLogger(__name__)
@@ -107,10 +108,12 @@ class KopfApp:
         inventories: PackedInventories,
         certificate: Certificate,
         webhook: Webhook,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self.webhook_is_listening = False
         self._options = options
         self._client = client
+        self._clock = clock
         self._inventories = inventories
         self._request_monitor = _RequestMonitor()
         self._has_caught_up = False
@@ -208,13 +211,13 @@ class KopfApp:
         kopf may be in the middle of a list, and waiting for that costs less than fetching each inventory separately.
         """
         outdated = self._find_outdated(server_versions)
-        last_progress_at = time.monotonic()
-        while outdated and time.monotonic() - last_progress_at < _LIST_STALLED_SECONDS:
-            await asyncio.sleep(_LIST_POLL_SECONDS)
+        last_progress_at = self._clock.monotonic()
+        while outdated and self._clock.monotonic() - last_progress_at < _LIST_STALLED_SECONDS:
+            await self._clock.sleep(_LIST_POLL_SECONDS)
             still_outdated = self._find_outdated(server_versions)
             if len(still_outdated) < len(outdated):
                 outdated = still_outdated
-                last_progress_at = time.monotonic()
+                last_progress_at = self._clock.monotonic()
         return outdated
 
     def _find_outdated(self, server_versions: Mapping[str, int]) -> list[str]:

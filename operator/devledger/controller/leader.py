@@ -8,7 +8,6 @@ writing at once.
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 
 from devledger.api import names
@@ -16,6 +15,7 @@ from devledger.api.model import Json, lease_time
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import LEASES
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,9 @@ _NO_HOLDER = ""
 
 
 class Leadership:
-    def __init__(self, client: Client, namespace: str, identity: str) -> None:
+    def __init__(self, client: Client, namespace: str, identity: str, clock: Clock = SYSTEM_CLOCK) -> None:
         self._client = client
+        self._clock = clock
         self._namespace = namespace
         self._identity = identity
         self._lease: Json | None = None
@@ -41,7 +42,7 @@ class Leadership:
 
     def leads(self) -> bool:
         """Returns whether this replica may write at this moment."""
-        return time.monotonic() < self._leader_until
+        return self._clock.monotonic() < self._leader_until
 
     async def wait_until_leader(self) -> None:
         while not self.leads():
@@ -58,7 +59,7 @@ class Leadership:
                 if is_leader != was_leader:
                     log.info("%s %s the leader Lease", self._identity, "holds" if is_leader else "has lost")
                 was_leader = is_leader
-                await asyncio.sleep(_RETRY_PERIOD_SECONDS)
+                await self._clock.sleep(_RETRY_PERIOD_SECONDS)
         finally:
             if self.leads():
                 await self._release()
@@ -80,7 +81,7 @@ class Leadership:
                 self._lease = None  # Another replica may have taken it, so the next attempt reads it first.
 
     async def _acquire_or_renew(self) -> None:
-        started_at = time.monotonic()
+        started_at = self._clock.monotonic()
         # The holder renews without reading. If the Lease has changed, its resourceVersion makes the write fail.
         if self._holder != self._identity:
             await self._read_lease()
@@ -95,12 +96,12 @@ class Leadership:
         lease = await self._client.get(LEASES, names.OPERATOR_LEASE, self._namespace)
         if lease != self._lease:
             self._lease = lease
-            self._lease_changed_at = time.monotonic()
+            self._lease_changed_at = self._clock.monotonic()
 
     def _is_held_by_another_replica(self) -> bool:
         if self._holder in (_NO_HOLDER, self._identity):
             return False
-        return time.monotonic() - self._lease_changed_at < _LEASE_DURATION_SECONDS
+        return self._clock.monotonic() - self._lease_changed_at < _LEASE_DURATION_SECONDS
 
     async def _release(self) -> None:
         """Clears the holder, so that a standby takes over at its next attempt and need not wait for the expiry."""

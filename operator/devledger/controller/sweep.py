@@ -4,8 +4,6 @@ Each sweep repairs the cache of inventories, reads the agents' Leases, and queue
 leader it also tidies the histories of nodes that have gone.
 """
 
-import asyncio
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,6 +18,7 @@ from devledger.controller.inventories.leases import LeaseReader
 from devledger.controller.kopf_app import KopfApp
 from devledger.controller.leader import Leadership
 from devledger.controller.reconciler import NodeReconciler
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 _NODES_PER_SWEEP = 200  # A large fleet is covered over several sweeps, so that an idle operator stays idle.
 _SWEEPS_PER_HISTORY_CHECK = 60
@@ -42,6 +41,7 @@ class Sweep:
     queue: WorkQueue[str]
     leadership: Leadership
     collector: Collector
+    clock: Clock = SYSTEM_CLOCK
     _nodes_left_in_round: deque[str] = field(default_factory=deque)
 
     async def load_caches(self) -> None:
@@ -49,7 +49,7 @@ class Sweep:
 
         Unlike a later sweep, this leaves the garbage collector on, because it lasts as long as that list.
         """
-        await until_done("the sweep")(self._refresh_caches)
+        await until_done("the sweep").copy(sleep=self.clock.sleep)(self._refresh_caches)
 
     async def run(self, period: float) -> None:
         """Sweeps once a period, until it is cancelled."""
@@ -57,12 +57,14 @@ class Sweep:
         last_tidied_for: _TidyTrigger | None = None
         while True:
             trigger = _TidyTrigger(hash(frozenset(self.caches.nodes)), sweep_count // _SWEEPS_PER_HISTORY_CHECK)
-            await asyncio.sleep(period)
-            await until_done("the sweep")(self._refresh_caches_without_gc)
+            await self.clock.sleep(period)
+            await until_done("the sweep").copy(sleep=self.clock.sleep)(self._refresh_caches_without_gc)
             self._queue_nodes()
             sweep_count += 1
             if self.leadership.leads() and trigger != last_tidied_for:
-                succeeded: bool = await until_done("tidying histories")(self.histories.tidy)
+                succeeded: bool = await until_done("tidying histories").copy(sleep=self.clock.sleep)(
+                    self.histories.tidy
+                )
                 last_tidied_for = trigger if succeeded else None
 
     async def _refresh_caches_without_gc(self) -> None:
@@ -74,7 +76,7 @@ class Sweep:
             await self.kopf.catch_up()
             await self.leases.read_all()
         except ApiError:
-            self.caches.liveness.record_outage(time.monotonic())
+            self.caches.liveness.record_outage(self.clock.monotonic())
             raise
 
     def _queue_nodes(self) -> None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from datetime import datetime
+from datetime import UTC, datetime
 
 from devledger.api import model
+from devledger.runtime import process
 
 
 class Clock:
@@ -14,6 +15,10 @@ class Clock:
         """Returns the time of day, in the whole seconds that Kubernetes stores."""
         return model.now()
 
+    def precise_now(self) -> datetime:
+        """Returns the time of day with its fraction of a second, for comparing with the time in a Lease."""
+        return datetime.now(UTC)
+
     def monotonic(self) -> float:
         """Returns a number of seconds that never steps back. Only the difference of two means something."""
         return time.monotonic()
@@ -21,3 +26,11 @@ class Clock:
     async def sleep(self, seconds: float) -> None:
         """Returns once `monotonic` has advanced by so many seconds."""
         await asyncio.sleep(seconds)
+
+    async def wait_for(self, event: asyncio.Event, seconds: float | None) -> bool:
+        """Waits until the event is set or the seconds have passed, clears it, and returns whether it was set."""
+        return await process.wait(event, seconds)
+
+
+SYSTEM_CLOCK = Clock()
+"""The default for an argument of this type."""

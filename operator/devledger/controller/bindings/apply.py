@@ -7,13 +7,12 @@ again, so that the caller's retry starts from the truth.
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from devledger.api.core import Pod
 from devledger.api.kinds import BindingStatus, Phase
-from devledger.api.model import Json, now
+from devledger.api.model import Json
 from devledger.cluster import events
 from devledger.cluster.client import Client
 from devledger.cluster.errors import (
@@ -28,6 +27,7 @@ from devledger.cluster.kinds import BINDINGS, PODS
 from devledger.controller.bindings import plan
 from devledger.controller.bindings.digests import BindingDigest, BindingDigests
 from devledger.controller.bindings.plan import DesiredBinding, Step
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,9 @@ def _is_on_expected_node(pod: Json, desired: DesiredBinding) -> bool:
 
 
 class BindingWriter:
-    def __init__(self, client: Client, digests: BindingDigests) -> None:
+    def __init__(self, client: Client, digests: BindingDigests, clock: Clock = SYSTEM_CLOCK) -> None:
         self._client = client
+        self._clock = clock
         self._digests = digests
         self._write_slots = asyncio.Semaphore(_MAX_CONCURRENT_WRITES)
 
@@ -74,7 +75,7 @@ class BindingWriter:
             if current:
                 pod = await self._fetch_pod(key, current.pod_uid)
                 await self._sync_with_pod(key, current, pod)
-                current.pod_checked_at = time.monotonic()
+                current.pod_checked_at = self._clock.monotonic()
 
     async def _ensure(self, desired: DesiredBinding) -> bool:
         key = desired.key
@@ -140,7 +141,7 @@ class BindingWriter:
             "resourceVersion": str(current.version),
             "ownerReferences": _build_owner_references(name, current.pod_uid),
         }
-        status = plan.build_release_patch(Pod.model_validate(pod), now()) if must_release else {}
+        status = plan.build_release_patch(Pod.model_validate(pod), self._clock.now()) if must_release else {}
         patched = await self._client.patch(BINDINGS, name, {"metadata": metadata, "status": status}, namespace)
         self._digests.put(key, patched)
 

@@ -8,7 +8,6 @@ not delay the other pods on the node.
 """
 
 import logging
-import time
 from collections.abc import Awaitable, Callable, Collection, Container, Iterator
 from contextlib import suppress
 from functools import partial
@@ -28,6 +27,7 @@ from devledger.controller.bindings.plan import DesiredBinding, Step
 from devledger.controller.caches import Caches
 from devledger.controller.settings import OperatorSettings
 from devledger.reactions.facts import NodeFacts
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +57,12 @@ class NodeBindings:
         writer: BindingWriter,
         waiting_pod_uids: Container[str],
         meter: Meter,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         """`waiting_pod_uids` is a live view of the pinned pods that have not started."""
         self.retry_queue = WorkQueue[_PodOnNode]("writing the binding for", meter, workers=8)
         self._client = client
+        self._clock = clock
         self._settings = settings
         self._caches = caches
         self._writer = writer
@@ -122,7 +124,7 @@ class NodeBindings:
 
         # Only the pod shows that it has ended if its agent is silent, or if it has no assignment. For example, a pod
         # that fails before it gets any device leaves no assignment that would end its `Pending` binding.
-        recheck_before = time.monotonic() - self._settings.sweep_period / 2
+        recheck_before = self._clock.monotonic() - self._settings.sweep_period / 2
         report_is_untrusted = node is not None and node.untrusted is not None
         tracked_pod_uids = self._waiting_pod_uids if node_name == NO_NODE else assignments_by_pod
         for key, binding in self._caches.bindings.on_node(node_name):

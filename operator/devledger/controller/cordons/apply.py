@@ -27,6 +27,7 @@ from devledger.controller.caches import Caches
 from devledger.controller.cordons import plan
 from devledger.reactions.evict import evict
 from devledger.reactions.facts import NodeFacts
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,9 @@ _WAITING_STATES = (HolderState.BLOCKED, HolderState.UNCONFIRMED)
 
 
 class CordonWriter:
-    def __init__(self, client: Client, caches: Caches, meter: Meter) -> None:
+    def __init__(self, client: Client, caches: Caches, meter: Meter, clock: Clock = SYSTEM_CLOCK) -> None:
         self._client = client
+        self._clock = clock
         self._caches = caches
         self._queue = WorkQueue[str]("reconciling the cordons of", meter, workers=8)
         self._nodes_to_retry: set[str] = set()
@@ -53,7 +55,7 @@ class CordonWriter:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._queue.run(self._reconcile_node, wait_for_leadership))
             while True:
-                await asyncio.sleep(_RETRY_SECONDS)
+                await self._clock.sleep(_RETRY_SECONDS)
                 while self._nodes_to_retry:
                     self._queue.add(self._nodes_to_retry.pop(), urgent=False)
 

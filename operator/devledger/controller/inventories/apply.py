@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from devledger.api.core import Node
-from devledger.api.model import now
 from devledger.api.reasons import InventoryReason
 from devledger.api.status import InventoryStatus
 from devledger.cluster.client import Client
@@ -16,6 +15,7 @@ from devledger.controller.inventories.leases import LeaseReader
 from devledger.controller.inventories.node_labels import build_label_patch
 from devledger.controller.inventories.packed import PackedInventory
 from devledger.reactions.facts import NodeFacts
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 _REASONS_THAT_A_LEASE_CAN_CLEAR = (InventoryReason.AGENT_SILENT, InventoryReason.STATUS_NOT_WRITTEN)
 
@@ -32,6 +32,7 @@ class InventoryWriter:
     leases: LeaseReader
     histories: Histories
     pins_enabled: bool
+    clock: Clock = SYSTEM_CLOCK
 
     async def create_if_node_exists(self, node_name: str) -> None:
         self.leases.stop_polling(node_name)
@@ -70,7 +71,7 @@ class InventoryWriter:
             await self._update_node(node.name, node.node, node.status)
 
     async def _update_status(self, inventory: PackedInventory, node: NodeFacts) -> None:
-        patch = plan.status_patch(node, inventory.generation, now())
+        patch = plan.status_patch(node, inventory.generation, self.clock.now())
         if node.status.reservations and not self.pins_enabled:
             patch["reservations"] = None  # With pins turned off, nothing else would ever remove them.
         if patch:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 from devledger.api.kinds import DeviceHistory
-from devledger.api.model import Json, Metadata, now
+from devledger.api.model import Json, Metadata
 from devledger.api.status import Assignment
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
@@ -20,6 +20,7 @@ from devledger.controller.caches import Caches
 from devledger.controller.inventories import plan
 from devledger.history.buffer import extended
 from devledger.reactions.facts import NodeFacts
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +33,20 @@ def _has_node_gone_at(metadata: Json) -> bool:
 
 
 class Histories:
-    def __init__(self, client: Client, caches: Caches, queue_node: Callable[[str], None]) -> None:
+    def __init__(
+        self, client: Client, caches: Caches, queue_node: Callable[[str], None], clock: Clock = SYSTEM_CLOCK
+    ) -> None:
         self.lost_nodes: set[str] = set()
         """The nodes whose history has `nodeGoneAt`, which must be cleared if they return."""
         self._client = client
+        self._clock = clock
         self._caches = caches
         self._queue_node = queue_node
 
     async def record_loss(self, node_name: str, holds: Sequence[Assignment]) -> None:
         history = await self._fetch(node_name) or DeviceHistory(metadata=Metadata(name=node_name))
         self.lost_nodes.add(node_name)
-        await self._write(history, extended(history, holds).replace(node_gone_at=now()))
+        await self._write(history, extended(history, holds).replace(node_gone_at=self._clock.now()))
 
     async def record_return(self, node: NodeFacts) -> None:
         history = await self._fetch(node.name)
@@ -80,8 +84,8 @@ class Histories:
         if history.node_gone_at is None:
             if await self._client.get(NODES, node_name) is None:  # The cache of nodes may lag behind the server.
                 self.lost_nodes.add(node_name)
-                await self._write(history, history.replace(node_gone_at=now()))
-        elif now() - history.node_gone_at > _RETENTION:
+                await self._write(history, history.replace(node_gone_at=self._clock.now()))
+        elif self._clock.now() - history.node_gone_at > _RETENTION:
             await self._client.delete(HISTORIES, node_name, preconditions={"uid": history_uid})
 
     async def _fetch(self, node_name: str) -> DeviceHistory | None:

@@ -5,11 +5,9 @@ large fleet busy. Each sweep lists them instead. Between sweeps, the Leases of a
 their status are polled, a few at a time, so that a recovery shows within seconds.
 """
 
-import asyncio
-import time
 from collections import OrderedDict
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import islice
 
 from devledger.api import names
@@ -20,6 +18,7 @@ from devledger.cluster.kinds import LEASES
 from devledger.cluster.retry import until_done
 from devledger.controller.caches import Caches
 from devledger.controller.inventories.liveness import Renewal
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 _POLL_SECONDS = 2
 _LEASES_PER_POLL = 8
@@ -41,9 +40,17 @@ def _parse_renewal(lease: Json | None) -> Renewal | None:
 
 
 class LeaseReader:
-    def __init__(self, client: Client, namespace: str, caches: Caches, queue_node: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        client: Client,
+        namespace: str,
+        caches: Caches,
+        queue_node: Callable[[str], None],
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
         """`queue_node` is called with the name of each node whose agent's state has changed."""
         self._client = client
+        self._clock = clock
         self._namespace = namespace
         self._caches = caches
         self._queue_node = queue_node
@@ -66,7 +73,9 @@ class LeaseReader:
             if renewal:
                 renewals[lease_name.removeprefix(names.AGENT_LEASE_PREFIX)] = renewal
         node_names = self._caches.node_names()
-        changed_nodes = self._caches.liveness.observe_all(node_names, renewals, datetime.now(UTC), time.monotonic())
+        changed_nodes = self._caches.liveness.observe_all(
+            node_names, renewals, self._clock.precise_now(), self._clock.monotonic()
+        )
         for node_name in changed_nodes:
             self._queue_node(node_name)
 
@@ -74,7 +83,9 @@ class LeaseReader:
         """Reads one agent's Lease, and returns whether the agent's state has changed."""
         lease = await self._client.get(LEASES, names.AGENT_LEASE_PREFIX + node_name, self._namespace)
         renewal = _parse_renewal(lease)
-        changed = self._caches.liveness.observe_one(node_name, renewal, datetime.now(UTC), time.monotonic())
+        changed = self._caches.liveness.observe_one(
+            node_name, renewal, self._clock.precise_now(), self._clock.monotonic()
+        )
         if changed:
             self._queue_node(node_name)
         return changed
@@ -82,9 +93,9 @@ class LeaseReader:
     async def run(self) -> None:
         """Polls until it is cancelled."""
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await self._clock.sleep(_POLL_SECONDS)
             if self._polled_nodes:
-                await until_done("polling the Leases of silent agents")(self._poll)
+                await until_done("polling the Leases of silent agents").copy(sleep=self._clock.sleep)(self._poll)
 
     async def _poll(self) -> None:
         batch = list(islice(self._polled_nodes, _LEASES_PER_POLL))
@@ -99,5 +110,5 @@ class LeaseReader:
             if any_changed and more_are_waiting:
                 await self.read_all()  # Agents that fell silent together tend to return together.
         except ApiError:
-            self._caches.liveness.record_outage(time.monotonic())
+            self._caches.liveness.record_outage(self._clock.monotonic())
             raise

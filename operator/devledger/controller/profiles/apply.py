@@ -5,11 +5,9 @@ if a health check would see a difference. Mere progress, such as a count of node
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
-from devledger.api.model import now
 from devledger.api.profile import ProfileStatus
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ConflictError, NotFoundError
@@ -20,7 +18,7 @@ from devledger.cluster.watch import Cache, Watch
 from devledger.controller.caches import Caches
 from devledger.controller.inventories.uptake import Uptake
 from devledger.controller.profiles import plan
-from devledger.runtime.process import wait
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 _MIN_RECONCILE_INTERVAL_SECONDS = 1
 _PROGRESS_INTERVAL_SECONDS = 10
@@ -28,8 +26,9 @@ _NO_UPTAKE = Uptake(profile_versions={}, profile_errors={}, device_counts={})
 
 
 class ProfileStatuses:
-    def __init__(self, client: Client, caches: Caches, watch_timeout: float) -> None:
+    def __init__(self, client: Client, caches: Caches, watch_timeout: float, clock: Clock = SYSTEM_CLOCK) -> None:
         self._client = client
+        self._clock = clock
         self._caches = caches
         self._reconcile_requested = caches.inventories.uptake_changed
         self._profiles = Cache(plan.Profile.parse, lambda *_: self.request_reconcile())
@@ -50,10 +49,12 @@ class ProfileStatuses:
             tasks.create_task(self._watch.run())
             await self._watch.synced.wait()
             while True:
-                settled: bool = await until_done("updating the status of the DeviceProfiles")(reconcile_as_leader)
-                await asyncio.sleep(_MIN_RECONCILE_INTERVAL_SECONDS)
+                settled: bool = await until_done("updating the status of the DeviceProfiles").copy(
+                    sleep=self._clock.sleep
+                )(reconcile_as_leader)
+                await self._clock.sleep(_MIN_RECONCILE_INTERVAL_SECONDS)
                 timeout = None if settled else _PROGRESS_INTERVAL_SECONDS
-                await wait(self._reconcile_requested, timeout)
+                await self._clock.wait_for(self._reconcile_requested, timeout)
 
     def _iterate_fleet(self) -> Iterator[plan.FleetNode]:
         for name, node in self._caches.nodes.items():
@@ -65,9 +66,9 @@ class ProfileStatuses:
         profiles = self._profiles.items
         if not profiles:
             return True
-        started_at = time.monotonic()
+        started_at = self._clock.monotonic()
         may_write_progress = started_at >= self._next_progress_write_at
-        statuses = plan.compute_statuses(profiles.values(), self._iterate_fleet(), now())
+        statuses = plan.compute_statuses(profiles.values(), self._iterate_fleet(), self._clock.now())
         settled = True
         writes = []
         for name, status in statuses.items():
