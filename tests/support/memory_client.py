@@ -1,7 +1,8 @@
 """An API server in memory, behind the interface of `devledger.cluster.client.Client`.
 
 It keeps what the shells of the operator and the archive rely on: resource versions, conflicts, generations, the status
-subresource, merge patches, selectors and watches. It has no schemas, admission or garbage collection.
+subresource, merge patches, selectors and watches. It has no schemas, admission, `managedFields` or garbage
+collection, and it lists in one page.
 `tests/cluster/test_memory_client.py` holds it to the behaviour of the real server.
 """
 
@@ -9,15 +10,17 @@ import asyncio
 import copy
 import uuid
 from collections import Counter
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 from devledger.api.model import format_time
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ConflictError, NotFoundError, NotLeaderError
+from devledger.cluster.errors import ApiError, ConflictError, InvalidError, NotFoundError, NotLeaderError
 from devledger.runtime.clock import Clock
 
 _WITH_STATUS_SUBRESOURCE = {kinds.INVENTORIES, kinds.PROFILES, kinds.CORDONS, kinds.HANDLERS, kinds.NODES, kinds.PODS}
+_CREATED_VERBS = ("create", "evict")
 
 
 class Write(NamedTuple):
@@ -116,58 +119,72 @@ class MemoryClient(Client):
     # The client's interface.
 
     async def get(self, kind, name, namespace=None):
-        await self._begin("get", kind)
-        return self.stored(kind, name, namespace)
+        with suppress(NotFoundError):
+            async with self._serving("get", kind):
+                return self._existing(kind, name, namespace)
+        return None
 
-    async def pages(self, kind, namespace=None, fields=None, labels=None, **_):
-        await self._begin("list", kind)
-        items = [obj for obj in self.every(kind) if _selected(obj, namespace, fields, labels)]
+    async def pages(self, kind, namespace=None, fields=None, labels=None, *, metadata_only=False, **_):
+        async with self._serving("list", kind):
+            items = [obj for obj in self.every(kind) if _selected(obj, namespace, fields, labels)]
         items.sort(key=lambda obj: (obj["metadata"].get("namespace", ""), obj["metadata"]["name"]))
+        if metadata_only:
+            items = [{"metadata": obj["metadata"]} for obj in items]
         yield {"metadata": {"resourceVersion": str(len(self._events))}, "items": items}
 
     async def create(self, kind, body, namespace=None, *, dry_run=False):
-        await self._begin("create", kind)
-        body = merge_patch({}, body)
-        metadata = body["metadata"]
-        if namespace:
-            metadata["namespace"] = namespace
-        if "name" not in metadata:
-            metadata["name"] = metadata["generateName"] + uuid.uuid4().hex[:5]
-        if self.stored(kind, metadata["name"], metadata.get("namespace")):
-            raise ConflictError(f'{kind.plural} "{metadata["name"]}" already exists')
-        if kind in _WITH_STATUS_SUBRESOURCE:
-            body = _without(body, "status")
-        if dry_run:
-            return body
-        self.writes.append(Write("create", kind.plural, metadata["name"]))
-        return self._store(kind, None, body)
+        async with self._serving("create", kind):
+            body = merge_patch({}, body)
+            metadata = body["metadata"]
+            if namespace:
+                metadata["namespace"] = namespace
+            if "name" not in metadata:
+                metadata["name"] = metadata["generateName"] + uuid.uuid4().hex[:5]
+            if self.stored(kind, metadata["name"], metadata.get("namespace")):
+                raise ConflictError(f'{kind.plural} "{metadata["name"]}" already exists')
+            if kind == kinds.PODS:
+                body["status"] = {"phase": "Pending"}
+            elif kind in _WITH_STATUS_SUBRESOURCE and kind != kinds.NODES:  # A kubelet registers with its status.
+                body = _without(body, "status")
+            if dry_run:
+                return body
+            self.writes.append(Write("create", kind.plural, metadata["name"]))
+            return self._store(kind, None, body)
 
     async def replace(self, kind, body):
-        await self._begin("update", kind)
-        before = self._existing(kind, body["metadata"]["name"], body["metadata"].get("namespace"))
-        return self._update("update", kind, before, merge_patch({}, body), None)
+        async with self._serving("update", kind):
+            before = self._existing(kind, body["metadata"]["name"], body["metadata"].get("namespace"))
+            self._check_preconditions(before, body["metadata"])
+            return self._update("update", kind, before, merge_patch({}, body), None)
 
     async def patch(self, kind, name, body, namespace=None, *, subresource=None):
-        await self._begin("patch", kind)
-        before = self._existing(kind, name, namespace)
-        return self._update("patch", kind, before, merge_patch(before, body), subresource)
+        async with self._serving("patch", kind):
+            before = self._existing(kind, name, namespace)
+            after = merge_patch(before, body)
+            self._check_preconditions(before, _without(after["metadata"], "uid"))
+            # In a patch a UID is no precondition, only a field that cannot change. The status subresource of a custom
+            # resource discards all metadata before it would notice.
+            ignores_uid = subresource == "status" and kind.api_version != "v1"
+            if after["metadata"]["uid"] != before["metadata"]["uid"] and not ignores_uid:
+                raise InvalidError(f"{name}: metadata.uid: field is immutable")
+            return self._update("patch", kind, before, after, subresource)
 
     async def delete(self, kind, name, namespace=None, preconditions=None):
-        await self._begin("delete", kind)
-        if before := self.stored(kind, name, namespace):
-            self._check_preconditions(before, preconditions or {})
-            self.writes.append(Write("delete", kind.plural, name))
-            self.remove(kind, name, namespace)
+        with suppress(NotFoundError):
+            async with self._serving("delete", kind):
+                self._check_preconditions(self._existing(kind, name, namespace), preconditions or {})
+                self.writes.append(Write("delete", kind.plural, name))
+                self.remove(kind, name, namespace)
 
     async def evict(self, pods, name, namespace, uid):
-        await self._begin("evict", pods)
-        self._check_preconditions(self._existing(pods, name, namespace), {"uid": uid})
-        self.writes.append(Write("evict", pods.plural, name))
-        self.remove(pods, name, namespace)
+        async with self._serving("evict", pods):
+            self._check_preconditions(self._existing(pods, name, namespace), {"uid": uid})
+            self.writes.append(Write("evict", pods.plural, name))
+            self.remove(pods, name, namespace)
 
     async def watch(self, kind, since, fields, silence, labels=None, namespace=None):
-        await self._begin("watch", kind)
-        queue = asyncio.Queue()
+        async with self._serving("watch", kind):
+            queue = asyncio.Queue()
         for event in self._events[int(since) :]:
             queue.put_nowait(event)
         self._watchers.append(queue)
@@ -185,12 +202,20 @@ class MemoryClient(Client):
         finally:
             self._watchers.remove(queue)
 
-    async def _begin(self, verb, kind):
+    @asynccontextmanager
+    async def _serving(self, verb, kind):
+        """Applies the fence and the test's failures to one request, and counts it as the real client does."""
         if verb not in ("get", "list", "watch") and not self._may_write():
             raise NotLeaderError("this replica is not the leader")
         await asyncio.sleep(0)  # A real request lets other tasks run too.
-        if failures := self._failures.get((verb, kind)):
-            raise failures.pop(0)
+        try:
+            if failures := self._failures.get((verb, kind)):
+                raise failures.pop(0)
+            yield
+        except ApiError as error:
+            self.requests[verb, kind.plural, error.status] += 1
+            raise
+        self.requests[verb, kind.plural, 201 if verb in _CREATED_VERBS else 200] += 1
 
     def _existing(self, kind, name, namespace):
         if obj := self.stored(kind, name, namespace):
@@ -203,7 +228,6 @@ class MemoryClient(Client):
                 raise ConflictError(f"{obj['metadata']['name']} has another {key}")
 
     def _update(self, verb, kind, before, after, subresource):
-        self._check_preconditions(before, after["metadata"])
         if kind in _WITH_STATUS_SUBRESOURCE:
             rest, status_source = (before, after) if subresource == "status" else (after, before)
             after = _without(rest, "status")
@@ -215,6 +239,9 @@ class MemoryClient(Client):
     def _store(self, kind, before, obj):
         after = {"apiVersion": kind.api_version, "kind": kind.kind} | copy.deepcopy(obj)
         metadata = after["metadata"]
+        for key in ("labels", "annotations"):
+            if not metadata.get(key):
+                metadata.pop(key, None)
         if before is None:
             metadata.setdefault("uid", str(uuid.uuid4()))
             metadata.setdefault("creationTimestamp", format_time(self._clock.now()))
