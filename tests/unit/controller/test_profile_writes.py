@@ -85,3 +85,21 @@ async def test_a_profile_that_is_deleted_during_the_write_is_no_error(world, cap
     world.api.fail("patch", PROFILES, NotFoundError("it has gone"))
     await world.start_operator()
     assert "it has gone" not in caplog.text
+
+
+async def test_the_status_of_a_deleted_profile_does_not_land_on_a_new_one_of_the_same_name(world, monkeypatch):
+    add_profile(world)
+    for node in FLEET:
+        await read_profile(world, node)
+    patch = world.api.patch
+
+    async def replace_profile_then_patch(kind, *arguments, **options):
+        if kind == PROFILES and world.api.stored(PROFILES, "all")["metadata"]["uid"] == "all":
+            world.api.remove(PROFILES, "all")
+            world.edit(PROFILES, "all", {"metadata": {"uid": "second"}})
+        return await patch(kind, *arguments, **options)
+
+    monkeypatch.setattr(world.api, "patch", replace_profile_then_patch)
+    await world.start_operator()
+    await world.run_for(20)
+    assert summary(world) == ("Progressing", "0/3")

@@ -16,7 +16,7 @@ FAILED = [{"name": "nvml", "state": "Failed"}]
 
 
 def profile(name="gpus", generation=2, **spec):
-    metadata = {"name": name, "uid": "u", "generation": generation}
+    metadata = {"name": name, "uid": "u", "resourceVersion": "1", "generation": generation}
     return Profile.parse({"metadata": metadata, "spec": SERVING | {"nodeSelector": {"gpus": "yes"}} | spec})
 
 

@@ -83,7 +83,9 @@ class ProfileStatuses:
         return settled
 
     async def _write_status(self, profile: plan.Profile, status: ProfileStatus) -> None:
-        patch = {"metadata": {"uid": profile.uid}, "status": status.to_json()}
-        # If the profile has been deleted or replaced, the watch is about to report that, which starts a reconcile.
+        # The API server ignores a UID in a patch of a status, so only the version keeps this status off a new profile
+        # of the same name.
+        patch = {"metadata": {"resourceVersion": profile.resource_version}, "status": status.to_json()}
+        # If the profile has been deleted or changed, the watch is about to report that, which starts a reconcile.
         with suppress(NotFoundError, ConflictError):
             await self._client.patch(PROFILES, profile.name, patch, subresource="status")

@@ -23,6 +23,7 @@ class Profile(NamedTuple):
 
     name: str
     uid: str
+    resource_version: str
     generation: int
     node_selector: Mapping[str, str]
     resources: tuple[str, ...]
@@ -43,6 +44,7 @@ class Profile(NamedTuple):
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
+            resource_version=metadata["resourceVersion"],
             generation=metadata["generation"],
             node_selector=spec.get("nodeSelector") or {},
             resources=tuple(resource["name"] for resource in resources),
