@@ -1,1 +1,31 @@
-"""Pins, topology and the reasons why a pod waits. Pure functions."""
+"""Decides which node and which devices a pod gets, or why it waits. Nothing here does I/O or reads a clock.
+
+Start at `decide.plan`. The modules, from the inputs to the result:
+
+    What the pod wants
+        pins              reads a pod's pin from its annotations
+        spelling          finds misspelled annotation keys
+        demand            what the containers request of one resource, and devices for all of them together
+        node_constraints  the pod's node selector, affinity and tolerations
+    What the nodes have
+        nodes             a compact view of one node's inventory
+        device_table      the device attributes that selectors read
+        topology          islands of devices, and the links between them
+        fleet             all nodes during one plan, grouped by their state
+    Matching the two
+        directory         resolves the IDs in a pin to devices
+        rule              which devices a pin allows for each resource
+        selection         chooses devices for one container
+        resource_fit      whether a pod fits one resource on one node, and why not
+        trial             the same for all of a pod's resources
+    The result
+        decision          Send, Release or Wait
+        decide            a decision for each waiting pod
+        waiting           the reason why a pod waits, and the devices to keep for it
+        wait_messages     the text that explains that reason
+        rollouts          finds a rolling update that waits for its own old pod
+        claims            expresses a pin as a ResourceClaim
+    For other callers
+        admission         the pods that the webhook refuses or warns about
+        on_node           a pin as an agent evaluates it, with one node's devices
+"""

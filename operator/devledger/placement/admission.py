@@ -1,4 +1,4 @@
-"""Pods whose pin could never be kept, which are better refused at creation than left waiting."""
+"""Finds the pods whose pin could never be kept. It is better to refuse them at creation than to leave them waiting."""
 
 import json
 from collections.abc import Sequence
@@ -7,13 +7,16 @@ from devledger.api import names
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
+from devledger.placement.directory import Directory
 from devledger.placement.nodes import NodeView, node_view
-from devledger.placement.pins import Directory, Pin, listing, pod_pin
+from devledger.placement.pins import Pin, listing, pod_pin
 from devledger.placement.spelling import strays
+
+_CEL_UUID = "device.attributes[device.driver].uuid"
 
 
 def refusal(pod: Pod, inventory: DeviceInventory | None) -> str | None:
-    """Why the pod must not be created. `inventory` is that of its `nodeName`, if it has one."""
+    """Returns why the pod must not be created, or None. `inventory` is that of the pod's `nodeName`, if it has one."""
     try:
         pin = pod_pin(pod)
     except InputError as error:
@@ -21,57 +24,71 @@ def refusal(pod: Pod, inventory: DeviceInventory | None) -> str | None:
     if pin is None:
         return None
     if pod.written_claims:
-        return claims_refusal(pin)
+        return describe_conflict_with_own_claims(pin)
     if not pod.node_name:
         return None
+
+    # A pod with a nodeName cannot be gated, so it cannot wait and say why. Only the node's agent can keep its pin.
     if pin.uses and not pod.resources:
-        return f"{pin.uses[0].key} is set, but the pod asks for no device"
-    if unsteered := _unsteered(pod, pin, inventory):
+        return f"{pin.uses[0].annotation} is set, but the pod asks for no device"
+    if unsteerable := _find_unsteerable_resources(pod, pin, inventory):
         return (
-            f"devledger does not serve {listing(unsteered)} on {pod.node_name}, so it cannot keep the pin of a pod "
+            f"devledger does not serve {listing(unsteerable)} on {pod.node_name}, so it cannot keep the pin of a pod "
             "with nodeName; use a nodeSelector on kubernetes.io/hostname instead"
         )
     return None
 
 
 def warnings(pod: Pod, nodes: Sequence[NodeView] | None) -> list[str]:
-    """What is likely a mistake in a pod that has no `refusal`. `nodes` is None where they are not all known."""
-    known = ", ".join(key.partition("/")[2] for key in names.PIN_ANNOTATIONS)
-    found = [f"annotation {key} is unknown and has no effect; the pins are {known}" for key in strays(pod.annotations)]
-    avoid = (pod_pin(pod) or Pin()).avoid
-    if avoid and nodes is not None and (unknown := Directory(avoid, nodes).unknown(avoid)):
-        found.append(f"the pod avoids {listing(unknown)}, which no node has; compare with `devledger devices`")
-    return found
+    """Returns a warning for each likely mistake in a pod that is not refused.
+
+    `nodes` must be all nodes of the cluster. If it is None, the IDs in the pin are not checked.
+    """
+    messages = []
+    pin_words = ", ".join(key.removeprefix(f"{names.GROUP}/") for key in names.PIN_ANNOTATIONS)
+    for key in strays(pod.annotations):
+        messages.append(f"annotation {key} is unknown and has no effect; the pins are {pin_words}")
+
+    pin = pod_pin(pod)
+    if pin and pin.avoid and nodes is not None:
+        unknown = Directory(pin.avoid, nodes).find_unknown(pin.avoid)
+        if unknown:
+            messages.append(f"the pod avoids {listing(unknown)}, which no node has; compare with `devledger devices`")
+    return messages
 
 
-def _unsteered(pod: Pod, pin: Pin, inventory: DeviceInventory | None) -> list[str]:
-    """The resources that the pin concerns, but that devledger does not hand out on the pod's node."""
+def _find_unsteerable_resources(pod: Pod, pin: Pin, inventory: DeviceInventory | None) -> list[str]:
+    """Returns the resources that the pin applies to, but that devledger does not serve on the pod's node."""
     if inventory is None:
         return sorted(pod.resources)
     view = node_view(inventory, None)
-    foreign = pod.resources - {name for name, pool in view.pools.items() if pool.served}
-    if foreign == pod.resources or pin.exclusive or pin.together:
-        return sorted(foreign)
-    selected = (selection.concerns(pod.resources) for selection in pin.selections)
-    return sorted(foreign & set().union(*Directory(pin.entries, [view]).resources.values(), *selected))
+    served = {resource for resource, pool in view.pools.items() if pool.served}
+    not_served = pod.resources - served
+    if not_served == pod.resources or pin.exclusive or pin.together:
+        return sorted(not_served)
+
+    constrained: set[str] = set()
+    for resources in Directory(pin.entries, [view]).resources_by_entry.values():
+        constrained.update(resources)
+    for selection in pin.selections:
+        constrained.update(selection.find_affected_resources(pod.resources))
+    return sorted(not_served & constrained)
 
 
-def claims_refusal(pin: Pin) -> str:
-    """Tells how to say the same in the claim, where the scheduler keeps it."""
-    refused = "devledger cannot keep a pin on a pod with resourceClaims; remove the annotations"
-    tests = [f"{_UUID} in {_cel_list(use.entries)}" for use in pin.uses]
-    if pin.avoid:
-        tests.append(f"!({_UUID} in {_cel_list(pin.avoid)})")
+def describe_conflict_with_own_claims(pin: Pin) -> str:
+    """Tells the author of a pod with both a pin and `resourceClaims` how to say the same in the claim."""
+    problem = "devledger cannot keep a pin on a pod with resourceClaims; remove the annotations"
     if pin.selections or pin.together or pin.memory_mib:
-        return f"{refused} and use the claim's selectors, constraints and capacity, or ask with a limit instead"
-    if not tests:
-        return f"{refused}, since a claim's devices are its own already"
-    return f"{refused} and give the claim's request this in selectors[].cel.expression: {' && '.join(tests)}"
+        return f"{problem} and use the claim's selectors, constraints and capacity, or ask with a limit instead"
+
+    conditions = [f"{_CEL_UUID} in {_format_cel_list(use_list.entries)}" for use_list in pin.uses]
+    if pin.avoid:
+        conditions.append(f"!({_CEL_UUID} in {_format_cel_list(pin.avoid)})")
+    if not conditions:
+        return f"{problem}, since a claim's devices are its own already"
+    return f"{problem} and give the claim's request this in selectors[].cel.expression: {' && '.join(conditions)}"
 
 
-_UUID = "device.attributes[device.driver].uuid"
-
-
-def _cel_list(entries: frozenset[str]) -> str:
-    # A JSON list of strings is a CEL one too, with its quotes and backslashes escaped.
+def _format_cel_list(entries: frozenset[str]) -> str:
+    # A JSON list of strings is valid CEL too, and has its quotes and backslashes escaped.
     return json.dumps(sorted(entries), ensure_ascii=False)

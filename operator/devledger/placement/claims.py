@@ -1,11 +1,17 @@
-"""A pinned pod's limits as a ResourceClaim, which lets the stock scheduler keep the pin.
+"""Expresses a pinned pod's limits as a ResourceClaim, so that the stock scheduler keeps the pin.
 
-A claim has one request for each device that the pod holds. So containers can have some in common, and a constraint
-can tell any two apart, which on 1.34 it cannot within one request.
+A claim has one request for each device that the pod holds, that is, for each slot of `demand`. That lets containers
+have some devices in common. It also lets a constraint tell any two devices apart, which Kubernetes 1.34 cannot do
+within one request.
+
+There are two kinds of claim:
+
+- Usually the pin becomes CEL selectors and constraints, and the scheduler chooses the node and the devices.
+- If those cannot express the pin, the claim names the exact devices that placement has chosen.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
@@ -15,208 +21,340 @@ from devledger.api.core import Pod
 from devledger.api.model import Json
 from devledger.api.reasons import Waiting
 from devledger.devices import dra
+from devledger.devices.selector import Value
 from devledger.devices.selector_cel import has, one_of, term_cel
-from devledger.placement.decide import Decision, Send, Wait
-from devledger.placement.demand import Demand, demands
+from devledger.placement.decision import Decision, Send, Wait
+from devledger.placement.demand import compute_demands
+from devledger.placement.directory import Directory
 from devledger.placement.nodes import NodeView
-from devledger.placement.pins import Directory, Pin, Rule, pod_pin
+from devledger.placement.pins import Pin, pod_pin
+from devledger.placement.rule import Rule
 from devledger.placement.selection import accepts_size
 from devledger.placement.topology import Layout, Together
 
-_CEL_BYTES = 10 * 1024
-_SELECTORS = _CONSTRAINTS = 32
-_MATCHED = {Together.ISLAND: "island", Together.NUMA: "numaNode"}
+# The API server's limits on a ResourceClaim.
+_MAX_CEL_BYTES = 10 * 1024
+_MAX_SELECTORS = 32
+_MAX_CONSTRAINTS = 32
+
+_ATTRIBUTE_BY_TOGETHER = {Together.ISLAND: "island", Together.NUMA: "numaNode"}
 
 
 class Claim(NamedTuple):
     devices: Json
     """The claim's `spec.devices`."""
     names_devices: bool
-    """It has the very devices of a `Send`, since CEL cannot say the pin. It is outdated once the decision changes."""
+    """The claim names the exact devices of a `Send`, and so is outdated once the decision changes."""
 
 
-class _Seats(NamedTuple):
-    demand: Demand
+class _RequestNames(NamedTuple):
+    """The names of the claim's requests for one resource."""
+
+    resource: str
     names: list[str]
-    """Of the claim's requests."""
-
-    def containers(self) -> Iterator[tuple[str, list[str]]]:
-        for request, seats in zip(self.demand.requests, self.demand.seats(), strict=True):
-            yield request.container, [self.names[seat] for seat in seats]
+    by_container: list[tuple[str, list[str]]]
+    """Each container, with the requests that it uses."""
 
 
-def _seats(pod: Pod, resources: Collection[str]) -> list[_Seats]:
-    numbers = count()
-    claimed = (demand for demand in demands(pod) if demand.resource in resources)
-    return [_Seats(demand, [f"device-{next(numbers)}" for _ in range(demand.total)]) for demand in claimed]
-
-
-def claim_refusal(pod: Pod, resources: Collection[str]) -> str | None:
-    """Why no claim can stand for the pod's limits on `resources`. Ask this first."""
-    total = sum(demand.total for demand in demands(pod) if demand.resource in resources)
-    if total > limits.DEVICES_PER_CLAIM:
-        return f"the pod asks for {total} devices through DRA, and a claim holds {limits.DEVICES_PER_CLAIM}"
-    return None
-
-
-def requests_by_container(pod: Pod, resources: Collection[str]) -> dict[str, list[str]]:
-    """The requests of the claim that each container is to name. They depend on no node."""
-    requests: defaultdict[str, list[str]] = defaultdict(list)
-    for seats in _seats(pod, resources):
-        for container, names in seats.containers():
-            requests[container] += names
-    return dict(requests)
-
-
-def claim(pod: Pod, resources: Collection[str], nodes: Sequence[NodeView], decision: Decision) -> Claim | None:
-    """The claim for the pod's limits on `resources`, or None while its `decision` says why there can be none yet.
-
-    A claim cannot be changed, so none is made from a pin with IDs that no node has.
-    """
-    if isinstance(decision, Wait) and decision.reason is Waiting.INVALID_PIN:
-        return None
-    pin = pod_pin(pod) or Pin()
-    rule = Rule(pin, pod.resources, directory := Directory(pin.entries, nodes))
-    if rule.mistake:
-        return None
-    shared = {name for view in nodes for name, pool in view.pools.items() if pool.share_memory}
-    if pin.memory_mib and shared.isdisjoint(pod.resources):
-        return None
-    all_seats = _seats(pod, resources)
-    wishes = [_wish(seats, rule, directory, nodes) for seats in all_seats]
-    constraints = [constraint for wish in wishes if wish for constraint in wish.constraints]
-    if pin.together:
-        constraints += _together(pin.together, pod, all_seats, resources)
-    beside_others = pin.together is Together.NUMA and not pod.resources.issubset(resources)
-    exact = None in wishes or len(constraints) > _CONSTRAINTS or beside_others
-    requests = []
-    for seats, wish in zip(all_seats, wishes, strict=True):
-        resource = seats.demand.resource
-        capacity = dra.capacity_requests(exclusive=pin.exclusive, memory_mib=pin.share(resource, pod.resources, shared))
-        if wish and not exact:
-            requests += [_request(pod, name, resource, wish.selectors, capacity) for name in seats.names]
-        elif isinstance(decision, Send) and (chosen := _chosen(seats, decision)):
-            for name, device in chosen.items():
-                selectors = [one_of("node", [decision.node]), one_of("id", [device])]
-                requests.append(_request(pod, name, resource, selectors, capacity))
-        else:
-            return None
-    return Claim({"requests": requests} | ({"constraints": constraints} if constraints and not exact else {}), exact)
-
-
-def _request(pod: Pod, name: str, resource: str, selectors: Sequence[str], capacity: dict[str, str]) -> Json:
-    exactly: Json = {
-        "deviceClassName": dra.class_name(resource),
-        "selectors": [{"cel": {"expression": expression}} for expression in selectors],
-        "tolerations": [{"key": dra.KEPT_TAINT, "operator": "Equal", "value": pod.uid, "effect": "NoSchedule"}],
-    }
-    return {"name": name, "exactly": exactly | ({"capacity": {"requests": capacity}} if capacity else {})}
-
-
-def _chosen(seats: _Seats, send: Send) -> dict[str, str]:
-    """The device for each request."""
-    requests = dict(seats.containers())
-    own = (one for one in send.reservations if one.resource == seats.demand.resource)
-    return {name: device for one in own for name, device in zip(requests[one.container], one.ids, strict=True)}
-
-
-class _Wish(NamedTuple):
-    """What a pod asks of the devices of one resource, on whichever node."""
+class _Terms(NamedTuple):
+    """What a pod demands of the devices of one resource, in a form that holds on any node."""
 
     selectors: list[str]
     constraints: list[Json]
 
 
-class _Setup(NamedTuple):
+def check_claim_size(pod: Pod, resources: Collection[str]) -> str | None:
+    """Returns why the pod's limits on `resources` are too large for a claim, or None.
+
+    Call this before the other functions here, whose work grows with the number of devices.
+    """
+    total = sum(demand.total for demand in compute_demands(pod) if demand.resource in resources)
+    if total > limits.DEVICES_PER_CLAIM:
+        return f"the pod asks for {total} devices through DRA, and a claim holds {limits.DEVICES_PER_CLAIM}"
+    return None
+
+
+def list_requests_by_container(pod: Pod, resources: Collection[str]) -> dict[str, list[str]]:
+    """Returns the names of the claim's requests that each container uses.
+
+    They do not depend on any node, so the webhook can write them into the pod before the claim exists.
+    """
+    names_by_container: dict[str, list[str]] = {}
+    for requests in _name_requests(pod, resources):
+        for container, names in requests.by_container:
+            names_by_container.setdefault(container, []).extend(names)
+    return names_by_container
+
+
+def _name_requests(pod: Pod, resources: Collection[str]) -> list[_RequestNames]:
+    numbers = count()
+    all_requests = []
+    for demand in compute_demands(pod):
+        if demand.resource not in resources:
+            continue
+        names = [f"device-{next(numbers)}" for _ in range(demand.total)]
+        by_container = []
+        for request, slots in zip(demand.requests, demand.assign_slots(), strict=True):
+            by_container.append((request.container, [names[slot] for slot in slots]))
+        all_requests.append(_RequestNames(demand.resource, names, by_container))
+    return all_requests
+
+
+def build_claim(pod: Pod, resources: Collection[str], nodes: Sequence[NodeView], decision: Decision) -> Claim | None:
+    """Builds the claim for the pod's limits on `resources`.
+
+    Returns None while there can be no claim yet, and the `decision` then says why. In particular, a claim cannot be
+    changed, so none is built from a pin with IDs that no node has.
+    """
+    if isinstance(decision, Wait) and decision.reason is Waiting.INVALID_PIN:
+        return None
+    pin = pod_pin(pod) or Pin()
+    directory = Directory(pin.entries, nodes)
+    rule = Rule(pin, pod.resources, directory)
+    if rule.mistake:
+        return None
+    shared = _find_resources_shared_by_memory(nodes)
+    if pin.memory_mib and shared.isdisjoint(pod.resources):
+        return None
+
+    all_requests = _name_requests(pod, resources)
+    choice = _leave_choice_to_scheduler(pod, resources, all_requests, rule, directory, nodes)
+    names_devices = choice is None
+    if choice is None:
+        choice = _name_chosen_devices(all_requests, decision)
+    if choice is None:
+        return None
+
+    device_requests = []
+    for requests in all_requests:
+        share_mib = pin.share(requests.resource, pod.resources, shared)
+        capacity = dra.capacity_requests(exclusive=pin.exclusive, memory_mib=share_mib)
+        for name, selectors in choice.selectors[requests.resource].items():
+            device_requests.append(_build_request(pod, name, requests.resource, selectors, capacity))
+    devices: Json = {"requests": device_requests}
+    if choice.constraints:
+        devices["constraints"] = choice.constraints
+    return Claim(devices, names_devices)
+
+
+def _find_resources_shared_by_memory(nodes: Sequence[NodeView]) -> set[str]:
+    resources = set()
+    for view in nodes:
+        for resource, pool in view.pools.items():
+            if pool.share_memory:
+                resources.add(resource)
+    return resources
+
+
+class _DeviceChoice(NamedTuple):
+    """How a claim tells the scheduler which devices it accepts."""
+
+    selectors: dict[str, dict[str, list[str]]]
+    """The CEL expressions, by resource and request name."""
+    constraints: list[Json]
+
+
+def _leave_choice_to_scheduler(
+    pod: Pod,
+    resources: Collection[str],
+    all_requests: Sequence[_RequestNames],
+    rule: Rule,
+    directory: Directory,
+    nodes: Sequence[NodeView],
+) -> _DeviceChoice | None:
+    """Translates the pin into selectors and constraints. Returns None if they cannot express it."""
+    together = rule.pin.together
+    if together is Together.NUMA and not pod.resources.issubset(resources):
+        return None  # A constraint cannot refer to the NUMA node of devices that are outside the claim.
+
+    selectors = {}
+    constraints = []
+    for requests in all_requests:
+        terms = _translate_pin(requests, rule, directory, nodes)
+        if terms is None:
+            return None
+        selectors[requests.resource] = dict.fromkeys(requests.names, terms.selectors)
+        constraints += terms.constraints
+    if together:
+        constraints += _build_together_constraints(together, pod, all_requests, resources)
+    if len(constraints) > _MAX_CONSTRAINTS:
+        return None
+    return _DeviceChoice(selectors, constraints)
+
+
+def _name_chosen_devices(all_requests: Sequence[_RequestNames], decision: Decision) -> _DeviceChoice | None:
+    """Ties each request to the device that placement has chosen for it. Returns None if it has chosen none yet."""
+    selectors = {}
+    for requests in all_requests:
+        if not isinstance(decision, Send):
+            return None
+        names_by_container = dict(requests.by_container)
+        selectors_by_name = {}
+        for reservation in decision.reservations:
+            if reservation.resource != requests.resource:
+                continue
+            for name, device_id in zip(names_by_container[reservation.container], reservation.ids, strict=True):
+                selectors_by_name[name] = [one_of("node", [decision.node]), one_of("id", [device_id])]
+        if not selectors_by_name:
+            return None
+        selectors[requests.resource] = selectors_by_name
+    return _DeviceChoice(selectors, constraints=[])
+
+
+def _build_request(pod: Pod, name: str, resource: str, selectors: Sequence[str], capacity: dict[str, str]) -> Json:
+    exactly: Json = {
+        "deviceClassName": dra.class_name(resource),
+        "selectors": [{"cel": {"expression": expression}} for expression in selectors],
+        # A device that is kept for this pod has a taint with the pod's UID, which no other claim tolerates.
+        "tolerations": [{"key": dra.KEPT_TAINT, "operator": "Equal", "value": pod.uid, "effect": "NoSchedule"}],
+    }
+    if capacity:
+        exactly["capacity"] = {"requests": capacity}
+    return {"name": name, "exactly": exactly}
+
+
+class _ServingSetup(NamedTuple):
     """How a node serves a resource, as far as a claim depends on it."""
 
     layout: Layout | None
-    replicated: bool
+    has_replicas: bool
     allow_exclusive: bool
 
 
-def _wish(seats: _Seats, rule: Rule, directory: Directory, nodes: Sequence[NodeView]) -> _Wish | None:
-    """None where a claim cannot express it."""
-    resource, pin = seats.demand.resource, rule.pin
-    serving = [view for view in nodes if resource in view.pools and view.pools[resource].via_dra]
-    selectors = [_listed(entries, resource, directory) for entries in rule.lists(resource)]
-    if pin.avoid:
-        selectors.append(f"!{_listed(pin.avoid, resource, directory)}")
-    selector = rule.selector(resource)
-    for term in selector.terms:
-        columns = {view.column(resource, term.key) for view in serving}
-        selectors.append(term_cel(term, {value for column in columns for value in column if value is not None}))
-
-    def has_allowed(view: NodeView) -> bool:
-        named = any(rule.allows(resource, called) for called in directory.names(view, resource))
-        return named and any(view.matching(resource, selector))
-
-    by_setup = defaultdict(list)
-    for view in serving:
-        pool = view.pools[resource]
-        by_setup[_Setup(pool.layout, pool.replicated, pool.allow_exclusive)].append(view)
-    # Without allowed devices, the claim is for a node that is yet to come, which is likely to be like the others.
-    setups = [each for each, views in by_setup.items() if len(by_setup) == 1 or any(map(has_allowed, views))]
-    setups = setups or list(by_setup)
-    replicated = [each for each in setups if each.replicated]
-    if not setups or (pin.exclusive and not all(each.allow_exclusive for each in replicated)):
-        return None
-    constraints: list[Json] = []
-    for names in dict.fromkeys(tuple(names) for _, names in seats.containers()):
-        shapes = {_shape(each.layout, len(names), pin.together) for each in setups}
-        if len(shapes) > 1 or None in shapes:
-            return None
-        if _Shape.ISLAND in shapes and pin.together is not Together.ISLAND:
-            constraints.append(_constraint("matchAttribute", "island", names))
-        if _Shape.ALL in shapes:
-            selectors.append(has("island"))
-        if len(names) > 1 and (replicated or pin.memory_mib):
-            constraints.append(_constraint("distinctAttribute", "id", names))
-    fits = len(selectors) <= _SELECTORS and all(len(one.encode()) <= _CEL_BYTES for one in selectors)
-    return _Wish(selectors, constraints) if fits else None
-
-
 class _Shape(Enum):
-    """The sets of one size that a topology accepts."""
+    """Which sets of devices of one size a topology accepts."""
 
-    ANY = auto()
-    ISLAND = auto()
-    ALL = auto()
+    ANY_DEVICES = auto()
+    ONE_ISLAND = auto()
+    ALL_ISLANDS = auto()
+    NOT_EXPRESSIBLE = auto()
 
 
-def _shape(layout: Layout | None, size: int, together: Together | None) -> _Shape | None:
-    if layout is None or (size == 1 and accepts_size(layout, 1)):
-        return _Shape.ANY
-    if not accepts_size(layout, size):
+def _translate_pin(
+    requests: _RequestNames, rule: Rule, directory: Directory, nodes: Sequence[NodeView]
+) -> _Terms | None:
+    """Translates the pin and the topology for one resource. Returns None if a claim cannot express them."""
+    resource = requests.resource
+    pin = rule.pin
+    dra_nodes = [view for view in nodes if resource in view.pools and view.pools[resource].via_dra]
+    setups = _find_relevant_setups(resource, rule, directory, dra_nodes)
+    if not setups:
         return None
+    if pin.exclusive and any(setup.has_replicas and not setup.allow_exclusive for setup in setups):
+        return None
+    could_get_device_twice = pin.memory_mib or any(setup.has_replicas for setup in setups)
+
+    selectors = _build_pin_selectors(resource, rule, directory, dra_nodes)
+    constraints = []
+    # Containers that use the same requests need their constraints only once.
+    distinct_groups = dict.fromkeys(tuple(names) for _, names in requests.by_container)
+    for names in distinct_groups:
+        shapes = {_find_shape(setup.layout, len(names), pin.together) for setup in setups}
+        if len(shapes) > 1 or _Shape.NOT_EXPRESSIBLE in shapes:
+            return None
+        # With `together: island`, the same constraint is added for that reason.
+        if _Shape.ONE_ISLAND in shapes and pin.together is not Together.ISLAND:
+            constraints.append(_build_constraint("matchAttribute", "island", names))
+        if _Shape.ALL_ISLANDS in shapes:
+            selectors.append(has("island"))
+        if len(names) > 1 and could_get_device_twice:
+            constraints.append(_build_constraint("distinctAttribute", "id", names))
+
+    if len(selectors) > _MAX_SELECTORS or any(len(selector.encode()) > _MAX_CEL_BYTES for selector in selectors):
+        return None
+    return _Terms(selectors, constraints)
+
+
+def _find_relevant_setups(
+    resource: str, rule: Rule, directory: Directory, dra_nodes: Sequence[NodeView]
+) -> list[_ServingSetup]:
+    """Returns the distinct setups of the nodes that the pod could go to. One claim has to be right for all of them."""
+    nodes_by_setup = defaultdict(list)
+    for view in dra_nodes:
+        pool = view.pools[resource]
+        nodes_by_setup[_ServingSetup(pool.layout, pool.has_replicas, pool.allow_exclusive)].append(view)
+    if len(nodes_by_setup) == 1:
+        return list(nodes_by_setup)  # The usual case needs no look at any node's devices.
+
+    def has_allowed_device(view: NodeView) -> bool:
+        if not any(rule.allows(resource, entries) for entries in directory.get_device_entries(view, resource)):
+            return False
+        return any(view.match_devices(resource, rule.get_selector(resource)))
+
+    relevant = []
+    for setup, views in nodes_by_setup.items():
+        if any(has_allowed_device(view) for view in views):
+            relevant.append(setup)
+    # If no node has an allowed device, the claim is for a node that is yet to come. It will likely be like the others.
+    return relevant or list(nodes_by_setup)
+
+
+def _find_shape(layout: Layout | None, size: int, together: Together | None) -> _Shape:
+    if layout is None:
+        return _Shape.ANY_DEVICES
+    if not accepts_size(layout, size):
+        return _Shape.NOT_EXPRESSIBLE
+    if size == 1:
+        return _Shape.ANY_DEVICES
     if size == len(layout.indexes):
-        return _Shape.ALL
-    return None if layout.bridges and size % 2 == 0 and together is not Together.ISLAND else _Shape.ISLAND
+        return _Shape.ALL_ISLANDS
+    may_span_two_islands = layout.bridges and size % 2 == 0 and together is not Together.ISLAND
+    if may_span_two_islands:
+        return _Shape.NOT_EXPRESSIBLE  # No constraint can say "joined pairwise by links".
+    return _Shape.ONE_ISLAND
 
 
-def _together(together: Together, pod: Pod, all_seats: Sequence[_Seats], resources: Collection[str]) -> list[Json]:
-    """An island is of one resource, but a NUMA node has devices of any."""
+def _build_pin_selectors(resource: str, rule: Rule, directory: Directory, dra_nodes: Sequence[NodeView]) -> list[str]:
+    """Returns a CEL expression for each `use` list, for the `avoid` list, and for each term of the selector."""
+    selectors = [_build_list_expression(entries, resource, directory) for entries in rule.get_use_lists(resource)]
+    if rule.pin.avoid:
+        selectors.append(f"!{_build_list_expression(rule.pin.avoid, resource, directory)}")
+    for term in rule.get_selector(resource).terms:
+        distinct_columns = {view.get_column(resource, term.key) for view in dra_nodes}
+        present_values: set[Value] = set()
+        for column in distinct_columns:
+            present_values.update(value for value in column if value is not None)
+        selectors.append(term_cel(term, present_values))
+    return selectors
+
+
+def _build_list_expression(entries: frozenset[str], resource: str, directory: Directory) -> str:
+    """Returns CEL that is true of the devices that `entries` name, including devices that no node has yet."""
+    relevant_entries = []
+    for entry in entries:
+        named_resources = directory.resources_by_entry.get(entry)
+        if named_resources is None or resource in named_resources:
+            relevant_entries.append(entry)
+
+    ids_by_node = defaultdict(list)
+    for entry in sorted(relevant_entries):
+        if qualified := directory.split_qualified(entry):
+            ids_by_node[qualified.node].append(qualified.device_id)
+
+    alternatives = [_build_id_expression(relevant_entries)]
+    for node, ids in ids_by_node.items():
+        alternatives.append(f"{one_of('node', [node])} && ({_build_id_expression(ids)})")
+    return f"({' || '.join(alternatives)})"
+
+
+def _build_id_expression(ids: Collection[str]) -> str:
+    return f"{one_of('id', ids)} || {one_of('parent', ids)}"
+
+
+def _build_together_constraints(
+    together: Together, pod: Pod, all_requests: Sequence[_RequestNames], resources: Collection[str]
+) -> list[Json]:
+    groups: list[list[str]] = []
     if together is Together.NUMA:
-        groups = list(requests_by_container(pod, resources).values())
+        # A NUMA node has devices of any resource, so one constraint covers all requests of a container.
+        groups += list_requests_by_container(pod, resources).values()
     else:
-        groups = [names for seats in all_seats for _, names in seats.containers()]
-    return [_constraint("matchAttribute", _MATCHED[together], names) for names in groups if len(names) > 1]
+        # An island has devices of one resource only, so each resource gets constraints of its own.
+        for requests in all_requests:
+            groups += [names for _, names in requests.by_container]
+    attribute = _ATTRIBUTE_BY_TOGETHER[together]
+    return [_build_constraint("matchAttribute", attribute, names) for names in groups if len(names) > 1]
 
 
-def _constraint(kind: str, attribute: str, requests: Sequence[str]) -> Json:
-    return {"requests": list(requests), kind: f"{dra.DRIVER}/{attribute}"}
-
-
-def _listed(entries: frozenset[str], resource: str, directory: Directory) -> str:
-    """True of the devices that `entries` name, and of those that they will name once a node has them."""
-
-    def among(ids: Collection[str]) -> str:
-        return f"{one_of('id', ids)} || {one_of('parent', ids)}"
-
-    own = [entry for entry in entries if resource in directory.resources.get(entry, (resource,))]
-    by_node = defaultdict(list)
-    for entry in sorted(own):
-        if qualified := directory.qualified(entry):
-            by_node[qualified[0]].append(qualified[1])
-    qualified_tests = (f"{one_of('node', [node])} && ({among(ids)})" for node, ids in by_node.items())
-    return f"({' || '.join([among(own), *qualified_tests])})"
+def _build_constraint(kind: str, attribute: str, request_names: Sequence[str]) -> Json:
+    return {"requests": list(request_names), kind: f"{dra.DRIVER}/{attribute}"}

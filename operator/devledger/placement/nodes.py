@@ -1,4 +1,14 @@
-"""A node as placement sees it. The operator holds one for every node, so it is small and has no models of devices."""
+"""Reduces a node's inventory to what placement needs.
+
+    NodeView        one node
+    └── Pool        the devices of one resource on that node
+        └── Unit    the state of one device
+
+The operator keeps a view of every node, so a view is made of tuples and holds no pydantic model of a device. The
+device IDs are kept apart from the pools. Two nodes with the same hardware and the same load thus have equal pools,
+which lets them share one object, and lets `fleet` try a pod against only one of them. A device's position is its place
+in both `NodeView.ids[resource]` and `Pool.units`.
+"""
 
 import sys
 from collections import defaultdict
@@ -15,126 +25,158 @@ from devledger.api.status import Assignment, Device, Health, InventoryStatus, Re
 from devledger.devices.dra import memory_mib
 from devledger.devices.identity import REPORTED, identity
 from devledger.devices.selector import Column, Selector
-from devledger.placement.table import Table, table_of
+from devledger.placement.device_table import DeviceTable, build_device_table
 from devledger.placement.topology import Layout, layout_of
 
 NO_RESOURCE = ""
-"""Stands for the resource of devices that no plugin offers."""
+"""The key in `NodeView.ids` of the devices that no plugin offers."""
 
-SURGING = ("ReplicaSet/", "DaemonSet/")
-"""The owners whose rolling update may start a pod before it ends the one that it replaces."""
+SURGING_OWNER_PREFIXES = ("ReplicaSet/", "DaemonSet/")
+"""The kinds of owner whose rolling update may start a pod before it ends the one that it replaces."""
 
-_STILL_SERVING = (
+_REASONS_THAT_KEEP_SERVING = (
     InventoryReason.INVALID_SPEC,
     InventoryReason.SOURCE_FAILED,
     InventoryReason.TOO_MANY_DEVICES,
     InventoryReason.STATUS_TOO_LARGE,
 )
+"""An inventory that is not Ready for one of these reasons still has an agent that hands out devices."""
 
 
 class Unit(NamedTuple):
-    """The state of one device, without its ID, so that nodes in the same state compare equal."""
+    """The state of one device. It has no ID, so that devices in the same state compare equal."""
 
     index: int | None  # type: ignore[assignment]  # Hides tuple.index, which nobody calls.
     numa_node: int | None
     healthy: bool
-    """It works, and is not cordoned."""
+    """The device works and is not cordoned."""
     ignored: bool
+    """The spec's `ignore` list has the device."""
     withheld: bool
+    """The agent does not offer the device at the moment."""
     replicas: int
     holders: int
+    """How many of the replicas are taken."""
     exclusive: bool
-    """One of its holders does not share."""
-    awaited: int = 0
-    """How many of `holders` are pods that only stand in line for it."""
+    """One of the holders does not share the device."""
+    waiters: int = 0
+    """How many of `holders` are pods that only wait for the device, and are counted to keep later pods off it."""
     missing: bool = False
-    """It has vanished, and only its row is left."""
+    """The device has vanished, and only its entry in the inventory is left."""
     memory: int = 0
-    """The MiB that pods may take shares of."""
+    """The MiB of which pods may take shares. It is 0 unless the resource is shared by memory."""
     memory_held: int = 0
     cordoned: bool = False
 
     @property
-    def on_offer(self) -> bool:
-        """Whether its plugin lists it, healthy or not."""
+    def is_advertised(self) -> bool:
+        """Whether the device's plugin lists it to the kubelet, healthy or not."""
         return not (self.withheld or self.missing)
 
     @property
     def spare(self) -> int:
-        """The replicas that nobody holds."""
-        if self.memory:  # A pod that names no amount takes all of it.
-            return int(not (self.withheld or self.holders))
-        return 0 if self.withheld else max(0, self.replicas - self.holders)
-
-    def spare_for(self, share: int | None) -> int:
-        """How many more holders it has room for, if each takes `share` MiB."""
-        if share is None:
-            return self.spare
-        shares = self.memory_left // share
-        return shares if self.replicas == 1 else min(shares, max(0, self.replicas - self.holders))
-
-    def vacated(self) -> "Unit":
-        return self._replace(holders=0, exclusive=False, memory_held=0)
+        """The replicas that nobody holds, regardless of the device's health and of exclusive holders."""
+        if self.withheld:
+            return 0
+        if self.memory:
+            # A pod that names no amount of memory takes all of it, so it needs the device to itself.
+            return 0 if self.holders else 1
+        return max(0, self.replicas - self.holders)
 
     @property
     def free(self) -> int:
         """The replicas that a new pod can get."""
-        return self.spare if self.healthy and not self.exclusive else 0
+        if not self.healthy or self.exclusive:
+            return 0
+        return self.spare
 
     @property
     def memory_left(self) -> int:
         """The MiB that nobody has a share of."""
-        return 0 if self.withheld else max(0, self.memory - self.memory_held)
+        if self.withheld:
+            return 0
+        return max(0, self.memory - self.memory_held)
+
+    def spare_for(self, share: int | None) -> int:
+        """Counts how many more holders the device has room for, if each takes `share` MiB."""
+        if share is None:
+            return self.spare
+        shares_left = self.memory_left // share
+        if self.replicas == 1:
+            return shares_left  # Without replicas, only the memory limits the number of holders.
+        return min(shares_left, max(0, self.replicas - self.holders))
+
+    def without_holders(self) -> "Unit":
+        """Returns the device as it will be once all its holders have ended."""
+        return self._replace(holders=0, exclusive=False, memory_held=0)
 
 
 class Pool(NamedTuple):
     """The devices of one resource on one node."""
 
     served: bool
+    """devledger serves the resource, and so can steer a pod to a device. Otherwise another plugin does."""
     layout: Layout | None
     allow_exclusive: bool
     units: tuple[Unit, ...]
     unlisted: int = 0
-    """Replicas of another plugin that are counted but have no row."""
+    """The replicas of another plugin that count towards the capacity, but belong to no listed device."""
     unplaced: int = 0
-    """Replicas of another plugin that are held, but cannot be tied to a row."""
+    """The replicas of another plugin that are held, but cannot be tied to a listed device."""
     via_dra: bool = False
     share_memory: bool = False
 
     @property
     def free(self) -> int:
-        # Ignoring a device does not hide it from another plugin.
-        listed = sum(unit.free for unit in self.units if not (unit.ignored and self.served))
-        return max(0, listed + self.unlisted - self.unplaced)
-
-    @property
-    def replicated(self) -> bool:
-        return any(unit.replicas > 1 for unit in self.units)
+        """The replicas that new pods can get."""
+        free = self.unlisted - self.unplaced
+        for unit in self.units:
+            # Ignoring a device does not hide it from another plugin.
+            if not (unit.ignored and self.served):
+                free += unit.free
+        return max(0, free)
 
     @property
     def held(self) -> int:
-        return self.unplaced + sum(
-            unit.replicas if unit.exclusive and not unit.awaited else unit.holders - unit.awaited for unit in self.units
-        )
+        """The replicas that are in use. An exclusive holder uses all replicas of its device, and a waiter uses none."""
+        held = self.unplaced
+        for unit in self.units:
+            if unit.exclusive and not unit.waiters:
+                held += unit.replicas
+            else:
+                held += unit.holders - unit.waiters
+        return held
 
-    def holding(
-        self, replicas: Mapping[int, int], *, exclusive: bool, awaited: bool = False, share: int | None = None
+    @property
+    def has_replicas(self) -> bool:
+        return any(unit.replicas > 1 for unit in self.units)
+
+    def with_holders(
+        self,
+        replicas_by_position: Mapping[int, int],
+        *,
+        exclusive: bool,
+        waiting: bool = False,
+        share_mib: int | None = None,
     ) -> "Pool":
-        """The pool once so many more `replicas` are held of the device at each position, each with `share` MiB."""
+        """Returns the pool with so many more replicas held of each device.
+
+        Each new holder takes `share_mib` of the device's memory, or all of it if that is None.
+        """
         units = list(self.units)
-        for position, more in replicas.items():
+        for position, replicas in replicas_by_position.items():
             unit = units[position]
             units[position] = unit._replace(
-                holders=unit.holders + more,
+                holders=unit.holders + replicas,
                 exclusive=unit.exclusive or exclusive,
-                awaited=unit.awaited + more * awaited,
-                memory_held=unit.memory_held + more * (share or unit.memory),
+                waiters=unit.waiters + replicas if waiting else unit.waiters,
+                memory_held=unit.memory_held + replicas * (share_mib or unit.memory),
             )
         return self._replace(units=tuple(units))
 
 
 class Holding(NamedTuple):
-    """A device of a pod with a `SURGING` owner."""
+    """A device that is held by a pod which a rolling update may replace. See `SURGING_OWNER_PREFIXES`."""
 
     namespace: str
     owner: str
@@ -144,173 +186,287 @@ class Holding(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class NodeView:
+    """One node, as placement sees it."""
+
     name: str
     node: Node | None
     not_ready: str | None
-    """Why nothing should be sent here. The node's IDs are known all the same."""
+    """The reason why no pod should be sent to the node, if there is one. Its device IDs still count as known."""
     ids: dict[str, tuple[str, ...]]
-    """For each resource, the IDs in the order of its pool's units."""
+    """For each resource, the device IDs in the order of its pool's units."""
     parents: dict[str, str]
+    """By device ID, the ID of the parent, for the devices that have one."""
     pools: dict[str, Pool]
-    """With what pods hold, but not what is reserved."""
+    """The pools count what pods hold, but not what is reserved. `reserved` adds that."""
     reservations: tuple[Reservation, ...]
-    """Those that the kubelet has yet to act on."""
-    let_down: frozenset[str]
-    """The pods whose reservations can no longer be met."""
-    tables: dict[str, Table] = field(default_factory=dict)
+    """The reservations for containers that the kubelet has not yet given their devices."""
+    pods_with_broken_reservations: frozenset[str]
+    """The UIDs of the pods for which a reserved device is gone, unhealthy, or taken by another pod."""
+    tables: dict[str, DeviceTable] = field(default_factory=dict)
     holdings: tuple[Holding, ...] = ()
     cordons: tuple[tuple[str, str], ...] = ()
-    """The ID of each cordoned device, with its cordon in words."""
+    """The ID of each cordoned device, with a description of its cordon."""
 
-    def column(self, resource: str, key: str) -> Column:
+    def get_column(self, resource: str, key: str) -> Column:
+        """Returns the value of one attribute for each device of `resource`, with None where a device lacks it."""
         table = self.tables.get(resource)
-        return (table and table.column(key)) or (None,) * len(self.ids.get(resource, ()))
+        column = table.get_column(key) if table else None
+        return column or (None,) * len(self.ids.get(resource, ()))
 
-    def matching(self, resource: str, selector: Selector) -> list[bool]:
-        """Whether each device of `resource` matches, in the order of its IDs."""
-        matching = [True] * len(self.ids.get(resource, ()))
+    def match_devices(self, resource: str, selector: Selector) -> list[bool]:
+        """Returns, for each device of `resource`, whether it matches the selector."""
+        matches = [True] * len(self.ids.get(resource, ()))
         for term in selector.terms:
-            column = self.column(resource, term.key)
-            matching = [so_far and term.holds(value) for so_far, value in zip(matching, column, strict=True)]
-        return matching
+            column = self.get_column(resource, term.key)
+            matches = [matched and term.holds(value) for matched, value in zip(matches, column, strict=True)]
+        return matches
 
-    def free_replicas(self, resource: str) -> int:
-        """How many replicas the kubelet could hand out now. It knows nothing of reservations."""
+    def count_free_replicas(self, resource: str) -> int:
+        """Counts the replicas that the kubelet could hand out. The kubelet knows nothing of reservations."""
         return self.pools[resource].free if resource in self.pools else 0
 
-    def keeps(self, pod_uid: str) -> bool:
-        """Whether the devices reserved for the pod are still there, healthy, and not taken by another."""
-        return pod_uid not in self.let_down
-
     def reserved(self, reservations: Iterable[Reservation]) -> dict[str, Pool]:
-        """The pools with `reservations` counted as holders."""
+        """Returns the pools with `reservations` counted as holders."""
         pools = dict(self.pools)
         for reservation in reservations:
-            if pool := pools.get(reservation.resource):
-                positions = {at: 1 for at, one in enumerate(self.ids[reservation.resource]) if one in reservation.ids}
-                pools[reservation.resource] = pool.holding(positions, exclusive=reservation.exclusive)
+            resource = reservation.resource
+            if resource not in pools:
+                continue
+            ids = self.ids[resource]
+            replicas = {position: 1 for position, device_id in enumerate(ids) if device_id in reservation.ids}
+            pools[resource] = pools[resource].with_holders(replicas, exclusive=reservation.exclusive)
         return pools
 
 
-class _Taken(NamedTuple):
-    """Replicas of one device that a pod holds. An init container and its successor make equal ones."""
+class _Hold(NamedTuple):
+    """The replicas of one device that a pod holds.
+
+    An init container and the container that inherits its device make equal holds, so a set counts them once.
+    """
 
     pod_uid: str
-    which: Hashable
+    replica_key: Hashable
+    """Tells apart the different replicas that one pod holds of the device."""
     replicas: int
     exclusive: bool
-    memory: int | None = None
+    memory_mib: int | None = None
 
 
-_Holds = Mapping[tuple[str, str], set[_Taken]]
+_HoldsByDevice = Mapping[tuple[str, str], set[_Hold]]
+"""The key is the resource and the device's ID."""
 
 
 def origin(assignment: Assignment) -> Hashable:
-    """Tells a pod's omitted IDs apart. Containers that begin with the same ID have had theirs passed on."""
-    return assignment.resource, min((each.kubelet_id for each in assignment.devices), default=assignment.container)
+    """Returns a key that is equal for those assignments of a pod that omit the same IDs.
+
+    A long assignment lists only its first IDs, and counts the others. If two containers have the same lowest ID, one
+    has inherited its devices from the other, so their omitted IDs must be counted only once.
+    """
+    lowest_id = min((device.kubelet_id for device in assignment.devices), default=assignment.container)
+    return assignment.resource, lowest_id
 
 
 def node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
+    """Builds the view of a node from its inventory."""
     status = inventory.status
-    rows: defaultdict[str, list[Device]] = defaultdict(list, {resource.name: [] for resource in status.resources})
-    for row in sorted(status.devices, key=lambda row: (row.index is None, row.index or 0, row.id)):
-        rows[row.resource or NO_RESOURCE].append(row)
-    holds: defaultdict[tuple[str, str], set[_Taken]] = defaultdict(set)
-    through_dra = {resource.name for resource in status.resources if resource.via is Via.DRA}
-    for hold in status.assignments:
-        if hold.ended_at is None:
-            # Pods that share a claim are one holder.
-            holder = "" if hold.resource in through_dra and hold.claim else hold.pod_uid
-            for device in hold.devices:
-                taken = _Taken(holder, device.kubelet_id, 1, hold.exclusive, device.memory_mib)
-                holds[hold.resource, device.id].add(taken)
-            for device_id, replicas in hold.omitted_devices.items():
-                holds[hold.resource, device_id].add(_Taken(hold.pod_uid, origin(hold), replicas, hold.exclusive))
+    devices_by_resource = _group_devices_by_resource(status)
+    holds = _collect_holds(status)
 
-    done = {(assignment.pod_uid, assignment.container, assignment.resource) for assignment in status.assignments}
-    placed = (one for one in status.reservations if one.container)  # The others only stand in line.
-    due = tuple(one for one in placed if (one.pod_uid, one.container, one.resource) not in done)
-    ready = status.condition(ConditionType.READY)
-    serving = ready is None or ready.status == "True" or ready.reason in _STILL_SERVING
-    ids = {resource: tuple(row.id for row in devices) for resource, devices in rows.items()}
+    ids = {}
+    pools = {}
+    tables = {}
+    for resource, devices in devices_by_resource.items():
+        ids[resource] = tuple(device.id for device in devices)
+        if resource == NO_RESOURCE:
+            continue
+        pools[resource] = _build_pool(inventory, resource, devices, holds)
+        if devices:
+            tables[resource] = build_device_table(devices, ids[resource])
+
+    reservations = _find_outstanding_reservations(status)
+    pods_with_broken_reservations = []
+    for reservation in reservations:
+        if not _can_be_honoured(reservation, devices_by_resource.get(reservation.resource, ()), holds):
+            pods_with_broken_reservations.append(reservation.pod_uid)
+
+    cordons = {device.id: in_words(device.cordon) for device in status.devices if device.cordoned}
     return NodeView(
         name=inventory.metadata.name,
         node=node,
-        not_ready=None if serving or ready is None else ready.reason or "Unknown",
+        not_ready=_find_reason_not_ready(status),
         ids=ids,
-        parents={row.id: row.parent for row in status.devices if row.parent},
-        pools={name: _pool(inventory, name, devices, holds) for name, devices in rows.items() if name != NO_RESOURCE},
-        reservations=due,
-        let_down=frozenset(one.pod_uid for one in due if not _can_be_met(one, rows.get(one.resource, ()), holds)),
-        tables={
-            name: table_of(devices, ids[name]) for name, devices in rows.items() if devices and name != NO_RESOURCE
-        },
-        holdings=tuple(_holdings(status)),
-        cordons=tuple({row.id: in_words(row.cordon) for row in status.devices if row.cordoned}.items()),
+        parents={device.id: device.parent for device in status.devices if device.parent},
+        pools=pools,
+        reservations=reservations,
+        pods_with_broken_reservations=frozenset(pods_with_broken_reservations),
+        tables=tables,
+        holdings=tuple(_find_holdings(status)),
+        cordons=tuple(cordons.items()),
     )
 
 
-def _holdings(status: InventoryStatus) -> Iterator[Holding]:
-    ids = {row.id: row.id for row in status.devices}  # The view has these strings already.
-    for hold in status.assignments:
-        if hold.ended_at is None and hold.owner and hold.owner.startswith(SURGING):
-            namespace, owner, resource = map(sys.intern, (hold.namespace, hold.owner, hold.resource))
-            for device in {each.id for each in hold.devices} & ids.keys():
-                yield Holding(namespace, owner, resource, ids[device])
+def _group_devices_by_resource(status: InventoryStatus) -> dict[str, list[Device]]:
+    """Returns each resource's devices in the order of their indexes. A resource without devices has an empty list."""
+    devices_by_resource: dict[str, list[Device]] = {resource.name: [] for resource in status.resources}
+    for device in sorted(status.devices, key=lambda device: (device.index is None, device.index or 0, device.id)):
+        devices_by_resource.setdefault(device.resource or NO_RESOURCE, []).append(device)
+    return devices_by_resource
 
 
-def _pool(inventory: DeviceInventory, resource: str, rows: Sequence[Device], holds: _Holds) -> Pool:
-    # The status has what is in force, profiles included. The spec fills in for a file written by hand.
-    status = next((one for one in inventory.status.resources if one.name == resource), None)
-    spec = next((one for one in inventory.spec.resources if one.name == resource), None)
+def _collect_holds(status: InventoryStatus) -> _HoldsByDevice:
+    dra_resources = {resource.name for resource in status.resources if resource.via is Via.DRA}
+    holds: defaultdict[tuple[str, str], set[_Hold]] = defaultdict(set)
+    for assignment in status.assignments:
+        if assignment.ended_at is not None:
+            continue
+        # Pods that share a claim are one holder. Leaving out their UIDs makes their holds equal.
+        held_by_claim = assignment.resource in dra_resources and assignment.claim
+        pod_uid = "" if held_by_claim else assignment.pod_uid
+        for device in assignment.devices:
+            hold = _Hold(pod_uid, device.kubelet_id, 1, assignment.exclusive, device.memory_mib)
+            holds[assignment.resource, device.id].add(hold)
+        for device_id, replicas in assignment.omitted_devices.items():
+            hold = _Hold(assignment.pod_uid, origin(assignment), replicas, assignment.exclusive)
+            holds[assignment.resource, device_id].add(hold)
+    return holds
+
+
+def _find_outstanding_reservations(status: InventoryStatus) -> tuple[Reservation, ...]:
+    fulfilled = {(assignment.pod_uid, assignment.container, assignment.resource) for assignment in status.assignments}
+    outstanding = []
+    for reservation in status.reservations:
+        if not reservation.container:
+            continue  # The pod only waits for these devices, which others still hold.
+        if (reservation.pod_uid, reservation.container, reservation.resource) not in fulfilled:
+            outstanding.append(reservation)
+    return tuple(outstanding)
+
+
+def _find_reason_not_ready(status: InventoryStatus) -> str | None:
+    ready = status.condition(ConditionType.READY)
+    if ready is None or ready.status == "True" or ready.reason in _REASONS_THAT_KEEP_SERVING:
+        return None
+    return ready.reason or "Unknown"
+
+
+def _find_holdings(status: InventoryStatus) -> Iterator[Holding]:
+    # To save memory, a holding points to the ID string that the view has anyway, and its other strings are interned.
+    listed_ids = {device.id: device.id for device in status.devices}
+    for assignment in status.assignments:
+        owner = assignment.owner
+        if assignment.ended_at is not None or not owner or not owner.startswith(SURGING_OWNER_PREFIXES):
+            continue
+        held_ids = {device.id for device in assignment.devices}
+        for device_id in held_ids & listed_ids.keys():
+            yield Holding(
+                namespace=sys.intern(assignment.namespace),
+                owner=sys.intern(owner),
+                resource=sys.intern(assignment.resource),
+                device=listed_ids[device_id],
+            )
+
+
+def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Device], holds: _HoldsByDevice) -> Pool:
+    # The status has the settings in force, including those from profiles. The spec fills in for an inventory that was
+    # written by hand, such as a file that is given to `devledger explain`.
+    status = next((entry for entry in inventory.status.resources if entry.name == resource), None)
+    spec = next((entry for entry in inventory.spec.resources if entry.name == resource), None)
+    settings = [entry for entry in (status, spec) if entry]
     if status:
         served = status.served_by is ServedBy.DEVLEDGER
     elif spec:
         served = spec.serve
-    else:  # A device is listed without being served where the kubelet reports it, or its maker has named it.
-        served = all(row.source != REPORTED and identity(row)[0] for row in rows)
-    settings = [one for one in (status, spec) if one]
-    dra = served and bool(settings) and settings[0].via == Via.DRA
-    shares = dra and settings[0].share_memory
-    units = tuple(_unit(row, holds.get((resource, row.id), set()), served, shares=shares) for row in rows)
-    topology = next((one.topology for one in settings if one.topology), None)
-    allow_exclusive = any(one.allow_exclusive for one in settings)
-    pool = Pool(served, layout_of(topology), allow_exclusive, units, via_dra=dra, share_memory=shares)
-    if served or not status:
-        return _first_equal(pool)
-    return pool._replace(
-        unlisted=max(0, (status.capacity or 0) - sum(unit.replicas for unit in units if unit.on_offer)),
-        unplaced=max(0, (status.allocated or 0) - sum(unit.holders for unit in units)),
+    else:
+        served = all(_looks_served(device) for device in devices)
+
+    via_dra = False
+    share_memory = False
+    if served and settings and settings[0].via == Via.DRA:
+        via_dra = True
+        share_memory = settings[0].share_memory
+
+    units = []
+    for device in devices:
+        device_holds = holds.get((resource, device.id), set())
+        units.append(_build_unit(device, device_holds, served=served, share_memory=share_memory))
+    topology = next((entry.topology for entry in settings if entry.topology), None)
+    pool = Pool(
+        served=served,
+        layout=layout_of(topology),
+        allow_exclusive=any(entry.allow_exclusive for entry in settings),
+        units=tuple(units),
+        via_dra=via_dra,
+        share_memory=share_memory,
     )
+    if served or not status:
+        return _intern_pool(pool)
+
+    # Another plugin may advertise, and hand out, more than the agent can list.
+    listed_replicas = sum(unit.replicas for unit in units if unit.is_advertised)
+    listed_holders = sum(unit.holders for unit in units)
+    return pool._replace(
+        unlisted=max(0, (status.capacity or 0) - listed_replicas),
+        unplaced=max(0, (status.allocated or 0) - listed_holders),
+    )
+
+
+def _looks_served(device: Device) -> bool:
+    """Guesses whether devledger serves a device whose resource is in neither the status nor the spec.
+
+    A device is listed without being served if the kubelet reports it, or if its ID comes from its maker.
+    """
+    return device.source != REPORTED and bool(identity(device)[0])
 
 
 @lru_cache(maxsize=1024)
-def _first_equal(pool: Pool) -> Pool:
-    """Nodes are many, and their states few."""
+def _intern_pool(pool: Pool) -> Pool:
+    """Returns the first equal pool that the cache has seen. Thousands of nodes are in only a few distinct states."""
     return pool
 
 
-def _unit(row: Device, holds: set[_Taken], served: bool, *, shares: bool = False) -> Unit:
-    # Another plugin often tells nothing of a device's health, and offers it all the same.
-    healthy = row.health is Health.HEALTHY or (row.health is Health.UNKNOWN and not served)
-    exclusive = served and any(hold.exclusive for hold in holds)
-    holders, missing = sum([hold.replicas for hold in holds]), row.missing_since is not None
-    unit = Unit(
-        row.index, row.numa_node, healthy, row.ignored, row.withheld, row.replicas or 1, holders, exclusive, 0, missing
+def _build_unit(device: Device, holds: set[_Hold], *, served: bool, share_memory: bool = False) -> Unit:
+    # Another plugin often tells nothing of a device's health, and offers the device all the same.
+    works = device.health is Health.HEALTHY or (device.health is Health.UNKNOWN and not served)
+    memory = 0
+    if share_memory:
+        memory = memory_mib(device) or 0
+
+    holders = 0
+    memory_held = 0
+    exclusive = False
+    for hold in holds:
+        holders += hold.replicas
+        if memory:
+            memory_held += hold.memory_mib or memory
+        if served and hold.exclusive:
+            exclusive = True
+
+    return Unit(
+        index=device.index,
+        numa_node=device.numa_node,
+        healthy=works and not device.cordoned,
+        ignored=device.ignored,
+        withheld=device.withheld,
+        replicas=device.replicas or 1,
+        holders=holders,
+        exclusive=exclusive,
+        missing=device.missing_since is not None,
+        memory=memory,
+        memory_held=memory_held,
+        cordoned=device.cordoned,
     )
-    if row.cordoned:
-        unit = unit._replace(healthy=False, cordoned=True)
-    if memory := shares and memory_mib(row):
-        return unit._replace(memory=memory, memory_held=sum(hold.memory or memory for hold in holds))
-    return unit
 
 
-def _can_be_met(reservation: Reservation, rows: Sequence[Device], holds: _Holds) -> bool:
-    met = set()
-    for row in rows:
-        if row.id in reservation.ids:
-            held = holds.get((reservation.resource, row.id), set())
-            unit = _unit(row, {hold for hold in held if hold.pod_uid != reservation.pod_uid}, served=True)
-            if unit.free and not unit.ignored and not (reservation.exclusive and unit.holders):
-                met.add(row.id)
-    return met.issuperset(reservation.ids)
+def _can_be_honoured(reservation: Reservation, devices: Sequence[Device], holds: _HoldsByDevice) -> bool:
+    """Whether every reserved device is still there, is healthy, and is not taken by another pod."""
+    usable_ids = set()
+    for device in devices:
+        if device.id not in reservation.ids:
+            continue
+        device_holds = holds.get((reservation.resource, device.id), set())
+        holds_of_others = {hold for hold in device_holds if hold.pod_uid != reservation.pod_uid}
+        unit = _build_unit(device, holds_of_others, served=True)
+        breaks_exclusive_use = reservation.exclusive and unit.holders
+        if unit.free and not unit.ignored and not breaks_exclusive_use:
+            usable_ids.add(device.id)
+    return usable_ids.issuperset(reservation.ids)

@@ -1,4 +1,4 @@
-"""A pin as an agent judges it, which knows the devices of one node."""
+"""Evaluates a pin for an agent, which knows only the devices of its own node."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from devledger.api import names
 from devledger.api.spec import TopologyChoice
 from devledger.api.status import Device
-from devledger.placement.pins import Directory, Pin, Rule, listing
+from devledger.placement.directory import Directory
+from devledger.placement.pins import Pin, listing
+from devledger.placement.rule import Rule
 from devledger.placement.selection import FreeDevice, are_together
-from devledger.placement.topology import layout_of
+from devledger.placement.topology import Together, layout_of
 
 
 @dataclass(frozen=True, slots=True)
-class _OneNode:
+class _LocalNode:
+    """The agent's node, as the `NodeDevices` that a `Directory` needs."""
+
     name: str
     ids: Mapping[str, Collection[str]]
     parents: Mapping[str, str]
@@ -22,39 +26,53 @@ class _OneNode:
 def allowed_here(
     pin: Pin, node: str, rows: Iterable[Device], requested: Collection[str], *, placed: bool
 ) -> dict[str, frozenset[str]]:
-    """The allowed IDs of each requested resource among the node's `rows`.
+    """Returns, for each requested resource, the IDs among the node's `rows` that the pin allows.
 
-    Where the operator has `placed` the pod, it has looked for typos among the IDs of all nodes. Otherwise an ID that
-    this node lacks may be one.
+    If the operator has `placed` the pod, it has already checked the pin for typos against the IDs of all nodes.
+    Otherwise an ID that this node lacks may be a typo.
     """
-    devices: defaultdict[str, dict[str, Device]] = defaultdict(dict)
-    for row in rows:
-        devices[row.resource or ""].setdefault(row.id, row)
-    parents = {row.id: row.parent for own in devices.values() for row in own.values() if row.parent}
-    here = _OneNode(node, dict(devices), parents)
-    directory = Directory(pin.entries, [here])
-    rule = Rule(pin, set(requested), directory, typos=not placed)
-    return {
-        resource: frozenset(
-            row.id
-            for row, called in zip(devices[resource].values(), directory.names(here, resource), strict=True)
-            if rule.allows(resource, called) and rule.selector(resource).matches(row)
-        )
-        for resource in requested
-    }
+    devices_by_resource: defaultdict[str, dict[str, Device]] = defaultdict(dict)
+    for device in rows:
+        devices_by_resource[device.resource or ""].setdefault(device.id, device)
+    parents = {}
+    for devices_by_id in devices_by_resource.values():
+        for device in devices_by_id.values():
+            if device.parent:
+                parents[device.id] = device.parent
+
+    local_node = _LocalNode(node, dict(devices_by_resource), parents)
+    directory = Directory(pin.entries, [local_node])
+    rule = Rule(pin, set(requested), directory, unknown_may_be_typo=not placed)
+
+    allowed_by_resource = {}
+    for resource in requested:
+        devices = devices_by_resource[resource].values()
+        allowed_ids = []
+        for device, entries in zip(devices, directory.get_device_entries(local_node, resource), strict=True):
+            if rule.allows(resource, entries) and rule.get_selector(resource).matches(device):
+                allowed_ids.append(device.id)
+        allowed_by_resource[resource] = frozenset(allowed_ids)
+    return allowed_by_resource
 
 
 def breach(
     pin: Pin, held: Sequence[tuple[Device, int | None]], topology: TopologyChoice | None, share: int | None
 ) -> str | None:
-    """How one container's devices, each with its share of memory in MiB, break `together` or the pin's `share`."""
-    devices = list({row.id: FreeDevice(row.id, row.index, row.numa_node) for row, _ in held}.values())
-    if not are_together(devices, pin.together, layout_of(topology)):
-        where = "island" if pin.together == "island" else "NUMA node"
-        return f"the pod got {listing([one.id for one in devices])}, which are not in one {where}"
-    if share and (short := [row.id for row, given in held if (given or 0) < share]):
-        return (
-            f"the pod got {listing(short)} without a share of {share} MiB; "
-            f"{names.MEMORY_ANNOTATION} needs a resource with `shareMemory`"
-        )
-    return None
+    """Describes how one container's devices violate the pin's `together` or its memory share, if they do.
+
+    `held` has each device with the MiB that the container got of it. `share` is the MiB that the pin demands.
+    """
+    devices_by_id = {device.id: FreeDevice(device.id, device.index, device.numa_node) for device, _ in held}
+    if not are_together(list(devices_by_id.values()), pin.together, layout_of(topology)):
+        location = "island" if pin.together == Together.ISLAND else "NUMA node"
+        return f"the pod got {listing(list(devices_by_id))}, which are not in one {location}"
+
+    if not share:
+        return None
+    ids_short_of_memory = [device.id for device, memory_mib in held if (memory_mib or 0) < share]
+    if not ids_short_of_memory:
+        return None
+    return (
+        f"the pod got {listing(ids_short_of_memory)} without a share of {share} MiB; "
+        f"{names.MEMORY_ANNOTATION} needs a resource with `shareMemory`"
+    )

@@ -1,44 +1,71 @@
-"""A rolling update whose new pod waits for the device of the old pod, which stays until the new one is ready."""
+"""Detects a rolling update that cannot finish.
+
+With `maxSurge`, a rolling update keeps the old pod until the new one is ready. If the new pod is pinned to the device
+that the old one holds, each waits for the other.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from devledger.api.core import Pod
-from devledger.placement.nodes import SURGING, Holding, NodeView
+from devledger.placement.nodes import SURGING_OWNER_PREFIXES, Holding, NodeView
 
 REMEDY = "maxSurge: 0"
 
 
-def _workload(namespace: str, owner: str) -> tuple[str, str]:
+class _Workload(NamedTuple):
+    namespace: str
+    kind: str
+    name: str
+
+
+def _identify_workload(namespace: str, owner: str) -> _Workload:
+    """Returns the workload behind an owner, which is given as `KIND/NAME`."""
     kind, _, name = owner.partition("/")
-    return namespace, f"Deployment {name.rpartition('-')[0]}" if kind == "ReplicaSet" else f"{kind} {name}"
+    if kind == "ReplicaSet":
+        deployment_name, _, _template_hash = name.rpartition("-")
+        return _Workload(namespace, "Deployment", deployment_name)
+    return _Workload(namespace, kind, name)
 
 
 class Rollouts:
+    """Finds the devices that the earlier pods of a workload hold."""
+
     def __init__(self, nodes: Sequence[NodeView]) -> None:
         self._nodes = nodes
 
     @cached_property
-    def _holdings(self) -> Mapping[tuple[str, str], list[tuple[NodeView, Holding]]]:
+    def _holdings_by_workload(self) -> Mapping[_Workload, list[tuple[NodeView, Holding]]]:
+        """This walks the entire fleet, so it is built only once a pod of a Deployment or a DaemonSet has to wait."""
         holdings = defaultdict(list)
         for view in self._nodes:
             for holding in view.holdings:
-                holdings[_workload(holding.namespace, holding.owner)].append((view, holding))
+                holdings[_identify_workload(holding.namespace, holding.owner)].append((view, holding))
         return holdings
 
-    def predecessors(self, pod: Pod) -> Iterator[tuple[NodeView, Holding]]:
-        """What another revision of the pod's Deployment holds, or its own DaemonSet, which has one pod a node."""
-        for owner in (f"{one.kind}/{one.name}" for one in pod.owners if one.controller):
-            own = self._holdings.get(_workload(pod.namespace, owner), []) if owner.startswith(SURGING) else []
-            for view, holding in own:
-                if owner.startswith("DaemonSet/") or (holding.owner != owner and "pod-template-hash" in pod.labels):
+    def find_predecessors(self, pod: Pod) -> Iterator[tuple[NodeView, Holding]]:
+        """Yields the devices of the pods that `pod` may be meant to replace, each with its node.
+
+        For a Deployment those are the pods of another revision. A DaemonSet has one pod on a node, so any of its pods
+        counts.
+        """
+        for reference in pod.owners:
+            owner = f"{reference.kind}/{reference.name}"
+            if not reference.controller or not owner.startswith(SURGING_OWNER_PREFIXES):
+                continue
+            is_of_daemon_set = owner.startswith("DaemonSet/")
+            is_of_deployment = "pod-template-hash" in pod.labels
+            for view, holding in self._holdings_by_workload.get(_identify_workload(pod.namespace, owner), []):
+                if is_of_daemon_set or (is_of_deployment and holding.owner != owner):
                     yield view, holding
 
 
 def deadlock(holding: Holding, node: str) -> str:
-    _, workload = _workload(holding.namespace, holding.owner)
+    """Describes the stuck rolling update for the waiting pod, and says how to avoid it."""
+    workload = _identify_workload(holding.namespace, holding.owner)
     return (
-        f"an earlier pod of {workload} holds {holding.device} on {node}, and a rolling update may keep it until this "
-        f"one is ready; set {REMEDY} and maxUnavailable: 1"
+        f"an earlier pod of {workload.kind} {workload.name} holds {holding.device} on {node}, and a rolling update "
+        f"may keep it until this one is ready; set {REMEDY} and maxUnavailable: 1"
     )

@@ -1,11 +1,22 @@
-"""Choosing devices for one container."""
+"""Chooses devices for one container.
+
+With a topology, a container gets its devices in the first of these ways that works:
+
+1. from the one island where it wastes least;
+2. equally many from two islands, joined pairwise by links;
+3. all devices of the topology;
+4. if it requests one device, a device that is in no island.
+
+Without a topology, one NUMA node is preferred. Ties go to the devices with the fewest holders, then to the lowest
+index.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from devledger.api.spec import TopologyChoice
-from devledger.placement.topology import Layout, Together, layout_of, linked, waste
+from devledger.placement.topology import Layout, Together, find_linked_pairs, layout_of, measure_waste, number_islands
 
 
 class FreeDevice(NamedTuple):
@@ -15,7 +26,10 @@ class FreeDevice(NamedTuple):
     index: int | None = None  # type: ignore[assignment]  # Hides tuple.index, which nobody calls.
     numa_node: int | None = None
     holders: int = 0
-    """How many already share it."""
+    """How many holders already share the device."""
+
+
+_IndexOrder = tuple[bool, int, str]
 
 
 def choose(
@@ -25,89 +39,115 @@ def choose(
     must_include: Collection[str] = (),
     together: Together | None = None,
 ) -> list[str] | None:
-    """The best `size` distinct devices that the topology accepts, in the order of their indexes."""
-    return next(options(candidates, size, layout_of(topology), must_include, together), None)
+    """Returns the IDs of the best `size` distinct devices that the topology accepts, in the order of their indexes."""
+    return next(find_acceptable_sets(candidates, size, layout_of(topology), must_include, together), None)
 
 
-def options(
+def find_acceptable_sets(
     candidates: Sequence[FreeDevice],
     size: int,
     layout: Layout | None,
     must_include: Collection[str] = (),
     together: Together | None = None,
 ) -> Iterator[list[str]]:
-    """Acceptable sets, best first: one for each island, pair of islands or NUMA node that has any."""
+    """Yields sets of `size` device IDs, best first: one for each island, pair of islands or NUMA node that has any.
+
+    The sets are computed on demand, because most callers need only the first.
+    """
     if size > len(candidates):
         return
-    required = set(must_include)
-    ranked = sorted(candidates, key=lambda one: (one.id not in required, one.holders, _position(one)))
+    required_ids = set(must_include)
+    ranked = sorted(candidates, key=lambda device: (device.id not in required_ids, device.holders, _by_index(device)))
+
     groups = [ranked]
-    if layout and together is Together.NUMA:  # An island may span NUMA nodes, and its best devices with it.
-        groups += ([one for one in ranked if one.numa_node == node] for node in {one.numa_node for one in ranked})
+    if layout and together is Together.NUMA:
+        # An island may span NUMA nodes, and so may its best devices. So each NUMA node is also tried by itself.
+        for numa_node in {device.numa_node for device in ranked}:
+            groups.append([device for device in ranked if device.numa_node == numa_node])
+
     for group in groups:
-        for devices in _in_layout(group, size, layout) if layout else _by_numa_node(group, size):
-            ids = [device.id for device in sorted(devices, key=_position)]
-            if required.issubset(ids) and are_together(devices, together, layout):
+        proposals = _propose_by_layout(group, size, layout) if layout else _propose_by_numa_node(group, size)
+        for devices in proposals:
+            ids = [device.id for device in sorted(devices, key=_by_index)]
+            if required_ids.issubset(ids) and are_together(devices, together, layout):
                 yield ids
 
 
 def are_together(devices: Sequence[FreeDevice], together: Together | None, layout: Layout | None) -> bool:
-    """One device always is. Several are not where their island or NUMA node is unknown."""
+    """Whether the devices are all in one island, or all on one NUMA node, as `together` demands.
+
+    A single device always passes. Several devices do not pass if their island or NUMA node is unknown.
+    """
     if together is None or len(devices) < 2:
         return True
     if together is Together.NUMA:
-        homes = {one.numa_node for one in devices}
+        locations = {device.numa_node for device in devices}
+    elif layout:
+        locations = {layout.island_of(device.index) for device in devices}
     else:
-        homes = {layout.island_of(one.index) if layout else None for one in devices}
-    return len(homes) == 1 and None not in homes
+        return False
+    return len(locations) == 1 and None not in locations
 
 
 def accepts_size(layout: Layout, size: int) -> bool:
-    """Whether any set of `size` devices is acceptable, on a node that has them all."""
-    everything = [FreeDevice(str(index), index) for index in layout.indexes]
-    return next(options(everything, size, layout), None) is not None
+    """Whether the topology accepts any set of `size` devices, on a node where all of them are free."""
+    all_devices = [FreeDevice(str(index), index) for index in layout.indexes]
+    return next(find_acceptable_sets(all_devices, size, layout), None) is not None
 
 
-def _position(device: FreeDevice) -> tuple[bool, int, str]:
+def _by_index(device: FreeDevice) -> _IndexOrder:
+    """Sorts devices by index. Those without an index come last, sorted by ID."""
     return device.index is None, device.index or 0, device.id
 
 
-def _merit(devices: Sequence[FreeDevice]) -> tuple[int, list[tuple[bool, int, str]]]:
-    return sum(device.holders for device in devices), sorted(map(_position, devices))
+def _by_preference(devices: Sequence[FreeDevice]) -> tuple[int, list[_IndexOrder]]:
+    """Sorts sets of devices by their number of holders, then by their indexes."""
+    holders = sum(device.holders for device in devices)
+    return holders, sorted(map(_by_index, devices))
 
 
-def _by_numa_node(ranked: list[FreeDevice], size: int) -> Iterator[list[FreeDevice]]:
+def _propose_by_numa_node(ranked: list[FreeDevice], size: int) -> Iterator[list[FreeDevice]]:
+    """Yields the best devices of each NUMA node that has enough, and then the best devices overall."""
     if size > 1:
-        nodes: defaultdict[int, list[FreeDevice]] = defaultdict(list)
+        devices_by_numa_node: defaultdict[int, list[FreeDevice]] = defaultdict(list)
         for device in ranked:
             if device.numa_node is not None:
-                nodes[device.numa_node].append(device)
-        yield from sorted((devices[:size] for devices in nodes.values() if len(devices) >= size), key=_merit)
+                devices_by_numa_node[device.numa_node].append(device)
+        local_sets = [devices[:size] for devices in devices_by_numa_node.values() if len(devices) >= size]
+        yield from sorted(local_sets, key=_by_preference)
     yield ranked[:size]
 
 
-def _in_layout(ranked: list[FreeDevice], size: int, layout: Layout) -> Iterator[list[FreeDevice]]:
+def _propose_by_layout(ranked: list[FreeDevice], size: int, layout: Layout) -> Iterator[list[FreeDevice]]:
+    """Yields sets of devices in the four ways that the module's docstring lists."""
     if layout.sizes and size not in layout.sizes:
         return
-    island_of = {index: number for number, island in enumerate(layout.islands) for index in island}
-    islands: defaultdict[int | None, list[FreeDevice]] = defaultdict(list)
-    by_index: dict[int, FreeDevice] = {}
+    island_numbers = number_islands(layout.islands)
+    devices_by_island: defaultdict[int, list[FreeDevice]] = defaultdict(list)
+    devices_by_index: dict[int, FreeDevice] = {}
+    in_no_island = []
     for device in ranked:
-        if device.index in island_of:
-            islands[island_of[device.index]].append(device)
-            by_index.setdefault(device.index, device)
+        if device.index in island_numbers:
+            devices_by_island[island_numbers[device.index]].append(device)
+            devices_by_index.setdefault(device.index, device)
         else:
-            islands[None].append(device)
-    outside = islands.pop(None, [])
+            in_no_island.append(device)
 
-    roomy = [devices for devices in islands.values() if len(devices) >= size]
-    for devices in sorted(roomy, key=lambda devices: (waste(len(devices), size), _merit(devices[:size]))):
+    large_enough = [devices for devices in devices_by_island.values() if len(devices) >= size]
+    large_enough.sort(key=lambda devices: (measure_waste(len(devices), size), _by_preference(devices[:size])))
+    for devices in large_enough:
         yield devices[:size]
+
     if size % 2 == 0:
-        joined = (linked(links, list(by_index), size // 2) for links in layout.bridges)
-        yield from sorted(([by_index[index] for index in ends] for ends in joined if ends), key=_merit)
-    if size == len(island_of) == len(by_index):
-        yield list(by_index.values())
-    # One device needs no neighbour, so one that the topology forgot can still be had by itself.
-    if size == 1 and outside:
-        yield outside[:1]
+        linked_sets = []
+        for bridge in layout.bridges:
+            if indexes := find_linked_pairs(bridge, list(devices_by_index), size // 2):
+                linked_sets.append([devices_by_index[index] for index in indexes])
+        yield from sorted(linked_sets, key=_by_preference)
+
+    if size == len(island_numbers) == len(devices_by_index):
+        yield list(devices_by_index.values())
+
+    # A single device needs no neighbour, so a device that the topology leaves out can still be used by itself.
+    if size == 1 and in_no_island:
+        yield in_no_island[:1]

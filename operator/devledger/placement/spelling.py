@@ -1,4 +1,4 @@
-"""Annotations under `devledger.io/` that are no pin's key."""
+"""Finds unknown annotations under `devledger.io/`, so that a misspelled pin does not silently leave a pod unpinned."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,15 +6,21 @@ from difflib import get_close_matches
 from devledger.api import names
 
 _PREFIX = f"{names.GROUP}/"
-_WORDS = [key.removeprefix(_PREFIX) for key in names.PIN_ANNOTATIONS]
+_PIN_WORDS = [key.removeprefix(_PREFIX) for key in names.PIN_ANNOTATIONS]
 
 
 def strays(keys: Iterable[str]) -> list[str]:
+    """Returns, sorted, the annotation keys that have devledger's prefix but mean nothing to devledger."""
     return sorted(key for key in keys if key.lower().startswith(_PREFIX) and key not in names.POD_ANNOTATIONS)
 
 
-def meant(stray: str) -> str | None:
-    """The pin's key of which `stray` is a near miss."""
-    word = stray.lower().removeprefix(_PREFIX)
-    close = get_close_matches(word, _WORDS, n=1, cutoff=0.8) or [one for one in _WORDS if sorted(one) == sorted(word)]
-    return _PREFIX + close[0] if close else None
+def guess_intended_key(unknown_key: str) -> str | None:
+    """Returns the pin annotation of which `unknown_key` is probably a misspelling."""
+    word = unknown_key.lower().removeprefix(_PREFIX)
+    if close_matches := get_close_matches(word, _PIN_WORDS, n=1, cutoff=0.8):
+        return _PREFIX + close_matches[0]
+    # In a short word, two swapped letters fall below the cutoff.
+    for pin_word in _PIN_WORDS:
+        if sorted(pin_word) == sorted(word):
+            return _PREFIX + pin_word
+    return None

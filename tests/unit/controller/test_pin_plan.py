@@ -53,12 +53,12 @@ def refused(of):
 )
 def test_which_reservations_are_written(decision, listed, pods, written):
     decisions = {"pod": decision} if decision else {}
-    assert plan.reservations(decisions, {"pod"}, listed, {one.uid: one for one in pods}) == written
+    assert plan.compute_reservation_changes(decisions, {"pod"}, listed, {one.uid: one for one in pods}) == written
 
 
 def written(pods, *inventories, holders=()):
-    planned = plan.plan(pods, [node_view(each, None) for each in inventories], {}, {}, holders)
-    by_node = plan.reservations(planned.decisions, planned.keepers, {}, {})
+    planned = plan.make_plan(pods, [node_view(each, None) for each in inventories], {}, {}, holders)
+    by_node = plan.compute_reservation_changes(planned.decisions, planned.reserving_uids, {}, {})
     return [(each.pod_uid, each.container, each.ids) for own in by_node.values() for each in own]
 
 
@@ -80,7 +80,7 @@ def test_no_device_is_kept_from_a_pod_whose_turn_comes_first():
 
 
 @pytest.mark.parametrize(
-    ("seen_to", "held", "worked_out"),
+    ("checked_claims", "held", "worked_out"),
     [
         ({}, [hold("SIM-0")], True),
         ({"pod": False}, [], False),
@@ -88,14 +88,17 @@ def test_no_device_is_kept_from_a_pod_whose_turn_comes_first():
         ({"pod": True}, [hold("SIM-0")], False),
     ],
 )
-def test_a_claim_is_worked_out_again_only_if_it_follows_a_pod_that_has_a_place(seen_to, held, worked_out):
+def test_a_claim_is_worked_out_again_only_if_it_follows_a_pod_that_has_a_place(checked_claims, held, worked_out):
     views = [node_view(inventory(via="DRA", held=held), None)]
-    assert ("pod" in plan.plan([claiming(use="SIM-0")], views, {}, seen_to, ()).claims) == worked_out
+    assert ("pod" in plan.make_plan([claiming(use="SIM-0")], views, {}, checked_claims, ()).claims) == worked_out
 
 
 @pytest.mark.parametrize(("waiting", "clock", "passed"), [(CLAIMING, 20, 0), (CLAIMING, 21, 1), (GATED, 21, 0)])
 def test_free_devices_are_not_kept_for_ever_for_a_claim_that_is_not_filled(waiting, clock, passed):
-    assert list(plan.passed_over({"pod": waiting}, {"pod": plan.Sent(SEND, 0)}, clock)) == [(waiting, "a")] * passed
+    assert (
+        list(plan.find_passed_over({"pod": waiting}, {"pod": plan.Destination(SEND, 0)}, clock))
+        == [(waiting, "a")] * passed
+    )
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,7 @@ def test_free_devices_are_not_kept_for_ever_for_a_claim_that_is_not_filled(waiti
 )
 def test_a_gate_is_lifted_once_the_reservation_stands_and_rivals_have_had_their_time(reserved, rivals, seconds, goes):
     view = node_view(inventory("a", cards(2), reserved=reserved), node("a"))
-    assert plan.may_go(plan.Sent(SEND, 100), view, rivals, set(), 100 + seconds) == goes
+    assert plan.may_lift_gate(plan.Destination(SEND, 100), view, rivals, set(), 100 + seconds) == goes
 
 
 @pytest.mark.parametrize(
@@ -118,8 +121,8 @@ def test_a_gate_is_lifted_once_the_reservation_stands_and_rivals_have_had_their_
     [(GATED, SEND, 1), (GATED, Send("b", [KEPT], ["SIM-0"]), 9), (GATED, BUSY, None), (pod(), SEND, None)],
 )
 def test_the_time_of_a_gated_pod_runs_while_its_place_stays(waiting, decision, since):
-    sent = plan.sent_since({"pod": plan.Sent(SEND, 1)}, [waiting], {"pod": decision}, 9)
-    assert sent == ({"pod": plan.Sent(decision, since)} if since else {})
+    sent = plan.track_destinations({"pod": plan.Destination(SEND, 1)}, [waiting], {"pod": decision}, 9)
+    assert sent == ({"pod": plan.Destination(decision, since)} if since else {})
 
 
 @pytest.mark.parametrize(
@@ -134,8 +137,8 @@ def test_the_time_of_a_gated_pod_runs_while_its_place_stays(waiting, decision, s
     ],
 )
 def test_a_pod_that_the_scheduler_keeps_refusing_or_overlooks_gives_way(waiting, clock, contends):
-    released = plan.released_since({"pod": 0}, [waiting], clock)
-    assert plan.contenders([waiting], released, (), clock) == [waiting] * contends
+    released = plan.track_ungated({"pod": 0}, [waiting], clock)
+    assert plan.select_contenders([waiting], released, (), clock) == [waiting] * contends
 
 
 @pytest.mark.parametrize(
@@ -150,7 +153,7 @@ def test_a_pod_that_the_scheduler_keeps_refusing_or_overlooks_gives_way(waiting,
     ],
 )
 def test_what_a_waiting_pod_is_told(waiting, decision, told):
-    assert plan.explanation(waiting, decision, 0) == told
+    assert plan.explain_pending(waiting, decision, 0) == told
 
 
 @pytest.mark.parametrize(
@@ -165,13 +168,13 @@ def test_what_a_waiting_pod_is_told(waiting, decision, told):
     ],
 )
 def test_what_a_pod_is_told_that_has_a_place_and_does_not_get_there(waiting, decision, seconds, told):
-    assert plan.explanation(waiting, decision, seconds) == (told and Wait(Waiting.UNSCHEDULABLE, told))
+    assert plan.explain_pending(waiting, decision, seconds) == (told and Wait(Waiting.UNSCHEDULABLE, told))
 
 
 def test_pods_of_one_second_keep_the_order_in_which_they_came():
     pods = PinnedPods(None, 90)
     for version, (name, uid) in enumerate([("a", "old"), ("b", "b"), ("c", "c"), ("b", "b"), ("a", "new")], 1):
         pods.put(f"default/{name}", {"metadata": {"name": name, "uid": uid, "resourceVersion": str(version)}})
-    assert [each.uid for each in pods.in_turn()] == ["b", "c", "new"]
+    assert [each.uid for each in pods.list_in_queue_order()] == ["b", "c", "new"]
     pods.put("default/d", {"metadata": {"name": "d", "uid": "d", "resourceVersion": "9"}, "spec": {"priority": 1}})
-    assert pods.in_turn()[0].uid == "d"
+    assert pods.list_in_queue_order()[0].uid == "d"

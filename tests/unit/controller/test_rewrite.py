@@ -20,8 +20,8 @@ def manifest(wants=1, metadata=None, **spec):
 
 
 def admitted(obj, claimed=(GPU,), suffix="1"):
-    obj = rewrite.as_written(obj)
-    return rewrite.pinned(obj, Pod.model_validate(obj), claimed, suffix)
+    obj = rewrite.restore_original(obj)
+    return rewrite.rewrite_pinned_pod(obj, Pod.model_validate(obj), claimed, suffix)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_an_annotation_that_the_webhook_could_not_have_written_leaves_the_claim_
     claims = [{"name": "devledger-pin", "resourceClaimName": "mine"}]
     obj = manifest({}, {"annotations": {names.CLAIMED_ANNOTATION: forged}}, resourceClaims=claims)
     assert len(Pod.model_validate(obj).written_claims) == 1
-    assert not Pod.model_validate(rewrite.as_written(obj)).annotations
+    assert not Pod.model_validate(rewrite.restore_original(obj)).annotations
 
 
 @pytest.mark.parametrize("metadata", [{"generateName": "web-"}, {"name": "a" * 47 + "." + "b" * 200}])
@@ -83,7 +83,7 @@ def test_a_container_names_last_the_request_that_fewest_others_have():
 
 
 def way(of, *inventories):
-    return rewrite.way(of, pod_pin(of), [node_view(each, None) for each in inventories])
+    return rewrite.choose_claimed_resources(of, pod_pin(of), [node_view(each, None) for each in inventories])
 
 
 @pytest.mark.parametrize(
@@ -145,5 +145,5 @@ def of_class(name):
     ],
 )
 def test_a_quota_on_the_resources_name_needs_one_as_strict_on_its_class(quotas, refused):
-    why = quota.refusal(pod(priorityClassName="high"), [GPU], quotas)
+    why = quota.find_refusal(pod(priorityClassName="high"), [GPU], quotas)
     assert why.endswith(f'{LINE}: "2"') if refused else why is None

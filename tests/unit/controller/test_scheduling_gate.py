@@ -36,7 +36,7 @@ def named(operator, name):
 )
 def test_lifting_the_gate_only_narrows_the_pods_own_terms(terms, decision, narrowed):
     gated = pod(schedulingGates=[OURS, KUEUE], affinity={"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}})
-    patch = scheduling_gate.opening(gated.replace(resource_version="7"), decision)
+    patch = scheduling_gate.build_lifting_patch(gated.replace(resource_version="7"), decision)
     assert (patch["metadata"], patch["spec"]["schedulingGates"]) == ({"resourceVersion": "7"}, [KUEUE])
     assert patch["spec"].get("affinity") == (narrowed and {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": narrowed}}})
 

@@ -237,12 +237,14 @@ def test_busy_devices_are_awaited_only_under_dra_and_only_where_waiting_helps():
     assert awaited(pod(use="SIM-1")) == awaited(pinned(use="SIM-1", memory="1Gi"), via="DRA") == []
 
 
-def test_a_barred_node_is_passed_over_even_with_a_reservation():
+def test_an_excluded_node_is_passed_over_even_with_a_reservation():
     reserved = [{"podUID": "pod", "container": "main", "resource": GPU, "ids": ["SIM-5"]}]
     views = [node_view(one, None) for one in (inventory("a", reserved=reserved), inventory("b"))]
-    barred = {"pod": {"a": "has too little cpu left"}}
-    assert plan([pod(use="SIM-5")], views, barred)["pod"].node == "b"
-    assert plan([pod(use="a/SIM-5")], views, barred)["pod"].message == "a has the devices, but has too little cpu left"
+    excluded = {"pod": {"a": "has too little cpu left"}}
+    assert plan([pod(use="SIM-5")], views, excluded)["pod"].node == "b"
+    assert (
+        plan([pod(use="a/SIM-5")], views, excluded)["pod"].message == "a has the devices, but has too little cpu left"
+    )
 
 
 def test_a_pod_keeps_the_way_for_which_it_was_created():

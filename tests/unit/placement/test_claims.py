@@ -1,7 +1,7 @@
 import pytest
 
 from devledger.devices.selector_cel import has, one_of
-from devledger.placement.claims import claim, claim_refusal, requests_by_container
+from devledger.placement.claims import build_claim, check_claim_size, list_requests_by_container
 from devledger.placement.decide import plan
 from devledger.placement.nodes import node_view
 from tests.unit.placement.builders import GPU, cards, container, hold, inventory, pinned, sharing, sims
@@ -15,7 +15,7 @@ def served(name="node-1", devices=None, **more):
 
 def claim_of(wanted, *inventories):
     views = [node_view(one, None) for one in inventories]
-    return claim(wanted, [GPU], views, plan([wanted], views)[wanted.uid])
+    return build_claim(wanted, [GPU], views, plan([wanted], views)[wanted.uid])
 
 
 def expressions(found):
@@ -33,7 +33,7 @@ def constraints(found):
 
 def test_an_init_container_names_a_request_of_the_main_one_and_a_sidecar_its_own():
     first = [container("init", 1), container("side", 1, restartPolicy="Always"), container("late", 1)]
-    assert requests_by_container(pinned(2, spec={"initContainers": first}), [GPU]) == {
+    assert list_requests_by_container(pinned(2, spec={"initContainers": first}), [GPU]) == {
         "init": ["device-0"],
         "side": ["device-0"],
         "late": ["device-1"],
@@ -42,8 +42,8 @@ def test_an_init_container_names_a_request_of_the_main_one_and_a_sidecar_its_own
 
 
 def test_a_claim_has_room_for_32_devices():
-    assert claim_refusal(pinned(32), [GPU]) is None
-    assert "a claim holds 32" in claim_refusal(pinned(10**18), [GPU])
+    assert check_claim_size(pinned(32), [GPU]) is None
+    assert "a claim holds 32" in check_claim_size(pinned(10**18), [GPU])
 
 
 @pytest.mark.parametrize(

@@ -28,4 +28,5 @@ def test_a_pod_gets_another_device_that_its_pin_allows(way):
 
 def test_a_cordon_voids_a_reservation():
     reserved = [{"podUID": "pod", "container": "main", "resource": GPU, "ids": ["SIM-0"]}]
-    assert not node_view(inventory(devices=cards(1, **CORDONED), reserved=reserved), None).keeps("pod")
+    view = node_view(inventory(devices=cards(1, **CORDONED), reserved=reserved), None)
+    assert "pod" in view.pods_with_broken_reservations

@@ -1,1 +1,21 @@
-"""Admits pinned pods, and brings them to their devices."""
+"""Admits pinned pods, and brings them to their devices. `devledger.placement` decides which devices those are.
+
+A pinned pod first passes the webhook. For a resource that is served through DRA, its limit becomes a reference to a
+claim, which the pin scheduler then creates. For any other resource it gets a scheduling gate, which the pin scheduler
+lifts once it has reserved devices on a node.
+
+    At creation
+        webhook          reads what admission needs from the cluster
+        rewrite          chooses between a claim and a gate, and edits the pod (pure)
+        quota            refuses a claim that would get around a ResourceQuota (pure)
+    While the pod waits
+        pin_scheduler    the loop that writes claims, reservations, gates and Pending bindings
+        plan             what that loop is to write (pure)
+        scheduling_gate  the patch that lifts a gate, and when that is safe (pure)
+        node_capacity    whether a node has the CPU and memory for a pod (pure)
+        node_exclusions  the nodes that a pod is kept off for a while (pure)
+        claims           creates and replaces a pod's ResourceClaim
+    Caches
+        pods             the pinned pods that have not started, and the pods that compete with them
+        views            each node as placement sees it
+"""

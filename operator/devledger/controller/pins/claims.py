@@ -1,4 +1,8 @@
-"""Makes the claim that a pinned pod names. The pod owns it, and so takes it along when it goes."""
+"""Creates the ResourceClaim that a pinned pod names. The pod owns its claim, so the claim is deleted with the pod.
+
+A claim's spec cannot be changed. One that is outdated is deleted and created again, unless the scheduler has already
+begun to allocate it.
+"""
 
 import time
 from collections.abc import Container
@@ -10,87 +14,113 @@ from devledger.api import names
 from devledger.api.core import Pod
 from devledger.api.model import Json
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError, ForbiddenError
+from devledger.cluster.errors import BadRequestError, ForbiddenError, InvalidError, NotFoundError
 from devledger.cluster.kinds import CLAIMS
 from devledger.controller.device_classes import MANAGED
 from devledger.devices import dra
 from devledger.placement.claims import Claim
 
-_TERMS = f"{names.GROUP}/terms"
-"""A hash of the spec as it was sent. The API server fills in defaults, and drops the fields of gates that are off."""
+_SPEC_HASH_ANNOTATION = f"{names.GROUP}/terms"
+"""Holds a hash of the spec as it was sent. The stored spec cannot be compared, because the API server fills in
+defaults, and drops the fields whose feature gates are off."""
 
 
-class _Made(NamedTuple):
-    terms: str
-    follows: bool
-    """Which claim the pod needs depends on where it is sent."""
-    at: float
+class _CheckedClaim(NamedTuple):
+    """What the writer last found or made for one pod."""
 
-
-def _body(pod: Pod, claim: Claim, terms: str) -> Json:
-    owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid, "controller": True}
-    metadata = {"name": pod.pin_claim, "labels": MANAGED, "annotations": {_TERMS: terms}, "ownerReferences": [owner]}
-    # A class may be somebody else's and select anything, so each request says again whose devices it wants.
-    ours = {dra.class_name(name): {"cel": {"expression": dra.class_selector(name)}} for name in pod.claimed}
-    requests = [
-        each | {"exactly": exactly | {"selectors": [ours[exactly["deviceClassName"]], *exactly["selectors"]]}}
-        for each in claim.devices["requests"]
-        if (exactly := each["exactly"])
-    ]
-    return {"metadata": metadata, "spec": {"devices": claim.devices | {"requests": requests}}}
+    spec_hash: str
+    depends_on_decision: bool
+    """Which claim the pod needs depends on where placement sends it."""
+    checked_at: float
 
 
 class ClaimWriter:
-    """It watches no claim. That of a pod which still waits is read again after `period`."""
+    """Writes the claims of waiting pods.
 
-    def __init__(self, client: Client, period: float) -> None:
+    It does not watch claims. Instead, it reads the claim of a pod that still waits again after `recheck_seconds`.
+    """
+
+    def __init__(self, client: Client, recheck_seconds: float) -> None:
         self.refusals: dict[str, str] = {}
-        """By pod, why it has no claim."""
+        """By pod UID, why the API server has refused the pod's claim."""
         self._client = client
-        self._period = period
-        self._made: dict[str, _Made] = {}
+        self._recheck_seconds = recheck_seconds
+        self._checked: dict[str, _CheckedClaim] = {}
 
-    def keep_only(self, waiting: Container[str]) -> None:
-        """Forgets the other pods, and the claims that are due for another look."""
-        oldest = time.monotonic() - self._period
-        self._made = {uid: made for uid, made in self._made.items() if uid in waiting and made.at > oldest}
-        self.refusals = {uid: why for uid, why in self.refusals.items() if uid in waiting}
+    def expire(self, waiting_uids: Container[str]) -> None:
+        """Forgets the pods that no longer wait, and the claims that are due to be read again."""
+        cutoff = time.monotonic() - self._recheck_seconds
+        for uid, checked in list(self._checked.items()):
+            if uid not in waiting_uids or checked.checked_at <= cutoff:
+                del self._checked[uid]
+        self.refusals = {uid: refusal for uid, refusal in self.refusals.items() if uid in waiting_uids}
 
-    def seen_to(self) -> dict[str, bool]:
-        """The pods whose claim has been seen to of late, and whether it follows where they are sent."""
-        return {uid: made.follows for uid, made in self._made.items()}
+    def list_recently_checked(self) -> dict[str, bool]:
+        """Returns the UIDs of the pods whose claim was checked lately, each with whether it depends on the decision."""
+        return {uid: checked.depends_on_decision for uid, checked in self._checked.items()}
 
     async def ensure(self, pod: Pod, claim: Claim | None) -> None:
-        """With None, an earlier claim stays. It still keeps the pin."""
-        if claim is None:
-            self._made[pod.uid] = _Made("", follows=True, at=time.monotonic())
-            self.refusals.pop(pod.uid, None)
-            return
-        terms = names.with_hash("", orjson.dumps(claim.devices, option=orjson.OPT_SORT_KEYS).decode())
-        made = self._made.get(pod.uid)
-        if made and made.terms == terms:
-            return
-        self._made.pop(pod.uid, None)
-        try:
-            if await self._write(pod, _body(pod, claim, terms)):
-                self._made[pod.uid] = _Made(terms, claim.names_devices, time.monotonic())
-            self.refusals.pop(pod.uid, None)
-        except ApiError as error:
-            if error.status in (400, 403, 404, 422):
-                self.refusals[pod.uid] = f"its claim cannot be made: {error}"
-            raise
+        """Makes the pod's stored claim equal to `claim`, and raises `ApiError` if a request fails.
 
-    async def _write(self, pod: Pod, body: Json) -> bool:
-        """False where the scheduler has begun to fill an outdated claim. It may yet give it back."""
-        name = body["metadata"]["name"]
-        if stored := await self._client.get(CLAIMS, name, pod.namespace):
+        None means that no claim can be built at present. An earlier claim is then left in place, because it still
+        keeps the pin.
+        """
+        if claim is None:
+            self._checked[pod.uid] = _CheckedClaim("", depends_on_decision=True, checked_at=time.monotonic())
+            self.refusals.pop(pod.uid, None)
+            return
+
+        spec_hash = names.with_hash("", orjson.dumps(claim.devices, option=orjson.OPT_SORT_KEYS).decode())
+        checked = self._checked.get(pod.uid)
+        if checked and checked.spec_hash == spec_hash:
+            return
+        self._checked.pop(pod.uid, None)
+        try:
+            is_up_to_date = await self._write(pod, _build_claim_object(pod, claim, spec_hash), spec_hash)
+        except (BadRequestError, ForbiddenError, NotFoundError, InvalidError) as error:
+            self.refusals[pod.uid] = f"its claim cannot be made: {error}"
+            raise
+        if is_up_to_date:
+            self._checked[pod.uid] = _CheckedClaim(spec_hash, claim.names_devices, time.monotonic())
+        self.refusals.pop(pod.uid, None)
+
+    async def _write(self, pod: Pod, claim_object: Json, spec_hash: str) -> bool:
+        """Creates or replaces the claim, and returns whether the stored claim is up to date.
+
+        It is not if the scheduler has begun to allocate an outdated claim. The scheduler may yet deallocate that one.
+        """
+        name = claim_object["metadata"]["name"]
+        stored = await self._client.get(CLAIMS, name, pod.namespace)
+        if stored:
             metadata = stored["metadata"]
-            if pod.uid not in (owner["uid"] for owner in metadata.get("ownerReferences", ())):
+            if not any(owner["uid"] == pod.uid for owner in metadata.get("ownerReferences", ())):
                 raise ForbiddenError(f"another claim has the name {name}; create the pod again")
-            if metadata.get("annotations", {}).get(_TERMS) == body["metadata"]["annotations"][_TERMS]:
+            if metadata.get("annotations", {}).get(_SPEC_HASH_ANNOTATION) == spec_hash:
                 return True
             if metadata.get("finalizers") or stored.get("status", {}).get("allocation"):
                 return False
             await self._client.delete(CLAIMS, name, pod.namespace, {"resourceVersion": metadata["resourceVersion"]})
-        await self._client.create(CLAIMS, body, pod.namespace)
+        await self._client.create(CLAIMS, claim_object, pod.namespace)
         return True
+
+
+def _build_claim_object(pod: Pod, claim: Claim, spec_hash: str) -> Json:
+    # Somebody else may own a DeviceClass of the same name, and it may select anything. So each request repeats the
+    # selector of devledger's own class.
+    class_selectors = {}
+    for resource in pod.claimed:
+        class_selectors[dra.class_name(resource)] = {"cel": {"expression": dra.class_selector(resource)}}
+    requests = []
+    for request in claim.devices["requests"]:
+        exactly = request["exactly"]
+        selectors = [class_selectors[exactly["deviceClassName"]], *exactly["selectors"]]
+        requests.append(request | {"exactly": exactly | {"selectors": selectors}})
+
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid, "controller": True}
+    metadata = {
+        "name": pod.pin_claim,
+        "labels": MANAGED,
+        "annotations": {_SPEC_HASH_ANNOTATION: spec_hash},
+        "ownerReferences": [owner],
+    }
+    return {"metadata": metadata, "spec": {"devices": claim.devices | {"requests": requests}}}

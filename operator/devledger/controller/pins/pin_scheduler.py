@@ -1,7 +1,15 @@
-"""Brings pinned pods to their devices: by a claim, or by a reservation and then the gate. `run` ends when cancelled.
+"""Brings pinned pods to their devices: by creating a claim, or by reserving devices and then lifting a gate.
 
-One round looks at every waiting pod in turn. All that it needs is in the pods and the inventories, so another replica
-can take over between any two writes.
+The work is done in rounds. Each round looks at all pinned pods that have no node yet, and takes these steps:
+
+1. Plan: decide for each pod, and check that the nodes that were picked have the CPU and memory.
+2. Create or replace the claims.
+3. Write the reservations into the inventories.
+4. Lift the gates of the pods whose reservations are stored, and write a `Pending` binding for each pod that waits.
+
+Writing a reservation changes an inventory, which starts the next round. That round sees the reservation stored, and
+lifts the gate. Everything that a round must know is in the pods and the inventories, so another replica can take over
+between any two writes.
 """
 
 import asyncio
@@ -13,7 +21,7 @@ from devledger.api.core import Pod
 from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import ApiError, ConflictError, ForbiddenError, InvalidError, NotFoundError
 from devledger.cluster.kinds import NODES, PODS
 from devledger.cluster.queue import all_of
 from devledger.cluster.retry import until_done
@@ -23,17 +31,19 @@ from devledger.controller.bindings.plan import Step, pending, step
 from devledger.controller.caches import Caches
 from devledger.controller.collector import Collector
 from devledger.controller.pins import plan, scheduling_gate
-from devledger.controller.pins.bars import Bars
 from devledger.controller.pins.claims import ClaimWriter
+from devledger.controller.pins.node_capacity import NodeCapacity, PodLoad, measure_node_capacity
+from devledger.controller.pins.node_exclusions import NodeExclusions
 from devledger.controller.pins.pods import PinnedPods, Rivals
-from devledger.controller.pins.room import Amounts, Room, room_of
-from devledger.controller.pins.views import Viewed, Views
-from devledger.placement.decide import Decision, Release, Send, Wait
+from devledger.controller.pins.views import CachedView, Views
+from devledger.placement.decision import Decision, Release, Send, Wait
 from devledger.runtime.process import wait
 
 log = logging.getLogger(__name__)
 
-_PLANS_A_ROUND = 4
+_MAX_PLANS_PER_ROUND = 4
+_TIMER_CHECK_SECONDS = 1
+_RETRY_SECONDS = 2
 
 
 class PinScheduler:
@@ -52,157 +62,263 @@ class PinScheduler:
         self._caches = caches
         self._views = views
         self._pods = pods
+        self._rivals = rivals
         self._bindings = bindings
         self._claims = claims
         self._collector = collector
-        self._rivals = rivals
-        self._viewed: Viewed = {}
-        self._bars = Bars()
-        self._sent: dict[str, plan.Sent] = {}
-        self._released: dict[str, float] = {}
-        self._failures: set[str] = set()
-        """What the API server has refused in this round."""
+
+        self._exclusions = NodeExclusions()
+        self._destinations: dict[str, plan.Destination] = {}
+        self._ungated_since: dict[str, float] = {}
+        """By UID, when each pod was first seen without its gate."""
+
+        self._planned_views: dict[str, CachedView] = {}
+        """By node, the views on which the latest plan was based."""
         self._planning_seconds = 0.0
-        self._counting = False
-        """Whether some pod's time is running, so that a round is due even if nothing changes."""
+        """How long the latest round spent on planning."""
+        self._write_errors: set[str] = set()
+        """The messages of the writes that failed in the latest round."""
+        self._has_running_timers = False
+        """Whether some pod has a time limit running, so that a round is due even if nothing changes."""
 
     async def run(self, permitted: Callable[[], Awaitable[None]], period: float) -> None:
-        async def one_round() -> None:
-            await permitted()
-            logged, self._failures = self._failures, set()
-            try:
-                await self._round()
-            except UNREADABLE:  # A fault here must not end the operator, and with it all bindings.
-                log.exception("cannot place pinned pods")
-            for failure in self._failures - logged:
-                log.warning("placing pinned pods: %s", failure)
+        """Runs a round after each change, and at least every `period` seconds, until cancelled.
 
+        `permitted` returns once this replica may write.
+        """
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._rivals.run())
             await self._pods.watch.synced.wait()
             while True:
-                await until_done("placing pinned pods")(one_round)
-                await asyncio.sleep(2 * self._planning_seconds)  # In a large fleet, bindings get their share of time.
-                await wait(self._pods.due, 1 if self._counting else 2 if self._failures else period)
+                await until_done("placing pinned pods")(self._run_round_and_log, permitted)
+                # In a large fleet, planning takes at most a third of the time. The rest is left for the bindings.
+                await asyncio.sleep(2 * self._planning_seconds)
+                await wait(self._pods.round_due, self._compute_seconds_to_next_round(period))
 
-    async def _round(self) -> None:
-        self._pods.due.clear()
-        await self._pods.settle_doubts()
+    def _compute_seconds_to_next_round(self, period: float) -> float:
+        if self._has_running_timers:
+            return _TIMER_CHECK_SECONDS
+        if self._write_errors:
+            return _RETRY_SECONDS
+        return period
+
+    async def _run_round_and_log(self, permitted: Callable[[], Awaitable[None]]) -> None:
+        await permitted()
+        already_logged = self._write_errors
+        self._write_errors = set()
+        try:
+            await self._run_round()
+        except UNREADABLE:  # A fault here must not end the operator, and with it the upkeep of all bindings.
+            log.exception("cannot place pinned pods")
+        for message in self._write_errors - already_logged:
+            log.warning("placing pinned pods: %s", message)
+
+    async def _run_round(self) -> None:
+        self._pods.round_due.clear()
+        await self._reread_stale_objects()
+        now = time.monotonic()
+        unbound = {pod.uid: pod for pod in self._pods.list_in_queue_order() if not pod.node_name}
+        self._apply_time_limits(unbound, now)
+        contenders = plan.select_contenders(unbound.values(), self._ungated_since, self._claims.refusals, now)
+        stored_reservations = self._collect_stored_reservations()
+
+        planned = await self._plan(contenders, stored_reservations)
+
+        claim_writes = [self._claims.ensure(unbound[uid], claim) for uid, claim in planned.claims.items()]
+        await self._write_independently(claim_writes)
+
+        reserving_uids = planned.reserving_uids - self._claims.refusals.keys()
+        changes = plan.compute_reservation_changes(
+            planned.decisions, reserving_uids, stored_reservations, self._pods.by_uid
+        )
+        await self._write_reservations(changes)
+
+        self._destinations = plan.track_destinations(self._destinations, contenders, planned.decisions, now)
+        has_ungated_contender = any(pod.uid in self._ungated_since for pod in contenders)
+        self._has_running_timers = bool(self._destinations or self._exclusions or has_ungated_contender)
+
+        pod_writes = [self._reconcile_pod(pod, planned.decisions.get(pod.uid)) for pod in unbound.values()]
+        await self._write_independently(pod_writes)
+
+    async def _reread_stale_objects(self) -> None:
+        await self._pods.reread_stale()
         for name in list(self._caches.inventories.doubted):
             await self._caches.inventories.current(name)
-        clock = time.monotonic()
-        unbound = {pod.uid: pod for pod in self._pods.in_turn() if not pod.node_name}
-        self._claims.keep_only(unbound)
-        self._bars.expire(unbound, clock)
-        for pod, node in plan.passed_over(unbound, self._sent, clock):
-            self._bars.refuse(pod, node, clock)
-        self._released = plan.released_since(self._released, unbound.values(), clock)
-        contenders = plan.contenders(unbound.values(), self._released, self._claims.refusals, clock)
-        inventories = self._caches.inventories.items
-        listed = {name: each.unpack()[0].reservations for name, each in inventories.items() if each.has_reservations}
-        holders = {each.pod_uid for own in listed.values() for each in own}
 
-        decisions, claims, keepers = await self._plan(contenders, holders)
-        await all_of(*(self._alone(self._claims.ensure(unbound[uid], claim)) for uid, claim in claims.items()))
-        keepers -= self._claims.refusals.keys()
-        await self._reserve(plan.reservations(decisions, keepers, listed, self._pods.by_uid))
-        self._sent = plan.sent_since(self._sent, contenders, decisions, clock)
-        self._counting = bool(self._sent or self._bars) or any(pod.uid in self._released for pod in contenders)
-        await all_of(*(self._alone(self._act(pod, decisions.get(pod.uid))) for pod in unbound.values()))
+    def _apply_time_limits(self, unbound: Mapping[str, Pod], now: float) -> None:
+        """Forgets the pods that no longer wait, and acts on the time limits that have run out."""
+        self._claims.expire(unbound)
+        self._exclusions.expire(unbound, now)
+        for pod, node in plan.find_passed_over(unbound, self._destinations, now):
+            self._exclusions.exclude_passed_over(pod, node, now)
+        self._ungated_since = plan.track_ungated(self._ungated_since, unbound.values(), now)
 
-    async def _alone(self, work: Awaitable[None]) -> None:
-        """A write that is refused costs only its own pod or node, and a later round tries it again."""
-        try:
-            await work
-        except ApiError as error:
-            self._failures.add(str(error))
+    def _collect_stored_reservations(self) -> dict[str, list[Reservation]]:
+        """Returns the reservations by node. Only the few inventories that have any are unpacked."""
+        reservations_by_node = {}
+        for node, inventory in self._caches.inventories.items.items():
+            if inventory.has_reservations:
+                status, _ = inventory.unpack()
+                reservations_by_node[node] = status.reservations
+        return reservations_by_node
 
-    async def _plan(self, pods: Sequence[Pod], holders: set[str]) -> plan.Plan:
-        """Only a node that a pod is about to be tied to is asked for its room. If it has none, all are planned anew."""
+    async def _plan(self, pods: Sequence[Pod], stored_reservations: Mapping[str, Sequence[Reservation]]) -> plan.Plan:
+        """Makes a plan in which no pod is sent to a node that lacks the CPU or memory for it.
+
+        The operator caches no node's pods, so it reads the capacity only of the nodes that a plan picks. If one of them
+        is full, it is excluded, and all pods are planned again.
+        """
         self._planning_seconds = 0
         if not pods:
-            return plan.Plan({}, {}, set())
-        self._viewed = await self._views.current()
-        views, rooms = [view for _, view in self._viewed.values()], dict[str, Room]()
-        seen_to = self._claims.seen_to()
-        for _ in range(_PLANS_A_ROUND):
-            started = time.monotonic()
+            return plan.Plan(decisions={}, claims={}, reserving_uids=set())
+
+        uids_with_reservations: set[str] = set()
+        for reservations in stored_reservations.values():
+            uids_with_reservations.update(reservation.pod_uid for reservation in reservations)
+        self._planned_views = await self._views.refresh()
+        views = [cached.view for cached in self._planned_views.values()]
+        checked_claims = self._claims.list_recently_checked()
+        capacities: dict[str, NodeCapacity] = {}
+
+        for _ in range(_MAX_PLANS_PER_ROUND):
+            started_at = time.monotonic()
             with self._collector.paused():
-                planned = await asyncio.to_thread(plan.plan, pods, views, self._bars.by_pod(), seen_to, holders)
-            self._planning_seconds += time.monotonic() - started
-            if not (moved := await self._moved(pods, planned, rooms)):
+                excluded_nodes = self._exclusions.copy_reasons()
+                planned = await asyncio.to_thread(
+                    plan.make_plan, pods, views, excluded_nodes, checked_claims, uids_with_reservations
+                )
+            self._planning_seconds += time.monotonic() - started_at
+            outdated_uids = await self._update_exclusions(pods, planned, capacities)
+            if not outdated_uids:
                 return planned
-        self._pods.due.set()
-        return planned.without(moved)
 
-    async def _moved(self, pods: Sequence[Pod], planned: plan.Plan, rooms: dict[str, Room]) -> set[str]:
-        """The pods whose bars have changed, so that their decision no longer holds."""
-        moved, coming = set(), dict[str, list[tuple[int, Amounts]]]()
+        # The pods that are still looking for a node must not hold up the others. They go on in the next round.
+        self._pods.round_due.set()
+        return planned.without_pods(outdated_uids)
+
+    async def _update_exclusions(
+        self, pods: Sequence[Pod], planned: plan.Plan, capacities: dict[str, NodeCapacity]
+    ) -> set[str]:
+        """Checks the plan against the nodes' capacity, and returns the pods whose decision no longer holds.
+
+        `capacities` caches, by node, what has been read in this round.
+        """
+        outdated_uids = set()
+        arriving_by_node: dict[str, list[PodLoad]] = {}
         for pod in pods:
-            decision, needs = planned.decisions[pod.uid], self._pods.needs.get(pod.uid)
-            if self._bars.relent(pod, decision):
-                moved.add(pod.uid)
-            elif needs and isinstance(decision, Send) and pod.uid in planned.keepers and plan.is_movable(pod):
-                node = decision.node
-                sent = coming.setdefault(node, [])
-                if not self._bars.has_passed(pod, node):
-                    rooms[node] = room = rooms.get(node) or await self._room(node)
-                    if self._bars.weigh(pod, needs, node, room._replace(taken=room.taken + sent), time.monotonic()):
-                        moved.add(pod.uid)
-                        continue
-                sent.append((pod.priority, needs))
-        return moved
+            decision = planned.decisions[pod.uid]
+            if self._exclusions.allow_fallback_node(pod, decision):
+                outdated_uids.add(pod.uid)
+                continue
 
-    async def _room(self, node: str) -> Room:
-        pods = [pod async for pod in self._client.items(PODS, fields=f"spec.nodeName={node}")]
-        return room_of(await self._client.get(NODES, node) or {}, pods)
+            # Only a pod that is about to be tied to a node needs the check. The scheduler checks for any other.
+            requests = self._pods.requests_by_uid.get(pod.uid)
+            if not requests or not isinstance(decision, Send):
+                continue
+            if pod.uid not in planned.reserving_uids or not plan.is_movable(pod):
+                continue
 
-    async def _reserve(self, changed: Mapping[str, Sequence[Reservation]]) -> None:
-        """Each write is news of an inventory, so the next round sees what the nodes look like with them."""
-        inventories = self._caches.inventories
-        writes = (
-            inventories.patch_status(name, packed.uid, {"reservations": [each.to_json() for each in wanted] or None})
-            for name, wanted in changed.items()
-            if (packed := inventories.items.get(name))
-        )
-        await all_of(*map(self._alone, writes))
+            node = decision.node
+            arriving = arriving_by_node.setdefault(node, [])
+            if not self._exclusions.is_settled(pod, node):
+                if node not in capacities:
+                    capacities[node] = await self._read_capacity(node)
+                capacity = capacities[node].with_pods(arriving)
+                if self._exclusions.exclude_if_full(pod, requests, node, capacity, time.monotonic()):
+                    outdated_uids.add(pod.uid)
+                    continue
+            arriving.append(PodLoad(pod.priority, requests))
+        return outdated_uids
 
-    async def _act(self, pod: Pod, decision: Decision | None) -> None:
-        sent = self._sent.get(pod.uid)
-        if refused := self._claims.refusals.get(pod.uid):
-            decision = Wait(Waiting.CLAIM_REFUSED, refused)
-        elif isinstance(decision, Wait) and self._bars.exhaust(pod, decision):
-            decision = Wait(Waiting.UNSCHEDULABLE, plan.unschedulable(pod) or decision.message)
-        elif (
-            scheduling_gate.is_gated(pod)
-            and isinstance(decision, Send | Release)
-            and (sent is None or self._may_go(sent))
-        ):
+    async def _read_capacity(self, node: str) -> NodeCapacity:
+        pods_on_node = [pod async for pod in self._client.items(PODS, fields=f"spec.nodeName={node}")]
+        node_object = await self._client.get(NODES, node)
+        return measure_node_capacity(node_object or {}, pods_on_node)
+
+    async def _write_independently(self, writes: Sequence[Awaitable[None]]) -> None:
+        """Runs the writes concurrently. A failure affects only its own pod or node, and a later round retries it."""
+
+        async def record_error(write: Awaitable[None]) -> None:
             try:
-                patch = scheduling_gate.opening(pod, decision)
-                self._pods.take(await self._client.patch(PODS, pod.name, patch, pod.namespace))
-                return
+                await write
             except ApiError as error:
-                if error.status in (404, 409):
-                    await self._pods.read_again(pod)
-                    return
-                if error.status not in (403, 422):  # Otherwise somebody's policy forbids it.
-                    raise
-                decision = Wait(Waiting.UNSCHEDULABLE, f"its gate cannot be lifted: {error}")
-        since = sent.since if sent else self._released.get(pod.uid)
-        if why := plan.explanation(pod, decision, 0 if since is None else time.monotonic() - since):
-            wanted = pending(pod, why.reason, why.message)
-            settled = step(self._caches.bindings.items.get(wanted.key), wanted) is Step.NONE
-            if not settled and not await self._bindings.ensure(wanted):
-                await self._pods.read_again(pod)
+                self._write_errors.add(str(error))
 
-    def _may_go(self, sent: plan.Sent) -> bool:
-        if not sent.send.reservations:
-            return True
-        rivals = self._rivals.pods()
-        packed, view = self._viewed[sent.send.node]
-        if self._caches.inventories.items.get(view.name) is not packed:
-            return False  # Only a reservation that stands in the inventory as it is now.
-        reserved = {each.pod_uid for _, other in self._viewed.values() for each in other.reservations}
-        assigned = {each.pod_uid for each in packed.unpack()[0].assignments}
-        return plan.may_go(sent, view, rivals, reserved | assigned, time.monotonic())
+        await all_of(*map(record_error, writes))
+
+    async def _write_reservations(self, changes: Mapping[str, Sequence[Reservation]]) -> None:
+        inventories = self._caches.inventories
+        writes = []
+        for node, reservations in changes.items():
+            inventory = inventories.items.get(node)
+            if inventory is None:
+                continue
+            entries = [reservation.to_json() for reservation in reservations]
+            status = {"reservations": entries or None}  # In a merge patch, null removes the field.
+            writes.append(inventories.patch_status(node, inventory.uid, status))
+        await self._write_independently(writes)
+
+    async def _reconcile_pod(self, pod: Pod, decision: Decision | None) -> None:
+        """Lifts the pod's gate if it is time, and otherwise reports why the pod waits.
+
+        `decision` is None for a pod that was left out of the plan.
+        """
+        if claim_refusal := self._claims.refusals.get(pod.uid):
+            decision = Wait(Waiting.CLAIM_REFUSED, claim_refusal)
+        elif isinstance(decision, Wait) and self._exclusions.has_run_out_of_nodes(pod, decision):
+            decision = Wait(Waiting.UNSCHEDULABLE, plan.find_scheduler_refusal(pod) or decision.message)
+        elif isinstance(decision, Send | Release) and scheduling_gate.is_gated(pod) and self._may_lift_gate(pod):
+            decision = await self._lift_gate(pod, decision)
+            if decision is None:
+                return
+        await self._report_pending(pod, decision)
+
+    def _may_lift_gate(self, pod: Pod) -> bool:
+        destination = self._destinations.get(pod.uid)
+        if destination is None or not destination.send.reservations:
+            return True  # No device is reserved for the pod, so there is nothing to wait for.
+
+        rivals = self._rivals.list_pods()
+        inventory, view = self._planned_views[destination.send.node]
+        if self._caches.inventories.items.get(view.name) is not inventory:
+            return False  # The inventory has changed since the plan. The next round checks the reservation against it.
+
+        status, _ = inventory.unpack()
+        placed_uids = {assignment.pod_uid for assignment in status.assignments}
+        for cached in self._planned_views.values():
+            for reservation in cached.view.reservations:
+                placed_uids.add(reservation.pod_uid)
+        return plan.may_lift_gate(destination, view, rivals, placed_uids, time.monotonic())
+
+    async def _lift_gate(self, pod: Pod, decision: Send | Release) -> Wait | None:
+        """Patches the pod. Returns a reason to report if an admission policy forbids the patch."""
+        patch = scheduling_gate.build_lifting_patch(pod, decision)
+        try:
+            response = await self._client.patch(PODS, pod.name, patch, pod.namespace)
+        except (NotFoundError, ConflictError):
+            await self._pods.reread(pod)
+        except (ForbiddenError, InvalidError) as error:
+            return Wait(Waiting.UNSCHEDULABLE, f"its gate cannot be lifted: {error}")
+        else:
+            self._pods.record_write(response)
+        return None
+
+    async def _report_pending(self, pod: Pod, decision: Decision | None) -> None:
+        """Writes the pod's `Pending` binding, if there is something to say that the binding does not say yet."""
+        explanation = plan.explain_pending(pod, decision, self._measure_seconds_with_scheduler(pod))
+        if explanation is None:
+            return
+        wanted = pending(pod, explanation.reason, explanation.message)
+        if step(self._caches.bindings.items.get(wanted.key), wanted) is Step.NONE:
+            return
+        pod_exists = await self._bindings.ensure(wanted)
+        if not pod_exists:
+            await self._pods.reread(pod)
+
+    def _measure_seconds_with_scheduler(self, pod: Pod) -> float:
+        """Returns for how long the pod has had its destination, or has been without its gate."""
+        destination = self._destinations.get(pod.uid)
+        since = destination.since if destination else self._ungated_since.get(pod.uid)
+        if since is None:
+            return 0
+        return time.monotonic() - since

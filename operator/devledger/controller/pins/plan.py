@@ -1,6 +1,6 @@
-"""From the waiting pods to the claims to make, the reservations to write and the gates to lift. Pure.
+"""Works out what the pin scheduler is to write: claims, reservations, lifted gates and the reasons why pods wait.
 
-`clock` is monotonic.
+This module does no I/O. `now` is a monotonic time in seconds.
 """
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -11,174 +11,269 @@ from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
 from devledger.controller.pins import scheduling_gate
 from devledger.placement import decide
-from devledger.placement.claims import Claim, claim
-from devledger.placement.decide import Decision, Send, Wait
+from devledger.placement.claims import Claim, build_claim
+from devledger.placement.decision import Decision, Send, Wait
 from devledger.placement.nodes import NodeView
 from devledger.placement.pins import listing
 
 # The scheduler backs off for up to 10 s, and a node tells it of new capacity every 10 s.
-_CONTEST_SECONDS = 15
-_UNSCHEDULABLE_SECONDS = 20
-_UNHEARD_SECONDS = 60
-_USUAL_SECONDS = 5
+_MAX_CONTEST_SECONDS = 15
+"""How long a gate stays in place because rivals could take the reserved devices."""
+_MAX_UNSCHEDULABLE_SECONDS = 20
+"""How long free devices are kept for a pod that the scheduler refuses."""
+_MAX_UNANSWERED_SECONDS = 60
+"""How long they are kept for a pod about which the scheduler says nothing."""
+_USUAL_SCHEDULING_SECONDS = 5
+"""After this long, a pod's binding says that the scheduler has not answered."""
 
 
 class Plan(NamedTuple):
     decisions: dict[str, Decision]
-    """By UID, in the pods' turn."""
+    """By UID, in the order of the queue."""
     claims: dict[str, Claim | None]
-    keepers: set[str]
-    """The pods that devices are kept for."""
+    """By UID, the claims that have to be checked. None means that no claim can be built for the pod yet."""
+    reserving_uids: set[str]
+    """The pods for which devices are to be reserved."""
 
-    def without(self, uids: set[str]) -> "Plan":
-        decisions = {uid: each for uid, each in self.decisions.items() if uid not in uids}
-        return Plan(decisions, {uid: each for uid, each in self.claims.items() if uid not in uids}, self.keepers - uids)
+    def without_pods(self, uids: set[str]) -> "Plan":
+        return Plan(
+            decisions={uid: decision for uid, decision in self.decisions.items() if uid not in uids},
+            claims={uid: claim for uid, claim in self.claims.items() if uid not in uids},
+            reserving_uids=self.reserving_uids - uids,
+        )
 
 
-class Sent(NamedTuple):
+class Destination(NamedTuple):
+    """Where a pod is sent, and since when that has been the same."""
+
     send: Send
     since: float
 
 
-def by_claim(pod: Pod) -> bool:
-    """Whether all of its devices come through DRA, so that it never had the gate."""
+def uses_only_claim(pod: Pod) -> bool:
+    """Whether all of the pod's devices come through its claim, so that it never had the gate."""
     return bool(pod.claimed) and pod.claimed == pod.resources
 
 
 def is_movable(pod: Pod) -> bool:
-    """Lifting the gate ties a pod to its node for good."""
-    return by_claim(pod) or scheduling_gate.is_gated(pod)
+    """Whether the pod can still be sent to another node. Lifting the gate ties a pod to its node for good."""
+    return uses_only_claim(pod) or scheduling_gate.is_gated(pod)
 
 
-def plan(
+def make_plan(
     pods: Sequence[Pod],
     views: Sequence[NodeView],
-    barred: Mapping[str, Mapping[str, str]],
-    seen_to: Mapping[str, bool],
-    holders: Container[str],
+    excluded_nodes: Mapping[str, Mapping[str, str]],
+    checked_claims: Mapping[str, bool],
+    uids_with_reservations: Container[str],
 ) -> Plan:
-    """`seen_to` says of the pods that have a claim whether it follows the decision. The `holders` have reservations.
+    """Decides for each pod, builds the claims that need it, and picks the pods for which devices are reserved.
 
-    A claim that leaves the choice to the scheduler needs no device kept, unless its pod has had to wait.
+    `checked_claims` has the UIDs of the pods whose claim was checked lately, each with whether that claim depends on
+    the decision.
     """
-    decisions = decide.plan(pods, views, barred)
-    claims = {
-        pod.uid: claim(pod, pod.claimed, views, decisions[pod.uid])
-        for pod in pods
-        if pod.claimed and (pod.uid not in seen_to or (seen_to[pod.uid] and isinstance(decisions[pod.uid], Send)))
-    }
-    keepers = {
-        pod.uid
-        for pod in pods
-        if not by_claim(pod)
-        or isinstance(decisions[pod.uid], Wait)
-        or pod.uid in holders
-        or ((made := claims.get(pod.uid)) and made.names_devices)
-    }
-    return Plan(decisions, claims, keepers)
+    decisions = decide.plan(pods, views, excluded_nodes)
+    claims = {}
+    reserving_uids = set()
+    for pod in pods:
+        decision = decisions[pod.uid]
+        claim = None
+        if _needs_claim_built(pod, decision, checked_claims):
+            claim = build_claim(pod, pod.claimed, views, decision)
+            claims[pod.uid] = claim
+        if pod.uid in uids_with_reservations or _needs_reservation(pod, decision, claim):
+            reserving_uids.add(pod.uid)
+    return Plan(decisions, claims, reserving_uids)
 
 
-def unschedulable(pod: Pod) -> str | None:
-    """The scheduler's words, once it has found no place for the pod."""
-    refusals = (each for each in pod.conditions if (each.type, each.reason) == ("PodScheduled", "Unschedulable"))
-    return next((each.message or "the scheduler finds no node" for each in refusals), None)
+def _needs_claim_built(pod: Pod, decision: Decision, checked_claims: Mapping[str, bool]) -> bool:
+    """Building a claim walks the entire fleet, so it is skipped where the result would be the same as before."""
+    if not pod.claimed:
+        return False
+    if pod.uid not in checked_claims:
+        return True
+    depends_on_decision = checked_claims[pod.uid]
+    return depends_on_decision and isinstance(decision, Send)
 
 
-def released_since(before: Mapping[str, float], pods: Iterable[Pod], clock: float) -> dict[str, float]:
-    """The pods whose gate has been lifted, and since when they have been a scheduler's to place."""
-    return {pod.uid: before.get(pod.uid, clock) for pod in pods if not pod.gates and not by_claim(pod)}
+def _needs_reservation(pod: Pod, decision: Decision, claim: Claim | None) -> bool:
+    """A claim that leaves the choice to the scheduler needs no device reserved, unless its pod has to wait."""
+    if not uses_only_claim(pod) or isinstance(decision, Wait):
+        return True
+    return claim is not None and claim.names_devices
 
 
-def contenders(
-    pods: Iterable[Pod], released: Mapping[str, float], claimless: Container[str], clock: float
+def find_scheduler_refusal(pod: Pod) -> str | None:
+    """Returns the scheduler's message if it has found no node for the pod."""
+    for condition in pod.conditions:
+        if condition.type == "PodScheduled" and condition.reason == "Unschedulable":
+            return condition.message or "the scheduler finds no node"
+    return None
+
+
+def track_ungated(previous: Mapping[str, float], pods: Iterable[Pod], now: float) -> dict[str, float]:
+    """Returns, by UID, since when each pod whose gate was lifted has been a scheduler's to place."""
+    ungated_since = {}
+    for pod in pods:
+        if not pod.gates and not uses_only_claim(pod):
+            ungated_since[pod.uid] = previous.get(pod.uid, now)
+    return ungated_since
+
+
+def select_contenders(
+    pods: Iterable[Pod], ungated_since: Mapping[str, float], uids_with_refused_claim: Container[str], now: float
 ) -> list[Pod]:
-    """A pod that its scheduler has long refused or overlooked keeps no device from others."""
+    """Returns the pods that compete for devices, in the order in which they are served.
 
-    def contends(pod: Pod) -> bool:
-        patience = _UNSCHEDULABLE_SECONDS if unschedulable(pod) else _UNHEARD_SECONDS
-        return clock - released.get(pod.uid, clock) <= patience
-
-    return sorted(filter(contends, pods), key=lambda pod: pod.uid in claimless)
-
-
-def sent_since(
-    before: Mapping[str, Sent], pods: Iterable[Pod], decisions: Mapping[str, Decision], clock: float
-) -> dict[str, Sent]:
-    """The movable pods that have a place, and since when it has been the same."""
-    return {
-        pod.uid: before[pod.uid] if pod.uid in before and before[pod.uid].send == decision else Sent(decision, clock)
-        for pod in pods
-        if isinstance(decision := decisions.get(pod.uid), Send) and is_movable(pod)
-    }
+    A pod that its scheduler has refused or ignored for long is left out, so that it keeps no device from others. A pod
+    whose claim was refused goes last, for the same reason.
+    """
+    contenders = []
+    for pod in pods:
+        seconds_ungated = now - ungated_since.get(pod.uid, now)
+        max_seconds = _MAX_UNSCHEDULABLE_SECONDS if find_scheduler_refusal(pod) else _MAX_UNANSWERED_SECONDS
+        if seconds_ungated <= max_seconds:
+            contenders.append(pod)
+    return sorted(contenders, key=lambda pod: pod.uid in uids_with_refused_claim)
 
 
-def passed_over(pods: Mapping[str, Pod], sent: Mapping[str, Sent], clock: float) -> Iterator[tuple[Pod, str]]:
-    """Each pod with a claim whose devices have long been free, and their node. Something else keeps it from running."""
-    for uid, (send, since) in sent.items():
-        if uid in pods and by_claim(pods[uid]) and clock - since > _UNSCHEDULABLE_SECONDS:
-            yield pods[uid], send.node
+def track_destinations(
+    previous: Mapping[str, Destination], pods: Iterable[Pod], decisions: Mapping[str, Decision], now: float
+) -> dict[str, Destination]:
+    """Returns, by UID, the destination of each movable pod that has one."""
+    destinations = {}
+    for pod in pods:
+        decision = decisions.get(pod.uid)
+        if not isinstance(decision, Send) or not is_movable(pod):
+            continue
+        destination = previous.get(pod.uid)
+        if destination is None or destination.send != decision:
+            destination = Destination(decision, since=now)
+        destinations[pod.uid] = destination
+    return destinations
 
 
-def reservations(
+def find_passed_over(
+    pods_by_uid: Mapping[str, Pod], destinations: Mapping[str, Destination], now: float
+) -> Iterator[tuple[Pod, str]]:
+    """Yields each pod with a claim that is not scheduled although its devices have long been free, with their node.
+
+    Something other than the devices keeps such a pod off that node.
+    """
+    for uid, destination in destinations.items():
+        pod = pods_by_uid.get(uid)
+        if pod and uses_only_claim(pod) and now - destination.since > _MAX_UNSCHEDULABLE_SECONDS:
+            yield pod, destination.send.node
+
+
+def compute_reservation_changes(
     decisions: Mapping[str, Decision],
-    keepers: Container[str],
-    listed: Mapping[str, Sequence[Reservation]],
-    pods: Mapping[str, Pod],
+    reserving_uids: Container[str],
+    stored: Mapping[str, Sequence[Reservation]],
+    pods_by_uid: Mapping[str, Pod],
 ) -> dict[str, list[Reservation]]:
-    """By node, the reservations that are to take the place of the `listed` ones, where they differ."""
+    """Returns the complete new list of reservations for each node on which it differs from the `stored` one."""
+    wanted: dict[str, list[Reservation]] = {}
+    for node, reservations in stored.items():
+        wanted[node] = []
+        for reservation in reservations:
+            uid = reservation.pod_uid
+            if uid not in decisions and _is_needed_by_bound_pod(reservation, node, pods_by_uid.get(uid)):
+                wanted[node].append(reservation)
 
-    def is_on_its_way(reservation: Reservation, node: str) -> bool:
-        """A pod that the scheduler has bound has its claim filled, but gets a plugin's devices only as it starts."""
-        pod = None if reservation.pod_uid in decisions else pods.get(reservation.pod_uid)
-        return pod is not None and pod.node_name == node and reservation.resource not in pod.claimed
+    for node, reservation in _list_planned_reservations(decisions, reserving_uids):
+        wanted.setdefault(node, []).append(reservation)
 
-    wanted = {node: [each for each in own if is_on_its_way(each, node)] for node, own in listed.items()}
-    spoken_for: set[tuple[str, str, str]] = set()
+    changes = {}
+    for node, reservations in wanted.items():
+        if not _are_same_reservations(reservations, stored.get(node, ())):
+            changes[node] = reservations
+    return changes
+
+
+def _is_needed_by_bound_pod(reservation: Reservation, node: str, pod: Pod | None) -> bool:
+    """A bound pod already has its claim allocated, but it gets a device plugin's devices only as it starts."""
+    return pod is not None and pod.node_name == node and reservation.resource not in pod.claimed
+
+
+def _list_planned_reservations(
+    decisions: Mapping[str, Decision], reserving_uids: Container[str]
+) -> Iterator[tuple[str, Reservation]]:
+    """Yields each reservation that the decisions call for, with its node.
+
+    No device is kept for a waiting pod if an earlier pod gets it or waits for it.
+    """
+    taken: set[tuple[str, str, str]] = set()
     for uid, decision in decisions.items():
         if isinstance(decision, Send):
-            node = decision.node
-            spoken_for.update((node, each.resource, device) for each in decision.reservations for device in each.ids)
-            wanted.setdefault(node, []).extend(decision.reservations if uid in keepers else ())
-        elif isinstance(decision, Wait) and uid in keepers:
-            for node, resource, awaited in decision.awaited:
-                if ids := [device for device in awaited if (node, resource, device) not in spoken_for]:
-                    spoken_for.update((node, resource, device) for device in ids)
-                    wanted.setdefault(node, []).append(
-                        Reservation(pod_uid=uid, container="", resource=resource, ids=ids)
-                    )
-    return {
-        node: own for node, own in wanted.items() if sorted(map(repr, own)) != sorted(map(repr, listed.get(node, ())))
-    }
+            for reservation in decision.reservations:
+                taken.update((decision.node, reservation.resource, device_id) for device_id in reservation.ids)
+                if uid in reserving_uids:
+                    yield decision.node, reservation
+        elif isinstance(decision, Wait) and uid in reserving_uids:
+            for node, resource, awaited_ids in decision.awaited:
+                ids = [device_id for device_id in awaited_ids if (node, resource, device_id) not in taken]
+                if ids:
+                    taken.update((node, resource, device_id) for device_id in ids)
+                    # A reservation without a container means that the pod only waits for the devices.
+                    yield node, Reservation(pod_uid=uid, container="", resource=resource, ids=ids)
 
 
-def may_go(sent: Sent, view: NodeView, rivals: Iterable[Pod] | None, placed: Collection[str], clock: float) -> bool:
-    """Whether to lift the gate. `rivals` is None until they are known, and the `placed` ones have their devices."""
-    if any(each not in view.reservations for each in sent.send.reservations):
-        return False  # The agent has yet to be told.
-    if clock - sent.since > _CONTEST_SECONDS:
+def _are_same_reservations(first: Sequence[Reservation], second: Sequence[Reservation]) -> bool:
+    """Compares regardless of order. Reservations can be neither hashed nor sorted, but their `repr` can."""
+    return sorted(map(repr, first)) == sorted(map(repr, second))
+
+
+def may_lift_gate(
+    destination: Destination, view: NodeView, rivals: Iterable[Pod] | None, placed_uids: Collection[str], now: float
+) -> bool:
+    """Whether the pod's reservations are stored, and no rival is about to take the reserved devices.
+
+    `rivals` is None until they are known. `placed_uids` are the pods that already have devices or a reservation.
+    """
+    if not all(reservation in view.reservations for reservation in destination.send.reservations):
+        return False  # The agent cannot know of the reservation yet.
+    if now - destination.since > _MAX_CONTEST_SECONDS:
         return True
-    return rivals is not None and not scheduling_gate.is_contested(sent.send, view, rivals, placed)
+    if rivals is None:
+        return False
+    return not scheduling_gate.is_contested(destination.send, view, rivals, placed_uids)
 
 
-def explanation(pod: Pod, decision: Decision | None, seconds: float) -> Wait | None:
-    """What the pod's `Pending` binding is to say, once it has been its scheduler's to place for so many `seconds`."""
-    if not isinstance(decision, Wait):
-        message = None if pod.gates else _holdup(pod, decision, seconds)
-        decision = Wait(Waiting.UNSCHEDULABLE, message) if message else None
-    # A pod that asks for no device never gets a binding to replace this one.
-    passing = decision and decision.reason in (Waiting.OTHER_GATES, Waiting.UNSCHEDULABLE)
-    return None if passing and not pod.resources else decision
+def explain_pending(pod: Pod, decision: Decision | None, seconds_with_scheduler: float) -> Wait | None:
+    """Returns what the pod's `Pending` binding is to say, or None if there is nothing to report.
+
+    `seconds_with_scheduler` is for how long the pod has been its scheduler's to place.
+    """
+    if isinstance(decision, Wait):
+        explanation = decision
+    elif pod.gates:
+        return None
+    else:
+        message = _describe_scheduling_delay(pod, decision, seconds_with_scheduler)
+        if not message:
+            return None
+        explanation = Wait(Waiting.UNSCHEDULABLE, message)
+
+    # A pod that requests no device never gets a later binding to replace this one, so it would keep an outdated reason.
+    is_temporary = explanation.reason in (Waiting.OTHER_GATES, Waiting.UNSCHEDULABLE)
+    if is_temporary and not pod.resources:
+        return None
+    return explanation
 
 
-def _holdup(pod: Pod, decision: Decision | None, seconds: float) -> str | None:
-    refused = unschedulable(pod)
-    if seconds < _USUAL_SECONDS:  # Of a pod with a claim, the refusal may date from when its device was busy.
-        return None if by_claim(pod) else refused
-    if refused:
-        return refused
-    silent = f'the scheduler "{pod.scheduler_name}" has not answered; check that it exists and runs'
-    if by_claim(pod):
-        return silent
+def _describe_scheduling_delay(pod: Pod, decision: Decision | None, seconds_with_scheduler: float) -> str | None:
+    refusal = find_scheduler_refusal(pod)
+    if seconds_with_scheduler < _USUAL_SCHEDULING_SECONDS:
+        # The scheduler sees a pod with a claim from the start, so its refusal may date from when the device was busy.
+        return None if uses_only_claim(pod) else refusal
+    if refusal:
+        return refusal
+
+    no_answer = f'the scheduler "{pod.scheduler_name}" has not answered; check that it exists and runs'
+    if uses_only_claim(pod):
+        return no_answer
     if isinstance(decision, Send) and decision.reservations:
-        return f"{silent}; {decision.node} keeps {listing(decision.devices)} for the pod, for {_UNHEARD_SECONDS} s"
-    return f"{silent}; no device is kept for the pod"
+        devices = listing(decision.devices)
+        return f"{no_answer}; {decision.node} keeps {devices} for the pod, for {_MAX_UNANSWERED_SECONDS} s"
+    return f"{no_answer}; no device is kept for the pod"

@@ -1,4 +1,9 @@
-"""A quota on a resource's name does not count claims, so a pin must not turn a limit into one behind its back. Pure."""
+"""Keeps a pin from getting around a ResourceQuota.
+
+A quota on `requests.RESOURCE` does not count claims, and the webhook turns a pinned pod's limit into a claim. Such a
+pod is therefore refused until the namespace also has a quota on the resource's DeviceClass that is at least as strict.
+This module does no I/O.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -9,14 +14,50 @@ from devledger.api.selectors import holds
 from devledger.devices import dra
 
 
-def _scopes(quota: Json) -> list[Json]:
+def find_refusal(pod: Pod, claimed: Collection[str], quotas: Sequence[Json]) -> str | None:
+    """Returns why the pod may not get the `claimed` resources by a claim, given the `quotas` of its namespace."""
+    for resource in sorted(claimed):
+        resource_key = f"requests.{resource}"
+        class_key = f"{dra.class_name(resource)}.deviceclass.resource.k8s.io/devices"
+        for quota in quotas:
+            limit = _get_hard_limits(quota).get(resource_key)
+            if limit is None or not all(_may_cover(scope, pod) for scope in _list_scopes(quota)):
+                continue
+            if _limits_claims(quotas, class_key, limit):
+                continue
+            where = "a ResourceQuota without scopes" if _list_scopes(quota) else "its spec.hard"
+            return (
+                f"a pinned pod gets {resource} through a claim, which the quota {quota['metadata']['name']} "
+                f'does not count under {resource_key}; add this line to {where}: {class_key}: "{limit}"'
+            )
+    return None
+
+
+def _limits_claims(quotas: Sequence[Json], class_key: str, limit: str) -> bool:
+    """Whether some quota allows claims no more than `limit` devices of the class."""
+    for quota in quotas:
+        if _list_scopes(quota):
+            continue  # A quota with a scope counts only pods, whatever its lines say.
+        hard_limits = _get_hard_limits(quota)
+        if class_key in hard_limits and quantity(hard_limits[class_key]) <= quantity(limit):
+            return True
+    return False
+
+
+def _get_hard_limits(quota: Json) -> Json:
+    hard_limits: Json = quota["spec"].get("hard", {})
+    return hard_limits
+
+
+def _list_scopes(quota: Json) -> list[Json]:
+    """Returns the quota's `scopes` and its `scopeSelector`, all in the form of the selector's expressions."""
     spec = quota["spec"]
-    named = [{"scopeName": name, "operator": "Exists"} for name in spec.get("scopes", ())]
-    return [*named, *spec.get("scopeSelector", {}).get("matchExpressions", ())]
+    scopes: list[Json] = [{"scopeName": name, "operator": "Exists"} for name in spec.get("scopes", ())]
+    scopes += spec.get("scopeSelector", {}).get("matchExpressions", ())
+    return scopes
 
 
-def _covers(scope: Json, pod: Pod) -> bool:
-    """A scope that is not judged here may cover the pod."""
+def _may_cover(scope: Json, pod: Pod) -> bool:
     match scope["scopeName"]:
         case "Terminating":
             return pod.deadline_seconds is not None
@@ -24,22 +65,5 @@ def _covers(scope: Json, pod: Pod) -> bool:
             return pod.deadline_seconds is None
         case "PriorityClass":
             return holds(scope["operator"], pod.priority_class, scope.get("values", []))
-    return True
-
-
-def refusal(pod: Pod, claimed: Collection[str], quotas: Sequence[Json]) -> str | None:
-    """`quotas` are those of the pod's namespace. One with a scope counts only pods, whatever lines it has."""
-    unscoped = [quota["spec"].get("hard", {}) for quota in quotas if not _scopes(quota)]
-    for resource in sorted(claimed):
-        by_name, by_class = f"requests.{resource}", f"{dra.class_name(resource)}.deviceclass.resource.k8s.io/devices"
-        for quota in quotas:
-            most = quota["spec"].get("hard", {}).get(by_name)
-            if most is None or not all(_covers(scope, pod) for scope in _scopes(quota)):
-                continue
-            if not any(by_class in hard and quantity(hard[by_class]) <= quantity(most) for hard in unscoped):
-                where = "a ResourceQuota without scopes" if _scopes(quota) else "its spec.hard"
-                return (
-                    f"a pinned pod gets {resource} through a claim, which the quota {quota['metadata']['name']} "
-                    f'does not count under {by_name}; add this line to {where}: {by_class}: "{most}"'
-                )
-    return None
+        case _:
+            return True  # Other scopes are not evaluated. Assuming that they apply errs on the side of the quota.

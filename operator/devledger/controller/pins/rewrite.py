@@ -1,4 +1,9 @@
-"""What becomes of a pinned pod at its creation: a claim for what DRA serves, and a gate for the rest. Pure."""
+"""Edits a pinned pod at its creation. This module does no I/O.
+
+The pod gets a label by which the operator watches it. Its limits on resources that are served through DRA move into an
+annotation, and are replaced by a reference to a claim. Unless all of its devices come through that claim, it also gets
+a scheduling gate.
+"""
 
 import json
 from collections.abc import Collection, Sequence
@@ -8,107 +13,180 @@ from devledger.api import names
 from devledger.api.core import PIN_CLAIM, Pod, claimed_limits, with_limits, with_resources
 from devledger.api.errors import InputError
 from devledger.api.model import Json
-from devledger.placement.claims import claim_refusal, requests_by_container
-from devledger.placement.decide import Send, likely_place
+from devledger.placement.claims import check_claim_size, list_requests_by_container
+from devledger.placement.decide import likely_place
+from devledger.placement.decision import Send
 from devledger.placement.nodes import NodeView
 from devledger.placement.pins import Pin, listing
-from devledger.placement.prospect import REASONS
+from devledger.placement.resource_fit import RANKED_REASONS
 
-_LABEL = {names.PINNED_LABEL: "true"}
+_PINNED_LABELS = {names.PINNED_LABEL: "true"}
+_MAX_CLAIM_NAME_PREFIX = 48
 
 
-class Way(NamedTuple):
+class ClaimChoice(NamedTuple):
+    """Which of a pod's resources it gets through a claim."""
+
     claimed: frozenset[str] = frozenset()
     warning: str | None = None
+    """Tells the pod's author that the choice rules out some nodes."""
 
 
-def _without(entries: list[Json] | None, name: str) -> list[Json]:
-    return [each for each in entries or () if each.get("name") != name]
+def restore_original(obj: Json) -> Json:
+    """Undoes the claim that `rewrite_pinned_pod` adds.
 
+    A pod that was copied from an admitted one thus gets a claim of its own, and a forged annotation is only a limit.
+    """
 
-def as_written(obj: Json) -> Json:
-    """Undoes `pinned`. So a copied pod gets a claim of its own, and a forged annotation is only a limit."""
+    def remove_claim(_container: str, resources: Json) -> Json:
+        return resources | {"claims": _without_name(resources.get("claims"), PIN_CLAIM)}
+
     if limits := claimed_limits(obj):
         obj = with_limits(obj, limits)
-        obj = with_resources(obj, lambda _, own: own | {"claims": _without(own.get("claims"), PIN_CLAIM)})
-        obj["spec"]["resourceClaims"] = _without(obj["spec"]["resourceClaims"], PIN_CLAIM)
+        obj = with_resources(obj, remove_claim)
+        obj["spec"]["resourceClaims"] = _without_name(obj["spec"]["resourceClaims"], PIN_CLAIM)
     annotations = dict(obj["metadata"].get("annotations") or {})
     annotations.pop(names.CLAIMED_ANNOTATION, None)
     return obj | {"metadata": obj["metadata"] | {"annotations": annotations}}
 
 
-def way(pod: Pod, pin: Pin, nodes: Sequence[NodeView]) -> Way:
-    """A pod cannot change its way later. Where nodes differ, it takes that of the one on which it comes closest."""
-    pools = [
-        (name, view.pools[name])
-        for view in nodes
-        for name in pod.resources & view.pools.keys()
-        if pod.node_name in (None, view.name)
-    ]
-    if pin.memory_mib and pools and not any(pool.share_memory for _, pool in pools):
+def _without_name(entries: list[Json] | None, name: str) -> list[Json]:
+    return [entry for entry in entries or () if entry.get("name") != name]
+
+
+class _Serving(NamedTuple):
+    """How the nodes that a pod could go to serve the resources that it requests."""
+
+    any_node_has_them: bool
+    shared_by_memory: bool
+    """Some node shares one of them by memory."""
+    through_dra: frozenset[str]
+    """Those that some node serves through DRA."""
+    through_plugin: frozenset[str]
+    """Those of which some node has devices behind a device plugin."""
+
+
+def _survey_nodes(pod: Pod, nodes: Sequence[NodeView]) -> _Serving:
+    requested = pod.resources
+    any_node_has_them = False
+    shared_by_memory = False
+    through_dra = set()
+    through_plugin = set()
+    for view in nodes:
+        if pod.node_name not in (None, view.name):
+            continue
+        for resource in requested & view.pools.keys():
+            pool = view.pools[resource]
+            any_node_has_them = True
+            if pool.share_memory:
+                shared_by_memory = True
+            if pool.via_dra:
+                through_dra.add(resource)
+            elif pool.units or pool.unlisted:
+                through_plugin.add(resource)
+    return _Serving(any_node_has_them, shared_by_memory, frozenset(through_dra), frozenset(through_plugin))
+
+
+def choose_claimed_resources(pod: Pod, pin: Pin, nodes: Sequence[NodeView]) -> ClaimChoice:
+    """Chooses the resources that the pod gets through a claim. Raises `InputError` if the pod could never run.
+
+    The choice cannot be changed once the pod exists. If only some nodes serve a resource through DRA, the pod follows
+    the node on which it comes closest to running.
+    """
+    serving = _survey_nodes(pod, nodes)
+    if pin.memory_mib and serving.any_node_has_them and not serving.shared_by_memory:
         raise InputError(
             f"annotation {names.MEMORY_ANNOTATION}: no node shares {listing(sorted(pod.resources))} by memory; "
             "the resource's spec needs `via: DRA` and `shareMemory: true`"
         )
-    claimed = frozenset(name for name, pool in pools if pool.via_dra)
+    claimed = serving.through_dra
     if claimed and pod.node_name:
         raise InputError(
             f"{pod.node_name} serves {listing(sorted(claimed))} through DRA. Only the scheduler fills a claim, "
             "so a pod with nodeName gets none; use a nodeSelector on kubernetes.io/hostname instead"
         )
 
-    def closeness(option: frozenset[str]) -> int:
-        place = likely_place(pod.replace(claimed=option, labels=pod.labels | _LABEL), nodes)
-        if isinstance(place, Send):
-            return len(REASONS)
-        return REASONS.index(place.reason) if place.reason in REASONS else -1
-
     warning = None
-    if mixed := claimed & {name for name, pool in pools if not pool.via_dra and (pool.units or pool.unlisted)}:
-        claimed = max((claimed, claimed - mixed), key=closeness)
+    served_both_ways = serving.through_dra & serving.through_plugin
+    if served_both_ways:
+        usable_nodes = "only on those"
+        fewer_claimed = claimed - served_both_ways
+        if _rate_closeness_to_running(pod, fewer_claimed, nodes) > _rate_closeness_to_running(pod, claimed, nodes):
+            claimed = fewer_claimed
+            usable_nodes = "only on the others"
         warning = (
-            f"only some nodes serve {listing(sorted(mixed))} through DRA, and this pinned pod can run "
-            f"{'only on those' if mixed <= claimed else 'only on the others'}"
+            f"only some nodes serve {listing(sorted(served_both_ways))} through DRA, and this pinned pod can run "
+            f"{usable_nodes}"
         )
-    if refused := claim_refusal(pod, claimed):
-        raise InputError(refused)
-    return Way(claimed, warning)
+
+    if refusal := check_claim_size(pod, claimed):
+        raise InputError(refusal)
+    return ClaimChoice(claimed, warning)
 
 
-def pinned(obj: Json, pod: Pod, claimed: Collection[str], suffix: str) -> Json:
-    """`suffix` makes the claim's name unique. A pod with `nodeName` skips the scheduler, and may have no gate."""
-    metadata = obj["metadata"] | {"labels": pod.labels | _LABEL}
-    spec = obj["spec"] | {"schedulingGates": _without(obj["spec"].get("schedulingGates"), names.SCHEDULING_GATE)}
-    if not pod.node_name and not (claimed and pod.resources.issubset(claimed)):
-        spec["schedulingGates"].append({"name": names.SCHEDULING_GATE})
-    if not claimed:
-        return obj | {"metadata": metadata, "spec": spec}
+def _rate_closeness_to_running(pod: Pod, claimed: frozenset[str], nodes: Sequence[NodeView]) -> int:
+    """Rates how close the pod would be to running if it got the `claimed` resources by a claim. Higher is closer."""
+    admitted_pod = pod.replace(claimed=claimed, labels=pod.labels | _PINNED_LABELS)
+    decision = likely_place(admitted_pod, nodes)
+    if isinstance(decision, Send):
+        return len(RANKED_REASONS)
+    if decision.reason in RANKED_REASONS:
+        return RANKED_REASONS.index(decision.reason)
+    return -1
 
-    limits: dict[str, dict[str, int]] = {}
+
+def rewrite_pinned_pod(obj: Json, pod: Pod, claimed: Collection[str], claim_suffix: str) -> Json:
+    """Returns the pod as it is to be stored. `pod` is the parsed `obj`, and `claim_suffix` makes the claim unique."""
+    gates = _without_name(obj["spec"].get("schedulingGates"), names.SCHEDULING_GATE)
+    gets_everything_by_claim = claimed and pod.resources.issubset(claimed)
+    # A pod with a nodeName skips the scheduler, and the API server allows it no gate.
+    if not pod.node_name and not gets_everything_by_claim:
+        gates.append({"name": names.SCHEDULING_GATE})
+
+    metadata = obj["metadata"] | {"labels": pod.labels | _PINNED_LABELS}
+    spec = obj["spec"] | {"schedulingGates": gates}
+    obj = obj | {"metadata": metadata, "spec": spec}
+    if claimed:
+        obj = _replace_limits_with_claim(obj, pod, claimed, claim_suffix)
+    return obj
+
+
+def _replace_limits_with_claim(obj: Json, pod: Pod, claimed: Collection[str], claim_suffix: str) -> Json:
+    limits_by_container: dict[str, dict[str, int]] = {}
     for container, resource, count in pod.requests():
         if resource in claimed:
-            limits.setdefault(container, {})[resource] = count
-    metadata["annotations"] = pod.annotations | {names.CLAIMED_ANNOTATION: json.dumps(limits)}
-    stem = (pod.name or metadata.get("generateName", ""))[:48].rstrip("-.")
-    spec["resourceClaims"] = [{"name": PIN_CLAIM, "resourceClaimName": f"{stem}-pin-{suffix}"}]
-    requests = requests_by_container(pod, claimed)
+            limits_by_container.setdefault(container, {})[resource] = count
+    annotations = pod.annotations | {names.CLAIMED_ANNOTATION: json.dumps(limits_by_container)}
 
-    def claiming(container: str, resources: Json) -> Json:
-        if container not in requests:
+    pod_name = pod.name or obj["metadata"].get("generateName", "")
+    claim_name = f"{pod_name[:_MAX_CLAIM_NAME_PREFIX].rstrip('-.')}-pin-{claim_suffix}"
+    requests_by_container = list_requests_by_container(pod, claimed)
+
+    def edit_container(container: str, resources: Json) -> Json:
+        if container not in requests_by_container:
             return resources
-        rest = {
-            key: {name: amount for name, amount in resources.get(key, {}).items() if name not in claimed}
-            for key in ("limits", "requests")
-        }
-        return resources | rest | {"claims": _uses(container, requests)}
+        edited = dict(resources)
+        for key in ("limits", "requests"):
+            edited[key] = {name: amount for name, amount in resources.get(key, {}).items() if name not in claimed}
+        edited["claims"] = _build_container_claims(container, requests_by_container)
+        return edited
 
-    return with_resources(obj | {"metadata": metadata, "spec": spec}, claiming)
+    metadata = obj["metadata"] | {"annotations": annotations}
+    spec = obj["spec"] | {"resourceClaims": [{"name": PIN_CLAIM, "resourceClaimName": claim_name}]}
+    return with_resources(obj | {"metadata": metadata, "spec": spec}, edit_container)
 
 
-def _uses(container: str, requests: dict[str, list[str]]) -> list[Json]:
-    """A container's variables are those of its last request, which name only what all users of that one have."""
-    own = requests[container]
-    if all(set(other) <= set(own) for other in requests.values()):
+def _build_container_claims(container: str, requests_by_container: dict[str, list[str]]) -> list[Json]:
+    """Returns the container's `resources.claims`."""
+    own_requests = requests_by_container[container]
+    uses_entire_claim = all(set(requests) <= set(own_requests) for requests in requests_by_container.values())
+    if uses_entire_claim:
         return [{"name": PIN_CLAIM}]
-    most_shared_first = sorted(own, key=lambda name: -sum(name in other for other in requests.values()))
-    return [{"name": PIN_CLAIM, "request": name} for name in most_shared_first]
+
+    def count_users(request: str) -> int:
+        return sum(request in requests for requests in requests_by_container.values())
+
+    # A container gets the environment variables of its last request. Those list only the devices that all users of
+    # that request have, so the request with the fewest users must come last.
+    most_shared_first = sorted(own_requests, key=count_users, reverse=True)
+    return [{"name": PIN_CLAIM, "request": request} for request in most_shared_first]

@@ -1,54 +1,88 @@
-"""The patch that lets a gated pod go, and when that is safe. Pure."""
+"""Builds the patch that lifts a pod's scheduling gate, and says when it is safe to send. This module does no I/O."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from devledger.api import names
 from devledger.api.core import NodeTerm, Pod, Requirement
 from devledger.api.model import Json
-from devledger.placement.decide import Release, Send
-from devledger.placement.demand import demands
-from devledger.placement.fit import obstacle
+from devledger.placement.decision import Release, Send
+from devledger.placement.demand import compute_demands
+from devledger.placement.node_constraints import find_obstacle
 from devledger.placement.nodes import NodeView
 
 
 def is_gated(pod: Pod) -> bool:
+    """Whether the pod has devledger's gate."""
     return any(gate.name == names.SCHEDULING_GATE for gate in pod.gates)
 
 
-def opening(pod: Pod, decision: Send | Release) -> Json:
-    """Adds the affinity and lifts the gate in one step. The API server lets a gated pod's terms only be narrowed."""
-    operator, nodes = ("In", [decision.node]) if isinstance(decision, Send) else ("NotIn", decision.avoid_nodes)
-    spec: Json = {"schedulingGates": [gate.to_json() for gate in pod.gates if gate.name != names.SCHEDULING_GATE]}
-    if added := [Requirement(key="metadata.name", operator=operator, values=[node]) for node in nodes]:
-        terms = [
-            # An empty term matches no node, and would match one if anything were added to it.
-            term.replace(match_fields=term.match_fields + added)
-            if term.match_expressions or term.match_fields
-            else term
-            for term in pod.node_terms
-        ] or [NodeTerm(match_fields=added)]
-        required = {"nodeSelectorTerms": [term.to_json() for term in terms]}
-        spec["affinity"] = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+def build_lifting_patch(pod: Pod, decision: Send | Release) -> Json:
+    """Builds one merge patch that adds the node affinity and removes the gate. It fails if the pod has changed."""
+    if isinstance(decision, Send):
+        requirements = [Requirement(key="metadata.name", operator="In", values=[decision.node])]
+    else:
+        # A requirement on a field takes only one value.
+        requirements = [
+            Requirement(key="metadata.name", operator="NotIn", values=[node]) for node in decision.avoid_nodes
+        ]
+
+    other_gates = [gate.to_json() for gate in pod.gates if gate.name != names.SCHEDULING_GATE]
+    spec: Json = {"schedulingGates": other_gates}
+    if requirements:
+        terms = [term.to_json() for term in _narrow_terms(pod.node_terms, requirements)]
+        node_affinity = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        spec["affinity"] = {"nodeAffinity": node_affinity}
     return {"metadata": {"resourceVersion": pod.resource_version}, "spec": spec}
 
 
-def is_contested(send: Send, view: NodeView, rivals: Iterable[Pod], assigned: Collection[str]) -> bool:
-    """Whether a pod without a reservation may yet take a reserved device, which the scheduler cannot tell apart.
+def _narrow_terms(terms: list[NodeTerm], requirements: list[Requirement]) -> list[NodeTerm]:
+    """Adds the requirements to each term, because the API server lets a gated pod's affinity only be narrowed."""
+    if not terms:
+        return [NodeTerm(match_fields=requirements)]
+    narrowed = []
+    for term in terms:
+        if term.match_expressions or term.match_fields:
+            narrowed.append(term.replace(match_fields=term.match_fields + requirements))
+        else:
+            narrowed.append(term)  # An empty term matches no node, but would match one with a requirement added.
+    return narrowed
 
-    The pinned pod would then be scheduled when any other device frees, get that, and have to be replaced.
+
+def is_contested(send: Send, view: NodeView, rivals: Iterable[Pod], placed_uids: Collection[str]) -> bool:
+    """Whether a pod without a reservation may yet take one of the devices that are reserved on the node.
+
+    The scheduler only counts devices, so it may fill the node with rivals. The pinned pod would then be scheduled as
+    soon as any other device became free, would get that device, and would have to be replaced.
+
+    `placed_uids` are the pods that already have their devices or a reservation.
     """
     resources = {reservation.resource for reservation in send.reservations}
-    needed = Counter[str]()
-    for reservation in {(one.pod_uid, one.resource, each) for one in view.reservations for each in one.ids}:
-        needed[reservation[1]] += 1
+    needed = _count_reserved_replicas(view)
     for rival in rivals:
-        if rival.uid in assigned or resources.isdisjoint(rival.resources):
+        if rival.uid in placed_uids or resources.isdisjoint(rival.resources):
             continue
         if rival.node_name == view.name:
             return True  # It may be getting its devices right now, from an agent that has not seen the reservation.
-        asked = {demand.resource: demand.total for demand in demands(rival)}
-        fits = all(count <= view.free_replicas(resource) for resource, count in asked.items() if resource in view.pools)
-        if fits and not rival.node_name and obstacle(rival, view.name, view.node) is None:
-            needed.update(asked)
-    return any(needed[resource] > view.free_replicas(resource) for resource in resources)
+        if rival.node_name:
+            continue
+        requested = {demand.resource: demand.total for demand in compute_demands(rival)}
+        if _has_enough_free(view, requested) and find_obstacle(rival, view.name, view.node) is None:
+            needed.update(requested)
+    return any(needed[resource] > view.count_free_replicas(resource) for resource in resources)
+
+
+def _count_reserved_replicas(view: NodeView) -> Counter[str]:
+    """Counts by resource. A device that is reserved for several containers of one pod counts once."""
+    reserved = set()
+    for reservation in view.reservations:
+        for device_id in reservation.ids:
+            reserved.add((reservation.pod_uid, reservation.resource, device_id))
+    return Counter(resource for _, resource, _ in reserved)
+
+
+def _has_enough_free(view: NodeView, requested: Mapping[str, int]) -> bool:
+    for resource, count in requested.items():
+        if resource in view.pools and count > view.count_free_replicas(resource):
+            return False
+    return True

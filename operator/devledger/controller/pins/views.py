@@ -1,6 +1,12 @@
-"""The nodes as placement sees them. They are worked out only when a pinned pod needs them, and then kept."""
+"""Caches each node as placement sees it.
+
+The views are built only when a pinned pod needs them, so a cluster without pins does not pay for them. After that, a
+view is rebuilt only when its inventory or its Node has changed. The caches replace an object when it changes, so
+comparing identities is enough to tell, and is cheap for thousands of nodes.
+"""
 
 import asyncio
+from typing import NamedTuple
 
 from devledger.api.core import Node
 from devledger.api.kinds import DeviceInventory
@@ -12,36 +18,53 @@ from devledger.controller.collector import Collector
 from devledger.controller.inventories.packed import PackedInventory
 from devledger.placement.nodes import NodeView, node_view
 
-_NO_SPEC = InventorySpec()
-
-Viewed = dict[str, tuple[PackedInventory, NodeView]]
-"""By node, its view and the inventory that it was made from."""
+_EMPTY_SPEC = InventorySpec()
+_NODES_BETWEEN_YIELDS = 100
 
 
-def _view(packed: PackedInventory, node: Node | None) -> NodeView:
-    status, unreadable = packed.unpack()
-    if unreadable:
-        return NodeView(packed.name, node, InventoryReason.STATUS_UNREADABLE, {}, {}, {}, (), frozenset())
-    return node_view(DeviceInventory(metadata=Metadata(name=packed.name), spec=_NO_SPEC, status=status), node)
+class CachedView(NamedTuple):
+    inventory: PackedInventory
+    """The inventory from which the view was built."""
+    view: NodeView
 
 
 class Views:
     def __init__(self, caches: Caches, collector: Collector) -> None:
         self._caches = caches
         self._collector = collector
-        self._known: Viewed = {}
-        self._turn = asyncio.Lock()
+        self._cached_by_node: dict[str, CachedView] = {}
+        self._lock = asyncio.Lock()
+        """The webhook and the pin scheduler share this object, and should not both build the same views."""
 
-    async def current(self) -> Viewed:
-        viewed = {}
-        async with self._turn:
+    async def refresh(self) -> dict[str, CachedView]:
+        """Brings the views up to date, and returns them by node. A later refresh does not change the result."""
+        cached_by_node = {}
+        async with self._lock:
             with self._collector.paused():
-                for position, (name, packed) in enumerate(list(self._caches.inventories.items.items())):
-                    node, known = self._caches.nodes.get(name), self._known.get(name)
-                    if not (known and known[0] is packed and known[1].node is node):
-                        known = packed, _view(packed, node)
-                        if position % 100 == 99:
-                            await asyncio.sleep(0)
-                    viewed[name] = known
-            self._known = viewed
-        return viewed
+                inventories = list(self._caches.inventories.items.items())  # The cache may change at an `await`.
+                for number, (name, inventory) in enumerate(inventories, start=1):
+                    node = self._caches.nodes.get(name)
+                    cached = self._cached_by_node.get(name)
+                    if cached is None or cached.inventory is not inventory or cached.view.node is not node:
+                        cached = CachedView(inventory, _build_view(inventory, node))
+                        if number % _NODES_BETWEEN_YIELDS == 0:
+                            await asyncio.sleep(0)  # Building a large fleet's views must not block other tasks.
+                    cached_by_node[name] = cached
+            self._cached_by_node = cached_by_node
+        return cached_by_node
+
+
+def _build_view(inventory: PackedInventory, node: Node | None) -> NodeView:
+    status, parse_error = inventory.unpack()
+    if parse_error:
+        return NodeView(
+            name=inventory.name,
+            node=node,
+            not_ready=InventoryReason.STATUS_UNREADABLE,
+            ids={},
+            parents={},
+            pools={},
+            reservations=(),
+            pods_with_broken_reservations=frozenset(),
+        )
+    return node_view(DeviceInventory(metadata=Metadata(name=inventory.name), spec=_EMPTY_SPEC, status=status), node)

@@ -1,4 +1,8 @@
-"""Admits the pods that carry a pin. It only reads, so a dry run or a pod that is refused later leaves nothing."""
+"""Admits the pods that carry a pin.
+
+Admission only reads from the cluster. So a dry run, or a pod that a later admission step refuses, leaves nothing
+behind.
+"""
 
 import asyncio
 import secrets
@@ -16,19 +20,20 @@ from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins import quota, rewrite
 from devledger.controller.pins.views import Views
 from devledger.placement import admission
-from devledger.placement.pins import pod_pin
+from devledger.placement.pins import Pin, pod_pin
 
 
 class Webhook:
     def __init__(self, client: Client, inventories: PackedInventories, views: Views, listed: asyncio.Event) -> None:
+        """`listed` is set once the caches have all inventories."""
         self._client = client
         self._inventories = inventories
         self._views = views
         self._listed = listed
 
     async def admit(self, obj: Json) -> tuple[Json, list[str]]:
-        """The pod as it is to be, and warnings for its author. A refusal is an `ApiError`."""
-        obj = rewrite.as_written(obj)
+        """Returns the pod as it is to be stored, and warnings for its author. Raises `ApiError` to refuse the pod."""
+        obj = rewrite.restore_original(obj)
         try:
             return await self._admit(obj, Pod.model_validate(obj))
         except ValidationError as error:
@@ -37,32 +42,53 @@ class Webhook:
             raise ForbiddenError(str(error)) from None
 
     async def _admit(self, obj: Json, pod: Pod) -> tuple[Json, list[str]]:
-        if refused := admission.refusal(pod, await self._inventory(pod.node_name) if pod.node_name else None):
-            raise InputError(refused)
+        inventory = await self._read_inventory(pod.node_name) if pod.node_name else None
+        if refusal := admission.refusal(pod, inventory):
+            raise InputError(refusal)
         pin = pod_pin(pod)
         if pin is None:
-            return obj, admission.warnings(pod, None)
-        await self._listed.wait()  # Part of the fleet might hide that a resource is served through DRA.
-        if not (pin.avoid or pin.memory_mib or pod.resources & self._inventories.via_dra()):
-            return rewrite.pinned(obj, pod, (), ""), admission.warnings(pod, None)
-        nodes = [view for _, view in (await self._views.current()).values()]
-        way, warnings = await asyncio.to_thread(lambda: (rewrite.way(pod, pin, nodes), admission.warnings(pod, nodes)))
-        if way.claimed and (refused := quota.refusal(pod, way.claimed, await self._quotas(pod.namespace))):
-            raise InputError(refused)
-        return rewrite.pinned(obj, pod, way.claimed, secrets.token_hex(5)), [*warnings, *filter(None, [way.warning])]
+            return obj, admission.warnings(pod, nodes=None)
 
-    async def _inventory(self, node: str) -> DeviceInventory | None:
+        await self._listed.wait()  # An incomplete list of inventories might hide that a resource is served through DRA.
+        if not self._needs_node_views(pod, pin):
+            gated = rewrite.rewrite_pinned_pod(obj, pod, claimed=(), claim_suffix="")
+            return gated, admission.warnings(pod, nodes=None)
+
+        cached_views = await self._views.refresh()
+        nodes = [cached.view for cached in cached_views.values()]
+
+        def examine_nodes() -> tuple[rewrite.ClaimChoice, list[str]]:
+            return rewrite.choose_claimed_resources(pod, pin, nodes), admission.warnings(pod, nodes)
+
+        choice, warnings = await asyncio.to_thread(examine_nodes)  # In a large fleet, this would block other tasks.
+        if choice.claimed:
+            quotas = await self._list_quotas(pod.namespace)
+            if refusal := quota.find_refusal(pod, choice.claimed, quotas):
+                raise InputError(refusal)
+        if choice.warning:
+            warnings.append(choice.warning)
+        return rewrite.rewrite_pinned_pod(obj, pod, choice.claimed, claim_suffix=secrets.token_hex(5)), warnings
+
+    def _needs_node_views(self, pod: Pod, pin: Pin) -> bool:
+        """Whether the pod's admission depends on the nodes. Most pods just get a gate, without a walk of the fleet."""
+        if pin.avoid or pin.memory_mib:
+            return True
+        return not pod.resources.isdisjoint(self._inventories.via_dra())
+
+    async def _read_inventory(self, node: str) -> DeviceInventory | None:
         try:
             stored = await self._client.get(INVENTORIES, node)
-            # The spec adds nothing to the status, and may be one that the agent has refused.
-            return DeviceInventory.model_validate(stored | {"spec": {}}) if stored else None
+            if not stored:
+                return None
+            # The spec adds nothing to the status, and may be an invalid one that the agent has refused.
+            return DeviceInventory.model_validate(stored | {"spec": {}})
         except ValidationError as error:
             raise ServerUnavailableError(f"cannot read the node's inventory: {describe(error)}") from None
         except ApiError as error:
             raise ServerUnavailableError(f"cannot read the node's inventory: {error}") from None
 
-    async def _quotas(self, namespace: str) -> list[Json]:
+    async def _list_quotas(self, namespace: str) -> list[Json]:
         try:
-            return [each async for each in self._client.items(QUOTAS, namespace)]
+            return [resource_quota async for resource_quota in self._client.items(QUOTAS, namespace)]
         except ApiError as error:
             raise ServerUnavailableError(f"cannot read the namespace's quotas: {error}") from None

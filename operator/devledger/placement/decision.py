@@ -1,0 +1,44 @@
+"""The three things that placement can decide for a pod."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from devledger.api.reasons import Waiting
+from devledger.api.status import Reservation
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """The pod goes to this node."""
+
+    node: str
+    reservations: list[Reservation]
+    """There is no reservation for the devices of another plugin, because devledger cannot keep those for a pod."""
+    devices: list[str]
+    """The IDs that the pod gets. For another plugin's devices, they are only some that it could get."""
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """The pod's gate is lifted at once, and a scheduler picks any node but these."""
+
+    avoid_nodes: list[str]
+
+
+class AwaitedDevices(NamedTuple):
+    node: str
+    resource: str
+    ids: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """The pod cannot run yet."""
+
+    reason: Waiting
+    message: str
+    awaited: list[AwaitedDevices] = field(default_factory=list, compare=False)
+    """The DRA devices to keep for the pod, so that it is their next holder."""
+
+
+Decision = Send | Release | Wait

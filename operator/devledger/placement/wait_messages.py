@@ -1,0 +1,185 @@
+"""Writes the message that says why a pod does not fit on a node.
+
+    SIM-3 is busy on node-1: 7/8 CardUuidMismatch, 1/8 DeviceBusy; the pod asks for 1 of example.com/sim-gpu
+
+The message has a headline about the devices that the pod asked for, the node's name, a count of the node's devices by
+the reason against each, the pod's request, and then any details that the counts do not show.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from devledger.api import names
+from devledger.api.reasons import Waiting
+from devledger.placement.demand import Demand, find_allocation
+from devledger.placement.nodes import NodeView
+from devledger.placement.pins import listing
+from devledger.placement.resource_fit import RANKED_REASONS, ResourceFit
+from devledger.placement.topology import Together
+from devledger.placement.trial import PodToPlace, Trial
+
+_MAX_CORDONS_SHOWN = 3
+_MAX_SELECTOR_CHARACTERS_SHOWN = 200
+
+_DEVICE_STATES = {
+    Waiting.DEVICE_UNHEALTHY: "unhealthy",
+    Waiting.DEVICE_CORDONED: "cordoned",
+    Waiting.EXCLUSIVE_CONFLICT: "in conflict over exclusive use",
+    Waiting.DEVICE_BUSY: "busy",
+    Waiting.INSUFFICIENT_MEMORY: "short of memory",
+}
+
+
+def describe_request(demands: Sequence[Demand]) -> str:
+    return " and ".join(f"{demand.total} of {demand.resource}" for demand in demands)
+
+
+def describe_trial(placing: PodToPlace, trial: Trial, reason: Waiting) -> str:
+    """Returns the entire message for a trial that failed for `reason`."""
+    parts = []
+    if counts := _count_devices_by_reason(trial, reason):
+        parts.append(counts)
+    parts.append(f"the pod asks for {describe_request(placing.demands)}")
+
+    if placing.rule.mistake:
+        parts.append(placing.rule.mistake)
+    elif unknown := placing.fleet.directory.find_unknown(placing.pin.entries - placing.pin.avoid):
+        parts.append(f"no node has {listing(unknown)}")
+
+    for fit in trial.fits:
+        parts += _describe_resource_problems(fit, reason)
+        parts += _describe_unavailable_devices(fit)
+    parts += _describe_cordons(trial)
+    if reason is Waiting.NUMA_NOT_FIT and not placing.fleet.find_reason(trial.fits):
+        parts.append("no one NUMA node has all of them")  # Each resource fits by itself.
+
+    return f"{_write_headline(placing, trial, reason)}{trial.view.name}: {'; '.join(parts)}"
+
+
+def _count_devices_by_reason(trial: Trial, node_reason: Waiting) -> str:
+    counts: Counter[Waiting | None] = Counter()
+    for fit in trial.fits:
+        for _, device_reason in fit.find_device_reasons(node_reason):
+            counts[device_reason] += 1
+    total = counts.total()
+    return ", ".join(f"{counts[reason]}/{total} {reason}" for reason in RANKED_REASONS if counts[reason])
+
+
+def _write_headline(placing: PodToPlace, trial: Trial, reason: Waiting) -> str:
+    """Says what has become of the devices that the pod asked for. The node's name follows it directly."""
+    for fit in trial.fits:
+        if placing.fleet.find_reason([fit]) is not reason:
+            continue
+        if reason is Waiting.CARD_TYPE_MISMATCH:
+            return f"{_describe_selector_mismatch(placing, trial.view, fit)}; "
+        asks_for_particular_devices = fit.has_use_list or fit.has_selector
+        if reason not in _DEVICE_STATES or not asks_for_particular_devices:
+            continue
+        ids = [device_id for device_id, against in fit.find_device_reasons(reason) if against is reason]
+        if ids:
+            verb = "is" if len(ids) == 1 else "are"
+            return f"{listing(ids)} {verb} {_DEVICE_STATES[reason]} on "
+    return ""
+
+
+def _describe_selector_mismatch(placing: PodToPlace, view: NodeView, fit: ResourceFit) -> str:
+    selector = placing.rule.get_selector(fit.resource)
+    if fit.has_use_list:
+        # Only the devices on the list matter, however well others match.
+        columns = {term.key: view.get_column(fit.resource, term.key) for term in selector.terms}
+        listed_devices = []
+        for position in fit.allowed_by_id:
+            listed_devices.append({key: column[position] for key, column in columns.items()})
+        message = selector.mismatch(listed_devices, "allowed device")
+    else:
+        message = placing.fleet.explain_selector_mismatch(fit.resource, selector)
+
+    if not message:
+        message = f"too few devices match {str(selector)[:_MAX_SELECTOR_CHARACTERS_SHOWN]}"
+    if len(placing.resources) > 1:
+        message += "; resource=NAME in a selector leaves the pod's other resources alone"
+    return message
+
+
+def _describe_resource_problems(fit: ResourceFit, reason: Waiting) -> Iterator[str]:
+    """Yields what is in the way with the resource as such: its plugin, its topology, or how it is shared."""
+    resource = fit.resource
+    pool = fit.pool
+    if reason is Waiting.NOT_STEERABLE and fit.find_reason() is reason:
+        yield f"another plugin serves {resource}, and could give the pod a device that its pin does not allow"
+
+    if size := fit.find_impossible_size():
+        yield f"the topology of {resource} never accepts {size} devices for a container"
+    elif fit.is_steered and not fit.allocate() and fit.fits_ignoring_topology():
+        yield _describe_topology_problem(fit)
+
+    forbids_exclusive_use = pool.served and not pool.allow_exclusive
+    if fit.rule.pin.exclusive and forbids_exclusive_use and fit.has_allowed_device_with_replicas():
+        yield f"{resource} is shared, and exclusive use needs allowExclusive in its spec"
+    if fit.share_mib and fit.find_reason() is Waiting.INSUFFICIENT_MEMORY:
+        yield _describe_lack_of_memory(fit, fit.share_mib)
+
+
+def _describe_topology_problem(fit: ResourceFit) -> str:
+    """Says why the free devices, of which there are enough, form no acceptable set."""
+    free_devices = fit.list_free_devices()
+    free_ids = listing([device.id for device in free_devices])
+    if not find_allocation(fit.demand, free_devices, fit.pool.layout):
+        return f"the topology accepts no such set among {free_ids}"
+
+    if fit.rule.pin.together is Together.ISLAND:
+        if fit.pool.layout is None:
+            return f"{fit.resource} has no topology, and so no islands"
+        return f"no island has enough of {free_ids}"
+
+    if all(device.numa_node is None for device in free_devices):
+        return f"the NUMA nodes of {free_ids} are unknown"
+    return f"no NUMA node has enough of {free_ids}"
+
+
+def _describe_lack_of_memory(fit: ResourceFit, share_mib: int) -> str:
+    if not fit.pool.share_memory:
+        return f"{names.MEMORY_ANNOTATION} needs via: DRA and shareMemory in the spec of {fit.resource}"
+    largest_device = max(unit.memory for unit in fit.allowed_units)
+    if not largest_device:
+        return f"the devices of {fit.resource} have no attribute memoryMiB to share"
+    if largest_device < share_mib:
+        return f"a share is to have {share_mib} MiB, and the largest device has {largest_device} MiB"
+    most_left = max(unit.memory_left for unit in fit.allowed_units)
+    return f"a share is to have {share_mib} MiB, and the most that a device has left is {most_left} MiB"
+
+
+def _describe_unavailable_devices(fit: ResourceFit) -> Iterator[str]:
+    """Names the devices that look usable in the inventory, but that the pod cannot have."""
+    units = fit.pool.units
+    ignored = []
+    if fit.has_use_list:
+        for position, entries in enumerate(fit.device_entries):
+            is_on_a_use_list = bool(entries - fit.rule.pin.avoid)
+            if is_on_a_use_list and units[position].ignored:
+                ignored.append(fit.ids[position])
+
+    withheld = []
+    awaited_by_others = []
+    for position in fit.allowed:
+        unit = units[position]
+        if unit.withheld and not unit.cordoned:
+            withheld.append(fit.ids[position])
+        if unit.waiters:
+            awaited_by_others.append(fit.ids[position])
+
+    if ignored:
+        yield f"ignored by the spec: {listing(ignored)}"
+    if withheld:
+        yield f"withheld for now: {listing(withheld)}"
+    if awaited_by_others:
+        yield f"an earlier pod waits for: {listing(awaited_by_others)}"
+
+
+def _describe_cordons(trial: Trial) -> list[str]:
+    """Says who cordoned the first few of the allowed devices, and why."""
+    allowed_ids: set[str] = set()
+    for fit in trial.fits:
+        allowed_ids.update(fit.ids[position] for position in fit.allowed)
+    cordons = [f"{device_id} is {cordon}" for device_id, cordon in trial.view.cordons if device_id in allowed_ids]
+    return cordons[:_MAX_CORDONS_SHOWN]
