@@ -4,7 +4,6 @@ A claim's spec cannot be changed. One that is outdated is deleted and created ag
 begun to allocate it.
 """
 
-import time
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from devledger.cluster.kinds import CLAIMS
 from devledger.controller.device_classes import MANAGED
 from devledger.devices import dra
 from devledger.placement.claims import Claim
+from devledger.runtime.clock import Clock
 
 _SPEC_HASH_ANNOTATION = f"{names.GROUP}/terms"
 """Holds a hash of the spec as it was sent. The stored spec cannot be compared, because the API server fills in
@@ -40,16 +40,17 @@ class ClaimWriter:
     It does not watch claims. Instead, it reads the claim of a pod that still waits again after `recheck_seconds`.
     """
 
-    def __init__(self, client: Client, recheck_seconds: float) -> None:
+    def __init__(self, client: Client, recheck_seconds: float, clock: Clock | None = None) -> None:
         self.refusals: dict[str, str] = {}
         """By pod UID, why the API server has refused the pod's claim."""
         self._client = client
         self._recheck_seconds = recheck_seconds
+        self._clock = clock or Clock()
         self._checked: dict[str, _CheckedClaim] = {}
 
     def expire(self, waiting_uids: Container[str]) -> None:
         """Forgets the pods that no longer wait, and the claims that are due to be read again."""
-        cutoff = time.monotonic() - self._recheck_seconds
+        cutoff = self._clock.monotonic() - self._recheck_seconds
         for uid, checked in list(self._checked.items()):
             if uid not in waiting_uids or checked.checked_at <= cutoff:
                 del self._checked[uid]
@@ -66,7 +67,7 @@ class ClaimWriter:
         keeps the pin.
         """
         if claim is None:
-            self._checked[pod.uid] = _CheckedClaim("", depends_on_decision=True, checked_at=time.monotonic())
+            self._checked[pod.uid] = _CheckedClaim("", depends_on_decision=True, checked_at=self._clock.monotonic())
             self.refusals.pop(pod.uid, None)
             return
 
@@ -81,7 +82,7 @@ class ClaimWriter:
             self.refusals[pod.uid] = f"its claim cannot be made: {error}"
             raise
         if is_up_to_date:
-            self._checked[pod.uid] = _CheckedClaim(spec_hash, claim.names_devices, time.monotonic())
+            self._checked[pod.uid] = _CheckedClaim(spec_hash, claim.names_devices, self._clock.monotonic())
         self.refusals.pop(pod.uid, None)
 
     async def _write(self, pod: Pod, claim_object: Json, spec_hash: str) -> bool:

@@ -14,7 +14,6 @@ between any two writes.
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from devledger.api.core import Pod
@@ -37,7 +36,7 @@ from devledger.controller.pins.node_exclusions import NodeExclusions
 from devledger.controller.pins.pods import PinnedPods, Rivals
 from devledger.controller.pins.views import CachedView, Views
 from devledger.placement.decision import Decision, Release, Send, Wait
-from devledger.runtime.process import wait
+from devledger.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +56,7 @@ class PinScheduler:
         bindings: BindingWriter,
         claims: ClaimWriter,
         collector: Collector,
+        clock: Clock | None = None,
     ) -> None:
         self._client = client
         self._caches = caches
@@ -66,6 +66,7 @@ class PinScheduler:
         self._bindings = bindings
         self._claims = claims
         self._collector = collector
+        self._clock = clock or Clock()
 
         self._exclusions = NodeExclusions()
         self._destinations: dict[str, plan.Destination] = {}
@@ -92,8 +93,14 @@ class PinScheduler:
             while True:
                 await until_done("placing pinned pods")(self._run_round_and_log, permitted)
                 # In a large fleet, planning takes at most a third of the time. The rest is left for the bindings.
-                await asyncio.sleep(2 * self._planning_seconds)
-                await wait(self._pods.round_due, self._compute_seconds_to_next_round(period))
+                await self._clock.sleep(2 * self._planning_seconds)
+                timer = tasks.create_task(self._make_round_due_after(self._compute_seconds_to_next_round(period)))
+                await self._pods.round_due.wait()
+                timer.cancel()
+
+    async def _make_round_due_after(self, seconds: float) -> None:
+        await self._clock.sleep(seconds)
+        self._pods.round_due.set()
 
     def _compute_seconds_to_next_round(self, period: float) -> float:
         if self._has_running_timers:
@@ -116,7 +123,7 @@ class PinScheduler:
     async def _run_round(self) -> None:
         self._pods.round_due.clear()
         await self._reread_stale_objects()
-        now = time.monotonic()
+        now = self._clock.monotonic()
         unbound = {pod.uid: pod for pod in self._pods.list_in_queue_order() if not pod.node_name}
         self._apply_time_limits(unbound, now)
         contenders = plan.select_contenders(unbound.values(), self._ungated_since, self._claims.refusals, now)
@@ -181,13 +188,13 @@ class PinScheduler:
         capacities: dict[str, NodeCapacity] = {}
 
         for _ in range(_MAX_PLANS_PER_ROUND):
-            started_at = time.monotonic()
+            started_at = self._clock.monotonic()
             with self._collector.paused():
                 excluded_nodes = self._exclusions.copy_reasons()
                 planned = await asyncio.to_thread(
                     plan.make_plan, pods, views, excluded_nodes, checked_claims, uids_with_reservations
                 )
-            self._planning_seconds += time.monotonic() - started_at
+            self._planning_seconds += self._clock.monotonic() - started_at
             outdated_uids = await self._update_exclusions(pods, planned, capacities)
             if not outdated_uids:
                 return planned
@@ -224,7 +231,7 @@ class PinScheduler:
                 if node not in capacities:
                     capacities[node] = await self._read_capacity(node)
                 capacity = capacities[node].with_pods(arriving)
-                if self._exclusions.exclude_if_full(pod, requests, node, capacity, time.monotonic()):
+                if self._exclusions.exclude_if_full(pod, requests, node, capacity, self._clock.monotonic()):
                     outdated_uids.add(pod.uid)
                     continue
             arriving.append(PodLoad(pod.priority, requests))
@@ -288,7 +295,7 @@ class PinScheduler:
         for cached in self._planned_views.values():
             for reservation in cached.view.reservations:
                 placed_uids.add(reservation.pod_uid)
-        return plan.may_lift_gate(destination, view, rivals, placed_uids, time.monotonic())
+        return plan.may_lift_gate(destination, view, rivals, placed_uids, self._clock.monotonic())
 
     async def _lift_gate(self, pod: Pod, decision: Send | Release) -> Wait | None:
         """Patches the pod. Returns a reason to report if an admission policy forbids the patch."""
@@ -321,4 +328,4 @@ class PinScheduler:
         since = destination.since if destination else self._ungated_since.get(pod.uid)
         if since is None:
             return 0
-        return time.monotonic() - since
+        return self._clock.monotonic() - since

@@ -1,7 +1,6 @@
 """Caches the pods that the pin scheduler has to know of: pinned pods that have not started, and their rivals."""
 
 import asyncio
-import time
 from collections.abc import Callable, Collection
 
 from devledger.api import names
@@ -11,6 +10,7 @@ from devledger.cluster.client import Client
 from devledger.cluster.kinds import PODS
 from devledger.cluster.watch import Cache, Watch, key_of, version_of
 from devledger.controller.pins.node_capacity import Amounts, compute_pod_requests
+from devledger.runtime.clock import Clock
 from devledger.runtime.process import wait
 
 _PENDING_SELECTOR = "status.phase=Pending"
@@ -116,10 +116,13 @@ class Rivals:
     called, and stops when that has not been called for a while.
     """
 
-    def __init__(self, client: Client, idle_timeout: float, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, client: Client, idle_timeout: float, on_change: Callable[[], None], clock: Clock | None = None
+    ) -> None:
         self._client = client
         self._idle_timeout = idle_timeout
         self._on_change = on_change
+        self._clock = clock or Clock()
         self._cache = Cache(_parse_rival, lambda *_: on_change())
         self._watch: Watch | None = None
         self._needed = asyncio.Event()
@@ -127,7 +130,7 @@ class Rivals:
 
     def list_pods(self) -> list[Pod] | None:
         """Returns the rivals, or None while the watch has not caught up. `on_change` is called when it has."""
-        self._last_needed_at = time.monotonic()
+        self._last_needed_at = self._clock.monotonic()
         self._needed.set()
         if self._watch is None or not self._watch.connected:
             return None
@@ -155,10 +158,10 @@ class Rivals:
 
     async def _wait_until_not_needed(self) -> None:
         while True:
-            seconds_left = self._last_needed_at + _RIVALS_IDLE_SECONDS - time.monotonic()
+            seconds_left = self._last_needed_at + _RIVALS_IDLE_SECONDS - self._clock.monotonic()
             if seconds_left <= 0:
                 return
-            await asyncio.sleep(seconds_left)
+            await self._clock.sleep(seconds_left)
 
 
 def _parse_rival(obj: Json) -> Pod | None:
