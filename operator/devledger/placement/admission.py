@@ -85,7 +85,7 @@ def describe_conflict_with_own_claims(pin: Pin) -> str:
     if pin.avoid:
         conditions.append(f"!({_CEL_UUID} in {_format_cel_list(pin.avoid)})")
     if not conditions:
-        return f"{problem}, since a claim's devices are its own already"
+        return f"{problem}, since a claim already has its devices to itself"
     return f"{problem} and give the claim's request this in selectors[].cel.expression: {' && '.join(conditions)}"
 
 

@@ -156,7 +156,7 @@ def read_pin(annotations: Mapping[str, str]) -> Pin | None:
 def _reject_misspelled_keys(annotations: Mapping[str, str]) -> None:
     for unknown_key in strays(annotations):
         if intended_key := guess_intended_key(unknown_key):
-            raise InputError(f"annotation {unknown_key}: is no pin; did you mean {intended_key}?")
+            raise InputError(f"annotation {unknown_key}: is not a known annotation; did you mean {intended_key}?")
 
 
 def _parse_list(key: str, value: str) -> frozenset[str]:
@@ -176,7 +176,7 @@ def _parse_avoid_list(key: str, value: str) -> frozenset[str]:
     entries = _parse_list(key, value)
     for entry in sorted(entries):
         if not entry.isprintable() or _NOT_IN_AN_ID.search(entry):
-            raise InputError(f"annotation {key}: {entry[:80]!a} is no device ID; write whole IDs with commas between")
+            raise InputError(f"annotation {key}: {entry[:80]!a} is not a device ID; list complete IDs, with commas")
     return entries
 
 
@@ -196,7 +196,7 @@ def _parse_hami_model_list(key: str, value: str, *, negated: bool) -> Selector |
     """Translates `A100,H100` into `model=*A100*|*H100*`, because HAMi matches any part of a model's name."""
     models = sorted(_parse_list(key, value))
     if len(value) > limits.SELECTOR_LENGTH or not all(model.isprintable() for model in models):
-        raise InputError(f"annotation {key}: {value[:80]!a} is no list of models; write one like A100,H100")
+        raise InputError(f"annotation {key}: {value[:80]!a} is not a list of models; write one like A100,H100")
     if not models:
         return None
     operator = "!=" if negated else "="
@@ -254,7 +254,7 @@ def _read_memory_mib(annotations: Mapping[str, str]) -> int | None:
     except InputError as error:
         raise InputError(f"annotation {key}: {error}") from None
     if memory_mib == 0:
-        raise InputError(f"annotation {key}: must be more than 0; without it, the device is whole")
+        raise InputError(f"annotation {key}: must be more than 0; to take the entire device, leave it out")
     return memory_mib
 
 

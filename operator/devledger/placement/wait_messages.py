@@ -51,7 +51,7 @@ def describe_trial(placing: PodToPlace, trial: Trial, reason: Waiting) -> str:
         parts += _describe_unavailable_devices(fit)
     parts += _describe_cordons(trial)
     if reason is Waiting.NUMA_NOT_FIT and not placing.fleet.find_reason(trial.fits):
-        parts.append("no one NUMA node has all of them")  # Each resource fits by itself.
+        parts.append("no single NUMA node has all the requested devices")  # Each resource fits by itself.
 
     return f"{_write_headline(placing, trial, reason)}{trial.view.name}: {'; '.join(parts)}"
 
@@ -144,9 +144,9 @@ def _describe_lack_of_memory(fit: ResourceFit, share_mib: int) -> str:
     if not largest_device:
         return f"the devices of {fit.resource} have no attribute memoryMiB to share"
     if largest_device < share_mib:
-        return f"a share is to have {share_mib} MiB, and the largest device has {largest_device} MiB"
+        return f"the pod needs {share_mib} MiB of each device, and the largest device has {largest_device} MiB"
     most_left = max(unit.memory_left for unit in fit.allowed_units)
-    return f"a share is to have {share_mib} MiB, and the most that a device has left is {most_left} MiB"
+    return f"the pod needs {share_mib} MiB of each device, and the most that a device has left is {most_left} MiB"
 
 
 def _describe_unavailable_devices(fit: ResourceFit) -> Iterator[str]:

@@ -123,7 +123,7 @@ def test_a_containers_devices_of_several_resources_get_one_numa_node():
     both = inventory(devices=mixed_cards() + cards(1, ZIGBEE, "Z", numaNode=1))
     first, second = (pinned({GPU: 1, ZIGBEE: 1}, together="numa", avoid=avoid) for avoid in ("", "SIM-1,SIM-3"))
     assert decide(first, both).devices == ["Z0", "SIM-1"]
-    assert "no one NUMA node has all" in decide(second, both).message
+    assert "no single NUMA node has all" in decide(second, both).message
 
 
 @pytest.mark.parametrize(
