@@ -14,8 +14,8 @@ from tests.support.pods import SIM_GPU, pod_manifest
 from tools import manifests
 from tools.manifests import ROOT
 
-READING = ("bindings.md", "changes.md", "commands.md")
-NOT_RUN = {"gitops.md": "needs Argo CD", "performance.md": "takes minutes"}
+READING = ("concepts/bindings.md", "concepts/hardware-changes.md", "reference/commands.md")
+NOT_RUN = {"tasks/manage-with-gitops.md": "needs Argo CD", "reference/performance.md": "takes minutes"}
 
 
 def test_no_page_with_commands_is_overlooked():
@@ -60,7 +60,7 @@ def test_the_commands_that_read_a_cluster(simulated_cluster, tmp_path):
     assert json.loads(explained[explained.index("{") :]) == {"node": "node-1", "devices": ["SIM-0"]}
 
 
-def test_the_way_over_from_generic_device_plugin(simulated_cluster, tmp_path):
+def test_migrating_from_generic_device_plugin(simulated_cluster, tmp_path):
     cluster = simulated_cluster
     device = json.dumps({"name": "sim", "groups": [{"paths": [{"path": "/dev/sim[0-9]*"}]}]})
     plugin = {"name": "plugin", "image": "example.com/generic-device-plugin", "args": ["--device", device]}
@@ -69,7 +69,7 @@ def test_the_way_over_from_generic_device_plugin(simulated_cluster, tmp_path):
     spec = {"selector": {"matchLabels": labels}, "template": template}
     cluster.create(resource("DaemonSet", "generic-device-plugin", "apps/v1", spec=spec), "kube-system")
 
-    (script,) = examples("generic-device-plugin.md")
+    (script,) = examples("tasks/migrate-from-generic-device-plugin.md")
     shell(script, tmp_path, cluster.sandbox.environment())
 
     assert cluster.list("daemonsets", "kube-system") == []
@@ -83,14 +83,14 @@ def test_installing_and_uninstalling(new_cluster, tmp_path):
     env = cluster.sandbox.environment()
     env["PATH"] += os.pathsep + str(manifests.program(manifests.HELM, "helm").parent)
     _, quick_start = examples("README.md")
-    _, with_kubectl, with_helm, pins_off, uninstall = examples("install.md")
+    _, with_kubectl, with_helm, pins_off, uninstall = examples("getting-started/install.md")
 
     def installed():
         workloads = [*cluster.list("daemonsets", ""), *cluster.list("deployments", "")]
         images = {each["spec"]["template"]["spec"]["containers"][0]["image"] for each in workloads}
         return len(workloads), images, len(cluster.list("mutatingwebhookconfigurations"))
 
-    image = {"registry.example.com/devledger:0.1.0"}
+    image = {"registry.example.com/devledger:0.2.0"}
     shell(quick_start + with_kubectl, tmp_path, env)
     assert installed() == (2, image, 0)
     shell("kubectl apply -k manifests/pins", tmp_path, env)
@@ -103,7 +103,9 @@ def test_installing_and_uninstalling(new_cluster, tmp_path):
     assert cluster.list("crds") == []
     assert cluster.get("namespaces", names.DEFAULT_NAMESPACE) is None
 
-    (values,) = (text for text in blocks(PAGES["install.md"], "yaml") if text.startswith("# values.yaml"))
+    (values,) = (
+        text for text in blocks(PAGES["getting-started/install.md"], "yaml") if text.startswith("# values.yaml")
+    )
     (tmp_path / "values.yaml").write_text(values)
     shell(with_helm, tmp_path, env)
     assert installed() == (2, image, 1)

@@ -63,7 +63,7 @@ def socket(cluster):
 
 def runnable():
     """The page's objects, for a cluster that has neither the image nor a storage class."""
-    (text,) = blocks(PAGES["usb.md"], "yaml")
+    (text,) = blocks(PAGES["tasks/give-a-usb-stick-to-a-pod.md"], "yaml")
     profile, _, deployment = yaml.safe_load_all(text)
     pod, stand_in = deployment["spec"]["template"]["spec"], pod_manifest()["spec"]
     pod["containers"][0] |= {name: stand_in["containers"][0][name] for name in ("image", "imagePullPolicy", "command")}
@@ -85,7 +85,7 @@ def test_the_deployment_has_the_stick_again_after_every_replug(cluster, socket, 
         assert pod.devices()["/dev/zigbee"] == socket.node.device_number(f"/dev/{tty}")
 
     (tmp_path / "zigbee.yaml").write_text(runnable())
-    (script,) = examples("usb.md")
+    (script,) = examples("tasks/give-a-usb-stick-to-a-pod.md")
     shell(
         f'kubectl() {{ command kubectl -n {cluster.namespace} "$@"; }}\n{script}',
         tmp_path,

@@ -6,7 +6,10 @@ import subprocess
 
 from tools.manifests import ROOT
 
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+DOCS = ROOT / "docs"
+PAGES = {"README.md": ROOT / "README.md", "docs/README.md": DOCS / "README.md"}
+"""Every page by its name. That of a page in one of the manual's folders is like `tasks/bill-teams.md`."""
+PAGES |= {page.relative_to(DOCS).as_posix(): page for page in sorted(DOCS.glob("*/*.md"))}
 # These need a registry, or would change the Python that runs the tests.
 _SKIPPED = ("docker ", "pip ")
 
@@ -17,11 +20,35 @@ def blocks(page, language):
 
 
 def examples(name):
+    """The scripts in the page's `sh` blocks."""
     return blocks(PAGES[name], "sh")
 
 
+def transcript(name):
+    """Each command in the page's `console` blocks, paired with the output that the page shows for it."""
+    text = "".join(blocks(PAGES[name], "console"))
+    return re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE)
+
+
+def prose(page):
+    """The page's text without its fenced blocks."""
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def table_rows(page):
+    """The cells of each row in the page's tables, without the header rows."""
+    rows = []
+    for line in prose(page).splitlines():
+        if line.startswith("|---"):
+            rows.pop()
+        elif line.startswith("|"):
+            cells = re.split(r"(?<!\\)\|", line)[1:-1]
+            rows.append([cell.strip() for cell in cells])
+    return rows
+
+
 def shell(script, folder, env):
-    """What the script prints. Each of its commands must succeed."""
+    """Runs the script and returns what it prints. Each of its commands must succeed."""
     lines = "\n".join(line for line in script.splitlines() if not line.startswith(_SKIPPED))
     command = ["bash", "-euo", "pipefail", "-c", lines]
     done = subprocess.run(command, cwd=folder, env=os.environ | env, input="", capture_output=True, text=True)
