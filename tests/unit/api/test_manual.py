@@ -1,24 +1,170 @@
+"""The manual states every limit and explains every reason that the source has.
+
+Each check is followed by a test that gives it a faulty manual or a new reason, to show that the check can fail.
+"""
+
 import re
+from collections import Counter
+from enum import Enum
 from pathlib import Path
 
 import pytest
 
+import devledger
 from devledger.api import limits, reasons
 from devledger.api.status import ChangeType
+from devledger.cluster import kinds
+from tests.support.manual import PAGES, table_rows
+from tests.support.reason_scan import find_reasons
 
-DOCS = Path(__file__).parents[3] / "docs"
-ENUMS = [each for each in vars(reasons).values() if getattr(each, "__module__", None) == reasons.__name__]
+SOURCE = Path(devledger.__file__).parent
+
+LIMIT_ROWS = {
+    "Devices on a node": limits.DEVICES_PER_NODE,
+    "Matches of one glob": limits.GLOB_MATCHES,
+    "Replicas of a device (`count`)": limits.REPLICAS_PER_DEVICE,
+    "Replicas in one resource": limits.KUBELET_IDS_PER_RESOURCE,
+    "Characters of a device's ID": limits.ID_LENGTH,
+    "Unresolved IDs in another plugin's resource": limits.OPAQUE_IDS_LISTED,
+    "Characters of a pin's annotation": limits.PIN_LENGTH,
+    "Characters of a selector": limits.SELECTOR_LENGTH,
+    "Terms of a selector": limits.SELECTOR_TERMS,
+    "Devices of a pinned pod under DRA": limits.DEVICES_PER_CLAIM,
+    "IDs shown for one container's resource": limits.IDS_SHOWN_PER_ASSIGNMENT,
+    "IDs shown for a node's running pods, and separately for its ended pods": limits.IDS_SHOWN_PER_NODE,
+    "Ended assignments in an inventory": limits.ENDED_ASSIGNMENTS,
+    "Handled `changes` in an inventory": limits.CHANGES,
+    "Unhandled `changes` in an inventory": limits.UNHANDLED_CHANGES,
+    "`problems` in an inventory": limits.PROBLEMS,
+    "Holds in a node's history": limits.HISTORY_HOLDS,
+    "Changes in a node's history": limits.HISTORY_CHANGES,
+    "Ended holds that are waiting to be written to the history": limits.UNRECORDED_HOLDS,
+    "Size of a spec file": limits.SPEC_FILE_BYTES,
+    "Size of a dump": limits.DUMP_FILE_BYTES,
+    "Values in a spec file, including those of files embedded in it": limits.SPEC_FILE_VALUES,
+    "Values in a dump": limits.DUMP_FILE_VALUES,
+    "Levels of nesting, including through YAML aliases": limits.FILE_DEPTH,
+    "Data that YAML aliases repeat, at 16 bytes for each value plus its text": limits.ALIAS_BYTES,
+    "Plugin containers and config files in a file for `import-gdp`": limits.GDP_SETTINGS,
+}
+"""Each limit, under the first cell of its row in reference/limits.md."""
+
+_KUBERNETES_WORDS = """
+    APIGroup APIResourceList ConfigMap DaemonSet DeletionByDeviceTaintManager DeletionByTaintManager DisruptionBudget
+    DisruptionTarget DoesNotExist Equal EvictionByEvictionAPI ExecCredential Fail IfAvailable NamespaceTerminating
+    NoExecute NoSchedule NotIn NotTerminating PartialObjectMetadata PodScheduled PreemptionByScheduler PriorityClass
+    ReplicaSet StatefulSet ToBeDeletedByClusterAutoscaler UnexpectedAdmissionError
+"""
+_KUBELET_PROTOCOL_WORDS = """
+    AllocResp ContainerName DRAPlugin DeviceIDs GetDevicePluginOptions GetInfo GetPreferredAllocation ListAndWatch
+    NodePrepareResources NodeUnprepareResources NodeWatchResources NotifyRegistrationStatus PodDeviceEntries PodUID
+    PreStartContainer RegisteredDevices ResourceName
+"""
+_OTHER_VALUES = """
+    Absent CloudEvents Device DevicePlugin Devledger GenericDevicePlugin Healthy LabelsRemoved MiB Other Readable
+    TaintRemoved Unhealthy
+"""
+NOT_REASONS = {
+    *_KUBERNETES_WORDS.split(),
+    *_KUBELET_PROTOCOL_WORDS.split(),
+    *_OTHER_VALUES.split(),
+    *(value.kind for value in vars(kinds).values() if isinstance(value, kinds.Kind)),
+}
+"""The words in the source that look like devledger's reasons, but are not."""
 
 
-@pytest.mark.parametrize("enum", [*ENUMS, ChangeType], ids=lambda enum: enum.__name__)
-def test_every_reason_is_in_the_troubleshooting_page(enum):
-    explained = set(re.findall(r"`(\w+)`", (DOCS / "troubleshooting.md").read_text()))
-    assert {member.value for member in enum} - explained == set()
+def wrong_limits(page):
+    """The rows of LIMIT_ROWS that the page lacks, or in which it gives another number."""
+    stated = {row[0]: row[1] for row in table_rows(page)}
+    wrong = []
+    for label, value in LIMIT_ROWS.items():
+        if stated.get(label) not in (f"{value:,}", f"{value / 2**20:g} MiB"):
+            wrong.append(label)
+    return wrong
 
 
-@pytest.mark.parametrize("name", [name for name in vars(limits) if name.isupper()])
-def test_every_limit_is_in_the_table_of_limits(name):
-    value = getattr(limits, name)
-    assert f"| {f'{value // 2**20} MiB' if name.endswith('_BYTES') else f'{value:,}'} |" in (
-        (DOCS / "limits.md").read_text()
-    )
+def test_every_limit_stands_in_its_own_row():
+    assert wrong_limits(PAGES["reference/limits.md"]) == []
+
+
+def test_every_limit_in_the_source_has_a_row():
+    values_in_source = Counter(value for name, value in vars(limits).items() if name.isupper())
+    assert values_in_source == Counter(LIMIT_ROWS.values()), "add the new limit to LIMIT_ROWS and to the manual"
+
+
+def test_a_wrong_limit_is_noticed_although_another_row_has_the_right_number(tmp_path):
+    page = tmp_path / "limits.md"
+    text = PAGES["reference/limits.md"].read_text()
+    page.write_text(text.replace("| Matches of one glob | 1,024 |", "| Matches of one glob | 512 |"))
+    assert "| 1,024 |" in page.read_text()
+    assert wrong_limits(page) == ["Matches of one glob"]
+
+
+def explained_in(*pages):
+    """The words that have a table row of their own: they are in its first cell, and its other cells have text."""
+    words = set()
+    for page in pages:
+        for first_cell, *explanation in table_rows(page):
+            if any(explanation):
+                words.update(re.findall(r"`(\w+)", first_cell))
+    return words
+
+
+def unexplained_reasons(sources, pages):
+    explained = explained_in(*pages) | NOT_REASONS
+    return {reason: file for reason, file in find_reasons(sources).items() if reason not in explained}
+
+
+def reason_enums():
+    classes = [value for value in vars(reasons).values() if isinstance(value, type) and issubclass(value, Enum)]
+    return [enum for enum in classes if enum.__module__ == reasons.__name__]
+
+
+@pytest.fixture(scope="module")
+def sources():
+    """The text of the product's modules. The sandbox is left out, because its reasons are those of the kubelet."""
+    paths = {path.relative_to(SOURCE): path for path in SOURCE.rglob("*.py")}
+    return {str(name): path.read_text() for name, path in paths.items() if name.parts[0] != "sandbox"}
+
+
+@pytest.mark.parametrize("enum", [*reason_enums(), ChangeType], ids=lambda enum: enum.__name__)
+def test_every_enumerated_reason_has_a_row_in_the_troubleshooting_page(enum):
+    assert {member.value for member in enum} - explained_in(PAGES["reference/troubleshooting.md"]) == set()
+
+
+def test_every_reason_in_the_source_has_a_row_in_the_manual(sources):
+    advice = "give each of these a row in the manual, or add it to NOT_REASONS"
+    assert unexplained_reasons(sources, PAGES.values()) == {}, advice
+
+
+def test_a_reason_is_noticed_if_the_manual_only_mentions_it(sources, tmp_path):
+    """These are the reasons of a problem, of a device, of a refusal and of an Event."""
+    removed = {"DanglingLink", "Flapping", "HandOver", "PinSatisfied"}
+    text = PAGES["reference/troubleshooting.md"].read_text()
+    for reason in removed:
+        text = text.replace(f"\n| `{reason}`", f"\nSee `{reason}`")
+    page = tmp_path / "troubleshooting.md"
+    page.write_text(text)
+    assert removed <= unexplained_reasons(sources, [page]).keys()
+    assert not removed & unexplained_reasons(sources, [PAGES["reference/troubleshooting.md"]]).keys()
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("def check(): return report('FanStopped' if stopped else None)", "FanStopped"),
+        ("def check(): return [('NUMAUnknown', message)]", "NUMAUnknown"),
+        ("any_name = 'Overheated'", "Overheated"),
+        ("class Anything(StrEnum):\n  HOT = 'Overheated'", "Overheated"),
+        ("def check(): return row.replace(reason='Overheated')", "Overheated"),
+        ("def check(): return {'reason': 'Overheated'}", "Overheated"),
+        ("class Note:\n  text: str\n  reason: str\ndef check(): return Note('Hot', 'Overheated')", "Overheated"),
+    ],
+)
+def test_a_new_reason_is_noticed_however_the_source_writes_it(source, reason):
+    assert unexplained_reasons({"new.py": source}, PAGES.values()) == {reason: "new.py"}
+
+
+def test_forward_references_and_messages_are_not_taken_for_reasons():
+    source = "def copy(hold: 'PastHold') -> 'PastHold':\n  log('Copying', 'the DeviceHistory is full')"
+    assert find_reasons({"new.py": source}) == {}
