@@ -110,9 +110,9 @@ def explained_in(*pages):
     return words
 
 
-def unexplained_reasons(sources, pages):
+def unexplained_reasons(files_by_reason, pages):
     explained = explained_in(*pages) | NOT_REASONS
-    return {reason: file for reason, file in find_reasons(sources).items() if reason not in explained}
+    return {reason: file for reason, file in files_by_reason.items() if reason not in explained}
 
 
 def reason_enums():
@@ -121,10 +121,13 @@ def reason_enums():
 
 
 @pytest.fixture(scope="module")
-def sources():
-    """The text of the product's modules. The sandbox is left out, because its reasons are those of the kubelet."""
-    paths = {path.relative_to(SOURCE): path for path in SOURCE.rglob("*.py")}
-    return {str(name): path.read_text() for name, path in paths.items() if name.parts[0] != "sandbox"}
+def reasons_in_source():
+    """The sandbox is left out, because it imitates the kubelet and so has the kubelet's reasons."""
+    sources = {}
+    for path in SOURCE.rglob("*.py"):
+        if not path.is_relative_to(SOURCE / "sandbox"):
+            sources[str(path.relative_to(SOURCE))] = path.read_text()
+    return find_reasons(sources)
 
 
 @pytest.mark.parametrize("enum", [*reason_enums(), ChangeType], ids=lambda enum: enum.__name__)
@@ -132,12 +135,12 @@ def test_every_enumerated_reason_has_a_row_in_the_troubleshooting_page(enum):
     assert {member.value for member in enum} - explained_in(PAGES["reference/troubleshooting.md"]) == set()
 
 
-def test_every_reason_in_the_source_has_a_row_in_the_manual(sources):
+def test_every_reason_in_the_source_has_a_row_in_the_manual(reasons_in_source):
     advice = "give each of these a row in the manual, or add it to NOT_REASONS"
-    assert unexplained_reasons(sources, PAGES.values()) == {}, advice
+    assert unexplained_reasons(reasons_in_source, PAGES.values()) == {}, advice
 
 
-def test_a_reason_is_noticed_if_the_manual_only_mentions_it(sources, tmp_path):
+def test_a_reason_is_noticed_if_the_manual_only_mentions_it(reasons_in_source, tmp_path):
     """These are the reasons of a problem, of a device, of a refusal and of an Event."""
     removed = {"DanglingLink", "Flapping", "HandOver", "PinSatisfied"}
     text = PAGES["reference/troubleshooting.md"].read_text()
@@ -145,8 +148,8 @@ def test_a_reason_is_noticed_if_the_manual_only_mentions_it(sources, tmp_path):
         text = text.replace(f"\n| `{reason}`", f"\nSee `{reason}`")
     page = tmp_path / "troubleshooting.md"
     page.write_text(text)
-    assert removed <= unexplained_reasons(sources, [page]).keys()
-    assert not removed & unexplained_reasons(sources, [PAGES["reference/troubleshooting.md"]]).keys()
+    assert removed <= unexplained_reasons(reasons_in_source, [page]).keys()
+    assert not removed & unexplained_reasons(reasons_in_source, [PAGES["reference/troubleshooting.md"]]).keys()
 
 
 @pytest.mark.parametrize(
@@ -162,7 +165,7 @@ def test_a_reason_is_noticed_if_the_manual_only_mentions_it(sources, tmp_path):
     ],
 )
 def test_a_new_reason_is_noticed_however_the_source_writes_it(source, reason):
-    assert unexplained_reasons({"new.py": source}, PAGES.values()) == {reason: "new.py"}
+    assert unexplained_reasons(find_reasons({"new.py": source}), PAGES.values()) == {reason: "new.py"}
 
 
 def test_forward_references_and_messages_are_not_taken_for_reasons():
