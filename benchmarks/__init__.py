@@ -1,1 +1,1 @@
-"""Measures devledger against the targets in docs/performance.md. Run it with `make bench`."""
+"""Measures devledger against the targets in docs/reference/performance.md. Run it with `make bench`."""

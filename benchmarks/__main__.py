@@ -87,7 +87,7 @@ def main() -> None:
         "--only",
         action="append",
         choices=[*names, *_ON_A_DRA_NODE, *_NAMED_ON_THEIR_OWN],
-        help="a scenario to run; may be repeated. docs/performance.md tells which run only if named",
+        help="a scenario to run; may be repeated. docs/reference/performance.md tells which run only if named",
     )
     parser.add_argument("--idle-minutes", type=int, default=1, help="for how long idle CPU is measured")
     parser.add_argument("--holds", type=int, default=Size.holds, help="the archive's size")

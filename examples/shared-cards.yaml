@@ -1,4 +1,4 @@
-# Serves two cards through DRA, and lets pods share them by memory. docs/dra.md says which gates that needs.
+# Serves two cards through DRA, and lets pods share them by memory. docs/reference/dra.md says which gates that needs.
 apiVersion: devledger.io/v1alpha1
 kind: DeviceProfile
 metadata:

@@ -88,7 +88,7 @@ def test_a_tenant_sees_its_own_past_and_what_is_free_and_nothing_of_others(simul
     done = cluster.devledger("history", config, "-n", own, "--failed", "-o", "json")
     assert (pods(json.loads(done.stdout)), "archive" in done.stderr) == (["crashed"], True)
 
-    _, for_tenants = manual.examples("archive.md")
+    _, for_tenants = manual.examples("tasks/keep-history-for-a-year.md")
     context = cluster.kubeconfig(token)
     cluster.kubectl(f"--kubeconfig={context}", "config", "set-context", "--current", f"--namespace={own}")
     assert "trained" in manual.shell(for_tenants, ROOT, cluster.sandbox.environment() | {"KUBECONFIG": str(context)})

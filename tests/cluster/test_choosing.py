@@ -20,7 +20,7 @@ def group(digits, model, memory):
 
 
 def follow_the_manual(cluster, folder):
-    page = PAGES["choosing.md"]
+    page = PAGES["tasks/choose-devices.md"]
     (folder / "cameras.yaml").write_text(next(text for text in blocks(page, "yaml") if "StatefulSet" in text))
     for block in blocks(page, "console"):
         command, _, shown = block.removeprefix("$ ").partition("\n")

@@ -30,8 +30,11 @@ def test_the_how_to(simulated_cluster, tmp_path):
     cluster.serve_cards(node, spec={"expect": EXPECT, "onChange": {"taint": True, "after": "0s"}})
     holder = cluster.run_pod("train-0", **PINNED)
     cluster.wait_for_binding(holder, phase="Bound")
-    cordon, look, drain, uncordon = examples("cordons.md")
-    printed, env = PAGES["cordons.md"].read_text().replace("team-a", cluster.namespace), cluster.sandbox.environment()
+    cordon, look, drain, uncordon = examples("tasks/cordon-a-device.md")
+    printed, env = (
+        PAGES["tasks/cordon-a-device.md"].read_text().replace("team-a", cluster.namespace),
+        cluster.sandbox.environment(),
+    )
 
     assert shell(cordon, tmp_path, env).partition(" created\n")[2] + "```" in printed
     assert (holder.phase, messages(cluster, holder)) == ("Running", ["the pod keeps running"])

@@ -86,7 +86,7 @@ def test_a_receiver_gets_a_signed_cloud_event_over_tls_and_a_dead_one_holds_back
         == "v1," + base64.b64encode(hmac.digest(b"shared", signed, "sha256")).decode()
     )
     assert request.headers["Content-Type"] == "application/cloudevents+json"
-    shown = json.loads(blocks(PAGES["handlers.md"], "json")[0])
+    shown = json.loads(blocks(PAGES["reference/handlers.md"], "json")[0])
     own = {"id": request.headers["webhook-id"], "time": request.json["time"]}
     data = (
         shown["data"] | own | {"sequence": request.data["sequence"], "holders": [f"{holder.namespace}/{holder.name}"]}

@@ -58,7 +58,7 @@ def test_the_wheel_runs_the_tutorial_from_up_to_down(source, default_folder, tmp
     env = install(next(tmp_path.glob("*.whl")), source, default_folder)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
 
-    shown = shell("\n".join(examples("tutorial.md")), tmp_path, env)
+    shown = shell("\n".join(examples("getting-started/tutorial.md")), tmp_path, env)
     for expected in (r"pinned +node-\d .* SIM-5 +Bound", "CardUuidMismatch", r"quick .* Succeeded", "is Cordoned"):
         assert re.search(expected, shown), shown
     assert sorted(os.listdir(default_folder)) == ["logs", "sandbox.lock"]

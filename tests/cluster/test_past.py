@@ -20,7 +20,11 @@ def test_the_how_tos_show_what_their_commands_print(bare_cluster, tmp_path, monk
     for history in Fleet(Shape(), seed=3).histories():
         bare_cluster.create(history.to_json() | resource("DeviceHistory", history.metadata.name))
     monkeypatch.chdir(tmp_path)
-    shown = [block for page in ("history.md", "billing.md", "suspects.md") for block in blocks(PAGES[page], "console")]
+    shown = [
+        block
+        for page in ("tasks/see-what-ran.md", "tasks/bill-teams.md", "tasks/find-a-bad-card.md")
+        for block in blocks(PAGES[page], "console")
+    ]
     examples = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(shown), re.MULTILINE)
     assert examples
 

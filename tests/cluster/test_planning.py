@@ -99,7 +99,7 @@ def test_an_edit_is_not_ready_while_a_node_is_down_and_a_status_costs_no_writes(
 
 def test_the_manuals_gate_fails_a_pull_request_that_loses_a_held_card(simulated_cluster, tmp_path):
     cluster, node = simulated_cluster, simulated_cluster.node1
-    role, gate = (script for script in examples("gitops.md") if "plan" in script)
+    role, gate = (script for script in examples("tasks/manage-with-gitops.md") if "plan" in script)
     shell(role, tmp_path, cluster.sandbox.environment())
     cluster.made.append(cluster.get("clusterroles", "devledger-plan"))
     token = cluster.token()
@@ -124,7 +124,9 @@ def test_the_manuals_gate_fails_a_pull_request_that_loses_a_held_card(simulated_
 
     unchanged, narrowed = check(), check(path="/dev/sim[1-9]*")
     assert (unchanged.returncode, unchanged.stdout, narrowed.returncode) == (0, "", 1)
-    (shown,) = (block for block in PAGES["gitops.md"].read_text().split("```") if "The plan fails" in block)
+    (shown,) = (
+        block for block in PAGES["tasks/manage-with-gitops.md"].read_text().split("```") if "The plan fails" in block
+    )
     assert (narrowed.stdout + narrowed.stderr).replace(team, "team-a").split() == shown.split()
 
     deletion = cluster.devledger("plan", "--delete", "dinv/node-1", check=False)

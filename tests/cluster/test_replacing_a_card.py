@@ -1,4 +1,4 @@
-"""The how-to of docs/handlers.md, as it is written there, on real kubelets."""
+"""The how-to of docs/tasks/replace-a-failed-card.md, as it is written there, on real kubelets."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
 
 HOME = names.DEFAULT_NAMESPACE
-PAGE = PAGES["handlers.md"]
+PAGE = PAGES["tasks/replace-a-failed-card.md"]
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def test_a_held_card_fails_is_reported_cordoned_and_examined_and_then_replaced(c
     assert holder.cards() == ["SIM-3"]
     cluster.wait_for_binding(holder, phase="Bound")
     written = len(cluster.sandbox.writes())
-    set_up, drain, finish = examples(PAGE.name)
+    set_up, drain, finish = examples("tasks/replace-a-failed-card.md")
     (tmp_path / "handlers.yaml").write_text(blocks(PAGE, "yaml")[0])
 
     with Receiver() as slack:

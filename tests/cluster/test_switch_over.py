@@ -1,4 +1,4 @@
-"""Replacing generic-device-plugin under a running pod, as docs/generic-device-plugin.md tells it."""
+"""Replacing generic-device-plugin under a running pod, as docs/tasks/migrate-from-generic-device-plugin.md tells it."""
 
 import json
 

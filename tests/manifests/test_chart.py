@@ -39,7 +39,12 @@ def example_values():
     yield pytest.param(EVERYTHING, id="everything")
     for path in sorted((ROOT / CHART / "presets").iterdir()):
         yield pytest.param(preset(path.stem), id=path.stem)
-    for page in ("archive.md", "install.md", "metrics.md", "security.md"):
+    for page in (
+        "tasks/keep-history-for-a-year.md",
+        "getting-started/install.md",
+        "reference/metrics.md",
+        "reference/security.md",
+    ):
         yield from (pytest.param(yaml.safe_load(text), id=page) for text in documented(page) if "# values" in text)
     argo, _ = yaml.safe_load_all((ROOT / "manifests/gitops/argocd/applications.yaml").read_text())
     yield pytest.param(argo["spec"]["source"]["helm"]["valuesObject"], id="argocd")
@@ -74,7 +79,7 @@ def test_kustomize_installs_the_same_objects_as_helm(chart, kustomize, folder, p
 
 
 def test_the_documented_overlay_changes_only_the_image(kustomize, tmp_path):
-    (overlay,) = [text for text in documented("install.md") if "kind: Kustomization" in text]
+    (overlay,) = [text for text in documented("getting-started/install.md") if "kind: Kustomization" in text]
     (tmp_path / "kustomization.yaml").write_text(overlay.replace("../devledger", os.path.relpath(ROOT, tmp_path)))
     expected = kustomize("manifests/pins")
     for component in ("agent", "operator"):

@@ -15,7 +15,7 @@ from tools.manifests import CHART, ROOT
 
 ALERTS = ROOT / CHART / "monitoring/alerts.yaml"
 DASHBOARD = ROOT / CHART / "monitoring/dashboard.json"
-MANUAL = ROOT / "docs/metrics.md"
+MANUAL = ROOT / "docs/reference/metrics.md"
 MINUTES = 65
 """Longer than any alert waits."""
 

@@ -73,7 +73,7 @@ def test_a_tenant_sees_its_namespace_and_a_stranger_what_to_ask_for(simulated_cl
             page.goto(ui.address)
             expect(page.locator(".blank")).to_have_text(re.compile("You may not see this.*devledger ui -n NAMESPACE"))
 
-        _, exports = examples("page.md")
+        _, exports = examples("tasks/browse-the-timeline.md")
         shell(exports, tmp_path, cluster.sandbox.environment())
         with tab(browser) as page:
             for name in ("incident.html", "saved.html"):

@@ -1,4 +1,4 @@
-"""How large things may get. docs/limits.md says what happens past each."""
+"""How large things may get. docs/reference/limits.md says what happens past each."""
 
 DEVICES_PER_NODE = 1024
 REPLICAS_PER_DEVICE = 10_000

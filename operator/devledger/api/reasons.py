@@ -1,4 +1,4 @@
-"""Every reason that a condition, binding or Event can give. docs/troubleshooting.md has the remedy for each."""
+"""Every reason that a condition, a binding or an Event can give. The troubleshooting page has their remedies."""
 
 from enum import StrEnum
 

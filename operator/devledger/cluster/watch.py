@@ -35,8 +35,6 @@ _ABSENT_API_SECONDS = 600
 """How long to wait before looking again for an optional kind that the cluster does not serve."""
 _SHORTEST_ATTEMPT_SECONDS = 1
 
-SERVER_AWAY = (0, 502, 503)
-"""The statuses of ServerUnavailableError."""
 UNREADABLE = (ValueError, LookupError, TypeError)
 """The errors that parsing a malformed object raises."""
 

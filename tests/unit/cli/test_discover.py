@@ -92,9 +92,9 @@ def test_path_outside_dev_needs_the_flag(discover, machine):
 @pytest.mark.parametrize(
     ("page", "devices"),
     [
-        ("serving.md", [{"SIM-1", "SIM-2"}, {"usb-10c4-ea60-0001A7"}]),
-        ("nvidia.md", [{uuid(0)}]),
-        ("generic-device-plugin.md", [{"SIM-1", "SIM-2"}, {"sim1", "sim2"}]),
+        ("reference/specs.md", [{"SIM-1", "SIM-2"}, {"usb-10c4-ea60-0001A7"}]),
+        ("reference/nvidia.md", [{uuid(0)}]),
+        ("tasks/migrate-from-generic-device-plugin.md", [{"SIM-1", "SIM-2"}, {"sim1", "sim2"}]),
     ],
 )
 def test_specs_in_the_manual_find_their_devices(discover, machine, page, devices):

@@ -1,4 +1,4 @@
-/** What pointer and keys do to the timeline. docs/page.md says why no library draws it. */
+/** What pointer and keys do to the timeline. docs/contributing/architecture.md says why no library draws it. */
 
 import { amend, here, link, remember } from "./address.js";
 import { glyph, h, patch } from "./dom.js";
