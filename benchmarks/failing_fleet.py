@@ -6,21 +6,34 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from typing import Literal
 
 from devledger.api.kinds import DeviceHistory, PastHold
 from devledger.api.model import Metadata
-from devledger.api.status import HeldDevice
+from devledger.api.status import EndedBy, HeldDevice
+from devledger.devices.identity import hardware_id
+from devledger.history.outcomes import Ending
 from devledger.history.trials import Card, Trial
 
 RESOURCE = "example.com/gpu"
 MODEL = "Simulated A100"
-CARDS = [Card(f"SIM-{index}", RESOURCE, model=MODEL) for index in range(8)]
+CARD_IDS = [f"SIM-{index}" for index in range(8)]
 START = datetime(2026, 3, 1, tzinfo=UTC)
 
 _TEAMS = ("vision", "speech", "search", "research")
 _TASKS = ("train", "finetune", "eval", "embed", "distill", "render", "sweep", "pretrain", "score", "index")
-_FAILURE = "Failed: Error, exit code 1"
+_FAILURE = Ending("Failed: Error, exit code 1", EndedBy.WORKLOAD, failed=True, exit_code=1)
+_SUCCESS = Ending("Succeeded", EndedBy.WORKLOAD, exit_code=0)
+_DELETION = Ending("Deleted", EndedBy.USER)
+_EVICTION = Ending("Evicted", EndedBy.CLUSTER)
+_OUTCOMES = {(ending.ended_by.value, ending.failed): ending for ending in (_FAILURE, _SUCCESS, _DELETION, _EVICTION)}
+
+
+@cache
+def _cards_of(node: str) -> list[Card]:
+    hardware_ids = [hardware_id(node, f"path:/dev/sim{index}") for index in range(len(CARD_IDS))]
+    return [Card(name, of_card, RESOURCE, model=MODEL) for name, of_card in zip(CARD_IDS, hardware_ids, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ class Fleet:
         self._shape, self._start = shape, start.timestamp()
         self._random = random.Random(seed)
         self._background = self._random.uniform(0.05, 0.15)
-        every = [(f"node-{node + 1}", card.id) for node in range(shape.nodes) for card in CARDS]
+        every = [(f"node-{node + 1}", card_id) for node in range(shape.nodes) for card_id in CARD_IDS]
         self.bad = set(self._random.sample(every, shape.bad))
         """Each as its node and its ID."""
         tasks = [self._task(number) for number in range(5 * max(shape.nodes, 8))]
@@ -98,7 +111,7 @@ class Fleet:
         nodes = self._random.sample(range(self._shape.nodes), task.nodes)
         if task.home is not None and task.home not in nodes:
             nodes[0] = task.home
-        return {f"node-{node + 1}": tuple(self._random.sample(CARDS, size)) for node in nodes}
+        return {f"node-{node + 1}": tuple(self._random.sample(_cards_of(f"node-{node + 1}"), size)) for node in nodes}
 
     def _job(self, task: _Task, progress: float) -> Iterator[Trial]:
         shape, chance, number = self._shape, self._random.random, len(self.trials)
@@ -117,12 +130,14 @@ class Fleet:
             ):
                 rate = max(rate, 0.5)
             failed, ended = chance() < rate, began + self._random.randint(300, 7200)
-            outcome = _FAILURE if failed else "Succeeded"
+            ending = _FAILURE if failed else _SUCCESS
             if cut_short := chance() < 0.04:
-                outcome = self._random.choice(("Deleted", "Failed: Evicted"))
+                ending = self._random.choice((_DELETION, _EVICTION))
             for node, cards in place.items():
                 pod = f"{name}-{self._word('bcdfghjklmnpqrstvwxz2456789', 5)}"
-                yield Trial(node, task.team, pod, owner, began, ended, outcome, cards)
+                yield Trial(
+                    node, task.team, pod, owner, began, ended, ending.ended_by, ending.failed, ending.exit_code, cards
+                )
             if cut_short or not failed:
                 return
             began, place = ended + 10, place if chance() < 0.5 else self._place(task, size)
@@ -138,12 +153,14 @@ class Fleet:
                 pod_uid=f"00000000-0000-4000-8000-{number:012x}",
                 container="main",
                 resource=RESOURCE,
-                devices=[HeldDevice(id=card.id, kubelet_id=card.id, model=card.model) for card in trial.cards],
+                devices=[
+                    HeldDevice(id=card.id, hardware_id=card.hardware_id, kubelet_id=card.id, model=card.model)
+                    for card in trial.cards
+                ],
                 started_at=began,
                 ended_at=ended,
                 owner=trial.owner,
-                outcome=trial.outcome,
-                exit_code={_FAILURE: 1, "Succeeded": 0}.get(trial.outcome or ""),
+                **_OUTCOMES[trial.ended_by or "", trial.failed]._asdict(),
                 labels={"app": trial.pod.partition("-")[0]},
                 pod_created_at=began,
                 sequence=len(holds[trial.node]) + 1,

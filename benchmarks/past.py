@@ -12,7 +12,7 @@ from sqlalchemy import Connection, text
 
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import Metadata, now
-from devledger.api.status import Assignment, HeldDevice
+from devledger.api.status import Assignment, EndedBy, HeldDevice
 from devledger.archive.store import rows, schema
 from devledger.archive.store.database import Database
 from devledger.history.buffer import extended
@@ -74,11 +74,11 @@ def _statements(count: int, numbers: str) -> Iterator[str]:
             {_mixed("n", 40503 * 40507)} || '-4000-8000-0000-' || {_mixed("n")},
             CASE WHEN n % 10 = 7 THEN 'ReplicaSet/serve-' || (n % 97) || '-5d9c7b' ELSE 'Job/train-' || {job} END,
             CASE WHEN n % 10 = 7 THEN 'Deployment/serve-' || (n % 97) END,
-            CASE WHEN n % 10 = 3 THEN 'Failed: Error, exit code 1' ELSE 'Succeeded' END, '["main"]'
+            CASE WHEN n % 10 = 3 THEN 'Failed: Error, exit code 1' ELSE 'Succeeded' END, '["main"]', 'Workload', 0
         FROM {numbers}"""
     yield f"""
         INSERT INTO uses SELECT n, 1 + ({node}) * {CARDS} + ({_mixed("n")} + place) % {CARDS},
-            {start}, {start}, {end}, 1, NULL, place, false
+            {start}, {start}, {end}, 1, NULL, place, false, NULL
         FROM {numbers} CROSS JOIN (SELECT 0 AS place UNION SELECT 1 UNION SELECT 2 UNION SELECT 3) AS places
         WHERE place <= CASE WHEN n % 10 = 0 THEN 3 ELSE 0 END"""
     yield f"INSERT INTO labels SELECT n, 0, 'project', 'project-' || (n / {PODS_A_JOB} % 199) FROM {numbers}"
@@ -87,7 +87,10 @@ def _statements(count: int, numbers: str) -> Iterator[str]:
 def _add_cards(connection: Connection) -> None:
     facts = {"resource": _RESOURCE, "model": _MODEL}
     every = range(NODES * CARDS)
-    cards = [{"id": each + 1, "node": f"gpu-node-{each // CARDS}", "device": card(each)} | facts for each in every]
+    cards = [
+        {"id": each + 1, "node": f"gpu-node-{each // CARDS}", "device": card(each), "hardware_id": card(each)} | facts
+        for each in every
+    ]
     rows.insert(connection, schema.devices, cards)
     rows.note_label_keys(connection, ["project"])
 
@@ -128,11 +131,12 @@ def new_holds(node: int, first: int, count: int) -> list[Assignment]:
             pod_uid=f"{_digits(number, 40503 * 40507)}-4000-8000-0000-{_digits(number)}",
             container="main",
             resource=_RESOURCE,
-            devices=[HeldDevice(id=each, kubelet_id=each, model=_MODEL) for each in held],
+            devices=[HeldDevice(id=each, hardware_id=each, kubelet_id=each, model=_MODEL) for each in held],
             started_at=(start := END + timedelta(seconds=number - first - count - 600)),
             ended_at=start + timedelta(seconds=600),
             owner=owner(number),
             outcome="Succeeded",
+            ended_by=EndedBy.WORKLOAD,
             exit_code=0,
             labels={"project": f"project-{number // PODS_A_JOB % 199}"},
             pod_created_at=start,

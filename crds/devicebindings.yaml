@@ -130,7 +130,26 @@ spec:
                 type: boolean
               outcome:
                 type: string
-                description: How the pod ended, as the history words it.
+                description: How the pod ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+              endedBy:
+                enum:
+                - Workload
+                - User
+                - Cluster
+                - Node
+                - Unknown
+                type: string
+                description: 'Who ended the pod: the workload itself, a user or controller that deleted it, the cluster, or
+                  the node.'
+              failed:
+                description: Whether the workload failed.
+                type: boolean
+              exitCode:
+                type: integer
+                description: The exit code of the last run, of a container with a device, that ended by itself.
+              restarts:
+                description: How often the kubelet has restarted the containers that have devices.
+                type: integer
               paths:
                 type: string
                 description: The devices' files on the host, joined with commas.
@@ -144,6 +163,10 @@ spec:
                     id:
                       description: The physical device. It repeats `kubeletID` where that cannot be resolved.
                       type: string
+                    hardwareID:
+                      type: string
+                      description: The `hardwareID` of the device's row. Absent where the device has no row, and in holds
+                        from before 0.2.0.
                     kubeletID:
                       description: The plugin's own string for it.
                       type: string

@@ -69,6 +69,12 @@ spec:
                 maxLength: 253
                 minLength: 1
                 type: string
+              hardwareID:
+                maxLength: 253
+                minLength: 1
+                type: string
+                description: The device's `hardwareID`. With it, the cordon also covers the device after a spec has renamed
+                  it.
               reason:
                 description: Why, such as a ticket's number.
                 maxLength: 1024

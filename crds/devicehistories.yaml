@@ -71,6 +71,10 @@ spec:
                       id:
                         description: The physical device. It repeats `kubeletID` where that cannot be resolved.
                         type: string
+                      hardwareID:
+                        type: string
+                        description: The `hardwareID` of the device's row. Absent where the device has no row, and in holds
+                          from before 0.2.0.
                       kubeletID:
                         description: The plugin's own string for it.
                         type: string
@@ -147,12 +151,28 @@ spec:
                   description: The pod's controller, as KIND/NAME.
                 outcome:
                   type: string
-                  description: '`Succeeded`, `Failed` with the cause, `Deleted`, `Evicted`, `Preempted`, `NodeLost`, `Reallocated`,
-                    `Unknown`.'
+                  description: How the hold ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+                endedBy:
+                  enum:
+                  - Workload
+                  - User
+                  - Cluster
+                  - Node
+                  - Unknown
+                  type: string
+                  description: 'Who ended the hold: the workload itself, a user or controller that deleted the pod, the cluster,
+                    or the node.'
+                failed:
+                  description: Whether the workload failed. A pod that the cluster evicted or refused, or that went with its
+                    node, did not.
+                  type: boolean
                 exitCode:
                   type: integer
-                  description: The container's exit status, or that of the pod's first that failed. Absent if it was ended
-                    from outside.
+                  description: The exit code of the container's last run that ended by itself. A running hold has one after
+                    a restart.
+                restarts:
+                  description: How often the kubelet has restarted the container in place.
+                  type: integer
                 labels:
                   additionalProperties:
                     type: string
@@ -179,8 +199,8 @@ spec:
                   type: object
                 sequence:
                   type: integer
-                  description: Rises by one with each hold that is added or corrected, and by two past a loss. Older releases
-                    give none.
+                  description: Rises by one with each added or corrected hold, and by two past a loss. The oldest stored holds
+                    have none.
               required:
               - namespace
               - pod
@@ -221,6 +241,15 @@ spec:
                 device:
                   description: The device's ID.
                   type: string
+                hardwareID:
+                  type: string
+                  description: The device's `hardwareID`.
+                replaced:
+                  type: string
+                  description: For `DeviceReplaced`, the ID of the device that has left.
+                replacedHardwareID:
+                  type: string
+                  description: For `DeviceReplaced`, the `hardwareID` of the device that has left.
                 resource:
                   type: string
                   description: The device's resource.

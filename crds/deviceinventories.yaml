@@ -808,6 +808,10 @@ spec:
                     id:
                       description: Names the physical device. It is unique in its resource on its node.
                       type: string
+                    hardwareID:
+                      type: string
+                      description: Identifies the physical device, under any name and, if it has a UUID or a serial number,
+                        on any node.
                     source:
                       description: The entry of `sources` that found it, or `kubelet` where only another plugin or a DRA driver
                         reports it.
@@ -929,6 +933,9 @@ spec:
                           format: date-time
                           type: string
                           description: When it was made.
+                        hardwareID:
+                          type: string
+                          description: The device that it was made for.
                       required:
                       - name
                       type: object
@@ -946,6 +953,10 @@ spec:
                     id:
                       description: Names the physical device. It is unique in its resource on its node.
                       type: string
+                    hardwareID:
+                      type: string
+                      description: Identifies the physical device, under any name and, if it has a UUID or a serial number,
+                        on any node.
                     source:
                       description: The entry of `sources` that found it, or `kubelet` where only another plugin or a DRA driver
                         reports it.
@@ -1067,6 +1078,9 @@ spec:
                           format: date-time
                           type: string
                           description: When it was made.
+                        hardwareID:
+                          type: string
+                          description: The device that it was made for.
                       required:
                       - name
                       type: object
@@ -1106,6 +1120,10 @@ spec:
                           id:
                             description: The physical device. It repeats `kubeletID` where that cannot be resolved.
                             type: string
+                          hardwareID:
+                            type: string
+                            description: The `hardwareID` of the device's row. Absent where the device has no row, and in
+                              holds from before 0.2.0.
                           kubeletID:
                             description: The plugin's own string for it.
                             type: string
@@ -1182,12 +1200,28 @@ spec:
                       description: The pod's controller, as KIND/NAME.
                     outcome:
                       type: string
-                      description: '`Succeeded`, `Failed` with the cause, `Deleted`, `Evicted`, `Preempted`, `NodeLost`, `Reallocated`,
-                        `Unknown`.'
+                      description: How the hold ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+                    endedBy:
+                      enum:
+                      - Workload
+                      - User
+                      - Cluster
+                      - Node
+                      - Unknown
+                      type: string
+                      description: 'Who ended the hold: the workload itself, a user or controller that deleted the pod, the
+                        cluster, or the node.'
+                    failed:
+                      description: Whether the workload failed. A pod that the cluster evicted or refused, or that went with
+                        its node, did not.
+                      type: boolean
                     exitCode:
                       type: integer
-                      description: The container's exit status, or that of the pod's first that failed. Absent if it was ended
-                        from outside.
+                      description: The exit code of the container's last run that ended by itself. A running hold has one
+                        after a restart.
+                    restarts:
+                      description: How often the kubelet has restarted the container in place.
+                      type: integer
                     labels:
                       additionalProperties:
                         type: string
@@ -1247,6 +1281,15 @@ spec:
                     device:
                       description: The device's ID.
                       type: string
+                    hardwareID:
+                      type: string
+                      description: The device's `hardwareID`.
+                    replaced:
+                      type: string
+                      description: For `DeviceReplaced`, the ID of the device that has left.
+                    replacedHardwareID:
+                      type: string
+                      description: For `DeviceReplaced`, the `hardwareID` of the device that has left.
                     resource:
                       type: string
                       description: The device's resource.
@@ -1397,8 +1440,7 @@ spec:
               lastEvictionTime:
                 format: date-time
                 type: string
-                description: When the operator last evicted a pod here. The node counts against the disruption budget for
-                  an hour.
+                description: Only objects stored before 0.2.0 have it. `evictedFor` tells when a pod was last evicted.
               evictedFor:
                 additionalProperties:
                   format: date-time

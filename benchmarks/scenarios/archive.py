@@ -19,11 +19,12 @@ from benchmarks.sightings import until
 from benchmarks.stage import staged
 from devledger.archive.store import rows, schema
 from devledger.archive.store.database import Database
+from devledger.archive.store.devices import NodeDeviceRows
 from devledger.archive.store.store import Store
 from devledger.cluster import kinds
 from devledger.history.buffer import extended
 from devledger.history.filters import Filter
-from devledger.history.records import records
+from devledger.history.merge import build_records
 from devledger.history.trials import MOST_TRIALS
 from devledger.sandbox.options import Options
 from tests.support.postgres import running_postgres
@@ -101,9 +102,9 @@ def _usage(store: Store, database: Database) -> Iterator[Figure]:
 def _bare_insert(database: Database, node: int, first: int, size: int) -> Callable[[], None]:
     """The driver's `executemany` of finished rows, into the same tables and indexes, and a commit."""
     name = f"gpu-node-{node}"
-    entries = [rows.Entry(record, first) for record in records(name, past.new_holds(node, first, size))]
+    entries = [rows.Entry(record, first) for record in build_records(name, past.new_holds(node, first, size))]
     with database.reading() as reading:
-        new = rows.as_rows(entries, rows.next_id(reading, schema.holds), rows.ids_of_devices(reading, name, entries))
+        new = rows.as_rows(entries, rows.next_id(reading, schema.holds), NodeDeviceRows(reading, name).row_ids)
     mark = "?" if database.engine.name == "sqlite" else "%s"
     batches = {
         f"INSERT INTO {table.name} VALUES ({', '.join([mark] * len(table.c))})": [

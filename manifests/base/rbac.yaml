@@ -24,6 +24,7 @@ metadata:
     app.kubernetes.io/name: devledger
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [devledger.io], resources: [deviceinventories, deviceprofiles, devicecordons], verbs: [list, watch]}
   - {apiGroups: [devledger.io], resources: [deviceinventories/status], verbs: [patch]}
   - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, watch, create, update]}

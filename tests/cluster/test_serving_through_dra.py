@@ -218,7 +218,7 @@ def test_a_pod_keeps_its_card_through_killed_processes_a_reboot_and_a_move(clust
     assert bound_to_what_it_sees(cluster, pod).device_ids == "SIM-3"
 
     node.agent.stop(force=True)
-    cluster.kubectl("exec", pod.name, "--", "kill", "1")
+    cluster.kubectl("exec", pod.name, "--", "kill", "1", check=False)  # The command may end with its container.
     assert eventually(lambda: runs_again(pod, 1)).devices == pod.devices()
 
     node.kubelet.stop(force=True)

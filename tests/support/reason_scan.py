@@ -24,8 +24,10 @@ def _literals(expression):
 
 
 def _remove_annotations(tree):
-    """A string in a type annotation is a forward reference, which looks just like a reason."""
+    """A forward reference in a type annotation looks just like a reason, and so does a TypeVar's name."""
     for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "TypeVar":
+            node.args = []
         for field in ("annotation", "returns"):
             if getattr(node, field, None):
                 setattr(node, field, ast.Constant(None))

@@ -37,7 +37,7 @@ def test_every_link_and_anchor_resolves(page):
 
 def test_a_missing_file_or_heading_is_noticed(tmp_path):
     (tmp_path / "other.md").write_text("## 2. Write `a.yaml`\n\n```sh\n# comment\n```\n")
-    page = tmp_path / "tasks/browse-the-timeline.md"
+    page = tmp_path / "page.md"
     good = ["#title", "other.md", "other.md#2-write-ayaml", "https://example.com/#anything"]
     bad = ["#subtitle", "gone.md", "other.md#title", "other.md#comment"]
     page.write_text("# Title\n\n" + " ".join(f"[text]({link})" for link in good + bad))

@@ -131,7 +131,26 @@ spec:
                 type: boolean
               outcome:
                 type: string
-                description: How the pod ended, as the history words it.
+                description: How the pod ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+              endedBy:
+                enum:
+                - Workload
+                - User
+                - Cluster
+                - Node
+                - Unknown
+                type: string
+                description: 'Who ended the pod: the workload itself, a user or controller that deleted it, the cluster, or
+                  the node.'
+              failed:
+                description: Whether the workload failed.
+                type: boolean
+              exitCode:
+                type: integer
+                description: The exit code of the last run, of a container with a device, that ended by itself.
+              restarts:
+                description: How often the kubelet has restarted the containers that have devices.
+                type: integer
               paths:
                 type: string
                 description: The devices' files on the host, joined with commas.
@@ -145,6 +164,10 @@ spec:
                     id:
                       description: The physical device. It repeats `kubeletID` where that cannot be resolved.
                       type: string
+                    hardwareID:
+                      type: string
+                      description: The `hardwareID` of the device's row. Absent where the device has no row, and in holds
+                        from before 0.2.0.
                     kubeletID:
                       description: The plugin's own string for it.
                       type: string
@@ -279,6 +302,12 @@ spec:
                 maxLength: 253
                 minLength: 1
                 type: string
+              hardwareID:
+                maxLength: 253
+                minLength: 1
+                type: string
+                description: The device's `hardwareID`. With it, the cordon also covers the device after a spec has renamed
+                  it.
               reason:
                 description: Why, such as a ticket's number.
                 maxLength: 1024
@@ -724,6 +753,10 @@ spec:
                       id:
                         description: The physical device. It repeats `kubeletID` where that cannot be resolved.
                         type: string
+                      hardwareID:
+                        type: string
+                        description: The `hardwareID` of the device's row. Absent where the device has no row, and in holds
+                          from before 0.2.0.
                       kubeletID:
                         description: The plugin's own string for it.
                         type: string
@@ -800,12 +833,28 @@ spec:
                   description: The pod's controller, as KIND/NAME.
                 outcome:
                   type: string
-                  description: '`Succeeded`, `Failed` with the cause, `Deleted`, `Evicted`, `Preempted`, `NodeLost`, `Reallocated`,
-                    `Unknown`.'
+                  description: How the hold ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+                endedBy:
+                  enum:
+                  - Workload
+                  - User
+                  - Cluster
+                  - Node
+                  - Unknown
+                  type: string
+                  description: 'Who ended the hold: the workload itself, a user or controller that deleted the pod, the cluster,
+                    or the node.'
+                failed:
+                  description: Whether the workload failed. A pod that the cluster evicted or refused, or that went with its
+                    node, did not.
+                  type: boolean
                 exitCode:
                   type: integer
-                  description: The container's exit status, or that of the pod's first that failed. Absent if it was ended
-                    from outside.
+                  description: The exit code of the container's last run that ended by itself. A running hold has one after
+                    a restart.
+                restarts:
+                  description: How often the kubelet has restarted the container in place.
+                  type: integer
                 labels:
                   additionalProperties:
                     type: string
@@ -832,8 +881,8 @@ spec:
                   type: object
                 sequence:
                   type: integer
-                  description: Rises by one with each hold that is added or corrected, and by two past a loss. Older releases
-                    give none.
+                  description: Rises by one with each added or corrected hold, and by two past a loss. The oldest stored holds
+                    have none.
               required:
               - namespace
               - pod
@@ -874,6 +923,15 @@ spec:
                 device:
                   description: The device's ID.
                   type: string
+                hardwareID:
+                  type: string
+                  description: The device's `hardwareID`.
+                replaced:
+                  type: string
+                  description: For `DeviceReplaced`, the ID of the device that has left.
+                replacedHardwareID:
+                  type: string
+                  description: For `DeviceReplaced`, the `hardwareID` of the device that has left.
                 resource:
                   type: string
                   description: The device's resource.
@@ -1724,6 +1782,10 @@ spec:
                     id:
                       description: Names the physical device. It is unique in its resource on its node.
                       type: string
+                    hardwareID:
+                      type: string
+                      description: Identifies the physical device, under any name and, if it has a UUID or a serial number,
+                        on any node.
                     source:
                       description: The entry of `sources` that found it, or `kubelet` where only another plugin or a DRA driver
                         reports it.
@@ -1845,6 +1907,9 @@ spec:
                           format: date-time
                           type: string
                           description: When it was made.
+                        hardwareID:
+                          type: string
+                          description: The device that it was made for.
                       required:
                       - name
                       type: object
@@ -1862,6 +1927,10 @@ spec:
                     id:
                       description: Names the physical device. It is unique in its resource on its node.
                       type: string
+                    hardwareID:
+                      type: string
+                      description: Identifies the physical device, under any name and, if it has a UUID or a serial number,
+                        on any node.
                     source:
                       description: The entry of `sources` that found it, or `kubelet` where only another plugin or a DRA driver
                         reports it.
@@ -1983,6 +2052,9 @@ spec:
                           format: date-time
                           type: string
                           description: When it was made.
+                        hardwareID:
+                          type: string
+                          description: The device that it was made for.
                       required:
                       - name
                       type: object
@@ -2022,6 +2094,10 @@ spec:
                           id:
                             description: The physical device. It repeats `kubeletID` where that cannot be resolved.
                             type: string
+                          hardwareID:
+                            type: string
+                            description: The `hardwareID` of the device's row. Absent where the device has no row, and in
+                              holds from before 0.2.0.
                           kubeletID:
                             description: The plugin's own string for it.
                             type: string
@@ -2098,12 +2174,28 @@ spec:
                       description: The pod's controller, as KIND/NAME.
                     outcome:
                       type: string
-                      description: '`Succeeded`, `Failed` with the cause, `Deleted`, `Evicted`, `Preempted`, `NodeLost`, `Reallocated`,
-                        `Unknown`.'
+                      description: How the hold ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+                    endedBy:
+                      enum:
+                      - Workload
+                      - User
+                      - Cluster
+                      - Node
+                      - Unknown
+                      type: string
+                      description: 'Who ended the hold: the workload itself, a user or controller that deleted the pod, the
+                        cluster, or the node.'
+                    failed:
+                      description: Whether the workload failed. A pod that the cluster evicted or refused, or that went with
+                        its node, did not.
+                      type: boolean
                     exitCode:
                       type: integer
-                      description: The container's exit status, or that of the pod's first that failed. Absent if it was ended
-                        from outside.
+                      description: The exit code of the container's last run that ended by itself. A running hold has one
+                        after a restart.
+                    restarts:
+                      description: How often the kubelet has restarted the container in place.
+                      type: integer
                     labels:
                       additionalProperties:
                         type: string
@@ -2163,6 +2255,15 @@ spec:
                     device:
                       description: The device's ID.
                       type: string
+                    hardwareID:
+                      type: string
+                      description: The device's `hardwareID`.
+                    replaced:
+                      type: string
+                      description: For `DeviceReplaced`, the ID of the device that has left.
+                    replacedHardwareID:
+                      type: string
+                      description: For `DeviceReplaced`, the `hardwareID` of the device that has left.
                     resource:
                       type: string
                       description: The device's resource.
@@ -2313,8 +2414,7 @@ spec:
               lastEvictionTime:
                 format: date-time
                 type: string
-                description: When the operator last evicted a pod here. The node counts against the disruption budget for
-                  an hour.
+                description: Only objects stored before 0.2.0 have it. `evictedFor` tells when a pod was last evicted.
               evictedFor:
                 additionalProperties:
                   format: date-time

@@ -22,6 +22,7 @@ from devledger.history.buffer import extended, key_of, one_step, with_changes
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Recorded
 from devledger.ledger.shown import newest_ended
+from devledger.ledger.snapshot import NodeSnapshot
 from devledger.runtime.process import wait
 
 _CHANGES_SECONDS = 5  # For changes that a restart would no longer find in the inventory.
@@ -117,6 +118,10 @@ class HistoryWriter:
         self._sequences = {key_of(hold): hold.sequence for hold in after.holds}
         self._stored.put(self._name, stored)
         self._changes = [change for change in self._changes if change not in changed]
-        orders = frozenset(hold.order for hold in ended)
-        self._loop.tell(Recorded(orders))
-        await self._loop.until(lambda node: orders.isdisjoint(it.order for it in node.ledger.unrecorded), math.inf)
+        written = {hold.order: hold.assignment for hold in ended}
+        self._loop.tell(Recorded(written))
+
+        def is_noted(node: NodeSnapshot) -> bool:
+            return not any(written.get(hold.order) is hold.assignment for hold in node.ledger.unrecorded)
+
+        await self._loop.until(is_noted, math.inf)

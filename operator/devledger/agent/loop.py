@@ -109,5 +109,6 @@ def _announce(event: HoldEvent) -> None:
         "devices": ids,
         "owner": assignment.owner,
         "outcome": assignment.outcome if event.what == "release" else None,
+        "endedBy": assignment.ended_by if event.what == "release" else None,
     }
     log.info("%s %s/%s: %s", event.what, assignment.namespace, assignment.pod, ",".join(ids), extra={"fields": fields})

@@ -50,6 +50,8 @@ class CordonSpec(Model):
     """The node that has the device."""
     device: str = Field(min_length=1, max_length=limits.ID_LENGTH)
     """The device's whole ID."""
+    hardware_id: str | None = Field(default=None, min_length=1, max_length=limits.ID_LENGTH)
+    """The device's `hardwareID`. With it, the cordon also covers the device after a spec has renamed it."""
     reason: str = Field(default="", max_length=1024)
     """Why, such as a ticket's number."""
     by: str = Field(default="", max_length=253)
@@ -102,4 +104,10 @@ class DeviceCordon(Model):
     @property
     def note(self) -> CordonNote:
         metadata, spec = self.metadata, self.spec
-        return CordonNote(name=metadata.name, reason=spec.reason, by=spec.by, since=metadata.creation_timestamp)
+        return CordonNote(
+            name=metadata.name,
+            reason=spec.reason,
+            by=spec.by,
+            since=metadata.creation_timestamp,
+            hardware_id=spec.hardware_id,
+        )

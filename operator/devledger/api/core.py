@@ -1,7 +1,7 @@
 """Kubernetes' own pods and nodes, cut down to what devledger reads."""
 
 from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated
 
 from pydantic import AliasPath, BeforeValidator, ConfigDict, Field, RootModel, ValidationError, model_validator
@@ -13,18 +13,10 @@ from devledger.api.quantities import quantity
 PIN_CLAIM = "devledger-pin"
 """The entry of a pinned pod's `resourceClaims` that stands for its limits on resources served through DRA."""
 
-DISRUPTION = "DisruptionTarget"
+DISRUPTION_TARGET = "DisruptionTarget"
 """The condition of a pod that the cluster is about to end."""
-# By the reason of the pod, where the kubelet ends it, or by that of this condition, where it is deleted.
-_DISRUPTIONS = {
-    "Evicted": "Evicted",
-    "Terminated": "Evicted",  # The node shuts down.
-    "EvictionByEvictionAPI": "Evicted",
-    "DeletionByTaintManager": "Evicted",
-    "DeletionByDeviceTaintManager": "Evicted",
-    "Preempting": "Preempted",
-    "PreemptionByScheduler": "Preempted",
-}
+KUEUE_TERMINATION_TARGET = "TerminationTarget"
+"""The condition of a pod that Kueue is about to delete."""
 
 
 def _extended(resources: object) -> object:
@@ -93,11 +85,18 @@ class Termination(CoreModel):
     finished_at: Time | None = None
 
 
+class WaitingState(CoreModel):
+    """The state of a container that has yet to be started or restarted."""
+
+
 class ContainerStatus(CoreModel):
     name: str
     container_id: str | None = None
     running_since: Time | None = Field(default=None, validation_alias=_at("state", "running", "startedAt"))
+    waiting: WaitingState | None = Field(default=None, validation_alias=_at("state", "waiting"))
     terminated: Termination | None = Field(default=None, validation_alias=_at("state", "terminated"))
+    last_terminated: Termination | None = Field(default=None, validation_alias=_at("lastState", "terminated"))
+    restart_count: int = 0
     allocated_resources_status: list[ReportedResource] = Field(default_factory=list)
 
 
@@ -137,7 +136,11 @@ class Toleration(CoreModel):
 class Owner(CoreModel):
     kind: str
     name: str
+    uid: str = ""
     controller: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.kind}/{self.name}"
 
 
 class PodCondition(CoreModel):
@@ -195,11 +198,13 @@ class Pod(CoreModel):
     labels: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "labels"))
     annotations: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "annotations"))
     owners: list[Owner] = Field(default_factory=list, validation_alias=_at("metadata", "ownerReferences"))
+    finalizers: tuple[str, ...] = Field(default=(), validation_alias=_at("metadata", "finalizers"))
 
     node_name: str | None = Field(default=None, validation_alias=_at("spec", "nodeName"))
     scheduler_name: str = Field(default="default-scheduler", validation_alias=_at("spec", "schedulerName"))
     priority: int = Field(default=0, validation_alias=_at("spec", "priority"))
     priority_class: str | None = Field(default=None, validation_alias=_at("spec", "priorityClassName"))
+    restart_policy: str = Field(default="Always", validation_alias=_at("spec", "restartPolicy"))
     deadline_seconds: int | None = Field(default=None, validation_alias=_at("spec", "activeDeadlineSeconds"))
     init_containers: list[Container] = Field(default_factory=list, validation_alias=_at("spec", "initContainers"))
     containers: list[Container] = Field(default_factory=list, validation_alias=_at("spec", "containers"))
@@ -229,6 +234,8 @@ class Pod(CoreModel):
 
     claimed: frozenset[str] = frozenset()
     """The resources that it gets through the claim that the operator makes for its pin."""
+    statuses_before_deletion: list[ContainerStatus] | None = None
+    """The containers' statuses at the moment of the pod's deletion. Only a watcher that saw that moment knows them."""
 
     @model_validator(mode="before")
     @classmethod
@@ -252,37 +259,14 @@ class Pod(CoreModel):
         return self.phase in ("Succeeded", "Failed")
 
     @property
-    def _interruption(self) -> str | None:
-        """What ended it from outside. The phase then tells only how its containers took the signal."""
-        # A pod that has already ended is deleted without a grace period.
-        deleted = self.grace_seconds if self.phase == "Succeeded" else self.deleted_at
-        if self.ended and (self.reason or not deleted):
-            return _DISRUPTIONS.get(self.reason or "")
-        cause = next((it.reason for it in self.conditions if (it.type, it.status) == (DISRUPTION, "True")), None)
-        return _DISRUPTIONS.get(cause or "", "Deleted")
+    def controller(self) -> Owner | None:
+        """The owner that manages the pod."""
+        return next((owner for owner in self.owners if owner.controller), None)
 
     @property
-    def _failures(self) -> dict[str, Termination]:
-        """By container. A sidecar is stopped by a signal once the others have ended, and fails no pod."""
-        sidecars = {each.name for each in self.init_containers if each.restart_policy == "Always"}
-        exits = ((each.name, each.terminated) for each in self.all_statuses if each.name not in sidecars)
-        return {name: end for name, end in exits if end and end.exit_code}
-
-    @property
-    def outcome(self) -> str:
-        """How it ended, if this is its last known state."""
-        if self._interruption or self.phase == "Succeeded":
-            return self._interruption or self.phase
-        exits = (f"{each.reason or 'Error'}, exit code {each.exit_code}" for each in self._failures.values())
-        cause = self.reason or next(exits, None)
-        return f"Failed: {cause}" if cause else "Failed"
-
-    def exit_code(self, container: str) -> int | None:
-        """If the pod ended by itself: the container's where that failed, and else that of the first that did."""
-        if self._interruption:
-            return None
-        failure = self._failures.get(container) or next(iter(self._failures.values()), None)
-        return failure.exit_code if failure else 0 if self.phase == "Succeeded" else None
+    def deletion_began_at(self) -> datetime | None:
+        """When the pod's deletion was requested. `deleted_at` is the end of its grace period."""
+        return self.deleted_at - timedelta(seconds=self.grace_seconds) if self.deleted_at else None
 
     @property
     def finished_at(self) -> datetime | None:
@@ -304,6 +288,11 @@ class Pod(CoreModel):
         for container in self.all_containers:
             for resource, count in container.devices.items():
                 yield container.name, resource, count
+
+    @property
+    def containers_with_devices(self) -> list[str]:
+        """The names of the containers that ask for an extended resource or use a claim."""
+        return [container.name for container in self.all_containers if container.devices or container.claims]
 
     @property
     def resources(self) -> set[str]:

@@ -5,7 +5,7 @@ from pydantic import Field
 from devledger.api.model import Metadata, Model, OpenEnum, Time
 from devledger.api.profile import ProfileStatus
 from devledger.api.spec import InventorySpec, ProfileSpec
-from devledger.api.status import Assignment, Change, HeldDevice, InventoryStatus, PinVerdict
+from devledger.api.status import Assignment, Change, EndedBy, HeldDevice, InventoryStatus, PinVerdict
 
 
 class DeviceInventory(Model):
@@ -73,7 +73,15 @@ class BindingStatus(Model):
     release_estimated: bool = False
     """`releasedAt` is when the end was noticed. The pod may have ended earlier."""
     outcome: str | None = None
-    """How the pod ended, as the history words it."""
+    """How the pod ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`."""
+    ended_by: EndedBy | None = None
+    """Who ended the pod: the workload itself, a user or controller that deleted it, the cluster, or the node."""
+    failed: bool = False
+    """Whether the workload failed."""
+    exit_code: int | None = None
+    """The exit code of the last run, of a container with a device, that ended by itself."""
+    restarts: int = 0
+    """How often the kubelet has restarted the containers that have devices."""
     paths: str | None = None
     """The devices' files on the host, joined with commas."""
     omitted: int = 0
@@ -94,7 +102,7 @@ class DeviceBinding(Model):
 
 class PastHold(Assignment):
     sequence: int | None = None
-    """Rises by one with each hold that is added or corrected, and by two past a loss. Older releases give none."""
+    """Rises by one with each added or corrected hold, and by two past a loss. The oldest stored holds have none."""
 
 
 class DeviceHistory(Model):

@@ -95,6 +95,10 @@ class Model(BaseModel):
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def replace(self, **changes: object) -> Self:
+        """Returns a copy with other values in the named fields. The values are not validated, but the names are."""
+        for name in changes:
+            if name not in self.__dict__:
+                raise TypeError(f"{type(self).__name__} has no field {name!r}")
         return self.model_copy(update=changes)
 
 

@@ -44,6 +44,14 @@ class GivenBy(OpenEnum):
     VARIABLE = "Variable"
 
 
+class EndedBy(OpenEnum):
+    WORKLOAD = "Workload"
+    USER = "User"
+    CLUSTER = "Cluster"
+    NODE = "Node"
+    UNKNOWN = "Unknown"
+
+
 class ChangeType(OpenEnum):
     ADDED = "DeviceAdded"
     REMOVED = "DeviceRemoved"
@@ -116,11 +124,15 @@ class CordonNote(Model):
     """Who asked for it."""
     since: Time | None = None
     """When it was made."""
+    hardware_id: str | None = None
+    """The device that it was made for."""
 
 
 class Device(Model):
     id: str
     """Names the physical device. It is unique in its resource on its node."""
+    hardware_id: str | None = None
+    """Identifies the physical device, under any name and, if it has a UUID or a serial number, on any node."""
     source: str
     """The entry of `sources` that found it, or `kubelet` where only another plugin or a DRA driver reports it."""
     resource: str | None = None
@@ -186,6 +198,8 @@ class Device(Model):
 class HeldDevice(Model):
     id: str
     """The physical device. It repeats `kubeletID` where that cannot be resolved."""
+    hardware_id: str | None = None
+    """The `hardwareID` of the device's row. Absent where the device has no row, and in holds from before 0.2.0."""
     kubelet_id: str
     """The plugin's own string for it."""
     model: str | None = None
@@ -240,9 +254,15 @@ class Assignment(Model):
     owner: str | None = None
     """The pod's controller, as KIND/NAME."""
     outcome: str | None = None
-    """`Succeeded`, `Failed` with the cause, `Deleted`, `Evicted`, `Preempted`, `NodeLost`, `Reallocated`, `Unknown`."""
+    """How the hold ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`."""
+    ended_by: EndedBy | None = None
+    """Who ended the hold: the workload itself, a user or controller that deleted the pod, the cluster, or the node."""
+    failed: bool = False
+    """Whether the workload failed. A pod that the cluster evicted or refused, or that went with its node, did not."""
     exit_code: int | None = None
-    """The container's exit status, or that of the pod's first that failed. Absent if it was ended from outside."""
+    """The exit code of the container's last run that ended by itself. A running hold has one after a restart."""
+    restarts: int = 0
+    """How often the kubelet has restarted the container in place."""
     labels: dict[str, str] = Field(default_factory=dict)
     """Those of the pod's labels that `--copy-label` names."""
     pod_created_at: Time | None = None
@@ -261,6 +281,11 @@ class Assignment(Model):
         return [self.reason, *self.other_reasons] if self.reason else []
 
     @property
+    def unnamed(self) -> int:
+        """How many of the omitted kubelet IDs belong to no device that `omitted_devices` names."""
+        return max(self.omitted - sum(self.omitted_devices.values()), 0)
+
+    @property
     def replicas(self) -> Counter[str]:
         """How many replicas it has of each known device, omitted ones included."""
         return Counter(device.id for device in self.devices if not device.unknown) + Counter(self.omitted_devices)
@@ -275,6 +300,12 @@ class Change(Model):
     """What happened."""
     device: str
     """The device's ID."""
+    hardware_id: str | None = None
+    """The device's `hardwareID`."""
+    replaced: str | None = None
+    """For `DeviceReplaced`, the ID of the device that has left."""
+    replaced_hardware_id: str | None = None
+    """For `DeviceReplaced`, the `hardwareID` of the device that has left."""
     resource: str | None = None
     """The device's resource."""
     model: str | None = None
@@ -378,7 +409,7 @@ class InventoryStatus(AgentStatus):
     reservations: list[Reservation] = Field(default_factory=list)
     """Devices kept for pinned pods that are on their way to this node."""
     last_eviction_time: Time | None = None
-    """When the operator last evicted a pod here. The node counts against the disruption budget for an hour."""
+    """Only objects stored before 0.2.0 have it. `evictedFor` tells when a pod was last evicted."""
     evicted_for: dict[str, Time] = Field(default_factory=dict)
     """By resource, when a pod was last evicted here. The node counts against that budget alone."""
 

@@ -12,8 +12,8 @@ from devledger.api.model import Json, Model
 from devledger.api.status import ServedBy
 from devledger.cluster import kinds
 from devledger.cluster.client import REQUEST_SECONDS, Client
+from devledger.devices.identity import display_name
 from devledger.devices.selector import Selector
-from devledger.history.records import device_key
 from devledger.queries.free import Capacity, SchedulableNode, capacities
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import Reader
@@ -45,7 +45,7 @@ def devices(inventories: Iterable[DeviceInventory], nodes: Nodes, selector: Sele
                 model=row.model,
                 free=one.free,
                 memory_free_mib=one.memory_free_mib,
-                pin=device_key(node, row.id) if one.resource in served else None,
+                pin=display_name(node, row.id) if one.resource in served else None,
             )
             for one in counted.rows
             if (one.free or one.memory_free_mib)

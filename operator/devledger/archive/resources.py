@@ -56,10 +56,10 @@ def resources(answers: Answers) -> list[Resource[Any]]:
             kinds.SUSPECTS,
             answers.suspects,
             OF_HOLDS,
-            lambda row: _named(row.device, row.node, row.resource),
+            lambda row: _named(row.device, row.hardware_id),
             {
                 "Node": lambda row: row.node,
-                "Device": lambda row: row.device,
+                "Device": lambda row: f"{row.device} (gone)" if row.gone else row.device,
                 "Holds": lambda row: row.holds,
                 "Failed": lambda row: row.failed,
                 "Suspect": lambda row: row.verdict,

@@ -55,7 +55,9 @@ async def _ensure(client: "Client", target: "Target", reason: str, drain: bool |
         if other is not own:
             say(f"{other.spec.device} is also {in_words(other.note)}.")
     drain = bool(own and own.spec.drain) if drain is None else drain
-    spec = CordonSpec(node=target.node, device=target.row.id, reason=reason, by=by, drain=drain)
+    spec = CordonSpec(
+        node=target.node, device=target.row.id, hardware_id=target.row.hardware_id, reason=reason, by=by, drain=drain
+    )
     if own and own.spec == spec:
         _report(f"devicecordon/{name} unchanged")
         return own

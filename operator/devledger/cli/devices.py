@@ -18,6 +18,7 @@ _COLUMNS: tuple[Column | str, ...] = (
     *(Column(header, sparse=True) for header in ("MEMORY", "MISSING-SINCE", "SAME-AS", "INCOMPLETE")),
     *(Column(header, wide=True, sparse=True) for header in ("ISLAND", "PCI")),
     *(Column(header, sparse=True) for header in ("CORDON-REASON", "CORDONED-BY", "CORDONED-SINCE")),
+    Column("HARDWARE-ID", wide=True),
 )
 
 
@@ -36,6 +37,7 @@ def _cells(row: "Listed") -> tuple[Cell, ...]:
         *(mebibytes(row.memory_mib), missing_since, ",".join(device.same_as), ",".join(row.incomplete)),
         *(None if row.island is None else str(row.island), device.pci_bus_id),
         *cordon,
+        device.hardware_id,
     )
 
 

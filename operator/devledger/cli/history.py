@@ -15,6 +15,8 @@ _COLUMNS: tuple[Column | str, ...] = (
     *("NODE", "NAMESPACE", "POD", "DEVICES", "FROM", "UNTIL", "OUTCOME"),
     *(Column(header, wide=True) for header in ("EXIT", "OWNER", "MODEL", "LABELS")),
     Column("SHARE", sparse=True),
+    Column("RESTARTS", sparse=True),
+    Column("ENDED_BY", wide=True),
 )
 
 
@@ -35,6 +37,8 @@ def _cells(hold: "HoldRecord") -> tuple[Cell, ...]:
         models,
         labels,
         shares,
+        hold.restarts or None,
+        hold.ended_by,
     )
 
 

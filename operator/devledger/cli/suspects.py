@@ -11,13 +11,14 @@ if TYPE_CHECKING:
 _CLEARED_IN_A_TABLE = 5
 _COLUMNS: tuple[Column | str, ...] = (
     *("NODE", "DEVICE", "HOLDS", "FAILED", "SUSPECT"),
+    Column("GONE", sparse=True),
     *(Column(header, wide=True) for header in ("SCORE", "LAST_FAILED", "MODEL", "SERIAL", "EVIDENCE")),
 )
 
 
 def _cells(row: "Suspect") -> tuple[Cell, ...]:
     details = row.score, moment(row.last_failed_at), row.model, row.serial, row.evidence
-    return row.node, row.device, row.holds, row.failed, row.verdict, *details
+    return row.node, row.device, row.holds, row.failed, row.verdict, "yes" if row.gone else None, *details
 
 
 @about_the_past
@@ -35,6 +36,8 @@ def suspects(asking: Asking, output: Output = Format.TABLE) -> None:
         print()
         for row in rows if asking.device else accused:
             print(printable(f"{row.device} on {row.node}: {row.evidence}"))
+            if row.gone:
+                print(printable(f"That device is gone from {row.node}. Its hardware ID is {row.hardware_id}."))
         if not (accused or asking.device):
             print("No device is a suspect.")
         if len(rows) > len(shown):

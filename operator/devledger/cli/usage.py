@@ -41,6 +41,9 @@ def usage(
         *(question.by.upper(), "DEVICE_HOURS", Column("ESTIMATED_HOURS", sparse=True)),
         *(Column(header, wide=True) for header in ("SINCE", "UNTIL", "COMPLETE_SINCE", "INCOMPLETE")),
     )
+    by_device = question.by == "device"
+    if by_device:
+        columns += (Column("HARDWARE_ID", wide=True), Column("GONE", sparse=True))
     period = since, until, moment(whole_from(answer.gaps)), ",".join(lacks(answer.gaps))
     form = ".6f" if output is Format.CSV else ".3f"
     rows = [
@@ -49,6 +52,7 @@ def usage(
             format(total.device_hours, form),
             format(total.estimated_hours, form) if total.estimated_hours or output is Format.CSV else None,
             *period,
+            *((total.hardware_id, "yes" if total.gone else None) if by_device else ()),
         )
         for total in answer.rows
     ]

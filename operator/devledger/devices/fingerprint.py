@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import ChangeType, Device, Health
 from devledger.devices.device import FLAPPING, HostDevice
-from devledger.devices.identity import identity
+from devledger.devices.identity import REPORTED, hardware_id_in_inventory
 
 # These say how a device is offered or was last read, and not what it is.
 _NOT_HARDWARE = {"resource", "replicas", "withheld", "ignored", "same_as", "given_by", "pod_needs"}
-_NOT_HARDWARE |= {"source", "stale", "message", "missing_since", "abridged", "cordoned", "cordon"}
+_NOT_HARDWARE |= {"source", "stale", "message", "missing_since", "abridged", "cordoned", "cordon", "hardware_id"}
 _CHANGES_SPELT_OUT = 6
 
 
@@ -95,6 +95,9 @@ def _between(old: Device, new: Device) -> Difference | None:
         return _difference(ChangeType.CHANGED, new, "is now ignored" if new.ignored else "is no longer ignored")
     if _is_gone(new):
         return _difference(ChangeType.REMOVED, new, "is gone")
+    if old.serial and new.serial and old.serial != new.serial and old.hardware_id != new.hardware_id:
+        words = f"is another device: its serial number is {new.serial}, and was {old.serial}"
+        return _difference(ChangeType.REPLACED, new, words, old)
     if new.health == Health.UNHEALTHY and (old.health, old.reason) != (new.health, new.reason):
         return _unhealthy(new)
     if (old.health, new.health) == (Health.UNHEALTHY, Health.HEALTHY):
@@ -107,6 +110,8 @@ def _between(old: Device, new: Device) -> Difference | None:
         if short.abridged
         for name in other.attributes.keys() - short.attributes.keys()
     }
+    if old.source == REPORTED and old.type is None:
+        unknown.add("type")  # The row of another plugin's device has no type until the host tells one.
     changes = [
         f"{name.removeprefix('attributes.')} from {_show(before.get(name))} to {_show(after.get(name))}"
         for name in before | after
@@ -141,5 +146,5 @@ def differences(old: Sequence[HostDevice], new: Sequence[HostDevice]) -> list[Di
             result.append(_difference(ChangeType.ADDED, row, f"has appeared{f' ({row.model})' if row.model else ''}"))
     result += (_difference(ChangeType.REMOVED, row, "is gone") for row in left if not _is_gone(row))
     result += filter(None, (_between(was.row, now.row) for was, now in pairs))
-    once = {(each.message, identity(each.row)): each for each in result}
+    once = {(each.message, hardware_id_in_inventory(each.row)): each for each in result}
     return [each for each in once.values() if each.device not in replaced]

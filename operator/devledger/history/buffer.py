@@ -7,10 +7,9 @@ from itertools import accumulate
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, PastHold
 from devledger.api.model import Model
-from devledger.api.status import Assignment, Change
+from devledger.api.status import Assignment, Change, EndedBy
 
 _MAX_BYTES = 1_000_000  # An object may have 1.5 MiB, and a hold may have very many devices.
-_FULL_BYTES = 900_000  # One hold has less than the rest.
 _CHANGES_BYTES = 200_000
 
 
@@ -43,18 +42,22 @@ def one_step(holds: Sequence[Assignment], changes: Sequence[Change]) -> tuple[in
 
 def complete_since(history: DeviceHistory) -> datetime | None:
     """Every hold that ended after this time is in the history. For one that does not say, its oldest hold tells."""
-    oldest = min(map(_end, history.holds), default=None)
-    if history.complete_since is None:
-        return oldest or history.metadata.creation_timestamp
-    # An agent of an earlier release drops holds, and leaves `completeSince` as it was.
-    full = len(history.holds) >= limits.HISTORY_HOLDS or sum(map(_size, history.holds)) > _FULL_BYTES
-    return max(history.complete_since, oldest) if oldest and full else history.complete_since
+    if history.complete_since:
+        return history.complete_since
+    return min(map(_end, history.holds), default=history.metadata.creation_timestamp)
+
+
+def _corrects(hold: Assignment, recorded: Assignment) -> bool:
+    """Returns whether the hold tells its true end, or that a pod which seemed only deleted had failed."""
+    if recorded.end_estimated and not hold.end_estimated:
+        return True
+    return hold.failed and recorded.ended_by is EndedBy.USER
 
 
 def extended(history: DeviceHistory, ended: Iterable[Assignment], gap_until: datetime | None = None) -> DeviceHistory:
     """With these holds too. Holds that ended until `gap_until` may have been lost on their way here.
 
-    A hold that is recorded already stays as it is, unless its end was only an estimate and is now known. Those that
+    A hold that is recorded already stays as it is, unless the new version corrects it. Those that
     came first make room, so even one that ended long ago is listed for long enough to be copied.
     """
     by_key, sequence = {key_of(hold): hold for hold in history.holds}, history.sequence or 0
@@ -62,7 +65,7 @@ def extended(history: DeviceHistory, ended: Iterable[Assignment], gap_until: dat
         sequence += 1
     for hold in ended:
         known = by_key.get(key_of(hold))
-        if known is None or (known.end_estimated and not hold.end_estimated):
+        if known is None or _corrects(hold, known):
             by_key[key_of(hold)] = PastHold(**dict(hold) | {"sequence": (sequence := sequence + 1)})
     arrived = sorted(by_key.values(), key=lambda hold: (hold.sequence or 0, _end(hold)))
     room = _fitting(arrived[::-1], limits.HISTORY_HOLDS, _MAX_BYTES)

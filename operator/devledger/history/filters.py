@@ -21,7 +21,7 @@ class Filter(Model):
     """Every field that is set must hold. Texts are compared whole, and with their case."""
 
     devices: tuple[str, ...] = ()
-    """Any of these, as a device's ID, its parent's, or its serial number."""
+    """Any of these, as a device's ID, its hardware ID, its parent's ID or its serial number."""
     resource: str | None = None
     model: str | None = None
     node: str | None = None
@@ -53,7 +53,7 @@ class Filter(Model):
 
     def admits_use(self, use: DeviceUse) -> bool:
         return (
-            (not self.devices or not {use.id, use.parent, use.serial}.isdisjoint(self.devices))
+            (not self.devices or not {use.id, use.hardware_id, use.parent, use.serial}.isdisjoint(self.devices))
             and self.resource in (None, use.resource)
             and self.model in (None, use.model)
             and (self.since is None or use.ended_at is None or use.ended_at >= self.since)
@@ -62,9 +62,10 @@ class Filter(Model):
 
     def admits_change(self, change: NodeChange) -> bool:
         """What the filter says of pods does not concern a change."""
+        names = {change.device, change.hardware_id, change.replaced, change.replaced_hardware_id}
         return (
             self.node in (None, change.node)
-            and (not self.devices or change.device in self.devices)
+            and (not self.devices or not names.isdisjoint(self.devices))
             and self.resource in (None, change.resource)
             and self.model in (None, change.model)
             and (self.since is None or change.time >= self.since)

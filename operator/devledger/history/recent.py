@@ -11,14 +11,11 @@ from devledger.api.status import Assignment, Change, Device
 from devledger.history import suspects, usage
 from devledger.history.buffer import complete_since
 from devledger.history.filters import Filter
-from devledger.history.records import HoldRecord, NodeChange, records
+from devledger.history.merge import build_records
+from devledger.history.records import HoldRecord, NodeChange
+from devledger.history.stored import with_hardware_ids
 from devledger.history.tier import Coverage, Lapse, Ranking
 from devledger.history.trials import trial_of
-
-
-def is_bare(record: HoldRecord) -> bool:
-    """Whether an earlier release recorded it, which kept no labels."""
-    return not (record.pod_created_at or record.labels)
 
 
 def _last_end(history: DeviceHistory) -> datetime | None:
@@ -49,25 +46,24 @@ class Recent:
         assignments: Sequence[Assignment] = (),
         rows: Sequence[Device] = (),
         changes: Sequence[Change] = (),
-    ) -> list[HoldRecord]:
-        """Takes all that is known of one node, and returns all its records."""
-        every = records(node, [*(hold for history in histories for hold in history.holds), *assignments], rows)
+    ) -> None:
+        """Takes all that is known of one node."""
+        every = build_records(node, [*(hold for history in histories for hold in history.holds), *assignments], rows)
         self._records += filter(self.kept.admits, every)
         told = (*(change for history in histories for change in history.changes), *changes)
         once = {(change.time, change.sequence): change for change in told}
-        self._changes += (NodeChange(**dict(change), node=node) for change in once.values())
+        self._changes += (NodeChange(**dict(with_hardware_ids(node, change)), node=node) for change in once.values())
         self._lapses += _lapses(node, histories)
         self._labels.update(*(history.copied_labels for history in histories), *(record.labels for record in every))
-        if bare := [record.ended_at or now() for record in every if is_bare(record)]:
+        if bare := [record.ended_at or now() for record in every if record.predates_labels]:
             self._bare_ends[node] = max(bare)
-        return every
 
     async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
         admitted = filter(wanted.admits, self._records)
         return sorted(admitted, key=lambda one: (-one.started_at.timestamp(), one.node, one.pod_uid))[:limit]
 
     async def usage(self, wanted: Filter, by: str, now: datetime) -> list[usage.Total]:
-        return usage.totals(self._records, wanted, by, now)
+        return usage.add_up(self._records, wanted, by, now)
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         admitted = filter(wanted.admits_change, self._changes)

@@ -3,15 +3,17 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from typing import NamedTuple
 
+from devledger.api.status import EndedBy
+from devledger.devices.identity import display_name, infer_hardware_id
 from devledger.history.evidence import Attempt, Case, Evidence
 from devledger.history.owners import family_of, without_suffix
-from devledger.history.records import SUCCEEDED, UNKNOWN, device_key, is_failure, is_unique
+from devledger.history.records import UNKNOWN
 from devledger.history.tier import Ranking
 from devledger.history.trials import MOST_TRIALS, Card, Suspect, Trial
 
@@ -45,6 +47,7 @@ class _Device:
     repeats: int = 0
     last_failed_at: float | None = None
     case: Case | None = None
+    gone: bool = False
     convicted: bool = False
     alike: Sequence["_Device"] = ()
     """The others of which one is bad, where the holds do not tell which."""
@@ -57,13 +60,14 @@ class _Device:
 
     @property
     def name(self) -> str:
-        return device_key(self.node, self.id)
+        return display_name(self.node, self.id)
 
 
 def rank(trials: Iterable[Trial], most: int | None = MOST_TRIALS) -> Ranking:
     """`trials` come with the latest end first, and are read once."""
     remaining = iter(trials)
     devices, attempts = _read(islice(remaining, most))
+    _mark_replaced(devices)
     _judge(devices, attempts)
     rows = sorted(map(_row, devices), key=_worst_first)
     unread = next(remaining, None)
@@ -74,25 +78,34 @@ def _worst_first(row: Suspect) -> tuple[object, ...]:
     return not row.suspect, not row.undecided, -row.score, -row.failed, row.node, row.device
 
 
-def _identity(node: str, card: Card) -> Hashable:
-    """A card that has taken another's place and ID is told from it by its serial number."""
-    name = card.parent or card.id
-    return name if is_unique(name) else (node, name, card.parent or card.serial or card.resource)
+def _hardware_id(node: str, card: Card) -> str:
+    """Returns the hardware ID of the card, or of the one that it is a partition of."""
+    return infer_hardware_id(node, None, card.parent) if card.parent else card.hardware_id
+
+
+def _mark_replaced(devices: Iterable[_Device]) -> None:
+    """Of the devices that were last held under one name, all but the latest are gone. They come latest first."""
+    places = set()
+    for device in devices:
+        place = device.node, device.card.resource, device.id
+        device.gone = place in places
+        places.add(place)
 
 
 def _read(trials: Iterable[Trial]) -> tuple[list[_Device], list[Attempt]]:
     """Numbers stand for names, which would take several times the room."""
-    devices: dict[Hashable, _Device] = {}
+    devices: dict[str, _Device] = {}
     families: dict[tuple[str, str], int] = {}
     pods: list[_Pod] = []
     for trial in trials:
-        node, failed, held = sys.intern(trial.node), is_failure(trial.outcome), dict[int, _Device]()
+        node, held = sys.intern(trial.node), dict[int, _Device]()
+        failed = trial.failed and trial.exit_code != 0  # With 0, another container than the device's failed the pod.
         for card in trial.cards:
             if card.id != UNKNOWN:
-                key = _identity(node, card)
+                key = _hardware_id(node, card)
                 device = devices.get(key) or devices.setdefault(key, _Device(len(devices), node, card))
                 held[device.number] = device
-        telling = failed or trial.outcome == SUCCEEDED
+        telling = trial.ended_by == EndedBy.WORKLOAD
         for device in held.values():
             device.holds += 1
             device.failed += failed
@@ -213,6 +226,8 @@ def _row(device: _Device) -> Suspect:
     return Suspect(
         node=device.node,
         device=device.id,
+        hardware_id=_hardware_id(device.node, card),
+        gone=device.gone,
         resource=card.resource,
         model=card.model and card.model.partition(" MIG ")[0],
         serial=card.serial,

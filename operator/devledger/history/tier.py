@@ -54,7 +54,7 @@ class Tier(Protocol):
         """The admitted records, each with all its uses. The latest start comes first; then by node and UID."""
 
     async def usage(self, wanted: Filter, by: str, now: datetime) -> list[Total]:
-        """As `usage.totals`."""
+        """As `usage.add_up`."""
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         """The admitted hardware changes, the latest first."""

@@ -13,6 +13,7 @@ class Card(NamedTuple):
     """These fields of a `DeviceUse`."""
 
     id: str
+    hardware_id: str
     resource: str
     parent: str | None = None
     serial: str | None = None
@@ -28,16 +29,28 @@ class Trial(NamedTuple):
     owner: str | None
     started_at: float
     ended_at: float
-    outcome: str | None
+    ended_by: str | None
+    failed: bool
+    exit_code: int | None
     cards: tuple[Card, ...]
 
 
 def trial_of(record: HoldRecord) -> Trial | None:
     if record.ended_at is None:
         return None
-    cards = tuple(Card(use.id, use.resource, use.parent, use.serial, use.model) for use in record.uses)
-    times = record.started_at.timestamp(), record.ended_at.timestamp()
-    return Trial(record.node, record.namespace, record.pod, record.owner, *times, record.outcome, cards)
+    cards = tuple(Card(use.id, use.hardware_id, use.resource, use.parent, use.serial, use.model) for use in record.uses)
+    return Trial(
+        node=record.node,
+        namespace=record.namespace,
+        pod=record.pod,
+        owner=record.owner,
+        started_at=record.started_at.timestamp(),
+        ended_at=record.ended_at.timestamp(),
+        ended_by=record.ended_by,
+        failed=record.failed,
+        exit_code=record.exit_code,
+        cards=cards,
+    )
 
 
 class Suspect(Model):
@@ -46,6 +59,10 @@ class Suspect(Model):
     node: str
     """Where it was last held."""
     device: str
+    """The ID under which it was last held."""
+    hardware_id: str
+    gone: bool = False
+    """It is no longer there under that ID, which may now be another device's."""
     resource: str
     model: str | None = None
     serial: str | None = None

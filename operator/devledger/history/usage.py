@@ -1,12 +1,14 @@
-"""Device-hours. `totals` defines what a database must add up."""
+"""Adds up device-hours. `add_up` is the definition to which the archive's SQL is held."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
+from typing import NamedTuple
 
 from devledger.api.model import Model
+from devledger.devices.identity import display_name
 from devledger.history.filters import Filter
-from devledger.history.records import DeviceUse, HoldRecord, device_key
+from devledger.history.records import DeviceUse, HoldRecord
 
 GROUPINGS = ("namespace", "device", "model", "node", "resource")
 BY_LABEL = "label:"
@@ -14,19 +16,89 @@ BY_LABEL = "label:"
 
 
 class Total(Model):
+    """One row of a bill."""
+
     key: str
-    """Empty for what has no such label, or no known model."""
+    """Empty for the hours that have no such label, or no known model. For a device, its latest name."""
+    hardware_id: str | None = None
+    """Which device the row is of, where usage is grouped by device."""
+    gone: bool = False
+    """Another device has taken this one's name, so `key` is its hardware ID."""
     device_hours: float
     estimated_hours: float = 0
-    """How many of them come from uses that are estimated."""
+    """How many of the hours come from uses that are estimated."""
 
 
-def _key(by: str, record: HoldRecord, use: DeviceUse) -> str:
+class LastUse(NamedTuple):
+    """When a device was last used, and under which name. Of two, the greater is the later."""
+
+    started_at: float
+    node: str
+    resource: str
+    device_id: str
+
+
+class Tally:
+    """Device-seconds by key, from which both tiers make their rows."""
+
+    def __init__(self) -> None:
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._estimated_seconds: defaultdict[str, float] = defaultdict(float)
+        self._last_uses: dict[str, LastUse] = {}
+
+    def add(self, key: str, seconds: float, estimated_seconds: float, last_use: LastUse | None = None) -> None:
+        """Where usage is grouped by device, `key` is the hardware ID, and `last_use` gives the device a name."""
+        self._seconds[key] += seconds
+        self._estimated_seconds[key] += estimated_seconds
+        if last_use:
+            self._last_uses[key] = max(last_use, self._last_uses.get(key, last_use))
+
+    def totals(self) -> list[Total]:
+        """Returns the rows, the largest first."""
+        rows = {}
+        for key, seconds in self._seconds.items():
+            rows[key] = Total(key=key, device_hours=seconds / 3600, estimated_hours=self._estimated_seconds[key] / 3600)
+
+        # Of several devices that have had one name, the one that was used last keeps it.
+        names_taken = set()
+        places_taken = set()
+        for hardware_id, use in sorted(self._last_uses.items(), key=lambda item: (item[1], item[0]), reverse=True):
+            name = display_name(use.node, use.device_id)
+            place = use.node, use.resource, use.device_id
+            key = hardware_id if name in names_taken else name
+            rows[hardware_id] = rows[hardware_id].replace(key=key, hardware_id=hardware_id, gone=place in places_taken)
+            names_taken.add(name)
+            places_taken.add(place)
+        return sorted(rows.values(), key=lambda total: (-total.device_hours, total.key))
+
+
+def add_up(records: Iterable[HoldRecord], wanted: Filter, by: str, now: datetime) -> list[Total]:
+    """Adds up each admitted use, clipped to the period and multiplied by its share. A running use ends `now`."""
+    tally = Tally()
+    for record in filter(wanted.admits, records):
+        for use in filter(wanted.admits_use, record.uses):
+            seconds = _seconds_in_period(use, wanted, now) * use.share
+            estimated_seconds = seconds if use.estimated else 0
+            if by == "device":
+                last_use = LastUse(use.started_at.timestamp(), record.node, use.resource, use.id)
+                tally.add(use.hardware_id, seconds, estimated_seconds, last_use)
+            else:
+                tally.add(_key_of(record, use, by), seconds, estimated_seconds)
+    return tally.totals()
+
+
+def _seconds_in_period(use: DeviceUse, wanted: Filter, now: datetime) -> float:
+    start = max(use.started_at, wanted.since) if wanted.since else use.started_at
+    end = use.ended_at or now
+    if wanted.until:
+        end = min(end, wanted.until)
+    return max((end - start).total_seconds(), 0)
+
+
+def _key_of(record: HoldRecord, use: DeviceUse, by: str) -> str:
     match by:
         case "namespace":
             return record.namespace
-        case "device":
-            return device_key(record.node, use.id)
         case "model":
             return use.model or ""
         case "node":
@@ -34,19 +106,3 @@ def _key(by: str, record: HoldRecord, use: DeviceUse) -> str:
         case "resource":
             return use.resource
     return record.labels.get(by.removeprefix(BY_LABEL), "")
-
-
-def totals(records: Iterable[HoldRecord], wanted: Filter, by: str, now: datetime) -> list[Total]:
-    """Each admitted use, clipped to the period, times its share. A running one ends `now`. The largest comes first."""
-    seconds: defaultdict[str, float] = defaultdict(float)
-    estimated: defaultdict[str, float] = defaultdict(float)
-    for record in filter(wanted.admits, records):
-        for use in filter(wanted.admits_use, record.uses):
-            start, end = max(use.started_at, wanted.since or use.started_at), use.ended_at or now
-            amount = max((min(end, wanted.until or end) - start).total_seconds(), 0) * use.share
-            seconds[key := _key(by, record, use)] += amount
-            estimated[key] += amount * use.estimated
-    return [
-        Total(key=key, device_hours=seconds[key] / 3600, estimated_hours=estimated[key] / 3600)
-        for key in sorted(seconds, key=lambda key: (-seconds[key], key))
-    ]

@@ -33,7 +33,9 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
     judged = partial(_judged, seen=seen, pods=pods, resolver=resolver, now=now, last_order=known.last_order)
     if any(hold.order > known.last_order for hold in ledger.over(seen.pods)):
         after = judged(after)  # A pod that came and went unseen has to learn what it had.
-    after = judged(replace(after, ledger=after.ledger.end(seen.pods, pods, now.time)))
+    after = judged(
+        replace(after, ledger=after.ledger.end(seen.pods, pods, now.time).with_job_failures(seen.job_failures))
+    )
 
     ledger = after.ledger.tidy(seen.pods.by_uid) if seen.pods.listed else after.ledger
     events = _events(known, after.ledger)
@@ -59,8 +61,8 @@ def _informed(ledger: Ledger, seen: Observations, now: Moment) -> Ledger:
         match news:
             case Adopted(assignments):
                 ledger = ledger.adopt(assignments)
-            case Recorded(orders):
-                ledger = ledger.recorded(orders)
+            case Recorded(written):
+                ledger = ledger.recorded(written)
             case Published():
                 ledger = ledger.forget_deleted()
             case Restarted(order):

@@ -9,12 +9,12 @@ from devledger.api import limits
 from devledger.api.status import Change, ChangeType, InventoryStatus
 from devledger.devices.device import HostDevice
 from devledger.devices.fingerprint import Difference, differences, digest, facts_of
-from devledger.devices.identity import Identity, identity
+from devledger.devices.identity import hardware_id_in_inventory
 from devledger.ledger.holds import Hold
 
 
 def at_most(changes: Sequence[Change], most: int) -> list[Change]:
-    """The newest, led by an entry that stands for the rest. The operator of any release can read that one."""
+    """The newest, led by an entry that stands for the rest."""
     if len(changes) <= most:
         return list(changes)
     dropped = changes[: len(changes) - most + 1]
@@ -36,22 +36,30 @@ def _touched(old: Sequence[HostDevice], new: Sequence[HostDevice]) -> tuple[list
 
 def _entries(found: Iterable[Difference], live: Iterable[Hold], after: int, now: datetime) -> Iterator[Change]:
     """The holders of a device are also those of its partitions, and those of the one that it replaces."""
-    holders: dict[Identity, set[str]] = defaultdict(set)
+    holders_by_hardware: defaultdict[str, set[str]] = defaultdict(set)
+    holders_by_parent: defaultdict[str | None, set[str]] = defaultdict(set)
     for hold in live:
-        for row in (held.device.row for held in hold.resolved):
-            for whole in (identity(row), *([(None, row.parent)] if row.parent else ())):
-                holders[whole].add(f"{hold.assignment.namespace}/{hold.assignment.pod}")
-    for sequence, each in enumerate(found, after + 1):
-        row = each.replaces or each.row
+        pod = f"{hold.assignment.namespace}/{hold.assignment.pod}"
+        for held in hold.resolved:
+            holders_by_hardware[hardware_id_in_inventory(held.device.row)].add(pod)
+            holders_by_parent[held.device.row.parent].add(pod)
+    for sequence, difference in enumerate(found, after + 1):
+        row, replaced = difference.row, difference.replaces
+        holders = holders_by_hardware[hardware_id_in_inventory(row)] | holders_by_parent[(replaced or row).id]
+        if replaced:
+            holders |= holders_by_hardware[hardware_id_in_inventory(replaced)]
         yield Change(
             sequence=sequence,
             time=now,
-            type=each.type,
-            device=each.device,
-            resource=each.row.resource,
-            model=each.row.model,
-            holders=sorted(holders[identity(row)] | holders[None, row.id]),
-            message=each.message,
+            type=difference.type,
+            device=row.id,
+            hardware_id=row.hardware_id,
+            replaced=replaced.id if replaced else None,
+            replaced_hardware_id=replaced.hardware_id if replaced else None,
+            resource=row.resource,
+            model=row.model,
+            holders=sorted(holders),
+            message=difference.message,
         )
 
 
@@ -73,7 +81,11 @@ class ChangeLog:
         by_key, devices = {device.key: device for device in known}, []
         for row in (row for row in status.devices if not row.missing_since):
             device = by_key.get((row.resource, row.id), HostDevice(row, f"{row.source}:{row.id}"))
-            devices.append(device.replace(row=row.replace(attributes=device.row.attributes) if row.abridged else row))
+            if row.abridged:
+                row = row.replace(attributes=device.row.attributes)
+            if row.hardware_id is None and row.serial == device.row.serial:  # The inventory is from before 0.2.0.
+                row = row.replace(hardware_id=device.row.hardware_id)
+            devices.append(device.replace(row=row))
         sequence = max(self.sequence, status.handled_sequence or 0, *(change.sequence for change in status.changes))
         facts = [facts_of(device.row) for device in devices]
         return ChangeLog(status.changes, sequence, devices if status.fingerprint else None, facts)

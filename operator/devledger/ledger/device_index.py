@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from devledger.api.core import Pod
+from devledger.devices.identity import with_hardware_id
 from devledger.ledger import offers
 from devledger.ledger.arrivals import Arrivals
 from devledger.ledger.flapping import Flaps
@@ -33,7 +34,7 @@ class DeviceIndex:
         quiet = any(it.quiet_since is not None and it.report and not it.report.silent for it in self.plugins.values())
         return quiet or bool(self.echoes.keys() - self.offers.resources or self.rows.stand_ins)
 
-    def resolve(self, hold: Hold, pod: Pod | None, resolver: Resolver) -> tuple[Resolved, ...]:
+    def resolve(self, node: str, hold: Hold, pod: Pod | None, resolver: Resolver) -> tuple[Resolved, ...]:
         """What each of the hold's kubelet IDs stands for. Opaque ones that no binding has room for are left out."""
         resource, shown = hold.assignment.resource, hold.assignment.devices
         if resource in volcano.MEASURES:
@@ -49,7 +50,7 @@ class DeviceIndex:
             elif plugin and (known := plugin.by_id.get(each)):
                 resolved.append(Resolved(each, known.device, known.opaque, memory_mib=memory.get(each)))
             elif not plugin and (device := resolver.resolve(resource, each, hold)):
-                resolved.append(Resolved(each, device))
+                resolved.append(Resolved(each, with_hardware_id(node, device)))
             elif each in memory:
                 resolved.append(Resolved(each, opaque_device(resource, each), opaque=True))
         if self.rows.stand_ins:

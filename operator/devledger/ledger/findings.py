@@ -40,6 +40,7 @@ def _as_shown(held: Resolved, in_slice: SliceDevice | None) -> HeldDevice:
     whole = (in_slice.memory_mib if in_slice else None) or dra.memory_mib(row)
     return HeldDevice(
         id=row.id,
+        hardware_id=row.hardware_id,
         kubelet_id=held.kubelet_id,
         model=row.model,
         serial=row.serial,
@@ -152,7 +153,7 @@ def after_cordon(hold: Hold, pod: Pod | None, index: DeviceIndex, *, new: bool) 
 def describe(hold: Hold, pod: Pod | None, index: DeviceIndex, seen: Observations, resolver: Resolver) -> Hold:
     """The hold with its devices' present state. It stays the same object while they do."""
     hold = hold.with_facts_of(pod, seen.copied_labels) if pod else hold
-    resolved = index.resolve(hold, pod, resolver)
+    resolved = index.resolve(seen.node, hold, pod, resolver)
     if resolved == hold.resolved and (hold.judged if resolved else not hold.has_devices):
         return hold
     served = hold.assignment.resource in index.offers.resources

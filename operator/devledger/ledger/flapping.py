@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from devledger.api.status import Health
 from devledger.devices.device import FLAPPING, HostDevice
-from devledger.devices.identity import Identity, identity
+from devledger.devices.identity import hardware_id_in_inventory
 
 FALLS = 3
 WINDOW_SECONDS = 60
@@ -44,11 +44,11 @@ class Flap:
         return replace(self, shown=None) if self.shown is not None and age >= _LAST_CHANCE_SECONDS else self
 
 
-def _by_identity(devices: Iterable[HostDevice], only: Collection[Identity] | None) -> dict[Identity, list[HostDevice]]:
+def _by_identity(devices: Iterable[HostDevice], only: Collection[str] | None) -> dict[str, list[HostDevice]]:
     rows = defaultdict(list)
     for device in devices:
-        if only is None or identity(device.row) in only:
-            rows[identity(device.row)].append(device)
+        if only is None or hardware_id_in_inventory(device.row) in only:
+            rows[hardware_id_in_inventory(device.row)].append(device)
     return rows
 
 
@@ -63,7 +63,7 @@ def _is_transient(device: HostDevice) -> bool:
 
 @dataclass(frozen=True)
 class Flaps:
-    recent: Mapping[Identity, Flap] = field(default_factory=dict)
+    recent: Mapping[str, Flap] = field(default_factory=dict)
     fell_at: float = -math.inf
     """When a device that was not flapping last vanished or failed."""
 
@@ -77,7 +77,7 @@ class Flaps:
         return [device for flap in self.recent.values() if flap.flapping for device in flap.shown or ()]
 
     @property
-    def stand_ins(self) -> Mapping[Identity, Sequence[HostDevice]]:
+    def stand_ins(self) -> Mapping[str, Sequence[HostDevice]]:
         return {key: flap.shown for key, flap in self.recent.items() if flap.shown is not None}
 
     def after(
@@ -88,9 +88,9 @@ class Flaps:
             return self
         recent, fell_at = dict(self.recent), self.fell_at
         staying = set(map(id, old)).intersection(map(id, new))
-        touched = {identity(each.row) for each in old if id(each) not in staying}
+        touched = {hardware_id_in_inventory(each.row) for each in old if id(each) not in staying}
         if recent:
-            touched |= recent.keys() & {identity(each.row) for each in new if id(each) not in staying}
+            touched |= recent.keys() & {hardware_id_in_inventory(each.row) for each in new if id(each) not in staying}
         were, are = (_by_identity(devices if touched else (), touched) for devices in (old, new))
         for key in (key for key in touched if _is_sound(were[key]) != _is_sound(are[key])):
             flap = recent.get(key)

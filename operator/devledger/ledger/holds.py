@@ -8,8 +8,10 @@ from typing import NamedTuple
 from devledger.api import limits
 from devledger.api.core import Pod
 from devledger.api.reasons import DegradedReason
-from devledger.api.status import Assignment, HeldDevice
+from devledger.api.status import Assignment, EndedBy, HeldDevice
 from devledger.devices.device import HostDevice
+from devledger.history import outcomes
+from devledger.history.outcomes import Ending
 from devledger.kubelet.allocation import Allocation, Key
 from devledger.kubelet.claim import device_of
 
@@ -96,11 +98,29 @@ class Hold:
     def with_assignment(self, **changes: object) -> "Hold":
         return replace(self, assignment=self.assignment.replace(**changes))
 
+    def holders_in(self, pod: Pod) -> list[str]:
+        """Returns the names of the containers whose runs tell how the hold went."""
+        if self.assignment.container:
+            return [self.assignment.container]
+        return [container.name for container in pod.containers]  # No container names the claim, so all stand for it.
+
     def with_facts_of(self, pod: Pod, copied_labels: Iterable[str]) -> "Hold":
+        """Returns the hold with what it copies from its running pod. It stays the same object if nothing differs."""
         labels = {key: pod.labels[key] for key in copied_labels if key in pod.labels}
-        if (labels, pod.created_at) == (self.assignment.labels, self.assignment.pod_created_at):
+        holders = self.holders_in(pod)
+        restarts = outcomes.restarts_of(pod, holders)
+        exit_code = outcomes.last_exit_code_of_running_pod(pod, holders) if restarts else None
+        shown = self.assignment
+        if (labels, pod.created_at, restarts, exit_code) == (
+            shown.labels,
+            shown.pod_created_at,
+            shown.restarts,
+            shown.exit_code,
+        ):
             return self
-        return self.with_assignment(labels=labels, pod_created_at=pod.created_at)
+        return self.with_assignment(
+            labels=labels, pod_created_at=pod.created_at, restarts=restarts, exit_code=exit_code
+        )
 
 
 def begin(allocation: Allocation, pod: Pod, order: int, started_at: datetime, *, estimated: bool) -> Hold:
@@ -116,22 +136,44 @@ def begin(allocation: Allocation, pod: Pod, order: int, started_at: datetime, *,
         omitted=len(allocation.ids) + allocation.omitted - len(shown),
         started_at=started_at,
         start_estimated=estimated,
-        owner=next((f"{owner.kind}/{owner.name}" for owner in pod.owners if owner.controller), None),
+        owner=str(pod.controller) if pod.controller else None,
     )
     return Hold(assignment, allocation.ids, order, allocation.device_paths, allocation.mount_paths)
 
 
-def close(hold: Hold, ended_at: datetime, outcome: str, *, estimated: bool) -> Hold:
-    shown = hold.assignment
-    ended = shown.replace(ended_at=max(ended_at, shown.started_at), outcome=outcome, end_estimated=estimated)
+def close(hold: Hold, ended_at: datetime, ending: Ending, *, estimated: bool) -> Hold:
+    """Returns the hold as an ended one, without what only a live hold needs."""
+    ended_at = max(ended_at, hold.assignment.started_at)
+    ended = hold.assignment.replace(ended_at=ended_at, end_estimated=estimated, **ending._asdict())
     kept = Hold.shown_as(ended, hold.order).kubelet_ids
     return replace(hold, assignment=ended, kubelet_ids=kept, resolved=(), faults=(), in_history=not hold.has_devices)
 
 
 def end(hold: Hold, pod: Pod | None, now: datetime, *, first_hand: bool) -> Hold:
-    """`pod` is its last known state. The containers' own times are right even if the agent was away."""
-    witnessed = pod is not None and first_hand
-    outcome = pod.outcome if pod and (witnessed or pod.ended or pod.deleted_at) else "Unknown"
-    finished = pod.finished_at if pod else None
-    hold = hold.with_assignment(exit_code=pod.exit_code(hold.assignment.container)) if pod else hold
-    return close(hold, min(finished or now, now), outcome, estimated=not (finished or witnessed))
+    """Ends the hold with its pod, whose last known state `pod` is.
+
+    The containers' own times are right even if the agent was away.
+    """
+    if pod is None:
+        return close(hold, now, outcomes.UNKNOWN, estimated=True)
+    holders = hold.holders_in(pod)
+    if hold.breach and hold.breach[0] is DegradedReason.WRONG_DEVICE and pod.reason == outcomes.DEADLINE_EXCEEDED:
+        ending = outcomes.WRONG_DEVICE  # The operator ends such a pod by giving it a deadline.
+    elif first_hand or pod.ended or pod.deleted_at:
+        ending = outcomes.ending_of(pod, holders)
+    else:
+        ending = outcomes.UNKNOWN
+    # The statuses of a pod that the kubelet has refused after a reboot start again at no restarts.
+    hold = hold.with_assignment(restarts=max(hold.assignment.restarts, outcomes.restarts_of(pod, holders)))
+    estimated = pod.finished_at is None and not first_hand
+    return close(hold, min(pod.finished_at or now, now), ending, estimated=estimated)
+
+
+def with_job_failure(hold: Hold, job_reason: str) -> Hold:
+    """Corrects an ended hold that counts as deleted, once its Job is known to have failed."""
+    if hold.assignment.ended_by is not EndedBy.USER:
+        return hold
+    ending = outcomes.ending_in_failed_job(job_reason, hold.assignment.exit_code)
+    if ending is None:
+        return hold
+    return replace(hold.with_assignment(**ending._asdict()), in_history=not hold.has_devices)

@@ -8,6 +8,7 @@ from functools import cached_property
 from devledger.api import limits
 from devledger.api.core import Pod
 from devledger.api.status import Assignment
+from devledger.history import outcomes
 from devledger.kubelet.allocation import Allocation, Key
 from devledger.ledger import holds, shown
 from devledger.ledger.holds import Hold, KubeletKey
@@ -92,7 +93,7 @@ class Ledger:
         if known is None:
             return self.begin(allocation, pod, now, first_hand=first_hand)
         if not known.stands_for(allocation.ids):
-            earlier = holds.close(known, now, "Reallocated", estimated=not first_hand)
+            earlier = holds.close(known, now, outcomes.REALLOCATED, estimated=not first_hand)
             return self._with_ended([earlier])._with_new(allocation, pod, now, estimated=not first_hand)
         paths = allocation.device_paths or known.device_paths, allocation.mount_paths or known.mount_paths
         if (allocation.ids, paths) == (known.kubelet_ids, (known.device_paths, known.mount_paths)):
@@ -126,8 +127,22 @@ class Ledger:
         ]
         return self._with_ended(ended) if ended else self
 
-    def recorded(self, orders: frozenset[int]) -> "Ledger":
-        ended = (replace(hold, in_history=True) if hold.order in orders else hold for hold in self.ended)
+    def with_job_failures(self, reasons: Mapping[str, str]) -> "Ledger":
+        """Corrects the ended holds of pods that a failed Job took with it. `reasons` is keyed by the pod's UID."""
+        if not reasons:
+            return self
+        ended = []
+        for hold in self.ended:
+            reason = reasons.get(hold.assignment.pod_uid)
+            ended.append(holds.with_job_failure(hold, reason) if reason else hold)
+        return self if tuple(ended) == self.ended else replace(self, ended=tuple(ended))
+
+    def recorded(self, written: Mapping[int, Assignment]) -> "Ledger":
+        """Marks the holds that the history has. One that was corrected during that write is still to be recorded."""
+        ended = []
+        for hold in self.ended:
+            is_recorded = written.get(hold.order) is hold.assignment
+            ended.append(replace(hold, in_history=True) if is_recorded else hold)
         return replace(self, ended=tuple(ended))
 
     def tidy(self, pods: Mapping[str, Pod]) -> "Ledger":

@@ -132,9 +132,10 @@ class Adopted(NamedTuple):
 
 
 class Recorded(NamedTuple):
-    """The history has the holds with these `order`s."""
+    """The history has these holds."""
 
-    orders: frozenset[int]
+    written: Mapping[int, Assignment]
+    """By the hold's `order`, what was written of it."""
 
 
 class Published(NamedTuple):
@@ -155,6 +156,8 @@ class Observations:
     answers: Answers = field(default_factory=Answers)
     kubelet: KubeletAllocations = field(default_factory=KubeletAllocations)
     pods: NodePods = field(default_factory=NodePods)
+    job_failures: Mapping[str, str] = field(default_factory=dict)
+    """By the UID of a pod that was deleted while it ran, the reason for which its Job had failed."""
     copied_labels: tuple[str, ...] = ()
     """The keys of the pods' labels that their holds keep."""
     capacity: Mapping[str, int] | None = None

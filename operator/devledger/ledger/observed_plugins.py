@@ -10,7 +10,7 @@ from devledger.api import limits
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Health
 from devledger.devices.device import HostDevice
-from devledger.devices.identity import REPORTED, is_gpu
+from devledger.devices.identity import REPORTED, is_gpu, with_hardware_id
 from devledger.devices.ids import hashed, path_text
 from devledger.kubelet.allocation import unhealthy_in_pod_status
 from devledger.ledger.holds import Hold, KubeletKey
@@ -154,7 +154,7 @@ def _told_apart(found: dict[str, HostDevice | None]) -> dict[str, HostDevice | N
     }
 
 
-def observe(report: Report, before: ObservedPlugin, resolver: Resolver) -> ObservedPlugin:
+def observe(node: str, report: Report, before: ObservedPlugin, resolver: Resolver) -> ObservedPlugin:
     offered, known = report.offered or (), before.by_id
     current = {*offered, *report.held}
     ids = current | known.keys() if _is_remembered(report) else current
@@ -183,6 +183,8 @@ def observe(report: Report, before: ObservedPlugin, resolver: Resolver) -> Obser
         if numa_node is None:
             numa_node = report.numa.get(its_ids[0], was.device.row.numa_node if was else None)
         device = device.with_row(resource=report.name, replicas=replicas if replicas > 1 else None, numa_node=numa_node)
+        if not (counted and opaque):  # An ID that is only counted has no row, and may be no device at all.
+            device = with_hardware_id(node, device)
         kept = tuple(each for each in its_ids if each in current or not healthy)
         now = PluginDevice(device if report.omitted else _judged(device, its_ids, report, was), kept, opaque)
         devices.append(was if was == now else now)
@@ -221,6 +223,6 @@ def observe_all(
         if same_host and report == last.report:
             resolver.inquiry.as_before()
             plugins[name] = last
-        elif (plugin := observe(report, last, resolver)).devices or plugin.counted:
+        elif (plugin := observe(seen.node, report, last, resolver)).devices or plugin.counted:
             plugins[name] = replace(plugin, quiet_since=quiet_since)
     return plugins

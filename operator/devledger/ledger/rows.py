@@ -8,7 +8,7 @@ from itertools import chain
 from devledger.api.status import Problem
 from devledger.devices.cordons import Cordoned, Cordons
 from devledger.devices.device import HostDevice
-from devledger.devices.identity import Identity, identity
+from devledger.devices.identity import hardware_id_in_inventory
 from devledger.devices.overview import apply_ignore
 from devledger.ledger.missing import Missing
 from devledger.ledger.offers import Offer
@@ -28,7 +28,7 @@ class Rows:
     missing: Sequence[Missing] = ()
     ignore: Sequence[str] = ()
     cordons: Cordons = field(default_factory=dict)
-    stand_ins: Mapping[Identity, Sequence[HostDevice]] = field(default_factory=dict)
+    stand_ins: Mapping[str, Sequence[HostDevice]] = field(default_factory=dict)
     """For devices that change too fast to be shown as they are."""
 
     @cached_property
@@ -46,13 +46,19 @@ class Rows:
         return Cordoned(self.cordons, (*self.surveyed, *self.merged) if self.cordons else ())
 
     def stand_in(self, device: HostDevice) -> HostDevice:
-        return next((each for each in self.stand_ins.get(identity(device.row), ()) if each.key == device.key), device)
+        return next(
+            (each for each in self.stand_ins.get(hardware_id_in_inventory(device.row), ()) if each.key == device.key),
+            device,
+        )
 
     @cached_property
     def _listed(self) -> tuple[Sequence[HostDevice], Sequence[Problem]]:
         devices = self.merged
         if self.stand_ins:
-            steady = (device for device in devices if identity(device.row) not in self.stand_ins)
+            # A stand-in also keeps its name from any other device that has taken it meanwhile.
+            taken = {device.key for device in chain(*self.stand_ins.values())}
+            steady = [device for device in devices if hardware_id_in_inventory(device.row) not in self.stand_ins]
+            steady = [device for device in steady if device.key not in taken]
             devices = list(chain(steady, *self.stand_ins.values()))
         devices = sorted(map(self.cordoned.marked, devices) if self.cordons else devices, key=_position)
         rows, problems = apply_ignore([device.row for device in devices], self.ignore)

@@ -23,7 +23,7 @@ from devledger.api.kinds import DeviceInventory
 from devledger.api.reasons import ConditionType, InventoryReason
 from devledger.api.status import Assignment, Device, Health, InventoryStatus, Reservation, ServedBy, Via
 from devledger.devices.dra import memory_mib
-from devledger.devices.identity import REPORTED, identity
+from devledger.devices.identity import REPORTED, is_gpu
 from devledger.devices.selector import Column, Selector
 from devledger.placement.device_table import DeviceTable, build_device_table
 from devledger.placement.topology import Layout, layout_of
@@ -415,7 +415,7 @@ def _looks_served(device: Device) -> bool:
 
     A device is listed without being served if the kubelet reports it, or if its ID comes from its maker.
     """
-    return device.source != REPORTED and bool(identity(device)[0])
+    return device.source != REPORTED and bool(device.resource) and not is_gpu(device)
 
 
 @lru_cache(maxsize=1024)

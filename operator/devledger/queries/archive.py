@@ -7,6 +7,8 @@ from datetime import datetime
 from http import HTTPStatus
 from typing import TypeVar
 
+from pydantic import ValidationError
+
 from devledger.api import archive
 from devledger.api.errors import InputError
 from devledger.api.model import Json, Model, format_time
@@ -35,6 +37,8 @@ def _explained() -> Iterator[None]:
         yield
     except TimeoutError:
         raise ArchiveDownError(f"it gave no answer in {_DISCOVERY_SECONDS} s") from None
+    except ValidationError:
+        raise ArchiveDownError("its answer cannot be read; give it the same version as this command") from None
     except BadRequestError as error:
         raise InputError(str(error)) from None
     except ApiError as error:
@@ -67,7 +71,8 @@ class Archive:
 
     async def suspects(self, wanted: Filter) -> Ranking:
         (page,) = [page async for page in self._about(kinds.SUSPECTS, wanted, {})]
-        return Ranking.model_validate(page | {"devices": page["items"]})
+        with _explained():
+            return Ranking.model_validate(page | {"devices": page["items"]})
 
     async def coverage(self, wanted: Filter) -> Coverage:
         (page,) = [page async for page in self._about(kinds.LAPSES, wanted, {})]
@@ -99,7 +104,8 @@ class Archive:
     async def _rows(self, model: type[M], kind: kinds.Kind, wanted: Filter, limit: int | None, **asked: str) -> list[M]:
         rows: list[M] = []
         async for page in self._about(kind, wanted, asked | {"limit": str(min(limit or _PAGE_SIZE, _PAGE_SIZE))}):
-            rows += map(model.model_validate, page["items"])
+            with _explained():
+                rows += map(model.model_validate, page["items"])
             if limit is not None and len(rows) >= limit:
                 break
         return rows[:limit]

@@ -1,59 +1,86 @@
-"""Devices and their holders in one form, whether inventories tell of them or only the bindings that a user may read."""
+"""The present devices and their holds, from the inventories or, for a tenant, from the bindings that it may read."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from devledger.api import limits
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
-from devledger.api.model import Model, Time
 from devledger.api.status import Assignment, Device, Health, HeldDevice, InventoryStatus
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
 from devledger.devices.identity import REPORTED
 from devledger.devices.selector import Selector
+from devledger.history.bindings import assignments_of
+from devledger.history.merge import build_records
+from devledger.history.records import UNKNOWN, Holding, HoldRecord
 from devledger.queries.query import Gap, Lack
 from devledger.queries.reader import Reader
 
-_REALLOCATED = "Reallocated"
-_UNTOLD = HeldDevice(id="unknown", kubelet_id="", unknown=True)
 
-
-class Holder(Model):
-    """A pod, and its time on a device."""
-
-    namespace: str
-    pod: str
-    pod_uid: str
-    containers: list[str]
-    started_at: Time | None = None
-    start_estimated: bool = False
-    memory_mib: int | None = None
-    """Its containers' shares of the device's memory together, where it has only shares."""
-
-
-class Tenure(Holder):
-    """One pod's time on one device. Where `device` is unknown, it may be any of the resource."""
+class DeviceName(NamedTuple):
+    """Names one row of one inventory."""
 
     node: str
-    resource: str
-    device: HeldDevice
-    ended_at: Time | None = None
-    end_estimated: bool = False
-    owner: str | None = None
-    outcome: str | None = None
+    resource: str | None
+    id: str
+
+    @classmethod
+    def of(cls, holding: Holding) -> "DeviceName":
+        return cls(holding.record.node, holding.use.resource, holding.use.id)
 
 
 @dataclass
 class Census:
     devices: list[tuple[str, Device]] = field(default_factory=list)
-    """Each with its node."""
-    tenures: list[Tenure] = field(default_factory=list)
+    """The rows, each with its node."""
+    records: list[HoldRecord] = field(default_factory=list)
+    """The running holds, and the ended ones that are still shown."""
+    held_devices: list[tuple[DeviceName, HeldDevice]] = field(default_factory=list)
+    """The devices as assignments show them. They have names that no row has, such as kubelet IDs."""
     gaps: list[Gap] = field(default_factory=list)
     statuses: dict[str, InventoryStatus] = field(default_factory=dict)
     """By node. Empty where only bindings could be read."""
     namespace: str | None = None
-    """The only one whose pods it knows."""
+    """The only namespace whose pods it knows."""
+    only_counted: set[tuple[str, str]] = field(default_factory=set)
+    """The pod's UID and the resource, where a running pod has more kubelet IDs than are listed. `gaps` says so."""
+
+    def holdings(self) -> Iterator[Holding]:
+        for record in self.records:
+            for use in record.uses:
+                yield Holding(record, use)
+
+    def is_only_counted(self, holding: Holding) -> bool:
+        """Returns whether the holding stands for kubelet IDs that an inventory had no room for."""
+        return holding.use.id == UNKNOWN and (holding.record.pod_uid, holding.use.resource) in self.only_counted
+
+    def note_held_devices(self, node: str, assignments: Iterable[Assignment]) -> None:
+        noted = set()
+        for assignment in assignments:
+            for device in assignment.devices:
+                key = assignment.resource, device.id, device.kubelet_id, device.serial, device.hardware_id
+                if key not in noted:
+                    noted.add(key)
+                    self.held_devices.append((DeviceName(node, assignment.resource, device.id), device))
+
+    def add_assignments(self, node: str, assignments: Sequence[Assignment], rows: Sequence[Device] = ()) -> None:
+        self.records += build_records(node, assignments, rows)
+        self.note_held_devices(node, assignments)
+        for assignment in assignments:
+            if assignment.omitted and assignment.ended_at is None and assignment.unnamed:
+                self.only_counted.add((assignment.pod_uid, assignment.resource))
+                pod = f"{node}: {assignment.namespace}/{assignment.pod}"
+                message = f"{pod}: {assignment.unnamed} more of its {assignment.resource} are counted, not named."
+                self.gaps.append(Gap(Lack.LIST_CUT, message, node))
+
+    def unknown_device_gaps(self, holdings: Iterable[Holding]) -> Iterator[Gap]:
+        """Yields a gap for each pod of which nothing tells which device it got."""
+        for holding in holdings:
+            record, use = holding
+            if use.id == UNKNOWN and not self.is_only_counted(holding):
+                message = f"{record.node}: {record.namespace}/{record.pod}: nothing tells which {use.resource} it got."
+                yield Gap(Lack.UNKNOWN_DEVICE, message, record.node)
 
 
 @dataclass(frozen=True)
@@ -69,80 +96,14 @@ class Scope:
 
 
 def held_ids(status: InventoryStatus, resource: str) -> int:
-    """How many of its kubelet IDs the running assignments tell of. An init container's are its successor's too."""
-    live = [one for one in status.assignments if one.resource == resource and one.ended_at is None]
-    omitted: defaultdict[str, int] = defaultdict(int)
-    for one in live:
-        omitted[one.pod_uid] = max(omitted[one.pod_uid], one.omitted)
-    return len({device.kubelet_id for one in live for device in one.devices}) + sum(omitted.values())
-
-
-def _cut_unmarked(assignment: Assignment, status: InventoryStatus | None) -> bool:
-    """Whether an earlier release may have left devices out without saying so. It dropped further replicas first."""
-    shown = len(assignment.devices)
-    if assignment.omitted or len({device.id for device in assignment.devices}) < shown:
-        return False
-    allocated = next((one.allocated for one in status.resources if one.name == assignment.resource), 0) if status else 0
-    if not (status and allocated) or assignment.ended_at:
-        return shown == limits.IDS_SHOWN_PER_ASSIGNMENT
-    # On a crowded node it halved the limit until all fitted.
-    sizes = [len(one.devices) for one in status.assignments if one.ended_at is None]
-    halved = shown == max(sizes) and shown.bit_count() == 1 and 2 * sum(sizes) > limits.IDS_SHOWN_PER_NODE
-    return (halved or shown == limits.IDS_SHOWN_PER_ASSIGNMENT) and allocated > held_ids(status, assignment.resource)
-
-
-def tenures_of(node: str, assignments: Iterable[Assignment], status: InventoryStatus | None = None) -> Iterator[Tenure]:
-    for one in assignments:
-        omitted = [HeldDevice(id=device_id, kubelet_id="") for device_id in one.omitted_devices]
-        untold = [_UNTOLD] * _cut_unmarked(one, status)
-        for device in (*one.devices, *omitted, *untold):
-            yield Tenure(
-                **{name: value for name, value in one if name in Tenure.model_fields},
-                node=node,
-                containers=[one.container] if one.container else [],
-                device=device,
-                memory_mib=device.memory_mib,
-            )
-
-
-def merged(tenures: Iterable[Tenure]) -> list[Tenure]:
-    """One for each pod and device, however many containers, replicas and records tell of it.
-
-    A time that ended because the kubelet allocated anew stands apart, since the pod may have got the same device again.
-    """
-    groups: defaultdict[tuple[object, ...], list[Tenure]] = defaultdict(list)
-    for one in tenures:
-        apart = one.started_at if one.outcome == _REALLOCATED else None
-        groups[one.node, one.pod_uid, one.resource, one.device.id, apart].append(one)
-    return [_joined(group) if group[1:] else group[0] for group in groups.values()]
-
-
-def _joined(group: list[Tenure]) -> Tenure:
-    first = min(group, key=lambda one: (one.started_at is None, one.started_at, one.start_estimated))
-    last = max(group, key=lambda one: (bool(one.ended_at), not one.end_estimated, one.ended_at, bool(one.outcome)))
-    containers = list(dict.fromkeys(container for one in group for container in one.containers))
-    if set(containers) - {container for one in group if one.ended_at for container in one.containers}:
-        last = next(one for one in group if not one.ended_at)
-    shares = {one.device.kubelet_id: one.device.memory_mib or 0 for one in group}
-    return first.replace(
-        containers=containers,
-        # One of the group may be the sum of the others already.
-        memory_mib=max(sum(shares.values()), *(one.memory_mib or 0 for one in group)) or None,
-        ended_at=last.ended_at,
-        end_estimated=last.end_estimated,
-        owner=next((one.owner for one in group if one.owner), None),
-        outcome=next((one.outcome for one in (last, *group) if one.outcome and last.ended_at), None),
-    )
-
-
-def doubts(tenures: Iterable[Tenure]) -> Iterator[Gap]:
-    for one in tenures:
-        if one.device.unknown:
-            pod = f"{one.node}: {one.namespace}/{one.pod}"
-            if one.device == _UNTOLD:
-                yield Gap(Lack.LIST_CUT, f"{pod}: its list of {one.resource} may have been cut short.", one.node)
-            else:
-                yield Gap(Lack.UNKNOWN_DEVICE, f"{pod}: nothing tells which {one.resource} it got.", one.node)
+    """Counts the resource's kubelet IDs in running assignments. An init container's are also its successor's."""
+    listed_ids: set[str] = set()
+    omitted_by_pod: defaultdict[str, int] = defaultdict(int)
+    for assignment in status.assignments:
+        if assignment.resource == resource and assignment.ended_at is None:
+            listed_ids.update(device.kubelet_id for device in assignment.devices)
+            omitted_by_pod[assignment.pod_uid] = max(omitted_by_pod[assignment.pod_uid], assignment.omitted)
+    return len(listed_ids) + sum(omitted_by_pod.values())
 
 
 def unready_gap(node: str, reason: str) -> Gap:
@@ -159,59 +120,38 @@ def abridged(node: str, rows: Iterable[Device], selector: Selector) -> Iterator[
         yield Gap(Lack.LIST_CUT, f"{node}: its inventory has no room for all attributes of its devices.", node)
 
 
-def _uncounted(node: str, assignments: Iterable[Assignment]) -> Iterator[Gap]:
-    for one in assignments:
-        if one.ended_at is None and (more := one.omitted - sum(one.omitted_devices.values())) > 0:
-            message = f"{node}: {one.namespace}/{one.pod}: {more} more of its {one.resource} are counted, not named."
-            yield Gap(Lack.LIST_CUT, message, node)
-
-
 def from_inventories(inventories: Iterable[DeviceInventory]) -> Census:
     census = Census()
     for inventory in inventories:
         node, status = inventory.metadata.name, inventory.status
         census.statuses[node] = status
-        census.devices += ((node, row) for row in (*status.devices, *status.detected))
-        census.tenures += merged(tenures_of(node, status.assignments, status))
-        census.gaps += (*gaps_of(inventory), *_uncounted(node, status.assignments))
+        census.devices += [(node, row) for row in status.devices + status.detected]
+        census.gaps += gaps_of(inventory)
+        census.add_assignments(node, status.assignments, status.devices)
     return census
 
 
-def reported_row(resource: str, device: HeldDevice) -> Device:
-    """The row of a device that is known only through a pod that got it."""
-    facts = device.model_dump(include={"id", "model", "serial", "paths", "numa_node", "parent"})
+def reported_row(resource: str | None, device: HeldDevice) -> Device:
+    """Returns the row of a device that is known only through a pod that got it."""
+    facts = device.model_dump(include={"id", "hardware_id", "model", "serial", "paths", "numa_node", "parent"})
     return Device(**facts, source=REPORTED, resource=resource, health=device.health or Health.UNKNOWN)
 
 
-def _bound(binding: DeviceBinding) -> Iterator[Tenure]:
-    status = binding.status
-    devices: list[tuple[str, list[str], HeldDevice]] = [(one.resource, one.containers, one) for one in status.devices]
-    for resource in dict.fromkeys(one.resource for one in status.devices):
-        if status.omitted or sum(one.resource == resource for one in status.devices) == limits.IDS_SHOWN_PER_ASSIGNMENT:
-            devices.append((resource, [], _UNTOLD))
-    for resource, containers, device in devices:
-        yield Tenure(
-            node=binding.spec.node_name or "",
-            namespace=binding.metadata.namespace or "",
-            pod=binding.spec.pod_name,
-            pod_uid=binding.spec.pod_uid,
-            containers=containers,
-            resource=resource,
-            device=device,
-            memory_mib=device.memory_mib,
-            started_at=status.bound_at,
-            ended_at=status.released_at,
-            end_estimated=status.release_estimated,
-            outcome=status.outcome,
-        )
-
-
 def from_bindings(bindings: Iterable[DeviceBinding]) -> Census:
-    # A released binding remembers the health of its day, so a live one comes later and overwrites it.
-    ordered = sorted(bindings, key=lambda binding: binding.status.phase is not Phase.RELEASED)
-    tenures = merged(tenure for binding in ordered for tenure in _bound(binding))
-    known = {(one.node, one.resource, one.device.id): one.device for one in tenures if not one.device.unknown}
-    return Census([(key[0], reported_row(key[1], known[key])) for key in sorted(known)], tenures)
+    # A released binding remembers a device's health as it was then, so the live ones come first, and win.
+    assignments_by_node: defaultdict[str, list[Assignment]] = defaultdict(list)
+    for binding in sorted(bindings, key=lambda binding: binding.status.phase is Phase.RELEASED):
+        assignments_by_node[binding.spec.node_name or ""] += assignments_of(binding)
+
+    census = Census()
+    for node, assignments in assignments_by_node.items():
+        census.add_assignments(node, assignments)
+    rows: dict[DeviceName, Device] = {}
+    for name, device in census.held_devices:
+        if not device.unknown and name not in rows:
+            rows[name] = reported_row(name.resource, device)
+    census.devices = [(name.node, rows[name]) for name in sorted(rows)]
+    return census
 
 
 async def take(cluster: Reader, scope: Scope, node: str | None = None) -> Census:
@@ -219,12 +159,11 @@ async def take(cluster: Reader, scope: Scope, node: str | None = None) -> Census
         if node:
             inventory = await cluster.get(DeviceInventory, kinds.INVENTORIES, node)
             return from_inventories([inventory] if inventory else [])
-        return from_inventories([one async for one in cluster.read(DeviceInventory, kinds.INVENTORIES)])
+        return from_inventories([inventory async for inventory in cluster.read(DeviceInventory, kinds.INVENTORIES)])
     except ForbiddenError:
         namespace = None if scope.all_namespaces else scope.namespace or cluster.client.namespace
-        census = from_bindings([one async for one in cluster.read(DeviceBinding, kinds.BINDINGS, namespace)])
+        census = from_bindings([binding async for binding in cluster.read(DeviceBinding, kinds.BINDINGS, namespace)])
     census.namespace = namespace
-    census.gaps.append(
-        Gap(Lack.FORBIDDEN, "You may not list deviceinventories, so this is only what your bindings tell.")
-    )
+    message = "You may not list deviceinventories, so this is only what your bindings tell."
+    census.gaps.append(Gap(Lack.FORBIDDEN, message))
     return census

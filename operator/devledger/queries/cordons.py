@@ -9,9 +9,9 @@ from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
 from devledger.api.status import Device, Health
 from devledger.cluster import kinds
-from devledger.devices.identity import REPORTED, identity
+from devledger.devices.identity import REPORTED, hardware_id_in_inventory
 from devledger.placement.pins import listing
-from devledger.queries.census import Census, from_inventories
+from devledger.queries.census import Census, DeviceName, from_inventories
 from devledger.queries.matching import matching
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import Reader
@@ -64,7 +64,7 @@ class Cordonable:
 def _namesakes(target: Target, census: Census) -> Iterator[Gap]:
     """An ID is unique only in its resource, and a cordon names no resource."""
     for node, row in census.devices:
-        same = identity(row) == identity(target.row) or f"{row.resource}={row.id}" in target.row.same_as
+        same = hardware_id_in_inventory(row) == hardware_id_in_inventory(target.row)
         if (node, row.id) == (target.node, target.row.id) and not same:
             message = f"{target} is the ID of a device of {target.row.resource} and one of {row.resource}."
             yield Gap(Lack.UNKNOWN_DEVICE, f"{message} A cordon covers both.", node)
@@ -75,18 +75,30 @@ def _targets(query: str, census: Census, cordons: Sequence[DeviceCordon]) -> lis
     unlisted = {(node, row.parent) for node, row in census.devices if row.parent}
     unlisted |= {(one.spec.node, one.spec.device) for one in cordons}
     unlisted -= {(node, row.id) for node, row in census.devices}
+    hardware_ids = {(cordon.spec.node, cordon.spec.device): cordon.spec.hardware_id for cordon in cordons}
     known = [
         *census.devices,
-        *((node, Device(id=device, source=REPORTED, health=Health.UNKNOWN)) for node, device in sorted(unlisted)),
+        *(
+            (
+                node,
+                Device(id=device, hardware_id=hardware_ids.get((node, device)), source=REPORTED, health=Health.UNKNOWN),
+            )
+            for node, device in sorted(unlisted)
+        ),
     ]
-    matches = matching(query, Census(known, [one for one in census.tenures if one.ended_at is None]))
+    # A kubelet ID counts as a name only while a pod holds it, since its plugin may give it to another device later.
+    running = {DeviceName.of(holding) for holding in census.holdings() if holding.use.ended_at is None}
+    held = [(name, device) for name, device in census.held_devices if name in running]
+    matches = matching(query, Census(known, held_devices=held))
     named = {(node, device) for node, _, device in matches}
-    rows = [(node, row) for node, row in known if (node, row.resource, row.id) in matches]
+    rows = [(node, row) for node, row in known if DeviceName(node, row.resource, row.id) in matches]
     targets: list[Target] = []
     seen: set[tuple[str, str]] = set()
     for node, row in rows:
         if (node, row.id) not in seen and (node, row.parent) not in named:
             twins = {row.id, *(other.partition("=")[2] for other in row.same_as)}
+            if row.hardware_id:  # Also the names under which it is still held, or was cordoned.
+                twins.update(other.id for at, other in rows if (at, other.hardware_id) == (node, row.hardware_id))
             seen.update((node, device) for device in twins)
             own = [one for one in cordons if one.spec.node == node]
             ids = twins.union(part.id for at, part in rows if at == node and part.parent in twins) if own else twins

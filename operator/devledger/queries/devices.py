@@ -1,16 +1,45 @@
 """Every device with its holders."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from devledger.api.status import Device
+from devledger.api.model import Model, Time
+from devledger.api.status import Device, HeldDevice
 from devledger.devices import dra
 from devledger.devices.selector import EVERY, Selector, facts
+from devledger.history.records import Holding
 from devledger.placement.topology import layout_of
-from devledger.queries.census import Census, Holder, Scope, Tenure, abridged, doubts, reported_row, take
+from devledger.queries.census import Census, DeviceName, Scope, abridged, reported_row, take
 from devledger.queries.query import Answer, Gap, Lack, concerning, lacks
 from devledger.queries.reader import Reader
+
+
+class Holder(Model):
+    """A pod that holds a device now."""
+
+    namespace: str
+    pod: str
+    pod_uid: str
+    containers: list[str]
+    started_at: Time
+    start_estimated: bool = False
+    memory_mib: int | None = None
+    """Its containers' shares of the device's memory together, where it has only shares."""
+
+    @classmethod
+    def of(cls, holding: Holding) -> "Holder":
+        record, use = holding
+        return cls(
+            namespace=record.namespace,
+            pod=record.pod,
+            pod_uid=record.pod_uid,
+            containers=holding.containers,
+            started_at=use.started_at,
+            start_estimated=holding.start_estimated,
+            memory_mib=use.memory_mib,
+        )
 
 
 class Listed(NamedTuple):
@@ -26,9 +55,15 @@ class Listed(NamedTuple):
         return dra.memory_mib(self.device)
 
 
+class _HeldRow(NamedTuple):
+    node: str
+    row: Device
+    holdings: list[Holding]
+
+
 @dataclass(frozen=True)
 class Devices:
-    """With a namespace, only the devices that its pods hold."""
+    """With a namespace, the answer has only the devices that its pods hold."""
 
     node: str | None = None
     scope: Scope = field(default_factory=Scope)
@@ -40,34 +75,71 @@ class Devices:
         return self.among(census)
 
     def among(self, census: Census) -> Answer[Listed]:
-        live = [one for one in census.tenures if one.ended_at is None and self.scope.only in (None, one.namespace)]
-        gaps = [*census.gaps, *doubts(live)]
-        held: defaultdict[tuple[str, str | None, str], list[Tenure]] = defaultdict(list)
-        for one in live:
-            held[one.node, one.resource, one.device.id].append(one)
-        found = [(node, row, held.pop((node, row.resource, row.id), [])) for node, row in census.devices]
-        # A resource with very many opaque IDs has no rows, but those that are held are known.
-        found += ((each[0].node, reported_row(each[0].resource, each[0].device), each) for each in held.values())
-        found = [each for each in found if self.node in (None, each[0]) and (each[2] or not self.scope.only)]
-        gaps += (gap for node, row, _ in found for gap in abridged(node, [row], self.selector))
-        by_node: defaultdict[str | None, list[Gap]] = defaultdict(list)
-        for gap in gaps:
-            by_node[gap.node].append(gap)
-        layouts = {
-            (node, one.name): layout_of(one.topology)
-            for node, status in census.statuses.items()
-            for one in status.resources
-        }
-        rows = [
-            Listed(
-                node,
-                row,
-                [Holder(**dict(one)) for one in tenures],
-                lacks(by_node[None] + by_node[node]),
-                layout.island_of(row.index) if (layout := layouts.get((node, row.resource or ""))) else None,
-            )
-            for node, row, tenures in sorted(found, key=lambda each: each[0])
-            if self.selector.matches(row)
-        ]
-        why = self.selector.mismatch([facts(row) for _, row, _ in found]) if found and not rows else None
-        return Answer(rows, concerning(gaps, [self.node]) if self.node else gaps, bool(found or not self.node), why)
+        running = []
+        for holding in census.holdings():
+            in_scope = self.scope.only in (None, holding.record.namespace)
+            if holding.use.ended_at is None and in_scope and not census.is_only_counted(holding):
+                running.append(holding)
+
+        gaps = [*census.gaps, *census.unknown_device_gaps(running)]
+        candidates = []
+        for held_row in _join_rows(census, running):
+            if self.node in (None, held_row.node) and (held_row.holdings or not self.scope.only):
+                candidates.append(held_row)
+                gaps += abridged(held_row.node, [held_row.row], self.selector)
+        candidates.sort(key=lambda held_row: held_row.node)
+
+        selected = [held_row for held_row in candidates if self.selector.matches(held_row.row)]
+        why_empty = None
+        if candidates and not selected:
+            why_empty = self.selector.mismatch([facts(held_row.row) for held_row in candidates])
+        return Answer(
+            _list(selected, census, gaps),
+            concerning(gaps, [self.node]) if self.node else gaps,
+            found=bool(candidates or not self.node),
+            why_empty=why_empty,
+        )
+
+
+def _join_rows(census: Census, running: Iterable[Holding]) -> list[_HeldRow]:
+    """Gives each row its holdings. A device that is in two resources is held in both, whichever a pod asked for."""
+    row_by_name = {DeviceName(node, row.resource, row.id): row for node, row in census.devices}
+    by_name: defaultdict[DeviceName, list[Holding]] = defaultdict(list)
+    by_hardware: defaultdict[tuple[str, str | None], list[Holding]] = defaultdict(list)
+    for holding in running:
+        name = DeviceName.of(holding)
+        row = row_by_name.get(name)
+        if row and row.hardware_id:
+            by_hardware[name.node, row.hardware_id].append(holding)
+        else:
+            by_name[name].append(holding)
+
+    held_rows = []
+    for node, row in census.devices:
+        holdings = by_hardware.get((node, row.hardware_id)) or by_name.pop(DeviceName(node, row.resource, row.id), [])
+        held_rows.append(_HeldRow(node, row, holdings))
+
+    # A resource with very many opaque IDs has no rows, but those that are held are known.
+    held_devices = dict(census.held_devices) if by_name else {}
+    for name, holdings in by_name.items():
+        device = held_devices.get(name) or HeldDevice(id=name.id, kubelet_id="")
+        held_rows.append(_HeldRow(name.node, reported_row(name.resource, device), holdings))
+    return held_rows
+
+
+def _list(held_rows: Iterable[_HeldRow], census: Census, gaps: Iterable[Gap]) -> list[Listed]:
+    gaps_by_node: defaultdict[str | None, list[Gap]] = defaultdict(list)
+    for gap in gaps:
+        gaps_by_node[gap.node].append(gap)
+    layouts = {}
+    for node, status in census.statuses.items():
+        for resource in status.resources:
+            layouts[node, resource.name] = layout_of(resource.topology)
+
+    listed = []
+    for node, row, holdings in held_rows:
+        layout = layouts.get((node, row.resource or ""))
+        island = layout.island_of(row.index) if layout else None
+        incomplete = lacks(gaps_by_node[None] + gaps_by_node[node])
+        listed.append(Listed(node, row, [Holder.of(holding) for holding in holdings], incomplete, island))
+    return listed

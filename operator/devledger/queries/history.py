@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from devledger.history.filters import Filter
-from devledger.history.recent import is_bare
 from devledger.history.records import UNKNOWN, HoldRecord, NodeChange
 from devledger.queries.past import Past, Question
 from devledger.queries.query import Answer, Gap, Lack
@@ -20,7 +19,7 @@ class History(Question[HoldRecord]):
         rows, gaps = found[: self.limit], await past.doubts(wanted)
         if len(found) > len(rows):
             gaps.append(Gap(Lack.LIST_CUT, f"There are more holds than the {len(rows)} that began last."))
-        if any(map(is_bare, rows)):
+        if any(row.predates_labels for row in rows):
             gaps.append(Gap(Lack.NOT_RECORDED, _BARE))
         if any(UNKNOWN in row.devices for row in rows):
             gaps.append(Gap(Lack.UNKNOWN_DEVICE, f'"{UNKNOWN}" stands for devices that nothing names.'))

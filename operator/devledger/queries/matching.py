@@ -1,49 +1,117 @@
-"""The devices that a user means by an ID, its start, NODE/ID, a serial number, a PCI address or a path."""
+"""Finds the devices that a user means: an ID, its start, NODE/ID, a hardware ID, a serial, a PCI address or a path."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from devledger.api.status import Device, HeldDevice
-from devledger.queries.census import Census
+from devledger.history.records import UNKNOWN, DeviceUse
+from devledger.queries.census import Census, DeviceName
 
-Matches = dict[tuple[str, str | None, str], set[str]]
-"""Devices by node, resource and ID, with their paths."""
+
+@dataclass
+class Match:
+    """What is known of the matched devices that have one name. A card and its replacement may both have had it."""
+
+    paths: set[str] = field(default_factory=set)
+    serials: set[str] = field(default_factory=set)
+    hardware_ids: set[str] = field(default_factory=set)
+
+    def includes(self, device: Device | HeldDevice | DeviceUse) -> bool:
+        """Returns whether a device of this name is one of the matched ones."""
+        return not device.serial or not self.serials or device.serial in self.serials
+
+
+Matches = dict[DeviceName, Match]
+
+
+class _Candidate(NamedTuple):
+    name: DeviceName
+    device: Device | HeldDevice | DeviceUse
 
 
 def matching(query: str, census: Census) -> Matches:
-    """The devices that `query` names, in every resource, and their MIG devices.
+    """Returns the devices that `query` names, under every name that they have or had, and their partitions.
 
-    It is read as a prefix only if it names none whole.
+    The query is read as the start of an ID only if it is no device's complete name.
     """
-    known: list[tuple[str, str | None, Device | HeldDevice]] = [
-        *((node, row.resource, row) for node, row in census.devices),
-        *((one.node, one.resource, one.device) for one in census.tenures if not one.device.unknown),
-    ]
-    named = {
-        (node, device.id)
-        for node, _, device in known
-        for spelling in _spellings(device)
-        if query in (spelling, f"{node}/{spelling}") or (spelling.startswith("/") and query == node + spelling)
-    }
-    if not named:
-        start = query.lower()
-        named = {
-            (node, device.id)
-            for node, _, device in known
-            for one in filter(None, (device.id, device.parent))
-            if one.lower().startswith(start) or ("/" in start and f"{node}/{one}".lower().startswith(start))
-        }
-    same = {(node, other) for node, row in census.devices if (node, row.id) in named for other in row.same_as}
+    candidates = list(_candidates(census))
+    hits = [candidate for candidate in candidates if _is_named(candidate, query)]
+    if not hits:
+        hits = [candidate for candidate in candidates if _starts_with(candidate, query.lower())]
+
+    direct = _collect(hits)
+    hardware_ids = {hit.device.hardware_id for hit in hits} - {None}
+    parents = {(hit.name.node, hit.name.id) for hit in hits}
+    twins: set[tuple[str, str]] = set()
+    for name, device in hits:
+        if isinstance(device, Device):
+            twins.update((name.node, twin) for twin in device.same_as)
+    # NODE/ID asks about that node, also where the device has been in another.
+    named_node = query.partition("/")[0] if any(query.startswith(f"{hit.name.node}/") for hit in hits) else None
+
+    def is_meant(candidate: _Candidate) -> bool:
+        name, device = candidate
+        if name in direct and direct[name].includes(device):
+            return True
+        if device.hardware_id in hardware_ids and named_node in (None, name.node):
+            return True
+        return (name.node, device.parent) in parents or (name.node, f"{name.resource}={name.id}") in twins
+
+    return _collect(filter(is_meant, candidates))
+
+
+def _candidates(census: Census) -> Iterator[_Candidate]:
+    for node, row in census.devices:
+        yield _Candidate(DeviceName(node, row.resource, row.id), row)
+    for name, device in census.held_devices:
+        if not device.unknown:
+            yield _Candidate(name, device)
+    for holding in census.holdings():
+        if holding.use.id != UNKNOWN:
+            yield _Candidate(DeviceName.of(holding), holding.use)
+
+
+def _collect(candidates: Iterable[_Candidate]) -> Matches:
     matches: Matches = {}
-    for node, resource, device in known:
-        if (node, device.id) in named or (node, device.parent) in named or (node, f"{resource}={device.id}") in same:
-            matches.setdefault((node, resource, device.id), set()).update(device.paths)
+    for name, device in candidates:
+        match = matches.setdefault(name, Match())
+        if not isinstance(device, DeviceUse):
+            match.paths.update(device.paths)
+        if device.serial:
+            match.serials.add(device.serial)
+        if device.hardware_id:
+            match.hardware_ids.add(device.hardware_id)
     return matches
 
 
-def _spellings(device: Device | HeldDevice) -> Iterator[str]:
+def _is_named(candidate: _Candidate, query: str) -> bool:
+    node = candidate.name.node
+    for spelling in _spellings(candidate.device):
+        if spelling and query in (spelling, f"{node}/{spelling}"):
+            return True
+        if spelling and spelling.startswith("/") and query == node + spelling:
+            return True
+    return False
+
+
+def _starts_with(candidate: _Candidate, start: str) -> bool:
+    for device_id in (candidate.device.id, candidate.device.parent):
+        if device_id is None:
+            continue
+        if device_id.lower().startswith(start):
+            return True
+        if "/" in start and f"{candidate.name.node}/{device_id}".lower().startswith(start):
+            return True
+    return False
+
+
+def _spellings(device: Device | HeldDevice | DeviceUse) -> list[str | None]:
+    spellings = [device.id, device.hardware_id, device.parent, device.serial]
     if isinstance(device, HeldDevice):
-        others = [device.kubelet_id]
-    else:  # An address as sysfs, lspci and nvidia-smi spell it.
-        address = device.pci_bus_id or ""
-        others = [address, address.removeprefix("0000:"), address and address.upper().zfill(16)]
-    return filter(None, (device.id, device.parent, device.serial, *others, *device.paths))
+        spellings += [device.kubelet_id, *device.paths]
+    elif isinstance(device, Device):
+        spellings += device.paths
+        if address := device.pci_bus_id:  # As sysfs, lspci and nvidia-smi spell it.
+            spellings += [address, address.removeprefix("0000:"), address.upper().zfill(16)]
+    return spellings

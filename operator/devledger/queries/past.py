@@ -11,7 +11,7 @@ from devledger.api.kinds import DeviceInventory
 from devledger.api.model import format_time
 from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
-from devledger.history.records import UNKNOWN
+from devledger.history.records import UNKNOWN, HoldRecord
 from devledger.history.tier import Coverage, Lapse, Tier
 from devledger.queries.archive import Archive, ArchiveDownError, installed
 from devledger.queries.census import Census, Scope, take, unready_gap
@@ -22,6 +22,7 @@ from devledger.queries.recent import Reading, read_bindings, read_nodes
 
 T = TypeVar("T")
 
+_HOLDS_SAMPLED = 20
 _OF_OWNERS = (
     "A hold names its pod's own controller, and the Deployment or CronJob that the controller's name shows. "
     "For anything above those, ask for its Job or StatefulSet, or use -l."
@@ -33,8 +34,8 @@ class Past:
     tier: Tier
     source: str
     """The tier in words."""
-    census: Callable[[], Awaitable[Census]]
-    """For the other names of a device. It is asked only where an ID will not do."""
+    census: Callable[[str | None], Awaitable[Census]]
+    """Reads the present devices of one node, or of all. It is slow, and so asked only where the holds do not tell."""
     gaps: list[Gap] = field(default_factory=list)
     namespace: str | None = None
     """The only one of which the user may ask."""
@@ -43,29 +44,27 @@ class Past:
 
     @classmethod
     def of(cls, reading: Reading, source: str, gaps: Iterable[Gap], namespace: str | None = None) -> "Past":
-        async def census() -> Census:
+        async def census(_node: str | None) -> Census:
             return reading.census
 
         return cls(reading.tier, source, census, [*gaps, *reading.census.gaps], namespace)
 
     async def resolved(self, wanted: Filter) -> Filter | None:
-        """With the IDs that the user's name for a device stands for, as `who` reads it. None if it names none."""
+        """Returns the filter with the IDs that the user's name for a device stands for, or None if it names none."""
         wanted = wanted.replace(namespace=wanted.namespace or self.namespace)
         if len(wanted.devices) != 1:
             return wanted
         (text,) = wanted.devices
-        node, _, rest = text.partition("/")
-        readings = [(wanted.node, text), *[(node, rest)] * bool(rest and wanted.node in (None, node))]
-        for on, name in readings:
-            if await self.tier.holds(Filter(devices=(name,), node=on, namespace=wanted.namespace), 1):
-                return wanted.replace(devices=(name,), node=on)
-        known = [(on, row) for on, row in (await self.census()).devices if wanted.node in (None, on)]
-        matches = {(on, name) for on, _, name in matching(text, Census(known))}
-        nodes, ids = {on for on, _ in matches}, {name for _, name in matches}
-        if any(row.id in ids and (on, row.id) not in matches for on, row in known) and len(nodes) > 1:
-            raise InputError(f'"{text}" is another device on each node; name one as NODE/ID')
-        on = nodes.pop() if len(nodes) == 1 else wanted.node
-        return wanted.replace(devices=tuple(sorted(ids)), node=on) if ids else None
+        readings = [(wanted.node, text)]
+        node, _, name_on_node = text.partition("/")
+        if name_on_node and wanted.node in (None, node):
+            readings.append((node, name_on_node))
+
+        for on_node, name in readings:
+            by_name = Filter(devices=(name,), node=on_node, namespace=wanted.namespace)
+            if latest := await self.tier.holds(by_name, _HOLDS_SAMPLED):
+                return wanted.replace(devices=(name, *_hardware_last_called(name, latest)), node=on_node)
+        return _resolve_other_name(wanted, text, await self.census(None))
 
     async def doubts(self, wanted: Filter, labels: Iterable[str] = ()) -> list[Gap]:
         """`labels` are the keys that the question reads, beside its filter's."""
@@ -78,6 +77,41 @@ class Past:
                 message = f"Nothing tells which devices some pods had, such as {one.namespace}/{one.pod} on {one.node}."
                 gaps.append(Gap(Lack.UNKNOWN_DEVICE, message))
         return gaps
+
+
+def _hardware_last_called(name: str, latest_first: Iterable[HoldRecord]) -> list[str]:
+    """Returns the hardware ID of the device that last had the name, for its holds under other names and on other nodes.
+
+    The result is empty where the name is another device's on each node.
+    """
+    hardware_by_node: dict[str, str] = {}
+    for record in latest_first:
+        for use in record.uses:
+            if name in (use.id, use.serial) and use.id != UNKNOWN:
+                hardware_by_node.setdefault(record.node, use.hardware_id)
+    hardware_ids = set(hardware_by_node.values()) - {name}
+    return list(hardware_ids) if len(hardware_ids) == 1 else []
+
+
+def _resolve_other_name(wanted: Filter, text: str, census: Census) -> Filter | None:
+    """Resolves a name that no hold has, such as the start of an ID, a path, or the new name of a device."""
+    rows = [(node, row) for node, row in census.devices if wanted.node in (None, node)]
+    held = [(name, device) for name, device in census.held_devices if wanted.node in (None, name.node)]
+    matches = matching(text, Census(devices=rows, held_devices=held))
+    if not matches:
+        return None
+    nodes = {name.node for name in matches}
+    ids = {name.id for name in matches}
+    if len(nodes) == 1:
+        hardware_ids = {hardware_id for match in matches.values() for hardware_id in match.hardware_ids}
+        return wanted.replace(devices=tuple(sorted(ids | hardware_ids)), node=nodes.pop())
+
+    # A filter has one list of IDs for all nodes, which must not select a device that the name does not stand for.
+    matched = {(name.node, name.id) for name in matches}
+    known = [(node, row.id) for node, row in rows] + [(name.node, name.id) for name, _ in held]
+    if any(device_id in ids and (node, device_id) not in matched for node, device_id in known):
+        raise InputError(f'"{text}" is another device on each node; name one as NODE/ID')
+    return wanted.replace(devices=tuple(sorted(ids)))
 
 
 def coverage_gaps(coverage: Coverage) -> Iterator[Gap]:
@@ -111,7 +145,7 @@ async def with_archive(
     cluster: Reader, wanted: Filter, work: Callable[[Past], Awaitable[T]], *, everywhere: bool = False
 ) -> T | None:
     """None where there is no archive. Where it is down or refuses the user, that is among the cluster's gaps too."""
-    past = Past(Archive(cluster), "the archive", lambda: take(cluster, Scope(wanted.namespace)))
+    past = Past(Archive(cluster), "the archive", lambda node: take(cluster, Scope(wanted.namespace), node))
     try:
         with cluster.optional("You may not read the archive, so older holds may be missing."):
             try:

@@ -2,21 +2,24 @@
 
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Container, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from devledger.api import limits, names
+from devledger.api import limits
 from devledger.api.core import Pod
-from devledger.api.kinds import BoundDevice, DeviceBinding, DeviceHistory, DeviceInventory
+from devledger.api.kinds import DeviceBinding, DeviceHistory, DeviceInventory
 from devledger.api.model import Model
-from devledger.api.status import Assignment, HeldDevice, InventoryStatus
+from devledger.api.status import Assignment, InventoryStatus
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
+from devledger.devices.identity import is_unique
+from devledger.history.bindings import assignments_of
 from devledger.history.filters import Filter
+from devledger.history.outcomes import Outcome
 from devledger.history.recent import Recent
-from devledger.history.records import NODE_LOST, UNKNOWN, HoldRecord, is_unique
-from devledger.queries.census import Census, gaps_of, reported_row
+from devledger.queries.census import Census, gaps_of
+from devledger.queries.matching import Matches
 from devledger.queries.query import Gap, Lack
 from devledger.queries.reader import Reader
 
@@ -28,31 +31,41 @@ _NEARLY = 0.8
 
 @dataclass
 class Reading:
+    """The tier of the nodes' histories, with what else was learnt while it was read."""
+
     tier: Recent
     census: Census = field(default_factory=Census)
-    """Every device that is listed or was held, and what could not be read."""
+    """Every device that is listed or was held, and what could not be read. The records are in `tier`."""
 
     @classmethod
     def of(cls, wanted: Filter) -> "Reading":
-        """The devices are yet to be told from what the user called them."""
+        """It keeps the holds of all devices, since the user's name for a device has yet to be resolved."""
         return cls(Recent(wanted.replace(devices=())))
 
     def add(self, node: str, histories: Sequence[DeviceHistory], inventory: DeviceInventory | None) -> None:
+        """Adds all that is known of one node."""
         status = inventory.status if inventory else InventoryStatus()
-        silent = list(gaps_of(inventory)) if inventory else []
-        # A silent node's inventory still shows the pods that were given up for lost.
-        lost = {hold.pod_uid for history in histories for hold in history.holds if silent and hold.outcome == NODE_LOST}
-        assignments = [one for one in status.assignments if one.pod_uid not in lost]
-        self.census.devices += ((node, row) for row in status.devices)
-        self.census.gaps += silent
-        self.note(self.tier.add(node, histories, assignments, status.devices, status.changes))
+        recorded = [hold for history in histories for hold in history.holds]
+        assignments = status.assignments
+        if inventory and status.why_unready:
+            self.census.gaps += gaps_of(inventory)
+            # A silent node's inventory still shows the pods that were given up for lost.
+            lost_pods = {hold.pod_uid for hold in recorded if hold.outcome == Outcome.NODE_LOST}
+            assignments = [assignment for assignment in assignments if assignment.pod_uid not in lost_pods]
+        if inventory:
+            self.census.statuses[node] = status.replace(assignments=[], changes=[])
+        self.census.devices += [(node, row) for row in status.devices]
+        self.census.note_held_devices(node, [*assignments, *recorded])
+        self.tier.add(node, histories, assignments, status.devices, status.changes)
 
-    def note(self, records: Iterable[HoldRecord]) -> None:
-        held = {(one.node, use.resource, use.id, use.serial, use.parent) for one in records for use in one.uses}
-        for node, resource, name, serial, parent in held:
-            if name != UNKNOWN:
-                device = HeldDevice(id=name, kubelet_id=name, serial=serial, parent=parent)
-                self.census.devices.append((node, reported_row(resource, device)))
+    def add_beside(self, census: Census, histories: Mapping[str, DeviceHistory], nodes: Iterable[str]) -> None:
+        """Adds histories whose inventories the census has already. `nodes` are those that ought to have a history."""
+        for node in sorted(histories.keys() | nodes):
+            history, status = histories.get(node), census.statuses.get(node)
+            self.census.gaps += shortfall(node, history, status)
+            if history:
+                self.census.note_held_devices(node, history.holds)
+                self.tier.add(node, [history], rows=status.devices if status else ())
 
 
 def shortfall(node: str, history: DeviceHistory | None, status: InventoryStatus | None) -> Iterator[Gap]:
@@ -122,37 +135,41 @@ async def read_bindings(cluster: Reader, wanted: Filter) -> Reading:
     with cluster.optional("You may not list pods, so their owners are not known."):
         pods = {pod.uid: pod async for pod in cluster.read(Pod, kinds.PODS, wanted.namespace)}
     for binding in bindings:
-        by_node[binding.spec.node_name or ""] += _assignments(binding, pods.get(binding.spec.pod_uid))
+        by_node[binding.spec.node_name or ""] += assignments_of(binding, pods.get(binding.spec.pod_uid))
     for node, assignments in by_node.items():
-        reading.note(reading.tier.add(node, [], assignments))
+        reading.census.note_held_devices(node, assignments)
+        reading.tier.add(node, [], assignments)
     message = "You may not list devicehistories, so pods that were deleted are missing. The archive would tell of them."
     reading.census.gaps.append(Gap(Lack.FORBIDDEN, message))
     return reading
 
 
-def _assignments(binding: DeviceBinding, pod: Pod | None) -> Iterator[Assignment]:
-    status, labels = binding.status, binding.metadata.labels
-    if status.bound_at is None:
-        return
-    held: defaultdict[tuple[str, str, str | None], list[BoundDevice]] = defaultdict(list)
-    for device in status.devices:
-        for container in device.containers or [""]:
-            held[container, device.resource, device.claim].append(device)
-    for place, ((container, resource, claim), devices) in enumerate(held.items()):
-        yield Assignment(
-            namespace=binding.metadata.namespace or "",
-            pod=binding.spec.pod_name,
-            pod_uid=binding.spec.pod_uid,
-            container=container,
-            resource=resource,
-            claim=claim,
-            devices=list(devices),
-            omitted=0 if place else status.omitted,
-            started_at=status.bound_at,
-            ended_at=status.released_at,
-            end_estimated=status.release_estimated,
-            outcome=status.outcome,
-            owner=pod and next((f"{owner.kind}/{owner.name}" for owner in pod.owners if owner.controller), None),
-            labels={key: value for key, value in labels.items() if not key.partition("/")[0].endswith(names.GROUP)},
-            pod_created_at=pod.created_at if pod else binding.metadata.creation_timestamp,
-        )
+async def read_histories_of_device(
+    cluster: Reader, wanted: Filter, census: Census, query: str, matches: Matches
+) -> Reading | None:
+    """Reads the histories that may tell of one device. The result is None if the user may not read histories.
+
+    A card may have been in another node, so every history is listed. Parsing one is slow, so only those are parsed that
+    are of a node with a match, or that have one of the device's names somewhere in their holds.
+    """
+    nodes = {name.node for name in matches}
+    traces = {query.partition("/")[2] or query}
+    if len(nodes) == 1:  # Where many nodes have a device of this name, the name is not about one card.
+        traces.update(serial for match in matches.values() for serial in match.serials)
+    json_traces = [json.dumps(trace)[1:-1].lower() for trace in traces]
+
+    histories = {}
+    try:
+        async for item in cluster.items(kinds.HISTORIES):
+            node = item["metadata"]["name"]
+            if node not in nodes:
+                holds_text = json.dumps(item.get("holds")).lower()
+                if not any(trace in holds_text for trace in json_traces):
+                    continue
+            if history := cluster.parse(DeviceHistory, kinds.HISTORIES, item):
+                histories[node] = history
+    except ForbiddenError:
+        return None
+    reading = Reading.of(wanted)
+    reading.add_beside(census, histories, nodes)
+    return reading

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from devledger.api.model import format_time
+from devledger.api.status import Device, InventoryStatus
 from devledger.history.filters import Filter
 from devledger.history.trials import MOST_TRIALS, Suspect
 from devledger.queries.past import Past, Question
@@ -17,14 +18,48 @@ class Suspects(Question[Suspect]):
         return self.wanted.replace(devices=())
 
     async def _of(self, past: Past, wanted: Filter) -> Answer[Suspect]:
-        among = self.reads.replace(namespace=wanted.namespace)
-        ranking, gaps = await past.tier.suspects(among), await past.doubts(wanted)
+        ranking = await past.tier.suspects(self.reads.replace(namespace=wanted.namespace))
+        gaps = await past.doubts(wanted)
         if ranking.cut_at:
-            message = f"Only the {MOST_TRIALS:,} holds since {format_time(ranking.cut_at)} were weighed."
+            message = f"Only the {MOST_TRIALS:,} holds since {format_time(ranking.cut_at)} were evaluated."
             gaps.append(Gap(Lack.LIST_CUT, f"{message} --node or --until reaches further.", whole_from=ranking.cut_at))
-        rows = [row for row in ranking.devices if wanted.resource in (None, row.resource)]
-        if wanted.devices:
-            rows = [
-                row for row in rows if wanted.node in (None, row.node) and {row.device, row.serial} & {*wanted.devices}
-            ]
+
+        rows = []
+        for row in ranking.devices:
+            if not _is_asked_for(row, wanted):
+                continue
+            if row.suspect or row.undecided:  # Somebody will act on this name, so it must be the device's present one.
+                census = await past.census(row.node)
+                row = _as_it_is_now(row, census.statuses.get(row.node))
+            rows.append(row)
         return Answer(rows, gaps)
+
+
+def _is_asked_for(row: Suspect, wanted: Filter) -> bool:
+    if wanted.resource not in (None, row.resource):
+        return False
+    if not wanted.devices or row.hardware_id in wanted.devices:
+        return True
+    return wanted.node in (None, row.node) and (row.device in wanted.devices or row.serial in wanted.devices)
+
+
+def _as_it_is_now(suspect: Suspect, status: InventoryStatus | None) -> Suspect:
+    """Returns the suspect under its present name, or marked as gone. An inventory that is not ready tells neither."""
+    if status is None or status.fingerprint is None or status.why_unready:
+        return suspect
+    present = [row for row in status.devices + status.detected if not row.missing_since]
+    if any(row.parent == suspect.device for row in present):
+        return suspect
+    for row in present:
+        if _is_row_of(suspect, row):
+            return suspect.replace(device=row.id, gone=False)
+
+    # A resource with very many opaque IDs has no rows, so nothing tells whether the device is still among them.
+    is_offered = any(resource.name == suspect.resource and resource.capacity for resource in status.resources)
+    has_rows = any(row.resource == suspect.resource for row in status.devices)
+    return suspect if is_offered and not has_rows else suspect.replace(gone=True)
+
+
+def _is_row_of(suspect: Suspect, row: Device) -> bool:
+    """The hardware ID of holds from before 0.2.0 is only inferred, so the name and serial number count too."""
+    return row.hardware_id == suspect.hardware_id or (row.id, row.serial) == (suspect.device, suspect.serial)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from devledger.api.spec import Expectation
 from devledger.api.status import Change, ChangeType, Device, Health
 from devledger.devices import globs
-from devledger.devices.identity import distinct, identity
+from devledger.devices.identity import distinct, hardware_id_in_inventory
 from devledger.reactions.facts import NodeFacts, Verdict
 
 
@@ -106,9 +106,9 @@ def _count_devices(node: NodeFacts, expectation: Expectation) -> Tally:
         if row.cordoned:
             # The cordon of a card that has been swapped must not excuse the loss of another card.
             if not successor(row, node.status.devices):
-                cordoned_devices.add(identity(row))
+                cordoned_devices.add(hardware_id_in_inventory(row))
         elif row.health is Health.HEALTHY:
-            healthy_devices.add(identity(row))
+            healthy_devices.add(hardware_id_in_inventory(row))
     untrusted = _why_count_is_untrusted(node, expectation, rows)
     return Tally(expectation, rows, len(healthy_devices), len(cordoned_devices), untrusted)
 
@@ -121,7 +121,7 @@ def _why_count_is_untrusted(node: NodeFacts, expectation: Expectation, rows: Seq
     """
     if rows and (expectation.model or expectation.resource):
         return node.why_rows_are_untrusted(rows)
-    listed_devices = {identity(row) for row in rows}
+    listed_devices = {hardware_id_in_inventory(row) for row in rows}
     if len(listed_devices) >= expectation.count:
         return node.why_rows_are_untrusted(rows)
     return node.why_absence_is_untrusted()

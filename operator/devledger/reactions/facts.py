@@ -48,6 +48,9 @@ class Verdict(NamedTuple):
 
 def is_change_of(change: Change, row: Device) -> bool:
     """Returns whether the change is about this row. A GPU in several resources has one change for all of its rows."""
+    if change.hardware_id and row.hardware_id:
+        return change.hardware_id == row.hardware_id
+    # One of the two was stored before 0.2.0, so only the name tells.
     return change.device == row.id and (change.resource == row.resource or is_gpu(row))
 
 

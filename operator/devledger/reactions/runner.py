@@ -13,7 +13,6 @@ The actions of any other reaction are applied concurrently.
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from functools import partial
 
 from devledger.api.status import Change
@@ -40,10 +39,6 @@ class _Lane:
     """The nodes that had work at their last turn, each with the `apply_once` actions that have been applied there."""
 
 
-def _read_precise_time() -> datetime:
-    return datetime.now(UTC)
-
-
 class Runner:
     def __init__(
         self,
@@ -53,11 +48,8 @@ class Runner:
         budget: str,
         meter: Meter,
         clock: Clock | None = None,
-        precise_now: Callable[[], datetime] = _read_precise_time,
     ) -> None:
-        """`precise_now` gives the clock's time with its fraction of a second. Without that, actions would be late."""
         self._clock = clock or Clock()
-        self._precise_now = precise_now
         self.budget = Budget(client, state, budget, self._clock)
         self.cursors = Cursors(state, meter, self._clock)
         self._client = client
@@ -182,7 +174,7 @@ class Runner:
 
     def _defer_early_actions(self, lane: _Lane, node_name: str, actions: list[Action]) -> list[Action]:
         """Returns the actions that are due, and queues the node again for the time of the first one that is not."""
-        present = self._precise_now()
+        present = self._clock.precise_now()  # In whole seconds, actions would be late.
         due_actions = []
         later_times = []
         for action in actions:

@@ -16,7 +16,7 @@ class Clock:
         return model.now()
 
     def precise_now(self) -> datetime:
-        """Returns the time of day with its fraction of a second, for comparing with the time in a Lease."""
+        """Returns the time of day with its fraction of a second."""
         return datetime.now(UTC)
 
     def monotonic(self) -> float:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from devledger.api import limits
 from devledger.api.spec import ResourceSpec
 from devledger.devices.device import HostDevice
+from devledger.devices.identity import hardware_id
 from devledger.sources.naming import NamedDevice
 from devledger.sources.overlaps import find_duplicates, is_same_device
 from devledger.sources.source import ScanContext
@@ -138,10 +139,12 @@ def _report_duplicate(scan: ScanContext, first: NamedDevice, second: NamedDevice
     scan.report_invalid_spec(second.group.field_path, message)
 
 
-def _make_hardware_unique(_: ScanContext, named: NamedDevice) -> NamedDevice:
+def _make_hardware_unique(scan: ScanContext, named: NamedDevice) -> NamedDevice:
     device = named.device
     group_name = named.group.field_path.rpartition(".")[2]  # Such as `groups[1]`.
-    return replace(named, device=device.replace(hardware=f"{device.hardware}+{device.hashed}+{group_name}"))
+    hardware = f"{device.hardware}+{device.hashed}+{group_name}"
+    device = device.replace(hardware=hardware).with_row(hardware_id=hardware_id(scan.host.node_name, hardware))
+    return replace(named, device=device)
 
 
 def _drop_second_ids(

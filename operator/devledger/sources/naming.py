@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from devledger.api import limits
-from devledger.devices import ids
+from devledger.devices import identity, ids
 from devledger.devices.device import HostDevice
 from devledger.devices.globs import tidy
 from devledger.sources.control import resolve_group_control_files
@@ -99,16 +99,28 @@ def _name_device(scan: ScanContext, group: Group, match: Match, shares_hardware:
         raw_id = None
         field_name = "id" if spec.id else "idFrom"
         scan.report_invalid_spec(f"{group.field_path}.{field_name}", str(error))
+    if suffix:
+        device = device.replace(hardware=device.hardware + suffix)
     row = device.row.replace(
         id=ids.bounded(raw_id or ""),
+        hardware_id=_compute_hardware_id(scan.host.node_name, device, raw_id if spec.id_from else None),
         resource=group.resource.name,
         model=spec.model or device.row.model,
         attributes=device.row.attributes | spec.attributes,
         replicas=spec.count if spec.count > 1 else None,
     )
     control = scan.remember(resolve_group_control_files, group, device.control)
-    device = device.replace(row=row, hardware=device.hardware + suffix, control=control)
+    device = device.replace(row=row, control=control)
     return NamedDevice(device, match, group, raw_id)
+
+
+def _compute_hardware_id(node: str, device: HostDevice, id_from_sysfs: str | None) -> str:
+    """Returns the hardware ID of a device whose row still has its source's own ID and model."""
+    if id_from_sysfs and device.hardware.startswith("path:"):
+        # What sysfs says of a plain file follows the device, while its path may change at a reboot.
+        unique_id = id_from_sysfs if identity.is_unique(id_from_sysfs) else None
+        return identity.hardware_id(node, f"id:{id_from_sysfs}", unique_id=unique_id)
+    return device.row.hardware_id or identity.identify(node, device)
 
 
 def _compute_configured_id(scan: ScanContext, group: Group, match: Match) -> str | None:

@@ -1,7 +1,8 @@
 """Recognises a physical device that is reached twice, through different links, groups or resources."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from devledger.api.status import Problem
@@ -72,14 +73,29 @@ def mark_devices_in_two_resources(
     if not aliases:
         return named_devices, []
 
+    hardware_ids = _share_hardware_ids(duplicates_by_resources.values())
     marked = []
     for named in named_devices:
         if named in aliases:
-            marked.append(scan.remember(_set_same_as, named, tuple(aliases[named])))
+            marked.append(scan.remember(_set_same_as, named, tuple(aliases[named]), hardware_ids.get(named)))
         else:
             marked.append(named)
     problems = [_describe_shared_devices(duplicates) for duplicates in duplicates_by_resources.values()]
     return marked, problems
+
+
+def _share_hardware_ids(duplicates_by_resources: Iterable[Sequence[Duplicate]]) -> dict[NamedDevice, str | None]:
+    """Gives a device the hardware ID that it has in the first resource which reaches it.
+
+    A device of one resource may cover several of another, as a bundle does. Those keep IDs of their own.
+    """
+    hardware_ids: dict[NamedDevice, str | None] = {}
+    for duplicates in duplicates_by_resources:
+        partner_counts = Counter(chain.from_iterable(duplicates))
+        for first, second in duplicates:
+            if partner_counts[first] == 1 and partner_counts[second] == 1:
+                hardware_ids.setdefault(second, hardware_ids.get(first, first.device.row.hardware_id))
+    return hardware_ids
 
 
 def _describe_shared_devices(duplicates: Sequence[Duplicate]) -> Problem:
@@ -94,5 +110,5 @@ def _describe_shared_devices(duplicates: Sequence[Duplicate]) -> Problem:
     return Problem(reason="DeviceInTwoResources", field="resources", message=message)
 
 
-def _set_same_as(_: ScanContext, named: NamedDevice, aliases: tuple[str, ...]) -> NamedDevice:
-    return named.with_row(same_as=sorted(aliases))
+def _set_same_as(_: ScanContext, named: NamedDevice, aliases: tuple[str, ...], hardware_id: str | None) -> NamedDevice:
+    return named.with_row(same_as=sorted(aliases), hardware_id=hardware_id or named.device.row.hardware_id)

@@ -15,6 +15,7 @@ from devledger.api.merge import EffectiveSpec
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Problem, SourceState
 from devledger.devices.device import HostDevice
+from devledger.devices.identity import separate_equal_serials, with_hardware_id
 from devledger.devices.survey import Reading, Survey
 from devledger.sources.host import Host, describe_os_error
 from devledger.sources.hotplug import find_new_devices, list_unique_keys
@@ -78,7 +79,7 @@ class Surveyor:
             problems += reading.problems
 
         self.scan.problems = []
-        detected = self._detect_devices(named_devices)
+        devices, detected = self._assign_hardware_ids(devices, self._detect_devices(named_devices))
         resources = tuple(self._fill_in_topology(resource, devices) for resource in self._in_force.values())
         problems += _abridge_problems(problem for problem in self.scan.problems if problem not in problems)
         # The problems that make a resource unusable come first, so that the limit does not cut them off.
@@ -203,6 +204,15 @@ class Surveyor:
                 claimed_parts.update(named.match.exclusive_parts)
         unclaimed = [match.device for match in matches if claimed_parts.isdisjoint(match.exclusive_parts)]
         return (*unclaimed, *stale_devices)[: limits.DEVICES_PER_NODE]
+
+    def _assign_hardware_ids(
+        self, devices: list[HostDevice], detected: Sequence[HostDevice]
+    ) -> tuple[list[HostDevice], tuple[HostDevice, ...]]:
+        """Identifies the devices that are in no resource, and makes sure that no two devices share a hardware ID."""
+        node = self.scan.host.node_name
+        identified = [with_hardware_id(node, device) for device in (*devices, *detected)]
+        separated = separate_equal_serials(node, identified)
+        return list(separated[: len(devices)]), tuple(separated[len(devices) :])
 
     def _fill_in_topology(self, resource: Resource, devices: Sequence[HostDevice]) -> ResourceSpec:
         """Returns the resource's spec, with the islands that were found in place of `topology: discovered`."""

@@ -14,7 +14,18 @@ from devledger.queries.devices import Devices, Listed
 from devledger.queries.reader import Reader
 from devledger.web.mirror import Mirror
 
-_UNSHOWN = {"source", "attributes", "paths", "vendor", "type", "index", "minor", "numa_node", "pci_bus_id"}
+_UNSHOWN = {
+    "hardware_id",
+    "source",
+    "attributes",
+    "paths",
+    "vendor",
+    "type",
+    "index",
+    "minor",
+    "numa_node",
+    "pci_bus_id",
+}
 
 
 def _device(row: Listed) -> Json:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from devledger.agent.state.convert import Encoder
 from tests.support.nvml import Nvml, uuid
 from tests.support.pci import I350, I350_VF, IRIS, NPU, T4, VFIO, Bus
 from tests.unit.agent.lab import CARD, cards
@@ -72,7 +71,7 @@ async def test_held_gpu_of_another_plugin_is_seen_to_go(lab, plugged):
 
 
 async def test_agent_that_begins_to_see_such_devices_changes_nothing_else(lab):
-    """To an agent of the previous release, the host is as if it had none of them."""
+    """The stored state names the devices by the plugin's IDs, and they keep those names."""
     lab.machine.touch("/dev/sim0")
     await lab.apply(cards(), expect=[{"count": 1}])
     lab.register(AMD, ["0000:63:00.0", "0000:c5:00.0", "amdgpu_xcp_0"])
@@ -91,12 +90,19 @@ async def test_agent_that_begins_to_see_such_devices_changes_nothing_else(lab):
     assert lab.shown("job") == (WHOLE, "Bound", None)
 
 
-async def test_without_a_new_field_every_row_has_a_source_that_the_previous_release_knows(lab, plugged):
+async def test_a_card_that_only_another_plugin_offers_has_its_type_and_an_inventory_without_it_is_no_change(
+    lab, plugged
+):
     lab.register(AMD, ["0000:63:00.0", "amdgpu_xcp_0"])
     lab.admit("job", AMD, ["0000:63:00.0"])
-    assert {(row.source, row.type) for row in lab.status().devices} == {("kubelet", None)}
-    state = Encoder().encode(lab.node)
-    assert (b'"drm"' in state, WHOLE.encode() in state) == (False, True)
+    status = lab.status()
+    assert {(row.source, row.type) for row in status.devices} == {("kubelet", "gpu"), ("kubelet", "partition")}
+
+    stored = status.replace(devices=[row.replace(type=None, hardware_id=None) for row in status.devices], changes=[])
+    await lab.stop()
+    lab.inventory["status"] = stored.to_json()
+    await lab.start()
+    assert (lab.status().changes, lab.status().devices) == ([], status.devices)
 
 
 async def test_status_has_the_islands_that_were_found_and_a_gpu_that_leaves_stays_listed(lab, built_nvml):

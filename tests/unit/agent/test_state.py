@@ -14,7 +14,7 @@ from tests.support.nvml import uuid
 from tests.unit.agent.lab import CARD, NAME
 
 VERSION_1 = Path(__file__).with_name("state-v1.json")
-RELEASED = Path(__file__).parents[2] / "upgrade" / "released" / "31d9ff5"
+RELEASED = Path(__file__).parents[2] / "upgrade" / "released"
 
 
 def lost(saved, loaded, where="state"):
@@ -26,15 +26,31 @@ def lost(saved, loaded, where="state"):
     return [] if saved == loaded else [where]
 
 
-@pytest.mark.parametrize("path", [VERSION_1, *sorted(RELEASED.glob("state-*.json"))], ids=lambda path: path.stem)
-def test_a_version_1_file_loads_whole_and_is_written_back_whole(tmp_path, path):
+STORED = [
+    VERSION_1,
+    *(RELEASED / release / f"state-node-{n}.json" for release in ("31d9ff5", "cdd74c7") for n in (1, 2)),
+]
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_version_1_file_is_migrated_with_every_value(tmp_path, path):
     saved = json.loads(path.read_text())
     shutil.copy(path, tmp_path / file.FILE_NAME)
-    again = json.loads(Encoder().encode(file.load(tmp_path, saved["node"])))
+    loaded = file.load(tmp_path, saved["node"])
+    file.save(tmp_path, Encoder().encode(loaded))
+    again = json.loads((tmp_path / file.FILE_NAME).read_bytes())
+    assert (saved.pop("version"), again["version"]) == (1, 2)
+    assert file.load(tmp_path, saved["node"]) == loaded
+    assert all(device.row.hardware_id for device in loaded.seen.survey.devices)
+
+    # Where version 1 has these, for the comparison.
+    again["gpus"], *again["readings"] = again["readings"] or [None]
+    for hold in again["holds"]:
+        hold |= {name: hold["assignment"].get(name) for name in ("owner", "outcome")}
     for state in (saved, again):
         state["holds"].sort(key=lambda hold: hold["order"])
         state["survey"] = {key: state["survey"][key] for key in ("devices", "resources")}  # The rest is of one scan.
-        state["served"] = [(each["resource"], device) for each in state["served"] for device in each["devices"]]
+        state["served"] = [[each["resource"], device] for each in state["served"] for device in each["devices"]]
     if saved.get("gpus", {}).keys() == {"source"}:
         del saved["gpus"]
     assert saved["holds"]
@@ -72,10 +88,11 @@ async def test_an_agent_serves_from_a_version_1_file_without_the_api_server(lab)
         b"\0" * 4096,
         b'{"version": 1, "node": "lab-1", "holds": [{"assi',
         b'{"version": 1, "node": "lab-1", "holds": [{}]}',
+        b"[]",
         b'{"version": 999, "node": "lab-1"}',
         b'{"version": 1, "node": "the-node-that-was-cloned"}',
     ],
-    ids=["empty", "zeros", "cut short", "wrong shape", "later version", "another node"],
+    ids=["empty", "zeros", "cut short", "wrong shape", "a list", "later version", "another node"],
 )
 def test_an_unusable_file_is_set_aside(tmp_path, content):
     (tmp_path / file.FILE_NAME).write_bytes(content)

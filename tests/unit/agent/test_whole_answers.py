@@ -126,7 +126,7 @@ async def test_a_deleted_pod_is_shown_with_its_outcome_until_the_history_has_it_
     lab.delete("job")
     ended = lab.status()
     assert [each.outcome for each in ended.assignments] == ["Evicted"]
-    lab.agent.loop.tell(Recorded(frozenset(hold.order for hold in lab.node.ledger.ended)))
+    lab.agent.loop.tell(Recorded({hold.order: hold.assignment for hold in lab.node.ledger.ended}))
     lab.refresh()
     assert (lab.status().assignments, changed_fields(ended, lab.status())) == ([], set())
     assert "assignments" in changed_fields(running, lab.status())

@@ -63,3 +63,10 @@ def test_null_is_read_as_absent():
 def test_a_nodes_capacity_has_only_devices():
     node = Node.model_validate({"metadata": {"name": "a"}, "status": {"capacity": {"pods": "110", CARD: "1k"}}})
     assert node.capacity == {CARD: 1000}
+
+
+def test_a_copy_with_a_misspelt_field_is_an_error():
+    node = Node.model_validate({"metadata": {"name": "a"}})
+    assert node.replace(unschedulable=True).unschedulable
+    with pytest.raises(TypeError, match="Node has no field 'unschedulabel'"):
+        node.replace(unschedulabel=True)

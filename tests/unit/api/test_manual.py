@@ -53,6 +53,8 @@ _KUBERNETES_WORDS = """
     APIGroup APIResourceList ConfigMap DaemonSet DeletionByDeviceTaintManager DeletionByTaintManager DisruptionBudget
     DisruptionTarget DoesNotExist Equal EvictionByEvictionAPI ExecCredential Fail IfAvailable NamespaceTerminating
     NoExecute NoSchedule NotIn NotTerminating PartialObjectMetadata PodScheduled PreemptionByScheduler PriorityClass
+    ContainerStatusUnknown DeletionByPodGC FailureTarget OOMKilled TerminationByKubelet TerminationTarget
+    WorkloadDeleted WorkloadEvictedDueToPreempted
     ReplicaSet StatefulSet ToBeDeletedByClusterAutoscaler UnexpectedAdmissionError
 """
 _KUBELET_PROTOCOL_WORDS = """
@@ -61,6 +63,7 @@ _KUBELET_PROTOCOL_WORDS = """
     PreStartContainer RegisteredDevices ResourceName
 """
 _OTHER_VALUES = """
+    Cluster User Workload BackoffLimitExceeded DeadlineExceeded
     Absent CloudEvents Device DevicePlugin Devledger GenericDevicePlugin Healthy LabelsRemoved MiB Other Readable
     TaintRemoved Unhealthy
 """
@@ -93,7 +96,7 @@ def test_every_limit_in_the_source_has_a_row():
 
 
 def test_a_wrong_limit_is_noticed_although_another_row_has_the_right_number(tmp_path):
-    page = tmp_path / "reference/limits.md"
+    page = tmp_path / "limits.md"
     text = PAGES["reference/limits.md"].read_text()
     page.write_text(text.replace("| Matches of one glob | 1,024 |", "| Matches of one glob | 512 |"))
     assert "| 1,024 |" in page.read_text()
@@ -146,7 +149,7 @@ def test_a_reason_is_noticed_if_the_manual_only_mentions_it(reasons_in_source, t
     text = PAGES["reference/troubleshooting.md"].read_text()
     for reason in removed:
         text = text.replace(f"\n| `{reason}`", f"\nSee `{reason}`")
-    page = tmp_path / "reference/troubleshooting.md"
+    page = tmp_path / "troubleshooting.md"
     page.write_text(text)
     assert removed <= unexplained_reasons(reasons_in_source, [page]).keys()
     assert not removed & unexplained_reasons(reasons_in_source, [PAGES["reference/troubleshooting.md"]]).keys()

@@ -233,16 +233,3 @@ async def test_a_history_that_cannot_be_written_holds_up_no_other_and_is_tried_a
     assert world.take_writes() == ["patch devicehistories/b"]
     await world.run_for(SWEEP_SECONDS)
     assert world.take_writes() == ["patch devicehistories/a"]
-
-
-@pytest.mark.parametrize(
-    ("status", "last_eviction"),
-    [
-        ({"evictedFor": {"a": "2026-02-01T00:00:00Z", "b": format_time(START), "c": "0000-01-01T00:00:00Z"}}, START),
-        ({"lastEvictionTime": format_time(START)}, None),
-    ],
-)
-async def test_the_last_eviction_is_the_latest_time_in_evicted_for(world, status, last_eviction):
-    world.add_node(**status)
-    operator = await world.start_operator()
-    assert operator.caches.inventories.items[NODE].last_eviction == last_eviction

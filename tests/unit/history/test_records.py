@@ -2,8 +2,8 @@ import pytest
 
 from devledger.api import limits
 from devledger.api.status import Device
+from devledger.history.merge import build_records, close_record, merge_records
 from devledger.history.owners import family_of, spellings, workload_of
-from devledger.history.records import closed, is_failure, joined, records
 from tests.unit.history.builders import GPU, UUID, held, hour
 
 HALF = {"id": "A", "memoryMiB": 20, "deviceMemoryMiB": 40}
@@ -11,7 +11,7 @@ PLACEHOLDER = {"id": "unknown", "unknown": True}
 
 
 def record(*holds, rows=()):
-    (only,) = records("node-1", holds, rows)
+    (only,) = build_records("node-1", holds, rows)
     return only
 
 
@@ -55,7 +55,7 @@ def test_the_inventory_tells_what_an_older_hold_does_not():
 
 
 def test_a_known_fraction_outlasts_a_record_that_lacks_it():
-    (use,) = joined(record(held(HALF, end=None)), record(held({"id": "A", "memoryMiB": 20}))).uses
+    (use,) = merge_records(record(held(HALF, end=None)), record(held({"id": "A", "memoryMiB": 20}))).uses
     assert (use.share, use.estimated, use.ended_at) == (0.5, False, hour(1))
 
 
@@ -63,7 +63,7 @@ def test_a_pod_that_got_other_devices_keeps_its_time_on_each():
     before, after = held("A", outcome="Reallocated"), held("B", start=1, end=None)
     whole = record(before, after)
     assert (spans(whole), whole.outcome, whole.ended_at) == ([("A", 0, 1), ("B", 1, None)], None, None)
-    assert joined(record(before), record(after)) == joined(record(after), record(before)) == whole
+    assert merge_records(record(before), record(after)) == merge_records(record(after), record(before)) == whole
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,13 @@ def test_a_pod_that_got_other_devices_keeps_its_time_on_each():
     ],
 )
 def test_a_hold_that_is_told_twice_counts_once_with_its_best_end(older, newer, end):
-    assert spans(record(older, newer)) == spans(joined(record(older), record(newer))) == [("A", 0, end)]
+    assert spans(record(older, newer)) == spans(merge_records(record(older), record(newer))) == [("A", 0, end)]
 
 
 def test_a_hold_that_vanished_ends_as_an_estimate_until_its_true_end_comes():
-    guess, truth = closed(record(held("A", end=None)), hour(5)), record(held("A", end=2))
+    guess, truth = close_record(record(held("A", end=None)), hour(5)), record(held("A", end=2))
     assert (spans(guess), guess.end_estimated, guess.uses[0].estimated) == ([("A", 0, 5)], True, True)
-    assert joined(guess, truth) == truth
+    assert merge_records(guess, truth) == truth
 
 
 def test_the_exit_code_is_that_of_the_container_that_failed():
@@ -95,14 +95,14 @@ def test_the_exit_code_is_that_of_the_container_that_failed():
 
 @pytest.mark.parametrize("outcome", ["Failed", "Failed: Error, exit code 1", "Failed: DeadlineExceeded"])
 def test_what_is_a_failure(outcome):
-    assert is_failure(outcome)
+    assert record(held("A", outcome=outcome)).failed
 
 
 @pytest.mark.parametrize(
     "outcome", [None, "Deleted", "Evicted", "NodeLost", "Failed: Evicted", "Failed: Terminated", "Failed: OutOfcpu"]
 )
 def test_what_is_none(outcome):
-    assert not is_failure(outcome)
+    assert not record(held("A", outcome=outcome)).failed
 
 
 @pytest.mark.parametrize(

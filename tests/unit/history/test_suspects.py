@@ -4,17 +4,24 @@ import pytest
 
 from benchmarks.failing_fleet import Shape
 from benchmarks.scenarios.suspects import SHAPES, shares
+from devledger.devices.identity import infer_hardware_id
 from devledger.history import suspects
+from devledger.history.stored import parse_outcome
 from devledger.history.trials import Card, Trial
 from tests.unit.history.builders import GPU, UUID
 
 FAILED = "Failed: Error, exit code 1"
 
 
+def stored_card(name, resource=GPU, *, node="node-1", **facts):
+    return Card(name, infer_hardware_id(node, resource, name, serial=facts.get("serial")), resource, **facts)
+
+
 def runs(count, *cards, outcome="Succeeded", job=None, node="node-1"):
     """Unless a job is named, each run is a Job of its own, of one family."""
-    held = tuple(card if isinstance(card, Card) else Card(card, GPU) for card in cards)
-    return [Trial(node, "team", "pod", job, 0, 0, outcome, held)] * count
+    held = tuple(card if isinstance(card, Card) else stored_card(card, node=node) for card in cards)
+    ending = parse_outcome(outcome, None)
+    return [Trial(node, "team", "pod", job, 0, 0, ending.ended_by, ending.failed, ending.exit_code, held)] * count
 
 
 def ranked(*groups, most=None):
@@ -91,13 +98,13 @@ def test_an_id_on_two_nodes_is_two_cards_unless_it_is_a_uuid():
 
 
 def test_a_new_card_does_not_inherit_the_record_of_the_one_that_had_its_id():
-    old, new = (Card("A", GPU, serial=serial) for serial in ("old", "new"))
+    old, new = (stored_card("A", serial=serial) for serial in ("old", "new"))
     rows = ranked(runs(8, old, outcome=FAILED), runs(8, new)).devices
     assert [(row.serial, row.suspect) for row in rows if row.device == "A"] == [("old", True), ("new", False)]
 
 
 def test_a_gpu_answers_for_its_mig_devices():
-    slices = [runs(2, Card(f"MIG-{number}", GPU, parent=UUID), outcome=FAILED) for number in range(4)]
+    slices = [runs(2, stored_card(f"MIG-{number}", parent=UUID), outcome=FAILED) for number in range(4)]
     assert flagged(*slices) == [("node-1", UUID)]
 
 

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from devledger.agent.state import convert, v1
+from devledger.agent.state import convert, layout
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.status import CordonNote
 from devledger.devices import dra
@@ -266,7 +266,7 @@ class Node(RuleBasedStateMachine):
     def the_history_is_written(self):
         ended = self.snapshot.ledger.ended
         self.history = extended(self.history, (hold.assignment for hold in ended))
-        self.observe(Recorded(frozenset(hold.order for hold in ended)), Published())
+        self.observe(Recorded({hold.order: hold.assignment for hold in ended}), Published())
 
     @rule()
     def the_agent_stops_or_starts(self):
@@ -275,7 +275,7 @@ class Node(RuleBasedStateMachine):
             self.cordoned_at_stop = set(self.cordons)
             self.observe()
         else:
-            self.snapshot = convert.restored(v1.State.model_validate_json(self.disk))
+            self.snapshot = convert.restored(layout.State.model_validate_json(self.disk))
             saved = self.snapshot
             self.step((), first_hand=False, listed=False)
             assert self.cordoned_at_stop.isdisjoint(self.offered_devices()), "offered before the cordons were listed"

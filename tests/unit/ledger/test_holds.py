@@ -76,12 +76,12 @@ def test_a_hold_ends_when_its_container_did_but_within_its_own_life(finished, en
     [
         ({"phase": "Succeeded"}, 0, 0, (0, "Succeeded")),
         ({"phase": "Failed"}, 0, 3, (3, "Failed: Error, exit code 3")),
-        ({"phase": "Failed"}, 2, 3, (3, "Failed: Error, exit code 2")),
-        ({"phase": "Failed"}, 2, 0, (2, "Failed: Error, exit code 2")),
+        ({"phase": "Failed"}, 2, 3, (3, "Failed: Error, exit code 3")),
+        ({"phase": "Failed"}, 2, 0, (0, "Failed: Error, exit code 2")),
         ({"phase": "Failed", "reason": "Evicted"}, 137, 137, (None, "Evicted")),
     ],
 )
-def test_the_exit_code_is_of_the_container_that_failed_and_never_of_a_sidecar(status, other, main, expected):
+def test_the_exit_code_is_of_the_container_that_held_the_device_and_never_of_a_sidecar(status, other, main, expected):
     statuses = {
         "initContainerStatuses": exits("sidecar", exitCode=143),
         "containerStatuses": exits("other", exitCode=other) + exits(exitCode=main),
@@ -130,7 +130,12 @@ def test_what_an_earlier_run_published_makes_up_for_a_disk_that_lagged():
 
 def test_a_deleted_pods_hold_is_forgotten_only_once_the_history_has_it():
     over = [ended(hold(name, order), order) for order, name in enumerate(("recorded", "unrecorded", "exists"), 1)]
-    ledger = Ledger.of(over).recorded(frozenset({1, 3})).tidy({"exists": pod("exists")}).forget_deleted()
+    ledger = (
+        Ledger.of(over)
+        .recorded({each.order: each.assignment for each in over if each.order in (1, 3)})
+        .tidy({"exists": pod("exists")})
+        .forget_deleted()
+    )
     assert [each.assignment.pod for each in ledger.ended] == ["unrecorded", "exists"]
     assert (ledger.complete_since, ledger.lost_until) == (at(1), None)
 

@@ -3,12 +3,13 @@ from datetime import UTC, datetime
 import pytest
 
 from devledger.api.kinds import DeviceHistory
-from devledger.queries.census import Scope, from_inventories
+from devledger.queries.census import DeviceName, Scope, from_inventories
 from devledger.queries.devices import Devices
-from devledger.queries.matching import matching
+from devledger.queries.matching import Match, matching
 from devledger.queries.pod_access import SecuredPod
 from devledger.queries.who import Who, bystanders
 from tests.unit.placement.builders import GPU, cards, hold, inventory
+from tests.unit.queries.builders import ask
 
 DETAILS = {1: {"serial": "1654", "paths": ["/dev/sim1"]}}
 MIG = cards(2, "nvidia.com/mig", "MIG-", parent="SIM-1")
@@ -23,7 +24,10 @@ def recorded(holds, **fields):
 
 
 def who(query, *inventories, since=None, histories=None):
-    answer = Who(query, since).among(from_inventories(inventories), histories)
+    """Without `histories`, the node has one that is empty and reaches back far enough."""
+    answer = ask(
+        Who(query, since), inventories, [recorded([], completeSince=day(1))] if histories is None else histories
+    )
     return [(one.pod, one.state) for one in answer.rows], [gap.reason for gap in answer.gaps]
 
 
@@ -47,20 +51,20 @@ def test_a_device_is_found_by_any_of_its_names(query, expected):
 
 
 def test_history_and_inventory_give_each_past_holder_once():
-    recent = hold("SIM-1", pod="recent", endedAt="2026-01-05T00:00:00Z")
-    census = from_inventories([inventory(held=[recent, hold("SIM-1", pod="now"), hold("SIM-2")])])
+    recent = hold("SIM-1", pod="recent", endedAt="2026-01-05T00:00:00Z", outcome="Succeeded")
+    node = inventory(held=[recent, hold("SIM-1", pod="now"), hold("SIM-2")])
     history = [
         hold("SIM-1", pod="ancient", endedAt="2026-01-02T00:00:00Z"),
         hold("SIM-1", pod="deleted", endedAt="2026-01-04T00:00:00Z", outcome="Deleted"),
-        recent | {"outcome": "Succeeded"},
+        recent,
     ]
-    found = Who("SIM-1", day(3)).among(census, [recorded(history)]).rows
+    found = ask(Who("SIM-1", day(3)), [node], [recorded(history)]).rows
     assert [(one.pod, one.state) for one in found] == [
         ("now", "Holds"),
         ("recent", "Succeeded"),
         ("deleted", "Deleted"),
     ]
-    assert [one.pod for one in Who("SIM-1").among(census).rows] == ["now"]
+    assert [one.pod for one in ask(Who("SIM-1"), [node]).rows] == ["now"]
 
 
 def mounting(path, **mount):
@@ -88,7 +92,9 @@ PRIVILEGED = {"containers": [{"name": "c", "securityContext": {"privileged": Tru
 )
 def test_a_pod_may_reach_a_device_without_asking(spec, phase, expected):
     pod = SecuredPod.model_validate({"spec": {"nodeName": "a", **spec}, "status": {"phase": phase}})
-    assert [one.state for one in bystanders([pod], {("a", GPU, "SIM-1"): {"/dev/sim1"}}, [])] == expected
+    assert [
+        one.state for one in bystanders([pod], {DeviceName("a", GPU, "SIM-1"): Match({"/dev/sim1"})}, [])
+    ] == expected
 
 
 def test_each_device_lists_its_living_holders_once():
@@ -113,10 +119,10 @@ ENDED = {"endedAt": "2026-01-05T00:00:00Z"}
     ("fields", "allocated", "query", "expected"),
     [
         ({"omitted": 2, "omittedDevices": {"SIM-128": 1, "SIM-129": 1}}, 130, "SIM-129", ([("holder", "Holds")], [])),
-        ({}, 130, "SIM-129", ([("holder", "MayHold")], ["ListCut"])),
         ({}, 130, "SIM-5", ([("holder", "Holds")], [])),
         ({}, 128, "SIM-129", ([], [])),
-        (ENDED, 0, "SIM-129", ([("holder", "MayHaveHeld")], ["ListCut"])),
+        (ENDED, 0, "SIM-129", ([], [])),
+        (ENDED | {"omitted": 2}, 0, "SIM-129", ([("holder", "MayHaveHeld")], ["UnknownDevice"])),
         ({"omitted": 2}, 130, "opaque", ([], ["ListCut"])),
     ],
 )
@@ -149,8 +155,7 @@ def test_a_device_in_two_resources_has_the_holders_of_both():
 
 def test_a_failed_job_is_told_before_the_history_has_it():
     failed = hold("SIM-1", **ENDED, owner="Job/train", outcome="Failed: Error, exit code 3", endEstimated=True)
-    census = from_inventories([inventory(held=[failed])])
-    (user,) = Who("SIM-1", day(2)).among(census, [recorded([], completeSince=day(1))]).rows
+    (user,) = ask(Who("SIM-1", day(2)), [inventory(held=[failed])], [recorded([], completeSince=day(1))]).rows
     told = {"state": failed["outcome"], "owner": "Job/train", "endEstimated": True}
     assert user.to_json().items() >= told.items()
     assert not user.incomplete
@@ -165,7 +170,7 @@ def test_a_failed_job_is_told_before_the_history_has_it():
     ],
 )
 def test_a_history_that_is_too_short_says_from_when_it_is_whole(histories, message):
-    (gap,) = Who("SIM-1", day(2)).among(from_inventories([inventory()]), histories).gaps
+    (gap,) = ask(Who("SIM-1", day(2)), [inventory()], histories).gaps
     assert message in gap.message
 
 
@@ -196,9 +201,3 @@ def test_a_burst_that_the_history_has_yet_to_record_is_told():
     early = hold("SIM-1", pod="early", **ENDED)
     users, gaps = who("SIM-1", node, since=day(2), histories=[recorded([early, *burst], completeSince=day(1))])
     assert (len(users), gaps) == (201, [])
-
-
-def test_lists_that_an_earlier_release_halved_on_a_crowded_node_are_told():
-    held = [hold(*(f"SIM-{100 * pod + n}" for n in range(64)), pod=f"p{pod}") for pod in range(21)]
-    assert who("SIM-99", inventory(devices=cards(100), held=held, allocated=2100))[1] == ["ListCut"] * 21
-    assert who("SIM-99", inventory(devices=cards(100), held=held, allocated=21 * 64)) == ([], [])

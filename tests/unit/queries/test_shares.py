@@ -15,6 +15,7 @@ from devledger.queries.free import SchedulableNode, capacities
 from devledger.queries.who import Who
 from tests.support import commands
 from tests.unit.placement.builders import GPU, cards, hold, inventory, mixed_cards, pod, share, sharing
+from tests.unit.queries.builders import ask
 
 NOW = datetime(2026, 1, 2, tzinfo=UTC)
 HELD = [
@@ -85,7 +86,7 @@ def test_free_shows_what_is_left_of_shared_memory(state, expected):
 def test_who_shows_each_pods_share_once_and_what_is_left():
     ended = [one | {"podUID": "old", "pod": "old", "endedAt": "2026-01-03T00:00:00Z"} for one in HELD[:3]]
     history = DeviceHistory.model_validate({"metadata": {"name": "node-1"}, "holds": ended})
-    rows = Who("SIM-2", NOW).among(from_inventories([sharing(held=HELD + ended)]), [history]).rows
+    rows = ask(Who("SIM-2", NOW), [sharing(held=HELD + ended)], [history]).rows
     assert {one.pod: (one.memory_mib, one.memory_left_mib) for one in rows} == {
         "a": (40960, 20119),
         "b": (40960, 20119),

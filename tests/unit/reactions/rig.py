@@ -5,7 +5,6 @@ The test plays the agents, by writing inventories. Nothing waits for real time.
 
 import asyncio
 from contextlib import asynccontextmanager
-from datetime import timedelta
 
 from devledger.api import names
 from devledger.api.handler import HandlerStatus
@@ -26,7 +25,7 @@ from devledger.reactions.event import EventReaction
 from devledger.reactions.evict import EvictReaction
 from devledger.reactions.runner import Runner
 from devledger.reactions.taint import TaintReaction
-from tests.support.clock import START, ManualClock
+from tests.support.clock import ManualClock
 from tests.support.memory_client import MemoryClient, merge_patch
 from tests.unit.placement.builders import GPU, hold
 from tests.unit.reactions.builders import BROKEN, gpus
@@ -70,7 +69,7 @@ class Replica:
         cordons = CordonStore(self._node_changed)
         self._caches = Caches(nodes.items, inventories, bindings, AgentLiveness(), cordons)
         reactions = [EventReaction(), TaintReaction(), EvictReaction()]
-        self.runner = Runner(client, reactions, self._caches, budget, meter, clock, cluster.precise_now)
+        self.runner = Runner(client, reactions, self._caches, budget, meter, clock)
         self.handlers = Handlers(client, OperatorSettings(), self._caches, self.runner, self, meter, clock)
         stores = {
             kinds.NODES: nodes,
@@ -117,9 +116,6 @@ class Cluster:
     def __init__(self):
         self.clock = ManualClock()
         self.client = MemoryClient(self.clock)
-
-    def precise_now(self):
-        return START + timedelta(seconds=self.clock.monotonic())
 
     @asynccontextmanager
     async def operator(self, budget="100%"):

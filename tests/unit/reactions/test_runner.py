@@ -155,7 +155,7 @@ async def test_a_node_with_nothing_to_do_is_not_queued():
 
 async def test_an_action_spends_nothing_before_it_is_due_and_is_then_applied_unasked():
     state, reaction, clock = State(facts()), Evicting(due=START + timedelta(seconds=3)), ManualClock()
-    runner = Runner(None, [reaction], state, "1", Meter(), clock, clock.now)
+    runner = Runner(None, [reaction], state, "1", Meter(), clock)
     await runner.react(reaction, "node-1")
     assert (reaction.noted, runner.budget.used(), state.writes) == ([], {}, 0)
     async with running(runner):
@@ -183,7 +183,7 @@ async def test_disruptions_stay_within_the_budget_and_are_done_once():
     assert (reaction.noted, list(runner.budget.blocked())) == (["b", "a", "c"], [])
 
 
-async def test_evicting_for_a_stick_leaves_the_compute_budget_size_gpus_also_under_a_new_leader():
+async def test_evicting_for_a_stick_leaves_the_budget_of_gpus_also_under_a_new_leader():
     state, reaction = State(*(having(name, GPU, STICK) for name in "abc")), Evicting()
     for name, resource in (("a", STICK), ("b", STICK), ("b", GPU), ("c", GPU), ("a", GPU)):
         runner, reaction.resource = Runner(MemoryClient(), [reaction], state, "1", Meter()), resource

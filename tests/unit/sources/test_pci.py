@@ -50,6 +50,7 @@ def test_sriov_function_has_its_parent_and_goes_to_the_kubelet_by_its_address(ma
     first, second = seen.devices
     assert first.row.to_json() == {
         "id": "pci-0000-05-10.0",
+        "hardwareID": "lab-1/pci:0000:05:10.0",
         "source": "pci",
         "resource": RESOURCE,
         "vendor": "intel",

@@ -13,6 +13,7 @@ from devledger.agent.observers.cordons import CordonObserver
 from devledger.agent.observers.host import HostObserver
 from devledger.agent.observers.inbox import Inbox
 from devledger.agent.observers.inventory import OwnInventory
+from devledger.agent.observers.jobs import JobObserver
 from devledger.agent.observers.pods import Pods
 from devledger.agent.settings import AgentSettings
 from devledger.api.core import Node
@@ -53,7 +54,8 @@ class Observers:
         self.cordons = CordonObserver(client, options, saved, inbox)
         self._driver = Driver()
         self._copied_labels = tuple(options.copy_label)
-        self.pods = Pods(inbox, self._copied_labels)
+        self.jobs = JobObserver(inbox)
+        self.pods = Pods(inbox, self.jobs, self._copied_labels)
         self.inventory = OwnInventory(inbox)
         self.nodes = Cache(OwnNode.model_validate, inbox.touch)
         self.profiles = Cache(_profile, inbox.touch)
@@ -94,6 +96,7 @@ class Observers:
             tasks.create_task(self.host.watcher.run())
             tasks.create_task(self.allocations.run())
             tasks.create_task(self.claims.run(self._client, self.watches[kinds.SLICES].synced))
+            tasks.create_task(self.jobs.run(self._client))
             for watch in self.watches.values():
                 tasks.create_task(watch.run())
 
@@ -117,6 +120,7 @@ class Observers:
             pods=NodePods(
                 dict(self.pods.by_uid), dict(self.pods.mirrors), pods.synced.is_set(), pods.connected, first_hand
             ),
+            job_failures=self.jobs.failure_reasons,
             copied_labels=self._copied_labels,
             capacity=self.node.capacity if self.node else None,
             kubelet_version=self.node.kubelet_version if self.node else "",

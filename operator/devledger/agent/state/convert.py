@@ -7,13 +7,14 @@ from itertools import groupby
 import orjson
 from pydantic import ValidationError
 
-from devledger.agent.state import v1
+from devledger.agent.state import layout
 from devledger.api.merge import EffectiveSpec
 from devledger.api.model import Json, Model
 from devledger.api.reasons import DegradedReason
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Assignment, CordonNote, Device, Problem, Source
 from devledger.devices.device import Attachment, HostDevice
+from devledger.devices.identity import with_hardware_id
 from devledger.devices.survey import Reading, Survey
 from devledger.ledger.configuration import Configuration
 from devledger.ledger.device_index import DeviceIndex
@@ -51,40 +52,39 @@ class Encoder:
             )
             return self._known[id(part)][1]
 
-        return orjson.dumps(_layout(node), as_json, orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_UTC_Z)
+        return orjson.dumps(_document(node), as_json, orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_UTC_Z)
 
 
 def _stored(part: object) -> Model:
     match part:
         case HostDevice():
-            return v1.Device.model_validate(part)
-        case Hold(assignment=shown):
-            return v1.Hold.model_validate(part).replace(owner=shown.owner, outcome=shown.outcome)
+            return layout.Device.model_validate(part)
+        case Hold():
+            return layout.Hold.model_validate(part)
         case Problem():
-            return v1.Problem.model_validate(part)
+            return layout.Problem.model_validate(part)
         case CordonNote():
-            return v1.Cordon.model_validate(part)
+            return layout.Cordon.model_validate(part)
         case Source():
-            return v1.Source.model_validate(part)
+            return layout.Source.model_validate(part)
         case ResourceSpec() | EffectiveSpec():
             return part
     raise TypeError(f"the state file has no place for {type(part).__name__}")
 
 
-def _layout(node: NodeSnapshot) -> Json:
-    """That of `v1.State`."""
+def _document(node: NodeSnapshot) -> Json:
+    """That of `layout.State`."""
     configuration, survey, index, ledger = node.seen.configuration, node.seen.survey, node.index, node.ledger
     readings = [
         {"source": reading.source, "devices": reading.devices, "problems": reading.problems, **reading.memory}
         for reading in survey.readings
     ]
-    # The previous release keeps one hold for a container, and that is the last in the file.
     holds = [hold for hold in (*ledger.ended, *ledger.live.values()) if hold.has_devices]
     return {
-        "version": 1,
+        "version": layout.VERSION,
         "node": node.seen.node,
         "configuration": vars(configuration),
-        **({"gpus": readings[0], "readings": readings[1:]} if readings else {}),
+        "readings": readings,
         "survey": {"devices": survey.devices, "resources": survey.resources},
         "served": [
             {"resource": spec, "devices": [offer.device for offer in offers]}
@@ -112,31 +112,34 @@ def _resources(specs: Iterable[Json]) -> list[ResourceSpec]:
     return resources
 
 
-def _device(device: v1.Device) -> HostDevice:
+def _device(device: layout.Device) -> HostDevice:
     own, control = (tuple(Attachment(**vars(each)) for each in files) for files in (device.attachments, device.control))
     row = Device.model_validate(vars(device.row))
     return replace(HostDevice(**vars(device)), row=row, attachments=own, control=control)
 
 
-def _problems(problems: Iterable[v1.Problem]) -> tuple[Problem, ...]:
+def _problems(problems: Iterable[layout.Problem]) -> tuple[Problem, ...]:
     return tuple(Problem(**vars(problem)) for problem in problems)
 
 
-def _reading(reading: v1.Reading) -> Reading:
+def _reading(reading: layout.Reading) -> Reading:
     source, devices = Source.model_validate(vars(reading.source)), tuple(map(_device, reading.devices))
     return Reading(source, devices, _problems(reading.problems), reading.model_extra or {})
 
 
-def _hold(hold: v1.Hold) -> Hold:
-    assignment = Assignment.model_validate(hold.assignment.to_json() | {"owner": hold.owner, "outcome": hold.outcome})
+def _hold(hold: layout.Hold) -> Hold:
+    assignment = Assignment.model_validate(hold.assignment.to_json())
     return replace(
         Hold.shown_as(assignment, hold.order),
-        **hold.model_dump(by_alias=False, exclude={"assignment", "order", "breach", "owner", "outcome"}),
+        **hold.model_dump(by_alias=False, exclude={"assignment", "order", "breach"}),
         breach=(DegradedReason(hold.breach[0]), hold.breach[1]) if hold.breach else None,
     )
 
 
-def restored(state: v1.State) -> NodeSnapshot:
+def restored(state: layout.State) -> NodeSnapshot:
+    def identified(device: layout.Device) -> HostDevice:
+        return with_hardware_id(state.node, _device(device))  # A file of version 1 has no hardware IDs.
+
     saved = state.configuration
     spec = saved.spec | {"resources": _resources(saved.spec.get("resources", ()))}
     configuration = Configuration(
@@ -146,12 +149,12 @@ def restored(state: v1.State) -> NodeSnapshot:
         saved.profile_versions,
     )
     survey = Survey(
-        devices=tuple(map(_device, state.survey.devices)),
+        devices=tuple(map(identified, state.survey.devices)),
         resources=tuple(_resources(state.survey.resources)),
-        readings=tuple(_reading(each) for each in (state.gpus, *state.readings) if each),
+        readings=tuple(map(_reading, state.readings)),
     )
     offers = [
-        Offer.of(resource, _device(device))
+        Offer.of(resource, identified(device))
         for served in state.served
         for resource in _resources([served.resource])
         for device in served.devices
@@ -161,13 +164,13 @@ def restored(state: v1.State) -> NodeSnapshot:
         for name, others in groupby(state.others, lambda other: other.device.row.resource or "")
     }
     missing = [
-        Missing(_device(each.device), next(iter(_resources([each.resource])), None) if each.resource else None)
+        Missing(identified(each.device), next(iter(_resources([each.resource])), None) if each.resource else None)
         for each in state.missing
     ]
     via_dra = frozenset(offer.resource.name for offer in offers if offer.via_dra)
     ledger = Ledger.of([_hold(hold) for hold in state.holds])
     cordons = {device: CordonNote(**vars(cordon)) for device, cordon in state.cordons.items()}
-    flaps = Flaps.of(map(_device, state.flapping))
+    flaps = Flaps.of(map(identified, state.flapping))
     return NodeSnapshot(
         Observations(state.node, configuration, survey, cordons=cordons),
         replace(

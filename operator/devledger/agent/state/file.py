@@ -4,9 +4,10 @@ import logging
 import os
 from pathlib import Path
 
+import orjson
 from pydantic import ValidationError
 
-from devledger.agent.state import convert, v1
+from devledger.agent.state import convert, layout, migrations
 from devledger.api.errors import describe
 from devledger.ledger.observations import Observations
 from devledger.ledger.snapshot import NodeSnapshot
@@ -16,11 +17,20 @@ log = logging.getLogger(__name__)
 FILE_NAME = "state.json"
 
 
+def _parse(content: bytes) -> NodeSnapshot:
+    """Raises ValueError for content that is not a state file of a known version."""
+    try:
+        state = migrations.migrate(orjson.loads(content))
+    except (AttributeError, KeyError, TypeError):
+        raise ValueError("it does not have the layout of a state file") from None
+    return convert.restored(layout.State.model_validate(state))
+
+
 def load(directory: Path, node: str) -> NodeSnapshot:
     """An unreadable file is set aside, never overwritten. The inventory then gives back most of what it held."""
     path, empty = directory / FILE_NAME, NodeSnapshot(Observations(node))
     try:
-        saved = convert.restored(v1.State.model_validate_json(path.read_bytes()))
+        saved = _parse(path.read_bytes())
     except FileNotFoundError:
         return empty
     except OSError as error:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from hashlib import blake2b
@@ -14,9 +14,12 @@ from devledger.api.reasons import InventoryReason
 from devledger.api.status import Assignment, Change, ChangeType, Device, InventoryStatus
 from devledger.archive.store import retention, rows
 from devledger.archive.store.cursor import Cursor
-from devledger.archive.store.rows import Entry
+from devledger.archive.store.devices import NodeDeviceRows
+from devledger.archive.store.rows import DeviceKey, Entry
 from devledger.archive.store.schema import RUNNING, changes, cursors, head, head_of, holds, lapses, moment, seconds
-from devledger.history.records import NODE_LOST, closed, joined, records
+from devledger.history.merge import build_records, close_record, merge_records
+from devledger.history.outcomes import Outcome
+from devledger.history.stored import DeviceFacts, with_hardware_ids
 from devledger.history.tier import Lapse
 
 _NODE = bindparam("node", type_=holds.c.node.type)
@@ -71,9 +74,11 @@ def copy_inventory(connection: Connection, node: str, status: InventoryStatus, n
 def close_running(connection: Connection, node: str, now: datetime, but: Iterable[str] = ()) -> int:
     running = {uid: hold_id for hold_id, uid in connection.execute(_RUNNING, {"node": node})}
     gone = [running[uid] for uid in running.keys() - but]
-    entries = [Entry(closed(record, now), vanished=True) for record in rows.read(connection, gone).values()]
+    if not gone:
+        return 0
+    entries = [Entry(close_record(record, now), vanished=True) for record in rows.read(connection, gone).values()]
     rows.delete(connection, gone)
-    rows.write(connection, node, entries)
+    rows.write(connection, entries, NodeDeviceRows(connection, node).row_ids)
     return len(entries)
 
 
@@ -87,7 +92,7 @@ def _digest(of_pod: Sequence[Assignment]) -> int | None:
         return None
     facts = sorted(
         f"{each.container} {each.resource} {each.claim} {len(each.devices)} {each.outcome} {each.end_estimated} "
-        f"{seconds(each.started_at)} {seconds(each.ended_at)}"
+        f"{seconds(each.started_at)} {seconds(each.ended_at)} {each.ended_by} {each.failed}"
         for each in of_pod
     )
     return int.from_bytes(blake2b(ascii(facts).encode(), digest_size=8).digest(), signed=True)
@@ -108,15 +113,20 @@ def _copy_holds(
     due = [
         uid for uid, digest in digests.items() if digest is None or uid not in stored or stored[uid].digest != digest
     ]
+    if not due:
+        return 0
+    assignments = [assignment for uid in due for assignment in by_pod[uid]]
+    device_rows = NodeDeviceRows(connection, node)
+    device_rows.adopt(_identified_devices(assignments, listed))
     known = rows.read(connection, [stored[uid].id for uid in due if uid in stored])
     entries, replaced, horizon = [], [], retention.horizon(connection)
-    for record in records(node, (each for uid in due for each in by_pod[uid]), listed):
+    for record in build_records(node, assignments, listed, device_rows.row_ids):
         entry = Entry(record, digests[record.pod_uid])
         if row := stored.get(record.pod_uid):
             old = known[row.id]
             returns = old.ended_at and not record.ended_at
             # The archive's own guess is taken back, as the end of a lost node's hold is.
-            new = joined(old.replace(outcome=NODE_LOST) if returns and row.vanished else old, record)
+            new = merge_records(old.replace(outcome=Outcome.NODE_LOST) if returns and row.vanished else old, record)
             entry = Entry(new, entry.digest or row.digest)
             if entry == (old, row.digest, row.vanished) or (returns and not heard):
                 continue
@@ -125,8 +135,20 @@ def _copy_holds(
             continue
         entries.append(entry)
     rows.delete(connection, replaced)
-    rows.write(connection, node, entries)
+    device_rows.add_missing(entry.record for entry in entries)
+    rows.write(connection, entries, device_rows.row_ids)
     return len(entries)
+
+
+def _identified_devices(assignments: Iterable[Assignment], listed: Iterable[Device]) -> Iterator[DeviceKey]:
+    """Yields the devices to which the agent has given a hardware ID."""
+    for assignment in assignments:
+        for device in assignment.devices:
+            if device.hardware_id:
+                yield DeviceKey(DeviceFacts.of(assignment.resource, device), device.hardware_id)
+    for row in listed:
+        if row.hardware_id:
+            yield DeviceKey(DeviceFacts.of(row.resource, row), row.hardware_id)
 
 
 def _led_by_loss(connection: Connection, node: str, listed: Sequence[Change]) -> Sequence[Change]:
@@ -153,6 +175,8 @@ def _copy_changes(connection: Connection, node: str, listed: Sequence[Change]) -
     recent = select(changes.c.time, changes.c.sequence).where(changes.c.node == node, changes.c.time >= min(new)[0])
     for time, sequence in connection.execute(recent):
         new.pop((time, sequence), None)
-    stored = [dict(change) | {"node": node, "holders": json.dumps(change.holders)} for change in new.values()]
+    stored = []
+    for change in new.values():
+        stored.append(dict(with_hardware_ids(node, change)) | {"node": node, "holders": json.dumps(change.holders)})
     rows.insert(connection, changes, list(map(_in_seconds, stored)))
     return len(new)

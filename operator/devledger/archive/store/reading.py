@@ -1,7 +1,6 @@
 """The answers, each read in one transaction. `history/` defines what they must be."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
@@ -39,10 +38,10 @@ from devledger.archive.store.schema import (
 )
 from devledger.archive.store.selecting import Condition
 from devledger.history.filters import Filter
-from devledger.history.records import HoldRecord, NodeChange, device_key
+from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage, Lapse
 from devledger.history.trials import MOST_TRIALS, Card, Trial
-from devledger.history.usage import BY_LABEL, Total
+from devledger.history.usage import BY_LABEL, LastUse, Tally, Total
 
 _CARD = select(*(devices.c[name] for name in ("device", *Card._fields[1:]))).where(devices.c.id == bindparam("id"))
 _USED = select(uses.c.hold_id, uses.c.device_id).where(uses.c.hold_id.in_(rows.IDS)).order_by(*uses.primary_key)
@@ -135,7 +134,7 @@ def _sums(dialect: str, wanted: Filter, now: datetime) -> list[ColumnElement[flo
     return [total.label("total"), func.coalesce(total.filter(uses.c.estimated), 0).label("estimated")]
 
 
-def _summed(connection: Connection, wanted: Filter, by: str, now: datetime) -> Iterator[tuple[str, float, float]]:
+def usage(connection: Connection, wanted: Filter, by: str, now: datetime) -> list[Total]:
     source: FromClause = uses
     conditions = _admitted(wanted)
     if conditions or by == "namespace":
@@ -150,25 +149,21 @@ def _summed(connection: Connection, wanted: Filter, by: str, now: datetime) -> I
         key = holds.c.namespace if by == "namespace" else uses.c.device_id + literal_column("0")
     query = select(key.label("key"), *_sums(connection.dialect.name, wanted, now)).select_from(source)
     query = query.where(*conditions, *selecting.of_use(wanted)).group_by(key)
-    if by == "namespace" or by.startswith(BY_LABEL):
-        yield from ((name or "", total, estimated) for name, total, estimated in connection.execute(query))
-        return
-    summed = query.subquery()
-    named = select(devices.c.node, devices.c[by], summed.c.total, summed.c.estimated)
-    for node, name, total, estimated in connection.execute(named.where(devices.c.id == summed.c.key)):
-        yield device_key(node, name) if by == "device" else name or "", total, estimated
 
+    tally = Tally()
+    if by == "device":
+        sums = query.add_columns(func.max(uses.c.started_at).label("last_start")).subquery()
+        for row in connection.execute(select(devices, sums).where(devices.c.id == sums.c.key)):
+            last_use = LastUse(row.last_start, row.node, row.resource, row.device)
+            tally.add(row.hardware_id, row.total, row.estimated, last_use)
+        return tally.totals()
 
-def usage(connection: Connection, wanted: Filter, by: str, now: datetime) -> list[Total]:
-    totals: defaultdict[str, float] = defaultdict(float)
-    estimates: defaultdict[str, float] = defaultdict(float)
-    for key, total, estimated in _summed(connection, wanted, by, now):
-        totals[key] += total
-        estimates[key] += estimated
-    return [
-        Total(key=key, device_hours=totals[key] / 3600, estimated_hours=estimates[key] / 3600)
-        for key in sorted(totals, key=lambda key: (-totals[key], key))
-    ]
+    if by != "namespace" and not by.startswith(BY_LABEL):  # The sums are by row of `devices`, which has the key.
+        sums = query.subquery()
+        query = select(devices.c[by], sums.c.total, sums.c.estimated).where(devices.c.id == sums.c.key)
+    for name, total, estimated in connection.execute(query):
+        tally.add(name or "", total, estimated)
+    return tally.totals()
 
 
 def trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:

@@ -9,18 +9,39 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, RowMapping, Table, bindparam, func, select
 
 from devledger.archive.store.schema import devices, escaped, holds, label_keys, labels, moment, seconds, uses
-from devledger.history.records import HoldRecord
+from devledger.history.records import DeviceUse, HoldRecord
+from devledger.history.stored import DeviceFacts
 
 Values = dict[str, Any]
 """A row, by the names of its columns."""
-DeviceIds = dict[tuple[object, ...], int]
-"""By their facts, the rows of one node's devices."""
+
+
+class DeviceKey(NamedTuple):
+    """What tells the rows of one node's devices apart."""
+
+    facts: DeviceFacts
+    hardware_id: str
+
+    @classmethod
+    def of(cls, use: DeviceUse) -> "DeviceKey":
+        return cls(DeviceFacts.of(use.resource, use), use.hardware_id)
+
+
+DeviceIds = Mapping[DeviceKey, int]
+"""The primary keys of one node's rows in `devices`."""
 
 BATCH = 1000
 """How many IDs one statement names."""
 
 IDS = bindparam("ids", expanding=True, type_=holds.c.id.type)
-_FACTS = devices.c.resource, devices.c.device, devices.c.model, devices.c.serial, devices.c.parent
+_FACTS = (
+    devices.c.resource,
+    devices.c.device,
+    devices.c.model,
+    devices.c.serial,
+    devices.c.parent,
+    devices.c.hardware_id,
+)
 _HOLDS = select(holds).where(holds.c.id.in_(IDS))
 _USES = (
     select(uses, *_FACTS)
@@ -29,7 +50,6 @@ _USES = (
     .order_by(*uses.primary_key)
 )
 _LABELS = select(labels).where(labels.c.hold_id.in_(IDS)).order_by(*labels.primary_key)
-_DEVICES = select(devices.c.id, *_FACTS).where(devices.c.node == bindparam("node"))
 _LAST_ID = {table: select(func.max(table.c.id)) for table in (holds, devices)}
 _LABEL_KEYS = select(label_keys)
 _DELETES = [column.table.delete().where(column.in_(IDS)) for column in (holds.c.id, uses.c.hold_id, labels.c.hold_id)]
@@ -56,7 +76,8 @@ def read(connection: Connection, ids: Sequence[int]) -> dict[int, HoldRecord]:
     for batch in _batches(ids):
         used: defaultdict[int, list[Values]] = defaultdict(list)
         for use in connection.execute(_USES, batch).mappings():
-            used[use["hold_id"]].append({**use, "id": use["device"], **_period(use)})
+            containers = use["containers"] and json.loads(use["containers"])
+            used[use["hold_id"]].append({**use, "id": use["device"], "containers": containers, **_period(use)})
         labelled: defaultdict[int, dict[str, str]] = defaultdict(dict)
         for hold_id, _, key, value in connection.execute(_LABELS, batch):
             labelled[hold_id][key] = value
@@ -64,6 +85,7 @@ def read(connection: Connection, ids: Sequence[int]) -> dict[int, HoldRecord]:
             parts = {
                 "pod_created_at": moment(hold["pod_created_at"]),
                 "containers": json.loads(hold["containers"]),
+                "restarts": hold["restarts"] or 0,
                 "devices": list(dict.fromkeys(use["id"] for use in used[hold["id"]])),
                 "uses": used[hold["id"]],
                 "labels": labelled[hold["id"]],
@@ -108,18 +130,6 @@ def next_id(connection: Connection, table: Table) -> int:
     return (connection.scalar(_LAST_ID[table]) or 0) + 1
 
 
-def ids_of_devices(connection: Connection, node: str, entries: Iterable[Entry]) -> DeviceIds:
-    """Devices that are new get a row."""
-    known = {tuple(facts): number for number, *facts in connection.execute(_DEVICES, {"node": node})}
-    used = {(use.resource, use.id, use.model, use.serial, use.parent) for each in entries for use in each.record.uses}
-    if new := used - known.keys():
-        numbered = list(enumerate(new, next_id(connection, devices)))
-        names = devices.c.keys()
-        insert(connection, devices, [dict(zip(names, (at, node, *facts), strict=True)) for at, facts in numbered])
-        known |= {facts: number for number, facts in numbered}
-    return known
-
-
 def note_label_keys(connection: Connection, keys: Collection[str]) -> None:
     if keys:
         new = set(keys).difference(connection.scalars(_LABEL_KEYS))
@@ -144,7 +154,8 @@ def as_rows(entries: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> d
             stored = {
                 "hold_id": hold_id,
                 "position": position,
-                "device_id": device_ids[use.resource, use.id, use.model, use.serial, use.parent],
+                "device_id": device_ids[DeviceKey.of(use)],
+                "containers": None if use.containers is None else json.dumps(use.containers),
                 "hold_started_at": started_at,
                 "started_at": seconds(use.started_at),
                 "ended_at": seconds(use.ended_at),
@@ -155,7 +166,7 @@ def as_rows(entries: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> d
     return new
 
 
-def write(connection: Connection, node: str, entries: Sequence[Entry]) -> None:
-    """Adds records of one node."""
+def write(connection: Connection, entries: Sequence[Entry], device_ids: DeviceIds) -> None:
+    """Adds records whose devices all have a row."""
     if entries:
-        _insert_all(connection, as_rows(entries, next_id(connection, holds), ids_of_devices(connection, node, entries)))
+        _insert_all(connection, as_rows(entries, next_id(connection, holds), device_ids))

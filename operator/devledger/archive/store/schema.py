@@ -96,6 +96,8 @@ holds = Table(
     Column("workload", AnyText),
     Column("outcome", AnyText),
     Column("containers", AnyText, nullable=False),  # A JSON list.
+    Column("ended_by", AnyText),
+    Column("restarts", BigInteger),  # NULL in the rows that were stored before restarts were counted.
 )
 _period = holds.c.started_at, holds.c.ended_at
 _has_workload, _is_bare = holds.c.workload.is_not(None), holds.c.pod_created_at.is_(None)
@@ -119,9 +121,11 @@ devices = Table(
     Column("model", AnyText),
     Column("serial", AnyText),
     Column("parent", AnyText),
+    Column("hardware_id", AnyText),
 )
 Index("devices_by_node", devices.c.node)
 Index("devices_by_device", head(devices.c.device))
+Index("devices_by_hardware", head(devices.c.hardware_id))
 Index("devices_by_serial", head(devices.c.serial))
 Index("devices_by_parent", head(devices.c.parent))
 
@@ -137,6 +141,7 @@ uses = Table(
     Column("memory_mib", BigInteger),
     Column("position", Integer, primary_key=True),
     Column("estimated", Boolean, nullable=False),
+    Column("containers", AnyText),  # A JSON list, or NULL where they are all of the hold's.
     Index("uses_by_device", "device_id", "hold_started_at", "ended_at"),
     Index("uses_by_end", "ended_at", "started_at"),
     sqlite_with_rowid=False,
@@ -167,9 +172,16 @@ changes = Table(
     Column("holders", AnyText, nullable=False),  # A JSON list.
     Column("message", AnyText, nullable=False),
     Column("lost", BigInteger, nullable=False),
+    Column("hardware_id", AnyText),
+    Column("replaced", AnyText),
+    Column("replaced_hardware_id", AnyText),
     Index("changes_by_time", "time"),
 )
 Index("changes_by_device", head(changes.c.device), changes.c.time)
+Index("changes_by_hardware", head(changes.c.hardware_id), changes.c.time)
+for _replaced in changes.c.replaced, changes.c.replaced_hardware_id:
+    _is_set = _replaced.is_not(None)
+    Index(f"changes_by_{_replaced.name}", head(_replaced), sqlite_where=_is_set, postgresql_where=_is_set)
 
 cursors = Table(
     "cursors",

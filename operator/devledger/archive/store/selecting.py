@@ -75,7 +75,7 @@ def of_hold(wanted: Filter, *, led: bool = True) -> Iterator[Condition]:
 
 def device_ids(wanted: Filter) -> Select[int]:
     found = select(devices.c.id).where(*_equal(devices, node=wanted.node, resource=wanted.resource, model=wanted.model))
-    columns = devices.c.device, devices.c.serial, devices.c.parent
+    columns = devices.c.device, devices.c.hardware_id, devices.c.serial, devices.c.parent
     if wanted.devices:
         found = found.where(or_(*(_looked_up(column, *wanted.devices) for column in columns)))
     return found.correlate(None)
@@ -102,7 +102,8 @@ def has_use(wanted: Filter) -> Iterator[Condition]:
 def of_change(wanted: Filter) -> Iterator[Condition]:
     yield from _equal(changes, node=wanted.node, resource=wanted.resource, model=wanted.model)
     if wanted.devices:
-        yield _looked_up(changes.c.device, *wanted.devices)
+        columns = changes.c.device, changes.c.hardware_id, changes.c.replaced, changes.c.replaced_hardware_id
+        yield or_(*(_looked_up(column, *wanted.devices) for column in columns))
     if wanted.since:
         yield changes.c.time >= _next_second(wanted.since)
     if wanted.until:

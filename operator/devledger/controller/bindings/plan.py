@@ -13,6 +13,8 @@ from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, ChangeType, PinVerdict
 from devledger.cluster.events import Event
 from devledger.controller.bindings.digests import NO_NODE, BindingDigest, hash_content
+from devledger.history.merge import count_restarts, pick_decisive
+from devledger.history.outcomes import ending_of
 from devledger.placement.nodes import origin
 
 _SEVERITY_RANKS = {reason.value: rank for rank, reason in enumerate(DegradedReason)}
@@ -126,10 +128,8 @@ def bound(node_name: str, assignments: Sequence[Assignment]) -> DesiredBinding:
     assignments = _drop_superseded(assignments)
     released = all(assignment.ended_at for assignment in assignments)
     most_degraded = _find_most_degraded(assignments, released=released)
-    last_ended = None
     if released:
         phase = Phase.RELEASED
-        last_ended = max(assignments, key=lambda assignment: (assignment.ended_at, assignment.container))
     elif most_degraded:
         phase = Phase.DEGRADED
     else:
@@ -141,6 +141,7 @@ def bound(node_name: str, assignments: Sequence[Assignment]) -> DesiredBinding:
     for device in devices:
         paths.extend(device.paths)
 
+    decisive = pick_decisive(assignments)
     status = BindingStatus(
         phase=phase,
         reason=most_degraded.reason if most_degraded else None,
@@ -150,9 +151,13 @@ def bound(node_name: str, assignments: Sequence[Assignment]) -> DesiredBinding:
         paths=_join_distinct(paths) or None,
         pin=_find_worst_pin_verdict(assignments),
         bound_at=min(assignment.started_at for assignment in assignments),
-        released_at=last_ended.ended_at if last_ended else None,
-        release_estimated=last_ended.end_estimated if last_ended else False,
-        outcome=last_ended.outcome if last_ended else None,
+        released_at=decisive.ended_at,
+        release_estimated=decisive.end_estimated,
+        outcome=decisive.outcome,
+        ended_by=decisive.ended_by,
+        failed=decisive.failed,
+        exit_code=decisive.exit_code,
+        restarts=count_restarts(assignments),
         omitted=_count_omitted(assignments),
         devices=devices,
     )
@@ -170,11 +175,15 @@ def pending(pod: Pod, reason: str, message: str) -> DesiredBinding:
 
 def build_release_patch(pod: Pod, now: datetime) -> Json:
     """Builds the patch of a binding's status for a pod that has ended without an agent reporting it."""
+    ending = ending_of(pod, pod.containers_with_devices)
     return {
         "phase": Phase.RELEASED,
         "releasedAt": format_time(pod.finished_at or now),
         "releaseEstimated": None if pod.finished_at else True,
-        "outcome": pod.outcome,
+        "outcome": ending.outcome,
+        "endedBy": ending.ended_by,
+        "failed": ending.failed or None,
+        "exitCode": ending.exit_code,
         "reason": None,
         "message": None,
     }

@@ -27,7 +27,7 @@ class _PhaseAndMessage(NamedTuple):
 
 def _find_covered_devices(cordon: DeviceCordon, node: NodeFacts) -> list[Device]:
     devices = node.status.devices + node.status.detected
-    return [device for device in devices if covers(cordon.spec.device, device)]
+    return [device for device in devices if covers(cordon.spec.device, cordon.spec.hardware_id, device)]
 
 
 def _list_resources_of_other_plugins(node: NodeFacts) -> list[str]:

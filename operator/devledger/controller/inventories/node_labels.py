@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from devledger.api import names
 from devledger.api.status import AgentStatus, Device
-from devledger.devices.identity import is_gpu
+from devledger.devices.identity import hardware_id_in_inventory, is_gpu
 
 
 def build_model_label(model: str) -> str:
@@ -20,17 +20,10 @@ def build_model_label(model: str) -> str:
     return names.MODEL_LABEL_PREFIX + name
 
 
-def _identify_across_resources(device: Device) -> str:
-    """Returns a key that is equal for all entries of one physical device, so that it is counted once."""
-    if is_gpu(device):
-        return device.id
-    return min([f"{device.resource}={device.id}", *device.same_as])
-
-
 def _is_partition(device: Device) -> bool:
     if device.parent is None:
         return False
-    # A partition that another plugin offers has no type, so only its attribute shows what it is.
+    # An SR-IOV function has a parent too, and counts as a device of its own.
     return is_gpu(device) or "computePartition" in device.attributes
 
 
@@ -39,7 +32,7 @@ def _compute_labels(status: AgentStatus) -> dict[str, str]:
     installed = set()
     for device in status.devices + status.detected:
         if device.model and not _is_partition(device) and not device.missing_since:
-            installed.add((device.model, _identify_across_resources(device)))
+            installed.add((device.model, hardware_id_in_inventory(device)))
     counts = Counter(build_model_label(model) for model, _ in installed)
     return {label: str(count) for label, count in counts.items()}
 

@@ -53,8 +53,6 @@ class PackedInventory:
     generation: int
     written_only_by_devledger: bool
     has_reservations: bool
-    last_eviction: datetime | None
-    """The latest time in `evicted_for`."""
     evicted_for: tuple[tuple[str, datetime | None], ...]
     """Each resource for which a pod was evicted here, with the time of the last such eviction."""
     resources: tuple[str, ...]
@@ -115,7 +113,6 @@ def _pack(inventory: Json) -> PackedInventory:
     metadata = inventory["metadata"]
     status = inventory.get("status", {})
     evicted_for = tuple((resource, _parse_time(text)) for resource, text in status.get("evictedFor", {}).items())
-    eviction_times = [time for _, time in evicted_for if time]
     return PackedInventory(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -123,7 +120,6 @@ def _pack(inventory: Json) -> PackedInventory:
         generation=metadata["generation"],
         written_only_by_devledger=_is_written_only_by_devledger(inventory),
         has_reservations=bool(status.get("reservations")),
-        last_eviction=max(eviction_times, default=None),
         evicted_for=evicted_for,
         resources=_list_resources(status),
         conditions=tuple(_summarize_condition(condition) for condition in status.get("conditions", ())),

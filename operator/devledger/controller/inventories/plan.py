@@ -14,12 +14,13 @@ from devledger.api.model import Json
 from devledger.api.reasons import ConditionType, InventoryReason
 from devledger.api.status import Assignment, InventoryStatus, SourceState
 from devledger.controller.conditions import make_condition
+from devledger.history import outcomes
 from devledger.history.buffer import key_of
+from devledger.history.outcomes import Outcome
 from devledger.reactions.expectations import Tally, tallies
 from devledger.reactions.facts import NodeFacts, Verdict
 
 _NOT_READY_PROBLEMS = (InventoryReason.INVALID_SPEC, InventoryReason.TOO_MANY_DEVICES, InventoryReason.STATUS_TOO_LARGE)
-_NODE_LOST = "NodeLost"
 
 
 class _Evaluation(NamedTuple):
@@ -175,14 +176,14 @@ def lost_holds(status: InventoryStatus, renewed_at: datetime | None) -> list[Ass
         if hold.ended_at:
             holds.append(hold)
         else:
-            holds.append(hold.replace(ended_at=last_alive_at, end_estimated=True, outcome=_NODE_LOST))
+            holds.append(hold.replace(ended_at=last_alive_at, end_estimated=True, **outcomes.NODE_LOST._asdict()))
     return holds
 
 
 def node_returned(history: DeviceHistory, status: InventoryStatus) -> DeviceHistory:
     """Returns the history without `nodeGoneAt`, and without the lost holds that the agent reports as still live."""
     live_keys = {key_of(hold) for hold in status.assignments if hold.ended_at is None}
-    kept_holds = [hold for hold in history.holds if hold.outcome != _NODE_LOST or key_of(hold) not in live_keys]
+    kept_holds = [hold for hold in history.holds if hold.outcome != Outcome.NODE_LOST or key_of(hold) not in live_keys]
     return history.replace(holds=kept_holds, count=len(kept_holds), node_gone_at=None)
 
 

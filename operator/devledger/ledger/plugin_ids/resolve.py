@@ -78,11 +78,11 @@ class Resolver:
     def unasked(self, resource: str, kubelet_id: str) -> HostDevice | None:
         """Finds a PCI function or a GPU that the spec does not list under `resource`.
 
-        Its row says that the plugin reported it, and has no type of its own.
+        Its `source` is the kubelet, since the row comes and goes, and is healthy, as the plugin says.
         """
         for scheme in self._schemes:
             if device := scheme.find_unlisted(kubelet_id):
-                return device.with_row(source=REPORTED, type=None, resource=resource, withheld=False, same_as=[])
+                return device.with_row(source=REPORTED, resource=resource, withheld=False, same_as=[])
         return None
 
     def in_slice(self, driver: str, kubelet_id: str, listed: SliceDevice) -> HostDevice:

@@ -99,7 +99,13 @@ class CordonChannel(Channel):
         if message.test:
             return "not tried, since a sample has no device"
         reason = f"{message.change}: {message.message}"[:_MAX_REASON_LENGTH]
-        spec = CordonSpec(node=message.node, device=message.device, reason=reason, by=f"handler/{self.handler_name}")
+        spec = CordonSpec(
+            node=message.node,
+            device=message.device,
+            hardware_id=message.hardware_id,
+            reason=reason,
+            by=f"handler/{self.handler_name}",
+        )
         name = cordon_name(spec.node, spec.device, spec.by)
         metadata = {
             "name": name,

@@ -91,6 +91,7 @@ def _build_variables(message: Message) -> list[Json]:
         "DEVLEDGER_TIME": format_time(message.time),
         "DEVLEDGER_CHANGE": message.change,
         "DEVLEDGER_DEVICE": message.device,
+        "DEVLEDGER_HARDWARE_ID": message.hardware_id or "",
         "DEVLEDGER_RESOURCE": message.resource or "",
         "DEVLEDGER_MODEL": message.model or "",
         "DEVLEDGER_HOLDERS": ",".join(message.holders),

@@ -18,6 +18,9 @@ class Message(Model):
     time: Time
     change: ChangeType
     device: str
+    hardware_id: str | None
+    replaced: str | None
+    """For `DeviceReplaced`, the ID of the device that has left."""
     resource: str | None
     model: str | None
     holders: tuple[str, ...]
@@ -46,6 +49,8 @@ class Message(Model):
             time=now(),
             change=change_type,
             device="sample-device",
+            hardware_id="sample-node/sample-slot",
+            replaced=None,
             resource="example.com/sample",
             model="Sample",
             holders=("sample/pod",),

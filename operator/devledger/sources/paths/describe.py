@@ -1,12 +1,14 @@
 """Describes the device that some files make together, with what sysfs knows about the hardware behind them."""
 
 import posixpath
+import string
 from dataclasses import dataclass
 
 from devledger.api.spec import PathSpec
 from devledger.api.status import Device, Health
 from devledger.devices import ids
 from devledger.devices.device import Attachment, HostDevice
+from devledger.devices.identity import hardware_id
 from devledger.sources import numa
 from devledger.sources.host import Host, ResolvedFile
 from devledger.sources.rows import add_group_and_mode, make_attachment
@@ -92,11 +94,30 @@ def _find_usb_owner(scan: ScanContext, file: MatchedFile, sysfs_directory: str |
     return scan.remember(usb_bus.index_owners_by_node).get(file.resolved.path)
 
 
+def _identify_by_pci_function(host: Host, sysfs_directory: str | None, pci_address: str | None) -> str | None:
+    """Returns a hardware ID from the file's PCI function, if the file is the function's only one of its kind.
+
+    The number in a name such as `accel0` depends on the order in which the kernel finds the cards. A slot does not.
+    """
+    if sysfs_directory is None or pci_address is None:
+        return None
+    class_directory, name = posixpath.split(sysfs_directory)
+    function_directory, class_name = posixpath.split(class_directory)
+    if posixpath.basename(function_directory) != pci_address:
+        return None
+    kind = name.rstrip(string.digits)
+    siblings = [sibling for sibling in host.list_names(class_directory) if sibling.rstrip(string.digits) == kind]
+    if len(siblings) != 1:
+        return None
+    return hardware_id(host.node_name, f"pci:{pci_address}/{class_name}/{kind}")
+
+
 def _build_row_from_path(host: Host, path: str, sysfs_directory: str | None) -> Device:
     pci_address = numa.find_owning_pci_address(sysfs_directory or "")
     numa_node = numa.read_numa_node(host, pci_address)
     return Device(
         id=ids.path_text(path),
+        hardware_id=_identify_by_pci_function(host, sysfs_directory, pci_address),
         source="paths",
         health=Health.HEALTHY,
         message=numa_node.error,

@@ -11,7 +11,7 @@ const DEVICES_SHOWN = 16;
 const SYMBOLS = { running: "▶", failed: "✕", succeeded: "✓", ended: "–" };
 
 /** @type {(use: Use, device: string) => boolean} */
-export const isOn = (use, device) => [use.id, use.parent, use.serial].includes(device);
+export const isOn = (use, device) => [use.id, use.hardwareID, use.parent, use.serial].includes(device);
 
 /** @type {(hold: Hold, owner: string) => boolean} */
 export const isOwnedBy = (hold, owner) => [hold.owner, hold.workload].includes(owner);
@@ -23,7 +23,7 @@ export const keyOf = (hold) => `${hold.node}/${hold.podUID}`;
 export function outcomeOf(hold) {
   if (!hold.endedAt) return "running";
   if (hold.failed) return "failed";
-  return hold.outcome === "Succeeded" ? "succeeded" : "ended";
+  return hold.endedBy === "Workload" ? "succeeded" : "ended";
 }
 
 /** @param {Hold} hold */
@@ -54,6 +54,7 @@ export function holdFields(hold, now) {
     Started: h("time", { datetime: hold.startedAt }, moment(hold.startedAt, hold.startEstimated)),
     Lasted: h("time", {}, lasted(hold, now)),
     Outcome: outcomeBadge(hold),
+    Restarts: hold.restarts,
   };
 }
 

@@ -68,10 +68,14 @@ function marksByNode({ rows: holds, changes, now }, fleet, { device, pod, owner,
   }
   const ofSomePods = pod || owner || namespace || failed;
   for (const change of changes) {
-    if (ofSomePods && !nodes.get(change.node)?.has(change.device)) continue;
     const time = Date.parse(change.time);
-    const key = `${change.node}/${change.sequence}/${change.time}`;
-    marksOf(change.node, change.device).push({ key, kind: "change", change, start: time, end: time });
+    // A replacement shows on the rows of both cards, unless only one of them was asked for.
+    const both = [...new Set([change.device, change.replaced ?? change.device])];
+    for (const id of both.includes(device) ? [device] : both) {
+      if (ofSomePods && !nodes.get(change.node)?.has(id)) continue;
+      const key = `${change.node}/${change.sequence}/${change.time}/${id}`;
+      marksOf(change.node, id).push({ key, kind: "change", change, start: time, end: time });
+    }
   }
   for (const node of ofSomePods || device ? [] : nodes.keys()) {
     for (const idle of fleet.nodes.get(node)?.devices ?? []) if (!idle.ignored) marksOf(node, idle.id);

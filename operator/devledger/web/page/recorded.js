@@ -4,6 +4,8 @@ import { isOn, isOwnedBy } from "./holds.js";
 
 /** @import {Source, Timeline} from "./answers.js" */
 
+const namesIn = (change) => [change.device, change.hardwareID, change.replaced, change.replacedHardwareID];
+
 /** @type {(whole: Timeline, params: import("./address.js").Params) => Timeline} */
 function narrowed(whole, { node, device, namespace, pod, owner, failed }) {
   const onNode = (one) => !node || !one.node || one.node === node;
@@ -16,7 +18,7 @@ function narrowed(whole, { node, device, namespace, pod, owner, failed }) {
   return {
     ...whole,
     rows: whole.rows.filter(onNode).filter(fits),
-    changes: whole.changes.filter(onNode).filter((change) => !device || change.device === device),
+    changes: whole.changes.filter(onNode).filter((change) => !device || namesIn(change).includes(device)),
     lapses: whole.lapses.filter(onNode),
     gaps: whole.gaps.filter(onNode),
   };

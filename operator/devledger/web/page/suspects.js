@@ -9,12 +9,16 @@ import { period } from "./period.js";
 /** For a command that the reader may paste, of an ID that any plugin may have chosen. @param {string} word */
 const quoted = (word) => (/^[\w./:=-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
-function accusation({ node, device, model, serial, holds, failed, evidence, lastFailedAt, suspect }) {
+function accusation({ node, device, hardwareID, gone, model, serial, holds, failed, evidence, lastFailedAt, suspect }) {
   const [kind, symbol, verdict] = suspect ? ["failed", "✕", "Suspect"] : ["undecided", "?", "Undecided"];
   const command = `devledger cordon ${quoted(UUID.test(device) ? shortID(device) : `${node}/${device}`)} --reason TEXT`;
+  // Another device may have the name of one that is gone, and the command would cordon that one.
+  const advice = gone
+    ? `. This device is gone from ${node}.`
+    : [", or take it out of service with ", h("code", {}, command)];
   return h(
     `article.suspect.card.${kind}`,
-    { "data-key": `${node}/${device}` },
+    { "data-key": hardwareID },
     h("h2", {}, h("span.id", {}, device), h("span.badge", {}, glyph(symbol), verdict)),
     h("p", {}, prose(evidence)),
     facts({
@@ -24,17 +28,21 @@ function accusation({ node, device, model, serial, holds, failed, evidence, last
       Failed: `${number(failed)} of ${counted(holds, "hold")}`,
       "Last failure": lastFailedAt && moment(lastFailedAt),
     }),
-    h("p", {}, h("a", { href: deviceAddress(device, node) }, "See all that ran on it"), [
-      ", or take it out of service with ",
-      h("code", {}, command),
-    ]),
+    h("p", {}, h("a", { href: gone ? deviceAddress(hardwareID) : deviceAddress(device, node) }, "See all that ran on it"), advice),
   );
 }
 
 function ranking(rows) {
-  const row = ({ node, device, holds, failed, evidence }) => ({
-    key: `${node}/${device}`,
-    cells: [deviceLink(device, node), nodeLink(node), number(holds), number(failed), percent(failed / holds), evidence],
+  const row = ({ node, device, hardwareID, gone, holds, failed, evidence }) => ({
+    key: hardwareID,
+    cells: [
+      [deviceLink(device, node), gone && " (gone)"],
+      nodeLink(node),
+      number(holds),
+      number(failed),
+      percent(failed / holds),
+      evidence,
+    ],
   });
   return table("Other devices", ["Device", "Node", "Holds#", "Failed#", "Rate#", "Evidence"], rows.map(row));
 }

@@ -47,6 +47,7 @@ export function timelineView({ source, redraw }) {
     if (answer !== laidOut) {
       rows = layOut((laidOut = answer), source.fleet, params);
       changes = rows.flatMap((row) => row.marks.filter((mark) => mark.change)).sort((a, b) => b.start - a.start);
+      changes = [...new Map(changes.map((mark) => [mark.change, mark])).values()]; // A replacement has two marks.
       if (rows.length) chart.show(rows, answer.now, answer.period);
     }
     const advice = Object.keys(params).length

@@ -2,7 +2,7 @@
 
 import { here, link } from "./address.js";
 import { gauge, h } from "./dom.js";
-import { UUID, hours, percent } from "./format.js";
+import { hours, percent } from "./format.js";
 import { blank } from "./notices.js";
 import { Pager, heading, menu, table } from "./parts.js";
 import { period } from "./period.js";
@@ -10,11 +10,14 @@ import { period } from "./period.js";
 /** @param {string} by */
 const inWords = (by) => by.replace(/^label:/, "label ");
 
-/** @type {(by: string, key: string) => import("./dom.js").Content} */
-function named(by, key) {
+/** @type {(by: string, key: string, hardwareID?: string) => import("./dom.js").Content} */
+function named(by, key, hardwareID) {
   const { since, until } = here().params;
-  const [, node, device] = UUID.test(key) ? [, "", key] : (key.match(/^(.*?)\/(.*)$/s) ?? []);
-  const filter = { namespace: { namespace: key }, node: { node: key }, device: { node, device } }[by];
+  // A device that has been in several nodes, or has had several names, is found in full only by its hardware ID.
+  const [, node, name] = key.match(/^(.*?)\/(.*)$/s) ?? [];
+  const staysOnNode = key !== hardwareID && hardwareID?.startsWith(`${node}/`);
+  const ofDevice = staysOnNode ? { node, device: name } : { device: hardwareID };
+  const filter = { namespace: { namespace: key }, node: { node: key }, device: ofDevice }[by];
   if (!key) return h("span.muted", {}, "None");
   return filter ? h("a", { href: link("timeline", { ...filter, since, until }) }, key) : key;
 }
@@ -42,10 +45,10 @@ export function usageView({ source, redraw }) {
       ...estimates,
       "Part#",
     ];
-    const row = ({ key, deviceHours, estimatedHours }) => ({
+    const row = ({ key, hardwareID, deviceHours, estimatedHours }) => ({
       key,
       cells: [
-        named(by, key),
+        named(by, key, hardwareID),
         gauge(deviceHours, rows[0].deviceHours),
         hours(deviceHours),
         ...estimates.map(() => (estimatedHours ? `~${hours(estimatedHours)}` : "")),

@@ -11,9 +11,11 @@ from devledger.api.errors import InputError
 from devledger.api.status import HeldDevice
 from devledger.archive.store.reading import ChangePlace, HoldPlace
 from devledger.history.filters import Filter, LabelTerm
-from devledger.history.records import NodeChange, records
+from devledger.history.merge import build_records
+from devledger.history.records import NodeChange
+from devledger.history.stored import with_hardware_ids
 from devledger.history.trials import trial_of
-from devledger.history.usage import GROUPINGS, totals
+from devledger.history.usage import GROUPINGS, add_up
 from tests.unit.archive.store.builders import at, change, history, hold, inventory, stored
 
 UUID = "GPU-0b1c2d3e-0000-4000-8000-000000000001"
@@ -25,6 +27,9 @@ DEVICES = [
     HeldDevice(id=UUID, kubelet_id="0", model="H100", serial="a"),
     HeldDevice(id="MIG-1", kubelet_id="1", model="H100 MIG", parent=UUID),
     HeldDevice(id="0", kubelet_id="2", memory_mib=1000, device_memory_mib=8000),
+    HeldDevice(id="slot", hardware_id="serial:X:old", kubelet_id="4", serial="old"),
+    HeldDevice(id="slot", hardware_id="serial:X:new", kubelet_id="5", serial="new"),
+    HeldDevice(id="renamed", hardware_id="serial:X:new", kubelet_id="6", serial="new"),
     HeldDevice(id="unknown", kubelet_id="3", unknown=True),
     *(HeldDevice(id=text, kubelet_id=text, model=text) for text in ODD[3::2]),
 ]
@@ -59,9 +64,11 @@ def _fleet(store):
             change(number, number // 2, device=draw.choice(DEVICES).id, model=draw.choice(ODD), holders=ODD[3:5])
             for number in range(1, 12)
         ]
+        swap = {"hardware_id": "serial:X:new", "replaced": "renamed", "replaced_hardware_id": "serial:X:old"}
+        changes.append(change(12, 6, type="DeviceReplaced", device="slot", **swap))
         store.copy_inventory(inventory(*held, node=node, changes=changes), at(30))
-        every += records(node, held)
-        changed += (NodeChange(node=node, **dict(each)) for each in changes)
+        every += build_records(node, held)
+        changed += (NodeChange(node=node, **dict(with_hardware_ids(node, each))) for each in changes)
     every.sort(key=lambda record: (-record.started_at.timestamp(), record.node, record.pod_uid))
     return every, sorted(changed, key=lambda each: (-each.time.timestamp(), each.node, -each.sequence))
 
@@ -76,7 +83,7 @@ _TERMS = st.builds(
     LabelTerm, operator=_OPERATORS, key=st.sampled_from(["team", ODD[4], "%"]), values=_some(["", *ODD[:5]])
 )
 _FIELDS = {
-    "devices": _some([each.id for each in DEVICES] + ODD),
+    "devices": _some([each.id for each in DEVICES] + ["serial:X:old", "serial:X:new"] + ODD),
     "resource": st.sampled_from(RESOURCES),
     "model": st.sampled_from(["H100", *ODD]),
     "node": st.sampled_from(NODES),
@@ -103,7 +110,8 @@ def _pages(ask, place, wanted, size):
 
 
 def _hours(answer):
-    return {(each.key, field): getattr(each, field) for each in answer for field in ("device_hours", "estimated_hours")}
+    fields = "device_hours", "estimated_hours"
+    return {(each.key, each.hardware_id, each.gone, field): getattr(each, field) for each in answer for field in fields}
 
 
 def test_every_answer_is_that_of_the_pure_functions(store):
@@ -115,7 +123,7 @@ def test_every_answer_is_that_of_the_pure_functions(store):
         admitted = list(filter(wanted.admits, every))
         assert _pages(store.holds, HoldPlace, wanted, size) == admitted
         assert _pages(store.changes, ChangePlace, wanted, size) == list(filter(wanted.admits_change, changed))
-        assert _hours(store.usage(wanted, by, now)) == pytest.approx(_hours(totals(every, wanted, by, now)))
+        assert _hours(store.usage(wanted, by, now)) == pytest.approx(_hours(add_up(every, wanted, by, now)))
         trials = list(store.trials(wanted))
         assert Counter(trials) == Counter(trial_of(each) for each in admitted if each.ended_at)
         assert trials == sorted(trials, key=lambda trial: -trial.ended_at)

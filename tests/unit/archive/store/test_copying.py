@@ -11,7 +11,7 @@ from devledger.archive.store.copying import Copied
 from devledger.controller.inventories.plan import lost_holds, node_returned
 from devledger.history.buffer import extended
 from devledger.history.filters import Filter
-from devledger.history.records import records
+from devledger.history.merge import build_records
 from devledger.ledger.changes import at_most
 from tests.unit.archive.store.builders import (
     NODE,
@@ -42,7 +42,7 @@ def test_each_hold_is_copied_once_however_often_it_is_seen(store, form):
     assert store.copy_history(form(second)) == Copied(holds=2)
     assert store.copy_history(form(second)) == Copied()
     assert store.copy_inventory(inventory(*numbered(0, 5), changes=[change(1, 2)]), at(9)) == Copied()
-    assert stored(store) == records(NODE, numbered(0, 5))[::-1]
+    assert stored(store) == build_records(NODE, numbered(0, 5))[::-1]
     assert len(store.changes(Filter(), 10)) == 1
 
 
@@ -56,7 +56,7 @@ def test_what_the_released_version_wrote_is_copied_whole(store):
         held[each.metadata.name] = each.holds + held[each.metadata.name]
     for each in read(DeviceInventory, "deviceinventories.json"):
         store.copy_inventory(each, at(0))
-    expected = {(record.node, record.pod_uid): record for node in held for record in records(node, held[node])}
+    expected = {(record.node, record.pod_uid): record for node in held for record in build_records(node, held[node])}
     assert {(record.node, record.pod_uid): record for record in stored(store)} == expected
     assert {bool(record.ended_at) for record in expected.values()} == {True, False}
 
@@ -92,11 +92,11 @@ def test_a_hold_that_vanishes_ends_as_an_estimate_until_more_is_known(store):
     store.close_running(NODE, at(3))
     assert ends(store) == [("train", at(3), "Unknown", True)]
     store.copy_inventory(inventory(hold("train")), at(4))
-    assert stored(store) == records(NODE, [hold("train")])
+    assert stored(store) == build_records(NODE, [hold("train")])
     store.copy_inventory(inventory(), at(9))
     assert ends(store) == [("train", at(9), "Unknown", True)]
     store.copy_history(history(hold("train", 0, 7)))
-    assert stored(store) == records(NODE, [hold("train", 0, 7)])
+    assert stored(store) == build_records(NODE, [hold("train", 0, 7)])
 
 
 @BOTH_FORMS
@@ -112,9 +112,9 @@ def test_a_lost_node_ends_its_holds_until_it_returns(store, form):
     assert store.copy_history(form(lost)) == Copied()
     returned = node_returned(lost, running.status)
     assert store.copy_history(form(returned)).holds == 0
-    assert stored(store) == records(NODE, [hold("train")])
+    assert stored(store) == build_records(NODE, [hold("train")])
     store.copy_history(form(extended(returned, [hold("train", 0, 80)])))
-    assert stored(store) == records(NODE, [hold("train", 0, 80)])
+    assert stored(store) == build_records(NODE, [hold("train", 0, 80)])
 
 
 def test_a_history_that_is_made_anew_is_read_from_its_start(store):

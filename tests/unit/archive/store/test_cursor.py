@@ -20,14 +20,14 @@ AT_ONCE = [hold(f"pod-{number}", 0, 1) for number in range(1100)]
     [
         pytest.param(FULL, FULL, None, id="unchanged"),
         pytest.param(FULL, extended(FULL, numbered(500, 999)), None, id="drops what was copied"),
-        pytest.param(FULL, extended(FULL, numbered(500, 1010)), (at(1), at(511)), id="outlasts the buffer"),
-        pytest.param(FULL, extended(FULL, numbered(600, 1100), at(600)), (at(1), at(601)), id="the agent lost some"),
+        pytest.param(FULL, extended(FULL, numbered(500, 1010)), (at(-1), at(510)), id="outlasts the buffer"),
+        pytest.param(FULL, extended(FULL, numbered(600, 1100), at(600)), (at(-1), at(600)), id="the agent lost some"),
         pytest.param(history(*AT_ONCE[:400]), history(*AT_ONCE[:800]), None, id="in one second, in time"),
         pytest.param(history(*AT_ONCE[:400]), history(*AT_ONCE), (at(-1), at(1)), id="in one second, too late"),
         pytest.param(history(*numbered(0, 2)), extended(GUESSED, [hold("late", 2, 5)]), None, id="corrected unseen"),
         pytest.param(FULL, history(*numbered(498, 501), uid="new", whole_from=498), None, id="made anew in time"),
         pytest.param(FULL, history(*numbered(498, 501), uid="new", whole_from=498, sequence=498), None, id="counts on"),
-        pytest.param(FULL, history(uid="new", whole_from=700), (at(1), at(700)), id="made anew too late"),
+        pytest.param(FULL, history(uid="new", whole_from=700), (at(-1), at(700)), id="made anew too late"),
         pytest.param(as_released(FULL), as_released(history(*numbered(400, 900))), None, id="released, in time"),
         pytest.param(
             as_released(FULL), as_released(history(*numbered(600, 1100))), (at(1), at(601)), id="released, too late"

@@ -1,7 +1,6 @@
-"""Version 1 of the state file. These types are the format, and nothing else uses them.
+"""The layout of the state file, in its present version. These types are the format, and nothing else uses them.
 
-The previous release must be able to read what this one writes. So add fields with defaults, which it skips; any other
-change needs a new version and a migration.
+A new field needs a default. Any other change needs a new version, and a step in `migrations.py`.
 """
 
 from typing import Literal
@@ -10,6 +9,8 @@ from pydantic import ConfigDict, Field
 
 from devledger.api.model import Json, Model, Time
 
+VERSION = 2
+
 
 class Stored(Model):
     model_config = ConfigDict(from_attributes=True)
@@ -17,6 +18,7 @@ class Stored(Model):
 
 class Row(Stored):
     id: str
+    hardware_id: str | None = None
     source: str
     resource: str | None = None
     vendor: str | None = None
@@ -121,10 +123,12 @@ class Cordon(Stored):
     reason: str = ""
     by: str = ""
     since: Time | None = None
+    hardware_id: str | None = None
 
 
 class HeldDevice(Stored):
     id: str
+    hardware_id: str | None = None
     kubelet_id: str
     model: str | None = None
     serial: str | None = None
@@ -152,7 +156,12 @@ class Assignment(Stored):
     reason: str | None = None
     message: str | None = None
     other_reasons: tuple[str, ...] = ()
+    owner: str | None = None
+    outcome: str | None = None
+    ended_by: str | None = None
+    failed: bool = False
     exit_code: int | None = None
+    restarts: int = 0
     labels: dict[str, str] = Field(default_factory=dict)
     pod_created_at: Time | None = None
     start_estimated: bool = False
@@ -169,20 +178,15 @@ class Hold(Stored):
     files: dict[str, dict[str, str | None]] = Field(default_factory=dict)
     judged: tuple[str, ...] = ()
     breach: tuple[str, str] | None = None
-    owner: str | None = None
-    outcome: str | None = None
     pod_gone: bool = False
     in_history: bool = False
 
 
 class State(Stored):
-    version: Literal[1]
+    version: Literal[2]
     node: str
     configuration: Configuration = Configuration()
-    gpus: Reading | None = None
-    """The first of the readings."""
     readings: tuple[Reading, ...] = ()
-    """The others."""
     survey: Survey = Survey()
     served: tuple[Served, ...] = ()
     others: tuple[Other, ...] = ()

@@ -1,0 +1,53 @@
+"""Reads a DeviceBinding as the assignments that it shows, for a tenant who may read nothing else."""
+
+from collections import defaultdict
+
+from devledger.api import names
+from devledger.api.core import Pod
+from devledger.api.kinds import DeviceBinding
+from devledger.api.status import Assignment, HeldDevice
+
+
+def assignments_of(binding: DeviceBinding, pod: Pod | None = None) -> list[Assignment]:
+    """Returns one assignment for each container and resource. The pod adds its owner and the time of its creation."""
+    status = binding.status
+    if status.bound_at is None:
+        return []
+
+    devices_by_holder: defaultdict[tuple[str, str, str | None], list[HeldDevice]] = defaultdict(list)
+    for device in status.devices:
+        for container in device.containers or [""]:
+            devices_by_holder[container, device.resource, device.claim].append(device)
+
+    copied_labels = {}
+    for key, value in binding.metadata.labels.items():
+        if not key.partition("/")[0].endswith(names.GROUP):
+            copied_labels[key] = value
+
+    assignments: list[Assignment] = []
+    for (container, resource, claim), devices in devices_by_holder.items():
+        is_first = not assignments  # The binding's counts are of the whole pod, so only one assignment carries them.
+        assignment = Assignment(
+            namespace=binding.metadata.namespace or "",
+            pod=binding.spec.pod_name,
+            pod_uid=binding.spec.pod_uid,
+            container=container,
+            resource=resource,
+            claim=claim,
+            devices=devices,
+            omitted=status.omitted if is_first else 0,
+            restarts=status.restarts if is_first else 0,
+            started_at=status.bound_at,
+            ended_at=status.released_at,
+            end_estimated=status.release_estimated,
+            reason=status.reason,
+            outcome=status.outcome,
+            ended_by=status.ended_by,
+            failed=status.failed,
+            exit_code=status.exit_code,
+            owner=str(pod.controller) if pod and pod.controller else None,
+            labels=copied_labels,
+            pod_created_at=pod.created_at if pod else binding.metadata.creation_timestamp,
+        )
+        assignments.append(assignment)
+    return assignments

@@ -1,0 +1,318 @@
+"""The one way in which assignments become `HoldRecord`s, and two records of one pod become one.
+
+An assignment is one container's devices of one resource. The same assignment can arrive several times: from the
+inventory while it runs, from the inventory again once it has ended, and from the history. `build_records` keeps the
+best version of each, and joins those of a pod into one record, with a `DeviceUse` for each stretch of time on a device.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import NamedTuple
+
+from devledger.api import limits
+from devledger.api.status import Assignment, Device, HeldDevice
+from devledger.devices.dra import memory_mib
+from devledger.history import outcomes
+from devledger.history.buffer import key_of
+from devledger.history.outcomes import Outcome
+from devledger.history.owners import workload_of
+from devledger.history.records import UNKNOWN, DeviceUse, Holding, HoldRecord
+from devledger.history.stored import DeviceFacts, HardwareGuesser, Sighting, ending_of_assignment
+
+_FOR_EVER = datetime.max.replace(tzinfo=UTC)
+
+
+def build_records(
+    node: str,
+    assignments: Iterable[Assignment],
+    rows: Sequence[Device] = (),
+    identified: Iterable[tuple[DeviceFacts, str]] = (),
+) -> list[HoldRecord]:
+    """Returns one record for each pod among the node's assignments, which come oldest version first.
+
+    The inventory's `rows` fill in what an assignment leaves out. `identified` has further devices of the node whose
+    hardware IDs are known, for the assignments that were stored without any.
+    """
+    best_versions: dict[tuple[object, ...], Assignment] = {}
+    for assignment in assignments:
+        key = key_of(assignment)
+        earlier = best_versions.get(key)
+        if earlier is None or not _knows_end_better(earlier, assignment):
+            best_versions[key] = assignment
+
+    by_pod: defaultdict[str, list[Assignment]] = defaultdict(list)
+    for assignment in best_versions.values():
+        if assignment.devices:
+            by_pod[assignment.pod_uid].append(assignment)
+
+    devices = _NodeDevices(node, list(best_versions.values()), rows, identified)
+    return [_build_record(devices, of_pod) for of_pod in by_pod.values()]
+
+
+def merge_records(older: HoldRecord, newer: HoldRecord) -> HoldRecord:
+    """Returns what two records of one pod tell together. Either may lack some uses, and `newer` may be stale."""
+    # After `Reallocated` the pod went on with other devices, so the other record tells how it stands.
+    if older.outcome == Outcome.REALLOCATED:
+        main, other = newer, older
+    elif newer.outcome == Outcome.REALLOCATED or _knows_end_better(older, newer):
+        main, other = older, newer
+    else:
+        main, other = newer, older
+
+    containers = list(dict.fromkeys(main.containers + other.containers))
+    uses = []
+    for use in main.uses:
+        use = _with_share_from(other, use, main)
+        uses.append(_with_containers(use, Holding(main, use).containers, containers))
+    for use in other.uses:
+        if any(_is_same_use(use, kept) for kept in main.uses):
+            continue
+        if main.ended_at and not use.ended_at:
+            use = use.replace(ended_at=main.ended_at, estimated=True)
+        uses.append(_with_containers(use, Holding(other, use).containers, containers))
+    uses.sort(key=_order_of_uses)
+
+    first = min(main, other, key=lambda record: record.started_at)
+    return main.replace(
+        uses=uses,
+        devices=_ids_of(uses),
+        started_at=first.started_at,
+        start_estimated=first.start_estimated,
+        containers=containers,
+    )
+
+
+def close_record(record: HoldRecord, at: datetime) -> HoldRecord:
+    """Ends a running hold that has disappeared without a reported end. Its true end replaces this one if it comes."""
+    uses = []
+    for use in record.uses:
+        uses.append(use if use.ended_at else use.replace(ended_at=max(at, use.started_at), estimated=True))
+    ended_at = max(at, record.started_at)
+    return record.replace(uses=uses, ended_at=ended_at, end_estimated=True, **outcomes.UNKNOWN._asdict())
+
+
+def _knows_end_better(older: Assignment | HoldRecord, newer: Assignment | HoldRecord) -> bool:
+    """An end is not taken back, unless a lost node returns. A known end does not give way to an estimate."""
+    if older.ended_at is None:
+        return False
+    if newer.ended_at is None:
+        return older.outcome != Outcome.NODE_LOST
+    return newer.end_estimated and not older.end_estimated
+
+
+def _is_same_use(use: DeviceUse, other: DeviceUse) -> bool:
+    """One pod never has two devices of one name at a time, so the name counts too: a hardware ID may be inferred."""
+    same_device = use.hardware_id == other.hardware_id or (use.resource, use.id) == (other.resource, other.id)
+    return same_device and use.overlaps(other)
+
+
+def _with_share_from(other: HoldRecord, use: DeviceUse, record: HoldRecord) -> DeviceUse:
+    """The oldest stored shares lack the device's memory, so only a record made with the inventory has the fraction."""
+    for other_use in other.uses:
+        if other_use.share < 1 and other_use.memory_mib == use.memory_mib and _is_same_use(use, other_use):
+            return use.replace(share=other_use.share, estimated=record.start_estimated or record.end_estimated)
+    return use
+
+
+def _with_containers(use: DeviceUse, of_use: list[str], of_record: list[str]) -> DeviceUse:
+    containers = None if set(of_use) == set(of_record) else of_use
+    return use if containers == use.containers else use.replace(containers=containers)
+
+
+def _order_of_uses(use: DeviceUse) -> tuple[object, ...]:
+    return use.started_at, use.resource, use.id
+
+
+def _ids_of(uses: Iterable[DeviceUse]) -> list[str]:
+    return list(dict.fromkeys(use.id for use in uses))
+
+
+class _NodeDevices:
+    """What is known of a node's devices beyond what one assignment says."""
+
+    def __init__(
+        self,
+        node: str,
+        assignments: Sequence[Assignment],
+        rows: Sequence[Device],
+        identified: Iterable[tuple[DeviceFacts, str]],
+    ) -> None:
+        self.node = node
+        self._assignments = assignments
+        self._rows = rows
+        self._identified = identified
+
+    @cached_property
+    def row_by_name(self) -> dict[tuple[str | None, str], Device]:
+        return {(row.resource, row.id): row for row in self._rows}
+
+    def hardware_id_of(self, resource: str, device: HeldDevice | Device) -> str:
+        return device.hardware_id or self._guesser.guess(DeviceFacts.of(resource, device))
+
+    @cached_property
+    def _guesser(self) -> HardwareGuesser:
+        identified = list(self._identified)
+        sightings = []
+        for assignment in self._assignments:
+            for device in assignment.devices:
+                facts = DeviceFacts.of(assignment.resource, device)
+                if device.hardware_id:
+                    identified.append((facts, device.hardware_id))
+                else:
+                    sightings.append(Sighting(facts, assignment.started_at, assignment.ended_at or _FOR_EVER))
+        for row in self._rows:
+            if row.hardware_id:
+                identified.append((DeviceFacts.of(row.resource, row), row.hardware_id))
+            elif not row.missing_since:
+                sightings.append(Sighting(DeviceFacts.of(row.resource, row), _FOR_EVER, _FOR_EVER))
+        return HardwareGuesser(self.node, identified, sightings)
+
+
+def _build_record(devices: _NodeDevices, assignments: Sequence[Assignment]) -> HoldRecord:
+    first = min(assignments, key=lambda assignment: assignment.started_at)
+    decisive = pick_decisive(assignments)
+    owner = next((assignment.owner for assignment in assignments if assignment.owner), None)
+    containers = list(dict.fromkeys(assignment.container for assignment in assignments if assignment.container))
+    uses = _build_uses(devices, assignments, containers)
+    ending = ending_of_assignment(decisive) if decisive.ended_at else None
+    return HoldRecord(
+        node=devices.node,
+        namespace=decisive.namespace,
+        pod=decisive.pod,
+        pod_uid=decisive.pod_uid,
+        owner=owner,
+        workload=workload_of(owner, first.started_at),
+        devices=_ids_of(uses),
+        started_at=first.started_at,
+        ended_at=decisive.ended_at,
+        outcome=ending.outcome if ending else None,
+        ended_by=ending.ended_by if ending else None,
+        exit_code=ending.exit_code if ending else decisive.exit_code,
+        failed=ending.failed if ending else False,
+        restarts=count_restarts(assignments),
+        start_estimated=first.start_estimated,
+        end_estimated=decisive.end_estimated,
+        containers=containers,
+        labels=decisive.labels,
+        pod_created_at=decisive.pod_created_at,
+        uses=uses,
+    )
+
+
+def pick_decisive(assignments: Sequence[Assignment]) -> Assignment:
+    """Returns the assignment that tells how a pod stands: one that still runs, or else the last and worst to end."""
+
+    def rank(assignment: Assignment) -> tuple[object, ...]:
+        went_on = assignment.outcome != Outcome.REALLOCATED
+        ended_at = assignment.ended_at or _FOR_EVER
+        return ended_at, went_on, assignment.failed, bool(assignment.exit_code), assignment.container
+
+    return max(assignments, key=rank)
+
+
+def count_restarts(assignments: Iterable[Assignment]) -> int:
+    """Returns how often a pod's containers were restarted. Each assignment of a container repeats its count."""
+    by_container: dict[str, int] = {}
+    for assignment in assignments:
+        by_container[assignment.container] = max(by_container.get(assignment.container, 0), assignment.restarts)
+    return sum(by_container.values())
+
+
+class _Replica(NamedTuple):
+    """One kubelet ID of an assignment, as a use of its own."""
+
+    kubelet_id: str
+    use: DeviceUse
+
+
+def _replicas_of(devices: _NodeDevices, assignment: Assignment) -> Iterator[_Replica]:
+    listed_ids = {device.id for device in assignment.devices}
+    times_estimated = assignment.start_estimated or assignment.end_estimated
+    # The oldest stored holds, which have no `podCreatedAt`, were cut to this length without a count of the rest.
+    is_full = len(listed_ids) == limits.IDS_SHOWN_PER_ASSIGNMENT
+    may_be_cut = is_full and not assignment.omitted and assignment.pod_created_at is None
+
+    def use_of(device: HeldDevice | Device, share: float, memory: int | None, *, estimated: bool) -> DeviceUse:
+        return DeviceUse(
+            id=device.id,
+            hardware_id=devices.hardware_id_of(assignment.resource, device),
+            resource=assignment.resource,
+            model=device.model,
+            serial=device.serial,
+            parent=device.parent,
+            share=share,
+            memory_mib=memory,
+            started_at=assignment.started_at,
+            ended_at=assignment.ended_at,
+            estimated=estimated or times_estimated or may_be_cut,
+        )
+
+    for device in assignment.devices:
+        share = _memory_share(devices, assignment.resource, device)
+        use = use_of(device, share or 1, device.memory_mib, estimated=device.unknown or share is None)
+        yield _Replica(device.kubelet_id, use)
+
+    for device_id in assignment.omitted_devices:
+        if device_id not in listed_ids:
+            row = devices.row_by_name.get((assignment.resource, device_id))
+            yield _Replica("", use_of(row or HeldDevice(id=device_id, kubelet_id=""), 1, None, estimated=False))
+
+    if assignment.unnamed:
+        yield _Replica("", use_of(HeldDevice(id=UNKNOWN, kubelet_id=""), assignment.unnamed, None, estimated=True))
+
+
+def _memory_share(devices: _NodeDevices, resource: str, device: HeldDevice) -> float | None:
+    """Returns the fraction of the device that a container has, or None where the device's memory is not known."""
+    if not device.memory_mib:
+        return 1
+    total = device.device_memory_mib
+    if not total and (row := devices.row_by_name.get((resource, device.id))):
+        total = memory_mib(row)
+    return device.memory_mib / total if total else None
+
+
+@dataclass
+class _Stretch:
+    """A pod's replicas of one device whose times overlap."""
+
+    span: DeviceUse
+    replicas: dict[tuple[str | None, str], DeviceUse] = field(default_factory=dict)
+    """By claim and kubelet ID, so that containers which have the same replica count it once."""
+    containers: list[str] = field(default_factory=list)
+
+    def add(self, assignment: Assignment, replica: _Replica) -> None:
+        span, use = self.span, replica.use
+        if use is not span:
+            ended_at = max(span.ended_at, use.ended_at) if span.ended_at and use.ended_at else None
+            self.span = span.replace(ended_at=ended_at, estimated=span.estimated or use.estimated)
+        self.replicas[assignment.claim, replica.kubelet_id] = use
+        if assignment.container and assignment.container not in self.containers:
+            self.containers.append(assignment.container)
+
+    def as_one_use(self) -> DeviceUse:
+        if len(self.replicas) == 1:
+            return self.span
+        share = sum(use.share for use in self.replicas.values())
+        if self.span.id != UNKNOWN:
+            share = min(share, 1)
+        memories = [use.memory_mib or 0 for use in self.replicas.values()]
+        return self.span.replace(share=share, memory_mib=sum(memories) if all(memories) else None)
+
+
+def _build_uses(devices: _NodeDevices, assignments: Iterable[Assignment], containers: list[str]) -> list[DeviceUse]:
+    stretches_by_device: defaultdict[str, list[_Stretch]] = defaultdict(list)
+    for assignment in sorted(assignments, key=lambda assignment: assignment.started_at):
+        for replica in _replicas_of(devices, assignment):
+            stretches = stretches_by_device[replica.use.hardware_id]
+            if not stretches or not stretches[-1].span.overlaps(replica.use):
+                stretches.append(_Stretch(replica.use))
+            stretches[-1].add(assignment, replica)
+
+    uses = []
+    for stretches in stretches_by_device.values():
+        for stretch in stretches:
+            uses.append(_with_containers(stretch.as_one_use(), stretch.containers, containers))
+    return sorted(uses, key=_order_of_uses)
