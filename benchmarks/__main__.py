@@ -28,7 +28,7 @@ from benchmarks.scenarios import (
     writes,
 )
 from benchmarks.stage import Size
-from devledger.runtime.process import first_failure
+from devledger.runtime.process import unwrap_first_error
 from devledger.sandbox.errors import SandboxError
 
 # In this order, since the agent is measured before the node has further devices, a history or more pods.
@@ -103,7 +103,7 @@ def main() -> None:
     try:
         asyncio.run(_run(options.only or names, Size(options.nodes, 60 * options.idle_minutes, options.holds), figures))
     except* (BenchmarkError, SandboxError) as errors:
-        print(f"benchmarks: {first_failure(errors)}", file=sys.stderr)
+        print(f"benchmarks: {unwrap_first_error(errors)}", file=sys.stderr)
         sys.exit(1)
     except* KeyboardInterrupt:
         sys.exit(130)

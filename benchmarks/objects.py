@@ -7,7 +7,7 @@ from benchmarks.bare import Json
 from devledger.api import names
 from devledger.api.model import format_time, lease_time, now
 from devledger.api.status import InventoryStatus
-from devledger.controller.inventories.plan import status_patch
+from devledger.controller.inventories.plan import build_status_patch
 from devledger.reactions.facts import NodeFacts
 from devledger.sandbox.image import IMAGE
 
@@ -136,7 +136,7 @@ def inventory_status(name: str, assignments: list[Json]) -> Json:
         "groups": [{"vendor": "nvidia", "type": "gpu", "model": _MODEL, "count": GPUS_A_NODE, "healthy": GPUS_A_NODE}],
         "devices": [gpu_row(name, index) for index in range(GPUS_A_NODE)],
     }
-    return status | status_patch(NodeFacts(name, "", InventoryStatus.model_validate(status), None), 1, now())
+    return status | build_status_patch(NodeFacts(name, "", InventoryStatus.model_validate(status), None), 1, now())
 
 
 def lease(node_object: Json) -> Json:

@@ -88,7 +88,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _require_real_nodes(config):
     if _OBSTACLE not in config.stash:
-        config.stash[_OBSTACLE] = host.obstacle_to_real_nodes()
+        config.stash[_OBSTACLE] = host.find_obstacle_to_real_nodes()
     obstacle = config.stash[_OBSTACLE]
     if obstacle and os.environ.get("CI") == "true":
         pytest.fail(obstacle)

@@ -22,7 +22,7 @@ def main() -> None:
 
             run_archive(sys.argv[2:])
         case _:
-            startup.collect_seldom()
+            startup.reduce_garbage_collection()
             from devledger.cli.app import main as run_command
 
             run_command()

@@ -19,7 +19,7 @@ def here(simulated_cluster):
 
 
 def labelled(body, **metadata):
-    return body | {"metadata": body["metadata"] | {"labels": device_classes.MANAGED} | metadata}
+    return body | {"metadata": body["metadata"] | {"labels": device_classes.MANAGED_BY_LABEL} | metadata}
 
 
 def test_an_agent_writes_only_its_own_nodes_slices(here):

@@ -19,7 +19,7 @@ from devledger.controller.main import Operator
 from devledger.controller.settings import OperatorSettings
 from devledger.kubelet import checkpoint
 from devledger.sandbox.credentials import write_kubeconfig
-from devledger.sandbox.host import free_ports
+from devledger.sandbox.host import find_free_ports
 from devledger.sandbox.nodes import DEVICE_PLUGIN_DIR
 from tests.support.pods import SIM_GPU, container
 from tests.support.proxy import fault_proxy
@@ -151,7 +151,7 @@ async def test_liveness_probe_fails_when_a_watch_is_stuck(
 
     monkeypatch.setattr(watch.Watch, "run", hang)
     monkeypatch.setattr(kopf_app.KopfApp, "run", hang)
-    listen = f"127.0.0.1:{free_ports(['probes'])['probes']}"
+    listen = f"127.0.0.1:{find_free_ports(['probes'])['probes']}"
     async with connect(simulated_cluster.sandbox.kubeconfig) as client, asyncio.TaskGroup() as tasks:
         running = tasks.create_task(run(client, tmp_path, listen))
         assert await liveness(listen) == (200, "ok\n")

@@ -9,7 +9,7 @@ from devledger.controller.bindings.digests import BindingDigests
 from devledger.controller.caches import Caches
 from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories
-from devledger.controller.profiles.apply import ProfileStatuses
+from devledger.controller.profiles.apply import ProfileStatusWriter
 from tests.support.cluster import resource
 from tests.support.waiting import eventually
 
@@ -21,7 +21,7 @@ async def keeping(client, caches):
     leads = asyncio.Event()
     leads.set()
     async with asyncio.TaskGroup() as tasks:
-        task = tasks.create_task(ProfileStatuses(client, caches, 60).run(leads.wait))
+        task = tasks.create_task(ProfileStatusWriter(client, caches, 60).run(leads.wait))
         yield
         task.cancel()
 

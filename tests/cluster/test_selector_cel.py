@@ -9,8 +9,8 @@ from contextlib import suppress
 from devledger.api.errors import InputError
 from devledger.api.status import Device
 from devledger.devices import dra
-from devledger.devices.selector import facts, parse
-from devledger.devices.selector_cel import one_of, term_cel
+from devledger.devices.selector import collect_facts, parse
+from devledger.devices.selector_cel import translate_term, write_is_one_of
 from devledger.sandbox.api import RefusedError
 from tests.support.cluster import resource
 from tests.support.dra import API
@@ -59,7 +59,7 @@ def sample_selector(chance, devices):
     """Made from values that devices have, so that most tell some from the others."""
 
     def glob(key):
-        text = str(facts(chance.choice(devices)).get(key, "x"))
+        text = str(collect_facts(chance.choice(devices)).get(key, "x"))
         characters = [chance.choices([it, it.swapcase(), "?", "*"], [12, 4, 1, 1])[0] for it in text]
         start = chance.choice([0, 0, chance.randrange(len(text) + 1)])
         return ("*" * bool(start) + "".join(characters[start:])).replace(",", "?").replace("\n", "?")
@@ -77,7 +77,7 @@ def sample_selector(chance, devices):
 
 def publish(cluster, devices):
     def entry(row):
-        attributes = dra.attributes(row, "nowhere").items()
+        attributes = dra.build_attributes(row, "nowhere").items()
         typed = {name: {"int" if isinstance(value, int) else "string": value} for name, value in attributes}
         return {"name": row.id.lower(), "attributes": typed}
 
@@ -90,8 +90,8 @@ def publish(cluster, devices):
 
 def claim_for(name, selector, devices, always):
     """A claim for all of nothing is never allocated, so one device is `always` among them."""
-    terms = (term_cel(term, {facts(row).get(term.key, "") for row in devices}) for term in selector.terms)
-    selectors = [{"cel": {"expression": f"{one_of('id', [always.id])} || {term}"}} for term in terms]
+    terms = (translate_term(term, {collect_facts(row).get(term.key, "") for row in devices}) for term in selector.terms)
+    selectors = [{"cel": {"expression": f"{write_is_one_of('id', [always.id])} || {term}"}} for term in terms]
     exactly = {"deviceClassName": "judged", "allocationMode": "All", "adminAccess": True, "selectors": selectors}
     return resource("ResourceClaim", name, API, spec={"devices": {"requests": [{"name": "all", "exactly": exactly}]}})
 

@@ -128,7 +128,7 @@ async def test_a_restarting_agent_offers_nothing_before_it_has_asked_for_cordons
             lab.agent = agent = Agent(lab.settings, client)
             with proxy.stall():
                 running = [tasks.create_task(each.run()) for each in (agent.observers, agent.loop)]
-                await agent.observers.host.watcher.surveyed.wait()
+                await agent.observers.host.watcher.first_scan_done.wait()
                 assert agent.loop.step().listings == {}
             await agent.loop.started.wait()
             assert lab.offered() == ["SIM-0"]

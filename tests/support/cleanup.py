@@ -5,7 +5,7 @@ import signal
 from devledger.api import names
 from devledger.sandbox import installation
 from devledger.sandbox.nodes import STATE_DIR
-from devledger.sandbox.processes import statuses
+from devledger.sandbox.processes import read_statuses
 from tests.support.waiting import eventually, until_passes
 
 
@@ -19,7 +19,7 @@ class Baseline:
     def __init__(self, sandbox):
         self._sandbox = sandbox
         self._api = sandbox.api
-        self._processes = statuses(sandbox.folder)
+        self._processes = read_statuses(sandbox.folder)
         self._nodes = {node.name: self._api.get("nodes", node.name) for node in sandbox.nodes}
         self._log_sizes = {log: log.stat().st_size for log in (sandbox.folder / "logs").iterdir()}
 
@@ -40,7 +40,7 @@ class Baseline:
         sandbox = self._sandbox
         components = {each.name: each for each in (*sandbox.operators, *(node.agent for node in sandbox.nodes))}
         disturbed = []
-        for name, status in statuses(sandbox.folder).items():
+        for name, status in read_statuses(sandbox.folder).items():
             if name not in self._processes:
                 continue
             process = components.get(name) or sandbox.process(name)
@@ -136,7 +136,7 @@ class Baseline:
                 plugin.configure(devices={})
                 cluster.wait_for_allocatable(node, 0, plugin.resource)
         # Only now: a pod with a claim ends only while its driver answers.
-        for name in statuses(sandbox.folder).keys() - self._processes.keys():
+        for name in read_statuses(sandbox.folder).keys() - self._processes.keys():
             sandbox.process(name).forget()
         for driver in cluster.dra_drivers:
             driver.socket.unlink()

@@ -7,7 +7,7 @@ import yaml
 from devledger.api.merge import merge
 from devledger.api.spec import InventorySpec
 from devledger.devices.survey import Survey
-from devledger.sources.builtin import all_sources
+from devledger.sources.builtin import create_sources
 from devledger.sources.host import Host
 from devledger.sources.surveyor import Surveyor
 
@@ -72,7 +72,7 @@ class Machine:
 
     def apply(self, spec):
         """Surveys as an agent does: with the survey before this one in mind."""
-        self.surveyor = Surveyor(self.host, all_sources(), self.last)
+        self.surveyor = Surveyor(self.host, create_sources(), self.last)
         readings = {self.gpus.source.name: self.gpus} if self.gpus else {}
         self.last = self.surveyor.survey(merge(InventorySpec.model_validate(spec)), readings)
         return self.last

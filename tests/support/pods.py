@@ -1,7 +1,7 @@
 """Pods for tests: their manifests, and what their containers saw."""
 
 from devledger.sandbox.image import IMAGE
-from devledger.sandbox.inside import reporting
+from devledger.sandbox.inside import reporting_command
 from devledger.sandbox.nodes import CARDS
 from tests.support.waiting import TIMEOUT, eventually, until_passes
 
@@ -16,7 +16,7 @@ def container(name="main", resources=None, command=FOREVER, claims=(), **fields)
         "name": name,
         "image": IMAGE,
         "imagePullPolicy": "Never",
-        "command": reporting(command),
+        "command": reporting_command(command),
         "resources": {"limits": limits, "claims": [{"name": claim} for claim in claims]},
         **fields,
     }

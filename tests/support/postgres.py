@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from devledger.sandbox.host import free_ports
+from devledger.sandbox.host import find_free_ports
 from devledger.sandbox.waiting import wait_for
 from tools.manifests import program
 
@@ -25,7 +25,7 @@ _AS_NOBODY = (
 
 class Postgres:
     def __init__(self, folder: Path, settings: Mapping[str, str]) -> None:
-        self.port = free_ports(["postgres"])["postgres"]
+        self.port = find_free_ports(["postgres"])["postgres"]
         self.password = secrets.token_hex(8)
         self._log = folder / "log"
         self._settings = {"port": str(self.port), "listen_addresses": "127.0.0.1", "unix_socket_directories": ""}

@@ -10,8 +10,8 @@ from devledger.api.model import Json, lease_time
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import LEASES, NODES
-from devledger.cluster.retry import until_done
-from devledger.runtime.process import wait
+from devledger.cluster.retry import retry_until_done
+from devledger.runtime.process import wait_and_clear
 
 MISSED = 3
 
@@ -45,5 +45,5 @@ async def run(client: Client, observers: Observers, publisher: Publisher, namesp
 
     await observers.watches[NODES].synced.wait()
     while True:
-        await until_done("renewing the agent's Lease")(renew)
-        await wait(publisher.refusal_changed, period if observers.node else min(period, 2))
+        await retry_until_done("renewing the agent's Lease")(renew)
+        await wait_and_clear(publisher.refusal_changed, period if observers.node else min(period, 2))

@@ -16,14 +16,14 @@ from devledger.api.model import Metadata
 from devledger.api.status import Change
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import HISTORIES
-from devledger.cluster.retry import until_done
+from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import Cache, Watch
 from devledger.history.buffer import extended, key_of, one_step, with_changes
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Recorded
 from devledger.ledger.shown import newest_ended
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 
 _CHANGES_SECONDS = 5  # For changes that a restart would no longer find in the inventory.
 
@@ -84,8 +84,8 @@ class HistoryWriter:
             with self._loop.reading(self._stirred):
                 while True:
                     while (left := min(self._due_times(), default=math.inf) - time.monotonic()) > 0:
-                        await wait(self._stirred, left)
-                    await until_done("writing the node's history")(self._record)
+                        await wait_and_clear(self._stirred, left)
+                    await retry_until_done("writing the node's history")(self._record)
 
     def _rebuilt(self, ledger: Ledger) -> DeviceHistory:
         """What a deleted history had, as far as the agent remembers it. The sequence goes on."""

@@ -16,7 +16,7 @@ from devledger.cluster.kinds import PODS
 from devledger.ledger.advance import HoldEvent, advance
 from devledger.ledger.observations import Moment, News
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 
 log = logging.getLogger("devledger.agent.ledger")  # Log pipelines select binds and releases by this name.
 
@@ -35,7 +35,7 @@ class NodeLoop:
         self._observers.allocations.read_checkpoint()
         while True:
             self.step()
-            await wait(self._observers.inbox.stirred, 1 if self.snapshot.settling else None)
+            await wait_and_clear(self._observers.inbox.stirred, 1 if self.snapshot.settling else None)
 
     def step(self) -> NodeSnapshot:
         before, observers = self.snapshot, self._observers
@@ -86,13 +86,13 @@ class NodeLoop:
             while True:
                 yield (last := self.snapshot)
                 while self.snapshot is last:
-                    await wait(stepped, None)
+                    await wait_and_clear(stepped, None)
 
     async def until(self, condition: Callable[[NodeSnapshot], object], seconds: float) -> NodeSnapshot:
         deadline = time.monotonic() + seconds
         with self.reading() as stepped:
             while not condition(self.snapshot) and time.monotonic() < deadline:
-                await wait(stepped, deadline - time.monotonic())
+                await wait_and_clear(stepped, deadline - time.monotonic())
         return self.snapshot
 
 

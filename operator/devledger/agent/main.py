@@ -44,7 +44,7 @@ class Agent:
         self._frontends: list[Frontend] = [plugins, self.dra]
 
     def _dead(self) -> str | None:
-        stuck = (kind.plural for kind, watch in self.observers.watches.items() if watch.stuck)
+        stuck = (kind.plural for kind, watch in self.observers.watches.items() if watch.is_stuck)
         return next((f"the watch on {plural} is stuck" for plural in stuck), None)
 
     def _unready(self) -> str | None:
@@ -53,14 +53,14 @@ class Agent:
             return f"not listed yet: {', '.join(waiting)}"
         if refusal := next(filter(None, (self.publisher.refusal, *(watch.refusal for watch in watches))), None):
             return f"the API server refuses the agent: {refusal}"
-        if all(not watch.connected and time.monotonic() - watch.since > silent for watch in watches):
+        if all(not watch.connected and time.monotonic() - watch.connection_changed_at > silent for watch in watches):
             return "the API server is out of reach"
         return None if self.loop.started.is_set() else "the node's devices are not read yet"
 
     def _metrics(self) -> Iterator[Metric]:
         if self.loop.started.is_set():
             yield from metrics.collect(self.loop.snapshot, self.allocator.refusals)
-        yield probes.api_requests(self._client.requests)
+        yield probes.build_api_request_counter(self._client.requests)
 
     async def run(self) -> None:
         options, client, loop = self._options, self._client, self.loop

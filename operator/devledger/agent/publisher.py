@@ -11,15 +11,15 @@ from devledger.api.status import AgentStatus, Change
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import INVENTORIES
-from devledger.cluster.patches import difference
-from devledger.cluster.retry import until_done
+from devledger.cluster.patches import compute_merge_patch
+from devledger.cluster.retry import retry_until_done
 from devledger.history.buffer import key_of
 from devledger.ledger import report
 from devledger.ledger.changes import ChangeLog
 from devledger.ledger.observations import Published
 from devledger.ledger.shown import is_past
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 
 _LINGER_SECONDS = 0.25
 _GATHER_SECONDS = 0.5
@@ -72,9 +72,9 @@ class Publisher:
             with loop.reading() as stepped:
                 while True:
                     node, revision = loop.snapshot, self._inventory.revision
-                    await until_done("writing the inventory's status")(self._write)
+                    await retry_until_done("writing the inventory's status")(self._write)
                     while node is loop.snapshot and revision == self._inventory.revision:
-                        await wait(stepped, None)
+                        await wait_and_clear(stepped, None)
                     await self._gather(stepped)
 
     async def _log_changes(self) -> None:
@@ -112,7 +112,7 @@ class Publisher:
             patience = _GATHER_SECONDS if unfinished else 0 if urgent else linger
             if (left := started + patience - time.monotonic()) <= 0:
                 return
-            await wait(stepped, left)
+            await wait_and_clear(stepped, left)
 
     async def _write(self) -> None:
         node, inventory = self._loop.snapshot, self._inventory
@@ -127,7 +127,7 @@ class Publisher:
             shown = inventory.shown.model_dump(mode="json", exclude_defaults=True, include=mappings)
             status = wanted.model_dump(mode="json", exclude_defaults=True, include=fields)
             emptied = {AgentStatus.model_fields[name].alias: None for name in fields}
-            patch = {"metadata": {"uid": inventory.uid}, "status": emptied | difference(shown, status)}
+            patch = {"metadata": {"uid": inventory.uid}, "status": emptied | compute_merge_patch(shown, status)}
             try:
                 await inventory.write(
                     wanted, self._client.patch(INVENTORIES, node.seen.node, patch, subresource="status")

@@ -56,7 +56,7 @@ class _RepeatedKeyError(Exception):
         self.key = key
 
 
-def label(path: Path | str) -> str:
+def describe_path(path: Path | str) -> str:
     """Returns what messages call the file. The path `-` means standard input."""
     return "standard input" if str(path) == "-" else str(path)
 
@@ -66,12 +66,12 @@ def read_text(path: Path | str, limit: int = limits.SPEC_FILE_BYTES) -> str:
     data = _read_bytes(path, limit)
     encoding = json.detect_encoding(data)
     if len(data) > limits.SPEC_FILE_BYTES and encoding.startswith("utf-8") and _JSON_START.match(data):
-        _measure_json(data, label(path))
+        _measure_json(data, describe_path(path))
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{label(path)}: line {line}: not UTF-8; save the file as UTF-8") from None
+        raise InputError(f"{describe_path(path)}: line {line}: not UTF-8; save the file as UTF-8") from None
 
 
 def _read_bytes(path: Path | str, limit: int) -> bytes:
@@ -84,8 +84,8 @@ def _read_bytes(path: Path | str, limit: int) -> bytes:
                 if len(data) <= limit:
                     return data
     except OSError as error:
-        raise InputError(f"{label(path)}: {error.strerror}") from None
-    raise LimitError(f"{label(path)}: larger than the limit of {limit // 2**20} MiB")
+        raise InputError(f"{describe_path(path)}: {error.strerror}") from None
+    raise LimitError(f"{describe_path(path)}: larger than the limit of {limit // 2**20} MiB")
 
 
 def _measure_json(data: bytes, where: str, chunk_size: int = 2**16) -> None:
@@ -130,7 +130,7 @@ def _extract_json_punctuation(data: bytes, chunk_size: int) -> Iterator[bytes]:
 
 def read_documents(path: Path | str) -> list[Json]:
     """Returns every object in the file. A List is replaced by its items."""
-    return Loader().documents(read_text(path), label(path))
+    return Loader().parse_documents(read_text(path), describe_path(path))
 
 
 def parse(model: type[ModelT], document: object, where: str) -> ModelT:
@@ -185,7 +185,7 @@ class Loader:
         self._value_count = 0
         self._alias_bytes = 0
 
-    def documents(self, text: str, where: str) -> list[Json]:
+    def parse_documents(self, text: str, where: str) -> list[Json]:
         """Returns every object in the text. A List is replaced by its items."""
         try:
             values = self._parse_json(text, where)

@@ -21,7 +21,7 @@ from devledger.archive.store.database import StoreError
 from devledger.archive.store.store import Store
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
-from devledger.cluster.watch import UNREADABLE, Watch, version_of
+from devledger.cluster.watch import PARSE_ERRORS, Watch, version_of
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class _Versions:
             node, obj = self._due.popitem()
             try:
                 self._copier.note(await self._copier.persist(partial(self._copy, node, obj)))
-            except UNREADABLE:
+            except PARSE_ERRORS:
                 self._copier.counts["unreadable"] += 1
                 log.exception("cannot read an object of %s", node)
             if obj:

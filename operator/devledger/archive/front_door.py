@@ -71,7 +71,7 @@ class FrontDoor:
         """OpenSSL cannot forget an authority, so each change brings a new listener, and ends the old connections."""
         await self.watch.synced.wait()
         while True:
-            await process.wait(self._outdated, None)
+            await process.wait_and_clear(self._outdated, None)
             proxy = self._trusted.items.get(f"{_NAMESPACE}/{_NAME}")
             if not (proxy and proxy.authorities):
                 self.closed = (

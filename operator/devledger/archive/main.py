@@ -45,10 +45,10 @@ class Archive:
 
     def _dead(self) -> str | None:
         watches = [self._door.watch, *(self._copier.watches if self._copier.migrated else ())]
-        return next((f"the watch on {watch.kind.plural} is stuck" for watch in watches if watch.stuck), None)
+        return next((f"the watch on {watch.kind.plural} is stuck" for watch in watches if watch.is_stuck), None)
 
     def _metrics(self) -> Iterator[Metric]:
-        yield probes.api_requests(self._client.requests)
+        yield probes.build_api_request_counter(self._client.requests)
         stalled = self._copier.problem is not None
         yield gauge("devledger_archive_stalled", "1 while the database refuses a write.", "", {(): stalled})
         for what, (name, text) in _COUNTED.items():

@@ -9,7 +9,7 @@ from devledger.archive.question import OF_CHANGES, OF_HOLDS
 from devledger.archive.wire import Resource
 from devledger.cluster import kinds
 from devledger.history.records import HoldRecord
-from devledger.placement.pins import listing
+from devledger.placement.pins import format_short_list
 
 
 def _named(start: str, *rest: object) -> Metadata:
@@ -31,7 +31,7 @@ def resources(answers: Answers) -> list[Resource[Any]]:
             {
                 "Pod": lambda hold: hold.pod,
                 "Node": lambda hold: hold.node,
-                "Devices": lambda hold: listing(hold.devices, 8).replace(", ", ","),
+                "Devices": lambda hold: format_short_list(hold.devices, 8).replace(", ", ","),
                 "Started": lambda hold: hold.started_at,
                 "Ended": lambda hold: hold.ended_at,
                 "Outcome": lambda hold: hold.outcome or "Running",
@@ -68,7 +68,7 @@ def resources(answers: Answers) -> list[Resource[Any]]:
             wide=("Evidence",),
         ),
         Resource(
-            kinds.LAPSES,
+            kinds.ARCHIVE_GAPS,
             answers.gaps,
             ("node", "since"),
             lambda lapse: _named(lapse.node or "all", lapse.since, lapse.until),
@@ -128,7 +128,7 @@ def resources(answers: Answers) -> list[Resource[Any]]:
             {
                 "Database": lambda status: status.database,
                 "Kept-Since": lambda status: status.kept_since,
-                "Behind": lambda status: listing(status.behind),
+                "Behind": lambda status: format_short_list(status.behind),
                 "Problem": lambda status: status.problem,
             },
             namespaced=False,

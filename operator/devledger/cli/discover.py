@@ -86,7 +86,7 @@ def discover(
     from devledger.api.reasons import InventoryReason
     from devledger.cli.spec_files import read_spec
     from devledger.sources.host import Host
-    from devledger.sources.preview import preview, suggestion
+    from devledger.sources.preview import preview_status, suggest_spec
 
     if not host_root.is_dir():
         raise InputError(f"--host-root: {host_root} is not a directory")
@@ -97,11 +97,11 @@ def discover(
         host_root.resolve(), node, _absolute("--allow-path", allow_path), _absolute("--driver-root", driver_root)
     )
     if suggest:
-        suggested, failures = asyncio.run(suggestion(host))
+        suggested, failures = asyncio.run(suggest_spec(host))
         _print_profile(suggested, output)
-        _warn(asyncio.run(preview(host, merge(suggested))), failures)
+        _warn(asyncio.run(preview_status(host, merge(suggested))), failures)
         return
-    status = asyncio.run(preview(host, spec))
+    status = asyncio.run(preview_status(host, spec))
     for problem in status.problems:
         if problem.reason in (InventoryReason.INVALID_SPEC, InventoryReason.TOO_MANY_DEVICES):
             raise InputError(f"{problem.field}: {problem.message}")

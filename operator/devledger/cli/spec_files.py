@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from devledger.api import limits
-from devledger.api.documents import Loader, label, parse, read_documents, read_text
+from devledger.api.documents import Loader, describe_path, parse, read_documents, read_text
 from devledger.api.errors import InputError, describe
 from devledger.api.merge import EffectiveSpec, merge
 from devledger.api.model import Json
@@ -74,10 +74,10 @@ def _without_nulls(value: object) -> object:
 
 
 def _layers(path: Path) -> list[_Layer]:
-    documents = [each for each in read_documents(path) if "kind" not in each or _has_spec(each, label(path))]
+    documents = [each for each in read_documents(path) if "kind" not in each or _has_spec(each, describe_path(path))]
     if not documents:
-        raise InputError(f"{label(path)}: holds no DeviceInventory, DeviceProfile or spec")
-    return [_layer(document, label(path), len(documents) == 1) for document in documents]
+        raise InputError(f"{describe_path(path)}: holds no DeviceInventory, DeviceProfile or spec")
+    return [_layer(document, describe_path(path), len(documents) == 1) for document in documents]
 
 
 def read_spec(paths: Sequence[Path], node_name: str | None) -> tuple[EffectiveSpec, str]:
@@ -88,7 +88,7 @@ def read_spec(paths: Sequence[Path], node_name: str | None) -> tuple[EffectiveSp
     node = node_name or (names[0] if len(names) == 1 else "") or socket.gethostname().lower()
     if len(names) > 1:
         if node not in names:
-            files = ", ".join(map(label, paths))
+            files = ", ".join(map(describe_path, paths))
             raise InputError(f"{files}: pick one of the inventories with --node-name: {', '.join(names[:10])}")
         inventories = [layer for layer in inventories if layer.name == node]
     profiles = sorted((layer for layer in layers if layer.kind == _PROFILE), key=lambda layer: layer.name)
@@ -105,14 +105,16 @@ def read_spec(paths: Sequence[Path], node_name: str | None) -> tuple[EffectiveSp
 def _objects(path: Path) -> Iterator[tuple[str, Json]]:
     """Each with its file. A folder may also hold templates and other text that is no YAML, but is not devledger's."""
     if not path.is_dir():
-        yield from ((label(path), document) for document in read_documents(path))
+        yield from ((describe_path(path), document) for document in read_documents(path))
         return
     for file in sorted(path.rglob("*")):
         hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
         if file.suffix.lower() in (".yaml", ".yml", ".json") and file.is_file() and not hidden:
             text = read_text(file, limits.DUMP_FILE_BYTES)
             if any(word in text for word in (f"{GROUP}/v", _INVENTORY, _PROFILE)):
-                yield from ((label(file), document) for document in Loader().documents(text, label(file)))
+                yield from (
+                    (describe_path(file), document) for document in Loader().parse_documents(text, describe_path(file))
+                )
 
 
 def _applicable(document: Json, where: str) -> Json:
@@ -143,7 +145,7 @@ def read_edit(
             raise InputError(f"{file}: {kind}/{name} is also in {files[kind, name]}, with another spec; {advice}")
         files[kind, name] = file
     if not (files or may_be_empty or (deletions and not paths)):
-        lack = f"{', '.join(map(label, paths))}: holds no {_INVENTORY} or {_PROFILE}"
+        lack = f"{', '.join(map(describe_path, paths))}: holds no {_INVENTORY} or {_PROFILE}"
         raise InputError(lack if paths else "name the edit with -f FILE or --delete KIND/NAME")
     for deletion in deletions:
         spelling, _, name = deletion.partition("/")

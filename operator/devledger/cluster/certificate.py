@@ -23,8 +23,8 @@ from devledger.api import archive, names
 from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import API_SERVICES, SECRETS, WEBHOOKS, Kind
-from devledger.cluster.patches import difference
-from devledger.cluster.retry import until_done
+from devledger.cluster.patches import compute_merge_patch
+from devledger.cluster.retry import retry_until_done
 
 log = logging.getLogger(__name__)
 
@@ -76,14 +76,14 @@ ARCHIVE = CalledService(
 class KeyPair:
     certificate: x509.Certificate
     key: bytes
-    trusted: bytes
+    ca_bundle: bytes
     """The caBundle: this certificate and the previous one, which another replica may still be serving."""
 
     @property
     def certificate_pem(self) -> bytes:
         return self.certificate.public_bytes(serialization.Encoding.PEM)
 
-    def is_good(self, host: str, now: datetime) -> bool:
+    def is_fresh_for(self, host: str, now: datetime) -> bool:
         """Tells whether the certificate is for this host, and has more than a third of its lifetime left."""
         issued_at = self.certificate.not_valid_before_utc + _CLOCK_SKEW
         lifetime = self.certificate.not_valid_after_utc - issued_at
@@ -128,7 +128,7 @@ def _parse_secret(secret: Json | None) -> KeyPair | None:
     try:
         files = {name: base64.b64decode(value) for name, value in secret["data"].items()}
         pair = KeyPair(x509.load_pem_x509_certificate(files["tls.crt"]), files["tls.key"], files["ca.crt"])
-        pair.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)  # `is_good` needs it.
+        pair.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)  # `is_fresh_for` needs it.
         private_key = serialization.load_pem_private_key(pair.key, password=None)
         key_matches = private_key.public_key() == pair.certificate.public_key()
     except (KeyError, ValueError, TypeError, x509.ExtensionNotFound):
@@ -160,7 +160,7 @@ class Certificate:
     async def run(self) -> None:
         """Keeps the certificate current until the task is cancelled."""
         while True:
-            await until_done(f"keeping the certificate of {self._callee.service}")(self._reconcile)
+            await retry_until_done(f"keeping the certificate of {self._callee.service}")(self._reconcile)
             await asyncio.sleep(min(_CHECK_SECONDS, self._lifetime / 12))
 
     async def _reconcile(self) -> None:
@@ -178,8 +178,8 @@ class Certificate:
 
     async def _update_bundle(self, bundle_object: Json, pair: KeyPair) -> bool:
         """Makes the API server trust the pair, and returns whether that took a write."""
-        wanted_fields = self._callee.with_bundle(bundle_object, _encode_base64(pair.trusted))
-        patch = difference(bundle_object, bundle_object | wanted_fields)
+        wanted_fields = self._callee.with_bundle(bundle_object, _encode_base64(pair.ca_bundle))
+        patch = compute_merge_patch(bundle_object, bundle_object | wanted_fields)
         if not patch:
             return False
         patch["metadata"] = {"resourceVersion": bundle_object["metadata"]["resourceVersion"]}
@@ -199,11 +199,11 @@ class Certificate:
         now = datetime.now(UTC)
         secret = await self._client.get(SECRETS, self._callee.secret, self._namespace)
         stored_pair = _parse_secret(secret)
-        if stored_pair and stored_pair.is_good(host, now):
+        if stored_pair and stored_pair.is_fresh_for(host, now):
             return stored_pair
 
         pair = issue(host, now, timedelta(seconds=self._lifetime), stored_pair or self.serving)
-        files = {"tls.crt": pair.certificate_pem, "tls.key": pair.key, "ca.crt": pair.trusted}
+        files = {"tls.crt": pair.certificate_pem, "tls.key": pair.key, "ca.crt": pair.ca_bundle}
         data = {name: _encode_base64(content) for name, content in files.items()}
         if secret:
             await self._client.replace(SECRETS, secret | {"data": data})

@@ -28,8 +28,6 @@ from devledger.cluster.errors import (
 from devledger.cluster.kinds import Kind
 from devledger.cluster.session import open_session
 
-__all__ = ["PAGE_SIZE", "REQUEST_SECONDS", "Client", "connect", "open_session"]
-
 PAGE_SIZE = 500
 REQUEST_SECONDS = 15
 """How long the server may stay silent during a request."""

@@ -60,7 +60,7 @@ class Credentials:
         """The result of the last login, or None if a login is due."""
         self._login_lock = asyncio.Lock()
         # Connections are pooled by TLS context, so unchanged certificates must give the same context object again.
-        self._get_tls_context = functools.lru_cache(maxsize=2)(tls.context)
+        self._get_tls_context = functools.lru_cache(maxsize=2)(tls.build_context)
         self._auth = self._build_auth(access, IssuedCredential())
 
     async def current_auth(self) -> RequestAuth:

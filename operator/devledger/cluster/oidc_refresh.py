@@ -28,7 +28,7 @@ class _VerifyingRequestor(OpenIDRequestor):  # type: ignore[misc]
 
     def _client_session(self) -> aiohttp.ClientSession:
         config = self._provider_config
-        trust = tls.context(config.idp_certificate_authority_data or config.idp_certificate_authority)
+        trust = tls.build_context(config.idp_certificate_authority_data or config.idp_certificate_authority)
         proxy = proxies.choose(config.idp_issuer_url, None, os.environ)
         return aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trust), proxy=proxy, raise_for_status=True)
 

@@ -3,7 +3,7 @@
 from devledger.api.model import Json
 
 
-def difference(old: Json, new: Json) -> Json:
+def compute_merge_patch(old: Json, new: Json) -> Json:
     """Returns the merge patch that turns `old` into `new`. It is empty if they are equal."""
     removed_keys = old.keys() - new.keys()
     patch: Json = dict.fromkeys(removed_keys, None)  # In a merge patch, null removes a field.
@@ -12,7 +12,7 @@ def difference(old: Json, new: Json) -> Json:
         if old_value == new_value:
             continue
         if isinstance(old_value, dict) and isinstance(new_value, dict):
-            patch[key] = difference(old_value, new_value)
+            patch[key] = compute_merge_patch(old_value, new_value)
         else:
             patch[key] = new_value
     return patch

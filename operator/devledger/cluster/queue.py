@@ -15,14 +15,14 @@ from typing import Generic, TypeVar
 from prometheus_client import Counter, Histogram
 
 from devledger.cluster.errors import ApiError
-from devledger.cluster.retry import until_done
+from devledger.cluster.retry import retry_until_done
 
 log = logging.getLogger(__name__)
 
 Name = TypeVar("Name", bound=Hashable)
 
 
-class Meter:
+class QueueMetrics:
     """The metrics that the queues of a process share."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Meter:
 class WorkQueue(Generic[Name]):
     """Works on a name in one task at a time, and once more afterwards if the name was added in the meantime."""
 
-    def __init__(self, what: str, meter: Meter, workers: int = 32) -> None:
+    def __init__(self, what: str, meter: QueueMetrics, workers: int = 32) -> None:
         """`what` describes the work for the log, as in "reconciling the node". The name is appended to it."""
         self._description = what
         self._meter = meter
@@ -100,7 +100,7 @@ class WorkQueue(Generic[Name]):
             try:
                 await attempt()  # Nearly all work succeeds at once, and is spared the cost of setting up retries.
             except ApiError:
-                await until_done(f"{self._description} {name}")(attempt)
+                await retry_until_done(f"{self._description} {name}")(attempt)
         except Exception:
             # One node's unexpected data must not stop the work on all others. The next sweep queues the name again.
             log.exception("%s %s failed", self._description, name)
@@ -110,7 +110,7 @@ class WorkQueue(Generic[Name]):
             self.add(name)
 
 
-async def all_of(*work: Awaitable[object]) -> None:
+async def run_all(*work: Awaitable[object]) -> None:
     """Runs the awaitables concurrently, lets all of them finish, and only then raises the first failure."""
     if len(work) == 1:  # The usual case needs no task.
         await work[0]

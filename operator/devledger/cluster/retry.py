@@ -22,7 +22,7 @@ def _compute_delay(state: tenacity.RetryCallState) -> float:
     return max(_BACKOFF(state), requested_delay)
 
 
-def until_done(what: str) -> tenacity.AsyncRetrying:
+def retry_until_done(what: str) -> tenacity.AsyncRetrying:
     """Returns a caller that repeats work until it raises no ApiError: `await until_done("listing pods")(work)`.
 
     The work must read the present state on each attempt. `what` describes it for the log.

@@ -39,7 +39,9 @@ def _load_client_certificate(tls: ssl.SSLContext, certificate: bytes, key: bytes
         raise InputError("the client certificate and key are not a matching, unencrypted pair in PEM form") from None
 
 
-def context(authority: bytes, certificate: bytes = b"", key: bytes = b"", *, verify: bool = True) -> ssl.SSLContext:
+def build_context(
+    authority: bytes, certificate: bytes = b"", key: bytes = b"", *, verify: bool = True
+) -> ssl.SSLContext:
     """Builds a context from PEM data. Without an `authority`, it trusts the system's."""
     # From Python 3.13 on, `create_default_context` demands extensions that many clusters' authorities lack.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

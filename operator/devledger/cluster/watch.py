@@ -26,7 +26,7 @@ from devledger.cluster.errors import (
     UnauthorizedError,
 )
 from devledger.cluster.kinds import Kind
-from devledger.cluster.retry import until_done
+from devledger.cluster.retry import retry_until_done
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _ABSENT_API_SECONDS = 600
 """How long to wait before looking again for an optional kind that the cluster does not serve."""
 _SHORTEST_ATTEMPT_SECONDS = 1
 
-UNREADABLE = (ValueError, LookupError, TypeError)
+PARSE_ERRORS = (ValueError, LookupError, TypeError)
 """The errors that parsing a malformed object raises."""
 
 
@@ -51,7 +51,7 @@ def version_of(obj: Json) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
-def stuck_after(silence: float) -> float:
+def seconds_until_stuck(silence: float) -> float:
     """Returns how long a watch may be inactive. That is ample time to reach its idle timeout and to reconnect."""
     return 2 * silence + 60
 
@@ -60,7 +60,7 @@ class Store(Protocol):
     """Where a Watch delivers objects."""
 
     def put(self, key: str, obj: Json) -> None:
-        """Adds or updates an object, and may raise one of `UNREADABLE`.
+        """Adds or updates an object, and may raise one of `PARSE_ERRORS`.
 
         After etcd was restored, `obj` may have a lower resourceVersion than the stored one.
         """
@@ -128,11 +128,11 @@ class Watch:
         self.kind = kind
         self.synced = asyncio.Event()
         """Set once the first list is complete, or the cluster turns out not to serve an `optional` kind."""
-        self.known = asyncio.Event()
+        self.synced_or_forbidden = asyncio.Event()
         """Set together with `synced`, and also once an `optional` kind turns out to be forbidden."""
         self.connected = False
         """False while the store may be stale."""
-        self.since = time.monotonic()
+        self.connection_changed_at = time.monotonic()
         """When `connected` last changed."""
         self.refusal: str | None = None
         """The server's message, if its last answer was that this identity may not watch the kind."""
@@ -154,12 +154,12 @@ class Watch:
         self._active_at = time.monotonic()
 
     @property
-    def stuck(self) -> bool:
+    def is_stuck(self) -> bool:
         """Whether there has been neither an event nor a new attempt for too long.
 
         An outage of the API server does not make a watch stuck, because failed attempts count as activity.
         """
-        return time.monotonic() - self._active_at > stuck_after(self._idle_timeout)
+        return time.monotonic() - self._active_at > seconds_until_stuck(self._idle_timeout)
 
     async def reconnect(self, seconds: float) -> None:
         """Cuts the backoff short, and waits at most `seconds` for the outcome of the next attempt."""
@@ -171,7 +171,7 @@ class Watch:
 
     async def run(self) -> None:
         while True:
-            retrying = until_done(f"watching {self.kind.plural}").copy(sleep=self._back_off)
+            retrying = retry_until_done(f"watching {self.kind.plural}").copy(sleep=self._back_off)
             await retrying(self._list_and_watch)
 
     async def _back_off(self, seconds: float) -> None:
@@ -213,20 +213,22 @@ class Watch:
         self._server_asked_to_wait = bool(error.retry_after)
         self._attempt_answered.set()
         if self._optional and isinstance(error, (ForbiddenError, NotFoundError)):
-            self.known.set()
+            self.synced_or_forbidden.set()
         if self._optional and isinstance(error, NotFoundError):
             self.synced.set()
 
     def _set_connected(self, connected: bool, refusal: str | None = None) -> None:
         if connected != self.connected:
             self.connected = connected
-            self.since = time.monotonic()
+            self.connection_changed_at = time.monotonic()
         self.refusal = refusal
 
     def _put(self, key: str, obj: Json) -> None:
         try:
             self._store.put(key, obj)
-        except UNREADABLE:  # The store keeps its last good version of this object, and the others are still delivered.
+        except (
+            PARSE_ERRORS
+        ):  # The store keeps its last good version of this object, and the others are still delivered.
             log.exception("cannot read the %s %s", self.kind.kind, key)
 
     async def _wait_for_store(self) -> None:
@@ -253,7 +255,7 @@ class Watch:
         self._resume_version = list_version
         self._set_connected(True)
         self.synced.set()
-        self.known.set()
+        self.synced_or_forbidden.set()
         self._on_listed()
 
     async def _watch(self) -> None:

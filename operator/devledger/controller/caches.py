@@ -9,7 +9,7 @@ from devledger.controller.bindings.digests import BindingDigests
 from devledger.controller.cordons.store import CordonStore
 from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories, PackedInventory
-from devledger.controller.inventories.plan import why_untrusted
+from devledger.controller.inventories.plan import find_reason_to_distrust
 from devledger.reactions.facts import NodeFacts
 
 
@@ -29,15 +29,15 @@ class Caches:
 
     async def facts(self, name: str) -> NodeFacts | None:
         """Returns the facts of a node, or None if it has no inventory. A stale inventory is fetched again first."""
-        inventory = await self.inventories.current(name)
-        return self.facts_of(inventory) if inventory else None
+        inventory = await self.inventories.get_fresh(name)
+        return self.build_facts(inventory) if inventory else None
 
-    def facts_of(self, inventory: PackedInventory) -> NodeFacts:
+    def build_facts(self, inventory: PackedInventory) -> NodeFacts:
         """Joins an inventory with its Node, its bindings, its cordons and the liveness of its agent."""
         name = inventory.name
         status, parse_error = inventory.unpack()
         node = self.nodes.get(name)
-        untrusted = why_untrusted(
+        untrusted = find_reason_to_distrust(
             status,
             node_exists=node is not None,
             silent=self.liveness.is_silent(name),

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 _STARTUP_THRESHOLDS = (20_000, 20, 100)
 
 
-class Collector:
+class GarbageCollector:
     def __init__(self) -> None:
         self._active_pauses = 0
 

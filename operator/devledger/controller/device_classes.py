@@ -13,14 +13,14 @@ from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ForbiddenError, InvalidError, NotFoundError
 from devledger.cluster.kinds import CLAIMS, DEVICE_CLASSES, Kind
-from devledger.cluster.retry import until_done
+from devledger.cluster.retry import retry_until_done
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.devices import dra
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
-MANAGED = {"app.kubernetes.io/managed-by": names.OPERATOR_MANAGER}
+MANAGED_BY_LABEL = {"app.kubernetes.io/managed-by": names.OPERATOR_MANAGER}
 """The label of the classes and claims that the operator owns. Its admission policies let it touch no others."""
 
 
@@ -37,7 +37,7 @@ def _build_spec(resource: str) -> Json:
 
 def _is_managed(device_class: Json) -> bool:
     labels = device_class["metadata"].get("labels", {})
-    return all(labels.get(key) == value for key, value in MANAGED.items())
+    return all(labels.get(key) == value for key, value in MANAGED_BY_LABEL.items())
 
 
 def plan_changes(resources: Collection[str], stored_classes: Iterable[Json]) -> ClassChanges:
@@ -58,7 +58,7 @@ def plan_changes(resources: Collection[str], stored_classes: Iterable[Json]) -> 
             # update repeats on each pass. That is intended: turning the gate on is then all that it takes.
             changes.update.append(device_class | {"spec": desired_spec})
     for name, spec in missing_specs.items():
-        changes.create.append({"metadata": {"name": name, "labels": MANAGED}, "spec": spec})
+        changes.create.append({"metadata": {"name": name, "labels": MANAGED_BY_LABEL}, "spec": spec})
     return changes
 
 
@@ -86,13 +86,13 @@ class DeviceClasses:
         async def reconcile_as_leader() -> None:
             await wait_for_leadership()
             try:
-                await self._reconcile(self._inventories.via_dra())
+                await self._reconcile(self._inventories.list_dra_resources())
             except NotFoundError:
                 # The cluster has no DRA API. The inventories of the nodes that need it already report that.
-                self._needs_polling = bool(self._inventories.via_dra())
+                self._needs_polling = bool(self._inventories.list_dra_resources())
 
         while True:
-            await until_done("reconciling the DeviceClasses").copy(sleep=self._clock.sleep)(reconcile_as_leader)
+            await retry_until_done("reconciling the DeviceClasses").copy(sleep=self._clock.sleep)(reconcile_as_leader)
             timeout = period if self._needs_polling else None
             await self._clock.wait_for(self._inventories.dra_changed, timeout)
 

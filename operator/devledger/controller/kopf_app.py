@@ -21,12 +21,13 @@ import tenacity
 from devledger.api import names
 from devledger.api.model import Json
 from devledger.cluster.certificate import Certificate
-from devledger.cluster.client import PAGE_SIZE, Client, open_session
+from devledger.cluster.client import PAGE_SIZE, Client
 from devledger.cluster.errors import ApiError, ServerUnavailableError, error_for_status
 from devledger.cluster.kinds import INVENTORIES
-from devledger.cluster.patches import difference
-from devledger.cluster.retry import until_done
-from devledger.cluster.watch import stuck_after, version_of
+from devledger.cluster.patches import compute_merge_patch
+from devledger.cluster.retry import retry_until_done
+from devledger.cluster.session import open_session
+from devledger.cluster.watch import seconds_until_stuck, version_of
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins.webhook import Webhook
 from devledger.controller.settings import OperatorSettings
@@ -128,7 +129,7 @@ class KopfApp:
     def is_stuck(self) -> bool:
         """Whether kopf has stopped sending requests. An outage does not count, since failed requests are sent too."""
         idle_seconds = time.monotonic() - self._request_monitor.last_request_at
-        return idle_seconds > stuck_after(self._options.watch_timeout)
+        return idle_seconds > seconds_until_stuck(self._options.watch_timeout)
 
     def _register_login(self) -> None:
         @kopf.on.login(registry=self._registry)
@@ -154,7 +155,7 @@ class KopfApp:
                 admitted_pod, pod_warnings = await webhook.admit(dict(body))
             except ApiError as refusal:
                 raise kopf.AdmissionError(str(refusal), code=refusal.status) from None
-            patch.update(difference(dict(body), admitted_pod))
+            patch.update(compute_merge_patch(dict(body), admitted_pod))
             warnings.extend(pod_warnings)
 
         async def serve(review: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
@@ -250,7 +251,7 @@ class KopfApp:
     async def _run_kopf(self, claim_signals: Callable[[], None]) -> None:
         """Runs kopf's tasks until one of them ends, and raises its error."""
         # kopf discovers its kinds only once, so it would watch nothing if it started before the CRDs are served.
-        await until_done("finding the CRDs")(self._check_crd_is_served)
+        await retry_until_done("finding the CRDs")(self._check_crd_is_served)
         tasks = await kopf.spawn_tasks(
             registry=self._registry,
             settings=self._settings,

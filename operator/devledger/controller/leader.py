@@ -40,12 +40,12 @@ class Leadership:
         self._leader_until = 0.0
         self._renewed = asyncio.Event()
 
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Returns whether this replica may write at this moment."""
         return self._clock.monotonic() < self._leader_until
 
     async def wait_until_leader(self) -> None:
-        while not self.leads():
+        while not self.is_leader():
             self._renewed.clear()
             await self._renewed.wait()
 
@@ -55,13 +55,13 @@ class Leadership:
         try:
             while True:
                 await self._try_to_lead()
-                is_leader = self.leads()
+                is_leader = self.is_leader()
                 if is_leader != was_leader:
                     log.info("%s %s the leader Lease", self._identity, "holds" if is_leader else "has lost")
                 was_leader = is_leader
                 await self._clock.sleep(_RETRY_PERIOD_SECONDS)
         finally:
-            if self.leads():
+            if self.is_leader():
                 await self._release()
 
     @property
@@ -75,7 +75,7 @@ class Leadership:
             async with asyncio.timeout(_ATTEMPT_TIMEOUT_SECONDS):
                 await self._acquire_or_renew()
         except (ApiError, TimeoutError) as error:
-            level = logging.WARNING if self.leads() else logging.DEBUG
+            level = logging.WARNING if self.is_leader() else logging.DEBUG
             log.log(level, "cannot write the leader Lease: %r", error)
             if self._holder == self._identity:
                 self._lease = None  # Another replica may have taken it, so the next attempt reads it first.

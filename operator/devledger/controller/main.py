@@ -21,17 +21,17 @@ from devledger.api.core import Node
 from devledger.cluster import kinds
 from devledger.cluster.certificate import WEBHOOK, Certificate
 from devledger.cluster.client import Client, connect
-from devledger.cluster.queue import Meter, WorkQueue
+from devledger.cluster.queue import QueueMetrics, WorkQueue
 from devledger.cluster.watch import Watch
 from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import NO_NODE, BindingDigests
 from devledger.controller.bindings.per_node import NodeBindings
 from devledger.controller.caches import Caches
-from devledger.controller.collector import Collector
+from devledger.controller.collector import GarbageCollector
 from devledger.controller.cordons.apply import CordonWriter
 from devledger.controller.cordons.store import CordonStore
 from devledger.controller.device_classes import DeviceClasses
-from devledger.controller.handlers.apply import Handlers
+from devledger.controller.handlers.apply import HandlerController
 from devledger.controller.inventories.apply import InventoryWriter
 from devledger.controller.inventories.histories import Histories
 from devledger.controller.inventories.leases import LeaseReader
@@ -44,9 +44,9 @@ from devledger.controller.node_cache import NodeCache
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.pin_scheduler import PinScheduler
 from devledger.controller.pins.pods import PinnedPods, Rivals
-from devledger.controller.pins.views import Views
+from devledger.controller.pins.views import NodeViewCache
 from devledger.controller.pins.webhook import Webhook
-from devledger.controller.profiles.apply import ProfileStatuses
+from devledger.controller.profiles.apply import ProfileStatusWriter
 from devledger.controller.reconciler import NodeReconciler
 from devledger.controller.settings import OperatorSettings
 from devledger.controller.sweep import Sweep
@@ -67,11 +67,11 @@ class Operator:
         self._options = options
         self._client = client
         self._caches_loaded = asyncio.Event()
-        self._collector = Collector()
-        self._meter = Meter()
+        self._collector = GarbageCollector()
+        self._meter = QueueMetrics()
         self._queue = WorkQueue[str]("reconciling", self._meter)
         self._leadership = Leadership(client, options.namespace, options.identity)
-        fenced_client = client.fenced(self._leadership.leads)
+        fenced_client = client.fenced(self._leadership.is_leader)
         queue_in_background = partial(self._queue.add, urgent=False)
 
         # The caches, and the watches that fill them. kopf watches the inventories.
@@ -90,7 +90,7 @@ class Operator:
         ]
 
         # The webhook, which kopf serves.
-        views = Views(caches, self._collector)
+        views = NodeViewCache(caches, self._collector)
         webhook = Webhook(client, inventories, views, self._caches_loaded)
         self._certificate = Certificate(client, WEBHOOK, options.namespace, options.certificate_lifetime, scratch)
         self._kopf = KopfApp(options, client, inventories, self._certificate, webhook)
@@ -98,7 +98,9 @@ class Operator:
         # The built-in reactions to changes of devices, and the users' own handlers.
         reactions: list[Reaction] = [EventReaction(), TaintReaction(), EvictReaction()]
         self._reactions = Runner(fenced_client, reactions, caches, options.disruption_budget, self._meter)
-        self._handlers = Handlers(fenced_client, options, caches, self._reactions, self._leadership, self._meter)
+        self._handlers = HandlerController(
+            fenced_client, options, caches, self._reactions, self._leadership, self._meter
+        )
         self._watches += self._handlers.watches
 
         # The reconciler of a node, and the sweep that feeds it.
@@ -121,9 +123,9 @@ class Operator:
 
         # The loops that run beside the reconciler.
         self._cordons = CordonWriter(fenced_client, caches, self._meter)
-        self._profiles = ProfileStatuses(fenced_client, caches, options.watch_timeout)
+        self._profiles = ProfileStatusWriter(fenced_client, caches, options.watch_timeout)
         self._device_classes = DeviceClasses(fenced_client, inventories)
-        rivals = Rivals(client, options.watch_timeout, self._pinned_pods.touch)
+        rivals = Rivals(client, options.watch_timeout, self._pinned_pods.notify_change)
         claim_writer = ClaimWriter(fenced_client, options.sweep_period)
         self._pin_scheduler = PinScheduler(
             fenced_client, caches, views, self._pinned_pods, rivals, binding_writer, claim_writer, self._collector
@@ -135,7 +137,7 @@ class Operator:
 
     def _queue_node(self, node_name: str, urgent: bool = True) -> None:
         """Wakes every loop that depends on this node. What the first lists bring is never urgent."""
-        self._pinned_pods.touch()
+        self._pinned_pods.notify_change()
         self._cordons.queue_node(node_name)
         if node_name != NO_NODE:
             self._queue.add(node_name, urgent=urgent and self._caches_loaded.is_set())
@@ -146,7 +148,7 @@ class Operator:
         if self._options.pins:
             watches.append(self._pinned_pods.watch)
         for watch in watches:
-            if watch.stuck:
+            if watch.is_stuck:
                 return f"the watch on {watch.kind.plural} is stuck"
         if self._kopf.is_stuck:
             return f"the watch on {kinds.INVENTORIES.plural} is stuck"
@@ -161,10 +163,10 @@ class Operator:
         return None
 
     def _collect_metrics(self) -> Iterator[Metric]:
-        is_leader = self._leadership.leads()
+        is_leader = self._leadership.is_leader()
         requests = self._client.requests
         yield gauge("devledger_leader", "1 on the replica that writes.", "", {(): is_leader})
-        yield probes.api_requests(requests)
+        yield probes.build_api_request_counter(requests)
         yield from self._meter.errors.collect()
         yield from self._meter.durations.collect()
         eviction_count = sum(requests["evict", kinds.PODS.plural, code] for code in (200, 201))
@@ -184,7 +186,7 @@ class Operator:
             with self._collector.tuned_for_startup():
                 self._start_servers_and_watches(tasks, claim_signals)
                 for watch in self._watches:
-                    await watch.known.wait()
+                    await watch.synced_or_forbidden.wait()
                 await self._sweep.load_caches()
             self._caches_loaded.set()
             inventory_count = len(self._caches.inventories.items)

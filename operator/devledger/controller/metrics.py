@@ -44,7 +44,7 @@ def _collect_inventory_metrics(caches: Caches) -> Iterator[Metric]:
 
 
 def _collect_budget_metrics(budget: Budget) -> Iterator[Metric]:
-    nodes_by_resource = budget.used()
+    nodes_by_resource = budget.list_nodes_by_resource()
     disrupted_nodes: set[str] = set()
     for nodes in nodes_by_resource.values():
         disrupted_nodes.update(nodes)
@@ -60,5 +60,5 @@ def _collect_budget_metrics(budget: Budget) -> Iterator[Metric]:
         "devledger_disruption_blocked",
         "1 for a failed device whose taint, eviction or cordon the budget holds back.",
         "node device reaction",
-        dict.fromkeys(budget.blocked(), 1),
+        dict.fromkeys(budget.list_blocked(), 1),
     )

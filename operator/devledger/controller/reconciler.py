@@ -19,13 +19,13 @@ class NodeReconciler:
 
     async def reconcile(self, node_name: str) -> None:
         self.unsettled_nodes.add(node_name)  # It stays in the set if a step below raises.
-        inventory = await self.caches.inventories.current(node_name)
-        node = self.caches.facts_of(inventory) if inventory else None
+        inventory = await self.caches.inventories.get_fresh(node_name)
+        node = self.caches.build_facts(inventory) if inventory else None
         try:
             bindings_settled = await self.bindings.reconcile(node_name, node)
         finally:  # A failure on one binding must not keep the node's conditions from being updated.
             if inventory and node:
-                self.reactions.notice(node)
+                self.reactions.enqueue_if_needed(node)
                 await self.inventories.reconcile(inventory, node)
             else:
                 await self.inventories.create_if_node_exists(node_name)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from devledger.cluster.errors import ApiError
 from devledger.cluster.queue import WorkQueue
-from devledger.cluster.retry import until_done
+from devledger.cluster.retry import retry_until_done
 from devledger.controller.caches import Caches
-from devledger.controller.collector import Collector
+from devledger.controller.collector import GarbageCollector
 from devledger.controller.inventories.histories import Histories
 from devledger.controller.inventories.leases import LeaseReader
 from devledger.controller.kopf_app import KopfApp
@@ -40,7 +40,7 @@ class Sweep:
     reconciler: NodeReconciler
     queue: WorkQueue[str]
     leadership: Leadership
-    collector: Collector
+    collector: GarbageCollector
     clock: Clock = SYSTEM_CLOCK
     _nodes_left_in_round: deque[str] = field(default_factory=deque)
 
@@ -49,7 +49,7 @@ class Sweep:
 
         Unlike a later sweep, this leaves the garbage collector on, because it lasts as long as that list.
         """
-        await until_done("the sweep").copy(sleep=self.clock.sleep)(self._refresh_caches)
+        await retry_until_done("the sweep").copy(sleep=self.clock.sleep)(self._refresh_caches)
 
     async def run(self, period: float) -> None:
         """Sweeps once a period, until it is cancelled."""
@@ -58,11 +58,11 @@ class Sweep:
         while True:
             trigger = _TidyTrigger(hash(frozenset(self.caches.nodes)), sweep_count // _SWEEPS_PER_HISTORY_CHECK)
             await self.clock.sleep(period)
-            await until_done("the sweep").copy(sleep=self.clock.sleep)(self._refresh_caches_without_gc)
+            await retry_until_done("the sweep").copy(sleep=self.clock.sleep)(self._refresh_caches_without_gc)
             self._queue_nodes()
             sweep_count += 1
-            if self.leadership.leads() and trigger != last_tidied_for:
-                succeeded: bool = await until_done("tidying histories").copy(sleep=self.clock.sleep)(
+            if self.leadership.is_leader() and trigger != last_tidied_for:
+                succeeded: bool = await retry_until_done("tidying histories").copy(sleep=self.clock.sleep)(
                     self.histories.tidy
                 )
                 last_tidied_for = trigger if succeeded else None
@@ -88,4 +88,4 @@ class Sweep:
         batch_size = min(_NODES_PER_SWEEP, len(self._nodes_left_in_round))
         for _ in range(batch_size):
             self.queue.add(self._nodes_left_in_round.popleft(), urgent=False)
-        self.reconciler.reactions.retry()
+        self.reconciler.reactions.requeue_unfinished()

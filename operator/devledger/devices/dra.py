@@ -20,11 +20,11 @@ Its effect is `NoSchedule`, and its value is the pod's UID.
 """
 
 SHARE = "share"
-"""A capacity of every device, of the size `WHOLE`. A claim that asks for all of it has the device to itself.
+"""A capacity of every device, of the size `FULL_SHARE`. A claim that asks for all of it has the device to itself.
 
 Any other claim does not mention it, and gets one replica's part by default. So one request suits any `count`.
 """
-WHOLE = limits.REPLICAS_PER_DEVICE**2
+FULL_SHARE = limits.REPLICAS_PER_DEVICE**2
 
 MEMORY = "memory"
 """A capacity that exists only under `shareMemory` and if its row has `memoryMiB`. By default a claim takes all."""
@@ -113,7 +113,7 @@ def is_int64(number: int) -> bool:
     return -(2**63) <= number < 2**63
 
 
-def attributes(row: Device, node: str, island: int | None = None) -> dict[str, int | str]:
+def build_attributes(row: Device, node: str, island: int | None = None) -> dict[str, int | str]:
     """Returns the device's attributes exactly as they are published. There is room for only the first 30.
 
     What the row lacks is absent, so CEL must test for an attribute before it reads it. `island` is the position of the
@@ -133,9 +133,9 @@ def attributes(row: Device, node: str, island: int | None = None) -> dict[str, i
     return published
 
 
-def unpublished(row: Device, island: int | None = None) -> list[str]:
+def list_unpublished_attributes(row: Device, island: int | None = None) -> list[str]:
     """Returns the keys of the row's attributes for which its entry in the slice has no room."""
-    published = attributes(row, "", island)
+    published = build_attributes(row, "", island)
     return [key for key in _collect_attributes(row, "", island) if attribute_name(key) not in published]
 
 
@@ -145,15 +145,15 @@ def memory_mib(row: Device) -> int | None:
 
 
 def replica_share(replicas: int) -> int:
-    """Returns so much of `WHOLE` that `replicas` holders fit, and no more."""
-    return WHOLE // replicas
+    """Returns so much of `FULL_SHARE` that `replicas` holders fit, and no more."""
+    return FULL_SHARE // replicas
 
 
 def capacity_requests(*, exclusive: bool = False, memory_mib: int | None = None) -> dict[str, str]:
     """Returns a request's `capacity.requests`. Unless that is empty, it needs the gate DRAConsumableCapacity."""
     requests = {}
     if exclusive:
-        requests[SHARE] = str(WHOLE)
+        requests[SHARE] = str(FULL_SHARE)
     if memory_mib is not None:
         requests[MEMORY] = f"{memory_mib}Mi"
     return requests

@@ -28,7 +28,7 @@ class TooManyMatchesError(ValueError):
     """The glob matches more files than the limit allows."""
 
 
-def tidy(path: str) -> str:
+def normalise_path(path: str) -> str:
     """Returns the path as an absolute one, without `.`, `..` and needless slashes."""
     return os.path.normpath("/" + path.lstrip("/"))
 
@@ -83,7 +83,7 @@ def compile_glob(glob: str) -> re.Pattern[str]:
     return re.compile(pattern, re.DOTALL)
 
 
-def matcher(glob: str) -> Callable[[str], bool]:
+def make_matcher(glob: str) -> Callable[[str], bool]:
     """Returns a test for IDs and model names. These may contain brackets, so the glob's own text matches too."""
     try:
         pattern = compile_glob(glob) if is_glob(glob) else None
@@ -98,17 +98,17 @@ def matcher(glob: str) -> Callable[[str], bool]:
     return is_match
 
 
-def fixed_part(glob: str) -> str:
+def get_fixed_prefix(glob: str) -> str:
     """Returns the glob's leading components that have no special character. Every match is that path or is below it."""
-    path = tidy(glob)
+    path = normalise_path(glob)
     first_special = _SPECIAL_CHARACTER.search(path)
     if first_special is None:
         return path
     directory, _, _ = path[: first_special.start()].rpartition("/")
-    return tidy(directory)
+    return normalise_path(directory)
 
 
 def validate(glob: str) -> None:
     """Raises BadGlobError if any component of the path is not a valid glob."""
-    for component in tidy(glob).split("/"):
+    for component in normalise_path(glob).split("/"):
         compile_glob(component)

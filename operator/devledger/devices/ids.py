@@ -20,7 +20,7 @@ class NoValueError(ValueError):
     """A template uses a placeholder that the device has no value for. The error's argument is that placeholder."""
 
 
-def bounded(text: str) -> str:
+def make_id(text: str) -> str:
     """Turns any text into a valid device ID. A text that is too long is cut, and gets a hash."""
     cleaned = clean(text)
     if len(cleaned) <= limits.ID_LENGTH:
@@ -28,7 +28,7 @@ def bounded(text: str) -> str:
     return with_hash(cleaned, text, limits.ID_LENGTH)
 
 
-def hashed(text: str) -> str:
+def make_hashed_id(text: str) -> str:
     """Returns a device ID that always has a hash, for two texts that would otherwise get the same ID."""
     return with_hash(clean(text), text, limits.ID_LENGTH)
 
@@ -38,11 +38,11 @@ def path_text(path: str) -> str:
     return path.removeprefix("/dev/").strip("/").replace("/", "-")
 
 
-def path_id(path: str) -> str:
-    return bounded(path_text(path))
+def make_path_id(path: str) -> str:
+    return make_id(path_text(path))
 
 
-def number_of(name: str) -> str | None:
+def find_trailing_number(name: str) -> str | None:
     """Returns the number that ends the name, without leading zeros, or None if there is none."""
     stem = name.rstrip("0123456789")
     digits = name.removeprefix(stem)
@@ -51,16 +51,16 @@ def number_of(name: str) -> str | None:
     return digits.lstrip("0") or "0"
 
 
-def index_of(name: str) -> int | None:
+def find_index(name: str) -> int | None:
     """Returns the number that ends the name as the device's index, unless that number is very long.
 
     A link may end in a serial number, which is not an index and would not fit the API's integers.
     """
-    number = number_of(name)
+    number = find_trailing_number(name)
     return int(number) if number and len(number) <= _MAX_INDEX_DIGITS else None
 
 
-def fill(template: str, values: Mapping[str, str | None]) -> str:
+def fill_template(template: str, values: Mapping[str, str | None]) -> str:
     """Replaces each `{placeholder}` with its value. A value cannot add a directory, since its slashes are replaced."""
 
     def look_up(placeholder: re.Match[str]) -> str:
@@ -84,7 +84,7 @@ def _make_readable_kubelet_id(device_id: str, suffix: str = "") -> str:
     return with_hash(device_id, device_id, room) + suffix
 
 
-def kubelet_ids(device: HostDevice, resource: ResourceSpec) -> list[str]:
+def make_kubelet_ids(device: HostDevice, resource: ResourceSpec) -> list[str]:
     """Returns the IDs under which devledger's device plugin offers the device, one for each replica."""
     row = device.row
     replicas = row.replicas or 1

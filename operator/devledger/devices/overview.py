@@ -17,7 +17,7 @@ def apply_ignore(rows: list[Device], ignore: Sequence[str]) -> tuple[list[Device
     ignored: set[str] = set()
     problems: list[Problem] = []
     for entry in ignore:
-        matches = set(filter(globs.matcher(entry), known)) if globs.is_glob(entry) else known & {entry}
+        matches = set(filter(globs.make_matcher(entry), known)) if globs.is_glob(entry) else known & {entry}
         ignored |= matches
         if not matches and len(problems) < limits.PROBLEMS:
             message = f'"{entry}" matches no device'

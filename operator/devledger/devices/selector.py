@@ -77,14 +77,14 @@ _LOWER_ASCII = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _MAX_TEXTS_COMPARED = 200  # There may be very many serial numbers, and one is as near to a glob as another.
 
 
-def facts(row: Device) -> dict[str, Value]:
+def collect_facts(row: Device) -> dict[str, Value]:
     """Returns all that a selector can ask of a device. An attribute that is named like a field is left out."""
     fields = {key: value for key, value in zip(_FIELDS, _get_field_values(row), strict=True) if value is not None}
     attributes = {key: value for key, value in row.attributes.items() if key not in _FIELDS}
     return fields | attributes
 
 
-def columns(rows: Sequence[Device]) -> dict[str, Column]:
+def collect_columns(rows: Sequence[Device]) -> dict[str, Column]:
     """Returns the `facts` of the rows as one column for each key. There must be at least one row."""
     attributes_by_row = [row.attributes for row in rows]
     attribute_keys = set().union(*attributes_by_row)
@@ -129,7 +129,7 @@ class Term:
     bound: float = 0
     """The number that the other operators compare with."""
 
-    def holds(self, value: Value | None) -> bool:
+    def matches(self, value: Value | None) -> bool:
         """Tells whether a device with this value meets the term. A device that lacks the fact meets only `!=`."""
         if value is None:
             return self.operator == "!="
@@ -195,28 +195,28 @@ class Selector:
     def matches(self, row: Device) -> bool:
         if not self.terms:
             return True  # The common empty selector need not gather the facts.
-        return self.holds(facts(row))
+        return self.matches_facts(collect_facts(row))
 
-    def holds(self, device_facts: Mapping[str, Value]) -> bool:
-        return all(term.holds(device_facts.get(term.key)) for term in self.terms)
+    def matches_facts(self, device_facts: Mapping[str, Value]) -> bool:
+        return all(term.matches(device_facts.get(term.key)) for term in self.terms)
 
     @property
     def reads_attributes(self) -> bool:
         """Whether any term asks for an attribute, as opposed to a field."""
         return any(term.key not in _FIELDS for term in self.terms)
 
-    def on_resource(self, resource: str) -> bool:
+    def matches_resource(self, resource: str) -> bool:
         """Tells whether the terms about `resource` hold, which can be known without a device."""
-        return all(term.holds(resource) for term in self.terms if term.key == RESOURCE)
+        return all(term.matches(resource) for term in self.terms if term.key == RESOURCE)
 
-    def mismatch(self, devices: Sequence[Mapping[str, Value | None]], what: str = "device") -> str | None:
+    def explain_mismatch(self, devices: Sequence[Mapping[str, Value | None]], what: str = "device") -> str | None:
         """Explains why none of the devices, given as their facts, matches. Returns None if one does.
 
         It applies the terms in turn, and names the one that rules out the last devices.
         """
         remaining = devices
         for position, term in enumerate(self.terms):
-            passing = [device for device in remaining if term.holds(device.get(term.key))]
+            passing = [device for device in remaining if term.matches(device.get(term.key))]
             if passing:
                 remaining = passing
                 continue
@@ -230,7 +230,7 @@ class Selector:
         return None
 
 
-EVERY = Selector(())
+MATCH_ALL = Selector(())
 """The selector that matches every device."""
 
 
@@ -264,7 +264,7 @@ def _parse_term(text: str) -> Term:
     alternatives = _split_operand(parts["operand"], quoted)
     if key == "memory":
         key = MEMORY_ATTRIBUTE
-        alternatives = tuple(f"{mebibytes(alternative):f}" for alternative in alternatives)
+        alternatives = tuple(f"{parse_mebibytes(alternative):f}" for alternative in alternatives)
     if sign not in _COMPARISONS:
         return Term(text, key, sign, globs=alternatives)
     if len(alternatives) > 1 or not _BOUND.fullmatch(alternatives[0]):
@@ -288,7 +288,7 @@ def _parse_number(value: Value) -> float | None:
     return float(value) if re.fullmatch(NUMBER_PATTERN, str(value)) else None
 
 
-def mebibytes(quantity: str) -> Decimal:
+def parse_mebibytes(quantity: str) -> Decimal:
     """Parses a Kubernetes quantity of memory, such as 80G or 20Gi, into mebibytes."""
     parts = _QUANTITY.fullmatch(quantity)
     if parts is None:

@@ -30,18 +30,18 @@ def _write_is_int(key: str) -> str:
     return f"type({_write_attribute(key)}) in [int]"
 
 
-def has(key: str) -> str:
+def write_has_attribute(key: str) -> str:
     """Returns CEL that is true if the device has the attribute."""
     return f"{_write_literal(attribute_name(key))} in {_ATTRIBUTES}"
 
 
-def one_of(key: str, texts: Iterable[str]) -> str:
+def write_is_one_of(key: str, texts: Iterable[str]) -> str:
     """Returns CEL that is true if the attribute is exactly one of `texts`."""
     published_texts = sorted(attribute_text(text) for text in texts)
-    return f"({has(key)} && {_write_attribute(key)} in {_write_literal(published_texts)})"
+    return f"({write_has_attribute(key)} && {_write_attribute(key)} in {_write_literal(published_texts)})"
 
 
-def term_cel(term: Term, known: Collection[Value] = ()) -> str:
+def translate_term(term: Term, known: Collection[Value] = ()) -> str:
     """Returns CEL that is true for the devices that meet the term.
 
     `known` has the values that devices have for the term's key. They are needed where a pattern cannot do the job: for
@@ -59,7 +59,7 @@ def term_cel(term: Term, known: Collection[Value] = ()) -> str:
             texts.append(str(value))
     integer_match = _write_integer_match(term, integers)
     text_match = _write_text_match(term, texts)
-    is_match = f"({has(term.key)} && ({_write_is_int(term.key)} ? {integer_match} : {text_match}))"
+    is_match = f"({write_has_attribute(term.key)} && ({_write_is_int(term.key)} ? {integer_match} : {text_match}))"
     return is_match if term.operator == "=" else f"!{is_match}"
 
 
@@ -68,7 +68,7 @@ def _write_comparison(term: Term) -> str:
     attribute = _write_attribute(term.key)
     number_regex = _write_literal(f"^{NUMBER_PATTERN}$")
     is_numeric = f"({_write_is_int(term.key)} || {attribute}.matches({number_regex}))"
-    return f"({has(term.key)} && {is_numeric} && double({attribute}) {term.operator} {term.bound!r})"
+    return f"({write_has_attribute(term.key)} && {is_numeric} && double({attribute}) {term.operator} {term.bound!r})"
 
 
 def _write_integer_match(term: Term, known_integers: Iterable[int]) -> str:

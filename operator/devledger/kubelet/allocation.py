@@ -11,7 +11,7 @@ from typing import NamedTuple
 from devledger.api import limits
 from devledger.api.core import Pod
 
-Key = tuple[str, str, str, str | None]
+AllocationKey = tuple[str, str, str, str | None]
 """Identifies an allocation: the pod's UID, the container, the resource, and the claim (None unless DRA is used)."""
 
 Offered = dict[str, dict[str, int | None]]
@@ -28,7 +28,7 @@ class Registered(NamedTuple):
     omitted: int = 0
 
     @classmethod
-    def of(cls, ids: Collection[str]) -> "Registered":
+    def from_ids(cls, ids: Collection[str]) -> "Registered":
         if len(ids) > limits.KUBELET_IDS_PER_RESOURCE:
             return cls(omitted=len(ids))
         return cls(frozenset(ids))
@@ -61,7 +61,7 @@ class Allocation:
     """For each ID, the container's share of a device whose memory a DRA driver divides."""
 
     @property
-    def key(self) -> Key:
+    def key(self) -> AllocationKey:
         return self.pod_uid, self.container, self.resource, self.claim
 
 
@@ -70,7 +70,7 @@ def is_static(pod_uid: str) -> bool:
     return "-" not in pod_uid
 
 
-def in_pod_status(pod: Pod) -> Iterator[Allocation]:
+def list_allocations_in_status(pod: Pod) -> Iterator[Allocation]:
     """Yields the allocations in the pod's status, where a kubelet with the gate ResourceHealthStatus reports them.
 
     A pod that has ended may lose this part of its status at the node's next allocation.
@@ -82,7 +82,7 @@ def in_pod_status(pod: Pod) -> Iterator[Allocation]:
                 yield Allocation(pod.uid, container_status.name, resource_status.name, tuple(sorted(ids)))
 
 
-def unhealthy_in_pod_status(pod: Pod) -> Iterator[tuple[str, str]]:
+def list_unhealthy_ids_in_status(pod: Pod) -> Iterator[tuple[str, str]]:
     """Yields the resource and the kubelet ID of each of the pod's devices that its plugin reports as unhealthy."""
     for container_status in pod.all_statuses:
         for resource_status in container_status.allocated_resources_status:

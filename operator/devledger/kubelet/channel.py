@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 Reply = TypeVar("Reply", bound=Message)
 
-MOST_BYTES = 64 * 2**20  # The answer to PodResources' List can exceed gRPC's default limit of 4 MiB.
+MAX_REPLY_BYTES = 64 * 2**20  # The answer to PodResources' List can exceed gRPC's default limit of 4 MiB.
 _MAX_SOCKET_PATH_BYTES = 107
 _CHANNEL_OPTIONS = (
     ("grpc.default_authority", "localhost"),
@@ -49,7 +49,12 @@ def address(socket: Path) -> Iterator[str]:
 
 
 async def call(
-    socket: Path, method: str, request: Message, reply: type[Reply], timeout: float = 5, most_bytes: int = MOST_BYTES
+    socket: Path,
+    method: str,
+    request: Message,
+    reply: type[Reply],
+    timeout: float = 5,
+    most_bytes: int = MAX_REPLY_BYTES,
 ) -> Reply:
     """Makes one call on a connection of its own, since the kubelet recreates its sockets whenever it restarts."""
     options = (*_CHANNEL_OPTIONS, ("grpc.max_receive_message_length", most_bytes))

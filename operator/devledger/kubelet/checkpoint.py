@@ -128,7 +128,7 @@ def parse(content: bytes) -> Checkpoint:
         if isinstance(ids_or_count, int):
             registered[resource] = Registered(omitted=ids_or_count)
         else:
-            registered[resource] = Registered.of(ids_or_count or ())
+            registered[resource] = Registered.from_ids(ids_or_count or ())
 
     allocations = []
     for entry in data.entries or ():

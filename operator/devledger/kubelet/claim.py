@@ -48,21 +48,21 @@ class Claim(Model):
         return f"{share.device}{_SHARE_SEPARATOR}{suffix}" if suffix else share.device
 
 
-def device_of(kubelet_id: str) -> str:
+def get_device_name(kubelet_id: str) -> str:
     """Returns the device's name within an ID that `Claim.kubelet_id` has made."""
     return kubelet_id.partition(_SHARE_SEPARATOR)[0]
 
 
 @dataclass(frozen=True, slots=True)
-class Use:
+class ClaimUse:
     """One pod's use of one claim."""
 
     pod_uid: str
     claim: Claim
     users: Users
-    late: bool = False
+    pod_started_first: bool = False
     """Whether the pod had already started when the agent first read the claim."""
-    outlives: bool = False
+    outlives_pod: bool = False
     """Whether the pod has ended while the claim still has its devices."""
 
 

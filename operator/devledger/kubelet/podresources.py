@@ -43,7 +43,7 @@ class PodResources:
     def __init__(self, kubelet_root: Path) -> None:
         self.socket = kubelet_root / "pod-resources" / "kubelet.sock"
 
-    async def offered(self, most_bytes: int = channel.MOST_BYTES) -> Offered:
+    async def get_allocatable(self, most_bytes: int = channel.MAX_REPLY_BYTES) -> Offered:
         """Asks the kubelet which healthy devices the plugins have registered."""
         method = f"{_SERVICE}/GetAllocatableResources"
         answer = await channel.call(
@@ -56,7 +56,7 @@ class PodResources:
             offered.setdefault(devices.resource_name, {}).update(dict.fromkeys(devices.ids, numa_node))
         return offered
 
-    async def reach(self) -> None:
+    async def check_reachable(self) -> None:
         """Raises UnreachableError if the kubelet does not answer. It asks for a pod that cannot exist."""
         try:
             await self.get("", "")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from devledger.api.core import Pod
-from devledger.kubelet.allocation import Allocation, Key, in_pod_status
+from devledger.kubelet.allocation import Allocation, AllocationKey, list_allocations_in_status
 from devledger.ledger import claims
 from devledger.ledger.claims import Claimed
 from devledger.ledger.holds import KubeletKey
@@ -21,7 +21,7 @@ class Arrivals:
     """Each with the clock's reading when it was first seen."""
 
     handed_out: Mapping[KubeletKey, float] = field(default_factory=dict)
-    podless: Mapping[Key, tuple[Allocation, float]] = field(default_factory=dict)
+    podless: Mapping[AllocationKey, tuple[Allocation, float]] = field(default_factory=dict)
     passing: frozenset[KubeletKey] = frozenset()
     """The IDs that count as held though no hold has them yet."""
     claimed: Claimed = field(default_factory=Claimed)
@@ -56,7 +56,9 @@ def admit(
     for allocation in (*(allocation for allocation, _ in written.values()), *seen.kubelet.current):
         if pod := pods.get((known := as_known(allocation, seen.pods)).pod_uid):
             ledger = ledger.follow(known, pod, now.time, first_hand=first_hand)
-    reported = (each for pod in pods.values() if pod.uid not in ledger.retired for each in in_pod_status(pod))
+    reported = (
+        each for pod in pods.values() if pod.uid not in ledger.retired for each in list_allocations_in_status(pod)
+    )
     own = (each for use in seen.uses if claims.is_served(use.claim, offers) for each in claims.allocations(use, offers))
     for allocation in (*seen.claims, *own, *reported):
         if pod := pods.get(allocation.pod_uid):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from devledger.kubelet.allocation import Allocation
-from devledger.kubelet.claim import Claim, Use
+from devledger.kubelet.claim import Claim, ClaimUse
 from devledger.ledger.holds import KubeletKey
 from devledger.ledger.observations import Observations
 from devledger.ledger.offers import Offers
@@ -19,7 +19,7 @@ class Claimed:
     """What a container may still have or is about to get: it keeps its name and its way of serving."""
     outliving: frozenset[KubeletKey] = frozenset()
     """What the claims of ended pods have not given back."""
-    stranded: tuple[Use, ...] = ()
+    stranded: tuple[ClaimUse, ...] = ()
     """Those that name a device which is not on offer. It may have only just given way, and then comes back."""
 
 
@@ -27,7 +27,7 @@ def is_served(claim: Claim, offers: Offers) -> bool:
     return all(share.device in offers.by_name for share in claim.shares)
 
 
-def allocations(use: Use, offers: Offers) -> Iterator[Allocation]:
+def allocations(use: ClaimUse, offers: Offers) -> Iterator[Allocation]:
     held: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for share in use.claim.shares:
         for container in {container for container, only in use.users if only in (None, share.request)} or [""]:
@@ -37,7 +37,7 @@ def allocations(use: Use, offers: Offers) -> Iterator[Allocation]:
         yield Allocation(use.pod_uid, container, resource, tuple(sorted(memory)), use.claim.name, memory_mib=divided)
 
 
-def live_uses(seen: Observations) -> list[Use]:
+def live_uses(seen: Observations) -> list[ClaimUse]:
     return [use for use in seen.uses if (pod := seen.pods.by_uid.get(use.pod_uid)) and not pod.ended]
 
 
@@ -53,6 +53,6 @@ def claimed(seen: Observations, offers: Offers) -> Claimed:
     live = live_uses(seen)
     return Claimed(
         kept=keys([*seen.driver.prepared.values(), *(use.claim for use in live)]),
-        outliving=keys([use.claim for use in seen.uses if use.outlives]),
+        outliving=keys([use.claim for use in seen.uses if use.outlives_pod]),
         stranded=tuple(use for use in live if not is_served(use.claim, offers)),
     )

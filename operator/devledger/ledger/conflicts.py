@@ -9,7 +9,7 @@ from functools import cached_property
 from devledger.api.core import Pod
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import PinVerdict
-from devledger.kubelet.allocation import Key
+from devledger.kubelet.allocation import AllocationKey
 from devledger.ledger.findings import broken_pin, with_findings
 from devledger.ledger.holds import Finding, Hold, KubeletKey, Resolved
 
@@ -24,7 +24,7 @@ def given_twice(held: Resolved) -> Finding:
 @dataclass(frozen=True)
 class Conflicts:
     holds: Sequence[Hold] = ()
-    on_record: Collection[Key] = ()
+    on_record: Collection[AllocationKey] = ()
     """Those that the kubelet's checkpoint has now. It drops a stopped pod's before it hands anything on."""
     pods: Mapping[str, Pod] = field(default_factory=dict)
     now: datetime | None = None

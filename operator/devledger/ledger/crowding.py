@@ -14,7 +14,7 @@ from devledger.ledger.offers import Offer, Offers
 def _fit(shares: Sequence[Share], offer: Offer) -> bool:
     return len(shares) < 2 or (
         all(share.id for share in shares)
-        and sum(share.part for share in shares) <= dra.WHOLE
+        and sum(share.part for share in shares) <= dra.FULL_SHARE
         and sum(share.memory_mib for share in shares) <= (offer.memory_mib or 0)
     )
 

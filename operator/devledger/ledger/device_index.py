@@ -15,7 +15,7 @@ from devledger.ledger.observations import Moment, Observations
 from devledger.ledger.observed_plugins import ObservedPlugin, observe_all
 from devledger.ledger.offers import Offers
 from devledger.ledger.plugin_ids import hami, volcano
-from devledger.ledger.plugin_ids.resolve import Resolver, opaque_device
+from devledger.ledger.plugin_ids.resolve import Resolver, make_opaque_device
 from devledger.ledger.rows import Rows
 
 
@@ -37,7 +37,7 @@ class DeviceIndex:
     def resolve(self, node: str, hold: Hold, pod: Pod | None, resolver: Resolver) -> tuple[Resolved, ...]:
         """What each of the hold's kubelet IDs stands for. Opaque ones that no binding has room for are left out."""
         resource, shown = hold.assignment.resource, hold.assignment.devices
-        if resource in volcano.MEASURES:
+        if resource in volcano.QUANTITY_RESOURCES:
             return ()
         placeholders = resource not in self.offers.resources and not hold.assignment.claim
         if placeholders and (chosen := hami.resolve(hold, pod, self.rows.present)):
@@ -52,7 +52,7 @@ class DeviceIndex:
             elif not plugin and (device := resolver.resolve(resource, each, hold)):
                 resolved.append(Resolved(each, with_hardware_id(node, device)))
             elif each in memory:
-                resolved.append(Resolved(each, opaque_device(resource, each), opaque=True))
+                resolved.append(Resolved(each, make_opaque_device(resource, each), opaque=True))
         if self.rows.stand_ins:
             return tuple(held._replace(device=self.rows.stand_in(held.device)) for held in resolved)
         return tuple(resolved)

@@ -8,7 +8,7 @@ from devledger.devices import dra
 from devledger.ledger import claims
 from devledger.ledger.portions import Portions
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.placement.pins import listing
+from devledger.placement.pins import format_short_list
 
 SHARING_GATE = "DRAConsumableCapacity"
 TAINTS_GATE = "DRADeviceTaints"
@@ -48,18 +48,24 @@ def _of_the_devices(node: NodeSnapshot, resource: ResourceSpec) -> Iterator[tupl
     rows = [(entry.offer.device.row, entry.island) for entry in node.pool if entry.offer.resource == resource]
     if resource.share_memory and (whole := [row.id for row, _ in rows if not dra.memory_mib(row)]):
         remedy = f"give the group the attribute {dra.MEMORY_ATTRIBUTE}, as a number"
-        yield "NoMemoryToShare", f"the memory of {listing(whole)} is not known, and cannot be shared; {remedy}"
-    if left_out := sorted({key for row, island in rows for key in dra.unpublished(row, island)}):
-        yield "AttributesNotPublished", f"a slice has no room for {listing(left_out)}, so no pod can select by that"
+        yield (
+            "NoMemoryToShare",
+            f"the memory of {format_short_list(whole)} is not known, and cannot be shared; {remedy}",
+        )
+    if left_out := sorted({key for row, island in rows for key in dra.list_unpublished_attributes(row, island)}):
+        yield (
+            "AttributesNotPublished",
+            f"a slice has no room for {format_short_list(left_out)}, so no pod can select by that",
+        )
 
 
 def _of_the_pods(node: NodeSnapshot) -> Iterator[tuple[str, str]]:
     seen, offers = node.seen, node.index.offers
     names = {uid: f"{pod.namespace}/{pod.name}" for uid, pod in seen.pods.by_uid.items()}
-    for use in (use for use in seen.uses if use.outlives and use.pod_uid in names):
+    for use in (use for use in seen.uses if use.outlives_pod and use.pod_uid in names):
         devices = (offers.by_name.get(share.device) for share in use.claim.shares)
         if ids := sorted({offer.device.row.id for offer in devices if offer}):
-            kept = f"its claim {use.claim.name} keeps {listing(ids)}"
+            kept = f"its claim {use.claim.name} keeps {format_short_list(ids)}"
             yield "ClaimOutlivesPod", f"the pod {names[use.pod_uid]} has ended, but {kept}; delete the pod"
     held = {(key[0], key[3]) for key in node.ledger.live}
     for use in (use for use in node.arrivals.claimed.stranded if (use.pod_uid, use.claim.name) not in held):
@@ -67,7 +73,11 @@ def _of_the_pods(node: NodeSnapshot) -> Iterator[tuple[str, str]]:
         yield "ClaimNotServed", f"the pod {names[use.pod_uid]} cannot start: {gone}; replace the pod"
     live = [use for use in claims.live_uses(seen) if claims.is_served(use.claim, offers)]
     for use in live:
-        if not use.late and use.claim.uid not in seen.driver.asked and seen.pods.by_uid[use.pod_uid].phase == "Running":
+        if (
+            not use.pod_started_first
+            and use.claim.uid not in seen.driver.asked
+            and seen.pods.by_uid[use.pod_uid].phase == "Running"
+        ):
             remedy = f"turn on {_LIMITS_GATE} in this node's kubelet, and replace the pod"
             yield "FeatureGateOff", f"the pod {names[use.pod_uid]} was started without its devices; {remedy}"
     for uid, container in Portions(live, offers.by_name).incomplete():

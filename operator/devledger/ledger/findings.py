@@ -21,7 +21,7 @@ from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.shown import distinct_first
 from devledger.placement import on_node
-from devledger.placement.pins import Pin, listing, pod_pin
+from devledger.placement.pins import Pin, format_short_list, read_pod_pin
 
 _GRAVITY = {reason: rank for rank, reason in enumerate(DegradedReason)}
 _CLOCK_SKEW = timedelta(seconds=5)
@@ -32,7 +32,7 @@ def allowed(pin: Pin, pod: Pod, resource: str, node: str, devices: Sequence[Host
     # The operator names a pod's node in its affinity, or makes its claim, once it has checked the pin on every node.
     placed = bool(pod.claimed) or (PINNED_LABEL in pod.labels and any(term.match_fields for term in pod.node_terms))
     rows = (device.row for device in devices)
-    return on_node.allowed_here(pin, node, rows, pod.resources | {resource}, placed=placed)[resource]
+    return on_node.find_allowed_ids(pin, node, rows, pod.resources | {resource}, placed=placed)[resource]
 
 
 def _as_shown(held: Resolved, in_slice: SliceDevice | None) -> HeldDevice:
@@ -93,7 +93,7 @@ def _pin(hold: Hold, pod: Pod, index: DeviceIndex, seen: Observations) -> tuple[
     """The verdict, whether the pod is exclusive, and what breaks the pin."""
     resource = hold.assignment.resource
     try:
-        pin = pod_pin(pod)
+        pin = read_pod_pin(pod)
     except InputError as error:
         return PinVerdict.VIOLATED, False, str(error)
     if pin is None:
@@ -106,13 +106,13 @@ def _pin(hold: Hold, pod: Pod, index: DeviceIndex, seen: Observations) -> tuple[
     if wrong and not permitted and all(held.opaque and held.device.row.id not in pin.entries for held in wrong):
         return PinVerdict.UNVERIFIABLE, pin.exclusive, ""  # The pin may well name this device, in other words.
     if wrong:
-        names = listing([held.device.row.id for held in wrong])
+        names = format_short_list([held.device.row.id for held in wrong])
         return PinVerdict.VIOLATED, pin.exclusive, f"the pod got {names}, which its pin does not allow"
     spec = next((each for each in seen.survey.resources if each.name == resource), None)
     divided = [offer.resource.name for offer in index.offers.by_name.values() if offer.resource.share_memory]
     given = [(held.device.row, held.memory_mib) for held in hold.resolved]
-    share = pin.share(resource, pod.resources | {resource}, divided)
-    if broken := on_node.breach(pin, given, spec.topology if spec else None, share):
+    share = pin.get_memory_share(resource, pod.resources | {resource}, divided)
+    if broken := on_node.describe_violation(pin, given, spec.topology if spec else None, share):
         return PinVerdict.VIOLATED, pin.exclusive, broken
     shared = resource in index.offers.resources and any(held.device.row.replicas for held in hold.resolved)
     if pin.exclusive and shared and not (spec and spec.allow_exclusive):

@@ -12,8 +12,8 @@ from devledger.api.status import Assignment, EndedBy, HeldDevice
 from devledger.devices.device import HostDevice
 from devledger.history import outcomes
 from devledger.history.outcomes import Ending
-from devledger.kubelet.allocation import Allocation, Key
-from devledger.kubelet.claim import device_of
+from devledger.kubelet.allocation import Allocation, AllocationKey
+from devledger.kubelet.claim import get_device_name
 
 KubeletKey = tuple[str, str]
 """A resource and one of its kubelet IDs."""
@@ -60,7 +60,7 @@ class Hold:
         return cls(assignment, tuple(sorted({device.kubelet_id for device in assignment.devices})), order)
 
     @property
-    def key(self) -> Key:
+    def key(self) -> AllocationKey:
         assignment = self.assignment
         return assignment.pod_uid, assignment.container, assignment.resource, assignment.claim
 
@@ -76,7 +76,7 @@ class Hold:
         return (assignment.namespace, assignment.claim) if assignment.claim else assignment.pod_uid
 
     def offered_as(self, kubelet_id: str) -> KubeletKey:
-        return self.assignment.resource, device_of(kubelet_id) if self.via_dra else kubelet_id
+        return self.assignment.resource, get_device_name(kubelet_id) if self.via_dra else kubelet_id
 
     @property
     def size(self) -> int:

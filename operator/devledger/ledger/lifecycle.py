@@ -9,7 +9,7 @@ from devledger.api import limits
 from devledger.api.core import Pod
 from devledger.api.status import Assignment
 from devledger.history import outcomes
-from devledger.kubelet.allocation import Allocation, Key
+from devledger.kubelet.allocation import Allocation, AllocationKey
 from devledger.ledger import holds, shown
 from devledger.ledger.holds import Hold, KubeletKey
 from devledger.ledger.observations import NodePods
@@ -25,7 +25,7 @@ def _latest_end(since: datetime | None, ended: Iterable[Hold]) -> datetime | Non
 
 @dataclass(frozen=True)
 class Ledger:
-    live: Mapping[Key, Hold] = field(default_factory=dict)
+    live: Mapping[AllocationKey, Hold] = field(default_factory=dict)
     ended: tuple[Hold, ...] = ()
     """Oldest first."""
     retired: frozenset[str] = frozenset()
@@ -45,7 +45,7 @@ class Ledger:
         )
 
     @cached_property
-    def keys(self) -> frozenset[Key]:
+    def keys(self) -> frozenset[AllocationKey]:
         return frozenset((*self.live, *(hold.key for hold in self.ended)))
 
     @cached_property

@@ -12,7 +12,7 @@ from devledger.devices.cordons import Cordons
 from devledger.devices.device import HostDevice
 from devledger.devices.survey import Survey
 from devledger.kubelet.allocation import Allocation, Registered
-from devledger.kubelet.claim import Claim, Use
+from devledger.kubelet.claim import Claim, ClaimUse
 from devledger.ledger.configuration import Configuration
 from devledger.ledger.plugin_ids.dra import SliceDevice
 
@@ -165,7 +165,7 @@ class Observations:
     kubelet_version: str = ""
     claims: tuple[Allocation, ...] = ()
     """Of other DRA drivers."""
-    uses: tuple[Use, ...] = ()
+    uses: tuple[ClaimUse, ...] = ()
     """The claims on devledger's own devices."""
     driver: Driver = field(default_factory=Driver)
     slices: Mapping[str, Mapping[str, SliceDevice]] = field(default_factory=dict)

@@ -11,13 +11,13 @@ from devledger.api.reasons import DegradedReason
 from devledger.api.status import Health
 from devledger.devices.device import HostDevice
 from devledger.devices.identity import REPORTED, is_gpu, with_hardware_id
-from devledger.devices.ids import hashed, path_text
-from devledger.kubelet.allocation import unhealthy_in_pod_status
+from devledger.devices.ids import make_hashed_id, path_text
+from devledger.kubelet.allocation import list_unhealthy_ids_in_status
 from devledger.ledger.holds import Hold, KubeletKey
 from devledger.ledger.missing import removed
 from devledger.ledger.observations import Observations
 from devledger.ledger.plugin_ids.dra import SliceDevice
-from devledger.ledger.plugin_ids.resolve import Resolver, opaque_device
+from devledger.ledger.plugin_ids.resolve import Resolver, make_opaque_device
 
 PLUGIN_UNHEALTHY = "PluginUnhealthy"
 PLUGIN_SILENT = "PluginSilent"
@@ -101,11 +101,11 @@ def _identify(
     if known and hold and _has_vanished(known, resolver):
         return removed(known)
     if in_slice := report.slices.get(kubelet_id):
-        return resolver.in_slice(report.name, kubelet_id, in_slice)
+        return resolver.resolve_slice_device(report.name, kubelet_id, in_slice)
     if not (hold and hold.assignment.claim) and (found := resolver.resolve(report.name, kubelet_id, hold)):
         return removed(known) if known and before and hold and _was_swapped(before, found, hold) else found
     # What has the plugin's own ID, or is only counted, stays so until a spec names it: upgrades rename nothing.
-    if few and not (before and before.opaque) and (found := resolver.unasked(report.name, kubelet_id)):
+    if few and not (before and before.opaque) and (found := resolver.find_unlisted(report.name, kubelet_id)):
         return found
     if known is None or known.row.source != REPORTED:
         return None
@@ -149,7 +149,7 @@ def _told_apart(found: dict[str, HostDevice | None]) -> dict[str, HostDevice | N
     if len(alike) == len(files):
         return found
     return {
-        each: it.with_row(id=hashed(path_text(it.row.paths[0]))) if it and alike[it.row.id] > 1 else it
+        each: it.with_row(id=make_hashed_id(path_text(it.row.paths[0]))) if it and alike[it.row.id] > 1 else it
         for each, it in found.items()
     }
 
@@ -169,7 +169,7 @@ def observe(node: str, report: Report, before: ObservedPlugin, resolver: Resolve
     identified: dict[str, tuple[HostDevice, bool]] = {}
     for kubelet_id, resolved in found.items():
         if resolved or not counted or kubelet_id in shown:
-            device = resolved or opaque_device(report.name, kubelet_id)
+            device = resolved or make_opaque_device(report.name, kubelet_id)
             members[device.row.id].append(kubelet_id)
             if device.row.id not in identified or device.row.reason == DegradedReason.DEVICE_REMOVED:
                 identified[device.row.id] = device, resolved is None
@@ -202,7 +202,7 @@ def observe_all(
     same_host: bool,
 ) -> dict[str, ObservedPlugin]:
     """Those of the resources that have any IDs. With `same_host`, one whose report is the same needs no work."""
-    unhealthy = {key for pod in seen.pods.live() for key in unhealthy_in_pod_status(pod)} if names else ()
+    unhealthy = {key for pod in seen.pods.live() for key in list_unhealthy_ids_in_status(pod)} if names else ()
     plugins = {}
     for name in sorted(names):
         last, registered = before.get(name, ObservedPlugin()), seen.kubelet.registered.get(name)

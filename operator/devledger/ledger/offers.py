@@ -15,7 +15,7 @@ from devledger.api.spec import ResourceSpec
 from devledger.api.status import Health
 from devledger.devices import dra
 from devledger.devices.device import HostDevice
-from devledger.devices.ids import kubelet_ids
+from devledger.devices.ids import make_kubelet_ids
 from devledger.devices.survey import Survey
 from devledger.kubelet.allocation import Listing
 from devledger.ledger.holds import Hold, KubeletKey
@@ -39,7 +39,7 @@ class Offer:
     @classmethod
     def of(cls, resource: ResourceSpec, device: HostDevice) -> "Offer":
         via_dra = resource.via == "DRA"
-        ids = (dra.device_name(resource.name, device.row.id),) if via_dra else tuple(kubelet_ids(device, resource))
+        ids = (dra.device_name(resource.name, device.row.id),) if via_dra else tuple(make_kubelet_ids(device, resource))
         return cls(resource, device, ids, 0 if device.row.withheld else len(ids))
 
     @property
@@ -54,7 +54,7 @@ class Offer:
     @property
     def sharers(self) -> int:
         """How many holders it may have."""
-        return self.device.row.replicas or (dra.WHOLE if self.memory_mib else 1)
+        return self.device.row.replicas or (dra.FULL_SHARE if self.memory_mib else 1)
 
     @property
     def terms(self) -> object:
@@ -244,7 +244,11 @@ def settle(
     """`passing` count as held though no hold has them. `outliving` are kept by the claims of ended pods."""
 
     def devices_of(resource: ResourceSpec) -> Sequence[HostDevice]:
-        return resolver.named(resource.name) if resource in survey.resources else resolver.inquiry.devices_of(resource)
+        return (
+            resolver.list_devices(resource.name)
+            if resource in survey.resources
+            else resolver.inquiry.devices_of(resource)
+        )
 
     held, wanted = passing.union(holds), _wanted(survey, before)
     previous = _reinstated(before, held, clock)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Health, Reservation
 from devledger.ledger.offers import Offer, Offers
-from devledger.placement.topology import layout_of
+from devledger.placement.topology import build_layout
 
 DeviceKey = tuple[str | None, str]
 
@@ -19,7 +19,7 @@ class Entry(NamedTuple):
 
 
 def _islands(resource: ResourceSpec) -> dict[int | None, int]:
-    layout = layout_of(resource.topology)
+    layout = build_layout(resource.topology)
     return {index: number for number, island in enumerate(layout.islands if layout else ()) for index in island}
 
 

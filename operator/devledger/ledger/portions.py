@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from devledger.kubelet.claim import Claim, Share, Use
+from devledger.kubelet.claim import Claim, ClaimUse, Share
 from devledger.ledger.offers import Offer
 
 WHOLE_CLAIM = "whole_claim"
@@ -27,7 +27,7 @@ def parts_of(claim: Claim) -> dict[str, list[Share]]:
 
 
 class Portions:
-    def __init__(self, uses: Iterable[Use], offers: Mapping[str, Offer]) -> None:
+    def __init__(self, uses: Iterable[ClaimUse], offers: Mapping[str, Offer]) -> None:
         """`offers` has, by name, every device of `uses`."""
         self._offers = offers
         self._shares: dict[Part, list[Share]] = {}

@@ -29,7 +29,9 @@ def _allocated(node: NodeSnapshot) -> Counter[str]:
     for hold in live:
         allocated[hold.assignment.resource] += hold.size - len(hold.kubelet_ids)
     # Where an ended pod's claim keeps a whole device, the row is withheld instead.
-    kept = (offers.by_name.get(share.device) for use in node.seen.uses if use.outlives for share in use.claim.shares)
+    kept = (
+        offers.by_name.get(share.device) for use in node.seen.uses if use.outlives_pod for share in use.claim.shares
+    )
     allocated.update(offer.resource.name for offer in kept if offer and offer.device.row.replicas)
     return allocated
 

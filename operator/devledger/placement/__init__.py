@@ -1,6 +1,6 @@
 """Decides which node and which devices a pod gets, or why it waits. Nothing here does I/O or reads a clock.
 
-Start at `decide.plan`. The modules, from the inputs to the result:
+Start at `decide.decide_placements`. The modules, from the inputs to the result:
 
     What the pod wants
         pins              reads a pod's pin from its annotations

@@ -8,17 +8,17 @@ from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
 from devledger.placement.directory import Directory
-from devledger.placement.nodes import NodeView, node_view
-from devledger.placement.pins import Pin, listing, pod_pin
-from devledger.placement.spelling import strays
+from devledger.placement.nodes import NodeView, build_node_view
+from devledger.placement.pins import Pin, format_short_list, read_pod_pin
+from devledger.placement.spelling import find_unknown_keys
 
 _CEL_UUID = "device.attributes[device.driver].uuid"
 
 
-def refusal(pod: Pod, inventory: DeviceInventory | None) -> str | None:
+def find_refusal(pod: Pod, inventory: DeviceInventory | None) -> str | None:
     """Returns why the pod must not be created, or None. `inventory` is that of the pod's `nodeName`, if it has one."""
     try:
-        pin = pod_pin(pod)
+        pin = read_pod_pin(pod)
     except InputError as error:
         return str(error)
     if pin is None:
@@ -33,27 +33,30 @@ def refusal(pod: Pod, inventory: DeviceInventory | None) -> str | None:
         return f"{pin.uses[0].annotation} is set, but the pod asks for no device"
     if unsteerable := _find_unsteerable_resources(pod, pin, inventory):
         return (
-            f"devledger does not serve {listing(unsteerable)} on {pod.node_name}, so it cannot keep the pin of a pod "
+            f"devledger does not serve {format_short_list(unsteerable)} on {pod.node_name}, "
+            "so it cannot keep the pin of a pod "
             "with nodeName; use a nodeSelector on kubernetes.io/hostname instead"
         )
     return None
 
 
-def warnings(pod: Pod, nodes: Sequence[NodeView] | None) -> list[str]:
+def list_warnings(pod: Pod, nodes: Sequence[NodeView] | None) -> list[str]:
     """Returns a warning for each likely mistake in a pod that is not refused.
 
     `nodes` must be all nodes of the cluster. If it is None, the IDs in the pin are not checked.
     """
     messages = []
     pin_words = ", ".join(key.removeprefix(f"{names.GROUP}/") for key in names.PIN_ANNOTATIONS)
-    for key in strays(pod.annotations):
+    for key in find_unknown_keys(pod.annotations):
         messages.append(f"annotation {key} is unknown and has no effect; the pins are {pin_words}")
 
-    pin = pod_pin(pod)
+    pin = read_pod_pin(pod)
     if pin and pin.avoid and nodes is not None:
         unknown = Directory(pin.avoid, nodes).find_unknown(pin.avoid)
         if unknown:
-            messages.append(f"the pod avoids {listing(unknown)}, which no node has; compare with `devledger devices`")
+            messages.append(
+                f"the pod avoids {format_short_list(unknown)}, which no node has; compare with `devledger devices`"
+            )
     return messages
 
 
@@ -61,7 +64,7 @@ def _find_unsteerable_resources(pod: Pod, pin: Pin, inventory: DeviceInventory |
     """Returns the resources that the pin applies to, but that devledger does not serve on the pod's node."""
     if inventory is None:
         return sorted(pod.resources)
-    view = node_view(inventory, None)
+    view = build_node_view(inventory, None)
     served = {resource for resource, pool in view.pools.items() if pool.served}
     not_served = pod.resources - served
     if not_served == pod.resources or pin.exclusive or pin.together:

@@ -22,12 +22,12 @@ from devledger.api.model import Json
 from devledger.api.reasons import Waiting
 from devledger.devices import dra
 from devledger.devices.selector import Value
-from devledger.devices.selector_cel import has, one_of, term_cel
+from devledger.devices.selector_cel import translate_term, write_has_attribute, write_is_one_of
 from devledger.placement.decision import Decision, Send, Wait
 from devledger.placement.demand import compute_demands
 from devledger.placement.directory import Directory
 from devledger.placement.nodes import NodeView
-from devledger.placement.pins import Pin, pod_pin
+from devledger.placement.pins import Pin, read_pod_pin
 from devledger.placement.rule import Rule
 from devledger.placement.selection import accepts_size
 from devledger.placement.topology import Layout, Together
@@ -108,7 +108,7 @@ def build_claim(pod: Pod, resources: Collection[str], nodes: Sequence[NodeView],
     """
     if isinstance(decision, Wait) and decision.reason is Waiting.INVALID_PIN:
         return None
-    pin = pod_pin(pod) or Pin()
+    pin = read_pod_pin(pod) or Pin()
     directory = Directory(pin.entries, nodes)
     rule = Rule(pin, pod.resources, directory)
     if rule.mistake:
@@ -127,7 +127,7 @@ def build_claim(pod: Pod, resources: Collection[str], nodes: Sequence[NodeView],
 
     device_requests = []
     for requests in all_requests:
-        share_mib = pin.share(requests.resource, pod.resources, shared)
+        share_mib = pin.get_memory_share(requests.resource, pod.resources, shared)
         capacity = dra.capacity_requests(exclusive=pin.exclusive, memory_mib=share_mib)
         for name, selectors in choice.selectors[requests.resource].items():
             device_requests.append(_build_request(pod, name, requests.resource, selectors, capacity))
@@ -194,7 +194,7 @@ def _name_chosen_devices(all_requests: Sequence[_RequestNames], decision: Decisi
             if reservation.resource != requests.resource:
                 continue
             for name, device_id in zip(names_by_container[reservation.container], reservation.ids, strict=True):
-                selectors_by_name[name] = [one_of("node", [decision.node]), one_of("id", [device_id])]
+                selectors_by_name[name] = [write_is_one_of("node", [decision.node]), write_is_one_of("id", [device_id])]
         if not selectors_by_name:
             return None
         selectors[requests.resource] = selectors_by_name
@@ -256,7 +256,7 @@ def _translate_pin(
         if _Shape.ONE_ISLAND in shapes and pin.together is not Together.ISLAND:
             constraints.append(_build_constraint("matchAttribute", "island", names))
         if _Shape.ALL_ISLANDS in shapes:
-            selectors.append(has("island"))
+            selectors.append(write_has_attribute("island"))
         if len(names) > 1 and could_get_device_twice:
             constraints.append(_build_constraint("distinctAttribute", "id", names))
 
@@ -314,7 +314,7 @@ def _build_pin_selectors(resource: str, rule: Rule, directory: Directory, dra_no
         present_values: set[Value] = set()
         for column in distinct_columns:
             present_values.update(value for value in column if value is not None)
-        selectors.append(term_cel(term, present_values))
+        selectors.append(translate_term(term, present_values))
     return selectors
 
 
@@ -333,12 +333,12 @@ def _build_list_expression(entries: frozenset[str], resource: str, directory: Di
 
     alternatives = [_build_id_expression(relevant_entries)]
     for node, ids in ids_by_node.items():
-        alternatives.append(f"{one_of('node', [node])} && ({_build_id_expression(ids)})")
+        alternatives.append(f"{write_is_one_of('node', [node])} && ({_build_id_expression(ids)})")
     return f"({' || '.join(alternatives)})"
 
 
 def _build_id_expression(ids: Collection[str]) -> str:
-    return f"{one_of('id', ids)} || {one_of('parent', ids)}"
+    return f"{write_is_one_of('id', ids)} || {write_is_one_of('parent', ids)}"
 
 
 def _build_together_constraints(

@@ -19,15 +19,13 @@ from devledger.placement.decision import Decision, Release, Send, Wait
 from devledger.placement.demand import Allocation
 from devledger.placement.fleet import Cohort, Fleet, Vacancy
 from devledger.placement.nodes import NO_RESOURCE, NodeView, Pool
-from devledger.placement.pins import Pin, listing, pod_pin
+from devledger.placement.pins import Pin, format_short_list, read_pod_pin
 from devledger.placement.resource_fit import ResourceFit
 from devledger.placement.trial import PodToPlace, Trial
 from devledger.placement.waiting import decide_wait
 
-__all__ = ["Decision", "Release", "Send", "Wait", "likely_place", "plan", "scheduled_by_hami"]
 
-
-def plan(
+def decide_placements(
     pods: Sequence[Pod], nodes: Sequence[NodeView], excluded_nodes: Mapping[str, Mapping[str, str]] | None = None
 ) -> dict[str, Decision]:
     """Returns a decision for each pod, by UID. Each pod sees what the pods before it take or wait for.
@@ -49,14 +47,14 @@ def plan(
     return decisions
 
 
-def likely_place(pod: Pod, nodes: Sequence[NodeView]) -> Send | Wait:
-    """Predicts where the pod could run, even if `plan` would leave that choice to a scheduler."""
-    pin = pod_pin(pod) or Pin()
+def predict_placement(pod: Pod, nodes: Sequence[NodeView]) -> Send | Wait:
+    """Predicts where the pod could run, even if `decide_placements` would leave that choice to a scheduler."""
+    pin = read_pod_pin(pod) or Pin()
     fleet = _build_fleet([pod], nodes, replanned_uids=set())
     return _search(PodToPlace(pod, pin, fleet, excluded_nodes={}))
 
 
-def scheduled_by_hami(pod: Pod) -> bool:
+def is_scheduled_by_hami(pod: Pod) -> bool:
     """Whether the pod names HAMi's scheduler, which reads the pin and picks the devices itself."""
     return "hami" in re.split(r"[-.]", pod.scheduler_name)
 
@@ -66,7 +64,7 @@ def _recover_earlier_sends(pods: Sequence[Pod], nodes: Sequence[NodeView]) -> di
     uids = {pod.uid for pod in pods}
     sends = {}
     for view in nodes:
-        if view.not_ready or not view.reservations:
+        if view.not_ready_reason or not view.reservations:
             continue
         uids_with_reservations = uids.intersection(reservation.pod_uid for reservation in view.reservations)
         for uid in uids_with_reservations - view.pods_with_broken_reservations:
@@ -85,22 +83,22 @@ def _build_fleet(pods: Sequence[Pod], nodes: Sequence[NodeView], replanned_uids:
     for pod in pods:
         resources.update(pod.resources)
         with suppress(InputError):  # `_decide` reports an invalid pin.
-            pins.add(pod_pin(pod) or Pin())
+            pins.add(read_pod_pin(pod) or Pin())
     return Fleet(nodes, pins, resources, replanned_uids)
 
 
 def _decide(pod: Pod, fleet: Fleet, excluded_nodes: Mapping[str, str]) -> Decision:
     try:
-        pin = pod_pin(pod)
+        pin = read_pod_pin(pod)
     except InputError as error:
         return Wait(Waiting.INVALID_PIN, str(error))
     other_gates = [gate.name for gate in pod.gates if gate.name != names.SCHEDULING_GATE]
     if other_gates:
-        message = f"devices are picked once the pod's other gates are gone: {listing(other_gates)}"
+        message = f"devices are picked once the pod's other gates are gone: {format_short_list(other_gates)}"
         return Wait(Waiting.OTHER_GATES, message)
     if pin and pod.written_claims:
         return Wait(Waiting.NOT_STEERABLE, describe_conflict_with_own_claims(pin))
-    if scheduled_by_hami(pod):
+    if is_scheduled_by_hami(pod):
         return Release([])
     placing = PodToPlace(pod, pin or Pin(), fleet, excluded_nodes)
     return _try_release(placing) or _search(placing)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from devledger.api.status import Device
-from devledger.devices.selector import Column, columns
+from devledger.devices.selector import Column, collect_columns
 
 _NamedColumn = tuple[str, Column]
 
@@ -32,7 +32,7 @@ class DeviceTable(NamedTuple):
 
 def build_device_table(devices: Sequence[Device], ids: Column) -> DeviceTable:
     """Builds the table. It reuses the caller's tuple of `ids`, so that a node keeps only one copy of them."""
-    columns_by_key = columns(devices)
+    columns_by_key = collect_columns(devices)
     del columns_by_key["id"]
     serials = columns_by_key.pop("serial")
     return DeviceTable(ids, serials, _intern_columns(tuple(columns_by_key.items())))

@@ -97,7 +97,7 @@ class Fleet:
         cohorts: dict[Hashable, Cohort] = {}
         for view in self.nodes:
             reservations = [entry for entry in view.reservations if entry.pod_uid not in replanned_uids]
-            reserved_pools = view.reserved(reservations)
+            reserved_pools = view.count_reservations_as_holders(reservations)
             pools = {}
             state = []
             for resource in resources:
@@ -151,7 +151,7 @@ class Fleet:
             for columns in distinct_tables:
                 distinct_rows.update(zip(*columns, strict=True))
             devices = [dict(zip(keys, row, strict=True)) for row in distinct_rows]
-            self._mismatches[resource, selector] = selector.mismatch(devices, f"device of {resource}")
+            self._mismatches[resource, selector] = selector.explain_mismatch(devices, f"device of {resource}")
         return self._mismatches[resource, selector]
 
     def make_obstacle_finder(self, pod: Pod) -> ObstacleFinder:
@@ -207,14 +207,14 @@ class _SelectorSignatures:
         if (key, column) not in self._cache:
             results: list[bool] = []
             for term in self._terms_by_key[key]:
-                results += [term.holds(value) for value in column]
+                results += [term.matches(value) for value in column]
             self._cache[key, column] = bytes(results)
         return self._cache[key, column]
 
 
 def _find_node_obstacle(pod: Pod, view: NodeView, uses_claim: Mapping[str, bool]) -> str | None:
-    if view.not_ready:
-        return f"has an inventory that is not ready ({view.not_ready})"
+    if view.not_ready_reason:
+        return f"has an inventory that is not ready ({view.not_ready_reason})"
     return find_obstacle(pod, view.name, view.node) or _find_serving_obstacle(pod, view, uses_claim)
 
 

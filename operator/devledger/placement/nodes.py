@@ -2,7 +2,7 @@
 
     NodeView        one node
     └── Pool        the devices of one resource on that node
-        └── Unit    the state of one device
+        └── DeviceState    the state of one device
 
 The operator keeps a view of every node, so a view is made of tuples and holds no pydantic model of a device. The
 device IDs are kept apart from the pools. Two nodes with the same hardware and the same load thus have equal pools,
@@ -26,7 +26,7 @@ from devledger.devices.dra import memory_mib
 from devledger.devices.identity import REPORTED, is_gpu
 from devledger.devices.selector import Column, Selector
 from devledger.placement.device_table import DeviceTable, build_device_table
-from devledger.placement.topology import Layout, layout_of
+from devledger.placement.topology import Layout, build_layout
 
 NO_RESOURCE = ""
 """The key in `NodeView.ids` of the devices that no plugin offers."""
@@ -43,7 +43,7 @@ _REASONS_THAT_KEEP_SERVING = (
 """An inventory that is not Ready for one of these reasons still has an agent that hands out devices."""
 
 
-class Unit(NamedTuple):
+class DeviceState(NamedTuple):
     """The state of one device. It has no ID, so that devices in the same state compare equal."""
 
     index: int | None  # type: ignore[assignment]  # Hides tuple.index, which nobody calls.
@@ -97,7 +97,7 @@ class Unit(NamedTuple):
             return 0
         return max(0, self.memory - self.memory_held)
 
-    def spare_for(self, share: int | None) -> int:
+    def count_spare_for_share(self, share: int | None) -> int:
         """Counts how many more holders the device has room for, if each takes `share` MiB."""
         if share is None:
             return self.spare
@@ -106,7 +106,7 @@ class Unit(NamedTuple):
             return shares_left  # Without replicas, only the memory limits the number of holders.
         return min(shares_left, max(0, self.replicas - self.holders))
 
-    def without_holders(self) -> "Unit":
+    def without_holders(self) -> "DeviceState":
         """Returns the device as it will be once all its holders have ended."""
         return self._replace(holders=0, exclusive=False, memory_held=0)
 
@@ -118,7 +118,7 @@ class Pool(NamedTuple):
     """devledger serves the resource, and so can steer a pod to a device. Otherwise another plugin does."""
     layout: Layout | None
     allow_exclusive: bool
-    units: tuple[Unit, ...]
+    units: tuple[DeviceState, ...]
     unlisted: int = 0
     """The replicas of another plugin that count towards the capacity, but belong to no listed device."""
     unplaced: int = 0
@@ -190,7 +190,7 @@ class NodeView:
 
     name: str
     node: Node | None
-    not_ready: str | None
+    not_ready_reason: str | None
     """The reason why no pod should be sent to the node, if there is one. Its device IDs still count as known."""
     ids: dict[str, tuple[str, ...]]
     """For each resource, the device IDs in the order of its pool's units."""
@@ -218,14 +218,14 @@ class NodeView:
         matches = [True] * len(self.ids.get(resource, ()))
         for term in selector.terms:
             column = self.get_column(resource, term.key)
-            matches = [matched and term.holds(value) for matched, value in zip(matches, column, strict=True)]
+            matches = [matched and term.matches(value) for matched, value in zip(matches, column, strict=True)]
         return matches
 
     def count_free_replicas(self, resource: str) -> int:
         """Counts the replicas that the kubelet could hand out. The kubelet knows nothing of reservations."""
         return self.pools[resource].free if resource in self.pools else 0
 
-    def reserved(self, reservations: Iterable[Reservation]) -> dict[str, Pool]:
+    def count_reservations_as_holders(self, reservations: Iterable[Reservation]) -> dict[str, Pool]:
         """Returns the pools with `reservations` counted as holders."""
         pools = dict(self.pools)
         for reservation in reservations:
@@ -256,7 +256,7 @@ _HoldsByDevice = Mapping[tuple[str, str], set[_Hold]]
 """The key is the resource and the device's ID."""
 
 
-def origin(assignment: Assignment) -> Hashable:
+def identify_omitted_ids(assignment: Assignment) -> Hashable:
     """Returns a key that is equal for those assignments of a pod that omit the same IDs.
 
     A long assignment lists only its first IDs, and counts the others. If two containers have the same lowest ID, one
@@ -266,7 +266,7 @@ def origin(assignment: Assignment) -> Hashable:
     return assignment.resource, lowest_id
 
 
-def node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
+def build_node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
     """Builds the view of a node from its inventory."""
     status = inventory.status
     devices_by_resource = _group_devices_by_resource(status)
@@ -293,7 +293,7 @@ def node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
     return NodeView(
         name=inventory.metadata.name,
         node=node,
-        not_ready=_find_reason_not_ready(status),
+        not_ready_reason=_find_reason_not_ready(status),
         ids=ids,
         parents={device.id: device.parent for device in status.devices if device.parent},
         pools=pools,
@@ -326,7 +326,7 @@ def _collect_holds(status: InventoryStatus) -> _HoldsByDevice:
             hold = _Hold(pod_uid, device.kubelet_id, 1, assignment.exclusive, device.memory_mib)
             holds[assignment.resource, device.id].add(hold)
         for device_id, replicas in assignment.omitted_devices.items():
-            hold = _Hold(assignment.pod_uid, origin(assignment), replicas, assignment.exclusive)
+            hold = _Hold(assignment.pod_uid, identify_omitted_ids(assignment), replicas, assignment.exclusive)
             holds[assignment.resource, device_id].add(hold)
     return holds
 
@@ -392,7 +392,7 @@ def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Dev
     topology = next((entry.topology for entry in settings if entry.topology), None)
     pool = Pool(
         served=served,
-        layout=layout_of(topology),
+        layout=build_layout(topology),
         allow_exclusive=any(entry.allow_exclusive for entry in settings),
         units=tuple(units),
         via_dra=via_dra,
@@ -424,7 +424,7 @@ def _intern_pool(pool: Pool) -> Pool:
     return pool
 
 
-def _build_unit(device: Device, holds: set[_Hold], *, served: bool, share_memory: bool = False) -> Unit:
+def _build_unit(device: Device, holds: set[_Hold], *, served: bool, share_memory: bool = False) -> DeviceState:
     # Another plugin often tells nothing of a device's health, and offers the device all the same.
     works = device.health is Health.HEALTHY or (device.health is Health.UNKNOWN and not served)
     memory = 0
@@ -441,7 +441,7 @@ def _build_unit(device: Device, holds: set[_Hold], *, served: bool, share_memory
         if served and hold.exclusive:
             exclusive = True
 
-    return Unit(
+    return DeviceState(
         index=device.index,
         numa_node=device.numa_node,
         healthy=works and not device.cordoned,

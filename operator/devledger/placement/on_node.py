@@ -8,10 +8,10 @@ from devledger.api import names
 from devledger.api.spec import TopologyChoice
 from devledger.api.status import Device
 from devledger.placement.directory import Directory
-from devledger.placement.pins import Pin, listing
+from devledger.placement.pins import Pin, format_short_list
 from devledger.placement.rule import Rule
 from devledger.placement.selection import FreeDevice, are_together
-from devledger.placement.topology import Together, layout_of
+from devledger.placement.topology import Together, build_layout
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class _LocalNode:
     parents: Mapping[str, str]
 
 
-def allowed_here(
+def find_allowed_ids(
     pin: Pin, node: str, rows: Iterable[Device], requested: Collection[str], *, placed: bool
 ) -> dict[str, frozenset[str]]:
     """Returns, for each requested resource, the IDs among the node's `rows` that the pin allows.
@@ -55,7 +55,7 @@ def allowed_here(
     return allowed_by_resource
 
 
-def breach(
+def describe_violation(
     pin: Pin, held: Sequence[tuple[Device, int | None]], topology: TopologyChoice | None, share: int | None
 ) -> str | None:
     """Describes how one container's devices violate the pin's `together` or its memory share, if they do.
@@ -63,9 +63,9 @@ def breach(
     `held` has each device with the MiB that the container got of it. `share` is the MiB that the pin demands.
     """
     devices_by_id = {device.id: FreeDevice(device.id, device.index, device.numa_node) for device, _ in held}
-    if not are_together(list(devices_by_id.values()), pin.together, layout_of(topology)):
+    if not are_together(list(devices_by_id.values()), pin.together, build_layout(topology)):
         location = "island" if pin.together == Together.ISLAND else "NUMA node"
-        return f"the pod got {listing(list(devices_by_id))}, which are not in one {location}"
+        return f"the pod got {format_short_list(list(devices_by_id))}, which are not in one {location}"
 
     if not share:
         return None
@@ -73,6 +73,6 @@ def breach(
     if not ids_short_of_memory:
         return None
     return (
-        f"the pod got {listing(ids_short_of_memory)} without a share of {share} MiB; "
+        f"the pod got {format_short_list(ids_short_of_memory)} without a share of {share} MiB; "
         f"{names.MEMORY_ANNOTATION} needs a resource with `shareMemory`"
     )

@@ -13,8 +13,8 @@ from itertools import islice
 from devledger.api import limits, names
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
-from devledger.devices.selector import Selector, Term, mebibytes, parse
-from devledger.placement.spelling import guess_intended_key, strays
+from devledger.devices.selector import Selector, Term, parse, parse_mebibytes
+from devledger.placement.spelling import find_unknown_keys, guess_intended_key
 from devledger.placement.topology import Together
 
 ORDINAL_KEYS = ("apps.kubernetes.io/pod-index", "batch.kubernetes.io/job-completion-index")
@@ -52,7 +52,7 @@ class Selection:
         applies to all of them.
         """
         if self.annotation == names.SELECT_ANNOTATION:
-            singled_out = [resource for resource in requested if self.selector.on_resource(resource)]
+            singled_out = [resource for resource in requested if self.selector.matches_resource(resource)]
         else:
             singled_out = [resource for resource in requested if _get_domain(resource) == _get_domain(self.annotation)]
         return singled_out or requested
@@ -74,7 +74,7 @@ class Pin:
     selections: tuple[Selection, ...] = ()
     together: Together | None = None
     by_ordinal: tuple[frozenset[str], ...] = ()
-    """A `use` list for each replica of the workload. `pod_pin` adds the pod's own list to `uses`."""
+    """A `use` list for each replica of the workload. `read_pod_pin` adds the pod's own list to `uses`."""
     memory_mib: int | None = None
     """How much of each device's memory the pod takes."""
 
@@ -86,7 +86,7 @@ class Pin:
             entries |= use_list.entries
         return entries
 
-    def share(self, resource: str, requested: Collection[str], shared: Collection[str]) -> int | None:
+    def get_memory_share(self, resource: str, requested: Collection[str], shared: Collection[str]) -> int | None:
         """Returns the MiB that the pod takes of each device of `resource`, or None if it takes entire devices.
 
         `shared` are the resources that are shared by memory. If some of the pod's `requested` resources are among them,
@@ -97,7 +97,7 @@ class Pin:
         return None
 
 
-def pod_pin(pod: Pod) -> Pin | None:
+def read_pod_pin(pod: Pod) -> Pin | None:
     """Reads the pod's pin, including the `use` list for its ordinal. Raises `InputError` if the pin is invalid."""
     pin = read_pin(pod.annotations)
     if pin is None or not pin.by_ordinal:
@@ -123,7 +123,7 @@ def _read_ordinal(pod: Pod) -> int:
 def read_pin(annotations: Mapping[str, str]) -> Pin | None:
     """Parses the annotations. Returns None if they constrain nothing, and raises `InputError` if one is invalid.
 
-    This does not apply `use-by-ordinal`, so use `pod_pin` to learn which devices a pod may get.
+    This does not apply `use-by-ordinal`, so use `read_pod_pin` to learn which devices a pod may get.
     """
     _reject_misspelled_keys(annotations)
     uses: list[UseList] = []
@@ -154,7 +154,7 @@ def read_pin(annotations: Mapping[str, str]) -> Pin | None:
 
 
 def _reject_misspelled_keys(annotations: Mapping[str, str]) -> None:
-    for unknown_key in strays(annotations):
+    for unknown_key in find_unknown_keys(annotations):
         if intended_key := guess_intended_key(unknown_key):
             raise InputError(f"annotation {unknown_key}: is not a known annotation; did you mean {intended_key}?")
 
@@ -250,7 +250,7 @@ def _read_memory_mib(annotations: Mapping[str, str]) -> int | None:
     if not value:
         return None
     try:
-        memory_mib = math.ceil(mebibytes(value))
+        memory_mib = math.ceil(parse_mebibytes(value))
     except InputError as error:
         raise InputError(f"annotation {key}: {error}") from None
     if memory_mib == 0:
@@ -258,7 +258,7 @@ def _read_memory_mib(annotations: Mapping[str, str]) -> int | None:
     return memory_mib
 
 
-def listing(items: Collection[str], most: int = 5) -> str:
+def format_short_list(items: Collection[str], most: int = 5) -> str:
     """Joins the first few items for a message, which must stay short however many there are."""
     shown = ", ".join(item[: limits.ID_LENGTH] for item in islice(items, most))
     if len(items) <= most:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from devledger.api.reasons import Waiting
 from devledger.placement.demand import Allocation, Demand, build_allocation, find_allocation
 from devledger.placement.directory import DeviceEntries
-from devledger.placement.nodes import Pool, Unit
+from devledger.placement.nodes import DeviceState, Pool
 from devledger.placement.pins import Pin
 from devledger.placement.rule import Rule
 from devledger.placement.selection import FreeDevice, accepts_size, are_together
@@ -37,7 +37,7 @@ fitting there."""
 
 _NO_PIN = Pin()
 
-_ReplicaCounter = Callable[[Unit], int]
+_ReplicaCounter = Callable[[DeviceState], int]
 """Says how many replicas of a device the pod may take, under some assumption."""
 
 
@@ -78,7 +78,7 @@ class ResourceFit:
         """The positions of the devices that the entire pin allows, including its selector."""
 
     @property
-    def allowed_units(self) -> list[Unit]:
+    def allowed_units(self) -> list[DeviceState]:
         return [self.pool.units[position] for position in self.allowed]
 
     @property
@@ -205,7 +205,7 @@ class ResourceFit:
                 reason = node_reason  # The device is free, but is part of no acceptable set.
             yield self.ids[position], reason
 
-    def _find_reason_against_allowed_device(self, unit: Unit) -> Waiting | None:
+    def _find_reason_against_allowed_device(self, unit: DeviceState) -> Waiting | None:
         if not unit.healthy:
             return Waiting.DEVICE_CORDONED if unit.cordoned else Waiting.DEVICE_UNHEALTHY
         if self._count_free(unit):
@@ -235,37 +235,37 @@ class ResourceFit:
             candidates[FreeDevice(self.ids[position], unit.index, unit.numa_node, holders)] = replicas
         return candidates
 
-    def _count_free(self, unit: Unit) -> int:
+    def _count_free(self, unit: DeviceState) -> int:
         """Counts what the pod can take of the device as it is."""
         if not unit.healthy or unit.exclusive:
             return 0
-        free = unit.spare_for(self.share_mib)
+        free = unit.count_spare_for_share(self.share_mib)
         if not self.rule.pin.exclusive:
             return free
         permits_exclusive_use = unit.replicas == 1 or self.pool.allow_exclusive
         return 1 if free > 0 and not unit.holders and permits_exclusive_use else 0
 
-    def _count_free_once_holders_end(self, unit: Unit) -> int:
+    def _count_free_once_holders_end(self, unit: DeviceState) -> int:
         return self._count_free(unit.without_holders())
 
-    def _count_capacity(self, unit: Unit) -> int:
+    def _count_capacity(self, unit: DeviceState) -> int:
         """Counts what the pod could take of the device if it were healthy, idle and had enough memory."""
         if self.share_mib and unit.memory and unit.replicas == 1:
             return self.demand.total  # Without replicas, no count limits the shares of a device.
         return unit.replicas
 
-    def _count_memory_shares(self, unit: Unit) -> int:
+    def _count_memory_shares(self, unit: DeviceState) -> int:
         """Counts what the pod could take of the device if only the memory that is left mattered."""
         return unit.memory_left // self.share_mib if self.share_mib else 0
 
-    def _count_free_without_exclusive_use(self, unit: Unit) -> int:
+    def _count_free_without_exclusive_use(self, unit: DeviceState) -> int:
         """Counts what the pod could take of the device if neither the pod nor a holder insisted on exclusive use."""
         if unit.exclusive and self.share_mib:
             # An exclusive holder has all of the memory, but it is the exclusive use that keeps the pod out.
-            return unit.without_holders().spare_for(self.share_mib)
+            return unit.without_holders().count_spare_for_share(self.share_mib)
         if self.rule.pin.exclusive and unit.memory and not self.share_mib:
             return 1 if unit.memory_left > 0 else 0
-        return unit.spare_for(self.share_mib)
+        return unit.count_spare_for_share(self.share_mib)
 
     # Counting, for a pod that is not steered.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from devledger.api.core import Pod
 from devledger.placement.nodes import SURGING_OWNER_PREFIXES, Holding, NodeView
 
-REMEDY = "maxSurge: 0"
+DEADLOCK_REMEDY = "maxSurge: 0"
 
 
 class _Workload(NamedTuple):
@@ -62,10 +62,10 @@ class Rollouts:
                     yield view, holding
 
 
-def deadlock(holding: Holding, node: str) -> str:
+def describe_deadlock(holding: Holding, node: str) -> str:
     """Describes the stuck rolling update for the waiting pod, and says how to avoid it."""
     workload = _identify_workload(holding.namespace, holding.owner)
     return (
         f"an earlier pod of {workload.kind} {workload.name} holds {holding.device} on {node}, and a rolling update "
-        f"may keep it until this one is ready; set {REMEDY} and maxUnavailable: 1"
+        f"may keep it until this one is ready; set {DEADLOCK_REMEDY} and maxUnavailable: 1"
     )

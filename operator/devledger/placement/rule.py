@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 from devledger.devices.selector import Selector, Term
 from devledger.placement.directory import DeviceEntries, Directory
-from devledger.placement.pins import Pin, UseList, listing
+from devledger.placement.pins import Pin, UseList, format_short_list
 
 
 class Rule:
@@ -74,7 +74,7 @@ def _describe_mistake(use_list: UseList, unknown_entries: Sequence[str], unconst
         return f"{use_list.annotation} is set, but the pod asks for no device"
     if not use_list.entries:
         return f"there is no list in {use_list.annotation}"
-    message = f"{use_list.annotation} names no device of {listing(unconstrained)}"
+    message = f"{use_list.annotation} names no device of {format_short_list(unconstrained)}"
     if unknown_entries:
-        message += f"; no node has {listing(unknown_entries)}"
+        message += f"; no node has {format_short_list(unknown_entries)}"
     return message

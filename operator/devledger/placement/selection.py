@@ -16,7 +16,14 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from devledger.api.spec import TopologyChoice
-from devledger.placement.topology import Layout, Together, find_linked_pairs, layout_of, measure_waste, number_islands
+from devledger.placement.topology import (
+    Layout,
+    Together,
+    build_layout,
+    find_linked_pairs,
+    measure_waste,
+    number_islands,
+)
 
 
 class FreeDevice(NamedTuple):
@@ -32,7 +39,7 @@ class FreeDevice(NamedTuple):
 _IndexOrder = tuple[bool, int, str]
 
 
-def choose(
+def choose_devices(
     candidates: Sequence[FreeDevice],
     size: int,
     topology: TopologyChoice | None,
@@ -40,7 +47,7 @@ def choose(
     together: Together | None = None,
 ) -> list[str] | None:
     """Returns the IDs of the best `size` distinct devices that the topology accepts, in the order of their indexes."""
-    return next(find_acceptable_sets(candidates, size, layout_of(topology), must_include, together), None)
+    return next(find_acceptable_sets(candidates, size, build_layout(topology), must_include, together), None)
 
 
 def find_acceptable_sets(

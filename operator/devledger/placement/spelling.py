@@ -9,7 +9,7 @@ _PREFIX = f"{names.GROUP}/"
 _PIN_WORDS = [key.removeprefix(_PREFIX) for key in names.PIN_ANNOTATIONS]
 
 
-def strays(keys: Iterable[str]) -> list[str]:
+def find_unknown_keys(keys: Iterable[str]) -> list[str]:
     """Returns, sorted, the annotation keys that have devledger's prefix but mean nothing to devledger."""
     return sorted(key for key in keys if key.lower().startswith(_PREFIX) and key not in names.POD_ANNOTATIONS)
 

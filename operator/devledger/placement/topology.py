@@ -56,7 +56,7 @@ _LAYOUTS_BY_NAME = {"kunlun-p800": KUNLUN_P800}
 """`discovered` has no entry, because an agent reports the islands that it has found in place of that name."""
 
 
-def layout_of(topology: TopologyChoice | None) -> Layout | None:
+def build_layout(topology: TopologyChoice | None) -> Layout | None:
     """Converts the `topology` of a resource. Returns None if the resource has no known topology."""
     if topology is None:
         return None

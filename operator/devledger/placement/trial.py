@@ -106,7 +106,7 @@ class PodToPlace:
                         matches[position] = False
             share_mib = None
             if self.pin.memory_mib:
-                share_mib = self.pin.share(resource, self.resources, self.fleet.resources_shared_by_memory)
+                share_mib = self.pin.get_memory_share(resource, self.resources, self.fleet.resources_shared_by_memory)
             ids = view.ids.get(resource, ())
             device_entries = self.fleet.directory.get_device_entries(view, resource)
             fits.append(ResourceFit(demand, self.rule, pool, ids, device_entries, matches, share_mib))

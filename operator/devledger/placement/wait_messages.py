@@ -13,7 +13,7 @@ from devledger.api import names
 from devledger.api.reasons import Waiting
 from devledger.placement.demand import Demand, find_allocation
 from devledger.placement.nodes import NodeView
-from devledger.placement.pins import listing
+from devledger.placement.pins import format_short_list
 from devledger.placement.resource_fit import RANKED_REASONS, ResourceFit
 from devledger.placement.topology import Together
 from devledger.placement.trial import PodToPlace, Trial
@@ -44,7 +44,7 @@ def describe_trial(placing: PodToPlace, trial: Trial, reason: Waiting) -> str:
     if placing.rule.mistake:
         parts.append(placing.rule.mistake)
     elif unknown := placing.fleet.directory.find_unknown(placing.pin.entries - placing.pin.avoid):
-        parts.append(f"no node has {listing(unknown)}")
+        parts.append(f"no node has {format_short_list(unknown)}")
 
     for fit in trial.fits:
         parts += _describe_resource_problems(fit, reason)
@@ -78,7 +78,7 @@ def _write_headline(placing: PodToPlace, trial: Trial, reason: Waiting) -> str:
         ids = [device_id for device_id, against in fit.find_device_reasons(reason) if against is reason]
         if ids:
             verb = "is" if len(ids) == 1 else "are"
-            return f"{listing(ids)} {verb} {_DEVICE_STATES[reason]} on "
+            return f"{format_short_list(ids)} {verb} {_DEVICE_STATES[reason]} on "
     return ""
 
 
@@ -90,7 +90,7 @@ def _describe_selector_mismatch(placing: PodToPlace, view: NodeView, fit: Resour
         listed_devices = []
         for position in fit.allowed_by_id:
             listed_devices.append({key: column[position] for key, column in columns.items()})
-        message = selector.mismatch(listed_devices, "allowed device")
+        message = selector.explain_mismatch(listed_devices, "allowed device")
     else:
         message = placing.fleet.explain_selector_mismatch(fit.resource, selector)
 
@@ -123,7 +123,7 @@ def _describe_resource_problems(fit: ResourceFit, reason: Waiting) -> Iterator[s
 def _describe_topology_problem(fit: ResourceFit) -> str:
     """Says why the free devices, of which there are enough, form no acceptable set."""
     free_devices = fit.list_free_devices()
-    free_ids = listing([device.id for device in free_devices])
+    free_ids = format_short_list([device.id for device in free_devices])
     if not find_allocation(fit.demand, free_devices, fit.pool.layout):
         return f"the topology accepts no such set among {free_ids}"
 
@@ -169,11 +169,11 @@ def _describe_unavailable_devices(fit: ResourceFit) -> Iterator[str]:
             awaited_by_others.append(fit.ids[position])
 
     if ignored:
-        yield f"ignored by the spec: {listing(ignored)}"
+        yield f"ignored by the spec: {format_short_list(ignored)}"
     if withheld:
-        yield f"withheld for now: {listing(withheld)}"
+        yield f"withheld for now: {format_short_list(withheld)}"
     if awaited_by_others:
-        yield f"an earlier pod waits for: {listing(awaited_by_others)}"
+        yield f"an earlier pod waits for: {format_short_list(awaited_by_others)}"
 
 
 def _describe_cordons(trial: Trial) -> list[str]:

@@ -14,7 +14,7 @@ from devledger.placement.decision import AwaitedDevices, Wait
 from devledger.placement.fleet import Cohort
 from devledger.placement.nodes import NodeView, Pool
 from devledger.placement.resource_fit import MISMATCH_REASONS, RANKED_REASONS
-from devledger.placement.rollouts import deadlock
+from devledger.placement.rollouts import describe_deadlock
 from devledger.placement.trial import PodToPlace, Trial, pick_most_promising
 
 _MAX_AWAITED_NODES = 4
@@ -184,5 +184,5 @@ def _describe_stuck_rollout(placing: PodToPlace) -> str | None:
             continue
         matches_selector = view.match_devices(resource, placing.rule.get_selector(resource))
         if matches_selector[position]:
-            return deadlock(holding, view.name)
+            return describe_deadlock(holding, view.name)
     return None

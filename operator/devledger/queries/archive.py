@@ -75,7 +75,7 @@ class Archive:
             return Ranking.model_validate(page | {"devices": page["items"]})
 
     async def coverage(self, wanted: Filter) -> Coverage:
-        (page,) = [page async for page in self._about(kinds.LAPSES, wanted, {})]
+        (page,) = [page async for page in self._about(kinds.ARCHIVE_GAPS, wanted, {})]
         return Coverage.model_validate(page | {"lapses": page["items"]})
 
     async def status(self) -> archive.ArchiveStatus:

@@ -17,8 +17,8 @@ from devledger.api.model import Model, Time, format_time
 from devledger.api.reasons import DegradedReason, InventoryReason, Waiting
 from devledger.api.status import SourceState
 from devledger.history.tier import Lapse
-from devledger.placement.pins import listing, read_pin
-from devledger.placement.rollouts import REMEDY as ROLLOUT_REMEDY
+from devledger.placement.pins import format_short_list, read_pin
+from devledger.placement.rollouts import DEADLOCK_REMEDY as ROLLOUT_REMEDY
 from devledger.queries.pod_access import SecuredPod, locked_out
 from devledger.queries.reservations import kept
 
@@ -132,7 +132,7 @@ def _warning(subject: str, message: str, remedy: str) -> Finding:
 def definitions(missing: Collection[str], *, vital: bool = True) -> Iterator[Finding]:
     if missing:
         found = _problem if vital else _warning
-        yield found("CRDs", f"{listing(missing, 6)}: not installed", "Run `kubectl apply -k manifests`.")
+        yield found("CRDs", f"{format_short_list(missing, 6)}: not installed", "Run `kubectl apply -k manifests`.")
 
 
 def pod_security(namespace: str, labels: Mapping[str, str] | None) -> Iterator[Finding]:
@@ -203,7 +203,7 @@ def webhook(configuration: WebhookConfiguration | None, pods: Iterable[Pod]) -> 
     subject = f"mutatingwebhookconfiguration/{names.WEBHOOK_CONFIGURATION}"
     if configuration is None:
         if pinned := [f"{pod.namespace}/{pod.name}" for pod in pods if not pod.ended and _has_pin(pod)]:
-            message = f"is not installed, so nothing picks a node for the pins of {listing(pinned)}"
+            message = f"is not installed, so nothing picks a node for the pins of {format_short_list(pinned)}"
             yield _warning(subject, message, "Run `kubectl apply -k manifests/pins`.")
         return
     for hook in configuration.webhooks:
@@ -250,7 +250,7 @@ def reservations(inventories: Iterable[DeviceInventory], pods: Iterable[Pod], mo
             devices[one.pod_uid].append(f"{one.node}/{one.device}")
             placed.update([one.pod_uid] if one.containers else [])
     for uid, own in devices.items():
-        message, pod = f"{listing(own)} {'are' if own[1:] else 'is'} kept for it", by_uid.get(uid)
+        message, pod = f"{format_short_list(own)} {'are' if own[1:] else 'is'} kept for it", by_uid.get(uid)
         if pod is None:
             yield _warning(f"pod {uid}", f"is gone, but {message}", "The operator frees them. Check that it runs.")
             continue
@@ -283,7 +283,7 @@ def archive_copying(status: archive.ArchiveStatus, lapses: Iterable[Lapse]) -> I
         yield _problem(subject, f"cannot use its database: {status.problem}", remedy)
     elif status.behind:
         remedy = "It catches up by itself after a start or an outage. If this lasts, give it or its database more CPU."
-        yield _warning(subject, f"lags behind the histories of {listing(status.behind)}", remedy)
+        yield _warning(subject, f"lags behind the histories of {format_short_list(status.behind)}", remedy)
     for lapse in lapses:
         if lapse.node and lapse.since:
             yield _warning(

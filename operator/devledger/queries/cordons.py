@@ -10,7 +10,7 @@ from devledger.api.kinds import DeviceInventory
 from devledger.api.status import Device, Health
 from devledger.cluster import kinds
 from devledger.devices.identity import REPORTED, hardware_id_in_inventory
-from devledger.placement.pins import listing
+from devledger.placement.pins import format_short_list
 from devledger.queries.census import Census, DeviceName, from_inventories
 from devledger.queries.matching import matching
 from devledger.queries.query import Answer, Gap, Lack
@@ -54,7 +54,7 @@ class Cordonable:
             if not targets:
                 return Answer([], list(gaps))
         if targets[1:]:
-            candidates = listing([str(one) for one in targets], _CANDIDATES_TOLD)
+            candidates = format_short_list([str(one) for one in targets], _CANDIDATES_TOLD)
             raise InputError(f'"{self.device}" matches {len(targets)} devices; name one of {candidates}')
         unready = (gap for gap in census.gaps if gap.reason is Lack.NOT_READY and not targets)
         namesakes = (gap for one in targets if not self.cordoned for gap in _namesakes(one, census))

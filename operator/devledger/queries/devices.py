@@ -8,9 +8,9 @@ from typing import NamedTuple
 from devledger.api.model import Model, Time
 from devledger.api.status import Device, HeldDevice
 from devledger.devices import dra
-from devledger.devices.selector import EVERY, Selector, facts
+from devledger.devices.selector import MATCH_ALL, Selector, collect_facts
 from devledger.history.records import Holding
-from devledger.placement.topology import layout_of
+from devledger.placement.topology import build_layout
 from devledger.queries.census import Census, DeviceName, Scope, abridged, reported_row, take
 from devledger.queries.query import Answer, Gap, Lack, concerning, lacks
 from devledger.queries.reader import Reader
@@ -67,7 +67,7 @@ class Devices:
 
     node: str | None = None
     scope: Scope = field(default_factory=Scope)
-    selector: Selector = EVERY
+    selector: Selector = MATCH_ALL
 
     async def answer(self, cluster: Reader) -> Answer[Listed]:
         census = await take(cluster, self.scope, self.node)
@@ -92,7 +92,7 @@ class Devices:
         selected = [held_row for held_row in candidates if self.selector.matches(held_row.row)]
         why_empty = None
         if candidates and not selected:
-            why_empty = self.selector.mismatch([facts(held_row.row) for held_row in candidates])
+            why_empty = self.selector.explain_mismatch([collect_facts(held_row.row) for held_row in candidates])
         return Answer(
             _list(selected, census, gaps),
             concerning(gaps, [self.node]) if self.node else gaps,
@@ -134,7 +134,7 @@ def _list(held_rows: Iterable[_HeldRow], census: Census, gaps: Iterable[Gap]) ->
     layouts = {}
     for node, status in census.statuses.items():
         for resource in status.resources:
-            layouts[node, resource.name] = layout_of(resource.topology)
+            layouts[node, resource.name] = build_layout(resource.topology)
 
     listed = []
     for node, row, holdings in held_rows:

@@ -12,10 +12,11 @@ from devledger.api.reasons import DegradedReason, Waiting
 from devledger.api.status import HeldDevice
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
-from devledger.placement.admission import refusal, warnings
-from devledger.placement.decide import Release, Send, Wait, likely_place, plan, scheduled_by_hami
-from devledger.placement.nodes import node_view
-from devledger.placement.pins import Pin, listing, pod_pin
+from devledger.placement.admission import find_refusal, list_warnings
+from devledger.placement.decide import decide_placements, is_scheduled_by_hami, predict_placement
+from devledger.placement.decision import Release, Send, Wait
+from devledger.placement.nodes import build_node_view
+from devledger.placement.pins import Pin, format_short_list, read_pod_pin
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import Reader
 
@@ -57,28 +58,28 @@ def predict(pod: Pod, dump: Dump, earlier: Sequence[Pod] = ()) -> Place | NoPlac
             counted = sum(one.omitted - sum(one.omitted_devices.values()) for one in own)
             cordons = _cordons(inventory, {device.id for device in held})
             return _placed(name, held, counted, ["The pod is there already.", *cordons])
-    views = [node_view(inventory, dump.nodes.get(name)) for name, inventory in by_node.items()]
-    decision = plan([*earlier, pod], views)[pod.uid]
+    views = [build_node_view(inventory, dump.nodes.get(name)) for name, inventory in by_node.items()]
+    decision = decide_placements([*earlier, pod], views)[pod.uid]
     if isinstance(decision, Wait) and decision.reason is Waiting.INVALID_PIN:
         return NoPlace(decision.reason, decision.message)
-    if refused := refusal(pod, by_node.get(pod.node_name or "")):
+    if refused := find_refusal(pod, by_node.get(pod.node_name or "")):
         return NoPlace(Waiting.NOT_STEERABLE, f"refused at creation: {refused}")
-    notes = [f"warning: {each}" for each in warnings(pod, views)]
+    notes = [f"warning: {each}" for each in list_warnings(pod, views)]
     if isinstance(decision, Release):
-        if scheduled_by_hami(pod):
+        if is_scheduled_by_hami(pod):
             return Place(None, notes=["HAMi's scheduler picks the devices, and devledger verifies the pin afterwards."])
         if not pod.resources:
             return Place(pod.node_name, notes=["The pod asks no device plugin for a device."])
-        kept_off = f", but not {listing(decision.avoid_nodes)}" if decision.avoid_nodes else ""
+        kept_off = f", but not {format_short_list(decision.avoid_nodes)}" if decision.avoid_nodes else ""
         notes.append(f"The gate is lifted at once, and the scheduler may pick any node{kept_off}.")
-        decision = likely_place(pod, views)
+        decision = predict_placement(pod, views)
     if isinstance(decision, Wait):
         return NoPlace(decision.reason, decision.message)
     pools = next(view.pools for view in views if view.name == decision.node)
-    if pod_pin(pod) and any(pools[name].via_dra for name in pod.resources & pools.keys()):
+    if read_pod_pin(pod) and any(pools[name].via_dra for name in pod.resources & pools.keys()):
         notes.append("Under DRA the scheduler makes the final choice among the devices that the pin allows.")
     notes += _caveats(pod, decision, dump)
-    return Place(decision.node, decision.devices, notes, memory_mib=(pod_pin(pod) or Pin()).memory_mib)
+    return Place(decision.node, decision.devices, notes, memory_mib=(read_pod_pin(pod) or Pin()).memory_mib)
 
 
 def _placed(node: str, held: Sequence[HeldDevice], omitted: int, notes: Sequence[str]) -> Place:
@@ -95,7 +96,7 @@ def _cordons(inventory: DeviceInventory, ids: Collection[str]) -> list[str]:
 
 
 def _caveats(pod: Pod, send: Send, dump: Dump) -> Iterator[str]:
-    if not pod_pin(pod):
+    if not read_pod_pin(pod):
         yield "The pod has no pin, so the scheduler may pick another node."
     if foreign := pod.resources - {reservation.resource for reservation in send.reservations}:
         yield "Another plugin makes the final choice among the node's devices."

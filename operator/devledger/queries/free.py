@@ -12,8 +12,8 @@ from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Model
 from devledger.api.status import CordonNote, Device, InventoryStatus
 from devledger.cluster import kinds
-from devledger.devices.selector import EVERY, RESOURCE, Selector, Value, facts
-from devledger.placement.nodes import Pool, Unit, node_view
+from devledger.devices.selector import MATCH_ALL, RESOURCE, Selector, Value, collect_facts
+from devledger.placement.nodes import DeviceState, Pool, build_node_view
 from devledger.queries.census import abridged, gaps_of, held_ids
 from devledger.queries.query import Answer, Gap, Lack, concerning, lacks
 from devledger.queries.reader import Reader
@@ -77,7 +77,7 @@ class Capacity(Model):
 
 @dataclass(frozen=True)
 class Free:
-    selector: Selector = EVERY
+    selector: Selector = MATCH_ALL
 
     async def answer(self, cluster: Reader) -> Answer[Capacity]:
         inventories = [one async for one in cluster.read(DeviceInventory, kinds.INVENTORIES)]
@@ -91,7 +91,7 @@ def capacities(
     inventories: Iterable[DeviceInventory],
     nodes: Mapping[str, SchedulableNode],
     gaps: Iterable[Gap] = (),
-    selector: Selector = EVERY,
+    selector: Selector = MATCH_ALL,
 ) -> Answer[Capacity]:
     """In each row, `free`, `used` and `unavailable` add up to `capacity`."""
     gaps = list(gaps)
@@ -101,26 +101,30 @@ def capacities(
     for inventory in inventories:
         name, status = inventory.metadata.name, inventory.status
         node = nodes.get(name)
-        view = node_view(inventory, node)
+        view = build_node_view(inventory, node)
         rows = {(row.resource, row.id): row for row in status.devices}
         taken = {
             f"{one.resource}={device}" for one in status.assignments if not one.ended_at for device in one.replicas
         }
         awaited = {(one.resource, one.device) for one in kept(name, status, {}) if not one.containers}
         gaps += (*gaps_of(inventory), *abridged(name, status.devices, selector))
-        for resource, pool in view.reserved(view.reservations).items():
+        for resource, pool in view.count_reservations_as_holders(view.reservations).items():
             own = [rows[resource, one] for one in view.ids[resource]]
             by_model = _tally(resource, pool, own, taken, awaited, selector)
-            left_out += (facts(row) for row in own if not row.ignored and not selector.matches(row))
+            left_out += (collect_facts(row) for row in own if not row.ignored and not selector.matches(row))
             for row in own:
                 if row.cordoned and not row.ignored and selector.matches(row):
                     cordoned[resource, row.model or ""] += [CordonedDevice(node=name, device=row.id, cordon=row.cordon)]
-            if pool.unlisted and selector.on_resource(resource) and any(it.key != RESOURCE for it in selector.terms):
+            if (
+                pool.unlisted
+                and selector.matches_resource(resource)
+                and any(it.key != RESOURCE for it in selector.terms)
+            ):
                 message = f"{name}: {pool.unlisted} of {resource} are counted but not listed, so may match or not."
                 gaps.append(Gap(Lack.LIST_CUT, message, name))
             if _place(by_model, _unplaced(status, resource, view.pools[resource]), pool.unlisted):
                 gaps.append(_guessed(status, name, resource))
-            closed = view.not_ready or (node and node.closed)
+            closed = view.not_ready_reason or (node and node.closed)
             _cap(by_model, 0 if closed else _room(status, resource, pool, node))
             for model, tally in by_model.items():
                 if closed or not _offered(status, resource):
@@ -128,10 +132,10 @@ def capacities(
                 if model is not None:
                     tallies[resource, model][name] = tally
     found = [_capacity(*key, each, gaps).replace(cordoned=cordoned[key]) for key, each in sorted(tallies.items())]
-    return Answer(found, gaps, why_empty=selector.mismatch(left_out) if left_out and not found else None)
+    return Answer(found, gaps, why_empty=selector.explain_mismatch(left_out) if left_out and not found else None)
 
 
-def _replicas(unit: Unit) -> int:
+def _replicas(unit: DeviceState) -> int:
     """A limit without an amount of memory takes a whole device."""
     return 1 if unit.memory else unit.replicas
 
@@ -141,7 +145,7 @@ def _tally(
 ) -> _Tallies:
     by_model: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
     if pool.unlisted:
-        by_model["" if selector.holds({RESOURCE: resource}) else None].update(
+        by_model["" if selector.matches_facts({RESOURCE: resource}) else None].update(
             capacity=pool.unlisted, free=pool.unlisted
         )
     for row, unit in zip(rows, pool.units, strict=True):
@@ -152,7 +156,11 @@ def _tally(
         used, free = replicas if unit.exclusive else min(unit.holders, replicas), unit.free * is_open
         tally.update(capacity=replicas, used=used, free=free, devices=1, idle=int(free == replicas))
         if unit.memory:
-            left = unit.memory_left if is_open and unit.healthy and not unit.exclusive and unit.spare_for(1) else 0
+            left = (
+                unit.memory_left
+                if is_open and unit.healthy and not unit.exclusive and unit.count_spare_for_share(1)
+                else 0
+            )
             held = unit.memory if unit.exclusive else min(unit.memory_held, unit.memory)
             tally.update(memory=unit.memory, memory_used=held, memory_free=left)
             tally["largest"] = max(tally["largest"], left)

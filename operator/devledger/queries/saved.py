@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from devledger.api import limits
-from devledger.api.documents import Loader, label, parse, read_text
+from devledger.api.documents import Loader, describe_path, parse, read_text
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.history.filters import Filter
@@ -16,8 +16,8 @@ _SAVE = "`kubectl get devicehistories,deviceinventories -o json`"
 
 def read_past(path: str, wanted: Filter) -> Past:
     """Several copies of a node's history add up. Of its inventories, the last counts."""
-    where, text = label(path), read_text(path, limits.DUMP_FILE_BYTES)
-    documents = Loader(limits.DUMP_FILE_VALUES).documents(text, where)
+    where, text = describe_path(path), read_text(path, limits.DUMP_FILE_BYTES)
+    documents = Loader(limits.DUMP_FILE_VALUES).parse_documents(text, where)
     histories: defaultdict[str, list[DeviceHistory]] = defaultdict(list)
     inventories: dict[str, DeviceInventory] = {}
     for number, document in enumerate(documents, 1):

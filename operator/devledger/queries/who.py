@@ -21,7 +21,7 @@ from devledger.history.filters import Filter
 from devledger.history.merge import merge_records
 from devledger.history.outcomes import Outcome
 from devledger.history.records import UNKNOWN, Holding, HoldRecord
-from devledger.placement.nodes import node_view
+from devledger.placement.nodes import build_node_view
 from devledger.queries.census import Census, DeviceName, Scope, take
 from devledger.queries.matching import Matches, matching
 from devledger.queries.past import Past, coverage_gaps, with_archive
@@ -321,7 +321,7 @@ def _memory_left(nodes: set[str], census: Census) -> Iterator[tuple[DeviceName, 
         status = census.statuses[node]
         if not any(resource.share_memory for resource in status.resources):
             continue
-        view = node_view(DeviceInventory(metadata=Metadata(name=node), status=status), None)
+        view = build_node_view(DeviceInventory(metadata=Metadata(name=node), status=status), None)
         for resource, pool in view.pools.items():
             for device_id, unit in zip(view.ids[resource], pool.units, strict=True):
                 if unit.memory:

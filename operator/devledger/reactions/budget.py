@@ -99,14 +99,14 @@ class Budget:
         """How many nodes may count against the budget of each resource."""
         return compute_budget_size(self._setting, len(self._state.nodes))
 
-    def used(self) -> dict[str, set[str]]:
+    def list_nodes_by_resource(self) -> dict[str, set[str]]:
         """Returns, for each resource, the names of the nodes that count against its budget."""
         nodes_by_resource = defaultdict(set)
         for charge in self._list_charges():
             nodes_by_resource[charge.resource].add(charge.node)
         return nodes_by_resource
 
-    def blocked(self) -> Iterator[BlockedDisruption]:
+    def list_blocked(self) -> Iterator[BlockedDisruption]:
         """Lists the disruptions that are held back."""
         for key, request in self._requests.items():
             for device in request.blocked_devices:
@@ -170,7 +170,7 @@ class Budget:
 
     def _select_affordable(self, node_name: str, resources: set[str]) -> set[str]:
         """Returns the resources whose budget has room for the node, or counts it already."""
-        nodes_by_resource = self.used()
+        nodes_by_resource = self.list_nodes_by_resource()
         affordable = set()
         for resource in resources:
             disrupted_nodes = nodes_by_resource.get(resource, set())

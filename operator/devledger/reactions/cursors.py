@@ -12,8 +12,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from devledger.api.model import Json
-from devledger.cluster.patches import difference
-from devledger.cluster.queue import Meter
+from devledger.cluster.patches import compute_merge_patch
+from devledger.cluster.queue import QueueMetrics
 from devledger.reactions.facts import NodeFacts
 from devledger.reactions.state import ClusterState
 from devledger.reactions.timed_queue import TimedQueue
@@ -32,7 +32,7 @@ class _NodeCursors(NamedTuple):
 
 
 class Cursors:
-    def __init__(self, state: ClusterState, meter: Meter, clock: Clock) -> None:
+    def __init__(self, state: ClusterState, meter: QueueMetrics, clock: Clock) -> None:
         self.reaction_names: Collection[str] = ()
         """The reactions that follow changes. `handledSequence` waits for each of them."""
         self.save_queue = TimedQueue("saving the handled changes of", meter, clock)
@@ -100,5 +100,5 @@ class Cursors:
         if slowest > (node.status.handled_sequence or 0):
             patch["handledSequence"] = slowest
         if cursors_ahead != node.status.cursors:
-            patch["cursors"] = difference(node.status.cursors, cursors_ahead) if cursors_ahead else None
+            patch["cursors"] = compute_merge_patch(node.status.cursors, cursors_ahead) if cursors_ahead else None
         return patch

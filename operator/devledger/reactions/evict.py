@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _DEVICE_FAILURES = {DegradedReason.DEVICE_REMOVED, DegradedReason.DEVICE_UNHEALTHY, DegradedReason.DEVICE_MOVED}
 
 
-async def evict(client: Client, namespace: str, pod: str, uid: str, cause: str) -> None:
+async def evict_pod(client: Client, namespace: str, pod: str, uid: str, cause: str) -> None:
     """Evicts a pod through the Eviction API.
 
     A pod counts as evicted if it is gone, if another pod has taken its name, or if its namespace is being deleted.
@@ -43,7 +43,7 @@ class EvictPod(Action):
 
     async def apply(self, client: Client) -> bool:
         try:
-            await evict(client, self.namespace, self.pod, self.uid, self.cause)
+            await evict_pod(client, self.namespace, self.pod, self.uid, self.cause)
         except TooManyRequestsError as error:  # A PodDisruptionBudget forbids the eviction for now.
             log.warning("cannot evict %s/%s yet: %s", self.namespace, self.pod, error)
             return False
@@ -75,7 +75,7 @@ def _calls_for_eviction(node: NodeFacts, hold: Assignment) -> bool:
         return False
     if _DEVICE_FAILURES.isdisjoint(hold.reasons):
         return False
-    if hold.pod_uid not in node.bound:  # An agent must not be able to have a pod of another node evicted.
+    if hold.pod_uid not in node.bound_pod_uids:  # An agent must not be able to have a pod of another node evicted.
         return False
     return bool(node.on_change_for(hold.resource).evict)
 

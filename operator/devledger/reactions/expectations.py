@@ -20,9 +20,9 @@ class Tally(NamedTuple):
     expectation: Expectation
     rows: list[Device]
     """The rows that match the expectation, whatever their health."""
-    healthy: int
+    healthy_count: int
     """How many of the devices are healthy and not cordoned."""
-    cordoned: int
+    cordoned_count: int
     """How many are cordoned, healthy or not. Somebody knows that these are out of service, so they are not missed."""
     untrusted: Verdict | None
     """Why these counts may be wrong."""
@@ -33,17 +33,17 @@ class Tally(NamedTuple):
         return distinct(row for row in self.rows if row.health is not Health.HEALTHY and not row.cordoned)
 
     @property
-    def lacking(self) -> int:
+    def lacking_count(self) -> int:
         """How many of the expected devices are neither healthy nor cordoned."""
-        return max(0, self.expectation.count - self.healthy - self.cordoned)
+        return max(0, self.expectation.count - self.healthy_count - self.cordoned_count)
 
     @property
-    def short(self) -> bool:
+    def has_shortfall(self) -> bool:
         """Whether the node has a shortfall, that is, fewer devices than expected."""
-        return self.lacking > 0
+        return self.lacking_count > 0
 
 
-def tallies(node: NodeFacts) -> list[Tally]:
+def tally_expectations(node: NodeFacts) -> list[Tally]:
     """Counts the node's devices for each entry of its `expect`."""
     return [_count_devices(node, expectation) for expectation in node.status.expect]
 
@@ -57,14 +57,14 @@ def find_shortfall_start(node: NodeFacts, tally: Tally) -> datetime | None:
     for row in tally.failed_rows:
         if fault_start := node.find_fault_start(row):
             fault_starts.append(fault_start)
-    if len(fault_starts) < tally.lacking:
+    if len(fault_starts) < tally.lacking_count:
         return None
     # If N devices are lacking, the node had enough until the Nth most recent fault.
     latest_first = sorted(fault_starts, reverse=True)
-    return latest_first[tally.lacking - 1]
+    return latest_first[tally.lacking_count - 1]
 
 
-def successor(row: Device, rows: Iterable[Device]) -> Device | None:
+def find_replacement(row: Device, rows: Iterable[Device]) -> Device | None:
     """Returns the device that has taken over the PCI address of a vanished device, as after a card swap."""
     if not (row.missing_since and row.pci_bus_id):
         return None
@@ -76,7 +76,7 @@ def successor(row: Device, rows: Iterable[Device]) -> Device | None:
 
 def _build_matcher(expectation: Expectation) -> Callable[[Device | Change], bool]:
     """Returns a test of whether a row or a change has the resource and the model that the expectation names."""
-    matches_model = globs.matcher(expectation.model or "*")
+    matches_model = globs.make_matcher(expectation.model or "*")
 
     def matches(subject: Device | Change) -> bool:
         if expectation.resource is not None and expectation.resource != subject.resource:
@@ -105,7 +105,7 @@ def _count_devices(node: NodeFacts, expectation: Expectation) -> Tally:
     for row in rows:
         if row.cordoned:
             # The cordon of a card that has been swapped must not excuse the loss of another card.
-            if not successor(row, node.status.devices):
+            if not find_replacement(row, node.status.devices):
                 cordoned_devices.add(hardware_id_in_inventory(row))
         elif row.health is Health.HEALTHY:
             healthy_devices.add(hardware_id_in_inventory(row))

@@ -73,7 +73,7 @@ class NodeFacts:
     status: InventoryStatus
     node: Node | None
     """None where the inventory has no Node."""
-    bound: Collection[str] = ()
+    bound_pod_uids: Collection[str] = ()
     """The UIDs of the pods that have a binding on this node. Only a binding proves that a pod is here."""
     untrusted: Verdict | None = None
     """Why the status as a whole may not show the node as it is, such as a silent agent."""

@@ -17,7 +17,7 @@ from functools import partial
 
 from devledger.api.status import Change
 from devledger.cluster.client import Client
-from devledger.cluster.queue import Meter, all_of
+from devledger.cluster.queue import QueueMetrics, run_all
 from devledger.reactions.budget import Budget
 from devledger.reactions.cursors import Cursors
 from devledger.reactions.facts import NodeFacts
@@ -46,7 +46,7 @@ class Runner:
         reactions: Sequence[Reaction],
         state: ClusterState,
         budget: str,
-        meter: Meter,
+        meter: QueueMetrics,
         clock: Clock | None = None,
     ) -> None:
         self._clock = clock or Clock()
@@ -91,7 +91,7 @@ class Runner:
                 node_names.update(lane.unfinished)
         return node_names
 
-    def notice(self, node: NodeFacts) -> None:
+    def enqueue_if_needed(self, node: NodeFacts) -> None:
         """Queues the node for each reaction that may have work on it. Call this whenever the node's facts change."""
         # Handlers go first, because somebody is waiting for their messages. They were added last.
         for lane in reversed(self._lanes.values()):
@@ -100,7 +100,7 @@ class Runner:
                 lane.queue.add(node.name)
         self.cursors.schedule_save(node)
 
-    def retry(self) -> None:
+    def requeue_unfinished(self) -> None:
         """Queues all unfinished work again. Each sweep calls this.
 
         That finishes work whose obstacle passes without an update of the node, such as a PodDisruptionBudget or a
@@ -190,7 +190,7 @@ class Runner:
         due_actions = self._defer_early_actions(lane, node.name, actions)
         admitted = await self.budget.admit(lane.reaction.name, node, due_actions)
         attempts = [self._apply(lane, node.name, action) for action in admitted]
-        await all_of(*attempts)
+        await run_all(*attempts)
 
     async def _apply_in_order(self, lane: _Lane, node: NodeFacts, actions: list[Action]) -> bool:
         """Applies the actions up to the first that has to wait, and returns whether all of them are done."""

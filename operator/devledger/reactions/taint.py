@@ -16,7 +16,7 @@ from devledger.api.reasons import ConditionType, InventoryReason
 from devledger.api.status import Change
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import NODES
-from devledger.reactions.expectations import Tally, find_shortfall_start, tallies
+from devledger.reactions.expectations import Tally, find_shortfall_start, tally_expectations
 from devledger.reactions.facts import IMMEDIATELY, NodeFacts
 from devledger.reactions.reaction import Action, Disruption
 
@@ -95,8 +95,8 @@ class TaintReaction:
 
 def _find_shortfalls(node: NodeFacts) -> list[_Shortfall]:
     shortfalls = []
-    for tally in tallies(node):
-        if not tally.short:
+    for tally in tally_expectations(node):
+        if not tally.has_shortfall:
             continue
         for resource in sorted(_find_affected_resources(node, tally), key=lambda name: name or ""):
             if node.on_change_for(resource).taint:

@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from devledger.cluster.queue import Meter, WorkQueue
+from devledger.cluster.queue import QueueMetrics, WorkQueue
 from devledger.runtime.clock import Clock
 
 
@@ -20,7 +20,7 @@ class _Timer(NamedTuple):
 
 
 class TimedQueue(WorkQueue[str]):
-    def __init__(self, what: str, meter: Meter, clock: Clock, workers: int = 32) -> None:
+    def __init__(self, what: str, meter: QueueMetrics, clock: Clock, workers: int = 32) -> None:
         super().__init__(what, meter, workers)
         self._clock = clock
         self._timer_by_name: dict[str, _Timer] = {}

@@ -29,7 +29,7 @@ class Clock:
 
     async def wait_for(self, event: asyncio.Event, seconds: float | None) -> bool:
         """Waits until the event is set or the seconds have passed, clears it, and returns whether it was set."""
-        return await process.wait(event, seconds)
+        return await process.wait_and_clear(event, seconds)
 
 
 SYSTEM_CLOCK = Clock()

@@ -46,7 +46,7 @@ def counter(name: str, text: str, labels: str, values: Mapping[tuple[str, ...], 
     return family
 
 
-def api_requests(requests: Mapping[tuple[str, str, int], int]) -> Metric:
+def build_api_request_counter(requests: Mapping[tuple[str, str, int], int]) -> Metric:
     """Builds the counter of API requests from their numbers by verb, resource and HTTP status."""
     return counter(
         "devledger_api_requests_total",

@@ -15,7 +15,7 @@ ClaimSignals = Callable[[], None]
 """Takes SIGTERM and SIGINT back from a library that has set its own handlers."""
 
 
-async def wait(event: asyncio.Event, seconds: float | None) -> bool:
+async def wait_and_clear(event: asyncio.Event, seconds: float | None) -> bool:
     """Waits at most so many seconds for the event, and then clears it. Returns whether it was set."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
@@ -25,7 +25,7 @@ async def wait(event: asyncio.Event, seconds: float | None) -> bool:
     return was_set
 
 
-def first_failure(error: BaseException) -> BaseException:
+def unwrap_first_error(error: BaseException) -> BaseException:
     """Unwraps the exception groups that nested task groups raise, and returns the first error within them."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
@@ -53,7 +53,7 @@ def run(program: str, work: Callable[[ClaimSignals], Awaitable[None]]) -> None:
     try:
         asyncio.run(run_until_signalled())
     except Exception as error:
-        cause = first_failure(error)
+        cause = unwrap_first_error(error)
         if isinstance(cause, InputError):
             print(f"{program}: {cause}", file=sys.stderr)
             sys.exit(2)

@@ -28,7 +28,7 @@ def shrink_tls_buffers() -> None:
     SSLProtocol.max_size = 32 * 1024
 
 
-def collect_seldom() -> None:
+def reduce_garbage_collection() -> None:
     """Makes the garbage collector run rarely, and skip its work at exit.
 
     A command would otherwise spend a fifth of its time looking for garbage among its modules, as it starts and ends.

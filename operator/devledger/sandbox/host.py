@@ -17,7 +17,7 @@ _PACKAGE_BY_TOOL = {"unshare": "util-linux", "nsenter": "util-linux", "mount": "
 _PORTS = range(20000, 32768)
 
 
-def obstacle_to_real_nodes(*folders: Path) -> str | None:
+def find_obstacle_to_real_nodes(*folders: Path) -> str | None:
     """Returns why real nodes cannot run here, or None if they can. `folders` must be visible inside a node."""
     if os.geteuid() != 0:
         return "real nodes need root"
@@ -45,7 +45,7 @@ def _is_free(port: int) -> bool:
     return True
 
 
-def free_ports(names: Sequence[str]) -> dict[str, int]:
+def find_free_ports(names: Sequence[str]) -> dict[str, int]:
     """Chooses a port for each name. It chooses at random, so that sandboxes that start together rarely collide."""
     candidates = random.SystemRandom().sample(_PORTS, 1000)
     available = (port for port in candidates if _is_free(port))  # Only as many are tried as are needed.

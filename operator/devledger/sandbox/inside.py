@@ -25,7 +25,7 @@ class Inside:
     """`major:minor` by path in the container, without those that every container has."""
 
 
-def reporting(command: str) -> list[str]:
+def reporting_command(command: str) -> list[str]:
     """Returns a container's command that reports, runs the shell command `command`, and exits at once on SIGTERM."""
     return ["sh", "-c", f"trap exit TERM; {_REPORT_SCRIPT}; ({command}) & wait $!"]
 

@@ -88,7 +88,7 @@ def _choose_nodes(folder: Path, options: Options, progress: Progress) -> _NodeCh
     """Chooses real nodes where they are wanted and possible, and downloads the programs for them."""
     if options.kind == "simulated" or not options.nodes:
         return _NodeChoice("simulated", "as asked", [])
-    obstacle = host.obstacle_to_real_nodes(folder, programs.cache_folder(), Path(sys.prefix))
+    obstacle = host.find_obstacle_to_real_nodes(folder, programs.cache_folder(), Path(sys.prefix))
     if obstacle is None:
         try:
             programs.busybox(progress)
@@ -121,7 +121,7 @@ def _prepare_folder(folder: Path, options: Options, progress: Progress) -> State
         kind=nodes.kind,
         why=nodes.reason,
         programs=[control_programs, *nodes.program_folders],
-        ports=host.free_ports(_name_listeners(options)),
+        ports=host.find_free_ports(_name_listeners(options)),
         admin_token=secrets.token_hex(16),
     )
     state_file(folder).write_text(state.model_dump_json(indent=2))

@@ -19,7 +19,7 @@ from devledger.sandbox.waiting import wait_for
 T = TypeVar("T")
 
 
-def statuses(folder: Path) -> dict[str, Status]:
+def read_statuses(folder: Path) -> dict[str, Status]:
     """Returns the status of every supervised process, by name."""
     children = control.call(folder, "status")["children"]
     return {name: Status.model_validate(status) for name, status in children.items()}
@@ -40,7 +40,7 @@ class Process:
 
     @property
     def status(self) -> Status:
-        return statuses(self._state.folder).get(self.name, Status())
+        return read_statuses(self._state.folder).get(self.name, Status())
 
     @property
     def pid(self) -> int | None:

@@ -171,7 +171,7 @@ class Allocator:
             )
             # Another claim on the same device may have been prepared since the snapshot that ended the wait.
             node = self._node.catch_up()
-        self._refuse_on_objection(prepare_check.objection(node, uid))
+        self._refuse_on_objection(prepare_check.find_objection(node, uid))
         claim = prepare_check.find_live_claim(node, uid)
         assert claim is not None  # An unknown claim is an objection.
         return node, claim

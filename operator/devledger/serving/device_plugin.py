@@ -15,7 +15,7 @@ from devledger.kubelet import checkpoint
 from devledger.kubelet.allocation import Registered
 from devledger.kubelet.plugin import Plugin
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 from devledger.serving.allocator import Allocator
 from devledger.sources.directories import DirectoryWatch
 
@@ -74,11 +74,13 @@ class DevicePluginFrontend:
         troubled_since: dict[str, float] = {}
         was_woken = True
         while True:
-            self._directory_watch.follow([self._directory] if self._plugins else [])
+            self._directory_watch.set_directories([self._directory] if self._plugins else [])
             troubled_since = self._audit_once(troubled_since)
             # It polls often just after a change, while a plugin is in trouble, and if the directory cannot be watched.
-            is_idle = not was_woken and not troubled_since and self._directory_watch.complete
-            was_woken = await wait(self._audit_needed, _IDLE_AUDIT_SECONDS if is_idle else _BUSY_AUDIT_SECONDS)
+            is_idle = not was_woken and not troubled_since and self._directory_watch.is_watching_all
+            was_woken = await wait_and_clear(
+                self._audit_needed, _IDLE_AUDIT_SECONDS if is_idle else _BUSY_AUDIT_SECONDS
+            )
 
     def _audit_once(self, previously_troubled_since: dict[str, float]) -> dict[str, float]:
         """Checks every plugin, and returns the resources that are in trouble, each with the time when that began."""

@@ -6,7 +6,7 @@ from devledger.api import names
 from devledger.devices.device import Attachment
 from devledger.kubelet.plugin import DeviceNode, Grant, Mount, RefusalError
 from devledger.ledger.offers import Offer
-from devledger.sources.control import control_attachments
+from devledger.sources.control import resolve_control_attachments
 from devledger.sources.host import Host
 
 
@@ -52,7 +52,7 @@ def build_grant(host: Host, offers: Sequence[Offer], variables: Mapping[str, str
     """Collects the devices' own files and their control files. The latter are looked up on the host each time."""
     devices = [offer.device for offer in _sort_distinct(offers)]
     try:
-        control_files = control_attachments(host, devices)
+        control_files = resolve_control_attachments(host, devices)
     except OSError as error:
         raise RefusalError(f"devledger cannot give {offers[0].resource.name} to the container: {error}") from None
 

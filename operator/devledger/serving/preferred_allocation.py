@@ -15,8 +15,8 @@ from devledger.api.status import Device
 from devledger.ledger import findings
 from devledger.ledger.holds import Resolved
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.placement.pins import Pin, pod_pin
-from devledger.placement.selection import FreeDevice, choose
+from devledger.placement.pins import Pin, read_pod_pin
+from devledger.placement.selection import FreeDevice, choose_devices
 from devledger.placement.topology import Together
 
 
@@ -49,7 +49,7 @@ class Request:
 
 def read_valid_pin(pod: Pod) -> Pin | None:
     try:
-        return pod_pin(pod)
+        return read_pod_pin(pod)
     except InputError:
         return None  # No device satisfies an invalid pin, so the container is refused whichever device it gets.
 
@@ -150,7 +150,7 @@ def prefer(request: Request) -> list[str]:
             candidates.append(FreeDevice(device_id, row.index, row.numa_node, request.holders.get(device_id, 0)))
         # The topology is only a preference here, because a pod that needs it has a reservation.
         for topology in (request.topology, None):
-            if chosen := choose(candidates, device_count, topology, reused_rows, request.together):
+            if chosen := choose_devices(candidates, device_count, topology, reused_rows, request.together):
                 new_ids = [free_ids[device_id][0] for device_id in chosen if device_id not in reused_rows]
                 return [*request.required, *new_ids]
 

@@ -11,7 +11,7 @@ from devledger.ledger.snapshot import NodeSnapshot
 from devledger.serving.prestart_check import POD_UNKNOWN, Objection, object_to_handover
 
 
-def objection(node: NodeSnapshot, uid: str) -> Objection | None:
+def find_objection(node: NodeSnapshot, uid: str) -> Objection | None:
     """Returns why the claim with this UID must not be prepared, or None if it may be."""
     if transient_objection := find_transient_objection(node, uid):
         return transient_objection

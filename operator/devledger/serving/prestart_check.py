@@ -17,7 +17,7 @@ from devledger.ledger.arrivals import as_known
 from devledger.ledger.conflicts import given_twice
 from devledger.ledger.holds import Hold, KubeletKey
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.placement.pins import pod_pin
+from devledger.placement.pins import read_pod_pin
 
 Objection = tuple[str, str]
 """Why the kubelet is refused: a reason, and a message for the user. A finding of the ledger is an objection too."""
@@ -97,7 +97,7 @@ def _is_pod_unknown(node: NodeSnapshot, resource: str, ids: tuple[str, ...], hol
 
 def _is_pinned(pod: Pod) -> bool:
     try:
-        return pod_pin(pod) is not None
+        return read_pod_pin(pod) is not None
     except InputError:
         return True  # An invalid pin is still a pin, and no device satisfies it.
 

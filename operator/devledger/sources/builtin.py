@@ -9,7 +9,7 @@ from devledger.sources.udev.source import Udev
 from devledger.sources.usb.source import Usb
 
 
-def all_sources(*, xids: bool = False) -> tuple[Source, ...]:
+def create_sources(*, xids: bool = False) -> tuple[Source, ...]:
     """Creates the sources, in the order in which an inventory lists them. `xids` is `--watch-xids`."""
     return (
         Paths(),

@@ -8,7 +8,7 @@ import errno
 from collections.abc import Iterable
 
 from devledger.devices.device import Attachment, HostDevice
-from devledger.devices.globs import tidy
+from devledger.devices.globs import normalise_path
 from devledger.sources.host import Host
 from devledger.sources.source import Group, ScanContext, describe_forbidden_path
 
@@ -21,13 +21,13 @@ def resolve_group_control_files(
         return ()
     candidates = [(group.field_path, attachment) for attachment in source_files]
     for position, control_path in enumerate(group.spec.control_paths):
-        path = tidy(control_path)
+        path = normalise_path(control_path)
         candidates.append((f"{group.field_path}.controlPaths[{position}]", Attachment(path, path)))
 
     attachments = []
     for field_path, attachment in candidates:
         path = attachment.root + attachment.container_path
-        file = scan.host.look(path)
+        file = scan.host.find_or_none(path)
         resolved = file.path if file else path
         if not scan.check_path_allowed(group, path, resolved, field_path, attachment.root):
             continue
@@ -41,7 +41,7 @@ def resolve_group_control_files(
     return tuple(attachments)
 
 
-def control_attachments(host: Host, devices: Iterable[HostDevice]) -> list[Attachment]:
+def resolve_control_attachments(host: Host, devices: Iterable[HostDevice]) -> list[Attachment]:
     """Returns the control files for a container with these devices, as the host has them at this moment.
 
     Raises `OSError` if a required file is missing, or if a file leads outside the allowed paths.
@@ -56,7 +56,7 @@ def control_attachments(host: Host, devices: Iterable[HostDevice]) -> list[Attac
     attachments = []
     for attachment in by_container_path.values():
         path = attachment.root + attachment.container_path
-        file = host.look(path)
+        file = host.find_or_none(path)
         if file is None:
             if attachment.optional:
                 continue

@@ -20,7 +20,7 @@ class DirectoryWatch:
     """
 
     def __init__(self, changed: Callable[[str], None], *, contents: bool = False, full_paths: bool = False) -> None:
-        self.complete = True
+        self.is_watching_all = True
         """False while some directory cannot be watched. The owner must then poll."""
         self._on_change = changed
         self._full_paths = full_paths
@@ -34,14 +34,14 @@ class DirectoryWatch:
         except OSError as error:
             log.warning("cannot watch directories, so polling them; raise fs.inotify.max_user_instances: %s", error)
 
-    def follow(self, directories: Iterable[Path]) -> bool:
+    def set_directories(self, directories: Iterable[Path]) -> bool:
         """Watches exactly these directories.
 
         Returns True if a watch was added. A change in that directory may have been missed before the watch began.
         """
         desired = set(directories)
         if self._inotify is None:
-            self.complete = not desired
+            self.is_watching_all = not desired
             return False
         for directory in self._watches.keys() - desired:
             with suppress(OSError):
@@ -51,7 +51,7 @@ class DirectoryWatch:
             with suppress(OSError):
                 self._watches[directory] = self._inotify.add_watch(directory, self._mask)
                 watch_added = True
-        self.complete = len(self._watches) == len(desired)
+        self.is_watching_all = len(self._watches) == len(desired)
         return watch_added
 
     async def run(self) -> None:
@@ -64,7 +64,7 @@ class DirectoryWatch:
                     self._watches = {path: watch for path, watch in self._watches.items() if watch is not event.watch}
                 elif Mask.MOVE_SELF in event.mask and event.watch:
                     # A watch moves along with its directory, and would hide that another has taken the old path.
-                    self.follow([path for path in self._watches if not path.is_relative_to(event.watch.path)])
+                    self.set_directories([path for path in self._watches if not path.is_relative_to(event.watch.path)])
                 self._on_change(self._get_entry(event))
 
     def _get_entry(self, event: Event) -> str:

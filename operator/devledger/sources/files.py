@@ -20,17 +20,17 @@ def describe_file(host: Host, known: Sequence[HostDevice], path: str) -> HostDev
     `known` are the devices of the last survey.
     """
     try:
-        resolved = host.look(path)
+        resolved = host.find_or_none(path)
         if resolved is None:
             return None
         file = MatchedFile(PathSpec.model_construct(path=path), path, resolved)
         device = describe_files(ScanContext(host, known), (file,), 0).device
     except OSError:
         return None
-    return device.with_row(id=ids.bounded(device.row.id))
+    return device.with_row(id=ids.make_id(device.row.id))
 
 
-def host_nodes(host: Host) -> tuple[str, ...]:
+def list_dev_paths(host: Host) -> tuple[str, ...]:
     """Lists the paths below /dev breadth first, so that the limit on their number cuts off the deepest ones."""
     paths: list[str] = []
     pending_directories = deque(["/dev"])

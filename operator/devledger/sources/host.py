@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from devledger.devices.globs import is_below, tidy
+from devledger.devices.globs import is_below, normalise_path
 
 _NOT_FOUND_ERRORS = (FileNotFoundError, NotADirectoryError)
 """The errors that prove that nothing is at a path. After any other error, the file may well exist."""
@@ -27,7 +27,7 @@ _MAX_TEXT_BYTES = 4096
 _MAX_DOCUMENT_BYTES = 4 * 2**20
 
 
-class Status(NamedTuple):
+class FileStatus(NamedTuple):
     """The result of `lstat`, without the times and sizes, which change while a device stays the same."""
 
     mode: int
@@ -39,22 +39,22 @@ class Status(NamedTuple):
     """The target of a symbolic link, or None for any other file."""
 
 
-def status_of(path: str) -> Status:
+def read_file_status(path: str) -> FileStatus:
     result = os.lstat(path)
     target = os.readlink(path) if stat.S_ISLNK(result.st_mode) else None
-    return Status(result.st_mode, result.st_gid, (result.st_dev, result.st_ino), result.st_rdev, target)
+    return FileStatus(result.st_mode, result.st_gid, (result.st_dev, result.st_ino), result.st_rdev, target)
 
 
 def list_entries(path: str) -> frozenset[str]:
     return frozenset(os.listdir(path))
 
 
-def directories_in(path: str) -> frozenset[str]:
+def list_directory_names(path: str) -> frozenset[str]:
     with os.scandir(path) as entries:
         return frozenset(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
 
 
-def text_of(path: str) -> str:
+def read_small_text(path: str) -> str:
     with open(path, "rb") as file:
         return file.read(_MAX_TEXT_BYTES).decode(errors="replace").strip("\0 \t\r\n")
 
@@ -69,7 +69,7 @@ class ResolvedFile(NamedTuple):
 
     path: str
     """Its host path, with no link in it."""
-    status: Status
+    status: FileStatus
 
     @property
     def is_directory(self) -> bool:
@@ -104,7 +104,7 @@ class Host:
     """The values of `--allow-path`."""
     driver_roots: tuple[str, ...] = ()
     """The values of `--driver-root`."""
-    ask: Callable[[Callable[[str], Any], str], Any] = field(default=operator.call, compare=False, repr=False)
+    look_up: Callable[[Callable[[str], Any], str], Any] = field(default=operator.call, compare=False, repr=False)
     """Calls one of this module's read functions on a local path. A scan replaces it to record what it depends on."""
 
     def to_local_path(self, resolved: str) -> str:
@@ -117,7 +117,7 @@ class Host:
         root = str(self.root).rstrip("/")
         remaining_names = path.split("/")[::-1]  # A stack, with the next name at the end.
         resolved = ""
-        status: Status | None = None  # The status of `resolved`, if it has been read.
+        status: FileStatus | None = None  # The status of `resolved`, if it has been read.
         links_followed = 0
         while remaining_names:
             name = remaining_names.pop()
@@ -128,7 +128,7 @@ class Host:
                 status = None
                 continue
             try:
-                status = self.ask(status_of, f"{root}{resolved}/{name}")
+                status = self.look_up(read_file_status, f"{root}{resolved}/{name}")
             except OSError as error:
                 raise _with_host_path(error, path) from None
             if status.target is None:
@@ -143,10 +143,10 @@ class Host:
                 resolved = ""
             status = None
         if status is None:
-            status = self.ask(status_of, f"{root}{resolved or '/.'}")
+            status = self.look_up(read_file_status, f"{root}{resolved or '/.'}")
         return ResolvedFile(resolved or "/", status)
 
-    def look(self, path: str) -> ResolvedFile | None:
+    def find_or_none(self, path: str) -> ResolvedFile | None:
         """Works like `find`, but returns None if nothing is at the path. Other errors are still raised."""
         try:
             return self.find(path)
@@ -159,12 +159,12 @@ class Host:
 
     def list_subdirectories(self, directory: str) -> frozenset[str]:
         """Returns the names of the directories in a directory. Links are left out, since in sysfs they form cycles."""
-        return self._list(directories_in, directory)
+        return self._list(list_directory_names, directory)
 
     def _list(self, list_directory: Callable[[str], frozenset[str]], directory: str) -> frozenset[str]:
         try:
             local_path = self.to_local_path(self.find(directory).path)
-            return frozenset(self.ask(list_directory, local_path))
+            return frozenset(self.look_up(list_directory, local_path))
         except _NOT_FOUND_ERRORS:
             return frozenset()
         except OSError as error:
@@ -173,11 +173,11 @@ class Host:
     def read(self, path: str) -> str:
         """Returns the trimmed text of a small file, such as a sysfs attribute."""
         try:
-            return str(self.ask(text_of, self._locate_regular_file(path)))
+            return str(self.look_up(read_small_text, self._locate_regular_file(path)))
         except OSError as error:
             raise _with_host_path(error, path) from None
 
-    def attribute(self, path: str) -> str | None:
+    def read_attribute(self, path: str) -> str | None:
         """Works like `read`, but returns None if the file is missing or empty, or its device is being unplugged."""
         try:
             return self.read(path) or None
@@ -186,14 +186,14 @@ class Host:
                 return None
             raise
 
-    def document(self, path: str) -> str | None:
+    def read_document(self, path: str) -> str | None:
         """Returns the complete text of a larger file, or None if it is missing.
 
         A scan records only the file's size and modification time, so it does not keep the text in memory.
         """
         try:
             local_path = self._locate_regular_file(path)
-            self.ask(read_size_and_mtime, local_path)
+            self.look_up(read_size_and_mtime, local_path)
             with open(local_path, "rb") as file:
                 content = file.read(_MAX_DOCUMENT_BYTES + 1)
         except _NOT_FOUND_ERRORS:
@@ -219,7 +219,7 @@ class Host:
         """
         path = f"{directory}/{name}"
         try:
-            target = self.ask(status_of, self.to_local_path(path)).target
+            target = self.look_up(read_file_status, self.to_local_path(path)).target
         except _NOT_FOUND_ERRORS:
             return None
         except OSError as error:
@@ -231,8 +231,8 @@ class Host:
         if is_below(resolved, prefix):
             return True
         for allowed_path in self.allowed_paths:
-            allowed_target = self.look(allowed_path)
-            if is_below(resolved, tidy(allowed_path)):
+            allowed_target = self.find_or_none(allowed_path)
+            if is_below(resolved, normalise_path(allowed_path)):
                 return True
             if allowed_target and is_below(resolved, allowed_target.path):
                 return True
@@ -241,11 +241,11 @@ class Host:
     def exists(self, path: str) -> bool:
         """Returns False only if the path is known to be missing. A path that cannot be read counts as present."""
         try:
-            return self.look(path) is not None
+            return self.find_or_none(path) is not None
         except OSError:
             return True
 
-    def device_number(self, path: str) -> str | None:
+    def read_device_number(self, path: str) -> str | None:
         """Returns the `major:minor` of a device node, or None if the path does not lead to one that can be read."""
         try:
             return self.find(path).device_number

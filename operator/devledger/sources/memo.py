@@ -22,7 +22,14 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 from devledger.api.status import Problem
-from devledger.sources.host import Host, directories_in, list_entries, read_size_and_mtime, status_of, text_of
+from devledger.sources.host import (
+    Host,
+    list_directory_names,
+    list_entries,
+    read_file_status,
+    read_size_and_mtime,
+    read_small_text,
+)
 
 Lookup = tuple[Callable[[str], object], str]
 """A read function and its local path. This is a plain tuple, since one is built for every name in every path."""
@@ -30,14 +37,14 @@ Lookup = tuple[Callable[[str], object], str]
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_LISTING_FUNCTIONS = (list_entries, directories_in)
+_LISTING_FUNCTIONS = (list_entries, list_directory_names)
 _CONFLICTING_RESULTS = object()
 """Replaces the result of a lookup that has given two different ones. No result equals it, so it is always outdated."""
 
 
 def list_affected_lookups(path: str) -> set[Lookup]:
     """Returns the lookups whose result may differ after the file at this local path has appeared, gone or changed."""
-    lookups: set[Lookup] = {(status_of, path), (text_of, path), (read_size_and_mtime, path)}
+    lookups: set[Lookup] = {(read_file_status, path), (read_small_text, path), (read_size_and_mtime, path)}
     parent = posixpath.dirname(path)
     for list_directory in _LISTING_FUNCTIONS:
         lookups.add((list_directory, parent))
@@ -56,13 +63,13 @@ class _Step:
 
 class Memo:
     def __init__(self, host: Host) -> None:
-        self.host = dataclasses.replace(host, ask=self._look_up_and_record)
+        self.host = dataclasses.replace(host, look_up=self._look_up_and_record)
         """The host, changed so that every read through it becomes a dependency of the running step."""
         self.problems: list[Problem] = []
         """The problems reported so far. A step that is remembered adds its problems again without being run."""
         self.directories_to_watch: set[str] = set()
         """The local directories whose inotify events tell that a lookup may have changed."""
-        self._look_up = host.ask
+        self._look_up = host.look_up
         self._sysfs_prefix = host.to_local_path("/sys") + "/"
         # The result of a lookup that failed is its error number.
         self._results: dict[Lookup, object] = {}

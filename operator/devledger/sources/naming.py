@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from devledger.api import limits
 from devledger.devices import identity, ids
 from devledger.devices.device import HostDevice
-from devledger.devices.globs import tidy
+from devledger.devices.globs import normalise_path
 from devledger.sources.control import resolve_group_control_files
 from devledger.sources.host import describe_os_error
 from devledger.sources.source import Group, Match, ScanContext, describe_forbidden_path
@@ -77,7 +77,7 @@ def _settle_ids(
         elif cleaned_id in (named.raw_id, previous_id):
             # The ID needed no cleaning, or the device has it already and keeps it.
             settled.append(named)
-        elif len(raw_ids_by_id[cleaned_id]) > 1 or previous_id == ids.hashed(named.raw_id):
+        elif len(raw_ids_by_id[cleaned_id]) > 1 or previous_id == ids.make_hashed_id(named.raw_id):
             # A device keeps its hashed ID even after the device that it clashed with has gone.
             settled.append(scan.remember(_use_hashed_id, named))
         else:
@@ -86,7 +86,7 @@ def _settle_ids(
 
 
 def _use_hashed_id(_: ScanContext, named: NamedDevice) -> NamedDevice:
-    return named.with_row(id=ids.hashed(named.raw_id or ""))
+    return named.with_row(id=ids.make_hashed_id(named.raw_id or ""))
 
 
 def _name_device(scan: ScanContext, group: Group, match: Match, shares_hardware: bool) -> NamedDevice:
@@ -102,7 +102,7 @@ def _name_device(scan: ScanContext, group: Group, match: Match, shares_hardware:
     if suffix:
         device = device.replace(hardware=device.hardware + suffix)
     row = device.row.replace(
-        id=ids.bounded(raw_id or ""),
+        id=ids.make_id(raw_id or ""),
         hardware_id=_compute_hardware_id(scan.host.node_name, device, raw_id if spec.id_from else None),
         resource=group.resource.name,
         model=spec.model or device.row.model,
@@ -130,14 +130,14 @@ def _compute_configured_id(scan: ScanContext, group: Group, match: Match) -> str
         return None
     placeholders = {
         "name": match.name,
-        "number": ids.number_of(match.name),
+        "number": ids.find_trailing_number(match.name),
         "serial": match.device.row.serial,
         "port": match.device.row.port,
         "node": scan.host.node_name,
         **match.placeholders,
     }
     try:
-        filled_template = ids.fill(template, placeholders)
+        filled_template = ids.fill_template(template, placeholders)
     except ids.NoValueError as error:
         raise _NoIdError(f"{match.label} has no {error}; use another placeholder, or match less") from None
     if group.spec.id:
@@ -147,8 +147,8 @@ def _compute_configured_id(scan: ScanContext, group: Group, match: Match) -> str
 
 def _read_id_file(scan: ScanContext, path: str) -> str:
     try:
-        file = scan.host.look(path)
-        resolved = file.path if file else tidy(path)
+        file = scan.host.find_or_none(path)
+        resolved = file.path if file else normalise_path(path)
         if not scan.host.is_allowed(resolved, "/sys"):
             raise _NoIdError(describe_forbidden_path(path, resolved, "/sys"))
         text = scan.host.read(path)

@@ -41,7 +41,7 @@ def read_numa_node(host: Host, address: str | None) -> NumaNode:
         return NumaNode()
     path = f"{PCI_DEVICES}/{address}/numa_node"
     try:
-        if host.look(path) is None:
+        if host.find_or_none(path) is None:
             return NumaNode()
         text = host.read(path)
     except OSError as error:

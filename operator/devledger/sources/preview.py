@@ -11,16 +11,16 @@ from devledger.api.status import AgentStatus, Device, Health, ResourceStatus, Se
 from devledger.devices import overview
 from devledger.devices.fingerprint import fingerprint
 from devledger.devices.survey import Reading, Survey
-from devledger.sources.builtin import all_sources
+from devledger.sources.builtin import create_sources
 from devledger.sources.host import Host, describe_os_error
 from devledger.sources.readers import read_source
 from devledger.sources.source import ScanContext, Source
 from devledger.sources.surveyor import Surveyor
 
 
-async def suggestion(host: Host) -> tuple[InventorySpec, list[str]]:
+async def suggest_spec(host: Host) -> tuple[InventorySpec, list[str]]:
     """Returns a spec that serves the host's devices, and a message for each source that could not read the host."""
-    sources = all_sources()
+    sources = create_sources()
     scan = ScanContext(host)
     scan.readings = await _read_sources(host, sources)
     groups_by_resource: dict[str, list[Json]] = defaultdict(list)
@@ -37,12 +37,12 @@ async def suggestion(host: Host) -> tuple[InventorySpec, list[str]]:
     return InventorySpec.model_validate({"resources": resources}), errors
 
 
-async def preview(host: Host, spec: EffectiveSpec) -> AgentStatus:
+async def preview_status(host: Host, spec: EffectiveSpec) -> AgentStatus:
     """Returns the status that an agent would publish under this spec while no pod holds a device.
 
     Unlike an agent's status, it lists the devices that are only detected among its `devices`.
     """
-    sources = all_sources()
+    sources = create_sources()
     readings = await _read_sources(host, sources)
     survey = Surveyor(host, sources, Survey()).survey(spec, readings)
     all_rows = [device.row for device in (*survey.devices, *survey.detected)]

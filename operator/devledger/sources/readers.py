@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 
 from devledger.api import status
 from devledger.devices.survey import Reading
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 from devledger.sources.host import Host
 from devledger.sources.source import Amendment, Source
 
@@ -56,7 +56,7 @@ class SourceReader:
 
     async def wait_for_first_reading(self) -> None:
         """Waits for the first reading. If it takes too long, the source counts as failed until it arrives."""
-        if not await wait(self._first_reading_done, _FIRST_READING_SECONDS):
+        if not await wait_and_clear(self._first_reading_done, _FIRST_READING_SECONDS):
             message = f"no answer within {_FIRST_READING_SECONDS}s of the start"
             self._publish(_build_failed_reading(self.source, self.reading, message))
 
@@ -68,7 +68,7 @@ class SourceReader:
             if amendments := self.source.watch_events(self._host):
                 tasks.create_task(self._apply_amendments(amendments))
             while self.reading:
-                if await wait(self._reading_requested, get_period_seconds()):
+                if await wait_and_clear(self._reading_requested, get_period_seconds()):
                     await asyncio.sleep(SETTLE_SECONDS)
                     self._reading_requested.clear()
                 await self._read()

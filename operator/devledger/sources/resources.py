@@ -12,7 +12,7 @@ from devledger.sources.conflicts import TOO_MANY_DEVICES_MESSAGE, resolve_confli
 from devledger.sources.control import resolve_group_control_files
 from devledger.sources.host import describe_os_error
 from devledger.sources.naming import NamedDevice, name_devices
-from devledger.sources.source import Group, Match, ScanContext, Source, is_fault, make_printable
+from devledger.sources.source import Group, Match, ScanContext, Source, make_printable, makes_resource_unusable
 
 # This is higher than the limit on devices, since several groups may match the same device.
 _MAX_MATCHES = 4 * limits.DEVICES_PER_NODE
@@ -95,7 +95,9 @@ def _match_group(scan: ScanContext, group: Group) -> Sequence[Match]:
     if not matches:
         # A control path that is missing harms nobody yet, but one that is forbidden is a mistake already.
         control_problems = scan.problems[first_control_problem:]
-        scan.problems[first_control_problem:] = [problem for problem in control_problems if is_fault(problem)]
+        scan.problems[first_control_problem:] = [
+            problem for problem in control_problems if makes_resource_unusable(problem)
+        ]
     return matches
 
 

@@ -40,7 +40,7 @@ def resolve_allowed_nodes(
     """Returns the file behind each path that exists and that the group may use."""
     nodes = {}
     for path in paths:
-        node = scan.host.look(path)
+        node = scan.host.find_or_none(path)
         if node and scan.check_path_allowed(group, path, node.path, field_path):
             nodes[path] = node
     return nodes

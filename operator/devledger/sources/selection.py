@@ -17,7 +17,7 @@ def select_by_globs(
 
     If there are devices and none matches, the problem lists their names. `subject` says what kind of name those are.
     """
-    matchers = [globs.matcher(pattern) for pattern in patterns]
+    matchers = [globs.make_matcher(pattern) for pattern in patterns]
     selected_ids = set()
     for device_id, name in names_by_id.items():
         if not matchers or any(matches(name or "") for matches in matchers):

@@ -151,7 +151,7 @@ class ScanContext(Memo):
         return False
 
 
-def is_fault(problem: Problem) -> bool:
+def makes_resource_unusable(problem: Problem) -> bool:
     """Says whether the problem makes its resource's configuration unusable on this node."""
     return problem.reason in (InventoryReason.INVALID_SPEC, InventoryReason.TOO_MANY_DEVICES)
 

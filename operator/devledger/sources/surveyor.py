@@ -24,7 +24,7 @@ from devledger.sources.memo import Lookup
 from devledger.sources.naming import NamedDevice
 from devledger.sources.overlaps import mark_devices_in_two_resources
 from devledger.sources.resources import Resource, scan_resource
-from devledger.sources.source import Match, ScanContext, Source, is_fault
+from devledger.sources.source import Match, ScanContext, Source, makes_resource_unusable
 
 # A glob can make the same mistake for every match. This many problems are enough to show the pattern.
 _MAX_PROBLEMS_PER_REASON = 5
@@ -83,7 +83,7 @@ class Surveyor:
         resources = tuple(self._fill_in_topology(resource, devices) for resource in self._in_force.values())
         problems += _abridge_problems(problem for problem in self.scan.problems if problem not in problems)
         # The problems that make a resource unusable come first, so that the limit does not cut them off.
-        problems.sort(key=is_fault, reverse=True)
+        problems.sort(key=makes_resource_unusable, reverse=True)
 
         source_statuses = []
         needed = []
@@ -112,7 +112,7 @@ class Surveyor:
     def try_add_new_files(self, paths: Collection[str]) -> bool:
         """Adds the devices of these new host files to the last survey, or returns False if that takes a scan."""
         last = self.last_survey
-        if any(is_fault(problem) for problem in last.problems):
+        if any(makes_resource_unusable(problem) for problem in last.problems):
             return False
         if any(source.state is SourceState.FAILED for source in last.sources):
             return False
@@ -165,7 +165,7 @@ class Surveyor:
             max_devices = max(limits.DEVICES_PER_NODE - len(named_devices) - reserved_count, 0)
             self.scan.problems = []
             result = scan_resource(self.scan, desired, previous_devices, max_devices)
-            faults = [problem for problem in self.scan.problems if is_fault(problem)]
+            faults = [problem for problem in self.scan.problems if makes_resource_unusable(problem)]
             problems += _abridge_problems(faults or self.scan.problems)
             source_errors |= result.source_errors
 

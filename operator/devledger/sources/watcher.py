@@ -19,10 +19,10 @@ from devledger.api.merge import EffectiveSpec
 from devledger.api.spec import ResourceSpec
 from devledger.devices.device import HostDevice
 from devledger.devices.survey import Reading, Survey
-from devledger.runtime.process import wait
-from devledger.sources.builtin import all_sources
+from devledger.runtime.process import wait_and_clear
+from devledger.sources.builtin import create_sources
 from devledger.sources.directories import DirectoryWatch
-from devledger.sources.host import Host, status_of
+from devledger.sources.host import Host, read_file_status
 from devledger.sources.memo import Lookup, list_affected_lookups
 from devledger.sources.readers import SETTLE_SECONDS, SourceReader
 from devledger.sources.surveyor import Surveyor
@@ -66,13 +66,13 @@ class HostWatcher:
         """The latest survey. It stays the same object while nothing changes, as does each device and resource in it."""
         self.spec = spec
         """The spec object that `survey` was made under."""
-        self.surveyed = asyncio.Event()
+        self.first_scan_done = asyncio.Event()
         """Is set after the first scan. Until then, `survey` is the one that was passed in."""
-        self.scans = 0
+        self.scan_count = 0
         """The number of complete scans so far."""
         self._on_scan = changed
         self._desired_spec = spec
-        self._sources = all_sources(xids=xids)
+        self._sources = create_sources(xids=xids)
         self._surveyor = Surveyor(host, self._sources, last)
         self._retired: list[_RetiredResource] = []
         self._pending = _PendingWork()
@@ -103,7 +103,7 @@ class HostWatcher:
         self._pending.check_everything = True
         self._scan_requested.set()
 
-    def devices_of(self, resource: ResourceSpec, known: Iterable[HostDevice]) -> tuple[HostDevice, ...]:
+    def get_resource_devices(self, resource: ResourceSpec, known: Iterable[HostDevice]) -> tuple[HostDevice, ...]:
         """Returns the current devices of a resource. `known` are its devices as they were last seen.
 
         The resource may be one that is no longer in force but whose devices are still held. It is then surveyed like
@@ -126,7 +126,7 @@ class HostWatcher:
             await asyncio.gather(*first_readings)
             tasks.create_task(self._check_periodically())
             self._scan_requested.set()
-            while await wait(self._scan_requested, None):
+            while await wait_and_clear(self._scan_requested, None):
                 await self._scan()
 
     def _find_retired(self, resource: ResourceSpec) -> _RetiredResource | None:
@@ -161,11 +161,11 @@ class HostWatcher:
         directories: list[Path] = []
         for surveyor in self._list_surveyors():
             directories += [Path(path) for path in surveyor.directories_to_watch]
-        was_complete = self._directory_watch.complete
-        watch_added = self._directory_watch.follow(directories)
+        was_complete = self._directory_watch.is_watching_all
+        watch_added = self._directory_watch.set_directories(directories)
         if watch_added:
             self.rescan()  # The directory may have changed between the scan and the start of its watch.
-        if was_complete and not self._directory_watch.complete:
+        if was_complete and not self._directory_watch.is_watching_all:
             self._check_requested.set()  # The check must switch to polling.
 
     def _handle_file_event(self, local_path: str) -> None:
@@ -181,7 +181,7 @@ class HostWatcher:
         self._pending.changed_lookups |= lookups
         if not local_path:
             self._pending.check_everything = True
-        if self._scanning or self._surveyor.scan.depends_on_any({(status_of, local_path)}):
+        if self._scanning or self._surveyor.scan.depends_on_any({(read_file_status, local_path)}):
             self._pending.new_files = None  # A scan has seen this path or may have, so the fast path does not apply.
         elif self._pending.new_files is not None:
             local_root = self.host.to_local_path("/").rstrip("/")
@@ -203,12 +203,12 @@ class HostWatcher:
     async def _wait_until_check_is_due(self) -> None:
         """Returns at the end of the period, or after a request once the host has been quiet for a moment."""
         period = self._desired_spec.period_seconds
-        if not self._directory_watch.complete:
+        if not self._directory_watch.is_watching_all:
             period = min(period, _POLL_SECONDS)
-        requested = await wait(self._check_requested, period)
+        requested = await wait_and_clear(self._check_requested, period)
         deadline = time.monotonic() + _MAX_SETTLE_SECONDS
         while requested and time.monotonic() < deadline:
-            requested = await wait(self._check_requested, SETTLE_SECONDS)
+            requested = await wait_and_clear(self._check_requested, SETTLE_SECONDS)
 
     async def _scan(self) -> None:
         spec = self._desired_spec
@@ -235,8 +235,8 @@ class HostWatcher:
         self.survey = self._surveyor.last_survey
         self.spec = spec
         self._update_watches()
-        self.scans += 1
-        self.surveyed.set()
+        self.scan_count += 1
+        self.first_scan_done.set()
         self._on_scan()
 
     def _try_fast_path(self, work: _PendingWork, readings: dict[str, Reading]) -> bool:

@@ -17,7 +17,7 @@ from devledger.cluster.client import Client
 from devledger.cluster.errors import ForbiddenError, NoAnswerError
 from devledger.cluster.watch import Cache, Watch
 from devledger.queries.reader import M, Reader
-from devledger.runtime.process import first_failure
+from devledger.runtime.process import unwrap_first_error
 
 _FOLLOWED = (kinds.INVENTORIES, kinds.HISTORIES, kinds.BINDINGS, kinds.PODS)
 _SILENCE_SECONDS = 120
@@ -55,7 +55,11 @@ class Mirror:
         for watch, _ in self._followed.values():
             if watch.refusal:
                 return ForbiddenError(watch.refusal)
-            if watch.synced.is_set() and not watch.connected and time.monotonic() - watch.since > _BLIP_SECONDS:
+            if (
+                watch.synced.is_set()
+                and not watch.connected
+                and time.monotonic() - watch.connection_changed_at > _BLIP_SECONDS
+            ):
                 return NoAnswerError(f"The watch of {watch.kind.plural} has broken off.")
         return None
 
@@ -93,7 +97,7 @@ async def mirrored(client: Client) -> AsyncIterator[Mirror]:
             for watch in mirror.watching:
                 watch.cancel()
     except ExceptionGroup as errors:
-        raise first_failure(errors) from None
+        raise unwrap_first_error(errors) from None
 
 
 class _Mirrored(Reader):

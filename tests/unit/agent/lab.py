@@ -14,7 +14,7 @@ from devledger.api.model import format_time, now
 from devledger.controller.bindings import plan
 from devledger.devices import dra
 from devledger.kubelet import checkpoint
-from devledger.kubelet.claim import Use
+from devledger.kubelet.claim import ClaimUse
 from devledger.ledger import report
 from tests.support.machine import Machine
 from tests.unit.kubelet import checkpoints
@@ -80,7 +80,7 @@ class Lab:
         watcher = self.observers.host.watcher
         saving = saver.run(agent.loop, self.settings.state_dir, self.observers.inbox)
         self._tasks = [asyncio.create_task(saving), asyncio.create_task(watcher.run())]
-        await self._until(watcher.surveyed.is_set)
+        await self._until(watcher.first_scan_done.is_set)
         if api:
             await self.connect()
         else:
@@ -98,7 +98,7 @@ class Lab:
         self.observers.cordons.listed()
         await self.rescan()
         for watch in self.observers.watches.values():
-            watch.since -= 60  # What happens from here on is no backlog.
+            watch.connection_changed_at -= 60  # What happens from here on is no backlog.
 
     async def stop(self):
         await asyncio.sleep(0)
@@ -196,7 +196,7 @@ class Lab:
             container["resources"] = {"claims": [{"name": claim.name, "request": only} for claim, only in pairs]}
         self.put(obj)
         users = dict(claims_of(Pod.model_validate(obj)))
-        self.observers.claims.put(uid(name), [], [Use(uid(name), each, users[each.name], late) for each in claims])
+        self.observers.claims.put(uid(name), [], [ClaimUse(uid(name), each, users[each.name], late) for each in claims])
         self.refresh()
 
     async def prepare(self, claim):
@@ -205,7 +205,7 @@ class Lab:
         return prepared
 
     def keep_specs(self, clock=0):
-        self.agent.dra.preparer.follow(self.allocator, self.node, clock, thoroughly=True)
+        self.agent.dra.preparer.reconcile(self.allocator, self.node, clock, thoroughly=True)
         self.refresh()
 
     def published(self):
@@ -234,8 +234,8 @@ class Lab:
 
     def bindings(self):
         """The status of each binding that the operator would make, by pod."""
-        pods = plan.by_pod(self.status().assignments).values()
-        return {each[0].pod: plan.bound(NAME, each).status for each in pods}
+        pods = plan.group_by_pod(self.status().assignments).values()
+        return {each[0].pod: plan.build_binding(NAME, each).status for each in pods}
 
     def shown(self, name):
         binding = self.bindings()[name]

@@ -6,7 +6,7 @@ import pytest
 
 from devledger.api import names
 from devledger.api.core import Node
-from devledger.controller.inventories.plan import stale_resources
+from devledger.controller.inventories.plan import find_stale_resources
 from devledger.devices import dra
 from devledger.kubelet.plugin import RefusalError
 from devledger.ledger.observations import DraSupport, Driver
@@ -133,7 +133,7 @@ async def test_a_device_stays_with_a_force_deleted_pod_until_the_kubelet_gives_i
 @pytest.mark.parametrize(
     ("resource", "half"),
     [
-        (through_dra(cards(count=2)), {"part": dra.WHOLE // 2}),
+        (through_dra(cards(count=2)), {"part": dra.FULL_SHARE // 2}),
         (through_dra(cards(attributes={"memoryMiB": 2048}), shareMemory=True), {"memory": "1Gi"}),
     ],
     ids=["count", "memory"],
@@ -273,7 +273,7 @@ async def test_an_emptied_directory_is_filled_again(lab, agent_was_down):
 
 async def test_a_device_is_kept_for_the_first_pod_that_has_reserved_it_until_that_has_it(lab):
     def taints():
-        [devices] = slices.wanted(lab.node.pool, NAME, on_1_34=True).values()
+        [devices] = slices.build_devices_by_slice(lab.node.pool, NAME, on_1_34=True).values()
         return [[taint["value"] for taint in device.get("taints", ())] for device in devices]
 
     await lab.apply(through_dra(topology={"islands": [[0], [1, 2]], "sizes": [1]}))
@@ -292,7 +292,7 @@ async def test_a_device_is_kept_for_the_first_pod_that_has_reserved_it_until_tha
 async def test_a_pool_is_cut_into_slices_that_may_have_taints_and_suit_the_scheduler(lab, count, on_1_34, sizes):
     lab.machine.touch(*(f"/dev/sim{number}" for number in range(65)))
     await lab.apply(through_dra(cards(count=count)))
-    cut = slices.wanted(lab.node.pool, "n" * 253, on_1_34=on_1_34).values()
+    cut = slices.build_devices_by_slice(lab.node.pool, "n" * 253, on_1_34=on_1_34).values()
     assert list(map(len, cut)) == sizes
     assert len({device["name"] for devices in cut for device in devices}) == sum(sizes)
 
@@ -333,7 +333,7 @@ async def test_what_a_node_of_1_34_lists_from_before_dra_is_removed_once_the_kub
     lab.observers.see_driver(Driver(support=DraSupport(classes={dra.class_name(CARD): CARD})), None)
     lab.registered = {CARD: []} if remembered else {}
     lab.refresh()
-    assert (list(problems(lab)), stale_resources(lab.status(), Node.model_validate(node))) == (reasons, removed)
+    assert (list(problems(lab)), find_stale_resources(lab.status(), Node.model_validate(node))) == (reasons, removed)
 
 
 async def test_what_a_device_lacks_or_has_too_much_of_is_named(lab):

@@ -113,9 +113,9 @@ def test_yaml_and_json_may_be_equally_deep(read, form):
 
 def test_files_within_a_file_share_its_limits():
     loader = Loader(max_values=5)
-    assert loader.documents("a: b", "outer") == [{"a": "b"}]
+    assert loader.parse_documents("a: b", "outer") == [{"a": "b"}]
     with pytest.raises(InputError, match="inner: has more than the limit of 5 values"):
-        loader.documents("a: b", "inner")
+        loader.parse_documents("a: b", "inner")
 
 
 @pytest.mark.parametrize(("name", "cause"), [("missing.yaml", "No such file or directory"), (".", "Is a directory")])
@@ -149,7 +149,7 @@ VALUES = st.recursive(
 @given(st.lists(st.sampled_from(PIECES + TAGS), max_size=12), st.booleans())
 def test_any_text_gives_objects_or_an_input_error(pieces, verbatim):
     with contextlib.suppress(InputError):
-        found = Loader(verbatim=verbatim).documents("".join(pieces), "in.yaml")
+        found = Loader(verbatim=verbatim).parse_documents("".join(pieces), "in.yaml")
         assert all(isinstance(each, dict) for each in found)
 
 
@@ -158,7 +158,7 @@ def test_any_text_gives_objects_or_an_input_error(pieces, verbatim):
 def test_whatever_was_written_is_read_back(value):
     document = {"a": value, "again": value}
     for text in (json.dumps(document), yaml.safe_dump(document)):
-        assert Loader().documents(text, "in.yaml") == [document]
+        assert Loader().parse_documents(text, "in.yaml") == [document]
 
 
 @given(st.lists(st.text('[]{}",\\n', max_size=6), max_size=4), st.integers(1, 9))

@@ -1,10 +1,10 @@
 from devledger.archive import free
-from devledger.devices.selector import EVERY, parse
+from devledger.devices.selector import MATCH_ALL, parse
 from devledger.queries.free import SchedulableNode
 from tests.unit.placement.builders import GPU, cards, hold, inventory
 
 
-def listed(inventories, nodes=None, selector=EVERY):
+def listed(inventories, nodes=None, selector=MATCH_ALL):
     return [(row.node, row.device, row.free, row.pin) for row in free.devices(inventories, nodes or {}, selector).rows]
 
 

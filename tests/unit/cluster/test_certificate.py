@@ -36,16 +36,16 @@ def test_a_renewed_bundle_trusts_the_new_certificate_and_the_one_before_it_only(
     for _ in range(3):
         pairs.append(issue(HOST, datetime.now(UTC), LIFETIME, pairs[-1]))
     _, oldest, before, new = pairs
-    assert handshake(new, new.trusted) == handshake(before, new.trusted) == (("DNS", HOST),)
+    assert handshake(new, new.ca_bundle) == handshake(before, new.ca_bundle) == (("DNS", HOST),)
     with pytest.raises(ssl.SSLCertVerificationError):
-        handshake(oldest, new.trusted)
+        handshake(oldest, new.ca_bundle)
     with pytest.raises(ssl.SSLCertVerificationError):
-        handshake(new, new.trusted, "devledger-webhook.elsewhere.svc")
+        handshake(new, new.ca_bundle, "devledger-webhook.elsewhere.svc")
 
 
 def test_a_certificate_is_valid_for_a_client_whose_clock_is_behind(handshake):
     pair = issue(HOST, datetime.now(UTC) + timedelta(minutes=30), LIFETIME, None)
-    assert handshake(pair, pair.trusted)
+    assert handshake(pair, pair.ca_bundle)
 
 
 @pytest.mark.parametrize(
@@ -54,4 +54,4 @@ def test_a_certificate_is_valid_for_a_client_whose_clock_is_behind(handshake):
 )
 def test_a_certificate_is_renewed_after_two_thirds_of_its_life_or_for_another_name(host, days, good):
     now = datetime(2026, 1, 1, tzinfo=UTC)
-    assert issue(HOST, now, LIFETIME, None).is_good(host, now + timedelta(days=days)) == good
+    assert issue(HOST, now, LIFETIME, None).is_fresh_for(host, now + timedelta(days=days)) == good

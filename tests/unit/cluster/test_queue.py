@@ -4,7 +4,7 @@ import contextlib
 import pytest
 
 from devledger.cluster.errors import ApiError, ConflictError
-from devledger.cluster.queue import Meter, WorkQueue, all_of
+from devledger.cluster.queue import QueueMetrics, WorkQueue, run_all
 
 
 @contextlib.asynccontextmanager
@@ -23,7 +23,7 @@ async def running(queue, work, permitted=None):
 
 
 async def test_a_name_waits_once_and_news_goes_before_checks():
-    queue, done = WorkQueue("testing", Meter()), []
+    queue, done = WorkQueue("testing", QueueMetrics()), []
 
     async def work(name):
         done.append(name)
@@ -36,7 +36,7 @@ async def test_a_name_waits_once_and_news_goes_before_checks():
 
 
 async def test_a_name_added_during_its_own_work_is_worked_on_once_more_afterwards():
-    queue, steps = WorkQueue("testing", Meter()), []
+    queue, steps = WorkQueue("testing", QueueMetrics()), []
 
     async def work(name):
         steps.append("begin")
@@ -52,7 +52,7 @@ async def test_a_name_added_during_its_own_work_is_worked_on_once_more_afterward
 
 
 async def test_a_refusal_is_tried_again_and_odd_data_stops_no_other_work():
-    queue, attempts = WorkQueue("testing", Meter()), []
+    queue, attempts = WorkQueue("testing", QueueMetrics()), []
 
     async def work(name):
         attempts.append(name)
@@ -68,7 +68,7 @@ async def test_a_refusal_is_tried_again_and_odd_data_stops_no_other_work():
 
 
 async def test_a_standby_keeps_its_work_until_it_leads():
-    queue, leading, asked, done = WorkQueue("testing", Meter()), asyncio.Event(), asyncio.Event(), []
+    queue, leading, asked, done = WorkQueue("testing", QueueMetrics()), asyncio.Event(), asyncio.Event(), []
 
     async def permitted():
         asked.set()
@@ -95,5 +95,5 @@ async def test_a_failure_is_raised_only_when_all_the_work_has_ended():
         ended.append(True)
 
     with pytest.raises(ApiError, match="first"):
-        await all_of(fail(), finish())
+        await run_all(fail(), finish())
     assert ended == [True]

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devledger.cluster import kinds
-from devledger.cluster.patches import difference
+from devledger.cluster.patches import compute_merge_patch
 from devledger.cluster.watch import Cache, key_of
 
 KEYS = st.sampled_from("abc")
@@ -22,7 +22,7 @@ def applied(target, patch):
 
 @given(OBJECTS, OBJECTS)
 def test_the_difference_turns_the_old_object_into_the_new(old, new):
-    patch = difference(old, new)
+    patch = compute_merge_patch(old, new)
     assert applied(old, patch) == new
     assert bool(patch) == (old != new)
 
@@ -30,7 +30,7 @@ def test_the_difference_turns_the_old_object_into_the_new(old, new):
 def test_a_patch_names_only_what_has_changed():
     old = {"same": [1], "gone": 1, "summary": {"devices": 8, "healthy": 8}}
     new = {"same": [1], "summary": {"devices": 8, "healthy": 0}}
-    assert difference(old, new) == {"gone": None, "summary": {"healthy": 0}}
+    assert compute_merge_patch(old, new) == {"gone": None, "summary": {"healthy": 0}}
 
 
 @pytest.mark.parametrize(

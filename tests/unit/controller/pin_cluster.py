@@ -13,13 +13,13 @@ from devledger.cluster.watch import Watch
 from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import BindingDigests
 from devledger.controller.caches import Caches
-from devledger.controller.collector import Collector
+from devledger.controller.collector import GarbageCollector
 from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.pin_scheduler import PinScheduler
 from devledger.controller.pins.pods import PinnedPods, Rivals
-from devledger.controller.pins.views import Views
+from devledger.controller.pins.views import NodeViewCache
 from devledger.controller.pins.webhook import Webhook
 from tests.support.clock import ManualClock
 from tests.support.memory_client import MemoryClient, merge_patch
@@ -67,14 +67,14 @@ class PinCluster:
 
     def _build_operator(self):
         self._pods = PinnedPods(self.client, _IDLE_TIMEOUT)
-        self._inventories = PackedInventories(self.client, lambda *_: self._pods.touch())
-        digests = BindingDigests([], lambda _: self._pods.touch())
+        self._inventories = PackedInventories(self.client, lambda *_: self._pods.notify_change())
+        digests = BindingDigests([], lambda _: self._pods.notify_change())
         caches = Caches({}, self._inventories, digests, AgentLiveness())
-        collector = Collector()
-        views = Views(caches, collector)
+        collector = GarbageCollector()
+        views = NodeViewCache(caches, collector)
         self.webhook = Webhook(self.client, self._inventories, views, self.listed)
         self._binding_watch = Watch(self.client, BINDINGS, digests, silence=_IDLE_TIMEOUT)
-        rivals = Rivals(self.client, _IDLE_TIMEOUT, self._pods.touch, self.clock)
+        rivals = Rivals(self.client, _IDLE_TIMEOUT, self._pods.notify_change, self.clock)
         bindings = BindingWriter(self.client, digests)
         claims = ClaimWriter(self.client, SWEEP_SECONDS, self.clock)
         self._scheduler = PinScheduler(

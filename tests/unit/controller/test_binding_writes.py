@@ -4,7 +4,7 @@ import pytest
 
 from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError, NamespaceTerminatingError
 from devledger.cluster.kinds import BINDINGS, EVENTS, PODS
-from devledger.controller.bindings.plan import pending
+from devledger.controller.bindings.plan import build_pending_binding
 from tests.support.clock import settle
 from tests.unit.controller.world import LEASE_SECONDS, NODE, SWEEP_SECONDS
 from tests.unit.placement.builders import hold, pod
@@ -184,7 +184,7 @@ async def test_on_a_silent_node_a_binding_goes_with_its_pod(world, bound):
 
 async def test_a_pending_binding_is_released_when_its_pod_fails_without_a_device(world, operator):
     waiting = pod(name="holder").replace(namespace="default")
-    assert await operator.binding_writer.ensure(pending(waiting, "DeviceBusy", "SIM-0 is held"))
+    assert await operator.binding_writer.ensure(build_pending_binding(waiting, "DeviceBusy", "SIM-0 is held"))
     assert (world.binding()["status"]["phase"], world.event_reasons()) == ("Pending", ["DeviceBusy"])
     world.edit(PODS, "holder", {"status": {"phase": "Failed"}}, "default")
     await world.run_for(SWEEP_SECONDS)

@@ -8,14 +8,21 @@ from devledger.api.core import Pod
 from devledger.api.kinds import BindingStatus
 from devledger.api.status import Assignment
 from devledger.controller.bindings.digests import BindingDigest, BindingDigests
-from devledger.controller.bindings.plan import Step, bound, build_events, build_release_patch, pending, step
+from devledger.controller.bindings.plan import (
+    Step,
+    build_binding,
+    build_events,
+    build_pending_binding,
+    build_release_patch,
+    choose_step,
+)
 from tests.unit.placement.builders import GPU, hold, pod
 
 END = "2026-01-01T01:00:00Z"
 
 
 def binding(*holds):
-    return bound("node-1", [Assignment.model_validate(each) for each in holds])
+    return build_binding("node-1", [Assignment.model_validate(each) for each in holds])
 
 
 def test_a_device_that_two_containers_have_is_one_entry():
@@ -147,7 +154,7 @@ def stored(wanted, version=1, **edits):
     return {"metadata": metadata | edits, "spec": wanted.spec.to_json(), "status": wanted.status.to_json()}
 
 
-WAITING = pending(pod(name="holder"), "DeviceBusy", "1/1 DeviceBusy")
+WAITING = build_pending_binding(pod(name="holder"), "DeviceBusy", "1/1 DeviceBusy")
 BOUND, RELEASED = binding(hold("A")), binding(hold("A", endedAt=END))
 
 
@@ -173,7 +180,7 @@ def test_what_it_takes_to_bring_a_binding_to_what_is_wanted(seen, wanted, expect
     digests = BindingDigests(["app"], lambda node: None)
     for each in seen:
         digests.put(BOUND.key, each)
-    assert step(digests.items.get(BOUND.key), wanted) is expected
+    assert choose_step(digests.items.get(BOUND.key), wanted) is expected
 
 
 def test_late_news_of_a_binding_only_raises_a_doubt():

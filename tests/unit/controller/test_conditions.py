@@ -5,7 +5,7 @@ import pytest
 from devledger.api.kinds import DeviceHistory
 from devledger.api.status import Condition
 from devledger.controller.inventories.liveness import AgentLiveness, Renewal
-from devledger.controller.inventories.plan import lost_holds, node_returned, status_patch
+from devledger.controller.inventories.plan import build_status_patch, end_holds_of_lost_node, undo_node_loss
 from devledger.history.buffer import extended
 from tests.unit.placement.builders import hold
 from tests.unit.reactions.builders import BROKEN, TWO, facts, failed, gpus
@@ -18,7 +18,7 @@ WAS_SILENT = {"conditions": [{"type": "Ready", "status": "False", "reason": "Age
 
 
 def concluded(node, now=NOW):
-    return [Condition.model_validate(each) for each in status_patch(node, 4, now)["conditions"]]
+    return [Condition.model_validate(each) for each in build_status_patch(node, 4, now)["conditions"]]
 
 
 @pytest.mark.parametrize(
@@ -66,8 +66,8 @@ def test_what_does_not_count_as_an_expected_device(devices):
 
 
 def test_a_condition_keeps_its_time_until_its_status_changes():
-    later, written = NOW + timedelta(hours=1), status_patch(facts(**TWO), 4, NOW)
-    assert status_patch(facts(**TWO, **written), 4, later) == {}
+    later, written = NOW + timedelta(hours=1), build_status_patch(facts(**TWO), 4, NOW)
+    assert build_status_patch(facts(**TWO, **written), 4, later) == {}
     broken = concluded(facts(**TWO, **written, **INVALID), later)
     assert [each.last_transition_time for each in broken] == [later, NOW]
     assert broken[0].message == "resources[0]: two get one ID"
@@ -86,7 +86,7 @@ def test_a_condition_keeps_its_time_until_its_status_changes():
     ids=["no expect", "whole", "vanished", "healthy in one resource", "a surplus hides no lack", "not known"],
 )
 def test_the_expected_column(fields, shown):
-    assert status_patch(facts(**fields), 4, NOW)["expected"] == shown
+    assert build_status_patch(facts(**fields), 4, NOW)["expected"] == shown
 
 
 HELD = [hold("SIM-0", pod="running"), hold("SIM-1", pod="done", endedAt="2026-01-01T01:00:00Z", outcome="Succeeded")]
@@ -95,7 +95,7 @@ HELD = [hold("SIM-0", pod="running"), hold("SIM-1", pod="done", endedAt="2026-01
 @pytest.mark.parametrize(("renewed", "heard"), [(5, 5), (0, 1), (None, 1)])
 def test_the_live_holds_of_a_lost_node_end_when_it_was_last_heard(renewed, heard):
     status = facts(assignments=HELD).status
-    running, done = lost_holds(status, None if renewed is None else NOW + timedelta(hours=renewed))
+    running, done = end_holds_of_lost_node(status, None if renewed is None else NOW + timedelta(hours=renewed))
     assert (running.outcome, running.end_estimated, running.ended_at) == (
         "NodeLost",
         True,
@@ -106,8 +106,10 @@ def test_the_live_holds_of_a_lost_node_end_when_it_was_last_heard(renewed, heard
 
 @pytest.mark.parametrize(("reported", "left"), [(HELD, {"done"}), ([], {"done", "running"})])
 def test_a_node_that_returns_takes_back_only_the_holds_that_still_run(reported, left):
-    lost = extended(DeviceHistory(metadata={}, node_gone_at=NOW), lost_holds(facts(assignments=HELD).status, NOW))
-    history = node_returned(lost, facts(assignments=reported).status)
+    lost = extended(
+        DeviceHistory(metadata={}, node_gone_at=NOW), end_holds_of_lost_node(facts(assignments=HELD).status, NOW)
+    )
+    history = undo_node_loss(lost, facts(assignments=reported).status)
     assert ({each.pod for each in history.holds}, history.count, history.node_gone_at) == (left, len(left), None)
 
 

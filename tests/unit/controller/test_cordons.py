@@ -4,7 +4,7 @@ import pytest
 
 from devledger.api.cordon import DeviceCordon
 from devledger.controller.cordons import plan
-from devledger.controller.inventories.plan import status_patch
+from devledger.controller.inventories.plan import build_status_patch
 from tests.unit.placement.builders import GPU, hold
 from tests.unit.reactions.builders import BROKEN, TWO, facts, gpus
 
@@ -83,6 +83,6 @@ def test_which_holder_is_evicted_and_what_it_is_told(fields, drain, was, state, 
     ],
 )
 def test_expected_shows_the_cordoned_apart(devices, expected, holds):
-    patch = status_patch(facts(devices=devices, **TWO), 3, "2026-01-01T00:00:00Z")
+    patch = build_status_patch(facts(devices=devices, **TWO), 3, "2026-01-01T00:00:00Z")
     assert (patch["expected"], patch["conditions"][1]["status"]) == (expected, holds)
     assert ("1 cordoned" in patch["conditions"][1]["message"]) == ("+" in expected)

@@ -3,7 +3,7 @@ import pytest
 from devledger.api.status import InventoryStatus
 from devledger.controller import device_classes
 from devledger.controller.inventories.packed import PackedInventories
-from devledger.controller.inventories.plan import stale_resources
+from devledger.controller.inventories.plan import find_stale_resources
 from tests.unit.placement.builders import GPU, node
 
 (OURS,) = device_classes.plan_changes([GPU], []).create
@@ -42,14 +42,14 @@ def test_a_resource_is_served_through_dra_until_its_last_node_stops():
         inventories.dra_changed.clear()
         metadata = {"name": name, "uid": name, "resourceVersion": version, "generation": 1}
         inventories.put({"metadata": metadata, "status": {"resources": [{"name": GPU, **via}]}})
-        return inventories.via_dra(), inventories.dra_changed.is_set()
+        return inventories.list_dra_resources(), inventories.dra_changed.is_set()
 
     assert report("a", 1) == (set(), False)
     assert report("a", 2, via="DRA") == ({GPU}, True)
     assert report("b", 3, via="DRA") == ({GPU}, False)
     assert report("a", 4) == ({GPU}, False)
     inventories.drop("b", "b")
-    assert (inventories.via_dra(), inventories.dra_changed.is_set()) == (set(), True)
+    assert (inventories.list_dra_resources(), inventories.dra_changed.is_set()) == (set(), True)
 
 
 @pytest.mark.parametrize(
@@ -64,4 +64,4 @@ def test_a_resource_is_served_through_dra_until_its_last_node_stops():
 )
 def test_only_an_empty_entry_that_the_kubelet_has_forgotten_leaves_the_node(reason, about, capacity, stale):
     status = InventoryStatus(problems=[{"reason": reason, "resource": about, "message": f"it concerns {about}"}])
-    assert stale_resources(status, node(capacity=capacity)) == stale
+    assert find_stale_resources(status, node(capacity=capacity)) == stale

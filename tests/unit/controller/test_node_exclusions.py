@@ -3,7 +3,7 @@ import pytest
 from devledger.api.reasons import Waiting
 from devledger.controller.pins.node_capacity import compute_pod_requests, measure_node_capacity
 from devledger.controller.pins.node_exclusions import NodeExclusions
-from devledger.placement.decide import Wait
+from devledger.placement.decision import Wait
 from tests.unit.placement.builders import GPU, pod
 
 NOWHERE, BUSY = Wait(Waiting.NO_ELIGIBLE_NODE, ""), Wait(Waiting.DEVICE_BUSY, "")

@@ -4,8 +4,8 @@ from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
 from devledger.controller.pins import plan
 from devledger.controller.pins.pods import PinnedPods
-from devledger.placement.decide import Release, Send, Wait
-from devledger.placement.nodes import node_view
+from devledger.placement.decision import Release, Send, Wait
+from devledger.placement.nodes import build_node_view
 from tests.unit.placement.builders import GPU, cards, hold, inventory, node, pod, sims
 
 KEPT = Reservation(pod_uid="pod", container="main", resource=GPU, ids=["SIM-0"])
@@ -57,7 +57,7 @@ def test_which_reservations_are_written(decision, listed, pods, written):
 
 
 def written(pods, *inventories, holders=()):
-    planned = plan.make_plan(pods, [node_view(each, None) for each in inventories], {}, {}, holders)
+    planned = plan.make_plan(pods, [build_node_view(each, None) for each in inventories], {}, {}, holders)
     by_node = plan.compute_reservation_changes(planned.decisions, planned.reserving_uids, {}, {})
     return [(each.pod_uid, each.container, each.ids) for own in by_node.values() for each in own]
 
@@ -89,7 +89,7 @@ def test_no_device_is_kept_from_a_pod_whose_turn_comes_first():
     ],
 )
 def test_a_claim_is_worked_out_again_only_if_it_follows_a_pod_that_has_a_place(checked_claims, held, worked_out):
-    views = [node_view(inventory(via="DRA", held=held), None)]
+    views = [build_node_view(inventory(via="DRA", held=held), None)]
     assert ("pod" in plan.make_plan([claiming(use="SIM-0")], views, {}, checked_claims, ()).claims) == worked_out
 
 
@@ -112,7 +112,7 @@ def test_free_devices_are_not_kept_for_ever_for_a_claim_that_is_not_filled(waiti
     ],
 )
 def test_a_gate_is_lifted_once_the_reservation_stands_and_rivals_have_had_their_time(reserved, rivals, seconds, goes):
-    view = node_view(inventory("a", cards(2), reserved=reserved), node("a"))
+    view = build_node_view(inventory("a", cards(2), reserved=reserved), node("a"))
     assert plan.may_lift_gate(plan.Destination(SEND, 100), view, rivals, set(), 100 + seconds) == goes
 
 

@@ -6,8 +6,8 @@ from devledger.api import names
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.controller.pins import quota, rewrite
-from devledger.placement.nodes import node_view
-from devledger.placement.pins import pod_pin
+from devledger.placement.nodes import build_node_view
+from devledger.placement.pins import read_pod_pin
 from tests.unit.placement.builders import GPU, ZIGBEE, cards, container, hold, inventory, pod
 
 OURS, KUEUE = {"name": "devledger.io/pin"}, {"name": "kueue.x-k8s.io/admission"}
@@ -83,7 +83,7 @@ def test_a_container_names_last_the_request_that_fewest_others_have():
 
 
 def way(of, *inventories):
-    return rewrite.choose_claimed_resources(of, pod_pin(of), [node_view(each, None) for each in inventories])
+    return rewrite.choose_claimed_resources(of, read_pod_pin(of), [build_node_view(each, None) for each in inventories])
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import pytest
 
 from devledger.api.status import Reservation
 from devledger.controller.pins import scheduling_gate
-from devledger.placement.decide import Release, Send
-from devledger.placement.nodes import node_view
+from devledger.placement.decision import Release, Send
+from devledger.placement.nodes import build_node_view
 from tests.unit.placement.builders import GPU, cards, inventory, node, pod
 
 OURS, KUEUE = {"name": "devledger.io/pin"}, {"name": "kueue.x-k8s.io/admission"}
@@ -57,5 +57,5 @@ def test_lifting_the_gate_only_narrows_the_pods_own_terms(terms, decision, narro
     ],
 )
 def test_a_reservation_is_contested_while_unpinned_pods_could_use_up_its_node(rivals, contested):
-    view = node_view(inventory(devices=cards(2), reserved=[RESERVATION]), node())
+    view = build_node_view(inventory(devices=cards(2), reserved=[RESERVATION]), node())
     assert scheduling_gate.is_contested(SEND, view, rivals, {"assigned"}) == contested

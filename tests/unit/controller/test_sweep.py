@@ -3,7 +3,7 @@
 import gc
 
 from devledger.cluster.kinds import INVENTORIES, NODES
-from devledger.controller.collector import Collector
+from devledger.controller.collector import GarbageCollector
 from tests.unit.controller.world import NODE, SWEEP_SECONDS
 from tests.unit.placement.builders import hold
 
@@ -66,7 +66,7 @@ async def test_a_bug_in_the_bindings_of_a_node_does_not_hide_its_condition(world
 
 
 def test_garbage_collection_resumes_when_the_last_of_overlapping_pauses_ends():
-    collector = Collector()
+    collector = GarbageCollector()
     with collector.paused():
         with collector.paused():
             assert not gc.isenabled()
@@ -77,7 +77,7 @@ def test_garbage_collection_resumes_when_the_last_of_overlapping_pauses_ends():
 def test_the_usual_collection_thresholds_return_after_startup():
     usual = gc.get_threshold()
     try:
-        with Collector().tuned_for_startup():
+        with GarbageCollector().tuned_for_startup():
             assert gc.get_threshold()[0] > usual[0]
         assert gc.get_threshold() == usual
     finally:

@@ -6,13 +6,13 @@ from functools import partial
 
 from devledger.api import names
 from devledger.cluster import kinds
-from devledger.cluster.queue import Meter, WorkQueue
+from devledger.cluster.queue import QueueMetrics, WorkQueue
 from devledger.cluster.watch import Watch
 from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import NO_NODE, BindingDigests
 from devledger.controller.bindings.per_node import NodeBindings
 from devledger.controller.caches import Caches
-from devledger.controller.collector import Collector
+from devledger.controller.collector import GarbageCollector
 from devledger.controller.cordons.apply import CordonWriter
 from devledger.controller.cordons.store import CordonStore
 from devledger.controller.device_classes import DeviceClasses
@@ -24,7 +24,7 @@ from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.kopf_app import KopfApp
 from devledger.controller.leader import Leadership
 from devledger.controller.node_cache import NodeCache
-from devledger.controller.profiles.apply import ProfileStatuses
+from devledger.controller.profiles.apply import ProfileStatusWriter
 from devledger.controller.reconciler import NodeReconciler
 from devledger.controller.settings import OperatorSettings
 from devledger.controller.sweep import Sweep
@@ -62,11 +62,11 @@ class Replica:
 
     def __init__(self, client, clock, **settings):
         options = OperatorSettings(sweep_period=SWEEP_SECONDS, **settings)
-        meter, collector = Meter(), Collector()
+        meter, collector = QueueMetrics(), GarbageCollector()
         self.waiting_pod_uids = set()
         self.leadership = Leadership(client, options.namespace, options.identity, clock)
         self.queue = WorkQueue("reconciling", meter)
-        fenced = client.fenced(self.leadership.leads)
+        fenced = client.fenced(self.leadership.is_leader)
         queue_in_background = partial(self.queue.add, urgent=False)
 
         nodes = NodeCache(self._on_node_changed)
@@ -95,7 +95,7 @@ class Replica:
             caches, kopf, self._leases, histories, self.reconciler, self.queue, self.leadership, collector, clock
         )
         self._cordons = CordonWriter(fenced, caches, meter, clock)
-        self._profiles = ProfileStatuses(fenced, caches, 60, clock)
+        self._profiles = ProfileStatusWriter(fenced, caches, 60, clock)
         self._device_classes = DeviceClasses(fenced, inventories, clock)
 
     def _on_node_changed(self, name, old, new):

@@ -33,7 +33,7 @@ def test_any_id_gives_a_label_of_its_own(device_id):
 @given(st.dictionaries(st.text(), st.text(max_size=200) | st.integers(), max_size=40))
 def test_any_attributes_fit_the_api(attributes):
     row = ROW.replace(attributes={**attributes, "id": "forged", "memoryMiB": 80})
-    published = dra.attributes(row, "node-1")
+    published = dra.build_attributes(row, "node-1")
     assert len(published) <= 30
     assert (published["id"], published["memoryMiB"]) == ("SIM-0", 80)
     assert all(re.fullmatch(r"(resource.kubernetes.io/)?[A-Za-z_]\w{0,31}", name, re.ASCII) for name in published)
@@ -42,9 +42,9 @@ def test_any_attributes_fit_the_api(attributes):
 
 def test_attributes_without_room_are_named():
     row = ROW.replace(attributes={f"a{number:02}": number for number in range(29)})
-    assert dra.unpublished(row) == ["a27", "a28"]
+    assert dra.list_unpublished_attributes(row) == ["a27", "a28"]
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 3, 7, 9_999, limits.REPLICAS_PER_DEVICE])
 def test_exactly_as_many_holders_fit_as_there_are_replicas(replicas):
-    assert dra.WHOLE // dra.replica_share(replicas) == replicas
+    assert dra.FULL_SHARE // dra.replica_share(replicas) == replicas

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from devledger.api.errors import InputError
 from devledger.api.status import Device
 from devledger.devices import dra
-from devledger.devices.selector import Term, columns, facts, parse
-from devledger.devices.selector_cel import one_of, term_cel
+from devledger.devices.selector import Term, collect_columns, collect_facts, parse
+from devledger.devices.selector_cel import translate_term, write_is_one_of
 
 H100 = Device(
     id="GPU-8a2f",
@@ -104,18 +104,20 @@ def test_a_mistake_is_named(text, told):
     ],
 )
 def test_a_mismatch_gives_the_nearest_value(text, told):
-    assert told in parse(text).mismatch([facts(H100), {"model": "A100", "memoryMiB": 40960, "index": 0}])
+    assert told in parse(text).explain_mismatch(
+        [collect_facts(H100), {"model": "A100", "memoryMiB": 40960, "index": 0}]
+    )
 
 
 def test_a_slice_has_what_a_selector_can_ask_and_nothing_else_that_it_can():
     row = H100.replace(type="gpu", parent="GPU-0")
-    published = {key: value for key, value in dra.attributes(row, "node-1", 0).items() if "/" not in key}
-    assert facts(row) | {"node": "node-1", "island": 0} == published
-    assert {key: value for key, (value,) in columns([row]).items()} == facts(row)
+    published = {key: value for key, value in dra.build_attributes(row, "node-1", 0).items() if "/" not in key}
+    assert collect_facts(row) | {"node": "node-1", "island": 0} == published
+    assert {key: value for key, (value,) in collect_columns([row]).items()} == collect_facts(row)
 
 
 def test_a_number_that_a_slice_has_as_text_is_no_literal_of_the_cel():
-    assert " in [10] : " in term_cel(parse("size=1*").terms[0], [10, 20, 2**70])
+    assert " in [10] : " in translate_term(parse("size=1*").terms[0], [10, 20, 2**70])
 
 
 def test_many_stars_do_not_stall_a_match():
@@ -137,9 +139,9 @@ TEXTS = st.text("aAbéÉİ\u0131ß*?.[]\\\"'|()$^+{}\n🎲", max_size=5)
 @given(TEXTS.filter(bool), TEXTS)
 def test_the_pattern_in_the_cel_means_what_the_glob_does(glob, value):
     term = Term("", "model", "=", (glob,))
-    pattern = json.loads(re.search(rf"matches\(({STRING})\)", term_cel(term))[1])
+    pattern = json.loads(re.search(rf"matches\(({STRING})\)", translate_term(term))[1])
     lowered = "".join(each.lower() if each.isascii() else each for each in value)
-    assert bool(re.fullmatch(pattern, lowered)) == term.holds(value)
+    assert bool(re.fullmatch(pattern, lowered)) == term.matches(value)
 
 
 @given(st.text(min_size=1), TEXTS.filter(bool))
@@ -147,5 +149,5 @@ def test_a_users_text_appears_only_in_string_literals(key, text):
     def code(*expressions):
         return [re.sub(STRING, '""', each) for each in expressions]
 
-    plain = code(term_cel(Term("", "k", "=", ("v",))), one_of("k", ["v"]))
-    assert code(term_cel(Term("", key, "=", (text,))), one_of(key, [text])) == plain
+    plain = code(translate_term(Term("", "k", "=", ("v",))), write_is_one_of("k", ["v"]))
+    assert code(translate_term(Term("", key, "=", (text,))), write_is_one_of(key, [text])) == plain

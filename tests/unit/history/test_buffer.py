@@ -41,7 +41,9 @@ def test_a_true_end_replaces_an_estimate_and_not_the_other_way():
         assert [each.ended_at for each in extended(EMPTY, order).holds] == [at(9)]
 
 
-@pytest.mark.parametrize(("said", "holds", "since"), [(None, 3, 0), (at(-5), limits.HISTORY_HOLDS, -5), (at(-5), 3, -5)])
+@pytest.mark.parametrize(
+    ("said", "holds", "since"), [(None, 3, 0), (at(-5), limits.HISTORY_HOLDS, -5), (at(-5), 3, -5)]
+)
 def test_a_stored_history_that_does_not_say_is_complete_from_its_oldest_hold(said, holds, since):
     history = extended(EMPTY, map(past, range(holds))).replace(complete_since=said)
     assert complete_since(history) == at(since)

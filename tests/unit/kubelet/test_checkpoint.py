@@ -7,7 +7,12 @@ from hypothesis import strategies as st
 
 from devledger.api.core import Pod
 from devledger.kubelet import checkpoint
-from devledger.kubelet.allocation import Allocation, Registered, in_pod_status, unhealthy_in_pod_status
+from devledger.kubelet.allocation import (
+    Allocation,
+    Registered,
+    list_allocations_in_status,
+    list_unhealthy_ids_in_status,
+)
 from devledger.kubelet.checkpoint import CheckpointError
 from tests.unit.kubelet.checkpoints import content, entry
 
@@ -79,7 +84,7 @@ def test_any_value_in_any_field_gives_a_checkpoint_or_its_error(field, value):
     data = json.loads(WHOLE)
     data["Data"]["PodDeviceEntries"][0][field] = value
     with contextlib.suppress(CheckpointError):
-        assert checkpoint.parse(json.dumps(data).encode()).registered == {GPU: Registered.of({"A", "B"})}
+        assert checkpoint.parse(json.dumps(data).encode()).registered == {GPU: Registered.from_ids({"A", "B"})}
 
 
 def test_a_pods_status_tells_its_plugins_devices_and_their_health_but_not_its_claims():
@@ -90,5 +95,5 @@ def test_a_pods_status_tells_its_plugins_devices_and_their_health_but_not_its_cl
     ]
     status = {"initContainerStatuses": [{"name": "init", "allocatedResourcesStatus": reported}]}
     pod = Pod.model_validate({"metadata": {"uid": "uid"}, "status": status})
-    assert list(in_pod_status(pod)) == [Allocation("uid", "init", GPU, ("A", "B"))]
-    assert list(unhealthy_in_pod_status(pod)) == [(GPU, "B")]
+    assert list(list_allocations_in_status(pod)) == [Allocation("uid", "init", GPU, ("A", "B"))]
+    assert list(list_unhealthy_ids_in_status(pod)) == [(GPU, "B")]

@@ -54,7 +54,7 @@ async def test_a_device_that_is_repeated_for_each_numa_node_counts_once(client):
 async def test_offered_devices_have_a_numa_node_only_where_it_is_known(client):
     reply = proto.AllocatableResponse(devices=[devices(["A"], 0), devices(["B"], -1), devices(["C"])])
     async with serving(client.socket, SERVICE, GetAllocatableResources=answering(reply)):
-        assert await client.offered() == {GPU: {"A": 0, "B": None, "C": None}}
+        assert await client.get_allocatable() == {GPU: {"A": 0, "B": None, "C": None}}
 
 
 async def test_the_kubelets_refusal_is_passed_on(client):
@@ -78,4 +78,4 @@ async def test_an_answer_past_the_callers_limit_is_not_read(client):
     reply = proto.AllocatableResponse(devices=[devices([f"{number:063}"]) for number in range(100)])
     async with serving(client.socket, SERVICE, GetAllocatableResources=answering(reply)):
         with pytest.raises(TooLargeError):
-            await client.offered(most_bytes=1000)
+            await client.get_allocatable(most_bytes=1000)

@@ -23,7 +23,7 @@ from devledger.devices import dra
 from devledger.devices.survey import Survey
 from devledger.history.buffer import extended, key_of
 from devledger.kubelet.allocation import Allocation, Registered
-from devledger.kubelet.claim import Claim, Share, Use
+from devledger.kubelet.claim import Claim, ClaimUse, Share
 from devledger.ledger import holds, offers, report
 from devledger.ledger.advance import advance
 from devledger.ledger.changes import ChangeLog
@@ -100,7 +100,7 @@ class Node(RuleBasedStateMachine):
             survey=Survey(tuple(found(self.spec, self.unplugged)), (self.spec,)),
             kubelet=KubeletAllocations(tuple(self.checkpoint.values()), {FOREIGN: Registered(FOREIGN_IDS)}),
             pods=NodePods(dict(self.pods), listed=True, current=True, first_hand=first_hand),
-            uses=tuple(Use(name, claim, (("main", None),)) for name, claim in self.claims.items()),
+            uses=tuple(ClaimUse(name, claim, (("main", None),)) for name, claim in self.claims.items()),
             driver=Driver(dict(self.prepared)),
             cordons=dict(self.cordons) if listed else before.seen.cordons,
             news=news,
@@ -145,7 +145,7 @@ class Node(RuleBasedStateMachine):
         cordoned = offer.device.row.id in self.cordons
         if self.snapshot.ledger.live.get((name, "main", key[0], name)):
             self.truth.append(hold)
-        if prepare_check.objection(self.snapshot, name):
+        if prepare_check.find_objection(self.snapshot, name):
             self.end(hold, deleted=True)
             return None
         assert not cordoned, "a claim on a cordoned device was prepared"

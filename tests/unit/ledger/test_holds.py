@@ -8,7 +8,7 @@ from devledger.ledger import holds
 from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.holds import Resolved
 from devledger.ledger.lifecycle import Ledger
-from devledger.ledger.plugin_ids.resolve import opaque_device
+from devledger.ledger.plugin_ids.resolve import make_opaque_device
 from tests.unit.ledger.builders import START, allocation, at, ended, hold, pod
 
 GRACE = {"deletionTimestamp": at(31), "deletionGracePeriodSeconds": 30}
@@ -155,7 +155,7 @@ def test_an_ended_pod_past_the_limit_is_not_found_anew_in_its_status():
 
 
 def described(*arguments, **fields):
-    return replace(hold(*arguments, **fields), resolved=(Resolved("A", opaque_device("example.com/card", "A")),))
+    return replace(hold(*arguments, **fields), resolved=(Resolved("A", make_opaque_device("example.com/card", "A")),))
 
 
 @pytest.mark.parametrize(

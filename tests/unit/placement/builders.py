@@ -2,8 +2,8 @@
 
 from devledger.api.core import Node, Pod
 from devledger.api.kinds import DeviceInventory
-from devledger.placement.decide import plan
-from devledger.placement.nodes import node_view
+from devledger.placement.decide import decide_placements
+from devledger.placement.nodes import build_node_view
 
 GPU = "example.com/sim-gpu"
 ZIGBEE = "devic.es/zigbee"
@@ -82,7 +82,9 @@ def share(device, mebibytes, pod="holder", claim=None, **fields):
 
 def decide_all(pods, *inventories, nodes=()):
     by_name = {one.name: one for one in nodes}
-    return list(plan(pods, [node_view(one, by_name.get(one.metadata.name)) for one in inventories]).values())
+    return list(
+        decide_placements(pods, [build_node_view(one, by_name.get(one.metadata.name)) for one in inventories]).values()
+    )
 
 
 def decide(one_pod, *inventories, nodes=()):

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from devledger.api import names
 from devledger.api.core import Owner
 from devledger.api.errors import InputError
-from devledger.placement.admission import refusal, warnings
-from devledger.placement.decide import Release, Send, plan
-from devledger.placement.nodes import node_view
-from devledger.placement.on_node import allowed_here, breach
+from devledger.placement.admission import find_refusal, list_warnings
+from devledger.placement.decide import decide_placements
+from devledger.placement.decision import Release, Send
+from devledger.placement.nodes import build_node_view
+from devledger.placement.on_node import describe_violation, find_allowed_ids
 from devledger.placement.pins import read_pin
 from tests.unit.placement.builders import (
     GPU,
@@ -239,11 +240,12 @@ def test_busy_devices_are_awaited_only_under_dra_and_only_where_waiting_helps():
 
 def test_an_excluded_node_is_passed_over_even_with_a_reservation():
     reserved = [{"podUID": "pod", "container": "main", "resource": GPU, "ids": ["SIM-5"]}]
-    views = [node_view(one, None) for one in (inventory("a", reserved=reserved), inventory("b"))]
+    views = [build_node_view(one, None) for one in (inventory("a", reserved=reserved), inventory("b"))]
     excluded = {"pod": {"a": "has too little cpu left"}}
-    assert plan([pod(use="SIM-5")], views, excluded)["pod"].node == "b"
+    assert decide_placements([pod(use="SIM-5")], views, excluded)["pod"].node == "b"
     assert (
-        plan([pod(use="a/SIM-5")], views, excluded)["pod"].message == "a has the devices, but has too little cpu left"
+        decide_placements([pod(use="a/SIM-5")], views, excluded)["pod"].message
+        == "a has the devices, but has too little cpu left"
     )
 
 
@@ -283,7 +285,9 @@ def test_a_rolling_update_that_waits_for_itself_is_named(way, own, holder, named
     ],
 )
 def test_a_near_miss_of_a_key_is_refused_with_the_right_spelling(key, meant):
-    assert refusal(pod(annotations={f"devledger.io/{key}": "X"}), None).endswith(f"did you mean devledger.io/{meant}?")
+    assert find_refusal(pod(annotations={f"devledger.io/{key}": "X"}), None).endswith(
+        f"did you mean devledger.io/{meant}?"
+    )
 
 
 @pytest.mark.parametrize(
@@ -305,17 +309,17 @@ def test_a_share_is_rounded_up():
 
 
 def test_unknown_keys_and_avoided_ids_that_no_node_has_get_a_warning():
-    wanted, views = pinned(avoid="SIM-1,node-1/SIM-2,SIM-99", colour="red"), [node_view(inventory(), None)]
-    assert refusal(wanted, None) is None
-    key, entry = warnings(wanted, views)
+    wanted, views = pinned(avoid="SIM-1,node-1/SIM-2,SIM-99", colour="red"), [build_node_view(inventory(), None)]
+    assert find_refusal(wanted, None) is None
+    key, entry = list_warnings(wanted, views)
     assert ("devledger.io/colour is unknown" in key, "avoids SIM-99, which" in entry) == (True, True)
-    assert warnings(pinned(avoid="SIM-1"), views) == warnings(pinned(avoid="SIM-99"), None) == []
+    assert list_warnings(pinned(avoid="SIM-1"), views) == list_warnings(pinned(avoid="SIM-99"), None) == []
 
 
 def test_an_agent_judges_the_new_pins_from_its_own_rows():
     rows = inventory(devices=mixed_cards()).status.devices
     pin = read_pin(pinned(select="memory>=80G", together="numa", memory="1Gi").annotations)
-    assert allowed_here(pin, "node-1", rows, [GPU], placed=True) == {GPU: {"SIM-2", "SIM-3"}}
-    assert breach(pin, [(rows[1], 1024), (rows[3], 1024)], None, 1024) is None
-    assert "not in one NUMA node" in breach(pin, [(rows[2], 1024), (rows[3], 1024)], None, 1024)
-    assert "without a share of 1024 MiB" in breach(pin, [(rows[3], None)], None, 1024)
+    assert find_allowed_ids(pin, "node-1", rows, [GPU], placed=True) == {GPU: {"SIM-2", "SIM-3"}}
+    assert describe_violation(pin, [(rows[1], 1024), (rows[3], 1024)], None, 1024) is None
+    assert "not in one NUMA node" in describe_violation(pin, [(rows[2], 1024), (rows[3], 1024)], None, 1024)
+    assert "without a share of 1024 MiB" in describe_violation(pin, [(rows[3], None)], None, 1024)

@@ -1,9 +1,9 @@
 import pytest
 
-from devledger.devices.selector_cel import has, one_of
+from devledger.devices.selector_cel import write_has_attribute, write_is_one_of
 from devledger.placement.claims import build_claim, check_claim_size, list_requests_by_container
-from devledger.placement.decide import plan
-from devledger.placement.nodes import node_view
+from devledger.placement.decide import decide_placements
+from devledger.placement.nodes import build_node_view
 from tests.unit.placement.builders import GPU, cards, container, hold, inventory, pinned, sharing, sims
 
 ISLANDS = {"islands": [[0, 1, 2, 3], [4, 5, 6, 7]]}
@@ -14,8 +14,8 @@ def served(name="node-1", devices=None, **more):
 
 
 def claim_of(wanted, *inventories):
-    views = [node_view(one, None) for one in inventories]
-    return build_claim(wanted, [GPU], views, plan([wanted], views)[wanted.uid])
+    views = [build_node_view(one, None) for one in inventories]
+    return build_claim(wanted, [GPU], views, decide_placements([wanted], views)[wanted.uid])
 
 
 def expressions(found):
@@ -66,7 +66,9 @@ def test_the_scheduler_is_left_the_choice_where_constraints_say_it_all(wanted, s
 
 
 def test_all_devices_of_a_topology_are_those_with_an_island():
-    assert expressions(claim_of(pinned(8, avoid="X"), served(topology="kunlun-p800")))[0][-1] == has("island")
+    assert expressions(claim_of(pinned(8, avoid="X"), served(topology="kunlun-p800")))[0][-1] == write_has_attribute(
+        "island"
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,9 @@ def test_all_devices_of_a_topology_are_those_with_an_island():
 def test_what_a_claim_cannot_express_is_kept_by_naming_the_devices(wanted, states, expected):
     found = claim_of(wanted, *states)
     assert (found.names_devices, constraints(found)) == (True, [])
-    assert expressions(found) == [[one_of("node", ["node-1"]), one_of("id", [it])] for it in sims(*expected)]
+    assert expressions(found) == [
+        [write_is_one_of("node", ["node-1"]), write_is_one_of("id", [it])] for it in sims(*expected)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -109,5 +113,5 @@ def test_a_request_asks_for_its_share_and_tolerates_only_its_own_taint():
 
 def test_an_id_on_one_node_is_asked_for_on_that_node_only():
     ((expression,),) = expressions(claim_of(pinned(use="node-2/SIM-5"), served(), served("node-2")))
-    assert f"{one_of('node', ['node-2'])} && ({one_of('id', ['SIM-5'])} || " in expression
+    assert f"{write_is_one_of('node', ['node-2'])} && ({write_is_one_of('id', ['SIM-5'])} || " in expression
     assert expression.count('"SIM-5"') == 2, "once as an ID, and once as a parent"

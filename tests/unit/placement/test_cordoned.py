@@ -1,6 +1,6 @@
 import pytest
 
-from devledger.placement.nodes import node_view
+from devledger.placement.nodes import build_node_view
 from tests.unit.placement.builders import GPU, cards, decide, hold, inventory, pinned
 
 NOTE = {"name": "c", "by": "alice", "reason": "RMA-123", "since": "2026-01-01T00:00:00Z"}
@@ -28,5 +28,5 @@ def test_a_pod_gets_another_device_that_its_pin_allows(way):
 
 def test_a_cordon_voids_a_reservation():
     reserved = [{"podUID": "pod", "container": "main", "resource": GPU, "ids": ["SIM-0"]}]
-    view = node_view(inventory(devices=cards(1, **CORDONED), reserved=reserved), None)
+    view = build_node_view(inventory(devices=cards(1, **CORDONED), reserved=reserved), None)
     assert "pod" in view.pods_with_broken_reservations

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devledger.placement.decide import Release, Send
+from devledger.placement.decision import Release, Send
 from devledger.placement.node_constraints import find_obstacle
-from devledger.placement.nodes import node_view
+from devledger.placement.nodes import build_node_view
 from tests.unit.placement.builders import (
     GPU,
     ZIGBEE,
@@ -225,7 +225,7 @@ def test_a_standing_reservation_is_kept_and_a_lost_one_replaced():
     ],
 )
 def test_a_node_tells_whether_a_reservation_can_still_be_met(state, kept, free):
-    view = node_view(inventory(reserved=[reservation("pod", "SIM-5")], **state), None)
+    view = build_node_view(inventory(reserved=[reservation("pod", "SIM-5")], **state), None)
     assert ("pod" not in view.pods_with_broken_reservations, view.count_free_replicas(GPU)) == (kept, free)
 
 
@@ -285,7 +285,7 @@ def test_a_plan_gives_out_no_card_twice_and_none_that_is_forbidden(wishes, busy)
 def test_omitted_replicas_are_held_once_however_many_containers_had_them(omitted, free):
     cut = hold("SIM-0", omitted=omitted, omittedDevices={"SIM-0": omitted})
     shared = inventory(devices=cards(1, replicas=3), held=[cut, cut | {"container": "init"}])
-    assert node_view(shared, None).count_free_replicas(GPU) == free
+    assert build_node_view(shared, None).count_free_replicas(GPU) == free
 
 
 def test_a_row_that_outlasts_its_device_is_no_device_that_a_pod_could_get():

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from devledger.api import limits, names
 from devledger.api.errors import InputError
 from devledger.api.status import Device
-from devledger.placement.admission import refusal
-from devledger.placement.on_node import allowed_here
+from devledger.placement.admission import find_refusal
+from devledger.placement.on_node import find_allowed_ids
 from devledger.placement.pins import read_pin
 from tests.unit.placement.builders import GPU, ZIGBEE, cards, inventory, pod
 
@@ -23,7 +23,7 @@ def allowed(annotations, requested=(GPU,), placed=False, parents=None):
         for resource, ids in DEVICES.items()
         for one in ids
     ]
-    found = allowed_here(read_pin(annotations), "node-1", rows, requested, placed=placed)
+    found = find_allowed_ids(read_pin(annotations), "node-1", rows, requested, placed=placed)
     return sorted(set().union(*found.values()))
 
 
@@ -97,7 +97,7 @@ def test_exclusive_has_two_spellings(annotations):
 def test_a_pin_that_would_be_ignored_is_refused_by_name(key, value):
     with pytest.raises(InputError, match=key):
         read_pin({key: value})
-    assert key in refusal(pod(annotations={key: value}), None)
+    assert key in find_refusal(pod(annotations={key: value}), None)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
@@ -116,7 +116,7 @@ def test_no_text_makes_a_pin_allow_a_device_that_it_does_not_name(annotations):
 
 
 def test_a_pod_with_claims_is_told_the_selector_with_its_text_quoted():
-    message = refusal(pod(use='B,A" || true', avoid="C", resourceClaims=[{"name": "gpu"}]), None)
+    message = find_refusal(pod(use='B,A" || true', avoid="C", resourceClaims=[{"name": "gpu"}]), None)
     uuid = "device.attributes[device.driver].uuid"
     used = json.dumps(['A" || true', "B"])
     assert message.endswith(f'{uuid} in {used} && !({uuid} in ["C"])')
@@ -139,4 +139,4 @@ MIXED = inventory(devices=cards() + cards(2, ZIGBEE, "Z"), foreign=[ZIGBEE])
     ],
 )
 def test_node_name_is_refused_where_nobody_could_keep_the_pin(created, its_node, refused):
-    assert (refusal(created, its_node) is not None) == refused
+    assert (find_refusal(created, its_node) is not None) == refused

@@ -5,11 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devledger.api.spec import Topology
-from devledger.placement.selection import FreeDevice, choose
+from devledger.placement.selection import FreeDevice, choose_devices
 
 
 def pick(free, size, topology, must_include=()):
-    ids = choose([FreeDevice(str(n), n) for n in reversed(free)], size, topology, [str(n) for n in must_include])
+    ids = choose_devices(
+        [FreeDevice(str(n), n) for n in reversed(free)], size, topology, [str(n) for n in must_include]
+    )
     return ids and tuple(map(int, ids))
 
 
@@ -76,8 +78,8 @@ def test_a_device_in_no_island_is_the_last_choice_and_only_by_itself():
 )
 def test_without_a_topology_one_numa_node_is_preferred(size, must_include, expected):
     candidates = [FreeDevice(name, n, (n + 1) // 2) for n, name in enumerate("abcde")]
-    assert choose(candidates, size, None, list(must_include)) == (expected and list(expected))
+    assert choose_devices(candidates, size, None, list(must_include)) == (expected and list(expected))
 
 
 def test_the_least_shared_device_is_preferred():
-    assert choose([FreeDevice("a", 0, None, 2), FreeDevice("b", 1, None, 1)], 1, None) == ["b"]
+    assert choose_devices([FreeDevice("a", 0, None, 2), FreeDevice("b", 1, None, 1)], 1, None) == ["b"]

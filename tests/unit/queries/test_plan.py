@@ -12,7 +12,7 @@ from devledger.devices.survey import Reading, Survey
 from devledger.ledger.configuration import configure
 from devledger.queries.plan.forecast import forecast
 from devledger.sources.nvidia.rows import GpuAnswers, MigAnswers, describe_gpu
-from devledger.sources.source import is_fault
+from devledger.sources.source import makes_resource_unusable
 from tests.support import pci
 from tests.support.machine import RESOURCE
 
@@ -159,7 +159,7 @@ def test_a_forecast_is_what_the_agent_then_finds_or_says_that_it_cannot_know(hos
             kind: {each.device for each in effects if each.outcome == kind} for kind in ("Lost", "Renamed", "Gained")
         }
         invalid, story = any(each.outcome == "Invalid" for each in effects), (edit, effects, unknown)
-        if any(map(is_fault, truth.problems)):
+        if any(map(makes_resource_unusable, truth.problems)):
             assert invalid or unknown, story
             continue
         assert not invalid, story

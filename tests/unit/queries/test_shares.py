@@ -7,7 +7,7 @@ import pytest
 from devledger.api.kinds import DeviceBinding, DeviceHistory, DeviceInventory
 from devledger.devices.selector import parse
 from devledger.placement.nodes import Holding
-from devledger.placement.rollouts import deadlock
+from devledger.placement.rollouts import describe_deadlock
 from devledger.queries import checks
 from devledger.queries.census import Scope, from_inventories
 from devledger.queries.devices import Devices
@@ -126,7 +126,7 @@ def test_doctor_shows_reservations(pods, level, told):
 
 
 def test_doctor_gives_the_way_out_of_a_rolling_update_that_waits_for_itself():
-    message = deadlock(Holding("default", "ReplicaSet/web-5c4b", GPU, "SIM-3"), "node-1")
+    message = describe_deadlock(Holding("default", "ReplicaSet/web-5c4b", GPU, "SIM-3"), "node-1")
     status = {"phase": "Pending", "reason": "DeviceBusy", "message": message}
     binding = DeviceBinding.model_validate({"metadata": {}, "spec": {"podName": "p", "podUID": "p"}, "status": status})
     (finding,) = checks.bindings([binding], [], NOW)

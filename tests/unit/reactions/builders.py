@@ -2,7 +2,7 @@
 
 from devledger.api import names
 from devledger.api.status import InventoryStatus
-from devledger.controller.inventories.plan import why_untrusted
+from devledger.controller.inventories.plan import find_reason_to_distrust
 from devledger.reactions.facts import NodeFacts
 from tests.unit.placement.builders import cards, node
 
@@ -19,9 +19,11 @@ def failed(source):
 
 
 def facts(world=None, *, name="node-1", tainted=False, bound=("holder",), **fields):
-    """`world` has the arguments of `why_untrusted`, and `fields` those of the status."""
+    """`world` has the arguments of `find_reason_to_distrust`, and `fields` those of the status."""
     status = InventoryStatus.model_validate(
         {"fingerprint": "3f9a", "observedGeneration": 3, "devices": gpus(), **fields}
     )
     taints = [{"key": names.TAINT_KEY, "effect": "NoSchedule"}] * tainted
-    return NodeFacts(name, "uid", status, node(name, taints=taints), bound, why_untrusted(status, **world or {}))
+    return NodeFacts(
+        name, "uid", status, node(name, taints=taints), bound, find_reason_to_distrust(status, **world or {})
+    )

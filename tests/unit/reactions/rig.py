@@ -11,12 +11,12 @@ from devledger.api.handler import HandlerStatus
 from devledger.api.model import format_time
 from devledger.api.status import InventoryStatus
 from devledger.cluster import kinds
-from devledger.cluster.queue import Meter, WorkQueue
+from devledger.cluster.queue import QueueMetrics, WorkQueue
 from devledger.cluster.watch import Watch
 from devledger.controller.bindings.digests import BindingDigests
 from devledger.controller.caches import Caches
 from devledger.controller.cordons.store import CordonStore
-from devledger.controller.handlers.apply import Handlers
+from devledger.controller.handlers.apply import HandlerController
 from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.node_cache import NodeCache
@@ -61,7 +61,7 @@ class Replica:
     """One operator, which is the leader for as long as it runs."""
 
     def __init__(self, cluster, budget):
-        client, clock, meter = cluster.client, cluster.clock, Meter()
+        client, clock, meter = cluster.client, cluster.clock, QueueMetrics()
         self._changed_nodes = WorkQueue("reconciling", meter)
         nodes = NodeCache(self._node_changed)
         inventories = PackedInventories(client, self._node_changed)
@@ -70,7 +70,7 @@ class Replica:
         self._caches = Caches(nodes.items, inventories, bindings, AgentLiveness(), cordons)
         reactions = [EventReaction(), TaintReaction(), EvictReaction()]
         self.runner = Runner(client, reactions, self._caches, budget, meter, clock)
-        self.handlers = Handlers(client, OperatorSettings(), self._caches, self.runner, self, meter, clock)
+        self.handlers = HandlerController(client, OperatorSettings(), self._caches, self.runner, self, meter, clock)
         stores = {
             kinds.NODES: nodes,
             kinds.INVENTORIES: _InventoryStore(inventories),
@@ -81,7 +81,7 @@ class Replica:
         self._watches += self.handlers.watches
         self._listed = asyncio.Event()
 
-    def leads(self):
+    def is_leader(self):
         return self._listed.is_set()
 
     def _node_changed(self, name, *_):
@@ -89,21 +89,21 @@ class Replica:
 
     async def _reconcile(self, name):
         if node := await self._caches.facts(name):
-            self.runner.notice(node)
+            self.runner.enqueue_if_needed(node)
 
     async def run(self):
         async with asyncio.TaskGroup() as tasks:
             for watch in self._watches:
                 tasks.create_task(watch.run())
             for watch in self._watches:
-                await watch.known.wait()
+                await watch.synced_or_forbidden.wait()
             self._listed.set()
             tasks.create_task(self._changed_nodes.run(self._reconcile, self._listed.wait))
             tasks.create_task(self.runner.run(self._listed.wait))
             tasks.create_task(self.handlers.run(self._listed.wait, SWEEP_SECONDS))
 
     async def sweep(self):
-        self.runner.retry()
+        self.runner.requeue_unfinished()
         await settle()
 
     def metrics(self, name):

@@ -146,14 +146,14 @@ async def test_an_eviction_spends_the_budget_for_an_hour_also_under_a_new_leader
         await cluster.pass_time(3599)
         await operator.sweep()
         assert cluster.pod_names() == ["on-b"]
-        assert list(operator.runner.budget.blocked()) == [("b", "SIM-0", "evict")]
+        assert list(operator.runner.budget.list_blocked()) == [("b", "SIM-0", "evict")]
         [warning] = cluster.events("DisruptionBudgetExceeded")
         assert warning["involvedObject"]["name"] == "b"
         assert warning["message"].endswith(f"the budget of 1 disrupted nodes is used up for {GPU}")
 
         await cluster.pass_time(1)
         await operator.sweep()
-        assert (cluster.pod_names(), list(operator.runner.budget.blocked())) == ([], [])
+        assert (cluster.pod_names(), list(operator.runner.budget.list_blocked())) == ([], [])
 
 
 async def test_the_time_of_an_earlier_eviction_is_renewed_only_after_half_an_hour(cluster):

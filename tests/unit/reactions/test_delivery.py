@@ -12,7 +12,7 @@ from devledger.api.handler import HandlerSpec, WebhookSpec
 from devledger.api.model import now
 from devledger.api.status import ChangeType
 from devledger.cluster.kinds import SECRETS
-from devledger.devices.selector import EVERY
+from devledger.devices.selector import MATCH_ALL
 from devledger.reactions.handlers import delivery, webhook
 from devledger.reactions.handlers.channel import Channel, DeliveryError
 from devledger.reactions.handlers.message import Message
@@ -131,7 +131,7 @@ class Failing(Channel):
 
 
 def delivering(error, leads=True):
-    change_filter = ChangeFilter(HandlerSpec(), EVERY, ActionStart(START))
+    change_filter = ChangeFilter(HandlerSpec(), MATCH_ALL, ActionStart(START))
     outcomes = delivery.UnreportedOutcomes(lambda: None)
     return delivery.Delivery("it", "webhook", Failing(error), change_filter, outcomes, lambda: leads, ManualClock())
 

@@ -251,8 +251,8 @@ async def test_a_cordon_spends_the_budget_also_under_a_new_leader_until_somebody
         await cluster.break_card("a")
     async with cluster.operator(budget="1") as operator:
         await cluster.break_card("b")
-        assert (cordoned_nodes(cluster), operator.runner.budget.used()) == (["a"], {GPU: {"a"}})
-        assert list(operator.runner.budget.blocked()) == [("b", "SIM-0", "handler/look/cordon")]
+        assert (cordoned_nodes(cluster), operator.runner.budget.list_nodes_by_resource()) == (["a"], {GPU: {"a"}})
+        assert list(operator.runner.budget.list_blocked()) == [("b", "SIM-0", "handler/look/cordon")]
         uncordon(cluster)
         await cluster.pass_time(1)
         await operator.sweep()

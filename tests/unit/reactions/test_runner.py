@@ -11,7 +11,7 @@ from devledger.api.model import format_time, now
 from devledger.api.status import InventoryStatus
 from devledger.cluster.errors import ApiError, ServerUnavailableError
 from devledger.cluster.kinds import EVENTS
-from devledger.cluster.queue import Meter
+from devledger.cluster.queue import QueueMetrics
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.reactions.budget import compute_budget_size
 from devledger.reactions.reaction import Action, Disruption, RetryLaterError
@@ -114,7 +114,7 @@ def test_the_disruption_budget(setting, nodes, budget):
 
 async def test_the_cursor_waits_for_the_slowest_and_a_new_leader_repeats_nothing_for_the_others():
     state, quick, slow = State(facts(changes=changes(450), handledSequence=10)), Noting("quick"), Noting("slow", 30)
-    runner = Runner(None, [quick, slow], state, "1", Meter())
+    runner = Runner(None, [quick, slow], state, "1", QueueMetrics())
     for _ in range(3):
         await runner.react(quick, "node-1")
         with pytest.raises(ApiError):
@@ -122,7 +122,7 @@ async def test_the_cursor_waits_for_the_slowest_and_a_new_leader_repeats_nothing
     await runner.cursors.save("node-1")
     assert (len(quick.noted), state.status.handled_sequence, state.status.cursors) == (440, 29, {"quick": 450})
 
-    runner, slow.fails_at = Runner(None, [quick, slow], state, "1", Meter()), None
+    runner, slow.fails_at = Runner(None, [quick, slow], state, "1", QueueMetrics()), None
     for reaction in (quick, slow) * 3:
         await runner.react(reaction, "node-1")
     await runner.cursors.save("node-1")
@@ -133,10 +133,10 @@ async def test_the_cursor_waits_for_the_slowest_and_a_new_leader_repeats_nothing
 async def test_a_reaction_that_is_removed_holds_nothing_back():
     state, quick, dead = State(facts(changes=changes(5))), Noting("quick"), Noting("dead", 1)
     dead.error = RetryLaterError(3600)
-    runner = Runner(None, [quick], state, "1", Meter())
+    runner = Runner(None, [quick], state, "1", QueueMetrics())
     async with running(runner):
         runner.add(dead)
-        runner.notice(state.known["node-1"])
+        runner.enqueue_if_needed(state.known["node-1"])
         await quick.has_noted.wait()
         assert state.status.handled_sequence is None
         runner.remove(dead)
@@ -146,49 +146,52 @@ async def test_a_reaction_that_is_removed_holds_nothing_back():
 
 async def test_a_node_with_nothing_to_do_is_not_queued():
     node = facts(changes=changes(3), handledSequence=3)
-    runner = Runner(None, [Noting()], State(node), "1", Meter())
-    runner.notice(node)
+    runner = Runner(None, [Noting()], State(node), "1", QueueMetrics())
+    runner.enqueue_if_needed(node)
     assert len(runner) == 0
-    runner.notice(facts(changes=changes(4), handledSequence=3))
+    runner.enqueue_if_needed(facts(changes=changes(4), handledSequence=3))
     assert len(runner) == 1
 
 
 async def test_an_action_spends_nothing_before_it_is_due_and_is_then_applied_unasked():
     state, reaction, clock = State(facts()), Evicting(due=START + timedelta(seconds=3)), ManualClock()
-    runner = Runner(None, [reaction], state, "1", Meter(), clock)
+    runner = Runner(None, [reaction], state, "1", QueueMetrics(), clock)
     await runner.react(reaction, "node-1")
-    assert (reaction.noted, runner.budget.used(), state.writes) == ([], {}, 0)
+    assert (reaction.noted, runner.budget.list_nodes_by_resource(), state.writes) == ([], {}, 0)
     async with running(runner):
         clock.advance(2)
         await settle()
         assert reaction.noted == []
         clock.advance(1)
         await reaction.has_noted.wait()
-    assert runner.budget.used() == {GPU: {"node-1"}}
+    assert runner.budget.list_nodes_by_resource() == {GPU: {"node-1"}}
 
 
 async def test_disruptions_stay_within_the_budget_and_are_done_once():
     state, reaction = State(having("a", GPU, tainted=True), having("b", GPU), having("c", GPU)), Evicting()
     client = MemoryClient()
-    runner = Runner(client, [reaction], state, "2", Meter())
+    runner = Runner(client, [reaction], state, "2", QueueMetrics())
     for name in "bcabca":
         await runner.react(reaction, name)
-    assert (reaction.noted, runner.budget.used()[GPU]) == (["b", "a"], {"a", "b"})
+    assert (reaction.noted, runner.budget.list_nodes_by_resource()[GPU]) == (["b", "a"], {"a", "b"})
     warned = [(event["involvedObject"]["name"], event["reason"]) for event in client.every(EVENTS)]
-    assert (list(runner.budget.blocked()), warned) == ([("c", "SIM-0", "note")], [("c", "DisruptionBudgetExceeded")])
+    assert (list(runner.budget.list_blocked()), warned) == (
+        [("c", "SIM-0", "note")],
+        [("c", "DisruptionBudgetExceeded")],
+    )
 
     del state.known["b"]
     for name in "bc":
         await runner.react(reaction, name)
-    assert (reaction.noted, list(runner.budget.blocked())) == (["b", "a", "c"], [])
+    assert (reaction.noted, list(runner.budget.list_blocked())) == (["b", "a", "c"], [])
 
 
 async def test_evicting_for_a_stick_leaves_the_budget_of_gpus_also_under_a_new_leader():
     state, reaction = State(*(having(name, GPU, STICK) for name in "abc")), Evicting()
     for name, resource in (("a", STICK), ("b", STICK), ("b", GPU), ("c", GPU), ("a", GPU)):
-        runner, reaction.resource = Runner(MemoryClient(), [reaction], state, "1", Meter()), resource
+        runner, reaction.resource = Runner(MemoryClient(), [reaction], state, "1", QueueMetrics()), resource
         await runner.react(reaction, name)
-    assert (reaction.noted, runner.budget.used()) == (["a", "b"], {STICK: {"a"}, GPU: {"b"}})
+    assert (reaction.noted, runner.budget.list_nodes_by_resource()) == (["a", "b"], {STICK: {"a"}, GPU: {"b"}})
 
 
 @pytest.mark.parametrize(
@@ -208,5 +211,5 @@ def test_whose_budget_a_node_counts_against(fields, counts):
             return {key: times(each) for key, each in value.items()}
         return format_time(now() - timedelta(minutes=value)) if type(value) is int else value
 
-    runner = Runner(None, [], State(having("a", GPU, **times(fields))), "1", Meter())
-    assert runner.budget.used() == {resource: {"a"} for resource in counts}
+    runner = Runner(None, [], State(having("a", GPU, **times(fields))), "1", QueueMetrics())
+    assert runner.budget.list_nodes_by_resource() == {resource: {"a"} for resource in counts}

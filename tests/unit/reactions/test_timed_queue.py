@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from devledger.cluster.queue import Meter
+from devledger.cluster.queue import QueueMetrics
 from devledger.reactions.timed_queue import TimedQueue
 from tests.support.clock import ManualClock
 from tests.unit.reactions.rig import settle
@@ -21,7 +21,7 @@ from tests.unit.reactions.rig import settle
 )
 async def test_each_name_is_worked_on_once_at_its_earliest_time(scheduled, worked):
     clock = ManualClock()
-    queue = TimedQueue("testing", Meter(), clock)
+    queue = TimedQueue("testing", QueueMetrics(), clock)
     seen = []
 
     async def work(name):

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from devledger.sandbox.inside import reporting
+from devledger.sandbox.inside import reporting_command
 from devledger.sandbox.simulated.plugins import PluginError
 from devledger.sandbox.simulated.pods import SimulatedPod, predict_run
 
@@ -35,8 +35,8 @@ def start(*_):
         (["sleep", "2.5"], (2.5, 0)),
         (["nginx"], (math.inf, 0)),
         (["echo", "sleep", "..."], (math.inf, 0)),
-        (reporting("sleep 1; exit 3"), (1, 3)),
-        (reporting("sleep inf"), (math.inf, 0)),
+        (reporting_command("sleep 1; exit 3"), (1, 3)),
+        (reporting_command("sleep inf"), (math.inf, 0)),
     ],
 )
 def test_a_command_says_how_long_it_runs_and_how_it_ends(command, expected):

@@ -28,7 +28,7 @@ def watching(machine):
         async def until(holds):
             # Shorter than the default period, so only an event can have brought the news.
             async with asyncio.timeout(25):
-                while not (watcher.surveyed.is_set() and holds(watcher.survey)):
+                while not (watcher.first_scan_done.is_set() and holds(watcher.survey)):
                     await scanned.wait()
                     scanned.clear()
             return watcher.survey

@@ -3,7 +3,7 @@ import errno
 import pytest
 
 from devledger.sources import host
-from devledger.sources.control import control_attachments
+from devledger.sources.control import resolve_control_attachments
 from tests.support.machine import RESOURCE, given, ids
 from tests.support.pci import CONSOLE, IRIS, MI210, NPU, T4, VEGA
 
@@ -29,14 +29,14 @@ def mixed(bus):
 @pytest.fixture
 def refused(monkeypatch):
     """Files with these words in their path give EPERM, as the kernel's do. Root could read any plain file."""
-    words, text_of = [], host.text_of
+    words, text_of = [], host.read_small_text
 
     def read(path):
         if any(word in path for word in words):
             raise PermissionError(errno.EPERM, "Operation not permitted")
         return text_of(path)
 
-    monkeypatch.setattr(host, "text_of", read)
+    monkeypatch.setattr(host, "read_small_text", read)
     return words
 
 
@@ -81,8 +81,10 @@ def test_group_takes_its_devices_out_of_the_detected_ones(machine, mixed, group,
 def test_served_gpu_has_its_own_two_nodes_and_amd_s_has_kfd(machine, mixed):
     seen = {found.row.id: found for found in machine.serve("drm: {}").devices}
     assert list(given(seen[FIRST])) == ["/dev/dri/renderD128", "/dev/dri/card3"]
-    assert [each.host_path for each in control_attachments(machine.host, [seen[FIRST], seen[SECOND]])] == ["/dev/kfd"]
-    assert control_attachments(machine.host, [seen[IGPU]]) == []
+    assert [each.host_path for each in resolve_control_attachments(machine.host, [seen[FIRST], seen[SECOND]])] == [
+        "/dev/kfd"
+    ]
+    assert resolve_control_attachments(machine.host, [seen[IGPU]]) == []
 
 
 def test_gpu_that_a_path_group_has_keeps_its_id_and_is_not_listed_again(machine, mixed):

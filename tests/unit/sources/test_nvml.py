@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from devledger.devices.fingerprint import differences
-from devledger.sources.control import control_attachments
+from devledger.sources.control import resolve_control_attachments
 from tests.support import nvml as stand_in
 from tests.support.machine import RESOURCE, given
 from tests.support.nvml import CRASH, HANG, LOST, MODEL, NO_PERMISSION, NOT_SUPPORTED, Nvml, healthy_gpu, uuid
@@ -100,7 +100,7 @@ def test_gpu_is_given_before_the_driver_has_made_its_uvm_node(machine, nvml, pro
     machine.at("/dev/nvidia-uvm").unlink()
     probe()
     seen = machine.serve("nvml: {}")
-    assert ([each.host_path for each in control_attachments(machine.host, seen.devices)], seen.problems) == (
+    assert ([each.host_path for each in resolve_control_attachments(machine.host, seen.devices)], seen.problems) == (
         ["/dev/nvidiactl"],
         (),
     )
@@ -192,7 +192,7 @@ def test_whole_gpus_are_served_with_their_control_nodes_once(machine, nvml, prob
     probe()
     seen = {found.row.id: found for found in machine.serve('nvml: {models: ["*H100*"]}').devices}
     assert given(seen[uuid(0)]) == {"/dev/nvidia2": "/dev/nvidia2"}
-    control = control_attachments(machine.host, [seen[uuid(0)], seen[uuid(2)]])
+    control = resolve_control_attachments(machine.host, [seen[uuid(0)], seen[uuid(2)]])
     assert [each.host_path for each in control] == ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-modeset"]
     assert [name for name, found in seen.items() if found.row.withheld] == [uuid(1)]
     assert [name for name, found in seen.items() if found.row.resource != RESOURCE] == [*slices, uuid(7)]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from devledger.api import limits
 from devledger.devices import globs
-from devledger.devices.ids import hashed, kubelet_ids
-from devledger.sources.control import control_attachments
+from devledger.devices.ids import make_hashed_id, make_kubelet_ids
+from devledger.sources.control import resolve_control_attachments
 from tests.support.machine import given, ids
 
 SIM = '{paths: [{path: /dev/sim*}], id: "SIM-{number}"}'
@@ -42,7 +42,7 @@ def test_malformed_glob_is_an_invalid_spec(machine, glob):
 @settings(derandomize=True, database=None, deadline=None)
 @for_any(st.text("ab*?[]^-\\/", max_size=12))
 def test_any_text_in_ignore_matches_itself(text):
-    assert globs.matcher(text)(text)
+    assert globs.make_matcher(text)(text)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_long_link_is_served_from_its_target_and_a_dangling_one_is_reported(mach
     seen = machine.serve("{paths: [{path: /dev/serial/by-id/*}], count: 10}")
     (found,) = seen.devices
     assert given(found) == {link: "/dev/ttyS4"}
-    strings = kubelet_ids(found, seen.resources[0])
+    strings = make_kubelet_ids(found, seen.resources[0])
     assert (len(set(strings)), max(map(len, strings)), found.row.index) == (10, 63, None)
     assert [(each.reason, each.message.split()[0]) for each in seen.problems] == [
         ("DanglingLink", "/dev/serial/by-id/gone")
@@ -114,13 +114,13 @@ def test_a_thousand_replicas_are_one_row(machine):
     machine.touch("/dev/net/tun")
     seen = machine.serve("{paths: [{path: /dev/net/tun}], count: 1000}")
     (found,) = seen.devices
-    assert kubelet_ids(found, seen.resources[0]) == [f"net-tun::{replica}" for replica in range(1000)]
+    assert make_kubelet_ids(found, seen.resources[0]) == [f"net-tun::{replica}" for replica in range(1000)]
 
 
 def test_kubelet_can_be_shown_the_hashes_of_generic_device_plugin(machine):
     machine.touch("/dev/nvidia3")
     seen = machine.serve("paths: [{path: /dev/nvidia3}]", kubeletIDs="GenericDevicePlugin")
-    assert kubelet_ids(seen.devices[0], seen.resources[0])[0].startswith("10d94e75")
+    assert make_kubelet_ids(seen.devices[0], seen.resources[0])[0].startswith("10d94e75")
 
 
 def test_newcomer_with_a_taken_id_is_refused_and_the_known_devices_stay(machine):
@@ -253,7 +253,7 @@ def test_name_outside_ascii_keeps_the_id_that_it_has_when_its_like_arrives(machi
     machine.touch("/dev/t/模块")
     assert ids(machine.serve("paths: [{path: /dev/t/*}]")) == ["t-__"]
     machine.touch("/dev/t/串口")
-    assert ids(machine.serve("paths: [{path: /dev/t/*}]")) == [hashed("t-串口"), "t-__"]
+    assert ids(machine.serve("paths: [{path: /dev/t/*}]")) == [make_hashed_id("t-串口"), "t-__"]
 
 
 def add_gpu(machine, address, *nodes):
@@ -291,9 +291,9 @@ def test_control_path_is_given_once_and_named_when_missing(machine):
     seen = machine.serve("{paths: [{path: /dev/sim*}], controlPaths: [/dev/ctl]}")
     assert [each.reason for each in seen.problems] == ["ControlPathMissing"]
     with pytest.raises(OSError, match="/dev/ctl"):
-        control_attachments(machine.host, seen.devices)
+        resolve_control_attachments(machine.host, seen.devices)
     machine.touch("/dev/ctl")
-    assert [each.host_path for each in control_attachments(machine.host, seen.devices)] == ["/dev/ctl"]
+    assert [each.host_path for each in resolve_control_attachments(machine.host, seen.devices)] == ["/dev/ctl"]
 
 
 @pytest.mark.parametrize(
@@ -322,4 +322,4 @@ def test_device_node_has_its_number_and_its_pci_device_s_numa_node(machine):
     machine.link("/sys/bus/pci/devices/0000:3b:00.0", card)
     (found,) = machine.serve("paths: [{path: /dev/accel*}]").devices
     assert (found.row.pci_bus_id, found.row.numa_node) == ("0000:3b:00.0", 1)
-    assert found.attachments[0].number == machine.host.device_number("/dev/accel0") == "261:0"
+    assert found.attachments[0].number == machine.host.read_device_number("/dev/accel0") == "261:0"

@@ -1,7 +1,7 @@
 import pytest
 
-from devledger.devices.ids import kubelet_ids
-from devledger.sources.control import control_attachments
+from devledger.devices.ids import make_kubelet_ids
+from devledger.sources.control import resolve_control_attachments
 from tests.support.machine import RESOURCE, given, ids
 from tests.support.pci import AUDIO, BRIDGE, I350, I350_VF, T4, VFIO
 
@@ -70,7 +70,7 @@ def test_sriov_function_has_its_parent_and_goes_to_the_kubelet_by_its_address(ma
     }
     assert (second.row.model, given(first)) == ("8086:1520", {})
     assert first.values == (("PCIDEVICE_EXAMPLE_COM_CARD", "0000:05:10.0"),)
-    assert kubelet_ids(first, seen.resources[0]) == ["0000:05:10.0"]
+    assert make_kubelet_ids(first, seen.resources[0]) == ["0000:05:10.0"]
 
 
 def test_iommu_group_is_one_device_under_its_lowest_matched_address(machine, card):
@@ -78,7 +78,7 @@ def test_iommu_group_is_one_device_under_its_lowest_matched_address(machine, car
     (found,) = seen.devices
     assert (found.row.id, found.row.health, seen.problems) == ("pci-0000-3b-00.0", "Healthy", ())
     assert given(found) == {"/dev/vfio/17": "/dev/vfio/17"}
-    assert [each.host_path for each in control_attachments(machine.host, [found])] == ["/dev/vfio/vfio"]
+    assert [each.host_path for each in resolve_control_attachments(machine.host, [found])] == ["/dev/vfio/vfio"]
     assert dict(found.values) == {
         "PCI_RESOURCE_NVIDIA_COM_TU104GL-T4": "0000:3b:00.0",
         "PCIDEVICE_NVIDIA_COM_TU104GL-T4": "0000:3b:00.0,0000:3b:00.1",
@@ -107,7 +107,10 @@ def test_group_is_given_without_an_iommu_and_with_the_newer_nodes(machine, card)
     machine.touch("/sys/bus/pci/devices/0000:3b:00.0/vfio-dev/vfio4/dev", "/dev/vfio/devices/vfio4", "/dev/iommu")
     (found,) = machine.serve(PASSED).devices
     assert list(given(found)) == ["/dev/vfio/noiommu-17", "/dev/vfio/devices/vfio4"]
-    assert [each.host_path for each in control_attachments(machine.host, [found])] == ["/dev/vfio/vfio", "/dev/iommu"]
+    assert [each.host_path for each in resolve_control_attachments(machine.host, [found])] == [
+        "/dev/vfio/vfio",
+        "/dev/iommu",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from devledger.api.merge import merge
 from devledger.api.spec import InventorySpec
 from devledger.devices.survey import Survey
 from devledger.sources import readers
-from devledger.sources.builtin import all_sources
+from devledger.sources.builtin import create_sources
 from devledger.sources.memo import Memo, list_affected_lookups
 from devledger.sources.nvidia.source import Nvidia
 from devledger.sources.surveyor import Surveyor
@@ -82,7 +82,7 @@ def act(machine, action, subject, value=None):
 def test_survey_that_reads_only_what_has_changed_equals_one_that_reads_everything(history):
     with tempfile.TemporaryDirectory() as root:
         machine, spec = Machine(Path(root)), SPECS[0]
-        surveyor = Surveyor(machine.host, all_sources(), Survey())
+        surveyor = Surveyor(machine.host, create_sources(), Survey())
         last = surveyor.survey(spec, {})
         for step, drop_unused in history:
             before = entries(machine)
@@ -100,7 +100,7 @@ def test_survey_that_reads_only_what_has_changed_equals_one_that_reads_everythin
             spec = SPECS[step[1]] if step[0] == "edit" else spec
             changed = surveyor.scan.find_outdated() if step[0] == "sysfs" else told
             seen = surveyor.survey(spec, {}, changed, drop_unused=drop_unused)
-            assert seen == Surveyor(machine.host, all_sources(), last).survey(spec, {})
+            assert seen == Surveyor(machine.host, create_sources(), last).survey(spec, {})
             assert (seen is last) == (seen == last)
             assert all(any(new is old for old in last.devices) for new in seen.devices if new in last.devices)
             assert all(any(new is old for old in last.resources) for new in seen.resources if new in last.resources)
@@ -109,7 +109,7 @@ def test_survey_that_reads_only_what_has_changed_equals_one_that_reads_everythin
 
 def test_new_file_among_a_thousand_is_the_only_device_that_is_looked_at(machine, monkeypatch):
     machine.touch(*(f"/dev/sim{number}" for number in range(1000)))
-    surveyor, spec = Surveyor(machine.host, all_sources(), Survey()), effective(serving("/dev/sim*"))
+    surveyor, spec = Surveyor(machine.host, create_sources(), Survey()), effective(serving("/dev/sim*"))
     surveyor.survey(spec, {})
     machine.touch("/dev/sim-new")
     looked, lstat = [], os.lstat
@@ -129,9 +129,9 @@ async def test_devices_are_followed_into_directories_that_come_and_are_replaced(
         machine.at("/dev/serial").rename(machine.at("/dev/old"))
         machine.at("/dev/next").rename(machine.at("/dev/serial"))
         await watcher.until(lambda seen: ids(seen) == ["serial-by-id-b"])
-        settled = watcher.scans + 2
+        settled = watcher.scan_count + 2
         watcher.rescan()
-        await watcher.until(lambda _: watcher.scans >= settled)
+        await watcher.until(lambda _: watcher.scan_count >= settled)
         machine.touch("/dev/serial/by-id/c")
         await watcher.until(lambda seen: len(seen.devices) == 2)
 
@@ -142,7 +142,7 @@ async def test_change_that_nothing_announces_is_found_within_the_period(machine,
     spec = serving("/dev/sim*") | {"fingerprintPeriod": "1s"}
     spec["resources"][0]["groups"][0]["idFrom"] = "/sys/id"
     async with watching(spec) as watcher:
-        await watcher.until(lambda _: watcher.scans >= 2)
+        await watcher.until(lambda _: watcher.scan_count >= 2)
         machine.at("/sys/id").write_text("new")
         await watcher.until(lambda seen: ids(seen) == ["new"])
 
@@ -156,7 +156,7 @@ async def test_news_does_not_wait_for_the_check_of_everything(machine, watching,
         return set()
 
     async with watching(serving("/dev/sim*")) as watcher:
-        await watcher.until(lambda _: watcher.scans >= 2)
+        await watcher.until(lambda _: watcher.scan_count >= 2)
         monkeypatch.setattr(Memo, "find_outdated", slow)
         machine.touch("/dev/sim1")
         assert await asyncio.to_thread(checking.wait, 20)
@@ -172,9 +172,9 @@ async def test_equal_spec_changes_nothing_and_a_resource_that_has_left_is_still_
         for spec, same in (effective(serving("/dev/old/*")), True), (effective({}), False):
             watcher.configure(spec)
             assert (await watcher.until(lambda _, spec=spec: watcher.spec is spec) is first) == same
-        assert watcher.devices_of(first.resources[0], first.devices)[0] is first.devices[0]
+        assert watcher.get_resource_devices(first.resources[0], first.devices)[0] is first.devices[0]
         machine.at("/dev/old/1").unlink()
-        await watcher.until(lambda _: not watcher.devices_of(first.resources[0], first.devices))
+        await watcher.until(lambda _: not watcher.get_resource_devices(first.resources[0], first.devices))
 
 
 @pytest.mark.parametrize("trouble", ["hangs", "raises"])
@@ -205,11 +205,11 @@ async def test_source_that_gives_no_reading_costs_no_other(machine, nvml, watchi
 def test_only_a_plainly_new_device_is_added_without_a_scan_and_the_scan_agrees(machine, groups, new, at_once):
     machine.touch("/dev/sim1", "/dev/ctl1")
     spec = effective({"resources": [{"name": "example.com/card", "groups": groups}]})
-    surveyor = Surveyor(machine.host, all_sources(), Survey())
+    surveyor = Surveyor(machine.host, create_sources(), Survey())
     before = surveyor.survey(spec, {})
     machine.link(new, "sim1") if "link" in new else machine.touch(new)
     assert surveyor.try_add_new_files([new]) == at_once
     extended = surveyor.last_survey
     scanned = surveyor.survey(spec, {}, list_affected_lookups(str(machine.at(new))))
-    assert scanned == Surveyor(machine.host, all_sources(), before).survey(spec, {})
+    assert scanned == Surveyor(machine.host, create_sources(), before).survey(spec, {})
     assert extended is (scanned if at_once else before)

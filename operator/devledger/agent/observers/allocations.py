@@ -15,11 +15,11 @@ from devledger.api.core import Pod
 from devledger.api.status import SourceState
 from devledger.kubelet import checkpoint
 from devledger.kubelet.allocation import Offered, Registered
-from devledger.kubelet.channel import MOST_BYTES, KubeletError, TooLargeError
+from devledger.kubelet.channel import MAX_REPLY_BYTES, KubeletError, TooLargeError
 from devledger.kubelet.podresources import ListedPod, PodResources
 from devledger.ledger.observations import Allocated, KubeletAllocations
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 from devledger.sources.directories import DirectoryWatch
 
 _PERIOD_SECONDS = 30
@@ -107,7 +107,7 @@ class Allocations:
             tasks.create_task(self._fill_gaps())
             failing_since = None
             while True:
-                self._directory.follow([self._plugin_dir])
+                self._directory.set_directories([self._plugin_dir])
                 self.read_checkpoint()
                 try:
                     await self._read_offered()
@@ -116,8 +116,8 @@ class Allocations:
                     self._failed(error, failing_since := failing_since or time.monotonic())
                 self.probed.set()
                 await asyncio.sleep(0.1)  # PodResources limits its callers' rate.
-                calm = failing_since is None and not self._away and self._directory.complete
-                await wait(self._probe, _PERIOD_SECONDS if calm else _RETRY_SECONDS)
+                calm = failing_since is None and not self._away and self._directory.is_watching_all
+                await wait_and_clear(self._probe, _PERIOD_SECONDS if calm else _RETRY_SECONDS)
 
     def _see(self, seen: KubeletAllocations) -> None:
         if seen != self.seen:
@@ -134,11 +134,13 @@ class Allocations:
         if self._checkpoint:
             return {**self._checkpoint.registered, **dict.fromkeys(self._away, Registered())}
         # An empty answer may come from a kubelet that has just restarted, so known resources stay.
-        return {name: Registered.of(offered.get(name, ())) for name in {*self.seen.registered, *offered}}
+        return {name: Registered.from_ids(offered.get(name, ())) for name in {*self.seen.registered, *offered}}
 
     async def _ask_offered(self) -> Offered | None:
         try:
-            return await self._pod_resources.offered(_SPARE_ANSWER_BYTES if self._checkpoint else MOST_BYTES)
+            return await self._pod_resources.get_allocatable(
+                _SPARE_ANSWER_BYTES if self._checkpoint else MAX_REPLY_BYTES
+            )
         except TooLargeError:
             self._away = set()
             return None
@@ -146,7 +148,7 @@ class Allocations:
     async def _read_offered(self) -> None:
         listed = self._checkpoint.registered if self._checkpoint else {}
         if any(each.omitted for each in listed.values()):
-            await self._pod_resources.reach()  # Its answer would have every one of those IDs.
+            await self._pod_resources.check_reachable()  # Its answer would have every one of those IDs.
             self._away = set()
         elif (offered := await self._ask_offered()) is not None:
             if self._checkpoint and self._checkpoint.registered == listed:  # Otherwise the answer may be the older.
@@ -165,7 +167,7 @@ class Allocations:
 
     async def _fill_gaps(self) -> None:
         while True:
-            await wait(self._ask, _RETRY_SECONDS if self._gaps or self._leftovers - self._dropped else None)
+            await wait_and_clear(self._ask, _RETRY_SECONDS if self._gaps or self._leftovers - self._dropped else None)
             if self._may_list and (leftovers := self._leftovers) - self._dropped:
                 with suppress(KubeletError):
                     await self._pod_resources.list_pods()

@@ -21,10 +21,10 @@ from devledger.cluster.kinds import CLAIMS, SLICES
 from devledger.cluster.watch import Cache
 from devledger.devices import dra
 from devledger.kubelet.allocation import Allocation
-from devledger.kubelet.claim import Claim, Share, Use, Users
+from devledger.kubelet.claim import Claim, ClaimUse, Share, Users
 from devledger.ledger.observations import NodePods
-from devledger.ledger.plugin_ids.dra import Slice, SliceDevice, by_driver
-from devledger.runtime.process import wait
+from devledger.ledger.plugin_ids.dra import Slice, SliceDevice, group_devices_by_driver
+from devledger.runtime.process import wait_and_clear
 
 _RETRY_SECONDS = 1
 _FREED_SECONDS = 2  # Where the control plane frees an ended pod's claim at all, it has by then.
@@ -119,7 +119,7 @@ class Claims:
         """By driver: this node's own devices, and those of other pools that its pods hold."""
         self._inbox = inbox
         self._by_pod: dict[str, list[Allocation]] = {}
-        self._uses: dict[str, list[Use]] = {}
+        self._uses: dict[str, list[ClaimUse]] = {}
         self._ended: dict[str, tuple[Pod, float]] = {}
         """The pods whose claim for a plain limit may outlive them, and when to look at it next."""
         self._elsewhere: dict[tuple[str, str], SliceDevice] = {}
@@ -131,7 +131,7 @@ class Claims:
         return tuple(chain.from_iterable(self._by_pod.values()))
 
     @property
-    def uses(self) -> tuple[Use, ...]:
+    def uses(self) -> tuple[ClaimUse, ...]:
         return tuple(chain.from_iterable(self._uses.values()))
 
     def follow_up(self, pods: NodePods) -> None:
@@ -149,7 +149,7 @@ class Claims:
             self._wanted.set()
 
     def _follow_uses(self, pods: NodePods) -> None:
-        uses: dict[str, list[Use]] = {}
+        uses: dict[str, list[ClaimUse]] = {}
         ended = {}
         for uid in filter(pods.by_uid.__contains__, self._uses):
             pod = pods.by_uid[uid]
@@ -169,14 +169,14 @@ class Claims:
         for use in self._uses.get(pod.uid, ()):
             kept = own_part(await client.get(CLAIMS, use.claim.name, pod.namespace) or {})
             if pod.uid in self._ended:
-                self._uses[pod.uid] = [replace(use, outlives=True)] if kept else []
+                self._uses[pod.uid] = [replace(use, outlives_pod=True)] if kept else []
                 self._ended[pod.uid] = pod, time.monotonic() + _OUTLIVING_SECONDS
                 self._inbox.touch()
 
     async def run(self, client: Client, slices_listed: asyncio.Event) -> None:
         await slices_listed.wait()
         while True:
-            await wait(self._wanted, _RETRY_SECONDS if self._unread or self._ended else None)
+            await wait_and_clear(self._wanted, _RETRY_SECONDS if self._unread or self._ended else None)
             try:
                 # At once, since a claim made from a template is deleted when its pod ends.
                 for pod in [pod for pod in self._unread if pod.uid not in self._by_pod]:
@@ -189,7 +189,7 @@ class Claims:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _update(self, *_: object) -> None:
-        devices = by_driver(self.slices.items.values())
+        devices = group_devices_by_driver(self.slices.items.values())
         for (driver, kubelet_id), device in self._elsewhere.items():
             devices.setdefault(driver, {}).setdefault(kubelet_id, device)
         self.devices = devices
@@ -197,7 +197,7 @@ class Claims:
 
     async def _read(self, client: Client, pod: Pod) -> None:
         allocations: list[Allocation] = []
-        uses: list[Use] = []
+        uses: list[ClaimUse] = []
         started = pod.ended or any(status.container_id for status in pod.all_statuses)
         for name, users in claims_of(pod):
             if name is None:
@@ -208,18 +208,18 @@ class Claims:
             if not (found or own or started):
                 return
             allocations += found
-            uses += [Use(pod.uid, own, users, late=started)] if own else []
+            uses += [ClaimUse(pod.uid, own, users, pod_started_first=started)] if own else []
         held = {(allocation.resource, each) for allocation in allocations for each in allocation.ids}
         unknown = {(driver, each) for driver, each in held if each not in self.devices.get(driver, ())}
         elsewhere: dict[tuple[str, str], SliceDevice] = {}
         for driver in {driver for driver, _ in unknown}:
             slices = [parse_slice(obj) async for obj in client.items(SLICES, fields=f"spec.driver={driver}")]
-            listed = by_driver(slices).get(driver, {})
+            listed = group_devices_by_driver(slices).get(driver, {})
             elsewhere |= {(driver, each): device for each, device in listed.items() if (driver, each) in unknown}
         self._elsewhere |= elsewhere
         self.put(pod.uid, allocations, uses)
 
-    def put(self, pod_uid: str, allocations: list[Allocation], uses: list[Use]) -> None:
+    def put(self, pod_uid: str, allocations: list[Allocation], uses: list[ClaimUse]) -> None:
         self._by_pod[pod_uid] = allocations
         if uses:
             self._uses[pod_uid] = uses

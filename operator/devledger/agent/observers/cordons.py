@@ -56,6 +56,6 @@ class CordonObserver:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch.run())
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._watch.known.wait(), self._patience)
+                await asyncio.wait_for(self._watch.synced_or_forbidden.wait(), self._patience)
             self.awaited = False
             self._inbox.touch()

@@ -6,7 +6,7 @@ from devledger.agent.observers.inbox import Inbox
 from devledger.devices.device import HostDevice
 from devledger.ledger.configuration import Configuration
 from devledger.ledger.observations import Answers, Observations, Questions
-from devledger.sources.files import describe_file, host_nodes
+from devledger.sources.files import describe_file, list_dev_paths
 from devledger.sources.host import Host
 from devledger.sources.watcher import HostWatcher
 
@@ -29,7 +29,7 @@ class HostObserver:
 
     @property
     def current(self) -> bool:
-        return self.watcher.surveyed.is_set() and self.configuration is self._configurations[-1]
+        return self.watcher.first_scan_done.is_set() and self.configuration is self._configurations[-1]
 
     def configure(self, configuration: Configuration) -> None:
         if configuration != self._configurations[-1]:
@@ -38,19 +38,21 @@ class HostObserver:
 
     def answers(self, questions: Questions, offered: Sequence[HostDevice]) -> Answers:
         """They hold until the next scan. `offered` are the served devices as last seen."""
-        if self._answered_at != self.watcher.scans or not self._answers.cover(questions):
+        if self._answered_at != self.watcher.scan_count or not self._answers.cover(questions):
             host, known = self._host, self.watcher.survey.devices
             answers = Answers(
                 asked=questions,
                 files={path: describe_file(host, known, path) for path in questions.paths},
                 absent=frozenset(path for path in questions.paths if not host.exists(path)),
-                nodes=host_nodes(host) if questions.nodes else (),
+                nodes=list_dev_paths(host) if questions.nodes else (),
                 earlier=tuple(
-                    self.watcher.devices_of(spec, (each for each in offered if each.row.resource == spec.name))
+                    self.watcher.get_resource_devices(
+                        spec, (each for each in offered if each.row.resource == spec.name)
+                    )
                     for spec in questions.earlier
                 ),
             )
-            self._answered_at = self.watcher.scans
+            self._answered_at = self.watcher.scan_count
             if answers != self._answers:
                 self._answers = answers
         return self._answers

@@ -107,11 +107,11 @@ class Observers:
         )
         if spec_listed:  # A profile that is not listed yet must not look deleted.
             self._configure()
-        was_saved = self.host.configuration.generation is not None and self.host.watcher.surveyed.is_set()
+        was_saved = self.host.configuration.generation is not None and self.host.watcher.first_scan_done.is_set()
         if self.cordons.awaited or not (was_saved or (spec_listed and self.host.current)):
             return None
         pods = self.watches[kinds.PODS]
-        first_hand = pods.connected and time.monotonic() - pods.since > _BACKLOG_SECONDS
+        first_hand = pods.connected and time.monotonic() - pods.connection_changed_at > _BACKLOG_SECONDS
         seen = Observations(
             node=self._name,
             configuration=self.host.configuration,

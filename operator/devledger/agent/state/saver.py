@@ -10,7 +10,7 @@ from devledger.agent.observers.inbox import Inbox
 from devledger.agent.state import convert, file
 from devledger.devices.cordons import Cordons
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 
 _PAUSE_SECONDS = 0.2  # Lets a new assignment reach the API server first.
 _RETRY_SECONDS = 5
@@ -36,7 +36,7 @@ async def run(loop: NodeLoop, directory: Path, inbox: Inbox) -> None:
         with loop.reading() as stepped:
             while True:
                 if failure or saved == convert.kept(loop.snapshot):
-                    await wait(stepped, _RETRY_SECONDS if failure else None)
+                    await wait_and_clear(stepped, _RETRY_SECONDS if failure else None)
                 # A cordon does not wait: it is to be on the disk before the inventory says that it is in force.
                 node = await loop.until(partial(_has_other, node.seen.cordons), loop.lingering(_PAUSE_SECONDS))
                 if saved != convert.kept(node):

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from devledger.api import limits, names
 from devledger.api.core import CoreModel, Node, Pod
-from devledger.api.documents import Loader, label, parse, read_documents, read_text
+from devledger.api.documents import Loader, describe_path, parse, read_documents, read_text
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
 from devledger.api.merge import matching, merge
@@ -18,8 +18,8 @@ from devledger.api.spec import GroupSpec, InventorySpec, ProfileSpec, ResourceSp
 from devledger.api.status import InventoryStatus, ServedBy
 from devledger.cli.output import say
 from devledger.devices.overview import apply_ignore
-from devledger.placement.pins import ORDINAL_KEYS, listing, pod_pin
-from devledger.placement.spelling import strays
+from devledger.placement.pins import ORDINAL_KEYS, format_short_list, read_pod_pin
+from devledger.placement.spelling import find_unknown_keys
 from devledger.queries.explain import Dump
 from devledger.queries.query import Gap, Lack
 
@@ -29,7 +29,7 @@ _UNKNOWN_TIME = "1970-01-01T00:00:00Z"
 
 def read_pod(path: str, name: str | None, ordinal: int | None = None) -> Pod:
     """The file's one pod, or that of its Deployment, Job or the like. `name` picks among several."""
-    where = label(path)
+    where = describe_path(path)
     pods = [
         _numbered(parse(Pod, body, where), first if ordinal is None else ordinal)
         for document in read_documents(path)
@@ -39,13 +39,13 @@ def read_pod(path: str, name: str | None, ordinal: int | None = None) -> Pod:
     if not wanted:
         raise InputError(f"{where}: has no pod" + (f' named "{name}"' if name else ": no object has spec.containers"))
     if wanted[1:]:
-        raise InputError(f"{where}: has several pods; name one of {listing([pod.name for pod in wanted])}")
+        raise InputError(f"{where}: has several pods; name one of {format_short_list([pod.name for pod in wanted])}")
     pod = wanted[0]
     try:
-        pod_pin(pod)
+        read_pod_pin(pod)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
-    for key in pod.annotations.keys() - {*names.POD_ANNOTATIONS, *strays(pod.annotations)}:
+    for key in pod.annotations.keys() - {*names.POD_ANNOTATIONS, *find_unknown_keys(pod.annotations)}:
         if near := get_close_matches(key[:100], names.PIN_ANNOTATIONS, 1, 0.8):
             say(f"{where}: the annotation {key} is no pin; did you mean {near[0]}?")
     return pod
@@ -91,8 +91,8 @@ class _Status(CoreModel):
 
 def read_dump(path: str) -> Dump:
     """The file's inventories, with the Nodes and DeviceProfiles beside them. Other objects are passed over."""
-    where, text = label(path), read_text(path, limits.DUMP_FILE_BYTES)
-    documents = Loader(limits.DUMP_FILE_VALUES).documents(text, where)
+    where, text = describe_path(path), read_text(path, limits.DUMP_FILE_BYTES)
+    documents = Loader(limits.DUMP_FILE_VALUES).parse_documents(text, where)
     nodes: dict[str, Node] = {}
     sketches: dict[str, dict[str, _Sketch]] = {"DeviceInventory": {}, "DeviceProfile": {}}
     gaps: list[Gap] = []

@@ -19,11 +19,11 @@ def import_gdp(
 ) -> None:
     """Print the DeviceProfile for a generic-device-plugin configuration."""
     # These are imported here so that `devledger --help` need not load them.
-    from devledger.api.documents import label, read_text
+    from devledger.api.documents import describe_path, read_text
     from devledger.cli.gdp.profiles import import_profiles
     from devledger.cli.yaml_text import to_yaml
 
-    profiles, warnings = import_profiles(read_text(file), label(file), domain)
+    profiles, warnings = import_profiles(read_text(file), describe_path(file), domain)
     print(to_yaml(profiles), end="")
     for warning in warnings:
         say(f"warning: {warning}")

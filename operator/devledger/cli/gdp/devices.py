@@ -73,7 +73,7 @@ class DeviceTranslator:
         if COMMA_FORM.fullmatch(text):
             name, *paths = text.split(",")
             return {"type": name, "paths": [path for path in paths if path.strip()]}
-        documents = self._loader.documents(text, f"{self.file}: {where}")
+        documents = self._loader.parse_documents(text, f"{self.file}: {where}")
         if len(documents) != 1:
             raise self._make_error(where, "must describe exactly one device")
         return documents[0]

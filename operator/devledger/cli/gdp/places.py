@@ -87,7 +87,7 @@ def _parse_embedded_file(text: str, where: str, loader: Loader) -> list[Json]:
     if not _MENTIONS_DEVICES.search(text):
         return []
     try:
-        return loader.documents(text, where)
+        return loader.parse_documents(text, where)
     except LimitError:
         raise
     except InputError:

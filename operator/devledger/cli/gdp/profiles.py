@@ -152,7 +152,7 @@ def _check_paths(resource: ResourceSpec, where: str) -> list[str]:
                 globs.validate(entry.path)
             except globs.BadGlobError as error:
                 raise InputError(f"{where}: {error}") from None
-            fixed_part = globs.fixed_part(entry.path)
+            fixed_part = globs.get_fixed_prefix(entry.path)
             if not globs.is_below(fixed_part, "/dev"):
                 warnings.append(f"{entry.path} is outside /dev, so the agent needs --allow-path {fixed_part}")
     return warnings

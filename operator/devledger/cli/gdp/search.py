@@ -60,7 +60,7 @@ def find_installations(text: str, where: str, loader: Loader) -> list[Installati
     """Returns the installations that the file describes. It raises InputError if there is none."""
     containers = []
     configs = []
-    for place in list(walk_places(loader.documents(text, where), where, loader)):
+    for place in list(walk_places(loader.parse_documents(text, where), where, loader)):
         if container := _read_container(place):
             containers.append(container)
         if config := _read_config_file(place):

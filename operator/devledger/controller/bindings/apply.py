@@ -79,7 +79,7 @@ class BindingWriter:
 
     async def _ensure(self, desired: DesiredBinding) -> bool:
         key = desired.key
-        step = plan.step(self._digests.items.get(key), desired)
+        step = plan.choose_step(self._digests.items.get(key), desired)
         if step is Step.NONE:
             return True
         if step is Step.WRITE:

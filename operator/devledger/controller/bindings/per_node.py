@@ -19,7 +19,7 @@ from devledger.api.status import Assignment
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError, ConflictError, InvalidError, NotFoundError
 from devledger.cluster.kinds import PODS
-from devledger.cluster.queue import Meter, WorkQueue, all_of
+from devledger.cluster.queue import QueueMetrics, WorkQueue, run_all
 from devledger.controller.bindings import plan
 from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import NO_NODE
@@ -56,7 +56,7 @@ class NodeBindings:
         caches: Caches,
         writer: BindingWriter,
         waiting_pod_uids: Container[str],
-        meter: Meter,
+        meter: QueueMetrics,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         """`waiting_pod_uids` is a live view of the pinned pods that have not started."""
@@ -77,13 +77,13 @@ class NodeBindings:
 
         A binding that has no assignment is unsettled until it is released, because no agent will report its pod's end.
         """
-        assignments_by_pod = plan.by_pod(node.status.assignments if node else ())
+        assignments_by_pod = plan.group_by_pod(node.status.assignments if node else ())
         _forget_unreported_pods(self._absent_pods, node_name, assignments_by_pod)
         _forget_unreported_pods(self._terminated_pods, node_name, assignments_by_pod)
 
         due_work = list(self._find_work(node_name, node, assignments_by_pod))
         attempts = [self._attempt(_PodOnNode(node_name, pod_uid), work) for pod_uid, work in due_work]
-        await all_of(*attempts)
+        await run_all(*attempts)
 
         for _, binding in self._caches.bindings.on_node(node_name):
             if binding.phase != Phase.RELEASED and binding.pod_uid not in assignments_by_pod:
@@ -109,9 +109,9 @@ class NodeBindings:
         node = await self._caches.facts(pod.node_name)
         assignments = node.status.assignments if node else []
         own_assignments = [assignment for assignment in assignments if assignment.pod_uid == pod.pod_uid]
-        due_work = list(self._find_work(pod.node_name, node, plan.by_pod(own_assignments)))
+        due_work = list(self._find_work(pod.node_name, node, plan.group_by_pod(own_assignments)))
         attempts = [work() for pod_uid, work in due_work if pod_uid == pod.pod_uid]
-        await all_of(*attempts)
+        await run_all(*attempts)
 
     def _find_work(
         self, node_name: str, node: NodeFacts | None, assignments_by_pod: dict[str, list[Assignment]]
@@ -154,8 +154,8 @@ class NodeBindings:
             if current.assignments_hash == assignments_hash:
                 return None
 
-        desired = plan.bound(node_name, assignments)
-        if current and plan.step(current, desired) is Step.NONE and not self._must_terminate(node_name, desired):
+        desired = plan.build_binding(node_name, assignments)
+        if current and plan.choose_step(current, desired) is Step.NONE and not self._must_terminate(node_name, desired):
             current.assignments_hash = assignments_hash
             return None
 

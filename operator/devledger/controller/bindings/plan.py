@@ -15,7 +15,7 @@ from devledger.cluster.events import Event
 from devledger.controller.bindings.digests import NO_NODE, BindingDigest, hash_content
 from devledger.history.merge import count_restarts, pick_decisive
 from devledger.history.outcomes import ending_of
-from devledger.placement.nodes import origin
+from devledger.placement.nodes import identify_omitted_ids
 
 _SEVERITY_RANKS = {reason.value: rank for rank, reason in enumerate(DegradedReason)}
 """The most severe reason has the lowest rank."""
@@ -36,7 +36,7 @@ class DesiredBinding:
         return f"{self.namespace}/{self.spec.pod_name}"
 
 
-def by_pod(assignments: Iterable[Assignment]) -> dict[str, list[Assignment]]:
+def group_by_pod(assignments: Iterable[Assignment]) -> dict[str, list[Assignment]]:
     """Groups assignments by the UID of their pod."""
     grouped: dict[str, list[Assignment]] = {}
     for assignment in assignments:
@@ -102,7 +102,7 @@ def _list_omitted_device_ids(assignments: Sequence[Assignment]) -> list[str]:
 
 def _count_omitted(assignments: Sequence[Assignment]) -> int:
     """Counts the entries that the agent has left out. Containers that share an allocation count it once."""
-    counts = {origin(assignment): assignment.omitted for assignment in assignments if assignment.omitted}
+    counts = {identify_omitted_ids(assignment): assignment.omitted for assignment in assignments if assignment.omitted}
     return sum(counts.values())
 
 
@@ -123,7 +123,7 @@ def _join_distinct(values: Iterable[str]) -> str:
     return ",".join(dict.fromkeys(values))
 
 
-def bound(node_name: str, assignments: Sequence[Assignment]) -> DesiredBinding:
+def build_binding(node_name: str, assignments: Sequence[Assignment]) -> DesiredBinding:
     """Builds the binding of one pod from all its assignments. Their order does not affect the result."""
     assignments = _drop_superseded(assignments)
     released = all(assignment.ended_at for assignment in assignments)
@@ -166,7 +166,7 @@ def bound(node_name: str, assignments: Sequence[Assignment]) -> DesiredBinding:
     return DesiredBinding(first.namespace, spec, status, _build_device_labels(devices, omitted_ids))
 
 
-def pending(pod: Pod, reason: str, message: str) -> DesiredBinding:
+def build_pending_binding(pod: Pod, reason: str, message: str) -> DesiredBinding:
     """Builds the binding of a pinned pod that is still waiting for its devices."""
     resources = ",".join(sorted(pod.resources)) or None
     status = BindingStatus(phase=Phase.PENDING, reason=reason, message=message, resources=resources)
@@ -198,7 +198,7 @@ class Step(Enum):
     """Only the pod can tell whether to write, or what."""
 
 
-def step(current: BindingDigest | None, desired: DesiredBinding) -> Step:
+def choose_step(current: BindingDigest | None, desired: DesiredBinding) -> Step:
     """Chooses the cheapest step that is safe.
 
     A pod's UID and node never change. A binding that already has the right ones was checked against the pod when it got

@@ -21,11 +21,11 @@ from devledger.cluster.errors import (
     ServerUnavailableError,
 )
 from devledger.cluster.kinds import CORDONS, PODS
-from devledger.cluster.patches import difference
-from devledger.cluster.queue import Meter, WorkQueue, all_of
+from devledger.cluster.patches import compute_merge_patch
+from devledger.cluster.queue import QueueMetrics, WorkQueue, run_all
 from devledger.controller.caches import Caches
 from devledger.controller.cordons import plan
-from devledger.reactions.evict import evict
+from devledger.reactions.evict import evict_pod
 from devledger.reactions.facts import NodeFacts
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
@@ -37,7 +37,7 @@ _WAITING_STATES = (HolderState.BLOCKED, HolderState.UNCONFIRMED)
 
 
 class CordonWriter:
-    def __init__(self, client: Client, caches: Caches, meter: Meter, clock: Clock = SYSTEM_CLOCK) -> None:
+    def __init__(self, client: Client, caches: Caches, meter: QueueMetrics, clock: Clock = SYSTEM_CLOCK) -> None:
         self._client = client
         self._clock = clock
         self._caches = caches
@@ -62,7 +62,7 @@ class CordonWriter:
     async def _reconcile_node(self, node_name: str) -> None:
         node = await self._caches.facts(node_name)
         reconciles = [self._reconcile_cordon(cordon, node) for cordon in self._caches.cordons.on_node(node_name)]
-        await all_of(*reconciles)
+        await run_all(*reconciles)
 
     async def _reconcile_cordon(self, cordon: DeviceCordon, node: NodeFacts | None) -> None:
         holders = []
@@ -90,7 +90,9 @@ class CordonWriter:
     async def _try_to_evict(self, cordon: DeviceCordon, holder: CordonHolder) -> CordonHolder:
         """Returns the holder as `Evicted`, or still as `Blocked` with the API server's reason for refusing."""
         try:
-            await evict(self._client, holder.namespace, holder.pod, holder.pod_uid, f"{cordon.spec.device} is drained")
+            await evict_pod(
+                self._client, holder.namespace, holder.pod, holder.pod_uid, f"{cordon.spec.device} is drained"
+            )
         except (ServerUnavailableError, NotLeaderError):
             raise  # These say nothing about the pod. The queue retries the node.
         except ApiError as error:
@@ -98,7 +100,7 @@ class CordonWriter:
         return holder.replace(state=HolderState.EVICTED)
 
     async def _write_status(self, cordon: DeviceCordon, status: CordonStatus) -> None:
-        changes = difference(cordon.status.to_json(), status.to_json())
+        changes = compute_merge_patch(cordon.status.to_json(), status.to_json())
         if not changes:
             return
         patch = {"metadata": {"resourceVersion": cordon.metadata.resource_version}, "status": changes}

@@ -12,8 +12,8 @@ from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, Device, ServedBy
 from devledger.cluster.events import Event
 from devledger.devices.cordons import covers
-from devledger.placement.pins import listing
-from devledger.reactions.expectations import successor
+from devledger.placement.pins import format_short_list
+from devledger.reactions.expectations import find_replacement
 from devledger.reactions.facts import NodeFacts
 
 _NO_BINDING_MESSAGE = "no binding confirms it; it is starting, has been deleted by force, or is a static pod"
@@ -61,7 +61,7 @@ def find_holders(cordon: DeviceCordon, node: NodeFacts | None) -> list[CordonHol
         message = None
         if cordon.spec.drain and hold.pod_uid in evicted_uids:
             state = HolderState.EVICTED
-        elif hold.pod_uid not in node.bound:
+        elif hold.pod_uid not in node.bound_pod_uids:
             # Only a binding proves that the pod is on this node. No pod is evicted on an agent's report alone.
             state = HolderState.UNCONFIRMED
             message = _NO_BINDING_MESSAGE
@@ -128,7 +128,7 @@ def _compute_phase(cordon: DeviceCordon, node: NodeFacts | None, holders: Sequen
     foreign_resources = [name for name in _list_resources_of_other_plugins(node) if name in covered_resources]
     if foreign_resources:
         message = (
-            f"another plugin serves {listing(foreign_resources)} and can still give the device to a pod; "
+            f"another plugin serves {format_short_list(foreign_resources)} and can still give the device to a pod; "
             f"exclude it in that plugin, let devledger serve the resource, or run `kubectl cordon {spec.node}`"
         )
         return _PhaseAndMessage(CordonPhase.NOT_ENFORCED, message)
@@ -142,7 +142,7 @@ def _compute_phase(cordon: DeviceCordon, node: NodeFacts | None, holders: Sequen
 
 
 def _format_pods(holders: Sequence[CordonHolder]) -> str:
-    return listing([f"{holder.namespace}/{holder.pod}" for holder in holders])
+    return format_short_list([f"{holder.namespace}/{holder.pod}" for holder in holders])
 
 
 def _describe_drain(holders: Sequence[CordonHolder]) -> str:
@@ -160,7 +160,7 @@ def _describe_drain(holders: Sequence[CordonHolder]) -> str:
 def _describe_cordoned_device(device: Device, node: NodeFacts, holders: Sequence[CordonHolder]) -> str:
     if holders:
         return f"no new pod gets it; still held by {_format_pods(holders)}"
-    replacement = successor(device, node.status.devices)
+    replacement = find_replacement(device, node.status.devices)
     if replacement:
         return f"{replacement.id} has replaced it, so the cordon can be deleted"
     if device.missing_since:

@@ -17,7 +17,7 @@ from devledger.api.status import ChangeType
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError
-from devledger.cluster.queue import Meter
+from devledger.cluster.queue import QueueMetrics
 from devledger.cluster.watch import Watch
 from devledger.controller.caches import Caches
 from devledger.controller.handlers.plan import HandlerHealth, WaitingNode, plan_status
@@ -39,7 +39,7 @@ _STATUS_DELAY_SECONDS = 0.2  # Lets one write of the status cover a burst of del
 _BROKEN_REFERENCE_RECHECK_SECONDS = 5
 
 
-class Handlers:
+class HandlerController:
     def __init__(
         self,
         writer: Client,
@@ -47,7 +47,7 @@ class Handlers:
         caches: Caches,
         runner: Runner,
         leadership: Leadership,
-        meter: Meter,
+        meter: QueueMetrics,
         clock: Clock | None = None,
     ) -> None:
         self._client = writer
@@ -66,7 +66,7 @@ class Handlers:
             session=self._session,
             cordon_tracker=cordon_tracker,
             find_position=self._find_position,
-            is_leader=leadership.leads,
+            is_leader=leadership.is_leader,
             on_change=self._schedule_reconcile,
             clock=self._clock,
         )
@@ -115,7 +115,7 @@ class Handlers:
         inventory = self._caches.inventories.items.get(node_name)
         if inventory is None:
             return None
-        return ChangePosition.at_last_change(self._caches.facts_of(inventory))
+        return ChangePosition.at_last_change(self._caches.build_facts(inventory))
 
     def _schedule_reconcile(self, key: str) -> None:
         self._queue.add_within(key, _STATUS_DELAY_SECONDS)

@@ -105,7 +105,7 @@ class HandlerRegistry:
             device_selector = selector.parse(handler.spec.select)
         except InputError as error:
             # Every change then waits for the selector to be corrected, so none is lost to a typing mistake.
-            device_selector = selector.EVERY
+            device_selector = selector.MATCH_ALL
             registered.spec_error = f"spec.select: {error}"
 
         new_start = self._build_start(start_time)

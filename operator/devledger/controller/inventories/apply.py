@@ -71,7 +71,7 @@ class InventoryWriter:
             await self._update_node(node.name, node.node, node.status)
 
     async def _update_status(self, inventory: PackedInventory, node: NodeFacts) -> None:
-        patch = plan.status_patch(node, inventory.generation, self.clock.now())
+        patch = plan.build_status_patch(node, inventory.generation, self.clock.now())
         if node.status.reservations and not self.pins_enabled:
             patch["reservations"] = None  # With pins turned off, nothing else would ever remove them.
         if patch:
@@ -81,7 +81,7 @@ class InventoryWriter:
         label_patch = build_label_patch(status, node.labels)
         if label_patch:
             await self.client.patch(NODES, node_name, {"metadata": {"labels": label_patch}})
-        stale_resources = plan.stale_resources(status, node)
+        stale_resources = plan.find_stale_resources(status, node)
         if stale_resources:
             removals = dict.fromkeys(stale_resources, None)
             patch = {"status": {"capacity": removals, "allocatable": removals}}
@@ -93,7 +93,7 @@ class InventoryWriter:
         # The Lease tells best when the node was last alive. It is deleted with the Node, but may still be there.
         await self.leases.read_one(node.name)
         renewed_at = self.caches.liveness.last_renewal(node.name).renewed_at
-        await self.histories.record_loss(node.name, plan.lost_holds(node.status, renewed_at))
+        await self.histories.record_loss(node.name, plan.end_holds_of_lost_node(node.status, renewed_at))
 
     async def _delete(self, inventory: PackedInventory) -> None:
         """Deletes only the version that was examined, since a user may have added a spec in the meantime."""
@@ -101,6 +101,6 @@ class InventoryWriter:
         try:
             await self.client.delete(INVENTORIES, inventory.name, preconditions=preconditions)
         except ApiError:
-            self.caches.inventories.doubted.add(inventory.name)  # The retry then fetches it first.
+            self.caches.inventories.stale_names.add(inventory.name)  # The retry then fetches it first.
             raise
         self.caches.inventories.drop(inventory.name, inventory.uid)

@@ -14,8 +14,8 @@ from devledger.api.status import Assignment
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import HISTORIES, NODES
-from devledger.cluster.patches import difference
-from devledger.cluster.watch import UNREADABLE
+from devledger.cluster.patches import compute_merge_patch
+from devledger.cluster.watch import PARSE_ERRORS
 from devledger.controller.caches import Caches
 from devledger.controller.inventories import plan
 from devledger.history.buffer import extended
@@ -51,7 +51,7 @@ class Histories:
     async def record_return(self, node: NodeFacts) -> None:
         history = await self._fetch(node.name)
         if history and history.node_gone_at:
-            await self._write(history, plan.node_returned(history, node.status))
+            await self._write(history, plan.undo_node_loss(history, node.status))
         self.lost_nodes.discard(node.name)
 
     async def tidy(self) -> bool:
@@ -72,7 +72,7 @@ class Histories:
                 continue
             try:
                 await self._mark_or_expire(node_name, metadata["uid"])
-            except (ApiError, *UNREADABLE) as error:
+            except (ApiError, *PARSE_ERRORS) as error:
                 log.warning("cannot tidy the history of %s: %s", node_name, error)
                 succeeded = False
         return succeeded
@@ -97,7 +97,7 @@ class Histories:
         if before.metadata.resource_version is None:
             await self._client.create(HISTORIES, after.to_json())
             return
-        patch = difference(before.to_json(), after.to_json())
+        patch = compute_merge_patch(before.to_json(), after.to_json())
         if patch:
             patch["metadata"] = {"resourceVersion": before.metadata.resource_version}
             await self._client.patch(HISTORIES, before.metadata.name, patch)

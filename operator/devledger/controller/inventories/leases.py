@@ -15,7 +15,7 @@ from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import LEASES
-from devledger.cluster.retry import until_done
+from devledger.cluster.retry import retry_until_done
 from devledger.controller.caches import Caches
 from devledger.controller.inventories.liveness import Renewal
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
@@ -95,7 +95,7 @@ class LeaseReader:
         while True:
             await self._clock.sleep(_POLL_SECONDS)
             if self._polled_nodes:
-                await until_done("polling the Leases of silent agents").copy(sleep=self._clock.sleep)(self._poll)
+                await retry_until_done("polling the Leases of silent agents").copy(sleep=self._clock.sleep)(self._poll)
 
     async def _poll(self) -> None:
         batch = list(islice(self._polled_nodes, _LEASES_PER_POLL))

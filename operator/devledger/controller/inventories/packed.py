@@ -138,7 +138,7 @@ class PackedInventories:
     def __init__(self, client: Client, on_change: Callable[[str, bool], None]) -> None:
         """`on_change` is called with the name of a node to reconcile, and with whether that is urgent."""
         self.items: dict[str, PackedInventory] = {}
-        self.doubted: set[str] = set()
+        self.stale_names: set[str] = set()
         """The names of the stale inventories, which must be fetched again before any work on them."""
         self.dra_changed = asyncio.Event()
         """Set when the set of resources that are served through DRA changes."""
@@ -176,18 +176,18 @@ class PackedInventories:
             self._index_dra_resources(name, [])
             self._on_change(name, True)
 
-    def via_dra(self) -> set[str]:
+    def list_dra_resources(self) -> set[str]:
         """Returns the resources that some node serves through DRA."""
         return set(self._nodes_by_dra_resource)
 
     def mark_stale(self, name: str) -> None:
         """Has the inventory fetched again, and its node reconciled."""
-        self.doubted.add(name)
+        self.stale_names.add(name)
         self._on_change(name, False)
 
-    async def current(self, name: str) -> PackedInventory | None:
+    async def get_fresh(self, name: str) -> PackedInventory | None:
         """Returns the cached inventory, after fetching it again if it is stale."""
-        if name in self.doubted:
+        if name in self.stale_names:
             await self._refresh(name)
         return self.items.get(name)
 
@@ -197,7 +197,7 @@ class PackedInventories:
         try:
             patched = await self._client.patch(INVENTORIES, name, patch, subresource="status")
         except Exception:
-            self.doubted.add(name)  # The inventory may be gone, or the write may have been applied after all.
+            self.stale_names.add(name)  # The inventory may be gone, or the write may have been applied after all.
             raise
         if name in self.items:  # Otherwise it was deleted meanwhile, and must not be brought back.
             self.put(patched, urgent=False)
@@ -205,7 +205,7 @@ class PackedInventories:
     async def _refresh(self, name: str) -> None:
         cached = self.items.get(name)
         fetched = await self._client.get(INVENTORIES, name)
-        self.doubted.discard(name)
+        self.stale_names.discard(name)
         watch_was_faster = self.items.get(name) is not cached
         if cached and not watch_was_faster and not _is_same_version(cached, fetched):
             self.drop(name, cached.uid)  # This lets `put` accept a lower version, as it must after a restore.
@@ -214,7 +214,7 @@ class PackedInventories:
 
     def _index_dra_resources(self, node_name: str, resources: list[str]) -> None:
         """Records that the node serves exactly these resources through DRA."""
-        resources_before = self.via_dra()
+        resources_before = self.list_dra_resources()
         for resource in resources:
             self._nodes_by_dra_resource.setdefault(resource, set()).add(node_name)
         for resource in resources_before.difference(resources):

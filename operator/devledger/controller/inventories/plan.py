@@ -17,7 +17,7 @@ from devledger.controller.conditions import make_condition
 from devledger.history import outcomes
 from devledger.history.buffer import key_of
 from devledger.history.outcomes import Outcome
-from devledger.reactions.expectations import Tally, tallies
+from devledger.reactions.expectations import Tally, tally_expectations
 from devledger.reactions.facts import NodeFacts, Verdict
 
 _NOT_READY_PROBLEMS = (InventoryReason.INVALID_SPEC, InventoryReason.TOO_MANY_DEVICES, InventoryReason.STATUS_TOO_LARGE)
@@ -36,7 +36,7 @@ def get_ready_reason(status: InventoryStatus) -> str | None:
     return ready.reason if ready else None
 
 
-def why_untrusted(
+def find_reason_to_distrust(
     status: InventoryStatus,
     *,
     node_exists: bool = True,
@@ -86,15 +86,15 @@ def _evaluate_ready(node: NodeFacts) -> _Evaluation:
 def _describe_shortfall(tally: Tally) -> str:
     expectation = tally.expectation
     devices = " ".join(word for word in (expectation.model, expectation.resource, "devices") if word)
-    message = f"{tally.healthy} of {expectation.count} expected {devices} are healthy"
-    if tally.cordoned:
-        message += f" and in service, and {tally.cordoned} cordoned"
+    message = f"{tally.healthy_count} of {expectation.count} expected {devices} are healthy"
+    if tally.cordoned_count:
+        message += f" and in service, and {tally.cordoned_count} cordoned"
     return message
 
 
 def _evaluate_as_expected(node: NodeFacts, node_tallies: Sequence[Tally]) -> _Evaluation:
     """A tally compares one entry of the spec's `expect` with the devices that the node has."""
-    shortfalls = [_describe_shortfall(tally) for tally in node_tallies if tally.short and not tally.untrusted]
+    shortfalls = [_describe_shortfall(tally) for tally in node_tallies if tally.has_shortfall and not tally.untrusted]
     if shortfalls:
         return _Evaluation("False", InventoryReason.DEVICES_MISSING, "; ".join(shortfalls))
     for tally in node_tallies:
@@ -104,7 +104,7 @@ def _evaluate_as_expected(node: NodeFacts, node_tallies: Sequence[Tally]) -> _Ev
         return _Evaluation("Unknown", node.untrusted.reason, node.untrusted.message)
 
     # A cordoned device is out of service on purpose. The condition stays true, and its message mentions the device.
-    excused = [_describe_shortfall(tally) for tally in node_tallies if tally.healthy < tally.expectation.count]
+    excused = [_describe_shortfall(tally) for tally in node_tallies if tally.healthy_count < tally.expectation.count]
     if excused:
         message = "; ".join(excused)
     elif node_tallies:
@@ -122,18 +122,18 @@ def _format_expected_column(node_tallies: Sequence[Tally]) -> str | None:
     if any(tally.untrusted for tally in node_tallies):
         return f"?/{expected}"
     # A surplus of one kind of device does not make up for a lack of another.
-    healthy = sum(min(tally.healthy, tally.expectation.count) for tally in node_tallies)
-    lacking = sum(tally.lacking for tally in node_tallies)
+    healthy = sum(min(tally.healthy_count, tally.expectation.count) for tally in node_tallies)
+    lacking = sum(tally.lacking_count for tally in node_tallies)
     cordoned = expected - healthy - lacking
     if cordoned:
         return f"{healthy}+{cordoned}/{expected}"
     return f"{healthy}/{expected}"
 
 
-def status_patch(node: NodeFacts, generation: int, now: datetime) -> Json:
+def build_status_patch(node: NodeFacts, generation: int, now: datetime) -> Json:
     """Returns those of the operator's status fields that differ from the stored ones. It is empty if none does."""
     status = node.status
-    node_tallies = tallies(node)
+    node_tallies = tally_expectations(node)
     # A GitOps health check waits until a condition's `observedGeneration` is the object's generation. While the agent
     # reports, a condition therefore names the generation that the agent has read, and not the latest.
     observed_generation = generation if node.untrusted else status.observed_generation
@@ -163,7 +163,7 @@ def status_patch(node: NodeFacts, generation: int, now: datetime) -> Json:
     return patch
 
 
-def lost_holds(status: InventoryStatus, renewed_at: datetime | None) -> list[Assignment]:
+def end_holds_of_lost_node(status: InventoryStatus, renewed_at: datetime | None) -> list[Assignment]:
     """Returns the holds of a node that has gone. The live ones end at the node's last sign of life."""
     signs_of_life = [change.time for change in status.changes]
     signs_of_life += [hold.ended_at or hold.started_at for hold in status.assignments]
@@ -180,14 +180,14 @@ def lost_holds(status: InventoryStatus, renewed_at: datetime | None) -> list[Ass
     return holds
 
 
-def node_returned(history: DeviceHistory, status: InventoryStatus) -> DeviceHistory:
+def undo_node_loss(history: DeviceHistory, status: InventoryStatus) -> DeviceHistory:
     """Returns the history without `nodeGoneAt`, and without the lost holds that the agent reports as still live."""
     live_keys = {key_of(hold) for hold in status.assignments if hold.ended_at is None}
     kept_holds = [hold for hold in history.holds if hold.outcome != Outcome.NODE_LOST or key_of(hold) not in live_keys]
     return history.replace(holds=kept_holds, count=len(kept_holds), node_gone_at=None)
 
 
-def stale_resources(status: InventoryStatus, node: Node) -> list[str]:
+def find_stale_resources(status: InventoryStatus, node: Node) -> list[str]:
     """Returns the resources that have moved to DRA, but that the Node still lists with a capacity of 0.
 
     The entry is left from the device plugin. While it is there, Kubernetes 1.34 does not pass a pod's limit on that

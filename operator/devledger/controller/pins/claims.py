@@ -15,7 +15,7 @@ from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.cluster.errors import BadRequestError, ForbiddenError, InvalidError, NotFoundError
 from devledger.cluster.kinds import CLAIMS
-from devledger.controller.device_classes import MANAGED
+from devledger.controller.device_classes import MANAGED_BY_LABEL
 from devledger.devices import dra
 from devledger.placement.claims import Claim
 from devledger.runtime.clock import Clock
@@ -120,7 +120,7 @@ def _build_claim_object(pod: Pod, claim: Claim, spec_hash: str) -> Json:
     owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid, "controller": True}
     metadata = {
         "name": pod.pin_claim,
-        "labels": MANAGED,
+        "labels": MANAGED_BY_LABEL,
         "annotations": {_SPEC_HASH_ANNOTATION: spec_hash},
         "ownerReferences": [owner],
     }

@@ -22,19 +22,19 @@ from devledger.api.status import Reservation
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError, ConflictError, ForbiddenError, InvalidError, NotFoundError
 from devledger.cluster.kinds import NODES, PODS
-from devledger.cluster.queue import all_of
-from devledger.cluster.retry import until_done
-from devledger.cluster.watch import UNREADABLE
+from devledger.cluster.queue import run_all
+from devledger.cluster.retry import retry_until_done
+from devledger.cluster.watch import PARSE_ERRORS
 from devledger.controller.bindings.apply import BindingWriter
-from devledger.controller.bindings.plan import Step, pending, step
+from devledger.controller.bindings.plan import Step, build_pending_binding, choose_step
 from devledger.controller.caches import Caches
-from devledger.controller.collector import Collector
+from devledger.controller.collector import GarbageCollector
 from devledger.controller.pins import plan, scheduling_gate
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.node_capacity import NodeCapacity, PodLoad, measure_node_capacity
 from devledger.controller.pins.node_exclusions import NodeExclusions
 from devledger.controller.pins.pods import PinnedPods, Rivals
-from devledger.controller.pins.views import CachedView, Views
+from devledger.controller.pins.views import CachedView, NodeViewCache
 from devledger.placement.decision import Decision, Release, Send, Wait
 from devledger.runtime.clock import Clock
 
@@ -50,12 +50,12 @@ class PinScheduler:
         self,
         client: Client,
         caches: Caches,
-        views: Views,
+        views: NodeViewCache,
         pods: PinnedPods,
         rivals: Rivals,
         bindings: BindingWriter,
         claims: ClaimWriter,
-        collector: Collector,
+        collector: GarbageCollector,
         clock: Clock | None = None,
     ) -> None:
         self._client = client
@@ -91,7 +91,7 @@ class PinScheduler:
             tasks.create_task(self._rivals.run())
             await self._pods.watch.synced.wait()
             while True:
-                await until_done("placing pinned pods")(self._run_round_and_log, permitted)
+                await retry_until_done("placing pinned pods")(self._run_round_and_log, permitted)
                 # In a large fleet, planning takes at most a third of the time. The rest is left for the bindings.
                 await self._clock.sleep(2 * self._planning_seconds)
                 timer = tasks.create_task(self._make_round_due_after(self._compute_seconds_to_next_round(period)))
@@ -115,7 +115,7 @@ class PinScheduler:
         self._write_errors = set()
         try:
             await self._run_round()
-        except UNREADABLE:  # A fault here must not end the operator, and with it the upkeep of all bindings.
+        except PARSE_ERRORS:  # A fault here must not end the operator, and with it the upkeep of all bindings.
             log.exception("cannot place pinned pods")
         for message in self._write_errors - already_logged:
             log.warning("placing pinned pods: %s", message)
@@ -149,8 +149,8 @@ class PinScheduler:
 
     async def _reread_stale_objects(self) -> None:
         await self._pods.reread_stale()
-        for name in list(self._caches.inventories.doubted):
-            await self._caches.inventories.current(name)
+        for name in list(self._caches.inventories.stale_names):
+            await self._caches.inventories.get_fresh(name)
 
     def _apply_time_limits(self, unbound: Mapping[str, Pod], now: float) -> None:
         """Forgets the pods that no longer wait, and acts on the time limits that have run out."""
@@ -251,7 +251,7 @@ class PinScheduler:
             except ApiError as error:
                 self._write_errors.add(str(error))
 
-        await all_of(*map(record_error, writes))
+        await run_all(*map(record_error, writes))
 
     async def _write_reservations(self, changes: Mapping[str, Sequence[Reservation]]) -> None:
         inventories = self._caches.inventories
@@ -315,8 +315,8 @@ class PinScheduler:
         explanation = plan.explain_pending(pod, decision, self._measure_seconds_with_scheduler(pod))
         if explanation is None:
             return
-        wanted = pending(pod, explanation.reason, explanation.message)
-        if step(self._caches.bindings.items.get(wanted.key), wanted) is Step.NONE:
+        wanted = build_pending_binding(pod, explanation.reason, explanation.message)
+        if choose_step(self._caches.bindings.items.get(wanted.key), wanted) is Step.NONE:
             return
         pod_exists = await self._bindings.ensure(wanted)
         if not pod_exists:

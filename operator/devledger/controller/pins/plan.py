@@ -14,7 +14,7 @@ from devledger.placement import decide
 from devledger.placement.claims import Claim, build_claim
 from devledger.placement.decision import Decision, Send, Wait
 from devledger.placement.nodes import NodeView
-from devledger.placement.pins import listing
+from devledger.placement.pins import format_short_list
 
 # The scheduler backs off for up to 10 s, and a node tells it of new capacity every 10 s.
 _MAX_CONTEST_SECONDS = 15
@@ -72,7 +72,7 @@ def make_plan(
     `checked_claims` has the UIDs of the pods whose claim was checked lately, each with whether that claim depends on
     the decision.
     """
-    decisions = decide.plan(pods, views, excluded_nodes)
+    decisions = decide.decide_placements(pods, views, excluded_nodes)
     claims = {}
     reserving_uids = set()
     for pod in pods:
@@ -274,6 +274,6 @@ def _describe_scheduling_delay(pod: Pod, decision: Decision | None, seconds_with
     if uses_only_claim(pod):
         return no_answer
     if isinstance(decision, Send) and decision.reservations:
-        devices = listing(decision.devices)
+        devices = format_short_list(decision.devices)
         return f"{no_answer}; {decision.node} keeps {devices} for the pod, for {_MAX_UNANSWERED_SECONDS} s"
     return f"{no_answer}; no device is kept for the pod"

@@ -11,7 +11,7 @@ from devledger.cluster.kinds import PODS
 from devledger.cluster.watch import Cache, Watch, key_of, version_of
 from devledger.controller.pins.node_capacity import Amounts, compute_pod_requests
 from devledger.runtime.clock import Clock
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 
 _PENDING_SELECTOR = "status.phase=Pending"
 """To a watch with this selector, a pod that starts looks deleted."""
@@ -41,7 +41,7 @@ class PinnedPods:
         self._stale_uids: set[str] = set()
         """The pods that are to be read from the API server again."""
 
-    def touch(self) -> None:
+    def notify_change(self) -> None:
         """Reports a change elsewhere in the cluster. It makes a round due only if a pod is waiting."""
         if self.by_uid:
             self.round_due.set()
@@ -139,7 +139,7 @@ class Rivals:
     async def run(self) -> None:
         """Starts and stops the watch as it is needed, until cancelled."""
         while True:
-            await wait(self._needed, None)
+            await wait_and_clear(self._needed, None)
             self._watch = Watch(
                 self._client,
                 PODS,

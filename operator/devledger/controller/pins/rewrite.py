@@ -14,10 +14,10 @@ from devledger.api.core import PIN_CLAIM, Pod, claimed_limits, with_limits, with
 from devledger.api.errors import InputError
 from devledger.api.model import Json
 from devledger.placement.claims import check_claim_size, list_requests_by_container
-from devledger.placement.decide import likely_place
+from devledger.placement.decide import predict_placement
 from devledger.placement.decision import Send
 from devledger.placement.nodes import NodeView
-from devledger.placement.pins import Pin, listing
+from devledger.placement.pins import Pin, format_short_list
 from devledger.placement.resource_fit import RANKED_REASONS
 
 _PINNED_LABELS = {names.PINNED_LABEL: "true"}
@@ -96,13 +96,15 @@ def choose_claimed_resources(pod: Pod, pin: Pin, nodes: Sequence[NodeView]) -> C
     serving = _survey_nodes(pod, nodes)
     if pin.memory_mib and serving.any_node_has_them and not serving.shared_by_memory:
         raise InputError(
-            f"annotation {names.MEMORY_ANNOTATION}: no node shares {listing(sorted(pod.resources))} by memory; "
+            f"annotation {names.MEMORY_ANNOTATION}: "
+            f"no node shares {format_short_list(sorted(pod.resources))} by memory; "
             "the resource's spec needs `via: DRA` and `shareMemory: true`"
         )
     claimed = serving.through_dra
     if claimed and pod.node_name:
         raise InputError(
-            f"{pod.node_name} serves {listing(sorted(claimed))} through DRA. Only the scheduler fills a claim, "
+            f"{pod.node_name} serves {format_short_list(sorted(claimed))} through DRA. "
+            "Only the scheduler fills a claim, "
             "so a pod with nodeName gets none; use a nodeSelector on kubernetes.io/hostname instead"
         )
 
@@ -115,7 +117,8 @@ def choose_claimed_resources(pod: Pod, pin: Pin, nodes: Sequence[NodeView]) -> C
             claimed = fewer_claimed
             usable_nodes = "only on the others"
         warning = (
-            f"only some nodes serve {listing(sorted(served_both_ways))} through DRA, and this pinned pod can run "
+            f"only some nodes serve {format_short_list(sorted(served_both_ways))} through DRA, "
+            "and this pinned pod can run "
             f"{usable_nodes}"
         )
 
@@ -127,7 +130,7 @@ def choose_claimed_resources(pod: Pod, pin: Pin, nodes: Sequence[NodeView]) -> C
 def _rate_closeness_to_running(pod: Pod, claimed: frozenset[str], nodes: Sequence[NodeView]) -> int:
     """Rates how close the pod would be to running if it got the `claimed` resources by a claim. Higher is closer."""
     admitted_pod = pod.replace(claimed=claimed, labels=pod.labels | _PINNED_LABELS)
-    decision = likely_place(admitted_pod, nodes)
+    decision = predict_placement(admitted_pod, nodes)
     if isinstance(decision, Send):
         return len(RANKED_REASONS)
     if decision.reason in RANKED_REASONS:

@@ -14,9 +14,9 @@ from devledger.api.model import Metadata
 from devledger.api.reasons import InventoryReason
 from devledger.api.spec import InventorySpec
 from devledger.controller.caches import Caches
-from devledger.controller.collector import Collector
+from devledger.controller.collector import GarbageCollector
 from devledger.controller.inventories.packed import PackedInventory
-from devledger.placement.nodes import NodeView, node_view
+from devledger.placement.nodes import NodeView, build_node_view
 
 _EMPTY_SPEC = InventorySpec()
 _NODES_BETWEEN_YIELDS = 100
@@ -28,8 +28,8 @@ class CachedView(NamedTuple):
     view: NodeView
 
 
-class Views:
-    def __init__(self, caches: Caches, collector: Collector) -> None:
+class NodeViewCache:
+    def __init__(self, caches: Caches, collector: GarbageCollector) -> None:
         self._caches = caches
         self._collector = collector
         self._cached_by_node: dict[str, CachedView] = {}
@@ -60,11 +60,13 @@ def _build_view(inventory: PackedInventory, node: Node | None) -> NodeView:
         return NodeView(
             name=inventory.name,
             node=node,
-            not_ready=InventoryReason.STATUS_UNREADABLE,
+            not_ready_reason=InventoryReason.STATUS_UNREADABLE,
             ids={},
             parents={},
             pools={},
             reservations=(),
             pods_with_broken_reservations=frozenset(),
         )
-    return node_view(DeviceInventory(metadata=Metadata(name=inventory.name), spec=_EMPTY_SPEC, status=status), node)
+    return build_node_view(
+        DeviceInventory(metadata=Metadata(name=inventory.name), spec=_EMPTY_SPEC, status=status), node
+    )

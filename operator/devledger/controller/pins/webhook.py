@@ -18,13 +18,15 @@ from devledger.cluster.errors import ApiError, ForbiddenError, InvalidError, Ser
 from devledger.cluster.kinds import INVENTORIES, QUOTAS
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins import quota, rewrite
-from devledger.controller.pins.views import Views
+from devledger.controller.pins.views import NodeViewCache
 from devledger.placement import admission
-from devledger.placement.pins import Pin, pod_pin
+from devledger.placement.pins import Pin, read_pod_pin
 
 
 class Webhook:
-    def __init__(self, client: Client, inventories: PackedInventories, views: Views, listed: asyncio.Event) -> None:
+    def __init__(
+        self, client: Client, inventories: PackedInventories, views: NodeViewCache, listed: asyncio.Event
+    ) -> None:
         """`listed` is set once the caches have all inventories."""
         self._client = client
         self._inventories = inventories
@@ -43,22 +45,22 @@ class Webhook:
 
     async def _admit(self, obj: Json, pod: Pod) -> tuple[Json, list[str]]:
         inventory = await self._read_inventory(pod.node_name) if pod.node_name else None
-        if refusal := admission.refusal(pod, inventory):
+        if refusal := admission.find_refusal(pod, inventory):
             raise InputError(refusal)
-        pin = pod_pin(pod)
+        pin = read_pod_pin(pod)
         if pin is None:
-            return obj, admission.warnings(pod, nodes=None)
+            return obj, admission.list_warnings(pod, nodes=None)
 
         await self._listed.wait()  # An incomplete list of inventories might hide that a resource is served through DRA.
         if not self._needs_node_views(pod, pin):
             gated = rewrite.rewrite_pinned_pod(obj, pod, claimed=(), claim_suffix="")
-            return gated, admission.warnings(pod, nodes=None)
+            return gated, admission.list_warnings(pod, nodes=None)
 
         cached_views = await self._views.refresh()
         nodes = [cached.view for cached in cached_views.values()]
 
         def examine_nodes() -> tuple[rewrite.ClaimChoice, list[str]]:
-            return rewrite.choose_claimed_resources(pod, pin, nodes), admission.warnings(pod, nodes)
+            return rewrite.choose_claimed_resources(pod, pin, nodes), admission.list_warnings(pod, nodes)
 
         choice, warnings = await asyncio.to_thread(examine_nodes)  # In a large fleet, this would block other tasks.
         if choice.claimed:
@@ -73,7 +75,7 @@ class Webhook:
         """Whether the pod's admission depends on the nodes. Most pods just get a gate, without a walk of the fleet."""
         if pin.avoid or pin.memory_mib:
             return True
-        return not pod.resources.isdisjoint(self._inventories.via_dra())
+        return not pod.resources.isdisjoint(self._inventories.list_dra_resources())
 
     async def _read_inventory(self, node: str) -> DeviceInventory | None:
         try:

@@ -12,8 +12,8 @@ from devledger.api.profile import ProfileStatus
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ConflictError, NotFoundError
 from devledger.cluster.kinds import PROFILES
-from devledger.cluster.queue import all_of
-from devledger.cluster.retry import until_done
+from devledger.cluster.queue import run_all
+from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import Cache, Watch
 from devledger.controller.caches import Caches
 from devledger.controller.inventories.uptake import Uptake
@@ -25,7 +25,7 @@ _PROGRESS_INTERVAL_SECONDS = 10
 _NO_UPTAKE = Uptake(profile_versions={}, profile_errors={}, device_counts={})
 
 
-class ProfileStatuses:
+class ProfileStatusWriter:
     def __init__(self, client: Client, caches: Caches, watch_timeout: float, clock: Clock = SYSTEM_CLOCK) -> None:
         self._client = client
         self._clock = clock
@@ -49,7 +49,7 @@ class ProfileStatuses:
             tasks.create_task(self._watch.run())
             await self._watch.synced.wait()
             while True:
-                settled: bool = await until_done("updating the status of the DeviceProfiles").copy(
+                settled: bool = await retry_until_done("updating the status of the DeviceProfiles").copy(
                     sleep=self._clock.sleep
                 )(reconcile_as_leader)
                 await self._clock.sleep(_MIN_RECONCILE_INTERVAL_SECONDS)
@@ -79,7 +79,7 @@ class ProfileStatuses:
                 writes.append(self._write_status(profile, status))
             if differs or status.updated_nodes != status.nodes:
                 settled = False
-        await all_of(*writes)  # A refusal is raised only after all writes, so it holds up no other profile.
+        await run_all(*writes)  # A refusal is raised only after all writes, so it holds up no other profile.
         return settled
 
     async def _write_status(self, profile: plan.Profile, status: ProfileStatus) -> None:

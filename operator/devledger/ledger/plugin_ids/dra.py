@@ -20,7 +20,7 @@ class Slice(NamedTuple):
     """The keys have the form POOL/DEVICE."""
 
 
-def by_driver(slices: Iterable[Slice]) -> dict[str, dict[str, SliceDevice]]:
+def group_devices_by_driver(slices: Iterable[Slice]) -> dict[str, dict[str, SliceDevice]]:
     """Returns each driver's current devices.
 
     While a driver replaces a pool's slices, those of older generations still exist, and must be ignored.

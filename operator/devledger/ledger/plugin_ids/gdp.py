@@ -61,8 +61,8 @@ class GenericDevicePluginScheme(IdScheme):
             main_path_first = list(dict.fromkeys((main_path, *paths)))
             device = device.with_row(source=REPORTED, resource=resource, paths=main_path_first)
         else:
-            device = make_reported_device(resource, ids.path_id(main_path), f"path:{main_path}")
-            device = device.with_row(index=ids.index_of(main_path), paths=list(paths))
+            device = make_reported_device(resource, ids.make_path_id(main_path), f"path:{main_path}")
+            device = device.with_row(index=ids.find_index(main_path), paths=list(paths))
             if self.devices.inquiry.has_vanished(main_path):
                 device = device.with_row(health=Health.UNHEALTHY, reason=DegradedReason.DEVICE_REMOVED.value)
         return device.replace(hashed="".join(paths))

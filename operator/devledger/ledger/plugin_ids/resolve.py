@@ -14,7 +14,7 @@ from devledger.ledger.plugin_ids.scheme import GpuName, IdQuery, IdScheme
 from devledger.ledger.plugin_ids.table import ID_SCHEMES
 
 
-def opaque_device(resource: str, kubelet_id: str) -> HostDevice:
+def make_opaque_device(resource: str, kubelet_id: str) -> HostDevice:
     """Builds the stand-in for a device of which nothing is known but its kubelet ID."""
     return make_reported_device(resource, kubelet_id, f"{resource}/{kubelet_id}")
 
@@ -35,7 +35,7 @@ class Resolver:
     def _schemes(self) -> list[IdScheme]:
         return [scheme_type(self._devices) for scheme_type in ID_SCHEMES]
 
-    def named(self, resource: str) -> list[HostDevice]:
+    def list_devices(self, resource: str) -> list[HostDevice]:
         """Returns the devices that the spec lists under a resource."""
         return list(self._devices.get_listed(resource).values())
 
@@ -75,7 +75,7 @@ class Resolver:
             return None
         return self._devices.find_by_paths(query.resource, query.container_paths)
 
-    def unasked(self, resource: str, kubelet_id: str) -> HostDevice | None:
+    def find_unlisted(self, resource: str, kubelet_id: str) -> HostDevice | None:
         """Finds a PCI function or a GPU that the spec does not list under `resource`.
 
         Its `source` is the kubelet, since the row comes and goes, and is healthy, as the plugin says.
@@ -85,7 +85,7 @@ class Resolver:
                 return device.with_row(source=REPORTED, resource=resource, withheld=False, same_as=[])
         return None
 
-    def in_slice(self, driver: str, kubelet_id: str, listed: SliceDevice) -> HostDevice:
+    def resolve_slice_device(self, driver: str, kubelet_id: str, listed: SliceDevice) -> HostDevice:
         """Resolves a device of another DRA driver by its UUID, or else describes it as the driver's slice does."""
         if listed.uuid:
             gpu = self.resolve(driver, listed.uuid)

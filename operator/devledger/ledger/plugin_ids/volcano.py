@@ -3,5 +3,5 @@
 RESOURCE = "volcano.sh/vgpu-number"
 ANNOTATION = "volcano.sh/vgpu-ids-new"
 
-MEASURES = ("volcano.sh/vgpu-cores", "volcano.sh/vgpu-memory")
+QUANTITY_RESOURCES = ("volcano.sh/vgpu-cores", "volcano.sh/vgpu-memory")
 """Resources whose IDs stand for no device. Each ID only counts one percent of a GPU, or one mebibyte."""

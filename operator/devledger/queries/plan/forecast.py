@@ -16,7 +16,7 @@ from devledger.ledger.configuration import Configuration
 from devledger.queries.plan.fates import Fate, Key, is_present, key
 from devledger.queries.plan.tree import UNKNOWN
 from devledger.queries.plan.trial import Trial, try_edit
-from devledger.reactions.expectations import tallies
+from devledger.reactions.expectations import tally_expectations
 from devledger.reactions.facts import NodeFacts
 
 
@@ -121,8 +121,8 @@ def _shortfalls(
     status: InventoryStatus, today: EffectiveSpec, edit: EffectiveSpec, trial: Trial, rows: list[Device]
 ) -> Iterator[Effect]:
     statuses = (status.replace(devices=devices, expect=edit.expect) for devices in (status.devices, rows))
-    for before, after in zip(*(tallies(NodeFacts("", "", each, None)) for each in statuses), strict=True):
-        if not after.short:
+    for before, after in zip(*(tally_expectations(NodeFacts("", "", each, None)) for each in statuses), strict=True):
+        if not after.has_shortfall:
             continue
         model, resource, count = after.expectation.model, after.expectation.resource, after.expectation.count
         uncertain = bool(
@@ -130,10 +130,10 @@ def _shortfalls(
             or (model and any(UNKNOWN in (row.model or "") for row in rows))
             or status.fingerprint is None
         )
-        worse = after.lacking > before.lacking
+        worse = after.lacking_count > before.lacking_count
         is_new = all(each.count < count for each in today.expect if (each.model, each.resource) == (model, resource))
         what = " ".join(filter(None, (model, resource, "devices")))
-        message = f"{after.healthy} of {count} expected {what} would be healthy"
+        message = f"{after.healthy_count} of {count} expected {what} would be healthy"
         yield Effect(
             outcome=Outcome.EXPECT_FAILS,
             resource=resource,

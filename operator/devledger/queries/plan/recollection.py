@@ -14,7 +14,7 @@ from devledger.devices import globs
 from devledger.devices.device import HostDevice
 from devledger.devices.survey import Reading, Survey
 from devledger.queries.plan.tree import Tree, TreeHost, stand_in
-from devledger.sources.builtin import all_sources
+from devledger.sources.builtin import create_sources
 from devledger.sources.drm.source import Drm
 from devledger.sources.numa import PCI_DEVICES
 from devledger.sources.source import Match, ScanContext
@@ -44,21 +44,24 @@ class _ListedDrm(Drm):
 def _instance(glob: str, seed: str) -> str:
     """Text of which no more is known than that the glob matches it."""
     text = glob.replace("*", stand_in(seed))
-    return text if globs.matcher(glob)(text) else glob
+    return text if globs.make_matcher(glob)(text) else glob
 
 
 def _may_have_made(group: GroupSpec, row: Device) -> bool:
     shape = "*".join(map(clean, re.split(r"\{.*?\}", group.id))) if group.id else "*"
-    return group.source == row.source and group.model in (None, row.model) and globs.matcher(shape)(row.id)
+    return group.source == row.source and group.model in (None, row.model) and globs.make_matcher(shape)(row.id)
 
 
 def allowed_by(resources: Sequence[ResourceSpec]) -> Iterator[str]:
     """What the agent's `--allow-path` must cover, since it serves these."""
     for group in (group for resource in resources if resource.serve for group in resource.groups):
-        paths = (*(globs.fixed_part(each.path) for each in group.paths), *map(globs.tidy, group.control_paths))
+        paths = (
+            *(globs.get_fixed_prefix(each.path) for each in group.paths),
+            *map(globs.normalise_path, group.control_paths),
+        )
         yield from (path for path in paths if not globs.is_below(path, "/dev"))
         if group.id_from and not globs.is_below(group.id_from, "/sys"):
-            yield globs.fixed_part(group.id_from.replace("{", "*"))
+            yield globs.get_fixed_prefix(group.id_from.replace("{", "*"))
 
 
 class Recollection:
@@ -84,9 +87,9 @@ class Recollection:
 
     def surveys(self, node: str, allowed: Sequence[str], *specs: EffectiveSpec) -> list[Survey]:
         """What an agent on that host would find under each spec in turn."""
-        host = TreeHost(Path("/"), node, tuple(allowed), ask=self._tree.answer)
+        host = TreeHost(Path("/"), node, tuple(allowed), look_up=self._tree.answer)
         drm = _ListedDrm(list(self._listed["drm"].values()))
-        surveyor = Surveyor(host, [drm if each.name == drm.name else each for each in all_sources()], Survey())
+        surveyor = Surveyor(host, [drm if each.name == drm.name else each for each in create_sources()], Survey())
         gpus = Reading(Source(name="nvml", state=SourceState.READY), tuple(self._listed["nvml"].values()))
         return [surveyor.survey(spec, {"nvml": gpus}) for spec in specs]
 

@@ -8,7 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable
 
-from devledger.sources.host import Host, Status, directories_in, status_of, text_of
+from devledger.sources.host import FileStatus, Host, list_directory_names, read_file_status, read_small_text
 
 UNKNOWN = "unknown0x"
 """Starts a stand-in for text that only the node has. It passes through an ID unchanged."""
@@ -52,30 +52,30 @@ class Tree:
 
     def answer(self, look: Callable[[str], object], path: str) -> object:
         """For `Host.ask`."""
-        if look is status_of:
+        if look is read_file_status:
             return self._status("/" if path == "/." else path)
-        if look is text_of:
+        if look is read_small_text:
             return self._texts[path]
         names = self._names.get(path, ())
-        return [name for name in names if look is not directories_in or f"{path}/{name}" in self._names]
+        return [name for name in names if look is not list_directory_names or f"{path}/{name}" in self._names]
 
-    def _status(self, path: str) -> Status:
+    def _status(self, path: str) -> FileStatus:
         if path in self._names:
-            return Status(stat.S_IFDIR, 0, (0, hash(path)), 0, None)
+            return FileStatus(stat.S_IFDIR, 0, (0, hash(path)), 0, None)
         if path in self._minors:
-            return Status(stat.S_IFCHR, 0, (0, 0), os.makedev(0, self._minors[path]), None)
+            return FileStatus(stat.S_IFCHR, 0, (0, 0), os.makedev(0, self._minors[path]), None)
         if path in self._links or path in self._texts:
-            return Status(stat.S_IFREG, 0, (0, hash(path)), 0, self._links.get(path))
+            return FileStatus(stat.S_IFREG, 0, (0, hash(path)), 0, self._links.get(path))
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
 
 class TreeHost(Host):
-    def attribute(self, path: str) -> str | None:
-        return super().read(path) if self.look(path) else None
+    def read_attribute(self, path: str) -> str | None:
+        return super().read(path) if self.find_or_none(path) else None
 
-    def document(self, path: str) -> str | None:
-        return self.attribute(path)
+    def read_document(self, path: str) -> str | None:
+        return self.read_attribute(path)
 
     def read(self, path: str) -> str:
         """That the tree lacks the file of an `idFrom` does not mean that the node does."""
-        return self.attribute(path) or stand_in(path)
+        return self.read_attribute(path) or stand_in(path)

@@ -12,7 +12,7 @@ from devledger.devices.survey import Survey
 from devledger.ledger.configuration import Configuration
 from devledger.queries.plan.fates import Comparison, Fate, anchor, beyond, is_present, key, paired
 from devledger.queries.plan.recollection import Recollection, allowed_by
-from devledger.sources.source import is_fault
+from devledger.sources.source import makes_resource_unusable
 
 
 @dataclass
@@ -28,7 +28,9 @@ class Trial:
 
 
 def _faults_in(problems: Sequence[Problem], origin: str | None) -> list[Problem]:
-    return [each for each in problems if origin and is_fault(each) and (each.field or "").startswith(origin)]
+    return [
+        each for each in problems if origin and makes_resource_unusable(each) and (each.field or "").startswith(origin)
+    ]
 
 
 def _standing(status: AgentStatus, was: str, now: str) -> Iterator[Problem]:

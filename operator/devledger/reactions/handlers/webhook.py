@@ -146,7 +146,7 @@ class WebhookChannel(Channel):
     def _tls_context(self) -> ssl.SSLContext:
         """Trusts the certificates in the spec's `ca`, or without any, those of the system."""
         try:
-            return tls.context((self.spec.ca or "").encode())
+            return tls.build_context((self.spec.ca or "").encode())
         except InputError as error:
             raise DeliveryError(f"ca: {error}") from None
 

@@ -17,7 +17,7 @@ from devledger.kubelet.claim import PreparedDevice
 from devledger.kubelet.dra_plugin import DraPlugin
 from devledger.ledger.observations import Driver
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 from devledger.serving.allocator import Allocator
 from devledger.serving.dra.preparer import Preparer
 from devledger.serving.dra.publisher import SlicePublisher
@@ -117,7 +117,7 @@ class DraFrontend:
     def _reconcile(self, *, thoroughly: bool) -> None:
         """Brings the CDI specs, the health reports and the slices in line with the latest snapshot."""
         snapshot = self._snapshot
-        self.preparer.follow(self._allocator, snapshot, time.monotonic(), thoroughly=thoroughly)
+        self.preparer.reconcile(self._allocator, snapshot, time.monotonic(), thoroughly=thoroughly)
 
         health_by_device = {}
         for _resource, device_name in snapshot.arrivals.claimed.kept:
@@ -149,10 +149,10 @@ class DraFrontend:
         self._socket_failure = None
         listening_since = time.monotonic()
         while socket.exists():
-            directory_watch.follow(self._watched_directories)
+            directory_watch.set_directories(self._watched_directories)
             awaits_kubelet = not self._is_registered and not self._socket_failure
             if awaits_kubelet and time.monotonic() - listening_since > _REGISTRATION_TIMEOUT_SECONDS:
                 self._socket_failure = f"the kubelet has not called {socket}; is --kubelet-root its --root-dir?"
             self._reconcile(thoroughly=True)
-            is_idle = self._is_registered and directory_watch.complete
-            await wait(self._check_needed, _IDLE_CHECK_SECONDS if is_idle else _RETRY_SECONDS)
+            is_idle = self._is_registered and directory_watch.is_watching_all
+            await wait_and_clear(self._check_needed, _IDLE_CHECK_SECONDS if is_idle else _RETRY_SECONDS)

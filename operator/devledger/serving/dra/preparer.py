@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from devledger.api.reasons import DegradedReason
 from devledger.kubelet import cdi
-from devledger.kubelet.claim import Claim, PreparedDevice, Share, Use
+from devledger.kubelet.claim import Claim, ClaimUse, PreparedDevice, Share
 from devledger.kubelet.plugin import RefusalError
 from devledger.ledger import claims
 from devledger.ledger.offers import Offer
@@ -86,7 +86,7 @@ class Preparer:
         """Gives a kubelet that has just registered the driver the full time to unprepare the claims without a pod."""
         self._orphaned_at = {}
 
-    def follow(self, allocator: Allocator, node: NodeSnapshot, clock: float, *, thoroughly: bool) -> None:
+    def reconcile(self, allocator: Allocator, node: NodeSnapshot, clock: float, *, thoroughly: bool) -> None:
         """Brings the CDI directory in line with the snapshot. `clock` is a reading of the monotonic clock.
 
         With `thoroughly`, it does not rely on what it remembers having written, and looks at the files and the host.
@@ -95,7 +95,7 @@ class Preparer:
         if node.seen.pods.current:
             self._forget_claims_without_pods(live_uses, clock)
         # A pod that runs without a record has lost it together with the directory, and the kubelet will not ask again.
-        claims_needing_specs = {use.claim.uid: use.claim for use in live_uses if use.late}
+        claims_needing_specs = {use.claim.uid: use.claim for use in live_uses if use.pod_started_first}
         claims_needing_specs.update(self.prepared)
         try:
             self._replace_reallocated_claims(node, live_uses, claims_needing_specs)
@@ -104,7 +104,7 @@ class Preparer:
         except OSError as error:
             self.failure = f"cannot write to {self._directory.path}: {error.strerror}"
 
-    def _forget_claims_without_pods(self, live_uses: Sequence[Use], clock: float) -> None:
+    def _forget_claims_without_pods(self, live_uses: Sequence[ClaimUse], clock: float) -> None:
         live_uids = {use.claim.uid for use in live_uses}
         orphans = self.prepared.keys() - live_uids
         self._orphaned_at = {uid: self._orphaned_at.get(uid, clock) for uid in orphans}
@@ -117,7 +117,7 @@ class Preparer:
             self._on_change()
 
     def _replace_reallocated_claims(
-        self, node: NodeSnapshot, live_uses: Sequence[Use], claims_needing_specs: dict[str, Claim]
+        self, node: NodeSnapshot, live_uses: Sequence[ClaimUse], claims_needing_specs: dict[str, Claim]
     ) -> None:
         """Updates `claims_needing_specs` for claims that have kept their UID but have other devices now.
 
@@ -131,7 +131,7 @@ class Preparer:
                 reallocated.add(use.claim)
         for claim in reallocated:
             del claims_needing_specs[claim.uid]
-            if not prepare_check.objection(node, claim.uid):
+            if not prepare_check.find_objection(node, claim.uid):
                 claims_needing_specs[claim.uid] = claim
                 self._record_as_prepared(claim)
 

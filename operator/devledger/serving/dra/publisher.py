@@ -20,12 +20,12 @@ from devledger.cluster.errors import (
     TooManyRequestsError,
 )
 from devledger.cluster.kinds import DEVICE_CLASSES, SLICES
-from devledger.cluster.retry import until_done
+from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import Cache, Watch, version_of
 from devledger.devices.dra import DRIVER
 from devledger.ledger.observations import DraSupport
 from devledger.ledger.pool import Entry
-from devledger.runtime.process import wait
+from devledger.runtime.process import wait_and_clear
 from devledger.serving.dra import slices
 
 _WATCH_ECHO_SECONDS = 2  # How long to wait for the watch to show a write.
@@ -114,16 +114,18 @@ class SlicePublisher:
             await self._slice_watch.synced.wait()
             while True:
                 if self._has_listed_slices:
-                    await until_done("publishing the node's slices")(self._reconcile)
+                    await retry_until_done("publishing the node's slices")(self._reconcile)
                 self._on_change()
-                was_woken = await wait(self._wake, _RETRY_GATES_SECONDS)
+                was_woken = await wait_and_clear(self._wake, _RETRY_GATES_SECONDS)
                 if not was_woken:
                     self._last_write = None
 
     async def _reconcile(self) -> None:
         try:
             if self._pool is not None:
-                await self._reconcile_slices(slices.wanted(self._pool, self._node, on_1_34=self._on_1_34))
+                await self._reconcile_slices(
+                    slices.build_devices_by_slice(self._pool, self._node, on_1_34=self._on_1_34)
+                )
             await self._write_sharer_annotation()
             self.failure = None
         except (ServerUnavailableError, NotFoundError, ConflictError, TooManyRequestsError):
@@ -173,7 +175,7 @@ class SlicePublisher:
         cached = self._stored_slices.items
         deadline = time.monotonic() + _WATCH_ECHO_SECONDS
         while not _has_caught_up(cached, written):
-            was_woken = await wait(self._wake, deadline - time.monotonic())
+            was_woken = await wait_and_clear(self._wake, deadline - time.monotonic())
             if not was_woken:
                 break
         self._wake.set()  # The waits above may have consumed a wake-up that was meant for `run`.

@@ -18,7 +18,7 @@ _LAST_SHARER_ANNOTATION = f"{names.GROUP}/last-sharer"
 _GATE_BY_FIELD = {"allowMultipleAllocations": SHARING_GATE, "taints": TAINTS_GATE}
 
 
-def wanted(pool: Sequence[Entry], node: str, *, on_1_34: bool) -> dict[str, list[Json]]:
+def build_devices_by_slice(pool: Sequence[Entry], node: str, *, on_1_34: bool) -> dict[str, list[Json]]:
     """Returns the devices that each slice should have, by the slice's name.
 
     The devices are sorted, because the scheduler takes the first ones that fit.
@@ -49,7 +49,7 @@ def _rank_entry(entry: Entry) -> tuple[str, int, tuple[str, ...]]:
 def _build_device(entry: Entry, node: str) -> Json:
     offer = entry.offer
     attributes = {}
-    for name, value in dra.attributes(offer.device.row, node, entry.island).items():
+    for name, value in dra.build_attributes(offer.device.row, node, entry.island).items():
         value_type = "int" if isinstance(value, int) else "string"
         attributes[name] = {value_type: value}
     capacity = {dra.SHARE: _build_share_capacity(offer)}
@@ -66,7 +66,7 @@ def _build_device(entry: Entry, node: str) -> Json:
 
 def _build_share_capacity(offer: Offer) -> Json:
     """A claim takes one replica's part of a shared device by default, and may ask for more unless that is forbidden."""
-    capacity: Json = {"value": str(dra.WHOLE)}
+    capacity: Json = {"value": str(dra.FULL_SHARE)}
     if offer.sharers > 1:
         replica_share = str(dra.replica_share(offer.sharers))
         valid_range = {"min": replica_share}
@@ -93,7 +93,7 @@ def _build_padding(slice_number: int) -> list[Json]:
     capacity of the slice's Nth entry. So one full device would close its entire slice, and a slice with too few entries
     would crash the scheduler.
     """
-    capacity = {dra.SHARE: {"value": str(dra.WHOLE)}, dra.MEMORY: {"value": "1Ei"}}
+    capacity = {dra.SHARE: {"value": str(dra.FULL_SHARE)}, dra.MEMORY: {"value": "1Ei"}}
     padding: list[Json] = []
     for position in range(_MAX_DEVICES_PER_CLAIM):
         name = f"placeholder-{slice_number}-{position}"

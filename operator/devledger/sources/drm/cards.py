@@ -69,7 +69,7 @@ def _find_card_addresses(scan: ScanContext) -> set[str]:
         for name in scan.host.list_names(f"/sys/class/{sysfs_class}"):
             if not name.startswith(_COMPUTE_NODE_KINDS):
                 continue
-            directory = scan.host.look(f"/sys/class/{sysfs_class}/{name}/device")
+            directory = scan.host.find_or_none(f"/sys/class/{sysfs_class}/{name}/device")
             if directory is None:
                 continue
             if address := numa.find_owning_pci_address(directory.path):
@@ -84,14 +84,14 @@ def _read_unique_id(scan: ScanContext, function: PciFunction) -> str | None:
     """
     if function.vendor_id != bus.AMD_VENDOR_ID:
         return None
-    unique_id = scan.host.attribute(f"{function.directory}/unique_id")
+    unique_id = scan.host.read_attribute(f"{function.directory}/unique_id")
     return unique_id if unique_id and unique_id.strip("0") else None
 
 
 def _read_optional_attribute(scan: ScanContext, function: PciFunction, name: str) -> str | None:
     """Reads an attribute and ignores errors, since many cards have files that their driver cannot fill."""
     try:
-        return scan.host.attribute(f"{function.directory}/{name}")
+        return scan.host.read_attribute(f"{function.directory}/{name}")
     except OSError:
         return None
 
@@ -123,7 +123,7 @@ def _set_node_paths(device: HostDevice, node_names: Collection[str]) -> HostDevi
         sysfs_class = "accel" if name.startswith("accel") else "drm"
         paths.append(f"{DEV_DIRECTORY_BY_CLASS[sysfs_class]}/{name}")
 
-    node_number = ids.index_of(paths[0])
+    node_number = ids.find_index(paths[0])
     if "/renderD" not in paths[0]:
         return device.with_row(paths=paths, index=node_number, type="accelerator")
     index = None
@@ -135,7 +135,7 @@ def _set_node_paths(device: HostDevice, node_names: Collection[str]) -> HostDevi
 def _build_match(scan: ScanContext, device: HostDevice, further_parts: Sequence[str] = ()) -> Match:
     exclusive_parts = []
     for path in device.row.paths:
-        if node := scan.host.look(path):
+        if node := scan.host.find_or_none(path):
             exclusive_parts.append(node.identity)
     exclusive_parts.append(device.hardware)
     exclusive_parts += further_parts
@@ -152,12 +152,12 @@ def _describe_card(scan: ScanContext, function: PciFunction, unique_id: str | No
         return ()
 
     pci_device = _set_node_paths(bus.describe_function(scan, function, "drm"), node_names)
-    partition_mode = scan.host.attribute(f"{function.directory}/current_compute_partition")
+    partition_mode = scan.host.read_attribute(f"{function.directory}/current_compute_partition")
     attributes = pci_device.row.attributes | _build_memory_attribute(_read_memory_size(scan, function))
     if partition_mode:
         attributes["computePartition"] = partition_mode
     row = pci_device.row.replace(
-        id=ids.bounded(f"GPU-{unique_id}") if unique_id else pci_device.row.id,
+        id=ids.make_id(f"GPU-{unique_id}") if unique_id else pci_device.row.id,
         model=_read_optional_attribute(scan, function, "product_name") or pci_device.row.model,
         serial=_read_optional_attribute(scan, function, "serial_number"),
         attributes=attributes,

@@ -63,7 +63,7 @@ def index_platform_devices_by_node(scan: ScanContext) -> dict[str, PlatformDevic
 def _read_properties(scan: ScanContext, path: str) -> dict[str, int]:
     """Parses a file whose lines each hold a name and a decimal number."""
     properties = {}
-    for line in (scan.host.attribute(path) or "").splitlines():
+    for line in (scan.host.read_attribute(path) or "").splitlines():
         match line.split():
             case [name, value] if value.isdecimal():
                 properties[name] = int(value)

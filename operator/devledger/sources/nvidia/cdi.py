@@ -94,7 +94,7 @@ def read_names(scan: ScanContext) -> CdiNames:
 def _read_spec(scan: ScanContext, path: str) -> Sequence[_CdiDevice]:
     """Returns the NVIDIA GPUs that one spec names."""
     try:
-        text = scan.host.document(path) or ""
+        text = scan.host.read_document(path) or ""
         if "nvidia.com/" not in text:
             return ()  # Another vendor's spec is not even parsed.
         spec = _Spec.model_validate(_parse_json_or_yaml(path, text))

@@ -33,14 +33,14 @@ def find_library(host: Host) -> str | None:
         "",
     )
     for root in (*host.driver_roots, *_DEFAULT_DRIVER_ROOTS):
-        root_directory = host.look(root)
+        root_directory = host.find_or_none(root)
         if root_directory is None:
             continue
         # An absolute link in a driver container's tree means a path in that tree, so that is tried before the host.
         driver_tree = Host(Path(host.to_local_path(root_directory.path)), host.node_name)
         for directory in library_directories:
-            if library := driver_tree.look(f"/{directory}/{LIBRARY_NAME}"):
+            if library := driver_tree.find_or_none(f"/{directory}/{LIBRARY_NAME}"):
                 return driver_tree.to_local_path(library.path)
-            if library := host.look(f"{root}/{directory}/{LIBRARY_NAME}"):
+            if library := host.find_or_none(f"{root}/{directory}/{LIBRARY_NAME}"):
                 return host.to_local_path(library.path)
     return None

@@ -46,7 +46,7 @@ def find_driver_node(scan: ScanContext, path: str) -> DriverNode | None:
     """Looks for a node on the host and then below each driver root, since a driver container has its own /dev."""
     configured_roots = [root.rstrip("/") for root in scan.host.driver_roots]
     for root in ("", *configured_roots, GPU_OPERATOR_ROOT):
-        if file := scan.host.look(root + path):
+        if file := scan.host.find_or_none(root + path):
             return DriverNode(root, file)
     return None
 
@@ -108,7 +108,7 @@ def _choose_method(scan: ScanContext, group: Group, uuid: str, node_paths: list[
     cdi_names = scan.remember(cdi.read_names)
     if cdi_name := cdi_names.find(uuid, node_paths):
         return GivenBy.CDI, cdi_name
-    if scan.host.look(GKE_ROOT):
+    if scan.host.find_or_none(GKE_ROOT):
         return GivenBy.DRIVER_MOUNT, None
     if cdi_names.has_gpu_operator_spec:
         # In CDI mode, NVIDIA's runtime would look for a bare UUID in GPU Operator's spec, which has only `all`.
@@ -134,7 +134,7 @@ def _list_mig_capability_nodes(scan: ScanContext, gpu: HostDevice, device: HostD
 def _read_mig_minors(scan: ScanContext) -> Mapping[str, str]:
     """Returns the minor number of each MIG capability, such as `gpu0/gi1/access`."""
     minors = {}
-    for line in (scan.host.document(_MIG_MINORS_FILE) or "").splitlines():
+    for line in (scan.host.read_document(_MIG_MINORS_FILE) or "").splitlines():
         match line.split():
             case [capability, minor] if minor.isdecimal():
                 minors[capability] = minor

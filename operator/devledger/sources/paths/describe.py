@@ -41,7 +41,7 @@ def find_sysfs_directory(host: Host, node: ResolvedFile) -> str | None:
         if name.startswith(prefix):
             candidates.append(f"/sys/class/{sysfs_class}/{name}")
     for candidate in candidates:
-        if directory := host.look(candidate):
+        if directory := host.find_or_none(candidate):
             return directory.path
     return None
 
@@ -62,7 +62,7 @@ def describe_files(scan: ScanContext, files: tuple[MatchedFile, ...], main_posit
         hardware = f"path:{main_file.path}"
 
     paths = list(dict.fromkeys(file.path for file in main_first))
-    row = row.replace(source="paths", index=ids.index_of(name), paths=paths)
+    row = row.replace(source="paths", index=ids.find_index(name), paths=paths)
     device = HostDevice(
         row=add_group_and_mode(row, main_file.resolved),
         hardware=hardware,

@@ -54,7 +54,7 @@ def _describe_owner(scan: ScanContext, file: MatchedFile) -> str | None:
         directory = f"/sys/class/drm/{posixpath.basename(file.resolved.path)}"
     if directory is None:
         return None
-    device_directory = scan.host.look(f"{directory}/device") or scan.host.look(directory)
+    device_directory = scan.host.find_or_none(f"{directory}/device") or scan.host.find_or_none(directory)
     if device_directory is None:
         return None
     if usb_owner := usb_bus.find_owner(scan.host, device_directory.path):

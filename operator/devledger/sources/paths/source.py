@@ -50,7 +50,7 @@ class Paths(Source):
     def match_new_files(self, scan: ScanContext, group: Group, paths: Collection[str]) -> list[Match] | None:
         if len(group.spec.paths) > 1:
             return None  # A new file may shift all the pairs.
-        directory, name_glob = posixpath.split(globs.tidy(group.spec.paths[0].path))
+        directory, name_glob = posixpath.split(globs.normalise_path(group.spec.paths[0].path))
         if globs.is_glob(directory):
             return None  # A new file may be a directory that leads to more matches.
         name_pattern = globs.compile_glob(name_glob)
@@ -79,7 +79,7 @@ def _choose_main_list(file_lists: Sequence[Sequence[MatchedFile]]) -> int:
 
 def _expand_glob(host: Host, glob: str) -> list[str]:
     """Returns the host paths that match, sorted as text. Links are included even if they dangle."""
-    segments = globs.tidy(glob).split("/")[1:]
+    segments = globs.normalise_path(glob).split("/")[1:]
     # All segments are compiled first, so that a bad one is reported even if nothing leads to it.
     patterns = [globs.compile_glob(segment) if globs.is_glob(segment) else None for segment in segments]
     paths = [""]
@@ -120,8 +120,8 @@ def _find_files(scan: ScanContext, group: Group, position: int) -> list[MatchedF
         return []
     if not paths:
         # In its container the agent sees only what is mounted, so a forbidden path would pass for a missing one.
-        fixed_part = globs.fixed_part(path_spec.path)
-        fixed_target = scan.host.look(fixed_part)
+        fixed_part = globs.get_fixed_prefix(path_spec.path)
+        fixed_target = scan.host.find_or_none(fixed_part)
         resolved = fixed_target.path if fixed_target else fixed_part
         if scan.check_path_allowed(group, fixed_part, resolved, field_path) and not path_spec.optional:
             advice = "correct it, or set `optional: true` if the node need not have it"
@@ -132,7 +132,7 @@ def _find_files(scan: ScanContext, group: Group, position: int) -> list[MatchedF
 
 def _resolve_file(scan: ScanContext, group: Group, position: int, path: str) -> MatchedFile | None:
     field_path = _format_field_path(group, position)
-    resolved = scan.host.look(path)
+    resolved = scan.host.find_or_none(path)
     if resolved is None:
         # If the name is gone too, the file has just been removed, which is no problem.
         if posixpath.basename(path) in scan.host.list_names(posixpath.dirname(path)):

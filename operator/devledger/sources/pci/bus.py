@@ -67,12 +67,12 @@ def read_all_functions(scan: ScanContext) -> list[PciFunction]:
 
 def _read_function(scan: ScanContext, address: str) -> PciFunction | None:
     host = scan.host
-    directory = host.look(f"{numa.PCI_DEVICES}/{address}")
+    directory = host.find_or_none(f"{numa.PCI_DEVICES}/{address}")
     if directory is None:
         return None
-    vendor_id = normalise_hex(host.attribute(f"{directory.path}/vendor"))
-    device_id = normalise_hex(host.attribute(f"{directory.path}/device"))
-    class_code = normalise_hex(host.attribute(f"{directory.path}/class"))
+    vendor_id = normalise_hex(host.read_attribute(f"{directory.path}/vendor"))
+    device_id = normalise_hex(host.read_attribute(f"{directory.path}/device"))
+    class_code = normalise_hex(host.read_attribute(f"{directory.path}/class"))
     if not vendor_id or not device_id:
         return None
     driver = host.read_link_name(directory.path, "driver")

@@ -63,8 +63,8 @@ def _compile_selector(selector: PciSpec) -> Callable[[PciFunction], bool]:
     vendor_prefix = bus.normalise_hex(selector.vendor)
     device_prefix = bus.normalise_hex(selector.device)
     class_prefix = bus.normalise_hex(selector.class_)
-    matches_address = globs.matcher((selector.address or "*").lower())
-    matches_driver = globs.matcher(selector.driver or "*")
+    matches_address = globs.make_matcher((selector.address or "*").lower())
+    matches_driver = globs.make_matcher(selector.driver or "*")
 
     def is_selected(function: PciFunction) -> bool:
         return (

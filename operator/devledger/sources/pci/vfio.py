@@ -54,7 +54,7 @@ def describe_iommu_group(scan: ScanContext, group: Group, match: Match, function
         row = mark_unhealthy(row, "IOMMUGroupNotViable", message)
 
     group_path = f"{DIRECTORY}/noiommu-{group_number}"
-    if host.look(group_path) is None:
+    if host.find_or_none(group_path) is None:
         group_path = f"{DIRECTORY}/{group_number}"
     iommufd_paths = _list_iommufd_nodes(host, functions)
     control = (_VFIO_CONTROL_NODE, _IOMMUFD_CONTROL_NODE) if iommufd_paths else (_VFIO_CONTROL_NODE,)
@@ -66,7 +66,7 @@ def describe_iommu_group(scan: ScanContext, group: Group, match: Match, function
 
     # The IOMMU group is the same device whichever of its members a spec names.
     exclusive_parts = []
-    if group_node := host.look(group_path):
+    if group_node := host.find_or_none(group_path):
         exclusive_parts.append(group_node.identity)
     exclusive_parts += [bus.format_hardware(member.address) for member in members if member.is_on_vfio]
     return attach_device_nodes(scan, group, replace(match, device=device, exclusive_parts=tuple(exclusive_parts)))
@@ -78,4 +78,4 @@ def _list_iommufd_nodes(host: Host, functions: Sequence[PciFunction]) -> list[st
     for function in functions:
         for name in host.list_names(f"{function.directory}/vfio-dev"):
             paths.append(f"{DIRECTORY}/devices/{name}")
-    return [path for path in paths if host.look(path)]
+    return [path for path in paths if host.find_or_none(path)]

@@ -23,7 +23,7 @@ def parse_properties(lines: Iterable[str]) -> dict[str, str]:
 
 def read_record(host: Host, name: str) -> dict[str, str] | None:
     """Returns the properties of a device such as `c188:0` or `+pci:0000:00:02.0`, or None until udev has handled it."""
-    text = host.document(f"{DIRECTORY}/{name}")
+    text = host.read_document(f"{DIRECTORY}/{name}")
     if text is None:
         return None
     lines = text.split("\n")

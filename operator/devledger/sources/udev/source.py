@@ -28,7 +28,7 @@ class Udev(Source):
         return host.exists(database.DIRECTORY)
 
     def match(self, scan: ScanContext, group: Group) -> list[Match]:
-        if scan.host.look(database.DIRECTORY) is None:
+        if scan.host.find_or_none(database.DIRECTORY) is None:
             raise FileNotFoundError(errno.ENOENT, _NO_UDEV_MESSAGE, database.DIRECTORY)
         # sysfs sends no inotify events, but each new device gets a record, some time after its node. Listing the
         # records makes this step run again then.
@@ -58,10 +58,10 @@ def _list_nodes(scan: ScanContext, subsystem: str) -> list[_UdevNode]:
 
 
 def _read_node(scan: ScanContext, subsystem: str, sysfs_link: str) -> _UdevNode | None:
-    directory = scan.host.look(sysfs_link)
+    directory = scan.host.find_or_none(sysfs_link)
     if directory is None:
         return None
-    uevent = scan.host.attribute(f"{directory.path}/uevent") or ""
+    uevent = scan.host.read_attribute(f"{directory.path}/uevent") or ""
     kernel_properties = database.parse_properties(uevent.split("\n"))
     if not {"DEVNAME", "MAJOR", "MINOR"} <= kernel_properties.keys():
         return None  # This device has no node in /dev.
@@ -70,14 +70,14 @@ def _read_node(scan: ScanContext, subsystem: str, sysfs_link: str) -> _UdevNode 
     udev_properties = database.read_record(scan.host, record_name)
     if udev_properties is None:
         return None
-    path = globs.tidy(f"/dev/{kernel_properties['DEVNAME'].removeprefix('/dev/')}")
+    path = globs.normalise_path(f"/dev/{kernel_properties['DEVNAME'].removeprefix('/dev/')}")
     derived_properties = {"DEVNAME": path, "DEVPATH": directory.path.removeprefix("/sys"), "SUBSYSTEM": subsystem}
     return _UdevNode(path, kernel_properties | udev_properties | derived_properties)
 
 
 def _is_selected(selector: UdevSpec, node: _UdevNode) -> bool:
     for key, glob in selector.properties.items():
-        matches = globs.matcher(glob)
+        matches = globs.make_matcher(glob)
         value = node.properties.get(key)
         if value is None:
             return False
@@ -90,7 +90,7 @@ def _is_selected(selector: UdevSpec, node: _UdevNode) -> bool:
 
 def _describe_node(scan: ScanContext, group: Group, position: int, node: _UdevNode) -> Match | None:
     """Describes the node as a `paths` group would, and fills the gaps from its udev properties."""
-    resolved = scan.host.look(node.path)
+    resolved = scan.host.find_or_none(node.path)
     if resolved is None:
         return None
     if not scan.check_path_allowed(group, node.path, resolved.path, f"{group.field_path}.udev[{position}]"):

@@ -80,7 +80,7 @@ def _read_bus(scan: ScanContext) -> _BusListing:
     for name in sorted(names):
         if not _PORT_NAME.fullmatch(name):
             continue
-        directory = host.look(f"{USB_DEVICES}/{name}")
+        directory = host.find_or_none(f"{USB_DEVICES}/{name}")
         if directory is None:
             continue
         if device := _read_device(host, directory.path, name):
@@ -89,12 +89,12 @@ def _read_bus(scan: ScanContext) -> _BusListing:
 
 
 def _read_device(host: Host, directory: str, port: str) -> UsbDevice | None:
-    vendor_id = host.attribute(f"{directory}/idVendor")
-    product_id = host.attribute(f"{directory}/idProduct")
+    vendor_id = host.read_attribute(f"{directory}/idVendor")
+    product_id = host.read_attribute(f"{directory}/idProduct")
     if not vendor_id or not product_id:
         return None
-    bus_number = host.attribute(f"{directory}/busnum") or ""
-    device_number = host.attribute(f"{directory}/devnum") or ""
+    bus_number = host.read_attribute(f"{directory}/busnum") or ""
+    device_number = host.read_attribute(f"{directory}/devnum") or ""
     bus_node = None
     if bus_number.isdecimal() and device_number.isdecimal():
         bus_node = f"{_BUS_NODES}/{int(bus_number):03d}/{int(device_number):03d}"
@@ -103,9 +103,9 @@ def _read_device(host: Host, directory: str, port: str) -> UsbDevice | None:
         port=port,
         vendor_id=vendor_id.lower(),
         product_id=product_id.lower(),
-        serial=host.attribute(f"{directory}/serial"),
-        manufacturer=host.attribute(f"{directory}/manufacturer"),
-        product_name=host.attribute(f"{directory}/product"),
+        serial=host.read_attribute(f"{directory}/serial"),
+        manufacturer=host.read_attribute(f"{directory}/manufacturer"),
+        product_name=host.read_attribute(f"{directory}/product"),
         bus_node=bus_node,
     )
 
@@ -122,7 +122,7 @@ def find_interfaces(scan: ScanContext, device: UsbDevice) -> dict[int, str]:
             interface = _INTERFACE_NAME.fullmatch(name)
             if interface is None or interface["port"] != device.port:
                 continue
-            if directory := scan.host.look(f"{parent}/{name}"):
+            if directory := scan.host.find_or_none(f"{parent}/{name}"):
                 directories[int(interface["number"])] = directory.path
     return directories
 
@@ -186,7 +186,7 @@ def _read_index_suffix(host: Host, sysfs_directory: str) -> str:
     other devices are plugged in.
     """
     for attribute in ("index", "port_number", "device/port_number", "partition"):
-        text = host.attribute(f"{sysfs_directory}/{attribute}")
+        text = host.read_attribute(f"{sysfs_directory}/{attribute}")
         if text and text.isdecimal():
             index = int(text)
             return f"-index{index}" if index else ""

@@ -8,7 +8,7 @@ from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Metadata
 from devledger.archive.store.copying import Copied
-from devledger.controller.inventories.plan import lost_holds, node_returned
+from devledger.controller.inventories.plan import end_holds_of_lost_node, undo_node_loss
 from devledger.history.buffer import extended
 from devledger.history.filters import Filter
 from devledger.history.merge import build_records
@@ -103,14 +103,14 @@ def test_a_hold_that_vanishes_ends_as_an_estimate_until_more_is_known(store):
 def test_a_lost_node_ends_its_holds_until_it_returns(store, form):
     running = inventory(hold("train"))
     store.copy_inventory(running, at(1))
-    lost = history(*lost_holds(running.status, at(5)))
+    lost = history(*end_holds_of_lost_node(running.status, at(5)))
     store.copy_history(form(lost))
     for reason in "AgentSilent", "NodeNotFound":
         store.copy_inventory(inventory(hold("train"), reason=reason), at(60))
         assert ends(store) == [("train", at(5), "NodeLost", True)]
     store.copy_inventory(running, at(70))
     assert store.copy_history(form(lost)) == Copied()
-    returned = node_returned(lost, running.status)
+    returned = undo_node_loss(lost, running.status)
     assert store.copy_history(form(returned)).holds == 0
     assert stored(store) == build_records(NODE, [hold("train")])
     store.copy_history(form(extended(returned, [hold("train", 0, 80)])))
