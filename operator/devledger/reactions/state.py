@@ -42,4 +42,7 @@ class ClusterState(Protocol):
         """Returns the present facts of a node, or None if the node has no inventory."""
 
     async def patch_status(self, node: NodeFacts, status: Json) -> None:
-        """Applies a merge patch to the status of the node's inventory, and updates the cache with the result."""
+        """Applies a merge patch to the status of the node's inventory, and updates the cache with the result.
+
+        Raises NotFoundError if the inventory that the facts came from is gone, even if another has its name.
+        """

@@ -25,12 +25,15 @@ from devledger.api.errors import describe
 from devledger.api.model import Json
 from devledger.api.status import InventoryStatus, Via
 from devledger.cluster.client import Client
+from devledger.cluster.errors import ConflictError, NotFoundError
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.watch import version_of
 from devledger.controller.inventories.uptake import Uptake, extract_uptake
 
 _DEVLEDGER_FIELD_MANAGERS = {names.OPERATOR_MANAGER, names.AGENT_MANAGER}
 _FASTEST_COMPRESSION = 1
+_MAX_PATCH_ATTEMPTS = 5
+"""Enough to lose one race to the agent and one to each of the operator's three other writers of the same status."""
 
 
 class ConditionSummary(NamedTuple):
@@ -192,12 +195,26 @@ class PackedInventories:
         return self.items.get(name)
 
     async def patch_status(self, name: str, uid: str, status: Json) -> None:
-        """Patches an inventory's status, and caches the answer, so that the next reader need not wait for the watch."""
-        patch = {"metadata": {"uid": uid}, "status": status}
+        """Patches the status of the inventory with this UID. Raises NotFoundError if it is gone or was created again.
+
+        The API server ignores a UID in a merge patch of a custom resource's status. The patch therefore names a version
+        that is known to have this UID. If somebody else has written since, it is sent again for the latest version.
+        """
+        for _ in range(_MAX_PATCH_ATTEMPTS - 1):
+            with suppress(ConflictError):
+                return await self._patch_known_version(name, uid, status)
+        return await self._patch_known_version(name, uid, status)
+
+    async def _patch_known_version(self, name: str, uid: str, status: Json) -> None:
+        """Makes one attempt, and caches the answer, so that the next reader need not wait for the watch."""
+        inventory = await self.get_fresh(name)
+        if inventory is None or inventory.uid != uid:
+            raise NotFoundError(f"the inventory {name} with the UID {uid} has been deleted")
+        patch = {"metadata": {"resourceVersion": str(inventory.version)}, "status": status}
         try:
             patched = await self._client.patch(INVENTORIES, name, patch, subresource="status")
         except Exception:
-            self.stale_names.add(name)  # The inventory may be gone, or the write may have been applied after all.
+            self.stale_names.add(name)  # It may have changed or gone, or the write may have been applied after all.
             raise
         if name in self.items:  # Otherwise it was deleted meanwhile, and must not be brought back.
             self.put(patched, urgent=False)
