@@ -41,8 +41,8 @@ class Caches:
             status,
             node_exists=node is not None,
             silent=self.liveness.is_silent(name),
-            unwritten=self.liveness.last_renewal(name).write_error,
-            unreadable=parse_error,
+            write_error=self.liveness.last_renewal(name).write_error,
+            parse_error=parse_error,
         )
         bound_pod_uids = {binding.pod_uid for _, binding in self.bindings.on_node(name)}
         return NodeFacts(name, inventory.uid, status, node, bound_pod_uids, untrusted, self.cordons.on_node(name))

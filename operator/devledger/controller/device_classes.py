@@ -92,7 +92,8 @@ class DeviceClasses:
                 self._needs_polling = bool(self._inventories.list_dra_resources())
 
         while True:
-            await retry_until_done("reconciling the DeviceClasses").copy(sleep=self._clock.sleep)(reconcile_as_leader)
+            retrying = retry_until_done("reconciling the DeviceClasses").copy(sleep=self._clock.sleep)
+            await retrying(reconcile_as_leader)
             timeout = period if self._needs_polling else None
             await self._clock.wait_for(self._inventories.dra_changed, timeout)
 

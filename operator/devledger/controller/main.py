@@ -67,12 +67,12 @@ class Operator:
         self._options = options
         self._client = client
         self._caches_loaded = asyncio.Event()
-        self._collector = GarbageCollector()
-        self._meter = QueueMetrics()
-        self._queue = WorkQueue[str]("reconciling", self._meter)
+        self._garbage_collector = GarbageCollector()
+        self._queue_metrics = QueueMetrics()
+        self._node_queue = WorkQueue[str]("reconciling", self._queue_metrics)
         self._leadership = Leadership(client, options.namespace, options.identity)
         fenced_client = client.fenced(self._leadership.is_leader)
-        queue_in_background = partial(self._queue.add, urgent=False)
+        queue_in_background = partial(self._node_queue.add, urgent=False)
 
         # The caches, and the watches that fill them. kopf watches the inventories.
         nodes = NodeCache(self._on_node_changed)
@@ -90,23 +90,25 @@ class Operator:
         ]
 
         # The webhook, which kopf serves.
-        views = NodeViewCache(caches, self._collector)
+        views = NodeViewCache(caches, self._garbage_collector)
         webhook = Webhook(client, inventories, views, self._caches_loaded)
         self._certificate = Certificate(client, WEBHOOK, options.namespace, options.certificate_lifetime, scratch)
         self._kopf = KopfApp(options, client, inventories, self._certificate, webhook)
 
         # The built-in reactions to changes of devices, and the users' own handlers.
         reactions: list[Reaction] = [EventReaction(), TaintReaction(), EvictReaction()]
-        self._reactions = Runner(fenced_client, reactions, caches, options.disruption_budget, self._meter)
+        self._reactions = Runner(fenced_client, reactions, caches, options.disruption_budget, self._queue_metrics)
         self._handlers = HandlerController(
-            fenced_client, options, caches, self._reactions, self._leadership, self._meter
+            fenced_client, options, caches, self._reactions, self._leadership, self._queue_metrics
         )
         self._watches += self._handlers.watches
 
         # The reconciler of a node, and the sweep that feeds it.
         binding_writer = BindingWriter(fenced_client, binding_digests)
         waiting_pod_uids = self._pinned_pods.by_uid
-        self._bindings = NodeBindings(fenced_client, options, caches, binding_writer, waiting_pod_uids, self._meter)
+        self._bindings = NodeBindings(
+            fenced_client, options, caches, binding_writer, waiting_pod_uids, self._queue_metrics
+        )
         histories = Histories(fenced_client, caches, queue_in_background)
         inventory_writer = InventoryWriter(fenced_client, caches, self._leases, histories, options.pins)
         self._reconciler = NodeReconciler(caches, self._bindings, inventory_writer, self._reactions)
@@ -116,19 +118,26 @@ class Operator:
             leases=self._leases,
             histories=histories,
             reconciler=self._reconciler,
-            queue=self._queue,
+            queue=self._node_queue,
             leadership=self._leadership,
-            collector=self._collector,
+            collector=self._garbage_collector,
         )
 
         # The loops that run beside the reconciler.
-        self._cordons = CordonWriter(fenced_client, caches, self._meter)
+        self._cordons = CordonWriter(fenced_client, caches, self._queue_metrics)
         self._profiles = ProfileStatusWriter(fenced_client, caches, options.watch_timeout)
         self._device_classes = DeviceClasses(fenced_client, inventories)
         rivals = Rivals(client, options.watch_timeout, self._pinned_pods.notify_change)
         claim_writer = ClaimWriter(fenced_client, options.sweep_period)
         self._pin_scheduler = PinScheduler(
-            fenced_client, caches, views, self._pinned_pods, rivals, binding_writer, claim_writer, self._collector
+            fenced_client,
+            caches,
+            views,
+            self._pinned_pods,
+            rivals,
+            binding_writer,
+            claim_writer,
+            self._garbage_collector,
         )
 
     def _on_node_changed(self, node_name: str, old: Node | None, _new: Node | None) -> None:
@@ -140,7 +149,7 @@ class Operator:
         self._pinned_pods.notify_change()
         self._cordons.queue_node(node_name)
         if node_name != NO_NODE:
-            self._queue.add(node_name, urgent=urgent and self._caches_loaded.is_set())
+            self._node_queue.add(node_name, urgent=urgent and self._caches_loaded.is_set())
 
     def _check_liveness(self) -> str | None:
         """Returns why the process should be restarted, or None if it is healthy."""
@@ -167,15 +176,15 @@ class Operator:
         requests = self._client.requests
         yield gauge("devledger_leader", "1 on the replica that writes.", "", {(): is_leader})
         yield probes.build_api_request_counter(requests)
-        yield from self._meter.errors.collect()
-        yield from self._meter.durations.collect()
+        yield from self._queue_metrics.errors.collect()
+        yield from self._queue_metrics.durations.collect()
         eviction_count = sum(requests["evict", kinds.PODS.plural, code] for code in (200, 201))
         yield counter("devledger_evictions_total", "Pods that were evicted.", "", {(): eviction_count})
         if serving := self._certificate.serving:
             expiry = serving.certificate.not_valid_after_utc.timestamp()
             yield gauge("devledger_webhook_certificate_expiry_timestamp_seconds", "When it expires.", "", {(): expiry})
         if is_leader:  # Only the leader reports these, so that a sum over the replicas counts everything once.
-            queue_depth = len(self._queue) + len(self._bindings.retry_queue) + len(self._reactions)
+            queue_depth = len(self._node_queue) + len(self._bindings.retry_queue) + self._reactions.count_queued()
             yield gauge("devledger_queue_depth", "Nodes that wait to be reconciled.", "", {(): queue_depth})
             yield from collect_fleet_metrics(self._caches, self._reactions)
             yield from self._handlers.metrics()
@@ -183,7 +192,7 @@ class Operator:
     async def run(self, claim_signals: process.ClaimSignals) -> None:
         """Runs the operator until it is cancelled, or until one of its tasks fails."""
         async with asyncio.TaskGroup() as tasks:
-            with self._collector.tuned_for_startup():
+            with self._garbage_collector.tuned_for_startup():
                 self._start_servers_and_watches(tasks, claim_signals)
                 for watch in self._watches:
                     await watch.synced_or_forbidden.wait()
@@ -211,7 +220,7 @@ class Operator:
         sweep_period = self._options.sweep_period
         tasks.create_task(self._sweep.run(sweep_period))
         tasks.create_task(self._leases.run())
-        tasks.create_task(self._queue.run(self._reconciler.reconcile, wait_for_leadership))
+        tasks.create_task(self._node_queue.run(self._reconciler.reconcile, wait_for_leadership))
         tasks.create_task(self._bindings.run(wait_for_leadership))
         tasks.create_task(self._cordons.run(wait_for_leadership))
         tasks.create_task(self._reactions.run(wait_for_leadership))

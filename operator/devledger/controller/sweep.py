@@ -1,12 +1,13 @@
 """The periodic sweep, which covers what no watch announces.
 
 Each sweep repairs the cache of inventories, reads the agents' Leases, and queues some nodes to be reconciled. On the
-leader it also tidies the histories of nodes that have gone.
+leader it also tidies the histories: it marks those of nodes that have gone, and deletes those that have expired.
 """
 
 from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from devledger.cluster.errors import ApiError
 from devledger.cluster.queue import WorkQueue
@@ -21,7 +22,9 @@ from devledger.controller.reconciler import NodeReconciler
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 _NODES_PER_SWEEP = 200  # A large fleet is covered over several sweeps, so that an idle operator stays idle.
-_SWEEPS_PER_HISTORY_CHECK = 60
+_SWEEPS_PER_TIDY = 60
+
+_Result = TypeVar("_Result")
 
 
 class _TidyTrigger(NamedTuple):
@@ -49,23 +52,26 @@ class Sweep:
 
         Unlike a later sweep, this leaves the garbage collector on, because it lasts as long as that list.
         """
-        await retry_until_done("the sweep").copy(sleep=self.clock.sleep)(self._refresh_caches)
+        await self._retry_until_done("the sweep", self._refresh_caches)
 
     async def run(self, period: float) -> None:
         """Sweeps once a period, until it is cancelled."""
         sweep_count = 0
         last_tidied_for: _TidyTrigger | None = None
         while True:
-            trigger = _TidyTrigger(hash(frozenset(self.caches.nodes)), sweep_count // _SWEEPS_PER_HISTORY_CHECK)
+            # This is taken before the sleep, so a node that goes during it triggers only the sweep after this one.
+            trigger = _TidyTrigger(hash(frozenset(self.caches.nodes)), sweep_count // _SWEEPS_PER_TIDY)
             await self.clock.sleep(period)
-            await retry_until_done("the sweep").copy(sleep=self.clock.sleep)(self._refresh_caches_without_gc)
+            await self._retry_until_done("the sweep", self._refresh_caches_without_gc)
             self._queue_nodes()
             sweep_count += 1
             if self.leadership.is_leader() and trigger != last_tidied_for:
-                succeeded: bool = await retry_until_done("tidying histories").copy(sleep=self.clock.sleep)(
-                    self.histories.tidy
-                )
+                succeeded = await self._retry_until_done("tidying histories", self.histories.tidy)
                 last_tidied_for = trigger if succeeded else None
+
+    async def _retry_until_done(self, what: str, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        retrying = retry_until_done(what).copy(sleep=self.clock.sleep)
+        return await retrying(work)
 
     async def _refresh_caches_without_gc(self) -> None:
         with self.collector.paused():

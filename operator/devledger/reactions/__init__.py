@@ -3,6 +3,9 @@
 A reaction is a pure function from the facts of one node to a list of actions. One runner applies the actions of all
 reactions, and owns the retries, the disruption budget and the record of which changes have been handled.
 
+A row is an entry of an inventory's `status.devices`. A GPU that is in several resources has a row in each. A hold is an
+entry of `status.assignments`: the devices of one resource that a container has.
+
     reaction.py      the interfaces: Reaction and Action
     facts.py         what a reaction knows of a node, and how far that can be trusted
     expectations.py  compares a node's devices with its `expect`

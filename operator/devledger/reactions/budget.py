@@ -155,7 +155,7 @@ class Budget:
                 yield Charge(key.node, resource)
 
     def _list_eviction_charges(self) -> Iterator[Charge]:
-        """An old entry of `evictedFor` is never removed. It counts for nothing, and there is one for each resource."""
+        """Skips the expired entries of `evictedFor`. Nothing removes those, since each resource has at most one."""
         window_start = self._clock.now() - _EVICTION_WINDOW
         for node_name, inventory in self._state.inventories.items.items():
             for resource, eviction_time in inventory.evicted_for:

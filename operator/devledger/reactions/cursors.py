@@ -32,10 +32,10 @@ class _NodeCursors(NamedTuple):
 
 
 class Cursors:
-    def __init__(self, state: ClusterState, meter: QueueMetrics, clock: Clock) -> None:
+    def __init__(self, state: ClusterState, queue_metrics: QueueMetrics, clock: Clock) -> None:
         self.reaction_names: Collection[str] = ()
         """The reactions that follow changes. `handledSequence` waits for each of them."""
-        self.save_queue = TimedQueue("saving the handled changes of", meter, clock)
+        self.save_queue = TimedQueue("saving the handled changes of", queue_metrics, clock)
         """The nodes whose cursors are to be saved. The runner runs this queue with `save`."""
         self._state = state
         self._in_memory: dict[str, _NodeCursors] = {}

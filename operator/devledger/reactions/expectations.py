@@ -11,7 +11,7 @@ from devledger.api.spec import Expectation
 from devledger.api.status import Change, ChangeType, Device, Health
 from devledger.devices import globs
 from devledger.devices.identity import distinct, hardware_id_in_inventory
-from devledger.reactions.facts import NodeFacts, Verdict
+from devledger.reactions.facts import Distrust, NodeFacts
 
 
 class Tally(NamedTuple):
@@ -24,7 +24,7 @@ class Tally(NamedTuple):
     """How many of the devices are healthy and not cordoned."""
     cordoned_count: int
     """How many are cordoned, healthy or not. Somebody knows that these are out of service, so they are not missed."""
-    untrusted: Verdict | None
+    untrusted: Distrust | None
     """Why these counts may be wrong."""
 
     @property
@@ -39,7 +39,6 @@ class Tally(NamedTuple):
 
     @property
     def has_shortfall(self) -> bool:
-        """Whether the node has a shortfall, that is, fewer devices than expected."""
         return self.lacking_count > 0
 
 
@@ -113,7 +112,7 @@ def _count_devices(node: NodeFacts, expectation: Expectation) -> Tally:
     return Tally(expectation, rows, len(healthy_devices), len(cordoned_devices), untrusted)
 
 
-def _why_count_is_untrusted(node: NodeFacts, expectation: Expectation, rows: Sequence[Device]) -> Verdict | None:
+def _why_count_is_untrusted(node: NodeFacts, expectation: Expectation, rows: Sequence[Device]) -> Distrust | None:
     """Decides which failed sources cast doubt on a count.
 
     An expected device that is not listed would come from the same source as the listed ones of its model or resource.

@@ -19,7 +19,8 @@ from devledger.api.spec import OnChange
 from devledger.api.status import Change, ChangeType, Device, InventoryStatus, SourceState
 from devledger.devices.identity import REPORTED, is_gpu
 
-# Most entries of `status.sources` are a way of finding devices on a host. These stand for the agent's own work.
+# Most entries of `status.sources` are a way of finding devices on a host, like `nvml`, and their rows name them. No row
+# names the entries below: the agent's readers of the kubelet and of DRA, its state file, and its own device plugin.
 _SOURCES_OF_OTHER_PLUGINS_DEVICES = ("checkpoint", "podResources")
 _SOURCES_OF_DRA_DRIVERS_DEVICES = ("dra",)
 _SOURCES_THAT_LIST_NO_DEVICES = ("state", "devicePlugin")
@@ -39,8 +40,8 @@ RECOVERY_CHANGES = (ChangeType.ADDED, ChangeType.RECOVERED, ChangeType.REPLACED)
 """The changes after which a device's earlier faults no longer count."""
 
 
-class Verdict(NamedTuple):
-    """A conclusion about a node, in the form that a condition takes."""
+class Distrust(NamedTuple):
+    """Why a node's report, or a part of it, cannot be trusted, as the reason and message of a condition."""
 
     reason: InventoryReason
     message: str
@@ -75,12 +76,12 @@ class NodeFacts:
     """None where the inventory has no Node."""
     bound_pod_uids: Collection[str] = ()
     """The UIDs of the pods that have a binding on this node. Only a binding proves that a pod is here."""
-    untrusted: Verdict | None = None
+    untrusted: Distrust | None = None
     """Why the status as a whole may not show the node as it is, such as a silent agent."""
     cordons: Sequence[DeviceCordon] = ()
     """The cordons that name this node, whether or not its agent enforces them yet."""
 
-    def why_rows_are_untrusted(self, rows: Sequence[Device]) -> Verdict | None:
+    def why_rows_are_untrusted(self, rows: Sequence[Device]) -> Distrust | None:
         """Returns why these rows are no grounds for a disruption, or None if they can be trusted.
 
         A source that has failed casts doubt only on the rows that come from it.
@@ -91,10 +92,10 @@ class NodeFacts:
             if source.state is not SourceState.FAILED:
                 continue
             if any(source.name in _sources_behind(row) for row in rows):
-                return Verdict(InventoryReason.SOURCE_FAILED, f"{source.name}: {source.message}")
+                return Distrust(InventoryReason.SOURCE_FAILED, f"{source.name}: {source.message}")
         return None
 
-    def why_absence_is_untrusted(self) -> Verdict | None:
+    def why_absence_is_untrusted(self) -> Distrust | None:
         """Returns why the absence of a device from the inventory is no grounds for a disruption, or None if it is.
 
         Any source that lists devices may be the one that would have listed it.
@@ -103,7 +104,7 @@ class NodeFacts:
             return self.untrusted
         for source in self.status.sources:
             if source.state is SourceState.FAILED and source.name not in _SOURCES_THAT_LIST_NO_DEVICES:
-                return Verdict(InventoryReason.SOURCE_FAILED, f"{source.name}: {source.message}")
+                return Distrust(InventoryReason.SOURCE_FAILED, f"{source.name}: {source.message}")
         return None
 
     def on_change_for(self, resource: str | None) -> OnChange:
@@ -126,6 +127,7 @@ class NodeFacts:
             if not is_change_of(change, row):
                 continue
             if change.type in RECOVERY_CHANGES:
+                # If nothing later dates the fault, the device already had it when it arrived or came back.
                 return earliest_fault_time or row.missing_since or change.time
             if change.type is not ChangeType.CHANGED:
                 earliest_fault_time = change.time

@@ -36,7 +36,10 @@ class _Lane:
     reaction: Reaction
     queue: TimedQueue
     unfinished: dict[str, set[Action]] = field(default_factory=dict)
-    """The nodes that had work at their last turn, each with the `apply_once` actions that have been applied there."""
+    """The keys are the nodes that had work at their last turn, which every sweep queues again.
+
+    A node's value has the `apply_once` actions that have been applied there, and that must not be repeated.
+    """
 
 
 class Runner:
@@ -45,22 +48,23 @@ class Runner:
         client: Client,
         reactions: Sequence[Reaction],
         state: ClusterState,
-        budget: str,
-        meter: QueueMetrics,
+        budget_setting: str,
+        queue_metrics: QueueMetrics,
         clock: Clock | None = None,
     ) -> None:
+        """`budget_setting` is the value of `--disruption-budget`."""
         self._clock = clock or Clock()
-        self.budget = Budget(client, state, budget, self._clock)
-        self.cursors = Cursors(state, meter, self._clock)
+        self.budget = Budget(client, state, budget_setting, self._clock)
+        self.cursors = Cursors(state, queue_metrics, self._clock)
         self._client = client
         self._state = state
-        self._meter = meter
+        self._queue_metrics = queue_metrics
         self._lanes: dict[Reaction, _Lane] = {}
         self._lanes_changed = asyncio.Event()
         for reaction in reactions:
             self.add(reaction)
 
-    def __len__(self) -> int:
+    def count_queued(self) -> int:
         """Returns how many entries all the queues have, including those that are being worked on."""
         return len(self.cursors.save_queue) + sum(len(lane.queue) for lane in self._lanes.values())
 
@@ -69,7 +73,7 @@ class Runner:
 
         Cursors go by name, so the reaction continues where an earlier one of the same name has stopped.
         """
-        queue = TimedQueue(f"the {reaction.name} reaction on", self._meter, self._clock, workers)
+        queue = TimedQueue(f"the {reaction.name} reaction on", self._queue_metrics, self._clock, workers)
         self._lanes[reaction] = _Lane(reaction, queue)
         self._announce_changed_lanes()
         for node_name in self.list_unfinished_nodes():
@@ -111,11 +115,11 @@ class Runner:
                 lane.queue.add(node_name, urgent=False)
         self.cursors.requeue_all()
 
-    async def run(self, permitted: Callable[[], Awaitable[None]]) -> None:
-        """Keeps one task running for each lane. Each piece of work waits for `permitted`, that is, for leadership."""
+    async def run(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
+        """Keeps one task running for each lane. A lane works only while this replica is the leader."""
         task_by_queue: dict[TimedQueue, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.cursors.save_queue.run(self.cursors.save, permitted))
+            tasks.create_task(self.cursors.save_queue.run(self.cursors.save, wait_for_leadership))
             while True:
                 await self._lanes_changed.wait()
                 self._lanes_changed.clear()
@@ -125,7 +129,7 @@ class Runner:
                 for lane in self._lanes.values():
                     if lane.queue not in task_by_queue:
                         work = partial(self.react, lane.reaction)
-                        task_by_queue[lane.queue] = tasks.create_task(lane.queue.run(work, permitted))
+                        task_by_queue[lane.queue] = tasks.create_task(lane.queue.run(work, wait_for_leadership))
 
     async def react(self, reaction: Reaction, node_name: str) -> None:
         """Takes one turn of a reaction on a node: plans from the present facts, and applies what is due."""
@@ -198,7 +202,8 @@ class Runner:
         due_actions = self._defer_early_actions(lane, node.name, actions)
         for action in actions:
             # All changes before this action's are handled, including those that called for no action.
-            self.cursors.advance(reaction_name, node, (action.sequence or 0) - 1)
+            if action.sequence:
+                self.cursors.advance(reaction_name, node, action.sequence - 1)
             if action not in due_actions:
                 self.budget.forget_request(reaction_name, node.name)
                 return False

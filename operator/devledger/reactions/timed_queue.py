@@ -20,8 +20,8 @@ class _Timer(NamedTuple):
 
 
 class TimedQueue(WorkQueue[str]):
-    def __init__(self, what: str, meter: QueueMetrics, clock: Clock, workers: int = 32) -> None:
-        super().__init__(what, meter, workers)
+    def __init__(self, what: str, queue_metrics: QueueMetrics, clock: Clock, workers: int = 32) -> None:
+        super().__init__(what, queue_metrics, workers)
         self._clock = clock
         self._timer_by_name: dict[str, _Timer] = {}
         self._timer_heap: list[_Timer] = []

@@ -21,10 +21,10 @@ FAILING = NEW.replace(
 @pytest.mark.parametrize(
     ("health", "reason"),
     [
-        (HandlerHealth(final_errors={"webhook": None, "job": ""}), "Failing"),
-        (HandlerHealth(final_errors={"webhook": "", "job": None}), "Ready"),
-        (HandlerHealth(final_errors={"webhook": "webhook: refused"}), "Failing"),
-        (HandlerHealth(final_errors={"webhook": ""}, waiting_nodes=[WaitingNode("b", "webhook: no")]), "Failing"),
+        (HandlerHealth(untried_actions=["webhook"]), "Failing"),
+        (HandlerHealth(untried_actions=["job"]), "Ready"),
+        (HandlerHealth(give_up_errors=["webhook: refused"]), "Failing"),
+        (HandlerHealth(waiting_nodes=[WaitingNode("b", "webhook: no")]), "Failing"),
         (
             HandlerHealth(reference_error="webhook: no Secret", waiting_nodes=[WaitingNode("b", "webhook: no Secret")]),
             "BrokenReference",
@@ -40,7 +40,7 @@ def test_a_handler_is_failing_until_that_action_succeeds(health, reason):
 
 def test_an_edit_gives_it_a_fresh_start():
     edited = FAILING.replace(metadata=FAILING.metadata.replace(generation=2))
-    assert plan_status(edited, HandlerHealth(final_errors={"webhook": None}), {}, LATER).ready.status == "True"
+    assert plan_status(edited, HandlerHealth(untried_actions=["webhook"]), {}, LATER).ready.status == "True"
 
 
 def test_doctor_tells_of_a_handler_that_nobody_runs_and_for_a_day_of_what_was_given_up():

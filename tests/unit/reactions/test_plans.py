@@ -66,7 +66,7 @@ def test_where_no_device_is_listed_any_source_of_devices_may_be_hiding_them(fail
     assert taints(facts(devices=[], **BOTH, **failed(failing))) == [True] * tainted
 
 
-@pytest.mark.parametrize("world", [{"silent": True}, {"unwritten": "too large"}, {"node_exists": False}])
+@pytest.mark.parametrize("world", [{"silent": True}, {"write_error": "too large"}, {"node_exists": False}])
 def test_a_status_that_may_be_old_disrupts_nothing_and_lifts_no_taint(world):
     node = facts(world, assignments=[DEAD], **ONE_BROKEN, **BOTH)
     assert (taints(node), evictions(node)) == ([], [])

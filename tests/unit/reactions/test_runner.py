@@ -148,9 +148,9 @@ async def test_a_node_with_nothing_to_do_is_not_queued():
     node = facts(changes=changes(3), handledSequence=3)
     runner = Runner(None, [Noting()], State(node), "1", QueueMetrics())
     runner.enqueue_if_needed(node)
-    assert len(runner) == 0
+    assert runner.count_queued() == 0
     runner.enqueue_if_needed(facts(changes=changes(4), handledSequence=3))
-    assert len(runner) == 1
+    assert runner.count_queued() == 1
 
 
 async def test_an_action_spends_nothing_before_it_is_due_and_is_then_applied_unasked():

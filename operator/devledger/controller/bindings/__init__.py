@@ -1,7 +1,7 @@
 """Maintains a DeviceBinding for each pod that has devices.
 
 An agent reports assignments in its inventory: which container got which devices. A binding shows one pod's
-assignments, under the pod's name and in its namespace.
+assignments, under the pod's name and in its namespace. Other packages call an assignment a hold.
 
 - `digests.py` caches a small digest of every binding.
 - `plan.py` computes the desired binding of a pod, what it takes to get there, and the Events that go with it.

@@ -18,6 +18,7 @@ NO_NODE = ""
 """The node name of a `Pending` binding, whose pinned pod has not been placed yet."""
 
 _LONG_AGO = -1e9
+"""A monotonic time that stands for "never". Zero would not do, since it may be only moments ago."""
 
 
 @dataclass(slots=True)

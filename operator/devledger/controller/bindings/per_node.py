@@ -56,11 +56,11 @@ class NodeBindings:
         caches: Caches,
         writer: BindingWriter,
         waiting_pod_uids: Container[str],
-        meter: QueueMetrics,
+        queue_metrics: QueueMetrics,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         """`waiting_pod_uids` is a live view of the pinned pods that have not started."""
-        self.retry_queue = WorkQueue[_PodOnNode]("writing the binding for", meter, workers=8)
+        self.retry_queue = WorkQueue[_PodOnNode]("writing the binding for", queue_metrics, workers=8)
         self._client = client
         self._clock = clock
         self._settings = settings

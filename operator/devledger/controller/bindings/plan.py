@@ -49,7 +49,9 @@ def _drop_superseded(assignments: Sequence[Assignment]) -> list[Assignment]:
 
     A kubelet that has lost its checkpoint gives a container new devices in place of those that it had.
     """
-    oldest_first = sorted(assignments, key=lambda hold: (hold.ended_at is None, hold.started_at, hold.ended_at))
+    oldest_first = sorted(
+        assignments, key=lambda assignment: (assignment.ended_at is None, assignment.started_at, assignment.ended_at)
+    )
     latest = {}
     for assignment in oldest_first:
         latest[assignment.container, assignment.resource, assignment.claim] = assignment
@@ -244,9 +246,10 @@ def build_events(before: BindingDigest, status: BindingStatus) -> Iterator[Event
     occasion = str(before.version)
     if status.pin != before.pin:
         if status.pin == PinVerdict.SATISFIED:
-            yield Event("PinSatisfied", f"got {status.device_ids}, which its pin allows", "")
+            yield Event("PinSatisfied", f"got {status.device_ids}, which its pin allows", occasion="")
         elif status.pin == PinVerdict.VIOLATED:
-            yield Event(DegradedReason.PIN_VIOLATED, status.message or f"got {status.device_ids}", "", warning=True)
+            message = status.message or f"got {status.device_ids}"
+            yield Event(DegradedReason.PIN_VIOLATED, message, occasion="", warning=True)
     if status.reason and status.reason not in (before.reason, DegradedReason.PIN_VIOLATED):
         yield Event(status.reason, status.message or "", occasion, warning=True)
     if before.phase == Phase.DEGRADED and status.phase == Phase.BOUND:

@@ -37,11 +37,13 @@ _WAITING_STATES = (HolderState.BLOCKED, HolderState.UNCONFIRMED)
 
 
 class CordonWriter:
-    def __init__(self, client: Client, caches: Caches, meter: QueueMetrics, clock: Clock = SYSTEM_CLOCK) -> None:
+    def __init__(
+        self, client: Client, caches: Caches, queue_metrics: QueueMetrics, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
         self._client = client
         self._clock = clock
         self._caches = caches
-        self._queue = WorkQueue[str]("reconciling the cordons of", meter, workers=8)
+        self._queue = WorkQueue[str]("reconciling the cordons of", queue_metrics, workers=8)
         self._nodes_to_retry: set[str] = set()
         """The nodes where a holder waits for a PodDisruptionBudget or a binding. No watch announces either."""
 
@@ -69,7 +71,7 @@ class CordonWriter:
         for holder in plan.find_holders(cordon, node):
             # The Event comes first. Once the status lists the holder, nothing would show that an Event is still due.
             await self._notify(cordon, holder)
-            if holder.state is HolderState.BLOCKED:
+            if holder.state is HolderState.BLOCKED:  # The plan gives this state to every pod that is due for eviction.
                 holders.append(await self._try_to_evict(cordon, holder))
             else:
                 holders.append(holder)

@@ -92,7 +92,8 @@ def build_due_event(cordon: DeviceCordon, holder: CordonHolder) -> Event | None:
             return None
     consequence = "the pod is to be evicted" if is_drained else "the pod keeps running"
     message = f"{cordon.spec.device} is {in_words(cordon.note)}; {consequence}"
-    return Event(DegradedReason.DEVICE_CORDONED, message, f"{cordon.metadata.uid}/{is_drained}", warning=True)
+    occasion = f"{cordon.metadata.uid}/{is_drained}"
+    return Event(DegradedReason.DEVICE_CORDONED, message, occasion, warning=True)
 
 
 def compute_status(cordon: DeviceCordon, node: NodeFacts | None, holders: list[CordonHolder]) -> CordonStatus:

@@ -42,19 +42,19 @@ _BROKEN_REFERENCE_RECHECK_SECONDS = 5
 class HandlerController:
     def __init__(
         self,
-        writer: Client,
+        client: Client,
         options: OperatorSettings,
         caches: Caches,
         runner: Runner,
         leadership: Leadership,
-        meter: QueueMetrics,
+        queue_metrics: QueueMetrics,
         clock: Clock | None = None,
     ) -> None:
-        self._client = writer
+        self._client = client
         self._clock = clock or Clock()
         self._caches = caches
         self._runner = runner
-        self._queue = TimedQueue("writing the status of the handler", meter, self._clock)
+        self._queue = TimedQueue("writing the status of the handler", queue_metrics, self._clock)
         self._session = webhook.open_session()
 
         cordon_tracker = CordonTracker(self._find_position)
@@ -71,7 +71,7 @@ class HandlerController:
             clock=self._clock,
         )
         watch = Watch(
-            writer,
+            client,
             kinds.HANDLERS,
             self._registry,
             silence=options.watch_timeout,
@@ -84,10 +84,10 @@ class HandlerController:
         A runner that knew no handlers yet would mark changes as handled that the handlers have not had.
         """
 
-    async def run(self, permitted: Callable[[], Awaitable[None]], period: float) -> None:
+    async def run(self, wait_for_leadership: Callable[[], Awaitable[None]], period: float) -> None:
         """Reconciles a handler when it changes, and checks the references of all handlers every `period` seconds."""
         async with self._session, asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._queue.run(self._reconcile, permitted))
+            tasks.create_task(self._queue.run(self._reconcile, wait_for_leadership))
             while True:
                 await self._clock.sleep(period)
                 for key, registered in self._registry.handlers.items():
@@ -182,17 +182,22 @@ class HandlerController:
 
     def _observe_health(self, registered: RegisteredHandler) -> HandlerHealth:
         waiting_nodes = []
-        final_errors = {}
+        give_up_errors = []
+        untried_actions = []
         for delivery in registered.deliveries:
             unfinished_nodes = self._runner.list_unfinished_nodes(delivery)
             for node_name, error in delivery.collect_errors(unfinished_nodes).items():
                 waiting_nodes.append(WaitingNode(node_name, error))
-            final_errors[delivery.action_name] = delivery.final_error
+            if delivery.give_up_error:
+                give_up_errors.append(delivery.give_up_error)
+            if not delivery.has_finished_a_message:
+                untried_actions.append(delivery.action_name)
         return HandlerHealth(
             spec_error=registered.spec_error,
             reference_error=registered.reference_error,
             waiting_nodes=waiting_nodes,
-            final_errors=final_errors,
+            give_up_errors=give_up_errors,
+            untried_actions=untried_actions,
             last_dropped=registered.outcomes.last_dropped,
         )
 

@@ -1,13 +1,14 @@
 """Decides what the status of a DeviceHandler should be. This module is pure."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
 from devledger.api.handler import DeviceHandler, HandlerReason, HandlerStatus
 from devledger.api.reasons import ConditionType
 from devledger.api.status import Condition
+from devledger.controller.conditions import make_condition
 from devledger.reactions.handlers.delivery import Outcome
 
 _MAX_MESSAGE_LENGTH = 1024
@@ -29,8 +30,10 @@ class HandlerHealth:
     """What is wrong with a Secret or a CronJob that the handler refers to."""
     waiting_nodes: Sequence[WaitingNode] = ()
     """A node appears once for each action that fails there."""
-    final_errors: Mapping[str, str | None] = field(default_factory=dict)
-    """By action, how its last message ended: empty for a success, why it was given up, or None if none has ended."""
+    give_up_errors: Sequence[str] = ()
+    """The error of each action that has given up its last message."""
+    untried_actions: Collection[str] = ()
+    """The names of the actions that have not yet delivered or given up any message on this replica."""
     last_dropped: str | None = None
 
 
@@ -59,15 +62,14 @@ def plan_status(
 
 
 def _build_ready_condition(handler: DeviceHandler, fault: _Fault | None, now: datetime) -> Condition:
-    status = "False" if fault else "True"
-    previous = handler.status.ready
-    return Condition(
+    return make_condition(
+        handler.status.ready,
         type=ConditionType.READY,
-        status=status,
+        status="False" if fault else "True",
         reason=fault.reason if fault else HandlerReason.READY,
         message=fault.message[:_MAX_MESSAGE_LENGTH] if fault else "",
-        observed_generation=handler.metadata.generation,
-        last_transition_time=previous.last_transition_time if previous and previous.status == status else now,
+        generation=handler.metadata.generation,
+        now=now,
     )
 
 
@@ -79,9 +81,8 @@ def _find_fault(handler: DeviceHandler, health: HandlerHealth) -> _Fault | None:
         return _Fault(HandlerReason.BROKEN_REFERENCE, health.reference_error)
     if health.waiting_nodes:
         return _Fault(HandlerReason.FAILING, health.waiting_nodes[0].error)
-    for error in health.final_errors.values():
-        if error:
-            return _Fault(HandlerReason.FAILING, error)
+    if health.give_up_errors:
+        return _Fault(HandlerReason.FAILING, health.give_up_errors[0])
     return _find_inherited_fault(handler, health)
 
 
@@ -97,6 +98,6 @@ def _find_inherited_fault(handler: DeviceHandler, health: HandlerHealth) -> _Fau
         return None
     # The stored status names the failing action only as the prefix of this message.
     action_name, _, _ = previous.message.partition(":")
-    if action_name in health.final_errors and health.final_errors[action_name] is None:
+    if action_name in health.untried_actions:
         return _Fault(previous.reason, previous.message)
     return None

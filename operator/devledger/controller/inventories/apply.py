@@ -46,10 +46,8 @@ class InventoryWriter:
             self.caches.inventories.put(created)
 
     async def reconcile(self, inventory: PackedInventory, node: NodeFacts) -> None:
-        if node.untrusted and node.untrusted.reason in _REASONS_THAT_A_LEASE_CAN_CLEAR:
-            self.leases.start_polling(node.name)
-        else:
-            self.leases.stop_polling(node.name)
+        """Records the loss or the return of the Node, and then deletes the inventory or updates it and its Node."""
+        self._start_or_stop_polling(node)
 
         # The history is written first. The `NodeNotFound` condition, or the inventory's absence, is then the proof
         # that the loss has been recorded, which holds even if the operator is killed in between.
@@ -69,6 +67,13 @@ class InventoryWriter:
         await self._update_status(inventory, node)
         if node.node:
             await self._update_node(node.name, node.node, node.status)
+
+    def _start_or_stop_polling(self, node: NodeFacts) -> None:
+        """Has the agent's Lease polled for as long as a renewal could make its report trusted again."""
+        if node.untrusted and node.untrusted.reason in _REASONS_THAT_A_LEASE_CAN_CLEAR:
+            self.leases.start_polling(node.name)
+        else:
+            self.leases.stop_polling(node.name)
 
     async def _update_status(self, inventory: PackedInventory, node: NodeFacts) -> None:
         patch = plan.build_status_patch(node, inventory.generation, self.clock.now())

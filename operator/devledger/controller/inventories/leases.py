@@ -95,7 +95,8 @@ class LeaseReader:
         while True:
             await self._clock.sleep(_POLL_SECONDS)
             if self._polled_nodes:
-                await retry_until_done("polling the Leases of silent agents").copy(sleep=self._clock.sleep)(self._poll)
+                retrying = retry_until_done("polling the Leases of silent agents").copy(sleep=self._clock.sleep)
+                await retrying(self._poll)
 
     async def _poll(self) -> None:
         batch = list(islice(self._polled_nodes, _LEASES_PER_POLL))

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 _DEFAULT_DURATION_SECONDS = 180
 _LONG_AGO = -1e9
+"""A monotonic time that stands for "never". Zero would not do, since it may be only moments ago."""
 
 
 @dataclass(frozen=True, slots=True)

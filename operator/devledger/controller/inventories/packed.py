@@ -142,7 +142,10 @@ class PackedInventories:
         """`on_change` is called with the name of a node to reconcile, and with whether that is urgent."""
         self.items: dict[str, PackedInventory] = {}
         self.stale_names: set[str] = set()
-        """The names of the stale inventories, which must be fetched again before any work on them."""
+        """The names of the stale inventories, which must be fetched again before any work on them.
+
+        A name is added directly only after a failed write, whose retry comes anyway. Otherwise use `mark_stale`.
+        """
         self.dra_changed = asyncio.Event()
         """Set when the set of resources that are served through DRA changes."""
         self.uptake_changed = asyncio.Event()

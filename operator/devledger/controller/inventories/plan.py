@@ -18,7 +18,7 @@ from devledger.history import outcomes
 from devledger.history.buffer import key_of
 from devledger.history.outcomes import Outcome
 from devledger.reactions.expectations import Tally, tally_expectations
-from devledger.reactions.facts import NodeFacts, Verdict
+from devledger.reactions.facts import Distrust, NodeFacts
 
 _NOT_READY_PROBLEMS = (InventoryReason.INVALID_SPEC, InventoryReason.TOO_MANY_DEVICES, InventoryReason.STATUS_TOO_LARGE)
 
@@ -41,29 +41,29 @@ def find_reason_to_distrust(
     *,
     node_exists: bool = True,
     silent: bool | None = False,
-    unwritten: str | None = None,
-    unreadable: str | None = None,
-) -> Verdict | None:
+    write_error: str | None = None,
+    parse_error: str | None = None,
+) -> Distrust | None:
     """Returns why the status as a whole may not show the node as it is, or None if it can be trusted.
 
     `silent` is None while the agent's liveness is undecided. The stored condition then stands, so that a restart of the
-    operator changes nothing. `unwritten` is the error with which the API server refuses the agent's status, and
-    `unreadable` is the error from parsing it.
+    operator changes nothing. `write_error` is the API server's reason for refusing the agent's status, and
+    `parse_error` is why the operator cannot parse it.
     """
     if silent is None:
         silent = get_ready_reason(status) == InventoryReason.AGENT_SILENT
     if not node_exists:
-        return Verdict(InventoryReason.NODE_NOT_FOUND, "there is no node with this name")
-    if unreadable:
-        return Verdict(InventoryReason.STATUS_UNREADABLE, f"the operator cannot read {unreadable}")
-    if unwritten is not None and not silent:
-        return Verdict(InventoryReason.STATUS_NOT_WRITTEN, f"the agent cannot write its report: {unwritten}")
+        return Distrust(InventoryReason.NODE_NOT_FOUND, "there is no node with this name")
+    if parse_error:
+        return Distrust(InventoryReason.STATUS_UNREADABLE, f"the operator cannot read {parse_error}")
+    if write_error is not None and not silent:
+        return Distrust(InventoryReason.STATUS_NOT_WRITTEN, f"the agent cannot write its report: {write_error}")
     if status.fingerprint is None:
         message = "no agent has reported yet; check that its pod runs on this node"
-        return Verdict(InventoryReason.WAITING_FOR_AGENT, message)
+        return Distrust(InventoryReason.WAITING_FOR_AGENT, message)
     if silent:
         message = "the agent has missed three renewals of its Lease; this is its last report"
-        return Verdict(InventoryReason.AGENT_SILENT, message)
+        return Distrust(InventoryReason.AGENT_SILENT, message)
     return None
 
 

@@ -49,9 +49,8 @@ class ProfileStatusWriter:
             tasks.create_task(self._watch.run())
             await self._watch.synced.wait()
             while True:
-                settled: bool = await retry_until_done("updating the status of the DeviceProfiles").copy(
-                    sleep=self._clock.sleep
-                )(reconcile_as_leader)
+                retrying = retry_until_done("updating the status of the DeviceProfiles").copy(sleep=self._clock.sleep)
+                settled: bool = await retrying(reconcile_as_leader)
                 await self._clock.sleep(_MIN_RECONCILE_INTERVAL_SECONDS)
                 timeout = None if settled else _PROGRESS_INTERVAL_SECONDS
                 await self._clock.wait_for(self._reconcile_requested, timeout)

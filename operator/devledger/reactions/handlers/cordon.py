@@ -87,9 +87,9 @@ class CordonChannel(Channel):
         return bool(rows) and not self.faults_only
 
     def find_obstacle(self, node: NodeFacts, change: Change) -> str | None:
-        verdict = node.why_rows_are_untrusted(find_changed_rows(node, change))
-        if verdict:
-            return f"the node's report is not trusted ({verdict.reason})"
+        distrust = node.why_rows_are_untrusted(find_changed_rows(node, change))
+        if distrust:
+            return f"the node's report is not trusted ({distrust.reason})"
         return None
 
     def describe_disruption(self, change: Change) -> Disruption:

@@ -91,8 +91,10 @@ class Delivery:
     clock: Clock
     spec_error: str | None = None
     """What is wrong with the handler's spec. Changes wait until that is corrected."""
-    final_error: str | None = field(default=None, init=False)
-    """How the last message ended: empty for a success, or else why it was given up. None until a message has ended."""
+    has_finished_a_message: bool = field(default=False, init=False)
+    """Whether any message has been delivered or given up."""
+    give_up_error: str | None = field(default=None, init=False)
+    """Why the last finished message was given up, or None if it was not."""
     _retry_by_node: dict[str, _Retry] = field(default_factory=dict, init=False)
     _paused_until: float = field(default=0, init=False)
     """The end of the last Retry-After, on the monotonic clock. It holds for all nodes."""
@@ -137,14 +139,15 @@ class Delivery:
 
         error = await self._send(client, message, obstacle)
         if error is None:
-            self.final_error = ""
+            self.give_up_error = None
         else:
             self._record_failure(retry, error)
             if not self._should_give_up(message, retry, error):
                 raise RetryLaterError(self._schedule_retry(message, retry, error))
-            self.final_error = retry.error
+            self.give_up_error = retry.error
             self._record_drop(message, str(error), count=1)
 
+        self.has_finished_a_message = True
         if message.lost:
             self._record_drop(message, message.message, count=message.lost)
         self._retry_by_node.pop(message.node, None)

@@ -47,8 +47,9 @@ class ActionStart(NamedTuple):
         if self.backlog is None:
             return change.time < self.time
         position = self.backlog.get(node.name)
-        if position is None:
+        if position is None:  # The node had no unhandled change then, so this one is new.
             return False
+        # The backlog dates from when the watch delivered the handler, so it may cover changes made since its creation.
         return position.covers(node, change) and change.time <= self.time
 
 
