@@ -61,20 +61,37 @@ def is_scheduled_by_hami(pod: Pod) -> bool:
 
 def _recover_earlier_sends(pods: Sequence[Pod], nodes: Sequence[NodeView]) -> dict[str, Send]:
     """Rebuilds, by UID, the decisions for the pods whose reservations are still valid."""
-    uids = {pod.uid for pod in pods}
+    pods_by_uid = {pod.uid: pod for pod in pods}
     sends = {}
     for view in nodes:
         if view.not_ready_reason or not view.reservations:
             continue
-        uids_with_reservations = uids.intersection(reservation.pod_uid for reservation in view.reservations)
+        uids_with_reservations = {reservation.pod_uid for reservation in view.reservations} & pods_by_uid.keys()
         for uid in uids_with_reservations - view.pods_with_broken_reservations:
             reservations = [reservation for reservation in view.reservations if reservation.pod_uid == uid]
+            if not _reservations_match_pod(reservations, pods_by_uid[uid]):
+                continue
             ids = []
             for reservation in reservations:
                 ids += reservation.ids
             distinct_ids = list(dict.fromkeys(ids))
             sends[uid] = Send(view.name, reservations, distinct_ids)
     return sends
+
+
+def _reservations_match_pod(reservations: Sequence[Reservation], pod: Pod) -> bool:
+    """Whether each reservation is for a container of the pod, and has as many devices as that container requests.
+
+    Reservations are read from an inventory, which may have been edited, so they need not be what a plan once wrote.
+    """
+    unreserved = {(container, resource): count for container, resource, count in pod.requests()}
+    for reservation in reservations:
+        requested_count = unreserved.pop((reservation.container, reservation.resource), None)
+        if requested_count != len(reservation.ids):
+            return False
+    # A claim needs the devices of all containers at once. With a device plugin, a container that lacks a reservation
+    # may just have got its devices, and the reservations of the later containers must then stay as they are.
+    return all(resource not in pod.claimed for _, resource in unreserved)
 
 
 def _build_fleet(pods: Sequence[Pod], nodes: Sequence[NodeView], replanned_uids: set[str]) -> Fleet:

@@ -105,6 +105,24 @@ async def test_a_claim_that_names_its_devices_is_replaced_when_one_is_lost(opera
 
 
 @pytest.mark.parametrize(
+    "mismatch",
+    [{"container": "other"}, {"ids": sims(4)}, {"ids": sims(1, 4, 5)}],
+    ids=["container", "too few devices", "too many devices"],
+)
+async def test_a_reservation_that_does_not_match_its_pod_is_replaced_and_holds_up_no_other_pod(operator, mismatch):
+    reservation = {"podUID": "pod", "container": "main", "resource": GPU, "ids": sims(4, 5)} | mismatch
+    operator.leading.clear()
+    await operator.add_node(devices=8, via="DRA", topology="kunlun-p800", reserved=[reservation])
+    await operator.create_pod(manifest(devices=2, use="SIM-0,SIM-1,SIM-4,SIM-5"))
+    await operator.create_pod(manifest("bystander", use="SIM-7"))
+    operator.leading.set()
+    await operator.settle()
+    assert operator.reserved() == {"pod": sims(0, 1)}
+    assert list_named_devices(operator.claim()) == sims(0, 1)
+    assert list_named_devices(operator.claim("bystander")) == sims(7)
+
+
+@pytest.mark.parametrize(
     "by_scheduler",
     [{"metadata": {"finalizers": ["resource.kubernetes.io/delete-protection"]}}, {"status": {"allocation": {"a": 1}}}],
     ids=["finalizer", "allocation"],

@@ -213,6 +213,26 @@ def test_a_standing_reservation_is_kept_and_a_lost_one_replaced():
     assert decide(pod(avoid=ANY), inventory(reserved=reserved, held=[hold("SIM-5")])).devices == sims(0)
 
 
+@pytest.mark.parametrize("mismatch", [{"container": "other"}, {"ids": sims(5, 6)}, {"ids": []}, {"resource": ZIGBEE}])
+def test_a_pod_is_planned_anew_if_its_reservation_does_not_match_it(mismatch):
+    state = inventory(devices=cards() + cards(resource=ZIGBEE), reserved=[reservation("pod", "SIM-5") | mismatch])
+    assert by_container(decide(pod(avoid=ANY), state)) == {"main": sims(0)}
+
+
+def test_a_pod_with_a_claim_is_planned_anew_if_a_container_has_no_reservation():
+    sidecar = container("side", 1, restartPolicy="Always")
+    wanted = pod(avoid=ANY, initContainers=[sidecar]).replace(claimed=frozenset([GPU]))
+    decision = decide(wanted, inventory(via="DRA", reserved=[reservation("pod", "SIM-5")]))
+    assert by_container(decision) == {"side": sims(0), "main": sims(1)}
+
+
+def test_a_reservation_is_kept_while_the_kubelet_serves_one_container_after_another():
+    wanted = pod(avoid=ANY, initContainers=[container("init", 1)])
+    reserved = [reservation("pod", "SIM-5", container="init"), reservation("pod", "SIM-5")]
+    state = inventory(reserved=reserved, held=[hold("SIM-5", pod="pod", container="init")])
+    assert by_container(decide(wanted, state)) == {"main": sims(5)}
+
+
 @pytest.mark.parametrize(
     ("state", "kept", "free"),
     [
