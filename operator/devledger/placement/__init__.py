@@ -1,5 +1,10 @@
 """Decides which node and which devices a pod gets, or why it waits. Nothing here does I/O or reads a clock.
 
+A pod's *pin* is the annotations with which it chooses among devices. devledger *serves* a resource if it is that
+resource's device plugin or DRA driver, and only then can it *steer* a pod to particular devices. A shared device is
+offered several times, and each offer is a *replica*. A *holder* is a pod that has one. HAMi is a GPU scheduler whose
+annotations are accepted as pins too, and whose wording shows in reasons such as `CardUuidMismatch`.
+
 Start at `decide.decide_placements`. The modules, from the inputs to the result:
 
     What the pod wants
@@ -17,7 +22,7 @@ Start at `decide.decide_placements`. The modules, from the inputs to the result:
         rule              which devices a pin allows for each resource
         selection         chooses devices for one container
         resource_fit      whether a pod fits one resource on one node, and why not
-        trial             the same for all of a pod's resources
+        node_fit          the same for all of a pod's resources
     The result
         decision          Send, Release or Wait
         decide            a decision for each waiting pod

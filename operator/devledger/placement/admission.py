@@ -34,8 +34,8 @@ def find_refusal(pod: Pod, inventory: DeviceInventory | None) -> str | None:
     if unsteerable := _find_unsteerable_resources(pod, pin, inventory):
         return (
             f"devledger does not serve {format_short_list(unsteerable)} on {pod.node_name}, "
-            "so it cannot keep the pin of a pod "
-            "with nodeName; use a nodeSelector on kubernetes.io/hostname instead"
+            "so it cannot keep the pin of a pod with nodeName; "
+            "use a nodeSelector on kubernetes.io/hostname instead"
         )
     return None
 
@@ -73,8 +73,8 @@ def _find_unsteerable_resources(pod: Pod, pin: Pin, inventory: DeviceInventory |
     constrained: set[str] = set()
     for resources in Directory(pin.entries, [view]).resources_by_entry.values():
         constrained.update(resources)
-    for selection in pin.selections:
-        constrained.update(selection.find_affected_resources(pod.resources))
+    for annotation in pin.selections:
+        constrained.update(annotation.find_affected_resources(pod.resources))
     return sorted(not_served & constrained)
 
 

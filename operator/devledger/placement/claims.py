@@ -56,7 +56,7 @@ class _RequestNames(NamedTuple):
     """Each container, with the requests that it uses."""
 
 
-class _Terms(NamedTuple):
+class _ResourceConditions(NamedTuple):
     """What a pod demands of the devices of one resource, in a form that holds on any node."""
 
     selectors: list[str]
@@ -115,7 +115,7 @@ def build_claim(pod: Pod, resources: Collection[str], nodes: Sequence[NodeView],
         return None
     shared = _find_resources_shared_by_memory(nodes)
     if pin.memory_mib and shared.isdisjoint(pod.resources):
-        return None
+        return None  # The pod wants a share of memory, and no node shares its resources that way.
 
     all_requests = _name_requests(pod, resources)
     choice = _leave_choice_to_scheduler(pod, resources, all_requests, rule, directory, nodes)
@@ -123,7 +123,7 @@ def build_claim(pod: Pod, resources: Collection[str], nodes: Sequence[NodeView],
     if choice is None:
         choice = _name_chosen_devices(all_requests, decision)
     if choice is None:
-        return None
+        return None  # The claim has to name its devices, and the pod still waits for them.
 
     device_requests = []
     for requests in all_requests:
@@ -170,11 +170,11 @@ def _leave_choice_to_scheduler(
     selectors = {}
     constraints = []
     for requests in all_requests:
-        terms = _translate_pin(requests, rule, directory, nodes)
-        if terms is None:
+        conditions = _translate_pin(requests, rule, directory, nodes)
+        if conditions is None:
             return None
-        selectors[requests.resource] = dict.fromkeys(requests.names, terms.selectors)
-        constraints += terms.constraints
+        selectors[requests.resource] = dict.fromkeys(requests.names, conditions.selectors)
+        constraints += conditions.constraints
     if together:
         constraints += _build_together_constraints(together, pod, all_requests, resources)
     if len(constraints) > _MAX_CONSTRAINTS:
@@ -226,13 +226,16 @@ class _Shape(Enum):
 
     ANY_DEVICES = auto()
     ONE_ISLAND = auto()
+    """The devices must all be in the same island."""
     ALL_ISLANDS = auto()
+    """The container takes every device that is in any island."""
     NOT_EXPRESSIBLE = auto()
+    """The topology accepts no set of this size, or a claim cannot describe the sets that it accepts."""
 
 
 def _translate_pin(
     requests: _RequestNames, rule: Rule, directory: Directory, nodes: Sequence[NodeView]
-) -> _Terms | None:
+) -> _ResourceConditions | None:
     """Translates the pin and the topology for one resource. Returns None if a claim cannot express them."""
     resource = requests.resource
     pin = rule.pin
@@ -262,7 +265,7 @@ def _translate_pin(
 
     if len(selectors) > _MAX_SELECTORS or any(len(selector.encode()) > _MAX_CEL_BYTES for selector in selectors):
         return None
-    return _Terms(selectors, constraints)
+    return _ResourceConditions(selectors, constraints)
 
 
 def _find_relevant_setups(

@@ -16,12 +16,12 @@ from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
 from devledger.placement.admission import describe_conflict_with_own_claims
 from devledger.placement.decision import Decision, Release, Send, Wait
-from devledger.placement.demand import Allocation
+from devledger.placement.demand import PlannedAllocation
 from devledger.placement.fleet import Cohort, Fleet, Vacancy
+from devledger.placement.node_fit import NodeFit, PodToPlace
 from devledger.placement.nodes import NO_RESOURCE, NodeView, Pool
 from devledger.placement.pins import Pin, format_short_list, read_pod_pin
 from devledger.placement.resource_fit import ResourceFit
-from devledger.placement.trial import PodToPlace, Trial
 from devledger.placement.waiting import decide_wait
 
 
@@ -117,30 +117,31 @@ def _decide(pod: Pod, fleet: Fleet, excluded_nodes: Mapping[str, str]) -> Decisi
         return Wait(Waiting.NOT_STEERABLE, describe_conflict_with_own_claims(pin))
     if is_scheduled_by_hami(pod):
         return Release([])
-    placing = PodToPlace(pod, pin or Pin(), fleet, excluded_nodes)
-    return _try_release(placing) or _search(placing)
+    pod_to_place = PodToPlace(pod, pin or Pin(), fleet, excluded_nodes)
+    return _try_release(pod_to_place) or _search(pod_to_place)
 
 
-def _try_release(placing: PodToPlace) -> Release | None:
+def _try_release(pod_to_place: PodToPlace) -> Release | None:
     """Releases a pod that needs no node picked: it requests no device, or only avoids devices of other plugins.
 
     Releasing is better than picking where it is possible, because an autoscaler does not see a gated pod.
     """
-    pin = placing.pin
+    pin = pod_to_place.pin
     if pin.uses:
         return None
-    if not placing.demands:
+    if not pod_to_place.demands:
         return Release([])
     only_avoids = bool(pin.avoid) and pin == Pin(avoid=pin.avoid)
     if not only_avoids:
         return None
 
-    for cohort in placing.fleet.list_cohorts():
-        if _serves_any(cohort.pools, placing.resources) and placing.find_eligible_node(cohort):
-            return None
-    nodes_to_avoid = [view for view in placing.fleet.nodes if _has_avoided_device(placing, view)]
-    # A pod's affinity cannot be widened again. A node that could steer the pod once it is eligible is worth the wait.
-    if any(_serves_any(view.pools, placing.resources) for view in nodes_to_avoid):
+    for cohort in pod_to_place.fleet.list_cohorts():
+        if _serves_any(cohort.pools, pod_to_place.resources) and pod_to_place.find_eligible_node(cohort):
+            return None  # The pod can be steered on this node, so its devices are picked.
+    nodes_to_avoid = [view for view in pod_to_place.fleet.nodes if _has_avoided_device(pod_to_place, view)]
+    # Releasing bars the pod from these nodes for good, because its affinity cannot be widened again. If devledger
+    # serves the resource on one of them, the pod could use that node's other devices once it is eligible.
+    if any(_serves_any(view.pools, pod_to_place.resources) for view in nodes_to_avoid):
         return None
     return Release([view.name for view in nodes_to_avoid])
 
@@ -149,22 +150,22 @@ def _serves_any(pools: Mapping[str, Pool], resources: Sequence[str]) -> bool:
     return any(resource in pools and pools[resource].served for resource in resources)
 
 
-def _has_avoided_device(placing: PodToPlace, view: NodeView) -> bool:
-    for resource in (*placing.resources, NO_RESOURCE):
+def _has_avoided_device(pod_to_place: PodToPlace, view: NodeView) -> bool:
+    for resource in (*pod_to_place.resources, NO_RESOURCE):
         if resource not in view.ids:
             continue
-        for device_entries in placing.fleet.directory.get_device_entries(view, resource):
-            if device_entries and not placing.pin.avoid.isdisjoint(device_entries):
+        for device_entries in pod_to_place.fleet.directory.get_device_entries(view, resource):
+            if device_entries and not pod_to_place.pin.avoid.isdisjoint(device_entries):
                 return True
     return False
 
 
-def _search(placing: PodToPlace) -> Send | Wait:
+def _search(pod_to_place: PodToPlace) -> Send | Wait:
     """Sends the pod to the fullest node on which it fits, which keeps emptier nodes free for larger pods."""
     eligible = []
     ineligible = []
-    for cohort in placing.fleet.list_cohorts():
-        view = placing.find_eligible_node(cohort)
+    for cohort in pod_to_place.fleet.list_cohorts():
+        view = pod_to_place.find_eligible_node(cohort)
         if view:
             eligible.append((cohort, view))
         else:
@@ -172,48 +173,48 @@ def _search(placing: PodToPlace) -> Send | Wait:
 
     def fullest_first(candidate: tuple[Cohort, NodeView]) -> tuple[Vacancy, str]:
         cohort, view = candidate
-        return cohort.measure_vacancy(placing.resources), view.name
+        return cohort.measure_vacancy(pod_to_place.resources), view.name
 
-    trials = []
+    node_fits = []
     for cohort, view in sorted(eligible, key=fullest_first):
-        trial = placing.try_cohort(cohort, view)
-        if not trial.reason and not placing.rule.mistake:
-            return _send(placing, trial)
-        trials.append(trial)
-    return decide_wait(placing, trials, ineligible)
+        node_fit = pod_to_place.try_cohort(cohort, view)
+        if not node_fit.reason and not pod_to_place.rule.mistake:
+            return _send(pod_to_place, node_fit)
+        node_fits.append(node_fit)
+    return decide_wait(pod_to_place, node_fits, ineligible)
 
 
-def _send(placing: PodToPlace, trial: Trial) -> Send:
-    """Takes the pod's devices on the node of a successful trial, so that later pods of the plan cannot get them."""
+def _send(pod_to_place: PodToPlace, node_fit: NodeFit) -> Send:
+    """Takes the pod's devices on a node where it fits, so that later pods of the plan cannot get them."""
     changed_pools = {}
     reservations = []
     device_ids: list[str] = []
-    for fit in trial.fits:
+    for fit in node_fit.resource_fits:
         allocation = fit.allocate()
         if allocation is None:
-            raise ValueError(f"the pod fits {fit.resource} on {trial.view.name}, but no devices were found for it")
+            raise ValueError(f"the pod fits {fit.resource} on {node_fit.view.name}, but no devices were found for it")
         changed_pools[fit.resource] = _take_from_pool(fit, allocation)
         device_ids += allocation.replicas.keys()
         if not fit.pool.served:
             continue
         for container, ids in allocation.ids_by_container.items():
             reservation = Reservation(
-                pod_uid=placing.pod.uid,
+                pod_uid=pod_to_place.pod.uid,
                 container=container,
                 resource=fit.resource,
                 ids=ids,
-                exclusive=placing.pin.exclusive,
+                exclusive=pod_to_place.pin.exclusive,
             )
             reservations.append(reservation)
 
-    chosen_view = trial.view
-    placing.fleet.split_cohort(trial.cohort, lambda view: view is chosen_view, changed_pools)
+    chosen_view = node_fit.view
+    pod_to_place.fleet.split_cohort(node_fit.cohort, lambda view: view is chosen_view, changed_pools)
     return Send(chosen_view.name, reservations, device_ids)
 
 
-def _take_from_pool(fit: ResourceFit, allocation: Allocation) -> Pool:
+def _take_from_pool(fit: ResourceFit, allocation: PlannedAllocation) -> Pool:
     """Returns the pool as it is once the pod holds the allocation."""
     replicas_by_position = {fit.ids.index(device_id): count for device_id, count in allocation.replicas.items()}
     pool = fit.pool.with_holders(replicas_by_position, exclusive=fit.rule.pin.exclusive, share_mib=fit.share_mib)
     replicas_of_no_listed_device = fit.demand.total - allocation.replicas.total()
-    return pool._replace(unplaced=pool.unplaced + replicas_of_no_listed_device)
+    return pool._replace(held_unattributed=pool.held_unattributed + replicas_of_no_listed_device)

@@ -53,8 +53,8 @@ class Demand:
         return slots_by_request
 
 
-class Allocation(NamedTuple):
-    """The devices of one resource for one pod."""
+class PlannedAllocation(NamedTuple):
+    """The devices of one resource that a pod would get. The kubelet has not allocated them yet."""
 
     ids_by_container: dict[str, list[str]]
     replicas: Counter[str]
@@ -88,17 +88,17 @@ def _count_slots(requests: Sequence[ContainerRequest]) -> int:
     return peak
 
 
-def build_allocation(demand: Demand, id_by_slot: Mapping[int, str]) -> Allocation:
+def build_allocation(demand: Demand, id_by_slot: Mapping[int, str]) -> PlannedAllocation:
     ids_by_container = {}
     for request, slots in zip(demand.requests, demand.assign_slots(), strict=True):
         ids_by_container[request.container] = [id_by_slot[slot] for slot in slots]
     replicas = Counter(id_by_slot[slot] for slot in sorted(id_by_slot))
-    return Allocation(ids_by_container, replicas)
+    return PlannedAllocation(ids_by_container, replicas)
 
 
 def find_allocation(
     demand: Demand, available: Mapping[FreeDevice, int], layout: Layout | None, together: Together | None = None
-) -> Allocation | None:
+) -> PlannedAllocation | None:
     """Finds distinct devices for each container, or returns None.
 
     `available` says how many replicas of each device the pod may take. The search is depth-first, with one level for
@@ -183,5 +183,6 @@ def _rank_candidates(
         for device, replicas in replicas_left.items():
             # Unless the pin demands one NUMA node, the preference for one must not override this ranking.
             numa_node = device.numa_node if together else None
+            # Fewer holders rank first, so the negated count puts the most replicas first.
             candidates.append(device._replace(holders=-replicas, numa_node=numa_node))
         yield candidates

@@ -68,6 +68,8 @@ def _compute_free_fraction(pool: Pool) -> float:
 
 
 class Fleet:
+    """All nodes during one plan. It changes as the pods of the plan take devices, or begin to wait for them."""
+
     def __init__(
         self,
         nodes: Sequence[NodeView],
@@ -192,8 +194,8 @@ class _SelectorSignatures:
     def __init__(self, pins: Iterable[Pin]) -> None:
         terms: set[Term] = set()
         for pin in pins:
-            for selection in pin.selections:
-                terms.update(selection.selector.terms)
+            for annotation in pin.selections:
+                terms.update(annotation.selector.terms)
         self._terms_by_key: defaultdict[str, list[Term]] = defaultdict(list)
         for term in terms:
             self._terms_by_key[term.key].append(term)

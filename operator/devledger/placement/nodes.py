@@ -1,13 +1,13 @@
 """Reduces a node's inventory to what placement needs.
 
-    NodeView        one node
-    └── Pool        the devices of one resource on that node
-        └── DeviceState    the state of one device
+    NodeView             one node
+    └── Pool             the devices of one resource on that node
+        └── DeviceState  the state of one device
 
 The operator keeps a view of every node, so a view is made of tuples and holds no pydantic model of a device. The
 device IDs are kept apart from the pools. Two nodes with the same hardware and the same load thus have equal pools,
 which lets them share one object, and lets `fleet` try a pod against only one of them. A device's position is its place
-in both `NodeView.ids[resource]` and `Pool.units`.
+in both `NodeView.ids[resource]` and the pool's device states.
 """
 
 import sys
@@ -66,6 +66,7 @@ class DeviceState(NamedTuple):
     memory: int = 0
     """The MiB of which pods may take shares. It is 0 unless the resource is shared by memory."""
     memory_held: int = 0
+    """The MiB that the holders have taken."""
     cordoned: bool = False
 
     @property
@@ -97,11 +98,11 @@ class DeviceState(NamedTuple):
             return 0
         return max(0, self.memory - self.memory_held)
 
-    def count_spare_for_share(self, share: int | None) -> int:
-        """Counts how many more holders the device has room for, if each takes `share` MiB."""
-        if share is None:
+    def count_spare_for_share(self, share_mib: int | None) -> int:
+        """Counts how many more holders the device has room for, if each takes `share_mib` of its memory."""
+        if share_mib is None:
             return self.spare
-        shares_left = self.memory_left // share
+        shares_left = self.memory_left // share_mib
         if self.replicas == 1:
             return shares_left  # Without replicas, only the memory limits the number of holders.
         return min(shares_left, max(0, self.replicas - self.holders))
@@ -121,7 +122,7 @@ class Pool(NamedTuple):
     units: tuple[DeviceState, ...]
     unlisted: int = 0
     """The replicas of another plugin that count towards the capacity, but belong to no listed device."""
-    unplaced: int = 0
+    held_unattributed: int = 0
     """The replicas of another plugin that are held, but cannot be tied to a listed device."""
     via_dra: bool = False
     share_memory: bool = False
@@ -129,27 +130,27 @@ class Pool(NamedTuple):
     @property
     def free(self) -> int:
         """The replicas that new pods can get."""
-        free = self.unlisted - self.unplaced
-        for unit in self.units:
+        free = self.unlisted - self.held_unattributed
+        for state in self.units:
             # Ignoring a device does not hide it from another plugin.
-            if not (unit.ignored and self.served):
-                free += unit.free
+            if not (state.ignored and self.served):
+                free += state.free
         return max(0, free)
 
     @property
     def held(self) -> int:
         """The replicas that are in use. An exclusive holder uses all replicas of its device, and a waiter uses none."""
-        held = self.unplaced
-        for unit in self.units:
-            if unit.exclusive and not unit.waiters:
-                held += unit.replicas
+        held = self.held_unattributed
+        for state in self.units:
+            if state.exclusive and not state.waiters:
+                held += state.replicas
             else:
-                held += unit.holders - unit.waiters
+                held += state.holders - state.waiters
         return held
 
     @property
     def has_replicas(self) -> bool:
-        return any(unit.replicas > 1 for unit in self.units)
+        return any(state.replicas > 1 for state in self.units)
 
     def with_holders(
         self,
@@ -163,16 +164,16 @@ class Pool(NamedTuple):
 
         Each new holder takes `share_mib` of the device's memory, or all of it if that is None.
         """
-        units = list(self.units)
+        states = list(self.units)
         for position, replicas in replicas_by_position.items():
-            unit = units[position]
-            units[position] = unit._replace(
-                holders=unit.holders + replicas,
-                exclusive=unit.exclusive or exclusive,
-                waiters=unit.waiters + replicas if waiting else unit.waiters,
-                memory_held=unit.memory_held + replicas * (share_mib or unit.memory),
+            state = states[position]
+            states[position] = state._replace(
+                holders=state.holders + replicas,
+                exclusive=state.exclusive or exclusive,
+                waiters=state.waiters + replicas if waiting else state.waiters,
+                memory_held=state.memory_held + replicas * (share_mib or state.memory),
             )
-        return self._replace(units=tuple(units))
+        return self._replace(units=tuple(states))
 
 
 class Holding(NamedTuple):
@@ -193,17 +194,17 @@ class NodeView:
     not_ready_reason: str | None
     """The reason why no pod should be sent to the node, if there is one. Its device IDs still count as known."""
     ids: dict[str, tuple[str, ...]]
-    """For each resource, the device IDs in the order of its pool's units."""
+    """For each resource, the device IDs in the order of its pool's device states."""
     parents: dict[str, str]
     """By device ID, the ID of the parent, for the devices that have one."""
     pools: dict[str, Pool]
-    """The pools count what pods hold, but not what is reserved. `reserved` adds that."""
+    """The pools count what pods hold, but not what is reserved."""
     reservations: tuple[Reservation, ...]
     """The reservations for containers that the kubelet has not yet given their devices."""
     pods_with_broken_reservations: frozenset[str]
     """The UIDs of the pods for which a reserved device is gone, unhealthy, or taken by another pod."""
     tables: dict[str, DeviceTable] = field(default_factory=dict)
-    holdings: tuple[Holding, ...] = ()
+    replaceable_holds: tuple[Holding, ...] = ()
     cordons: tuple[tuple[str, str], ...] = ()
     """The ID of each cordoned device, with a description of its cordon."""
 
@@ -300,7 +301,7 @@ def build_node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
         reservations=reservations,
         pods_with_broken_reservations=frozenset(pods_with_broken_reservations),
         tables=tables,
-        holdings=tuple(_find_holdings(status)),
+        replaceable_holds=tuple(_find_replaceable_holds(status)),
         cordons=tuple(cordons.items()),
     )
 
@@ -349,8 +350,8 @@ def _find_reason_not_ready(status: InventoryStatus) -> str | None:
     return ready.reason or "Unknown"
 
 
-def _find_holdings(status: InventoryStatus) -> Iterator[Holding]:
-    # To save memory, a holding points to the ID string that the view has anyway, and its other strings are interned.
+def _find_replaceable_holds(status: InventoryStatus) -> Iterator[Holding]:
+    # To save memory, a hold points to the ID string that the view has anyway, and its other strings are interned.
     listed_ids = {device.id: device.id for device in status.devices}
     for assignment in status.assignments:
         owner = assignment.owner
@@ -385,16 +386,16 @@ def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Dev
         via_dra = True
         share_memory = settings[0].share_memory
 
-    units = []
+    states = []
     for device in devices:
         device_holds = holds.get((resource, device.id), set())
-        units.append(_build_unit(device, device_holds, served=served, share_memory=share_memory))
+        states.append(_build_device_state(device, device_holds, served=served, share_memory=share_memory))
     topology = next((entry.topology for entry in settings if entry.topology), None)
     pool = Pool(
         served=served,
         layout=build_layout(topology),
         allow_exclusive=any(entry.allow_exclusive for entry in settings),
-        units=tuple(units),
+        units=tuple(states),
         via_dra=via_dra,
         share_memory=share_memory,
     )
@@ -402,11 +403,11 @@ def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Dev
         return _intern_pool(pool)
 
     # Another plugin may advertise, and hand out, more than the agent can list.
-    listed_replicas = sum(unit.replicas for unit in units if unit.is_advertised)
-    listed_holders = sum(unit.holders for unit in units)
+    listed_replicas = sum(state.replicas for state in states if state.is_advertised)
+    listed_holders = sum(state.holders for state in states)
     return pool._replace(
         unlisted=max(0, (status.capacity or 0) - listed_replicas),
-        unplaced=max(0, (status.allocated or 0) - listed_holders),
+        held_unattributed=max(0, (status.allocated or 0) - listed_holders),
     )
 
 
@@ -424,7 +425,7 @@ def _intern_pool(pool: Pool) -> Pool:
     return pool
 
 
-def _build_unit(device: Device, holds: set[_Hold], *, served: bool, share_memory: bool = False) -> DeviceState:
+def _build_device_state(device: Device, holds: set[_Hold], *, served: bool, share_memory: bool = False) -> DeviceState:
     # Another plugin often tells nothing of a device's health, and offers the device all the same.
     works = device.health is Health.HEALTHY or (device.health is Health.UNKNOWN and not served)
     memory = 0
@@ -465,8 +466,8 @@ def _can_be_honoured(reservation: Reservation, devices: Sequence[Device], holds:
             continue
         device_holds = holds.get((reservation.resource, device.id), set())
         holds_of_others = {hold for hold in device_holds if hold.pod_uid != reservation.pod_uid}
-        unit = _build_unit(device, holds_of_others, served=True)
-        breaks_exclusive_use = reservation.exclusive and unit.holders
-        if unit.free and not unit.ignored and not breaks_exclusive_use:
+        state = _build_device_state(device, holds_of_others, served=True)
+        breaks_exclusive_use = reservation.exclusive and state.holders
+        if state.free and not state.ignored and not breaks_exclusive_use:
             usable_ids.add(device.id)
     return usable_ids.issuperset(reservation.ids)

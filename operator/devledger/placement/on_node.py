@@ -26,10 +26,10 @@ class _LocalNode:
 def find_allowed_ids(
     pin: Pin, node: str, rows: Iterable[Device], requested: Collection[str], *, placed: bool
 ) -> dict[str, frozenset[str]]:
-    """Returns, for each requested resource, the IDs among the node's `rows` that the pin allows.
+    """Returns, for each requested resource, the IDs among the node's devices (`rows`) that the pin allows.
 
-    If the operator has `placed` the pod, it has already checked the pin for typos against the IDs of all nodes.
-    Otherwise an ID that this node lacks may be a typo.
+    `placed` means that the operator has picked the pod's node or made its claim. It has then checked the pin for typos
+    against the IDs of all nodes. Otherwise an ID that this node lacks may be a typo.
     """
     devices_by_resource: defaultdict[str, dict[str, Device]] = defaultdict(dict)
     for device in rows:
@@ -56,23 +56,23 @@ def find_allowed_ids(
 
 
 def describe_violation(
-    pin: Pin, held: Sequence[tuple[Device, int | None]], topology: TopologyChoice | None, share: int | None
+    pin: Pin, held: Sequence[tuple[Device, int | None]], topology: TopologyChoice | None, share_mib: int | None
 ) -> str | None:
     """Describes how one container's devices violate the pin's `together` or its memory share, if they do.
 
-    `held` has each device with the MiB that the container got of it. `share` is the MiB that the pin demands.
+    `held` has each device with the MiB that the container got of it. `share_mib` is what the pin demands.
     """
     devices_by_id = {device.id: FreeDevice(device.id, device.index, device.numa_node) for device, _ in held}
     if not are_together(list(devices_by_id.values()), pin.together, build_layout(topology)):
         location = "island" if pin.together == Together.ISLAND else "NUMA node"
         return f"the pod got {format_short_list(list(devices_by_id))}, which are not in one {location}"
 
-    if not share:
+    if not share_mib:
         return None
-    ids_short_of_memory = [device.id for device, memory_mib in held if (memory_mib or 0) < share]
+    ids_short_of_memory = [device.id for device, memory_mib in held if (memory_mib or 0) < share_mib]
     if not ids_short_of_memory:
         return None
     return (
-        f"the pod got {format_short_list(ids_short_of_memory)} without a share of {share} MiB; "
+        f"the pod got {format_short_list(ids_short_of_memory)} without a share of {share_mib} MiB; "
         f"{names.MEMORY_ANNOTATION} needs a resource with `shareMemory`"
     )

@@ -39,7 +39,7 @@ class UseList:
 
 
 @dataclass(frozen=True, slots=True)
-class Selection:
+class SelectorAnnotation:
     """An annotation that chooses devices by their attributes."""
 
     annotation: str
@@ -71,7 +71,7 @@ class Pin:
     """There is one list for each annotation, and all of them must hold."""
     avoid: frozenset[str] = frozenset()
     exclusive: bool = False
-    selections: tuple[Selection, ...] = ()
+    selections: tuple[SelectorAnnotation, ...] = ()
     together: Together | None = None
     by_ordinal: tuple[frozenset[str], ...] = ()
     """A `use` list for each replica of the workload. `read_pod_pin` adds the pod's own list to `uses`."""
@@ -128,7 +128,7 @@ def read_pin(annotations: Mapping[str, str]) -> Pin | None:
     _reject_misspelled_keys(annotations)
     uses: list[UseList] = []
     avoid: set[str] = set()
-    selections: list[Selection] = []
+    selections: list[SelectorAnnotation] = []
     for key, value in sorted(annotations.items()):
         hami_id_list = _HAMI_ID_LIST_KEY.search(key)
         if key == names.AVOID_ANNOTATION or (hami_id_list and hami_id_list["negated"]):
@@ -139,7 +139,7 @@ def read_pin(annotations: Mapping[str, str]) -> Pin | None:
         else:
             selector = _parse_selector(key, value)
             if selector and selector.terms:
-                selections.append(Selection(key, selector))
+                selections.append(SelectorAnnotation(key, selector))
 
     pin = Pin(
         uses=tuple(uses),

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from devledger.api.reasons import Waiting
-from devledger.placement.demand import Allocation, Demand, build_allocation, find_allocation
+from devledger.placement.demand import Demand, PlannedAllocation, build_allocation, find_allocation
 from devledger.placement.directory import DeviceEntries
 from devledger.placement.nodes import DeviceState, Pool
 from devledger.placement.pins import Pin
@@ -20,7 +20,7 @@ from devledger.placement.rule import Rule
 from devledger.placement.selection import FreeDevice, accepts_size, are_together
 
 MISMATCH_REASONS = (Waiting.CARD_UUID_MISMATCH, Waiting.CARD_TYPE_MISMATCH)
-"""These say that the node lacks the devices that the pin asks for."""
+"""These say that the node lacks the devices that the pin asks for: by ID (UUID), or by a selector (type)."""
 
 RANKED_REASONS = (
     *MISMATCH_REASONS,
@@ -33,7 +33,7 @@ RANKED_REASONS = (
     Waiting.NUMA_NOT_FIT,
 )
 """A node gives the first of these that applies. The later a node's reason is in this list, the closer the pod is to
-fitting there."""
+fitting there. `NUMA_NOT_FIT` stands for any trouble with the topology, including islands and sizes."""
 
 _NO_PIN = Pin()
 
@@ -54,7 +54,7 @@ class ResourceFit:
         matches_selector: Sequence[bool],
         share_mib: int | None,
     ) -> None:
-        """`ids`, `device_entries` and `matches_selector` have one item for each of the pool's units."""
+        """`ids`, `device_entries` and `matches_selector` have one item for each of the pool's devices."""
         self.demand = demand
         self.resource = demand.resource
         self.rule = rule
@@ -71,14 +71,14 @@ class ResourceFit:
         """The positions of the devices that `use` and `avoid` allow."""
         # Another plugin hands out ignored devices too, so they count there, unless the pod asks for devices by ID.
         skips_ignored = pool.served or self.has_use_list
-        for position, unit in enumerate(pool.units):
-            if rule.allows(self.resource, device_entries[position]) and not (unit.ignored and skips_ignored):
+        for position, state in enumerate(pool.units):
+            if rule.allows(self.resource, device_entries[position]) and not (state.ignored and skips_ignored):
                 self.allowed_by_id.append(position)
         self.allowed = [position for position in self.allowed_by_id if matches_selector[position]]
         """The positions of the devices that the entire pin allows, including its selector."""
 
     @property
-    def allowed_units(self) -> list[DeviceState]:
+    def allowed_states(self) -> list[DeviceState]:
         return [self.pool.units[position] for position in self.allowed]
 
     @property
@@ -98,7 +98,7 @@ class ResourceFit:
             bool(self.rule.mistake),
         )
 
-    def allocate(self) -> Allocation | None:
+    def allocate(self) -> PlannedAllocation | None:
         """Returns the devices that the pod would get. If it is not steered, they are only some that it could get."""
         if self.is_steered:
             return self._allocate_assuming(self._count_free)
@@ -117,11 +117,16 @@ class ResourceFit:
             still_needed = self.demand.total - len(replica_ids)
             replica_ids += [device.id] * min(replicas, still_needed)
         if len(replica_ids) < self.demand.total:
-            return Allocation({}, Counter())  # The pod fits only with replicas that belong to no listed device.
+            return PlannedAllocation({}, Counter())  # The pod fits only with replicas that belong to no listed device.
         return build_allocation(self.demand, dict(enumerate(replica_ids)))
 
     def find_reason(self) -> Waiting | None:
-        """Returns why the pod does not fit, or None if it does."""
+        """Returns why the pod does not fit, or None if it does.
+
+        For a steered pod, the questions are in this order. Would it fit if all devices were idle and healthy? Would it
+        fit on the healthy ones alone, if they were idle? If so, holders are in the way, and the remaining steps tell
+        how: by exclusive use, by leaving only devices that do not go together, by taking the memory, or just by number.
+        """
         if not self.is_steered:
             return self._find_reason_by_counting()
         if self.allocate():
@@ -185,14 +190,14 @@ class ResourceFit:
         return self._list_candidates(self._count_free, self.allowed)
 
     def has_allowed_device_with_replicas(self) -> bool:
-        return any(unit.replicas > 1 for unit in self.allowed_units)
+        return any(state.replicas > 1 for state in self.allowed_states)
 
     def find_device_reasons(self, node_reason: Waiting) -> Iterator[tuple[str, Waiting | None]]:
         """Yields each device's ID with the first reason against it, or with None if the pod could take it."""
         allowed_by_id = set(self.allowed_by_id)
         allowed = set(self.allowed)
-        for position, unit in enumerate(self.pool.units):
-            if unit.ignored and self.pool.served:
+        for position, state in enumerate(self.pool.units):
+            if state.ignored and self.pool.served:
                 continue
             reason: Waiting | None
             if position not in allowed_by_id:
@@ -200,72 +205,72 @@ class ResourceFit:
             elif position not in allowed:
                 reason = Waiting.CARD_TYPE_MISMATCH
             else:
-                reason = self._find_reason_against_allowed_device(unit)
+                reason = self._find_reason_against_allowed_device(state)
             if reason is None and node_reason is Waiting.NUMA_NOT_FIT:
                 reason = node_reason  # The device is free, but is part of no acceptable set.
             yield self.ids[position], reason
 
-    def _find_reason_against_allowed_device(self, unit: DeviceState) -> Waiting | None:
-        if not unit.healthy:
-            return Waiting.DEVICE_CORDONED if unit.cordoned else Waiting.DEVICE_UNHEALTHY
-        if self._count_free(unit):
+    def _find_reason_against_allowed_device(self, state: DeviceState) -> Waiting | None:
+        if not state.healthy:
+            return Waiting.DEVICE_CORDONED if state.cordoned else Waiting.DEVICE_UNHEALTHY
+        if self._count_free(state):
             return None
-        if self._count_free_without_exclusive_use(unit):
+        if self._count_free_without_exclusive_use(state):
             return Waiting.EXCLUSIVE_CONFLICT
-        if self.share_mib and not self._count_memory_shares(unit):
+        if self.share_mib and not self._count_memory_shares(state):
             return Waiting.INSUFFICIENT_MEMORY
         return Waiting.DEVICE_BUSY
 
     # The search for a steered pod, and the assumptions under which it runs.
 
-    def _allocate_assuming(self, count_replicas: _ReplicaCounter) -> Allocation | None:
+    def _allocate_assuming(self, count_replicas: _ReplicaCounter) -> PlannedAllocation | None:
         candidates = self._list_candidates(count_replicas, self.allowed)
         return find_allocation(self.demand, candidates, self.pool.layout, self.rule.pin.together)
 
     def _list_candidates(self, count_replicas: _ReplicaCounter, positions: Sequence[int]) -> dict[FreeDevice, int]:
         candidates = {}
         for position in positions:
-            unit = self.pool.units[position]
-            replicas = count_replicas(unit)
+            state = self.pool.units[position]
+            replicas = count_replicas(state)
             if not replicas:
                 continue
             # Replicas are spread over the devices with the fewest holders. Memory shares are packed instead, as the
             # scheduler does it, which leaves entire devices for the pods that need them.
-            holders = 0 if self.share_mib else unit.holders
-            candidates[FreeDevice(self.ids[position], unit.index, unit.numa_node, holders)] = replicas
+            holders = 0 if self.share_mib else state.holders
+            candidates[FreeDevice(self.ids[position], state.index, state.numa_node, holders)] = replicas
         return candidates
 
-    def _count_free(self, unit: DeviceState) -> int:
+    def _count_free(self, state: DeviceState) -> int:
         """Counts what the pod can take of the device as it is."""
-        if not unit.healthy or unit.exclusive:
+        if not state.healthy or state.exclusive:
             return 0
-        free = unit.count_spare_for_share(self.share_mib)
+        free = state.count_spare_for_share(self.share_mib)
         if not self.rule.pin.exclusive:
             return free
-        permits_exclusive_use = unit.replicas == 1 or self.pool.allow_exclusive
-        return 1 if free > 0 and not unit.holders and permits_exclusive_use else 0
+        permits_exclusive_use = state.replicas == 1 or self.pool.allow_exclusive
+        return 1 if free > 0 and not state.holders and permits_exclusive_use else 0
 
-    def _count_free_once_holders_end(self, unit: DeviceState) -> int:
-        return self._count_free(unit.without_holders())
+    def _count_free_once_holders_end(self, state: DeviceState) -> int:
+        return self._count_free(state.without_holders())
 
-    def _count_capacity(self, unit: DeviceState) -> int:
+    def _count_capacity(self, state: DeviceState) -> int:
         """Counts what the pod could take of the device if it were healthy, idle and had enough memory."""
-        if self.share_mib and unit.memory and unit.replicas == 1:
+        if self.share_mib and state.memory and state.replicas == 1:
             return self.demand.total  # Without replicas, no count limits the shares of a device.
-        return unit.replicas
+        return state.replicas
 
-    def _count_memory_shares(self, unit: DeviceState) -> int:
+    def _count_memory_shares(self, state: DeviceState) -> int:
         """Counts what the pod could take of the device if only the memory that is left mattered."""
-        return unit.memory_left // self.share_mib if self.share_mib else 0
+        return state.memory_left // self.share_mib if self.share_mib else 0
 
-    def _count_free_without_exclusive_use(self, unit: DeviceState) -> int:
+    def _count_free_without_exclusive_use(self, state: DeviceState) -> int:
         """Counts what the pod could take of the device if neither the pod nor a holder insisted on exclusive use."""
-        if unit.exclusive and self.share_mib:
+        if state.exclusive and self.share_mib:
             # An exclusive holder has all of the memory, but it is the exclusive use that keeps the pod out.
-            return unit.without_holders().count_spare_for_share(self.share_mib)
-        if self.rule.pin.exclusive and unit.memory and not self.share_mib:
-            return 1 if unit.memory_left > 0 else 0
-        return unit.count_spare_for_share(self.share_mib)
+            return state.without_holders().count_spare_for_share(self.share_mib)
+        if self.rule.pin.exclusive and state.memory and not self.share_mib:
+            return 1 if state.memory_left > 0 else 0
+        return state.count_spare_for_share(self.share_mib)
 
     # Counting, for a pod that is not steered.
 
@@ -273,7 +278,7 @@ class ResourceFit:
         """Returns why a pod that is not steered does not fit. Such a pod may get any device of the node."""
         pool = self.pool
         needed = self.demand.total
-        allowed = self.allowed_units
+        allowed = self.allowed_states
 
         # Unlisted replicas have no known ID or attributes, so they satisfy neither a `use` list nor a selector.
         usable_unlisted = 0 if self.has_use_list or self.rule.mistake else pool.unlisted
@@ -281,20 +286,20 @@ class ResourceFit:
             return Waiting.CARD_UUID_MISMATCH
         if self.has_selector:
             usable_unlisted = 0
-        if sum(unit.replicas for unit in allowed) + usable_unlisted < needed:
+        if sum(state.replicas for state in allowed) + usable_unlisted < needed:
             return Waiting.CARD_TYPE_MISMATCH
 
         if not pool.served and (usable_unlisted < pool.unlisted or self._could_other_plugin_break_pin()):
             return Waiting.NOT_STEERABLE
         if self.share_mib:
-            return Waiting.INSUFFICIENT_MEMORY
-        if sum(unit.replicas for unit in allowed if unit.healthy or unit.cordoned) + usable_unlisted < needed:
+            return Waiting.INSUFFICIENT_MEMORY  # Only a resource that devledger serves can be shared by memory.
+        if sum(state.replicas for state in allowed if state.healthy or state.cordoned) + usable_unlisted < needed:
             return Waiting.DEVICE_UNHEALTHY
-        if sum(unit.replicas for unit in allowed if unit.healthy) + usable_unlisted < needed:
+        if sum(state.replicas for state in allowed if state.healthy) + usable_unlisted < needed:
             return Waiting.DEVICE_CORDONED
         if pool.free >= needed:
             return None
-        if pool.served and sum(unit.spare for unit in allowed if unit.healthy) >= needed:
+        if pool.served and sum(state.spare for state in allowed if state.healthy) >= needed:
             return Waiting.EXCLUSIVE_CONFLICT
         return Waiting.DEVICE_BUSY
 
@@ -305,8 +310,8 @@ class ResourceFit:
         """
         pool = self.pool
         pin = self.rule.pin
-        allowed_and_advertised = list(self._list_candidates(lambda unit: unit.is_advertised, self.allowed))
-        if len(allowed_and_advertised) < sum(unit.is_advertised for unit in pool.units):
+        allowed_and_advertised = list(self._list_candidates(lambda state: state.is_advertised, self.allowed))
+        if len(allowed_and_advertised) < sum(state.is_advertised for state in pool.units):
             return True
         if pin.exclusive and self.has_allowed_device_with_replicas():
             return True
@@ -316,8 +321,8 @@ class ResourceFit:
 
 
 def _only_healthy(count_replicas: _ReplicaCounter) -> _ReplicaCounter:
-    return lambda unit: count_replicas(unit) if unit.healthy else 0
+    return lambda state: count_replicas(state) if state.healthy else 0
 
 
 def _only_healthy_or_cordoned(count_replicas: _ReplicaCounter) -> _ReplicaCounter:
-    return lambda unit: count_replicas(unit) if unit.healthy or unit.cordoned else 0
+    return lambda state: count_replicas(state) if state.healthy or state.cordoned else 0

@@ -37,13 +37,13 @@ class Rollouts:
         self._nodes = nodes
 
     @cached_property
-    def _holdings_by_workload(self) -> Mapping[_Workload, list[tuple[NodeView, Holding]]]:
+    def _holds_by_workload(self) -> Mapping[_Workload, list[tuple[NodeView, Holding]]]:
         """This walks the entire fleet, so it is built only once a pod of a Deployment or a DaemonSet has to wait."""
-        holdings = defaultdict(list)
+        replaceable_holds = defaultdict(list)
         for view in self._nodes:
-            for holding in view.holdings:
-                holdings[_identify_workload(holding.namespace, holding.owner)].append((view, holding))
-        return holdings
+            for hold in view.replaceable_holds:
+                replaceable_holds[_identify_workload(hold.namespace, hold.owner)].append((view, hold))
+        return replaceable_holds
 
     def find_predecessors(self, pod: Pod) -> Iterator[tuple[NodeView, Holding]]:
         """Yields the devices of the pods that `pod` may be meant to replace, each with its node.
@@ -57,15 +57,15 @@ class Rollouts:
                 continue
             is_of_daemon_set = owner.startswith("DaemonSet/")
             is_of_deployment = "pod-template-hash" in pod.labels
-            for view, holding in self._holdings_by_workload.get(_identify_workload(pod.namespace, owner), []):
-                if is_of_daemon_set or (is_of_deployment and holding.owner != owner):
-                    yield view, holding
+            for view, hold in self._holds_by_workload.get(_identify_workload(pod.namespace, owner), []):
+                if is_of_daemon_set or (is_of_deployment and hold.owner != owner):
+                    yield view, hold
 
 
-def describe_deadlock(holding: Holding, node: str) -> str:
+def describe_deadlock(hold: Holding, node: str) -> str:
     """Describes the stuck rolling update for the waiting pod, and says how to avoid it."""
-    workload = _identify_workload(holding.namespace, holding.owner)
+    workload = _identify_workload(hold.namespace, hold.owner)
     return (
-        f"an earlier pod of {workload.kind} {workload.name} holds {holding.device} on {node}, and a rolling update "
+        f"an earlier pod of {workload.kind} {workload.name} holds {hold.device} on {node}, and a rolling update "
         f"may keep it until this one is ready; set {DEADLOCK_REMEDY} and maxUnavailable: 1"
     )

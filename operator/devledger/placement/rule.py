@@ -63,9 +63,9 @@ class Rule:
 def _combine_selectors(pin: Pin, requested: Collection[str]) -> dict[str, Selector]:
     """Returns one selector for each resource, with the terms of all annotations that apply to it."""
     terms_by_resource: dict[str, tuple[Term, ...]] = dict.fromkeys(requested, ())
-    for selection in pin.selections:
-        for resource in selection.find_affected_resources(requested):
-            terms_by_resource[resource] += selection.selector.terms
+    for annotation in pin.selections:
+        for resource in annotation.find_affected_resources(requested):
+            terms_by_resource[resource] += annotation.selector.terms
     return {resource: Selector(terms) for resource, terms in terms_by_resource.items()}
 
 

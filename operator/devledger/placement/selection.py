@@ -27,7 +27,7 @@ from devledger.placement.topology import (
 
 
 class FreeDevice(NamedTuple):
-    """A device that is allowed, healthy and free."""
+    """A device that a search may choose. To explain a wait, a caller may also pass one that is not really free."""
 
     id: str
     index: int | None = None  # type: ignore[assignment]  # Hides tuple.index, which nobody calls.

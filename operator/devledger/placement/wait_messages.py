@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 from devledger.api import names
 from devledger.api.reasons import Waiting
 from devledger.placement.demand import Demand, find_allocation
+from devledger.placement.node_fit import NodeFit, PodToPlace
 from devledger.placement.nodes import NodeView
 from devledger.placement.pins import format_short_list
 from devledger.placement.resource_fit import RANKED_REASONS, ResourceFit
 from devledger.placement.topology import Together
-from devledger.placement.trial import PodToPlace, Trial
 
 _MAX_CORDONS_SHOWN = 3
 _MAX_SELECTOR_CHARACTERS_SHOWN = 200
@@ -34,44 +34,44 @@ def describe_request(demands: Sequence[Demand]) -> str:
     return " and ".join(f"{demand.total} of {demand.resource}" for demand in demands)
 
 
-def describe_trial(placing: PodToPlace, trial: Trial, reason: Waiting) -> str:
-    """Returns the entire message for a trial that failed for `reason`."""
+def describe_misfit(pod_to_place: PodToPlace, node_fit: NodeFit, reason: Waiting) -> str:
+    """Returns the entire message for a node on which the pod does not fit for `reason`."""
     parts = []
-    if counts := _count_devices_by_reason(trial, reason):
+    if counts := _count_devices_by_reason(node_fit, reason):
         parts.append(counts)
-    parts.append(f"the pod asks for {describe_request(placing.demands)}")
+    parts.append(f"the pod asks for {describe_request(pod_to_place.demands)}")
 
-    if placing.rule.mistake:
-        parts.append(placing.rule.mistake)
-    elif unknown := placing.fleet.directory.find_unknown(placing.pin.entries - placing.pin.avoid):
+    if pod_to_place.rule.mistake:
+        parts.append(pod_to_place.rule.mistake)
+    elif unknown := pod_to_place.fleet.directory.find_unknown(pod_to_place.pin.entries - pod_to_place.pin.avoid):
         parts.append(f"no node has {format_short_list(unknown)}")
 
-    for fit in trial.fits:
+    for fit in node_fit.resource_fits:
         parts += _describe_resource_problems(fit, reason)
         parts += _describe_unavailable_devices(fit)
-    parts += _describe_cordons(trial)
-    if reason is Waiting.NUMA_NOT_FIT and not placing.fleet.find_reason(trial.fits):
+    parts += _describe_cordons(node_fit)
+    if reason is Waiting.NUMA_NOT_FIT and not pod_to_place.fleet.find_reason(node_fit.resource_fits):
         parts.append("no single NUMA node has all the requested devices")  # Each resource fits by itself.
 
-    return f"{_write_headline(placing, trial, reason)}{trial.view.name}: {'; '.join(parts)}"
+    return f"{_write_headline(pod_to_place, node_fit, reason)}{node_fit.view.name}: {'; '.join(parts)}"
 
 
-def _count_devices_by_reason(trial: Trial, node_reason: Waiting) -> str:
+def _count_devices_by_reason(node_fit: NodeFit, node_reason: Waiting) -> str:
     counts: Counter[Waiting | None] = Counter()
-    for fit in trial.fits:
+    for fit in node_fit.resource_fits:
         for _, device_reason in fit.find_device_reasons(node_reason):
             counts[device_reason] += 1
     total = counts.total()
     return ", ".join(f"{counts[reason]}/{total} {reason}" for reason in RANKED_REASONS if counts[reason])
 
 
-def _write_headline(placing: PodToPlace, trial: Trial, reason: Waiting) -> str:
+def _write_headline(pod_to_place: PodToPlace, node_fit: NodeFit, reason: Waiting) -> str:
     """Says what has become of the devices that the pod asked for. The node's name follows it directly."""
-    for fit in trial.fits:
-        if placing.fleet.find_reason([fit]) is not reason:
+    for fit in node_fit.resource_fits:
+        if pod_to_place.fleet.find_reason([fit]) is not reason:
             continue
         if reason is Waiting.CARD_TYPE_MISMATCH:
-            return f"{_describe_selector_mismatch(placing, trial.view, fit)}; "
+            return f"{_describe_selector_mismatch(pod_to_place, node_fit.view, fit)}; "
         asks_for_particular_devices = fit.has_use_list or fit.has_selector
         if reason not in _DEVICE_STATES or not asks_for_particular_devices:
             continue
@@ -82,8 +82,8 @@ def _write_headline(placing: PodToPlace, trial: Trial, reason: Waiting) -> str:
     return ""
 
 
-def _describe_selector_mismatch(placing: PodToPlace, view: NodeView, fit: ResourceFit) -> str:
-    selector = placing.rule.get_selector(fit.resource)
+def _describe_selector_mismatch(pod_to_place: PodToPlace, view: NodeView, fit: ResourceFit) -> str:
+    selector = pod_to_place.rule.get_selector(fit.resource)
     if fit.has_use_list:
         # Only the devices on the list matter, however well others match.
         columns = {term.key: view.get_column(fit.resource, term.key) for term in selector.terms}
@@ -92,11 +92,11 @@ def _describe_selector_mismatch(placing: PodToPlace, view: NodeView, fit: Resour
             listed_devices.append({key: column[position] for key, column in columns.items()})
         message = selector.explain_mismatch(listed_devices, "allowed device")
     else:
-        message = placing.fleet.explain_selector_mismatch(fit.resource, selector)
+        message = pod_to_place.fleet.explain_selector_mismatch(fit.resource, selector)
 
     if not message:
         message = f"too few devices match {str(selector)[:_MAX_SELECTOR_CHARACTERS_SHOWN]}"
-    if len(placing.resources) > 1:
+    if len(pod_to_place.resources) > 1:
         message += "; resource=NAME in a selector leaves the pod's other resources alone"
     return message
 
@@ -140,32 +140,32 @@ def _describe_topology_problem(fit: ResourceFit) -> str:
 def _describe_lack_of_memory(fit: ResourceFit, share_mib: int) -> str:
     if not fit.pool.share_memory:
         return f"{names.MEMORY_ANNOTATION} needs via: DRA and shareMemory in the spec of {fit.resource}"
-    largest_device = max(unit.memory for unit in fit.allowed_units)
+    largest_device = max(state.memory for state in fit.allowed_states)
     if not largest_device:
         return f"the devices of {fit.resource} have no attribute memoryMiB to share"
     if largest_device < share_mib:
         return f"the pod needs {share_mib} MiB of each device, and the largest device has {largest_device} MiB"
-    most_left = max(unit.memory_left for unit in fit.allowed_units)
+    most_left = max(state.memory_left for state in fit.allowed_states)
     return f"the pod needs {share_mib} MiB of each device, and the most that a device has left is {most_left} MiB"
 
 
 def _describe_unavailable_devices(fit: ResourceFit) -> Iterator[str]:
     """Names the devices that look usable in the inventory, but that the pod cannot have."""
-    units = fit.pool.units
+    states = fit.pool.units
     ignored = []
     if fit.has_use_list:
         for position, entries in enumerate(fit.device_entries):
             is_on_a_use_list = bool(entries - fit.rule.pin.avoid)
-            if is_on_a_use_list and units[position].ignored:
+            if is_on_a_use_list and states[position].ignored:
                 ignored.append(fit.ids[position])
 
     withheld = []
     awaited_by_others = []
     for position in fit.allowed:
-        unit = units[position]
-        if unit.withheld and not unit.cordoned:
+        state = states[position]
+        if state.withheld and not state.cordoned:
             withheld.append(fit.ids[position])
-        if unit.waiters:
+        if state.waiters:
             awaited_by_others.append(fit.ids[position])
 
     if ignored:
@@ -176,10 +176,10 @@ def _describe_unavailable_devices(fit: ResourceFit) -> Iterator[str]:
         yield f"an earlier pod waits for: {format_short_list(awaited_by_others)}"
 
 
-def _describe_cordons(trial: Trial) -> list[str]:
+def _describe_cordons(node_fit: NodeFit) -> list[str]:
     """Says who cordoned the first few of the allowed devices, and why."""
     allowed_ids: set[str] = set()
-    for fit in trial.fits:
+    for fit in node_fit.resource_fits:
         allowed_ids.update(fit.ids[position] for position in fit.allowed)
-    cordons = [f"{device_id} is {cordon}" for device_id, cordon in trial.view.cordons if device_id in allowed_ids]
+    cordons = [f"{device_id} is {cordon}" for device_id, cordon in node_fit.view.cordons if device_id in allowed_ids]
     return cordons[:_MAX_CORDONS_SHOWN]

@@ -53,20 +53,24 @@ def refused(of):
 )
 def test_which_reservations_are_written(decision, listed, pods, written):
     decisions = {"pod": decision} if decision else {}
-    assert plan.compute_reservation_changes(decisions, {"pod"}, listed, {one.uid: one for one in pods}) == written
+    assert (
+        plan.compute_reservation_changes(decisions, {"pod"}, listed, {pinned.uid: pinned for pinned in pods}) == written
+    )
 
 
 def written(pods, *inventories, holders=()):
-    planned = plan.make_plan(pods, [build_node_view(each, None) for each in inventories], {}, {}, holders)
+    planned = plan.make_plan(pods, [build_node_view(state, None) for state in inventories], {}, {}, holders)
     by_node = plan.compute_reservation_changes(planned.decisions, planned.reserving_uids, {}, {})
-    return [(each.pod_uid, each.container, each.ids) for own in by_node.values() for each in own]
+    return [
+        (reserved.pod_uid, reserved.container, reserved.ids) for on_node in by_node.values() for reserved in on_node
+    ]
 
 
 def test_under_dra_devices_are_kept_only_for_a_pod_that_has_waited_or_whose_claim_names_them():
-    idle, one = inventory(via="DRA"), claiming(use="SIM-0,SIM-1")
-    assert written([one], idle) == []
-    assert written([one], inventory(via="DRA", held=[hold("SIM-0", "SIM-1")])) == [("pod", "", sims(0, 1))]
-    assert written([one], inventory(via="DRA", held=[hold("SIM-0")]), holders={"pod"}) == [("pod", "main", sims(1))]
+    idle, waiting = inventory(via="DRA"), claiming(use="SIM-0,SIM-1")
+    assert written([waiting], idle) == []
+    assert written([waiting], inventory(via="DRA", held=[hold("SIM-0", "SIM-1")])) == [("pod", "", sims(0, 1))]
+    assert written([waiting], inventory(via="DRA", held=[hold("SIM-0")]), holders={"pod"}) == [("pod", "main", sims(1))]
     kunlun = inventory(via="DRA", topology="kunlun-p800")
     assert written([claiming(2, avoid="SIM-7,SIM-6,SIM-5,SIM-4")], kunlun) == [("pod", "main", sims(0, 1))]
 
@@ -80,7 +84,7 @@ def test_no_device_is_kept_from_a_pod_whose_turn_comes_first():
 
 
 @pytest.mark.parametrize(
-    ("checked_claims", "held", "worked_out"),
+    ("claim_depends_on_decision", "held", "worked_out"),
     [
         ({}, [hold("SIM-0")], True),
         ({"pod": False}, [], False),
@@ -88,9 +92,13 @@ def test_no_device_is_kept_from_a_pod_whose_turn_comes_first():
         ({"pod": True}, [hold("SIM-0")], False),
     ],
 )
-def test_a_claim_is_worked_out_again_only_if_it_follows_a_pod_that_has_a_place(checked_claims, held, worked_out):
+def test_a_claim_is_worked_out_again_only_if_it_follows_a_pod_that_has_a_place(
+    claim_depends_on_decision, held, worked_out
+):
     views = [build_node_view(inventory(via="DRA", held=held), None)]
-    assert ("pod" in plan.make_plan([claiming(use="SIM-0")], views, {}, checked_claims, ()).claims) == worked_out
+    assert (
+        "pod" in plan.make_plan([claiming(use="SIM-0")], views, {}, claim_depends_on_decision, ()).claims
+    ) == worked_out
 
 
 @pytest.mark.parametrize(("waiting", "clock", "passed"), [(CLAIMING, 20, 0), (CLAIMING, 21, 1), (GATED, 21, 0)])
@@ -138,11 +146,11 @@ def test_the_time_of_a_gated_pod_runs_while_its_place_stays(waiting, decision, s
 )
 def test_a_pod_that_the_scheduler_keeps_refusing_or_overlooks_gives_way(waiting, clock, contends):
     released = plan.track_ungated({"pod": 0}, [waiting], clock)
-    assert plan.select_contenders([waiting], released, (), clock) == [waiting] * contends
+    assert plan.select_pods_to_plan([waiting], released, (), clock) == [waiting] * contends
 
 
 @pytest.mark.parametrize(
-    ("waiting", "decision", "told"),
+    ("waiting", "decision", "explanation"),
     [
         (GATED, BUSY, BUSY),
         (GATED, SEND, None),
@@ -152,12 +160,12 @@ def test_a_pod_that_the_scheduler_keeps_refusing_or_overlooks_gives_way(waiting,
         (refused(pod({})), None, None),
     ],
 )
-def test_what_a_waiting_pod_is_told(waiting, decision, told):
-    assert plan.explain_pending(waiting, decision, 0) == told
+def test_what_a_waiting_pod_is_told(waiting, decision, explanation):
+    assert plan.explain_pending(waiting, decision, 0) == explanation
 
 
 @pytest.mark.parametrize(
-    ("waiting", "decision", "seconds", "told"),
+    ("waiting", "decision", "seconds", "explanation"),
     [
         (pod(), SEND, 5, f"{SILENT}; a keeps SIM-0 for the pod, for 60 s"),
         (pod(), None, 61, f"{SILENT}; no device is kept for the pod"),
@@ -167,14 +175,16 @@ def test_what_a_waiting_pod_is_told(waiting, decision, told):
         (refused(CLAIMING), SEND, 5, "no CPU"),
     ],
 )
-def test_what_a_pod_is_told_that_has_a_place_and_does_not_get_there(waiting, decision, seconds, told):
-    assert plan.explain_pending(waiting, decision, seconds) == (told and Wait(Waiting.UNSCHEDULABLE, told))
+def test_what_a_pod_is_told_that_has_a_place_and_does_not_get_there(waiting, decision, seconds, explanation):
+    assert plan.explain_pending(waiting, decision, seconds) == (
+        explanation and Wait(Waiting.UNSCHEDULABLE, explanation)
+    )
 
 
 def test_pods_of_one_second_keep_the_order_in_which_they_came():
     pods = PinnedPods(None, 90)
     for version, (name, uid) in enumerate([("a", "old"), ("b", "b"), ("c", "c"), ("b", "b"), ("a", "new")], 1):
         pods.put(f"default/{name}", {"metadata": {"name": name, "uid": uid, "resourceVersion": str(version)}})
-    assert [each.uid for each in pods.list_in_queue_order()] == ["b", "c", "new"]
+    assert [queued.uid for queued in pods.list_in_queue_order()] == ["b", "c", "new"]
     pods.put("default/d", {"metadata": {"name": "d", "uid": "d", "resourceVersion": "9"}, "spec": {"priority": 1}})
     assert pods.list_in_queue_order()[0].uid == "d"

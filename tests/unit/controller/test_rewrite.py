@@ -75,7 +75,7 @@ def test_a_claims_name_is_valid_whatever_the_pods(metadata):
 def test_a_container_names_last_the_request_that_fewest_others_have():
     obj = manifest(initContainers=[container("init", 1)], containers=[container("a", 2), container("b", 1)])
     read = Pod.model_validate(admitted(obj))
-    assert {each.name: [use.request for use in each.claims] for each in read.all_containers} == {
+    assert {spec.name: [use.request for use in spec.claims] for spec in read.all_containers} == {
         "init": ["device-0"],
         "a": ["device-0", "device-1"],
         "b": ["device-2"],
@@ -83,7 +83,9 @@ def test_a_container_names_last_the_request_that_fewest_others_have():
 
 
 def way(of, *inventories):
-    return rewrite.choose_claimed_resources(of, read_pod_pin(of), [build_node_view(each, None) for each in inventories])
+    return rewrite.choose_claimed_resources(
+        of, read_pod_pin(of), [build_node_view(state, None) for state in inventories]
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,9 +99,9 @@ def way(of, *inventories):
     ],
 )
 def test_where_nodes_differ_a_pod_takes_the_way_of_the_closest_and_is_told(asking, held, claimed):
-    found = way(asking, inventory("dra", via="DRA", held=held), inventory("plugin"))
-    assert found.claimed == claimed
-    assert found.warning.endswith("only on those" if claimed else "only on the others")
+    choice = way(asking, inventory("dra", via="DRA", held=held), inventory("plugin"))
+    assert choice.claimed == claimed
+    assert choice.warning.endswith("only on those" if claimed else "only on the others")
 
 
 def test_where_nodes_agree_there_is_nothing_to_tell():

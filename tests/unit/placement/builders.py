@@ -22,7 +22,7 @@ def hold(*ids, pod="holder", resource=GPU, replica=0, **fields):
         "podUID": pod,
         "container": "main",
         "resource": resource,
-        "devices": [{"id": one, "kubeletID": f"{one}::{replica}"} for one in ids],
+        "devices": [{"id": device_id, "kubeletID": f"{device_id}::{replica}"} for device_id in ids],
         "startedAt": "2026-01-01T00:00:00Z",
         **fields,
     }
@@ -81,10 +81,9 @@ def share(device, mebibytes, pod="holder", claim=None, **fields):
 
 
 def decide_all(pods, *inventories, nodes=()):
-    by_name = {one.name: one for one in nodes}
-    return list(
-        decide_placements(pods, [build_node_view(one, by_name.get(one.metadata.name)) for one in inventories]).values()
-    )
+    by_name = {known_node.name: known_node for known_node in nodes}
+    views = [build_node_view(state, by_name.get(state.metadata.name)) for state in inventories]
+    return list(decide_placements(pods, views).values())
 
 
 def decide(one_pod, *inventories, nodes=()):

@@ -73,7 +73,7 @@ def test_a_pod_gets_these_cards(way, wanted, state, expected):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "state", "reason", "told"),
+    ("wanted", "state", "reason", "explanation"),
     [
         (pinned(select="memory>=80Gi"), {}, "CardTypeMismatch", "memory=81559Mi); node-1: 4/4 CardTypeMismatch"),
         (pinned(3, select="model=*H100*"), {}, "CardTypeMismatch", "too few devices match model=*H100*"),
@@ -96,9 +96,9 @@ def test_a_pod_gets_these_cards(way, wanted, state, expected):
         (pod(use="SIM-0"), {"devices": cards(1, **GONE)}, "DeviceUnhealthy", "SIM-0 is unhealthy on node-1"),
     ],
 )
-def test_a_pod_waits_and_says_why(way, wanted, state, reason, told):
+def test_a_pod_waits_and_says_why(way, wanted, state, reason, explanation):
     decision = decide(wanted, inventory(**{"devices": mixed_cards(), **state, **way}))
-    assert (decision.reason, told in decision.message) == (reason, True), decision.message
+    assert (decision.reason, explanation in decision.message) == (reason, True), decision.message
 
 
 def test_a_resource_whose_only_device_is_gone_blames_no_pin():
@@ -109,7 +109,7 @@ def test_a_resource_whose_only_device_is_gone_blames_no_pin():
 def test_nodes_that_differ_only_in_what_is_selected_are_told_apart():
     nodes = [inventory(name, cards(1, serial=f"S-{name}")) for name in "abc"]
     sent = decide_all([pinned(name=name, select=f"serial=S-{name}") for name in "cb"], *nodes)
-    assert [one.node for one in sent] == ["c", "b"]
+    assert [send.node for send in sent] == ["c", "b"]
 
 
 def test_a_selector_concerns_every_resource_unless_it_singles_one_out():
@@ -169,7 +169,7 @@ def test_a_share_goes_where_it_fits(wanted, held, expected):
 
 
 @pytest.mark.parametrize(
-    ("pins", "state", "reason", "told"),
+    ("pins", "state", "reason", "explanation"),
     [
         ({"memory": "30Gi"}, {"held": [share("SIM-0", 20480)]}, "CardInsufficientMemory", "has left is 20480 MiB"),
         ({"memory": "41Gi"}, {}, "CardInsufficientMemory", "the largest device has 40960 MiB"),
@@ -186,9 +186,9 @@ def test_a_share_goes_where_it_fits(wanted, held, expected):
         ),
     ],
 )
-def test_a_share_waits_and_says_why(pins, state, reason, told):
+def test_a_share_waits_and_says_why(pins, state, reason, explanation):
     decision = decide(pinned(use="SIM-0", **pins), sharing(**state))
-    assert (decision.reason, told in decision.message) == (reason, True), decision.message
+    assert (decision.reason, explanation in decision.message) == (reason, True), decision.message
 
 
 def test_hamis_virtual_xpus_are_shares_with_its_own_keys():
@@ -202,7 +202,7 @@ def test_hamis_virtual_xpus_are_shares_with_its_own_keys():
         *(virtual(f"p{n}", **{"use-xpu-uuid": "SIM-1,SIM-2,SIM-3", "no-use-xpu-uuid": "SIM-1"}) for n in range(4)),
     ]
     *sent, last = decide_all(pods, sharing())
-    assert [one.devices for one in sent] == [sims(2), sims(3), sims(3), sims(3)]
+    assert [send.devices for send in sent] == [sims(2), sims(3), sims(3), sims(3)]
     assert last.reason == "ExclusiveDeviceAllocateConflict"
 
 
@@ -240,7 +240,7 @@ def test_busy_devices_are_awaited_only_under_dra_and_only_where_waiting_helps():
 
 def test_an_excluded_node_is_passed_over_even_with_a_reservation():
     reserved = [{"podUID": "pod", "container": "main", "resource": GPU, "ids": ["SIM-5"]}]
-    views = [build_node_view(one, None) for one in (inventory("a", reserved=reserved), inventory("b"))]
+    views = [build_node_view(state, None) for state in (inventory("a", reserved=reserved), inventory("b"))]
     excluded = {"pod": {"a": "has too little cpu left"}}
     assert decide_placements([pod(use="SIM-5")], views, excluded)["pod"].node == "b"
     assert (
@@ -305,7 +305,11 @@ def test_a_bad_value_is_refused_with_its_key(key, value):
 
 
 def test_a_share_is_rounded_up():
-    assert [read_pin({names.MEMORY_ANNOTATION: it}).memory_mib for it in ("20G", "1.5Gi", "1k")] == [19074, 1536, 1]
+    assert [read_pin({names.MEMORY_ANNOTATION: amount}).memory_mib for amount in ("20G", "1.5Gi", "1k")] == [
+        19074,
+        1536,
+        1,
+    ]
 
 
 def test_unknown_keys_and_avoided_ids_that_no_node_has_get_a_warning():

@@ -14,19 +14,22 @@ def served(name="node-1", devices=None, **more):
 
 
 def claim_of(wanted, *inventories):
-    views = [build_node_view(one, None) for one in inventories]
+    views = [build_node_view(state, None) for state in inventories]
     return build_claim(wanted, [GPU], views, decide_placements([wanted], views)[wanted.uid])
 
 
-def expressions(found):
-    return [[one["cel"]["expression"] for one in it["exactly"]["selectors"]] for it in found.devices["requests"]]
+def expressions(claim):
+    return [
+        [selector["cel"]["expression"] for selector in request["exactly"]["selectors"]]
+        for request in claim.devices["requests"]
+    ]
 
 
-def constraints(found):
+def constraints(claim):
     return [
         f"{kind} {name.partition('/')[2]}"
-        for one in found.devices.get("constraints", ())
-        for kind, name in one.items()
+        for constraint in claim.devices.get("constraints", ())
+        for kind, name in constraint.items()
         if kind != "requests"
     ]
 
@@ -61,8 +64,8 @@ def test_a_claim_has_room_for_32_devices():
     ],
 )
 def test_the_scheduler_is_left_the_choice_where_constraints_say_it_all(wanted, state, expected):
-    found = claim_of(wanted, state)
-    assert (found.names_devices, constraints(found)) == (False, expected)
+    claim = claim_of(wanted, state)
+    assert (claim.names_devices, constraints(claim)) == (False, expected)
 
 
 def test_all_devices_of_a_topology_are_those_with_an_island():
@@ -82,10 +85,10 @@ def test_all_devices_of_a_topology_are_those_with_an_island():
     ids=["links", "topologies that differ", "a node that forbids exclusive use", "too long for CEL"],
 )
 def test_what_a_claim_cannot_express_is_kept_by_naming_the_devices(wanted, states, expected):
-    found = claim_of(wanted, *states)
-    assert (found.names_devices, constraints(found)) == (True, [])
-    assert expressions(found) == [
-        [write_is_one_of("node", ["node-1"]), write_is_one_of("id", [it])] for it in sims(*expected)
+    claim = claim_of(wanted, *states)
+    assert (claim.names_devices, constraints(claim)) == (True, [])
+    assert expressions(claim) == [
+        [write_is_one_of("node", ["node-1"]), write_is_one_of("id", [device_id])] for device_id in sims(*expected)
     ]
 
 
@@ -108,7 +111,7 @@ def test_a_request_asks_for_its_share_and_tolerates_only_its_own_taint():
     (request,) = claim_of(pinned(name="uid", memory="1Gi", exclusive="true"), sharing()).devices["requests"]
     assert request["exactly"]["deviceClassName"] == "sim-gpu.example.com"
     assert request["exactly"]["capacity"] == {"requests": {"memory": "1024Mi", "share": "100000000"}}
-    assert [one["value"] for one in request["exactly"]["tolerations"]] == ["uid"]
+    assert [toleration["value"] for toleration in request["exactly"]["tolerations"]] == ["uid"]
 
 
 def test_an_id_on_one_node_is_asked_for_on_that_node_only():

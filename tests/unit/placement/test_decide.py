@@ -65,7 +65,7 @@ def test_a_pod_gets_these_cards(wanted, state, expected):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "state", "reason", "told"),
+    ("wanted", "state", "reason", "explanation"),
     [
         (pod(use="SIM-9"), kunlun(), "CardUuidMismatch", "8/8 CardUuidMismatch"),
         (pod(4, use="SIM-0,SIM-1"), kunlun(), "CardUuidMismatch", "6/8 CardUuidMismatch"),
@@ -97,10 +97,10 @@ def test_a_pod_gets_these_cards(wanted, state, expected):
         (pod(use="SIM-0"), foreign(devices=cards(1), held=[hold("SIM-0")]), "DeviceBusy", "1/1 DeviceBusy"),
     ],
 )
-def test_a_pod_waits_and_says_why(wanted, state, reason, told):
+def test_a_pod_waits_and_says_why(wanted, state, reason, explanation):
     decision = decide(wanted, state)
     assert decision.reason == reason
-    assert told in decision.message
+    assert explanation in decision.message
 
 
 def test_the_reason_is_that_of_the_node_closest_to_fitting():
@@ -138,7 +138,7 @@ def test_a_resource_without_a_plugin_is_counted_from_the_node():
 
 
 def by_container(decision):
-    return {one.container: one.ids for one in decision.reservations}
+    return {reserved.container: reserved.ids for reserved in decision.reservations}
 
 
 def test_an_init_containers_device_is_used_again_by_the_main_one():

@@ -19,12 +19,12 @@ DEVICES = {GPU: ["A", "B", "C", "nvidia0/gi7"], ZIGBEE: ["Z1", "Z2"]}
 
 def allowed(annotations, requested=(GPU,), placed=False, parents=None):
     rows = [
-        Device(id=one, source="paths", resource=resource, health="Healthy", parent=(parents or {}).get(one))
+        Device(id=device_id, source="paths", resource=resource, health="Healthy", parent=(parents or {}).get(device_id))
         for resource, ids in DEVICES.items()
-        for one in ids
+        for device_id in ids
     ]
-    found = find_allowed_ids(read_pin(annotations), "node-1", rows, requested, placed=placed)
-    return sorted(set().union(*found.values()))
+    ids_by_resource = find_allowed_ids(read_pin(annotations), "node-1", rows, requested, placed=placed)
+    return sorted(set().union(*ids_by_resource.values()))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,9 @@ A pinned pod first passes the webhook. For a resource that is served through DRA
 claim, which the pin scheduler then creates. For any other resource it gets a scheduling gate, which the pin scheduler
 lifts once it has reserved devices on a node.
 
+A *binding* here is the pod's DeviceBinding, which says why the pod waits, and not Kubernetes' Binding to a node. "The
+scheduler" alone is the pod's Kubernetes scheduler, which still binds every pod. The pin scheduler binds none.
+
     At creation
         webhook          reads what admission needs from the cluster
         rewrite          chooses between a claim and a gate, and edits the pod (pure)
@@ -16,6 +19,6 @@ lifts once it has reserved devices on a node.
         node_exclusions  the nodes that a pod is kept off for a while (pure)
         claims           creates and replaces a pod's ResourceClaim
     Caches
-        pods             the pinned pods that have not started, and the pods that compete with them
+        pods             the pinned pods that have not started, and their rivals: any pod that may take their devices
         views            each node as placement sees it
 """

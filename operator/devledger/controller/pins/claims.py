@@ -22,7 +22,7 @@ from devledger.runtime.clock import Clock
 
 _SPEC_HASH_ANNOTATION = f"{names.GROUP}/terms"
 """Holds a hash of the spec as it was sent. The stored spec cannot be compared, because the API server fills in
-defaults, and drops the fields whose feature gates are off."""
+defaults, and drops the fields whose feature gates are off. Existing claims carry this key, so it must not change."""
 
 
 class _CheckedClaim(NamedTuple):

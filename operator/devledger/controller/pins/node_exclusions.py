@@ -40,7 +40,11 @@ class NodeExclusions:
     def __init__(self) -> None:
         self._exclusions_by_uid: dict[str, _PodExclusions] = {}
         self._settled_node_by_uid: dict[str, str] = {}
-        """For each pod, the node whose capacity is not to be checked again, and that is no fallback any more."""
+        """For each pod, the node about which the question of CPU and memory is closed.
+
+        Either the node had enough, or it is the pod's fallback, or the scheduler has passed it over. Its capacity is
+        not read again, and it does not become the fallback again.
+        """
 
     def __bool__(self) -> bool:
         return bool(self._exclusions_by_uid)

@@ -65,7 +65,7 @@ class PinScheduler:
         self._rivals = rivals
         self._bindings = bindings
         self._claims = claims
-        self._collector = collector
+        self._python_gc = collector
         self._clock = clock or Clock()
 
         self._exclusions = NodeExclusions()
@@ -82,16 +82,16 @@ class PinScheduler:
         self._has_running_timers = False
         """Whether some pod has a time limit running, so that a round is due even if nothing changes."""
 
-    async def run(self, permitted: Callable[[], Awaitable[None]], period: float) -> None:
+    async def run(self, wait_for_leadership: Callable[[], Awaitable[None]], period: float) -> None:
         """Runs a round after each change, and at least every `period` seconds, until cancelled.
 
-        `permitted` returns once this replica may write.
+        `wait_for_leadership` returns once this replica may write.
         """
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._rivals.run())
             await self._pods.watch.synced.wait()
             while True:
-                await retry_until_done("placing pinned pods")(self._run_round_and_log, permitted)
+                await retry_until_done("placing pinned pods")(self._run_round_and_log, wait_for_leadership)
                 # In a large fleet, planning takes at most a third of the time. The rest is left for the bindings.
                 await self._clock.sleep(2 * self._planning_seconds)
                 timer = tasks.create_task(self._make_round_due_after(self._compute_seconds_to_next_round(period)))
@@ -109,8 +109,8 @@ class PinScheduler:
             return _RETRY_SECONDS
         return period
 
-    async def _run_round_and_log(self, permitted: Callable[[], Awaitable[None]]) -> None:
-        await permitted()
+    async def _run_round_and_log(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
+        await wait_for_leadership()
         already_logged = self._write_errors
         self._write_errors = set()
         try:
@@ -126,10 +126,10 @@ class PinScheduler:
         now = self._clock.monotonic()
         unbound = {pod.uid: pod for pod in self._pods.list_in_queue_order() if not pod.node_name}
         self._apply_time_limits(unbound, now)
-        contenders = plan.select_contenders(unbound.values(), self._ungated_since, self._claims.refusals, now)
+        pods_to_plan = plan.select_pods_to_plan(unbound.values(), self._ungated_since, self._claims.refusals, now)
         stored_reservations = self._collect_stored_reservations()
 
-        planned = await self._plan(contenders, stored_reservations)
+        planned = await self._plan(pods_to_plan, stored_reservations)
 
         claim_writes = [self._claims.ensure(unbound[uid], claim) for uid, claim in planned.claims.items()]
         await self._write_independently(claim_writes)
@@ -140,9 +140,9 @@ class PinScheduler:
         )
         await self._write_reservations(changes)
 
-        self._destinations = plan.track_destinations(self._destinations, contenders, planned.decisions, now)
-        has_ungated_contender = any(pod.uid in self._ungated_since for pod in contenders)
-        self._has_running_timers = bool(self._destinations or self._exclusions or has_ungated_contender)
+        self._destinations = plan.track_destinations(self._destinations, pods_to_plan, planned.decisions, now)
+        has_ungated_pod = any(pod.uid in self._ungated_since for pod in pods_to_plan)
+        self._has_running_timers = bool(self._destinations or self._exclusions or has_ungated_pod)
 
         pod_writes = [self._reconcile_pod(pod, planned.decisions.get(pod.uid)) for pod in unbound.values()]
         await self._write_independently(pod_writes)
@@ -184,15 +184,15 @@ class PinScheduler:
             uids_with_reservations.update(reservation.pod_uid for reservation in reservations)
         self._planned_views = await self._views.refresh()
         views = [cached.view for cached in self._planned_views.values()]
-        checked_claims = self._claims.list_recently_checked()
+        claim_depends_on_decision = self._claims.list_recently_checked()
         capacities: dict[str, NodeCapacity] = {}
 
         for _ in range(_MAX_PLANS_PER_ROUND):
             started_at = self._clock.monotonic()
-            with self._collector.paused():
+            with self._python_gc.paused():
                 excluded_nodes = self._exclusions.copy_reasons()
                 planned = await asyncio.to_thread(
-                    plan.make_plan, pods, views, excluded_nodes, checked_claims, uids_with_reservations
+                    plan.make_plan, pods, views, excluded_nodes, claim_depends_on_decision, uids_with_reservations
                 )
             self._planning_seconds += self._clock.monotonic() - started_at
             outdated_uids = await self._update_exclusions(pods, planned, capacities)
@@ -275,9 +275,10 @@ class PinScheduler:
         elif isinstance(decision, Wait) and self._exclusions.has_run_out_of_nodes(pod, decision):
             decision = Wait(Waiting.UNSCHEDULABLE, plan.find_scheduler_refusal(pod) or decision.message)
         elif isinstance(decision, Send | Release) and scheduling_gate.is_gated(pod) and self._may_lift_gate(pod):
-            decision = await self._lift_gate(pod, decision)
-            if decision is None:
+            patch_refusal = await self._lift_gate(pod, decision)
+            if patch_refusal is None:
                 return
+            decision = patch_refusal
         await self._report_pending(pod, decision)
 
     def _may_lift_gate(self, pod: Pod) -> bool:
@@ -286,16 +287,18 @@ class PinScheduler:
             return True  # No device is reserved for the pod, so there is nothing to wait for.
 
         rivals = self._rivals.list_pods()
-        inventory, view = self._planned_views[destination.send.node]
+        planned_view = self._planned_views[destination.send.node]
+        inventory = planned_view.inventory
+        view = planned_view.view
         if self._caches.inventories.items.get(view.name) is not inventory:
             return False  # The inventory has changed since the plan. The next round checks the reservation against it.
 
         status, _ = inventory.unpack()
-        placed_uids = {assignment.pod_uid for assignment in status.assignments}
+        uids_with_devices = {assignment.pod_uid for assignment in status.assignments}
         for cached in self._planned_views.values():
             for reservation in cached.view.reservations:
-                placed_uids.add(reservation.pod_uid)
-        return plan.may_lift_gate(destination, view, rivals, placed_uids, self._clock.monotonic())
+                uids_with_devices.add(reservation.pod_uid)
+        return plan.may_lift_gate(destination, view, rivals, uids_with_devices, self._clock.monotonic())
 
     async def _lift_gate(self, pod: Pod, decision: Send | Release) -> Wait | None:
         """Patches the pod. Returns a reason to report if an admission policy forbids the patch."""

@@ -16,9 +16,12 @@ from devledger.placement.decision import Decision, Send, Wait
 from devledger.placement.nodes import NodeView
 from devledger.placement.pins import format_short_list
 
-# The scheduler backs off for up to 10 s, and a node tells it of new capacity every 10 s.
 _MAX_CONTEST_SECONDS = 15
-"""How long a gate stays in place because rivals could take the reserved devices."""
+"""How long a gate stays in place because rivals could take the reserved devices.
+
+This limit and the next allow for the scheduler, which backs off for up to 10 s and hears of a node's new capacity only
+every 10 s.
+"""
 _MAX_UNSCHEDULABLE_SECONDS = 20
 """How long free devices are kept for a pod that the scheduler refuses."""
 _MAX_UNANSWERED_SECONDS = 60
@@ -64,13 +67,13 @@ def make_plan(
     pods: Sequence[Pod],
     views: Sequence[NodeView],
     excluded_nodes: Mapping[str, Mapping[str, str]],
-    checked_claims: Mapping[str, bool],
+    claim_depends_on_decision: Mapping[str, bool],
     uids_with_reservations: Container[str],
 ) -> Plan:
     """Decides for each pod, builds the claims that need it, and picks the pods for which devices are reserved.
 
-    `checked_claims` has the UIDs of the pods whose claim was checked lately, each with whether that claim depends on
-    the decision.
+    `claim_depends_on_decision` says, by UID, whether a pod's claim changes with the devices that are chosen for it. It
+    lacks the pods whose claim has not been checked lately.
     """
     decisions = decide.decide_placements(pods, views, excluded_nodes)
     claims = {}
@@ -78,7 +81,7 @@ def make_plan(
     for pod in pods:
         decision = decisions[pod.uid]
         claim = None
-        if _needs_claim_built(pod, decision, checked_claims):
+        if _needs_claim_built(pod, decision, claim_depends_on_decision):
             claim = build_claim(pod, pod.claimed, views, decision)
             claims[pod.uid] = claim
         if pod.uid in uids_with_reservations or _needs_reservation(pod, decision, claim):
@@ -86,18 +89,20 @@ def make_plan(
     return Plan(decisions, claims, reserving_uids)
 
 
-def _needs_claim_built(pod: Pod, decision: Decision, checked_claims: Mapping[str, bool]) -> bool:
+def _needs_claim_built(pod: Pod, decision: Decision, claim_depends_on_decision: Mapping[str, bool]) -> bool:
     """Building a claim walks the entire fleet, so it is skipped where the result would be the same as before."""
     if not pod.claimed:
         return False
-    if pod.uid not in checked_claims:
+    if pod.uid not in claim_depends_on_decision:
         return True
-    depends_on_decision = checked_claims[pod.uid]
-    return depends_on_decision and isinstance(decision, Send)
+    return claim_depends_on_decision[pod.uid] and isinstance(decision, Send)
 
 
 def _needs_reservation(pod: Pod, decision: Decision, claim: Claim | None) -> bool:
-    """A claim that leaves the choice to the scheduler needs no device reserved, unless its pod has to wait."""
+    """A claim that leaves the choice to the scheduler needs no device reserved, unless its pod has to wait.
+
+    `claim` is None if none can be built, and also if building it was skipped because it cannot have changed.
+    """
     if not uses_only_claim(pod) or isinstance(decision, Wait):
         return True
     return claim is not None and claim.names_devices
@@ -120,21 +125,21 @@ def track_ungated(previous: Mapping[str, float], pods: Iterable[Pod], now: float
     return ungated_since
 
 
-def select_contenders(
+def select_pods_to_plan(
     pods: Iterable[Pod], ungated_since: Mapping[str, float], uids_with_refused_claim: Container[str], now: float
 ) -> list[Pod]:
-    """Returns the pods that compete for devices, in the order in which they are served.
+    """Returns the pods that get a decision in this round, in the order in which they are served.
 
     A pod that its scheduler has refused or ignored for long is left out, so that it keeps no device from others. A pod
     whose claim was refused goes last, for the same reason.
     """
-    contenders = []
+    pods_to_plan = []
     for pod in pods:
         seconds_ungated = now - ungated_since.get(pod.uid, now)
         max_seconds = _MAX_UNSCHEDULABLE_SECONDS if find_scheduler_refusal(pod) else _MAX_UNANSWERED_SECONDS
         if seconds_ungated <= max_seconds:
-            contenders.append(pod)
-    return sorted(contenders, key=lambda pod: pod.uid in uids_with_refused_claim)
+            pods_to_plan.append(pod)
+    return sorted(pods_to_plan, key=lambda pod: pod.uid in uids_with_refused_claim)
 
 
 def track_destinations(
@@ -225,11 +230,15 @@ def _are_same_reservations(first: Sequence[Reservation], second: Sequence[Reserv
 
 
 def may_lift_gate(
-    destination: Destination, view: NodeView, rivals: Iterable[Pod] | None, placed_uids: Collection[str], now: float
+    destination: Destination,
+    view: NodeView,
+    rivals: Iterable[Pod] | None,
+    uids_with_devices: Collection[str],
+    now: float,
 ) -> bool:
     """Whether the pod's reservations are stored, and no rival is about to take the reserved devices.
 
-    `rivals` is None until they are known. `placed_uids` are the pods that already have devices or a reservation.
+    `rivals` is None until they are known. `uids_with_devices` are the pods that already have devices or a reservation.
     """
     if not all(reservation in view.reservations for reservation in destination.send.reservations):
         return False  # The agent cannot know of the reservation yet.
@@ -237,7 +246,7 @@ def may_lift_gate(
         return True
     if rivals is None:
         return False
-    return not scheduling_gate.is_contested(destination.send, view, rivals, placed_uids)
+    return not scheduling_gate.is_contested(destination.send, view, rivals, uids_with_devices)
 
 
 def explain_pending(pod: Pod, decision: Decision | None, seconds_with_scheduler: float) -> Wait | None:

@@ -104,22 +104,21 @@ def choose_claimed_resources(pod: Pod, pin: Pin, nodes: Sequence[NodeView]) -> C
     if claimed and pod.node_name:
         raise InputError(
             f"{pod.node_name} serves {format_short_list(sorted(claimed))} through DRA. "
-            "Only the scheduler fills a claim, "
-            "so a pod with nodeName gets none; use a nodeSelector on kubernetes.io/hostname instead"
+            "Only the scheduler fills a claim, so a pod with nodeName gets none; "
+            "use a nodeSelector on kubernetes.io/hostname instead"
         )
 
     warning = None
     served_both_ways = serving.through_dra & serving.through_plugin
     if served_both_ways:
-        usable_nodes = "only on those"
+        usable_nodes = "those"
         fewer_claimed = claimed - served_both_ways
         if _rate_closeness_to_running(pod, fewer_claimed, nodes) > _rate_closeness_to_running(pod, claimed, nodes):
             claimed = fewer_claimed
-            usable_nodes = "only on the others"
+            usable_nodes = "the others"
         warning = (
             f"only some nodes serve {format_short_list(sorted(served_both_ways))} through DRA, "
-            "and this pinned pod can run "
-            f"{usable_nodes}"
+            f"and this pinned pod can run only on {usable_nodes}"
         )
 
     if refusal := check_claim_size(pod, claimed):

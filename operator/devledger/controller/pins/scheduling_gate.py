@@ -49,18 +49,18 @@ def _narrow_terms(terms: list[NodeTerm], requirements: list[Requirement]) -> lis
     return narrowed
 
 
-def is_contested(send: Send, view: NodeView, rivals: Iterable[Pod], placed_uids: Collection[str]) -> bool:
+def is_contested(send: Send, view: NodeView, rivals: Iterable[Pod], uids_with_devices: Collection[str]) -> bool:
     """Whether a pod without a reservation may yet take one of the devices that are reserved on the node.
 
     The scheduler only counts devices, so it may fill the node with rivals. The pinned pod would then be scheduled as
     soon as any other device became free, would get that device, and would have to be replaced.
 
-    `placed_uids` are the pods that already have their devices or a reservation.
+    `uids_with_devices` are the pods that already have their devices or a reservation.
     """
     resources = {reservation.resource for reservation in send.reservations}
     needed = _count_reserved_replicas(view)
     for rival in rivals:
-        if rival.uid in placed_uids or resources.isdisjoint(rival.resources):
+        if rival.uid in uids_with_devices or resources.isdisjoint(rival.resources):
             continue
         if rival.node_name == view.name:
             return True  # It may be getting its devices right now, from an agent that has not seen the reservation.

@@ -31,7 +31,7 @@ class CachedView(NamedTuple):
 class NodeViewCache:
     def __init__(self, caches: Caches, collector: GarbageCollector) -> None:
         self._caches = caches
-        self._collector = collector
+        self._python_gc = collector
         self._cached_by_node: dict[str, CachedView] = {}
         self._lock = asyncio.Lock()
         """The webhook and the pin scheduler share this object, and should not both build the same views."""
@@ -40,7 +40,7 @@ class NodeViewCache:
         """Brings the views up to date, and returns them by node. A later refresh does not change the result."""
         cached_by_node = {}
         async with self._lock:
-            with self._collector.paused():
+            with self._python_gc.paused():
                 inventories = list(self._caches.inventories.items.items())  # The cache may change at an `await`.
                 for number, (name, inventory) in enumerate(inventories, start=1):
                     node = self._caches.nodes.get(name)

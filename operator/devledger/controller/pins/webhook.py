@@ -25,13 +25,13 @@ from devledger.placement.pins import Pin, read_pod_pin
 
 class Webhook:
     def __init__(
-        self, client: Client, inventories: PackedInventories, views: NodeViewCache, listed: asyncio.Event
+        self, client: Client, inventories: PackedInventories, views: NodeViewCache, caches_loaded: asyncio.Event
     ) -> None:
-        """`listed` is set once the caches have all inventories."""
+        """`caches_loaded` is set once the caches have all inventories."""
         self._client = client
         self._inventories = inventories
         self._views = views
-        self._listed = listed
+        self._caches_loaded = caches_loaded
 
     async def admit(self, obj: Json) -> tuple[Json, list[str]]:
         """Returns the pod as it is to be stored, and warnings for its author. Raises `ApiError` to refuse the pod."""
@@ -51,7 +51,8 @@ class Webhook:
         if pin is None:
             return obj, admission.list_warnings(pod, nodes=None)
 
-        await self._listed.wait()  # An incomplete list of inventories might hide that a resource is served through DRA.
+        # An incomplete list of inventories might hide that a resource is served through DRA.
+        await self._caches_loaded.wait()
         if not self._needs_node_views(pod, pin):
             gated = rewrite.rewrite_pinned_pod(obj, pod, claimed=(), claim_suffix="")
             return gated, admission.list_warnings(pod, nodes=None)

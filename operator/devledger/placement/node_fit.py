@@ -14,19 +14,19 @@ from devledger.placement.rule import Rule
 from devledger.placement.topology import Together
 
 
-class Trial(NamedTuple):
-    """The result of trying a pod against a cohort."""
+class NodeFit(NamedTuple):
+    """How a pod, with all its resources, fits on the nodes of one cohort."""
 
     cohort: Cohort
     view: NodeView
     """The node that stands for the cohort."""
-    fits: list[ResourceFit]
+    resource_fits: list[ResourceFit]
     """There is one for each resource that the pod requests."""
     reason: Waiting | None
     """Why the pod does not fit, or None if it does."""
 
     def fits_once_holders_end(self) -> bool:
-        return all(fit.fits_once_holders_end() for fit in self.fits)
+        return all(fit.fits_once_holders_end() for fit in self.resource_fits)
 
     def rank(self) -> tuple[int, int]:
         """Returns a sort key that puts the most promising node first.
@@ -37,16 +37,16 @@ class Trial(NamedTuple):
         """
         largest_memory = 0
         allowed_devices = 0
-        for fit in self.fits:
+        for fit in self.resource_fits:
             allowed_devices += len(fit.allowed)
             if fit.share_mib:
-                for unit in fit.allowed_units:
-                    largest_memory = max(largest_memory, unit.memory)
+                for state in fit.allowed_states:
+                    largest_memory = max(largest_memory, state.memory)
         return -largest_memory, -allowed_devices
 
 
-def pick_most_promising(trials: Iterable[Trial]) -> Trial:
-    return min(trials, key=lambda trial: (trial.rank(), trial.view.name))
+def pick_most_promising(node_fits: Iterable[NodeFit]) -> NodeFit:
+    return min(node_fits, key=lambda node_fit: (node_fit.rank(), node_fit.view.name))
 
 
 class PodToPlace:
@@ -78,21 +78,21 @@ class PodToPlace:
                 return view
         return None
 
-    def try_cohort(self, cohort: Cohort, view: NodeView) -> Trial:
+    def try_cohort(self, cohort: Cohort, view: NodeView) -> NodeFit:
         """Tries the pod against the cohort's pools, with the device IDs of its node `view`."""
         fits = self._build_fits(cohort, view)
         reason = self.fleet.find_reason(fits)
         if reason or not self._needs_common_numa_node:
-            return Trial(cohort, view, fits, reason)
+            return NodeFit(cohort, view, fits, reason)
 
         numa_nodes: set[int] = set()
         for fit in fits:
-            numa_nodes.update(unit.numa_node for unit in fit.pool.units if unit.numa_node is not None)
+            numa_nodes.update(state.numa_node for state in fit.pool.units if state.numa_node is not None)
         for numa_node in sorted(numa_nodes):
             local_fits = self._build_fits(cohort, view, numa_node)
             if not self.fleet.find_reason(local_fits):
-                return Trial(cohort, view, local_fits, None)
-        return Trial(cohort, view, fits, Waiting.NUMA_NOT_FIT)
+                return NodeFit(cohort, view, local_fits, None)
+        return NodeFit(cohort, view, fits, Waiting.NUMA_NOT_FIT)
 
     def _build_fits(self, cohort: Cohort, view: NodeView, only_numa_node: int | None = None) -> list[ResourceFit]:
         fits = []
@@ -101,8 +101,8 @@ class PodToPlace:
             pool = cohort.get_pool(resource)
             matches = view.match_devices(resource, self.rule.get_selector(resource))
             if only_numa_node is not None:
-                for position, unit in enumerate(pool.units):
-                    if unit.numa_node != only_numa_node:
+                for position, state in enumerate(pool.units):
+                    if state.numa_node != only_numa_node:
                         matches[position] = False
             share_mib = None
             if self.pin.memory_mib:
