@@ -20,10 +20,11 @@ from devledger.api.status import Change, ChangeType, Device, InventoryStatus, So
 from devledger.devices.identity import REPORTED, is_gpu
 
 # Most entries of `status.sources` are a way of finding devices on a host, like `nvml`, and their rows name them. No row
-# names the entries below: the agent's readers of the kubelet and of DRA, its state file, and its own device plugin.
+# names the entries below: the agent's readers of the kubelet and of DRA, its state file, its own device plugin
+# and its own DRA driver.
 _SOURCES_OF_OTHER_PLUGINS_DEVICES = ("checkpoint", "podResources")
 _SOURCES_OF_DRA_DRIVERS_DEVICES = ("dra",)
-_SOURCES_THAT_LIST_NO_DEVICES = ("state", "devicePlugin")
+_SOURCES_THAT_LIST_NO_DEVICES = ("state", "devicePlugin", "draDriver")
 
 _DEFAULT_ON_CHANGE_AFTER = "5s"
 

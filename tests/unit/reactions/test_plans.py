@@ -61,7 +61,10 @@ def test_only_a_devices_own_source_counts(source, resource, failing, acts):
     assert (taints(node), evictions(node)) == ([True] * acts, [("holder", "SIM-0")] * acts)
 
 
-@pytest.mark.parametrize(("failing", "tainted"), [("nvml", False), ("usb", False), ("state", True)])
+@pytest.mark.parametrize(
+    ("failing", "tainted"),
+    [("nvml", False), ("usb", False), ("state", True), ("devicePlugin", True), ("draDriver", True)],
+)
 def test_where_no_device_is_listed_any_source_of_devices_may_be_hiding_them(failing, tainted):
     assert taints(facts(devices=[], **BOTH, **failed(failing))) == [True] * tainted
 
