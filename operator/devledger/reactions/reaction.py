@@ -61,6 +61,10 @@ class Action(ABC):
         backoff, or raise RetryLaterError for a retry at a chosen time.
         """
 
+    def abandon(self) -> None:
+        """Is called for a change's action that will never be applied, because the node's inventory was deleted."""
+        return
+
 
 class Reaction(Protocol):
     follows_changes: bool

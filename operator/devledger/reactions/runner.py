@@ -14,6 +14,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from devledger.api.status import Change
 from devledger.cluster.client import Client
@@ -29,6 +30,13 @@ from devledger.runtime.clock import Clock
 _MAX_CHANGES_PER_TURN = 200  # After this many, the node goes to the back of the queue so that others get their turn.
 
 
+class _Backlog(NamedTuple):
+    """The actions for a node's changes that were still waiting after its last turn."""
+
+    inventory_uid: str
+    actions: list[Action]
+
+
 @dataclass(frozen=True)
 class _Lane:
     """The work of one reaction."""
@@ -40,6 +48,8 @@ class _Lane:
 
     A node's value has the `apply_once` actions that have been applied there, and that must not be repeated.
     """
+    backlogs: dict[str, _Backlog] = field(default_factory=dict)
+    """A node's changes vanish with its inventory. This remembers what is lost then, so that it can be counted."""
 
 
 class Runner:
@@ -137,6 +147,7 @@ class Runner:
         lane = self._lanes.get(reaction)
         if lane is None:  # The reaction was removed while the facts were read.
             return
+        self._abandon_backlog_of_deleted_inventory(lane, node_name, node)
         if node is None:
             self._mark_finished(lane, node_name)
             return
@@ -160,7 +171,28 @@ class Runner:
             if await self._apply_in_order(lane, node, pending):
                 self._complete_turn(lane, node, new_changes)
         finally:
+            self._remember_backlog(lane, node)
             self.cursors.schedule_save(node)
+
+    def _remember_backlog(self, lane: _Lane, node: NodeFacts) -> None:
+        waiting_changes = self._list_new_changes(lane.reaction, node)
+        if waiting_changes:
+            lane.backlogs[node.name] = _Backlog(node.uid, list(lane.reaction.plan(node, waiting_changes)))
+        else:
+            lane.backlogs.pop(node.name, None)
+
+    def _abandon_backlog_of_deleted_inventory(self, lane: _Lane, node_name: str, node: NodeFacts | None) -> None:
+        backlog = lane.backlogs.get(node_name)
+        if backlog is None:
+            return
+        if node is not None and node.uid == backlog.inventory_uid:
+            return
+        del lane.backlogs[node_name]
+        present = self._clock.precise_now()
+        for action in backlog.actions:
+            # An action that is not due waits to see whether its fault lasts. Nobody was owed it yet.
+            if action.due is None or action.due <= present:
+                action.abandon()
 
     def _announce_changed_lanes(self) -> None:
         self.cursors.reaction_names = [reaction.name for reaction in self._lanes if reaction.follows_changes]
@@ -174,6 +206,7 @@ class Runner:
 
     def _mark_finished(self, lane: _Lane, node_name: str) -> None:
         lane.unfinished.pop(node_name, None)
+        lane.backlogs.pop(node_name, None)
         self.budget.forget_request(lane.reaction.name, node_name)
 
     def _defer_early_actions(self, lane: _Lane, node_name: str, actions: list[Action]) -> list[Action]:

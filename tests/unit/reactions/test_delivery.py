@@ -14,7 +14,7 @@ from devledger.api.status import ChangeType
 from devledger.cluster.kinds import SECRETS
 from devledger.devices.selector import MATCH_ALL
 from devledger.reactions.handlers import delivery, webhook
-from devledger.reactions.handlers.channel import Channel, DeliveryError
+from devledger.reactions.handlers.channel import Channel, DeliveryError, Refusal
 from devledger.reactions.handlers.message import Message
 from devledger.reactions.handlers.selection import ActionStart, ChangeFilter
 from devledger.reactions.reaction import RetryLaterError
@@ -85,6 +85,16 @@ async def test_a_secret_that_is_no_url_is_not_quoted(post, url):
     assert "the key url of the Secret hook is not a URL" in await failure(post(url.format(TOKEN)))
 
 
+@pytest.mark.parametrize(
+    ("status", "refusal"), [(400, Refusal.MESSAGE_REJECTED), (410, Refusal.RECEIVER_GONE), (404, None), (503, None)]
+)
+async def test_the_status_says_how_final_a_failure_is(post, receiver, status, refusal):
+    receiver.answer = lambda request: status
+    with pytest.raises(DeliveryError) as raised:
+        await post(receiver.url)
+    assert raised.value.refusal is refusal
+
+
 async def test_a_port_where_nobody_listens_is_not_named(post):
     with socket.socket() as own:
         own.bind(("127.0.0.1", 0))
@@ -137,10 +147,11 @@ def delivering(error, leads=True):
 
 
 @pytest.mark.parametrize(
-    ("refused", "hours", "attempts", "dropped"), [(False, 23, 12, 0), (False, 25, 5, 1), (True, 0, 5, 1)]
+    ("refusal", "hours", "attempts", "dropped"),
+    [(None, 23, 12, 0), (None, 25, 5, 1), (Refusal.MESSAGE_REJECTED, 0, 5, 1), (Refusal.RECEIVER_GONE, 0, 1, 1)],
 )
-async def test_pauses_grow_and_only_what_is_refused_or_expired_is_given_up(refused, hours, attempts, dropped):
-    it, pauses = delivering(DeliveryError("no", message_rejected=refused)), []
+async def test_pauses_grow_and_only_what_is_refused_or_expired_is_given_up(refusal, hours, attempts, dropped):
+    it, pauses = delivering(DeliveryError("no", refusal=refusal)), []
     while len(pauses) < 12:
         try:
             assert await it.attempt(None, SAMPLE.replace(time=START - timedelta(hours=hours)), None)

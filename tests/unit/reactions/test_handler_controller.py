@@ -148,6 +148,35 @@ async def test_a_change_is_given_up_after_give_up_after_and_the_status_names_it(
     assert cluster.status_of("a").handled_sequence == 1
 
 
+@pytest.mark.parametrize("is_created_again", [False, True])
+async def test_changes_that_wait_when_their_inventory_is_deleted_count_as_dropped(cluster, is_created_again):
+    async with cluster.operator():
+        await cluster.add_handler(job=JOB)
+        await cluster.break_card("a")
+        cluster.client.fail("create", kinds.JOBS, OVER_QUOTA, times=100)
+        await cluster.mend_card("a")
+        await cluster.break_card("a")
+        await cluster.pass_time(2, step=0.5)
+
+        cluster.client.remove(kinds.INVENTORIES, "a")
+        if is_created_again:
+            cluster.add_node("a")
+        await cluster.pass_time(60, step=5)
+    status = cluster.handler_status()
+    assert (status.delivered, status.dropped, status.waiting) == (1, 2, 0)
+    assert status.last_dropped == "job: DeviceUnhealthy of SIM-0 on a: the node's inventory was deleted"
+
+
+async def test_a_fault_that_has_not_lasted_when_its_inventory_is_deleted_is_not_dropped(cluster):
+    async with cluster.operator() as operator:
+        await cluster.add_handler(job=JOB, **{"for": "10m"})
+        await cluster.break_card("a")
+        cluster.client.remove(kinds.INVENTORIES, "a")
+        await operator.sweep()
+        await cluster.pass_time(1200, step=60)
+    assert (jobs(cluster), cluster.handler_status().dropped) == ([], 0)
+
+
 async def test_a_handler_that_is_deleted_releases_the_changes_that_it_held_back(cluster):
     async with cluster.operator() as operator:
         await cluster.add_handler(job={"fromCronJob": "missing"})

@@ -1,6 +1,7 @@
 """The interface of a handler's action. A channel carries out one message: as a webhook, a Job or a cordon."""
 
 from abc import ABC, abstractmethod
+from enum import Enum, auto
 from typing import ClassVar
 
 from devledger.api.model import Json
@@ -12,18 +13,26 @@ from devledger.reactions.handlers.message import Message
 from devledger.reactions.reaction import Disruption
 
 
+class Refusal(Enum):
+    """How final a receiver's answer is. A failure that is neither of these is retried until the message expires."""
+
+    MESSAGE_REJECTED = auto()
+    """The fault lies with this one message. It is given up early, since the next may succeed."""
+    RECEIVER_GONE = auto()
+    """The receiver says that it will never accept a message again, so this one is given up at once."""
+
+
 class DeliveryError(Exception):
     """An attempt to deliver a message failed.
 
     The error's text goes into logs and into the handler's status, so it must never contain anything from a Secret.
     """
 
-    def __init__(self, text: str, *, retry_after: float = 0, message_rejected: bool = False) -> None:
+    def __init__(self, text: str, *, retry_after: float = 0, refusal: Refusal | None = None) -> None:
         super().__init__(text)
         self.retry_after = retry_after
         """How many seconds the receiver asked the sender to wait."""
-        self.message_rejected = message_rejected
-        """Whether the fault lies with this one message. It is then given up early, since the next may succeed."""
+        self.refusal = refusal
 
 
 class Channel(ABC):

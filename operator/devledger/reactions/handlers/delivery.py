@@ -2,7 +2,8 @@
 
 A node's messages go out in order, so one that fails holds up the node's later ones, but no other node. It is retried
 with exponential backoff. It is given up once it has failed five times and is either rejected by the receiver or older
-than the handler's `giveUpAfter`.
+than the handler's `giveUpAfter`. It is given up at once if the receiver says that it is gone for good, or if the node's
+inventory is deleted.
 
 Nothing here sleeps. An attempt that must wait raises RetryLaterError, and the runner queues the node again. A sleeping
 task for each of 5,000 nodes would keep all their parsed inventories in memory.
@@ -20,7 +21,7 @@ from devledger.api.status import Change
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.reactions.facts import NodeFacts
-from devledger.reactions.handlers.channel import Channel, DeliveryError
+from devledger.reactions.handlers.channel import Channel, DeliveryError, Refusal
 from devledger.reactions.handlers.message import Message
 from devledger.reactions.handlers.selection import ChangeFilter
 from devledger.reactions.reaction import Action, RetryLaterError
@@ -74,6 +75,9 @@ class DeliverMessage(Action):
 
     async def apply(self, client: Client) -> bool:
         return await self.delivery.attempt(client, self.message, self.obstacle)
+
+    def abandon(self) -> None:
+        self.delivery.abandon(self.message)
 
 
 @dataclass(eq=False)  # The runner keys its lanes by the reaction, so two deliveries are never equal.
@@ -153,6 +157,11 @@ class Delivery:
         self._retry_by_node.pop(message.node, None)
         return True
 
+    def abandon(self, message: Message) -> None:
+        """Counts a message as dropped, because its node's inventory was deleted before it could be delivered."""
+        self._retry_by_node.pop(message.node, None)
+        self._record_drop(message, "the node's inventory was deleted", count=message.lost or 1)
+
     def _plan_message(self, node: NodeFacts, change: Change) -> DeliverMessage:
         obstacle = self.spec_error
         disruption = None
@@ -192,9 +201,13 @@ class Delivery:
         retry.error = f"{self.action_name}: {error}"
 
     def _should_give_up(self, message: Message, retry: _Retry, error: DeliveryError) -> bool:
+        if error.refusal is Refusal.RECEIVER_GONE:
+            return True
         if retry.failures < _MIN_ATTEMPTS:
             return False
-        return error.message_rejected or self.clock.now() > self.change_filter.compute_expiry(message.time)
+        if error.refusal is Refusal.MESSAGE_REJECTED:
+            return True
+        return self.clock.now() > self.change_filter.compute_expiry(message.time)
 
     def _schedule_retry(self, message: Message, retry: _Retry, error: DeliveryError) -> float:
         """Records when the next attempt may be made, and returns the seconds until then."""

@@ -29,15 +29,16 @@ from devledger.api.handler import URL_PATTERN, ValueSource, WebhookSpec
 from devledger.cluster import proxies, tls
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import SECRETS
-from devledger.reactions.handlers.channel import Channel, DeliveryError, read_referenced_object
+from devledger.reactions.handlers.channel import Channel, DeliveryError, Refusal, read_referenced_object
 from devledger.reactions.handlers.formats import BODY_FORMATS, sign_request
 from devledger.reactions.handlers.message import Message
 
-_STATUSES_THAT_REJECT_ONE_MESSAGE = (
-    HTTPStatus.BAD_REQUEST,
-    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-    HTTPStatus.UNPROCESSABLE_ENTITY,
-)
+_REFUSAL_BY_STATUS: dict[int, Refusal] = {
+    HTTPStatus.BAD_REQUEST: Refusal.MESSAGE_REJECTED,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: Refusal.MESSAGE_REJECTED,
+    HTTPStatus.UNPROCESSABLE_ENTITY: Refusal.MESSAGE_REJECTED,
+    HTTPStatus.GONE: Refusal.RECEIVER_GONE,
+}
 _MAX_RETRY_AFTER_SECONDS = 3600
 _MAX_RESPONSE_BODY_BYTES = 200
 _RESPONSE_BODY_TIMEOUT_SECONDS = 0.5
@@ -113,7 +114,7 @@ class WebhookChannel(Channel):
         raise DeliveryError(
             f"the receiver answered {answer}",
             retry_after=parse_retry_after(response.headers.get("Retry-After", "")),
-            message_rejected=response.status in _STATUSES_THAT_REJECT_ONE_MESSAGE,
+            refusal=_REFUSAL_BY_STATUS.get(response.status),
         )
 
     async def _post(self, url: URL, headers: dict[str, str], body: bytes) -> aiohttp.ClientResponse:
