@@ -16,7 +16,7 @@ import tenacity
 
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Json, format_time, now
-from devledger.archive.store.copying import Copied
+from devledger.archive.store.copying import CopyResult
 from devledger.archive.store.database import StoreError
 from devledger.archive.store.store import Store
 from devledger.cluster import kinds
@@ -36,7 +36,7 @@ _CATCH_UP_SECONDS = 3
 class _Versions:
     """A watch's store that keeps of each object only which version has been copied."""
 
-    def __init__(self, copy: Callable[[str, Json | None], Copied], copier: "Copier") -> None:
+    def __init__(self, copy: Callable[[str, Json | None], CopyResult], copier: "Copier") -> None:
         self.copied: dict[str, int] = {}
         self._copy = copy
         self._copier = copier
@@ -101,7 +101,7 @@ class Copier:
         self.migrated = True
         log.info("copying to %s", self._store.name)
         # So that the first list drops those whose inventory went while no archive ran.
-        self._inventories.copied = dict.fromkeys(await self.persist(self._store.busy_nodes), 0)
+        self._inventories.copied = dict.fromkeys(await self.persist(self._store.read_busy_nodes), 0)
         async with asyncio.TaskGroup() as tasks:
             for watch in self.watches:
                 tasks.create_task(watch.run())
@@ -144,7 +144,7 @@ class Copier:
         finally:
             self._failing.pop(write, None)
 
-    def note(self, copied: Copied) -> None:
+    def note(self, copied: CopyResult) -> None:
         lapse = copied.lapse
         self.counts.update(holds=copied.holds, changes=copied.changes)
         if lapse and lapse.since:
@@ -152,10 +152,10 @@ class Copier:
             period = format_time(lapse.since), format_time(lapse.until)
             log.warning("holds of %s that ended from %s to %s may be missing", lapse.node, *period)
 
-    def _copy_history(self, node: str, obj: Json | None) -> Copied:
-        return self._store.copy_history(DeviceHistory.model_validate(obj)) if obj else Copied()
+    def _copy_history(self, node: str, obj: Json | None) -> CopyResult:
+        return self._store.copy_history(DeviceHistory.model_validate(obj)) if obj else CopyResult()
 
-    def _copy_inventory(self, node: str, obj: Json | None) -> Copied:
+    def _copy_inventory(self, node: str, obj: Json | None) -> CopyResult:
         inventory = DeviceInventory.model_validate(obj | {"spec": {}}) if obj else None
         if reason := inventory and inventory.status.why_unready:
             self.unready[node] = reason

@@ -1,1 +1,13 @@
-"""The archive's database: SQLite or PostgreSQL, through the same statements."""
+"""The archive's database. SQLite and PostgreSQL get the same statements, apart from a few that are marked.
+
+store        `Store`, the interface that the rest of the archive uses
+database     connections, transactions and errors; it also runs `migrations/`
+schema       the tables and indexes
+rows         converts between a `HoldRecord` and its rows
+devices      keeps the rows of one node's devices and their hardware IDs
+copying      writes what a DeviceHistory or a DeviceInventory says
+cursor       decides which holds of a history are new, and whether any were missed
+retention    deletes old rows
+selecting    turns a `Filter` into SQL conditions
+reading      the queries
+"""

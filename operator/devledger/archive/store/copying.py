@@ -1,4 +1,10 @@
-"""Copies what a node's DeviceHistory and DeviceInventory say. Each function needs a writer's transaction."""
+"""Writes what a node's DeviceHistory and DeviceInventory say into the database, within a write transaction.
+
+The inventory has the running holds and those that have just ended, and the history has the ended ones. So one hold
+arrives many times, and the two objects may arrive in either order. The assignments of a pod are therefore merged into
+its stored record, and copying the same object twice changes nothing. A digest of a pod's ended assignments is stored
+with the record, so that a repeat is recognised without reading the record.
+"""
 
 import json
 from collections import defaultdict
@@ -16,167 +22,277 @@ from devledger.archive.store import retention, rows
 from devledger.archive.store.cursor import Cursor
 from devledger.archive.store.devices import NodeDeviceRows
 from devledger.archive.store.rows import DeviceKey, Entry
-from devledger.archive.store.schema import RUNNING, changes, cursors, head, head_of, holds, lapses, moment, seconds
+from devledger.archive.store.schema import (
+    RUNNING,
+    changes,
+    cursors,
+    holds,
+    indexed_prefix,
+    indexed_prefix_of,
+    lapses,
+    seconds,
+    to_datetime,
+)
 from devledger.history.merge import build_records, close_record, merge_records
 from devledger.history.outcomes import Outcome
 from devledger.history.stored import DeviceFacts, with_hardware_ids
 from devledger.history.tier import Lapse
 
+# These run for every copy, so they are built once.
 _NODE = bindparam("node", type_=holds.c.node.type)
-_STORED = select(holds.c.id, holds.c.pod_uid, holds.c.digest, holds.c.vanished).where(
-    head(holds.c.pod_uid).in_(bindparam("heads", expanding=True)), holds.c.node == _NODE
+_SELECT_STORED_PODS = select(holds.c.id, holds.c.pod_uid, holds.c.digest, holds.c.vanished).where(
+    indexed_prefix(holds.c.pod_uid).in_(bindparam("heads", expanding=True)), holds.c.node == _NODE
 )
-_RUNNING = select(holds.c.id, holds.c.pod_uid).where(holds.c.ended_at == RUNNING, holds.c.node == _NODE)
-_CURSOR = select(cursors).where(cursors.c.node == _NODE)
-_MOVE_CURSOR = cursors.update().where(cursors.c.node == bindparam("of"))
+_SELECT_RUNNING = select(holds.c.id, holds.c.pod_uid).where(holds.c.ended_at == RUNNING, holds.c.node == _NODE)
+_SELECT_CURSOR = select(cursors).where(cursors.c.node == _NODE)
+_UPDATE_CURSOR = cursors.update().where(cursors.c.node == bindparam("of"))
 
 
 @dataclass(frozen=True)
-class Copied:
+class CopyResult:
     holds: int = 0
     """How many records were added or changed."""
     changes: int = 0
+    """How many hardware changes were added."""
     lapse: Lapse | None = None
-    """The one that this copy found."""
+    """The period whose holds this copy found to be missing, if any."""
 
 
-def _cursor(connection: Connection, node: str) -> Cursor:
-    if not (row := connection.execute(_CURSOR, {"node": node}).first()):
-        return Cursor()
-    return Cursor(row.history_uid, row.sequence, moment(row.complete_since), moment(row.last_end), row.last_pod_uid)
-
-
-def copy_history(connection: Connection, history: DeviceHistory) -> Copied:
+def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
     node = history.metadata.name
-    before, after = _cursor(connection, node), Cursor.after(history)
-    if lapse := before.lapse(history, after):
-        rows.insert(connection, lapses, [_in_seconds(dict(lapse))])
-    moved = _in_seconds(vars(after))
-    if not connection.execute(_MOVE_CURSOR, moved | {"of": node}).rowcount:
-        rows.insert(connection, cursors, [moved | {"node": node}])
-    held = before.uncopied(history)
-    rows.note_label_keys(connection, set(history.copied_labels).union(*(each.labels for each in held)))
-    written = _copy_holds(connection, node, held)
-    return Copied(written, _copy_changes(connection, node, _led_by_loss(connection, node, history.changes)), lapse)
+    cursor = _read_cursor(connection, node)
+    next_cursor = Cursor.after(history)
+    lapse = cursor.find_lapse(history, next_cursor)
+    if lapse:
+        rows.insert(connection, lapses, [_with_times_in_seconds(dict(lapse))])
+    _write_cursor(connection, node, next_cursor)
+
+    new_holds = cursor.select_uncopied(history)
+    rows.note_label_keys(connection, _label_keys_of(new_holds).union(history.copied_labels))
+    hold_count = _copy_holds(connection, node, new_holds)
+    node_changes = _with_missed_changes_counted(connection, node, history.changes)
+    change_count = _copy_changes(connection, node, node_changes)
+    return CopyResult(hold_count, change_count, lapse)
 
 
-def copy_inventory(connection: Connection, node: str, status: InventoryStatus, now: datetime) -> Copied:
-    if status.fingerprint is None:  # No agent has reported, which is not to say that nothing runs.
-        return Copied()
-    reason = status.why_unready
-    held = [each for each in status.assignments if each.ended_at or reason != InventoryReason.NODE_NOT_FOUND]
-    rows.note_label_keys(connection, {key for each in held for key in each.labels})
-    written = _copy_holds(connection, node, held, status.devices, heard=reason != InventoryReason.AGENT_SILENT)
-    written += close_running(connection, node, now, but={each.pod_uid for each in held if not each.ended_at})
-    return Copied(written, _copy_changes(connection, node, status.changes))
+def copy_inventory(connection: Connection, node: str, status: InventoryStatus, now: datetime) -> CopyResult:
+    if status.fingerprint is None:  # No agent has reported yet, so an empty list does not mean that nothing runs.
+        return CopyResult()
+    assignments = status.assignments
+    unready_reason = status.why_unready
+    if unready_reason == InventoryReason.NODE_NOT_FOUND:  # Nothing runs on a node that is gone.
+        assignments = [assignment for assignment in assignments if assignment.ended_at]
+
+    rows.note_label_keys(connection, _label_keys_of(assignments))
+    agent_is_silent = unready_reason == InventoryReason.AGENT_SILENT
+    hold_count = _copy_holds(connection, node, assignments, status.devices, agent_is_silent=agent_is_silent)
+    running_pod_uids = {assignment.pod_uid for assignment in assignments if not assignment.ended_at}
+    hold_count += close_running(connection, node, now, except_pod_uids=running_pod_uids)
+    change_count = _copy_changes(connection, node, status.changes)
+    return CopyResult(hold_count, change_count)
 
 
-def close_running(connection: Connection, node: str, now: datetime, but: Iterable[str] = ()) -> int:
-    running = {uid: hold_id for hold_id, uid in connection.execute(_RUNNING, {"node": node})}
-    gone = [running[uid] for uid in running.keys() - but]
-    if not gone:
+def close_running(connection: Connection, node: str, now: datetime, except_pod_uids: Iterable[str] = ()) -> int:
+    """Gives the node's running holds the estimated end `now`, and returns how many there were."""
+    hold_id_by_pod = {pod_uid: hold_id for hold_id, pod_uid in connection.execute(_SELECT_RUNNING, {"node": node})}
+    vanished_ids = [hold_id_by_pod[pod_uid] for pod_uid in hold_id_by_pod.keys() - except_pod_uids]
+    if not vanished_ids:
         return 0
-    entries = [Entry(close_record(record, now), vanished=True) for record in rows.read(connection, gone).values()]
-    rows.delete(connection, gone)
-    rows.write(connection, entries, NodeDeviceRows(connection, node).row_ids)
-    return len(entries)
+    records = rows.read_records(connection, vanished_ids).values()
+    closed = [Entry(close_record(record, now), vanished=True) for record in records]
+    rows.delete_records(connection, vanished_ids)
+    rows.insert_records(connection, closed, NodeDeviceRows(connection, node).row_ids)
+    return len(closed)
 
 
-def _in_seconds(row: rows.Values) -> rows.Values:
-    return {name: seconds(value) if isinstance(value, datetime) else value for name, value in row.items()}
-
-
-def _digest(of_pod: Sequence[Assignment]) -> int | None:
-    """The same from a history as from an inventory. None while a hold runs, since anything about it may change."""
-    if not all(each.ended_at for each in of_pod):
-        return None
-    facts = sorted(
-        f"{each.container} {each.resource} {each.claim} {len(each.devices)} {each.outcome} {each.end_estimated} "
-        f"{seconds(each.started_at)} {seconds(each.ended_at)} {each.ended_by} {each.failed}"
-        for each in of_pod
+def _read_cursor(connection: Connection, node: str) -> Cursor:
+    row = connection.execute(_SELECT_CURSOR, {"node": node}).first()
+    if row is None:
+        return Cursor()
+    return Cursor(
+        history_uid=row.history_uid,
+        sequence=row.sequence,
+        complete_since=to_datetime(row.complete_since),
+        last_end=to_datetime(row.last_end),
+        last_pod_uid=row.last_pod_uid,
     )
-    return int.from_bytes(blake2b(ascii(facts).encode(), digest_size=8).digest(), signed=True)
+
+
+def _write_cursor(connection: Connection, node: str, cursor: Cursor) -> None:
+    values = _with_times_in_seconds(vars(cursor))
+    updated = connection.execute(_UPDATE_CURSOR, values | {"of": node})
+    if not updated.rowcount:
+        rows.insert(connection, cursors, [values | {"node": node}])
+
+
+def _with_times_in_seconds(row: rows.Values) -> rows.Values:
+    converted = dict(row)
+    for name, value in row.items():
+        if isinstance(value, datetime):
+            converted[name] = seconds(value)
+    return converted
+
+
+def _label_keys_of(assignments: Iterable[Assignment]) -> set[str]:
+    keys: set[str] = set()
+    for assignment in assignments:
+        keys.update(assignment.labels)
+    return keys
+
+
+def _compute_digest(assignments: Sequence[Assignment]) -> int | None:
+    """Returns a hash of one pod's assignments, or None while one of them runs, since anything about it may change.
+
+    It covers only what a history and an inventory both say of an assignment, so the two give the same digest.
+    """
+    if not all(assignment.ended_at for assignment in assignments):
+        return None
+    descriptions = []
+    for assignment in assignments:
+        descriptions.append(
+            f"{assignment.container} {assignment.resource} {assignment.claim} {len(assignment.devices)} "
+            f"{assignment.outcome} {assignment.end_estimated} "
+            f"{seconds(assignment.started_at)} {seconds(assignment.ended_at)} {assignment.ended_by} {assignment.failed}"
+        )
+    text = ascii(sorted(descriptions))
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+def _group_by_pod(assignments: Iterable[Assignment]) -> dict[str, list[Assignment]]:
+    by_pod: defaultdict[str, list[Assignment]] = defaultdict(list)
+    for assignment in assignments:
+        by_pod[assignment.pod_uid].append(assignment)
+    return by_pod
 
 
 def _copy_holds(
-    connection: Connection, node: str, held: Iterable[Assignment], listed: Sequence[Device] = (), *, heard: bool = True
+    connection: Connection,
+    node: str,
+    assignments: Iterable[Assignment],
+    inventory_devices: Sequence[Device] = (),
+    *,
+    agent_is_silent: bool = False,
 ) -> int:
-    """Unless the node's agent is `heard`, its last word does not bring back what has ended since."""
-    by_pod: defaultdict[str, list[Assignment]] = defaultdict(list)
-    for each in held:
-        by_pod[each.pod_uid].append(each)
-    if not by_pod:
+    """Merges the assignments into the stored records, and returns how many records were added or changed."""
+    assignments_by_pod = _group_by_pod(assignments)
+    if not assignments_by_pod:
         return 0
-    heads = list(map(head_of, by_pod))
-    stored = {row.pod_uid: row for row in connection.execute(_STORED, {"node": node, "heads": heads})}
-    digests = {uid: _digest(of_pod) for uid, of_pod in by_pod.items()}
-    due = [
-        uid for uid, digest in digests.items() if digest is None or uid not in stored or stored[uid].digest != digest
-    ]
-    if not due:
+    uid_prefixes = [indexed_prefix_of(pod_uid) for pod_uid in assignments_by_pod]
+    stored_rows = connection.execute(_SELECT_STORED_PODS, {"node": node, "heads": uid_prefixes})
+    row_by_pod = {row.pod_uid: row for row in stored_rows}
+
+    # Only the pods that may have changed go on from here. Building and reading records is the costly part.
+    digest_by_pod = {}
+    assignments_to_merge = []
+    for pod_uid, pod_assignments in assignments_by_pod.items():
+        digest = _compute_digest(pod_assignments)
+        row = row_by_pod.get(pod_uid)
+        if digest is None or row is None or row.digest != digest:
+            digest_by_pod[pod_uid] = digest
+            assignments_to_merge += pod_assignments
+    if not assignments_to_merge:
         return 0
-    assignments = [assignment for uid in due for assignment in by_pod[uid]]
+
     device_rows = NodeDeviceRows(connection, node)
-    device_rows.adopt(_identified_devices(assignments, listed))
-    known = rows.read(connection, [stored[uid].id for uid in due if uid in stored])
-    entries, replaced, horizon = [], [], retention.horizon(connection)
-    for record in build_records(node, assignments, listed, device_rows.row_ids):
-        entry = Entry(record, digests[record.pod_uid])
-        if row := stored.get(record.pod_uid):
-            old = known[row.id]
-            returns = old.ended_at and not record.ended_at
-            # The archive's own guess is taken back, as the end of a lost node's hold is.
-            new = merge_records(old.replace(outcome=Outcome.NODE_LOST) if returns and row.vanished else old, record)
-            entry = Entry(new, entry.digest or row.digest)
-            if entry == (old, row.digest, row.vanished) or (returns and not heard):
-                continue
-            replaced.append(row.id)
-        elif seconds(record.ended_at) < horizon:  # A quiet node's history reaches further back than the archive may.
+    device_rows.adopt_assigned_ids(_identified_devices(assignments_to_merge, inventory_devices))
+    stored_ids = [row_by_pod[pod_uid].id for pod_uid in digest_by_pod if pod_uid in row_by_pod]
+    stored_records = rows.read_records(connection, stored_ids)
+    horizon = retention.read_horizon(connection)
+
+    to_insert = []
+    replaced_ids = []
+    for record in build_records(node, assignments_to_merge, inventory_devices, device_rows.row_ids):
+        incoming = Entry(record, digest_by_pod[record.pod_uid])
+        row = row_by_pod.get(record.pod_uid)
+        if row is None:
+            # A quiet node's history may reach further back than the retention. What was pruned must not return.
+            if seconds(record.ended_at) >= horizon:
+                to_insert.append(incoming)
             continue
-        entries.append(entry)
-    rows.delete(connection, replaced)
-    device_rows.add_missing(entry.record for entry in entries)
-    rows.write(connection, entries, device_rows.row_ids)
-    return len(entries)
+        stored = Entry(stored_records[row.id], row.digest, row.vanished)
+        merged = _merge_into_stored(stored, incoming, agent_is_silent)
+        if merged != stored:
+            replaced_ids.append(row.id)
+            to_insert.append(merged)
+
+    rows.delete_records(connection, replaced_ids)
+    device_rows.add_missing(inserted.record for inserted in to_insert)
+    rows.insert_records(connection, to_insert, device_rows.row_ids)
+    return len(to_insert)
 
 
-def _identified_devices(assignments: Iterable[Assignment], listed: Iterable[Device]) -> Iterator[DeviceKey]:
+def _merge_into_stored(stored: Entry, incoming: Entry, agent_is_silent: bool) -> Entry:
+    """Returns what is to be stored for a pod that has a record already."""
+    stored_record = stored.record
+    runs_again = stored_record.ended_at is not None and incoming.record.ended_at is None
+    if runs_again and agent_is_silent:
+        return stored  # A silent agent's last report is stale, and must not reopen a hold that has ended since.
+    if runs_again and stored.vanished:
+        # The end was only the archive's guess. `merge_records` takes an end back only if it is that of a lost node.
+        stored_record = stored_record.replace(outcome=Outcome.NODE_LOST)
+    return Entry(merge_records(stored_record, incoming.record), incoming.digest or stored.digest)
+
+
+def _identified_devices(assignments: Iterable[Assignment], inventory_devices: Iterable[Device]) -> Iterator[DeviceKey]:
     """Yields the devices to which the agent has given a hardware ID."""
     for assignment in assignments:
-        for device in assignment.devices:
-            if device.hardware_id:
-                yield DeviceKey(DeviceFacts.of(assignment.resource, device), device.hardware_id)
-    for row in listed:
-        if row.hardware_id:
-            yield DeviceKey(DeviceFacts.of(row.resource, row), row.hardware_id)
+        for held_device in assignment.devices:
+            if held_device.hardware_id:
+                yield DeviceKey(DeviceFacts.of(assignment.resource, held_device), held_device.hardware_id)
+    for device in inventory_devices:
+        if device.hardware_id:
+            yield DeviceKey(DeviceFacts.of(device.resource, device), device.hardware_id)
 
 
-def _led_by_loss(connection: Connection, node: str, listed: Sequence[Change]) -> Sequence[Change]:
-    """With an entry for the changes that left the history unseen, like the one that an agent writes."""
+def _with_missed_changes_counted(connection: Connection, node: str, listed: Sequence[Change]) -> Sequence[Change]:
+    """Puts a change in front that counts those which left the history uncopied, as an agent does for its own losses."""
     if not listed:
         return listed
     first = listed[0]
-    earlier = changes.c.node == node, changes.c.time <= seconds(first.time), changes.c.sequence < first.sequence
-    latest = select(changes.c.sequence).where(*earlier).order_by(changes.c.time.desc(), changes.c.sequence.desc())
-    last, dropped = connection.scalar(latest.limit(1)), first.sequence - (first.lost or 1)
-    if last is None or dropped <= last:
+    last_stored_sequence = connection.scalar(
+        select(changes.c.sequence)
+        .where(changes.c.node == node, changes.c.time <= seconds(first.time), changes.c.sequence < first.sequence)
+        .order_by(changes.c.time.desc(), changes.c.sequence.desc())
+        .limit(1)
+    )
+    # The first change may itself stand for several that the agent has lost.
+    last_dropped_sequence = first.sequence - (first.lost or 1)
+    if last_stored_sequence is None or last_dropped_sequence <= last_stored_sequence:
         return listed
-    lost = dropped - last
-    message = f"{lost} changes left the node's history before they were archived, and are not listed"
-    loss = Change(sequence=dropped, time=first.time, type=ChangeType.CHANGED, device="", message=message, lost=lost)
-    return [loss, *listed]
+
+    missed = last_dropped_sequence - last_stored_sequence
+    placeholder = Change(
+        sequence=last_dropped_sequence,
+        time=first.time,
+        type=ChangeType.CHANGED,
+        device="",
+        message=f"{missed} changes left the node's history before they were archived, and are not listed",
+        lost=missed,
+    )
+    return [placeholder, *listed]
 
 
 def _copy_changes(connection: Connection, node: str, listed: Sequence[Change]) -> int:
-    horizon = retention.horizon(connection) if listed else RUNNING
-    new = {(time, change.sequence): change for change in listed if (time := seconds(change.time)) >= horizon}
-    if not new:
+    """Inserts the changes that are neither stored yet nor past the retention, and returns how many."""
+    if not listed:
         return 0
-    recent = select(changes.c.time, changes.c.sequence).where(changes.c.node == node, changes.c.time >= min(new)[0])
-    for time, sequence in connection.execute(recent):
-        new.pop((time, sequence), None)
-    stored = []
-    for change in new.values():
-        stored.append(dict(with_hardware_ids(node, change)) | {"node": node, "holders": json.dumps(change.holders)})
-    rows.insert(connection, changes, list(map(_in_seconds, stored)))
-    return len(new)
+    horizon = retention.read_horizon(connection)
+    new_changes: dict[tuple[int, int], Change] = {}
+    for change in listed:
+        time = seconds(change.time)
+        if time >= horizon:
+            new_changes[time, change.sequence] = change
+    if not new_changes:
+        return 0
+
+    earliest_time = min(time for time, _ in new_changes)
+    stored = select(changes.c.time, changes.c.sequence).where(changes.c.node == node, changes.c.time >= earliest_time)
+    for time, sequence in connection.execute(stored):
+        new_changes.pop((time, sequence), None)
+
+    new_rows = []
+    for change in new_changes.values():
+        row = dict(with_hardware_ids(node, change)) | {"node": node, "holders": json.dumps(change.holders)}
+        new_rows.append(_with_times_in_seconds(row))
+    rows.insert(connection, changes, new_rows)
+    return len(new_rows)

@@ -1,4 +1,9 @@
-"""How far a node's history has been copied, and what may have left it unseen. Pure."""
+"""Tracks how far a node's DeviceHistory has been copied, and detects holds that left it before they were copied.
+
+A history is a bounded buffer. Its writer gives each hold the next sequence number, and drops the oldest holds when the
+buffer is full. The archive stores a `Cursor` for each node, and compares it with the next version of the history.
+Nothing here touches the database.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,53 +14,85 @@ from devledger.history.buffer import complete_since
 from devledger.history.tier import Lapse
 
 
-def _end(hold: PastHold) -> datetime:
+def _end_of(hold: PastHold) -> datetime:
     return hold.ended_at or hold.started_at
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """A DeviceHistory as it was last copied."""
+    """The state of a DeviceHistory when it was last copied."""
 
     history_uid: str | None = None
     sequence: int | None = None
     complete_since: datetime | None = None
     last_end: datetime | None = None
+    """The latest end of any of its holds."""
     last_pod_uid: str | None = None
-    """Of the hold that came last. The history drops it only after all others that it had then."""
+    """The pod of the hold that was added last. The history drops that hold only after all others that it had then."""
 
     @classmethod
     def after(cls, history: DeviceHistory) -> "Cursor":
-        last = max(reversed(history.holds), key=lambda hold: hold.sequence or 0, default=None)
-        newest = (max(map(_end, history.holds)), last.pod_uid) if last else ()
-        return cls(history.metadata.uid, history.sequence, complete_since(history), *newest)
+        """Returns the cursor to store once this version of the history is copied."""
+        last_end = last_pod_uid = None
+        if history.holds:
+            last_end = max(_end_of(hold) for hold in history.holds)
+            # Reversed, so that among holds without a number the last in the list wins.
+            last_pod_uid = max(reversed(history.holds), key=lambda hold: hold.sequence or 0).pod_uid
+        return cls(history.metadata.uid, history.sequence, complete_since(history), last_end, last_pod_uid)
 
-    def _position_in(self, history: DeviceHistory) -> int:
-        """A history that was made anew, or restored from a backup, counts anew."""
-        continued = history.metadata.uid == self.history_uid and (history.sequence or 0) >= (self.sequence or 0)
-        return (self.sequence or 0) if continued else 0
+    def select_uncopied(self, history: DeviceHistory) -> list[PastHold]:
+        """Returns the holds that may be new, together with the other holds of their pods."""
+        copied_up_to = self._last_copied_sequence(history)
+        pod_uids = set()
+        for hold in history.holds:
+            if hold.sequence is None or hold.sequence > copied_up_to:
+                pod_uids.add(hold.pod_uid)
+        return [hold for hold in history.holds if hold.pod_uid in pod_uids]
 
-    def uncopied(self, history: DeviceHistory) -> list[PastHold]:
-        """All holds of each pod that has one which may be new."""
-        position = self._position_in(history)
-        pods = {hold.pod_uid for hold in history.holds if hold.sequence is None or hold.sequence > position}
-        return [hold for hold in history.holds if hold.pod_uid in pods]
+    def find_lapse(self, history: DeviceHistory, next_cursor: "Cursor") -> Lapse | None:
+        """Returns the period whose holds may have left the history uncopied. `next_cursor` is `Cursor.after(history)`.
 
-    def lapse(self, history: DeviceHistory, after: "Cursor") -> Lapse | None:
-        """That `completeSince` has moved is not enough: it does so too as the history drops what has been copied."""
-        if (whole_from := after.complete_since) is None:
+        A later `completeSince` does not prove a loss, since it also moves when the history drops copied holds.
+        """
+        new_complete_since = next_cursor.complete_since
+        if new_complete_since is None:
             return None
-        position = self._position_in(history)
-        arrived = sum((hold.sequence or 0) > position for hold in history.holds)
-        overrun = self.last_pod_uid is not None and all(hold.pod_uid != self.last_pod_uid for hold in history.holds)
-        # A history that is made anew counts on from the one before, and so lacks the numbers that were copied.
-        skipped = (history.sequence or 0) - position > arrived and (overrun or history.metadata.uid == self.history_uid)
-        node, before = history.metadata.name, self.complete_since
-        if before is None or whole_from > before:
-            beyond = self.last_end is None or whole_from > self.last_end
-            # Holds do not arrive in the order of their ends, so a lost one may have ended before `last_end`.
-            return Lapse(node=node, since=before, until=whole_from) if skipped or overrun or beyond else None
-        # A corrected or withdrawn hold leaves its number unused too, but makes the history drop nothing.
-        if skipped and (overrun or len(history.holds) >= limits.HISTORY_HOLDS):
-            return Lapse(node=node, until=max(whole_from, min(map(_end, history.holds), default=whole_from)))
+        node = history.metadata.name
+        was_overrun = self._was_overrun(history)
+        skipped_numbers = self._has_skipped_numbers(history, was_overrun)
+
+        if self.complete_since is None or new_complete_since > self.complete_since:
+            passed_last_end = self.last_end is None or new_complete_since > self.last_end
+            if skipped_numbers or was_overrun or passed_last_end:
+                # Holds do not arrive in the order of their ends, so a lost one may have ended before `last_end`.
+                return Lapse(node=node, since=self.complete_since, until=new_complete_since)
+            return None
+
+        # A corrected or withdrawn hold leaves its number unused too, but does not make the history drop anything.
+        is_full = len(history.holds) >= limits.HISTORY_HOLDS
+        if skipped_numbers and (was_overrun or is_full):
+            earliest_end = min((_end_of(hold) for hold in history.holds), default=new_complete_since)
+            return Lapse(node=node, until=max(new_complete_since, earliest_end))
         return None
+
+    def _last_copied_sequence(self, history: DeviceHistory) -> int:
+        """Returns 0 for a history that was recreated or restored from a backup, so that all of it is read."""
+        copied_up_to = self.sequence or 0
+        if history.metadata.uid == self.history_uid and (history.sequence or 0) >= copied_up_to:
+            return copied_up_to
+        return 0
+
+    def _was_overrun(self, history: DeviceHistory) -> bool:
+        """Returns whether the history has dropped even the newest hold that it had at the last copy."""
+        if self.last_pod_uid is None:
+            return False
+        return all(hold.pod_uid != self.last_pod_uid for hold in history.holds)
+
+    def _has_skipped_numbers(self, history: DeviceHistory, was_overrun: bool) -> bool:
+        """Returns whether more sequence numbers were given out since the last copy than there are new holds."""
+        # A recreated history continues its predecessor's numbers, and so always lacks those that were copied.
+        if history.metadata.uid != self.history_uid and not was_overrun:
+            return False
+        copied_up_to = self._last_copied_sequence(history)
+        new_holds = [hold for hold in history.holds if (hold.sequence or 0) > copied_up_to]
+        return (history.sequence or 0) - copied_up_to > len(new_holds)

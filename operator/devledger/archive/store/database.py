@@ -1,9 +1,14 @@
-"""Transactions on either database, its failures as one error, and the migrations."""
+"""Connects to SQLite or PostgreSQL, and gives both the same kind of transactions and the same errors.
+
+Writers take turns, within this process and across processes: SQLite has its write lock, and PostgreSQL gets an advisory
+lock. A reader sees one snapshot, and waits for nobody. No error repeats the password in the database's URL.
+"""
 
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from alembic import command
 from alembic.config import Config
@@ -13,21 +18,31 @@ from sqlalchemy import Connection, Engine, create_engine, event, exc, make_url
 
 from devledger.api.errors import InputError
 
-_WAIT_SECONDS = 20
+_LOCK_WAIT_SECONDS = 20
 
-# Writers take turns, in this process and across processes. A reader sees one moment, and waits for nobody.
-_BEGIN = {
+_BEGIN_STATEMENTS = {
     ("sqlite", "read"): "BEGIN",
     ("sqlite", "write"): "BEGIN IMMEDIATE",
-    # No one plan suits a period of an hour and one of a year, and compiling a query takes longer than it saves.
-    ("postgresql", "read"): "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;"
-    "SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off",
-    # The server ends the turn of a writer whose machine has died.
-    ("postgresql", "write"): f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s';"
-    "SET LOCAL idle_in_transaction_session_timeout = '60s'; SELECT pg_advisory_xact_lock(hashtext('devledger'))",
+    ("postgresql", "read"): (
+        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;"
+        # No cached plan suits both a period of an hour and one of a year. JIT compilation costs more than it saves.
+        "SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off"
+    ),
+    ("postgresql", "write"): (
+        f"SET LOCAL lock_timeout = '{_LOCK_WAIT_SECONDS}s';"
+        # The idle timeout makes the server release the lock of a writer whose machine has died.
+        "SET LOCAL idle_in_transaction_session_timeout = '60s'; SELECT pg_advisory_xact_lock(hashtext('devledger'))"
+    ),
 }
-# A server that has gone silent is given up, as one that refuses is.
-_LIBPQ = {"connect_timeout": "5", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "30000"}
+_SQLITE_PRAGMAS = ("journal_mode = WAL", "synchronous = FULL", f"journal_size_limit = {64 * 2**20}")
+_POSTGRESQL_SCHEMES = ("postgres", "postgresql", "postgresql+psycopg")
+# With these, a server that stops answering causes an error, as one that refuses connections does.
+_LIBPQ_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "30000",
+}
 
 
 class StoreError(Exception):
@@ -38,23 +53,24 @@ class NewerSchemaError(InputError):
     """A later release has migrated the database. Waiting does not help."""
 
 
-def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:
-    connection.isolation_level = None  # Its own BEGIN comes too late for a read, and never for a migration.
-    for pragma in "journal_mode = WAL", "synchronous = FULL", f"journal_size_limit = {64 * 2**20}":
+def _configure_sqlite(connection: sqlite3.Connection, _pool_record: object) -> None:
+    # This turns off the driver's own BEGIN, which it sends neither before a read nor before a change of the schema.
+    connection.isolation_level = None
+    for pragma in _SQLITE_PRAGMAS:
         connection.execute(f"PRAGMA {pragma}")
 
 
-def _engine(text: str) -> Engine:
-    """The error does not repeat the URL, since any part of a malformed one may be the password."""
+def _build_engine(url_text: str) -> Engine:
+    """Raises an error that does not quote the URL, since any part of a malformed URL may be the password."""
     with suppress(exc.ArgumentError, ValueError):
-        url = make_url(text.strip())
+        url = make_url(url_text.strip())
         if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
-            engine = create_engine(url, connect_args={"timeout": _WAIT_SECONDS})
-            event.listen(engine, "connect", _tune_sqlite)
+            engine = create_engine(url, connect_args={"timeout": _LOCK_WAIT_SECONDS})
+            event.listen(engine, "connect", _configure_sqlite)
             return engine
-        # An `@` in the password leaves the rest of it where the host or the database should be.
-        if url.drivername in ("postgres", "postgresql", "postgresql+psycopg") and text.count("@") <= 1:
-            url = url.set(drivername="postgresql+psycopg", query=_LIBPQ | dict(url.query))
+        # After an unescaped `@`, the rest of a password is taken for the host or the database, which errors show.
+        if url.drivername in _POSTGRESQL_SCHEMES and url_text.count("@") <= 1:
+            url = url.set(drivername="postgresql+psycopg", query=_LIBPQ_DEFAULTS | dict(url.query))
             return create_engine(url, pool_pre_ping=True)
     raise InputError(
         "the database URL cannot be read; use sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE, "
@@ -62,14 +78,16 @@ def _engine(text: str) -> Engine:
     )
 
 
-def _cause(error: Exception) -> str:
-    """The driver's own first line, without the statement and its values."""
-    return " ".join(str(getattr(error, "orig", error)).partition("\n")[0].split())
+def _describe_cause(error: Exception) -> str:
+    """Returns the first line of the driver's own message, without the statement and its values."""
+    driver_error = getattr(error, "orig", error)
+    first_line, _, _ = str(driver_error).partition("\n")
+    return " ".join(first_line.split())
 
 
 class Database:
     def __init__(self, url: str) -> None:
-        self.engine = _engine(url)
+        self.engine = _build_engine(url)
         self.name = self.engine.url.set(drivername=self.engine.name, query={}).render_as_string()
         """The URL without its secrets."""
 
@@ -77,34 +95,39 @@ class Database:
         self.engine.dispose()
 
     def reading(self) -> AbstractContextManager[Connection]:
+        """Opens a read-only transaction."""
         return self._transaction("read")
 
     def writing(self) -> AbstractContextManager[Connection]:
+        """Opens a write transaction, once no other writer has one."""
         return self._transaction("write")
 
     @contextmanager
-    def _transaction(self, kind: str) -> Iterator[Connection]:
+    def _transaction(self, access: Literal["read", "write"]) -> Iterator[Connection]:
         try:
             with self.engine.begin() as connection:
-                connection.exec_driver_sql(_BEGIN[self.engine.name, kind])
+                connection.exec_driver_sql(_BEGIN_STATEMENTS[self.engine.name, access])
                 yield connection
         except (exc.DataError, exc.IntegrityError, OverflowError) as error:
-            raise ValueError(f"a value does not fit the database: {_cause(error)}") from None
+            raise ValueError(f"a value does not fit the database: {_describe_cause(error)}") from None
         except exc.DBAPIError as error:
-            raise StoreError(f"cannot {kind} the database {self.name}: {_cause(error)}") from None
+            raise StoreError(f"cannot {access} the database {self.name}: {_describe_cause(error)}") from None
         except exc.TimeoutError:
             raise StoreError(f"all connections to the database {self.name} are in use") from None
 
     def migrate(self) -> None:
-        """In one transaction, so a process that is killed leaves the schema as it was."""
+        """Upgrades the schema in one transaction, so a process that is killed leaves it as it was."""
+        directory = Path(__file__).with_name("migrations")
         config = Config()
-        config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-        known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+        config.set_main_option("script_location", str(directory).replace("%", "%%"))  # Alembic interpolates `%`.
+        known_revisions = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+        newest_revision = known_revisions[0]
         with self.writing() as connection:
-            found = MigrationContext.configure(connection).get_current_revision()
-            if found not in (None, *known):
+            stored_revision = MigrationContext.configure(connection).get_current_revision()
+            if stored_revision is not None and stored_revision not in known_revisions:
                 raise NewerSchemaError(
-                    f"the database {self.name} has schema {found}, and this release knows only those up to {known[0]}; "
+                    f"the database {self.name} has schema {stored_revision}, "
+                    f"and this release knows only those up to {newest_revision}; "
                     "run the later release again, or restore a backup from before the upgrade"
                 )
             config.attributes["connection"] = connection

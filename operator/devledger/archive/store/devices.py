@@ -1,4 +1,9 @@
-"""The rows of `devices`. Each is one device under one name on one node, and `hardware_id` ties them together."""
+"""Keeps the rows of `devices`. A row is one device under one name on one node.
+
+A device that was renamed or moved has several rows, which share a `hardware_id`. The rows from before agents assigned
+hardware IDs have one that was inferred from their other columns. Such a row takes over the agent's ID when the device
+is next seen, so that a device's past does not break in two at the upgrade.
+"""
 
 from collections.abc import Iterable
 
@@ -10,27 +15,27 @@ from devledger.archive.store.schema import devices
 from devledger.history.records import HoldRecord
 from devledger.history.stored import DeviceFacts
 
-_OF_NODE = select(devices).where(devices.c.node == bindparam("node")).order_by(devices.c.id)
+_SELECT_NODE_DEVICES = select(devices).where(devices.c.node == bindparam("node")).order_by(devices.c.id)
 
 
 class NodeDeviceRows:
-    """One node's rows, for the length of a writer's transaction."""
+    """One node's rows. An instance is valid only within the write transaction that made it."""
 
     def __init__(self, connection: Connection, node: str) -> None:
         self.row_ids: dict[DeviceKey, int] = {}
         """The primary key of each row, oldest first."""
         self._connection = connection
         self._node = node
-        self._read()
+        self._read_rows()
 
-    def _read(self) -> None:
+    def _read_rows(self) -> None:
         self.row_ids = {}
-        for row in self._connection.execute(_OF_NODE, {"node": self._node}):
+        for row in self._connection.execute(_SELECT_NODE_DEVICES, {"node": self._node}):
             facts = DeviceFacts(row.resource, row.device, row.model, row.serial, row.parent)
             self.row_ids[DeviceKey(facts, row.hardware_id)] = row.id
 
-    def adopt(self, identified: Iterable[DeviceKey]) -> None:
-        """Gives the hardware ID that the agent has assigned to the rows of that device whose ID was only inferred."""
+    def adopt_assigned_ids(self, identified: Iterable[DeviceKey]) -> None:
+        """Replaces the inferred hardware IDs in the rows of these devices with those that the agent has assigned."""
         assigned_ids: dict[tuple[str, str, str | None], str] = {}
         for key in identified:
             if key not in self.row_ids:
@@ -43,12 +48,16 @@ class NodeDeviceRows:
                 self._connection.execute(devices.update().where(devices.c.id == row_id).values(hardware_id=assigned_id))
                 changed = True
         if changed:
-            self._read()
+            self._read_rows()
 
     def add_missing(self, records: Iterable[HoldRecord]) -> None:
         """Inserts a row for each device of the records that has none yet."""
-        used = dict.fromkeys(DeviceKey.of(use) for record in records for use in record.uses)
-        missing = [key for key in used if key not in self.row_ids]
+        missing: dict[DeviceKey, None] = {}  # A set that keeps its order.
+        for record in records:
+            for use in record.uses:
+                key = DeviceKey.of(use)
+                if key not in self.row_ids:
+                    missing[key] = None
         if not missing:
             return
         new_rows = []

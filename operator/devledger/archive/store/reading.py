@@ -1,11 +1,15 @@
-"""The answers, each read in one transaction. `history/` defines what they must be."""
+"""The archive's queries. Each function reads within one transaction.
+
+The pure functions of `history/` define what each answer must be, and a test compares both databases with them. Lists
+are paged by keyset: a page continues after the place of the previous page's last row, so rows that are written between
+two pages move no other row.
+"""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
-from itertools import groupby
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -32,8 +36,8 @@ from devledger.archive.store.schema import (
     label_keys,
     labels,
     lapses,
-    moment,
     seconds,
+    to_datetime,
     uses,
 )
 from devledger.archive.store.selecting import Condition
@@ -43,12 +47,19 @@ from devledger.history.tier import Coverage, Lapse
 from devledger.history.trials import MOST_TRIALS, Card, Trial
 from devledger.history.usage import BY_LABEL, LastUse, Tally, Total
 
-_CARD = select(*(devices.c[name] for name in ("device", *Card._fields[1:]))).where(devices.c.id == bindparam("id"))
-_USED = select(uses.c.hold_id, uses.c.device_id).where(uses.c.hold_id.in_(rows.IDS)).order_by(*uses.primary_key)
+_Query = Select[*tuple[Any, ...]]
+
+_CACHED_CARDS = 50_000
+# A card's first field, `id`, is the column `device`. Its other fields and their columns have the same names.
+_CARD_COLUMNS = [devices.c[name] for name in ("device", *Card._fields[1:])]
+_SELECT_CARD = select(*_CARD_COLUMNS).where(devices.c.id == bindparam("id"))
+_SELECT_USED_DEVICES = (
+    select(uses.c.hold_id, uses.c.device_id).where(uses.c.hold_id.in_(rows.HOLD_IDS)).order_by(*uses.primary_key)
+)
 
 
 class HoldPlace(NamedTuple):
-    """Where a record stands in the order of an answer. A page goes on after the last one of the page before."""
+    """Where a record stands in a list, which has the latest start first and is then sorted by node and pod UID."""
 
     started_at: int
     node: str
@@ -60,6 +71,8 @@ class HoldPlace(NamedTuple):
 
 
 class ChangePlace(NamedTuple):
+    """Where a change stands in a list, which has the latest time first, then the node, then the latest number first."""
+
     time: int
     node: str
     sequence: int
@@ -69,129 +82,211 @@ class ChangePlace(NamedTuple):
         return cls(int(change.time.timestamp()), change.node, change.sequence)
 
 
-def _admitted(wanted: Filter) -> list[Condition]:
-    """Of a row of `holds`, what the filter asks of the pod."""
-    leads = selecting.leads(wanted)
-    return [*([or_(*leads)] if leads else []), *selecting.of_hold(wanted)]
+class _RangeQuery(NamedTuple):
+    """A query that reads one range of an index, and selects each hold's start, node, pod UID and ID."""
+
+    query: _Query
+    start: ColumnElement[int]
+    """The column with the hold's start by which that index is sorted."""
 
 
-def _ranges(connection: Connection, wanted: Filter) -> Iterator[tuple[Select[*tuple[Any, ...]], ColumnElement[int]]]:
-    """Queries that together find the admitted holds. Each comes with the start by which its index is sorted."""
-    places = holds.c.node, holds.c.pod_uid, holds.c.id
+class _PageCandidate(NamedTuple):
+    """A hold that may be on the page. These tuples sort in the order of the list."""
+
+    negated_start: int
+    node: str
+    pod_uid: str
+    hold_id: int
+
+
+def _build_range_queries(connection: Connection, wanted: Filter) -> Iterator[_RangeQuery]:
+    """Yields queries that together find all admitted holds."""
+    identity = holds.c.node, holds.c.pod_uid, holds.c.id
     if wanted.devices and wanted.pod is None:
-        start = uses.c.hold_started_at
-        used = select(start, *places).distinct().join_from(uses, holds, holds.c.id == uses.c.hold_id)
-        used = used.where(*selecting.in_period(uses, wanted), *selecting.of_hold(wanted, led=False))
-        for device_id in connection.scalars(selecting.device_ids(wanted)).all():
-            yield used.where(uses.c.device_id == device_id), start
+        by_use = (
+            select(uses.c.hold_started_at, *identity)
+            .distinct()
+            .join_from(uses, holds, holds.c.id == uses.c.hold_id)
+            .where(*selecting.period_conditions(uses, wanted))
+            .where(*selecting.pod_conditions(wanted, has_index_range=False))
+        )
+        for device_id in connection.scalars(selecting.select_device_ids(wanted)).all():
+            yield _RangeQuery(by_use.where(uses.c.device_id == device_id), uses.c.hold_started_at)
         return
-    held = select(holds.c.started_at, *places).where(*selecting.of_hold(wanted), *selecting.has_use(wanted))
-    for each in [held.where(lead) for lead in selecting.leads(wanted)] or [held]:
-        yield each, holds.c.started_at
+
+    by_hold = select(holds.c.started_at, *identity).where(
+        *selecting.pod_conditions(wanted), *selecting.has_use_conditions(wanted)
+    )
+    index_ranges = selecting.index_ranges(wanted)
+    if not index_ranges:
+        yield _RangeQuery(by_hold, holds.c.started_at)
+    for index_range in index_ranges:
+        yield _RangeQuery(by_hold.where(index_range), holds.c.started_at)
 
 
-def holds_page(connection: Connection, wanted: Filter, limit: int, after: HoldPlace | None) -> list[HoldRecord]:
-    page: list[tuple[int, str, str, int]] = []
-    name = holds.c.node, holds.c.pod_uid
-    for query, start in _ranges(connection, wanted):
+def read_holds(connection: Connection, wanted: Filter, limit: int, after: HoldPlace | None) -> list[HoldRecord]:
+    """Returns one page of holds.
+
+    Each index range is asked for a page of its own, and the pages are merged here. With one query for all the ranges,
+    the database would have to sort every admitted hold.
+    """
+    page: list[_PageCandidate] = []
+    for query, start in _build_range_queries(connection, wanted):
         if after:
-            query = query.where(start <= after.started_at, (start < after.started_at) | (tuple_(*name) > after[1:]))
-        if page and len(page) == limit:
-            query = query.where(start >= -page[-1][0])
-        found = connection.execute(query.order_by(start.desc(), *name).limit(limit))
-        page = sorted({*page, *((-started_at, node, uid, hold_id) for started_at, node, uid, hold_id in found)})[:limit]
-    ids = [hold_id for *_, hold_id in page]
-    records = rows.read(connection, ids)
-    return [records[hold_id] for hold_id in ids]
+            follows_in_same_second = tuple_(holds.c.node, holds.c.pod_uid) > (after.node, after.pod_uid)
+            # The first condition is implied by the second, but it is the one that bounds the index range.
+            query = query.where(start <= after.started_at, (start < after.started_at) | follows_in_same_second)
+        if page and len(page) == limit:  # A hold that started before all those on a full page cannot get on it.
+            query = query.where(start >= -page[-1].negated_start)
+        query = query.order_by(start.desc(), holds.c.node, holds.c.pod_uid).limit(limit)
+
+        candidates = set(page)  # A hold can be in several ranges.
+        for started_at, node, pod_uid, hold_id in connection.execute(query):
+            candidates.add(_PageCandidate(-started_at, node, pod_uid, hold_id))
+        page = sorted(candidates)[:limit]
+
+    hold_ids = [candidate.hold_id for candidate in page]
+    records = rows.read_records(connection, hold_ids)
+    return [records[hold_id] for hold_id in hold_ids]
 
 
-def changes_page(connection: Connection, wanted: Filter, limit: int, after: ChangePlace | None) -> list[NodeChange]:
-    node, time, sequence = changes.primary_key
-    query = select(changes).where(*selecting.of_change(wanted))
+def read_changes(connection: Connection, wanted: Filter, limit: int, after: ChangePlace | None) -> list[NodeChange]:
+    """Returns one page of hardware changes."""
+    node, time, sequence = changes.c.node, changes.c.time, changes.c.sequence
+    query = select(changes).where(*selecting.change_conditions(wanted))
     if after:
-        on_node = (node == after.node) & (sequence < after.sequence)
-        query = query.where(time <= after.time, (time < after.time) | (node > after.node) | on_node)
-    found = connection.execute(query.order_by(time.desc(), node, sequence.desc()).limit(limit)).mappings()
-    return [NodeChange.model_validate({**row, "holders": json.loads(row["holders"])}) for row in found]
+        follows_on_same_node = (node == after.node) & (sequence < after.sequence)
+        query = query.where(time <= after.time, (time < after.time) | (node > after.node) | follows_on_same_node)
+    query = query.order_by(time.desc(), node, sequence.desc()).limit(limit)
+
+    page = []
+    for row in connection.execute(query).mappings():
+        page.append(NodeChange.model_validate({**row, "holders": json.loads(row["holders"])}))
+    return page
 
 
-def _exact(time: datetime) -> float:
-    """A database computes faster with whole numbers."""
+def _all_pod_conditions(wanted: Filter) -> list[Condition]:
+    """Returns all that the filter asks of a hold's pod, with the index ranges joined into one condition."""
+    conditions = []
+    index_ranges = selecting.index_ranges(wanted)
+    if index_ranges:
+        conditions.append(or_(*index_ranges))
+    conditions += selecting.pod_conditions(wanted)
+    return conditions
+
+
+def _exact_seconds(time: datetime) -> float:
+    """Returns an integer where that loses nothing, since a database computes faster with integers."""
     return time.timestamp() if time.microsecond else seconds(time)
 
 
-def _sums(dialect: str, wanted: Filter, now: datetime) -> list[ColumnElement[float]]:
-    """Device-seconds: all of them, and those that are estimated."""
+def _build_sum_columns(dialect: str, wanted: Filter, now: datetime) -> list[ColumnElement[float]]:
+    """Returns the columns `total` and `estimated`: the device-seconds in the period, and the estimated part of them."""
     least, greatest = (func.min, func.max) if dialect == "sqlite" else (func.least, func.greatest)
-    start = greatest(uses.c.started_at, _exact(wanted.since)) if wanted.since else uses.c.started_at
+    start: ColumnElement[Any] = uses.c.started_at
+    if wanted.since:
+        start = greatest(start, _exact_seconds(wanted.since))
     end: ColumnElement[Any] = uses.c.ended_at
-    if not wanted.until or wanted.until > now:
-        end = case((end == RUNNING, _exact(now)), else_=end)
+    if not wanted.until or wanted.until > now:  # Otherwise `until` cuts the running uses short anyway.
+        end = case((end == RUNNING, _exact_seconds(now)), else_=end)
     if wanted.until:
-        end = least(end, _exact(wanted.until))
-    amount = greatest(end - start, 0) * uses.c.share
-    total = func.sum(amount, type_=Double)
-    return [total.label("total"), func.coalesce(total.filter(uses.c.estimated), 0).label("estimated")]
+        end = least(end, _exact_seconds(wanted.until))
+
+    device_seconds = greatest(end - start, 0) * uses.c.share
+    total = func.sum(device_seconds, type_=Double)
+    estimated = func.coalesce(total.filter(uses.c.estimated), 0)
+    return [total.label("total"), estimated.label("estimated")]
 
 
-def usage(connection: Connection, wanted: Filter, by: str, now: datetime) -> list[Total]:
+def _build_usage_query(dialect: str, wanted: Filter, by: str, now: datetime) -> _Query:
+    """Returns a query for `key`, `total` and `estimated`. The key is a namespace, a label's value or a device's row."""
     source: FromClause = uses
-    conditions = _admitted(wanted)
+    conditions = _all_pod_conditions(wanted)
     if conditions or by == "namespace":
         source = uses.join(holds, holds.c.id == uses.c.hold_id)
-        conditions += selecting.in_period(holds, wanted)
+        conditions += selecting.period_conditions(holds, wanted)
+
     key: ColumnElement[Any]
     if by.startswith(BY_LABEL):
+        is_wanted_label = (labels.c.hold_id == uses.c.hold_id) & (labels.c.key == by.removeprefix(BY_LABEL))
+        source = source.outerjoin(labels, is_wanted_label)
         key = labels.c.value
-        source = source.outerjoin(labels, (labels.c.hold_id == uses.c.hold_id) & (labels.c.key == by[len(BY_LABEL) :]))
+    elif by == "namespace":
+        key = holds.c.namespace
     else:
-        # To save a sort, SQLite would read all uses in the order of their devices. A sum has no index.
-        key = holds.c.namespace if by == "namespace" else uses.c.device_id + literal_column("0")
-    query = select(key.label("key"), *_sums(connection.dialect.name, wanted, now)).select_from(source)
-    query = query.where(*conditions, *selecting.of_use(wanted)).group_by(key)
+        # Adding 0 hides the index on this column. To save a sort, SQLite would otherwise read all uses through it.
+        key = uses.c.device_id + literal_column("0")
 
-    tally = Tally()
+    return (
+        select(key.label("key"), *_build_sum_columns(dialect, wanted, now))
+        .select_from(source)
+        .where(*conditions, *selecting.use_conditions(wanted))
+        .group_by(key)
+    )
+
+
+def read_usage(connection: Connection, wanted: Filter, by: str, now: datetime) -> list[Total]:
+    """Returns the device-hours of each group, the largest first."""
+    query = _build_usage_query(connection.dialect.name, wanted, by, now)
     if by == "device":
-        sums = query.add_columns(func.max(uses.c.started_at).label("last_start")).subquery()
-        for row in connection.execute(select(devices, sums).where(devices.c.id == sums.c.key)):
-            last_use = LastUse(row.last_start, row.node, row.resource, row.device)
-            tally.add(row.hardware_id, row.total, row.estimated, last_use)
-        return tally.totals()
+        return _add_up_by_hardware_id(connection, query)
 
-    if by != "namespace" and not by.startswith(BY_LABEL):  # The sums are by row of `devices`, which has the key.
+    if by != "namespace" and not by.startswith(BY_LABEL):
+        # The sums are by row of `devices`, and `by` names the column of that table which has the group.
         sums = query.subquery()
         query = select(devices.c[by], sums.c.total, sums.c.estimated).where(devices.c.id == sums.c.key)
-    for name, total, estimated in connection.execute(query):
-        tally.add(name or "", total, estimated)
+    tally = Tally()
+    for group, total, estimated in connection.execute(query):
+        tally.add(group or "", total, estimated)
     return tally.totals()
 
 
-def trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:
-    """The latest end first, and one more than the search reads."""
-    fields = (holds.c[name] for name in Trial._fields if name != "cards")
-    admitted = select(holds.c.id, *fields).where(*_admitted(wanted), *selecting.has_use(wanted))
-    latest = admitted.where(holds.c.ended_at < RUNNING).order_by(holds.c.ended_at.desc()).limit(MOST_TRIALS + 1)
-
-    @lru_cache(50_000)
-    def card(device_id: int) -> Card:
-        return Card(*connection.execute(_CARD, {"id": device_id}).one())
-
-    with connection.execute(latest.execution_options(yield_per=rows.BATCH)) as found:
-        for batch in found.partitions(rows.BATCH):
-            used = connection.execute(_USED, {"ids": [row.id for row in batch]}).all()
-            cards = {hold_id: tuple(card(use[1]) for use in each) for hold_id, each in groupby(used, itemgetter(0))}
-            yield from (Trial._make((*row, cards[hold_id])) for hold_id, *row in batch)
+def _add_up_by_hardware_id(connection: Connection, sums_by_device_row: _Query) -> list[Total]:
+    """Joins the rows of a device that was renamed or moved. Its last use tells under which name it is shown."""
+    sums = sums_by_device_row.add_columns(func.max(uses.c.started_at).label("last_start")).subquery()
+    tally = Tally()
+    for row in connection.execute(select(devices, sums).where(devices.c.id == sums.c.key)):
+        last_use = LastUse(row.last_start, row.node, row.resource, row.device)
+        tally.add(row.hardware_id, row.total, row.estimated, last_use)
+    return tally.totals()
 
 
-def coverage(connection: Connection, wanted: Filter, now: datetime) -> Coverage:
+def read_trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:
+    """Yields the ended holds, the latest end first. They are streamed, since there may be too many to keep as rows."""
+    trial_columns = [holds.c[name] for name in Trial._fields if name != "cards"]
+    query = (
+        select(holds.c.id, *trial_columns)
+        .where(*_all_pod_conditions(wanted), *selecting.has_use_conditions(wanted), holds.c.ended_at < RUNNING)
+        .order_by(holds.c.ended_at.desc())
+        .limit(MOST_TRIALS + 1)  # The extra one tells the ranking that it has not read everything.
+    )
+
+    @lru_cache(_CACHED_CARDS)  # All the trials of a device share one object, which saves memory as well as queries.
+    def read_card(device_id: int) -> Card:
+        return Card(*connection.execute(_SELECT_CARD, {"id": device_id}).one())
+
+    with connection.execute(query.execution_options(yield_per=rows.BATCH_SIZE)) as result:
+        for batch in result.partitions(rows.BATCH_SIZE):
+            hold_ids = [row.id for row in batch]
+            cards_by_hold: defaultdict[int, list[Card]] = defaultdict(list)
+            for hold_id, device_id in connection.execute(_SELECT_USED_DEVICES, {"ids": hold_ids}).all():
+                cards_by_hold[hold_id].append(read_card(device_id))
+            for hold_id, *fields in batch:
+                yield Trial._make((*fields, tuple(cards_by_hold[hold_id])))
+
+
+def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Coverage:
+    """Returns what the stored rows may lack for this filter."""
+    # Early releases recorded neither the pod's creation time nor its labels. `Coverage` calls such a hold bare.
+    last_bare_end = connection.scalar(select(func.max(holds.c.ended_at)).where(holds.c.pod_created_at.is_(None)))
+
     query = select(lapses).order_by(lapses.c.until.desc(), lapses.c.node.nulls_first())
     if wanted.node is not None:
         query = query.where(lapses.c.node.is_(None) | (lapses.c.node == wanted.node))
     if wanted.since:
         query = query.where(lapses.c.until >= wanted.since.timestamp())
-    bare = connection.scalar(select(func.max(holds.c.ended_at)).where(holds.c.pod_created_at.is_(None)))
     return Coverage(
         lapses=[Lapse.model_validate(row) for row in connection.execute(query).mappings()],
         copied_labels=sorted(connection.scalars(select(label_keys))),
-        bare_until=now if bare == RUNNING else moment(bare),
+        bare_until=now if last_bare_end == RUNNING else to_datetime(last_bare_end),
     )

@@ -1,14 +1,16 @@
-"""A `HoldRecord` as rows of `holds`, `uses`, `devices` and `labels`, and back."""
+"""Converts between a `HoldRecord` and its rows in `holds`, `uses`, `devices` and `labels`.
+
+A record is never updated in place. A changed one is deleted, and inserted again under a new ID.
+"""
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import starmap
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, RowMapping, Table, bindparam, func, select
 
-from devledger.archive.store.schema import devices, escaped, holds, label_keys, labels, moment, seconds, uses
+from devledger.archive.store.schema import devices, escape, holds, label_keys, labels, seconds, to_datetime, uses
 from devledger.history.records import DeviceUse, HoldRecord
 from devledger.history.stored import DeviceFacts
 
@@ -30,11 +32,22 @@ class DeviceKey(NamedTuple):
 DeviceIds = Mapping[DeviceKey, int]
 """The primary keys of one node's rows in `devices`."""
 
-BATCH = 1000
-"""How many IDs one statement names."""
 
-IDS = bindparam("ids", expanding=True, type_=holds.c.id.type)
-_FACTS = (
+class Entry(NamedTuple):
+    """A record, with the columns of `holds` that only the copying needs."""
+
+    record: HoldRecord
+    digest: int | None = None
+    """A hash of the ended assignments that the record was last copied from."""
+    vanished: bool = False
+    """Whether the hold left its inventory without an end, so that its end is the archive's own guess."""
+
+
+BATCH_SIZE = 1000
+"""How many IDs one statement names at most."""
+
+HOLD_IDS = bindparam("ids", expanding=True, type_=holds.c.id.type)
+_DEVICE_COLUMNS = (
     devices.c.resource,
     devices.c.device,
     devices.c.model,
@@ -42,131 +55,177 @@ _FACTS = (
     devices.c.parent,
     devices.c.hardware_id,
 )
-_HOLDS = select(holds).where(holds.c.id.in_(IDS))
-_USES = (
-    select(uses, *_FACTS)
+_SELECT_HOLDS = select(holds).where(holds.c.id.in_(HOLD_IDS))
+_SELECT_USES = (
+    select(uses, *_DEVICE_COLUMNS)
     .join(devices, devices.c.id == uses.c.device_id)
-    .where(uses.c.hold_id.in_(IDS))
+    .where(uses.c.hold_id.in_(HOLD_IDS))
     .order_by(*uses.primary_key)
 )
-_LABELS = select(labels).where(labels.c.hold_id.in_(IDS)).order_by(*labels.primary_key)
-_LAST_ID = {table: select(func.max(table.c.id)) for table in (holds, devices)}
-_LABEL_KEYS = select(label_keys)
-_DELETES = [column.table.delete().where(column.in_(IDS)) for column in (holds.c.id, uses.c.hold_id, labels.c.hold_id)]
+_SELECT_LABELS = select(labels).where(labels.c.hold_id.in_(HOLD_IDS)).order_by(*labels.primary_key)
+_SELECT_HIGHEST_ID = {table: select(func.max(table.c.id)) for table in (holds, devices)}
+_SELECT_LABEL_KEYS = select(label_keys)
+_DELETE_RECORDS = (
+    holds.delete().where(holds.c.id.in_(HOLD_IDS)),
+    uses.delete().where(uses.c.hold_id.in_(HOLD_IDS)),
+    labels.delete().where(labels.c.hold_id.in_(HOLD_IDS)),
+)
 
 
-class Entry(NamedTuple):
-    """A record, and what `holds` notes of its origin."""
-
-    record: HoldRecord
-    digest: int | None = None
-    vanished: bool = False
-
-
-def _batches(ids: Sequence[int]) -> Iterable[Values]:
-    return ({"ids": ids[start : start + BATCH]} for start in range(0, len(ids), BATCH))
-
-
-def _period(row: RowMapping) -> Values:
-    return {"started_at": moment(row["started_at"]), "ended_at": moment(row["ended_at"])}
+def read_records(connection: Connection, hold_ids: Sequence[int]) -> dict[int, HoldRecord]:
+    """Returns the records by their IDs."""
+    records = {}
+    for batch in _in_batches(hold_ids):
+        uses_by_hold = _read_uses(connection, batch)
+        labels_by_hold = _read_labels(connection, batch)
+        for row in connection.execute(_SELECT_HOLDS, batch).mappings():
+            hold_id = row["id"]
+            records[hold_id] = _parse_record(row, uses_by_hold[hold_id], labels_by_hold[hold_id])
+    return records
 
 
-def read(connection: Connection, ids: Sequence[int]) -> dict[int, HoldRecord]:
-    found = {}
-    for batch in _batches(ids):
-        used: defaultdict[int, list[Values]] = defaultdict(list)
-        for use in connection.execute(_USES, batch).mappings():
-            containers = use["containers"] and json.loads(use["containers"])
-            used[use["hold_id"]].append({**use, "id": use["device"], "containers": containers, **_period(use)})
-        labelled: defaultdict[int, dict[str, str]] = defaultdict(dict)
-        for hold_id, _, key, value in connection.execute(_LABELS, batch):
-            labelled[hold_id][key] = value
-        for hold in connection.execute(_HOLDS, batch).mappings():
-            parts = {
-                "pod_created_at": moment(hold["pod_created_at"]),
-                "containers": json.loads(hold["containers"]),
-                "restarts": hold["restarts"] or 0,
-                "devices": list(dict.fromkeys(use["id"] for use in used[hold["id"]])),
-                "uses": used[hold["id"]],
-                "labels": labelled[hold["id"]],
-            }
-            found[hold["id"]] = HoldRecord.model_validate({**hold, **_period(hold), **parts})
-    return found
+def _in_batches(hold_ids: Sequence[int]) -> Iterator[Values]:
+    """Yields the parameters for each run of a statement that has `HOLD_IDS`."""
+    for start in range(0, len(hold_ids), BATCH_SIZE):
+        yield {"ids": hold_ids[start : start + BATCH_SIZE]}
 
 
-def delete(connection: Connection, ids: Sequence[int]) -> None:
-    for batch in _batches(ids):
-        for statement in _DELETES:
+def _read_uses(connection: Connection, batch: Values) -> defaultdict[int, list[Values]]:
+    uses_by_hold: defaultdict[int, list[Values]] = defaultdict(list)
+    for row in connection.execute(_SELECT_USES, batch).mappings():
+        use = {
+            **row,
+            "id": row["device"],
+            "containers": json.loads(row["containers"]) if row["containers"] else None,
+            "started_at": to_datetime(row["started_at"]),
+            "ended_at": to_datetime(row["ended_at"]),
+        }
+        uses_by_hold[row["hold_id"]].append(use)
+    return uses_by_hold
+
+
+def _read_labels(connection: Connection, batch: Values) -> defaultdict[int, dict[str, str]]:
+    labels_by_hold: defaultdict[int, dict[str, str]] = defaultdict(dict)
+    for hold_id, _position, key, value in connection.execute(_SELECT_LABELS, batch):
+        labels_by_hold[hold_id][key] = value
+    return labels_by_hold
+
+
+def _parse_record(row: RowMapping, hold_uses: list[Values], hold_labels: dict[str, str]) -> HoldRecord:
+    fields = {
+        **row,
+        "started_at": to_datetime(row["started_at"]),
+        "ended_at": to_datetime(row["ended_at"]),
+        "pod_created_at": to_datetime(row["pod_created_at"]),
+        "containers": json.loads(row["containers"]),
+        "restarts": row["restarts"] or 0,
+        "devices": list(dict.fromkeys(use["id"] for use in hold_uses)),
+        "uses": hold_uses,
+        "labels": hold_labels,
+    }
+    return HoldRecord.model_validate(fields)
+
+
+def delete_records(connection: Connection, hold_ids: Sequence[int]) -> None:
+    for batch in _in_batches(hold_ids):
+        for statement in _DELETE_RECORDS:
             connection.execute(statement, batch)
 
 
-def insert(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
-    """Each row may have further keys, and may lack those of columns that are to be NULL."""
-    _insert_all(connection, {table: rows})
+def insert_records(connection: Connection, records: Sequence[Entry], device_ids: DeviceIds) -> None:
+    """Inserts the records under new IDs. All their devices must have a row already."""
+    if records:
+        _insert_into_tables(connection, as_rows(records, next_id(connection, holds), device_ids))
 
 
-def _insert_all(connection: Connection, new: Mapping[Table, Sequence[Values]]) -> None:
-    new = {table: rows for table, rows in new.items() if rows}
-    if connection.dialect.name == "sqlite":
-        for table, rows in new.items():
-            connection.execute(table.insert(), rows)
-    elif new:  # PostgreSQL's driver takes longer over a row or a statement than the server does.
-        inserts = (
-            f"into_{name} AS (INSERT INTO {name} SELECT * FROM json_populate_recordset(NULL::{name}, %s))"
-            for name in (table.name for table in new)
-        )
-        connection.exec_driver_sql(f"WITH {', '.join(inserts)} SELECT", tuple(starmap(_as_json, new.items())))
+def as_rows(records: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> dict[Table, list[Values]]:
+    """Returns the rows of the records by table, with hold IDs that count up from `first_id`.
 
-
-def _as_json(table: Table, rows: Sequence[Values]) -> str:
-    names = table.c.keys()
-    return json.dumps(
-        [{name: escaped(it) if isinstance(it := row.get(name), str) else it for name in names} for row in rows]
-    )
-
-
-def next_id(connection: Connection, table: Table) -> int:
-    """Writers take turns, so no other can take it."""
-    return (connection.scalar(_LAST_ID[table]) or 0) + 1
-
-
-def note_label_keys(connection: Connection, keys: Collection[str]) -> None:
-    if keys:
-        new = set(keys).difference(connection.scalars(_LABEL_KEYS))
-        insert(connection, label_keys, [{"key": key} for key in new])
-
-
-def as_rows(entries: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> dict[Table, list[Values]]:
-    new: dict[Table, list[Values]] = {holds: [], uses: [], labels: []}
-    for hold_id, (record, digest, vanished) in enumerate(entries, first_id):
-        started_at = seconds(record.started_at)
-        stored = {
+    A row starts as all the fields of its model, which is quicker than picking them. Inserting ignores the extra ones.
+    """
+    hold_rows: list[Values] = []
+    use_rows: list[Values] = []
+    label_rows: list[Values] = []
+    for hold_id, (record, digest, vanished) in enumerate(records, first_id):
+        hold_started_at = seconds(record.started_at)
+        hold_columns = {
             "id": hold_id,
-            "started_at": started_at,
+            "started_at": hold_started_at,
             "ended_at": seconds(record.ended_at),
-            "pod_created_at": record.pod_created_at and seconds(record.pod_created_at),
+            "pod_created_at": seconds(record.pod_created_at) if record.pod_created_at else None,
             "containers": json.dumps(record.containers),
             "digest": digest,
             "vanished": vanished,
         }
-        new[holds].append(vars(record) | stored)
+        hold_rows.append(vars(record) | hold_columns)
         for position, use in enumerate(record.uses):
-            stored = {
+            use_columns = {
                 "hold_id": hold_id,
                 "position": position,
                 "device_id": device_ids[DeviceKey.of(use)],
                 "containers": None if use.containers is None else json.dumps(use.containers),
-                "hold_started_at": started_at,
+                "hold_started_at": hold_started_at,
                 "started_at": seconds(use.started_at),
                 "ended_at": seconds(use.ended_at),
             }
-            new[uses].append(vars(use) | stored)
+            use_rows.append(vars(use) | use_columns)
         for position, (key, value) in enumerate(record.labels.items()):
-            new[labels].append({"hold_id": hold_id, "position": position, "key": key, "value": value})
-    return new
+            label_rows.append({"hold_id": hold_id, "position": position, "key": key, "value": value})
+    return {holds: hold_rows, uses: use_rows, labels: label_rows}
 
 
-def write(connection: Connection, entries: Sequence[Entry], device_ids: DeviceIds) -> None:
-    """Adds records whose devices all have a row."""
-    if entries:
-        _insert_all(connection, as_rows(entries, next_id(connection, holds), device_ids))
+def next_id(connection: Connection, table: Table) -> int:
+    """Returns the first unused ID of `holds` or `devices`. Writers take turns, so no other writer can take it."""
+    highest_id = connection.scalar(_SELECT_HIGHEST_ID[table]) or 0
+    return highest_id + 1
+
+
+def note_label_keys(connection: Connection, keys: Collection[str]) -> None:
+    """Remembers that agents copy these labels, so that an answer can warn of a label that no hold could have."""
+    if not keys:
+        return
+    new_keys = set(keys).difference(connection.scalars(_SELECT_LABEL_KEYS))
+    insert(connection, label_keys, [{"key": key} for key in new_keys])
+
+
+def insert(connection: Connection, table: Table, rows: Sequence[Values]) -> None:
+    """Inserts the rows. A key that is not a column is ignored, and a column without a key becomes NULL."""
+    _insert_into_tables(connection, {table: rows})
+
+
+def _insert_into_tables(connection: Connection, rows_by_table: Mapping[Table, Sequence[Values]]) -> None:
+    rows_by_table = {table: rows for table, rows in rows_by_table.items() if rows}
+    if not rows_by_table:
+        return
+    if connection.dialect.name == "sqlite":
+        for table, rows in rows_by_table.items():
+            connection.execute(table.insert(), rows)
+    else:
+        _insert_into_postgresql(connection, rows_by_table)
+
+
+def _insert_into_postgresql(connection: Connection, rows_by_table: Mapping[Table, Sequence[Values]]) -> None:
+    """Sends one statement, with one JSON document for each table.
+
+    PostgreSQL's driver spends more time on each row and each statement than the server does.
+    """
+    inserts = []
+    documents = []
+    for table, rows in rows_by_table.items():
+        name = table.name
+        inserts.append(f"into_{name} AS (INSERT INTO {name} SELECT * FROM json_populate_recordset(NULL::{name}, %s))")
+        documents.append(_encode_as_json(table, rows))
+    connection.exec_driver_sql(f"WITH {', '.join(inserts)} SELECT", tuple(documents))
+
+
+def _encode_as_json(table: Table, rows: Sequence[Values]) -> str:
+    """Escapes the texts itself, since these values do not pass through `AnyText`."""
+    column_names = table.c.keys()
+    encoded_rows = []
+    for row in rows:
+        encoded = {}
+        for name in column_names:
+            value = row.get(name)
+            encoded[name] = escape(value) if isinstance(value, str) else value
+        encoded_rows.append(encoded)
+    return json.dumps(encoded_rows)

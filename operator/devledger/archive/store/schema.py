@@ -1,6 +1,15 @@
-"""The tables. A change here needs a migration, and a test holds the two together.
+"""The tables and their indexes. A change here needs a migration, and a test checks that the two agree.
 
-Times are seconds since the epoch. `holds`, `uses` and `labels` are the parts of a `HoldRecord`.
+    holds       one row for each `HoldRecord`, which is all that one pod held on one node
+    uses        one row for each stretch of time in which a hold had a device
+    devices     the devices that `uses` refers to
+    labels      the pod labels that were copied to each hold
+    label_keys  the keys of all labels that agents have copied
+    changes     hardware changes
+    cursors     how far each node's history has been copied
+    lapses      periods whose holds may be missing
+
+Times are stored as seconds since the epoch.
 """
 
 import re
@@ -24,48 +33,61 @@ from sqlalchemy import (
 )
 
 RUNNING = 2**40
-"""The end of what has not ended. Unlike NULL, it is later than any other."""
+"""The stored end of a hold or use that has not ended. Unlike NULL, it compares as later than any real time."""
 INDEXED_CHARACTERS = 253
+"""How much of a text an index has, since PostgreSQL refuses a long index entry."""
 
-_UNSTORABLE = re.compile("[\x00\x01\ud800-\udfff]")
-_ESCAPED = re.compile("\x01([0-9a-f]{4})")
+# A database refuses NUL and lone surrogates. Each is stored as the marker and four hex digits, and so is the marker.
+_ESCAPE_MARKER = "\x01"
+_NEEDS_ESCAPE = re.compile("[\x00\x01\ud800-\udfff]")
+_ESCAPE_SEQUENCE = re.compile("\x01(?P<code>[0-9a-f]{4})")
 
 
 def seconds(time: datetime | None) -> int:
+    """Converts a time to its stored form. None stands for an end that has not come."""
     return int(time.timestamp()) if time else RUNNING
 
 
-def moment(stored: int | None) -> datetime | None:
-    return None if stored is None or stored == RUNNING else datetime.fromtimestamp(stored, UTC)
+def to_datetime(stored: int | None) -> datetime | None:
+    if stored is None or stored == RUNNING:
+        return None
+    return datetime.fromtimestamp(stored, UTC)
 
 
-def escaped(text: str) -> str:
-    return text if text.isprintable() else _UNSTORABLE.sub(lambda found: f"\x01{ord(found[0]):04x}", text)
+def escape(text: str) -> str:
+    """Returns the text in a form that both databases accept."""
+    if text.isprintable():  # Nearly every text is, and this is quicker than the regular expression.
+        return text
+    return _NEEDS_ESCAPE.sub(lambda match: f"{_ESCAPE_MARKER}{ord(match.group()):04x}", text)
+
+
+def _unescape(stored: str) -> str:
+    if _ESCAPE_MARKER not in stored:
+        return stored
+    return _ESCAPE_SEQUENCE.sub(lambda match: chr(int(match["code"], 16)), stored)
 
 
 class AnyText(TypeDecorator[str]):
-    """Text that may have what a database refuses, such as NUL. Both databases sort it as Python does."""
+    """A column type for text with any characters, even NUL. Both databases sort it as Python does."""
 
     impl = Text().with_variant(Text(collation="C"), "postgresql")
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value and escaped(value)
+        return None if value is None else escape(value)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
-        if value is None or "\x01" not in value:
-            return value
-        return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
+        return None if value is None else _unescape(value)
 
 
-def head(text: ColumnElement[str]) -> ColumnElement[str]:
-    """What an index has of a text, since PostgreSQL refuses a long entry. Only a query that says so uses the index."""
+def indexed_prefix(text: ColumnElement[str]) -> ColumnElement[str]:
+    """Returns the expression by which a text column is indexed. Only a query with this expression uses the index."""
     return func.substr(text, literal_column("1"), literal_column(str(INDEXED_CHARACTERS)), type_=Text)
 
 
-def head_of(text: str) -> str:
-    """The `head` of a column that has this text."""
-    return escaped(text)[:INDEXED_CHARACTERS]
+def indexed_prefix_of(text: str) -> str:
+    """Returns the value of `indexed_prefix` for a column that has this text."""
+    return escape(text)[:INDEXED_CHARACTERS]
 
 
 # SQLite keeps rows in the order of their key only if that is declared as INTEGER.
@@ -81,12 +103,12 @@ holds = Table(
     Column("ended_at", BigInteger, nullable=False),
     Column("pod_created_at", BigInteger),
     Column("exit_code", BigInteger),
-    # Of the ended assignments that it was last copied from, so that they need not be read again.
+    # A hash of the ended assignments that the hold was last copied from, so that a repeat of them can be skipped.
     Column("digest", BigInteger),
     Column("failed", Boolean, nullable=False),
     Column("start_estimated", Boolean, nullable=False),
     Column("end_estimated", Boolean, nullable=False),
-    # It left its inventory without a word, and its end is the archive's own guess.
+    # The hold left its inventory without an end, so its end is the archive's own guess.
     Column("vanished", Boolean, nullable=False),
     Column("node", AnyText, nullable=False),
     Column("namespace", AnyText, nullable=False),
@@ -100,13 +122,20 @@ holds = Table(
     Column("restarts", BigInteger),  # NULL in the rows that were stored before restarts were counted.
 )
 _period = holds.c.started_at, holds.c.ended_at
-_has_workload, _is_bare = holds.c.workload.is_not(None), holds.c.pod_created_at.is_(None)
-Index("holds_by_uid", head(holds.c.pod_uid), holds.c.node, unique=True)
-Index("holds_by_pod", head(holds.c.pod))
-Index("holds_by_owner", head(holds.c.owner), *_period)
-Index("holds_by_workload", head(holds.c.workload), *_period, sqlite_where=_has_workload, postgresql_where=_has_workload)
-Index("holds_by_namespace", head(holds.c.namespace), *_period)
-Index("holds_by_node", head(holds.c.node), *_period)
+_has_workload = holds.c.workload.is_not(None)
+_is_bare = holds.c.pod_created_at.is_(None)  # An early release recorded the hold, without its pod's labels.
+Index("holds_by_uid", indexed_prefix(holds.c.pod_uid), holds.c.node, unique=True)
+Index("holds_by_pod", indexed_prefix(holds.c.pod))
+Index("holds_by_owner", indexed_prefix(holds.c.owner), *_period)
+Index(
+    "holds_by_workload",
+    indexed_prefix(holds.c.workload),
+    *_period,
+    sqlite_where=_has_workload,
+    postgresql_where=_has_workload,
+)
+Index("holds_by_namespace", indexed_prefix(holds.c.namespace), *_period)
+Index("holds_by_node", indexed_prefix(holds.c.node), *_period)
 Index("holds_by_start", *_period)
 Index("holds_by_end", holds.c.ended_at, holds.c.node)
 Index("bare_holds", holds.c.ended_at, sqlite_where=_is_bare, postgresql_where=_is_bare)
@@ -124,17 +153,17 @@ devices = Table(
     Column("hardware_id", AnyText),
 )
 Index("devices_by_node", devices.c.node)
-Index("devices_by_device", head(devices.c.device))
-Index("devices_by_hardware", head(devices.c.hardware_id))
-Index("devices_by_serial", head(devices.c.serial))
-Index("devices_by_parent", head(devices.c.parent))
+Index("devices_by_device", indexed_prefix(devices.c.device))
+Index("devices_by_hardware", indexed_prefix(devices.c.hardware_id))
+Index("devices_by_serial", indexed_prefix(devices.c.serial))
+Index("devices_by_parent", indexed_prefix(devices.c.parent))
 
 uses = Table(
     "uses",
     metadata,
     Column("hold_id", BigInteger, primary_key=True),
     Column("device_id", BigInteger, nullable=False),
-    Column("hold_started_at", BigInteger, nullable=False),  # So that an index has a device's holds in their order.
+    Column("hold_started_at", BigInteger, nullable=False),  # Repeated here, so that an index sorts a device's holds.
     Column("started_at", BigInteger, nullable=False),
     Column("ended_at", BigInteger, nullable=False),
     Column("share", Double, nullable=False),
@@ -164,7 +193,7 @@ changes = Table(
     metadata,
     Column("node", AnyText, primary_key=True),
     Column("time", BigInteger, primary_key=True),
-    Column("sequence", BigInteger, primary_key=True),  # It starts anew with an inventory.
+    Column("sequence", BigInteger, primary_key=True),  # It starts again when the inventory is recreated.
     Column("type", AnyText, nullable=False),
     Column("device", AnyText, nullable=False),
     Column("resource", AnyText),
@@ -177,11 +206,11 @@ changes = Table(
     Column("replaced_hardware_id", AnyText),
     Index("changes_by_time", "time"),
 )
-Index("changes_by_device", head(changes.c.device), changes.c.time)
-Index("changes_by_hardware", head(changes.c.hardware_id), changes.c.time)
+Index("changes_by_device", indexed_prefix(changes.c.device), changes.c.time)
+Index("changes_by_hardware", indexed_prefix(changes.c.hardware_id), changes.c.time)
 for _replaced in changes.c.replaced, changes.c.replaced_hardware_id:
     _is_set = _replaced.is_not(None)
-    Index(f"changes_by_{_replaced.name}", head(_replaced), sqlite_where=_is_set, postgresql_where=_is_set)
+    Index(f"changes_by_{_replaced.name}", indexed_prefix(_replaced), sqlite_where=_is_set, postgresql_where=_is_set)
 
 cursors = Table(
     "cursors",
@@ -197,7 +226,7 @@ cursors = Table(
 lapses = Table(
     "lapses",
     metadata,
-    Column("node", AnyText),  # NULL in the one row that says how far retention has come.
+    Column("node", AnyText),  # NULL in the one row that has the retention's horizon.
     Column("since", BigInteger),
     Column("until", BigInteger, nullable=False),
     Index("lapses_by_node", "node", "until"),

@@ -1,110 +1,172 @@
-"""A `Filter` as conditions in SQL."""
+"""Turns a `Filter` into SQL conditions that admit exactly what `Filter.admits` does.
+
+The form of a condition decides which index the database can use. A text column is indexed only by its prefix, so
+`column = text` uses no index, and `_is_one_of_by_index` does. A query on holds gets the indexed form for one name of
+the filter alone, the most selective one, because the filter tells that better than the database's statistics do.
+"""
 
 import math
 from collections.abc import Iterator
 from datetime import datetime
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Select, Table, exists, func, or_, select
 
-from devledger.archive.store.schema import INDEXED_CHARACTERS, changes, devices, head, head_of, holds, labels, uses
+from devledger.archive.store.schema import (
+    INDEXED_CHARACTERS,
+    changes,
+    devices,
+    holds,
+    indexed_prefix,
+    indexed_prefix_of,
+    labels,
+    uses,
+)
 from devledger.history.filters import Filter, LabelTerm
 
 Condition = ColumnElement[bool]
 
 
-def _next_second(time: datetime) -> int:
+class _NameMatch(NamedTuple):
+    """One way for a hold to match a name of the filter: this column has this text."""
+
+    column: ColumnElement[str]
+    text: str
+
+
+def _ceil_seconds(time: datetime) -> int:
+    """Stored times are whole seconds, so rounding up keeps both `>=` and `<` exact."""
     return math.ceil(time.timestamp())
 
 
-def _looked_up(column: ColumnElement[str], *texts: str) -> Condition:
-    """Whether the column has one of the texts, through its index."""
-    heads = list(map(head_of, texts))
-    whole = max(map(len, heads)) < INDEXED_CHARACTERS
-    # An index that leaves out NULL is used only by a query that does so too.
-    return head(column).in_(heads) & (column.is_not(None) if whole else column.in_(texts))
+def _is_one_of_by_index(column: ColumnElement[str], *texts: str) -> Condition:
+    """Returns the condition that the column has one of the texts, in the form that uses the column's index."""
+    prefixes = [indexed_prefix_of(text) for text in texts]
+    has_prefix = indexed_prefix(column).in_(prefixes)
+    if all(len(prefix) < INDEXED_CHARACTERS for prefix in prefixes):
+        # The prefixes are the complete texts. An index that leaves out NULL is used only by a query that does so too.
+        return has_prefix & column.is_not(None)
+    return has_prefix & column.in_(texts)
 
 
-def _equal(table: Table, **wanted: str | None) -> Iterator[Condition]:
-    return (table.c[name] == text for name, text in wanted.items() if text is not None)
+def _equality_conditions(table: Table, **text_by_column: str | None) -> Iterator[Condition]:
+    for column_name, text in text_by_column.items():
+        if text is not None:
+            yield table.c[column_name] == text
 
 
-def in_period(table: Table, wanted: Filter) -> Iterator[Condition]:
+def period_conditions(table: Table, wanted: Filter) -> Iterator[Condition]:
+    """Yields the conditions that a row of `holds` or `uses` overlaps the filter's period."""
     if wanted.since:
-        yield table.c.ended_at >= _next_second(wanted.since)
+        yield table.c.ended_at >= _ceil_seconds(wanted.since)
     if wanted.until:
-        yield table.c.started_at < _next_second(wanted.until)
+        yield table.c.started_at < _ceil_seconds(wanted.until)
 
 
-def _labelled(term: LabelTerm) -> Condition:
-    found = exists().where(labels.c.hold_id == holds.c.id, labels.c.key == term.key).correlate(holds)
+def _label_condition(term: LabelTerm) -> Condition:
+    has_label = exists().where(labels.c.hold_id == holds.c.id, labels.c.key == term.key).correlate(holds)
     if term.operator in ("In", "NotIn"):
-        found = found.where(labels.c.value.in_(term.values))
-    return found if term.operator in ("In", "Exists") else ~found
+        has_label = has_label.where(labels.c.value.in_(term.values))
+    if term.operator in ("In", "Exists"):
+        return has_label
+    return ~has_label
 
 
-def _alternatives(wanted: Filter) -> list[list[tuple[ColumnElement[str], str]]]:
-    """For each name in the filter, the columns that may have it. What tells most comes first."""
-    named: list[list[tuple[ColumnElement[str], str]]] = [
-        [(column, wanted.pod) for column in (holds.c.pod, holds.c.pod_uid) if wanted.pod is not None],
-        [(column, owner) for column in (holds.c.owner, holds.c.workload) for owner in wanted.owners],
-        [(holds.c.node, wanted.node)] if wanted.node is not None else [],
-        [(holds.c.namespace, wanted.namespace)] if wanted.namespace is not None else [],
-    ]
-    return [each for each in named if each]
+def _name_matches(wanted: Filter) -> list[list[_NameMatch]]:
+    """Returns the ways to match each name in the filter, with the most selective name first.
 
-
-def leads(wanted: Filter) -> list[Condition]:
-    """Ranges of indexes that together have every admitted hold. Empty where the filter names nothing of a pod.
-
-    The filter tells better than a database's statistics which index is the narrowest, so only that one is offered.
+    A hold must match every name, in at least one of its ways.
     """
-    narrowest = _alternatives(wanted)[:1]
-    return [_looked_up(column, text) for each in narrowest for column, text in each]
+    matches_by_name = []
+    if wanted.pod is not None:
+        matches_by_name.append([_NameMatch(holds.c.pod, wanted.pod), _NameMatch(holds.c.pod_uid, wanted.pod)])
+    if wanted.owners:
+        as_owner = [_NameMatch(holds.c.owner, owner) for owner in wanted.owners]
+        as_workload = [_NameMatch(holds.c.workload, owner) for owner in wanted.owners]
+        matches_by_name.append(as_owner + as_workload)
+    if wanted.node is not None:
+        matches_by_name.append([_NameMatch(holds.c.node, wanted.node)])
+    if wanted.namespace is not None:
+        matches_by_name.append([_NameMatch(holds.c.namespace, wanted.namespace)])
+    return matches_by_name
 
 
-def of_hold(wanted: Filter, *, led: bool = True) -> Iterator[Condition]:
-    """What the filter asks of the pod. Where the query is `led` by `leads`, without what those say."""
-    for alternatives in _alternatives(wanted)[led:]:
-        yield or_(*(column == text for column, text in alternatives))
-    yield from map(_labelled, wanted.labels)
+def index_ranges(wanted: Filter) -> list[Condition]:
+    """Returns conditions for the filter's most selective name, each of which is one range of an index on `holds`.
+
+    Every admitted hold is in one of the ranges. The list is empty if the filter names no pod, owner, node or namespace.
+    """
+    matches_by_name = _name_matches(wanted)
+    if not matches_by_name:
+        return []
+    return [_is_one_of_by_index(match.column, match.text) for match in matches_by_name[0]]
+
+
+def pod_conditions(wanted: Filter, *, has_index_range: bool = True) -> Iterator[Condition]:
+    """Yields what the filter asks of a hold's pod. A query that has `index_ranges` needs only the other names."""
+    matches_by_name = _name_matches(wanted)
+    if has_index_range:
+        matches_by_name = matches_by_name[1:]
+    for matches in matches_by_name:
+        alternatives = [match.column == match.text for match in matches]
+        yield or_(*alternatives)
+    for term in wanted.labels:
+        yield _label_condition(term)
     if wanted.failed:
         yield holds.c.failed
     if wanted.created_since:
-        yield func.coalesce(holds.c.pod_created_at, holds.c.started_at) >= _next_second(wanted.created_since)
+        yield func.coalesce(holds.c.pod_created_at, holds.c.started_at) >= _ceil_seconds(wanted.created_since)
 
 
-def device_ids(wanted: Filter) -> Select[int]:
-    found = select(devices.c.id).where(*_equal(devices, node=wanted.node, resource=wanted.resource, model=wanted.model))
-    columns = devices.c.device, devices.c.hardware_id, devices.c.serial, devices.c.parent
+def _names_a_wanted_device(columns: list[ColumnElement[str]], wanted: Filter) -> Condition:
+    alternatives = [_is_one_of_by_index(column, *wanted.devices) for column in columns]
+    return or_(*alternatives)
+
+
+def select_device_ids(wanted: Filter) -> Select[int]:
+    """Returns a query for the primary keys of the rows of `devices` that the filter admits."""
+    conditions = _equality_conditions(devices, node=wanted.node, resource=wanted.resource, model=wanted.model)
+    query = select(devices.c.id).where(*conditions)
     if wanted.devices:
-        found = found.where(or_(*(_looked_up(column, *wanted.devices) for column in columns)))
-    return found.correlate(None)
+        columns: list[ColumnElement[str]] = [
+            devices.c.device,
+            devices.c.hardware_id,
+            devices.c.serial,
+            devices.c.parent,
+        ]
+        query = query.where(_names_a_wanted_device(columns, wanted))
+    return query.correlate(None)
 
 
-def of_use(wanted: Filter) -> Iterator[Condition]:
-    yield from in_period(uses, wanted)
+def use_conditions(wanted: Filter) -> Iterator[Condition]:
+    """Yields what the filter asks of a row of `uses`: its time and its device."""
+    yield from period_conditions(uses, wanted)
     if wanted.devices:
-        yield uses.c.device_id.in_(device_ids(wanted))
-    elif facts := list(_equal(devices, resource=wanted.resource, model=wanted.model)):
-        yield exists().where(devices.c.id == uses.c.device_id, *facts).correlate(uses)
+        yield uses.c.device_id.in_(select_device_ids(wanted))
+        return
+    device_conditions = list(_equality_conditions(devices, resource=wanted.resource, model=wanted.model))
+    if device_conditions:
+        yield exists().where(devices.c.id == uses.c.device_id, *device_conditions).correlate(uses)
 
 
-def has_use(wanted: Filter) -> Iterator[Condition]:
-    """What the filter asks of a hold's time and devices."""
-    yield from in_period(holds, wanted)
-    conditions = list(of_use(wanted))
-    if wanted.devices:  # A device has few holds, so it is quicker to start from them.
+def has_use_conditions(wanted: Filter) -> Iterator[Condition]:
+    """Yields the conditions that a row of `holds` is in the period and has a use that the filter admits."""
+    yield from period_conditions(holds, wanted)
+    conditions = list(use_conditions(wanted))
+    if wanted.devices:  # A device has few holds, so it is quicker to start from its uses.
         yield holds.c.id.in_(select(uses.c.hold_id).where(*conditions).correlate(None))
     elif conditions:
         yield exists().where(uses.c.hold_id == holds.c.id, *conditions).correlate(holds)
 
 
-def of_change(wanted: Filter) -> Iterator[Condition]:
-    yield from _equal(changes, node=wanted.node, resource=wanted.resource, model=wanted.model)
+def change_conditions(wanted: Filter) -> Iterator[Condition]:
+    """Yields what the filter asks of a row of `changes`. A replacement is found under both of its devices."""
+    yield from _equality_conditions(changes, node=wanted.node, resource=wanted.resource, model=wanted.model)
     if wanted.devices:
-        columns = changes.c.device, changes.c.hardware_id, changes.c.replaced, changes.c.replaced_hardware_id
-        yield or_(*(_looked_up(column, *wanted.devices) for column in columns))
+        new_device: list[ColumnElement[str]] = [changes.c.device, changes.c.hardware_id]
+        old_device: list[ColumnElement[str]] = [changes.c.replaced, changes.c.replaced_hardware_id]
+        yield _names_a_wanted_device(new_device + old_device, wanted)
     if wanted.since:
-        yield changes.c.time >= _next_second(wanted.since)
+        yield changes.c.time >= _ceil_seconds(wanted.since)
     if wanted.until:
-        yield changes.c.time < _next_second(wanted.until)
+        yield changes.c.time < _ceil_seconds(wanted.until)

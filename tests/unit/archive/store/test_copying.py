@@ -7,7 +7,7 @@ import pytest
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Metadata
-from devledger.archive.store.copying import Copied
+from devledger.archive.store.copying import CopyResult
 from devledger.controller.inventories.plan import end_holds_of_lost_node, undo_node_loss
 from devledger.history.buffer import extended
 from devledger.history.filters import Filter
@@ -39,9 +39,9 @@ def test_each_hold_is_copied_once_however_often_it_is_seen(store, form):
     first = history(*numbered(0, 3), changes=[change(1, 2)])
     second = extended(first, numbered(3, 5))
     assert store.copy_history(form(first)).holds == 3
-    assert store.copy_history(form(second)) == Copied(holds=2)
-    assert store.copy_history(form(second)) == Copied()
-    assert store.copy_inventory(inventory(*numbered(0, 5), changes=[change(1, 2)]), at(9)) == Copied()
+    assert store.copy_history(form(second)) == CopyResult(holds=2)
+    assert store.copy_history(form(second)) == CopyResult()
+    assert store.copy_inventory(inventory(*numbered(0, 5), changes=[change(1, 2)]), at(9)) == CopyResult()
     assert stored(store) == build_records(NODE, numbered(0, 5))[::-1]
     assert len(store.changes(Filter(), 10)) == 1
 
@@ -63,12 +63,12 @@ def test_what_the_released_version_wrote_is_copied_whole(store):
 
 def test_a_running_hold_ends_once_and_an_older_inventory_does_not_bring_it_back(store):
     running = inventory(hold("train"))
-    assert store.copy_inventory(running, at(1)) == Copied(holds=1)
-    assert store.copy_inventory(running, at(2)) == Copied()
-    assert (ends(store), store.busy_nodes()) == ([("train", None, None, False)], {NODE})
+    assert store.copy_inventory(running, at(1)) == CopyResult(holds=1)
+    assert store.copy_inventory(running, at(2)) == CopyResult()
+    assert (ends(store), store.read_busy_nodes()) == ([("train", None, None, False)], {NODE})
     store.copy_history(history(hold("train", 0, 5)))
-    assert store.copy_inventory(running, at(6)) == Copied()
-    assert (ends(store), store.busy_nodes()) == ([("train", at(5), "Succeeded", False)], set())
+    assert store.copy_inventory(running, at(6)) == CopyResult()
+    assert (ends(store), store.read_busy_nodes()) == ([("train", at(5), "Succeeded", False)], set())
 
 
 def test_containers_that_come_one_by_one_make_one_record(store):
@@ -81,7 +81,7 @@ def test_containers_that_come_one_by_one_make_one_record(store):
 def test_an_estimated_end_is_corrected(store):
     guessed = history(hold("train", 0, 9, end_estimated=True, outcome="Unknown"))
     store.copy_history(guessed)
-    assert store.copy_history(extended(guessed, [hold("train", 0, 5)])) == Copied(holds=1)
+    assert store.copy_history(extended(guessed, [hold("train", 0, 5)])) == CopyResult(holds=1)
     assert ends(store) == [("train", at(5), "Succeeded", False)]
 
 
@@ -109,7 +109,7 @@ def test_a_lost_node_ends_its_holds_until_it_returns(store, form):
         store.copy_inventory(inventory(hold("train"), reason=reason), at(60))
         assert ends(store) == [("train", at(5), "NodeLost", True)]
     store.copy_inventory(running, at(70))
-    assert store.copy_history(form(lost)) == Copied()
+    assert store.copy_history(form(lost)) == CopyResult()
     returned = undo_node_loss(lost, running.status)
     assert store.copy_history(form(returned)).holds == 0
     assert stored(store) == build_records(NODE, [hold("train")])
@@ -168,7 +168,7 @@ def test_retention_forgets_in_batches_and_says_from_when_answers_are_whole(store
     assert store.prune(at(50), 4) == 4
     assert lapses(store) == [(None, None, at(50))]
     assert [store.prune(at(50), 4), store.prune(at(50), 4), store.prune(at(20))] == [2, 0, 0]
-    assert store.copy_history(as_released(written)) == Copied()
+    assert store.copy_history(as_released(written)) == CopyResult()
     assert lapses(store, node=NODE) == [(None, None, at(50))]
     assert [each.pod for each in stored(store)] == ["long", "running"]
     assert [each.sequence for each in store.changes(Filter(), 10)] == [2]

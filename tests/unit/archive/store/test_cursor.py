@@ -36,7 +36,7 @@ AT_ONCE = [hold(f"pod-{number}", 0, 1) for number in range(1100)]
     ],
 )
 def test_a_lapse_is_where_holds_left_unseen(before, after, expected):
-    lapse = Cursor.after(before).lapse(after, Cursor.after(after))
+    lapse = Cursor.after(before).find_lapse(after, Cursor.after(after))
     assert (lapse and (lapse.since, lapse.until)) == expected
 
 
@@ -51,8 +51,8 @@ def test_no_hold_is_missed_in_silence_in_whatever_order_they_end(steps):
             ended |= {each.pod: each.ended_at for each in new}
             written, clock = extended(written, new), clock + 1
             if looks:
-                copied.update(each.pod for each in cursor.uncopied(written))
+                copied.update(each.pod for each in cursor.select_uncopied(written))
                 before, cursor = cursor, Cursor.after(written)
-                found += filter(None, [before.lapse(written, cursor)])
+                found += filter(None, [before.find_lapse(written, cursor)])
     for pod in ended.keys() - copied:
         assert any(lapse.concerns(Filter(since=ended[pod])) for lapse in found)

@@ -1,4 +1,4 @@
-"""Alembic runs this file. `Database.migrate` has opened the transaction."""
+"""Alembic runs this file to apply the migrations, within the transaction that `Database.migrate` has opened."""
 
 from alembic import context
 

@@ -1,4 +1,4 @@
-"""Hardware IDs for devices and changes, and typed outcomes for holds.
+"""Adds hardware IDs to devices and changes, and typed outcomes to holds.
 
 The stored rows get both from the functions that read stored histories, so the two tiers agree. That also corrects the
 holds that were marked as failed although the cluster or the node had ended them.
@@ -19,28 +19,28 @@ down_revision = "0001"
 
 _TEXT = Text().with_variant(Text(collation="C"), "postgresql")
 _WRONG_DEVICE_SECONDS = 30
-_LAST_SECOND = 2**37  # Before the year 10000, with which Python's times end.
+_LAST_SECOND = 2**37  # It stands in for the end of a running use, which is too late for a `datetime`.
 
 
-def _texts(*names: str) -> list[Column[str]]:
+def _text_columns(*names: str) -> list[Column[str]]:
     return [Column(name, AnyText) for name in names]
 
 
 _holds = table(
     "holds",
-    *_texts("outcome", "ended_by"),
+    *_text_columns("outcome", "ended_by"),
     column("failed", Boolean),
     *(column(name, BigInteger) for name in ("exit_code", "started_at", "ended_at", "pod_created_at")),
 )
 _devices = table(
-    "devices", column("id"), *_texts("node", "resource", "device", "model", "serial", "parent", "hardware_id")
+    "devices", column("id"), *_text_columns("node", "resource", "device", "model", "serial", "parent", "hardware_id")
 )
 _uses = table("uses", column("device_id"), column("hold_started_at"), column("ended_at"))
 _changes = table(
     "changes",
     column("time"),
     column("sequence"),
-    *_texts("node", "type", "device", "resource", "message", "hardware_id", "replaced", "replaced_hardware_id"),
+    *_text_columns("node", "type", "device", "resource", "message", "hardware_id", "replaced", "replaced_hardware_id"),
 )
 
 
@@ -53,36 +53,44 @@ def upgrade() -> None:
         op.add_column("changes", Column(name, _TEXT))
 
     connection = op.get_bind()
-    _type_outcomes(connection)
+    _set_typed_outcomes(connection)
     _identify_devices(connection)
     _identify_changes(connection)
-    # Each history is copied once more, since its holds say more than their rows do, such as why one was degraded.
+    # This makes the archive copy each history once more. A history says more than the rows do, such as why a hold was
+    # degraded.
     connection.execute(text("UPDATE cursors SET history_uid = NULL"))
 
     op.create_index("devices_by_hardware", "devices", [text("substr(hardware_id, 1, 253)")])
     op.create_index("changes_by_hardware", "changes", [text("substr(hardware_id, 1, 253)"), "time"])
     for name in ("replaced", "replaced_hardware_id"):
         is_set = text(f"{name} IS NOT NULL")
-        head = text(f"substr({name}, 1, 253)")
-        op.create_index(f"changes_by_{name}", "changes", [head], sqlite_where=is_set, postgresql_where=is_set)
+        prefix = text(f"substr({name}, 1, 253)")
+        op.create_index(f"changes_by_{name}", "changes", [prefix], sqlite_where=is_set, postgresql_where=is_set)
 
 
-def _type_outcomes(connection: Connection) -> None:
-    """There are few different outcomes, so one pass over the holds sets them all."""
+def _set_typed_outcomes(connection: Connection) -> None:
+    """Sets `ended_by`, `failed` and `exit_code` from the outcome. There are few outcomes, so one UPDATE does it."""
     outcomes = connection.scalars(select(_holds.c.outcome).distinct().where(_holds.c.outcome.is_not(None))).all()
     if not outcomes:
         return
     endings = [parse_outcome(outcome, None) for outcome in outcomes]
-    ended_by = case(*((_holds.c.outcome == ending.outcome, str(ending.ended_by)) for ending in endings))
+    ended_by_cases = [(_holds.c.outcome == ending.outcome, str(ending.ended_by)) for ending in endings]
+    ended_by = case(*ended_by_cases)
     has_failed = _holds.c.outcome.in_([ending.outcome for ending in endings if ending.failed])
     # The exit code of a pod that failed through no fault of its own is one that the kubelet or the runtime made up.
     not_at_fault = [ending.outcome for ending in endings if ending.outcome.startswith("Failed") and not ending.failed]
     exit_code = case((_holds.c.outcome.in_(not_at_fault), None), else_=_holds.c.exit_code)
     update = _holds.update().where(_holds.c.outcome.is_not(None))
     connection.execute(update.values(ended_by=ended_by, failed=has_failed, exit_code=exit_code))
+    _excuse_wrong_device_holds(connection)
 
-    # The operator ended a pod that got a wrong device by giving it a deadline of one second. Its row does not say so,
-    # but unlike a pod that overran its own deadline, it was over at once and its container never ran.
+
+def _excuse_wrong_device_holds(connection: Connection) -> None:
+    """Marks the holds of pods that got a wrong device as ended by the cluster, and not as failed.
+
+    The operator ended such a pod by giving it a deadline of one second. The row does not say so. But unlike a pod that
+    overran its own deadline, this one was over at once, and its container never ran.
+    """
     wrong_device = _holds.update().where(
         _holds.c.outcome == "Failed: DeadlineExceeded",
         _holds.c.exit_code.is_(None),
@@ -92,13 +100,15 @@ def _type_outcomes(connection: Connection) -> None:
     connection.execute(wrong_device.values(ended_by="Cluster", failed=False))
 
 
-def _moment(seconds: int) -> datetime:
+def _to_datetime(seconds: int) -> datetime:
     return datetime.fromtimestamp(min(seconds, _LAST_SECOND), UTC)
 
 
 def _identify_devices(connection: Connection) -> None:
-    spans = select(_uses.c.device_id, func.min(_uses.c.hold_started_at), func.max(_uses.c.ended_at))
-    span_by_row = {row_id: (start, end) for row_id, start, end in connection.execute(spans.group_by(_uses.c.device_id))}
+    """Infers each device's hardware ID. The times of its uses tell a renamed device from two with one serial number."""
+    first_start, last_end = func.min(_uses.c.hold_started_at), func.max(_uses.c.ended_at)
+    spans = select(_uses.c.device_id, first_start, last_end).group_by(_uses.c.device_id)
+    span_by_row = {row_id: (start, end) for row_id, start, end in connection.execute(spans)}
 
     facts_by_node: defaultdict[str, dict[int, DeviceFacts]] = defaultdict(dict)
     for row in connection.execute(select(_devices)):
@@ -109,16 +119,16 @@ def _identify_devices(connection: Connection) -> None:
         sightings = []
         for row_id in facts_by_row.keys() & span_by_row.keys():
             start, end = span_by_row[row_id]
-            sightings.append(Sighting(facts_by_row[row_id], _moment(start), _moment(end)))
+            sightings.append(Sighting(facts_by_row[row_id], _to_datetime(start), _to_datetime(end)))
         guesser = HardwareGuesser(node, (), sightings)
-        identified += [
-            {"row_id": row_id, "hardware_id": guesser.guess(facts)} for row_id, facts in facts_by_row.items()
-        ]
+        for row_id, facts in facts_by_row.items():
+            identified.append({"row_id": row_id, "hardware_id": guesser.guess(facts)})
     if identified:
         connection.execute(_devices.update().where(_devices.c.id == bindparam("row_id")), identified)
 
 
 def _identify_changes(connection: Connection) -> None:
+    """Infers the hardware IDs of each change that is about a device."""
     identified = []
     for row in connection.execute(select(_changes).where(_changes.c.device != "")).mappings():
         change = with_hardware_ids(row["node"], Change.model_validate(row))
