@@ -1,9 +1,14 @@
-"""The answer to each kind of question. A tenant's has `created_since`, and must tell nothing of others' pods."""
+"""Computes the list of each kind that the archive serves.
+
+A tenant is a user who lists within one namespace. The router gives such a question a filter with that namespace and
+with `created_since`. Its answer, warnings included, must reveal nothing about the pods of other namespaces.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict
+from datetime import datetime
 from itertools import groupby, islice
 from typing import TypeVar
 
@@ -11,7 +16,7 @@ from devledger.api.archive import ArchiveStatus, FreeDevice
 from devledger.api.model import Model, format_time
 from devledger.archive import free
 from devledger.archive.copier import Copier
-from devledger.archive.question import Question, token_of
+from devledger.archive.question import Question, encode_continue_token
 from devledger.archive.store.database import StoreError
 from devledger.archive.store.reading import ChangePlace, HoldPlace
 from devledger.archive.store.store import Store
@@ -29,102 +34,143 @@ from devledger.queries.past import coverage_gaps
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
 
+_WARNINGS_PER_REASON = 3  # Warnings travel as HTTP headers, so there must be few.
 
-def for_tenant(coverage: Coverage, since_creation: Filter) -> Coverage:
-    """Where and when holds were lost tells of others' work. From when the answer is whole does not."""
-    latest = max((lapse.until for lapse in coverage.lapses), default=None)
-    bare, since = coverage.bare_until, since_creation.since
-    return coverage.replace(
-        lapses=[Lapse(until=latest)] if latest else [], bare_until=bare if bare and since and bare >= since else None
+
+def _redact_for_tenant(coverage: Coverage, since: datetime) -> Coverage:
+    """Keeps only the time from which the answer is complete. Where and when holds were lost tells of others' work."""
+    lapses = []
+    if coverage.lapses:
+        lapses.append(Lapse(until=max(lapse.until for lapse in coverage.lapses)))
+    bare_until = coverage.bare_until
+    if bare_until and bare_until < since:
+        bare_until = None
+    return coverage.replace(lapses=lapses, bare_until=bare_until)
+
+
+def _build_page(
+    rows: Sequence[M], question: Question, place_of: Callable[[M], tuple[object, ...]], warnings: list[str]
+) -> Page[M]:
+    """Cuts the rows to one page. The caller reads one row too many, which shows whether another page follows."""
+    if len(rows) <= question.page_size:
+        return Page(rows, warnings=warnings)
+    page_rows = rows[: question.page_size]
+    if not question.limit:  # A client that did not ask for pages will not look at the token.
+        warnings = [f"Only the first {len(page_rows)} are listed. Ask for pages to get the rest.", *warnings]
+    return Page(page_rows, encode_continue_token(place_of(page_rows[-1])), warnings)
+
+
+def _is_wanted(device: FreeDevice, wanted: Filter) -> bool:
+    return (
+        wanted.node in (None, device.node)
+        and wanted.resource in (None, device.resource)
+        and wanted.model in (None, device.model)
     )
 
 
-def _paged(rows: Sequence[M], asked: Question, place: Callable[[M], tuple[object, ...]], told: list[str]) -> Page[M]:
-    """`rows` has one more than a page, if there are more."""
-    page = rows[: asked.page_size]
-    more = token_of(place(page[-1])) if len(rows) > len(page) else None
-    cut = [f"Only the first {len(page)} are listed. Ask for pages to get the rest."] if more and not asked.limit else []
-    return Page(page, more, [*cut, *told])
-
-
 class Answers:
+    """Has one method for each kind. A method raises `StoreError` or `ApiError` if it cannot read its source."""
+
     def __init__(self, client: Client, store: Store, copier: Copier) -> None:
         self._client = client
         self._store = store
         self._copier = copier
-        # Apart from the copier's threads, so that no question delays a copy. What takes much memory goes one by one.
-        self._light, self._heavy = ThreadPoolExecutor(3), ThreadPoolExecutor(1)
+        # These threads are separate from the copier's, so that no question delays a copy.
+        self._query_threads = ThreadPoolExecutor(3)
+        # Questions that take much memory are answered one at a time.
+        self._large_query_thread = ThreadPoolExecutor(1)
 
-    async def holds(self, asked: Question) -> Page[HoldRecord]:
-        after = asked.after(HoldPlace)
-        rows = await self._read(lambda: self._store.holds(asked.wanted, asked.page_size + 1, after))
-        return _paged(rows, asked, HoldPlace.of, [] if after else await self._doubts(asked))
+    async def list_holds(self, question: Question) -> Page[HoldRecord]:
+        after = question.decode_continue_token(HoldPlace)
+        rows = await self._read_store(lambda: self._store.holds(question.wanted, question.page_size + 1, after))
+        is_first_page = after is None
+        warnings = await self._build_warnings(question) if is_first_page else []
+        return _build_page(rows, question, HoldPlace.of, warnings)
 
-    async def changes(self, asked: Question) -> Page[NodeChange]:
-        after = asked.after(ChangePlace)
-        rows = await self._read(lambda: self._store.changes(asked.wanted, asked.page_size + 1, after))
-        return _paged(rows, asked, ChangePlace.of, [])
+    async def list_changes(self, question: Question) -> Page[NodeChange]:
+        after = question.decode_continue_token(ChangePlace)
+        rows = await self._read_store(lambda: self._store.changes(question.wanted, question.page_size + 1, after))
+        return _build_page(rows, question, ChangePlace.of, [])
 
-    async def usage(self, asked: Question) -> Page[Total]:
-        rows = await self._read(lambda: self._store.usage(asked.wanted, asked.by, asked.now))
-        return Page(rows, warnings=await self._doubts(asked))
+    async def list_usage(self, question: Question) -> Page[Total]:
+        totals = await self._read_store(lambda: self._store.usage(question.wanted, question.group_by, question.now))
+        return Page(totals, warnings=await self._build_warnings(question))
 
-    async def suspects(self, asked: Question) -> Page[Suspect]:
-        ranking = await self._read(lambda: rank(self._store.trials(asked.wanted)), self._heavy)
-        cut = [f"Only holds that ended after {format_time(ranking.cut_at)} were read."] if ranking.cut_at else []
-        facts = ranking.model_dump(mode="json", exclude={"devices"})
-        return Page(ranking.devices, warnings=[*cut, *await self._doubts(asked)], facts=facts)
+    async def list_suspects(self, question: Question) -> Page[Suspect]:
+        ranking = await self._read_store(lambda: rank(self._store.trials(question.wanted)), self._large_query_thread)
+        warnings = []
+        if ranking.cut_at:
+            warnings.append(f"Only holds that ended after {format_time(ranking.cut_at)} were read.")
+        warnings += await self._build_warnings(question)
+        list_fields = ranking.model_dump(mode="json", exclude={"devices"})
+        return Page(ranking.devices, warnings=warnings, list_fields=list_fields)
 
-    async def gaps(self, asked: Question) -> Page[Lapse]:
-        coverage = await self._coverage(asked)
-        return Page(coverage.lapses, facts=coverage.model_dump(mode="json", exclude={"lapses"}))
+    async def list_gaps(self, question: Question) -> Page[Lapse]:
+        coverage = await self._read_coverage(question)
+        return Page(coverage.lapses, list_fields=coverage.model_dump(mode="json", exclude={"lapses"}))
 
-    async def status(self, _: Question) -> Page[ArchiveStatus]:
+    async def list_status(self, _question: Question) -> Page[ArchiveStatus]:
+        """Returns the archive's one status. Unlike the other lists, it also answers while the database is down."""
         problem = self._copier.problem
         try:
-            await self._read(lambda: self._store.holds(Filter(), 1))
+            # In a quiet cluster the copier writes nothing, and so would not notice an outage.
+            await self._read_store(lambda: self._store.holds(Filter(), 1))
         except StoreError as error:
             problem = problem or str(error)
+        url_scheme, _, _ = self._store.name.partition(":")
         status = ArchiveStatus(
-            database=self._store.name.partition(":")[0],
+            database=url_scheme,
             kept_since=self._copier.kept_since,
             problem=problem,
-            behind=[] if problem else await self._copier.behind(),
+            behind=[] if problem else await self._copier.find_lagging_nodes(),
         )
         return Page([status])
 
-    async def free_devices(self, asked: Question) -> Page[FreeDevice]:
-        answer = await free.counted(self._client, self._heavy, free.devices, asked.selector)
-        wanted = asked.wanted
-        rows = [
-            row
-            for row in answer.rows
-            if wanted.node in (None, row.node)
-            and wanted.resource in (None, row.resource)
-            and wanted.model in (None, row.model)
-        ]
-        return Page(rows, warnings=[gap.message for gap in answer.gaps])
+    async def list_free_devices(self, question: Question) -> Page[FreeDevice]:
+        answer = await free.count_in_cluster(
+            self._client, self._large_query_thread, free.find_free_devices, question.selector
+        )
+        devices = [device for device in answer.rows if _is_wanted(device, question.wanted)]
+        return Page(devices, warnings=[gap.message for gap in answer.gaps])
 
-    async def capacities(self, asked: Question) -> Page[Capacity]:
-        answer = await free.counted(self._client, self._heavy, free.models, asked.selector)
-        facts = {"gaps": list(map(asdict, answer.gaps)), "whyEmpty": answer.why_empty}
-        return Page(answer.rows, warnings=[gap.message for gap in answer.gaps], facts=facts)
+    async def list_capacities(self, question: Question) -> Page[Capacity]:
+        answer = await free.count_in_cluster(
+            self._client, self._large_query_thread, free.count_by_model, question.selector
+        )
+        list_fields = {"gaps": [asdict(gap) for gap in answer.gaps], "whyEmpty": answer.why_empty}
+        return Page(answer.rows, warnings=[gap.message for gap in answer.gaps], list_fields=list_fields)
 
-    async def _read(self, read: Callable[[], T], threads: Executor | None = None) -> T:
+    async def _read_store(self, read: Callable[[], T], executor: Executor | None = None) -> T:
+        """Runs a blocking call of the store in a thread."""
         if not self._copier.migrated:
             raise StoreError(self._copier.problem or "the database is being opened")
-        return await asyncio.get_running_loop().run_in_executor(threads or self._light, read)
+        return await asyncio.get_running_loop().run_in_executor(executor or self._query_threads, read)
 
-    async def _coverage(self, asked: Question) -> Coverage:
-        wanted = asked.wanted
-        if created := wanted.created_since:
-            wanted = Filter(since=max(wanted.since or created, created))
-        coverage = await self._read(lambda: self._store.coverage(wanted, asked.now))
-        unready = {node: why for node, why in self._copier.unready.copy().items() if asked.wanted.node in (None, node)}
-        coverage = coverage.replace(behind=not self._copier.keeps_up, unready=unready)
-        return for_tenant(coverage, wanted) if created else coverage
+    async def _read_coverage(self, question: Question) -> Coverage:
+        """Returns what the answer to this question may lack."""
+        wanted = question.wanted
+        namespace_created_at = wanted.created_since
+        if namespace_created_at is None:
+            return await self._read_complete_coverage(wanted, question)
+        # A tenant's node is left out of the filter, since asking node by node would reveal where holds were lost.
+        since = max(wanted.since or namespace_created_at, namespace_created_at)
+        coverage = await self._read_complete_coverage(Filter(since=since), question)
+        return _redact_for_tenant(coverage, since)
 
-    async def _doubts(self, asked: Question) -> list[str]:
-        """The first few of each kind, since they travel as headers."""
-        kinds = groupby(coverage_gaps(await self._coverage(asked)), lambda gap: gap.reason)
-        return [gap.message for _, gaps in kinds for gap in islice(gaps, 3)]
+    async def _read_complete_coverage(self, lapse_filter: Filter, question: Question) -> Coverage:
+        """Returns the stored lapses that concern the filter, together with what only the copier knows."""
+        coverage = await self._read_store(lambda: self._store.coverage(lapse_filter, question.now))
+        unready_reasons = {}
+        for node, reason in self._copier.unready_reasons.copy().items():
+            if question.wanted.node in (None, node):
+                unready_reasons[node] = reason
+        return coverage.replace(behind=not self._copier.is_caught_up, unready=unready_reasons)
+
+    async def _build_warnings(self, question: Question) -> list[str]:
+        """Returns the first few messages of each reason for which the answer may be incomplete."""
+        coverage = await self._read_coverage(question)
+        warnings = []
+        for _reason, gaps in groupby(coverage_gaps(coverage), key=lambda gap: gap.reason):
+            for gap in islice(gaps, _WARNINGS_PER_REASON):
+                warnings.append(gap.message)
+        return warnings

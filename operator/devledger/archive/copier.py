@@ -1,13 +1,15 @@
-"""Copies each version of each history and inventory into the database. `run` ends when it is cancelled.
+"""Copies every version of every DeviceHistory and DeviceInventory into the database, and prunes old rows.
 
-A watch reads on only when its last object is written. So while the database is away, nothing piles up here: the API
-server keeps the versions, and when it no longer has them, the watch lists anew.
+A watch reads its next object only when the previous one has been written. So nothing piles up in memory while the
+database is unavailable. The API server keeps the versions in the meantime, and if it no longer has them, the watch
+lists again.
 """
 
 import asyncio
 import logging
+import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from datetime import datetime, timedelta
 from functools import partial
 from typing import TypeVar
@@ -27,138 +29,170 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PRUNE_SECONDS = 600
-# A history may have a megabyte, and an inventory more.
-_PAGE_SIZE = 10
+_PRUNE_INTERVAL_SECONDS = 600
+_LIST_PAGE_SIZE = 10  # A history may have a megabyte, and an inventory more.
 _CATCH_UP_SECONDS = 3
+_CATCH_UP_POLL_SECONDS = 0.2
+_NO_VERSION = 0
+"""Lower than any resourceVersion."""
 
 
-class _Versions:
-    """A watch's store that keeps of each object only which version has been copied."""
+class _CopyQueue:
+    """The store of a `Watch`. It keeps an object only until it is copied, and from then on only its resourceVersion."""
 
-    def __init__(self, copy: Callable[[str, Json | None], CopyResult], copier: "Copier") -> None:
-        self.copied: dict[str, int] = {}
+    def __init__(self, copy: Callable[[str, Json | None], Awaitable[None]]) -> None:
+        """`copy` takes a node's name and its object, or None if the object was deleted."""
+        self.copied_versions: dict[str, int] = {}
         self._copy = copy
-        self._copier = copier
-        self._due: dict[str, Json | None] = {}
+        self._pending: dict[str, Json | None] = {}
 
     def put(self, key: str, obj: Json) -> None:
-        if self.copied.get(key) != version_of(obj):
-            self._due[key] = obj
+        if self.copied_versions.get(key) != version_of(obj):
+            self._pending[key] = obj
 
     def drop(self, key: str, last: Json | None) -> None:
-        self._due[key] = None
+        self._pending[key] = None
 
     def keys(self) -> Collection[str]:
-        return self.copied.keys()
+        return self.copied_versions.keys()
 
-    async def settled(self) -> None:
-        while self._due:
-            node, obj = self._due.popitem()
-            try:
-                self._copier.note(await self._copier.persist(partial(self._copy, node, obj)))
-            except PARSE_ERRORS:
-                self._copier.counts["unreadable"] += 1
-                log.exception("cannot read an object of %s", node)
+    async def flush(self) -> None:
+        """Copies the pending objects. The watch waits for this after each event."""
+        while self._pending:
+            node, obj = self._pending.popitem()
+            await self._copy(node, obj)
             if obj:
-                self.copied[node] = version_of(obj)
+                self.copied_versions[node] = version_of(obj)
             else:
-                self.copied.pop(node, None)
+                self.copied_versions.pop(node, None)
 
 
 class Copier:
-    def __init__(self, client: Client, store: Store, retention: float, silence: float) -> None:
+    """The only writer of the database. Its owner starts `run` as a task, and ends it by cancelling that task."""
+
+    def __init__(self, client: Client, store: Store, retention: float, idle_timeout: float) -> None:
+        """`retention` and the watches' `idle_timeout` are in seconds."""
         self.migrated = False
+        """Whether the database has the present schema, so that it can be read."""
         self.counts: Counter[str] = Counter()
-        self.unready: dict[str, str] = {}
-        """By node, why its inventory is not `Ready`. The copying thread writes it."""
+        """For the metrics: the `holds` and `changes` written, the `gaps` found, and the `unreadable` objects."""
+        self.unready_reasons: dict[str, str] = {}
+        """By node, why its inventory is not `Ready`. A worker thread writes this, so iterate only over a copy."""
         self._client = client
         self._store = store
         self._retention = timedelta(seconds=retention)
-        self._failing: dict[object, str] = {}
-        self._histories = _Versions(self._copy_history, self)
-        self._inventories = _Versions(self._copy_inventory, self)
-        self.watches = [
-            Watch(client, kind, versions, silence=silence, page_size=_PAGE_SIZE, settled=versions.settled)
-            for kind, versions in ((kinds.HISTORIES, self._histories), (kinds.INVENTORIES, self._inventories))
-        ]
+        self._error_by_operation: dict[object, str] = {}
+        self._histories = _CopyQueue(partial(self._copy_object, self._write_history))
+        self._inventories = _CopyQueue(partial(self._copy_object, self._write_inventory))
+        self.watches: list[Watch] = []
+        for kind, queue in ((kinds.HISTORIES, self._histories), (kinds.INVENTORIES, self._inventories)):
+            watch = Watch(client, kind, queue, silence=idle_timeout, page_size=_LIST_PAGE_SIZE, settled=queue.flush)
+            self.watches.append(watch)
 
     @property
     def problem(self) -> str | None:
-        """Why a write is waiting."""
-        return next(iter(self._failing.values()), None)
+        """The database's error, while a write is waiting to be retried."""
+        return next(iter(self._error_by_operation.values()), None)
 
     @property
-    def keeps_up(self) -> bool:
-        return not self._failing and all(watch.synced.is_set() for watch in self.watches)
+    def is_caught_up(self) -> bool:
+        """Whether every node has been copied once, and no write is failing."""
+        return not self._error_by_operation and all(watch.synced.is_set() for watch in self.watches)
 
     @property
     def kept_since(self) -> datetime:
+        """The time before which ended holds and changes are pruned."""
         return now() - self._retention
 
     async def run(self) -> None:
-        await self.persist(self._store.migrate)
+        await self._retry_until_stored(self._store.migrate)
         self.migrated = True
         log.info("copying to %s", self._store.name)
-        # So that the first list drops those whose inventory went while no archive ran.
-        self._inventories.copied = dict.fromkeys(await self.persist(self._store.read_busy_nodes), 0)
+
+        # An inventory may have been deleted while no archive ran. The watch's first list drops each of these nodes that
+        # no longer has one, which closes its holds.
+        busy_nodes = await self._retry_until_stored(self._store.read_busy_nodes)
+        self._inventories.copied_versions = dict.fromkeys(busy_nodes, _NO_VERSION)
+
         async with asyncio.TaskGroup() as tasks:
             for watch in self.watches:
                 tasks.create_task(watch.run())
-            while True:
-                while await self.persist(partial(self._store.prune, self.kept_since)):
-                    pass
-                await asyncio.sleep(min(_PRUNE_SECONDS, self._retention.total_seconds() / 2))
+            await self._prune_regularly()
 
-    async def behind(self) -> list[str]:
-        """The nodes whose present history is not copied within a moment."""
-        listed = self._client.items(kinds.HISTORIES, metadata_only=True)
-        present = {each["metadata"]["name"]: version_of(each) async for each in listed}
+    async def find_lagging_nodes(self) -> list[str]:
+        """Returns the nodes whose present history is still not copied after a short wait."""
+        present_versions = {}
+        async for history in self._client.items(kinds.HISTORIES, metadata_only=True):
+            present_versions[history["metadata"]["name"]] = version_of(history)
 
-        async def lagging() -> list[str]:
-            return [node for node, version in present.items() if self._histories.copied.get(node, 0) < version]
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while True:
+            copied = self._histories.copied_versions
+            lagging = [node for node, version in present_versions.items() if copied.get(node, _NO_VERSION) < version]
+            if not lagging or time.monotonic() >= deadline:
+                return lagging
+            await asyncio.sleep(_CATCH_UP_POLL_SECONDS)
 
-        patience = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_result(bool),
-            wait=tenacity.wait_fixed(0.2),
-            stop=tenacity.stop_after_delay(_CATCH_UP_SECONDS),
-            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
-        )
-        return await patience(lagging)
+    async def _prune_regularly(self) -> None:
+        interval = min(_PRUNE_INTERVAL_SECONDS, self._retention.total_seconds() / 2)
+        while True:
+            deleted = await self._retry_until_stored(partial(self._store.prune, self.kept_since))
+            if not deleted:  # Otherwise there may be another batch.
+                await asyncio.sleep(interval)
 
-    async def persist(self, write: Callable[[], T]) -> T:
-        """Tries until the database takes it."""
+    async def _retry_until_stored(self, operation: Callable[[], T]) -> T:
+        """Runs a call of the store in a thread, and repeats it for as long as the database is unavailable."""
 
-        def report(state: tenacity.RetryCallState) -> None:
-            self._failing[write] = cause = str(state.outcome and state.outcome.exception())
-            if state.attempt_number.bit_count() == 1:
-                log.warning("%s (attempt %d)", cause, state.attempt_number)
+        def record_failure(state: tenacity.RetryCallState) -> None:
+            assert state.outcome is not None
+            message = str(state.outcome.exception())
+            self._error_by_operation[operation] = message
+            is_power_of_two = state.attempt_number.bit_count() == 1  # A long outage then leaves only a few lines.
+            if is_power_of_two:
+                log.warning("%s (attempt %d)", message, state.attempt_number)
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(StoreError),
             wait=tenacity.wait_exponential(multiplier=0.1, max=3),
-            before_sleep=report,
+            before_sleep=record_failure,
         )
         try:
-            return await retrying(asyncio.to_thread, write)
+            return await retrying(asyncio.to_thread, operation)
         finally:
-            self._failing.pop(write, None)
+            self._error_by_operation.pop(operation, None)
 
-    def note(self, copied: CopyResult) -> None:
-        lapse = copied.lapse
-        self.counts.update(holds=copied.holds, changes=copied.changes)
-        if lapse and lapse.since:
+    async def _copy_object(self, write: Callable[[str, Json | None], CopyResult], node: str, obj: Json | None) -> None:
+        """Writes one version of an object. One that cannot be parsed or stored is skipped, since no retry can help."""
+        try:
+            result = await self._retry_until_stored(partial(write, node, obj))
+        except PARSE_ERRORS:
+            self.counts["unreadable"] += 1
+            log.exception("cannot read an object of %s", node)
+            return
+
+        self.counts.update(holds=result.holds, changes=result.changes)
+        lapse = result.lapse
+        if lapse and lapse.since:  # One without a start is, as a rule, only the time before the node's history began.
             self.counts["gaps"] += 1
-            period = format_time(lapse.since), format_time(lapse.until)
-            log.warning("holds of %s that ended from %s to %s may be missing", lapse.node, *period)
+            since, until = format_time(lapse.since), format_time(lapse.until)
+            log.warning("holds of %s that ended from %s to %s may be missing", lapse.node, since, until)
 
-    def _copy_history(self, node: str, obj: Json | None) -> CopyResult:
-        return self._store.copy_history(DeviceHistory.model_validate(obj)) if obj else CopyResult()
+    # These two run in a worker thread, so parsing a large object does not block the event loop either.
 
-    def _copy_inventory(self, node: str, obj: Json | None) -> CopyResult:
-        inventory = DeviceInventory.model_validate(obj | {"spec": {}}) if obj else None
-        if reason := inventory and inventory.status.why_unready:
-            self.unready[node] = reason
+    def _write_history(self, node: str, obj: Json | None) -> CopyResult:
+        if not obj:  # The archive keeps what a deleted history had.
+            return CopyResult()
+        return self._store.copy_history(DeviceHistory.model_validate(obj))
+
+    def _write_inventory(self, node: str, obj: Json | None) -> CopyResult:
+        if not obj:
+            self.unready_reasons.pop(node, None)
+            return self._store.close_running(node, now())
+
+        inventory = DeviceInventory.model_validate(obj | {"spec": {}})  # Only the status is copied.
+        unready_reason = inventory.status.why_unready
+        if unready_reason:
+            self.unready_reasons[node] = unready_reason
         else:
-            self.unready.pop(node, None)
-        return self._store.copy_inventory(inventory, now()) if inventory else self._store.close_running(node, now())
+            self.unready_reasons.pop(node, None)
+        return self._store.copy_inventory(inventory, now())

@@ -1,4 +1,8 @@
-"""What is free, for tenants. Inventories name the pods of every namespace, so only counts and IDs leave here."""
+"""Tells tenants which devices are free. This reads the live inventories, and not the database.
+
+A tenant may not read inventories, because they name the pods of every namespace. So the archive reads them on the
+tenant's behalf, and returns only counts and device IDs.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
@@ -20,66 +24,98 @@ from devledger.queries.reader import Reader
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
-Nodes = Mapping[str, SchedulableNode]
-Count = Callable[[Iterable[DeviceInventory], Nodes, Selector], Answer[T]]
+NodesByName = Mapping[str, SchedulableNode]
+CountFunction = Callable[[Iterable[DeviceInventory], NodesByName, Selector], Answer[T]]
 
-_PAGE = {"limit": "50"}
+_PAGE_PARAMETERS = {"limit": "50"}
 
 
-def devices(inventories: Iterable[DeviceInventory], nodes: Nodes, selector: Selector) -> Answer[FreeDevice]:
-    found: list[FreeDevice] = []
+def find_free_devices(
+    inventories: Iterable[DeviceInventory], nodes: NodesByName, selector: Selector
+) -> Answer[FreeDevice]:
+    """Returns the devices that match the selector and of which a new pod could get a replica or some memory."""
+    free_devices: list[FreeDevice] = []
     gaps: list[Gap] = []
     for inventory in inventories:
-        node, status = inventory.metadata.name, inventory.status
-        rows = {(row.resource, row.id): row for row in status.devices}
-        served = {one.name for one in status.resources if one.served_by is ServedBy.DEVLEDGER}
-        # With each device as a model of its own, the count by model is a count by device.
-        apart = status.replace(devices=[row.replace(model=row.id) for row in status.devices])
-        counted = capacities([inventory.replace(status=apart)], nodes)
-        gaps += counted.gaps
-        found += (
-            FreeDevice(
+        node = inventory.metadata.name
+        status = inventory.status
+        device_by_name = {(device.resource, device.id): device for device in status.devices}
+        # A pin works only where devledger chooses the device.
+        pinnable = {resource.name for resource in status.resources if resource.served_by is ServedBy.DEVLEDGER}
+
+        per_device = _count_by_device(inventory, nodes)
+        gaps += per_device.gaps
+        for capacity in per_device.rows:
+            if not capacity.free and not capacity.memory_free_mib:
+                continue
+            device_id = capacity.model or ""
+            device = device_by_name.get((capacity.resource, device_id))
+            if device is None or not selector.matches(device):
+                continue
+            free_device = FreeDevice(
                 node=node,
-                device=row.id,
-                resource=one.resource,
-                model=row.model,
-                free=one.free,
-                memory_free_mib=one.memory_free_mib,
-                pin=display_name(node, row.id) if one.resource in served else None,
+                device=device.id,
+                resource=capacity.resource,
+                model=device.model,
+                free=capacity.free,
+                memory_free_mib=capacity.memory_free_mib,
+                pin=display_name(node, device.id) if capacity.resource in pinnable else None,
             )
-            for one in counted.rows
-            if (one.free or one.memory_free_mib)
-            and (row := rows.get((one.resource, one.model or "")))
-            and selector.matches(row)
-        )
-    return Answer(found, gaps)
+            free_devices.append(free_device)
+    return Answer(free_devices, gaps)
 
 
-def models(inventories: Iterable[DeviceInventory], nodes: Nodes, selector: Selector) -> Answer[Capacity]:
-    """Without who cordoned a device and why, since that may be a pod's failure."""
+def _count_by_device(inventory: DeviceInventory, nodes: NodesByName) -> Answer[Capacity]:
+    """Returns one row for each device, with the device's ID in `model`.
+
+    `capacities` counts by model. Giving each device a model of its own reuses its rules for what is free.
+    """
+    devices = [device.replace(model=device.id) for device in inventory.status.devices]
+    status = inventory.status.replace(devices=devices)
+    return capacities([inventory.replace(status=status)], nodes)
+
+
+def count_by_model(inventories: Iterable[DeviceInventory], nodes: NodesByName, selector: Selector) -> Answer[Capacity]:
+    """Returns the capacity of each model, without who cordoned a device and why, since that may name a failed pod."""
     answer = capacities(inventories, nodes, (), selector)
-    rows = [row.replace(cordoned=[one.replace(cordon=None) for one in row.cordoned]) for row in answer.rows]
-    return replace(answer, rows=rows)
+    redacted_rows = []
+    for capacity in answer.rows:
+        cordoned = [device.replace(cordon=None) for device in capacity.cordoned]
+        redacted_rows.append(capacity.replace(cordoned=cordoned))
+    return replace(answer, rows=redacted_rows)
 
 
-async def counted(client: Client, threads: Executor, count: Count[T], selector: Selector) -> Answer[T]:
-    """`count` runs in a thread, and draws the inventories from the API server a few at a time."""
-    cluster, loop = Reader(client), asyncio.get_running_loop()
+async def count_in_cluster(
+    client: Client, executor: Executor, count: CountFunction[T], selector: Selector
+) -> Answer[T]:
+    """Runs `count` on the cluster's inventories, in a thread.
 
-    def read(model: type[M], kind: kinds.Kind) -> Iterator[M]:
-        pages = client.pages(kind, parameters=_PAGE)
-        while page := asyncio.run_coroutine_threadsafe(_next(pages), loop).result(2 * REQUEST_SECONDS):
-            yield from filter(None, (cluster.parse(model, kind, item) for item in page["items"]))
+    The thread asks the event loop for one page at a time, so a large fleet's inventories are never all in memory.
+    """
+    reader = Reader(client)
+    loop = asyncio.get_running_loop()
 
-    def work() -> Answer[T]:
-        nodes = {node.name: node for node in read(SchedulableNode, kinds.NODES)}
-        return count(read(DeviceInventory, kinds.INVENTORIES), nodes, selector)
+    def stream_objects(model: type[M], kind: kinds.Kind) -> Iterator[M]:
+        pages = client.pages(kind, parameters=_PAGE_PARAMETERS)
+        while True:
+            page = asyncio.run_coroutine_threadsafe(_fetch_next_page(pages), loop).result(2 * REQUEST_SECONDS)
+            if not page:
+                return
+            for obj in page["items"]:
+                parsed = reader.parse(model, kind, obj)
+                if parsed is not None:
+                    yield parsed
 
-    answer = await loop.run_in_executor(threads, work)
-    if cluster.gaps:  # The reader's own words may quote the object.
-        answer.gaps.append(Gap(Lack.UNREADABLE, f"{len(cluster.gaps)} nodes cannot be read, and are left out."))
+    def read_and_count() -> Answer[T]:
+        nodes = {node.name: node for node in stream_objects(SchedulableNode, kinds.NODES)}
+        return count(stream_objects(DeviceInventory, kinds.INVENTORIES), nodes, selector)
+
+    answer = await loop.run_in_executor(executor, read_and_count)
+    if reader.gaps:  # The reader's own messages may quote the object, so a tenant gets only their number.
+        answer.gaps.append(Gap(Lack.UNREADABLE, f"{len(reader.gaps)} nodes cannot be read, and are left out."))
     return answer
 
 
-async def _next(pages: AsyncIterator[Json]) -> Json | None:
+async def _fetch_next_page(pages: AsyncIterator[Json]) -> Json | None:
+    """Wraps `anext`, because `run_coroutine_threadsafe` takes only a real coroutine."""
     return await anext(pages, None)

@@ -1,4 +1,4 @@
-"""Wires the archive together. One task group owns every task, so a failure of any ends the process."""
+"""Builds the archive's parts and runs them. One task group owns every task, so a failure of any ends the process."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from devledger.api import archive
 from devledger.archive.answers import Answers
 from devledger.archive.copier import Copier
 from devledger.archive.front_door import FrontDoor
-from devledger.archive.resources import resources
+from devledger.archive.resources import build_resources
 from devledger.archive.router import Router
 from devledger.archive.settings import ArchiveSettings
 from devledger.archive.store.store import Store
@@ -26,7 +26,9 @@ from devledger.runtime.probes import counter, gauge
 
 log = logging.getLogger(__name__)
 
-_COUNTED = {
+_CLEANUP_SECONDS = 5
+# The name and help text of the metric for each key of `Copier.counts`.
+_COPIER_METRICS = {
     "holds": ("devledger_archive_holds_total", "Records of holds that were added or changed."),
     "changes": ("devledger_archive_changes_total", "Hardware changes that were added."),
     "gaps": ("devledger_archive_gaps_total", "Times that holds left a node's history before they were copied."),
@@ -36,45 +38,63 @@ _COUNTED = {
 
 class Archive:
     def __init__(self, options: ArchiveSettings, client: Client, store: Store, scratch: Path) -> None:
+        """`scratch` is a private directory for the files of the serving certificate."""
         self._options = options
         self._client = client
         self._copier = Copier(client, store, options.retention, options.watch_timeout)
-        self._router = Router(client, resources(Answers(client, store, self._copier)))
+        answers = Answers(client, store, self._copier)
+        self._router = Router(client, build_resources(answers))
         self._certificate = Certificate(client, ARCHIVE, options.namespace, options.certificate_lifetime, scratch)
-        self._door = FrontDoor(client, self._certificate, self._router.answer, options.watch_timeout)
+        self._front_door = FrontDoor(client, self._certificate, self._router.handle, options.watch_timeout)
 
-    def _dead(self) -> str | None:
-        watches = [self._door.watch, *(self._copier.watches if self._copier.migrated else ())]
-        return next((f"the watch on {watch.kind.plural} is stuck" for watch in watches if watch.is_stuck), None)
+    async def run(self) -> None:
+        checks = probes.Probes(self._check_liveness, self._check_readiness, self._collect_metrics)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(probes.serve(self._options.listen, checks))
+                tasks.create_task(self._certificate.run())
+                tasks.create_task(self._front_door.watch.run())
+                tasks.create_task(self._front_door.run(self._options.api_listen))
+                tasks.create_task(self._copier.run())
+        except asyncio.CancelledError:
+            await self._remove_api_service_if_uninstalled()
+            raise
 
-    def _metrics(self) -> Iterator[Metric]:
+    def _check_liveness(self) -> str | None:
+        """Returns why the process should be restarted, if it should."""
+        watches = [self._front_door.watch]
+        if self._copier.migrated:  # The copier starts its watches only then.
+            watches += self._copier.watches
+        for watch in watches:
+            if watch.is_stuck:
+                return f"the watch on {watch.kind.plural} is stuck"
+        return None
+
+    def _check_readiness(self) -> str | None:
+        """Returns why the archive is not ready, if it is not.
+
+        The database does not count. An unready archive makes its APIService unavailable, and an unavailable APIService
+        stalls the deletion of every namespace.
+        """
+        return self._front_door.why_closed
+
+    def _collect_metrics(self) -> Iterator[Metric]:
         yield probes.build_api_request_counter(self._client.requests)
         stalled = self._copier.problem is not None
         yield gauge("devledger_archive_stalled", "1 while the database refuses a write.", "", {(): stalled})
-        for what, (name, text) in _COUNTED.items():
-            yield counter(name, text, "", {(): self._copier.counts[what]})
+        for key, (name, help_text) in _COPIER_METRICS.items():
+            yield counter(name, help_text, "", {(): self._copier.counts[key]})
         yield counter("devledger_archive_requests_total", "Lists asked for.", "resource code", self._router.requests)
 
-    async def run(self) -> None:
-        # It is ready without its database: otherwise the APIService would fail too, and stall deleted namespaces.
-        answers = probes.Probes(self._dead, lambda: self._door.closed, self._metrics)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(probes.serve(self._options.listen, answers))
-                tasks.create_task(self._certificate.run())
-                tasks.create_task(self._door.watch.run())
-                tasks.create_task(self._door.run(self._options.api_listen))
-                tasks.create_task(self._copier.run())
-        except asyncio.CancelledError:
-            await self._leave()
-            raise
+    async def _remove_api_service_if_uninstalled(self) -> None:
+        """Deletes the APIService if the archive's own namespace is being deleted.
 
-    async def _leave(self) -> None:
-        """An APIService that outlived this namespace would keep it, and every other, from ever being deleted."""
+        An APIService without its server would keep that namespace, and every other, from ever being deleted.
+        """
         with suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(5):
-                own = await self._client.get(kinds.NAMESPACES, self._options.namespace)
-                if own and "deletionTimestamp" in own["metadata"]:
+            async with asyncio.timeout(_CLEANUP_SECONDS):
+                namespace = await self._client.get(kinds.NAMESPACES, self._options.namespace)
+                if namespace and "deletionTimestamp" in namespace["metadata"]:
                     await self._client.delete(kinds.API_SERVICES, archive.API_SERVICE)
                     log.info("removed the APIService, since %s is being deleted", self._options.namespace)
 
@@ -83,10 +103,10 @@ def main(arguments: list[str]) -> None:
     options = settings.load(ArchiveSettings, "devledger archive", arguments)
     logs.configure(options)
 
-    async def work(_: process.ClaimSignals) -> None:
+    async def run_archive(_: process.ClaimSignals) -> None:
         store = Store(options.database_url.get_secret_value())
         with closing(store), tempfile.TemporaryDirectory(prefix="devledger-") as scratch:
             async with connect(options.kubeconfig, manager=archive.NAME) as client:
                 await Archive(options, client, store, Path(scratch)).run()
 
-    process.run("devledger archive", work)
+    process.run("devledger archive", run_archive)

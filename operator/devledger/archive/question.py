@@ -1,4 +1,8 @@
-"""What a request asks, from kubectl's selectors or from the parameters that devledger's commands send. Pure."""
+"""Parses the query parameters of a list request into a `Question`.
+
+kubectl sends `fieldSelector`, `labelSelector`, `limit` and `continue`. devledger's own commands can say more: they send
+a complete `Filter` as JSON in `filter`, and `by`, `select` and `now`. A request may combine the two forms.
+"""
 
 import base64
 import re
@@ -17,45 +21,91 @@ from devledger.devices.selector import Selector
 from devledger.history.filters import Filter
 from devledger.history.parsing import label_terms, moment
 
-P = TypeVar("P", bound=tuple[object, ...])
+Place = TypeVar("Place", bound=tuple[object, ...])
 
-MOST_ROWS = 1000
-OF_CHANGES = ("node", "device", "resource", "model", "since", "until")
-OF_HOLDS = (*OF_CHANGES, "metadata.namespace", "pod", "owner", "failed")
+MAX_PAGE_SIZE = 1000
+CHANGE_FIELDS = ("node", "device", "resource", "model", "since", "until")
+"""What a field selector on changes may name."""
+HOLD_FIELDS = (*CHANGE_FIELDS, "metadata.namespace", "pod", "owner", "failed")
+"""What a field selector on holds may name."""
 
-_FIELD = re.compile(r"(?P<name>[\w.]+)==?(?P<value>(\\.|[^\\,])*)(,|$)")
+# `NAME=VALUE` or `NAME==VALUE`, up to the next comma. A backslash in the value escapes the next character.
+_FIELD_TERM = re.compile(r"(?P<name>[\w.]+)==?(?P<value>(\\.|[^\\,])*)(,|$)")
+_ESCAPED_CHARACTER = re.compile(r"\\(.)")
+_QUOTED_CHARACTERS = 100
 
 
 @dataclass(frozen=True)
 class Question:
+    """What one list request asks for."""
+
     wanted: Filter
-    by: str
+    group_by: str
+    """How usage is grouped."""
     selector: Selector
+    """Which devices count, in the lists of what is free."""
     now: datetime
+    """The time from which durations count back, and up to which a running hold counts."""
     limit: int | None
-    token: str | None
-    """Where the page before ended."""
+    continue_token: str | None
+    """Where the previous page ended."""
 
     @property
     def page_size(self) -> int:
-        return min(self.limit or MOST_ROWS, MOST_ROWS)
+        return min(self.limit or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
 
-    def after(self, place: type[P]) -> P | None:
-        if not self.token:
+    def decode_continue_token(self, place_type: type[Place]) -> Place | None:
+        """Returns the place of the previous page's last row, or None for the first page."""
+        if not self.continue_token:
             return None
         with suppress(ValueError):
-            found = TypeAdapter(place).validate_json(base64.urlsafe_b64decode(self.token))
-            if all(part.bit_length() < 63 for part in found if isinstance(part, int)):
-                return found
+            place = TypeAdapter(place_type).validate_json(base64.urlsafe_b64decode(self.continue_token))
+            if _fits_the_database(place):
+                return place
         raise InputError("continue: is not a token that this list gave")
 
 
-def token_of(place: tuple[object, ...]) -> str:
+def _fits_the_database(place: tuple[object, ...]) -> bool:
+    numbers = [part for part in place if isinstance(part, int)]
+    return all(number.bit_length() < 63 for number in numbers)
+
+
+def encode_continue_token(place: tuple[object, ...]) -> str:
     return base64.urlsafe_b64encode(orjson.dumps(list(place))).decode()
 
 
+def parse_question(query: Mapping[str, str], selectable_fields: Collection[str], now: datetime) -> Question:
+    """Raises an `InputError` that names the parameter, for anything that the list cannot honour."""
+    limit = _parse_limit(query.get("limit", ""))
+    if "now" in query:
+        with _errors_naming("now"):
+            now = moment(query["now"], now)
+    with _errors_naming("filter"):
+        wanted = Filter.model_validate_json(query.get("filter", "{}"))
+    with _errors_naming("labelSelector"):
+        labels = label_terms(query.get("labelSelector", ""))
+        is_about_pods = "pod" in selectable_fields
+        if labels and not is_about_pods:
+            raise InputError("this list has no labels")
+        wanted = wanted.replace(labels=wanted.labels + labels)
+    with _errors_naming("fieldSelector"):
+        fields = _parse_field_selector(query.get("fieldSelector", ""), selectable_fields)
+        wanted = _apply_fields(wanted, fields, now)
+    with _errors_naming("select"):
+        device_selector = selector.parse(query.get("select", ""))
+    return Question(
+        wanted=wanted,
+        group_by=fields.get("by") or query.get("by", "namespace"),
+        selector=device_selector,
+        now=now,
+        limit=limit,
+        continue_token=query.get("continue"),
+    )
+
+
 @contextmanager
-def _named(parameter: str) -> Iterator[None]:
+def _errors_naming(parameter: str) -> Iterator[None]:
+    """Puts the parameter's name in front of any error about its value."""
     try:
         yield
     except InputError as error:
@@ -64,51 +114,46 @@ def _named(parameter: str) -> Iterator[None]:
         raise InputError(f"{parameter}: {describe(error)}") from None
 
 
-def _fields(text: str, known: Collection[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
+def _parse_limit(text: str) -> int | None:
+    """Returns None for no limit. As in Kubernetes, 0 means that too."""
+    if not text:
+        return None
+    if not re.fullmatch("[0-9]{1,18}", text):
+        raise InputError("limit: must be a number")
+    return int(text) or None
+
+
+def _parse_field_selector(text: str, selectable_fields: Collection[str]) -> dict[str, str]:
+    fields: dict[str, str] = {}
     position = 0
     while position < len(text):
-        term = _FIELD.match(text, position)
-        if not (term and term["name"] in known) or term["name"] in found:
-            takes = f"FIELD=VALUE, once each, for {', '.join(known)}" if known else "none"
-            raise InputError(f'cannot select by "{text[position:][:100]}"; this list takes {takes}')
-        found[term["name"]], position = re.sub(r"\\(.)", r"\1", term["value"]), term.end()
-    return found
+        term = _FIELD_TERM.match(text, position)
+        if term is None or term["name"] not in selectable_fields or term["name"] in fields:
+            rest = text[position : position + _QUOTED_CHARACTERS]
+            usage = f"FIELD=VALUE, once each, for {', '.join(selectable_fields)}" if selectable_fields else "none"
+            raise InputError(f'cannot select by "{rest}"; this list takes {usage}')
+        fields[term["name"]] = _ESCAPED_CHARACTER.sub(r"\1", term["value"])
+        position = term.end()
+    return fields
 
 
-def _narrowed(wanted: Filter, fields: Mapping[str, str], now: datetime) -> Filter:
-    changes: dict[str, object] = {}
+def _apply_fields(wanted: Filter, fields: Mapping[str, str], now: datetime) -> Filter:
+    """Returns the filter with the field selector's terms in it. The term `by` selects nothing, and is left out."""
+    updates: dict[str, object] = {}
     for name, value in fields.items():
         match name:
-            case "device" | "owner":
-                changes[f"{name}s"] = (value,)
+            case "device":
+                updates["devices"] = (value,)
+            case "owner":
+                updates["owners"] = (value,)
             case "since" | "until":
-                changes[name] = moment(value, now)
-            case "failed" if value != "true":
-                raise InputError("failed can only be true")
+                updates[name] = moment(value, now)
             case "failed":
-                changes[name] = True
-            case "node" | "resource" | "model" | "pod" | "metadata.namespace":
-                changes[name.removeprefix("metadata.")] = value
-    return wanted.replace(**changes)
-
-
-def parse(query: Mapping[str, str], known: Collection[str], now: datetime) -> Question:
-    """`known` are the fields that the list can select by."""
-    if not re.fullmatch("[0-9]{0,18}", limit := query.get("limit", "")):
-        raise InputError("limit: must be a number")
-    with _named("now"):
-        now = moment(query["now"], now) if "now" in query else now
-    with _named("filter"):
-        wanted = Filter.model_validate_json(query.get("filter", "{}"))
-    with _named("labelSelector"):
-        labels = label_terms(query.get("labelSelector", ""))
-        if labels and "pod" not in known:
-            raise InputError("this list has no labels")
-    with _named("fieldSelector"):
-        fields = _fields(query.get("fieldSelector", ""), known)
-        wanted = _narrowed(wanted.replace(labels=wanted.labels + labels), fields, now)
-    with _named("select"):
-        devices = selector.parse(query.get("select", ""))
-    by = fields.get("by") or query.get("by", "namespace")
-    return Question(wanted, by, devices, now, int(limit or 0) or None, query.get("continue"))
+                if value != "true":
+                    raise InputError("failed can only be true")
+                updates["failed"] = True
+            case "metadata.namespace":
+                updates["namespace"] = value
+            case "node" | "resource" | "model" | "pod":
+                updates[name] = value
+    return wanted.replace(**updates)

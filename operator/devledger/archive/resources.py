@@ -5,111 +5,127 @@ from typing import Any
 from devledger.api import names
 from devledger.api.model import Metadata
 from devledger.archive.answers import Answers
-from devledger.archive.question import OF_CHANGES, OF_HOLDS
+from devledger.archive.question import CHANGE_FIELDS, HOLD_FIELDS
 from devledger.archive.wire import Resource
 from devledger.cluster import kinds
 from devledger.history.records import HoldRecord
 from devledger.placement.pins import format_short_list
 
-
-def _named(start: str, *rest: object) -> Metadata:
-    return Metadata(name=names.with_hash(names.clean(start), repr((start, *rest))))
+_DEVICES_SHOWN = 8
 
 
-def _of_hold(hold: HoldRecord) -> Metadata:
-    named = _named(hold.pod, hold.node, hold.pod_uid)
-    return named.replace(namespace=hold.namespace, labels=hold.labels, creation_timestamp=hold.started_at)
+def _build_metadata(prefix: str, *identity: object) -> Metadata:
+    """Makes up a name for a row, since every object needs one. The same row always gets the same name."""
+    return Metadata(name=names.with_hash(names.clean(prefix), repr((prefix, *identity))))
 
 
-def resources(answers: Answers) -> list[Resource[Any]]:
+def _build_hold_metadata(hold: HoldRecord) -> Metadata:
+    metadata = _build_metadata(hold.pod, hold.node, hold.pod_uid)
+    return metadata.replace(namespace=hold.namespace, labels=hold.labels, creation_timestamp=hold.started_at)
+
+
+def _format_devices(hold: HoldRecord) -> str:
+    return format_short_list(hold.devices, _DEVICES_SHOWN).replace(", ", ",")
+
+
+def _format_models(hold: HoldRecord) -> str:
+    models = [use.model for use in hold.uses if use.model]
+    return ",".join(dict.fromkeys(models))
+
+
+def build_resources(answers: Answers) -> list[Resource[Any]]:
     return [
         Resource(
-            kinds.HOLDS,
-            answers.holds,
-            OF_HOLDS,
-            _of_hold,
-            {
+            kind=kinds.HOLDS,
+            answer=answers.list_holds,
+            selectable_fields=HOLD_FIELDS,
+            build_metadata=_build_hold_metadata,
+            columns={
                 "Pod": lambda hold: hold.pod,
                 "Node": lambda hold: hold.node,
-                "Devices": lambda hold: format_short_list(hold.devices, 8).replace(", ", ","),
+                "Devices": _format_devices,
                 "Started": lambda hold: hold.started_at,
                 "Ended": lambda hold: hold.ended_at,
                 "Outcome": lambda hold: hold.outcome or "Running",
                 "Owner": lambda hold: hold.owner,
-                "Models": lambda hold: ",".join(dict.fromkeys(use.model for use in hold.uses if use.model)),
+                "Models": _format_models,
                 "Estimated": lambda hold: "yes" if hold.start_estimated or hold.end_estimated else "no",
             },
-            wide=("Owner", "Models", "Estimated"),
+            wide_columns=("Owner", "Models", "Estimated"),
         ),
         Resource(
-            kinds.USAGES,
-            answers.usage,
-            (*OF_HOLDS, "by"),
-            lambda total: _named(total.key),
-            {
+            kind=kinds.USAGES,
+            answer=answers.list_usage,
+            selectable_fields=(*HOLD_FIELDS, "by"),
+            build_metadata=lambda total: _build_metadata(total.key),
+            columns={
                 "Key": lambda total: total.key,
                 "Device-Hours": lambda total: f"{total.device_hours:.2f}",
                 "Estimated": lambda total: f"{total.estimated_hours:.2f}",
             },
         ),
         Resource(
-            kinds.SUSPECTS,
-            answers.suspects,
-            OF_HOLDS,
-            lambda row: _named(row.device, row.hardware_id),
-            {
-                "Node": lambda row: row.node,
-                "Device": lambda row: f"{row.device} (gone)" if row.gone else row.device,
-                "Holds": lambda row: row.holds,
-                "Failed": lambda row: row.failed,
-                "Suspect": lambda row: row.verdict,
-                "Evidence": lambda row: row.evidence,
+            kind=kinds.SUSPECTS,
+            answer=answers.list_suspects,
+            selectable_fields=HOLD_FIELDS,
+            build_metadata=lambda suspect: _build_metadata(suspect.device, suspect.hardware_id),
+            columns={
+                "Node": lambda suspect: suspect.node,
+                "Device": lambda suspect: f"{suspect.device} (gone)" if suspect.gone else suspect.device,
+                "Holds": lambda suspect: suspect.holds,
+                "Failed": lambda suspect: suspect.failed,
+                "Suspect": lambda suspect: suspect.verdict,
+                "Evidence": lambda suspect: suspect.evidence,
             },
-            wide=("Evidence",),
+            wide_columns=("Evidence",),
         ),
         Resource(
-            kinds.ARCHIVE_GAPS,
-            answers.gaps,
-            ("node", "since"),
-            lambda lapse: _named(lapse.node or "all", lapse.since, lapse.until),
-            {"Node": lambda lapse: lapse.node, "Since": lambda lapse: lapse.since, "Until": lambda lapse: lapse.until},
-        ),
-        Resource(
-            kinds.FREE_DEVICES,
-            answers.free_devices,
-            ("node", "resource", "model"),
-            lambda row: _named(row.device, row.node, row.resource),
-            {
-                "Node": lambda row: row.node,
-                "Device": lambda row: row.device,
-                "Resource": lambda row: row.resource,
-                "Model": lambda row: row.model,
-                "Free": lambda row: row.free,
-                "Memory-Free-MiB": lambda row: row.memory_free_mib,
-                "Pin": lambda row: row.pin and f"{names.USE_ANNOTATION}: {row.pin}",
-            },
-            wide=("Memory-Free-MiB",),
-        ),
-        Resource(
-            kinds.CAPACITIES,
-            answers.capacities,
-            (),
-            lambda row: _named(row.resource, row.model),
-            {
-                "Resource": lambda row: row.resource,
-                "Model": lambda row: row.model,
-                "Capacity": lambda row: row.capacity,
-                "Free": lambda row: row.free,
-                "Most-On-A-Node": lambda row: row.most_on_a_node,
+            kind=kinds.ARCHIVE_GAPS,
+            answer=answers.list_gaps,
+            selectable_fields=("node", "since"),
+            build_metadata=lambda lapse: _build_metadata(lapse.node or "all", lapse.since, lapse.until),
+            columns={
+                "Node": lambda lapse: lapse.node,
+                "Since": lambda lapse: lapse.since,
+                "Until": lambda lapse: lapse.until,
             },
         ),
-        # These two are in no namespace, and so beyond a tenant. A change names the pods that held its device.
         Resource(
-            kinds.CHANGES,
-            answers.changes,
-            OF_CHANGES,
-            lambda change: _named(change.node, change.time, change.sequence),
-            {
+            kind=kinds.FREE_DEVICES,
+            answer=answers.list_free_devices,
+            selectable_fields=("node", "resource", "model"),
+            build_metadata=lambda device: _build_metadata(device.device, device.node, device.resource),
+            columns={
+                "Node": lambda device: device.node,
+                "Device": lambda device: device.device,
+                "Resource": lambda device: device.resource,
+                "Model": lambda device: device.model,
+                "Free": lambda device: device.free,
+                "Memory-Free-MiB": lambda device: device.memory_free_mib,
+                "Pin": lambda device: f"{names.USE_ANNOTATION}: {device.pin}" if device.pin else None,
+            },
+            wide_columns=("Memory-Free-MiB",),
+        ),
+        Resource(
+            kind=kinds.CAPACITIES,
+            answer=answers.list_capacities,
+            selectable_fields=(),
+            build_metadata=lambda capacity: _build_metadata(capacity.resource, capacity.model),
+            columns={
+                "Resource": lambda capacity: capacity.resource,
+                "Model": lambda capacity: capacity.model,
+                "Capacity": lambda capacity: capacity.capacity,
+                "Free": lambda capacity: capacity.free,
+                "Most-On-A-Node": lambda capacity: capacity.most_on_a_node,
+            },
+        ),
+        # The last two are cluster-scoped, so a tenant cannot list them. A change names the pods that held its device.
+        Resource(
+            kind=kinds.CHANGES,
+            answer=answers.list_changes,
+            selectable_fields=CHANGE_FIELDS,
+            build_metadata=lambda change: _build_metadata(change.node, change.time, change.sequence),
+            columns={
                 "Time": lambda change: change.time,
                 "Node": lambda change: change.node,
                 "Type": lambda change: change.type,
@@ -117,15 +133,15 @@ def resources(answers: Answers) -> list[Resource[Any]]:
                 "Message": lambda change: change.message,
                 "Holders": lambda change: ",".join(change.holders),
             },
-            wide=("Holders",),
+            wide_columns=("Holders",),
             namespaced=False,
         ),
         Resource(
-            kinds.ARCHIVE_STATUSES,
-            answers.status,
-            (),
-            lambda _: Metadata(name="archive"),
-            {
+            kind=kinds.ARCHIVE_STATUSES,
+            answer=answers.list_status,
+            selectable_fields=(),
+            build_metadata=lambda _: Metadata(name="archive"),
+            columns={
                 "Database": lambda status: status.database,
                 "Kept-Since": lambda status: status.kept_since,
                 "Behind": lambda status: format_short_list(status.behind),

@@ -5,7 +5,10 @@ from tests.unit.placement.builders import GPU, cards, hold, inventory
 
 
 def listed(inventories, nodes=None, selector=MATCH_ALL):
-    return [(row.node, row.device, row.free, row.pin) for row in free.devices(inventories, nodes or {}, selector).rows]
+    return [
+        (row.node, row.device, row.free, row.pin)
+        for row in free.find_free_devices(inventories, nodes or {}, selector).rows
+    ]
 
 
 def test_only_what_a_new_pod_could_get_is_listed():

@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from devledger.api.errors import InputError
-from devledger.archive.question import MOST_ROWS, OF_CHANGES, OF_HOLDS, parse, token_of
+from devledger.archive.question import CHANGE_FIELDS, HOLD_FIELDS, MAX_PAGE_SIZE, encode_continue_token, parse_question
 from devledger.archive.store.reading import HoldPlace
 from devledger.history.filters import Filter, LabelTerm
 
@@ -22,43 +22,47 @@ NOW = datetime(2026, 3, 8, tzinfo=UTC)
     ],
 )
 def test_selectors_become_a_filter(query, wanted):
-    assert parse(query, OF_HOLDS, NOW).wanted == wanted
+    assert parse_question(query, HOLD_FIELDS, NOW).wanted == wanted
 
 
 @pytest.mark.parametrize(
     ("query", "known", "message"),
     [
-        ({"fieldSelector": "node!=a"}, OF_HOLDS, 'fieldSelector: cannot select by "node!=a"'),
-        ({"fieldSelector": "node=a,node=b"}, OF_HOLDS, 'cannot select by "node=b"'),
-        ({"fieldSelector": "metadata.name=a"}, OF_HOLDS, "for node, device"),
-        ({"fieldSelector": "pod=a"}, OF_CHANGES, 'cannot select by "pod=a"'),
+        ({"fieldSelector": "node!=a"}, HOLD_FIELDS, 'fieldSelector: cannot select by "node!=a"'),
+        ({"fieldSelector": "node=a,node=b"}, HOLD_FIELDS, 'cannot select by "node=b"'),
+        ({"fieldSelector": "metadata.name=a"}, HOLD_FIELDS, "for node, device"),
+        ({"fieldSelector": "pod=a"}, CHANGE_FIELDS, 'cannot select by "pod=a"'),
         ({"fieldSelector": "node=a"}, (), "takes none"),
-        ({"fieldSelector": "failed=false"}, OF_HOLDS, "can only be true"),
-        ({"fieldSelector": "since=soon"}, OF_HOLDS, "not a duration"),
-        ({"labelSelector": "a=b"}, OF_CHANGES, "has no labels"),
-        ({"labelSelector": "a===b"}, OF_HOLDS, "labelSelector: "),
-        ({"filter": "{"}, OF_HOLDS, "filter: "),
-        ({"filter": '{"since": 5.5e300}'}, OF_HOLDS, "filter: since"),
-        ({"limit": "-1"}, OF_HOLDS, "limit: "),
+        ({"fieldSelector": "failed=false"}, HOLD_FIELDS, "can only be true"),
+        ({"fieldSelector": "since=soon"}, HOLD_FIELDS, "not a duration"),
+        ({"labelSelector": "a=b"}, CHANGE_FIELDS, "has no labels"),
+        ({"labelSelector": "a===b"}, HOLD_FIELDS, "labelSelector: "),
+        ({"filter": "{"}, HOLD_FIELDS, "filter: "),
+        ({"filter": '{"since": 5.5e300}'}, HOLD_FIELDS, "filter: since"),
+        ({"limit": "-1"}, HOLD_FIELDS, "limit: "),
         ({"select": "memory>"}, (), "select: "),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(query, known, message):
     with pytest.raises(InputError, match=message):
-        parse(query, known, NOW)
+        parse_question(query, known, NOW)
 
 
-@pytest.mark.parametrize(("limit", "size"), [("", MOST_ROWS), ("0", MOST_ROWS), ("5", 5), ("99999", MOST_ROWS)])
+@pytest.mark.parametrize(
+    ("limit", "size"), [("", MAX_PAGE_SIZE), ("0", MAX_PAGE_SIZE), ("5", 5), ("99999", MAX_PAGE_SIZE)]
+)
 def test_a_page_is_bounded(limit, size):
-    assert parse({"limit": limit}, (), NOW).page_size == size
+    assert parse_question({"limit": limit}, (), NOW).page_size == size
 
 
 def test_a_token_leads_back_to_its_place():
     place = HoldPlace(5, "node", "uid")
-    assert parse({"continue": token_of(place)}, (), NOW).after(HoldPlace) == place
+    assert parse_question({"continue": encode_continue_token(place)}, (), NOW).decode_continue_token(HoldPlace) == place
 
 
-@pytest.mark.parametrize("token", ["x", "é", token_of(("a", 1)), token_of((2**63, "node", "uid"))])
+@pytest.mark.parametrize(
+    "token", ["x", "é", encode_continue_token(("a", 1)), encode_continue_token((2**63, "node", "uid"))]
+)
 def test_a_foreign_token_is_refused(token):
     with pytest.raises(InputError, match="continue: "):
-        parse({"continue": token}, (), NOW).after(HoldPlace)
+        parse_question({"continue": token}, (), NOW).decode_continue_token(HoldPlace)
