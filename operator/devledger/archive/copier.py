@@ -7,7 +7,6 @@ lists again.
 
 import asyncio
 import logging
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
 from datetime import datetime, timedelta
@@ -17,13 +16,14 @@ from typing import TypeVar
 import tenacity
 
 from devledger.api.kinds import DeviceHistory, DeviceInventory
-from devledger.api.model import Json, format_time, now
+from devledger.api.model import Json, format_time
 from devledger.archive.store.copying import CopyResult
 from devledger.archive.store.database import StoreError
 from devledger.archive.store.store import Store
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
 from devledger.cluster.watch import PARSE_ERRORS, Watch, version_of
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,9 @@ class _CopyQueue:
 class Copier:
     """The only writer of the database. Its owner starts `run` as a task, and ends it by cancelling that task."""
 
-    def __init__(self, client: Client, store: Store, retention: float, idle_timeout: float) -> None:
+    def __init__(
+        self, client: Client, store: Store, retention: float, idle_timeout: float, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
         """`retention` and the watches' `idle_timeout` are in seconds."""
         self.migrated = False
         """Whether the database has the present schema, so that it can be read."""
@@ -80,6 +82,7 @@ class Copier:
         """By node, why its inventory is not `Ready`. A worker thread writes this, so iterate only over a copy."""
         self._client = client
         self._store = store
+        self._clock = clock
         self._retention = timedelta(seconds=retention)
         self._error_by_operation: dict[object, str] = {}
         self._histories = _CopyQueue(partial(self._copy_object, self._write_history))
@@ -102,7 +105,7 @@ class Copier:
     @property
     def kept_since(self) -> datetime:
         """The time before which ended holds and changes are pruned."""
-        return now() - self._retention
+        return self._clock.now() - self._retention
 
     async def run(self) -> None:
         await self._retry_until_stored(self._store.migrate)
@@ -125,20 +128,20 @@ class Copier:
         async for history in self._client.items(kinds.HISTORIES, metadata_only=True):
             present_versions[history["metadata"]["name"]] = version_of(history)
 
-        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        deadline = self._clock.monotonic() + _CATCH_UP_SECONDS
         while True:
             copied = self._histories.copied_versions
             lagging = [node for node, version in present_versions.items() if copied.get(node, _NO_VERSION) < version]
-            if not lagging or time.monotonic() >= deadline:
+            if not lagging or self._clock.monotonic() >= deadline:
                 return lagging
-            await asyncio.sleep(_CATCH_UP_POLL_SECONDS)
+            await self._clock.sleep(_CATCH_UP_POLL_SECONDS)
 
     async def _prune_regularly(self) -> None:
         interval = min(_PRUNE_INTERVAL_SECONDS, self._retention.total_seconds() / 2)
         while True:
             deleted = await self._retry_until_stored(partial(self._store.prune, self.kept_since))
             if not deleted:  # Otherwise there may be another batch.
-                await asyncio.sleep(interval)
+                await self._clock.sleep(interval)
 
     async def _retry_until_stored(self, operation: Callable[[], T]) -> T:
         """Runs a call of the store in a thread, and repeats it for as long as the database is unavailable."""
@@ -155,6 +158,7 @@ class Copier:
             retry=tenacity.retry_if_exception_type(StoreError),
             wait=tenacity.wait_exponential(multiplier=0.1, max=3),
             before_sleep=record_failure,
+            sleep=self._clock.sleep,
         )
         try:
             return await retrying(asyncio.to_thread, operation)
@@ -187,7 +191,7 @@ class Copier:
     def _write_inventory(self, node: str, obj: Json | None) -> CopyResult:
         if not obj:
             self.unready_reasons.pop(node, None)
-            return self._store.close_running(node, now())
+            return self._store.close_running(node, self._clock.now())
 
         inventory = DeviceInventory.model_validate(obj | {"spec": {}})  # Only the status is copied.
         unready_reason = inventory.status.why_unready
@@ -195,4 +199,4 @@ class Copier:
             self.unready_reasons[node] = unready_reason
         else:
             self.unready_reasons.pop(node, None)
-        return self._store.copy_inventory(inventory, now())
+        return self._store.copy_inventory(inventory, self._clock.now())

@@ -17,7 +17,7 @@ from aiohttp import web
 
 from devledger.api import archive
 from devledger.api.errors import InputError
-from devledger.api.model import Metadata, now
+from devledger.api.model import Metadata
 from devledger.archive import wire
 from devledger.archive.question import Question, parse_question
 from devledger.archive.store.database import StoreError
@@ -25,6 +25,7 @@ from devledger.archive.wire import Page, Resource
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import NAMESPACES
+from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +50,11 @@ def _report_unavailable(resource: Resource[Any], source: str, error: Exception) 
 
 
 class Router:
-    def __init__(self, client: Client, resources: Sequence[Resource[Any]]) -> None:
+    def __init__(self, client: Client, resources: Sequence[Resource[Any]], clock: Clock = SYSTEM_CLOCK) -> None:
         self.requests: Counter[tuple[str, ...]] = Counter()
         """For the metrics: the number of list requests, by resource and HTTP status."""
         self._client = client
+        self._clock = clock
         self._resource_by_plural = {resource.kind.plural: resource for resource in resources}
         self._discovery_by_path = wire.build_discovery_documents(resources)
 
@@ -76,7 +78,7 @@ class Router:
 
     async def _list(self, resource: Resource[Any], namespace: str | None, request: web.BaseRequest) -> web.Response:
         try:
-            question = parse_question(request.query, resource.selectable_fields, now())
+            question = parse_question(request.query, resource.selectable_fields, self._clock.now())
             if namespace:
                 page = await self._answer_for_tenant(resource, namespace, question)
             else:
