@@ -87,6 +87,9 @@ def copy_inventory(connection: Connection, node: str, status: InventoryStatus, n
     agent_is_silent = unready_reason == InventoryReason.AGENT_SILENT
     hold_count = _copy_holds(connection, node, assignments, status.devices, agent_is_silent=agent_is_silent)
     running_pod_uids = {assignment.pod_uid for assignment in assignments if not assignment.ended_at}
+    if not running_pod_uids and status.devices:
+        # Merging a hold adopts the hardware IDs of all listed devices. An idle node may have no hold to merge.
+        NodeDeviceRows(connection, node).adopt_assigned_ids(_identified_devices((), status.devices))
     hold_count += close_running(connection, node, now, except_pod_uids=running_pod_uids)
     change_count = _copy_changes(connection, node, status.changes)
     return CopyResult(hold_count, change_count)

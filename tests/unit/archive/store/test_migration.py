@@ -10,11 +10,11 @@ import psycopg
 import pytest
 
 from devledger.api.kinds import DeviceHistory, DeviceInventory
-from devledger.api.status import HeldDevice
+from devledger.api.status import Device, HeldDevice
 from devledger.archive.store.store import Store
 from devledger.history.filters import Filter
 from devledger.queries.recent import Reading
-from tests.unit.archive.store.builders import history, hold, stored
+from tests.unit.archive.store.builders import at, history, hold, inventory, stored
 from tools.manifests import ROOT
 
 RELEASED = ROOT / "tests/upgrade/released/cdd74c7"
@@ -139,3 +139,11 @@ def test_a_cards_past_joins_the_hardware_id_that_the_agent_gives_it_after_the_up
     assert len(earlier) == 3
     migrated.copy_history(history(hold("later", 0, 1, resource="example.com/card", devices=[card])))
     assert {record.pod for record in stored(migrated, devices=(slot,))} == earlier | {"later"}
+
+
+def test_a_cards_past_joins_its_hardware_id_also_on_a_node_where_nothing_runs(migrated):
+    slot = "node-1/path:/dev/card0"
+    facts = {"resource": "example.com/card", "model": "Simulated A100", "source": "paths", "health": "Healthy"}
+    earlier = {record.pod for record in stored(migrated, devices=("CARD-0",), node="node-1")}
+    migrated.copy_inventory(inventory(devices=[Device(id="CARD-0", hardware_id=slot, **facts)]), at(0))
+    assert {record.pod for record in stored(migrated, devices=(slot,))} == earlier
