@@ -23,8 +23,9 @@ def _compute_delay(state: tenacity.RetryCallState) -> float:
 
 
 def retry_until_done(what: str) -> tenacity.AsyncRetrying:
-    """Returns a caller that repeats work until it raises no ApiError: `await until_done("listing pods")(work)`.
+    """Returns a caller that repeats work until it raises no ApiError.
 
+    Use it like `await retry_until_done("listing pods")(work)`.
     The work must read the present state on each attempt. `what` describes it for the log.
     """
 

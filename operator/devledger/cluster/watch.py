@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing, suppress
 from typing import Generic, Protocol, TypeVar
 
+from devledger.api import names
 from devledger.api.model import Json
 from devledger.cluster.client import PAGE_SIZE, Client
 from devledger.cluster.errors import (
@@ -32,7 +33,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _ABSENT_API_SECONDS = 600
-"""How long to wait before looking again for an optional kind that the cluster does not serve."""
+"""How long to wait before looking again for an optional kind of Kubernetes that the cluster does not serve.
+
+Only an upgrade of the cluster adds such a kind. One of devledger's own kinds can be applied at any moment.
+"""
 _SHORTEST_ATTEMPT_SECONDS = 1
 
 PARSE_ERRORS = (ValueError, LookupError, TypeError)
@@ -189,7 +193,8 @@ class Watch:
             await self._watch()
         except ApiError as error:
             self._record_failure(error)
-            if self._optional and isinstance(error, NotFoundError):
+            is_own_kind = self.kind.api_version == names.API_VERSION
+            if self._optional and isinstance(error, NotFoundError) and not is_own_kind:
                 self._active_at += _ABSENT_API_SECONDS  # This sleep does not count as being stuck.
                 await asyncio.sleep(_ABSENT_API_SECONDS)
                 return
@@ -226,9 +231,8 @@ class Watch:
     def _put(self, key: str, obj: Json) -> None:
         try:
             self._store.put(key, obj)
-        except (
-            PARSE_ERRORS
-        ):  # The store keeps its last good version of this object, and the others are still delivered.
+        except PARSE_ERRORS:
+            # The store keeps its last good version of this object, and the others are still delivered.
             log.exception("cannot read the %s %s", self.kind.kind, key)
 
     async def _wait_for_store(self) -> None:
