@@ -151,7 +151,7 @@ class Certificate:
         self.serving: KeyPair | None = None
         """The pair that `context` has."""
         self.loaded = asyncio.Event()
-        """Set once `context` has its first pair."""
+        """Set each time that `context` gets a pair, also at a renewal."""
         self._client = client
         self._callee = callee
         self._namespace = namespace
