@@ -1,1 +1,27 @@
-"""Questions about a cluster, one file each. They return typed answers and print nothing: see query.py."""
+"""The questions that the commands and the web UI ask about a cluster.
+
+Each query returns a typed answer and prints nothing. Start with `query.py`, which defines queries, answers and gaps.
+
+Queries about the present:
+    devices.py, who.py    the devices with their holders, and the pods that use one device (`device_users.py`)
+    free.py               free capacity; `free_in_namespace.py` gets it from the archive for a tenant
+    explain.py            where a pod would be placed, or why it cannot be
+    cordons.py            which device a user means to cordon or uncordon
+    doctor.py             an installation's health, with `checks.py`, `handlers.py` and `remedies.py`
+    leftovers.py          what an uninstall leaves behind
+    plan/                 what an edit of the configuration would change
+
+Queries about the past:
+    history.py, usage.py, suspects.py
+
+Where the data comes from:
+    reader.py             the API server, as far as the user may read it
+    census.py             the present devices and holds, from inventories or bindings
+    past.py               chooses the source of the past: `archive.py`, `recent.py` or `saved.py`
+    earlier_holds.py      the past of one device, for `who`
+
+Shared rules:
+    matching.py           which devices a name that the user typed stands for
+    pod_access.py         which devices a pod's security settings let it open
+    reservations.py       which devices are reserved for pods that do not hold them yet
+"""

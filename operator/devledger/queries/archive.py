@@ -1,4 +1,9 @@
-"""The archive, as the commands ask it through the API server."""
+"""The client of the archive.
+
+The archive is an aggregated API, so requests go to the API server with the user's own credentials, and the API server
+forwards them. A failure on the archive's side raises `ArchiveDownError`, so that callers can fall back to the nodes'
+histories.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -32,7 +37,8 @@ class ArchiveDownError(Exception):
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
+    """Tells a failure of the archive, and a mistake in the user's filter, from the API server's own errors."""
     try:
         yield
     except TimeoutError:
@@ -42,70 +48,83 @@ def _explained() -> Iterator[None]:
     except BadRequestError as error:
         raise InputError(str(error)) from None
     except ApiError as error:
+        # No error type stands for "any 5xx": 500 has no subclass, and ServerUnavailableError includes NoAnswerError,
+        # which means that the API server itself cannot be reached.
         if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             raise ArchiveDownError(error) from None
         raise
 
 
-async def installed(cluster: Reader) -> bool:
-    """Every user may ask this."""
-    with _explained():
+async def is_archive_installed(cluster: Reader) -> bool:
+    """Asks API discovery, which every user may read. Raises ArchiveDownError if the archive is installed but down."""
+    with _translate_errors():
         async with asyncio.timeout(_DISCOVERY_SECONDS):
             return await cluster.client.get(_DISCOVERY, "") is not None
 
 
-class Archive:
-    """A `Tier`."""
+class ArchiveClient:
+    """The `Tier` that asks the archive."""
 
     def __init__(self, cluster: Reader) -> None:
         self._client = cluster.client
 
     async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
-        return await self._rows(HoldRecord, kinds.HOLDS, wanted, limit)
+        return await self._read_rows(HoldRecord, kinds.HOLDS, wanted, limit)
 
     async def usage(self, wanted: Filter, by: str, now: datetime) -> list[Total]:
-        return await self._rows(Total, kinds.USAGES, wanted, None, by=by, now=format_time(now))
+        return await self._read_rows(Total, kinds.USAGES, wanted, None, by=by, now=format_time(now))
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
-        return await self._rows(NodeChange, kinds.CHANGES, wanted, limit)
+        return await self._read_rows(NodeChange, kinds.CHANGES, wanted, limit)
 
     async def suspects(self, wanted: Filter) -> Ranking:
-        (page,) = [page async for page in self._about(kinds.SUSPECTS, wanted, {})]
-        with _explained():
+        (page,) = [page async for page in self._read_filtered_pages(kinds.SUSPECTS, wanted, {})]
+        with _translate_errors():
             return Ranking.model_validate(page | {"devices": page["items"]})
 
     async def coverage(self, wanted: Filter) -> Coverage:
-        (page,) = [page async for page in self._about(kinds.ARCHIVE_GAPS, wanted, {})]
+        (page,) = [page async for page in self._read_filtered_pages(kinds.ARCHIVE_GAPS, wanted, {})]
         return Coverage.model_validate(page | {"lapses": page["items"]})
 
-    async def status(self) -> archive.ArchiveStatus:
-        (page,) = [page async for page in self.pages(kinds.ARCHIVE_STATUSES, None, {})]
+    async def read_status(self) -> archive.ArchiveStatus:
+        (page,) = [page async for page in self.read_pages(kinds.ARCHIVE_STATUSES, None, {})]
         return archive.ArchiveStatus.model_validate(page["items"][0])
 
-    async def pages(self, kind: kinds.Kind, namespace: str | None, asked: Mapping[str, str]) -> AsyncIterator[Json]:
-        with _explained():
-            async for page in self._client.pages(kind, namespace, parameters=asked, slow=True):
+    async def read_pages(
+        self, kind: kinds.Kind, namespace: str | None, parameters: Mapping[str, str]
+    ) -> AsyncIterator[Json]:
+        with _translate_errors():
+            async for page in self._client.pages(kind, namespace, parameters=parameters, slow=True):
                 yield page
 
-    async def _about(self, kind: kinds.Kind, wanted: Filter, asked: Mapping[str, str]) -> AsyncIterator[Json]:
-        """Only the list across namespaces has the past of deleted ones, so whoever may read it gets that."""
-        asked = {**asked, "filter": wanted.model_dump_json(exclude_defaults=True)}
-        pages = self.pages(kind, None, asked)
+    async def _read_filtered_pages(
+        self, kind: kinds.Kind, wanted: Filter, parameters: Mapping[str, str]
+    ) -> AsyncIterator[Json]:
+        """Lists across all namespaces if the user may, and otherwise in the filter's namespace.
+
+        The cluster-wide list is tried first because only it has the past of namespaces that were deleted.
+        """
+        parameters = {**parameters, "filter": wanted.model_dump_json(exclude_defaults=True)}
+        pages = self.read_pages(kind, None, parameters)
         try:
-            first = await anext(pages)
+            first_page = await anext(pages)
         except ForbiddenError:
-            if not wanted.namespace or kind is kinds.CHANGES:
+            if not wanted.namespace or kind is kinds.CHANGES:  # Hardware changes belong to no namespace.
                 raise
-            first = await anext(pages := self.pages(kind, wanted.namespace, asked))
-        yield first
+            pages = self.read_pages(kind, wanted.namespace, parameters)
+            first_page = await anext(pages)
+        yield first_page
         async for page in pages:
             yield page
 
-    async def _rows(self, model: type[M], kind: kinds.Kind, wanted: Filter, limit: int | None, **asked: str) -> list[M]:
+    async def _read_rows(
+        self, model: type[M], kind: kinds.Kind, wanted: Filter, limit: int | None, **parameters: str
+    ) -> list[M]:
+        page_size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
         rows: list[M] = []
-        async for page in self._about(kind, wanted, asked | {"limit": str(min(limit or _PAGE_SIZE, _PAGE_SIZE))}):
-            with _explained():
-                rows += map(model.model_validate, page["items"])
+        async for page in self._read_filtered_pages(kind, wanted, parameters | {"limit": str(page_size)}):
+            with _translate_errors():
+                rows += [model.model_validate(item) for item in page["items"]]
             if limit is not None and len(rows) >= limit:
                 break
         return rows[:limit]

@@ -1,4 +1,8 @@
-"""The present devices and their holds, from the inventories or, for a tenant, from the bindings that it may read."""
+"""Reads the census: which devices exist at present, and which pods hold them.
+
+The census normally comes from the nodes' inventories. A tenant may not read those, because they name the pods of every
+namespace. Its census comes from its DeviceBindings instead, and has only the devices that its own pods got.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,34 +23,37 @@ from devledger.queries.reader import Reader
 
 
 class DeviceName(NamedTuple):
-    """Names one row of one inventory."""
+    """Identifies one device in one inventory. An ID is unique only within its node and resource."""
 
     node: str
     resource: str | None
     id: str
 
     @classmethod
-    def of(cls, holding: Holding) -> "DeviceName":
+    def from_holding(cls, holding: Holding) -> "DeviceName":
         return cls(holding.record.node, holding.use.resource, holding.use.id)
 
 
 @dataclass
 class Census:
+    """The devices and holds of the cluster, as far as the user may see them."""
+
     devices: list[tuple[str, Device]] = field(default_factory=list)
-    """The rows, each with its node."""
+    """The devices as the inventories list them (their rows), each with the name of its node."""
     records: list[HoldRecord] = field(default_factory=list)
-    """The running holds, and the ended ones that are still shown."""
+    """The running holds, and the ended ones that an inventory or a binding still shows."""
     held_devices: list[tuple[DeviceName, HeldDevice]] = field(default_factory=list)
     """The devices as assignments show them. They have names that no row has, such as kubelet IDs."""
     gaps: list[Gap] = field(default_factory=list)
     statuses: dict[str, InventoryStatus] = field(default_factory=dict)
-    """By node. Empty where only bindings could be read."""
+    """The inventories' statuses by node. This is empty if only bindings could be read."""
     namespace: str | None = None
-    """The only namespace whose pods it knows."""
+    """If this is set, the census covers only the pods of this namespace."""
     only_counted: set[tuple[str, str]] = field(default_factory=set)
-    """The pod's UID and the resource, where a running pod has more kubelet IDs than are listed. `gaps` says so."""
+    """The pod UID and resource of each running pod with more kubelet IDs than its inventory lists. Each has a gap."""
 
-    def holdings(self) -> Iterator[Holding]:
+    def iter_holdings(self) -> Iterator[Holding]:
+        """Yields one holding for each device of each record."""
         for record in self.records:
             for use in record.uses:
                 yield Holding(record, use)
@@ -56,6 +63,7 @@ class Census:
         return holding.use.id == UNKNOWN and (holding.record.pod_uid, holding.use.resource) in self.only_counted
 
     def note_held_devices(self, node: str, assignments: Iterable[Assignment]) -> None:
+        """Adds the assignments' devices to `held_devices`, so that a user can find them by any of their names."""
         noted = set()
         for assignment in assignments:
             for device in assignment.devices:
@@ -74,8 +82,8 @@ class Census:
                 message = f"{pod}: {assignment.unnamed} more of its {assignment.resource} are counted, not named."
                 self.gaps.append(Gap(Lack.LIST_CUT, message, node))
 
-    def unknown_device_gaps(self, holdings: Iterable[Holding]) -> Iterator[Gap]:
-        """Yields a gap for each pod of which nothing tells which device it got."""
+    def find_unknown_device_gaps(self, holdings: Iterable[Holding]) -> Iterator[Gap]:
+        """Yields a gap for each holding whose device could not be identified."""
         for holding in holdings:
             record, use = holding
             if use.id == UNKNOWN and not self.is_only_counted(holding):
@@ -92,11 +100,15 @@ class Scope:
 
     @property
     def only(self) -> str | None:
+        """The namespace to which the answer is limited, if any."""
         return None if self.all_namespaces else self.namespace
 
 
-def held_ids(status: InventoryStatus, resource: str) -> int:
-    """Counts the resource's kubelet IDs in running assignments. An init container's are also its successor's."""
+def count_held_ids(status: InventoryStatus, resource: str) -> int:
+    """Counts the resource's kubelet IDs in running assignments.
+
+    An init container passes its IDs on to the next container, so each ID of a pod is counted only once.
+    """
     listed_ids: set[str] = set()
     omitted_by_pod: defaultdict[str, int] = defaultdict(int)
     for assignment in status.assignments:
@@ -106,16 +118,17 @@ def held_ids(status: InventoryStatus, resource: str) -> int:
     return len(listed_ids) + sum(omitted_by_pod.values())
 
 
-def unready_gap(node: str, reason: str) -> Gap:
+def build_not_ready_gap(node: str, reason: str) -> Gap:
     return Gap(Lack.NOT_READY, f"Not ready: {node} ({reason}). `devledger doctor` tells more.", node)
 
 
-def gaps_of(inventory: DeviceInventory) -> Iterator[Gap]:
+def find_not_ready_gaps(inventory: DeviceInventory) -> Iterator[Gap]:
     if reason := inventory.status.why_unready:
-        yield unready_gap(inventory.metadata.name, reason)
+        yield build_not_ready_gap(inventory.metadata.name, reason)
 
 
-def abridged(node: str, rows: Iterable[Device], selector: Selector) -> Iterator[Gap]:
+def find_abridged_gaps(node: str, rows: Iterable[Device], selector: Selector) -> Iterator[Gap]:
+    """Yields a gap if the selector reads attributes, and the inventory had to leave some out to save space."""
     if selector.reads_attributes and any(row.abridged for row in rows):
         yield Gap(Lack.LIST_CUT, f"{node}: its inventory has no room for all attributes of its devices.", node)
 
@@ -126,18 +139,18 @@ def from_inventories(inventories: Iterable[DeviceInventory]) -> Census:
         node, status = inventory.metadata.name, inventory.status
         census.statuses[node] = status
         census.devices += [(node, row) for row in status.devices + status.detected]
-        census.gaps += gaps_of(inventory)
+        census.gaps += find_not_ready_gaps(inventory)
         census.add_assignments(node, status.assignments, status.devices)
     return census
 
 
-def reported_row(resource: str | None, device: HeldDevice) -> Device:
+def build_reported_row(resource: str | None, device: HeldDevice) -> Device:
     """Returns the row of a device that is known only through a pod that got it."""
     facts = device.model_dump(include={"id", "hardware_id", "model", "serial", "paths", "numa_node", "parent"})
     return Device(**facts, source=REPORTED, resource=resource, health=device.health or Health.UNKNOWN)
 
 
-def from_bindings(bindings: Iterable[DeviceBinding]) -> Census:
+def _build_census_from_bindings(bindings: Iterable[DeviceBinding]) -> Census:
     # A released binding remembers a device's health as it was then, so the live ones come first, and win.
     assignments_by_node: defaultdict[str, list[Assignment]] = defaultdict(list)
     for binding in sorted(bindings, key=lambda binding: binding.status.phase is Phase.RELEASED):
@@ -149,20 +162,24 @@ def from_bindings(bindings: Iterable[DeviceBinding]) -> Census:
     rows: dict[DeviceName, Device] = {}
     for name, device in census.held_devices:
         if not device.unknown and name not in rows:
-            rows[name] = reported_row(name.resource, device)
+            rows[name] = build_reported_row(name.resource, device)
     census.devices = [(name.node, rows[name]) for name in sorted(rows)]
     return census
 
 
 async def take(cluster: Reader, scope: Scope, node: str | None = None) -> Census:
+    """Reads the inventory of one node, or of all. If the user may not, it reads the bindings in `scope` instead."""
     try:
         if node:
             inventory = await cluster.get(DeviceInventory, kinds.INVENTORIES, node)
             return from_inventories([inventory] if inventory else [])
         return from_inventories([inventory async for inventory in cluster.read(DeviceInventory, kinds.INVENTORIES)])
     except ForbiddenError:
-        namespace = None if scope.all_namespaces else scope.namespace or cluster.client.namespace
-        census = from_bindings([binding async for binding in cluster.read(DeviceBinding, kinds.BINDINGS, namespace)])
+        namespace = None
+        if not scope.all_namespaces:
+            namespace = scope.namespace or cluster.client.namespace
+        bindings = [binding async for binding in cluster.read(DeviceBinding, kinds.BINDINGS, namespace)]
+    census = _build_census_from_bindings(bindings)
     census.namespace = namespace
     message = "You may not list deviceinventories, so this is only what your bindings tell."
     census.gaps.append(Gap(Lack.FORBIDDEN, message))

@@ -1,4 +1,7 @@
-"""Which one device a user means to cordon, and which cordons to lift."""
+"""The query behind `devledger cordon` and `uncordon`: which physical device a name stands for, and its cordons.
+
+Unlike `who`, these commands act on their answer, so a name that matches several devices is an error.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,22 +15,22 @@ from devledger.cluster import kinds
 from devledger.devices.identity import REPORTED, hardware_id_in_inventory
 from devledger.placement.pins import format_short_list
 from devledger.queries.census import Census, DeviceName, from_inventories
-from devledger.queries.matching import matching
+from devledger.queries.matching import match_devices
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import Reader
 
-_CANDIDATES_TOLD = 20
+_MAX_CANDIDATES_IN_ERROR = 20
 
 
 class Target(NamedTuple):
-    """One physical device."""
+    """One physical device that can be cordoned or uncordoned."""
 
     node: str
     row: Device
     cordons: list[DeviceCordon]
-    """Its own, and those of its partitions."""
+    """The device's own cordons, and those of its partitions."""
     whole: str | None
-    """The card that it is a part of, as NODE/ID, where that has a cordon."""
+    """If the device is a partition of a cordoned card, that card as NODE/ID."""
 
     def __str__(self) -> str:
         return f"{self.node}/{self.row.id}"
@@ -35,73 +38,114 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True)
 class Cordonable:
-    """Its answer has one row, or none where no device matches."""
+    """Finds the one device that a name stands for. The answer has one row, or none if no device matches."""
 
     device: str
-    """As `who` takes it."""
+    """Any name that `who` accepts."""
     cordoned: bool = False
-    """Of several devices that match, only those with a cordon are meant."""
+    """If several devices match, consider only those that have a cordon. `uncordon` sets this."""
 
     async def answer(self, cluster: Reader) -> Answer[Target]:
-        cordons = [one async for one in cluster.read(DeviceCordon, kinds.CORDONS)]
-        census = from_inventories([one async for one in cluster.read(DeviceInventory, kinds.INVENTORIES)])
-        return self.among(census, cordons, cluster.gaps)
+        cordons = [cordon async for cordon in cluster.read(DeviceCordon, kinds.CORDONS)]
+        inventories = [inventory async for inventory in cluster.read(DeviceInventory, kinds.INVENTORIES)]
+        return self.answer_from_census(from_inventories(inventories), cordons, cluster.gaps)
 
-    def among(self, census: Census, cordons: Sequence[DeviceCordon], gaps: Iterable[Gap] = ()) -> Answer[Target]:
-        targets = _targets(self.device, census, cordons)
-        if self.cordoned and targets[1:]:
-            targets = [one for one in targets if one.cordons or one.whole]
-            if not targets:
-                return Answer([], list(gaps))
-        if targets[1:]:
-            candidates = format_short_list([str(one) for one in targets], _CANDIDATES_TOLD)
+    def answer_from_census(
+        self, census: Census, cordons: Sequence[DeviceCordon], gaps: Iterable[Gap] = ()
+    ) -> Answer[Target]:
+        gaps = list(gaps)
+        targets = _find_targets(self.device, census, cordons)
+        if not targets:
+            # The device may be on a node whose inventory is out of date.
+            gaps += [gap for gap in census.gaps if gap.reason is Lack.NOT_READY]
+            return Answer([], gaps, found=False)
+
+        if self.cordoned and len(targets) > 1:
+            targets = [target for target in targets if target.cordons or target.whole]
+        if len(targets) > 1:
+            candidates = format_short_list([str(target) for target in targets], _MAX_CANDIDATES_IN_ERROR)
             raise InputError(f'"{self.device}" matches {len(targets)} devices; name one of {candidates}')
-        unready = (gap for gap in census.gaps if gap.reason is Lack.NOT_READY and not targets)
-        namesakes = (gap for one in targets if not self.cordoned for gap in _namesakes(one, census))
-        return Answer(targets, [*gaps, *unready, *namesakes], found=bool(targets))
+        if not self.cordoned:
+            gaps += _find_shared_id_gaps(targets[0], census)
+        return Answer(targets, gaps)
 
 
-def _namesakes(target: Target, census: Census) -> Iterator[Gap]:
-    """An ID is unique only in its resource, and a cordon names no resource."""
+def _find_shared_id_gaps(target: Target, census: Census) -> Iterator[Gap]:
+    """Warns of other devices that the cordon would cover. An ID is unique only in a resource, and a cordon has none."""
     for node, row in census.devices:
-        same = hardware_id_in_inventory(row) == hardware_id_in_inventory(target.row)
-        if (node, row.id) == (target.node, target.row.id) and not same:
+        if (node, row.id) != (target.node, target.row.id):
+            continue
+        if hardware_id_in_inventory(row) != hardware_id_in_inventory(target.row):
             message = f"{target} is the ID of a device of {target.row.resource} and one of {row.resource}."
             yield Gap(Lack.UNKNOWN_DEVICE, f"{message} A cordon covers both.", node)
 
 
-def _targets(query: str, census: Census, cordons: Sequence[DeviceCordon]) -> list[Target]:
-    # A cordon may outlive its device and its node, and a partition may be listed without its card.
-    unlisted = {(node, row.parent) for node, row in census.devices if row.parent}
-    unlisted |= {(one.spec.node, one.spec.device) for one in cordons}
-    unlisted -= {(node, row.id) for node, row in census.devices}
-    hardware_ids = {(cordon.spec.node, cordon.spec.device): cordon.spec.hardware_id for cordon in cordons}
-    known = [
-        *census.devices,
-        *(
-            (
-                node,
-                Device(id=device, hardware_id=hardware_ids.get((node, device)), source=REPORTED, health=Health.UNKNOWN),
-            )
-            for node, device in sorted(unlisted)
-        ),
-    ]
-    # A kubelet ID counts as a name only while a pod holds it, since its plugin may give it to another device later.
-    running = {DeviceName.of(holding) for holding in census.holdings() if holding.use.ended_at is None}
-    held = [(name, device) for name, device in census.held_devices if name in running]
-    matches = matching(query, Census(known, held_devices=held))
-    named = {(node, device) for node, _, device in matches}
-    rows = [(node, row) for node, row in known if DeviceName(node, row.resource, row.id) in matches]
-    targets: list[Target] = []
-    seen: set[tuple[str, str]] = set()
-    for node, row in rows:
-        if (node, row.id) not in seen and (node, row.parent) not in named:
-            twins = {row.id, *(other.partition("=")[2] for other in row.same_as)}
-            if row.hardware_id:  # Also the names under which it is still held, or was cordoned.
-                twins.update(other.id for at, other in rows if (at, other.hardware_id) == (node, row.hardware_id))
-            seen.update((node, device) for device in twins)
-            own = [one for one in cordons if one.spec.node == node]
-            ids = twins.union(part.id for at, part in rows if at == node and part.parent in twins) if own else twins
-            whole = f"{node}/{row.parent}" if any(one.spec.device == row.parent for one in own) else None
-            targets.append(Target(node, row, [one for one in own if one.spec.device in ids], whole))
+def _find_targets(query: str, census: Census, cordons: Sequence[DeviceCordon]) -> list[Target]:
+    """Returns one target for each physical device that matches, however many names and partitions it has."""
+    matched_rows = _match_rows(query, census, cordons)
+    matched_ids = {(node, row.id) for node, row in matched_rows}
+    targets = []
+    covered_ids: set[tuple[str, str]] = set()
+    for node, row in matched_rows:
+        if (node, row.id) in covered_ids or (node, row.parent) in matched_ids:
+            continue
+        aliases = _collect_aliases(node, row, matched_rows)
+        covered_ids.update((node, alias) for alias in aliases)
+        targets.append(_build_target(node, row, aliases, matched_rows, cordons))
     return sorted(targets, key=str)
+
+
+def _match_rows(query: str, census: Census, cordons: Sequence[DeviceCordon]) -> list[tuple[str, Device]]:
+    rows = census.devices + _build_unlisted_rows(census, cordons)
+    # A kubelet ID counts as a name only while a pod holds it, since its plugin may give it to another device later.
+    held_now = {DeviceName.from_holding(holding) for holding in census.iter_holdings() if holding.use.ended_at is None}
+    held_devices = [(name, device) for name, device in census.held_devices if name in held_now]
+    matches = match_devices(query, Census(rows, held_devices=held_devices))
+    return [(node, row) for node, row in rows if DeviceName(node, row.resource, row.id) in matches]
+
+
+def _build_unlisted_rows(census: Census, cordons: Sequence[DeviceCordon]) -> list[tuple[str, Device]]:
+    """Makes up rows for devices that a user may name although no inventory lists them.
+
+    A cordon may outlive its device and its node, and a partition may be listed without its card.
+    """
+    hardware_ids = {(cordon.spec.node, cordon.spec.device): cordon.spec.hardware_id for cordon in cordons}
+    parents = {(node, row.parent) for node, row in census.devices if row.parent}
+    listed = {(node, row.id) for node, row in census.devices}
+    rows = []
+    for node, device_id in sorted(parents.union(hardware_ids) - listed):
+        hardware_id = hardware_ids.get((node, device_id))
+        rows.append((node, Device(id=device_id, hardware_id=hardware_id, source=REPORTED, health=Health.UNKNOWN)))
+    return rows
+
+
+def _collect_aliases(node: str, row: Device, matched_rows: Sequence[tuple[str, Device]]) -> set[str]:
+    """Returns the device's IDs on its node: in each resource, and those under which it is still held or cordoned."""
+    aliases = {row.id}
+    for resource_and_id in row.same_as:
+        _, _, device_id = resource_and_id.partition("=")
+        aliases.add(device_id)
+    if row.hardware_id:
+        for other_node, other in matched_rows:
+            if other_node == node and other.hardware_id == row.hardware_id:
+                aliases.add(other.id)
+    return aliases
+
+
+def _build_target(
+    node: str,
+    row: Device,
+    aliases: set[str],
+    matched_rows: Sequence[tuple[str, Device]],
+    cordons: Sequence[DeviceCordon],
+) -> Target:
+    node_cordons = [cordon for cordon in cordons if cordon.spec.node == node]
+    if not node_cordons:
+        return Target(node, row, [], None)
+    partition_ids = {other.id for other_node, other in matched_rows if other_node == node and other.parent in aliases}
+    device_ids = aliases | partition_ids
+    device_cordons = [cordon for cordon in node_cordons if cordon.spec.device in device_ids]
+    cordoned_parent = None
+    if any(cordon.spec.device == row.parent for cordon in node_cordons):
+        cordoned_parent = f"{node}/{row.parent}"
+    return Target(node, row, device_cordons, cordoned_parent)

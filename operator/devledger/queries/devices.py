@@ -1,4 +1,4 @@
-"""Every device with its holders."""
+"""The query behind `devledger devices`: every device, with the pods that hold it at present."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,8 +11,8 @@ from devledger.devices import dra
 from devledger.devices.selector import MATCH_ALL, Selector, collect_facts
 from devledger.history.records import Holding
 from devledger.placement.topology import build_layout
-from devledger.queries.census import Census, DeviceName, Scope, abridged, reported_row, take
-from devledger.queries.query import Answer, Gap, Lack, concerning, lacks
+from devledger.queries.census import Census, DeviceName, Scope, build_reported_row, find_abridged_gaps, take
+from devledger.queries.query import Answer, Gap, Lack, lacks, select_gaps_of_nodes
 from devledger.queries.reader import Reader
 
 
@@ -26,10 +26,10 @@ class Holder(Model):
     started_at: Time
     start_estimated: bool = False
     memory_mib: int | None = None
-    """Its containers' shares of the device's memory together, where it has only shares."""
+    """The sum of its containers' shares of the device's memory, or None if it holds more than shares."""
 
     @classmethod
-    def of(cls, holding: Holding) -> "Holder":
+    def from_holding(cls, holding: Holding) -> "Holder":
         record, use = holding
         return cls(
             namespace=record.namespace,
@@ -43,19 +43,23 @@ class Holder(Model):
 
 
 class Listed(NamedTuple):
+    """One row of the answer."""
+
     node: str
     device: Device
     holders: list[Holder]
     incomplete: list[Lack]
     island: int | None = None
-    """The place of its island in its resource's topology."""
+    """The index of the device's island in its resource's topology."""
 
     @property
     def memory_mib(self) -> int | None:
         return dra.memory_mib(self.device)
 
 
-class _HeldRow(NamedTuple):
+class _RowWithHoldings(NamedTuple):
+    """A device with its running holdings, of which there may be none."""
+
     node: str
     row: Device
     holdings: list[Holding]
@@ -63,7 +67,7 @@ class _HeldRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Devices:
-    """With a namespace, the answer has only the devices that its pods hold."""
+    """Lists the devices. With a namespace, the answer has only the devices that its pods hold."""
 
     node: str | None = None
     scope: Scope = field(default_factory=Scope)
@@ -75,18 +79,22 @@ class Devices:
         return self.among(census)
 
     def among(self, census: Census) -> Answer[Listed]:
+        """Computes the answer without reading the cluster."""
         running = []
-        for holding in census.holdings():
+        for holding in census.iter_holdings():
             in_scope = self.scope.only in (None, holding.record.namespace)
             if holding.use.ended_at is None and in_scope and not census.is_only_counted(holding):
                 running.append(holding)
 
-        gaps = [*census.gaps, *census.unknown_device_gaps(running)]
+        gaps = [*census.gaps, *census.find_unknown_device_gaps(running)]
         candidates = []
-        for held_row in _join_rows(census, running):
-            if self.node in (None, held_row.node) and (held_row.holdings or not self.scope.only):
-                candidates.append(held_row)
-                gaps += abridged(held_row.node, [held_row.row], self.selector)
+        for held_row in _join_rows_with_holdings(census, running):
+            if self.node not in (None, held_row.node):
+                continue
+            if self.scope.only and not held_row.holdings:
+                continue
+            candidates.append(held_row)
+            gaps += find_abridged_gaps(held_row.node, [held_row.row], self.selector)
         candidates.sort(key=lambda held_row: held_row.node)
 
         selected = [held_row for held_row in candidates if self.selector.matches(held_row.row)]
@@ -94,20 +102,20 @@ class Devices:
         if candidates and not selected:
             why_empty = self.selector.explain_mismatch([collect_facts(held_row.row) for held_row in candidates])
         return Answer(
-            _list(selected, census, gaps),
-            concerning(gaps, [self.node]) if self.node else gaps,
+            _build_listed_devices(selected, census, gaps),
+            select_gaps_of_nodes(gaps, [self.node]) if self.node else gaps,
             found=bool(candidates or not self.node),
             why_empty=why_empty,
         )
 
 
-def _join_rows(census: Census, running: Iterable[Holding]) -> list[_HeldRow]:
+def _join_rows_with_holdings(census: Census, running: Iterable[Holding]) -> list[_RowWithHoldings]:
     """Gives each row its holdings. A device that is in two resources is held in both, whichever a pod asked for."""
     row_by_name = {DeviceName(node, row.resource, row.id): row for node, row in census.devices}
     by_name: defaultdict[DeviceName, list[Holding]] = defaultdict(list)
     by_hardware: defaultdict[tuple[str, str | None], list[Holding]] = defaultdict(list)
     for holding in running:
-        name = DeviceName.of(holding)
+        name = DeviceName.from_holding(holding)
         row = row_by_name.get(name)
         if row and row.hardware_id:
             by_hardware[name.node, row.hardware_id].append(holding)
@@ -116,18 +124,20 @@ def _join_rows(census: Census, running: Iterable[Holding]) -> list[_HeldRow]:
 
     held_rows = []
     for node, row in census.devices:
-        holdings = by_hardware.get((node, row.hardware_id)) or by_name.pop(DeviceName(node, row.resource, row.id), [])
-        held_rows.append(_HeldRow(node, row, holdings))
+        holdings = by_hardware.get((node, row.hardware_id))
+        if not holdings:
+            holdings = by_name.pop(DeviceName(node, row.resource, row.id), [])
+        held_rows.append(_RowWithHoldings(node, row, holdings))
 
-    # A resource with very many opaque IDs has no rows, but those that are held are known.
+    # What is left in `by_name` has no row. A resource with very many opaque IDs lists none, but its holds name them.
     held_devices = dict(census.held_devices) if by_name else {}
     for name, holdings in by_name.items():
         device = held_devices.get(name) or HeldDevice(id=name.id, kubelet_id="")
-        held_rows.append(_HeldRow(name.node, reported_row(name.resource, device), holdings))
+        held_rows.append(_RowWithHoldings(name.node, build_reported_row(name.resource, device), holdings))
     return held_rows
 
 
-def _list(held_rows: Iterable[_HeldRow], census: Census, gaps: Iterable[Gap]) -> list[Listed]:
+def _build_listed_devices(held_rows: Iterable[_RowWithHoldings], census: Census, gaps: Iterable[Gap]) -> list[Listed]:
     gaps_by_node: defaultdict[str | None, list[Gap]] = defaultdict(list)
     for gap in gaps:
         gaps_by_node[gap.node].append(gap)
@@ -141,5 +151,5 @@ def _list(held_rows: Iterable[_HeldRow], census: Census, gaps: Iterable[Gap]) ->
         layout = layouts.get((node, row.resource or ""))
         island = layout.island_of(row.index) if layout else None
         incomplete = lacks(gaps_by_node[None] + gaps_by_node[node])
-        listed.append(Listed(node, row, [Holder.of(holding) for holding in holdings], incomplete, island))
+        listed.append(Listed(node, row, [Holder.from_holding(holding) for holding in holdings], incomplete, island))
     return listed

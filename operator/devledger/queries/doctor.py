@@ -1,10 +1,12 @@
-"""An installation's findings, each with its remedy. checks.py judges what is read here."""
+"""The query behind `devledger doctor`: checks an installation, and gives a remedy for each problem.
+
+This module reads the objects and runs the checks in order. The checks themselves are in `checks.py`.
+"""
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 
 from devledger.api import archive, names
 from devledger.api.cordon import DeviceCordon
@@ -15,152 +17,197 @@ from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
 from devledger.queries import checks
-from devledger.queries.archive import Archive, ArchiveDownError, installed
+from devledger.queries.archive import ArchiveClient, ArchiveDownError, is_archive_installed
 from devledger.queries.checks import Finding, Level
-from devledger.queries.handlers import handlers
+from devledger.queries.handlers import check_handlers
 from devledger.queries.pod_access import SecuredPod
 from devledger.queries.query import Answer
 from devledger.queries.reader import Reader
 
-_RECENT = timedelta(days=7)
+_REPORT_MISSING_HOLDS_FOR = timedelta(days=7)
 
 
 @dataclass(frozen=True)
 class Doctor:
     namespace: str = names.DEFAULT_NAMESPACE
-    """The one that devledger is installed in."""
+    """The namespace that devledger is installed in."""
 
     async def answer(self, cluster: Reader) -> Answer[Finding]:
-        """What could not be read is among the findings, so the answer has no gaps."""
-        return Answer(await _Examination(cluster, self.namespace).findings())
+        """Runs all checks. The answer has no gaps, because whatever could not be read is reported as a finding."""
+        return Answer(await _CheckRunner(cluster, self.namespace).run_all())
 
 
 def passed(findings: Iterable[Finding]) -> bool:
+    """Returns whether no check found a problem, and at least one could run."""
     levels = {finding.level for finding in findings}
     return Level.PROBLEM not in levels and levels != {Level.SKIPPED}
 
 
-class _Object(Model):
+class _MetadataOnly(Model):
     metadata: Metadata
 
 
-class _Examination:
-    """Reads what each check needs when it is its turn, so that a missing right costs only that check."""
+class _CheckRunner:
+    """Runs the checks. Each reads its own objects, so a missing permission skips only the checks that need it."""
 
     def __init__(self, cluster: Reader, namespace: str) -> None:
-        self.cluster, self.namespace = cluster, namespace
-        self.installed = True
-        self._inventories: dict[str, DeviceInventory | None] | None = None
+        self._cluster = cluster
+        self._namespace = namespace
+        self._has_required_crds = True  # This stays True if the user may not read CRDs.
+        # Several checks need the inventories and the pods, so they are read only once.
+        self._inventory_by_node: dict[str, DeviceInventory | None] | None = None
         self._pods: list[SecuredPod] | None = None
 
-    async def inventories(self) -> dict[str, DeviceInventory | None]:
-        """By node. None stands for one that cannot be read."""
-        if self._inventories is None:
-            self._inventories = {
-                item["metadata"]["name"]: self.cluster.parse(DeviceInventory, kinds.INVENTORIES, item)
-                async for item in self.cluster.items(kinds.INVENTORIES)
-            }
-        return self._inventories
+    async def run_all(self) -> list[Finding]:
+        findings = await self._run("CRDs", self._check_crds, "all are installed")
+        findings += await self._run("Pod Security", self._check_pod_security, "the namespace admits the agent")
+        findings += await self._run("Operator", self._check_operator, "one leads")
+        findings += await self._run(
+            "Pins", self._check_webhook, "the webhook is in order, or is not installed and not needed"
+        )
+        findings += await self._run("Admission", self._check_admission, "the kubelet has failed no pod over a device")
+        findings += await self._run(
+            "Archive", self._check_archive, "is not installed, so each node keeps its last holds only"
+        )
+        if not self._has_required_crds:
+            return findings
+        findings += await self._run("Agents", self._check_agents, "every node's inventory is ready")
+        findings += await self._run("GPUs", self._describe_gpus, "devledger serves none of NVIDIA's")
+        findings += await self._run("Bindings", self._check_bindings, "none waits or is degraded")
+        findings += await self._run("Reservations", self._check_reservations, "no device is kept for a pod")
+        findings += await self._run("Permissions", self._check_permissions, "no pod lacks its device's group")
+        findings += await self._run("Cordons", self._check_cordons, "each is in force")
+        findings += await self._run("Handlers", self._check_handlers, "none is failing")
+        return findings
 
-    async def pods(self) -> list[SecuredPod]:
+    async def _run(
+        self, title: str, check: Callable[[], Awaitable[Iterable[Finding]]], ok_message: str
+    ) -> list[Finding]:
+        """Runs one check, and returns its findings with the problems first. If it has none, `ok_message` is shown."""
+        try:
+            findings = sorted(await check(), key=lambda finding: finding.level is not Level.PROBLEM)
+        except ForbiddenError as error:
+            remedy = "Run doctor as a user who may read that."
+            findings = [Finding(level=Level.SKIPPED, message=str(error), remedy=remedy)]
+
+        for gap in self._cluster.gaps:  # These are the objects that did not parse.
+            remedy = "If a later release wrote it, use that release's command line."
+            findings.append(Finding(level=Level.WARNING, message=gap.message, remedy=remedy))
+        self._cluster.gaps.clear()
+
+        if not findings:
+            findings = [Finding(level=Level.OK, message=ok_message)]
+        return [finding.replace(check=title) for finding in findings]
+
+    async def _read_inventories_by_node(self) -> dict[str, DeviceInventory | None]:
+        """An inventory that does not parse is None, so that its node is not reported as having none."""
+        if self._inventory_by_node is None:
+            inventory_by_node = {}
+            async for item in self._cluster.items(kinds.INVENTORIES):
+                node = item["metadata"]["name"]
+                inventory_by_node[node] = self._cluster.parse(DeviceInventory, kinds.INVENTORIES, item)
+            self._inventory_by_node = inventory_by_node
+        return self._inventory_by_node
+
+    async def _read_inventories(self) -> list[DeviceInventory]:
+        inventory_by_node = await self._read_inventories_by_node()
+        return [inventory for inventory in inventory_by_node.values() if inventory]
+
+    async def _read_pods(self) -> list[SecuredPod]:
+        """Returns the pods that request a device or have a scheduling gate."""
         if self._pods is None:
-            self._pods = [pod async for pod in self.cluster.read(SecuredPod, kinds.PODS) if pod.resources or pod.gates]
+            self._pods = [pod async for pod in self._cluster.read(SecuredPod, kinds.PODS) if pod.resources or pod.gates]
         return self._pods
 
-    async def findings(self) -> list[Finding]:
-        found = await self._run("CRDs", self._definitions, "all are installed")
-        found += await self._run("Pod Security", self._pod_security, "the namespace admits the agent")
-        found += await self._run("Operator", self._operator, "one leads")
-        found += await self._run("Pins", self._webhook, "the webhook is in order, or is not installed and not needed")
-        found += await self._run("Admission", self._admission, "the kubelet has failed no pod over a device")
-        found += await self._run("Archive", self._archive, "is not installed, so each node keeps its last holds only")
-        if self.installed:
-            found += await self._run("Agents", self._agents, "every node's inventory is ready")
-            found += await self._run("GPUs", self._gpus, "devledger serves none of NVIDIA's")
-            found += await self._run("Bindings", self._bindings, "none waits or is degraded")
-            found += await self._run("Reservations", self._reservations, "no device is kept for a pod")
-            found += await self._run("Permissions", self._permissions, "no pod lacks its device's group")
-            found += await self._run("Cordons", self._cordons, "each is in force")
-            found += await self._run("Handlers", partial(handlers, self.cluster, self.namespace), "none is failing")
-        return found
+    async def _find_missing_crds(self, *expected: kinds.Kind) -> list[str]:
+        missing = []
+        for kind in expected:
+            name = f"{kind.plural}.{names.GROUP}"
+            if not await self._cluster.get(_MetadataOnly, kinds.CRDS, name):
+                missing.append(name)
+        return missing
 
-    async def _run(self, name: str, check: Callable[[], Awaitable[Iterable[Finding]]], well: str) -> list[Finding]:
-        try:
-            found = sorted(await check(), key=lambda finding: finding.level is not Level.PROBLEM)
-        except ForbiddenError as error:
-            found = [Finding(level=Level.SKIPPED, message=str(error), remedy="Run doctor as a user who may read that.")]
-        remedy = "If a later release wrote it, use that release's command line."
-        found += (Finding(level=Level.WARNING, message=gap.message, remedy=remedy) for gap in self.cluster.gaps)
-        self.cluster.gaps.clear()
-        return [finding.replace(check=name) for finding in found or [Finding(level=Level.OK, message=well)]]
+    async def _check_crds(self) -> Iterable[Finding]:
+        required = kinds.INVENTORIES, kinds.PROFILES, kinds.BINDINGS, kinds.HISTORIES
+        missing_required = await self._find_missing_crds(*required)
+        self._has_required_crds = not missing_required
+        missing_optional = await self._find_missing_crds(kinds.CORDONS, kinds.HANDLERS)
+        return checks.check_crds(missing_required, missing_optional)
 
-    async def _definitions(self) -> Iterable[Finding]:
-        missing = await self._missing(kinds.INVENTORIES, kinds.PROFILES, kinds.BINDINGS, kinds.HISTORIES)
-        self.installed = not missing
-        return checks.definitions(missing + await self._missing(kinds.CORDONS, kinds.HANDLERS), vital=bool(missing))
+    async def _check_pod_security(self) -> Iterable[Finding]:
+        namespace = await self._cluster.get(_MetadataOnly, kinds.NAMESPACES, self._namespace)
+        return checks.check_pod_security(self._namespace, namespace.metadata.labels if namespace else None)
 
-    async def _missing(self, *ours: kinds.Kind) -> list[str]:
-        wanted = [f"{kind.plural}.{names.GROUP}" for kind in ours]
-        return [name for name in wanted if not await self.cluster.get(_Object, kinds.CRDS, name)]
+    async def _check_operator(self) -> Iterable[Finding]:
+        lease = await self._cluster.get(checks.Lease, kinds.LEASES, names.OPERATOR_LEASE, self._namespace)
+        return checks.check_operator(lease, self._namespace, now())
 
-    async def _cordons(self) -> Iterable[Finding]:
-        if await self._missing(kinds.CORDONS):
-            return []
-        return checks.cordons([one async for one in self.cluster.read(DeviceCordon, kinds.CORDONS)], now())
+    async def _check_webhook(self) -> Iterable[Finding]:
+        configuration = await self._cluster.get(
+            checks.WebhookConfiguration, kinds.WEBHOOKS, names.WEBHOOK_CONFIGURATION
+        )
+        pods = [] if configuration else await self._read_pods()  # They show whether a missing webhook is needed.
+        return checks.check_webhook(configuration, pods)
 
-    async def _pod_security(self) -> Iterable[Finding]:
-        found = await self.cluster.get(_Object, kinds.NAMESPACES, self.namespace)
-        return checks.pod_security(self.namespace, found.metadata.labels if found else None)
+    async def _check_admission(self) -> Iterable[Finding]:
+        return checks.check_admission(await self._read_pods())
 
-    async def _operator(self) -> Iterable[Finding]:
-        lease = await self.cluster.get(checks.Lease, kinds.LEASES, names.OPERATOR_LEASE, self.namespace)
-        return checks.operator(lease, self.namespace, now())
-
-    async def _webhook(self) -> Iterable[Finding]:
-        found = await self.cluster.get(checks.WebhookConfiguration, kinds.WEBHOOKS, names.WEBHOOK_CONFIGURATION)
-        return checks.webhook(found, () if found else await self.pods())
-
-    async def _admission(self) -> Iterable[Finding]:
-        return checks.admission(await self.pods())
-
-    async def _archive(self) -> Iterable[Finding]:
-        service = await self.cluster.get(checks.ApiService, kinds.API_SERVICES, archive.API_SERVICE)
+    async def _check_archive(self) -> Iterable[Finding]:
+        service = await self._cluster.get(checks.ApiService, kinds.API_SERVICES, archive.API_SERVICE)
         if service is None:
             return []
-        tier = Archive(self.cluster)
+        client = ArchiveClient(self._cluster)
+        missing_periods = []
         try:
-            await installed(self.cluster)
-            status = await tier.status()
-            lapses = [] if status.problem else (await tier.coverage(Filter(since=now() - _RECENT))).lapses
+            await is_archive_installed(
+                self._cluster
+            )  # This has a short timeout, so an archive that hangs is noticed quickly.
+            status = await client.read_status()
+            if not status.problem:
+                coverage = await client.coverage(Filter(since=now() - _REPORT_MISSING_HOLDS_FOR))
+                missing_periods = coverage.lapses
         except ArchiveDownError as error:
-            return [checks.archive_unavailable(service, str(error))]
-        well = Finding(level=Level.OK, message=f"has copied every history to {status.database}, with no recent gap")
-        return list(checks.archive_copying(status, lapses)) or [well]
+            return [checks.describe_unavailable_archive(service, str(error))]
+        if findings := list(checks.check_archive(status, missing_periods)):
+            return findings
+        return [Finding(level=Level.OK, message=f"has copied every history to {status.database}, with no recent gap")]
 
-    async def _agents(self) -> Iterable[Finding]:
-        inventories, nodes = await self.inventories(), []
+    async def _check_agents(self) -> Iterable[Finding]:
+        inventory_by_node = await self._read_inventories_by_node()
+        nodes_without_inventory = []
         with suppress(ForbiddenError):
-            nodes = [node.name async for node in self.cluster.read(Node, kinds.NODES) if node.name not in inventories]
-        return checks.agents(filter(None, inventories.values()), nodes, self.namespace)
+            nodes = self._cluster.read(Node, kinds.NODES)
+            nodes_without_inventory = [node.name async for node in nodes if node.name not in inventory_by_node]
+        return checks.check_agents(await self._read_inventories(), nodes_without_inventory, self._namespace)
 
-    async def _gpus(self) -> Iterable[Finding]:
-        return checks.gpus(filter(None, (await self.inventories()).values()))
+    async def _describe_gpus(self) -> Iterable[Finding]:
+        return checks.describe_gpus(await self._read_inventories())
 
-    async def _bindings(self) -> Iterable[Finding]:
+    async def _check_bindings(self) -> Iterable[Finding]:
         pods = []
         with suppress(ForbiddenError):
-            pods = await self.pods()
-        return checks.bindings([one async for one in self.cluster.read(DeviceBinding, kinds.BINDINGS)], pods, now())
+            pods = await self._read_pods()
+        bindings = [binding async for binding in self._cluster.read(DeviceBinding, kinds.BINDINGS)]
+        return checks.check_bindings(bindings, pods, now())
 
-    async def _reservations(self) -> Iterable[Finding]:
-        # The pods were read first, so one that is newer than they are must not pass for gone.
-        inventories = [one for one in (await self.inventories()).values() if one and one.status.reservations]
-        pods = (
-            [pod async for pod in self.cluster.read(Pod, kinds.PODS, None, "status.phase=Pending")]
-            if inventories
-            else []
-        )
-        return checks.reservations(inventories, [*await self.pods(), *pods], now())
+    async def _check_reservations(self) -> Iterable[Finding]:
+        inventories = [inventory for inventory in await self._read_inventories() if inventory.status.reservations]
+        # The cached pods were read before the inventories. Pending pods are read again, so that one which was created
+        # in between is not reported as gone.
+        pending_pods = []
+        if inventories:
+            pending_pods = [pod async for pod in self._cluster.read(Pod, kinds.PODS, None, "status.phase=Pending")]
+        cached_pods = await self._read_pods()
+        return checks.check_reservations(inventories, [*cached_pods, *pending_pods], now())
 
-    async def _permissions(self) -> Iterable[Finding]:
-        return checks.permissions(filter(None, (await self.inventories()).values()), await self.pods())
+    async def _check_permissions(self) -> Iterable[Finding]:
+        return checks.check_permissions(await self._read_inventories(), await self._read_pods())
+
+    async def _check_cordons(self) -> Iterable[Finding]:
+        if await self._find_missing_crds(kinds.CORDONS):
+            return []
+        cordons = [cordon async for cordon in self._cluster.read(DeviceCordon, kinds.CORDONS)]
+        return checks.check_cordons(cordons, now())
+
+    async def _check_handlers(self) -> Iterable[Finding]:
+        return await check_handlers(self._cluster, self._namespace)

@@ -1,4 +1,8 @@
-"""Where a pod would go or has gone, or why not."""
+"""The query behind `devledger explain`: where a pod has been or would be placed, or why it cannot be.
+
+For a pod that is on a node, or that has been refused, the answer comes from its binding. For any other, the operator's
+own placement code runs on the inventories, so the prediction is the decision that the operator would make.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -9,13 +13,13 @@ from devledger.api.cordon import in_words
 from devledger.api.core import Node, Pod
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.reasons import DegradedReason, Waiting
-from devledger.api.status import HeldDevice
+from devledger.api.status import Assignment, HeldDevice
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
 from devledger.placement.admission import find_refusal, list_warnings
 from devledger.placement.decide import decide_placements, is_scheduled_by_hami, predict_placement
 from devledger.placement.decision import Release, Send, Wait
-from devledger.placement.nodes import build_node_view
+from devledger.placement.nodes import NodeView, build_node_view
 from devledger.placement.pins import Pin, format_short_list, read_pod_pin
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import Reader
@@ -23,7 +27,7 @@ from devledger.queries.reader import Reader
 
 @dataclass(frozen=True)
 class Dump:
-    """What placement goes by, from the cluster or from a file."""
+    """The objects that placement is decided from. They come from the cluster or from a file."""
 
     inventories: list[DeviceInventory]
     nodes: dict[str, Node]
@@ -32,8 +36,10 @@ class Dump:
 
 @dataclass(frozen=True)
 class Place:
+    """The node and the devices that a pod has, or would get."""
+
     node: str | None
-    """None where devledger has no say in it."""
+    """None if devledger does not choose the node."""
     devices: list[str] = field(default_factory=list)
     notes: Sequence[str] = ()
     gaps: Sequence[Gap] = ()
@@ -43,97 +49,133 @@ class Place:
 
 @dataclass(frozen=True)
 class NoPlace:
+    """Why a pod cannot be placed."""
+
     reason: str
     message: str
 
 
 def predict(pod: Pod, dump: Dump, earlier: Sequence[Pod] = ()) -> Place | NoPlace:
-    """What the operator would decide for `pod`, after the `earlier` pods that wait at its gate."""
-    by_node = {inventory.metadata.name: inventory for inventory in dump.inventories}
-    for name, inventory in by_node.items():
-        own = [one for one in inventory.status.assignments if one.pod_uid == pod.uid and not one.ended_at]
-        if own:
-            held = [device for assignment in own for device in assignment.devices]
-            held += (HeldDevice(id=each, kubelet_id=each) for one in own for each in one.omitted_devices)
-            counted = sum(one.omitted - sum(one.omitted_devices.values()) for one in own)
-            cordons = _cordons(inventory, {device.id for device in held})
-            return _placed(name, held, counted, ["The pod is there already.", *cordons])
-    views = [build_node_view(inventory, dump.nodes.get(name)) for name, inventory in by_node.items()]
+    """Returns what the operator would decide for `pod`, after it has placed the `earlier` pods that wait too."""
+    inventory_by_node = {inventory.metadata.name: inventory for inventory in dump.inventories}
+    for inventory in inventory_by_node.values():
+        assignments = [assignment for assignment in inventory.status.assignments if assignment.pod_uid == pod.uid]
+        running = [assignment for assignment in assignments if not assignment.ended_at]
+        if running:
+            return _describe_assignments(inventory, running)
+
+    views = [build_node_view(inventory, dump.nodes.get(node)) for node, inventory in inventory_by_node.items()]
     decision = decide_placements([*earlier, pod], views)[pod.uid]
     if isinstance(decision, Wait) and decision.reason is Waiting.INVALID_PIN:
         return NoPlace(decision.reason, decision.message)
-    if refused := find_refusal(pod, by_node.get(pod.node_name or "")):
-        return NoPlace(Waiting.NOT_STEERABLE, f"refused at creation: {refused}")
-    notes = [f"warning: {each}" for each in list_warnings(pod, views)]
-    if isinstance(decision, Release):
+    if refusal := find_refusal(pod, inventory_by_node.get(pod.node_name or "")):
+        return NoPlace(Waiting.NOT_STEERABLE, f"refused at creation: {refusal}")
+
+    notes = [f"warning: {warning}" for warning in list_warnings(pod, views)]
+    if isinstance(decision, Release):  # The operator would leave the choice of the node to the scheduler.
         if is_scheduled_by_hami(pod):
             return Place(None, notes=["HAMi's scheduler picks the devices, and devledger verifies the pin afterwards."])
         if not pod.resources:
             return Place(pod.node_name, notes=["The pod asks no device plugin for a device."])
-        kept_off = f", but not {format_short_list(decision.avoid_nodes)}" if decision.avoid_nodes else ""
-        notes.append(f"The gate is lifted at once, and the scheduler may pick any node{kept_off}.")
+        exceptions = f", but not {format_short_list(decision.avoid_nodes)}" if decision.avoid_nodes else ""
+        notes.append(f"The gate is lifted at once, and the scheduler may pick any node{exceptions}.")
         decision = predict_placement(pod, views)
     if isinstance(decision, Wait):
         return NoPlace(decision.reason, decision.message)
-    pools = next(view.pools for view in views if view.name == decision.node)
-    if read_pod_pin(pod) and any(pools[name].via_dra for name in pod.resources & pools.keys()):
-        notes.append("Under DRA the scheduler makes the final choice among the devices that the pin allows.")
-    notes += _caveats(pod, decision, dump)
-    return Place(decision.node, decision.devices, notes, memory_mib=(read_pod_pin(pod) or Pin()).memory_mib)
+
+    view = next(view for view in views if view.name == decision.node)
+    notes += _list_caveats(pod, decision, view, dump)
+    pin = read_pod_pin(pod) or Pin()
+    return Place(decision.node, decision.devices, notes, memory_mib=pin.memory_mib)
 
 
-def _placed(node: str, held: Sequence[HeldDevice], omitted: int, notes: Sequence[str]) -> Place:
-    gaps = [Gap(Lack.LIST_CUT, f"The pod has {omitted} further IDs, which are only counted.")] * bool(omitted)
+def _describe_assignments(inventory: DeviceInventory, assignments: Sequence[Assignment]) -> Place:
+    """Describes the devices that a pod already holds according to this inventory."""
+    held: list[HeldDevice] = []
+    for assignment in assignments:
+        held += assignment.devices
+    # An assignment with too many kubelet IDs to list names only their devices, and may just count the rest.
+    unnamed_count = 0
+    for assignment in assignments:
+        held += [HeldDevice(id=device_id, kubelet_id=device_id) for device_id in assignment.omitted_devices]
+        unnamed_count += assignment.omitted - sum(assignment.omitted_devices.values())
+    cordon_notes = _describe_cordons(inventory, {device.id for device in held})
+    notes = ["The pod is there already.", *cordon_notes]
+    return _describe_held_devices(inventory.metadata.name, held, unnamed_count, notes)
+
+
+def _describe_held_devices(node: str, held: Sequence[HeldDevice], unnamed_count: int, notes: Sequence[str]) -> Place:
+    gaps = []
+    if unnamed_count:
+        gaps.append(Gap(Lack.LIST_CUT, f"The pod has {unnamed_count} further IDs, which are only counted."))
     if any(device.unknown for device in held):
         gaps.append(Gap(Lack.UNKNOWN_DEVICE, "The pod has a device, and nothing tells which."))
-    share = max((device.memory_mib or 0 for device in held), default=0) or None
-    return Place(node, list(dict.fromkeys(device.id for device in held if not device.unknown)), notes, gaps, share)
+    device_ids = list(dict.fromkeys(device.id for device in held if not device.unknown))
+    largest_share = max((device.memory_mib or 0 for device in held), default=0)
+    return Place(node, device_ids, notes, gaps, largest_share or None)
 
 
-def _cordons(inventory: DeviceInventory, ids: Collection[str]) -> list[str]:
-    rows = (row for row in inventory.status.devices if row.cordoned and row.id in ids)
-    return list({row.id: f"{row.id} is {in_words(row.cordon)}." for row in rows}.values())
+def _describe_cordons(inventory: DeviceInventory, device_ids: Collection[str]) -> list[str]:
+    """Returns one note for each of the devices that is cordoned, even if it is listed in two resources."""
+    note_by_id = {}
+    for row in inventory.status.devices:
+        if row.cordoned and row.id in device_ids:
+            note_by_id[row.id] = f"{row.id} is {in_words(row.cordon)}."
+    return list(note_by_id.values())
 
 
-def _caveats(pod: Pod, send: Send, dump: Dump) -> Iterator[str]:
+def _list_caveats(pod: Pod, decision: Send, view: NodeView, dump: Dump) -> Iterator[str]:
+    """Yields the reasons why the pod may end up elsewhere than predicted."""
     if not read_pod_pin(pod):
         yield "The pod has no pin, so the scheduler may pick another node."
-    if foreign := pod.resources - {reservation.resource for reservation in send.reservations}:
+    elif any(view.pools[resource].via_dra for resource in pod.resources & view.pools.keys()):
+        yield "Under DRA the scheduler makes the final choice among the devices that the pin allows."
+
+    foreign_resources = pod.resources - {reservation.resource for reservation in decision.reservations}
+    if foreign_resources:
         yield "Another plugin makes the final choice among the node's devices."
-        inventory = next(one for one in dump.inventories if one.metadata.name == send.node)
-        for cordon in _cordons(inventory, {row.id for row in inventory.status.devices if row.resource in foreign}):
-            yield f"{cordon} That plugin may give it to the pod all the same."
-    if (pod.node_selector or pod.node_terms) and send.node not in dump.nodes:
-        yield f"Without the Node {send.node}, its labels were not checked against the pod's selector and affinity."
+        inventory = next(inventory for inventory in dump.inventories if inventory.metadata.name == decision.node)
+        foreign_ids = {row.id for row in inventory.status.devices if row.resource in foreign_resources}
+        for cordon_note in _describe_cordons(inventory, foreign_ids):
+            yield f"{cordon_note} That plugin may give it to the pod all the same."
+
+    node = decision.node
+    if (pod.node_selector or pod.node_terms) and node not in dump.nodes:
+        yield f"Without the Node {node}, its labels were not checked against the pod's selector and affinity."
 
 
 def reported(pod: Pod, binding: DeviceBinding | None) -> Place | NoPlace | None:
-    """What has happened to the pod so far, where that leaves nothing to predict."""
+    """Returns what has already happened to the pod, or None if its placement is still open and must be predicted."""
+    # A binding of the same name may be left from an earlier pod.
     status = binding.status if binding and binding.spec.pod_uid == pod.uid else None
     if status and status.reason in (DegradedReason.WRONG_DEVICE, Waiting.UNSCHEDULABLE, Waiting.CLAIM_REFUSED):
         return NoPlace(status.reason or "", status.message or "")
     if not pod.node_name:
         return None
     if status and status.devices:
-        trouble = [f"{status.reason}: {status.message}"] if status.phase is Phase.DEGRADED else []
-        notes = ["The pod has ended." if pod.ended else "The pod is there already.", *trouble]
-        return _placed(pod.node_name, status.devices, status.omitted, notes)
+        notes = ["The pod has ended." if pod.ended else "The pod is there already."]
+        if status.phase is Phase.DEGRADED:
+            notes.append(f"{status.reason}: {status.message}")
+        return _describe_held_devices(pod.node_name, status.devices, status.omitted, notes)
     if pod.phase == "Failed" and pod.reason:
         return NoPlace(pod.reason, f"the pod failed on {pod.node_name} before it got a device")
     return Place(pod.node_name, notes=["The pod is there already, and no device is known for it."])
 
 
-def answer_of(outlook: Place | NoPlace, gaps: Sequence[Gap]) -> Answer[Place | NoPlace]:
-    return Answer([outlook], [*gaps, *(outlook.gaps if isinstance(outlook, Place) else ())])
+def answer_of(result: Place | NoPlace, gaps: Sequence[Gap]) -> Answer[Place | NoPlace]:
+    all_gaps = list(gaps)
+    if isinstance(result, Place):
+        all_gaps += result.gaps
+    return Answer([result], all_gaps)
 
 
 @dataclass(frozen=True)
 class Explain:
     pod: Pod | str
-    """One that is not created yet, or the name of one in the cluster."""
+    """A pod that is not created yet, or the name of a pod in the cluster."""
     namespace: str | None = None
     dump: Dump | None = None
-    """In place of the cluster's inventories."""
+    """If this is set, the prediction uses it in place of the cluster's inventories and nodes."""
 
     async def answer(self, cluster: Reader) -> Answer[Place | NoPlace]:
         if isinstance(self.pod, Pod):
@@ -141,37 +183,57 @@ class Explain:
         pod = await cluster.get(Pod, kinds.PODS, self.pod, self.namespace or cluster.client.namespace)
         if pod is None:
             return Answer([], cluster.gaps, found=False)
-        binding = None if self.dump else await cluster.get(DeviceBinding, kinds.BINDINGS, pod.name, pod.namespace)
+        if self.dump:
+            return answer_of(await self._predict(cluster, pod), cluster.gaps)
+
+        binding = await cluster.get(DeviceBinding, kinds.BINDINGS, pod.name, pod.namespace)
         try:
-            outlook = (not self.dump and reported(pod, binding)) or await self._predict(cluster, pod)
+            result = reported(pod, binding) or await self._predict(cluster, pod)
         except ForbiddenError:
+            # A tenant may not read what a prediction needs, but the operator may have put its reason in the binding.
             if not (binding and binding.spec.pod_uid == pod.uid and binding.status.reason):
                 raise
-            outlook = NoPlace(binding.status.reason, binding.status.message or "")
-        if isinstance(outlook, Place) and binding and pod.node_name and not (pod.ended or self.dump):
-            with suppress(ForbiddenError):  # A tenant learns of a cordon from the pod's Event.
-                if inventory := await cluster.get(DeviceInventory, kinds.INVENTORIES, pod.node_name):
-                    notes = dict.fromkeys([*outlook.notes, *_cordons(inventory, outlook.devices)])
-                    outlook = replace(outlook, notes=list(notes))
-        return answer_of(outlook, cluster.gaps)
+            result = NoPlace(binding.status.reason, binding.status.message or "")
+        if isinstance(result, Place) and binding and pod.node_name and not pod.ended:
+            result = await _add_cordon_notes(cluster, pod.node_name, result)
+        return answer_of(result, cluster.gaps)
 
     async def _predict(self, cluster: Reader, pod: Pod) -> Place | NoPlace:
         if self.dump:
             cluster.gaps += self.dump.gaps
             return predict(pod, self.dump)
-        inventories = [one async for one in cluster.read(DeviceInventory, kinds.INVENTORIES)]
-        nodes, ahead = {}, []
-        with cluster.optional("You may not list nodes, so their labels and taints were not checked."):
+        inventories = [inventory async for inventory in cluster.read(DeviceInventory, kinds.INVENTORIES)]
+        nodes = {}
+        with cluster.gap_if_forbidden("You may not list nodes, so their labels and taints were not checked."):
             nodes = {node.name: node async for node in cluster.read(Node, kinds.NODES)}
-        with cluster.optional("You may not list all pods, so those that wait ahead of this one were not counted."):
-            ahead = [one async for one in cluster.read(Pod, kinds.PODS, None, "spec.nodeName=") if _is_ahead(one, pod)]
-        return predict(pod, Dump(inventories, nodes), sorted(ahead, key=_place_in_line))
+        pods_ahead = []
+        with cluster.gap_if_forbidden(
+            "You may not list all pods, so those that wait ahead of this one were not counted."
+        ):
+            unscheduled_pods = cluster.read(Pod, kinds.PODS, None, "spec.nodeName=")
+            pods_ahead = [other async for other in unscheduled_pods if _is_ahead(other, pod)]
+        return predict(pod, Dump(inventories, nodes), sorted(pods_ahead, key=_get_queue_position))
 
 
-def _place_in_line(pod: Pod) -> tuple[int, float, str, str]:
-    return -pod.priority, pod.created_at.timestamp() if pod.created_at else float("inf"), pod.namespace, pod.name
+async def _add_cordon_notes(cluster: Reader, node: str, place: Place) -> Place:
+    inventory = None
+    with suppress(ForbiddenError):  # This needs no gap, because a tenant learns of a cordon from the pod's Event.
+        inventory = await cluster.get(DeviceInventory, kinds.INVENTORIES, node)
+    if inventory is None:
+        return place
+    notes = [*place.notes, *_describe_cordons(inventory, place.devices)]
+    return replace(place, notes=list(dict.fromkeys(notes)))
+
+
+def _get_queue_position(pod: Pod) -> tuple[int, float, str, str]:
+    """Orders pods as the operator does: by priority, then by age. A pod that is not created yet is the youngest."""
+    created_at = pod.created_at.timestamp() if pod.created_at else float("inf")
+    return -pod.priority, created_at, pod.namespace, pod.name
 
 
 def _is_ahead(other: Pod, pod: Pod) -> bool:
-    gated = any(gate.name == names.SCHEDULING_GATE for gate in other.gates)
-    return bool(gated or other.claimed) and not other.deleted_at and _place_in_line(other) < _place_in_line(pod)
+    """Returns whether the operator would place `other` before `pod`."""
+    is_gated = any(gate.name == names.SCHEDULING_GATE for gate in other.gates)
+    if other.deleted_at or not (is_gated or other.claimed):
+        return False
+    return _get_queue_position(other) < _get_queue_position(pod)

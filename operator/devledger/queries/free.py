@@ -1,6 +1,15 @@
-"""Free capacity by model."""
+"""The query behind `devledger free`: how much of each model of device is free.
 
-from collections import Counter, defaultdict
+Each resource on each node is counted in three steps:
+
+1. `_tally_by_model` adds up the devices that the inventory lists, with their holders and reservations.
+2. `_count_unattributed_as_used` accounts for replicas that are held although no listed device shows a holder.
+3. `_limit_free` lowers the free count to what the kubelet and the scheduler would really hand out.
+
+The tallies of all nodes are then added up into one row for each resource and model.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -14,12 +23,12 @@ from devledger.api.status import CordonNote, Device, InventoryStatus
 from devledger.cluster import kinds
 from devledger.devices.selector import MATCH_ALL, RESOURCE, Selector, Value, collect_facts
 from devledger.placement.nodes import DeviceState, Pool, build_node_view
-from devledger.queries.census import abridged, gaps_of, held_ids
-from devledger.queries.query import Answer, Gap, Lack, concerning, lacks
+from devledger.queries.census import count_held_ids, find_abridged_gaps, find_not_ready_gaps
+from devledger.queries.query import Answer, Gap, Lack, lacks, select_gaps_of_nodes
 from devledger.queries.reader import Reader
-from devledger.queries.reservations import kept
+from devledger.queries.reservations import list_reserved_devices
 
-# Any other taint may be there to keep the node for the very pods that ask for its devices.
+# These taints close a node to new pods. Any other may be there to keep the node for the pods that want its devices.
 _CLOSING_TAINTS = (
     names.TAINT_KEY,
     "node.kubernetes.io/unreachable",
@@ -31,18 +40,36 @@ _CLOSING_TAINTS = (
 )
 
 
-_Tallies = dict[str | None, Counter[str]]
-"""By model. None has the devices that the selector leaves out."""
+@dataclass(slots=True)
+class _Tally:
+    """The counts of one model in one resource on one node. `Capacity` explains the fields."""
+
+    capacity: int = 0
+    used: int = 0
+    free: int = 0
+    devices: int = 0
+    idle_devices: int = 0
+    memory_mib: int = 0
+    memory_used_mib: int = 0
+    memory_free_mib: int = 0
+    largest_share_mib: int = 0
+
+
+_TalliesByModel = dict[str | None, _Tally]
+"""The key "" is for devices without a model, and None is for those that the selector does not match."""
 
 
 class SchedulableNode(Node):
+    """A Node with the parts of its status that decide whether a new pod can get its devices."""
+
     allocatable: DeviceCounts = Field(default_factory=dict, validation_alias=AliasPath("status", "allocatable"))
     conditions: list[PodCondition] = Field(default_factory=list, validation_alias=AliasPath("status", "conditions"))
 
     @property
-    def closed(self) -> bool:
-        down = any(one.type == "Ready" and one.status != "True" for one in self.conditions)
-        return down or self.unschedulable or any(taint.key in _CLOSING_TAINTS for taint in self.taints)
+    def accepts_pods(self) -> bool:
+        is_down = any(condition.type == "Ready" and condition.status != "True" for condition in self.conditions)
+        has_closing_taint = any(taint.key in _CLOSING_TAINTS for taint in self.taints)
+        return not (is_down or self.unschedulable or has_closing_taint)
 
 
 class CordonedDevice(Model):
@@ -52,7 +79,7 @@ class CordonedDevice(Model):
 
 
 class Capacity(Model):
-    """Counted in replicas, which is what a pod asks for, but for `devices` and `idle_devices`."""
+    """One row of the answer. The counts are in replicas, which pods request, except `devices` and `idle_devices`."""
 
     resource: str
     model: str | None
@@ -65,11 +92,11 @@ class Capacity(Model):
     devices: int
     idle_devices: int
     memory_mib: int | None = None
-    """This and the next three are there only under `shareMemory`."""
+    """This field and the next three are set only under `shareMemory`."""
     memory_used_mib: int | None = None
     memory_free_mib: int | None = None
     largest_share_mib: int | None = None
-    """The most that is free on any one device."""
+    """The most memory that is free on any one device."""
     cordoned: list[CordonedDevice] = Field(default_factory=list)
     """Their replicas are `unavailable`, or `used` until their holders end."""
     incomplete: list[Lack] = Field(default_factory=list)
@@ -80,9 +107,11 @@ class Free:
     selector: Selector = MATCH_ALL
 
     async def answer(self, cluster: Reader) -> Answer[Capacity]:
-        inventories = [one async for one in cluster.read(DeviceInventory, kinds.INVENTORIES)]
+        inventories = [inventory async for inventory in cluster.read(DeviceInventory, kinds.INVENTORIES)]
         nodes = {}
-        with cluster.optional("You may not list nodes, so the devices of a cordoned or tainted one count as free."):
+        with cluster.gap_if_forbidden(
+            "You may not list nodes, so the devices of a cordoned or tainted one count as free."
+        ):
             nodes = {node.name: node async for node in cluster.read(SchedulableNode, kinds.NODES)}
         return capacities(inventories, nodes, cluster.gaps, self.selector)
 
@@ -93,153 +122,239 @@ def capacities(
     gaps: Iterable[Gap] = (),
     selector: Selector = MATCH_ALL,
 ) -> Answer[Capacity]:
-    """In each row, `free`, `used` and `unavailable` add up to `capacity`."""
-    gaps = list(gaps)
-    tallies: defaultdict[tuple[str, str], dict[str, Counter[str]]] = defaultdict(dict)
-    left_out: list[dict[str, Value]] = []
-    cordoned: defaultdict[tuple[str, str], list[CordonedDevice]] = defaultdict(list)
+    """Computes the answer without reading the cluster. In each row, free, used and unavailable add up to capacity."""
+    counter = _CapacityCounter(selector, gaps)
     for inventory in inventories:
-        name, status = inventory.metadata.name, inventory.status
-        node = nodes.get(name)
+        counter.add_node(inventory, nodes.get(inventory.metadata.name))
+    return counter.build_answer()
+
+
+class _CapacityCounter:
+    """Collects the tallies and the gaps of one node after another."""
+
+    def __init__(self, selector: Selector, gaps: Iterable[Gap]) -> None:
+        self._selector = selector
+        self._gaps = list(gaps)
+        self._tallies: defaultdict[tuple[str, str], dict[str, _Tally]] = defaultdict(dict)
+        """By resource and model, and then by node."""
+        self._cordoned: defaultdict[tuple[str, str], list[CordonedDevice]] = defaultdict(list)
+        """By resource and model."""
+        self._unmatched_facts: list[dict[str, Value]] = []
+        """The facts of the devices that the selector does not match, which explain an empty answer."""
+
+    def add_node(self, inventory: DeviceInventory, node: SchedulableNode | None) -> None:
+        node_name, status = inventory.metadata.name, inventory.status
+        self._gaps += find_not_ready_gaps(inventory)
+        self._gaps += find_abridged_gaps(node_name, status.devices, self._selector)
+
         view = build_node_view(inventory, node)
-        rows = {(row.resource, row.id): row for row in status.devices}
-        taken = {
-            f"{one.resource}={device}" for one in status.assignments if not one.ended_at for device in one.replicas
-        }
-        awaited = {(one.resource, one.device) for one in kept(name, status, {}) if not one.containers}
-        gaps += (*gaps_of(inventory), *abridged(name, status.devices, selector))
+        is_closed = bool(view.not_ready_reason) or (node is not None and not node.accepts_pods)
+        row_by_id = {(row.resource, row.id): row for row in status.devices}
+        held_aliases = _collect_held_aliases(status)
+        awaited = _collect_awaited_devices(node_name, status)
+
         for resource, pool in view.count_reservations_as_holders(view.reservations).items():
-            own = [rows[resource, one] for one in view.ids[resource]]
-            by_model = _tally(resource, pool, own, taken, awaited, selector)
-            left_out += (collect_facts(row) for row in own if not row.ignored and not selector.matches(row))
-            for row in own:
-                if row.cordoned and not row.ignored and selector.matches(row):
-                    cordoned[resource, row.model or ""] += [CordonedDevice(node=name, device=row.id, cordon=row.cordon)]
-            if (
-                pool.unlisted
-                and selector.matches_resource(resource)
-                and any(it.key != RESOURCE for it in selector.terms)
-            ):
-                message = f"{name}: {pool.unlisted} of {resource} are counted but not listed, so may match or not."
-                gaps.append(Gap(Lack.LIST_CUT, message, name))
-            if _place(by_model, _unplaced(status, resource, view.pools[resource]), pool.unlisted):
-                gaps.append(_guessed(status, name, resource))
-            closed = view.not_ready_reason or (node and node.closed)
-            _cap(by_model, 0 if closed else _room(status, resource, pool, node))
-            for model, tally in by_model.items():
-                if closed or not _offered(status, resource):
-                    tally["memory_free"] = tally["largest"] = 0
+            rows = [row_by_id[resource, device_id] for device_id in view.ids[resource]]
+            self._note_unmatched_and_cordoned(node_name, resource, rows)
+            self._note_unlisted(node_name, resource, pool)
+
+            tallies = _tally_by_model(resource, pool, rows, held_aliases, awaited, self._selector)
+            unattributed = _count_unattributed_replicas(status, resource, view.pools[resource])
+            moved_to_used = _count_unattributed_as_used(tallies, unattributed)
+            if moved_to_used > pool.unlisted:  # Some were charged to listed devices, which is a guess.
+                self._gaps.append(_build_unattributed_gap(status, node_name, resource))
+            room = 0 if is_closed else _compute_room(status, resource, pool, node)
+            if room is not None:
+                _limit_free(tallies, room)
+
+            for model, tally in tallies.items():
+                if is_closed or not _is_offered(status, resource):
+                    tally.memory_free_mib = 0
+                    tally.largest_share_mib = 0
                 if model is not None:
-                    tallies[resource, model][name] = tally
-    found = [_capacity(*key, each, gaps).replace(cordoned=cordoned[key]) for key, each in sorted(tallies.items())]
-    return Answer(found, gaps, why_empty=selector.explain_mismatch(left_out) if left_out and not found else None)
+                    self._tallies[resource, model][node_name] = tally
+
+    def build_answer(self) -> Answer[Capacity]:
+        rows = []
+        for resource, model in sorted(self._tallies):
+            row = _add_up_nodes(resource, model, self._tallies[resource, model], self._gaps)
+            rows.append(row.replace(cordoned=self._cordoned[resource, model]))
+        why_empty = None
+        if self._unmatched_facts and not rows:
+            why_empty = self._selector.explain_mismatch(self._unmatched_facts)
+        return Answer(rows, self._gaps, why_empty=why_empty)
+
+    def _note_unmatched_and_cordoned(self, node_name: str, resource: str, rows: list[Device]) -> None:
+        for row in rows:
+            if row.ignored:
+                continue
+            if not self._selector.matches(row):
+                self._unmatched_facts.append(collect_facts(row))
+            elif row.cordoned:
+                cordoned = CordonedDevice(node=node_name, device=row.id, cordon=row.cordon)
+                self._cordoned[resource, row.model or ""].append(cordoned)
+
+    def _note_unlisted(self, node_name: str, resource: str, pool: Pool) -> None:
+        """Notes a gap if the selector asks for facts of devices of which only the resource is known."""
+        if not pool.unlisted or not self._selector.matches_resource(resource):
+            return
+        if any(term.key != RESOURCE for term in self._selector.terms):
+            message = f"{node_name}: {pool.unlisted} of {resource} are counted but not listed, so may match or not."
+            self._gaps.append(Gap(Lack.LIST_CUT, message, node_name))
 
 
-def _replicas(unit: DeviceState) -> int:
-    """A limit without an amount of memory takes a whole device."""
-    return 1 if unit.memory else unit.replicas
+def _collect_held_aliases(status: InventoryStatus) -> set[str]:
+    """Returns the held devices as RESOURCE=ID, the form in which `Device.same_as` names them."""
+    held: set[str] = set()
+    for assignment in status.assignments:
+        if not assignment.ended_at:
+            held.update(f"{assignment.resource}={device_id}" for device_id in assignment.replicas)
+    return held
 
 
-def _tally(
-    resource: str, pool: Pool, rows: list[Device], taken: set[str], awaited: set[tuple[str, str]], selector: Selector
-) -> _Tallies:
-    by_model: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
-    if pool.unlisted:
-        by_model["" if selector.matches_facts({RESOURCE: resource}) else None].update(
-            capacity=pool.unlisted, free=pool.unlisted
-        )
-    for row, unit in zip(rows, pool.units, strict=True):
-        if unit.ignored:
+def _collect_awaited_devices(node_name: str, status: InventoryStatus) -> set[tuple[str, str]]:
+    """Returns the resource and ID of each device that a pod waits in line for. No new pod would get such a device."""
+    reserved_devices = list_reserved_devices(node_name, status, {})
+    return {(reserved.resource, reserved.device) for reserved in reserved_devices if not reserved.containers}
+
+
+def _count_replicas(device: DeviceState) -> int:
+    """A device that is shared by memory counts as one, because a request without an amount takes all of it."""
+    return 1 if device.memory else device.replicas
+
+
+def _tally_by_model(
+    resource: str,
+    pool: Pool,
+    rows: list[Device],
+    held_aliases: set[str],
+    awaited: set[tuple[str, str]],
+    selector: Selector,
+) -> _TalliesByModel:
+    tallies: defaultdict[str | None, _Tally] = defaultdict(_Tally)
+    if pool.unlisted:  # These come first, so that unattributed replicas are charged to them first.
+        model = "" if selector.matches_facts({RESOURCE: resource}) else None
+        tallies[model] = _Tally(capacity=pool.unlisted, free=pool.unlisted)
+    for row, device in zip(rows, pool.units, strict=True):
+        if device.ignored:
             continue
-        tally, replicas = by_model[(row.model or "") if selector.matches(row) else None], _replicas(unit)
-        is_open = (resource, row.id) not in awaited and not (unit.replicas == 1 and taken.intersection(row.same_as))
-        used, free = replicas if unit.exclusive else min(unit.holders, replicas), unit.free * is_open
-        tally.update(capacity=replicas, used=used, free=free, devices=1, idle=int(free == replicas))
-        if unit.memory:
-            left = (
-                unit.memory_left
-                if is_open and unit.healthy and not unit.exclusive and unit.count_spare_for_share(1)
-                else 0
-            )
-            held = unit.memory if unit.exclusive else min(unit.memory_held, unit.memory)
-            tally.update(memory=unit.memory, memory_used=held, memory_free=left)
-            tally["largest"] = max(tally["largest"], left)
-    return by_model
+        model = (row.model or "") if selector.matches(row) else None
+        is_held_in_other_resource = device.replicas == 1 and not held_aliases.isdisjoint(row.same_as)
+        is_available = (resource, row.id) not in awaited and not is_held_in_other_resource
+        _add_device(tallies[model], device, is_available=is_available)
+    return tallies
 
 
-def _offered(status: InventoryStatus, resource: str) -> bool:
-    return any(one.name == resource and one.capacity != 0 for one in status.resources)
-
-
-def _unplaced(status: InventoryStatus, resource: str, pool: Pool) -> int:
-    """How many replicas are held that no row accounts for."""
-    allocated = next((one.allocated for one in status.resources if one.name == resource), None)
-    return max(0, (held_ids(status, resource) if allocated is None else allocated) - sum(u.holders for u in pool.units))
-
-
-def _place(by_model: _Tallies, unplaced: int, unlisted: int) -> bool:
-    """Counts `unplaced` as used, those without a row first. Says whether it had to guess which rows they are."""
-    left = unplaced
-    for tally in by_model.values():
-        moved = min(left, tally["free"])
-        tally.update(used=moved, free=-moved)
-        tally["idle"] = max(0, tally["idle"] - moved)
-        left -= moved
-    return unplaced - left > unlisted
-
-
-def _guessed(status: InventoryStatus, node: str, resource: str) -> Gap:
-    live = (one for one in status.assignments if one.resource == resource and not one.ended_at)
-    unknown = any(device.unknown for one in live for device in one.devices)
-    message = f"{node}: it is known how many of {resource} are used, but not which ones."
-    return Gap(Lack.UNKNOWN_DEVICE if unknown else Lack.LIST_CUT, message, node)
-
-
-def _room(status: InventoryStatus, resource: str, pool: Pool, node: SchedulableNode | None) -> int | None:
-    """The most that the kubelet would hand out, where that is known. Rows outlive their resource and their plugin."""
-    listed = next((one for one in status.resources if one.name == resource), None)
-    # Only a DRA driver, whose name has no slash, is ever without a capacity while it offers devices.
-    if listed is None or (listed.capacity is None and not pool.served and names.is_extended_resource(resource)):
-        return 0
-    # A Node lists no DRA resource, but for a 0 that the device plugin has left behind.
-    allocatable = node.allocatable.get(resource) if node and not pool.via_dra else None
-    offered = [count for count in (listed.capacity, allocatable) if count is not None]
-    usable = (unit for unit in pool.units if unit.healthy and not (unit.withheld or unit.ignored or unit.exclusive))
-    held = sum(min(unit.holders, _replicas(unit)) for unit in usable)
-    if not pool.via_dra and names.is_extended_resource(resource):
-        # The scheduler only counts, so the holder of a failed or cordoned device takes up the room of a sound one.
-        held += sum(unit.holders for unit in pool.units if not unit.healthy)
-    return max(0, min(offered) - held) if offered else None
-
-
-def _cap(by_model: _Tallies, room: int | None) -> None:
-    if room is None:
+def _add_device(tally: _Tally, device: DeviceState, *, is_available: bool) -> None:
+    replicas = _count_replicas(device)
+    free = device.free if is_available else 0
+    tally.capacity += replicas
+    tally.used += replicas if device.exclusive else min(device.holders, replicas)
+    tally.free += free
+    tally.devices += 1
+    if free == replicas:
+        tally.idle_devices += 1
+    if not device.memory:
         return
-    for tally in by_model.values():
-        tally["free"] = min(tally["free"], room)
-        tally["idle"] = min(tally["idle"], tally["free"])
-        room -= tally["free"]
+
+    accepts_share = is_available and device.healthy and not device.exclusive and device.count_spare_for_share(1)
+    memory_free = device.memory_left if accepts_share else 0
+    tally.memory_mib += device.memory
+    tally.memory_used_mib += device.memory if device.exclusive else min(device.memory_held, device.memory)
+    tally.memory_free_mib += memory_free
+    tally.largest_share_mib = max(tally.largest_share_mib, memory_free)
 
 
-def _capacity(resource: str, model: str, by_node: Mapping[str, Counter[str]], gaps: list[Gap]) -> Capacity:
-    total = sum(by_node.values(), Counter[str]())
-    largest = max(tally["largest"] for tally in by_node.values())
-    shares = (total["memory"], total["memory_used"], total["memory_free"], largest)
-    memory, memory_used, memory_free, largest_share = shares if total["memory"] else (None,) * 4
+def _is_offered(status: InventoryStatus, resource: str) -> bool:
+    return any(listed.name == resource and listed.capacity != 0 for listed in status.resources)
+
+
+def _count_unattributed_replicas(status: InventoryStatus, resource: str, pool: Pool) -> int:
+    """Returns how many replicas are held that no listed device accounts for."""
+    allocated = next((listed.allocated for listed in status.resources if listed.name == resource), None)
+    if allocated is None:
+        allocated = count_held_ids(status, resource)
+    attributed = sum(device.holders for device in pool.units)
+    return max(0, allocated - attributed)
+
+
+def _count_unattributed_as_used(tallies: _TalliesByModel, unattributed: int) -> int:
+    """Moves up to `unattributed` replicas from free to used, in the order of the tallies. Returns how many it moved."""
+    remaining = unattributed
+    for tally in tallies.values():
+        moved = min(remaining, tally.free)
+        tally.used += moved
+        tally.free -= moved
+        tally.idle_devices = max(0, tally.idle_devices - moved)
+        remaining -= moved
+    return unattributed - remaining
+
+
+def _build_unattributed_gap(status: InventoryStatus, node_name: str, resource: str) -> Gap:
+    reason = Lack.LIST_CUT
+    for assignment in status.assignments:
+        is_running = assignment.resource == resource and not assignment.ended_at
+        if is_running and any(device.unknown for device in assignment.devices):
+            reason = Lack.UNKNOWN_DEVICE
+    message = f"{node_name}: it is known how many of {resource} are used, but not which ones."
+    return Gap(reason, message, node_name)
+
+
+def _compute_room(status: InventoryStatus, resource: str, pool: Pool, node: SchedulableNode | None) -> int | None:
+    """Returns how many more replicas the kubelet would hand out, or None if that is not known.
+
+    This can be fewer than the listed devices suggest, because they stay listed after their resource or plugin has gone.
+    """
+    listed = next((listed for listed in status.resources if listed.name == resource), None)
+    if listed is None:
+        return 0
+    # Only a DRA driver, whose name has no slash, is ever without a capacity while it offers devices.
+    if listed.capacity is None and not pool.served and names.is_extended_resource(resource):
+        return 0
+    # A Node does not list a DRA resource, except for a 0 that the device plugin has left behind.
+    allocatable = node.allocatable.get(resource) if node and not pool.via_dra else None
+    upper_bounds = [count for count in (listed.capacity, allocatable) if count is not None]
+    if not upper_bounds:
+        return None
+
+    held = 0
+    for device in pool.units:
+        if device.healthy and not (device.withheld or device.ignored or device.exclusive):
+            held += min(device.holders, _count_replicas(device))
+    if not pool.via_dra and names.is_extended_resource(resource):
+        # The scheduler only counts, so the holder of a failed or cordoned device takes up the room of a healthy one.
+        held += sum(device.holders for device in pool.units if not device.healthy)
+    return max(0, min(upper_bounds) - held)
+
+
+def _limit_free(tallies: _TalliesByModel, room: int) -> None:
+    """Lowers the free counts until they add up to no more than `room`."""
+    for tally in tallies.values():
+        tally.free = min(tally.free, room)
+        tally.idle_devices = min(tally.idle_devices, tally.free)
+        room -= tally.free
+
+
+def _add_up_nodes(resource: str, model: str, tally_by_node: Mapping[str, _Tally], gaps: list[Gap]) -> Capacity:
+    tallies = tally_by_node.values()
+    capacity = sum(tally.capacity for tally in tallies)
+    used = sum(tally.used for tally in tallies)
+    free = sum(tally.free for tally in tallies)
+    memory = sum(tally.memory_mib for tally in tallies)
     return Capacity(
         resource=resource,
         model=model or None,
-        nodes=len(by_node),
-        capacity=total["capacity"],
-        used=total["used"],
-        unavailable=total["capacity"] - total["used"] - total["free"],
-        free=total["free"],
-        most_on_a_node=max(tally["free"] for tally in by_node.values()),
-        devices=total["devices"],
-        idle_devices=total["idle"],
-        memory_mib=memory,
-        memory_used_mib=memory_used,
-        memory_free_mib=memory_free,
-        largest_share_mib=largest_share,
-        incomplete=lacks(concerning(gaps, by_node)),
+        nodes=len(tallies),
+        capacity=capacity,
+        used=used,
+        unavailable=capacity - used - free,
+        free=free,
+        most_on_a_node=max(tally.free for tally in tallies),
+        devices=sum(tally.devices for tally in tallies),
+        idle_devices=sum(tally.idle_devices for tally in tallies),
+        memory_mib=memory or None,
+        memory_used_mib=sum(tally.memory_used_mib for tally in tallies) if memory else None,
+        memory_free_mib=sum(tally.memory_free_mib for tally in tallies) if memory else None,
+        largest_share_mib=max(tally.largest_share_mib for tally in tallies) if memory else None,
+        incomplete=lacks(select_gaps_of_nodes(gaps, tally_by_node)),
     )

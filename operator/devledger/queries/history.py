@@ -1,4 +1,4 @@
-"""What ran, on what, and how it ended; and what happened to the hardware meanwhile."""
+"""The queries behind `devledger history` and the timeline: past holds, and changes of the hardware."""
 
 from dataclasses import dataclass
 
@@ -7,20 +7,25 @@ from devledger.history.records import UNKNOWN, HoldRecord, NodeChange
 from devledger.queries.past import Past, Question
 from devledger.queries.query import Answer, Gap, Lack
 
-_BARE = "An earlier release recorded some of these holds. They have no labels, and may lack their exit code and owner."
+_NO_LABELS_MESSAGE = (
+    "An earlier release recorded some of these holds. They have no labels, and may lack their exit code and owner."
+)
 
 
 @dataclass(frozen=True)
 class History(Question[HoldRecord]):
+    """Lists the holds that the filter admits, with the latest start first."""
+
     limit: int | None = None
 
-    async def _of(self, past: Past, wanted: Filter) -> Answer[HoldRecord]:
-        found = await past.tier.holds(wanted, self.limit and self.limit + 1)
-        rows, gaps = found[: self.limit], await past.doubts(wanted)
-        if len(found) > len(rows):
+    async def _query_tier(self, past: Past, wanted: Filter) -> Answer[HoldRecord]:
+        fetched = await past.tier.holds(wanted, _add_one_to_limit(self.limit))
+        rows = fetched[: self.limit]
+        gaps = await past.find_gaps(wanted)
+        if len(fetched) > len(rows):
             gaps.append(Gap(Lack.LIST_CUT, f"There are more holds than the {len(rows)} that began last."))
         if any(row.predates_labels for row in rows):
-            gaps.append(Gap(Lack.NOT_RECORDED, _BARE))
+            gaps.append(Gap(Lack.NOT_RECORDED, _NO_LABELS_MESSAGE))
         if any(UNKNOWN in row.devices for row in rows):
             gaps.append(Gap(Lack.UNKNOWN_DEVICE, f'"{UNKNOWN}" stands for devices that nothing names.'))
         return Answer(rows, gaps)
@@ -28,10 +33,19 @@ class History(Question[HoldRecord]):
 
 @dataclass(frozen=True)
 class Changes(Question[NodeChange]):
+    """Lists the hardware changes that the filter admits, with the latest first."""
+
     limit: int | None = None
 
-    async def _of(self, past: Past, wanted: Filter) -> Answer[NodeChange]:
-        found = await past.tier.changes(wanted, self.limit and self.limit + 1)
-        rows = found[: self.limit]
-        cut = [Gap(Lack.LIST_CUT, f"There are more changes than the last {len(rows)}.")] * (len(found) > len(rows))
-        return Answer(rows, [*past.gaps, *cut])
+    async def _query_tier(self, past: Past, wanted: Filter) -> Answer[NodeChange]:
+        fetched = await past.tier.changes(wanted, _add_one_to_limit(self.limit))
+        rows = fetched[: self.limit]
+        gaps = list(past.gaps)
+        if len(fetched) > len(rows):
+            gaps.append(Gap(Lack.LIST_CUT, f"There are more changes than the last {len(rows)}."))
+        return Answer(rows, gaps)
+
+
+def _add_one_to_limit(limit: int | None) -> int | None:
+    """Fetching one row more than is shown reveals whether the list was cut."""
+    return limit + 1 if limit else limit

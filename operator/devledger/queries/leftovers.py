@@ -1,4 +1,7 @@
-"""What an uninstall leaves behind. It reads none of devledger's own kinds, which may be gone."""
+"""The query behind `devledger cleanup`: what an uninstall has left behind.
+
+It reads none of devledger's own kinds, because their CRDs may be gone.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,36 +23,38 @@ class Leftover(Model):
     namespace: str | None = None
     name: str
     state: str
+    """`Tainted`, `Labelled`, `Gated`, `Installed`, `Registered`, or `Stranded` for an APIService without a Service."""
 
 
 @dataclass(frozen=True)
 class Leftovers:
     namespace: str | None = None
+    """If this is set, only this namespace is searched for gated pods."""
 
     async def answer(self, cluster: Reader) -> Answer[Leftover]:
-        found = []
+        leftovers = []
         async for node in cluster.read(Node, kinds.NODES):
             if any(taint.key == names.TAINT_KEY for taint in node.taints):
-                found.append(Leftover(kind=kinds.NODES.kind, name=node.name, state="Tainted"))
+                leftovers.append(Leftover(kind=kinds.NODES.kind, name=node.name, state="Tainted"))
             if any(key.startswith(names.MODEL_LABEL_PREFIX) for key in node.labels):
-                found.append(Leftover(kind=kinds.NODES.kind, name=node.name, state="Labelled"))
-        found += [
-            Leftover(kind=kinds.PODS.kind, namespace=pod.namespace, name=pod.name, state="Gated")
-            async for pod in cluster.read(Pod, kinds.PODS, self.namespace, "spec.nodeName=")
-            if any(gate.name == names.SCHEDULING_GATE for gate in pod.gates)
-        ]
+                leftovers.append(Leftover(kind=kinds.NODES.kind, name=node.name, state="Labelled"))
+        async for pod in cluster.read(Pod, kinds.PODS, self.namespace, "spec.nodeName="):
+            if any(gate.name == names.SCHEDULING_GATE for gate in pod.gates):
+                leftovers.append(Leftover(kind=kinds.PODS.kind, namespace=pod.namespace, name=pod.name, state="Gated"))
         if await cluster.get(WebhookConfiguration, kinds.WEBHOOKS, names.WEBHOOK_CONFIGURATION):
-            found.append(Leftover(kind=kinds.WEBHOOKS.kind, name=names.WEBHOOK_CONFIGURATION, state="Installed"))
-        with cluster.optional("You may not read APIServices, so the archive's may be left."):
+            leftovers.append(Leftover(kind=kinds.WEBHOOKS.kind, name=names.WEBHOOK_CONFIGURATION, state="Installed"))
+        with cluster.gap_if_forbidden("You may not read APIServices, so the archive's may be left."):
             if service := await cluster.get(ApiService, kinds.API_SERVICES, archive.API_SERVICE):
-                served = await cluster.get(CoreModel, _SERVICES, archive.NAME, service.namespace)
-                state = "Registered" if served else "Stranded"
-                found.append(Leftover(kind=kinds.API_SERVICES.kind, name=archive.API_SERVICE, state=state))
-        return Answer(found, cluster.gaps)
+                backend = await cluster.get(CoreModel, _SERVICES, archive.NAME, service.namespace)
+                state = "Registered" if backend else "Stranded"
+                leftovers.append(Leftover(kind=kinds.API_SERVICES.kind, name=archive.API_SERVICE, state=state))
+        return Answer(leftovers, cluster.gaps)
 
 
 async def operator_runs(cluster: Reader) -> bool:
+    """Returns whether an operator holds its leader Lease in any namespace, or False if the user may not list Leases."""
     with suppress(ForbiddenError):
-        leases = [one async for one in cluster.read(Lease, kinds.LEASES, None, f"metadata.name={names.OPERATOR_LEASE}")]
-        return any(lease.held(now()) for lease in leases)
+        by_name = f"metadata.name={names.OPERATOR_LEASE}"
+        leases = [lease async for lease in cluster.read(Lease, kinds.LEASES, None, by_name)]
+        return any(lease.is_held(now()) for lease in leases)
     return False

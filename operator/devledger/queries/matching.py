@@ -1,4 +1,9 @@
-"""Finds the devices that a user means: an ID, its start, NODE/ID, a hardware ID, a serial, a PCI address or a path."""
+"""Finds the devices that a user means by a name on the command line.
+
+The name may be an ID, the start of one, NODE/ID, a hardware ID, a serial number, a PCI address or a path. Matching has
+two steps. The first finds the devices that have the name. The second adds their partitions, and the same hardware under
+its other names: in another resource, on another node, or before it was renamed.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -26,53 +31,58 @@ Matches = dict[DeviceName, Match]
 
 
 class _Candidate(NamedTuple):
+    """One mention of a device: in an inventory's list, in an assignment or in a record."""
+
     name: DeviceName
     device: Device | HeldDevice | DeviceUse
 
 
-def matching(query: str, census: Census) -> Matches:
+def match_devices(query: str, census: Census) -> Matches:
     """Returns the devices that `query` names, under every name that they have or had, and their partitions.
 
     The query is read as the start of an ID only if it is no device's complete name.
     """
-    candidates = list(_candidates(census))
-    hits = [candidate for candidate in candidates if _is_named(candidate, query)]
+    candidates = list(_iter_candidates(census))
+    hits = [candidate for candidate in candidates if _has_name(candidate, query)]
     if not hits:
-        hits = [candidate for candidate in candidates if _starts_with(candidate, query.lower())]
+        hits = [candidate for candidate in candidates if _has_id_prefix(candidate, query.lower())]
 
-    direct = _collect(hits)
+    direct_matches = _group_by_name(hits)
     hardware_ids = {hit.device.hardware_id for hit in hits} - {None}
-    parents = {(hit.name.node, hit.name.id) for hit in hits}
-    twins: set[tuple[str, str]] = set()
+    hit_ids = {(hit.name.node, hit.name.id) for hit in hits}
+    aliases: set[tuple[str, str]] = set()  # The node, and RESOURCE=ID of the same device in another resource.
     for name, device in hits:
         if isinstance(device, Device):
-            twins.update((name.node, twin) for twin in device.same_as)
+            aliases.update((name.node, alias) for alias in device.same_as)
     # NODE/ID asks about that node, also where the device has been in another.
-    named_node = query.partition("/")[0] if any(query.startswith(f"{hit.name.node}/") for hit in hits) else None
+    named_node = None
+    if any(query.startswith(f"{hit.name.node}/") for hit in hits):
+        named_node = query.partition("/")[0]
 
     def is_meant(candidate: _Candidate) -> bool:
         name, device = candidate
-        if name in direct and direct[name].includes(device):
+        if name in direct_matches and direct_matches[name].includes(device):
             return True
         if device.hardware_id in hardware_ids and named_node in (None, name.node):
             return True
-        return (name.node, device.parent) in parents or (name.node, f"{name.resource}={name.id}") in twins
+        is_partition_of_hit = (name.node, device.parent) in hit_ids
+        return is_partition_of_hit or (name.node, f"{name.resource}={name.id}") in aliases
 
-    return _collect(filter(is_meant, candidates))
+    return _group_by_name(candidate for candidate in candidates if is_meant(candidate))
 
 
-def _candidates(census: Census) -> Iterator[_Candidate]:
+def _iter_candidates(census: Census) -> Iterator[_Candidate]:
     for node, row in census.devices:
         yield _Candidate(DeviceName(node, row.resource, row.id), row)
     for name, device in census.held_devices:
         if not device.unknown:
             yield _Candidate(name, device)
-    for holding in census.holdings():
+    for holding in census.iter_holdings():
         if holding.use.id != UNKNOWN:
-            yield _Candidate(DeviceName.of(holding), holding.use)
+            yield _Candidate(DeviceName.from_holding(holding), holding.use)
 
 
-def _collect(candidates: Iterable[_Candidate]) -> Matches:
+def _group_by_name(candidates: Iterable[_Candidate]) -> Matches:
     matches: Matches = {}
     for name, device in candidates:
         match = matches.setdefault(name, Match())
@@ -85,17 +95,17 @@ def _collect(candidates: Iterable[_Candidate]) -> Matches:
     return matches
 
 
-def _is_named(candidate: _Candidate, query: str) -> bool:
+def _has_name(candidate: _Candidate, query: str) -> bool:
     node = candidate.name.node
-    for spelling in _spellings(candidate.device):
+    for spelling in _list_spellings(candidate.device):
         if spelling and query in (spelling, f"{node}/{spelling}"):
             return True
-        if spelling and spelling.startswith("/") and query == node + spelling:
+        if spelling and spelling.startswith("/") and query == node + spelling:  # Such as node-1/dev/ttyUSB0.
             return True
     return False
 
 
-def _starts_with(candidate: _Candidate, start: str) -> bool:
+def _has_id_prefix(candidate: _Candidate, start: str) -> bool:
     for device_id in (candidate.device.id, candidate.device.parent):
         if device_id is None:
             continue
@@ -106,7 +116,7 @@ def _starts_with(candidate: _Candidate, start: str) -> bool:
     return False
 
 
-def _spellings(device: Device | HeldDevice | DeviceUse) -> list[str | None]:
+def _list_spellings(device: Device | HeldDevice | DeviceUse) -> list[str | None]:
     spellings = [device.id, device.hardware_id, device.parent, device.serial]
     if isinstance(device, HeldDevice):
         spellings += [device.kubelet_id, *device.paths]

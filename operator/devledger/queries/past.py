@@ -1,9 +1,17 @@
-"""Chooses the tier that tells of the past, and says what its answers may lack."""
+"""Chooses where an answer about the past comes from, and works out that answer's gaps.
+
+The sources are tried in this order, and the first that exists and that the user may read is used:
+
+1. The archive, across all namespaces, or else in the user's own.
+2. The nodes' DeviceHistories and inventories.
+3. The user's DeviceBindings, which cover only the pods that still exist.
+
+Each is a `Tier`, so a query is written once and works with all of them, and with a saved file too.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import starmap
 from typing import Generic, TypeVar
 
 from devledger.api.errors import InputError
@@ -13,17 +21,17 @@ from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
 from devledger.history.records import UNKNOWN, HoldRecord
 from devledger.history.tier import Coverage, Lapse, Tier
-from devledger.queries.archive import Archive, ArchiveDownError, installed
-from devledger.queries.census import Census, Scope, take, unready_gap
-from devledger.queries.matching import matching
+from devledger.queries.archive import ArchiveClient, ArchiveDownError, is_archive_installed
+from devledger.queries.census import Census, Scope, build_not_ready_gap, take
+from devledger.queries.matching import match_devices
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import Reader
-from devledger.queries.recent import Reading, read_bindings, read_nodes
+from devledger.queries.recent import Reading, load_from_bindings, load_from_nodes
 
 T = TypeVar("T")
 
-_HOLDS_SAMPLED = 20
-_OF_OWNERS = (
+_HOLDS_SAMPLED = 20  # How many of a name's latest holds are read to find the hardware behind it.
+_OWNER_HINT = (
     "A hold names its pod's own controller, and the Deployment or CronJob that the controller's name shows. "
     "For anything above those, ask for its Job or StatefulSet, or use -l."
 )
@@ -31,23 +39,25 @@ _OF_OWNERS = (
 
 @dataclass(frozen=True)
 class Past:
+    """A tier that can be asked about the past, with what is needed to resolve names and to report gaps."""
+
     tier: Tier
     source: str
-    """The tier in words."""
-    census: Callable[[str | None], Awaitable[Census]]
-    """Reads the present devices of one node, or of all. It is slow, and so asked only where the holds do not tell."""
+    """The tier as the user is told of it, such as "the archive"."""
+    read_census: Callable[[str | None], Awaitable[Census]]
+    """Reads the present devices of one node, or of all. It is slow, so it is called only if holds do not suffice."""
     gaps: list[Gap] = field(default_factory=list)
     namespace: str | None = None
-    """The only one of which the user may ask."""
+    """If this is set, the user may ask only about this namespace."""
     inventories: Sequence[DeviceInventory] = ()
-    """Those of a file, which has no other way to tell of the present."""
+    """The inventories in a saved file. They stand in for the cluster when the present is shown."""
 
     @classmethod
-    def of(cls, reading: Reading, source: str, gaps: Iterable[Gap], namespace: str | None = None) -> "Past":
-        async def census(_node: str | None) -> Census:
-            return reading.census
+    def from_loaded(cls, loaded: Reading, source: str, gaps: Iterable[Gap], namespace: str | None = None) -> "Past":
+        async def get_census(_node: str | None) -> Census:
+            return loaded.census
 
-        return cls(reading.tier, source, census, [*gaps, *reading.census.gaps], namespace)
+        return cls(loaded.tier, source, get_census, [*gaps, *loaded.census.gaps], namespace)
 
     async def resolved(self, wanted: Filter) -> Filter | None:
         """Returns the filter with the IDs that the user's name for a device stands for, or None if it names none."""
@@ -55,34 +65,38 @@ class Past:
         if len(wanted.devices) != 1:
             return wanted
         (text,) = wanted.devices
-        readings = [(wanted.node, text)]
+        # A slash may be part of the ID, or may separate a node from the ID.
+        interpretations = [(wanted.node, text)]
         node, _, name_on_node = text.partition("/")
         if name_on_node and wanted.node in (None, node):
-            readings.append((node, name_on_node))
+            interpretations.append((node, name_on_node))
 
-        for on_node, name in readings:
+        for on_node, name in interpretations:
             by_name = Filter(devices=(name,), node=on_node, namespace=wanted.namespace)
             if latest := await self.tier.holds(by_name, _HOLDS_SAMPLED):
-                return wanted.replace(devices=(name, *_hardware_last_called(name, latest)), node=on_node)
-        return _resolve_other_name(wanted, text, await self.census(None))
+                return wanted.replace(devices=(name, *_find_hardware_id_of_name(name, latest)), node=on_node)
+        return _resolve_other_name(wanted, text, await self.read_census(None))
 
-    async def doubts(self, wanted: Filter, labels: Iterable[str] = ()) -> list[Gap]:
-        """`labels` are the keys that the question reads, beside its filter's."""
+    async def find_gaps(self, wanted: Filter, labels: Iterable[str] = ()) -> list[Gap]:
+        """Returns the gaps of an answer to the filter. `labels` are label keys that it needs beside the filter's."""
         coverage = await self.tier.coverage(wanted)
         gaps = [gap for gap in self.gaps if gap.node is None or wanted.node in (None, gap.node)]
         gaps += coverage_gaps(coverage)
-        gaps += _unrecorded(coverage, wanted, {*labels, *(term.key for term in wanted.labels)})
+        label_keys = {term.key for term in wanted.labels}.union(labels)
+        gaps += _find_not_recorded_gaps(coverage, wanted, label_keys)
         if wanted.devices and UNKNOWN not in wanted.devices:
-            for one in await self.tier.holds(wanted.replace(devices=(UNKNOWN,)), 1):
-                message = f"Nothing tells which devices some pods had, such as {one.namespace}/{one.pod} on {one.node}."
+            # A pod whose device is unknown may have had the one that was asked about.
+            for record in await self.tier.holds(wanted.replace(devices=(UNKNOWN,)), 1):
+                example = f"{record.namespace}/{record.pod} on {record.node}"
+                message = f"Nothing tells which devices some pods had, such as {example}."
                 gaps.append(Gap(Lack.UNKNOWN_DEVICE, message))
         return gaps
 
 
-def _hardware_last_called(name: str, latest_first: Iterable[HoldRecord]) -> list[str]:
+def _find_hardware_id_of_name(name: str, latest_first: Iterable[HoldRecord]) -> list[str]:
     """Returns the hardware ID of the device that last had the name, for its holds under other names and on other nodes.
 
-    The result is empty where the name is another device's on each node.
+    The result is empty if the name stands for a different device on each node.
     """
     hardware_by_node: dict[str, str] = {}
     for record in latest_first:
@@ -97,7 +111,7 @@ def _resolve_other_name(wanted: Filter, text: str, census: Census) -> Filter | N
     """Resolves a name that no hold has, such as the start of an ID, a path, or the new name of a device."""
     rows = [(node, row) for node, row in census.devices if wanted.node in (None, node)]
     held = [(name, device) for name, device in census.held_devices if wanted.node in (None, name.node)]
-    matches = matching(text, Census(devices=rows, held_devices=held))
+    matches = match_devices(text, Census(devices=rows, held_devices=held))
     if not matches:
         return None
     nodes = {name.node for name in matches}
@@ -108,53 +122,64 @@ def _resolve_other_name(wanted: Filter, text: str, census: Census) -> Filter | N
 
     # A filter has one list of IDs for all nodes, which must not select a device that the name does not stand for.
     matched = {(name.node, name.id) for name in matches}
-    known = [(node, row.id) for node, row in rows] + [(name.node, name.id) for name, _ in held]
-    if any(device_id in ids and (node, device_id) not in matched for node, device_id in known):
+    all_ids = [(node, row.id) for node, row in rows] + [(name.node, name.id) for name, _ in held]
+    if any(device_id in ids and (node, device_id) not in matched for node, device_id in all_ids):
         raise InputError(f'"{text}" is another device on each node; name one as NODE/ID')
     return wanted.replace(devices=tuple(sorted(ids)))
 
 
 def coverage_gaps(coverage: Coverage) -> Iterator[Gap]:
+    """Yields a gap for each period and each node of which a tier says that it may be missing holds."""
     if coverage.behind:
         message = "The archive is behind, so the latest holds may be missing. `devledger doctor` tells more."
         yield Gap(Lack.ARCHIVE_BEHIND, message)
-    yield from lapse_gaps(coverage.lapses)
-    yield from starmap(unready_gap, sorted(coverage.unready.items()))
+    yield from _describe_missing_periods(coverage.lapses)
+    for node, reason in sorted(coverage.unready.items()):
+        yield build_not_ready_gap(node, reason)
 
 
-def lapse_gaps(lapses: Iterable[Lapse]) -> Iterator[Gap]:
-    """The latest comes first, since only from then is the answer whole."""
-    for lapse in sorted(lapses, key=lambda lapse: lapse.until, reverse=True):
-        whose = f"The history of {lapse.node}" if lapse.node else "The history"
-        when = f"between {format_time(lapse.since)} and then" if lapse.since else "before"
-        message = f"{whose} is whole from {format_time(lapse.until)}. Pods that ended {when} may be missing."
-        yield Gap(Lack.HISTORY_SHORT, message, lapse.node, whole_from=lapse.until)
+def _describe_missing_periods(periods: Iterable[Lapse]) -> Iterator[Gap]:
+    """Yields the latest period first, because the answer is complete only after that one."""
+    for period in sorted(periods, key=lambda period: period.until, reverse=True):
+        subject = f"The history of {period.node}" if period.node else "The history"
+        when = f"between {format_time(period.since)} and then" if period.since else "before"
+        message = f"{subject} is whole from {format_time(period.until)}. Pods that ended {when} may be missing."
+        yield Gap(Lack.HISTORY_SHORT, message, period.node, whole_from=period.until)
 
 
-def _unrecorded(coverage: Coverage, wanted: Filter, labels: set[str]) -> Iterator[Gap]:
-    bare = coverage.bare_until
-    if bare and (labels or wanted.owners) and (wanted.since is None or bare >= wanted.since):
+def _find_not_recorded_gaps(coverage: Coverage, wanted: Filter, labels: set[str]) -> Iterator[Gap]:
+    """Yields gaps for the labels and owners that the query needs, but that some holds were recorded without."""
+    unlabelled_until = coverage.bare_until
+    needs_metadata = labels or wanted.owners
+    if needs_metadata and unlabelled_until and (wanted.since is None or unlabelled_until >= wanted.since):
         lacking = "have no labels" if labels else "may have no owner"
-        message = f"An earlier release recorded holds until {format_time(bare)}, and those {lacking}."
-        yield Gap(Lack.NOT_RECORDED, message, whole_from=bare)
+        message = f"An earlier release recorded holds until {format_time(unlabelled_until)}, and those {lacking}."
+        yield Gap(Lack.NOT_RECORDED, message, whole_from=unlabelled_until)
     for key in sorted(labels.difference(coverage.copied_labels)):
         yield Gap(Lack.NOT_RECORDED, f'No hold has the label "{key}". Agents keep the labels that --copy-label names.')
 
 
-async def with_archive(
+async def run_with_archive(
     cluster: Reader, wanted: Filter, work: Callable[[Past], Awaitable[T]], *, everywhere: bool = False
 ) -> T | None:
-    """None where there is no archive. Where it is down or refuses the user, that is among the cluster's gaps too."""
-    past = Past(Archive(cluster), "the archive", lambda node: take(cluster, Scope(wanted.namespace), node))
+    """Runs `work` against the archive, and returns None if the archive is not installed, is down or refuses the user.
+
+    The last two cases also add a gap to `cluster.gaps`. A user who may not read all namespaces gets their own, unless
+    the filter names a namespace or `everywhere` is set.
+    """
+    past = Past(ArchiveClient(cluster), "the archive", lambda node: take(cluster, Scope(wanted.namespace), node))
     try:
-        with cluster.optional("You may not read the archive, so older holds may be missing."):
+        with cluster.gap_if_forbidden("You may not read the archive, so older holds may be missing."):
             try:
-                return await work(past) if await installed(cluster) else None
+                if not await is_archive_installed(cluster):
+                    return None
+                return await work(past)
             except ForbiddenError:
                 if wanted.namespace or everywhere:
                     raise
-                own = cluster.client.namespace
-                return await work(replace(past, source=f"the archive, of the namespace {own} alone", namespace=own))
+                namespace = cluster.client.namespace
+                source = f"the archive, of the namespace {namespace} alone"
+                return await work(replace(past, source=source, namespace=namespace))
     except ArchiveDownError as error:
         message = f"The archive is installed but down, so older holds may be missing: {error}"
         cluster.gaps.append(Gap(Lack.ARCHIVE_DOWN, message))
@@ -164,40 +189,50 @@ async def with_archive(
 async def with_past(
     cluster: Reader, wanted: Filter, work: Callable[[Past], Awaitable[T]], *, everywhere: bool = False
 ) -> T:
-    """Does `work` with the best tier that answers, for `wanted` or narrower questions. It may be begun more than once.
+    """Runs `work` against the best source that is available. `work` may ask about `wanted`, or anything narrower.
 
-    A tenant gets its own namespace, unless it asks for `everywhere`.
+    If a source fails midway, `work` starts again with the next one, so it must be safe to repeat. A tenant gets its own
+    namespace unless `everywhere` is set.
     """
-    if (done := await with_archive(cluster, wanted, work, everywhere=everywhere)) is not None:
-        return done
+    result = await run_with_archive(cluster, wanted, work, everywhere=everywhere)
+    if result is not None:
+        return result
     try:
-        past = Past.of(await read_nodes(cluster, wanted), "the nodes' DeviceHistories", cluster.gaps)
+        loaded = await load_from_nodes(cluster, wanted)
+        past = Past.from_loaded(loaded, "the nodes' DeviceHistories", cluster.gaps)
     except ForbiddenError:
         namespace = wanted.namespace or (None if everywhere else cluster.client.namespace)
-        reading = await read_bindings(cluster, wanted.replace(namespace=namespace))
-        past = Past.of(reading, f"the bindings in {namespace or 'all namespaces'}", cluster.gaps, namespace)
+        loaded = await load_from_bindings(cluster, wanted.replace(namespace=namespace))
+        past = Past.from_loaded(loaded, f"the bindings in {namespace or 'all namespaces'}", cluster.gaps, namespace)
     return await work(past)
 
 
 @dataclass(frozen=True)
 class Question(ABC, Generic[T]):
-    """A query about the past, which any tier can answer."""
+    """The base of the queries about the past. A subclass implements `_query_tier`, and works with every source."""
 
     wanted: Filter
     everywhere: bool = field(default=False, kw_only=True)
+    """Whether the user asked for all namespaces with -A. A tenant's answer is then not narrowed to its own."""
 
     @property
-    def reads(self) -> Filter:
+    def read_filter(self) -> Filter:
+        """The holds that must be read to answer. A subclass may need more than `wanted`."""
         return self.wanted
 
     async def answer(self, cluster: Reader) -> Answer[T]:
-        return await with_past(cluster, self.reads, self.of, everywhere=self.everywhere)
+        return await with_past(cluster, self.read_filter, self.of, everywhere=self.everywhere)
 
     async def of(self, past: Past) -> Answer[T]:
+        """Answers from a source that the caller has chosen, such as a saved file."""
         wanted = await past.resolved(self.wanted)
-        answer = await self._of(past, wanted) if wanted else Answer([], past.gaps, found=False)
-        why_empty = _OF_OWNERS if self.wanted.owners and not answer.rows else None
+        if wanted:
+            answer = await self._query_tier(past, wanted)
+        else:
+            answer = Answer([], past.gaps, found=False)
+        why_empty = _OWNER_HINT if self.wanted.owners and not answer.rows else None
         return replace(answer, source=past.source, why_empty=why_empty)
 
     @abstractmethod
-    async def _of(self, past: Past, wanted: Filter) -> Answer[T]: ...
+    async def _query_tier(self, past: Past, wanted: Filter) -> Answer[T]:
+        """Asks the tier. In `wanted`, the user's name for a device is already resolved to IDs."""

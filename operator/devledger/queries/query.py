@@ -1,4 +1,12 @@
-"""What every query is. To add one, write a dataclass of its parameters with `answer`, and a command that shows it."""
+"""The types that all queries share.
+
+A query is a dataclass of its parameters with an `answer` method. To add one, write that class and a command that prints
+its answer.
+
+A query that cannot learn everything still answers. The user may lack a permission, a node may not be ready, or a
+history may not reach back far enough. The answer then has a `Gap` for each such cause, so it is either correct or says
+that it is incomplete.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -13,7 +21,7 @@ T = TypeVar("T")
 
 
 class Lack(StrEnum):
-    """Why an answer is not whole."""
+    """Why an answer may be incomplete. JSON output lists these values under `incomplete`."""
 
     FORBIDDEN = "Forbidden"
     UNREADABLE = "Unreadable"
@@ -29,40 +37,45 @@ class Lack(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Gap:
+    """A note that an answer may be incomplete. The web UI's JavaScript reads these fields by their names."""
+
     reason: Lack
     message: str
     node: str | None = None
-    """None where it may concern any part of the answer."""
+    """The node whose data is affected, or None if any part of the answer may be."""
     whole_from: datetime | None = None
-    """Where it concerns only the time before this."""
+    """If this is set, the gap affects only the time before it."""
 
 
 @dataclass(frozen=True)
 class Answer(Generic[T]):
-    """It is right, or its gaps say what it may lack."""
+    """The result of a query. The rows are complete unless there are gaps."""
 
     rows: list[T]
     gaps: list[Gap] = field(default_factory=list)
     found: bool = True
-    """False where the thing that was asked about does not exist."""
+    """False if the device, node or pod that was asked about does not exist."""
     why_empty: str | None = None
-    """Where a selector has left no row, what it comes closest to."""
+    """A hint for the user if a selector or filter has left no row, such as the values that come closest."""
     source: str | None = None
-    """Where the past may come from more than one place, the one that answered."""
+    """For an answer about the past, where it came from, such as "the archive"."""
 
 
 class Query(Protocol[T]):
-    async def answer(self, cluster: "Reader") -> Answer[T]: ...
+    async def answer(self, cluster: "Reader") -> Answer[T]:
+        """Reads what the query needs from the cluster. The answer must account for everything in `cluster.gaps`."""
 
 
-def concerning(gaps: Iterable[Gap], nodes: Collection[str]) -> list[Gap]:
+def select_gaps_of_nodes(gaps: Iterable[Gap], nodes: Collection[str]) -> list[Gap]:
+    """Returns the gaps that affect one of the nodes, including those that are not limited to any node."""
     return [gap for gap in gaps if gap.node is None or gap.node in nodes]
 
 
 def whole_from(gaps: Iterable[Gap]) -> datetime | None:
+    """Returns the time after which none of the time-limited gaps applies, or None if there are no such gaps."""
     return max((gap.whole_from for gap in gaps if gap.whole_from), default=None)
 
 
 def lacks(gaps: Iterable[Gap]) -> list[Lack]:
-    """For a row's `incomplete`, since JSON has the rows alone."""
+    """Returns the distinct reasons of the gaps. Each row carries them, because JSON output has only the rows."""
     return sorted({gap.reason for gap in gaps})

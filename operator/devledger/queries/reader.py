@@ -1,4 +1,8 @@
-"""The API server for one answer. The user may lack the right to some of it, and some objects may be unreadable."""
+"""Reads objects from the API server for one answer.
+
+The user may lack the permission for some objects, and others may not parse. Neither has to fail the query: the reader
+collects a gap for each, and the query adds those to its answer.
+"""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -21,50 +25,59 @@ M = TypeVar("M", bound=Model)
 
 
 class Reader:
+    """Use a new reader for each answer, because it collects that answer's gaps."""
+
     def __init__(self, client: "Client") -> None:
         self.client = client
         self.gaps: list[Gap] = []
         """What could not be read so far."""
 
     async def get(self, model: type[M], kind: kinds.Kind, name: str, namespace: str | None = None) -> M | None:
-        with _explained(kind):
-            found = await self.client.get(kind, name, namespace)
-        return self.parse(model, kind, found) if found else None
+        """Returns the parsed object, or None if it does not exist or does not parse."""
+        with _explain_missing_crd(kind):
+            item = await self.client.get(kind, name, namespace)
+        return self.parse(model, kind, item) if item else None
 
     async def items(
         self, kind: kinds.Kind, namespace: str | None = None, fields: str | None = None
     ) -> AsyncIterator[Json]:
-        with _explained(kind):
+        """Yields the objects of a kind without parsing them. `fields` is a field selector."""
+        with _explain_missing_crd(kind):
             async for item in self.client.items(kind, namespace, fields):
                 yield item
 
     async def read(
         self, model: type[M], kind: kinds.Kind, namespace: str | None = None, fields: str | None = None
     ) -> AsyncIterator[M]:
+        """Yields the parsed objects of a kind, and skips those that do not parse."""
         async for item in self.items(kind, namespace, fields):
             if parsed := self.parse(model, kind, item):
                 yield parsed
 
     def parse(self, model: type[M], kind: kinds.Kind, item: Json) -> M | None:
-        """An inventory comes without its spec: the status has what is in force, and a wrong spec must not hide it."""
+        """Returns the parsed object. If it does not parse, this notes a gap and returns None."""
+        if model is DeviceInventory:
+            # The status has the configuration that is in force, and an invalid spec must not hide it.
+            item = item | {"spec": {}}
         try:
-            return model.model_validate(item | {"spec": {}} if model is DeviceInventory else item)
+            return model.model_validate(item)
         except ValidationError as error:
             message = f"{kind.kind}/{item['metadata']['name']} cannot be read, and is left out: {describe(error)}"
             self.gaps.append(Gap(Lack.UNREADABLE, message))
             return None
 
     @contextmanager
-    def optional(self, without: str) -> Iterator[None]:
-        """Goes on after the block where the user lacks a right for it, and notes what the answer is then `without`."""
+    def gap_if_forbidden(self, message: str) -> Iterator[None]:
+        """Abandons the block if the user lacks a permission for it, and notes a gap with this message."""
         try:
             yield
         except ForbiddenError:
-            self.gaps.append(Gap(Lack.FORBIDDEN, without))
+            self.gaps.append(Gap(Lack.FORBIDDEN, message))
 
 
 @contextmanager
-def _explained(kind: kinds.Kind) -> Iterator[None]:
+def _explain_missing_crd(kind: kinds.Kind) -> Iterator[None]:
+    """Turns the 404 for one of devledger's own kinds into an error that tells the user to install devledger."""
     try:
         yield
     except NotFoundError:

@@ -1,4 +1,8 @@
-"""Reads the past that the cluster's own objects tell: histories and inventories, or for a tenant its bindings."""
+"""Reads the recent past from the cluster's own objects, for when there is no archive.
+
+A node's inventory has its running holds and those that have just ended, and its DeviceHistory has the older ones. Both
+are loaded into an in-memory tier. A tenant may read neither, so its bindings are loaded instead.
+"""
 
 import json
 from collections import defaultdict
@@ -18,20 +22,20 @@ from devledger.history.bindings import assignments_of
 from devledger.history.filters import Filter
 from devledger.history.outcomes import Outcome
 from devledger.history.recent import Recent
-from devledger.queries.census import Census, gaps_of
+from devledger.queries.census import Census, find_not_ready_gaps
 from devledger.queries.matching import Matches
 from devledger.queries.query import Gap, Lack
 from devledger.queries.reader import Reader
 
 M = TypeVar("M", bound=Model)
 
-# An inventory leaves out whole pods, so a full one may stop somewhat short of its limits.
-_NEARLY = 0.8
+# An inventory drops all of a pod's assignments at once, so a full one may be somewhat below its limits.
+_NEARLY_FULL = 0.8
 
 
 @dataclass
 class Reading:
-    """The tier of the nodes' histories, with what else was learnt while it was read."""
+    """An in-memory tier, with the devices and the gaps that were found while it was loaded."""
 
     tier: Recent
     census: Census = field(default_factory=Census)
@@ -39,7 +43,7 @@ class Reading:
 
     @classmethod
     def of(cls, wanted: Filter) -> "Reading":
-        """It keeps the holds of all devices, since the user's name for a device has yet to be resolved."""
+        """Returns an empty one. It will keep all devices' holds, since the user's name for a device is not resolved."""
         return cls(Recent(wanted.replace(devices=())))
 
     def add(self, node: str, histories: Sequence[DeviceHistory], inventory: DeviceInventory | None) -> None:
@@ -48,7 +52,7 @@ class Reading:
         recorded = [hold for history in histories for hold in history.holds]
         assignments = status.assignments
         if inventory and status.why_unready:
-            self.census.gaps += gaps_of(inventory)
+            self.census.gaps += find_not_ready_gaps(inventory)
             # A silent node's inventory still shows the pods that were given up for lost.
             lost_pods = {hold.pod_uid for hold in recorded if hold.outcome == Outcome.NODE_LOST}
             assignments = [assignment for assignment in assignments if assignment.pod_uid not in lost_pods]
@@ -58,105 +62,133 @@ class Reading:
         self.census.note_held_devices(node, [*assignments, *recorded])
         self.tier.add(node, histories, assignments, status.devices, status.changes)
 
-    def add_beside(self, census: Census, histories: Mapping[str, DeviceHistory], nodes: Iterable[str]) -> None:
-        """Adds histories whose inventories the census has already. `nodes` are those that ought to have a history."""
+    def add_histories(self, census: Census, histories: Mapping[str, DeviceHistory], nodes: Iterable[str]) -> None:
+        """Adds histories whose inventories are in `census` already. Each of `nodes` that has no history gets a gap."""
         for node in sorted(histories.keys() | nodes):
-            history, status = histories.get(node), census.statuses.get(node)
-            self.census.gaps += shortfall(node, history, status)
+            history = histories.get(node)
+            status = census.statuses.get(node)
+            self.census.gaps += _find_history_gaps(node, history, status)
             if history:
                 self.census.note_held_devices(node, history.holds)
                 self.tier.add(node, [history], rows=status.devices if status else ())
 
 
-def shortfall(node: str, history: DeviceHistory | None, status: InventoryStatus | None) -> Iterator[Gap]:
-    """What a node's history lacks that it cannot say itself."""
+def _find_history_gaps(node: str, history: DeviceHistory | None, status: InventoryStatus | None) -> Iterator[Gap]:
+    """Yields the gaps that a history cannot report itself: that it does not exist, or lags behind the inventory."""
     if history is None:
         yield Gap(Lack.HISTORY_SHORT, f"{node} has no history, so pods that were deleted may be missing.", node)
-    elif status and _is_behind(history, status):
+    elif status and _is_history_behind(history, status):
         message = f"So many pods have just ended on {node} that some may be missing. Ask again in a minute."
         yield Gap(Lack.HISTORY_SHORT, message, node)
 
 
-def _is_behind(history: DeviceHistory, status: InventoryStatus) -> bool:
-    """Whether the inventory is full of ended holds, and the history has none of them yet."""
-    ended = {one.pod_uid for one in status.assignments if one.ended_at}
-    sizes = [len(one.devices) for one in status.assignments if one.ended_at]
-    full = len(sizes) > _NEARLY * limits.ENDED_ASSIGNMENTS or sum(sizes) > _NEARLY * limits.IDS_SHOWN_PER_NODE
-    return full and not any(hold.pod_uid in ended for hold in history.holds)
+def _is_history_behind(history: DeviceHistory, status: InventoryStatus) -> bool:
+    """Returns whether the inventory is full of ended holds, of which the history has none yet.
+
+    The inventory may then have dropped holds that are in neither object at the moment.
+    """
+    ended = [assignment for assignment in status.assignments if assignment.ended_at]
+    id_count = sum(len(assignment.devices) for assignment in ended)
+    is_full = (
+        len(ended) > _NEARLY_FULL * limits.ENDED_ASSIGNMENTS or id_count > _NEARLY_FULL * limits.IDS_SHOWN_PER_NODE
+    )
+    ended_pods = {assignment.pod_uid for assignment in ended}
+    return is_full and not any(hold.pod_uid in ended_pods for hold in history.holds)
 
 
-async def _concerned(
+async def _read_relevant_objects(
     cluster: Reader, model: type[M], kind: kinds.Kind, wanted: Filter, nodes: Container[str] = ()
 ) -> AsyncIterator[M]:
-    """For one card, only the objects that have its UUID are parsed, and those of `nodes`."""
+    """Yields the inventories or histories that may matter to the filter.
+
+    Parsing is slow. So if the filter names one device by a globally unique ID, only the objects that contain that ID
+    are parsed, and those of `nodes`.
+    """
     if wanted.node:
-        if one := await cluster.get(model, kind, wanted.node):
-            yield one
+        if parsed := await cluster.get(model, kind, wanted.node):
+            yield parsed
         return
-    trace = wanted.devices[0] if len(wanted.devices) == 1 and is_unique(wanted.devices[0]) else None
+    unique_id = None
+    if len(wanted.devices) == 1 and is_unique(wanted.devices[0]):
+        unique_id = wanted.devices[0]
     async for item in cluster.items(kind):
-        promising = trace is None or item["metadata"]["name"] in nodes or trace in json.dumps(item)
-        if promising and (one := cluster.parse(model, kind, item)):
-            yield one
+        if unique_id is not None and item["metadata"]["name"] not in nodes and unique_id not in json.dumps(item):
+            continue
+        if parsed := cluster.parse(model, kind, item):
+            yield parsed
 
 
-async def read_nodes(cluster: Reader, wanted: Filter) -> Reading:
-    """Raises ForbiddenError where the user may read neither inventories nor histories."""
-    reading, inventories = Reading.of(wanted), dict[str, DeviceInventory]()
-    gaps = reading.census.gaps
-    # An ended hold leaves the inventory once the history has it. In this order, none slips between the two.
+async def load_from_nodes(cluster: Reader, wanted: Filter) -> Reading:
+    """Loads the inventories and the histories. Raises ForbiddenError if the user may read neither."""
+    loaded = Reading.of(wanted)
+    gaps = loaded.census.gaps
+
+    # An ended hold leaves the inventory once the history has it. Reading the inventories first ensures that a hold
+    # which moves in the meantime is seen in at least one of them.
+    inventories: dict[str, DeviceInventory] = {}
+    may_read_inventories = True
     try:
-        async for inventory in _concerned(cluster, DeviceInventory, kinds.INVENTORIES, wanted):
-            inventories[inventory.metadata.name] = inventory
+        async for listed in _read_relevant_objects(cluster, DeviceInventory, kinds.INVENTORIES, wanted):
+            inventories[listed.metadata.name] = listed
     except ForbiddenError:
+        may_read_inventories = False
         gaps.append(Gap(Lack.FORBIDDEN, "You may not list deviceinventories, so the latest holds are missing."))
-    refused = bool(gaps)
+
     try:
-        async for history in _concerned(cluster, DeviceHistory, kinds.HISTORIES, wanted, inventories):
-            known = inventories.pop(node := history.metadata.name, None)
-            reading.add(node, [history], known)
-            gaps += shortfall(node, history, known.status if known else None)
-        gaps += (
-            gap for node, one in inventories.items() if one.status.resources for gap in shortfall(node, None, None)
-        )
+        async for history in _read_relevant_objects(cluster, DeviceHistory, kinds.HISTORIES, wanted, inventories):
+            node = history.metadata.name
+            inventory = inventories.pop(node, None)
+            loaded.add(node, [history], inventory)
+            gaps += _find_history_gaps(node, history, inventory.status if inventory else None)
+        # The inventories that are left have no history. That matters only on a node with devices.
+        for node, inventory in inventories.items():
+            if inventory.status.resources:
+                gaps += _find_history_gaps(node, None, None)
     except ForbiddenError:
-        if refused:
+        if not may_read_inventories:
             raise
         gaps.append(Gap(Lack.FORBIDDEN, "You may not list devicehistories, so pods that were deleted are missing."))
+
     for node, inventory in inventories.items():
-        reading.add(node, [], inventory)
-    return reading
+        loaded.add(node, [], inventory)
+    return loaded
 
 
-async def read_bindings(cluster: Reader, wanted: Filter) -> Reading:
-    reading, by_node = Reading.of(wanted), defaultdict[str, list[Assignment]](list)
-    bindings = [one async for one in cluster.read(DeviceBinding, kinds.BINDINGS, wanted.namespace)]
-    pods: dict[str, Pod] = {}
-    with cluster.optional("You may not list pods, so their owners are not known."):
-        pods = {pod.uid: pod async for pod in cluster.read(Pod, kinds.PODS, wanted.namespace)}
+async def load_from_bindings(cluster: Reader, wanted: Filter) -> Reading:
+    """Loads a tenant's bindings. A binding is deleted with its pod, so they cover only the pods that still exist."""
+    bindings = [binding async for binding in cluster.read(DeviceBinding, kinds.BINDINGS, wanted.namespace)]
+    pod_by_uid: dict[str, Pod] = {}
+    with cluster.gap_if_forbidden("You may not list pods, so their owners are not known."):
+        pod_by_uid = {pod.uid: pod async for pod in cluster.read(Pod, kinds.PODS, wanted.namespace)}
+
+    assignments_by_node: defaultdict[str, list[Assignment]] = defaultdict(list)
     for binding in bindings:
-        by_node[binding.spec.node_name or ""] += assignments_of(binding, pods.get(binding.spec.pod_uid))
-    for node, assignments in by_node.items():
-        reading.census.note_held_devices(node, assignments)
-        reading.tier.add(node, [], assignments)
+        pod = pod_by_uid.get(binding.spec.pod_uid)
+        assignments_by_node[binding.spec.node_name or ""] += assignments_of(binding, pod)
+
+    loaded = Reading.of(wanted)
+    for node, assignments in assignments_by_node.items():
+        loaded.census.note_held_devices(node, assignments)
+        loaded.tier.add(node, [], assignments)
     message = "You may not list devicehistories, so pods that were deleted are missing. The archive would tell of them."
-    reading.census.gaps.append(Gap(Lack.FORBIDDEN, message))
-    return reading
+    loaded.census.gaps.append(Gap(Lack.FORBIDDEN, message))
+    return loaded
 
 
 async def read_histories_of_device(
     cluster: Reader, wanted: Filter, census: Census, query: str, matches: Matches
 ) -> Reading | None:
-    """Reads the histories that may tell of one device. The result is None if the user may not read histories.
+    """Reads the histories that may mention one device. The result is None if the user may not read histories.
 
     A card may have been in another node, so every history is listed. Parsing one is slow, so only those are parsed that
     are of a node with a match, or that have one of the device's names somewhere in their holds.
     """
     nodes = {name.node for name in matches}
-    traces = {query.partition("/")[2] or query}
+    device_names = {query.partition("/")[2] or query}
     if len(nodes) == 1:  # Where many nodes have a device of this name, the name is not about one card.
-        traces.update(serial for match in matches.values() for serial in match.serials)
-    json_traces = [json.dumps(trace)[1:-1].lower() for trace in traces]
+        device_names.update(serial for match in matches.values() for serial in match.serials)
+    # The names are searched for in JSON text, so they are escaped as JSON, without the quotes.
+    needles = [json.dumps(name)[1:-1].lower() for name in device_names]
 
     histories = {}
     try:
@@ -164,12 +196,12 @@ async def read_histories_of_device(
             node = item["metadata"]["name"]
             if node not in nodes:
                 holds_text = json.dumps(item.get("holds")).lower()
-                if not any(trace in holds_text for trace in json_traces):
+                if not any(needle in holds_text for needle in needles):
                     continue
             if history := cluster.parse(DeviceHistory, kinds.HISTORIES, item):
                 histories[node] = history
     except ForbiddenError:
         return None
-    reading = Reading.of(wanted)
-    reading.add_beside(census, histories, nodes)
-    return reading
+    loaded = Reading.of(wanted)
+    loaded.add_histories(census, histories, nodes)
+    return loaded

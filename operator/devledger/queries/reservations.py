@@ -1,4 +1,4 @@
-"""Devices that are kept for pods which do not have them yet."""
+"""Lists the devices that are reserved for pods which do not hold them yet."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -7,22 +7,28 @@ from devledger.api.core import Pod
 from devledger.api.status import InventoryStatus
 
 
-class Kept(NamedTuple):
+class ReservedDevice(NamedTuple):
     node: str
     resource: str
     device: str
     pod_uid: str
     pod: Pod | None
-    """None where it is gone, or the user may not see it."""
+    """None if the pod is gone, or the user may not see it."""
     containers: list[str]
-    """Empty where the pod only stands in line for the device."""
+    """The containers that will get the device. This is empty if the pod only waits in line for it."""
 
 
-def kept(node: str, status: InventoryStatus, pods: Mapping[str, Pod]) -> Iterator[Kept]:
-    served = {(one.pod_uid, one.resource) for one in status.assignments}
-    containers: dict[tuple[str, str, str], list[str]] = {}
-    for one in status.reservations:
-        for device in one.ids if (one.pod_uid, one.resource) not in served else ():
-            containers.setdefault((one.resource, device, one.pod_uid), []).extend(filter(None, [one.container]))
-    for (resource, device, uid), own in containers.items():
-        yield Kept(node, resource, device, uid, pods.get(uid), own)
+def list_reserved_devices(node: str, status: InventoryStatus, pods: Mapping[str, Pod]) -> Iterator[ReservedDevice]:
+    """Yields one item for each pod and device. `pods` is by UID."""
+    assigned = {(assignment.pod_uid, assignment.resource) for assignment in status.assignments}
+    containers_by_device_and_pod: dict[tuple[str, str, str], list[str]] = {}
+    for reservation in status.reservations:
+        if (reservation.pod_uid, reservation.resource) in assigned:
+            continue  # The pod has got its devices, and the operator has yet to remove the reservation.
+        for device_id in reservation.ids:
+            key = reservation.resource, device_id, reservation.pod_uid
+            containers = containers_by_device_and_pod.setdefault(key, [])
+            if reservation.container:
+                containers.append(reservation.container)
+    for (resource, device_id, pod_uid), containers in containers_by_device_and_pod.items():
+        yield ReservedDevice(node, resource, device_id, pod_uid, pods.get(pod_uid), containers)

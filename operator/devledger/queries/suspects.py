@@ -1,4 +1,7 @@
-"""Which device makes jobs fail."""
+"""The query behind `devledger suspects`: the devices on which pods fail more often than on others.
+
+The tier computes the ranking. This module picks the rows that the user asked for, and brings their names up to date.
+"""
 
 from dataclasses import dataclass
 
@@ -13,13 +16,13 @@ from devledger.queries.query import Answer, Gap, Lack
 @dataclass(frozen=True)
 class Suspects(Question[Suspect]):
     @property
-    def reads(self) -> Filter:
-        """A device that is asked about is still judged among the others."""
+    def read_filter(self) -> Filter:
+        """The holds of all devices are read, because a device is evaluated by comparing it with the others."""
         return self.wanted.replace(devices=())
 
-    async def _of(self, past: Past, wanted: Filter) -> Answer[Suspect]:
-        ranking = await past.tier.suspects(self.reads.replace(namespace=wanted.namespace))
-        gaps = await past.doubts(wanted)
+    async def _query_tier(self, past: Past, wanted: Filter) -> Answer[Suspect]:
+        ranking = await past.tier.suspects(self.read_filter.replace(namespace=wanted.namespace))
+        gaps = await past.find_gaps(wanted)
         if ranking.cut_at:
             message = f"Only the {MOST_TRIALS:,} holds since {format_time(ranking.cut_at)} were evaluated."
             gaps.append(Gap(Lack.LIST_CUT, f"{message} --node or --until reaches further.", whole_from=ranking.cut_at))
@@ -29,8 +32,8 @@ class Suspects(Question[Suspect]):
             if not _is_asked_for(row, wanted):
                 continue
             if row.suspect or row.undecided:  # Somebody will act on this name, so it must be the device's present one.
-                census = await past.census(row.node)
-                row = _as_it_is_now(row, census.statuses.get(row.node))
+                census = await past.read_census(row.node)
+                row = _update_from_inventory(row, census.statuses.get(row.node))
             rows.append(row)
         return Answer(rows, gaps)
 
@@ -43,15 +46,15 @@ def _is_asked_for(row: Suspect, wanted: Filter) -> bool:
     return wanted.node in (None, row.node) and (row.device in wanted.devices or row.serial in wanted.devices)
 
 
-def _as_it_is_now(suspect: Suspect, status: InventoryStatus | None) -> Suspect:
-    """Returns the suspect under its present name, or marked as gone. An inventory that is not ready tells neither."""
+def _update_from_inventory(suspect: Suspect, status: InventoryStatus | None) -> Suspect:
+    """Returns the suspect under its present name, or marked as gone. It stays as it is if the node is not ready."""
     if status is None or status.fingerprint is None or status.why_unready:
         return suspect
     present = [row for row in status.devices + status.detected if not row.missing_since]
-    if any(row.parent == suspect.device for row in present):
+    if any(row.parent == suspect.device for row in present):  # A card may be listed only as its partitions.
         return suspect
     for row in present:
-        if _is_row_of(suspect, row):
+        if _is_same_device(suspect, row):
             return suspect.replace(device=row.id, gone=False)
 
     # A resource with very many opaque IDs has no rows, so nothing tells whether the device is still among them.
@@ -60,6 +63,6 @@ def _as_it_is_now(suspect: Suspect, status: InventoryStatus | None) -> Suspect:
     return suspect if is_offered and not has_rows else suspect.replace(gone=True)
 
 
-def _is_row_of(suspect: Suspect, row: Device) -> bool:
+def _is_same_device(suspect: Suspect, row: Device) -> bool:
     """The hardware ID of holds from before 0.2.0 is only inferred, so the name and serial number count too."""
     return row.hardware_id == suspect.hardware_id or (row.id, row.serial) == (suspect.device, suspect.serial)

@@ -1,4 +1,4 @@
-"""Who used how much."""
+"""The query behind `devledger usage`: device hours, added up by namespace, owner, label or another grouping."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,10 +13,14 @@ from devledger.queries.query import Answer
 @dataclass(frozen=True)
 class Usage(Question[Total]):
     by: str
+    """What to group the holds by."""
     now: datetime = field(default_factory=now)
-    """Running holds count until then."""
+    """Running holds count until this time."""
 
-    async def _of(self, past: Past, wanted: Filter) -> Answer[Total]:
+    async def _query_tier(self, past: Past, wanted: Filter) -> Answer[Total]:
         totals = await past.tier.usage(wanted, self.by, self.now)
-        labels = [self.by.removeprefix(BY_LABEL)] * self.by.startswith(BY_LABEL)
-        return Answer([total for total in totals if total.device_hours], await past.doubts(wanted, labels))
+        label_keys = []
+        if self.by.startswith(BY_LABEL):
+            label_keys.append(self.by.removeprefix(BY_LABEL))
+        rows = [total for total in totals if total.device_hours]
+        return Answer(rows, await past.find_gaps(wanted, label_keys))

@@ -30,7 +30,7 @@ def levels(findings):
     ],
 )
 def test_the_namespace_must_admit_the_agent(labels, expected):
-    assert levels(checks.pod_security("ns", labels)) == expected
+    assert levels(checks.check_pod_security("ns", labels)) == expected
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_an_operator_must_lead(holder, renewed, expected):
     lease = checks.Lease.model_validate(
         {"spec": {"holderIdentity": holder, "renewTime": f"2026-01-01T{renewed}.000001Z"}}
     )
-    assert levels(checks.operator(lease, "ns", NOW)) == expected
+    assert levels(checks.check_operator(lease, "ns", NOW)) == expected
 
 
 def test_each_trouble_of_a_node_is_told_once():
@@ -50,7 +50,7 @@ def test_each_trouble_of_a_node_is_told_once():
         "problems": [{"reason": "InvalidSpec", "message": "{twice}"}, {"reason": "Other", "message": "dangling link"}],
     }
     broken = DeviceInventory.model_validate({"metadata": {"name": "a"}, "status": status})
-    found = [(one.subject, one.message) for one in checks.agents([broken], ["a", "b"], "ns")]
+    found = [(one.subject, one.message) for one in checks.check_agents([broken], ["a", "b"], "ns")]
     assert found == [
         ("deviceinventory/a", "InvalidSpec: id: {twice}"),
         ("deviceinventory/a", "Other: dangling link"),
@@ -59,14 +59,14 @@ def test_each_trouble_of_a_node_is_told_once():
 
 
 def test_the_webhook_is_missed_only_where_a_pod_has_a_pin():
-    assert levels(checks.webhook(None, [pod()])) == []
-    assert levels(checks.webhook(None, [pod(use="SIM-1")])) == ["warning"]
+    assert levels(checks.check_webhook(None, [pod()])) == []
+    assert levels(checks.check_webhook(None, [pod(use="SIM-1")])) == ["warning"]
 
 
 @pytest.mark.parametrize(("bundle", "expected"), [({}, ["problem"]), ({"caBundle": "eA=="}, [])])
 def test_the_webhook_needs_its_ca_bundle(bundle, expected):
     configuration = checks.WebhookConfiguration.model_validate({"webhooks": [{"name": "pins", "clientConfig": bundle}]})
-    assert levels(checks.webhook(configuration, [])) == expected
+    assert levels(checks.check_webhook(configuration, [])) == expected
 
 
 @pytest.mark.parametrize("reason", [*DegradedReason, *Waiting])
@@ -77,7 +77,7 @@ def test_every_reason_of_a_binding_has_a_remedy_of_its_own(reason):
         "message": "why",
     }
     binding = DeviceBinding.model_validate({"metadata": {}, "spec": {"podName": "p", "podUID": "p"}, "status": status})
-    (finding,) = checks.bindings([binding], [], NOW)
+    (finding,) = checks.check_bindings([binding], [], NOW)
     assert finding.level == ("problem" if isinstance(reason, DegradedReason) else "warning")
     assert not finding.remedy.startswith("See")
 
@@ -86,12 +86,12 @@ def test_every_reason_of_a_binding_has_a_remedy_of_its_own(reason):
 def test_a_gated_pod_must_be_given_a_reason_in_time(created, expected):
     spec = {"schedulingGates": [{"name": "devledger.io/pin"}]}
     gated = Pod.model_validate({"metadata": {"creationTimestamp": f"2026-01-01T{created}Z"}, "spec": spec})
-    assert levels(checks.bindings([], [gated], NOW)) == expected
+    assert levels(checks.check_bindings([], [gated], NOW)) == expected
 
 
 def test_pods_that_the_kubelet_failed_after_a_reboot_are_listed():
     failed = pod(name="early").replace(phase="Failed", reason="UnexpectedAdmissionError")
-    assert [one.subject for one in checks.admission([pod(), failed])] == ["pod/default/early"]
+    assert [one.subject for one in checks.check_admission([pod(), failed])] == ["pod/default/early"]
 
 
 @pytest.mark.parametrize(
@@ -108,12 +108,12 @@ def test_pods_that_the_kubelet_failed_after_a_reboot_are_listed():
 def test_a_pod_without_root_is_told_the_group_that_it_needs(security, mode, remedy):
     spec = {"securityContext": security, "containers": [container("main", 1)]}
     holder = SecuredPod.model_validate({"metadata": {"uid": "holder"}, "spec": spec})
-    found = checks.permissions([inventory(devices=cards(groupID=20, mode=mode), held=[hold("SIM-0")])], [holder])
+    found = checks.check_permissions([inventory(devices=cards(groupID=20, mode=mode), held=[hold("SIM-0")])], [holder])
     assert [remedy in one.remedy for one in found] == ([True] if remedy else [])
 
 
 def test_a_long_report_says_how_much_it_leaves_out():
-    findings = list(checks.agents([], [f"n{n}" for n in range(30)], "ns"))
+    findings = list(checks.check_agents([], [f"n{n}" for n in range(30)], "ns"))
     assert list(lines(findings, 10))[-1].endswith("20 more; -o wide lists them all.")
 
 
@@ -130,11 +130,11 @@ def test_a_long_report_says_how_much_it_leaves_out():
 def test_a_problem_that_gives_pods_the_wrong_hardware_fails_doctor(reason, level):
     status = {"conditions": [{"type": "Ready", "status": "True"}], "problems": [{"reason": reason, "message": "why"}]}
     troubled = DeviceInventory.model_validate({"metadata": {"name": "a"}, "status": status})
-    assert levels(checks.agents([troubled], ["a"], "ns")) == [level]
+    assert levels(checks.check_agents([troubled], ["a"], "ns")) == [level]
 
 
 def test_a_status_that_cannot_be_written_fails_doctor():
-    (finding,) = checks.agents([inventory(not_ready="StatusNotWritten")], [], "ns")
+    (finding,) = checks.check_agents([inventory(not_ready="StatusNotWritten")], [], "ns")
     assert (finding.level, "out of date" in finding.remedy) == ("problem", True)
 
 
@@ -150,7 +150,7 @@ def test_a_status_that_cannot_be_written_fails_doctor():
 )
 def test_the_archives_start_and_retention_are_no_gaps(state, lapse, expected):
     status = ArchiveStatus(database="sqlite", kept_since=NOW, **state)
-    found = checks.archive_copying(status, [Lapse(until=NOW, **lapse)])
+    found = checks.check_archive(status, [Lapse(until=NOW, **lapse)])
     assert [(one.level, one.message.split()[0]) for one in found] == expected
 
 
@@ -168,4 +168,4 @@ def test_the_archives_start_and_retention_are_no_gaps(state, lapse, expected):
 def test_a_cordon_must_come_into_force(phase, created, expected):
     metadata, spec = {"creationTimestamp": f"2026-01-01T{created}Z"}, {"node": "a", "device": "SIM-0", "reason": "hot"}
     cordon = DeviceCordon.model_validate({"metadata": metadata, "spec": spec, "status": {"phase": phase}})
-    assert levels(checks.cordons([cordon], NOW)) == expected
+    assert levels(checks.check_cordons([cordon], NOW)) == expected

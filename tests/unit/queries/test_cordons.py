@@ -38,20 +38,22 @@ CENSUS = from_inventories(
     ],
 )
 def test_an_id_names_one_physical_device(query, meant):
-    answer = Cordonable(query).among(CENSUS, [])
+    answer = Cordonable(query).answer_from_census(CENSUS, [])
     assert (list(map(str, answer.rows)), answer.found) == ([meant] * bool(meant), bool(meant))
 
 
 @pytest.mark.parametrize(("fields", "warned"), [({}, True), ({"source": "nvml"}, False)])
 def test_another_device_with_the_same_id_is_warned_of(fields, warned):
     census = from_inventories([inventory(devices=cards(1, **fields) + cards(1, "x.example/y", **fields))])
-    assert ["covers both" in gap.message for gap in Cordonable("SIM-0").among(census, []).gaps] == [True] * warned
+    assert ["covers both" in gap.message for gap in Cordonable("SIM-0").answer_from_census(census, []).gaps] == [
+        True
+    ] * warned
 
 
 @pytest.mark.parametrize(("query", "candidates"), [("SIM-1", "a/SIM-1, b/SIM-1"), ("MIG", "c/MIG-0, c/MIG-1")])
 def test_an_ambiguous_id_is_refused_with_the_candidates(query, candidates):
     with pytest.raises(InputError, match=f"matches 2 devices; name one of {candidates}$"):
-        Cordonable(query).among(CENSUS, [])
+        Cordonable(query).answer_from_census(CENSUS, [])
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,11 @@ def test_an_ambiguous_id_is_refused_with_the_candidates(query, candidates):
 )
 def test_which_cordons_an_uncordon_lifts(query, cordoned, lifted, whole):
     specs = (dict(zip(("node", "device"), each.split("/"), strict=True)) for each in cordoned)
-    (target,) = Cordonable(query, cordoned=True).among(CENSUS, [DeviceCordon(metadata={}, spec=s) for s in specs]).rows
+    (target,) = (
+        Cordonable(query, cordoned=True)
+        .answer_from_census(CENSUS, [DeviceCordon(metadata={}, spec=s) for s in specs])
+        .rows
+    )
     assert ([f"{one.spec.node}/{one.spec.device}" for one in target.cordons], target.whole) == (lifted, whole)
 
 

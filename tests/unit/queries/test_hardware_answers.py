@@ -4,7 +4,7 @@ from devledger.api.kinds import DeviceInventory
 from devledger.queries import checks
 from devledger.queries.census import from_inventories
 from devledger.queries.devices import Devices
-from devledger.queries.matching import matching
+from devledger.queries.matching import match_devices
 
 GPU = "nvidia.com/gpu"
 
@@ -29,11 +29,11 @@ def test_devices_lists_islands_and_detected_devices():
 
 @pytest.mark.parametrize("address", ["0000:3c:00.0", "3c:00.0", "00000000:3C:00.0", "node-1/3c:00.0"])
 def test_who_takes_a_pci_address_in_any_tool_s_spelling(address):
-    assert list(matching(address, from_inventories(NODES))) == [("node-1", GPU, "GPU-1")]
+    assert list(match_devices(address, from_inventories(NODES))) == [("node-1", GPU, "GPU-1")]
 
 
 def test_doctor_says_how_each_node_gives_its_gpus():
-    assert [(each.subject, each.message) for each in checks.gpus(NODES)] == [
+    assert [(each.subject, each.message) for each in checks.describe_gpus(NODES)] == [
         ("node/node-1", f"2 of {GPU} given by CDI; a pod needs nothing further"),
         ("node/node-1", f"1 of {GPU} given by Variable; a pod needs a runtime class"),
     ]

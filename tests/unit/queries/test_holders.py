@@ -4,10 +4,11 @@ import pytest
 
 from devledger.api.kinds import DeviceHistory
 from devledger.queries.census import DeviceName, Scope, from_inventories
+from devledger.queries.device_users import find_bystanders
 from devledger.queries.devices import Devices
-from devledger.queries.matching import Match, matching
+from devledger.queries.matching import Match, match_devices
 from devledger.queries.pod_access import SecuredPod
-from devledger.queries.who import Who, bystanders
+from devledger.queries.who import Who
 from tests.unit.placement.builders import GPU, cards, hold, inventory
 from tests.unit.queries.builders import ask
 
@@ -47,7 +48,7 @@ def who(query, *inventories, since=None, histories=None):
 )
 def test_a_device_is_found_by_any_of_its_names(query, expected):
     census = from_inventories([inventory("a", cards(changed=DETAILS) + MIG), inventory("b", cards(11))])
-    assert sorted(f"{node}/{device}" for node, _, device in matching(query, census)) == expected
+    assert sorted(f"{node}/{device}" for node, _, device in match_devices(query, census)) == expected
 
 
 def test_history_and_inventory_give_each_past_holder_once():
@@ -93,7 +94,7 @@ PRIVILEGED = {"containers": [{"name": "c", "securityContext": {"privileged": Tru
 def test_a_pod_may_reach_a_device_without_asking(spec, phase, expected):
     pod = SecuredPod.model_validate({"spec": {"nodeName": "a", **spec}, "status": {"phase": phase}})
     assert [
-        one.state for one in bystanders([pod], {DeviceName("a", GPU, "SIM-1"): Match({"/dev/sim1"})}, [])
+        one.state for one in find_bystanders([pod], {DeviceName("a", GPU, "SIM-1"): Match({"/dev/sim1"})}, [])
     ] == expected
 
 
@@ -137,7 +138,7 @@ def test_a_placeholder_is_no_device_and_may_be_any():
     assert who("SIM-1", node) == ([("holder", "MayHold")], ["UnknownDevice"])
     assert who("USB-0", node) == ([], [])
     census = from_inventories([node])
-    assert matching("unknown", census) == matching("SIM-0-3", census) == {}
+    assert match_devices("unknown", census) == match_devices("SIM-0-3", census) == {}
     assert [(row.device.id, len(row.holders), row.incomplete) for row in Devices().among(census).rows] == [
         ("SIM-0", 0, ["UnknownDevice"]),
         ("SIM-1", 0, ["UnknownDevice"]),

@@ -106,7 +106,11 @@ def test_who_shows_each_pods_share_once_and_what_is_left():
     ],
 )
 def test_who_shows_for_whom_a_device_is_kept(state, scope, expected):
-    rows = Who("SIM-2", scope=scope).among(from_inventories([inventory(**state)]), pods=[pod(name="next")]).rows
+    rows = (
+        Who("SIM-2", scope=scope)
+        .answer_from_census(from_inventories([inventory(**state)]), pods=[pod(name="next")])
+        .rows
+    )
     assert [(one.pod, one.state) for one in rows] == expected
 
 
@@ -121,7 +125,7 @@ def test_who_shows_for_whom_a_device_is_kept(state, scope, expected):
     ],
 )
 def test_doctor_shows_reservations(pods, level, told):
-    (finding,) = checks.reservations([inventory(reserved=kept())], pods, NOW)
+    (finding,) = checks.check_reservations([inventory(reserved=kept())], pods, NOW)
     assert (finding.level, told in finding.message) == (level, True)
 
 
@@ -129,7 +133,7 @@ def test_doctor_gives_the_way_out_of_a_rolling_update_that_waits_for_itself():
     message = describe_deadlock(Holding("default", "ReplicaSet/web-5c4b", GPU, "SIM-3"), "node-1")
     status = {"phase": "Pending", "reason": "DeviceBusy", "message": message}
     binding = DeviceBinding.model_validate({"metadata": {}, "spec": {"podName": "p", "podUID": "p"}, "status": status})
-    (finding,) = checks.bindings([binding], [], NOW)
+    (finding,) = checks.check_bindings([binding], [], NOW)
     assert "maxSurge: 0" in finding.remedy
 
 
@@ -143,7 +147,7 @@ def test_doctor_gives_the_way_out_of_a_rolling_update_that_waits_for_itself():
 )
 def test_doctor_passes_on_what_a_cluster_lacks_for_dra(reason, level, remedy):
     status = {"conditions": [{"type": "Ready", "status": "True"}], "problems": [{"reason": reason, "message": "{why}"}]}
-    (finding,) = checks.agents(
+    (finding,) = checks.check_agents(
         [DeviceInventory.model_validate({"metadata": {"name": "a"}, "status": status})], [], "ns"
     )
     assert (finding.level, finding.message, remedy in finding.remedy) == (level, f"{reason}: {{why}}", True)
