@@ -42,9 +42,11 @@ def _translate_errors() -> Iterator[None]:
     try:
         yield
     except TimeoutError:
-        raise ArchiveDownError(f"it gave no answer in {_DISCOVERY_SECONDS} s") from None
+        raise ArchiveDownError(f"it did not respond within {_DISCOVERY_SECONDS} s") from None
     except ValidationError:
-        raise ArchiveDownError("its answer cannot be read; give it the same version as this command") from None
+        raise ArchiveDownError(
+            "its response cannot be parsed; use the same version for the archive and this command"
+        ) from None
     except BadRequestError as error:
         raise InputError(str(error)) from None
     except ApiError as error:

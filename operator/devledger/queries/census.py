@@ -79,7 +79,7 @@ class Census:
             if assignment.omitted and assignment.ended_at is None and assignment.unnamed:
                 self.only_counted.add((assignment.pod_uid, assignment.resource))
                 pod = f"{node}: {assignment.namespace}/{assignment.pod}"
-                message = f"{pod}: {assignment.unnamed} more of its {assignment.resource} are counted, not named."
+                message = f"{pod}: {assignment.unnamed} more of its {assignment.resource} are counted but not listed."
                 self.gaps.append(Gap(Lack.LIST_CUT, message, node))
 
     def find_unknown_device_gaps(self, holdings: Iterable[Holding]) -> Iterator[Gap]:
@@ -87,7 +87,7 @@ class Census:
         for holding in holdings:
             record, use = holding
             if use.id == UNKNOWN and not self.is_only_counted(holding):
-                message = f"{record.node}: {record.namespace}/{record.pod}: nothing tells which {use.resource} it got."
+                message = f"{record.node}: it is not known which {use.resource} {record.namespace}/{record.pod} got."
                 yield Gap(Lack.UNKNOWN_DEVICE, message, record.node)
 
 
@@ -119,7 +119,7 @@ def count_held_ids(status: InventoryStatus, resource: str) -> int:
 
 
 def build_not_ready_gap(node: str, reason: str) -> Gap:
-    return Gap(Lack.NOT_READY, f"Not ready: {node} ({reason}). `devledger doctor` tells more.", node)
+    return Gap(Lack.NOT_READY, f"Not ready: {node} ({reason}). Run `devledger doctor` for details.", node)
 
 
 def find_not_ready_gaps(inventory: DeviceInventory) -> Iterator[Gap]:
@@ -130,7 +130,8 @@ def find_not_ready_gaps(inventory: DeviceInventory) -> Iterator[Gap]:
 def find_abridged_gaps(node: str, rows: Iterable[Device], selector: Selector) -> Iterator[Gap]:
     """Yields a gap if the selector reads attributes, and the inventory had to leave some out to save space."""
     if selector.reads_attributes and any(row.abridged for row in rows):
-        yield Gap(Lack.LIST_CUT, f"{node}: its inventory has no room for all attributes of its devices.", node)
+        message = f"{node}: the inventory is too large to list all device attributes, so matches may be missing."
+        yield Gap(Lack.LIST_CUT, message, node)
 
 
 def from_inventories(inventories: Iterable[DeviceInventory]) -> Census:
@@ -181,6 +182,6 @@ async def take(cluster: Reader, scope: Scope, node: str | None = None) -> Census
         bindings = [binding async for binding in cluster.read(DeviceBinding, kinds.BINDINGS, namespace)]
     census = _build_census_from_bindings(bindings)
     census.namespace = namespace
-    message = "You may not list deviceinventories, so this is only what your bindings tell."
+    message = "You may not list deviceinventories, so only the devices in your DeviceBindings are shown."
     census.gaps.append(Gap(Lack.FORBIDDEN, message))
     return census

@@ -111,25 +111,29 @@ def check_pod_security(namespace: str, labels: Mapping[str, str] | None) -> Iter
     subject = f"namespace/{namespace}"
     remedy = f"Run `kubectl label --overwrite ns {namespace} {_ENFORCE_LABEL}=privileged`."
     if labels is None:
-        yield _build_problem(subject, "does not exist", "Install devledger, or name its namespace with -n.")
+        yield _build_problem(
+            subject, "does not exist", "Install devledger, or pass the namespace that it is installed in with -n."
+        )
     elif _ENFORCE_LABEL not in labels:
         yield _build_warning(
-            subject, "has no Pod Security label, so a strict cluster default would refuse the agent", remedy
+            subject, "has no Pod Security label, so a strict cluster default would reject the agent's pods", remedy
         )
     elif labels[_ENFORCE_LABEL] != "privileged":
         yield _build_problem(
-            subject, f"enforces {labels[_ENFORCE_LABEL]}, which refuses the agent's host mounts", remedy
+            subject, f"enforces the level {labels[_ENFORCE_LABEL]}, which forbids the agent's host mounts", remedy
         )
 
 
 def check_operator(lease: Lease | None, namespace: str, at: datetime) -> Iterator[Finding]:
-    if not (lease and lease.is_held(at)):
-        last = f"since {format_time(lease.renewed_at)}" if lease and lease.renewed_at else "yet"
-        yield _build_problem(
-            f"lease/{names.OPERATOR_LEASE}",
-            f"no operator has led {last}, so bindings and conditions are not kept up",
-            f"Read `kubectl -n {namespace} logs deployment/devledger-operator`.",
-        )
+    if lease and lease.is_held(at):
+        yield Finding(level=Level.OK, message=f"replica {lease.holder} holds the leader Lease")
+        return
+    when = f"since {format_time(lease.renewed_at)}" if lease and lease.renewed_at else "yet"
+    yield _build_problem(
+        f"lease/{names.OPERATOR_LEASE}",
+        f"no replica has held the leader Lease {when}, so bindings and conditions are not being updated",
+        f"Read `kubectl -n {namespace} logs deployment/devledger-operator`.",
+    )
 
 
 def check_agents(inventories: Iterable[DeviceInventory], nodes: Iterable[str], namespace: str) -> Iterator[Finding]:
@@ -138,7 +142,9 @@ def check_agents(inventories: Iterable[DeviceInventory], nodes: Iterable[str], n
         nodes_without_inventory.discard(inventory.metadata.name)
         yield from _check_inventory(inventory, namespace)
     for name in sorted(nodes_without_inventory):
-        yield _build_problem(f"node/{name}", "has no inventory", "The operator creates it. Check that it runs.")
+        yield _build_problem(
+            f"node/{name}", "has no inventory", "The operator creates it. Check that the operator is running."
+        )
 
 
 def _check_inventory(inventory: DeviceInventory, namespace: str) -> Iterator[Finding]:
@@ -146,7 +152,7 @@ def _check_inventory(inventory: DeviceInventory, namespace: str) -> Iterator[Fin
     subject = f"deviceinventory/{name}"
     reported_text = ""  # A condition repeats the message of the source or problem behind it, which is shown only once.
     if not status.conditions:
-        yield _build_problem(subject, "has no conditions", "The operator writes them. Check that it runs.")
+        yield _build_problem(subject, "has no conditions", "The operator writes them. Check that it is running.")
     for condition in status.conditions:
         if condition.status != "True":
             remedy = REMEDIES.get(condition.reason, "See `kubectl describe dinv {name}`.")
@@ -160,7 +166,7 @@ def _check_inventory(inventory: DeviceInventory, namespace: str) -> Iterator[Fin
             yield _build_problem(subject, f"{source.name}: {source.message}", REMEDIES[InventoryReason.SOURCE_FAILED])
     for problem in status.problems:
         if problem.message not in reported_text:
-            remedy = "Correct that field of the spec." if problem.field else "Mend on the node what the message names."
+            remedy = "Correct that field of the spec." if problem.field else "Fix the cause on the node."
             build_finding = _build_problem if problem.reason in _SEVERE_PROBLEMS else _build_warning
             message = ": ".join(part for part in (problem.reason, problem.field, problem.message) if part)
             remedy = REMEDIES.get(problem.reason, remedy)
@@ -173,7 +179,9 @@ def describe_gpus(inventories: Iterable[DeviceInventory]) -> Iterator[Finding]:
         gpus = [row for row in inventory.status.devices if row.given_by]
         counts = Counter((gpu.resource, gpu.given_by, gpu.pod_needs) for gpu in gpus)
         for (resource, method, needs), count in counts.items():
-            message = f"{count} of {resource} given by {method}; a pod needs {needs or 'nothing further'}"
+            message = (
+                f"{count} of {resource} passed to containers by {method}; a pod needs {needs or 'no extra settings'}"
+            )
             yield Finding(level=Level.OK, subject=f"node/{inventory.metadata.name}", message=message)
 
 
@@ -182,12 +190,12 @@ def check_webhook(configuration: WebhookConfiguration | None, pods: Iterable[Pod
     if configuration is None:
         pinned = [f"{pod.namespace}/{pod.name}" for pod in pods if not pod.ended and _has_pin(pod)]
         if pinned:
-            message = f"is not installed, so nothing picks a node for the pins of {format_short_list(pinned)}"
+            message = f"is not installed, so no node is picked for the pinned pods {format_short_list(pinned)}"
             yield _build_warning(subject, message, "Run `kubectl apply -k manifests/pins`.")
         return
     for hook in configuration.webhooks:
         if not hook.ca_bundle:
-            remedy = "The operator fills it when it runs with --pins. Tell your GitOps tool to leave that field alone."
+            remedy = "The operator sets it when it runs with --pins. Make your GitOps tool ignore that field."
             yield _build_problem(subject, "has no caBundle, so no pinned pod can be created", remedy)
         if hook.failure_policy != "Fail":
             yield _build_problem(
@@ -225,7 +233,9 @@ def check_bindings(bindings: Iterable[DeviceBinding], pods: Iterable[Pod], at: d
         if is_gated and pod.uid not in pods_with_binding and _is_overdue(pod.created_at, at):
             remedy = "Check that the operator runs with --pins. After an uninstall, see `devledger cleanup`."
             yield _build_problem(
-                f"pod/{pod.namespace}/{pod.name}", "is held by devledger's gate, with no reason given", remedy
+                f"pod/{pod.namespace}/{pod.name}",
+                "is held by devledger's scheduling gate, and has no binding that says why",
+                remedy,
             )
 
 
@@ -242,17 +252,17 @@ def check_reservations(inventories: Iterable[DeviceInventory], pods: Iterable[Po
 
     for uid, devices in devices_by_pod.items():
         verb = "are" if len(devices) > 1 else "is"
-        message = f"{format_short_list(devices)} {verb} kept for it"
+        message = f"{format_short_list(devices)} {verb} reserved for it"
         pod = pod_by_uid.get(uid)
         if pod is None:
             yield _build_warning(
-                f"pod {uid}", f"is gone, but {message}", "The operator frees them. Check that it runs."
+                f"pod {uid}", f"is gone, but {message}", "The operator removes reservations. Check that it is running."
             )
             continue
         subject = f"pod/{pod.namespace}/{pod.name}"
         if uid in placed_pods and _is_ignored_by_scheduler(pod, at):
-            remedy = "Check that this scheduler exists and runs. The reservation lapses by itself."
-            message += f", but the scheduler {pod.scheduler_name} has not looked at it"
+            remedy = "Check that this scheduler exists and is running. The reservation expires by itself."
+            message += f", but the scheduler {pod.scheduler_name} has not tried to schedule it"
             yield _build_warning(subject, message, remedy)
         else:
             yield Finding(level=Level.OK, subject=subject, message=message)
@@ -270,9 +280,9 @@ def describe_unavailable_archive(service: ApiService, cause: str) -> Finding:
         cause = service.message
     return _build_problem(
         f"apiservice/{archive.API_SERVICE}",
-        f"is unavailable ({cause}). Until it answers or is removed, no namespace can finish being deleted",
+        f"is unavailable ({cause}). Until it responds or is removed, no namespace can finish being deleted",
         f"Read `kubectl -n {service.namespace} logs deploy/{archive.NAME}`. "
-        f"To do without the archive, run `kubectl delete apiservice {archive.API_SERVICE}`; its data stays.",
+        f"To do without the archive, run `kubectl delete apiservice {archive.API_SERVICE}`. Its data is kept.",
     )
 
 
@@ -280,7 +290,7 @@ def check_archive(status: archive.ArchiveStatus, missing_periods: Iterable[Lapse
     """Checks that the archive keeps up with the nodes' histories, and has lost no holds."""
     subject = f"deployment/{archive.NAME}"
     if status.problem:
-        remedy = "Bring the database back, or give it room. Until then each node's DeviceHistory keeps its last holds."
+        remedy = "Restart the database, or give it more space. Until then, each node's history keeps its latest holds."
         yield _build_problem(subject, f"cannot use its database: {status.problem}", remedy)
     elif status.behind:
         remedy = "It catches up by itself after a start or an outage. If this lasts, give it or its database more CPU."
@@ -291,7 +301,7 @@ def check_archive(status: archive.ArchiveStatus, missing_periods: Iterable[Lapse
             yield _build_warning(
                 f"node/{period.node}",
                 f"holds that ended from {format_time(period.since)} to {format_time(period.until)} may be missing",
-                "Nothing brings them back. Answers that reach into that time say so.",
+                "They cannot be recovered. An answer that covers that period warns that it may be incomplete.",
             )
 
 
@@ -301,19 +311,19 @@ def check_cordons(cordons: Iterable[DeviceCordon], at: datetime) -> Iterator[Fin
         is_pending = status.phase in (None, CordonPhase.PENDING)
         is_stuck = is_pending and _is_overdue(cordon.metadata.creation_timestamp, at)
         if status.phase in _NOT_IN_FORCE or is_stuck:
-            message = f"is not in force: {status.message or 'the operator has not taken it up'}"
-            yield _build_warning(f"devicecordon/{name}", message, f"Mend that, or run `kubectl delete dcordon {name}`.")
+            message = f"is not in force: {status.message or 'the operator has not processed it'}"
+            yield _build_warning(f"devicecordon/{name}", message, f"Fix that, or run `kubectl delete dcordon {name}`.")
 
 
 def check_admission(pods: Iterable[Pod]) -> Iterator[Finding]:
     for pod in pods:
         if pod.phase == "Failed" and pod.reason == "UnexpectedAdmissionError" and pod.resources:
-            replaced = "Its controller replaces it" if pod.owners else "Nothing replaces it, so create it again"
+            replaced = "Its controller replaces it" if pod.owners else "It has no controller, so create it again"
             yield _build_warning(
                 f"pod/{pod.namespace}/{pod.name}",
-                f"failed with UnexpectedAdmissionError on {pod.node_name}, as pods do when a kubelet starts after a "
-                "reboot before any device plugin has registered",
-                f"{replaced}. Remove this one with `kubectl -n {pod.namespace} delete pod {pod.name}`.",
+                f"failed with UnexpectedAdmissionError on {pod.node_name}, which happens after a reboot when "
+                "the kubelet starts before the device plugin has registered",
+                f"{replaced}. Delete the failed pod with `kubectl -n {pod.namespace} delete pod {pod.name}`.",
             )
 
 
@@ -330,5 +340,5 @@ def check_permissions(inventories: Iterable[DeviceInventory], pods: Iterable[Sec
                 row = row_by_id.get((assignment.resource, device_id))
                 remedy = suggest_permission_fix(pod, assignment.container, row) if row else None
                 if remedy:
-                    message = f"container {assignment.container} runs without root, and may not open {device_id}"
+                    message = f"container {assignment.container} runs as non-root and cannot open {device_id}"
                     yield _build_warning(f"pod/{pod.namespace}/{pod.name}", message, remedy)

@@ -60,38 +60,42 @@ class _CheckRunner:
 
     async def run_all(self) -> list[Finding]:
         findings = await self._run("CRDs", self._check_crds, "all are installed")
-        findings += await self._run("Pod Security", self._check_pod_security, "the namespace admits the agent")
-        findings += await self._run("Operator", self._check_operator, "one leads")
+        findings += await self._run("Pod Security", self._check_pod_security, "the namespace allows the agent's pods")
+        findings += await self._run("Operator", self._check_operator)
         findings += await self._run(
-            "Pins", self._check_webhook, "the webhook is in order, or is not installed and not needed"
+            "Pins", self._check_webhook, "the webhook is configured correctly, or is not installed and no pod has a pin"
         )
-        findings += await self._run("Admission", self._check_admission, "the kubelet has failed no pod over a device")
         findings += await self._run(
-            "Archive", self._check_archive, "is not installed, so each node keeps its last holds only"
+            "Admission", self._check_admission, "no pod that requests a device was rejected by its kubelet"
+        )
+        findings += await self._run(
+            "Archive", self._check_archive, "not installed, so only each node's latest holds are kept"
         )
         if not self._has_required_crds:
             return findings
         findings += await self._run("Agents", self._check_agents, "every node's inventory is ready")
-        findings += await self._run("GPUs", self._describe_gpus, "devledger serves none of NVIDIA's")
-        findings += await self._run("Bindings", self._check_bindings, "none waits or is degraded")
-        findings += await self._run("Reservations", self._check_reservations, "no device is kept for a pod")
-        findings += await self._run("Permissions", self._check_permissions, "no pod lacks its device's group")
-        findings += await self._run("Cordons", self._check_cordons, "each is in force")
-        findings += await self._run("Handlers", self._check_handlers, "none is failing")
+        findings += await self._run("GPUs", self._describe_gpus, "devledger serves no NVIDIA GPUs")
+        findings += await self._run("Bindings", self._check_bindings, "no binding is pending or degraded")
+        findings += await self._run("Reservations", self._check_reservations, "no device is reserved for a pod")
+        findings += await self._run(
+            "Permissions", self._check_permissions, "no non-root container is known to lack access to its device"
+        )
+        findings += await self._run("Cordons", self._check_cordons, "all cordons are in force")
+        findings += await self._run("Handlers", self._check_handlers, "no handler is failing")
         return findings
 
     async def _run(
-        self, title: str, check: Callable[[], Awaitable[Iterable[Finding]]], ok_message: str
+        self, title: str, check: Callable[[], Awaitable[Iterable[Finding]]], ok_message: str = ""
     ) -> list[Finding]:
         """Runs one check, and returns its findings with the problems first. If it has none, `ok_message` is shown."""
         try:
             findings = sorted(await check(), key=lambda finding: finding.level is not Level.PROBLEM)
         except ForbiddenError as error:
-            remedy = "Run doctor as a user who may read that."
+            remedy = "Run doctor as a user who has that permission."
             findings = [Finding(level=Level.SKIPPED, message=str(error), remedy=remedy)]
 
         for gap in self._cluster.gaps:  # These are the objects that did not parse.
-            remedy = "If a later release wrote it, use that release's command line."
+            remedy = "If a later release wrote the object, use that release's devledger command."
             findings.append(Finding(level=Level.WARNING, message=gap.message, remedy=remedy))
         self._cluster.gaps.clear()
 
@@ -170,7 +174,8 @@ class _CheckRunner:
             return [checks.describe_unavailable_archive(service, str(error))]
         if findings := list(checks.check_archive(status, missing_periods)):
             return findings
-        return [Finding(level=Level.OK, message=f"has copied every history to {status.database}, with no recent gap")]
+        message = f"has copied all histories to {status.database}, and lost no holds recently"
+        return [Finding(level=Level.OK, message=message)]
 
     async def _check_agents(self) -> Iterable[Finding]:
         inventory_by_node = await self._read_inventories_by_node()

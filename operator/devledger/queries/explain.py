@@ -107,9 +107,11 @@ def _describe_assignments(inventory: DeviceInventory, assignments: Sequence[Assi
 def _describe_held_devices(node: str, held: Sequence[HeldDevice], unnamed_count: int, notes: Sequence[str]) -> Place:
     gaps = []
     if unnamed_count:
-        gaps.append(Gap(Lack.LIST_CUT, f"The pod has {unnamed_count} further IDs, which are only counted."))
+        gaps.append(
+            Gap(Lack.LIST_CUT, f"The pod has {unnamed_count} more device IDs, which are counted but not listed.")
+        )
     if any(device.unknown for device in held):
-        gaps.append(Gap(Lack.UNKNOWN_DEVICE, "The pod has a device, and nothing tells which."))
+        gaps.append(Gap(Lack.UNKNOWN_DEVICE, "The pod has a device that could not be identified."))
     device_ids = list(dict.fromkeys(device.id for device in held if not device.unknown))
     largest_share = max((device.memory_mib or 0 for device in held), default=0)
     return Place(node, device_ids, notes, gaps, largest_share or None)

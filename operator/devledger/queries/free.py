@@ -199,7 +199,7 @@ class _CapacityCounter:
         if not pool.unlisted or not self._selector.matches_resource(resource):
             return
         if any(term.key != RESOURCE for term in self._selector.terms):
-            message = f"{node_name}: {pool.unlisted} of {resource} are counted but not listed, so may match or not."
+            message = f"{node_name}: {pool.unlisted} of {resource} are not listed, so the selector cannot check them."
             self._gaps.append(Gap(Lack.LIST_CUT, message, node_name))
 
 
@@ -296,7 +296,7 @@ def _build_unattributed_gap(status: InventoryStatus, node_name: str, resource: s
         is_running = assignment.resource == resource and not assignment.ended_at
         if is_running and any(device.unknown for device in assignment.devices):
             reason = Lack.UNKNOWN_DEVICE
-    message = f"{node_name}: it is known how many of {resource} are used, but not which ones."
+    message = f"{node_name}: the number of {resource} in use is known, but not which devices they are."
     return Gap(reason, message, node_name)
 
 

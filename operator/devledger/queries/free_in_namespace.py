@@ -30,7 +30,9 @@ class FreeInNamespace:
                     raise
                 return await self._ask_archive(cluster)
             except ArchiveDownError as error:
-                raise ForbiddenError(f"{refusal}; the archive could tell you, but is unavailable: {error}") from None
+                raise ForbiddenError(
+                    f"{refusal}; the archive could answer instead, but is unavailable: {error}"
+                ) from None
 
     async def _ask_archive(self, cluster: Reader) -> Answer[Capacity]:
         namespace = self.namespace or cluster.client.namespace

@@ -14,8 +14,8 @@ _REPORT_DROPS_FOR = timedelta(days=1)
 _STATUS_GRACE_PERIOD = timedelta(minutes=1)  # How long the operator may take to give a new handler a status.
 _REMEDIES: dict[str, str] = {
     HandlerReason.INVALID_SPEC: "Correct that field.",
-    HandlerReason.BROKEN_REFERENCE: "Create or correct what the message names, in the handler's namespace.",
-    HandlerReason.FAILING: "Mend what the message names, and try it with `devledger handler test {name}`.",
+    HandlerReason.BROKEN_REFERENCE: "Create or correct the object that the message names, in the handler's namespace.",
+    HandlerReason.FAILING: "Fix the cause, and test the handler with `devledger handler test {name}`.",
 }
 
 
@@ -28,16 +28,16 @@ def judge(handler: DeviceHandler, namespace: str, at: datetime) -> Iterator[Find
         return Finding(level=level, subject=f"{metadata.namespace}/{metadata.name}", message=message, remedy=remedy)
 
     if metadata.namespace != namespace:
-        yield build_finding(Level.WARNING, "it does nothing in this namespace", f"Create it in {namespace}.")
+        yield build_finding(Level.WARNING, "handlers in this namespace are ignored", f"Create it in {namespace}.")
     elif status.ready and status.ready.status != "True":
         remedy = _REMEDIES.get(status.ready.reason, "").format(name=metadata.name)
         yield build_finding(Level.PROBLEM, f"{status.ready.reason}: {status.ready.message}", remedy)
     elif not status.ready and age > _STATUS_GRACE_PERIOD:
-        remedy = "Check that the operator is of this release, and that its Role covers devicehandlers."
-        yield build_finding(Level.PROBLEM, "the operator has not taken it up", remedy)
+        remedy = "Check that the operator is the same release as this command, and that its Role covers devicehandlers."
+        yield build_finding(Level.PROBLEM, "the operator has not processed it", remedy)
     if status.last_dropped_time and at - status.last_dropped_time < _REPORT_DROPS_FOR:
-        message = f"it has given up {status.dropped}, the last being {status.last_dropped}"
-        yield build_finding(Level.WARNING, message, "The operator's log names each. Act on them by hand.")
+        message = f"it has dropped {status.dropped} of its actions; the last was {status.last_dropped}"
+        yield build_finding(Level.WARNING, message, "The operator's log lists them. Carry them out by hand.")
 
 
 async def check_handlers(cluster: Reader, namespace: str) -> list[Finding]:

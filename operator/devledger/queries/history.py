@@ -23,11 +23,11 @@ class History(Question[HoldRecord]):
         rows = fetched[: self.limit]
         gaps = await past.find_gaps(wanted)
         if len(fetched) > len(rows):
-            gaps.append(Gap(Lack.LIST_CUT, f"There are more holds than the {len(rows)} that began last."))
+            gaps.append(Gap(Lack.LIST_CUT, f"There are more holds than the latest {len(rows)} shown."))
         if any(row.predates_labels for row in rows):
             gaps.append(Gap(Lack.NOT_RECORDED, _NO_LABELS_MESSAGE))
         if any(UNKNOWN in row.devices for row in rows):
-            gaps.append(Gap(Lack.UNKNOWN_DEVICE, f'"{UNKNOWN}" stands for devices that nothing names.'))
+            gaps.append(Gap(Lack.UNKNOWN_DEVICE, f'"{UNKNOWN}" stands for devices that could not be identified.'))
         return Answer(rows, gaps)
 
 
@@ -42,7 +42,7 @@ class Changes(Question[NodeChange]):
         rows = fetched[: self.limit]
         gaps = list(past.gaps)
         if len(fetched) > len(rows):
-            gaps.append(Gap(Lack.LIST_CUT, f"There are more changes than the last {len(rows)}."))
+            gaps.append(Gap(Lack.LIST_CUT, f"There are more changes than the latest {len(rows)} shown."))
         return Answer(rows, gaps)
 
 

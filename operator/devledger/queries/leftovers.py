@@ -43,7 +43,9 @@ class Leftovers:
                 leftovers.append(Leftover(kind=kinds.PODS.kind, namespace=pod.namespace, name=pod.name, state="Gated"))
         if await cluster.get(WebhookConfiguration, kinds.WEBHOOKS, names.WEBHOOK_CONFIGURATION):
             leftovers.append(Leftover(kind=kinds.WEBHOOKS.kind, name=names.WEBHOOK_CONFIGURATION, state="Installed"))
-        with cluster.gap_if_forbidden("You may not read APIServices, so the archive's may be left."):
+        with cluster.gap_if_forbidden(
+            "You may not read APIServices, so it is not known whether the archive's remains."
+        ):
             if service := await cluster.get(ApiService, kinds.API_SERVICES, archive.API_SERVICE):
                 backend = await cluster.get(CoreModel, _SERVICES, archive.NAME, service.namespace)
                 state = "Registered" if backend else "Stranded"

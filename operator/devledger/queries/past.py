@@ -32,8 +32,8 @@ T = TypeVar("T")
 
 _HOLDS_SAMPLED = 20  # How many of a name's latest holds are read to find the hardware behind it.
 _OWNER_HINT = (
-    "A hold names its pod's own controller, and the Deployment or CronJob that the controller's name shows. "
-    "For anything above those, ask for its Job or StatefulSet, or use -l."
+    "A hold records only its pod's controller, and that controller's Deployment or CronJob. "
+    "For any other owner, ask for its Job or StatefulSet, or use -l."
 )
 
 
@@ -88,7 +88,7 @@ class Past:
             # A pod whose device is unknown may have had the one that was asked about.
             for record in await self.tier.holds(wanted.replace(devices=(UNKNOWN,)), 1):
                 example = f"{record.namespace}/{record.pod} on {record.node}"
-                message = f"Nothing tells which devices some pods had, such as {example}."
+                message = f"The devices of some pods are not known, such as those of {example}."
                 gaps.append(Gap(Lack.UNKNOWN_DEVICE, message))
         return gaps
 
@@ -124,14 +124,14 @@ def _resolve_other_name(wanted: Filter, text: str, census: Census) -> Filter | N
     matched = {(name.node, name.id) for name in matches}
     all_ids = [(node, row.id) for node, row in rows] + [(name.node, name.id) for name, _ in held]
     if any(device_id in ids and (node, device_id) not in matched for node, device_id in all_ids):
-        raise InputError(f'"{text}" is another device on each node; name one as NODE/ID')
+        raise InputError(f'"{text}" is a different device on each node; name one as NODE/ID')
     return wanted.replace(devices=tuple(sorted(ids)))
 
 
 def coverage_gaps(coverage: Coverage) -> Iterator[Gap]:
     """Yields a gap for each period and each node of which a tier says that it may be missing holds."""
     if coverage.behind:
-        message = "The archive is behind, so the latest holds may be missing. `devledger doctor` tells more."
+        message = "The archive is behind, so the latest holds may be missing. Run `devledger doctor` for details."
         yield Gap(Lack.ARCHIVE_BEHIND, message)
     yield from _describe_missing_periods(coverage.lapses)
     for node, reason in sorted(coverage.unready.items()):
@@ -142,8 +142,8 @@ def _describe_missing_periods(periods: Iterable[Lapse]) -> Iterator[Gap]:
     """Yields the latest period first, because the answer is complete only after that one."""
     for period in sorted(periods, key=lambda period: period.until, reverse=True):
         subject = f"The history of {period.node}" if period.node else "The history"
-        when = f"between {format_time(period.since)} and then" if period.since else "before"
-        message = f"{subject} is whole from {format_time(period.until)}. Pods that ended {when} may be missing."
+        when = f"between {format_time(period.since)} and then" if period.since else "before then"
+        message = f"{subject} is complete from {format_time(period.until)}. Pods that ended {when} may be missing."
         yield Gap(Lack.HISTORY_SHORT, message, period.node, whole_from=period.until)
 
 
@@ -156,7 +156,9 @@ def _find_not_recorded_gaps(coverage: Coverage, wanted: Filter, labels: set[str]
         message = f"An earlier release recorded holds until {format_time(unlabelled_until)}, and those {lacking}."
         yield Gap(Lack.NOT_RECORDED, message, whole_from=unlabelled_until)
     for key in sorted(labels.difference(coverage.copied_labels)):
-        yield Gap(Lack.NOT_RECORDED, f'No hold has the label "{key}". Agents keep the labels that --copy-label names.')
+        yield Gap(
+            Lack.NOT_RECORDED, f'No hold has the label "{key}". Agents record only the labels given with --copy-label.'
+        )
 
 
 async def run_with_archive(

@@ -170,7 +170,7 @@ async def load_from_bindings(cluster: Reader, wanted: Filter) -> Reading:
     for node, assignments in assignments_by_node.items():
         loaded.census.note_held_devices(node, assignments)
         loaded.tier.add(node, [], assignments)
-    message = "You may not list devicehistories, so pods that were deleted are missing. The archive would tell of them."
+    message = "You may not list devicehistories, so pods that were deleted are missing. The archive can show them."
     loaded.census.gaps.append(Gap(Lack.FORBIDDEN, message))
     return loaded
 

@@ -25,7 +25,9 @@ class Suspects(Question[Suspect]):
         gaps = await past.find_gaps(wanted)
         if ranking.cut_at:
             message = f"Only the {MOST_TRIALS:,} holds since {format_time(ranking.cut_at)} were evaluated."
-            gaps.append(Gap(Lack.LIST_CUT, f"{message} --node or --until reaches further.", whole_from=ranking.cut_at))
+            gaps.append(
+                Gap(Lack.LIST_CUT, f"{message} Use --node or --until to see earlier ones.", whole_from=ranking.cut_at)
+            )
 
         rows = []
         for row in ranking.devices:

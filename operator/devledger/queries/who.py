@@ -56,13 +56,13 @@ class Who:
         field_selectors = [f"spec.nodeName={node}" for node in nodes] if len(nodes) <= _FEW_NODES else [""]
         namespace = census.namespace or self.scope.only
         pods: list[SecuredPod] = []
-        message = "You may not list these nodes' pods, so any that reach the device without asking are missing."
+        message = "You may not list these nodes' pods, so privileged and hostPath users of the device are missing."
         with cluster.gap_if_forbidden(message):
             for fields in field_selectors:
                 pods += [pod async for pod in cluster.read(SecuredPod, kinds.PODS, namespace, fields)]
         if any(census.statuses[node].reservations for node in nodes if node in census.statuses):
             with cluster.gap_if_forbidden(
-                "You may not list pods, so those that devices are kept for have only their UID."
+                "You may not list pods, so pods with a reservation are shown only by their UID."
             ):
                 pods += [pod async for pod in cluster.read(SecuredPod, kinds.PODS, self.scope.only, "spec.nodeName=")]
         return pods

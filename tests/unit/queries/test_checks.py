@@ -35,13 +35,19 @@ def test_the_namespace_must_admit_the_agent(labels, expected):
 
 @pytest.mark.parametrize(
     ("holder", "renewed", "expected"),
-    [("a", "11:59:55", []), ("a", "11:50:00", ["problem"]), ("", "11:59:55", ["problem"])],
+    [("a", "11:59:55", ["ok"]), ("a", "11:50:00", ["problem"]), ("", "11:59:55", ["problem"])],
 )
 def test_an_operator_must_lead(holder, renewed, expected):
     lease = checks.Lease.model_validate(
         {"spec": {"holderIdentity": holder, "renewTime": f"2026-01-01T{renewed}.000001Z"}}
     )
     assert levels(checks.check_operator(lease, "ns", NOW)) == expected
+
+
+def test_the_leading_replica_is_named():
+    lease = checks.Lease.model_validate({"spec": {"holderIdentity": "operator-0", "renewTime": "2026-01-01T11:59:55Z"}})
+    (finding,) = checks.check_operator(lease, "ns", NOW)
+    assert finding.message == "replica operator-0 holds the leader Lease"
 
 
 def test_each_trouble_of_a_node_is_told_once():

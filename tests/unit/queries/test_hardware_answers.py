@@ -34,6 +34,6 @@ def test_who_takes_a_pci_address_in_any_tool_s_spelling(address):
 
 def test_doctor_says_how_each_node_gives_its_gpus():
     assert [(each.subject, each.message) for each in checks.describe_gpus(NODES)] == [
-        ("node/node-1", f"2 of {GPU} given by CDI; a pod needs nothing further"),
-        ("node/node-1", f"1 of {GPU} given by Variable; a pod needs a runtime class"),
+        ("node/node-1", f"2 of {GPU} passed to containers by CDI; a pod needs no extra settings"),
+        ("node/node-1", f"1 of {GPU} passed to containers by Variable; a pod needs a runtime class"),
     ]

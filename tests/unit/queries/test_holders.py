@@ -165,12 +165,12 @@ def test_a_failed_job_is_told_before_the_history_has_it():
 @pytest.mark.parametrize(
     ("histories", "message"),
     [
-        ([recorded([], completeSince=day(4))], "whole from 2026-01-04T00:00:00Z"),
-        ([recorded([hold("SIM-2", **ENDED)])], "whole from 2026-01-05T00:00:00Z"),
+        ([recorded([], completeSince=day(4))], "complete from 2026-01-04T00:00:00Z"),
+        ([recorded([hold("SIM-2", **ENDED)])], "complete from 2026-01-05T00:00:00Z"),
         ([], "has no history"),
     ],
 )
-def test_a_history_that_is_too_short_says_from_when_it_is_whole(histories, message):
+def test_a_history_that_is_too_short_says_from_when_it_is_complete(histories, message):
     (gap,) = ask(Who("SIM-1", day(2)), [inventory()], histories).gaps
     assert message in gap.message
 

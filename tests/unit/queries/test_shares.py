@@ -117,10 +117,10 @@ def test_who_shows_for_whom_a_device_is_kept(state, scope, expected):
 @pytest.mark.parametrize(
     ("pods", "level", "told"),
     [
-        ([pod(name="next")], "ok", "node-1/SIM-2 is kept for it"),
-        ([pod(name="next", schedulerName="typo")], "warning", "the scheduler typo has not looked at it"),
-        ([pod(name="next").replace(created_at=NOW - timedelta(hours=1))], "warning", "has not looked at it"),
-        ([pod(name="next", schedulerName="volcano", nodeName="node-1")], "ok", "is kept for it"),
+        ([pod(name="next")], "ok", "node-1/SIM-2 is reserved for it"),
+        ([pod(name="next", schedulerName="typo")], "warning", "the scheduler typo has not tried to schedule it"),
+        ([pod(name="next").replace(created_at=NOW - timedelta(hours=1))], "warning", "has not tried to schedule it"),
+        ([pod(name="next", schedulerName="volcano", nodeName="node-1")], "ok", "is reserved for it"),
         ([], "warning", "is gone"),
     ],
 )
