@@ -1,1 +1,25 @@
-"""What has ended: the holds that a node's DeviceHistory keeps. Pure."""
+"""Pure functions and models for the past: which pod held which device, how that ended, and what follows from it.
+
+Recording:
+    outcomes     decides how a hold ended
+    buffer       adds ended holds and hardware changes to a node's DeviceHistory
+
+Reading:
+    records      the read model, `HoldRecord`
+    merge        builds records from assignments
+    bindings     reads a DeviceBinding as assignments
+    stored       opens data that was stored before 0.2.0
+    owners       derives workloads and job families from names
+
+Querying:
+    filters      selects records, and `parsing` reads the parts of a filter from a user's text
+    tier         the interface that the in-memory tier (`recent`) and the archive both implement
+    usage        adds up device-hours
+
+Finding a bad device:
+    suspects     ranks the devices; start here
+    trials       the ranking's input and output
+    attempts     turns holds into independent observations
+    evidence     scores one device, with the help of `job_model` and `likelihood`
+    explanation  puts a score into words
+"""

@@ -19,9 +19,11 @@ def assignments_of(binding: DeviceBinding, pod: Pod | None = None) -> list[Assig
         for container in device.containers or [""]:
             devices_by_holder[container, device.resource, device.claim].append(device)
 
+    # A binding has copies of its pod's labels beside devledger's own.
     copied_labels = {}
     for key, value in binding.metadata.labels.items():
-        if not key.partition("/")[0].endswith(names.GROUP):
+        prefix, _, _ = key.partition("/")
+        if not prefix.endswith(names.GROUP):
             copied_labels[key] = value
 
     assignments: list[Assignment] = []

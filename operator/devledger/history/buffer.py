@@ -1,81 +1,111 @@
-"""A DeviceHistory is a buffer of the newest ended holds and changes, which says from when it is whole."""
+"""Adds ended holds and hardware changes to a node's DeviceHistory, which is a bounded buffer of the newest ones.
+
+A history is limited both in entries and in bytes. When holds are dropped to make room, `completeSince` moves forward,
+so a reader always knows from when the history is complete. Each added hold gets the next `sequence` number, by which
+the archive finds the holds that it has not copied yet, and notices any that it has missed.
+"""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from itertools import accumulate
 
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, PastHold
 from devledger.api.model import Model
 from devledger.api.status import Assignment, Change, EndedBy
 
-_MAX_BYTES = 1_000_000  # An object may have 1.5 MiB, and a hold may have very many devices.
-_CHANGES_BYTES = 200_000
+# An object may have 1.5 MiB. A limit on entries is not enough, because one hold may have very many devices.
+_MAX_HOLDS_BYTES = 1_000_000
+_MAX_CHANGES_BYTES = 200_000
 
 
 def key_of(hold: Assignment) -> tuple[object, ...]:
-    """A container has a second hold where its kubelet lost the checkpoint and allocated anew."""
+    """Returns what identifies a hold among all of its versions.
+
+    The key includes a device and the start, because a container gets a second hold if its kubelet loses the checkpoint
+    and allocates again.
+    """
     first_id = min((device.kubelet_id for device in hold.devices), default="")
     return hold.pod_uid, hold.container, hold.resource, hold.claim, first_id, hold.started_at
 
 
-def _end(hold: Assignment) -> datetime:
-    return hold.ended_at or hold.started_at
-
-
-def _size(entry: Model) -> int:
-    return len(entry.model_dump_json(exclude_defaults=True))
-
-
-def _fitting(entries: Sequence[Model], most: int, room: int) -> int:
-    """How many of the first entries fit in so many bytes. One always does."""
-    return max(1, sum(size <= room for size in accumulate(map(_size, entries[:most]))))
-
-
 def one_step(holds: Sequence[Assignment], changes: Sequence[Change]) -> tuple[int, int]:
-    """How many of each a write may add: half of what a history has room for, so that a reader may miss a version."""
-    return (
-        _fitting(holds, limits.HISTORY_HOLDS // 2, _MAX_BYTES // 2),
-        _fitting(changes, limits.HISTORY_CHANGES // 2, _CHANGES_BYTES // 2),
-    )
+    """Returns how many of the holds, and how many of the changes, one write may add.
+
+    A write fills at most half of a history, so a reader that misses one version of the object loses nothing.
+    """
+    hold_count = _count_fitting(holds, limits.HISTORY_HOLDS // 2, _MAX_HOLDS_BYTES // 2)
+    change_count = _count_fitting(changes, limits.HISTORY_CHANGES // 2, _MAX_CHANGES_BYTES // 2)
+    return hold_count, change_count
 
 
 def complete_since(history: DeviceHistory) -> datetime | None:
-    """Every hold that ended after this time is in the history. For one that does not say, its oldest hold tells."""
+    """Returns the time after which every hold that ended is in the history.
+
+    For a history that does not state it, that is the earliest end among its holds, or else its own creation.
+    """
     if history.complete_since:
         return history.complete_since
-    return min(map(_end, history.holds), default=history.metadata.creation_timestamp)
-
-
-def _corrects(hold: Assignment, recorded: Assignment) -> bool:
-    """Returns whether the hold tells its true end, or that a pod which seemed only deleted had failed."""
-    if recorded.end_estimated and not hold.end_estimated:
-        return True
-    return hold.failed and recorded.ended_by is EndedBy.USER
+    return min(map(_end_of, history.holds), default=history.metadata.creation_timestamp)
 
 
 def extended(history: DeviceHistory, ended: Iterable[Assignment], gap_until: datetime | None = None) -> DeviceHistory:
-    """With these holds too. Holds that ended until `gap_until` may have been lost on their way here.
+    """Returns the history with the ended holds added. A recorded hold is only replaced by a version that corrects it.
 
-    A hold that is recorded already stays as it is, unless the new version corrects it. Those that
-    came first make room, so even one that ended long ago is listed for long enough to be copied.
+    `gap_until` says that holds which ended up to that time may have been lost before they could be recorded.
     """
-    by_key, sequence = {key_of(hold): hold for hold in history.holds}, history.sequence or 0
-    if gap_until and gap_until > (complete_since(history) or gap_until):
-        sequence += 1
+    previous_start = complete_since(history)
+    sequence = history.sequence or 0
+    if gap_until and previous_start and gap_until > previous_start:
+        sequence += 1  # The skipped number tells the archive that holds are missing.
+
+    hold_by_key = {key_of(hold): hold for hold in history.holds}
     for hold in ended:
-        known = by_key.get(key_of(hold))
-        if known is None or _corrects(hold, known):
-            by_key[key_of(hold)] = PastHold(**dict(hold) | {"sequence": (sequence := sequence + 1)})
-    arrived = sorted(by_key.values(), key=lambda hold: (hold.sequence or 0, _end(hold)))
-    room = _fitting(arrived[::-1], limits.HISTORY_HOLDS, _MAX_BYTES)
-    kept = sorted(arrived[-room:], key=_end)
-    since = max(filter(None, (complete_since(history), gap_until, *map(_end, arrived[:-room]))), default=None)
-    return history.replace(holds=kept, count=len(kept), sequence=sequence or None, complete_since=since)
+        key = key_of(hold)
+        recorded = hold_by_key.get(key)
+        if recorded is None or _is_correction(hold, recorded):
+            sequence += 1
+            hold_by_key[key] = PastHold(**dict(hold) | {"sequence": sequence})
+
+    # Holds are dropped in the order of their arrival, so one that ended long ago still stays until it has been copied.
+    by_arrival = sorted(hold_by_key.values(), key=lambda hold: (hold.sequence or 0, _end_of(hold)))
+    kept_count = _count_fitting(by_arrival[::-1], limits.HISTORY_HOLDS, _MAX_HOLDS_BYTES)
+    kept = sorted(by_arrival[-kept_count:], key=_end_of)
+    dropped = by_arrival[:-kept_count]
+
+    incomplete_until = [time for time in (previous_start, gap_until) if time]
+    incomplete_until += [_end_of(hold) for hold in dropped]
+    new_start = max(incomplete_until, default=None)
+    return history.replace(holds=kept, count=len(kept), sequence=sequence or None, complete_since=new_start)
 
 
 def with_changes(history: DeviceHistory, changes: Iterable[Change]) -> DeviceHistory:
-    """The sequence alone names no change: it starts again if the inventory is lost while the agent is down."""
-    once = {(change.time, change.sequence): change for change in (*changes, *history.changes)}
-    newest = [once[key] for key in sorted(once, reverse=True)]
-    return history.replace(changes=newest[: _fitting(newest, limits.HISTORY_CHANGES, _CHANGES_BYTES)][::-1])
+    """Returns the history with the hardware changes added. A change that is already recorded stays as it is."""
+    # The key needs the time, because the sequence starts again if the inventory is lost while the agent is down.
+    change_by_key = {(change.time, change.sequence): change for change in (*changes, *history.changes)}
+    newest_first = [change_by_key[key] for key in sorted(change_by_key, reverse=True)]
+    kept_count = _count_fitting(newest_first, limits.HISTORY_CHANGES, _MAX_CHANGES_BYTES)
+    kept = newest_first[:kept_count]
+    return history.replace(changes=kept[::-1])
+
+
+def _end_of(hold: Assignment) -> datetime:
+    return hold.ended_at or hold.started_at
+
+
+def _count_fitting(entries: Sequence[Model], max_entries: int, max_bytes: int) -> int:
+    """Returns how many of the first entries fit in both limits. It is at least 1, so a huge entry blocks nothing."""
+    count = 0
+    total_bytes = 0
+    for entry in entries[:max_entries]:
+        total_bytes += len(entry.model_dump_json(exclude_defaults=True))
+        if total_bytes > max_bytes:
+            break
+        count += 1
+    return max(1, count)
+
+
+def _is_correction(hold: Assignment, recorded: Assignment) -> bool:
+    """Returns whether the hold has the true end in place of an estimate, or shows that a deleted pod had failed."""
+    if recorded.end_estimated and not hold.end_estimated:
+        return True
+    return hold.failed and recorded.ended_by is EndedBy.USER

@@ -1,229 +1,190 @@
-"""How strongly a card's failures speak against it, as the logarithm of a likelihood ratio.
+"""Scores the evidence that one device is bad.
 
-A bad card is taken to spoil some share of the attempts that would have succeeded. It must stand out in two comparisons,
-and the weaker one counts: with the rest of the fleet at the same time, and with the same jobs on other cards.
+The score is a log Bayes factor: how much more probable the device's results are if it is bad than if it is healthy.
+A score above 0 favours "bad". `likelihood.py` defines both hypotheses.
+
+A high failure rate alone proves little, because of confounders. So a device must stand out in two comparisons, and
+its score is the lower of the two:
+
+1. With the rest of the fleet. The base rate is that of attempts of the same size on other devices, or that of other
+   devices during the same time if it is higher. This controls for large jobs and for outages.
+2. With the same jobs on other devices (`job_model.py`). This controls for workloads that fail often by themselves.
+
+A device may have gone bad only recently, and a long healthy past would hide that. So the first comparison also tries
+change points: windows of the last 8, 16, 32, ... attempts. Each window is penalised by its prior probability, and the
+one with the highest score is used for both comparisons.
+
+Jobs and families that fail wherever they run are called broken, and their attempts count against no device.
 """
 
 import math
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
-_SPOILS = (0.15, 0.3, 0.5, 0.75, 0.95)
-"""The shares that a bad card may spoil, each as likely."""
-_LOWEST_RATE = 0.02
-_ALWAYS = 0.99
-_FAMILY_ODDS = {1 / 8: 0.05, 1 / 4: 0.12, 1 / 2: 0.28, 1: 0.39, 2: 0.1, 4: 0.04, 8: 0.01}
-"""A family's odds of failing as a multiple of the fleet's, and how likely each is. The remainder fail always."""
-_OWN_RATES = {_ALWAYS: 0.7, 0.75: 0.1, 0.5: 0.1, 0.25: 0.1}
-"""How often a job fails that has a fault of its own, and how likely each rate is."""
-_FEWEST_RECENT = 8
-_BAD_THROUGHOUT = 0.8
-"""How likely a bad card was so from the first. Else it went bad some doubling of `_FEWEST_RECENT` attempts ago."""
+from devledger.history.attempts import Attempt, group_attempts
+from devledger.history.job_model import JobModel
+from devledger.history.likelihood import SEVERITIES, Counts, estimate_failure_rate, log_likelihood, log_mean_exp
+
+_SHORTEST_WINDOW = 8
+_ALWAYS_BAD_PRIOR = 0.8
+"""The prior probability that a bad device was bad from its first attempt. The recent windows share the rest equally."""
+
+_BROKEN_MIN_FAILURES = 3
+_BROKEN_MIN_FAILURE_RATE = 0.9
 
 
-class Attempt(NamedTuple):
-    """A pod that succeeded or failed; or the pods of one job on several nodes, which did so together."""
-
-    ended_at: float
-    failed: bool
-    job: int
-    family: int
-    """Jobs whose names differ only in numbers and hashes."""
-    cards: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        """The same for 2 or 3 cards, for 4 to 7, and so on."""
-        return len(self.cards).bit_length()
-
-
-class Count(NamedTuple):
-    failed: int
-    passed: int
-
-    @classmethod
-    def of(cls, attempts: Sequence[Attempt]) -> "Count":
-        failed = sum(attempt.failed for attempt in attempts)
-        return cls(failed, len(attempts) - failed)
-
-    def without(self, part: "Count") -> "Count":
-        return Count(self.failed - part.failed, self.passed - part.passed)
-
-
-class Case(NamedTuple):
-    """What speaks against one card."""
+class Assessment(NamedTuple):
+    """The score of one device, with the observations that it rests on."""
 
     score: float
-    attempts: int
-    """How many the score rests on: all that tell anything, or else the most `recent`."""
-    recent: bool
+    window_length: int
+    """How many of the device's latest attempts were used."""
+    is_recent_window: bool
+    """Whether those are fewer than all of its attempts."""
     failures: list[Attempt]
-    others: Count
-    """The attempts on other cards meanwhile; if there were none, at any time."""
-    hopeless: int
-    """How many failures were set aside, since their jobs fail everywhere."""
-
-
-class _Prior(NamedTuple):
-    usual: float
-    """The fleet's rate of failure."""
-    faulty: float
-    """The share of jobs that have a fault of their own."""
-
-
-def _log_sum(logs: Iterable[float]) -> float:
-    top = max(logs := list(logs))
-    return top + math.log(sum(math.exp(each - top) for each in logs))
-
-
-def _log_mean(logs: Sequence[float]) -> float:
-    return _log_sum(logs) - math.log(len(logs))
-
-
-def _chance(rate: float, count: Count, spoils: float = 0) -> float:
-    passing = (1 - rate) * (1 - spoils)
-    return count.failed * math.log(1 - passing) + count.passed * math.log(passing)
-
-
-def _rate(count: Count, expected: float = 0.1) -> float:
-    """Few attempts tell little, so ten at the expected rate are counted with them."""
-    return max((count.failed + 10 * expected) / (sum(count) + 10), _LOWEST_RATE)
-
-
-@lru_cache(maxsize=4096)
-def _chances_of_job(prior: _Prior, whole: Count, here: Count, spoils: float) -> list[float]:
-    """Of a job's outcomes, at each rate that its family may have, if the card spoils so many of those `here`."""
-
-    def at(rate: float) -> float:
-        return _chance(rate, whole.without(here)) + _chance(rate, here, spoils)
-
-    own = _log_sum(math.log(prior.faulty * share) + at(rate) for rate, share in _OWN_RATES.items())
-    rates = (times * prior.usual / (times * prior.usual + 1 - prior.usual) for times in _FAMILY_ODDS)
-    return [_log_sum((own, math.log(1 - prior.faulty) + at(rate))) for rate in (*rates, _ALWAYS)]
-
-
-def _grouped(attempts: Iterable[Attempt], by: str) -> dict[int, list[Attempt]]:
-    groups = defaultdict(list)
-    for attempt in attempts:
-        groups[getattr(attempt, by)].append(attempt)
-    return groups
-
-
-def _hopeless(groups: Mapping[int, Sequence[Attempt]]) -> set[int]:
-    """Those that fail wherever they run. If one card was in every failure, that card may be why."""
-    failures = ((key, [attempt.cards for attempt in group if attempt.failed]) for key, group in groups.items())
-    return {
-        key
-        for key, cards in failures
-        if len(cards) >= max(3, 0.9 * len(groups[key])) and not set(cards[0]).intersection(*cards)
-    }
+    """The failed attempts in the window."""
+    other_devices: Counts
+    """The attempts without this device during the window or, if there were none, at any time."""
+    broken_job_failures: int
+    """How many of the device's failures were left out because their jobs fail everywhere."""
 
 
 class Evidence:
+    """An index of a fleet's attempts, from which any of its devices can be assessed."""
+
     def __init__(self, attempts: Sequence[Attempt]) -> None:
-        """`attempts` are in the order of their ends."""
-        # Most jobs have one attempt, and a list for each would be most of the memory.
-        tries = Counter(attempt.job for attempt in attempts)
-        retried = _grouped((attempt for attempt in attempts if tries[attempt.job] > 1), "job")
-        self._families = _grouped(attempts, "family")
-        hopeless_jobs, hopeless_families = _hopeless(retried), _hopeless(self._families)
-        self._telling: list[Attempt] = []
-        self._places: defaultdict[int, list[int]] = defaultdict(list)
-        self._hopeless: Counter[int] = Counter()
+        """`attempts` must be in the order of their ends."""
+        # Only retried jobs are grouped. Most jobs have one attempt, and a list for each would be most of the memory.
+        attempt_count_by_job = Counter(attempt.job for attempt in attempts)
+        retried = (attempt for attempt in attempts if attempt_count_by_job[attempt.job] > 1)
+        by_retried_job = group_attempts(retried, attrgetter("job"))
+        by_family = group_attempts(attempts, attrgetter("family"))
+        broken_jobs = _find_broken(by_retried_job)
+        broken_families = _find_broken(by_family)
+
+        self._attempts: list[Attempt] = []
+        """The attempts that are not of broken jobs."""
+        self._indexes_by_device: defaultdict[int, list[int]] = defaultdict(list)
+        """Where each device's attempts are in `_attempts`."""
+        self._failures_before = array("L", [0])  # A list would need an int object for each entry.
+        """Prefix sums of the failures in `_attempts`, which give the counts of any range in constant time."""
+        self._broken_job_failures: Counter[int] = Counter()
         for attempt in attempts:
-            if attempt.job in hopeless_jobs or attempt.family in hopeless_families:
-                self._hopeless.update(attempt.cards * attempt.failed)
-                continue
-            place = len(self._telling)
-            for card in attempt.cards:
-                self._places[card].append(place)
-            self._telling.append(attempt)
-        self._failed_before = [0, *accumulate(attempt.failed for attempt in self._telling)]
-        self._sizes = {size: Count.of(group) for size, group in _grouped(self._telling, "size").items()}
-        self._retried = {job: Count.of(group) for job, group in retried.items()}
-        self._prior = _Prior(
-            usual=_rate(self._between(0, len(self._telling))),
-            faulty=max(sum(not count.passed for count in self._retried.values()) / (len(tries) + 10), 0.01),
-        )
-        self._family_chances: dict[int, list[float]] = {}
+            if attempt.job not in broken_jobs and attempt.family not in broken_families:
+                self._add(attempt)
+            elif attempt.failed:
+                self._broken_job_failures.update(attempt.devices)
 
-    def cases(self, cards: Iterable[int]) -> dict[int, Case]:
-        return {card: self._against(card) for card in cards}
+        self._fleet_counts = self._count_range(0, len(self._attempts))
+        self._counts_by_size = _count_by_size(self._attempts)
+        fleet_failure_rate = estimate_failure_rate(self._fleet_counts)
+        self._job_model = JobModel(by_family, by_retried_job, len(attempt_count_by_job), fleet_failure_rate)
 
-    def _against(self, card: int) -> Case:
-        case = max(self._beside_the_fleet(card), key=lambda case: case.score)
-        if not any(case.others):
-            return case._replace(score=min(case.score, 0))
-        # Where the quick comparison clears a card, the slow one is spared.
-        if case.score > 0:
-            weight = self._weight(card, recent=case.recent)
-            attempts = [self._telling[place] for place in self._places[card][-case.attempts :]]
-            return case._replace(score=min(case.score, weight + self._beside_the_same_jobs(attempts)))
-        return case
+    def assess(self, device: int) -> Assessment:
+        """Returns the assessment of the device with this number."""
+        attempts = [self._attempts[index] for index in self._indexes_by_device[device]]
+        best = max(self._compare_with_fleet(device, attempts), key=attrgetter("score"))
+        if best.other_devices.total == 0:
+            # Nothing ran without the device, so nothing shows that another one would have done better.
+            return best._replace(score=min(best.score, 0))
+        if best.score <= 0:
+            # The cheap comparison has cleared the device, so the expensive one is skipped.
+            return best
 
-    def _between(self, first: int, end: int) -> Count:
-        failed = self._failed_before[end] - self._failed_before[first]
-        return Count(failed, end - first - failed)
+        log_prior = _window_log_prior(best.window_length, len(attempts))
+        same_jobs_score = log_prior + self._job_model.log_bayes_factor(attempts[-best.window_length :])
+        return best._replace(score=min(best.score, same_jobs_score))
 
-    def _lengths(self, card: int) -> list[int]:
-        """Of the stretches of its latest attempts in which a card may have been bad."""
-        return [
-            _FEWEST_RECENT << doubled for doubled in range((len(self._places[card]) // _FEWEST_RECENT).bit_length() - 1)
-        ]
+    def _add(self, attempt: Attempt) -> None:
+        index = len(self._attempts)
+        self._attempts.append(attempt)
+        for device in attempt.devices:
+            self._indexes_by_device[device].append(index)
+        self._failures_before.append(self._failures_before[-1] + attempt.failed)
 
-    def _weight(self, card: int, *, recent: bool) -> float:
-        return math.log((1 - _BAD_THROUGHOUT) / len(self._lengths(card)) if recent else _BAD_THROUGHOUT)
+    def _count_range(self, start: int, stop: int) -> Counts:
+        """Returns the counts of `self._attempts[start:stop]`."""
+        failed = self._failures_before[stop] - self._failures_before[start]
+        return Counts(failed, stop - start - failed)
 
-    def _elsewhere(self, own: Sequence[Attempt], others: Count) -> float:
-        """How often attempts of the same sizes failed on other cards. One with more cards has more ways to fail."""
-        overall = _rate(others)
-        expected = 0.0
-        for size, group in _grouped(own, "size").items():
-            expected += len(group) * _rate(self._sizes[size].without(Count.of(group)), overall)
-        return expected / len(own) if own else overall
+    def _compare_with_fleet(self, device: int, attempts: Sequence[Attempt]) -> Iterator[Assessment]:
+        """Yields an assessment of all the device's attempts, and one of each recent window."""
+        indexes = self._indexes_by_device[device]
+        others_overall = self._fleet_counts.subtract(Counts.of(attempts))
+        rate_for_sizes = self._estimate_rate_for_sizes(attempts, others_overall)
 
-    def _beside_the_fleet(self, card: int) -> Iterator[Case]:
-        places = self._places[card]
-        own = [self._telling[place] for place in places]
-        others = self._between(0, len(self._telling)).without(Count.of(own))
-        elsewhere = self._elsewhere(own, others)
-        for length in (len(own), *self._lengths(card)):
-            failures, recent = [attempt for attempt in own[-length:] if attempt.failed], length < len(own)
-            count = Count(len(failures), length - len(failures))
-            # When all jobs fail for a while, no card is to blame.
-            meanwhile = self._between(places[-length], places[-1] + 1).without(count) if own else others
-            usual = max(elsewhere, _rate(meanwhile, elsewhere))
-            ratio = _log_mean([_chance(usual, count, spoils) for spoils in _SPOILS]) - _chance(usual, count)
-            score = self._weight(card, recent=recent) + ratio
-            yield Case(score, length, recent, failures, meanwhile if any(meanwhile) else others, self._hopeless[card])
+        for length in (len(attempts), *_recent_window_lengths(len(attempts))):
+            failures = [attempt for attempt in attempts[-length:] if attempt.failed]
+            counts = Counts(len(failures), length - len(failures))
 
-    def _beside_the_same_jobs(self, attempts: Sequence[Attempt]) -> float:
-        """No family's rate is known, so each is summed out. One that ran nowhere else thus proves little."""
-        ratios = [0.0] * len(_SPOILS)
-        for family, here in _grouped(attempts, "family").items():
-            sound, jobs = self._chances_of_family(family), self._jobs(here)
-            for place, spoils in enumerate(_SPOILS):
-                bad = sound
-                for (whole, part), times in jobs.items():
-                    spoilt, plain = (_chances_of_job(self._prior, whole, part, each) for each in (spoils, 0))
-                    bad = [chance + times * (new - old) for chance, new, old in zip(bad, spoilt, plain, strict=True)]
-                ratios[place] += _log_sum(bad) - _log_sum(sound)
-        return _log_mean(ratios)
+            # When jobs fail on all devices for a while, the base rate rises with them, and no device is blamed.
+            others_meanwhile = others_overall
+            if attempts:
+                others_meanwhile = self._count_range(indexes[-length], indexes[-1] + 1).subtract(counts)
+            base_rate = max(rate_for_sizes, estimate_failure_rate(others_meanwhile, rate_for_sizes))
 
-    def _jobs(self, attempts: Iterable[Attempt]) -> Counter[tuple[Count, Count]]:
-        """How many jobs have each pair of outcomes: in all, and among these attempts."""
-        parts = ((job, Count.of(group)) for job, group in _grouped(attempts, "job").items())
-        return Counter((self._retried.get(job, part), part) for job, part in parts)
+            if_bad = log_mean_exp([log_likelihood(counts, base_rate, severity) for severity in SEVERITIES])
+            log_bayes_factor = if_bad - log_likelihood(counts, base_rate)
+            yield Assessment(
+                score=_window_log_prior(length, len(attempts)) + log_bayes_factor,
+                window_length=length,
+                is_recent_window=length < len(attempts),
+                failures=failures,
+                other_devices=others_meanwhile if others_meanwhile.total else others_overall,
+                broken_job_failures=self._broken_job_failures[device],
+            )
 
-    def _chances_of_family(self, family: int) -> list[float]:
-        """Of its having each rate and the outcomes that it had, among sound cards."""
-        if family not in self._family_chances:
-            chances = [math.log(share) for share in (*_FAMILY_ODDS.values(), 1 - sum(_FAMILY_ODDS.values()))]
-            for (whole, part), times in self._jobs(self._families[family]).items():
-                of_job = _chances_of_job(self._prior, whole, part, 0)
-                chances = [chance + times * job for chance, job in zip(chances, of_job, strict=True)]
-            self._family_chances[family] = chances
-        return self._family_chances[family]
+    def _estimate_rate_for_sizes(self, attempts: Sequence[Attempt], others_overall: Counts) -> float:
+        """Returns the failure rate that other devices would have with the same mix of attempt sizes.
+
+        The rate is stratified by size because an attempt with more devices has more ways to fail.
+        """
+        overall_rate = estimate_failure_rate(others_overall)
+        if not attempts:
+            return overall_rate
+        expected_failures = 0.0
+        for size_class, counts in _count_by_size(attempts).items():
+            others_of_size = self._counts_by_size[size_class].subtract(counts)
+            expected_failures += counts.total * estimate_failure_rate(others_of_size, overall_rate)
+        return expected_failures / len(attempts)
+
+
+def _count_by_size(attempts: Sequence[Attempt]) -> dict[int, Counts]:
+    by_size = group_attempts(attempts, attrgetter("size_class"))
+    return {size_class: Counts.of(group) for size_class, group in by_size.items()}
+
+
+def _find_broken(groups: Mapping[int, Sequence[Attempt]]) -> set[int]:
+    """Returns the jobs or families that fail wherever they run.
+
+    A group does not count if one device took part in all of its failures, because that device may be the cause.
+    """
+    broken = set()
+    for key, attempts in groups.items():
+        devices_of_failures = [attempt.devices for attempt in attempts if attempt.failed]
+        if len(devices_of_failures) < max(_BROKEN_MIN_FAILURES, _BROKEN_MIN_FAILURE_RATE * len(attempts)):
+            continue
+        in_every_failure = set(devices_of_failures[0]).intersection(*devices_of_failures)
+        if not in_every_failure:
+            broken.add(key)
+    return broken
+
+
+def _recent_window_lengths(attempt_count: int) -> list[int]:
+    """Returns 8, 16, 32 and so on, up to half of a device's attempts."""
+    lengths = []
+    length = _SHORTEST_WINDOW
+    while 2 * length <= attempt_count:
+        lengths.append(length)
+        length *= 2
+    return lengths
+
+
+def _window_log_prior(length: int, attempt_count: int) -> float:
+    """Returns the log prior probability that a bad device has been bad for exactly its last `length` attempts."""
+    if length == attempt_count:
+        return math.log(_ALWAYS_BAD_PRIOR)
+    return math.log((1 - _ALWAYS_BAD_PRIOR) / len(_recent_window_lengths(attempt_count)))

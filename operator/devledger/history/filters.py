@@ -1,4 +1,7 @@
-"""Which part of the past a question is about. The methods define what a database must select."""
+"""Selects the part of the past that a query is about.
+
+The in-memory tier calls the methods here. The archive translates a filter to SQL, which must select the same rows.
+"""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -9,6 +12,8 @@ from devledger.history.records import DeviceUse, HoldRecord, NodeChange
 
 
 class LabelTerm(Model):
+    """One requirement of a label selector."""
+
     key: str
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
     values: tuple[str, ...] = ()
@@ -18,28 +23,31 @@ class LabelTerm(Model):
 
 
 class Filter(Model):
-    """Every field that is set must hold. Texts are compared whole, and with their case."""
+    """A record matches if it meets every field that is set. Strings must be exactly equal, including their case."""
 
     devices: tuple[str, ...] = ()
-    """Any of these, as a device's ID, its hardware ID, its parent's ID or its serial number."""
+    """One of these must be a device's ID, its hardware ID, its parent's ID or its serial number."""
     resource: str | None = None
     model: str | None = None
     node: str | None = None
     namespace: str | None = None
     pod: str | None = None
-    """A name or a UID."""
+    """The pod's name or UID."""
     owners: tuple[str, ...] = ()
-    """Any of these, as a record's `owner` or `workload`."""
+    """One of these must be the record's `owner` or `workload`."""
     labels: tuple[LabelTerm, ...] = ()
     failed: bool = False
+    """If true, only holds whose workload failed match."""
     since: Time | None = None
-    """Running, or ended at or after this time."""
+    """The use of the device must still be running, or have ended at or after this time."""
     until: Time | None = None
-    """Started before this time."""
+    """The use of the device must have started before this time."""
     created_since: Time | None = None
-    """The pod was made at or after this time; where that is not known, its hold began then."""
+    """The pod must have been created at or after this time. If its creation is not known, the hold's start counts."""
 
     def admits(self, record: HoldRecord) -> bool:
+        """Returns whether the pod matches, and at least one of its uses does."""
+        created_at = record.pod_created_at or record.started_at
         return (
             self.node in (None, record.node)
             and self.namespace in (None, record.namespace)
@@ -47,11 +55,12 @@ class Filter(Model):
             and (not self.owners or record.owner in self.owners or record.workload in self.owners)
             and all(term.admits(record.labels) for term in self.labels)
             and (record.failed or not self.failed)
-            and (self.created_since is None or (record.pod_created_at or record.started_at) >= self.created_since)
+            and (self.created_since is None or created_at >= self.created_since)
             and any(map(self.admits_use, record.uses))
         )
 
     def admits_use(self, use: DeviceUse) -> bool:
+        """Returns whether the use is of a matching device, and overlaps the period."""
         return (
             (not self.devices or not {use.id, use.hardware_id, use.parent, use.serial}.isdisjoint(self.devices))
             and self.resource in (None, use.resource)
@@ -61,7 +70,7 @@ class Filter(Model):
         )
 
     def admits_change(self, change: NodeChange) -> bool:
-        """What the filter says of pods does not concern a change."""
+        """Returns whether a hardware change matches. The fields that are about pods are ignored."""
         names = {change.device, change.hardware_id, change.replaced, change.replaced_hardware_id}
         return (
             self.node in (None, change.node)

@@ -22,7 +22,8 @@ from devledger.history.owners import workload_of
 from devledger.history.records import UNKNOWN, DeviceUse, Holding, HoldRecord
 from devledger.history.stored import DeviceFacts, HardwareGuesser, Sighting, ending_of_assignment
 
-_FOR_EVER = datetime.max.replace(tzinfo=UTC)
+_END_OF_TIME = datetime.max.replace(tzinfo=UTC)
+"""Stands in for the end of a hold that is still running, where ends are compared."""
 
 
 def build_records(
@@ -40,7 +41,7 @@ def build_records(
     for assignment in assignments:
         key = key_of(assignment)
         earlier = best_versions.get(key)
-        if earlier is None or not _knows_end_better(earlier, assignment):
+        if earlier is None or not _has_more_reliable_end(earlier, assignment):
             best_versions[key] = assignment
 
     by_pod: defaultdict[str, list[Assignment]] = defaultdict(list)
@@ -54,10 +55,11 @@ def build_records(
 
 def merge_records(older: HoldRecord, newer: HoldRecord) -> HoldRecord:
     """Returns what two records of one pod tell together. Either may lack some uses, and `newer` may be stale."""
+    # `main` decides the end and the outcome, and `other` only adds what `main` lacks.
     # After `Reallocated` the pod went on with other devices, so the other record tells how it stands.
     if older.outcome == Outcome.REALLOCATED:
         main, other = newer, older
-    elif newer.outcome == Outcome.REALLOCATED or _knows_end_better(older, newer):
+    elif newer.outcome == Outcome.REALLOCATED or _has_more_reliable_end(older, newer):
         main, other = older, newer
     else:
         main, other = newer, older
@@ -94,8 +96,12 @@ def close_record(record: HoldRecord, at: datetime) -> HoldRecord:
     return record.replace(uses=uses, ended_at=ended_at, end_estimated=True, **outcomes.UNKNOWN._asdict())
 
 
-def _knows_end_better(older: Assignment | HoldRecord, newer: Assignment | HoldRecord) -> bool:
-    """An end is not taken back, unless a lost node returns. A known end does not give way to an estimate."""
+def _has_more_reliable_end(older: Assignment | HoldRecord, newer: Assignment | HoldRecord) -> bool:
+    """Returns whether the older version's end should be kept in place of the newer one's.
+
+    An ended hold does not start running again, unless its node was lost and has returned. An exact end is not replaced
+    by an estimate.
+    """
     if older.ended_at is None:
         return False
     if newer.ended_at is None:
@@ -104,13 +110,21 @@ def _knows_end_better(older: Assignment | HoldRecord, newer: Assignment | HoldRe
 
 
 def _is_same_use(use: DeviceUse, other: DeviceUse) -> bool:
-    """One pod never has two devices of one name at a time, so the name counts too: a hardware ID may be inferred."""
+    """Returns whether two uses by one pod are versions of the same use.
+
+    Equal names are enough, because a pod never has two devices of one name at a time, and an inferred hardware ID may
+    differ from the real one.
+    """
     same_device = use.hardware_id == other.hardware_id or (use.resource, use.id) == (other.resource, other.id)
     return same_device and use.overlaps(other)
 
 
 def _with_share_from(other: HoldRecord, use: DeviceUse, record: HoldRecord) -> DeviceUse:
-    """The oldest stored shares lack the device's memory, so only a record made with the inventory has the fraction."""
+    """Returns `use`, which is of `record`, with the fraction of the device that the other record has for it.
+
+    The oldest stored shares lack the device's total memory, so only a record that was built with the inventory at hand
+    has the fraction.
+    """
     for other_use in other.uses:
         if other_use.share < 1 and other_use.memory_mib == use.memory_mib and _is_same_use(use, other_use):
             return use.replace(share=other_use.share, estimated=record.start_estimated or record.end_estimated)
@@ -118,6 +132,7 @@ def _with_share_from(other: HoldRecord, use: DeviceUse, record: HoldRecord) -> D
 
 
 def _with_containers(use: DeviceUse, of_use: list[str], of_record: list[str]) -> DeviceUse:
+    """Returns the use with its containers set. They are left out if they are the same as the record's."""
     containers = None if set(of_use) == set(of_record) else of_use
     return use if containers == use.containers else use.replace(containers=containers)
 
@@ -162,12 +177,12 @@ class _NodeDevices:
                 if device.hardware_id:
                     identified.append((facts, device.hardware_id))
                 else:
-                    sightings.append(Sighting(facts, assignment.started_at, assignment.ended_at or _FOR_EVER))
+                    sightings.append(Sighting(facts, assignment.started_at, assignment.ended_at or _END_OF_TIME))
         for row in self._rows:
             if row.hardware_id:
                 identified.append((DeviceFacts.of(row.resource, row), row.hardware_id))
             elif not row.missing_since:
-                sightings.append(Sighting(DeviceFacts.of(row.resource, row), _FOR_EVER, _FOR_EVER))
+                sightings.append(Sighting(DeviceFacts.of(row.resource, row), _END_OF_TIME, _END_OF_TIME))
         return HardwareGuesser(self.node, identified, sightings)
 
 
@@ -206,9 +221,9 @@ def pick_decisive(assignments: Sequence[Assignment]) -> Assignment:
     """Returns the assignment that tells how a pod stands: one that still runs, or else the last and worst to end."""
 
     def rank(assignment: Assignment) -> tuple[object, ...]:
-        went_on = assignment.outcome != Outcome.REALLOCATED
-        ended_at = assignment.ended_at or _FOR_EVER
-        return ended_at, went_on, assignment.failed, bool(assignment.exit_code), assignment.container
+        is_final = assignment.outcome != Outcome.REALLOCATED
+        ended_at = assignment.ended_at or _END_OF_TIME
+        return ended_at, is_final, assignment.failed, bool(assignment.exit_code), assignment.container
 
     return max(assignments, key=rank)
 
@@ -229,6 +244,7 @@ class _Replica(NamedTuple):
 
 
 def _replicas_of(devices: _NodeDevices, assignment: Assignment) -> Iterator[_Replica]:
+    """Yields the devices that the assignment lists in full, then those it lists by ID, then those it only counts."""
     listed_ids = {device.id for device in assignment.devices}
     times_estimated = assignment.start_estimated or assignment.end_estimated
     # The oldest stored holds, which have no `podCreatedAt`, were cut to this length without a count of the rest.
@@ -279,6 +295,7 @@ class _Stretch:
     """A pod's replicas of one device whose times overlap."""
 
     span: DeviceUse
+    """The first replica's use, extended to the last end."""
     replicas: dict[tuple[str | None, str], DeviceUse] = field(default_factory=dict)
     """By claim and kubelet ID, so that containers which have the same replica count it once."""
     containers: list[str] = field(default_factory=list)
@@ -293,6 +310,7 @@ class _Stretch:
             self.containers.append(assignment.container)
 
     def as_one_use(self) -> DeviceUse:
+        """Returns one use with the replicas' shares added up. A known device counts as at most one."""
         if len(self.replicas) == 1:
             return self.span
         share = sum(use.share for use in self.replicas.values())
@@ -303,6 +321,7 @@ class _Stretch:
 
 
 def _build_uses(devices: _NodeDevices, assignments: Iterable[Assignment], containers: list[str]) -> list[DeviceUse]:
+    """Joins a pod's replicas of each device into one use for each continuous stretch of time."""
     stretches_by_device: defaultdict[str, list[_Stretch]] = defaultdict(list)
     for assignment in sorted(assignments, key=lambda assignment: assignment.started_at):
         for replica in _replicas_of(devices, assignment):

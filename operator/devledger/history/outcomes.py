@@ -151,7 +151,7 @@ def _disruption_of(pod: Pod) -> Outcome | None:
 
 
 def _ending_by_the_kubelet(pod: Pod, reason: str, holders: Collection[str]) -> Ending:
-    """The kubelet gives a pod a reason when it ends or refuses the pod. Only a deadline is the pod's own fault."""
+    """Returns the ending of a pod that the kubelet ended or refused. Only a missed deadline is the pod's own fault."""
     if reason == DEADLINE_EXCEEDED:
         final_runs = [status.terminated for status in _statuses_of(pod.all_statuses, holders) if status.terminated]
         exit_code = final_runs[0].exit_code if final_runs else None
@@ -186,7 +186,10 @@ def _earlier_exit_code(pod: Pod, holders: Collection[str]) -> int | None:
 
 
 def _ending_of_deleted_pod(pod: Pod, holders: Collection[str]) -> Ending:
-    """A helper container keeps a pod running after the holder has crashed or finished, until somebody deletes it."""
+    """Returns the ending of a pod that somebody deleted while it ran.
+
+    The holder may have crashed or finished before that, while a helper container kept the pod running.
+    """
     statuses = _statuses_of(_statuses_before_deletion(pod), holders)
     for status in statuses:
         # A container that waits to be restarted has the run that crashed as its last state.
@@ -209,12 +212,13 @@ def _have_finished(pod: Pod, holder_statuses: list[ContainerStatus]) -> bool:
 
 
 def _ending_of_failed_pod(pod: Pod, holders: Collection[str]) -> Ending:
-    """The pod's phase is `Failed`, because one of its containers exited with an error."""
+    """Returns the ending of a pod whose phase is `Failed` because one of its containers exited with an error."""
     # The kubelet stops a sidecar with a signal once the other containers have ended, which fails no pod.
     sidecars = {container.name for container in pod.init_containers if container.restart_policy == "Always"}
     statuses = [status for status in pod.all_statuses if status.name not in sidecars]
     holder_statuses = _statuses_of(statuses, holders)
 
+    # The holders come first, so that the outcome describes a holder's failure if there is one.
     failed_runs = []
     for status in sorted(statuses, key=lambda status: status.name not in holders):
         if status.terminated and status.terminated.exit_code:
@@ -230,6 +234,7 @@ def _ending_of_failed_pod(pod: Pod, holders: Collection[str]) -> Ending:
     if not real_failures:
         return Ending(_describe_failure(failed_runs[0]), EndedBy.NODE)
 
+    # The exit code is 0 only if no holder failed. `suspects` then does not count the failure against the device.
     holder_runs = [status.terminated for status in holder_statuses if status.terminated]
     exit_code = max((run.exit_code for run in holder_runs if not _was_lost(run)), key=abs, default=None)
     return Ending(_describe_failure(real_failures[0]), EndedBy.WORKLOAD, failed=True, exit_code=exit_code)

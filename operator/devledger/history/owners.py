@@ -1,16 +1,21 @@
-"""A hold names its pod's controller. People name the workload above it, which the controller's own name tells."""
+"""Derives workloads and job families from names.
+
+A hold records only its pod's direct controller, such as a ReplicaSet or a Job, while people ask about the Deployment
+or CronJob above it. Those objects may be long deleted, but Kubernetes builds the controller's name from theirs.
+"""
 
 import re
 from datetime import datetime, timedelta
 
-# What Kubernetes adds to a name has no vowels, and none of the digits that look like one.
-_RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
-_OF_DEPLOYMENT = re.compile(f"ReplicaSet/(.+)-{_RANDOM}{{5,10}}")
-_OF_CRON_JOB = re.compile(r"Job/(.+)-([0-9]{8})")
-_LONGEST_WAIT = timedelta(days=30)
-_GENERATED = re.compile(f"-{_RANDOM}{{5}}$")
-_VARYING = re.compile(f"-({_RANDOM}{{5,}}|[a-z]*[0-9][a-z0-9]*)(?=-|$)|[0-9]+")
-_KINDS = {
+# The characters of a generated suffix or hash: no vowels, and none of the digits that look like one.
+_GENERATED_CHARACTER = "[bcdfghjklmnpqrstvwxz2456789]"
+_REPLICA_SET_OF_DEPLOYMENT = re.compile(f"ReplicaSet/(?P<deployment>.+)-{_GENERATED_CHARACTER}{{5,10}}")
+_JOB_OF_CRON_JOB = re.compile(r"Job/(?P<cron_job>.+)-(?P<minute>[0-9]{8})")
+_MAX_CRON_JOB_DELAY = timedelta(days=30)
+_GENERATED_SUFFIX = re.compile(f"-{_GENERATED_CHARACTER}{{5}}$")
+# A segment between dashes that is a hash or contains a digit, or else any run of digits.
+_VARYING_PART = re.compile(f"-({_GENERATED_CHARACTER}{{5,}}|[a-z]*[0-9][a-z0-9]*)(?=-|$)|[0-9]+")
+_KUBECTL_NAMES_BY_KIND = {
     "Job": ("job", "jobs"),
     "CronJob": ("cronjob", "cronjobs", "cj"),
     "Deployment": ("deployment", "deployments", "deploy"),
@@ -21,27 +26,41 @@ _KINDS = {
 
 
 def spellings(text: str) -> tuple[str, ...]:
-    """The owners that a user may mean by KIND/NAME as kubectl takes it, or by a name alone."""
-    kind, slash, name = text.rpartition("/")
-    plain = kind.lower().removesuffix(".apps").removesuffix(".batch")
-    return tuple(f"{each}/{name}" for each, words in _KINDS.items() if plain in words or not slash) or (text,)
+    """Returns the owners that a user may mean, each as a hold records it.
+
+    `deploy/web` means `Deployment/web`, as it does to kubectl. A name without a kind may be of any built-in kind. Text
+    with any other kind is taken as it is.
+    """
+    typed_kind, slash, name = text.rpartition("/")
+    if not slash:
+        return tuple(f"{kind}/{name}" for kind in _KUBECTL_NAMES_BY_KIND)
+    kubectl_name = typed_kind.lower().removesuffix(".apps").removesuffix(".batch")
+    for kind, kubectl_names in _KUBECTL_NAMES_BY_KIND.items():
+        if kubectl_name in kubectl_names:
+            return (f"{kind}/{name}",)
+    return (text,)
 
 
 def without_suffix(pod: str) -> str:
-    """A pod's name without what `generateName` added."""
-    return _GENERATED.sub("", pod)
+    """Returns a pod's name without the suffix that `generateName` added."""
+    return _GENERATED_SUFFIX.sub("", pod)
 
 
 def family_of(job: str) -> str:
-    """What stays of a name that recurs with another number, date or hash."""
-    return _VARYING.sub("", job)
+    """Returns a job's name without numbers, dates and hashes, so that `train-17` and `train-18` give the same."""
+    return _VARYING_PART.sub("", job)
 
 
 def workload_of(owner: str | None, started_at: datetime) -> str | None:
-    if named := _OF_DEPLOYMENT.fullmatch(owner or ""):
-        return f"Deployment/{named[1]}"
-    named = _OF_CRON_JOB.fullmatch(owner or "")
-    # A CronJob appends the minute for which the Job was due, which tells it from a date.
-    if named and abs(started_at.timestamp() - 60 * int(named[2])) < _LONGEST_WAIT.total_seconds():
-        return f"CronJob/{named[1]}"
+    """Returns the Deployment or CronJob that the name of a pod's controller points to, if there is one."""
+    if not owner:
+        return None
+    if replica_set := _REPLICA_SET_OF_DEPLOYMENT.fullmatch(owner):
+        return f"Deployment/{replica_set['deployment']}"
+    if job := _JOB_OF_CRON_JOB.fullmatch(owner):
+        # A CronJob appends the scheduled time in minutes since the epoch. A date such as 20260301 has eight digits too,
+        # but read as minutes it is far from the hold's start.
+        scheduled_at = 60 * int(job["minute"])
+        if abs(started_at.timestamp() - scheduled_at) < _MAX_CRON_JOB_DELAY.total_seconds():
+            return f"CronJob/{job['cron_job']}"
     return None

@@ -1,4 +1,4 @@
-"""The tier that needs nothing installed: what DeviceHistories and inventories tell, held in memory."""
+"""The tier that needs no archive. It answers from DeviceHistories and inventories, which it holds in memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,26 +18,18 @@ from devledger.history.tier import Coverage, Lapse, Ranking
 from devledger.history.trials import trial_of
 
 
-def _last_end(history: DeviceHistory) -> datetime | None:
-    return max((hold.ended_at for hold in history.holds if hold.ended_at), default=complete_since(history))
-
-
-def _lapses(node: str, histories: Sequence[DeviceHistory]) -> Iterator[Lapse]:
-    """A node's history may have been saved several times, and each copy may reach back to the one before."""
-    spans = sorted((start, _last_end(each) or start) for each in histories if (start := complete_since(each)))
-    yield from (Lapse(node=node, until=start) for start, _ in spans[:1])
-    yield from (Lapse(node=node, since=end, until=start) for (_, end), (start, _) in pairwise(spans) if start > end)
-
-
 @dataclass
 class Recent:
+    """An implementation of `Tier` that is filled node by node with `add`."""
+
     kept: Filter
-    """It forgets the holds that this does not admit, and so answers only narrower questions."""
+    """Only the holds that match this are kept, to save memory. So a query's filter must be at least as narrow."""
     _records: list[HoldRecord] = field(default_factory=list)
     _changes: list[NodeChange] = field(default_factory=list)
-    _lapses: list[Lapse] = field(default_factory=list)
-    _labels: set[str] = field(default_factory=set)
-    _bare_ends: dict[str, datetime] = field(default_factory=dict)
+    _missing_periods: list[Lapse] = field(default_factory=list)
+    _label_keys: set[str] = field(default_factory=set)
+    _unlabelled_until: dict[str, datetime] = field(default_factory=dict)
+    """By node, the last end of a hold that was stored before holds kept their pod's labels."""
 
     def add(
         self,
@@ -47,35 +39,83 @@ class Recent:
         rows: Sequence[Device] = (),
         changes: Sequence[Change] = (),
     ) -> None:
-        """Takes all that is known of one node."""
-        every = build_records(node, [*(hold for history in histories for hold in history.holds), *assignments], rows)
-        self._records += filter(self.kept.admits, every)
-        told = (*(change for history in histories for change in history.changes), *changes)
-        once = {(change.time, change.sequence): change for change in told}
-        self._changes += (NodeChange(**dict(with_hardware_ids(node, change)), node=node) for change in once.values())
-        self._lapses += _lapses(node, histories)
-        self._labels.update(*(history.copied_labels for history in histories), *(record.labels for record in every))
-        if bare := [record.ended_at or now() for record in every if record.predates_labels]:
-            self._bare_ends[node] = max(bare)
+        """Adds all that is known of one node: the copies of its history, and the contents of its inventory."""
+        all_holds: list[Assignment] = []
+        all_changes: list[Change] = []
+        for history in histories:
+            all_holds += history.holds
+            all_changes += history.changes
+            self._label_keys.update(history.copied_labels)
+        all_holds += assignments
+        all_changes += changes
+
+        for record in build_records(node, all_holds, rows):
+            self._add_record(record)
+
+        change_by_key = {(change.time, change.sequence): change for change in all_changes}
+        for change in change_by_key.values():
+            identified = with_hardware_ids(node, change)
+            self._changes.append(NodeChange(**dict(identified), node=node))
+
+        self._missing_periods += _find_missing_periods(node, histories)
+
+    def _add_record(self, record: HoldRecord) -> None:
+        if self.kept.admits(record):
+            self._records.append(record)
+        # The coverage describes all of a node's holds, including those that are not kept.
+        self._label_keys.update(record.labels)
+        if record.predates_labels:
+            ended_at = record.ended_at or now()
+            self._unlabelled_until[record.node] = max(ended_at, self._unlabelled_until.get(record.node, ended_at))
 
     async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
-        admitted = filter(wanted.admits, self._records)
-        return sorted(admitted, key=lambda one: (-one.started_at.timestamp(), one.node, one.pod_uid))[:limit]
+        records = [record for record in self._records if wanted.admits(record)]
+        records.sort(key=lambda record: (-record.started_at.timestamp(), record.node, record.pod_uid))
+        return records[:limit]
 
     async def usage(self, wanted: Filter, by: str, now: datetime) -> list[usage.Total]:
         return usage.add_up(self._records, wanted, by, now)
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
-        admitted = filter(wanted.admits_change, self._changes)
-        return sorted(admitted, key=lambda change: (change.time, change.sequence), reverse=True)[:limit]
+        changes = [change for change in self._changes if wanted.admits_change(change)]
+        changes.sort(key=lambda change: (change.time, change.sequence), reverse=True)
+        return changes[:limit]
 
     async def suspects(self, wanted: Filter) -> Ranking:
-        trials = filter(None, map(trial_of, filter(wanted.admits, self._records)))
-        return suspects.rank(sorted(trials, key=lambda trial: -trial.ended_at), most=None)
+        trials = []
+        for record in self._records:
+            trial = trial_of(record) if wanted.admits(record) else None
+            if trial:
+                trials.append(trial)
+        trials.sort(key=lambda trial: -trial.ended_at)
+        return suspects.rank(trials, most=None)
 
     async def coverage(self, wanted: Filter) -> Coverage:
+        unlabelled_ends = [end for node, end in self._unlabelled_until.items() if wanted.node in (None, node)]
         return Coverage(
-            lapses=[lapse for lapse in self._lapses if lapse.concerns(wanted)],
-            copied_labels=sorted(self._labels),
-            bare_until=max((end for node, end in self._bare_ends.items() if wanted.node in (None, node)), default=None),
+            lapses=[period for period in self._missing_periods if period.concerns(wanted)],
+            copied_labels=sorted(self._label_keys),
+            bare_until=max(unlabelled_ends, default=None),
         )
+
+
+def _find_missing_periods(node: str, histories: Sequence[DeviceHistory]) -> Iterator[Lapse]:
+    """Yields the time before the oldest copy of a node's history, and any time between two copies.
+
+    There are several copies if a user has saved the history repeatedly. Each may or may not reach back to the last.
+    """
+    covered_spans = []
+    for history in histories:
+        start = complete_since(history)
+        if start:
+            end = max((hold.ended_at for hold in history.holds if hold.ended_at), default=start)
+            covered_spans.append((start, end))
+    if not covered_spans:
+        return
+
+    covered_spans.sort()
+    first_start, _ = covered_spans[0]
+    yield Lapse(node=node, until=first_start)
+    for (_, previous_end), (next_start, _) in pairwise(covered_spans):
+        if next_start > previous_end:
+            yield Lapse(node=node, since=previous_end, until=next_start)

@@ -12,11 +12,11 @@ from devledger.api.status import Change, EndedBy
 from devledger.history.outcomes import Outcome
 
 UNKNOWN = "unknown"
-"""The ID of the devices that a pod had and that nothing names."""
+"""The ID that stands for devices which a pod had, but whose real IDs were not recorded."""
 
 
 class DeviceUse(Model):
-    """A pod's unbroken time on one device, however many of its containers had it, and however many replicas."""
+    """A pod's continuous time on one device, however many of its containers or of the device's replicas took part."""
 
     id: str
     hardware_id: str
@@ -30,13 +30,14 @@ class DeviceUse(Model):
     memory_mib: int | None = None
     """The pod's share of the device's memory, where it had only a share."""
     containers: list[str] | None = None
-    """The containers that had the device. Absent where those are all of the record's."""
+    """The containers that had the device. Absent if they are the same as the record's."""
     started_at: Time
     ended_at: Time | None = None
     estimated: bool = False
     """Whether its start, its end or its share is an estimate."""
 
     def overlaps(self, other: "DeviceUse") -> bool:
+        """Returns whether the times overlap. Two uses with the same start do, even if one has no length."""
         earlier, later = (self, other) if self.started_at <= other.started_at else (other, self)
         if earlier.ended_at is None or earlier.started_at == later.started_at:
             return True
@@ -63,7 +64,7 @@ class HoldRecord(Model):
     ended_by: EndedBy | None = None
     """Absent while it runs."""
     exit_code: int | None = None
-    """The exit code of the last run, of a container with a device, that ended by itself."""
+    """The exit code of a container with a device, from its last run that was not stopped from outside."""
     failed: bool = False
     """Whether the workload failed."""
     restarts: int = 0
@@ -95,6 +96,7 @@ class Holding(NamedTuple):
 
     @property
     def start_estimated(self) -> bool:
+        """A use has one flag for all of its estimates, so the record's flag is used where their times agree."""
         return self.record.start_estimated if self.use.started_at == self.record.started_at else self.use.estimated
 
     @property

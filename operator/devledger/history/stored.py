@@ -20,7 +20,7 @@ from devledger.history.records import DeviceUse
 
 _CONTAINER_FAILURE = re.compile(r"Failed: (?P<reason>.*), exit code (?P<exit_code>-?[0-9]{1,10})")
 _REPLACEMENT = re.compile(r".* has replaced (?P<device>\S+) at \S+")
-_ENDED_BY = {
+_ENDED_BY: dict[str, EndedBy] = {
     Outcome.SUCCEEDED: EndedBy.WORKLOAD,
     Outcome.DELETED: EndedBy.USER,
     Outcome.EVICTED: EndedBy.CLUSTER,
@@ -38,8 +38,7 @@ def parse_outcome(outcome: str | None, exit_code: int | None, *, wrong_device: b
     if outcome is None:
         return outcomes.UNKNOWN
     if not outcome.startswith(Outcome.FAILED):
-        ended_by = next((who for word, who in _ENDED_BY.items() if word == outcome), EndedBy.UNKNOWN)
-        return Ending(outcome, ended_by, exit_code=exit_code)
+        return Ending(outcome, _ENDED_BY.get(outcome, EndedBy.UNKNOWN), exit_code=exit_code)
 
     if failure := _CONTAINER_FAILURE.fullmatch(outcome):
         if failure["reason"] in outcomes.LOST_CONTAINER_REASONS:
@@ -95,7 +94,7 @@ class DeviceFacts(NamedTuple):
 
     def inferred_hardware_ids(self, node: str) -> tuple[str, str]:
         """Returns the hardware ID that the facts suggest, and the one to use if their serial number is not unique."""
-        serial = None if self.parent else self.serial  # A partition repeats its card's.
+        serial = None if self.parent else self.serial  # A partition repeats its card's serial number.
         by_serial = infer_hardware_id(node, self.resource, self.id, self.model, serial)
         return by_serial, infer_hardware_id(node, self.resource, self.id)
 
@@ -130,11 +129,15 @@ class HardwareGuesser:
         return by_name if by_serial in self._ambiguous_ids else by_serial
 
     def _find_ambiguous_ids(self, sightings: Iterable[Sighting]) -> set[str]:
-        """One serial number under two names is a renamed device only if the two names' times do not overlap."""
+        """Returns the IDs, inferred from serial numbers, that several devices would share.
+
+        One serial number under two names is one renamed device only if the two names were not in use at the same time.
+        """
         spans: defaultdict[str, dict[str, tuple[datetime, datetime]]] = defaultdict(dict)
         for facts, since, until in sightings:
             if facts.serial:
-                span_by_name = spans[facts.inferred_hardware_ids(self._node)[0]]
+                by_serial, _ = facts.inferred_hardware_ids(self._node)
+                span_by_name = spans[by_serial]
                 first, last = span_by_name.get(facts.id, (since, until))
                 span_by_name[facts.id] = min(first, since), max(last, until)
 

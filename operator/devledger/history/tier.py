@@ -1,4 +1,8 @@
-"""The questions that both tiers answer: the DeviceHistories with the inventories, and the archive."""
+"""The interface through which queries read the past.
+
+A tier is a place where the past is kept. There are two: the DeviceHistories with the inventories (`recent.py`), and the
+archive. Both must give the same answers for the same holds.
+"""
 
 from datetime import datetime
 from typing import Protocol
@@ -13,53 +17,61 @@ from devledger.history.usage import Total
 
 
 class Lapse(Model):
-    """Holds that ended in this time may be missing."""
+    """A period in which holds may have ended without being kept."""
 
     node: str | None = None
-    """Absent where it concerns every node, as the archive's retention does."""
+    """Absent if the period applies to every node, as the archive's retention limit does."""
     since: Time | None = None
-    """Absent where it reaches back for good."""
+    """Absent if the period includes all time before `until`."""
     until: Time
 
     def concerns(self, wanted: Filter) -> bool:
-        """One after the period does too: a hold that ended then may have begun within it."""
+        """Returns whether holds that match the filter may be missing because of this period.
+
+        A period after `wanted.until` counts too, because a hold that ended in it may have started before.
+        """
         on_node = self.node is None or wanted.node in (None, self.node)
         return on_node and (wanted.since is None or self.until >= wanted.since)
 
 
 class Coverage(Model):
-    """What the answers to a filter may lack."""
+    """Describes what may be missing from the answers for a filter."""
 
     lapses: list[Lapse] = Field(default_factory=list)
-    """Those that concern the filter."""
+    """The periods from which holds that match the filter may be missing."""
     copied_labels: list[str] = Field(default_factory=list)
     """The keys of every label that some node's holds keep, or have kept."""
     bare_until: Time | None = None
-    """The last end, or else the present, of a record that has no `pod_created_at`."""
+    """The last end of a hold that was stored before holds kept labels, or the present time if one still runs."""
     behind: bool = False
-    """The archive cannot write, or has yet to read every node."""
+    """Whether the archive is out of date, because it cannot write or has not read every node yet."""
     unready: dict[str, str] = Field(default_factory=dict)
-    """From the archive: by node, why its inventory is not `Ready`. Its running holds may have ended."""
+    """By node, why its inventory is not `Ready`, so that its running holds may have ended. Only the archive sets it."""
 
 
 class Ranking(Model):
+    """The devices, ordered by the evidence that they make jobs fail."""
+
     devices: list[Suspect]
-    """Worst first."""
+    """The most suspect device comes first."""
     cut_at: Time | None = None
-    """Where there were more than `MOST_TRIALS`, the end of the latest that was not read."""
+    """If there were too many holds to rank, the end of the latest one that was left out."""
 
 
 class Tier(Protocol):
+    """A place where the past is kept."""
+
     async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
-        """The admitted records, each with all its uses. The latest start comes first; then by node and UID."""
+        """Returns the matching records with all their uses, ordered by latest start, then by node and pod UID."""
 
     async def usage(self, wanted: Filter, by: str, now: datetime) -> list[Total]:
-        """As `usage.add_up`."""
+        """Returns the device-hours in each group, as `usage.add_up` defines them."""
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
-        """The admitted hardware changes, the latest first."""
+        """Returns the matching hardware changes, the latest first."""
 
     async def suspects(self, wanted: Filter) -> Ranking:
-        """As `suspects.rank`, of the admitted records that have ended."""
+        """Returns the result of `suspects.rank` for the matching records that have ended."""
 
-    async def coverage(self, wanted: Filter) -> Coverage: ...
+    async def coverage(self, wanted: Filter) -> Coverage:
+        """Returns what may be missing from the other methods' answers for this filter."""

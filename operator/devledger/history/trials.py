@@ -1,4 +1,7 @@
-"""What the search for a bad card reads, and what it finds. What it reads is plain tuples, since it reads so many."""
+"""The input and the output of `suspects.rank`.
+
+The input is plain tuples, because a ranking reads so many holds that pydantic models would be too large and too slow.
+"""
 
 from typing import NamedTuple
 
@@ -6,11 +9,11 @@ from devledger.api.model import Model, Time
 from devledger.history.records import HoldRecord
 
 MOST_TRIALS = 100_000
-"""The archive has memory for only so many of the newest."""
+"""The archive ranks at most this many of the newest holds, to stay within its memory limit."""
 
 
 class Card(NamedTuple):
-    """These fields of a `DeviceUse`."""
+    """One device of a trial. The fields are those of a `DeviceUse`."""
 
     id: str
     hardware_id: str
@@ -21,7 +24,7 @@ class Card(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """These fields of a `HoldRecord` that has ended, with times in seconds since the epoch."""
+    """A hold that has ended. The fields are those of a `HoldRecord`, with times in seconds since the epoch."""
 
     node: str
     namespace: str
@@ -36,6 +39,7 @@ class Trial(NamedTuple):
 
 
 def trial_of(record: HoldRecord) -> Trial | None:
+    """Returns the record as a trial, or None if the hold is still running."""
     if record.ended_at is None:
         return None
     cards = tuple(Card(use.id, use.hardware_id, use.resource, use.parent, use.serial, use.model) for use in record.uses)
@@ -54,30 +58,32 @@ def trial_of(record: HoldRecord) -> Trial | None:
 
 
 class Suspect(Model):
-    """A device's record. A MIG device's holds count as its GPU's."""
+    """One row of the ranking, whether or not the device is suspected. A MIG device's holds count as its GPU's."""
 
     node: str
-    """Where it was last held."""
+    """The node on which the device was last held."""
     device: str
     """The ID under which it was last held."""
     hardware_id: str
     gone: bool = False
-    """It is no longer there under that ID, which may now be another device's."""
+    """Whether the device has left the node. Its ID may belong to another device by now."""
     resource: str
     model: str | None = None
     serial: str | None = None
     holds: int
-    """How many have ended, in whatever way."""
+    """How many of its holds have ended, in whatever way."""
     failed: int
     suspect: bool
     undecided: bool = False
-    """It, or one that it nearly always ran with, is bad. The holds do not tell which."""
+    """Whether either this device or one that nearly always ran with it is bad, and the holds do not show which."""
     score: float
-    """The strength of the evidence against it: the logarithm of a likelihood ratio."""
+    """The strength of the evidence that the device is bad, as the natural logarithm of a Bayes factor."""
     evidence: str
-    """The same in words."""
+    """The evidence in words."""
     last_failed_at: Time | None = None
 
     @property
     def verdict(self) -> str:
-        return "yes" if self.suspect else "undecided" if self.undecided else "no"
+        if self.suspect:
+            return "yes"
+        return "undecided" if self.undecided else "no"

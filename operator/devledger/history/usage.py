@@ -1,4 +1,4 @@
-"""Adds up device-hours. `add_up` is the definition to which the archive's SQL is held."""
+"""Adds up device-hours. `add_up` defines the result, and the archive's SQL must give the same."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,25 +12,25 @@ from devledger.history.records import DeviceUse, HoldRecord
 
 GROUPINGS = ("namespace", "device", "model", "node", "resource")
 BY_LABEL = "label:"
-"""The start of the one further grouping, `label:KEY`."""
+"""The prefix of a grouping by a label, which is written `label:KEY`."""
 
 
 class Total(Model):
-    """One row of a bill."""
+    """The device-hours of one group, such as a namespace or a device."""
 
     key: str
     """Empty for the hours that have no such label, or no known model. For a device, its latest name."""
     hardware_id: str | None = None
     """Which device the row is of, where usage is grouped by device."""
     gone: bool = False
-    """Another device has taken this one's name, so `key` is its hardware ID."""
+    """Whether another device has replaced this one under the same name. `key` is then this one's hardware ID."""
     device_hours: float
     estimated_hours: float = 0
     """How many of the hours come from uses that are estimated."""
 
 
 class LastUse(NamedTuple):
-    """When a device was last used, and under which name. Of two, the greater is the later."""
+    """When a device was last used, and under which name. The time comes first, so that `max` finds the latest."""
 
     started_at: float
     node: str
@@ -39,7 +39,7 @@ class LastUse(NamedTuple):
 
 
 class Tally:
-    """Device-seconds by key, from which both tiers make their rows."""
+    """Accumulates device-seconds by group. Both tiers build their rows with it, so they name devices alike."""
 
     def __init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -59,21 +59,22 @@ class Tally:
         for key, seconds in self._seconds.items():
             rows[key] = Total(key=key, device_hours=seconds / 3600, estimated_hours=self._estimated_seconds[key] / 3600)
 
-        # Of several devices that have had one name, the one that was used last keeps it.
+        # Of several devices that have had one name, the one that was used last keeps it, and the others are shown by
+        # their hardware IDs. Such a device is gone only if its resource is the same too: two resources may share an ID.
         names_taken = set()
-        places_taken = set()
+        slots_taken = set()
         for hardware_id, use in sorted(self._last_uses.items(), key=lambda item: (item[1], item[0]), reverse=True):
             name = display_name(use.node, use.device_id)
-            place = use.node, use.resource, use.device_id
+            slot = use.node, use.resource, use.device_id
             key = hardware_id if name in names_taken else name
-            rows[hardware_id] = rows[hardware_id].replace(key=key, hardware_id=hardware_id, gone=place in places_taken)
+            rows[hardware_id] = rows[hardware_id].replace(key=key, hardware_id=hardware_id, gone=slot in slots_taken)
             names_taken.add(name)
-            places_taken.add(place)
+            slots_taken.add(slot)
         return sorted(rows.values(), key=lambda total: (-total.device_hours, total.key))
 
 
 def add_up(records: Iterable[HoldRecord], wanted: Filter, by: str, now: datetime) -> list[Total]:
-    """Adds up each admitted use, clipped to the period and multiplied by its share. A running use ends `now`."""
+    """Adds up each matching use, clipped to the period and multiplied by its share. A running use ends `now`."""
     tally = Tally()
     for record in filter(wanted.admits, records):
         for use in filter(wanted.admits_use, record.uses):
