@@ -1,8 +1,9 @@
-"""What each view of the past asks of the queries, and their answers as page/answers.js describes them."""
+"""Runs the queries behind each view of the past, and returns the JSON that page/answers.js describes."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from devledger.api.errors import InputError
@@ -10,6 +11,7 @@ from devledger.api.model import Json, format_time, now
 from devledger.cluster.errors import ForbiddenError
 from devledger.history import owners, parsing
 from devledger.history.filters import Filter
+from devledger.history.records import HoldRecord
 from devledger.history.tier import Coverage, Lapse
 from devledger.history.usage import BY_LABEL, GROUPINGS
 from devledger.queries.history import Changes, History
@@ -18,22 +20,17 @@ from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.suspects import Suspects
 from devledger.queries.usage import Usage
 
-MOST_HOLDS = 20_000
-SEARCHED_HOLDS = 5_000
-"""A part of a name is looked for among so many of the latest holds. A whole name is looked for among all."""
+MAX_TIMELINE_ROWS = 20_000
+MAX_SEARCHED_HOLDS = 5_000
+"""A partial name is searched for in this many of the latest holds. A full name is searched for in all holds."""
 
 Params = Mapping[str, str]
+"""The query parameters of a request."""
 View = Callable[[Past, Filter, Params], Awaitable[Json]]
 
 
-def _document(answer: Answer[Any]) -> Json:
-    rows, gaps = [row.to_json() for row in answer.rows], list(dict.fromkeys(answer.gaps))
-    return {"rows": rows, "gaps": gaps, "source": answer.source, "now": format_time(now())}
-
-
-def filter_of(params: Params, namespace: str | None) -> Filter:
-    """No address widens the `namespace` of -n."""
-    since, until = (parsing.moment(params[end], now()) if end in params else None for end in ("since", "until"))
+def parse_filter(params: Params, namespace: str | None) -> Filter:
+    """Returns the filter that a request asks for. `namespace` is that of `-n`, which no request can override."""
     return Filter(
         devices=(params["device"],) if "device" in params else (),
         node=params.get("node"),
@@ -41,63 +38,102 @@ def filter_of(params: Params, namespace: str | None) -> Filter:
         pod=params.get("pod"),
         owners=owners.spellings(params["owner"]) if "owner" in params else (),
         failed="failed" in params,
-        since=since,
-        until=until,
+        since=_parse_time(params, "since"),
+        until=_parse_time(params, "until"),
     )
 
 
-async def _coverage(past: Past, wanted: Filter) -> Coverage:
-    resolved = await past.resolved(wanted)
-    return await past.tier.coverage(resolved) if resolved else Coverage()
-
-
-async def _groupings(past: Past, wanted: Filter) -> list[str]:
-    return [*GROUPINGS, *(BY_LABEL + key for key in (await _coverage(past, wanted)).copied_labels)]
-
-
-async def timeline(past: Past, wanted: Filter, _: Params) -> Json:
-    holds = await History(wanted, MOST_HOLDS).of(past)
+async def answer_timeline(past: Past, wanted: Filter, _: Params) -> Json:
+    """Returns the holds, the hardware changes, and the periods from which holds may be missing."""
+    holds = await History(wanted, MAX_TIMELINE_ROWS).of(past)
     try:
-        changes = await Changes(wanted, MOST_HOLDS).of(past)
-    except ForbiddenError:  # The archive tells a tenant of its holds all the same.
+        changes = await Changes(wanted, MAX_TIMELINE_ROWS).of(past)
+    except ForbiddenError:  # The archive shows a tenant its own holds, but no hardware changes.
         changes = Answer([], [Gap(Lack.FORBIDDEN, "You may not list devicechanges, so no hardware change is shown.")])
-    cut = [Lapse(until=oldest.started_at) for oldest in holds.rows[MOST_HOLDS - 1 :]]
-    return _document(replace(holds, gaps=holds.gaps + changes.gaps)) | {
-        "changes": [change.replace(holders=[]).to_json() for change in changes.rows],  # They may be of any namespace.
-        "lapses": [lapse.to_json() for lapse in (await _coverage(past, wanted)).lapses + cut],
+
+    coverage = await _read_coverage(past, wanted)
+    missing_periods = list(coverage.lapses)
+    if len(holds.rows) >= MAX_TIMELINE_ROWS:
+        oldest_shown = holds.rows[-1]
+        missing_periods.append(Lapse(until=oldest_shown.started_at))
+
+    return _to_json(replace(holds, gaps=holds.gaps + changes.gaps)) | {
+        # The holders are left out because they may be of any namespace.
+        "changes": [change.replace(holders=[]).to_json() for change in changes.rows],
+        "lapses": [period.to_json() for period in missing_periods],
         "period": wanted.model_dump(mode="json", include={"since", "until"}),
     }
 
 
-async def search(past: Past, wanted: Filter, params: Params) -> Json:
+async def answer_search(past: Past, wanted: Filter, params: Params) -> Json:
+    """Returns the exact matches as `rows`, and the latest holds, in which the browser searches for partial matches."""
     text = params.get("q", "")
-    named = []
-    for reading in {"pod": text}, {"owners": owners.spellings(text)}, {"node": text}, {"devices": (text,)}:
-        with suppress(InputError):  # The start of several devices' IDs is only a part of a name.
-            named.append(await History(wanted.replace(**reading), SEARCHED_HOLDS).of(past))
-    latest = await History(wanted, SEARCHED_HOLDS).of(past)
-    gaps = [gap for answer in named for gap in answer.gaps]
-    if len(latest.rows) == SEARCHED_HOLDS:
-        message = f"A part of a name is looked for in the last {SEARCHED_HOLDS:,} holds, and a whole name in all."
+    interpretations = {"pod": text}, {"owners": owners.spellings(text)}, {"node": text}, {"devices": (text,)}
+    exact_matches: list[HoldRecord] = []
+    gaps: list[Gap] = []
+    for fields in interpretations:
+        # A prefix of several devices' IDs is refused as ambiguous. Here it is simply not an exact match.
+        with suppress(InputError):
+            answer = await History(wanted.replace(**fields), MAX_SEARCHED_HOLDS).of(past)
+            exact_matches += answer.rows
+            gaps += answer.gaps
+
+    latest = await History(wanted, MAX_SEARCHED_HOLDS).of(past)
+    if len(latest.rows) == MAX_SEARCHED_HOLDS:
+        message = f"A partial name is searched for in the last {MAX_SEARCHED_HOLDS:,} holds, and a full name in all."
         gaps.append(Gap(Lack.LIST_CUT, message))
-    found = replace(latest, rows=[row for answer in named for row in answer.rows], gaps=gaps)
-    return _document(found) | {"latest": _document(latest)["rows"]}
+    latest_rows = [record.to_json() for record in latest.rows]
+    return _to_json(replace(latest, rows=exact_matches, gaps=gaps)) | {"latest": latest_rows}
 
 
-async def usage(past: Past, wanted: Filter, params: Params) -> Json:
-    if (by := params.get("by", "")) not in GROUPINGS and not by.startswith(BY_LABEL):
-        raise InputError(f'Usage cannot be grouped by "{by}".')
-    return _document(await Usage(wanted, by).of(past)) | {"groupings": await _groupings(past, wanted)}
+async def answer_usage(past: Past, wanted: Filter, params: Params) -> Json:
+    """Returns the device-hours in the requested grouping, and the groupings that the page can offer."""
+    grouping = params.get("by", "")
+    if grouping not in GROUPINGS and not grouping.startswith(BY_LABEL):
+        raise InputError(f'Usage cannot be grouped by "{grouping}".')
+    answer = await Usage(wanted, grouping).of(past)
+    return _to_json(answer) | {"groupings": await _list_groupings(past, wanted)}
 
 
-async def suspects(past: Past, wanted: Filter, _: Params) -> Json:
-    return _document(await Suspects(wanted).of(past))
+async def answer_suspects(past: Past, wanted: Filter, _: Params) -> Json:
+    return _to_json(await Suspects(wanted).of(past))
 
 
-async def recorded(past: Past, wanted: Filter, _: Params) -> Json:
-    """All that an export has."""
-    return {
-        "timeline": await timeline(past, wanted, {}),
-        "usage": {by: await usage(past, wanted, {"by": by}) for by in await _groupings(past, wanted)},
-        "suspects": await suspects(past, wanted, {}),
-    }
+async def answer_for_export(past: Past, wanted: Filter, _: Params) -> Json:
+    """Returns every answer that an exported page needs, since it has no server to ask."""
+    timeline = await answer_timeline(past, wanted, {})
+    usage_by_grouping = {}
+    for grouping in await _list_groupings(past, wanted):
+        usage_by_grouping[grouping] = await answer_usage(past, wanted, {"by": grouping})
+    suspects = await answer_suspects(past, wanted, {})
+    return {"timeline": timeline, "usage": usage_by_grouping, "suspects": suspects}
+
+
+VIEWS: Mapping[str, View] = {
+    "timeline": answer_timeline,
+    "search": answer_search,
+    "usage": answer_usage,
+    "suspects": answer_suspects,
+}
+"""The views by the name under which the page requests them."""
+
+
+def _parse_time(params: Params, name: str) -> datetime | None:
+    return parsing.moment(params[name], now()) if name in params else None
+
+
+def _to_json(answer: Answer[Any]) -> Json:
+    rows = [row.to_json() for row in answer.rows]
+    distinct_gaps = list(dict.fromkeys(answer.gaps))
+    return {"rows": rows, "gaps": distinct_gaps, "source": answer.source, "now": format_time(now())}
+
+
+async def _read_coverage(past: Past, wanted: Filter) -> Coverage:
+    resolved = await past.resolved(wanted)
+    return await past.tier.coverage(resolved) if resolved else Coverage()
+
+
+async def _list_groupings(past: Past, wanted: Filter) -> list[str]:
+    coverage = await _read_coverage(past, wanted)
+    label_groupings = [BY_LABEL + key for key in coverage.copied_labels]
+    return [*GROUPINGS, *label_groupings]

@@ -1,4 +1,8 @@
-"""The page as one HTML document that loads nothing. The server sends it bare, and an export has its answers within."""
+"""Builds the page as one HTML document that loads no other file.
+
+The style sheet is inlined, and each JavaScript module becomes a data: URL in an import map. The served page requests
+its data from the API. An exported page has the data embedded as JSON.
+"""
 
 import re
 import secrets
@@ -12,29 +16,31 @@ import orjson
 
 from devledger.api.model import Json
 
-# A module at a data: address has no neighbours, so the import map knows each by its bare name.
-_NEIGHBOUR = re.compile(r'(?<= from ")\./')
+# A module at a data: URL cannot resolve `./dom.js`, so the `./` is removed and the import map resolves `dom.js`.
+_RELATIVE_IMPORT_PREFIX = re.compile(r'(?<= from ")\./')
 
 
 class Document(NamedTuple):
     html: str
     policy: str
-    """Its Content-Security-Policy. It allows only the page's own code, and forbids that to make markup of text."""
+    """The Content-Security-Policy. It allows only the page's own code, and forbids turning strings into markup."""
 
 
-def _inert(value: object) -> str:
-    """JSON in which nothing can end the element that holds it."""
+def _to_script_json(value: object) -> str:
+    """Returns JSON that is safe in a <script> element: `<` is escaped, so that no string can close the element."""
     return orjson.dumps(value).decode().replace("<", "\\u003c")
 
 
-def _address(file: Traversable) -> str:
-    module = f"{_NEIGHBOUR.sub('', file.read_text('utf-8'))}//# sourceURL={file.name}"
+def _to_data_url(file: Traversable) -> str:
+    source = _RELATIVE_IMPORT_PREFIX.sub("", file.read_text("utf-8"))
+    module = f"{source}//# sourceURL={file.name}"  # Stack traces then show the file's name in place of the URL.
     return f"data:text/javascript;charset=utf-8;base64,{b64encode(module.encode()).decode()}"
 
 
-def document(recorded: Json | None = None) -> Document:
+def build_document(recorded: Json | None = None) -> Document:
+    """Returns the document with a new nonce. `recorded` is the data of an export, which may make no requests."""
     page = files("devledger.web") / "page"
-    modules = {each.name: _address(each) for each in page.iterdir() if each.name.endswith(".js")}
+    modules = {file.name: _to_data_url(file) for file in page.iterdir() if file.name.endswith(".js")}
     nonce = secrets.token_urlsafe()
     directives = (
         "default-src 'none'",
@@ -51,7 +57,7 @@ def document(recorded: Json | None = None) -> Document:
         policy=policy,
         nonce=nonce,
         style=(page / "page.css").read_text("utf-8"),
-        modules=_inert({"imports": modules}),
-        recorded=_inert(recorded),
+        modules=_to_script_json({"imports": modules}),
+        recorded=_to_script_json(recorded),
     )
     return Document(html, policy)

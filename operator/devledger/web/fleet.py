@@ -1,8 +1,12 @@
-"""The answer of `devices`, node by node, so that a browser is sent only the nodes that have changed."""
+"""The data of the Fleet view: the answer of `devledger devices`, grouped by node.
+
+The browser polls with the last revision that it has seen, and `LiveFleet` sends only the nodes that have changed since.
+"""
 
 import asyncio
 from collections import defaultdict
 from contextlib import suppress
+from typing import NamedTuple
 
 import orjson
 
@@ -14,7 +18,12 @@ from devledger.queries.devices import Devices, Listed
 from devledger.queries.reader import Reader
 from devledger.web.mirror import Mirror
 
-_UNSHOWN = {
+NO_REVISION = -1
+"""A revision before all others, so that every node has changed since."""
+
+_HOLDER_FIELDS = {"namespace", "pod", "memory_mib"}
+# The page does not show these, and in a large fleet they would be much of the response.
+_OMITTED_DEVICE_FIELDS = {
     "hardware_id",
     "source",
     "attributes",
@@ -28,66 +37,102 @@ _UNSHOWN = {
 }
 
 
-def _device(row: Listed) -> Json:
-    holders = [one.model_dump(include={"namespace", "pod", "memory_mib"}, exclude_none=True) for one in row.holders]
-    shown = row.device.model_dump(mode="json", exclude=_UNSHOWN, exclude_defaults=True)
-    return shown | {"memoryMiB": row.memory_mib, "holders": holders}
+def _device_to_json(row: Listed) -> Json:
+    holders = [holder.model_dump(include=_HOLDER_FIELDS, exclude_none=True) for holder in row.holders]
+    device = row.device.model_dump(mode="json", exclude=_OMITTED_DEVICE_FIELDS, exclude_defaults=True)
+    return device | {"memoryMiB": row.memory_mib, "holders": holders}
 
 
-def of_census(census: Census, scope: Scope, node: str | None = None) -> Json:
-    # One namespace's bindings cannot tell that a device is idle, so then only those that it holds are shown.
+def build_fleet(census: Census, scope: Scope, node: str | None = None) -> Json:
+    """Returns the Fleet view's data for all nodes of the census, or only for `node`."""
+    # One namespace's bindings cannot show that a device is idle, so then only the devices that it holds are listed.
     namespace = census.namespace or scope.only
     answer = Devices(node, Scope(namespace)).among(census)
+
     nodes: defaultdict[str | None, Json] = defaultdict(lambda: {"devices": [], "gaps": []})
     for row in answer.rows:
-        nodes[row.node]["devices"].append(_device(row))
+        nodes[row.node]["devices"].append(_device_to_json(row))
+    general_gaps = []
     for gap in answer.gaps:
-        nodes[gap.node or node]["gaps"].append(gap)
+        node_name = gap.node or node
+        if node_name is None:
+            general_gaps.append(gap)
+        else:
+            nodes[node_name]["gaps"].append(gap)
     return {
         "loaded": True,
         "namespace": namespace,
-        "gaps": nodes.pop(None, {}).get("gaps", []),
-        "nodes": [{"name": name, **each} for name, each in nodes.items()],
+        "gaps": general_gaps,
+        "nodes": [{"name": name, **contents} for name, contents in nodes.items()],
     }
 
 
 async def read_fleet(cluster: Reader, scope: Scope, node: str | None = None) -> Json:
+    """Reads the Fleet view's data from the cluster, and adds the API server's address."""
     census = await take(cluster, scope, node)
     census.gaps += cluster.gaps
-    return of_census(census, scope, node) | {"origin": cluster.client.identity.endpoint.server}
+    return build_fleet(census, scope, node) | {"origin": cluster.client.identity.endpoint.server}
+
+
+class _EncodedNode(NamedTuple):
+    revision: int
+    """The mirror's revision when the node was last read."""
+    json: bytes | None
+    """None if the node is gone. The entry stays, so that every browser learns of the removal."""
 
 
 class LiveFleet:
+    """Keeps each node's data as encoded JSON, and rebuilds only the nodes whose inventories have changed."""
+
     def __init__(self, mirror: Mirror, scope: Scope) -> None:
         self._mirror = mirror
         self._scope = scope
-        self._revision = -1
-        self._whole: Json = {}
-        self._nodes: dict[str, tuple[int, bytes | None]] = {}
-        """Each as JSON, or None once it is gone, with the revision at which it became so."""
-        self._catching_up = asyncio.Lock()
+        self._revision = NO_REVISION
+        self._general_fields: Json = {}
+        """The fields of the answer other than `nodes`. It is empty if the next refresh must read all nodes."""
+        self._nodes: dict[str, _EncodedNode] = {}
+        self._refresh_lock = asyncio.Lock()
 
-    async def since(self, revision: int) -> Json:
-        async with self._catching_up:
+    async def read_changes_since(self, revision: int) -> Json:
+        """Returns the nodes that have changed after the revision, and the names of those that are gone."""
+        async with self._refresh_lock:
             if self._revision != self._mirror.revision:
-                await self._catch_up()
-        news = {name: node for name, (at, node) in self._nodes.items() if at > revision}
-        return self._whole | {
-            "revision": self._revision,
-            "nodes": [orjson.Fragment(node) for node in news.values() if node],
-            "gone": [name for name, node in news.items() if not node],
-        }
+                await self._refresh()
 
-    async def _catch_up(self) -> None:
-        mirror, inventories = self._mirror, None
-        with suppress(ForbiddenError):
-            inventories = await mirror.objects(kinds.INVENTORIES)
-        revision, changed = mirror.revision, set(mirror.changed_nodes)
-        mirror.changed_nodes.clear()
-        whole, self._whole = self._whole, {}  # Should this fail halfway, the next attempt reads all.
-        for node in changed if inventories and whole else [None]:
-            whole = await read_fleet(mirror.reader(), self._scope, node)
-            found = {each["name"]: orjson.dumps(each) for each in whole.pop("nodes")}
-            for name in [node] if node else {*self._nodes, *found}:
-                self._nodes[name] = revision, found.get(name)
-        self._whole, self._revision = whole, revision
+        changed = []
+        gone = []
+        for name, node in self._nodes.items():
+            if node.revision <= revision:
+                continue
+            if node.json:
+                changed.append(orjson.Fragment(node.json))
+            else:
+                gone.append(name)
+        return self._general_fields | {"revision": self._revision, "nodes": changed, "gone": gone}
+
+    async def _refresh(self) -> None:
+        inventories = None
+        with suppress(ForbiddenError):  # A tenant's view comes from bindings, and is always read in full.
+            inventories = await self._mirror.read_objects(kinds.INVENTORIES)
+        revision = self._mirror.revision
+        changed_nodes = self._mirror.take_changed_nodes()
+
+        # The fields stay empty until the end, so if this fails or is cancelled halfway, the next refresh reads all.
+        general_fields = self._general_fields
+        self._general_fields = {}
+        if inventories and general_fields:
+            for node in changed_nodes:
+                general_fields = await self._read_nodes(revision, node)
+        else:
+            general_fields = await self._read_nodes(revision, None)
+        self._general_fields = general_fields
+        self._revision = revision
+
+    async def _read_nodes(self, revision: int, only_node: str | None) -> Json:
+        """Reads and stores one node, or all if `only_node` is None. It returns the other fields of the answer."""
+        fleet = await read_fleet(self._mirror.create_reader(), self._scope, only_node)
+        json_by_name = {node["name"]: orjson.dumps(node) for node in fleet.pop("nodes")}
+        names = {only_node} if only_node else {*self._nodes, *json_by_name}
+        for name in names:
+            self._nodes[name] = _EncodedNode(revision, json_by_name.get(name))
+        return fleet

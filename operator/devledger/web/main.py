@@ -1,4 +1,4 @@
-"""Puts the page together, on a cluster or on a file of histories, to be served or exported."""
+"""Assembles the page for a cluster or for a file of saved histories, ready to be served or exported."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -14,60 +14,86 @@ from devledger.queries.reader import Reader
 from devledger.queries.saved import read_past
 from devledger.web import answers, server
 from devledger.web.answers import Params
-from devledger.web.document import document
-from devledger.web.fleet import LiveFleet, of_census, read_fleet
-from devledger.web.mirror import mirrored
+from devledger.web.document import build_document
+from devledger.web.fleet import NO_REVISION, LiveFleet, build_fleet, read_fleet
+from devledger.web.mirror import open_mirror
 
-_WithPast = Callable[[Filter, Callable[[Past], Awaitable[Json]]], Awaitable[Json]]
+_PastQuery = Callable[[Past], Awaitable[Json]]
+_PastQueryRunner = Callable[[Filter, _PastQuery], Awaitable[Json]]
+"""Opens the part of the past that the filter needs, and runs the query on it."""
 
 
 @dataclass(frozen=True)
 class Page:
-    fleet: server.Question
-    with_past: _WithPast
+    """The page with its two sources of data: one for the present fleet, and one for the past."""
+
+    answer_fleet: server.ApiHandler
+    run_past_query: _PastQueryRunner
     scope: Scope
 
     async def serve(self, port: int, announce: Callable[[str], None]) -> None:
-        views = answers.timeline, answers.search, answers.usage, answers.suspects
-        questions: dict[str, server.Question] = {view.__name__: partial(self._ask, view) for view in views}
-        await server.serve(questions | {"fleet": self.fleet}, port, announce)
+        """Serves the page until the task is cancelled. `announce` is called with the page's URL."""
+        handlers: dict[str, server.ApiHandler] = {"fleet": self.answer_fleet}
+        for name, view in answers.VIEWS.items():
+            handlers[name] = partial(self._answer_view, view)
+        await server.serve(handlers, port, announce)
 
     async def export(self, period: Params) -> str:
-        return document({"fleet": await self.fleet({}), **await self._ask(answers.recorded, period)}).html
+        """Returns the page as an HTML file that contains all data of the period."""
+        fleet = await self.answer_fleet({})
+        past = await self._answer_view(answers.answer_for_export, period)
+        return build_document({"fleet": fleet, **past}).html
 
-    async def _ask(self, view: answers.View, params: Params) -> Json:
-        wanted = answers.filter_of(params, self.scope.only)
-        return await self.with_past(wanted, lambda past: view(past, wanted, params))
+    async def _answer_view(self, view: answers.View, params: Params) -> Json:
+        wanted = answers.parse_filter(params, self.scope.only)
+        return await self.run_past_query(wanted, lambda past: view(past, wanted, params))
 
 
 def of_file(path: str, scope: Scope) -> Page:
+    """Returns a page that shows a file of saved histories and inventories."""
     past = read_past(path, Filter(namespace=scope.only))
-    present = of_census(from_inventories(past.inventories), scope) | {"fromFile": True, "revision": 0, "gone": []}
+    census = from_inventories(past.inventories)
+    fleet = build_fleet(census, scope) | {"fromFile": True, "revision": 0, "gone": []}
 
-    async def fleet(params: Params) -> Json:
-        return present | {"nodes": []} if "after" in params else present
+    async def answer_fleet(params: Params) -> Json:
+        if "after" in params:  # The browser asks for changes, and a file has none.
+            return fleet | {"nodes": []}
+        return fleet
 
-    return Page(fleet, lambda _, work: work(past), scope)
+    async def run_past_query(_: Filter, query: _PastQuery) -> Json:
+        return await query(past)
 
-
-def _pasts(reader: Callable[[], Reader], scope: Scope) -> _WithPast:
-    return lambda wanted, work: with_past(reader(), wanted, work, everywhere=scope.all_namespaces)
+    return Page(answer_fleet, run_past_query, scope)
 
 
 def of_cluster(client: Client, scope: Scope) -> Page:
-    """It lists anew for each answer, which is all that an export needs."""
-    return Page(lambda _: read_fleet(Reader(client), scope), _pasts(partial(Reader, client), scope), scope)
+    """Returns a page that lists the cluster's objects for each answer. An export asks once, so it needs no watches."""
+
+    async def answer_fleet(_: Params) -> Json:
+        return await read_fleet(Reader(client), scope)
+
+    return Page(answer_fleet, _build_past_query_runner(partial(Reader, client), scope), scope)
 
 
 @asynccontextmanager
 async def following(client: Client, scope: Scope) -> AsyncIterator[Page]:
-    """It watches the cluster until the block ends."""
-    async with mirrored(client) as mirror:
-        live = LiveFleet(mirror, scope)
+    """Yields a live page, which watches the cluster until the block ends."""
+    async with open_mirror(client) as mirror:
+        live_fleet = LiveFleet(mirror, scope)
 
-        async def fleet(params: Params) -> Json:
+        async def answer_fleet(params: Params) -> Json:
             after = params.get("after", "")
-            news, trouble = await live.since(int(after) if after.isdecimal() else -1), mirror.trouble()
-            return news | {"trouble": trouble and server.trouble(trouble)}
+            revision = int(after) if after.isdecimal() else NO_REVISION
+            changes = await live_fleet.read_changes_since(revision)
+            error = mirror.find_watch_error()
+            return changes | {"trouble": server.describe_error(error) if error else None}
 
-        yield Page(fleet, _pasts(mirror.reader, scope), scope)
+        yield Page(answer_fleet, _build_past_query_runner(mirror.create_reader, scope), scope)
+
+
+def _build_past_query_runner(create_reader: Callable[[], Reader], scope: Scope) -> _PastQueryRunner:
+    async def run_past_query(wanted: Filter, query: _PastQuery) -> Json:
+        # A reader collects the gaps of what it has read, so each query gets a new one.
+        return await with_past(create_reader(), wanted, query, everywhere=scope.all_namespaces)
+
+    return run_past_query

@@ -1,9 +1,14 @@
-"""Serves the page and its answers on the loopback address, to whoever has the token, and changes nothing."""
+"""Serves the page and its read-only JSON API on the loopback address.
+
+The API answers with the user's own access to the cluster, and other users of the machine can reach the port. So every
+request must carry a random token, which is part of the URL that the command prints.
+"""
 
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
+from typing import NamedTuple
 
 import orjson
 from aiohttp import web
@@ -12,13 +17,13 @@ from aiohttp.typedefs import Handler, Middleware
 from devledger.api.errors import InputError
 from devledger.api.model import Json
 from devledger.cluster.errors import ApiError, ForbiddenError
-from devledger.web.document import document
+from devledger.web.document import build_document
 
-Question = Callable[[Mapping[str, str]], Awaitable[Json]]
-"""It gets the parameters of the request."""
+ApiHandler = Callable[[Mapping[str, str]], Awaitable[Json]]
+"""Answers one path of the API, given the query parameters of the request."""
 
 _HOST = "127.0.0.1"
-_HEADERS = {
+_SECURITY_HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -26,66 +31,79 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_TROUBLES = {
-    InputError: ("invalid", HTTPStatus.BAD_REQUEST),
-    ForbiddenError: ("forbidden", HTTPStatus.FORBIDDEN),
-    ApiError: ("unreachable", HTTPStatus.BAD_GATEWAY),
-}
 
 
-def _classified(error: Exception) -> tuple[str, HTTPStatus]:
-    return next(found for kind, found in _TROUBLES.items() if isinstance(error, kind))
+class _ErrorClass(NamedTuple):
+    kind: str
+    """The name by which the page chooses its title and advice."""
+    status: HTTPStatus
 
 
-def trouble(error: Exception) -> Json:
-    """As the page tells of it."""
-    return {"kind": _classified(error)[0], "message": str(error)}
+def _classify_error(error: Exception) -> _ErrorClass:
+    """Returns the class of an `InputError` or an `ApiError`."""
+    if isinstance(error, InputError):
+        return _ErrorClass("invalid", HTTPStatus.BAD_REQUEST)
+    if isinstance(error, ForbiddenError):
+        return _ErrorClass("forbidden", HTTPStatus.FORBIDDEN)
+    return _ErrorClass("unreachable", HTTPStatus.BAD_GATEWAY)
 
 
-def _guard(token: str) -> Middleware:
+def describe_error(error: Exception) -> Json:
+    """Returns an `InputError` or an `ApiError` in the form in which the page expects it."""
+    return {"kind": _classify_error(error).kind, "message": str(error)}
+
+
+def _build_guard(token: str) -> Middleware:
+    """Returns a middleware that refuses a request unless it has a local host name and the token."""
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Another site may point its own name at this address. Any port will do, since ssh may forward one.
-        if request.headers.get("Host", "").partition(":")[0] not in (_HOST, "localhost"):
+        # Another site may point its name at this address (DNS rebinding). Any port will do, since ssh may forward one.
+        host_name, _, _ = request.headers.get("Host", "").partition(":")
+        if host_name not in (_HOST, "localhost"):
             raise web.HTTPMisdirectedRequest(text=f"This page is served only as {_HOST} or localhost.\n")
-        if not secrets.compare_digest(request.query.get("token", "").encode(errors="replace"), token.encode()):
-            raise web.HTTPUnauthorized(text="Open the whole address that `devledger ui` has printed, with its token.\n")
+        given_token = request.query.get("token", "").encode(errors="replace")
+        if not secrets.compare_digest(given_token, token.encode()):
+            raise web.HTTPUnauthorized(text="Open the full address that `devledger ui` has printed, with its token.\n")
         return await handler(request)
 
     return guard
 
 
-async def _page(_: web.Request) -> web.Response:
-    html, policy = document()
+async def _serve_document(_: web.Request) -> web.Response:
+    html, policy = build_document()
     headers = {"Content-Security-Policy": f"{policy}; frame-ancestors 'none'"}
     return web.Response(text=html, content_type="text/html", headers=headers)
 
 
-def _answering(question: Question) -> Handler:
+def _build_json_route(handler: ApiHandler) -> Handler:
     async def answer(request: web.Request) -> web.Response:
         try:
-            body, status = await question(request.query), HTTPStatus.OK
+            body = await handler(request.query)
+            status = HTTPStatus.OK
         except (InputError, ApiError) as error:
-            body, status = trouble(error), _classified(error)[1]
+            body = describe_error(error)
+            status = _classify_error(error).status
         return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
     return answer
 
 
-async def _protect(_: web.Request, response: web.StreamResponse) -> None:
-    for name, value in _HEADERS.items():
+async def _add_security_headers(_: web.Request, response: web.StreamResponse) -> None:
+    for name, value in _SECURITY_HEADERS.items():
         response.headers.setdefault(name, value)
 
 
-async def serve(questions: Mapping[str, Question], port: int, announce: Callable[[str], None]) -> None:
-    """Until it is cancelled. `announce` gets the page's address."""
+async def serve(handlers: Mapping[str, ApiHandler], port: int, announce: Callable[[str], None]) -> None:
+    """Serves each handler at /api/NAME until the task is cancelled. `announce` is called with the page's URL."""
     token = secrets.token_urlsafe(24)
-    app = web.Application(middlewares=[_guard(token)])
-    app.on_response_prepare.append(_protect)
-    app.router.add_get("/", _page)
-    for name, question in questions.items():
-        app.router.add_get(f"/api/{name}", _answering(question))
-    # An access log would have the token. A question that the page has left is given up, since it may be a long one.
+    app = web.Application(middlewares=[_build_guard(token)])
+    app.on_response_prepare.append(_add_security_headers)
+    app.router.add_get("/", _serve_document)
+    for name, handler in handlers.items():
+        app.router.add_get(f"/api/{name}", _build_json_route(handler))
+    # There is no access log, because it would contain the token.
+    # A request is cancelled when the browser abandons it, because its query may run for a long time.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     try:
@@ -93,7 +111,8 @@ async def serve(questions: Mapping[str, Question], port: int, announce: Callable
             await web.TCPSite(runner, _HOST, port).start()
         except OSError as error:
             raise InputError(f"--port: {error.strerror}; choose another, or leave the flag out") from None
-        announce(f"http://{_HOST}:{runner.addresses[0][1]}/?token={token}")
+        _, bound_port = runner.addresses[0]
+        announce(f"http://{_HOST}:{bound_port}/?token={token}")
         await asyncio.Future()
     finally:
         await runner.cleanup()
