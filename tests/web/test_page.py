@@ -125,7 +125,7 @@ def test_usage_and_suspects(page, address):
 
     page.get_by_role("link", name="Suspects").click()
     expect(page.get_by_role("article")).to_have_text(re.compile(rf"{scene.BAD}.*Suspect\d+ of \d+ runs failed"))
-    page.get_by_role("link", name="See all that ran on it").click()
+    page.get_by_role("link", name="See everything that ran on it").click()
     expect(page.locator("h1")).to_have_text(scene.BAD)
 
 
@@ -173,9 +173,9 @@ def test_zoom_and_pan_have_an_address_and_the_server_answers_for_that_period(pag
     assert 0.4 < int(page.locator(".heading p").inner_text().split()[0]) / len(holds) < 0.7
 
 
-def test_a_bar_tells_of_itself_and_of_what_is_estimated_or_not_whole(page, files):
+def test_a_bar_tells_of_itself_and_of_what_is_estimated_or_missing(page, files):
     page.goto(f"{files['odd']}#/timeline")
-    expect(page.locator(".source summary")).to_contain_text("Whole from")
+    expect(page.locator(".source summary")).to_have_text(re.compile(r"Data before .+ may be missing \(1 node\)"))
     expect(page.locator(".labels a")).to_have_count(2)
     chart = page.get_by_role("application")
     width = chart.bounding_box()["width"]

@@ -18,7 +18,7 @@ const LEGEND = [
   ["Deleted or evicted", { kind: "ended" }],
   ["Estimated", { kind: "succeeded", estimated: true }],
   ["Hardware change", { kind: "change" }],
-  ["Not whole"],
+  ["Data may be missing"],
 ];
 
 const scheme = matchMedia("(prefers-color-scheme: dark)");

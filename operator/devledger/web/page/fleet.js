@@ -1,4 +1,4 @@
-/** The fleet: a row for each node, a cell for each device. Nodes in trouble come first. */
+/** The fleet: a row for each node, a cell for each device. Nodes with problems come first. */
 
 import { amended, here, link, remember } from "./address.js";
 import { STATES, cell, namesOf, podsOf, stateOf } from "./devices.js";
@@ -79,11 +79,11 @@ function tally(nodes, chosen) {
 function nothing({ namespace, fromFile }) {
   if (fromFile) {
     const past = h("a", { href: link("timeline") }, "See the timeline");
-    return blank("This file has only the past", "`kubectl get dhist,dinv -o json` saves the fleet too.", past);
+    return blank("This file has histories but no inventories", "`kubectl get dhist,dinv -o json` saves both.", past);
   }
   return namespace
-    ? blank(`No pod in ${namespace} holds a device`, "One that gets a device shows here at once.")
-    : blank("No devices yet", "Each node's agent reports its devices. `devledger doctor` tells why none has.");
+    ? blank(`No pod in ${namespace} holds a device`, "A pod appears here as soon as it gets a device.")
+    : blank("No devices yet", "Each node's agent reports its devices. Run `devledger doctor` to find the cause.");
 }
 
 /** @type {View} */
@@ -98,7 +98,7 @@ export function fleetView({ source: { fleet }, redraw }) {
     const count = [...fleet.nodes.values()].reduce((sum, node) => sum + node.devices.length, 0);
     if (!fleet.nodes.size) return heading("Fleet");
     const filter = { type: "search", value: here().params.q, placeholder: "Filter by node, model, ID or pod", oninput };
-    const size = `${counted(count, "device")} on ${counted(fleet.nodes.size, "node")}. Nodes in trouble come first.`;
+    const size = `${counted(count, "device")} on ${counted(fleet.nodes.size, "node")}. Nodes with problems come first.`;
     return heading("Fleet", size, h("input", { ...filter, "aria-label": "Filter" }));
   }
 
@@ -121,7 +121,7 @@ export function fleetView({ source: { fleet }, redraw }) {
       tally(all, state),
       narrowed.length
         ? pager.show(troubleFirst(narrowed), (nodes) => h("div.grid.card", { onkeydown: moveAmongCells }, rows(nodes)))
-        : blank("No device fits this filter", h("a", { href: link("fleet") }, "Show the whole fleet")),
+        : blank("No device matches this filter", h("a", { href: link("fleet") }, "Show the whole fleet")),
     ];
   }
 

@@ -17,7 +17,7 @@ async function ask(question, params, signal) {
     response = await fetch(`/api/${question}?${query({ ...params, token })}`, { signal });
     body = response.status === 401 ? undefined : await response.json();
   } catch {
-    if (response?.status >= 500) throw { kind: "failed", message: "The terminal of `devledger ui` has the cause." };
+    if (response?.status >= 500) throw { kind: "failed", message: "See the output of `devledger ui` for the cause." };
   }
   if (!body) throw { kind: "ended", message: "Start `devledger ui` again, and open the address that it prints." };
   if (!response.ok) throw body;

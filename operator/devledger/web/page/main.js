@@ -37,11 +37,11 @@ const TROUBLES = {
   ],
   unreachable: [
     "The cluster does not answer",
-    "The page goes on by itself when it does. `devledger doctor` may tell why.",
+    "The page reconnects automatically. Run `devledger doctor` to look for the cause.",
   ],
-  invalid: ["This address asks for something that is not there", "Choose a view above."],
-  failed: ["The question failed"],
-  ended: ["devledger ui has ended"],
+  invalid: ["This URL is not valid", "Choose a view above."],
+  failed: ["The request failed"],
+  ended: ["devledger ui has stopped"],
 };
 /** After an answer, the server gets this many times as long to rest. */
 const REST = 4;
@@ -86,7 +86,7 @@ function redraw() {
   const [kind, symbol, word] = status();
   patch(find("#link"), h(`span.badge.${kind}`, {}, glyph(symbol), word));
   const about = [fleet.origin, fleet.namespace && `Only the namespace ${fleet.namespace}`];
-  patch(find("footer"), [...about, `Times are in ${zone}, and one with ~ is an estimate`].filter(Boolean).join(" · "));
+  patch(find("footer"), [...about, `Times are in ${zone}, and ~ marks an estimate`].filter(Boolean).join(" · "));
   document.title = `${find("h1").textContent} · devledger`;
 }
 

@@ -1,4 +1,4 @@
-/** What the page says in place of an answer, or beside one that is not whole. */
+/** What the page says in place of an answer, or beside one that is incomplete. */
 
 import { glyph, h } from "./dom.js";
 import { counted, moment } from "./format.js";
@@ -33,8 +33,9 @@ function folded(gaps) {
   const list = messages.slice(0, GAPS_SHOWN).map((message) => h("li", {}, prose(message)));
   if (messages.length > GAPS_SHOWN) list.push(h("li", {}, `And ${counted(messages.length - GAPS_SHOWN, "other")}.`));
   const wholeFrom = gaps.reduce((latest, gap) => Math.max(latest, Date.parse(gap.whole_from)), 0);
-  const gist = wholeFrom ? `Whole from ${moment(wholeFrom)}` : "Not whole";
-  return h("details", {}, h("summary", {}, `${gist}: ${counted(messages.length, "note")}`), h("ul", {}, list));
+  const gist = wholeFrom ? `Data before ${moment(wholeFrom)} may be missing` : "Data may be missing or out of date";
+  const nodes = counted(new Set(gaps.map((gap) => gap.node)).size, "node");
+  return h("details", {}, h("summary", {}, `${gist} (${nodes})`), h("ul", {}, list));
 }
 
 /**

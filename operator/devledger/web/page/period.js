@@ -23,14 +23,14 @@ const presets = () => [
   ["Last 30 days", { since: "30d" }],
   ["This month (UTC)", { since: monthStart(0) }],
   ["Last month (UTC)", { since: monthStart(1), until: monthStart(0) }],
-  ["All that is kept", { since: ALL }],
+  ["All time", { since: ALL }],
 ];
 
 /** @type {(period: {since?: string, until?: string}) => string} */
 function inWords({ since, until }) {
   const said = (time) => (time.includes("T") && Date.parse(time) ? moment(time) : time);
   const ends = [since && since !== ALL && `from ${said(since)}`, until && `until ${said(until)}`].filter(Boolean);
-  return ends.join(" ").replace(/^./, (first) => first.toUpperCase()) || "All that is kept";
+  return ends.join(" ").replace(/^./, (first) => first.toUpperCase()) || "All time";
 }
 
 /** @type {(source: Source, usual?: string) => {asked: object, control: HTMLElement}} */

@@ -50,10 +50,10 @@ export function searchView({ source, redraw }) {
       ],
       !devices.length &&
         !holds.length &&
-        blank("Nothing has this name", "Try a pod, a Job, a device's ID or a serial."),
+        blank("Nothing matches this search", "Try a pod, a Job, a device's ID or a serial."),
     ];
   }
 
-  const head = () => heading(q ? `Search for “${q}”` : "Search", "Choose a device to see all that ran on it.");
+  const head = () => heading(q ? `Search for “${q}”` : "Search", "Choose a device to see what ran on it.");
   return { ask: () => source.ask("search", { q }), head, body };
 }

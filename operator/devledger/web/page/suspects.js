@@ -16,6 +16,7 @@ function accusation({ node, device, hardwareID, gone, model, serial, holds, fail
   const advice = gone
     ? `. This device is gone from ${node}.`
     : [", or take it out of service with ", h("code", {}, command)];
+  const timeline = gone ? deviceAddress(hardwareID) : deviceAddress(device, node);
   return h(
     `article.suspect.card.${kind}`,
     { "data-key": hardwareID },
@@ -28,7 +29,7 @@ function accusation({ node, device, hardwareID, gone, model, serial, holds, fail
       Failed: `${number(failed)} of ${counted(holds, "hold")}`,
       "Last failure": lastFailedAt && moment(lastFailedAt),
     }),
-    h("p", {}, h("a", { href: gone ? deviceAddress(hardwareID) : deviceAddress(device, node) }, "See all that ran on it"), advice),
+    h("p", {}, h("a", { href: timeline }, "See everything that ran on it"), advice),
   );
 }
 
@@ -52,13 +53,15 @@ export function suspectsView({ source, redraw }) {
   const pager = new Pager(20, redraw);
 
   function body({ rows }) {
-    if (!rows.length) return blank("No hold has ended in this period", "Those are the evidence. Choose a longer one.");
+    if (!rows.length) {
+      return blank("No hold has ended in this period", "Devices are ranked by ended holds. Choose a longer period.");
+    }
     const [suspects, others] = [true, false].map((flag) =>
       rows.filter((row) => Boolean(row.suspect || row.undecided) === flag),
     );
     return [
       suspects.map(accusation),
-      !suspects.length && blank("No suspect", "No device fails its jobs more often than chance and the jobs explain."),
+      !suspects.length && blank("No suspect", "Chance or the jobs themselves can explain every failure."),
       others.length > 0 && [
         h("h2", {}, `${counted(others.length, "device")} not suspected`),
         pager.show(others, ranking),

@@ -51,11 +51,11 @@ export function timelineView({ source, redraw }) {
       if (rows.length) chart.show(rows, answer.now, answer.period);
     }
     const advice = Object.keys(params).length
-      ? ["Choose a longer period, or fewer filters.", h("a", { href: link("timeline") }, "Show all that is kept")]
+      ? ["Choose a longer period, or fewer filters.", h("a", { href: link("timeline") }, "Show the full timeline")]
       : ["A pod shows here as soon as it gets a device."];
     return [
       portraits(),
-      rows.length ? chart.element : blank("No hold is known here", ...advice),
+      rows.length ? chart.element : blank("No holds found", ...advice),
       changes.length > 0 && changePager.show(changes, (marks) => changeTable(marks.map((mark) => mark.change))),
       answer.rows.length > 0 && holdPager.show(answer.rows, (holds) => holdTable(holds, answer.now)),
     ];

@@ -37,13 +37,13 @@ export function usageView({ source, redraw }) {
 
   function body({ rows }) {
     const total = sum(rows);
-    const estimates = rows.some((row) => row.estimatedHours) ? ["Of them estimated#"] : [];
+    const estimates = rows.some((row) => row.estimatedHours) ? ["Of which estimated#"] : [];
     const headers = [
       inWords(by).replace(/^./, (first) => first.toUpperCase()),
       "",
       "Device-hours#",
       ...estimates,
-      "Part#",
+      "% of total#",
     ];
     const row = ({ key, hardwareID, deviceHours, estimatedHours }) => ({
       key,
@@ -55,7 +55,7 @@ export function usageView({ source, redraw }) {
         percent(total && deviceHours / total),
       ],
     });
-    if (!rows.length) return blank("No device was held in this period", "Choose a longer one.");
+    if (!rows.length) return blank("No device was held in this period", "Choose a longer period.");
     return pager.show(rows, (shown) => table("Usage", headers, shown.map(row)));
   }
 
