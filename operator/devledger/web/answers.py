@@ -118,13 +118,18 @@ VIEWS: Mapping[str, View] = {
 """The views by the name under which the page requests them."""
 
 
+def gap_to_json(gap: Gap) -> Json:
+    """Returns a gap with the keys that page/notices.js reads."""
+    return {"reason": gap.reason, "message": gap.message, "node": gap.node, "whole_from": gap.whole_from}
+
+
 def _parse_time(params: Params, name: str) -> datetime | None:
     return parsing.moment(params[name], now()) if name in params else None
 
 
 def _to_json(answer: Answer[Any]) -> Json:
     rows = [row.to_json() for row in answer.rows]
-    distinct_gaps = list(dict.fromkeys(answer.gaps))
+    distinct_gaps = [gap_to_json(gap) for gap in dict.fromkeys(answer.gaps)]
     return {"rows": rows, "gaps": distinct_gaps, "source": answer.source, "now": format_time(now())}
 
 

@@ -16,6 +16,7 @@ from devledger.cluster.errors import ForbiddenError
 from devledger.queries.census import Census, Scope, take
 from devledger.queries.devices import Devices, Listed
 from devledger.queries.reader import Reader
+from devledger.web.answers import gap_to_json
 from devledger.web.mirror import Mirror
 
 NO_REVISION = -1
@@ -56,9 +57,9 @@ def build_fleet(census: Census, scope: Scope, node: str | None = None) -> Json:
     for gap in answer.gaps:
         node_name = gap.node or node
         if node_name is None:
-            general_gaps.append(gap)
+            general_gaps.append(gap_to_json(gap))
         else:
-            nodes[node_name]["gaps"].append(gap)
+            nodes[node_name]["gaps"].append(gap_to_json(gap))
     return {
         "loaded": True,
         "namespace": namespace,
