@@ -83,6 +83,7 @@ def merge_records(older: HoldRecord, newer: HoldRecord) -> HoldRecord:
         devices=_ids_of(uses),
         started_at=first.started_at,
         start_estimated=first.start_estimated,
+        restarts=max(main.restarts, other.restarts),  # A record that lacks some containers lacks their restarts too.
         containers=containers,
     )
 

@@ -130,3 +130,10 @@ def test_names_that_recur_are_one_family():
         "Job/train"
     }
     assert family_of("Job/train-large") != family_of("Job/train-small")
+
+
+def test_a_record_that_lacks_a_container_does_not_lower_the_restarts_when_merged():
+    first, second = held("A", container="first", restarts=2), held("B", container="second", restarts=3)
+    (complete,) = build_records("node-1", [first, second])
+    (partial,) = build_records("node-1", [second])
+    assert merge_records(complete, partial).restarts == 5
