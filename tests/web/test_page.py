@@ -16,6 +16,7 @@ from tests.web.browser import chromium, serving, tab
 from tools.manifests import ROOT
 
 MARKUP = "</script><!--<img src=x onerror=\"document.title='ran'\">$style&amp;"
+NEW_CARD = "GPU-0000beef-0000-4000-8000-000000000001"
 VIEWS = ("fleet", "timeline", "usage", "suspects", "search?q=GPU", f"timeline?device={scene.BAD}")
 
 
@@ -30,6 +31,29 @@ def odd_objects():
     return scene.node_objects("odd", [row], [hold], end - timedelta(hours=2), [change])
 
 
+def objects_with_replacement():
+    """Two nodes, on one of which a new card has just replaced the bad one."""
+    objects = [obj for obj in scene.objects() if obj["metadata"]["name"] in ("gpu-02", "gpu-03")]
+    history, inventory = objects[:2]
+    status = inventory["status"]
+    status["fingerprint"] = "after-the-replacement"
+    status["assignments"] = []
+    bad_row = next(row for row in status["devices"] if row["id"] == scene.BAD)
+    bad_row.update(id=NEW_CARD, hardwareID=NEW_CARD, serial="1650000000001")
+    replacement = Change(
+        sequence=1,
+        time=now(),
+        type="DeviceReplaced",
+        device=NEW_CARD,
+        hardware_id=NEW_CARD,
+        replaced=scene.BAD,
+        replaced_hardware_id=scene.BAD,
+        message="A new card is in the slot",
+    )
+    history["changes"] = [replacement.to_json()]
+    return objects
+
+
 @pytest.fixture(scope="module")
 def files(saved, tmp_path_factory):
     """The addresses of exports. These commands run before the browser takes this thread's event loop."""
@@ -37,6 +61,7 @@ def files(saved, tmp_path_factory):
     inputs = {
         "scene": saved,
         "odd": scene.save(folder / "odd.json", odd_objects()),
+        "replaced": scene.save(folder / "replaced.json", objects_with_replacement()),
         "empty": scene.save(folder / "empty.json", []),
         "released": ROOT / "tests/upgrade/released/31d9ff5/devicehistories.json",
     }
@@ -125,8 +150,33 @@ def test_usage_and_suspects(page, address):
 
     page.get_by_role("link", name="Suspects").click()
     expect(page.get_by_role("article")).to_have_text(re.compile(rf"{scene.BAD}.*Suspect\d+ of \d+ runs failed"))
+    expect(page.get_by_role("article")).to_contain_text(f"devledger cordon {scene.BAD[:12]}")
     page.get_by_role("link", name="See everything that ran on it").click()
     expect(page.locator("h1")).to_have_text(scene.BAD)
+
+
+def test_a_replaced_suspect_has_no_cordon_command_and_both_cards_show_the_replacement(page, files):
+    page.goto(f"{files['replaced']}#/suspects")
+    suspect = page.get_by_role("article")
+    expect(suspect).to_have_text(re.compile(f"{scene.BAD}.*This device is gone from gpu-02"))
+    expect(suspect).not_to_contain_text("cordon")
+
+    page.goto(f"{files['replaced']}#/timeline?node=gpu-02")
+    expect(rows(page, "Hardware changes")).to_have_count(1)
+    chart = page.get_by_role("application")
+    replacement_tip = page.locator(".tip").filter(has_text="A new card is in the slot")
+    for card in (scene.BAD, NEW_CARD):
+        # The replacement is the latest mark of its row, so it is found by moving along the row from the right.
+        label = page.locator(".labels a").filter(has_text=card[:12])
+        label.scroll_into_view_if_needed()
+        row, canvas = label.bounding_box(), chart.bounding_box()
+        for from_right in range(2, 60, 3):
+            page.mouse.move(canvas["x"] + canvas["width"] - from_right, row["y"] + row["height"] / 2)
+            if replacement_tip.is_visible():
+                break
+        expect(replacement_tip).to_be_visible()
+        page.mouse.move(0, 0)
+        expect(replacement_tip).to_be_hidden()
 
 
 def test_the_keyboard_reaches_a_cell_and_each_bar(page, files, holds):
