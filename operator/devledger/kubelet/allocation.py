@@ -11,11 +11,18 @@ from typing import NamedTuple
 from devledger.api import limits
 from devledger.api.core import Pod
 
-AllocationKey = tuple[str, str, str, str | None]
-"""Identifies an allocation: the pod's UID, the container, the resource, and the claim (None unless DRA is used)."""
-
 Offered = dict[str, dict[str, int | None]]
 """The healthy IDs of each resource that a plugin has registered, with their NUMA node where it is known."""
+
+
+class AllocationKey(NamedTuple):
+    """Identifies an allocation, and the live hold that is made from it."""
+
+    pod_uid: str
+    container: str
+    resource: str
+    claim: str | None
+    """The name of the ResourceClaim, or None if a device plugin serves the resource."""
 
 
 class Registered(NamedTuple):
@@ -62,7 +69,7 @@ class Allocation:
 
     @property
     def key(self) -> AllocationKey:
-        return self.pod_uid, self.container, self.resource, self.claim
+        return AllocationKey(self.pod_uid, self.container, self.resource, self.claim)
 
 
 def is_static(pod_uid: str) -> bool:

@@ -1,1 +1,47 @@
-"""The node's logic, pure: `advance` turns one frozen snapshot and what was seen since into the next."""
+"""The agent's logic: which devices a node has, which pod holds each, and what may be handed out next.
+
+The package is pure. It reads no file, socket or clock. The agent collects `Observations` and calls `advance`, which
+turns one frozen `NodeSnapshot` into the next. Whatever has not changed stays the same object from step to step, so
+`is` and `id()` are cheap ways to skip work, here and in the rest of the agent.
+
+Three words recur. An *allocation* is the kubelet's record that a container has certain IDs. A *hold* is devledger's
+record of the same, joined with the pod and the physical devices. An *offer* is a device that devledger itself serves.
+
+What a step reads and returns:
+
+    observations.py      `Observations`: the state of the host, the kubelet and the cluster, and the events since
+    configuration.py     the spec in force, merged from the inventory and the profiles
+    inquiry.py           how a step asks about files on the host without reading them
+    snapshot.py          `NodeSnapshot`, the result
+    holds.py             `Hold`
+    lifecycle.py         `Ledger`, all of the node's holds
+
+One step of `advance` (advance.py), in order:
+
+1. Apply the events, such as "the history has recorded these holds", to the ledger.
+2. Begin a hold for each new allocation whose pod is known.
+       arrivals.py          joins allocations with pods, and remembers those whose pod is not known yet
+       claims.py            turns DRA claims on devledger's devices into allocations
+3. End the holds of pods that have finished or are gone (lifecycle.py).
+4. Index the node's devices (device_index.py).
+       offers.py            the devices that devledger serves, and their kubelet IDs
+       observed_plugins.py  the devices that other plugins serve
+       plugin_ids/          finds the physical device behind another plugin's ID
+       missing.py           the devices that have vanished
+       flapping.py          the devices that keep coming and going
+       rows.py              all of these as the rows of the inventory
+5. Evaluate each live hold.
+       findings.py          its devices, their faults, and whether the pod's pin is satisfied
+       conflicts.py         whether another pod has the same device
+       crowding.py          whether a shared device has room for its claim
+6. Forget the ended holds that nobody needs any more (lifecycle.py).
+7. Compute what the kubelet may hand out (offers.py) and what the scheduler may allocate (pool.py).
+
+What is derived from a snapshot afterwards:
+
+    report.py            the agent's part of the inventory's status
+    shown.py             which holds and IDs that status has room for
+    changes.py           the status's log of hardware changes
+    dra_problems.py      the status's problems that concern DRA
+    portions.py          which devices the environment variables of a DRA container name
+"""

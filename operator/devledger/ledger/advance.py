@@ -1,12 +1,10 @@
-"""The one step by which a node's snapshot moves on."""
+"""`advance`, the step from one snapshot of a node to the next. The package's docstring walks through it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Literal, NamedTuple
 
 from devledger.api.core import Pod
-from devledger.api.reasons import DegradedReason
 from devledger.ledger import arrivals, crowding, findings, offers, pool
 from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.device_index import index_devices
@@ -14,99 +12,171 @@ from devledger.ledger.holds import Hold
 from devledger.ledger.inquiry import Inquiry
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Adopted, Moment, Observations, PodDeleted, Published, Recorded, Restarted
+from devledger.ledger.offers import DeviceKey
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.snapshot import NodeSnapshot
 
 
 class HoldEvent(NamedTuple):
+    """A hold has begun ("bind") or ended ("release") in this step."""
+
     what: Literal["bind", "release"]
     hold: Hold
 
 
+class _Step(NamedTuple):
+    """The inputs that stay the same throughout one step."""
+
+    seen: Observations
+    pods: Mapping[str, Pod]
+    """The node's pods by UID, including the last state of those that were deleted since the previous step."""
+    resolver: Resolver
+    now: Moment
+    last_order_before: int
+    """A hold with a higher `order` has begun in this step."""
+
+
 def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[NodeSnapshot, list[HoldEvent]]:
-    pods = {news.last.uid: news.last for news in seen.news if isinstance(news, PodDeleted)} | dict(seen.pods.by_uid)
-    resolver = Resolver(seen.survey.devices, inquiry := Inquiry(seen.answers), seen.survey.detected)
+    """Returns the next snapshot, and the holds that have begun or ended on the way.
 
-    known = _informed(_refiled(before.ledger, before.seen.pods.by_uid, pods), seen, now)
-    arriving, ledger = arrivals.admit(before.arrivals, known, before.index.offers, seen, pods, now)
-    after = replace(before, ledger=ledger, arrivals=arriving)
-    judged = partial(_judged, seen=seen, pods=pods, resolver=resolver, now=now, last_order=known.last_order)
-    if any(hold.order > known.last_order for hold in ledger.over(seen.pods)):
-        after = judged(after)  # A pod that came and went unseen has to learn what it had.
-    after = judged(
-        replace(after, ledger=after.ledger.end(seen.pods, pods, now.time).with_job_failures(seen.job_failures))
-    )
+    The result is valid only if `seen.answers` covers its `questions`. See inquiry.py.
+    """
+    pods = _collect_present_and_deleted_pods(seen)
+    inquiry = Inquiry(seen.answers)
+    resolver = Resolver(seen.survey.devices, inquiry, seen.survey.detected)
 
-    ledger = after.ledger.tidy(seen.pods.by_uid) if seen.pods.listed else after.ledger
-    events = _events(known, after.ledger)
-    return replace(_offered(after), ledger=ledger, questions=inquiry.questions()), events
+    initial_ledger = _reset_files_of_restarted_containers(before.ledger, before.seen.pods.by_uid, pods)
+    initial_ledger = _apply_events(initial_ledger, seen, now)
+    step = _Step(seen, pods, resolver, now, initial_ledger.last_order)
+
+    new_arrivals, ledger = arrivals.admit(before.arrivals, initial_ledger, before.index.offers, seen, pods, now)
+    node = replace(before, ledger=ledger, arrivals=new_arrivals)
+
+    # Only live holds are evaluated. One that begins and ends in this same step must learn its devices before it ends.
+    if any(hold.order > step.last_order_before for hold in ledger.list_holds_to_end(seen.pods)):
+        node = _evaluate_holds(node, step)
+
+    ledger = node.ledger.end_finished_holds(seen.pods, pods, now.time)
+    ledger = ledger.with_job_failures(seen.job_failures)
+    node = _evaluate_holds(replace(node, ledger=ledger), step)
+
+    events = _list_hold_events(initial_ledger, node.ledger)
+    ledger = node.ledger
+    if seen.pods.listed:
+        ledger = ledger.prune(seen.pods.by_uid)
+    node = _compute_offers(node)
+    return replace(node, ledger=ledger, questions=inquiry.questions()), events
 
 
-def _refiled(ledger: Ledger, then: Mapping[str, Pod], now: Mapping[str, Pod]) -> Ledger:
-    """Under DRA the kubelet tells of no restart, by which a container gets the present files of a moved device."""
-
-    def runs(hold: Hold, pods: Mapping[str, Pod]) -> list[str | None]:
-        statuses = pods[hold.key[0]].all_statuses if hold.key[0] in pods else ()
-        return [status.container_id for status in statuses if status.name == hold.assignment.container]
-
-    moved = (it for it in ledger.live.values() if it.via_dra and DegradedReason.DEVICE_MOVED in it.assignment.reasons)
-    restarted = (hold for hold in moved if runs(hold, then) and runs(hold, now) != runs(hold, then))
-    return ledger.update(replace(hold, files={}, resolved=()) for hold in restarted)
+def _collect_present_and_deleted_pods(seen: Observations) -> dict[str, Pod]:
+    pods = {event.last.uid: event.last for event in seen.news if isinstance(event, PodDeleted)}
+    pods.update(seen.pods.by_uid)
+    return pods
 
 
-def _informed(ledger: Ledger, seen: Observations, now: Moment) -> Ledger:
+def _reset_files_of_restarted_containers(
+    ledger: Ledger, previous_pods: Mapping[str, Pod], current_pods: Mapping[str, Pod]
+) -> Ledger:
+    """Notices that a DRA container has restarted, which gives it the present files of a device that has moved.
+
+    The kubelet tells a device plugin of each start, which makes a `Restarted` event. It does not tell a DRA driver.
+    """
+    restarted = []
+    for hold in ledger.live.values():
+        if hold.via_dra and hold.device_moved and _has_container_restarted(hold, previous_pods, current_pods):
+            restarted.append(hold.without_files())
+    return ledger.update(restarted)
+
+
+def _has_container_restarted(hold: Hold, previous_pods: Mapping[str, Pod], current_pods: Mapping[str, Pod]) -> bool:
+    previous_ids = _list_container_ids(hold, previous_pods)
+    return bool(previous_ids) and _list_container_ids(hold, current_pods) != previous_ids
+
+
+def _list_container_ids(hold: Hold, pods: Mapping[str, Pod]) -> list[str | None]:
+    pod = pods.get(hold.assignment.pod_uid)
+    if pod is None:
+        return []
+    return [status.container_id for status in pod.all_statuses if status.name == hold.assignment.container]
+
+
+def _apply_events(ledger: Ledger, seen: Observations, now: Moment) -> Ledger:
+    """Applies the events that concern existing holds. `arrivals.admit` handles those about new allocations."""
     if ledger.complete_since is None:
         ledger = replace(ledger, complete_since=now.time)
-    for news in seen.news:
-        match news:
+    for event in seen.news:
+        match event:
             case Adopted(assignments):
                 ledger = ledger.adopt(assignments)
             case Recorded(written):
-                ledger = ledger.recorded(written)
+                ledger = ledger.mark_recorded(written)
             case Published():
                 ledger = ledger.forget_deleted()
             case Restarted(order):
-                restarted = (hold for hold in ledger.live.values() if hold.order == order)
-                ledger = ledger.update(replace(hold, files={}, resolved=()) for hold in restarted)
+                restarted = [hold.without_files() for hold in ledger.live.values() if hold.order == order]
+                ledger = ledger.update(restarted)
     return ledger
 
 
-def _judged(
-    before: NodeSnapshot, seen: Observations, pods: Mapping[str, Pod], resolver: Resolver, now: Moment, last_order: int
-) -> NodeSnapshot:
-    """With the devices as they are now, and each live hold described by them. Those after `last_order` are new."""
-    index = index_devices(before.index, before.seen, seen, before.ledger, before.arrivals, resolver, now)
-    described = [
-        findings.describe(hold, pods.get(key[0]), index, seen, resolver) for key, hold in before.ledger.live.items()
-    ]
-    on_record = {arrivals.as_known(allocation, seen.pods).key for allocation in seen.kubelet.current}
-    on_record.update(hold.key for hold in described if hold.via_dra)  # A claim is freed only after its pods' end.
-    conflicts = Conflicts(described, on_record, seen.pods.by_uid, now.time if seen.pods.current else None)
-    overfilling = crowding.overfilling(seen, index.offers)
+def _evaluate_holds(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
+    """Indexes the devices as they are now, and gives each live hold its devices and its findings."""
+    seen = step.seen
+    index = index_devices(node.index, node.seen, seen, node.ledger, node.arrivals, step.resolver, step.now)
 
-    def concluded(hold: Hold) -> Hold:
-        uid, _, _, claim = hold.key
-        late = findings.after_cordon(hold, pods.get(uid), index, new=hold.order > last_order)
-        full = overfilling.get((uid, claim)) if claim else None
-        return conflicts.concluded(hold, index.offers.resources, (*late, full) if full else late)
+    described = []
+    for key, hold in node.ledger.live.items():
+        described.append(findings.describe_hold(hold, step.pods.get(key.pod_uid), index, seen, step.resolver))
 
-    ledger = before.ledger.update(map(concluded, described))
-    return replace(before, seen=seen, ledger=ledger, index=index, conflicts=conflicts)
+    conflicts = _find_conflicts(described, seen, step.now)
+    full_device_findings = crowding.overfilling(seen, index.offers)
+    evaluated = []
+    for hold in described:
+        pod_uid, claim = hold.assignment.pod_uid, hold.assignment.claim
+        is_new = hold.order > step.last_order_before
+        further_findings = list(findings.after_cordon(hold, step.pods.get(pod_uid), index, new=is_new))
+        if claim and (pod_uid, claim) in full_device_findings:
+            further_findings.append(full_device_findings[pod_uid, claim])
+        evaluated.append(conflicts.apply_findings(hold, index.offers.resources, further_findings))
 
-
-def _offered(node: NodeSnapshot) -> NodeSnapshot:
-    """With what the kubelet and the scheduler are to see."""
-    served, closed, due = node.index.offers, node.index.rows.closed, node.due_reservations()
-    alone = [hold.assignment for hold in node.ledger.live.values() if hold.assignment.exclusive and not hold.breach]
-    exclusive = {(assignment.resource, device) for assignment in alone for device in assignment.replicas}
-    entries = pool.entries(served, due, closed=closed, exclusive=exclusive) if served.via_dra else ()
-    exclusive.update((one.resource, each) for one in due if one.exclusive and one.container for each in one.ids)
-    return replace(node, listings=offers.listings(served, closed=closed, exclusive=exclusive), pool=entries)
+    return replace(node, seen=seen, ledger=node.ledger.update(evaluated), index=index, conflicts=conflicts)
 
 
-def _events(before: Ledger, after: Ledger) -> list[HoldEvent]:
-    were_over = {hold.order for hold in before.ended}
-    ended = [hold for hold in after.ended if hold.order not in were_over]
-    events = [HoldEvent("bind", hold) for hold in (*ended, *after.live.values()) if hold.order > before.last_order]
-    events += (HoldEvent("release", hold) for hold in ended)
-    return sorted((each for each in events if each.hold.has_devices), key=lambda each: each.hold.order)
+def _find_conflicts(live_holds: list[Hold], seen: Observations, now: Moment) -> Conflicts:
+    still_allocated = {arrivals.as_known(allocation, seen.pods).key for allocation in seen.kubelet.current}
+    # Claims are not in the checkpoint, but a claim is freed only after its pods have ended.
+    still_allocated.update(hold.key for hold in live_holds if hold.via_dra)
+    return Conflicts(live_holds, still_allocated, seen.pods.by_uid, now.time if seen.pods.current else None)
+
+
+def _compute_offers(node: NodeSnapshot) -> NodeSnapshot:
+    """Returns the snapshot with the devices that the kubelet and the scheduler are to see."""
+    served = node.index.offers
+    closed = node.index.rows.closed
+    reservations = node.due_reservations()
+
+    exclusive: set[DeviceKey] = set()
+    for hold in node.ledger.live.values():
+        if hold.assignment.exclusive and not hold.breach:
+            exclusive.update((hold.assignment.resource, device_id) for device_id in hold.assignment.replicas)
+    pool_entries = pool.list_entries(served, reservations, closed=closed, exclusive=exclusive) if served.via_dra else ()
+
+    # The pool marks a reserved device with its pod. A device plugin cannot, so it lists one replica of the device.
+    for reservation in reservations:
+        if reservation.exclusive and reservation.container:
+            exclusive.update((reservation.resource, device_id) for device_id in reservation.ids)
+    listings = offers.build_listings(served, closed=closed, exclusive=exclusive)
+    return replace(node, listings=listings, pool=pool_entries)
+
+
+def _list_hold_events(before: Ledger, after: Ledger) -> list[HoldEvent]:
+    """Returns the events in the order of their holds. A hold that both began and ended has "bind" first."""
+    already_ended = {hold.order for hold in before.ended}
+    newly_ended = [hold for hold in after.ended if hold.order not in already_ended]
+    events = []
+    for hold in (*newly_ended, *after.live.values()):
+        if hold.order > before.last_order and hold.has_devices:
+            events.append(HoldEvent("bind", hold))
+    for hold in newly_ended:
+        if hold.has_devices:
+            events.append(HoldEvent("release", hold))
+    return sorted(events, key=lambda event: event.hold.order)

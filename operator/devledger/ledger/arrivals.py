@@ -1,76 +1,121 @@
-"""Allocations on their way to being holds: handed out but not written down, or written down for an unknown pod."""
+"""Allocations on their way to becoming holds.
 
-from collections.abc import Iterator, Mapping
+The agent learns of an allocation in up to three stages: it answers the kubelet's Allocate call, the kubelet writes its
+checkpoint, and the pod watch delivers the pod. A hold needs the last two. Until then the IDs are "in flight": they
+count as held, so that their device is not offered under another ID in the meantime.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from devledger.api.core import Pod
 from devledger.kubelet.allocation import Allocation, AllocationKey, list_allocations_in_status
 from devledger.ledger import claims
-from devledger.ledger.claims import Claimed
+from devledger.ledger.claims import ClaimedDevices
 from devledger.ledger.holds import KubeletKey
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Allocated, HandedOut, Moment, NodePods, Observations
 from devledger.ledger.offers import Offers
 
-_PASSING_SECONDS = 5  # From Allocate to the checkpoint, or from there to the pod watch, takes far less.
-_REMEMBER_SECONDS = 900
+# Getting from Allocate to the checkpoint, or from there to the pod watch, takes far less than this.
+_IN_FLIGHT_SECONDS = 5
+# An allocation still becomes a hold if its pod appears within this time.
+_WAIT_FOR_POD_SECONDS = 900
+
+
+class PendingAllocation(NamedTuple):
+    allocation: Allocation
+    seen_at: float
+    """The monotonic clock's reading when it appeared in the checkpoint."""
 
 
 @dataclass(frozen=True)
 class Arrivals:
-    """Each with the clock's reading when it was first seen."""
+    """What has been allocated but has no hold yet."""
 
-    handed_out: Mapping[KubeletKey, float] = field(default_factory=dict)
-    podless: Mapping[AllocationKey, tuple[Allocation, float]] = field(default_factory=dict)
-    passing: frozenset[KubeletKey] = frozenset()
-    """The IDs that count as held though no hold has them yet."""
-    claimed: Claimed = field(default_factory=Claimed)
+    handed_out_at: Mapping[KubeletKey, float] = field(default_factory=dict)
+    """The IDs that Allocate has handed out and the checkpoint lacks so far, with the monotonic clock's reading."""
+    awaiting_pod: Mapping[AllocationKey, PendingAllocation] = field(default_factory=dict)
+    """The allocations from the checkpoint whose pod is not known."""
+    in_flight_ids: frozenset[KubeletKey] = frozenset()
+    """The IDs that count as held although no hold has them yet."""
+    claimed: ClaimedDevices = field(default_factory=ClaimedDevices)
 
 
 def as_known(allocation: Allocation, pods: NodePods) -> Allocation:
-    """Under the UID that the API server has for the pod."""
-    mirror = pods.mirrors.get(allocation.pod_uid)
-    return replace(allocation, pod_uid=mirror) if mirror else allocation
-
-
-def _keys(allocation: Allocation) -> Iterator[KubeletKey]:
-    return ((allocation.resource, each) for each in allocation.ids)
+    """Returns the allocation under the UID that the API server has for its pod, which differs for a static pod."""
+    mirror_uid = pods.mirrors.get(allocation.pod_uid)
+    return replace(allocation, pod_uid=mirror_uid) if mirror_uid else allocation
 
 
 def admit(
     before: Arrivals, ledger: Ledger, offers: Offers, seen: Observations, pods: Mapping[str, Pod], now: Moment
 ) -> tuple[Arrivals, Ledger]:
-    """Joins allocations with their pods. `pods` has the last state of deleted ones too."""
-    recent, first_hand = now.clock - _PASSING_SECONDS, seen.pods.first_hand
-    handed_out = {key: at for key, at in before.handed_out.items() if at > recent}
-    written = dict(before.podless)
-    for news in seen.news:
-        match news:
-            case HandedOut(resource, ids):
-                handed_out |= {(resource, each): now.clock for each in ids}
-            case Allocated(allocation):
-                written[allocation.key] = allocation, now.clock
-                for key in _keys(allocation) if handed_out else ():
-                    handed_out.pop(key, None)
+    """Begins a hold for each new allocation whose pod is known, and returns the others as `Arrivals`.
 
-    for allocation in (*(allocation for allocation, _ in written.values()), *seen.kubelet.current):
-        if pod := pods.get((known := as_known(allocation, seen.pods)).pod_uid):
-            ledger = ledger.follow(known, pod, now.time, first_hand=first_hand)
-    reported = (
-        each for pod in pods.values() if pod.uid not in ledger.retired for each in list_allocations_in_status(pod)
-    )
-    own = (each for use in seen.uses if claims.is_served(use.claim, offers) for each in claims.allocations(use, offers))
-    for allocation in (*seen.claims, *own, *reported):
+    `pods` includes the last state of pods that have just been deleted.
+    """
+    handed_out_at, pending = _apply_allocation_events(before, seen, now.clock)
+    watch_caught_up = seen.pods.watch_caught_up
+
+    from_events = [entry.allocation for entry in pending.values()]
+    for in_checkpoint in (*from_events, *seen.kubelet.current):
+        allocation = as_known(in_checkpoint, seen.pods)
         if pod := pods.get(allocation.pod_uid):
-            ledger = ledger.begin(allocation, pod, now.time, first_hand=first_hand)
+            ledger = ledger.follow_checkpoint(allocation, pod, now.time, watch_caught_up=watch_caught_up)
+    for allocation in _list_allocations_outside_checkpoint(seen, offers, pods, ledger.retired):
+        if pod := pods.get(allocation.pod_uid):
+            ledger = ledger.begin(allocation, pod, now.time, watch_caught_up=watch_caught_up)
 
-    podless = {
-        key: (allocation, at)
-        for key, (allocation, at) in written.items()
-        if (known := as_known(allocation, seen.pods)).pod_uid not in pods
-        and known.key not in ledger.keys
-        and (at > now.clock - _REMEMBER_SECONDS or not seen.pods.current)
-    }
-    unclaimed = (allocation for allocation, at in podless.values() if at > recent or not seen.pods.current)
-    passing = frozenset(handed_out).union(*map(_keys, unclaimed))
-    return Arrivals(handed_out, podless, passing, claims.claimed(seen, offers)), ledger
+    awaiting_pod = {}
+    in_flight_ids = set(handed_out_at)
+    pods_may_be_stale = not seen.pods.current  # Nothing expires then, since the pod may well exist.
+    for key, entry in pending.items():
+        allocation = as_known(entry.allocation, seen.pods)
+        if allocation.pod_uid in pods or allocation.key in ledger.keys:
+            continue
+        if pods_may_be_stale or entry.seen_at > now.clock - _WAIT_FOR_POD_SECONDS:
+            awaiting_pod[key] = entry
+        if pods_may_be_stale or entry.seen_at > now.clock - _IN_FLIGHT_SECONDS:
+            in_flight_ids.update(_list_kubelet_keys(allocation.resource, allocation.ids))
+
+    claimed = claims.find_claimed_devices(seen, offers)
+    return Arrivals(handed_out_at, awaiting_pod, frozenset(in_flight_ids), claimed), ledger
+
+
+def _apply_allocation_events(
+    before: Arrivals, seen: Observations, clock: float
+) -> tuple[dict[KubeletKey, float], dict[AllocationKey, PendingAllocation]]:
+    """Returns the IDs that are only handed out, and the allocations that have reached the checkpoint."""
+    cutoff = clock - _IN_FLIGHT_SECONDS
+    handed_out_at = {key: since for key, since in before.handed_out_at.items() if since > cutoff}
+    pending = dict(before.awaiting_pod)
+    for event in seen.news:
+        match event:
+            case HandedOut(resource, ids):
+                for key in _list_kubelet_keys(resource, ids):
+                    handed_out_at[key] = clock
+            case Allocated(allocation):
+                pending[allocation.key] = PendingAllocation(allocation, clock)
+                if handed_out_at:  # Another plugin's allocation can have thousands of IDs.
+                    for key in _list_kubelet_keys(allocation.resource, allocation.ids):
+                        handed_out_at.pop(key, None)
+    return handed_out_at, pending
+
+
+def _list_allocations_outside_checkpoint(
+    seen: Observations, offers: Offers, pods: Mapping[str, Pod], retired_pod_uids: frozenset[str]
+) -> Iterator[Allocation]:
+    """Yields the allocations of other DRA drivers, then those of devledger's claims, then those in pods' statuses."""
+    yield from seen.claims
+    for use in seen.uses:
+        if claims.is_served(use.claim, offers):
+            yield from claims.allocations(use, offers)
+    for pod in pods.values():
+        if pod.uid not in retired_pod_uids:
+            yield from list_allocations_in_status(pod)
+
+
+def _list_kubelet_keys(resource: str, kubelet_ids: Iterable[str]) -> list[KubeletKey]:
+    return [(resource, kubelet_id) for kubelet_id in kubelet_ids]

@@ -1,4 +1,8 @@
-"""The log of changes to the hardware. Each is kept until the operator has handled it."""
+"""The log of changes to a node's hardware, which the inventory's status carries to the operator.
+
+Each change has a sequence number. The operator writes back the last one that it has handled, and the agent keeps every
+later change, up to a limit.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,37 +17,110 @@ from devledger.devices.identity import hardware_id_in_inventory
 from devledger.ledger.holds import Hold
 
 
-def at_most(changes: Sequence[Change], most: int) -> list[Change]:
-    """The newest, led by an entry that stands for the rest."""
-    if len(changes) <= most:
+@dataclass(frozen=True)
+class ChangeLog:
+    changes: Sequence[Change] = ()
+    sequence: int = 0
+    """The number of the latest change."""
+    devices: Sequence[HostDevice] | None = None
+    """The devices as last seen. It is None before the node's first report, which does not count as a change."""
+    facts: Sequence[str] = ()
+    """For each of `devices`, the text that goes into the fingerprint."""
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.facts)
+
+    def resumed(self, status: InventoryStatus, known_devices: Sequence[HostDevice]) -> "ChangeLog":
+        """Returns the log as the inventory has it. `known_devices` supply what the inventory's rows lack.
+
+        The log is resumed from the inventory and not from disk, so no change is lost or repeated, whenever the agent
+        died.
+        """
+        known_by_key = {device.key: device for device in known_devices}
+        devices = []
+        for row in status.devices:
+            if row.missing_since:
+                continue
+            device = known_by_key.get((row.resource, row.id), HostDevice(row, f"{row.source}:{row.id}"))
+            if row.abridged:
+                row = row.replace(attributes=device.row.attributes)
+            if row.hardware_id is None and row.serial == device.row.serial:  # The inventory is from before 0.2.0.
+                row = row.replace(hardware_id=device.row.hardware_id)
+            devices.append(device.replace(row=row))
+
+        sequence = max(self.sequence, status.handled_sequence or 0)
+        for change in status.changes:
+            sequence = max(sequence, change.sequence)
+        facts = [facts_of(device.row) for device in devices]
+        return ChangeLog(status.changes, sequence, devices if status.fingerprint else None, facts)
+
+    def after(self, devices: Sequence[HostDevice], live: Iterable[Hold], handled: int, now: datetime) -> "ChangeLog":
+        """Returns the log with the changes that lead to `devices`.
+
+        `handled` is the sequence number of the last change that the operator has acted on.
+        """
+        listed = devices[: limits.DEVICES_PER_NODE]
+        # A device that has not changed is the same object, so its facts need not be computed again.
+        cached_facts = dict(zip(map(id, self.devices or ()), self.facts, strict=True))
+        facts = [cached_facts.get(id(device)) or facts_of(device.row) for device in listed]
+
+        new_changes: list[Change] = []
+        if self.devices is not None and set(facts) != set(self.facts):
+            old_devices, new_devices = _drop_unchanged_hardware(self.devices, listed)
+            new_changes = list(_build_changes(differences(old_devices, new_devices), live, self.sequence, now))
+
+        changes = [*self.changes, *new_changes]
+        unhandled_count = sum(change.sequence > handled for change in changes)
+        count_to_keep = max(unhandled_count, limits.CHANGES)
+        kept = at_most(changes[-count_to_keep:], limits.UNHANDLED_CHANGES)
+        return ChangeLog(kept, self.sequence + len(new_changes), listed, facts)
+
+
+def at_most(changes: Sequence[Change], limit: int) -> list[Change]:
+    """Returns at most `limit` entries: the newest changes, led by one entry that counts the dropped ones."""
+    if len(changes) <= limit:
         return list(changes)
-    dropped = changes[: len(changes) - most + 1]
-    lost = sum(change.lost or 1 for change in dropped)
-    message = f"{lost} changes came faster than they were handled, and are not listed"
-    last = dropped[-1]
+    dropped = changes[: len(changes) - limit + 1]
+    lost_count = sum(change.lost or 1 for change in dropped)
     summary = Change(
-        sequence=last.sequence, time=last.time, type=ChangeType.CHANGED, device="", message=message, lost=lost
+        sequence=dropped[-1].sequence,
+        time=dropped[-1].time,
+        type=ChangeType.CHANGED,
+        device="",
+        message=f"{lost_count} changes came faster than they were handled, and are not listed",
+        lost=lost_count,
     )
     return [summary, *changes[len(dropped) :]]
 
 
-def _touched(old: Sequence[HostDevice], new: Sequence[HostDevice]) -> tuple[list[HostDevice], list[HostDevice]]:
-    """Without the hardware whose rows are all as they were, which is nearly all of it."""
-    same = set(map(id, old)).intersection(map(id, new))
-    hardware = {device.hardware for device in (*old, *new) if id(device) not in same}
-    return [each for each in old if each.hardware in hardware], [each for each in new if each.hardware in hardware]
+def _drop_unchanged_hardware(
+    old: Sequence[HostDevice], new: Sequence[HostDevice]
+) -> tuple[list[HostDevice], list[HostDevice]]:
+    """Returns both lists without the hardware whose rows are all the same objects, which is nearly all of it."""
+    unchanged_objects = set(map(id, old)).intersection(map(id, new))
+    changed_hardware = {device.hardware for device in (*old, *new) if id(device) not in unchanged_objects}
+    changed_old = [device for device in old if device.hardware in changed_hardware]
+    changed_new = [device for device in new if device.hardware in changed_hardware]
+    return changed_old, changed_new
 
 
-def _entries(found: Iterable[Difference], live: Iterable[Hold], after: int, now: datetime) -> Iterator[Change]:
-    """The holders of a device are also those of its partitions, and those of the one that it replaces."""
+def _build_changes(
+    device_differences: Iterable[Difference], live: Iterable[Hold], last_sequence: int, now: datetime
+) -> Iterator[Change]:
+    """Yields a change for each difference.
+
+    A change names the holders of the device, those of its partitions, and those of the device that it replaces.
+    """
     holders_by_hardware: defaultdict[str, set[str]] = defaultdict(set)
     holders_by_parent: defaultdict[str | None, set[str]] = defaultdict(set)
     for hold in live:
-        pod = f"{hold.assignment.namespace}/{hold.assignment.pod}"
+        pod_name = f"{hold.assignment.namespace}/{hold.assignment.pod}"
         for held in hold.resolved:
-            holders_by_hardware[hardware_id_in_inventory(held.device.row)].add(pod)
-            holders_by_parent[held.device.row.parent].add(pod)
-    for sequence, difference in enumerate(found, after + 1):
+            holders_by_hardware[hardware_id_in_inventory(held.device.row)].add(pod_name)
+            holders_by_parent[held.device.row.parent].add(pod_name)
+
+    for sequence, difference in enumerate(device_differences, last_sequence + 1):
         row, replaced = difference.row, difference.replaces
         holders = holders_by_hardware[hardware_id_in_inventory(row)] | holders_by_parent[(replaced or row).id]
         if replaced:
@@ -61,43 +138,3 @@ def _entries(found: Iterable[Difference], live: Iterable[Hold], after: int, now:
             holders=sorted(holders),
             message=difference.message,
         )
-
-
-@dataclass(frozen=True)
-class ChangeLog:
-    changes: Sequence[Change] = ()
-    sequence: int = 0
-    devices: Sequence[HostDevice] | None = None
-    """As last seen. None before the node's first report, which is no change."""
-    facts: Sequence[str] = ()
-    """What the fingerprint takes of each of them."""
-
-    @property
-    def fingerprint(self) -> str:
-        return digest(self.facts)
-
-    def resumed(self, status: InventoryStatus, known: Sequence[HostDevice]) -> "ChangeLog":
-        """From the inventory, not from disk: a change is then neither lost nor doubled, whenever the agent died."""
-        by_key, devices = {device.key: device for device in known}, []
-        for row in (row for row in status.devices if not row.missing_since):
-            device = by_key.get((row.resource, row.id), HostDevice(row, f"{row.source}:{row.id}"))
-            if row.abridged:
-                row = row.replace(attributes=device.row.attributes)
-            if row.hardware_id is None and row.serial == device.row.serial:  # The inventory is from before 0.2.0.
-                row = row.replace(hardware_id=device.row.hardware_id)
-            devices.append(device.replace(row=row))
-        sequence = max(self.sequence, status.handled_sequence or 0, *(change.sequence for change in status.changes))
-        facts = [facts_of(device.row) for device in devices]
-        return ChangeLog(status.changes, sequence, devices if status.fingerprint else None, facts)
-
-    def after(self, devices: Sequence[HostDevice], live: Iterable[Hold], handled: int, now: datetime) -> "ChangeLog":
-        """`handled` is the last sequence that the operator has acted on."""
-        listed, new = devices[: limits.DEVICES_PER_NODE], list[Change]()
-        known = dict(zip(map(id, self.devices or ()), self.facts, strict=True))
-        facts = [known.get(id(device)) or facts_of(device.row) for device in listed]
-        if self.devices is not None and set(facts) != set(self.facts):
-            new += _entries(differences(*_touched(self.devices, listed)), live, self.sequence, now)
-        changes = [*self.changes, *new]
-        unhandled = sum(change.sequence > handled for change in changes)
-        kept = at_most(changes[-max(unhandled, limits.CHANGES) :], limits.UNHANDLED_CHANGES)
-        return ChangeLog(kept, self.sequence + len(new), listed, facts)

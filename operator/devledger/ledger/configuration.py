@@ -1,4 +1,8 @@
-"""From the inventory, the profiles and the node's labels, as the API server has them, to the spec in force."""
+"""Works out the spec in force on a node from its inventory, the profiles and the node's labels.
+
+The specs arrive as the API server stores them, and may be invalid in ways that a CRD's schema cannot check. Each part
+is therefore validated alone. An invalid resource is reported and keeps its last valid spec, and the others still apply.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,57 +18,71 @@ from devledger.api.selectors import has_labels
 from devledger.api.spec import InventorySpec, ProfileSpec, ResourceSpec
 from devledger.api.status import Problem
 
-S = TypeVar("S", bound=InventorySpec)
+SpecT = TypeVar("SpecT", bound=InventorySpec)
 
 
 @dataclass(frozen=True)
 class Configuration:
+    """The spec in force, and what it was made from. The state file stores these fields by name."""
+
     spec: EffectiveSpec = field(default_factory=EffectiveSpec)
     generation: int | None = None
+    """The inventory's `metadata.generation`."""
     problems: Sequence[Problem] = ()
+    """The parts of the specs that are invalid."""
     profile_versions: Mapping[str, str] = field(default_factory=dict)
-
-
-class _Reader:
-    """Reads each part of a spec alone, so that one wrong resource costs neither the others nor its own last state."""
-
-    def __init__(self, last_good: EffectiveSpec) -> None:
-        self._last_good = {resource.name: resource for resource in last_good.resources}
-        self.problems: list[Problem] = []
-        self.origins: dict[str, str] = {}
-
-    def read(self, model: type[S], raw: Json, prefix: str) -> S:
-        resources = []
-        for position, entry in enumerate(raw.get("resources") or ()):
-            self.origins[entry["name"]] = where = f"{prefix}resources[{position}]"
-            try:
-                resources.append(ResourceSpec.model_validate(entry))
-            except ValidationError as error:
-                self._report(*first_error(error, where))
-                if entry["name"] in self._last_good:
-                    resources.append(self._last_good[entry["name"]])
-        rest = {key: value for key, value in raw.items() if key != "resources"}
-        try:
-            spec = model.model_validate(rest)
-        except ValidationError as error:
-            where, cause = first_error(error)
-            self._report(prefix + where, cause)
-            wrong = {details["loc"][0] for details in error.errors()}
-            spec = model.model_validate({key: value for key, value in rest.items() if key not in wrong})
-        return spec.replace(resources=resources)
-
-    def _report(self, where: str, cause: str) -> None:
-        self.problems.append(Problem(reason=InventoryReason.INVALID_SPEC, field=where, message=cause))
+    """By the name of a profile, the version of it that was read."""
 
 
 def configure(
     own: Json, generation: int | None, profiles: Mapping[str, Json], labels: Mapping[str, str], last_good: EffectiveSpec
 ) -> Configuration:
-    reader = _Reader(last_good)
-    matching = [
-        (name, reader.read(ProfileSpec, raw, f"DeviceProfile/{name}: "))
-        for name, raw in sorted(profiles.items())
-        if has_labels(labels, raw.get("nodeSelector") or {})
-    ]
-    spec = merge(reader.read(InventorySpec, own, ""), matching)
+    """Merges the inventory's `own` spec with the profiles whose selectors match the node's `labels`."""
+    reader = _SpecReader(last_good)
+    matching_profiles = []
+    for name, raw_spec in sorted(profiles.items()):
+        if has_labels(labels, raw_spec.get("nodeSelector") or {}):
+            profile = reader.read(ProfileSpec, raw_spec, f"DeviceProfile/{name}: ")
+            matching_profiles.append((name, profile))
+    spec = merge(reader.read(InventorySpec, own, ""), matching_profiles)
     return Configuration(spec=spec.replace(origins=reader.origins), generation=generation, problems=reader.problems)
+
+
+class _SpecReader:
+    """Reads the valid parts of specs, and collects a problem for each invalid part."""
+
+    def __init__(self, last_good: EffectiveSpec) -> None:
+        self._last_good_resources = {resource.name: resource for resource in last_good.resources}
+        self.problems: list[Problem] = []
+        self.origins: dict[str, str] = {}
+        """By the name of a resource, the object and field that define it."""
+
+    def read(self, model: type[SpecT], raw_spec: Json, location_prefix: str) -> SpecT:
+        resources = self._read_resources(raw_spec, location_prefix)
+        other_fields = {key: value for key, value in raw_spec.items() if key != "resources"}
+        try:
+            spec = model.model_validate(other_fields)
+        except ValidationError as error:
+            location, cause = first_error(error)
+            self._report(location_prefix + location, cause)
+            invalid_keys = {details["loc"][0] for details in error.errors()}
+            valid_fields = {key: value for key, value in other_fields.items() if key not in invalid_keys}
+            spec = model.model_validate(valid_fields)
+        return spec.replace(resources=resources)
+
+    def _read_resources(self, raw_spec: Json, location_prefix: str) -> list[ResourceSpec]:
+        resources = []
+        for position, raw_resource in enumerate(raw_spec.get("resources") or ()):
+            name = raw_resource["name"]
+            location = f"{location_prefix}resources[{position}]"
+            self.origins[name] = location
+            try:
+                resources.append(ResourceSpec.model_validate(raw_resource))
+            except ValidationError as error:
+                self._report(*first_error(error, location))
+                if name in self._last_good_resources:
+                    resources.append(self._last_good_resources[name])
+        return resources
+
+    def _report(self, location: str, cause: str) -> None:
+        self.problems.append(Problem(reason=InventoryReason.INVALID_SPEC, field=location, message=cause))

@@ -1,4 +1,8 @@
-"""Judges the live holds against each other."""
+"""Compares the live holds with each other.
+
+Two things can be wrong between holds: the kubelet has given one ID to two pods, or two pods share a device although
+one of them asked to have it alone. Both count only if the pods really run at the same time, which `overlap` decides.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -10,91 +14,120 @@ from devledger.api.core import Pod
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import PinVerdict
 from devledger.kubelet.allocation import AllocationKey
-from devledger.ledger.findings import broken_pin, with_findings
+from devledger.ledger.findings import choose_breach_reason, with_findings
 from devledger.ledger.holds import Finding, Hold, KubeletKey, Resolved
+from devledger.ledger.offers import DeviceKey
 
 # The kubelet hands a device on as soon as its holder has stopped, which may be before the API server shows that.
-HANDOVER = timedelta(seconds=15)
+_HANDOVER_GRACE = timedelta(seconds=15)
 
 
 def given_twice(held: Resolved) -> Finding:
+    """Returns the finding for a kubelet ID that another pod has too."""
     return DegradedReason.DOUBLE_ALLOCATED, f"the kubelet has given {held.device.row.id} to another pod as well"
 
 
 @dataclass(frozen=True)
 class Conflicts:
+    """The live holds of one snapshot. The indexes over them are built only when they are needed."""
+
     holds: Sequence[Hold] = ()
     on_record: Collection[AllocationKey] = ()
-    """Those that the kubelet's checkpoint has now. It drops a stopped pod's before it hands anything on."""
+    """The allocations in the kubelet's checkpoint now. It drops those of a stopped pod before it hands anything on."""
     pods: Mapping[str, Pod] = field(default_factory=dict)
     now: datetime | None = None
-    """None while the pods may be stale, so that a holder's end could have been missed."""
-
-    def _unshared(self) -> Iterator[tuple[Hold, Resolved]]:
-        """Another DRA driver may give one device to several claims, under one ID."""
-        judged = (hold for hold in self.holds if hold.via_dra or not hold.assignment.claim)
-        return ((hold, held) for hold in judged for held in hold.resolved)
-
-    @cached_property
-    def _by_device(self) -> Mapping[tuple[str, str], list[Hold]]:
-        holders = defaultdict(list)
-        for hold, held in self._unshared():
-            if not held.unknown:
-                holders[hold.assignment.resource, held.device.row.id].append(hold)
-        return holders
-
-    @cached_property
-    def _contested(self) -> Mapping[KubeletKey, list[Hold]]:
-        holders = defaultdict(list)
-        for hold, held in self._unshared():
-            holders[hold.assignment.resource, held.kubelet_id].append(hold)
-        return {key: holds for key, holds in holders.items() if len({hold.taker for hold in holds}) > 1}
-
-    @cached_property
-    def _any_exclusive(self) -> bool:
-        return any(hold.assignment.exclusive for hold in self.holds)
+    """None while the pods may be stale, since the end of a holder could then have been missed."""
 
     @property
-    def any_rivals(self) -> bool:
-        return bool(self._contested)
+    def has_contested_ids(self) -> bool:
+        return bool(self._holds_by_contested_id)
 
     def rivals(self, hold: Hold) -> Iterator[tuple[Resolved, Hold]]:
-        """Holds of other pods on the very same kubelet IDs."""
-        for held in hold.resolved if self._contested else ():
-            for other in self._contested.get((hold.assignment.resource, held.kubelet_id), ()):
-                if other.taker != hold.taker:
+        """Yields each of the hold's kubelet IDs that another pod or claim has too, with that other hold."""
+        if not self._holds_by_contested_id:
+            return
+        for held in hold.resolved:
+            for other in self._holds_by_contested_id.get((hold.assignment.resource, held.kubelet_id), ()):
+                if other.recipient != hold.recipient:
                     yield held, other
 
-    def overlap(self, one: Hold, other: Hold) -> bool:
-        pods = [self.pods.get(hold.assignment.pod_uid) for hold in (one, other)]
+    def overlap(self, first: Hold, second: Hold) -> bool:
+        """Tells whether both holds are surely in effect. If not, one pod may just be taking over from the other."""
+        pods = [self.pods.get(hold.assignment.pod_uid) for hold in (first, second)]
         if any(pod and pod.ended for pod in pods):
             return False
-        if one.key in self.on_record and other.key in self.on_record:
+        if first.key in self.on_record and second.key in self.on_record:
             return True
         if self.now is None or any(pod is None or pod.deleted_at for pod in pods):
             return False
-        return self.now - max(one.assignment.started_at, other.assignment.started_at) > HANDOVER
+        later_start = max(first.assignment.started_at, second.assignment.started_at)
+        return self.now - later_start > _HANDOVER_GRACE
 
-    def concluded(self, hold: Hold, served: Collection[str], more: Iterable[Finding] = ()) -> Hold:
-        """With every finding, its own and those that concern other pods. `served` are devledger's resources."""
-        doubles = [given_twice(held) for held, other in self.rivals(hold) if self.overlap(hold, other)]
-        return with_findings(self._with_exclusion(hold, served=hold.assignment.resource in served), [*doubles, *more])
+    def apply_findings(self, hold: Hold, served: Collection[str], further_findings: Iterable[Finding] = ()) -> Hold:
+        """Returns the hold with all of its findings: its own, those that concern other pods, and `further_findings`.
 
-    def _with_exclusion(self, hold: Hold, *, served: bool) -> Hold:
-        """Of two pods that share against the wish of either, the later is in the wrong where it can be refused."""
-        pod, assignment = self.pods.get(hold.assignment.pod_uid), hold.assignment
-        if not self._any_exclusive or hold.breach or pod is None:
+        `served` has the names of the resources that devledger serves.
+        """
+        double_allocations = [given_twice(held) for held, other in self.rivals(hold) if self.overlap(hold, other)]
+        hold = self._check_exclusive_use(hold, served=hold.assignment.resource in served)
+        return with_findings(hold, [*double_allocations, *further_findings])
+
+    def _check_exclusive_use(self, hold: Hold, *, served: bool) -> Hold:
+        """Returns the hold with a breach if it is at fault for sharing a device that a pod wants alone."""
+        assignment = hold.assignment
+        pod = self.pods.get(assignment.pod_uid)
+        if not self._has_exclusive_hold or hold.breach or pod is None:
             return hold
-        for device in (held.device.row.id for held in hold.resolved):
-            for other in self._by_device.get((assignment.resource, device), ()):
-                at_fault = other.order < hold.order if served else assignment.exclusive
-                wished = assignment.exclusive or other.assignment.exclusive
-                apart = other.assignment.pod_uid != pod.uid and other.taker != hold.taker
-                if apart and at_fault and wished and self.overlap(hold, other):
-                    breach = (
-                        broken_pin(hold, pod, served=served),
-                        f"{device} has another holder, and is not to be shared",
-                    )
+        for held in hold.resolved:
+            device_id = held.device.row.id
+            for other in self._holds_by_device.get((assignment.resource, device_id), ()):
+                if _is_at_fault_for_sharing(hold, other, served=served) and self.overlap(hold, other):
+                    reason = choose_breach_reason(hold, pod, served=served)
+                    message = f"{device_id} has another holder, and is not to be shared"
                     verdict = PinVerdict.VIOLATED if assignment.exclusive else assignment.pin
-                    return replace(hold.with_assignment(pin=verdict), breach=breach)
+                    return replace(hold.with_assignment(pin=verdict), breach=(reason, message))
         return hold
+
+    def _list_comparable_ids(self) -> Iterator[tuple[Hold, Resolved]]:
+        """Leaves out the holds of other DRA drivers, which may give one device to several claims under one ID."""
+        for hold in self.holds:
+            if hold.via_dra or not hold.assignment.claim:
+                for held in hold.resolved:
+                    yield hold, held
+
+    @cached_property
+    def _holds_by_device(self) -> Mapping[DeviceKey, list[Hold]]:
+        holds: dict[DeviceKey, list[Hold]] = defaultdict(list)
+        for hold, held in self._list_comparable_ids():
+            if not held.unknown:
+                holds[hold.assignment.resource, held.device.row.id].append(hold)
+        return holds
+
+    @cached_property
+    def _holds_by_contested_id(self) -> Mapping[KubeletKey, list[Hold]]:
+        holds_by_id = defaultdict(list)
+        for hold, held in self._list_comparable_ids():
+            holds_by_id[hold.assignment.resource, held.kubelet_id].append(hold)
+        contested = {}
+        for key, holds in holds_by_id.items():
+            recipients = {hold.recipient for hold in holds}
+            if len(recipients) > 1:
+                contested[key] = holds
+        return contested
+
+    @cached_property
+    def _has_exclusive_hold(self) -> bool:
+        return any(hold.assignment.exclusive for hold in self.holds)
+
+
+def _is_at_fault_for_sharing(hold: Hold, other: Hold, *, served: bool) -> bool:
+    """Tells whether `hold` gets the breach for having the same device as `other`.
+
+    Where devledger serves the device it can refuse the later pod, so that one is at fault. Elsewhere it can only report
+    that the pin of the exclusive pod is violated.
+    """
+    if other.assignment.pod_uid == hold.assignment.pod_uid or other.recipient == hold.recipient:
+        return False
+    if not served:
+        return hold.assignment.exclusive
+    return other.order < hold.order and (hold.assignment.exclusive or other.assignment.exclusive)

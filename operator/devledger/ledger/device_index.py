@@ -1,19 +1,19 @@
-"""Every device of the node, whoever serves it, and which one a kubelet ID means."""
+"""The index of all of a node's devices, whoever serves them. It tells which device a kubelet ID stands for."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from devledger.api.core import Pod
+from devledger.devices.device import HostDevice
 from devledger.devices.identity import with_hardware_id
-from devledger.ledger import offers
 from devledger.ledger.arrivals import Arrivals
 from devledger.ledger.flapping import Flaps
 from devledger.ledger.holds import Hold, Resolved
 from devledger.ledger.lifecycle import Ledger
-from devledger.ledger.missing import Missing, still_missing
+from devledger.ledger.missing import Missing, update_missing
 from devledger.ledger.observations import Moment, Observations
-from devledger.ledger.observed_plugins import ObservedPlugin, observe_all
-from devledger.ledger.offers import Offers
+from devledger.ledger.observed_plugins import ObservedPlugin, observe_plugins
+from devledger.ledger.offers import KUBELET_LAG_SECONDS, Offers, update_offers
 from devledger.ledger.plugin_ids import hami, volcano
 from devledger.ledger.plugin_ids.resolve import Resolver, make_opaque_device
 from devledger.ledger.rows import Rows
@@ -22,72 +22,137 @@ from devledger.ledger.rows import Rows
 @dataclass(frozen=True)
 class DeviceIndex:
     offers: Offers = field(default_factory=Offers)
+    """The devices that devledger serves."""
     plugins: Mapping[str, ObservedPlugin] = field(default_factory=dict)
+    """The devices that others serve, by resource or DRA driver."""
     missing: Sequence[Missing] = ()
-    echoes: Mapping[str, float] = field(default_factory=dict)
-    """The kubelet goes on listing a resource for a moment after devledger has stopped serving it. Until when."""
+    own_registrations_until: Mapping[str, float] = field(default_factory=dict)
+    """By resource, the clock's reading until which the kubelet's list of it counts as devledger's own.
+
+    The kubelet goes on listing a resource for a moment after devledger has stopped serving it. That must not be taken
+    for another plugin.
+    """
     rows: Rows = field(default_factory=Rows)
     flaps: Flaps = field(default_factory=Flaps)
 
     @property
     def settling(self) -> bool:
-        quiet = any(it.quiet_since is not None and it.report and not it.report.silent for it in self.plugins.values())
-        return quiet or bool(self.echoes.keys() - self.offers.resources or self.rows.stand_ins)
+        """Whether a timer is running, so that the index may change although nothing new is observed."""
+        if any(plugin.may_fall_silent for plugin in self.plugins.values()):
+            return True
+        no_longer_served = self.own_registrations_until.keys() - self.offers.resources
+        return bool(no_longer_served or self.rows.stand_ins)
 
     def resolve(self, node: str, hold: Hold, pod: Pod | None, resolver: Resolver) -> tuple[Resolved, ...]:
-        """What each of the hold's kubelet IDs stands for. Opaque ones that no binding has room for are left out."""
-        resource, shown = hold.assignment.resource, hold.assignment.devices
+        """Returns what each of the hold's kubelet IDs stands for.
+
+        An opaque ID is left out if the hold's assignment has no room to show it.
+        """
+        resource = hold.assignment.resource
         if resource in volcano.QUANTITY_RESOURCES:
             return ()
-        placeholders = resource not in self.offers.resources and not hold.assignment.claim
-        if placeholders and (chosen := hami.resolve(hold, pod, self.rows.present)):
-            return chosen
-        memory = {device.kubelet_id: device.memory_mib for device in shown}
-        plugin, resolved = self.plugins.get(resource), []
-        for each in hold.kubelet_ids:
-            if offer := self.offers.by_id.get(hold.offered_as(each)):
-                resolved.append(Resolved(each, offer.device, memory_mib=memory.get(each)))
-            elif plugin and (known := plugin.by_id.get(each)):
-                resolved.append(Resolved(each, known.device, known.opaque, memory_mib=memory.get(each)))
-            elif not plugin and (device := resolver.resolve(resource, each, hold)):
-                resolved.append(Resolved(each, with_hardware_id(node, device)))
-            elif each in memory:
-                resolved.append(Resolved(each, make_opaque_device(resource, each), opaque=True))
+        may_have_placeholders = resource not in self.offers.resources and not hold.assignment.claim
+        if may_have_placeholders:
+            chosen_by_hami = hami.resolve(hold, pod, self.rows.present)
+            if chosen_by_hami:
+                return chosen_by_hami
+
+        memory_by_shown_id = {device.kubelet_id: device.memory_mib for device in hold.assignment.devices}
+        plugin = self.plugins.get(resource)
+        resolved = []
+        for kubelet_id in hold.kubelet_ids:
+            memory_mib = memory_by_shown_id.get(kubelet_id)
+            if offer := self.offers.by_id.get(hold.get_offer_key(kubelet_id)):
+                resolved.append(Resolved(kubelet_id, offer.device, memory_mib=memory_mib))
+                continue
+            if plugin:
+                if observed := plugin.by_id.get(kubelet_id):
+                    resolved.append(Resolved(kubelet_id, observed.device, observed.opaque, memory_mib=memory_mib))
+                    continue
+            elif device := resolver.resolve(resource, kubelet_id, hold):
+                resolved.append(Resolved(kubelet_id, with_hardware_id(node, device)))
+                continue
+            if kubelet_id in memory_by_shown_id:
+                resolved.append(Resolved(kubelet_id, make_opaque_device(resource, kubelet_id), opaque=True))
+
         if self.rows.stand_ins:
-            return tuple(held._replace(device=self.rows.stand_in(held.device)) for held in resolved)
+            return tuple(held._replace(device=self.rows.get_shown_device(held.device)) for held in resolved)
         return tuple(resolved)
-
-
-def _edited(then: Observations, seen: Observations) -> set[str]:
-    old, new = then.configuration.spec.resources, seen.configuration.spec.resources
-    return set() if old is new else {each.name for each in (*old, *new) if (each in old) != (each in new)}
 
 
 def index_devices(
     before: DeviceIndex,
-    then: Observations,
+    seen_before: Observations,
     seen: Observations,
     ledger: Ledger,
     arrivals: Arrivals,
     resolver: Resolver,
     now: Moment,
 ) -> DeviceIndex:
-    """`before` was made from `then`."""
-    passing, outliving = arrivals.passing | arrivals.claimed.kept, arrivals.claimed.outliving
-    served = offers.settle(before.offers, seen.survey, ledger.held, passing, resolver, now.clock, outliving)
-    registered = {name for name, listed in seen.kubelet.registered.items() if listed.ids}
-    echoes = {**before.echoes, **dict.fromkeys(served.resources, now.clock + offers.ECHO_SECONDS)}
-    echoes = {name: until for name, until in echoes.items() if until > now.clock and name in registered}
-    names = {*seen.kubelet.registered, *seen.slices, *before.plugins} - echoes.keys()
-    names = (names | {key[2] for key in ledger.live}) - served.resources
-    same_host = seen.survey is then.survey and seen.answers is then.answers
-    plugins = observe_all(before.plugins, names, seen, ledger.held, resolver, now.clock, same_host=same_host)
-    were, observed = ([it for plugin in each.values() for it in plugin.rows] for each in (before.plugins, plugins))
-    missing = still_missing(before.missing, then, seen, were, observed, now.time)
+    """Returns the index for `seen`. `before` is the index that was made from `seen_before`."""
+    offers = update_offers(
+        before.offers,
+        seen.survey,
+        ledger.held,
+        in_flight_ids=arrivals.in_flight_ids | arrivals.claimed.kept,
+        resolver=resolver,
+        clock=now.clock,
+        ids_kept_by_ended_pods=arrivals.claimed.ids_kept_by_ended_pods,
+    )
+    own_registrations_until = _update_own_registrations(before, offers, seen, now.clock)
 
-    ignore = seen.configuration.spec.ignore
-    rows = Rows(served.current, served.resources, observed, seen.survey.devices, missing, ignore, seen.cordons)
-    flaps = before.flaps.after(before.rows.merged, rows.merged, _edited(then, seen), now.clock)
+    other_resources = {*seen.kubelet.registered, *seen.slices, *before.plugins} - own_registrations_until.keys()
+    other_resources.update(key.resource for key in ledger.live)
+    other_resources -= offers.resources
+    host_unchanged = seen.survey is seen_before.survey and seen.answers is seen_before.answers
+    plugins = observe_plugins(
+        before.plugins, other_resources, seen, ledger.held, resolver, now.clock, host_unchanged=host_unchanged
+    )
+
+    observed = _list_observed_devices(plugins)
+    observed_before = _list_observed_devices(before.plugins)
+    missing = update_missing(before.missing, seen_before, seen, observed_before, observed, now.time)
+
+    rows = Rows(
+        offers=offers.current,
+        served=offers.resources,
+        observed=observed,
+        surveyed=seen.survey.devices,
+        missing=missing,
+        ignore=seen.configuration.spec.ignore,
+        cordons=seen.cordons,
+    )
+    flaps = before.flaps.update(before.rows.merged, rows.merged, _find_edited_resources(seen_before, seen), now.clock)
     if stand_ins := flaps.stand_ins:
         rows = replace(rows, stand_ins=stand_ins)
-    return DeviceIndex(served, plugins, missing, echoes, before.rows if rows == before.rows else rows, flaps)
+    if rows == before.rows:
+        rows = before.rows  # That object has its cached properties already computed.
+    return DeviceIndex(offers, plugins, missing, own_registrations_until, rows, flaps)
+
+
+def _update_own_registrations(
+    before: DeviceIndex, offers: Offers, seen: Observations, clock: float
+) -> dict[str, float]:
+    deadlines = dict(before.own_registrations_until)
+    for resource in offers.resources:
+        deadlines[resource] = clock + KUBELET_LAG_SECONDS
+    registered = {resource for resource, registration in seen.kubelet.registered.items() if registration.ids}
+    return {resource: until for resource, until in deadlines.items() if until > clock and resource in registered}
+
+
+def _list_observed_devices(plugins: Mapping[str, ObservedPlugin]) -> list[HostDevice]:
+    devices: list[HostDevice] = []
+    for plugin in plugins.values():
+        devices.extend(plugin.rows)
+    return devices
+
+
+def _find_edited_resources(seen_before: Observations, seen: Observations) -> set[str]:
+    """Returns the names of the resources whose spec was added, removed or changed."""
+    old_specs = seen_before.configuration.spec.resources
+    new_specs = seen.configuration.spec.resources
+    if old_specs is new_specs:
+        return set()
+    removed = {spec.name for spec in old_specs if spec not in new_specs}
+    added = {spec.name for spec in new_specs if spec not in old_specs}
+    return removed | added

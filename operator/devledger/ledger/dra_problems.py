@@ -1,6 +1,7 @@
-"""What keeps a resource that is served through DRA from working as its spec says, and what to do."""
+"""Finds what keeps a resource that is served through DRA from working as its spec says, and says what to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Problem
@@ -13,84 +14,121 @@ from devledger.placement.pins import format_short_list
 SHARING_GATE = "DRAConsumableCapacity"
 TAINTS_GATE = "DRADeviceTaints"
 _LIMITS_GATE = "DRAExtendedResource"
-_EVERYWHERE = "in the API server, the scheduler, the controller manager and the kubelets"
+_IN_ALL_COMPONENTS = "in the API server, the scheduler, the controller manager and the kubelets"
 
 
-def _of_the_cluster(node: NodeSnapshot, resource: ResourceSpec) -> Iterator[tuple[str, str]]:
-    support, name, class_name = node.seen.driver.support, resource.name, dra.class_name(resource.name)
-    entries = [entry for entry in node.pool if entry.offer.resource.name == name]
+class _Diagnosis(NamedTuple):
+    """A problem that has yet to get its resource and field."""
+
+    reason: str
+    message: str
+
+
+def list_problems(node: NodeSnapshot) -> Iterator[Problem]:
+    for resource in node.seen.survey.resources:
+        if not resource.serve or resource.via != "DRA":
+            continue
+        origin = node.seen.configuration.spec.origins.get(resource.name)
+        field = origin and f"{origin}.via"
+        for reason, message in (*_check_cluster(node, resource.name), *_check_devices(node, resource)):
+            yield Problem(reason=reason, field=field, resource=resource.name, message=message)
+    if node.seen.uses:
+        pod_names = {uid: f"{pod.namespace}/{pod.name}" for uid, pod in node.seen.pods.by_uid.items()}
+        for reason, message in (*_check_claims(node, pod_names), *_check_containers(node, pod_names)):
+            yield Problem(reason=reason, message=message)
+
+
+def _check_cluster(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
+    """Checks that the cluster has the API and the feature gates that the resource `name` needs."""
+    support = node.seen.driver.support
     if not support.api:
-        lacks = "the cluster lacks resource.k8s.io/v1, which came with Kubernetes 1.34"
-        yield "DRAUnavailable", f"{name} is not served: {lacks}; upgrade it, or remove `via: DRA`"
+        cause = "the cluster lacks resource.k8s.io/v1, which came with Kubernetes 1.34"
+        yield _Diagnosis("DRAUnavailable", f"{name} is not served: {cause}; upgrade it, or remove `via: DRA`")
         return
-    if support.classes is not None and class_name not in support.classes:
-        yield "DeviceClassMissing", f"no pod can ask for {name} until devledger's operator makes the class {class_name}"
-    elif support.classes and support.classes[class_name] != name:
-        cause = f"a plain limit of {name} finds no device, since the class {class_name} lacks that extendedResourceName"
-        remedy = (
-            f"turn on {_LIMITS_GATE} {_EVERYWHERE}; add it if the class is your own; or write a claim of that class"
-        )
-        yield "FeatureGateOff", f"{cause}: {remedy}"
-    elif name in (node.seen.capacity or ()) and node.seen.on_1_34:
-        cause = f"Kubernetes 1.34 sends no plain limit of {name} through DRA while the Node lists it"
-        if name in node.seen.kubelet.registered:  # Off the Node any sooner, its pods would come and be turned away.
-            yield "PluginRemembered", f"{cause}; that ends five minutes after the device plugin's last holder has"
-        else:
-            yield "StaleAllocatable", f"{cause}; devledger's operator is about to remove it"
-    if SHARING_GATE in support.gates_off and any(entry.offer.sharers > 1 for entry in entries):
-        yield "FeatureGateOff", f"each device of {name} takes one holder only; turn on {SHARING_GATE} {_EVERYWHERE}"
+    yield from _check_plain_limits(node, name)
+    if SHARING_GATE in support.gates_off:
+        offers = [entry.offer for entry in node.pool if entry.offer.resource.name == name]
+        if any(offer.sharers > 1 for offer in offers):
+            remedy = f"turn on {SHARING_GATE} {_IN_ALL_COMPONENTS}"
+            yield _Diagnosis("FeatureGateOff", f"each device of {name} takes one holder only; {remedy}")
     if TAINTS_GATE in support.gates_off:
         remedy = f"turn on {TAINTS_GATE} in the API server, the scheduler and the controller manager"
-        yield "FeatureGateOff", f"no device of {name} can be kept for a pinned pod that waits; {remedy}"
+        yield _Diagnosis("FeatureGateOff", f"no device of {name} can be kept for a pinned pod that waits; {remedy}")
 
 
-def _of_the_devices(node: NodeSnapshot, resource: ResourceSpec) -> Iterator[tuple[str, str]]:
-    rows = [(entry.offer.device.row, entry.island) for entry in node.pool if entry.offer.resource == resource]
-    if resource.share_memory and (whole := [row.id for row, _ in rows if not dra.memory_mib(row)]):
-        remedy = f"give the group the attribute {dra.MEMORY_ATTRIBUTE}, as a number"
-        yield (
-            "NoMemoryToShare",
-            f"the memory of {format_short_list(whole)} is not known, and cannot be shared; {remedy}",
-        )
-    if left_out := sorted({key for row, island in rows for key in dra.list_unpublished_attributes(row, island)}):
-        yield (
-            "AttributesNotPublished",
-            f"a slice has no room for {format_short_list(left_out)}, so no pod can select by that",
-        )
+def _check_plain_limits(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
+    """Checks that a pod can ask for the resource `name` in `resources.limits`, without writing a claim."""
+    classes = node.seen.driver.support.classes
+    class_name = dra.class_name(name)
+    if classes is not None and class_name not in classes:
+        message = f"no pod can ask for {name} until devledger's operator makes the class {class_name}"
+        yield _Diagnosis("DeviceClassMissing", message)
+    elif classes and classes[class_name] != name:
+        cause = f"a plain limit of {name} finds no device, since the class {class_name} lacks that extendedResourceName"
+        alternatives = "add it if the class is your own; or write a claim of that class"
+        yield _Diagnosis("FeatureGateOff", f"{cause}: turn on {_LIMITS_GATE} {_IN_ALL_COMPONENTS}; {alternatives}")
+    elif name in (node.seen.capacity or ()) and node.seen.on_1_34:
+        cause = f"Kubernetes 1.34 sends no plain limit of {name} through DRA while the Node lists it"
+        if name in node.seen.kubelet.registered:
+            # If it left the Node while the kubelet remembers the plugin, the kubelet would reject its pods.
+            outlook = "that ends five minutes after the device plugin's last holder has"
+            yield _Diagnosis("PluginRemembered", f"{cause}; {outlook}")
+        else:
+            yield _Diagnosis("StaleAllocatable", f"{cause}; devledger's operator is about to remove it")
 
 
-def _of_the_pods(node: NodeSnapshot) -> Iterator[tuple[str, str]]:
+def _check_devices(node: NodeSnapshot, resource: ResourceSpec) -> Iterator[_Diagnosis]:
+    """Checks that the ResourceSlices can describe the resource's devices in full."""
+    entries = [entry for entry in node.pool if entry.offer.resource == resource]
+    if resource.share_memory:
+        rows = [entry.offer.device.row for entry in entries]
+        ids_without_memory = [row.id for row in rows if not dra.memory_mib(row)]
+        if ids_without_memory:
+            cause = f"the memory of {format_short_list(ids_without_memory)} is not known, and cannot be shared"
+            remedy = f"give the group the attribute {dra.MEMORY_ATTRIBUTE}, as a number"
+            yield _Diagnosis("NoMemoryToShare", f"{cause}; {remedy}")
+
+    unpublished: set[str] = set()
+    for entry in entries:
+        unpublished.update(dra.list_unpublished_attributes(entry.offer.device.row, entry.island))
+    if unpublished:
+        message = f"a slice has no room for {format_short_list(sorted(unpublished))}, so no pod can select by that"
+        yield _Diagnosis("AttributesNotPublished", message)
+
+
+def _check_claims(node: NodeSnapshot, pod_names: Mapping[str, str]) -> Iterator[_Diagnosis]:
+    """Finds the claims that keep devices after their pod's end, and those that name a device which is gone."""
+    offers_by_name = node.index.offers.by_name
+    for use in node.seen.uses:
+        if not use.outlives_pod or use.pod_uid not in pod_names:
+            continue
+        offers = [offers_by_name.get(share.device) for share in use.claim.shares]
+        device_ids = sorted({offer.device.row.id for offer in offers if offer})
+        if device_ids:
+            cause = f"its claim {use.claim.name} keeps {format_short_list(device_ids)}"
+            message = f"the pod {pod_names[use.pod_uid]} has ended, but {cause}; delete the pod"
+            yield _Diagnosis("ClaimOutlivesPod", message)
+
+    claims_with_hold = {(key.pod_uid, key.claim) for key in node.ledger.live}
+    for use in node.arrivals.claimed.unserved_uses:
+        if (use.pod_uid, use.claim.name) not in claims_with_hold:
+            cause = f"its claim {use.claim.name} names a device that is no longer offered"
+            message = f"the pod {pod_names[use.pod_uid]} cannot start: {cause}; replace the pod"
+            yield _Diagnosis("ClaimNotServed", message)
+
+
+def _check_containers(node: NodeSnapshot, pod_names: Mapping[str, str]) -> Iterator[_Diagnosis]:
+    """Finds the containers that did not get their devices, or whose environment variables may not name them all."""
     seen, offers = node.seen, node.index.offers
-    names = {uid: f"{pod.namespace}/{pod.name}" for uid, pod in seen.pods.by_uid.items()}
-    for use in (use for use in seen.uses if use.outlives_pod and use.pod_uid in names):
-        devices = (offers.by_name.get(share.device) for share in use.claim.shares)
-        if ids := sorted({offer.device.row.id for offer in devices if offer}):
-            kept = f"its claim {use.claim.name} keeps {format_short_list(ids)}"
-            yield "ClaimOutlivesPod", f"the pod {names[use.pod_uid]} has ended, but {kept}; delete the pod"
-    held = {(key[0], key[3]) for key in node.ledger.live}
-    for use in (use for use in node.arrivals.claimed.stranded if (use.pod_uid, use.claim.name) not in held):
-        gone = f"its claim {use.claim.name} names a device that is no longer offered"
-        yield "ClaimNotServed", f"the pod {names[use.pod_uid]} cannot start: {gone}; replace the pod"
-    live = [use for use in claims.live_uses(seen) if claims.is_served(use.claim, offers)]
-    for use in live:
-        if (
-            not use.pod_started_first
-            and use.claim.uid not in seen.driver.asked
-            and seen.pods.by_uid[use.pod_uid].phase == "Running"
-        ):
+    served_uses = [use for use in claims.live_uses(seen) if claims.is_served(use.claim, offers)]
+    for use in served_uses:
+        never_prepared = not use.pod_started_first and use.claim.uid not in seen.driver.asked
+        if never_prepared and seen.pods.by_uid[use.pod_uid].phase == "Running":
             remedy = f"turn on {_LIMITS_GATE} in this node's kubelet, and replace the pod"
-            yield "FeatureGateOff", f"the pod {names[use.pod_uid]} was started without its devices; {remedy}"
-    for uid, container in Portions(live, offers.by_name).incomplete():
+            message = f"the pod {pod_names[use.pod_uid]} was started without its devices; {remedy}"
+            yield _Diagnosis("FeatureGateOff", message)
+
+    for pod_uid, container in Portions(served_uses, offers.by_name).list_containers_with_incomplete_variables():
         cause = "it has several claims or requests, and another container has only some of them"
-        message = f"the variables of {container} in {names[uid]} may not name all of its devices: {cause}"
-        yield "VariablesIncomplete", f"{message}; let it take one whole claim"
-
-
-def problems(node: NodeSnapshot) -> Iterator[Problem]:
-    for resource in node.seen.survey.resources:
-        if resource.serve and resource.via == "DRA":
-            where = node.seen.configuration.spec.origins.get(resource.name)
-            for reason, message in (*_of_the_cluster(node, resource), *_of_the_devices(node, resource)):
-                yield Problem(reason=reason, field=where and f"{where}.via", resource=resource.name, message=message)
-    if node.seen.uses:
-        yield from (Problem(reason=reason, message=message) for reason, message in _of_the_pods(node))
+        message = f"the variables of {container} in {pod_names[pod_uid]} may not name all of its devices: {cause}"
+        yield _Diagnosis("VariablesIncomplete", f"{message}; let it take one whole claim")

@@ -1,9 +1,14 @@
-"""What a live hold's devices are, and what is wrong with it whatever other pods hold."""
+"""Describes one live hold: which devices it has, and what is wrong with it regardless of other pods.
+
+A finding is a reason with a message. It comes from a device (removed, unhealthy, moved or cordoned) or from the pod's
+pin. conflicts.py adds those that concern other pods, and `with_findings` writes all of them into the assignment.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from typing import NamedTuple
 
 from devledger.api import limits
 from devledger.api.cordon import in_words
@@ -19,25 +24,88 @@ from devledger.ledger.holds import Finding, Hold, Resolved
 from devledger.ledger.observations import Observations
 from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.plugin_ids.resolve import Resolver
-from devledger.ledger.shown import distinct_first
+from devledger.ledger.shown import choose_positions_to_show
 from devledger.placement import on_node
 from devledger.placement.pins import Pin, format_short_list, read_pod_pin
 
-_GRAVITY = {reason: rank for rank, reason in enumerate(DegradedReason)}
+# `DegradedReason` lists the most severe reason first.
+_SEVERITY_RANK = {reason: rank for rank, reason in enumerate(DegradedReason)}
 _CLOCK_SKEW = timedelta(seconds=5)
 
 
-def allowed(pin: Pin, pod: Pod, resource: str, node: str, devices: Sequence[HostDevice]) -> frozenset[str]:
-    """The IDs of the resource that the pin allows among the node's devices."""
-    # The operator names a pod's node in its affinity, or makes its claim, once it has checked the pin on every node.
-    placed = bool(pod.claimed) or (PINNED_LABEL in pod.labels and any(term.match_fields for term in pod.node_terms))
-    rows = (device.row for device in devices)
-    return on_node.find_allowed_ids(pin, node, rows, pod.resources | {resource}, placed=placed)[resource]
+def describe_hold(hold: Hold, pod: Pod | None, index: DeviceIndex, seen: Observations, resolver: Resolver) -> Hold:
+    """Returns the hold with the present state of its devices. It stays the same object while nothing changes."""
+    if pod:
+        hold = hold.with_facts_of(pod, seen.copied_labels)
+    resolved = index.resolve(seen.node, hold, pod, resolver)
+    if _is_up_to_date(hold, resolved):
+        return hold
+
+    served = hold.assignment.resource in index.offers.resources
+    hold = _with_files_and_faults(hold, resolved, served=served)
+    hold = _with_shown_devices(hold, seen.slices.get(hold.assignment.resource, {}))
+
+    # A pin is checked only once for the same devices. Otherwise a card that is unplugged later would make a satisfied
+    # pin look like one with a typo.
+    device_ids = tuple(sorted(device.id for device in hold.assignment.devices))
+    if pod is None or device_ids == hold.judged:
+        return hold
+    check = _check_pin(hold, pod, index, seen)
+    breach = None
+    if check.violation:
+        breach = choose_breach_reason(hold, pod, served=served), check.violation
+    hold = hold.with_assignment(pin=check.verdict, exclusive=check.exclusive)
+    return replace(hold, judged=device_ids, breach=breach)
 
 
-def _as_shown(held: Resolved, in_slice: SliceDevice | None) -> HeldDevice:
+def with_findings(hold: Hold, further_findings: Sequence[Finding]) -> Hold:
+    """Writes the reasons of all findings into the assignment. The most severe one also gives the message."""
+    findings = [*hold.faults, *further_findings]
+    if hold.breach:
+        findings.append(hold.breach)
+    findings.sort(key=_get_severity_rank)
+
+    reasons = list(dict.fromkeys(reason for reason, _message in findings))
+    main_reason, message = findings[0] if findings else (None, None)
+    if reasons == hold.assignment.reasons and message == hold.assignment.message:
+        return hold
+    return hold.with_assignment(reason=main_reason, other_reasons=reasons[1:], message=message)
+
+
+def _get_severity_rank(finding: Finding) -> int:
+    reason, _message = finding
+    return _SEVERITY_RANK[reason]
+
+
+def _is_up_to_date(hold: Hold, resolved: tuple[Resolved, ...]) -> bool:
+    if resolved != hold.resolved:
+        return False
+    if resolved:
+        return bool(hold.judged)
+    return not hold.has_devices
+
+
+# The devices that an assignment shows
+
+
+def _with_shown_devices(hold: Hold, slice_devices: Mapping[str, SliceDevice]) -> Hold:
+    """Lists as many of `hold.resolved` in the assignment as it has room for, and counts the rest."""
+    device_ids = [held.device.row.id for held in hold.resolved]
+    shown_positions = set(choose_positions_to_show(device_ids, limits.IDS_SHOWN_PER_ASSIGNMENT))
+    shown = []
+    omitted_devices: Counter[str] = Counter()
+    for position, held in enumerate(hold.resolved):
+        if position in shown_positions:
+            shown.append(_build_held_device(held, slice_devices.get(held.kubelet_id)))
+        elif not held.opaque:
+            omitted_devices[held.device.row.id] += 1
+    return hold.with_assignment(devices=shown, omitted=hold.size - len(shown), omitted_devices=dict(omitted_devices))
+
+
+def _build_held_device(held: Resolved, slice_device: SliceDevice | None) -> HeldDevice:
     row = held.device.row
-    whole = (in_slice.memory_mib if in_slice else None) or dra.memory_mib(row)
+    memory_in_slice = slice_device.memory_mib if slice_device else None
+    total_memory_mib = memory_in_slice or dra.memory_mib(row)
     return HeldDevice(
         id=row.id,
         hardware_id=row.hardware_id,
@@ -49,132 +117,156 @@ def _as_shown(held: Resolved, in_slice: SliceDevice | None) -> HeldDevice:
         numa_node=row.numa_node,
         parent=row.parent,
         memory_mib=held.memory_mib,
-        device_memory_mib=whole if held.memory_mib else None,
+        device_memory_mib=total_memory_mib if held.memory_mib else None,
         unknown=held.unknown,
     )
 
 
-def _shown(hold: Hold, resolved: Sequence[Resolved], slices: Mapping[str, SliceDevice]) -> dict[str, object]:
-    kept = distinct_first([held.device.row.id for held in resolved], limits.IDS_SHOWN_PER_ASSIGNMENT)
-    cut = (resolved[position] for position in sorted(set(range(len(resolved))).difference(kept)))
-    return {
-        "devices": [_as_shown(resolved[position], slices.get(resolved[position].kubelet_id)) for position in kept],
-        "omitted": hold.size - len(kept),
-        "omitted_devices": dict(Counter(held.device.row.id for held in cut if not held.opaque)),
-    }
+# The faults of devices
 
 
 def files_key(device: HostDevice) -> str:
+    """Returns the device's key in `Hold.files`."""
     return f"{device.row.source}/{device.row.id}"
 
 
 def files_of(device: HostDevice, *, served: bool) -> dict[str, str | None]:
-    """Of another plugin's device, only the main file is sure to be in the container."""
-    return {each.host_path: each.number for each in (device.attachments if served else device.attachments[:1])}
+    """Returns the device number of each host path that a container gets with the device.
+
+    Of another plugin's device, only the main file is sure to be in the container.
+    """
+    attachments = device.attachments if served else device.attachments[:1]
+    return {attachment.host_path: attachment.number for attachment in attachments}
 
 
-def _has_moved(then: Mapping[str, str | None], now: Mapping[str, str | None]) -> bool:
-    """A device may gain a file or lose one, as when its driver binds late, and still be where it was."""
-    return not (then.items() <= now.items() or now.items() <= then.items())
+def _with_files_and_faults(hold: Hold, resolved: tuple[Resolved, ...], *, served: bool) -> Hold:
+    devices = {files_key(held.device): held.device for held in resolved}  # Replicas of a device count once.
+    files = {}
+    faults = []
+    for key, device in devices.items():
+        files[key] = hold.files.get(key) or files_of(device, served=served)
+        if fault := _find_fault(device, files[key], served=served):
+            faults.append(fault)
+    return replace(hold, resolved=resolved, files=files, faults=tuple(faults))
 
 
-def _faults(device: HostDevice, started_with: Mapping[str, str | None], *, served: bool) -> Iterator[Finding]:
+def _find_fault(device: HostDevice, files_at_start: Mapping[str, str | None], *, served: bool) -> Finding | None:
     row = device.row
     if row.reason == DegradedReason.DEVICE_REMOVED:
-        yield DegradedReason.DEVICE_REMOVED, f"{row.id} is no longer present"
-    elif row.health is Health.UNHEALTHY:
-        yield DegradedReason.DEVICE_UNHEALTHY, f"{row.id} is unhealthy: {row.message or row.reason}"
-    elif _has_moved(started_with, files_of(device, served=served)):
-        advice = "which the container lacks; replace the pod"
-        yield DegradedReason.DEVICE_MOVED, f"{row.id} is back as another device file, {advice}"
+        return DegradedReason.DEVICE_REMOVED, f"{row.id} is no longer present"
+    if row.health is Health.UNHEALTHY:
+        return DegradedReason.DEVICE_UNHEALTHY, f"{row.id} is unhealthy: {row.message or row.reason}"
+    if _has_moved(files_at_start, files_of(device, served=served)):
+        message = f"{row.id} is back as another device file, which the container lacks; replace the pod"
+        return DegradedReason.DEVICE_MOVED, message
+    return None
 
 
-def _pin(hold: Hold, pod: Pod, index: DeviceIndex, seen: Observations) -> tuple[PinVerdict | None, bool, str]:
-    """The verdict, whether the pod is exclusive, and what breaks the pin."""
-    resource = hold.assignment.resource
+def _has_moved(files_at_start: Mapping[str, str | None], files_now: Mapping[str, str | None]) -> bool:
+    """A device that only gains or only loses files, as when its driver binds late, has not moved."""
+    only_gained = files_at_start.items() <= files_now.items()
+    only_lost = files_now.items() <= files_at_start.items()
+    return not (only_gained or only_lost)
+
+
+# Pins
+
+
+class _PinCheck(NamedTuple):
+    verdict: PinVerdict | None
+    """None for a pod without a pin."""
+    exclusive: bool = False
+    """Whether the pod is to have its devices alone."""
+    violation: str = ""
+    """The message that says how the pin is violated."""
+
+
+def allowed(pin: Pin, pod: Pod, resource: str, node: str, devices: Sequence[HostDevice]) -> frozenset[str]:
+    """Returns the IDs of the resource's devices that the pin allows on this node."""
+    # The operator names a pod's node in its affinity, or makes its claim, once it has checked the pin on every node.
+    node_was_chosen = PINNED_LABEL in pod.labels and any(term.match_fields for term in pod.node_terms)
+    placed = bool(pod.claimed) or node_was_chosen
+    rows = (device.row for device in devices)
+    return on_node.find_allowed_ids(pin, node, rows, pod.resources | {resource}, placed=placed)[resource]
+
+
+def choose_breach_reason(hold: Hold, pod: Pod, *, served: bool) -> DegradedReason:
+    """devledger refuses to start a container on a wrong device that it serves. Otherwise it can only report it."""
+    if served and not _has_container_started(hold, pod):
+        return DegradedReason.WRONG_DEVICE
+    return DegradedReason.PIN_VIOLATED
+
+
+def _check_pin(hold: Hold, pod: Pod, index: DeviceIndex, seen: Observations) -> _PinCheck:
     try:
         pin = read_pod_pin(pod)
     except InputError as error:
-        return PinVerdict.VIOLATED, False, str(error)
+        return _PinCheck(PinVerdict.VIOLATED, violation=str(error))
     if pin is None:
-        return None, False, ""
-    by_facts = bool(pin.selections or pin.together)
-    if any(held.unknown or (held.opaque and by_facts) for held in hold.resolved):
-        return PinVerdict.UNVERIFIABLE, pin.exclusive, ""
-    permitted = allowed(pin, pod, resource, seen.node, [*index.rows.present, *(held.device for held in hold.resolved)])
-    wrong = [held for held in hold.resolved if held.device.row.id not in permitted]
-    if wrong and not permitted and all(held.opaque and held.device.row.id not in pin.entries for held in wrong):
-        return PinVerdict.UNVERIFIABLE, pin.exclusive, ""  # The pin may well name this device, in other words.
-    if wrong:
-        names = format_short_list([held.device.row.id for held in wrong])
-        return PinVerdict.VIOLATED, pin.exclusive, f"the pod got {names}, which its pin does not allow"
-    spec = next((each for each in seen.survey.resources if each.name == resource), None)
-    divided = [offer.resource.name for offer in index.offers.by_name.values() if offer.resource.share_memory]
-    given = [(held.device.row, held.memory_mib) for held in hold.resolved]
-    share = pin.get_memory_share(resource, pod.resources | {resource}, divided)
-    if broken := on_node.describe_violation(pin, given, spec.topology if spec else None, share):
-        return PinVerdict.VIOLATED, pin.exclusive, broken
-    shared = resource in index.offers.resources and any(held.device.row.replicas for held in hold.resolved)
-    if pin.exclusive and shared and not (spec and spec.allow_exclusive):
-        return PinVerdict.VIOLATED, False, f"{resource} is shared, and its spec lacks `allowExclusive`"
-    return PinVerdict.SATISFIED, pin.exclusive, ""
+        return _PinCheck(None)
+
+    needs_attributes = bool(pin.selections or pin.together)
+    if any(held.unknown or (held.opaque and needs_attributes) for held in hold.resolved):
+        return _PinCheck(PinVerdict.UNVERIFIABLE, pin.exclusive)
+
+    resource = hold.assignment.resource
+    held_devices = [held.device for held in hold.resolved]
+    allowed_ids = allowed(pin, pod, resource, seen.node, [*index.rows.present, *held_devices])
+    disallowed = [held for held in hold.resolved if held.device.row.id not in allowed_ids]
+    if disallowed:
+        if not allowed_ids and all(held.opaque and held.device.row.id not in pin.entries for held in disallowed):
+            # The pin may well mean these devices, by a name that their opaque IDs do not reveal.
+            return _PinCheck(PinVerdict.UNVERIFIABLE, pin.exclusive)
+        names = format_short_list([held.device.row.id for held in disallowed])
+        return _PinCheck(PinVerdict.VIOLATED, pin.exclusive, f"the pod got {names}, which its pin does not allow")
+
+    spec = next((spec for spec in seen.survey.resources if spec.name == resource), None)
+    memory_resources = [offer.resource.name for offer in index.offers.by_name.values() if offer.resource.share_memory]
+    memory_share = pin.get_memory_share(resource, pod.resources | {resource}, memory_resources)
+    rows_with_memory = [(held.device.row, held.memory_mib) for held in hold.resolved]
+    if violation := on_node.describe_violation(pin, rows_with_memory, spec.topology if spec else None, memory_share):
+        return _PinCheck(PinVerdict.VIOLATED, pin.exclusive, violation)
+
+    is_shared = resource in index.offers.resources and any(device.row.replicas for device in held_devices)
+    if pin.exclusive and is_shared and not (spec and spec.allow_exclusive):
+        return _PinCheck(PinVerdict.VIOLATED, violation=f"{resource} is shared, and its spec lacks `allowExclusive`")
+    return _PinCheck(PinVerdict.SATISFIED, pin.exclusive)
 
 
-def _has_started(hold: Hold, pod: Pod) -> bool:
+def _has_container_started(hold: Hold, pod: Pod) -> bool:
     return any(status.container_id for status in pod.all_statuses if status.name == hold.assignment.container)
 
 
-def broken_pin(hold: Hold, pod: Pod, *, served: bool) -> DegradedReason:
-    """devledger refuses to start a container on a wrong device of its own. Any other it can only report."""
-    return DegradedReason.WRONG_DEVICE if served and not _has_started(hold, pod) else DegradedReason.PIN_VIOLATED
-
-
-def _began_after(note: CordonNote, shown: Assignment, *, about_to_start: bool) -> bool:
-    """The two times are of different clocks, and in whole seconds. In doubt, only a pod that has run is spared."""
-    if note.since is None or (shown.start_estimated and not about_to_start):
-        return False
-    return shown.started_at > note.since - _CLOCK_SKEW * about_to_start
+# Cordons
 
 
 def after_cordon(hold: Hold, pod: Pod | None, index: DeviceIndex, *, new: bool) -> Iterator[Finding]:
-    """For each device that was cordoned before the hold began. `new` says that the agent has only just learnt of it."""
-    shown = hold.assignment
-    # What devledger has handed out as a device plugin, it handed out in time.
-    if not index.rows.cordons or (shown.resource in index.offers.resources and not hold.via_dra):
+    """Yields a finding for each device that was already cordoned when the hold began.
+
+    `new` says that the agent has only just learnt of the hold.
+    """
+    assignment = hold.assignment
+    if not index.rows.cordons:
         return
-    about_to_start = new and pod is not None and pod.phase == "Pending" and not _has_started(hold, pod)
-    known = DegradedReason.DEVICE_CORDONED in shown.reasons
-    for device in (held.device for held in hold.resolved):
-        note = index.rows.cordoned.note(device)
-        if note and (known or _began_after(note, shown, about_to_start=about_to_start)):
-            yield DegradedReason.DEVICE_CORDONED, f"{device.row.id} was already {in_words(note)}; replace the pod"
+    if assignment.resource in index.offers.resources and not hold.via_dra:
+        return  # devledger's device plugin hands out no cordoned device, so this hold came before the cordon.
+
+    about_to_start = new and pod is not None and pod.phase == "Pending" and not _has_container_started(hold, pod)
+    already_reported = DegradedReason.DEVICE_CORDONED in assignment.reasons
+    for held in hold.resolved:
+        cordon = index.rows.cordoned.note(held.device)
+        if cordon and (already_reported or _has_begun_after(cordon, assignment, about_to_start=about_to_start)):
+            message = f"{held.device.row.id} was already {in_words(cordon)}; replace the pod"
+            yield DegradedReason.DEVICE_CORDONED, message
 
 
-def describe(hold: Hold, pod: Pod | None, index: DeviceIndex, seen: Observations, resolver: Resolver) -> Hold:
-    """The hold with its devices' present state. It stays the same object while they do."""
-    hold = hold.with_facts_of(pod, seen.copied_labels) if pod else hold
-    resolved = index.resolve(seen.node, hold, pod, resolver)
-    if resolved == hold.resolved and (hold.judged if resolved else not hold.has_devices):
-        return hold
-    served = hold.assignment.resource in index.offers.resources
-    devices = {files_key(held.device): held.device for held in resolved}
-    files = {key: hold.files.get(key) or files_of(device, served=served) for key, device in devices.items()}
-    faults = tuple(fault for key, device in devices.items() for fault in _faults(device, files[key], served=served))
-    shown = _shown(hold, resolved, seen.slices.get(hold.assignment.resource, {}))
-    hold = replace(hold.with_assignment(**shown), resolved=resolved, files=files, faults=faults)
-    ids = tuple(sorted(device.id for device in hold.assignment.devices))
-    # A pin is judged once. A card that is unplugged later must not turn a kept pin into a typo.
-    if pod is None or ids == hold.judged:
-        return hold
-    verdict, exclusive, broken = _pin(hold, pod, index, seen)
-    breach = (broken_pin(hold, pod, served=served), broken) if broken else None
-    return replace(hold.with_assignment(pin=verdict, exclusive=exclusive), judged=ids, breach=breach)
+def _has_begun_after(cordon: CordonNote, assignment: Assignment, *, about_to_start: bool) -> bool:
+    """Compares two times that come from different clocks and are in whole seconds.
 
-
-def with_findings(hold: Hold, more: Sequence[Finding]) -> Hold:
-    """The gravest is its reason."""
-    every = sorted(filter(None, (*hold.faults, *more, hold.breach)), key=lambda finding: _GRAVITY[finding[0]])
-    reasons, message = list(dict.fromkeys(reason for reason, _ in every)), every[0][1] if every else None
-    if (reasons, message) == (hold.assignment.reasons, hold.assignment.message):
-        return hold
-    return hold.with_assignment(reason=next(iter(reasons), None), other_reasons=reasons[1:], message=message)
+    A pod that has already run gets the benefit of the doubt. One that is about to start does not.
+    """
+    if cordon.since is None:
+        return False
+    if about_to_start:
+        return assignment.started_at > cordon.since - _CLOCK_SKEW
+    return not assignment.start_estimated and assignment.started_at > cordon.since

@@ -1,4 +1,9 @@
-"""A device that keeps coming and going is shown as unhealthy, and unchanging, until it has been steady."""
+"""Damps devices that keep coming and going, such as one on a loose cable.
+
+A device "fails" when it vanishes or turns unhealthy. After `_FAILURES_TO_FLAP` failures within `WINDOW_SECONDS` it is
+flapping. The inventory then shows an unhealthy and unchanging stand-in for it, until it has been steady for
+`STEADY_SECONDS`. All times are readings of the monotonic clock.
+"""
 
 import math
 from collections import defaultdict
@@ -9,95 +14,148 @@ from devledger.api.status import Health
 from devledger.devices.device import FLAPPING, HostDevice
 from devledger.devices.identity import hardware_id_in_inventory
 
-FALLS = 3
 WINDOW_SECONDS = 60
 STEADY_SECONDS = 30
-# The last absence that is allowed shows for at least so long. A loose cable then flaps without one more recovery.
+_FAILURES_TO_FLAP = 3
+# The last failure before flapping is shown for at least this long. A loose cable then goes from that failure straight
+# to flapping, without one more recovery in between.
 _LAST_CHANCE_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Flap:
-    """A device that has lately vanished or failed. Times are the clock's readings."""
+    """The record of one piece of hardware that has recently failed."""
 
     resources: frozenset[str | None]
-    falls: tuple[float, ...] = ()
-    shown: Sequence[HostDevice] | None = None
-    """The rows that stand in for its true ones."""
+    failed_at: tuple[float, ...] = ()
+    stand_ins: Sequence[HostDevice] | None = None
+    """The rows that are shown in place of its real ones. None shows the real ones, and an empty list shows none."""
     flapping: bool = False
-    stirred: float = math.inf
-    """When it last came or went. After a restart, that counts as now."""
+    last_changed_at: float = math.inf
+    """When it last came or went while flapping. Infinity, as after a restart of the agent, is replaced with now."""
 
-    def fallen(self, sound: Sequence[HostDevice], faulty: Sequence[HostDevice], clock: float) -> "Flap":
-        falls = (*(fall for fall in self.falls if clock - fall <= WINDOW_SECONDS), clock)
-        if len(falls) < FALLS:
-            return replace(self, falls=falls, shown=faulty if len(falls) == FALLS - 1 else None)
+    def with_failure(self, before: Sequence[HostDevice], after: Sequence[HostDevice], clock: float) -> "Flap":
+        """Counts one more failure. `before` and `after` are the hardware's rows on either side of it."""
+        recent_failures = [failure for failure in self.failed_at if clock - failure <= WINDOW_SECONDS]
+        failed_at = (*recent_failures, clock)
+        if len(failed_at) < _FAILURES_TO_FLAP:
+            is_last_chance = len(failed_at) == _FAILURES_TO_FLAP - 1
+            return replace(self, failed_at=failed_at, stand_ins=after if is_last_chance else None)
         message = f"it keeps coming and going, and is out of service until it has been steady for {STEADY_SECONDS}s"
-        shown = [each.with_row(health=Health.UNHEALTHY, reason=FLAPPING, message=message) for each in sound]
-        return replace(self, falls=falls, shown=shown, flapping=True)
+        stand_ins = [device.with_row(health=Health.UNHEALTHY, reason=FLAPPING, message=message) for device in before]
+        return replace(self, failed_at=failed_at, stand_ins=stand_ins, flapping=True)
 
-    def aged(self, clock: float) -> "Flap | None":
+    def advance_to(self, clock: float) -> "Flap | None":
+        """Returns the record as of `clock`, or None once it has expired."""
         if self.flapping:
-            return replace(self, stirred=min(self.stirred, clock)) if clock - self.stirred < STEADY_SECONDS else None
-        if (age := clock - self.falls[-1]) > WINDOW_SECONDS:
+            if clock - self.last_changed_at >= STEADY_SECONDS:
+                return None
+            return replace(self, last_changed_at=min(self.last_changed_at, clock))
+        since_failure = clock - self.failed_at[-1]
+        if since_failure > WINDOW_SECONDS:
             return None
-        return replace(self, shown=None) if self.shown is not None and age >= _LAST_CHANCE_SECONDS else self
-
-
-def _by_identity(devices: Iterable[HostDevice], only: Collection[str] | None) -> dict[str, list[HostDevice]]:
-    rows = defaultdict(list)
-    for device in devices:
-        if only is None or hardware_id_in_inventory(device.row) in only:
-            rows[hardware_id_in_inventory(device.row)].append(device)
-    return rows
-
-
-def _is_sound(rows: Sequence[HostDevice]) -> bool:
-    return bool(rows) and all(each.row.health is not Health.UNHEALTHY for each in rows)
-
-
-def _is_transient(device: HostDevice) -> bool:
-    """Partitions come and go on purpose, and so do devices of a DRA driver, whose name has no slash."""
-    return bool(device.row.parent) or "/" not in (device.row.resource or "/")
+        if self.stand_ins is not None and since_failure >= _LAST_CHANCE_SECONDS:
+            return replace(self, stand_ins=None)
+        return self
 
 
 @dataclass(frozen=True)
 class Flaps:
-    recent: Mapping[str, Flap] = field(default_factory=dict)
+    """The records of all of a node's hardware that has recently failed."""
+
+    by_hardware_id: Mapping[str, Flap] = field(default_factory=dict)
     fell_at: float = -math.inf
-    """When a device that was not flapping last vanished or failed."""
+    """When a device that was not flapping last failed."""
 
     @classmethod
     def of(cls, flapping: Iterable[HostDevice]) -> "Flaps":
-        every = _by_identity(flapping, None).items()
-        return cls({key: Flap(frozenset(it.row.resource for it in rows), (), rows, True) for key, rows in every})
+        """Restores the records from the stand-ins that the state file has kept."""
+        flaps = {}
+        for hardware_id, devices in _group_by_hardware_id(flapping).items():
+            resources = frozenset(device.row.resource for device in devices)
+            flaps[hardware_id] = Flap(resources, stand_ins=devices, flapping=True)
+        return cls(flaps)
 
     @property
     def flapping(self) -> list[HostDevice]:
-        return [device for flap in self.recent.values() if flap.flapping for device in flap.shown or ()]
+        """The stand-ins of the devices that are flapping."""
+        devices: list[HostDevice] = []
+        for flap in self.by_hardware_id.values():
+            if flap.flapping:
+                devices.extend(flap.stand_ins or ())
+        return devices
 
     @property
     def stand_ins(self) -> Mapping[str, Sequence[HostDevice]]:
-        return {key: flap.shown for key, flap in self.recent.items() if flap.shown is not None}
+        """All stand-ins, by hardware ID."""
+        return {key: flap.stand_ins for key, flap in self.by_hardware_id.items() if flap.stand_ins is not None}
 
-    def after(
-        self, old: Sequence[HostDevice], new: Sequence[HostDevice], edited: Collection[str], clock: float
+    def update(
+        self, old: Sequence[HostDevice], new: Sequence[HostDevice], edited_resources: Collection[str], clock: float
     ) -> "Flaps":
-        """What the spec does to the devices of an `edited` resource is no flap, and they start afresh."""
-        if not self.recent and new[: len(old)] == old:
-            return self
-        recent, fell_at = dict(self.recent), self.fell_at
-        staying = set(map(id, old)).intersection(map(id, new))
-        touched = {hardware_id_in_inventory(each.row) for each in old if id(each) not in staying}
-        if recent:
-            touched |= recent.keys() & {hardware_id_in_inventory(each.row) for each in new if id(each) not in staying}
-        were, are = (_by_identity(devices if touched else (), touched) for devices in (old, new))
-        for key in (key for key in touched if _is_sound(were[key]) != _is_sound(are[key])):
-            flap = recent.get(key)
+        """Returns the records after the node's devices have gone from `old` to `new`.
+
+        What an edit of the spec does to a resource's devices is no failure, and their records start afresh.
+        """
+        if not self.by_hardware_id and new[: len(old)] == old:
+            return self  # Devices were added at most, which is the common case.
+        flaps = dict(self.by_hardware_id)
+        last_failure_at = self.fell_at
+
+        changed_ids = self._find_changed_hardware(old, new)
+        old_rows = _group_by_hardware_id(old, only=changed_ids)
+        new_rows = _group_by_hardware_id(new, only=changed_ids)
+        for hardware_id in changed_ids:
+            before, after = old_rows[hardware_id], new_rows[hardware_id]
+            was_working = _is_working(before)
+            if was_working == _is_working(after):
+                continue
+            flap = flaps.get(hardware_id)
             if flap and flap.flapping:
-                recent[key] = replace(flap, stirred=clock)
-            elif _is_sound(were[key]) and (are[key] or not _is_transient(were[key][0])):
-                flap = flap or Flap(frozenset(each.row.resource for each in were[key]))
-                recent[key], fell_at = flap.fallen(were[key], are[key], clock), clock
-        aged = ((key, flap.aged(clock)) for key, flap in recent.items() if flap.resources.isdisjoint(edited))
-        return Flaps({key: flap for key, flap in aged if flap}, fell_at)
+                flaps[hardware_id] = replace(flap, last_changed_at=clock)
+            elif was_working and (after or not _may_vanish_on_purpose(before[0])):
+                flap = flap or Flap(frozenset(device.row.resource for device in before))
+                flaps[hardware_id] = flap.with_failure(before, after, clock)
+                last_failure_at = clock
+
+        remaining = {}
+        for hardware_id, flap in flaps.items():
+            advanced = flap.advance_to(clock)
+            if advanced and flap.resources.isdisjoint(edited_resources):
+                remaining[hardware_id] = advanced
+        return Flaps(remaining, last_failure_at)
+
+    def _find_changed_hardware(self, old: Sequence[HostDevice], new: Sequence[HostDevice]) -> set[str]:
+        """Returns the hardware IDs that may have failed or come back. An unchanged device is the same object."""
+        unchanged = set(map(id, old)).intersection(map(id, new))
+        changed_ids = {hardware_id_in_inventory(device.row) for device in old if id(device) not in unchanged}
+        if self.by_hardware_id:
+            appeared_ids = {hardware_id_in_inventory(device.row) for device in new if id(device) not in unchanged}
+            changed_ids |= self.by_hardware_id.keys() & appeared_ids
+        return changed_ids
+
+
+def _group_by_hardware_id(
+    devices: Iterable[HostDevice], only: Collection[str] | None = None
+) -> defaultdict[str, list[HostDevice]]:
+    groups: defaultdict[str, list[HostDevice]] = defaultdict(list)
+    if only is not None and not only:
+        return groups
+    for device in devices:
+        hardware_id = hardware_id_in_inventory(device.row)
+        if only is None or hardware_id in only:
+            groups[hardware_id].append(device)
+    return groups
+
+
+def _is_working(devices: Sequence[HostDevice]) -> bool:
+    """Tells whether the hardware behind these rows is present and not unhealthy."""
+    return bool(devices) and all(device.row.health is not Health.UNHEALTHY for device in devices)
+
+
+def _may_vanish_on_purpose(device: HostDevice) -> bool:
+    """Partitions come and go on purpose, and so do the devices of another DRA driver, whose name has no slash."""
+    if device.row.parent:
+        return True
+    resource = device.row.resource
+    return "/" not in resource if resource else False

@@ -1,4 +1,4 @@
-"""A hold: one container's devices of one resource, from the kubelet's allocation to the pod's end."""
+"""A hold: one container's devices of one resource, from the kubelet's allocation until the pod's end."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,71 +16,78 @@ from devledger.kubelet.allocation import Allocation, AllocationKey
 from devledger.kubelet.claim import get_device_name
 
 KubeletKey = tuple[str, str]
-"""A resource and one of its kubelet IDs."""
+"""A resource and one of its kubelet IDs. It is a plain tuple, since a step may make one for thousands of IDs."""
 
 Finding = tuple[DegradedReason, str]
+"""Something that is wrong with a hold: the reason, and a message for the user."""
 
 
 class Resolved(NamedTuple):
-    """What one of a hold's kubelet IDs stands for."""
+    """The device that one of a hold's kubelet IDs stands for."""
 
     kubelet_id: str
     device: HostDevice
     opaque: bool = False
-    """Its ID is all that is known of it."""
+    """Nothing is known of the device but this ID."""
     unknown: bool = False
-    """Not even that: the ID is a placeholder."""
+    """The ID is a placeholder, and does not even tell which device the container has."""
     memory_mib: int | None = None
+    """The container's share of the device's memory, where that is divided."""
 
 
 @dataclass(frozen=True, slots=True)
 class Hold:
+    """The state file stores these fields by name, except `resolved` and `faults`, which each run works out again."""
+
     assignment: Assignment
-    """What the inventory shows of it."""
+    """The hold as the inventory shows it."""
     kubelet_ids: tuple[str, ...]
-    """Sorted. Of very many only the first are kept, and the assignment counts the rest."""
+    """The IDs, sorted. If there are very many, only the first are kept, and the assignment counts the rest."""
     order: int
-    """Rises with each new hold: it names the hold, and of two pods with one device it tells which came later."""
+    """A serial number. It identifies the hold, and tells which of two pods with the same device came later."""
     device_paths: tuple[str, ...] = ()
+    """The host's device files that the plugin gave the container. They help to identify another plugin's devices."""
     mount_paths: tuple[str, ...] = ()
+    """The host paths that the plugin had mounted into the container, for the same purpose."""
     files: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
     """For each device, the host paths and device numbers that the container was started with."""
     judged: tuple[str, ...] = ()
-    """The IDs that the pod's pin was last checked against."""
+    """The IDs of the devices that the pod's pin was last checked against. It is empty before the first check."""
     breach: Finding | None = None
-    """How the hold breaks a pin."""
+    """How the hold violates its pod's pin, or another pod's request to have the device alone."""
     resolved: tuple[Resolved, ...] = field(default=(), compare=False)
+    """The present devices behind `kubelet_ids`. Only a live hold has them."""
     faults: tuple[Finding, ...] = field(default=(), compare=False)
     """What is wrong with the devices in `resolved`."""
     pod_gone: bool = False
+    """The hold has ended, and its pod has been deleted."""
     in_history: bool = False
+    """The hold has ended, and the history has recorded it or has no use for it."""
 
     @classmethod
     def shown_as(cls, assignment: Assignment, order: int) -> "Hold":
-        return cls(assignment, tuple(sorted({device.kubelet_id for device in assignment.devices})), order)
+        """Makes a hold of which only the assignment is known."""
+        return cls(assignment, _list_shown_ids(assignment), order)
 
     @property
     def key(self) -> AllocationKey:
         assignment = self.assignment
-        return assignment.pod_uid, assignment.container, assignment.resource, assignment.claim
+        return AllocationKey(assignment.pod_uid, assignment.container, assignment.resource, assignment.claim)
 
     @property
     def via_dra(self) -> bool:
-        """Whether devledger is its DRA driver. Under another, the resource is the driver's name, without a slash."""
+        """Whether devledger is its DRA driver. Under another driver the resource is that one's name, with no slash."""
         return self.assignment.claim is not None and "/" in self.assignment.resource
 
     @property
-    def taker(self) -> object:
-        """Who was given the devices: the pod, or the claim, which pods may share."""
+    def recipient(self) -> str | tuple[str, str]:
+        """Who was given the devices: the pod's UID, or the namespace and name of the claim, which pods may share."""
         assignment = self.assignment
         return (assignment.namespace, assignment.claim) if assignment.claim else assignment.pod_uid
 
-    def offered_as(self, kubelet_id: str) -> KubeletKey:
-        return self.assignment.resource, get_device_name(kubelet_id) if self.via_dra else kubelet_id
-
     @property
     def size(self) -> int:
-        """How many kubelet IDs it has."""
+        """How many kubelet IDs it has, including those that are only counted."""
         return len(self.assignment.devices) + self.assignment.omitted
 
     @property
@@ -88,35 +95,49 @@ class Hold:
         """False where the IDs only measure a share of a device that another hold names."""
         return bool(self.assignment.devices)
 
-    def stands_for(self, kubelet_ids: tuple[str, ...]) -> bool:
-        """Either list may be a cut one. A container's number of IDs never changes, so a part tells the whole."""
+    @property
+    def device_moved(self) -> bool:
+        """Whether one of its devices has come back as a file that the container lacks."""
+        return DegradedReason.DEVICE_MOVED in self.assignment.reasons
+
+    def get_offer_key(self, kubelet_id: str) -> KubeletKey:
+        """Returns the key of one of its IDs in `Offers.by_id`. A DRA ID has more parts than the device's name."""
+        offered_id = get_device_name(kubelet_id) if self.via_dra else kubelet_id
+        return self.assignment.resource, offered_id
+
+    def has_same_ids(self, kubelet_ids: tuple[str, ...]) -> bool:
+        """Tells whether these are the hold's IDs, although either list may be truncated.
+
+        The number of a container's IDs never changes, so it is enough that one list is a part of the other.
+        """
         if self.kubelet_ids == kubelet_ids:
             return True
-        fewer, more = sorted((self.kubelet_ids, kubelet_ids), key=len)
-        return set(fewer).issubset(more)
+        shorter, longer = sorted((self.kubelet_ids, kubelet_ids), key=len)
+        return set(shorter).issubset(longer)
 
-    def with_assignment(self, **changes: object) -> "Hold":
-        return replace(self, assignment=self.assignment.replace(**changes))
-
-    def holders_in(self, pod: Pod) -> list[str]:
+    def list_container_names(self, pod: Pod) -> list[str]:
         """Returns the names of the containers whose runs tell how the hold went."""
         if self.assignment.container:
             return [self.assignment.container]
         return [container.name for container in pod.containers]  # No container names the claim, so all stand for it.
 
+    def with_assignment(self, **changes: object) -> "Hold":
+        return replace(self, assignment=self.assignment.replace(**changes))
+
+    def without_files(self) -> "Hold":
+        """Returns the hold for a container that has restarted. The next evaluation records the present files."""
+        return replace(self, files={}, resolved=())
+
     def with_facts_of(self, pod: Pod, copied_labels: Iterable[str]) -> "Hold":
         """Returns the hold with what it copies from its running pod. It stays the same object if nothing differs."""
         labels = {key: pod.labels[key] for key in copied_labels if key in pod.labels}
-        holders = self.holders_in(pod)
-        restarts = outcomes.restarts_of(pod, holders)
-        exit_code = outcomes.last_exit_code_of_running_pod(pod, holders) if restarts else None
-        shown = self.assignment
-        if (labels, pod.created_at, restarts, exit_code) == (
-            shown.labels,
-            shown.pod_created_at,
-            shown.restarts,
-            shown.exit_code,
-        ):
+        containers = self.list_container_names(pod)
+        restarts = outcomes.restarts_of(pod, containers)
+        exit_code = outcomes.last_exit_code_of_running_pod(pod, containers) if restarts else None
+
+        assignment = self.assignment
+        previous_facts = assignment.labels, assignment.pod_created_at, assignment.restarts, assignment.exit_code
+        if (labels, pod.created_at, restarts, exit_code) == previous_facts:
             return self
         return self.with_assignment(
             labels=labels, pod_created_at=pod.created_at, restarts=restarts, exit_code=exit_code
@@ -124,7 +145,11 @@ class Hold:
 
 
 def begin(allocation: Allocation, pod: Pod, order: int, started_at: datetime, *, estimated: bool) -> Hold:
-    shown = allocation.ids[: limits.IDS_SHOWN_PER_ASSIGNMENT]
+    """Makes a live hold. Its devices are bare kubelet IDs until `findings.describe_hold` resolves them."""
+    devices = []
+    for kubelet_id in allocation.ids[: limits.IDS_SHOWN_PER_ASSIGNMENT]:
+        memory_mib = allocation.memory_mib.get(kubelet_id)
+        devices.append(HeldDevice(id=kubelet_id, kubelet_id=kubelet_id, memory_mib=memory_mib))
     assignment = Assignment(
         namespace=pod.namespace,
         pod=pod.name,
@@ -132,8 +157,8 @@ def begin(allocation: Allocation, pod: Pod, order: int, started_at: datetime, *,
         container=allocation.container,
         resource=allocation.resource,
         claim=allocation.claim,
-        devices=[HeldDevice(id=each, kubelet_id=each, memory_mib=allocation.memory_mib.get(each)) for each in shown],
-        omitted=len(allocation.ids) + allocation.omitted - len(shown),
+        devices=devices,
+        omitted=len(allocation.ids) + allocation.omitted - len(devices),
         started_at=started_at,
         start_estimated=estimated,
         owner=str(pod.controller) if pod.controller else None,
@@ -144,36 +169,48 @@ def begin(allocation: Allocation, pod: Pod, order: int, started_at: datetime, *,
 def close(hold: Hold, ended_at: datetime, ending: Ending, *, estimated: bool) -> Hold:
     """Returns the hold as an ended one, without what only a live hold needs."""
     ended_at = max(ended_at, hold.assignment.started_at)
-    ended = hold.assignment.replace(ended_at=ended_at, end_estimated=estimated, **ending._asdict())
-    kept = Hold.shown_as(ended, hold.order).kubelet_ids
-    return replace(hold, assignment=ended, kubelet_ids=kept, resolved=(), faults=(), in_history=not hold.has_devices)
+    assignment = hold.assignment.replace(ended_at=ended_at, end_estimated=estimated, **ending._asdict())
+    return replace(
+        hold,
+        assignment=assignment,
+        kubelet_ids=_list_shown_ids(assignment),
+        resolved=(),
+        faults=(),
+        in_history=not hold.has_devices,
+    )
 
 
-def end(hold: Hold, pod: Pod | None, now: datetime, *, first_hand: bool) -> Hold:
-    """Ends the hold with its pod, whose last known state `pod` is.
+def end(hold: Hold, pod: Pod | None, now: datetime, *, watch_caught_up: bool) -> Hold:
+    """Ends the hold with its pod. `pod` is the pod's last known state, if there is one.
 
-    The containers' own times are right even if the agent was away.
+    The time comes from the containers' statuses where possible, since that is right even if the agent was away.
     """
     if pod is None:
         return close(hold, now, outcomes.UNKNOWN, estimated=True)
-    holders = hold.holders_in(pod)
-    if hold.breach and hold.breach[0] is DegradedReason.WRONG_DEVICE and pod.reason == outcomes.DEADLINE_EXCEEDED:
+    containers = hold.list_container_names(pod)
+    breach_reason, _message = hold.breach or (None, None)
+    if breach_reason is DegradedReason.WRONG_DEVICE and pod.reason == outcomes.DEADLINE_EXCEEDED:
         ending = outcomes.WRONG_DEVICE  # The operator ends such a pod by giving it a deadline.
-    elif first_hand or pod.ended or pod.deleted_at:
-        ending = outcomes.ending_of(pod, holders)
+    elif watch_caught_up or pod.ended or pod.deleted_at:
+        ending = outcomes.ending_of(pod, containers)
     else:
         ending = outcomes.UNKNOWN
-    # The statuses of a pod that the kubelet has refused after a reboot start again at no restarts.
-    hold = hold.with_assignment(restarts=max(hold.assignment.restarts, outcomes.restarts_of(pod, holders)))
-    estimated = pod.finished_at is None and not first_hand
-    return close(hold, min(pod.finished_at or now, now), ending, estimated=estimated)
+    # If the kubelet refuses a pod after a reboot, the pod's statuses start again at zero restarts.
+    restarts = max(hold.assignment.restarts, outcomes.restarts_of(pod, containers))
+    ended_at = min(pod.finished_at or now, now)
+    estimated = pod.finished_at is None and not watch_caught_up
+    return close(hold.with_assignment(restarts=restarts), ended_at, ending, estimated=estimated)
 
 
 def with_job_failure(hold: Hold, job_reason: str) -> Hold:
-    """Corrects an ended hold that counts as deleted, once its Job is known to have failed."""
+    """Corrects an ended hold that counts as deleted by a user, once its Job is known to have failed."""
     if hold.assignment.ended_by is not EndedBy.USER:
         return hold
     ending = outcomes.ending_in_failed_job(job_reason, hold.assignment.exit_code)
     if ending is None:
         return hold
     return replace(hold.with_assignment(**ending._asdict()), in_history=not hold.has_devices)
+
+
+def _list_shown_ids(assignment: Assignment) -> tuple[str, ...]:
+    return tuple(sorted({device.kubelet_id for device in assignment.devices}))

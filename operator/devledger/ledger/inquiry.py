@@ -1,4 +1,9 @@
-"""How a pure step asks about the host: it reads the answers that it was given, and notes what it wanted to know."""
+"""Lets a pure step ask about the host.
+
+Which files matter becomes clear only during a step, from the kubelet's IDs and the holds. So the step looks each
+question up in the `Answers` that it was given, and notes that it asked. If an answer was missing, the step goes on with
+an empty one. The agent then discards the result, answers the noted `Questions`, and runs the step again.
+"""
 
 from collections.abc import Sequence
 
@@ -8,39 +13,48 @@ from devledger.ledger.observations import Answers, Questions
 
 
 class Inquiry:
-    """It lasts for one step. Where an answer is lacking it makes one up, and that step's result is thrown away."""
+    """The questions of one step."""
 
     def __init__(self, answers: Answers) -> None:
         self._answers = answers
-        self._paths: set[str] = set()
-        self._nodes = False
-        self._earlier: list[ResourceSpec] = []
+        self._asked_paths: set[str] = set()
+        self._asked_for_nodes = False
+        self._asked_specs: list[ResourceSpec] = []
 
     def file(self, path: str) -> HostDevice | None:
-        self._paths.add(path)
+        """Returns the device at this host path, if it can be described."""
+        self._asked_paths.add(path)
         return self._answers.files.get(path)
 
     def has_vanished(self, path: str) -> bool:
-        """The agent sees the host's /dev, but not every directory that another plugin may mount."""
+        """Tells whether the path is known not to exist.
+
+        The agent sees the host's /dev, but not every directory that another plugin may mount.
+        """
         if not path.startswith("/dev/"):
             return False
-        self._paths.add(path)
+        self._asked_paths.add(path)
         return path in self._answers.absent
 
     def nodes(self) -> tuple[str, ...]:
-        self._nodes = True
+        """Returns the paths of everything below /dev."""
+        self._asked_for_nodes = True
         return self._answers.nodes
 
-    def devices_of(self, earlier: ResourceSpec) -> Sequence[HostDevice]:
-        if earlier not in self._earlier:
-            self._earlier.append(earlier)
-        answered = zip(self._answers.asked.earlier, self._answers.earlier, strict=True)
-        return next((devices for spec, devices in answered if spec == earlier), ())
+    def list_devices_of_earlier_spec(self, spec: ResourceSpec) -> Sequence[HostDevice]:
+        """Returns the devices that a spec which is no longer in force would find now."""
+        if spec not in self._asked_specs:
+            self._asked_specs.append(spec)
+        for answered_spec, devices in zip(self._answers.asked.earlier, self._answers.earlier, strict=True):
+            if answered_spec == spec:
+                return devices
+        return ()
 
-    def as_before(self) -> None:
-        """Some work is reused, and still depends on what it asked."""
-        self._paths |= self._answers.asked.paths
-        self._nodes |= self._answers.asked.nodes
+    def repeat_previous_questions(self) -> None:
+        """Keeps the previous questions about files open, for a result that is reused and still depends on them."""
+        self._asked_paths |= self._answers.asked.paths
+        self._asked_for_nodes |= self._answers.asked.nodes
 
     def questions(self) -> Questions:
-        return Questions(frozenset(self._paths), self._nodes, tuple(self._earlier))
+        """Returns all that has been asked so far."""
+        return Questions(frozenset(self._asked_paths), self._asked_for_nodes, tuple(self._asked_specs))

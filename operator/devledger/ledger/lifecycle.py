@@ -1,4 +1,9 @@
-"""The node's holds, and the steps by which they begin, end and are forgotten."""
+"""`Ledger`: a node's holds, and the steps by which they begin, end and are forgotten.
+
+A hold is live from its allocation until its pod finishes or is deleted. It then stays as an ended hold, so that the
+inventory can show it and the history can record it. It is forgotten when its pod is gone and the history has it, or
+when newer holds need the room. A method that has nothing to change returns the same ledger.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,117 +20,138 @@ from devledger.ledger.holds import Hold, KubeletKey
 from devledger.ledger.observations import NodePods
 
 
-def _by_age(ended: Iterable[Hold]) -> tuple[Hold, ...]:
-    return tuple(sorted(ended, key=lambda hold: (hold.assignment.ended_at, hold.order)))
-
-
-def _latest_end(since: datetime | None, ended: Iterable[Hold]) -> datetime | None:
-    return max(filter(None, (since, *(hold.assignment.ended_at for hold in ended))), default=None)
-
-
 @dataclass(frozen=True)
 class Ledger:
     live: Mapping[AllocationKey, Hold] = field(default_factory=dict)
     ended: tuple[Hold, ...] = ()
-    """Oldest first."""
+    """The ended holds that are still remembered, oldest first."""
     retired: frozenset[str] = frozenset()
-    """Ended pods whose holds were forgotten, and must not be found anew in their status."""
+    """The UIDs of ended pods whose holds were forgotten. Their statuses must not start those holds again."""
     last_order: int = 0
+    """The `order` of the newest hold."""
     complete_since: datetime | None = None
     """Every hold that ended after this time is still in `ended`."""
     lost_until: datetime | None = None
-    """The last end of a hold that was forgotten before the history had it."""
+    """The latest end of a hold that was forgotten before the history had it."""
 
     @classmethod
-    def of(cls, every: Sequence[Hold]) -> "Ledger":
+    def of(cls, all_holds: Sequence[Hold]) -> "Ledger":
+        """Makes a ledger of live and ended holds in any order."""
         return cls(
-            live={hold.key: hold for hold in every if hold.assignment.ended_at is None},
-            ended=_by_age(hold for hold in every if hold.assignment.ended_at),
-            last_order=max((hold.order for hold in every), default=0),
+            live={hold.key: hold for hold in all_holds if hold.assignment.ended_at is None},
+            ended=_sort_by_end(hold for hold in all_holds if hold.assignment.ended_at),
+            last_order=max((hold.order for hold in all_holds), default=0),
         )
 
     @cached_property
     def keys(self) -> frozenset[AllocationKey]:
-        return frozenset((*self.live, *(hold.key for hold in self.ended)))
+        """The keys of all holds, live and ended."""
+        return frozenset(self.live).union(hold.key for hold in self.ended)
 
     @cached_property
     def claimed(self) -> frozenset[tuple[str, str]]:
         """The pod's UID and the resource of each hold through a claim."""
-        return frozenset((uid, resource) for uid, _, resource, claim in self.keys if claim)
+        return frozenset((key.pod_uid, key.resource) for key in self.keys if key.claim)
 
     @cached_property
     def held(self) -> Mapping[KubeletKey, Hold]:
-        return {hold.offered_as(each): hold for hold in self.live.values() for each in hold.kubelet_ids}
+        """The live holds, by each of their IDs."""
+        holds_by_id = {}
+        for hold in self.live.values():
+            for kubelet_id in hold.kubelet_ids:
+                holds_by_id[hold.get_offer_key(kubelet_id)] = hold
+        return holds_by_id
 
     @cached_property
     def unrecorded(self) -> Sequence[Hold]:
-        """The ended ones that the history has yet to get, oldest first."""
+        """The ended holds that the history has yet to get, oldest first."""
         return [hold for hold in self.ended if not hold.in_history]
 
-    def adopt(self, published: Iterable[Assignment]) -> "Ledger":
-        every = {hold.order: hold for hold in (*self.ended, *self.live.values())}
-        order = self.last_order
-        # The ended ones first, since a container's later hold counts only once its earlier one is over.
-        for assignment in sorted(published, key=lambda each: each.ended_at is None):
-            new = Hold.shown_as(assignment, order + 1)
-            same_key = [hold for hold in every.values() if hold.key == new.key]
-            known = next((hold for hold in same_key if hold.stands_for(new.kubelet_ids)), None)
-            if known is None and (assignment.ended_at or all(hold.assignment.ended_at for hold in same_key)):
-                every[order := order + 1] = new
-            elif known and known.assignment.ended_at is None and assignment.ended_at:
-                every[known.order] = replace(known, assignment=assignment)
-            elif known and known.assignment.ended_at is None:
-                start = {"started_at": assignment.started_at, "start_estimated": assignment.start_estimated}
-                every[known.order] = known.with_assignment(**start)
-        adopted = Ledger.of(list(every.values()))
-        return replace(self, live=adopted.live, ended=adopted.ended, last_order=order)
+    # Beginning and updating holds
 
-    def begin(self, allocation: Allocation, pod: Pod, now: datetime, *, first_hand: bool) -> "Ledger":
-        """For a container that has had no hold of this resource."""
+    def adopt(self, published: Iterable[Assignment]) -> "Ledger":
+        """Merges in what an earlier run of the agent published, which may be newer than its state file."""
+        holds_by_order = {hold.order: hold for hold in (*self.ended, *self.live.values())}
+        last_order = self.last_order
+        # The ended ones come first, since a container's later hold counts only once its earlier one is over.
+        for assignment in sorted(published, key=lambda assignment: assignment.ended_at is None):
+            candidate = Hold.shown_as(assignment, last_order + 1)
+            key = candidate.key
+            same_key = [hold for hold in holds_by_order.values() if hold.key == key]
+            existing = next((hold for hold in same_key if hold.has_same_ids(candidate.kubelet_ids)), None)
+            if existing is None:
+                if assignment.ended_at or all(hold.assignment.ended_at for hold in same_key):
+                    holds_by_order[candidate.order] = candidate
+                    last_order = candidate.order
+            elif existing.assignment.ended_at is None:
+                holds_by_order[existing.order] = _merge_published(existing, assignment)
+        adopted = Ledger.of(list(holds_by_order.values()))
+        return replace(self, live=adopted.live, ended=adopted.ended, last_order=last_order)
+
+    def begin(self, allocation: Allocation, pod: Pod, now: datetime, *, watch_caught_up: bool) -> "Ledger":
+        """Begins a hold, unless the container has or has had one of this resource."""
         if allocation.key in self.keys or pod.uid in self.retired:
             return self
-        estimated = pod.started_at is None and not first_hand
-        return self._with_new(allocation, pod, min(pod.started_at or now, now), estimated=estimated)
+        started_at = min(pod.started_at or now, now)
+        estimated = pod.started_at is None and not watch_caught_up
+        return self._with_new_hold(allocation, pod, started_at, estimated=estimated)
 
-    def follow(self, allocation: Allocation, pod: Pod, now: datetime, *, first_hand: bool) -> "Ledger":
-        """Only the checkpoint overrules a hold: a kubelet that has lost its own allocates anew."""
-        known = self.live.get(allocation.key)
-        if known is None:
-            return self.begin(allocation, pod, now, first_hand=first_hand)
-        if not known.stands_for(allocation.ids):
-            earlier = holds.close(known, now, outcomes.REALLOCATED, estimated=not first_hand)
-            return self._with_ended([earlier])._with_new(allocation, pod, now, estimated=not first_hand)
-        paths = allocation.device_paths or known.device_paths, allocation.mount_paths or known.mount_paths
-        if (allocation.ids, paths) == (known.kubelet_ids, (known.device_paths, known.mount_paths)):
+    def follow_checkpoint(self, allocation: Allocation, pod: Pod, now: datetime, *, watch_caught_up: bool) -> "Ledger":
+        """Brings the container's hold in line with an allocation from the kubelet's checkpoint.
+
+        Only the checkpoint can overrule a live hold. That happens when a kubelet has lost its checkpoint and gives the
+        container other devices.
+        """
+        hold = self.live.get(allocation.key)
+        if hold is None:
+            return self.begin(allocation, pod, now, watch_caught_up=watch_caught_up)
+        if not hold.has_same_ids(allocation.ids):
+            estimated = not watch_caught_up
+            ledger = self._with_ended_holds([holds.close(hold, now, outcomes.REALLOCATED, estimated=estimated)])
+            return ledger._with_new_hold(allocation, pod, now, estimated=estimated)
+
+        # The state file and the inventory keep fewer IDs than the checkpoint has, and a pod's status has no paths.
+        device_paths = allocation.device_paths or hold.device_paths
+        mount_paths = allocation.mount_paths or hold.mount_paths
+        if (allocation.ids, device_paths, mount_paths) == (hold.kubelet_ids, hold.device_paths, hold.mount_paths):
             return self
-        # The disk and the inventory keep fewer IDs than the checkpoint has, and a pod's status has no paths.
-        unshown = len(allocation.ids) + allocation.omitted - len(known.assignment.devices)
-        known = known.with_assignment(omitted=max(unshown, 0))
-        return self.update([replace(known, kubelet_ids=allocation.ids, device_paths=paths[0], mount_paths=paths[1])])
+        omitted = len(allocation.ids) + allocation.omitted - len(hold.assignment.devices)
+        hold = hold.with_assignment(omitted=max(omitted, 0))
+        hold = replace(hold, kubelet_ids=allocation.ids, device_paths=device_paths, mount_paths=mount_paths)
+        return self.update([hold])
 
-    def _with_new(self, allocation: Allocation, pod: Pod, started_at: datetime, *, estimated: bool) -> "Ledger":
+    def update(self, live_holds: Iterable[Hold]) -> "Ledger":
+        """Replaces live holds with these versions of them."""
+        changed = {hold.key: hold for hold in live_holds if self.live[hold.key] is not hold}
+        return replace(self, live={**self.live, **changed}) if changed else self
+
+    def _with_new_hold(self, allocation: Allocation, pod: Pod, started_at: datetime, *, estimated: bool) -> "Ledger":
         hold = holds.begin(allocation, pod, self.last_order + 1, started_at, estimated=estimated)
         return replace(self, live={**self.live, hold.key: hold}, last_order=hold.order)
 
-    def _with_ended(self, ended: Sequence[Hold]) -> "Ledger":
-        over = {hold.key for hold in ended}
-        live = {key: hold for key, hold in self.live.items() if key not in over}
-        return replace(self, live=live, ended=_by_age((*self.ended, *ended)))
+    # Ending holds
 
-    def update(self, live: Iterable[Hold]) -> "Ledger":
-        changed = {hold.key: hold for hold in live if self.live[hold.key] is not hold}
-        return replace(self, live={**self.live, **changed}) if changed else self
+    def list_holds_to_end(self, pods: NodePods) -> list[Hold]:
+        """Returns the live holds whose pod has ended or is gone.
 
-    def over(self, pods: NodePods) -> list[Hold]:
-        """The kubelet leaves finished pods in its checkpoint, so the pod decides who still holds a device."""
-        live = self.live.items() if pods.listed else ()
-        return [hold for key, hold in live if (pod := pods.by_uid.get(key[0])) is None or pod.ended]
+        The checkpoint cannot tell, because the kubelet leaves finished pods in it.
+        """
+        if not pods.listed:
+            return []
+        finished = []
+        for key, hold in self.live.items():
+            pod = pods.by_uid.get(key.pod_uid)
+            if pod is None or pod.ended:
+                finished.append(hold)
+        return finished
 
-    def end(self, pods: NodePods, last_seen: Mapping[str, Pod], now: datetime) -> "Ledger":
-        ended = [
-            holds.end(hold, last_seen.get(hold.key[0]), now, first_hand=pods.first_hand) for hold in self.over(pods)
-        ]
-        return self._with_ended(ended) if ended else self
+    def end_finished_holds(self, pods: NodePods, last_seen_pods: Mapping[str, Pod], now: datetime) -> "Ledger":
+        """Ends the holds of `list_holds_to_end`. `last_seen_pods` includes the pods that have just been deleted."""
+        ended = []
+        for hold in self.list_holds_to_end(pods):
+            pod = last_seen_pods.get(hold.assignment.pod_uid)
+            ended.append(holds.end(hold, pod, now, watch_caught_up=pods.watch_caught_up))
+        return self._with_ended_holds(ended) if ended else self
 
     def with_job_failures(self, reasons: Mapping[str, str]) -> "Ledger":
         """Corrects the ended holds of pods that a failed Job took with it. `reasons` is keyed by the pod's UID."""
@@ -137,7 +163,7 @@ class Ledger:
             ended.append(holds.with_job_failure(hold, reason) if reason else hold)
         return self if tuple(ended) == self.ended else replace(self, ended=tuple(ended))
 
-    def recorded(self, written: Mapping[int, Assignment]) -> "Ledger":
+    def mark_recorded(self, written: Mapping[int, Assignment]) -> "Ledger":
         """Marks the holds that the history has. One that was corrected during that write is still to be recorded."""
         ended = []
         for hold in self.ended:
@@ -145,28 +171,58 @@ class Ledger:
             ended.append(replace(hold, in_history=True) if is_recorded else hold)
         return replace(self, ended=tuple(ended))
 
-    def tidy(self, pods: Mapping[str, Pod]) -> "Ledger":
-        """Forgets the ended holds that neither the inventory nor the history still needs."""
-        ended = tuple(
-            hold if hold.pod_gone or hold.key[0] in pods else replace(hold, pod_gone=True) for hold in self.ended
-        )
-        needed = {hold.order for hold in shown.newest_ended(ended)}
-        needed.update(hold.order for hold in self.unrecorded[-limits.UNRECORDED_HOLDS :])
-        tidied = replace(self, ended=ended)._forget([hold for hold in ended if hold.order not in needed])
-        tidied = replace(tidied, retired=tidied.retired.intersection(pods))
-        return self if tidied == self else tidied
+    def _with_ended_holds(self, newly_ended: Sequence[Hold]) -> "Ledger":
+        ended_keys = {hold.key for hold in newly_ended}
+        live = {key: hold for key, hold in self.live.items() if key not in ended_keys}
+        return replace(self, live=live, ended=_sort_by_end((*self.ended, *newly_ended)))
+
+    # Forgetting holds
+
+    def prune(self, pods: Mapping[str, Pod]) -> "Ledger":
+        """Notes which pods are gone, and forgets the ended holds that neither the inventory nor the history needs."""
+        ended = []
+        for hold in self.ended:
+            was_just_deleted = not hold.pod_gone and hold.assignment.pod_uid not in pods
+            ended.append(replace(hold, pod_gone=True) if was_just_deleted else hold)
+        needed_orders = {hold.order for hold in shown.newest_ended(ended)}
+        needed_orders.update(hold.order for hold in self.unrecorded[-limits.UNRECORDED_HOLDS :])
+        unneeded = [hold for hold in ended if hold.order not in needed_orders]
+
+        pruned = replace(self, ended=tuple(ended))._forget(unneeded)
+        pruned = replace(pruned, retired=pruned.retired.intersection(pods))
+        return self if pruned == self else pruned
 
     def forget_deleted(self) -> "Ledger":
+        """Forgets the recorded holds of deleted pods, once the inventory has been written without them."""
         return self._forget([hold for hold in self.ended if shown.is_past(hold)])
 
-    def _forget(self, outlived: Sequence[Hold]) -> "Ledger":
-        if not outlived:
+    def _forget(self, forgotten: Sequence[Hold]) -> "Ledger":
+        if not forgotten:
             return self
-        orders = {hold.order for hold in outlived}
+        forgotten_orders = {hold.order for hold in forgotten}
+        never_recorded = [hold for hold in forgotten if not hold.in_history]
         return replace(
             self,
-            ended=tuple(hold for hold in self.ended if hold.order not in orders),
-            retired=self.retired.union(hold.assignment.pod_uid for hold in outlived),
-            complete_since=_latest_end(self.complete_since, outlived),
-            lost_until=_latest_end(self.lost_until, (hold for hold in outlived if not hold.in_history)),
+            ended=tuple(hold for hold in self.ended if hold.order not in forgotten_orders),
+            retired=self.retired.union(hold.assignment.pod_uid for hold in forgotten),
+            complete_since=_find_latest_end(forgotten, at_least=self.complete_since),
+            lost_until=_find_latest_end(never_recorded, at_least=self.lost_until),
         )
+
+
+def _merge_published(live_hold: Hold, published: Assignment) -> Hold:
+    """Takes the whole of a published assignment that has ended, and only the start of one that has not."""
+    if published.ended_at:
+        return replace(live_hold, assignment=published)
+    return live_hold.with_assignment(started_at=published.started_at, start_estimated=published.start_estimated)
+
+
+def _sort_by_end(ended: Iterable[Hold]) -> tuple[Hold, ...]:
+    return tuple(sorted(ended, key=lambda hold: (hold.assignment.ended_at, hold.order)))
+
+
+def _find_latest_end(ended: Iterable[Hold], *, at_least: datetime | None) -> datetime | None:
+    times = [hold.assignment.ended_at for hold in ended if hold.assignment.ended_at]
+    if at_least:
+        times.append(at_least)
+    return max(times, default=None)

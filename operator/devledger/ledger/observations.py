@@ -1,4 +1,8 @@
-"""What the agent has seen: how things stand, and the news that no later look would show."""
+"""The input of a step: what the agent has observed.
+
+Most of it is state, such as the pods and the checkpoint as they are now. `Observations.news` adds the events that a
+later look at the state would not reveal, such as the last status of a pod that has been deleted.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,19 +22,24 @@ from devledger.ledger.plugin_ids.dra import SliceDevice
 
 
 class Moment(NamedTuple):
+    """The time of a step, by two clocks."""
+
     time: datetime
-    """For the record."""
+    """The wall-clock time, which is recorded and shown."""
     clock: float
-    """Monotonic seconds, for waiting: a node's time may jump after a boot."""
+    """Monotonic seconds, which timeouts use, since a node's wall clock may jump after a boot."""
 
 
 @dataclass(frozen=True)
 class Questions:
-    """What a snapshot depends on beyond the survey. Only the kubelet's IDs and the holds tell what that is."""
+    """What a step needs to know about the host beyond the survey. inquiry.py explains the mechanism."""
 
     paths: frozenset[str] = frozenset()
+    """The host paths to look at."""
     nodes: bool = False
+    """Whether everything below /dev is to be listed."""
     earlier: tuple[ResourceSpec, ...] = ()
+    """The specs to scan for although they are no longer in force, because pods still hold their devices."""
 
     def __or__(self, other: "Questions") -> "Questions":
         earlier = self.earlier + tuple(spec for spec in other.earlier if spec not in self.earlier)
@@ -39,54 +48,62 @@ class Questions:
 
 @dataclass(frozen=True)
 class Answers:
+    """What the agent found on the host for the questions in `asked`."""
+
     asked: Questions = Questions()
     files: Mapping[str, HostDevice | None] = field(default_factory=dict)
-    """The device that each path is. None where it cannot be described."""
+    """The device at each path, or None where it cannot be described."""
     absent: frozenset[str] = frozenset()
     """The paths that are known not to exist."""
     nodes: tuple[str, ...] = ()
-    """Everything below /dev."""
+    """The paths of everything below /dev."""
     earlier: tuple[tuple[HostDevice, ...], ...] = ()
-    """What each resource that is no longer in force would find now."""
+    """For each spec in `asked.earlier`, the devices that it finds now."""
 
     def cover(self, questions: Questions) -> bool:
+        """Tells whether all of the questions have been answered."""
         return self.asked | questions == self.asked
 
 
 @dataclass(frozen=True)
 class KubeletAllocations:
+    """What the kubelet says of device plugins and their allocations."""
+
     current: tuple[Allocation, ...] = ()
-    """What the checkpoint has now. Those of ended pods stay in it for a while."""
+    """The allocations in the checkpoint now. Those of ended pods stay in it for a while."""
     registered: Mapping[str, Registered] = field(default_factory=dict)
     """The healthy IDs of each plugin's resource. A resource has none while its plugin is away."""
     numa: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """By resource and ID, where the plugin tells."""
+    """The NUMA node by resource and ID, where the plugin reports it."""
 
 
 @dataclass(frozen=True)
 class NodePods:
-    """Those that ask for devices."""
+    """The node's pods that ask for devices."""
 
     by_uid: Mapping[str, Pod] = field(default_factory=dict)
     mirrors: Mapping[str, str] = field(default_factory=dict)
-    """For a static pod, from the kubelet's UID to the API server's."""
+    """For each static pod, the UID of its mirror pod in the API server, by the kubelet's UID."""
     listed: bool = False
-    """Until they are, a pod that is missing has not ended."""
+    """Whether the first list of pods has arrived. Until then, a pod that is missing does not count as ended."""
     current: bool = False
-    """False while they may be stale."""
-    first_hand: bool = False
-    """What is new about them has just happened, and is no backlog from an outage."""
+    """False while the watch is disconnected, so that the pods may be stale."""
+    watch_caught_up: bool = False
+    """Whether a change to a pod has only just happened, and is not part of the backlog after an outage."""
 
     def live(self) -> list[Pod]:
+        """Returns the pods that have not ended."""
         return [pod for pod in self.by_uid.values() if not pod.ended]
 
 
 @dataclass(frozen=True)
 class DraSupport:
-    """What the cluster has shown that it can do."""
+    """Which parts of DRA the cluster has been seen to support."""
 
     api: bool = True
+    """Whether the API server has resource.k8s.io/v1."""
     gates_off: frozenset[str] = frozenset()
+    """The feature gates that have turned out to be off."""
     classes: Mapping[str, str] | None = None
     """The extended resource of each DeviceClass, or "". None until they are listed."""
 
@@ -96,43 +113,45 @@ class Driver:
     """What devledger knows as a DRA driver."""
 
     prepared: Mapping[str, Claim] = field(default_factory=dict)
-    """By UID. A container may have their devices, even one whose pod is gone from the API server."""
+    """The prepared claims by UID. A container may have their devices, even if its pod is gone from the API server."""
     asked: frozenset[str] = frozenset()
-    """The claims of live pods that have ever been prepared."""
+    """The UIDs of live pods' claims that have ever been prepared."""
     support: DraSupport = DraSupport()
 
 
 class Allocated(NamedTuple):
-    """In a burst an allocation can leave the checkpoint again within milliseconds."""
+    """An allocation has appeared in the checkpoint. In a burst it can leave again within milliseconds."""
 
     allocation: Allocation
 
 
 class HandedOut(NamedTuple):
-    """The agent has answered Allocate, and the kubelet has yet to write that down."""
+    """The agent has answered Allocate, and the kubelet has yet to write its checkpoint."""
 
     resource: str
     ids: tuple[str, ...]
 
 
 class Restarted(NamedTuple):
-    """A container starts anew, and so gets the present number of a device that has moved."""
+    """A container is starting again, and so gets the present files of a device that has moved."""
 
     order: int
+    """The `order` of its hold."""
 
 
 class PodDeleted(NamedTuple):
     last: Pod
+    """The pod's last known state."""
 
 
 class Adopted(NamedTuple):
-    """What an earlier run published, in case its disk lagged behind or was lost."""
+    """The inventory has these assignments from an earlier run, whose state file may be behind or lost."""
 
     assignments: tuple[Assignment, ...]
 
 
 class Recorded(NamedTuple):
-    """The history has these holds."""
+    """The history has recorded these holds."""
 
     written: Mapping[int, Assignment]
     """By the hold's `order`, what was written of it."""
@@ -147,12 +166,13 @@ News = Allocated | HandedOut | Restarted | PodDeleted | Adopted | Recorded | Pub
 
 @dataclass(frozen=True)
 class Observations:
-    """A part that has not changed is the same object as before, which spares the work that depends on it."""
+    """All that a step reads. A part that has not changed is the same object, so work that depends on it is skipped."""
 
     node: str
+    """The node's name."""
     configuration: Configuration = field(default_factory=Configuration)
     survey: Survey = field(default_factory=Survey)
-    """Made under `configuration`."""
+    """The latest scan of the host's devices, made under `configuration`."""
     answers: Answers = field(default_factory=Answers)
     kubelet: KubeletAllocations = field(default_factory=KubeletAllocations)
     pods: NodePods = field(default_factory=NodePods)
@@ -161,21 +181,22 @@ class Observations:
     copied_labels: tuple[str, ...] = ()
     """The keys of the pods' labels that their holds keep."""
     capacity: Mapping[str, int] | None = None
-    """The Node's. None while it is not known."""
+    """The Node's `status.capacity`, or None while it is not known."""
     kubelet_version: str = ""
     claims: tuple[Allocation, ...] = ()
-    """Of other DRA drivers."""
+    """The allocations of other DRA drivers."""
     uses: tuple[ClaimUse, ...] = ()
     """The claims on devledger's own devices."""
     driver: Driver = field(default_factory=Driver)
     slices: Mapping[str, Mapping[str, SliceDevice]] = field(default_factory=dict)
-    """By driver, and then by POOL/DEVICE."""
+    """The devices in other DRA drivers' ResourceSlices, by driver and then by POOL/DEVICE."""
     reservations: tuple[Reservation, ...] = ()
+    """The devices that the operator has set aside for pinned pods."""
     cordons: Cordons = field(default_factory=dict)
     sources: tuple[Source, ...] = ()
-    """How the agent's own ways of looking, serving and saving are doing."""
+    """The health of the agent's own parts, which observe, serve and save."""
     news: tuple[News, ...] = ()
-    """Since the last snapshot, oldest first."""
+    """The events since the last snapshot, oldest first."""
 
     @property
     def on_1_34(self) -> bool:

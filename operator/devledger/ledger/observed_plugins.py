@@ -1,4 +1,12 @@
-"""The devices of other plugins and of DRA drivers, merged with what the node itself finds wherever IDs resolve."""
+"""The devices that other device plugins and DRA drivers serve.
+
+Of such a resource the kubelet knows only IDs, and lists only the healthy ones. For each resource, a step
+
+1. collects what the kubelet, the pods and the Node say of it in a `PluginReport`;
+2. identifies the physical device behind each ID, where plugin_ids/ can. Any other ID is "opaque";
+3. groups the IDs that are replicas of one device;
+4. infers each device's health from whether its IDs are still listed.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +22,7 @@ from devledger.devices.identity import REPORTED, is_gpu, with_hardware_id
 from devledger.devices.ids import make_hashed_id, path_text
 from devledger.kubelet.allocation import list_unhealthy_ids_in_status
 from devledger.ledger.holds import Hold, KubeletKey
-from devledger.ledger.missing import removed
+from devledger.ledger.missing import mark_removed
 from devledger.ledger.observations import Observations
 from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.plugin_ids.resolve import Resolver, make_opaque_device
@@ -25,173 +33,75 @@ SILENCE_SECONDS = 60
 
 
 class PluginDevice(NamedTuple):
-    """One physical device of a resource that devledger does not serve."""
+    """One physical device of a resource that devledger does not serve. The state file stores these fields by name."""
 
     device: HostDevice
     ids: tuple[str, ...]
-    """The kubelet IDs that mean it."""
+    """The kubelet IDs that stand for it."""
     opaque: bool = False
     """Nothing is known of it but its ID."""
 
 
 @dataclass(frozen=True)
-class Report:
-    """What the kubelet says of one such resource."""
+class PluginReport:
+    """What the kubelet, the pods and the Node say of one resource that devledger does not serve."""
 
     name: str
     offered: Collection[str] | None
     """The healthy IDs. Empty while the plugin is away, and None once the kubelet has dropped the resource."""
     omitted: int = 0
-    """How many healthy IDs it has that are too many to keep."""
+    """The number of healthy IDs, if there are too many to keep in `offered`."""
     held: Mapping[str, Hold] = field(default_factory=dict)
+    """The live holds, by kubelet ID."""
     unhealthy: Collection[str] = ()
-    """IDs that the status of a pod calls unhealthy."""
+    """The IDs that the status of a pod calls unhealthy."""
     capacity: int | None = 0
     """The Node's count, which includes unhealthy IDs. None while the Node is not known."""
     numa: Mapping[str, int | None] = field(default_factory=dict)
     slices: Mapping[str, SliceDevice] = field(default_factory=dict)
     silent: bool = False
-    """It has offered nothing for longer than a restart takes."""
+    """The plugin has offered nothing for longer than a restart takes."""
 
 
 @dataclass(frozen=True)
 class ObservedPlugin:
+    """The devices of one resource that devledger does not serve."""
+
     devices: Sequence[PluginDevice] = ()
-    counted: bool = False
-    """It has so many opaque IDs that they get no rows, and only those that a binding shows are in `devices`."""
-    report: Report | None = None
+    only_counted: bool = False
+    """It has so many opaque IDs that they get no rows. Only those that an assignment shows are in `devices`."""
+    report: PluginReport | None = None
+    """The report that `devices` were made from. None after they were restored from the state file."""
     quiet_since: float | None = None
+    """The clock's reading since which the plugin has offered nothing."""
 
     @property
     def capacity(self) -> int:
-        return len(self.report.offered or ()) + self.report.omitted if self.report else 0
+        """The number of healthy IDs."""
+        if self.report is None:
+            return 0
+        return len(self.report.offered or ()) + self.report.omitted
+
+    @property
+    def may_fall_silent(self) -> bool:
+        """Whether it offers nothing, but has not done so for long enough to count as silent."""
+        return self.quiet_since is not None and self.report is not None and not self.report.silent
 
     @cached_property
     def by_id(self) -> Mapping[str, PluginDevice]:
-        return {each: known for known in self.devices for each in known.ids}
+        devices_by_id = {}
+        for device in self.devices:
+            for kubelet_id in device.ids:
+                devices_by_id[kubelet_id] = device
+        return devices_by_id
 
     @cached_property
     def rows(self) -> Sequence[HostDevice]:
-        return [each.device for each in self.devices if not (self.counted and each.opaque)]
+        """The devices that the inventory lists."""
+        return [entry.device for entry in self.devices if not (self.only_counted and entry.opaque)]
 
 
-def _has_vanished(device: HostDevice, resolver: Resolver) -> bool:
-    if device.row.source != REPORTED and device.hardware in resolver.hardware:
-        return False
-    return is_gpu(device.row) or any(map(resolver.inquiry.has_vanished, device.row.paths[:1]))
-
-
-def _was_swapped(before: PluginDevice, now: HostDevice, hold: Hold) -> bool:
-    """Another USB device has taken the path of the one that the pod got."""
-    had = before.device
-    return (
-        bool(had.row.port)
-        and had.hardware != now.hardware
-        and had.row.id in hold.judged
-        and had.row.source == now.row.source
-    )
-
-
-def _identify(
-    kubelet_id: str, report: Report, before: PluginDevice | None, resolver: Resolver, *, few: bool
-) -> HostDevice | None:
-    """None for an opaque ID. `few` says that the resource would have rows even if all its IDs were."""
-    hold = report.held.get(kubelet_id)
-    known = before.device if before and not before.opaque else None
-    if known and hold and _has_vanished(known, resolver):
-        return removed(known)
-    if in_slice := report.slices.get(kubelet_id):
-        return resolver.resolve_slice_device(report.name, kubelet_id, in_slice)
-    if not (hold and hold.assignment.claim) and (found := resolver.resolve(report.name, kubelet_id, hold)):
-        return removed(known) if known and before and hold and _was_swapped(before, found, hold) else found
-    # What has the plugin's own ID, or is only counted, stays so until a spec names it: upgrades rename nothing.
-    if few and not (before and before.opaque) and (found := resolver.find_unlisted(report.name, kubelet_id)):
-        return found
-    if known is None or known.row.source != REPORTED:
-        return None
-    # Some IDs resolve only through the paths of a pod that holds them, and stay known after it.
-    if _has_vanished(known, resolver):
-        return removed(known)
-    return known.with_row(health=Health.HEALTHY, reason=None, message=None)
-
-
-def _judged(device: HostDevice, ids: Sequence[str], report: Report, before: PluginDevice | None) -> HostDevice:
-    """With the plugin's verdict. The kubelet lists healthy IDs only, so the verdict shows in what is missing."""
-    offered = report.offered or ()
-    if device.row.health is Health.UNHEALTHY:
-        return device
-    if any(each in offered for each in ids):
-        return device.with_row(health=Health.HEALTHY, reason=None) if device.row.source == REPORTED else device
-    was_unhealthy = before is not None and before.device.row.reason == PLUGIN_UNHEALTHY
-    if offered or was_unhealthy or any(each in report.unhealthy for each in ids):
-        return device.with_row(health=Health.UNHEALTHY, reason=PLUGIN_UNHEALTHY, message="its plugin has withdrawn it")
-    was_silent = before is not None and before.device.row.reason == PLUGIN_SILENT
-    if (report.silent or was_silent) and device.row.source == REPORTED:
-        return device.with_row(health=Health.UNKNOWN, reason=PLUGIN_SILENT, message="its plugin offers nothing")
-    return (
-        device.with_row(health=before.device.row.health) if before and device.row.health is Health.UNKNOWN else device
-    )
-
-
-def _is_remembered(report: Report) -> bool:
-    """Whether an ID that is neither offered nor held is still there: unhealthy, or its plugin is only restarting."""
-    if report.offered is None:
-        return False
-    return not report.offered or report.capacity is None or report.capacity > len(report.offered)
-
-
-def _told_apart(found: dict[str, HostDevice | None]) -> dict[str, HostDevice | None]:
-    """Two files whose names differ only in characters that an ID cannot have are still two devices."""
-    files = {
-        (it.row.id, it.row.paths[0]) for it in found.values() if it and it.row.paths and it.hardware.startswith("path:")
-    }
-    alike = Counter(device_id for device_id, _ in files)
-    if len(alike) == len(files):
-        return found
-    return {
-        each: it.with_row(id=make_hashed_id(path_text(it.row.paths[0]))) if it and alike[it.row.id] > 1 else it
-        for each, it in found.items()
-    }
-
-
-def observe(node: str, report: Report, before: ObservedPlugin, resolver: Resolver) -> ObservedPlugin:
-    offered, known = report.offered or (), before.by_id
-    current = {*offered, *report.held}
-    ids = current | known.keys() if _is_remembered(report) else current
-    few = len(ids) <= limits.OPAQUE_IDS_LISTED
-    found = {each: _identify(each, report, known.get(each), resolver, few=few) for each in sorted(ids)}
-    found = _told_apart(found)
-    counted = sum(device is None for device in found.values()) + report.omitted > limits.OPAQUE_IDS_LISTED
-    holds = {hold.order: hold for hold in report.held.values()}.values()
-    shown = {device.kubelet_id for hold in holds for device in hold.assignment.devices}
-
-    members: dict[str, list[str]] = defaultdict(list)
-    identified: dict[str, tuple[HostDevice, bool]] = {}
-    for kubelet_id, resolved in found.items():
-        if resolved or not counted or kubelet_id in shown:
-            device = resolved or make_opaque_device(report.name, kubelet_id)
-            members[device.row.id].append(kubelet_id)
-            if device.row.id not in identified or device.row.reason == DegradedReason.DEVICE_REMOVED:
-                identified[device.row.id] = device, resolved is None
-
-    devices = []
-    for device_id, its_ids in members.items():
-        (device, opaque), was = identified[device_id], known.get(its_ids[0])
-        healthy = [each for each in its_ids if each in offered]
-        replicas = len(healthy or its_ids)
-        numa_node = device.row.numa_node
-        if numa_node is None:
-            numa_node = report.numa.get(its_ids[0], was.device.row.numa_node if was else None)
-        device = device.with_row(resource=report.name, replicas=replicas if replicas > 1 else None, numa_node=numa_node)
-        if not (counted and opaque):  # An ID that is only counted has no row, and may be no device at all.
-            device = with_hardware_id(node, device)
-        kept = tuple(each for each in its_ids if each in current or not healthy)
-        now = PluginDevice(device if report.omitted else _judged(device, its_ids, report, was), kept, opaque)
-        devices.append(was if was == now else now)
-    return ObservedPlugin(devices, counted, report)
-
-
-def observe_all(
+def observe_plugins(
     before: Mapping[str, ObservedPlugin],
     names: Collection[str],
     seen: Observations,
@@ -199,30 +109,202 @@ def observe_all(
     resolver: Resolver,
     clock: float,
     *,
-    same_host: bool,
+    host_unchanged: bool,
 ) -> dict[str, ObservedPlugin]:
-    """Those of the resources that have any IDs. With `same_host`, one whose report is the same needs no work."""
-    unhealthy = {key for pod in seen.pods.live() for key in list_unhealthy_ids_in_status(pod)} if names else ()
+    """Returns the devices of each of the named resources that has any IDs.
+
+    While the host is unchanged, a resource whose report is the same as before needs no work.
+    """
+    if not names:
+        return {}
+    unhealthy: set[KubeletKey] = set()
+    for pod in seen.pods.live():
+        unhealthy.update(list_unhealthy_ids_in_status(pod))
+
     plugins = {}
     for name in sorted(names):
-        last, registered = before.get(name, ObservedPlugin()), seen.kubelet.registered.get(name)
+        previous = before.get(name, ObservedPlugin())
+        registered = seen.kubelet.registered.get(name)
         offered = seen.slices.get(name, registered.ids if registered else None)
         omitted = registered.omitted if registered else 0
-        quiet_since = None if offered or omitted else clock if last.quiet_since is None else last.quiet_since
-        report = Report(
+        quiet_since = None
+        if not offered and not omitted:
+            quiet_since = clock if previous.quiet_since is None else previous.quiet_since
+        report = PluginReport(
             name=name,
             offered=offered,
             omitted=omitted,
-            held={each: hold for (resource, each), hold in holds.items() if resource == name},
-            unhealthy={each for resource, each in unhealthy if resource == name},
+            held={kubelet_id: hold for (resource, kubelet_id), hold in holds.items() if resource == name},
+            unhealthy={kubelet_id for resource, kubelet_id in unhealthy if resource == name},
             capacity=None if seen.capacity is None else seen.capacity.get(name, 0),
             numa=seen.kubelet.numa.get(name, {}),
             slices=seen.slices.get(name, {}),
             silent=quiet_since is not None and clock - quiet_since > SILENCE_SECONDS,
         )
-        if same_host and report == last.report:
-            resolver.inquiry.as_before()
-            plugins[name] = last
-        elif (plugin := observe(seen.node, report, last, resolver)).devices or plugin.counted:
+        if host_unchanged and report == previous.report:
+            resolver.inquiry.repeat_previous_questions()
+            plugins[name] = previous
+            continue
+        plugin = observe_plugin(seen.node, report, previous, resolver)
+        if plugin.devices or plugin.only_counted:
             plugins[name] = replace(plugin, quiet_since=quiet_since)
     return plugins
+
+
+def observe_plugin(node: str, report: PluginReport, before: ObservedPlugin, resolver: Resolver) -> ObservedPlugin:
+    """Works out the devices of one resource from its report."""
+    offered = report.offered or ()
+    current_ids = {*offered, *report.held}
+    all_ids = current_ids | before.by_id.keys() if _may_have_unlisted_ids(report) else current_ids
+    has_few_ids = len(all_ids) <= limits.OPAQUE_IDS_LISTED
+    identified = {}
+    for kubelet_id in sorted(all_ids):
+        previous = before.by_id.get(kubelet_id)
+        identified[kubelet_id] = _identify(kubelet_id, report, previous, resolver, has_few_ids=has_few_ids)
+    identified = _disambiguate_device_ids(identified)
+    opaque_count = sum(device is None for device in identified.values()) + report.omitted
+    only_counted = opaque_count > limits.OPAQUE_IDS_LISTED
+
+    devices = []
+    for device, ids, opaque in _group_replicas(identified, report, only_counted=only_counted):
+        previous = before.by_id.get(ids[0])
+        healthy_ids = [kubelet_id for kubelet_id in ids if kubelet_id in offered]
+        replicas = len(healthy_ids or ids)
+        numa_node = device.row.numa_node
+        if numa_node is None:
+            numa_node = report.numa.get(ids[0], previous.device.row.numa_node if previous else None)
+        device = device.with_row(resource=report.name, replicas=replicas if replicas > 1 else None, numa_node=numa_node)
+        if not (only_counted and opaque):  # An ID that is only counted has no row, and may be no device at all.
+            device = with_hardware_id(node, device)
+        if not report.omitted:
+            device = _with_inferred_health(device, ids, report, previous)
+        if healthy_ids:  # The device is on offer, so the plugin has dropped its other replicas for good.
+            ids = tuple(kubelet_id for kubelet_id in ids if kubelet_id in current_ids)
+        current = PluginDevice(device, ids, opaque)
+        devices.append(previous if previous == current else current)
+    return ObservedPlugin(devices, only_counted, report)
+
+
+def _may_have_unlisted_ids(report: PluginReport) -> bool:
+    """Tells whether an ID that is neither offered nor held may still exist: unhealthy, or its plugin is restarting."""
+    if report.offered is None:
+        return False
+    return not report.offered or report.capacity is None or report.capacity > len(report.offered)
+
+
+def _identify(
+    kubelet_id: str, report: PluginReport, previous: PluginDevice | None, resolver: Resolver, *, has_few_ids: bool
+) -> HostDevice | None:
+    """Returns the device behind the ID, or None if the ID is opaque.
+
+    `has_few_ids` says that the resource would get rows even if all of its IDs were opaque.
+    """
+    hold = report.held.get(kubelet_id)
+    was_opaque = previous is not None and previous.opaque
+    previous_device = previous.device if previous and not was_opaque else None
+    if previous_device and hold and _has_vanished(previous_device, resolver):
+        return mark_removed(previous_device)
+    if slice_device := report.slices.get(kubelet_id):
+        return resolver.resolve_slice_device(report.name, kubelet_id, slice_device)
+
+    held_through_claim = hold is not None and hold.assignment.claim
+    device = None if held_through_claim else resolver.resolve(report.name, kubelet_id, hold)
+    if device:
+        if previous_device and hold and _was_swapped(previous_device, device, hold):
+            return mark_removed(previous_device)
+        return device
+
+    # An ID that was opaque, or is only counted, stays so until a spec names its device. An upgrade of devledger that
+    # knows more plugins then renames nothing.
+    if has_few_ids and not was_opaque:
+        device = resolver.find_unlisted(report.name, kubelet_id)
+        if device:
+            return device
+
+    # Some IDs resolve only through the paths of a pod that holds them. They stay identified after that pod.
+    if previous_device is None or previous_device.row.source != REPORTED:
+        return None
+    if _has_vanished(previous_device, resolver):
+        return mark_removed(previous_device)
+    return previous_device.with_row(health=Health.HEALTHY, reason=None, message=None)
+
+
+def _has_vanished(device: HostDevice, resolver: Resolver) -> bool:
+    if device.row.source != REPORTED and device.hardware in resolver.hardware:
+        return False
+    if is_gpu(device.row):
+        return True
+    return bool(device.row.paths) and resolver.inquiry.has_vanished(device.row.paths[0])
+
+
+def _was_swapped(previous: HostDevice, current: HostDevice, hold: Hold) -> bool:
+    """Tells whether another USB device has taken the path of the one that the pod got."""
+    return (
+        bool(previous.row.port)
+        and previous.hardware != current.hardware
+        and previous.row.id in hold.judged
+        and previous.row.source == current.row.source
+    )
+
+
+def _disambiguate_device_ids(identified: dict[str, HostDevice | None]) -> dict[str, HostDevice | None]:
+    """Gives hashed IDs to files whose names differ only in characters that a device ID cannot have."""
+    files = set()
+    for device in identified.values():
+        if device and device.row.paths and device.hardware.startswith("path:"):
+            files.add((device.row.id, device.row.paths[0]))
+    file_count_by_id = Counter(device_id for device_id, _path in files)
+    if len(file_count_by_id) == len(files):
+        return identified
+
+    disambiguated = dict(identified)
+    for kubelet_id, device in identified.items():
+        if device and file_count_by_id[device.row.id] > 1:
+            disambiguated[kubelet_id] = device.with_row(id=make_hashed_id(path_text(device.row.paths[0])))
+    return disambiguated
+
+
+def _group_replicas(
+    identified: Mapping[str, HostDevice | None], report: PluginReport, *, only_counted: bool
+) -> list[PluginDevice]:
+    """Returns one entry for each device, with all of its kubelet IDs."""
+    distinct_holds = {hold.order: hold for hold in report.held.values()}
+    shown_ids: set[str] = set()
+    for hold in distinct_holds.values():
+        shown_ids.update(device.kubelet_id for device in hold.assignment.devices)
+
+    kubelet_ids: dict[str, list[str]] = defaultdict(list)
+    devices: dict[str, tuple[HostDevice, bool]] = {}
+    for kubelet_id, identified_device in identified.items():
+        opaque = identified_device is None
+        if opaque and only_counted and kubelet_id not in shown_ids:
+            continue
+        device = identified_device or make_opaque_device(report.name, kubelet_id)
+        kubelet_ids[device.row.id].append(kubelet_id)
+        # The first replica describes the device, unless another one shows that it has been removed.
+        if device.row.id not in devices or device.row.reason == DegradedReason.DEVICE_REMOVED:
+            devices[device.row.id] = device, opaque
+    return [PluginDevice(device, tuple(kubelet_ids[device.row.id]), opaque) for device, opaque in devices.values()]
+
+
+def _with_inferred_health(
+    device: HostDevice, ids: Sequence[str], report: PluginReport, previous: PluginDevice | None
+) -> HostDevice:
+    """Applies the plugin's verdict. The kubelet lists healthy IDs only, so the verdict shows in what is missing."""
+    if device.row.health is Health.UNHEALTHY:
+        return device
+    offered = report.offered or ()
+    only_reported = device.row.source == REPORTED
+    if any(kubelet_id in offered for kubelet_id in ids):
+        return device.with_row(health=Health.HEALTHY, reason=None) if only_reported else device
+
+    previous_reason = previous.device.row.reason if previous else None
+    if offered or previous_reason == PLUGIN_UNHEALTHY or any(kubelet_id in report.unhealthy for kubelet_id in ids):
+        return device.with_row(health=Health.UNHEALTHY, reason=PLUGIN_UNHEALTHY, message="its plugin has withdrawn it")
+
+    # The plugin offers nothing at all. At first that may be a restart, and the device keeps the health that it had.
+    if only_reported and (report.silent or previous_reason == PLUGIN_SILENT):
+        return device.with_row(health=Health.UNKNOWN, reason=PLUGIN_SILENT, message="its plugin offers nothing")
+    if previous and device.row.health is Health.UNKNOWN:
+        return device.with_row(health=previous.device.row.health)
+    return device

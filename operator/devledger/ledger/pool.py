@@ -1,46 +1,61 @@
-"""Which devices the scheduler is to see in the node's ResourceSlices."""
+"""Chooses the devices that the scheduler is to see in the node's ResourceSlices."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Health, Reservation
-from devledger.ledger.offers import Offer, Offers
+from devledger.ledger.offers import DeviceKey, Offer, Offers
 from devledger.placement.topology import build_layout
-
-DeviceKey = tuple[str | None, str]
 
 
 class Entry(NamedTuple):
+    """One device in the node's ResourceSlices."""
+
     offer: Offer
     island: int | None = None
+    """The number of its group of directly linked devices, if its resource has a topology."""
     kept_for: str | None = None
-    """The UID of the one pod that may get it."""
+    """The UID of the only pod that may get it, if it is reserved."""
 
 
-def _islands(resource: ResourceSpec) -> dict[int | None, int]:
-    layout = build_layout(resource.topology)
-    return {index: number for number, island in enumerate(layout.islands if layout else ()) for index in island}
-
-
-def entries(
-    offers: Offers, due: Iterable[Reservation], *, closed: Collection[DeviceKey], exclusive: Collection[DeviceKey]
+def list_entries(
+    offers: Offers,
+    reservations: Iterable[Reservation],
+    *,
+    closed: Collection[DeviceKey],
+    exclusive: Collection[DeviceKey],
 ) -> Sequence[Entry]:
-    """A held device may leave: its holder runs on, and the scheduler knows it for taken when it returns.
+    """Returns the devices that a new claim may get.
 
-    `exclusive` are those whose holder does not share. Its claim, if the user wrote it, may not say so.
+    It is safe to leave out a held device: its holder runs on, and the scheduler knows that it is taken when it returns.
+    `exclusive` are the devices whose holder does not share. They are left out, because a claim that the user wrote
+    may not say so.
     """
-    kept_for: dict[DeviceKey, str] = {}
-    for reservation in due:
+    reserved_for: dict[DeviceKey, str] = {}
+    for reservation in reservations:
         for device_id in reservation.ids:
-            kept_for.setdefault((reservation.resource, device_id), reservation.pod_uid)
-    islands: dict[int, dict[int | None, int]] = {}
-    listed = []
+            reserved_for.setdefault((reservation.resource, device_id), reservation.pod_uid)
+
+    islands_by_spec: dict[int, dict[int | None, int]] = {}  # Keyed by `id()`, since many offers share one spec.
+    entries = []
     for offer in offers.by_name.values():
         key, row = offer.device.key, offer.device.row
-        alone = offer.sharers > 1 and key in exclusive
-        if offer.room and row.health is not Health.UNHEALTHY and key not in closed and not alone:
-            if id(offer.resource) not in islands:
-                islands[id(offer.resource)] = _islands(offer.resource)
-            listed.append(Entry(offer, islands[id(offer.resource)].get(row.index), kept_for.get(key)))
-    return listed
+        if not offer.listable_count or row.health is Health.UNHEALTHY or key in closed:
+            continue
+        if offer.sharers > 1 and key in exclusive:
+            continue
+        if id(offer.resource) not in islands_by_spec:
+            islands_by_spec[id(offer.resource)] = _map_indexes_to_islands(offer.resource)
+        island = islands_by_spec[id(offer.resource)].get(row.index)
+        entries.append(Entry(offer, island, reserved_for.get(key)))
+    return entries
+
+
+def _map_indexes_to_islands(resource: ResourceSpec) -> dict[int | None, int]:
+    layout = build_layout(resource.topology)
+    island_by_index: dict[int | None, int] = {}
+    for number, island in enumerate(layout.islands if layout else ()):
+        for device_index in island:
+            island_by_index[device_index] = number
+    return island_by_index

@@ -1,63 +1,90 @@
-"""Which devices the variables of a claim's containers name.
+"""Works out which devices the environment variables of a DRA container name.
 
-A runtime sets a variable from each CDI device of a container in turn, and the last one wins. A claim has one such
-part for each request, and a last one for the containers that take all of it. So each part names every device that
-all of its containers have, of whichever request or claim.
+A claim is prepared as several CDI devices, called parts here: one for each request, and a last one for the containers
+that take the whole claim. The runtime applies a container's parts in turn, and the last one to set a variable wins. A
+part therefore cannot name only its own devices. It names every device that all of its containers have, whichever
+request or claim that device comes from.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from devledger.kubelet.claim import Claim, ClaimUse, Share
 from devledger.ledger.offers import Offer
 
 WHOLE_CLAIM = "whole_claim"
-"""No request can have this name."""
+"""The name of the part for a whole claim. No request can have this name, because of the underscore."""
 
 
 class Part(NamedTuple):
     claim_uid: str
     name: str
+    """The name of a request, or `WHOLE_CLAIM`."""
 
 
 def parts_of(claim: Claim) -> dict[str, list[Share]]:
-    parts = {name: [share for share in claim.shares if share.request == name] for name in claim.requests}
-    return parts | ({WHOLE_CLAIM: list(claim.shares)} if len(parts) > 1 else {})
+    """Returns the shares of each part, by its name. The last part always covers the whole claim."""
+    parts = {}
+    for request in claim.requests:
+        parts[request] = [share for share in claim.shares if share.request == request]
+    if len(parts) > 1:
+        parts[WHOLE_CLAIM] = list(claim.shares)
+    return parts
 
 
 class Portions:
+    """Knows which parts each container takes."""
+
     def __init__(self, uses: Iterable[ClaimUse], offers: Mapping[str, Offer]) -> None:
-        """`offers` has, by name, every device of `uses`."""
+        """`offers` must have every device of `uses`, by name."""
         self._offers = offers
-        self._shares: dict[Part, list[Share]] = {}
-        self._taken: dict[tuple[str, str], list[Part]] = defaultdict(list)
+        self._shares_by_part: dict[Part, list[Share]] = {}
+        self._parts_by_container: dict[tuple[str, str], list[Part]] = defaultdict(list)
         for use in uses:
             parts = parts_of(use.claim)
-            self._shares |= {Part(use.claim.uid, name): shares for name, shares in parts.items()}
-            for container, only in use.users:
-                if (name := only or next(reversed(parts))) in parts:
-                    self._taken[use.pod_uid, container].append(Part(use.claim.uid, name))
+            for name, shares in parts.items():
+                self._shares_by_part[Part(use.claim.uid, name)] = shares
+            for container, request in use.users:
+                name = request or list(parts)[-1]
+                if name in parts:
+                    self._parts_by_container[use.pod_uid, container].append(Part(use.claim.uid, name))
 
-    def _resource(self, share: Share) -> str:
+    def named_by(self, part: Part, own_shares: Iterable[Share]) -> set[Share]:
+        """Returns the shares that the part's variables name. They are all of the resources of its `own_shares`."""
+        shares_of_containers = []
+        for parts in self._parts_by_container.values():
+            if part in parts:
+                shares_of_containers.append(self._collect_shares(parts))
+        common_shares = set.intersection(*shares_of_containers) if shares_of_containers else set(own_shares)
+        resources = {self._get_resource(share) for share in own_shares}
+        return {share for share in common_shares if self._get_resource(share) in resources}
+
+    def list_containers_with_incomplete_variables(self) -> Iterator[tuple[str, str]]:
+        """Yields the pod's UID and the name of each container whose variables may lack one of its devices."""
+        for container, parts in self._parts_by_container.items():
+            if self._may_lack_a_device(parts):
+                yield container
+
+    def _may_lack_a_device(self, parts: Sequence[Part]) -> bool:
+        """Claims are applied in any order, so each claim's last part for a resource may be the one that wins."""
+        last_parts = {}
+        for part in parts:
+            for share in self._shares_by_part[part]:
+                last_parts[part.claim_uid, self._get_resource(share)] = part
+
+        all_shares = self._collect_shares(parts)
+        for (_claim_uid, resource), part in last_parts.items():
+            unnamed_shares = all_shares - self.named_by(part, self._shares_by_part[part])
+            if any(self._get_resource(share) == resource for share in unnamed_shares):
+                return True
+        return False
+
+    def _get_resource(self, share: Share) -> str:
         return self._offers[share.device].resource.name
 
-    def _all_of(self, parts: Iterable[Part]) -> set[Share]:
-        return {share for part in parts for share in self._shares[part]}
-
-    def named_by(self, part: Part, own: Iterable[Share]) -> set[Share]:
-        """`own` are the part's shares. It says nothing of other resources than theirs."""
-        portions = [self._all_of(parts) for parts in self._taken.values() if part in parts] or [set(own)]
-        resources = set(map(self._resource, own))
-        return {share for share in portions[0].intersection(*portions) if self._resource(share) in resources}
-
-    def incomplete(self) -> Iterator[tuple[str, str]]:
-        """The pod's UID and the name of each container whose variables may lack a device. Claims come in any order."""
-        for container, parts in self._taken.items():
-            last = {(part.claim_uid, self._resource(share)): part for part in parts for share in self._shares[part]}
-            if any(
-                self._resource(share) == resource and share not in self.named_by(part, self._shares[part])
-                for (_, resource), part in last.items()
-                for share in self._all_of(parts)
-            ):
-                yield container
+    def _collect_shares(self, parts: Iterable[Part]) -> set[Share]:
+        shares: set[Share] = set()
+        for part in parts:
+            shares.update(self._shares_by_part[part])
+        return shares

@@ -30,7 +30,7 @@ def hold(name="job", order=1, ids=("A",), **fields):
 
 
 def ended(hold, seconds):
-    return holds.end(hold, None, at(seconds), first_hand=True)
+    return holds.end(hold, None, at(seconds), watch_caught_up=True)
 
 
 def resource(name=CARD, template="SIM-{number}", count=1, numbers=(0, 1, 2), hashes=False, via="DevicePlugin"):

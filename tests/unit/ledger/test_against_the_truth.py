@@ -78,28 +78,28 @@ class Node(RuleBasedStateMachine):
         self.status, self.history = None, DeviceHistory(metadata={"name": "node"})
         self.snapshot = NodeSnapshot(Observations("node"))
         self.disk = None
-        self.observe(first_hand=False)
+        self.observe(watch_caught_up=False)
 
     @property
     def live(self):
         return [hold for hold in self.truth if hold.ended_at is None]
 
-    def observe(self, *news, first_hand=True):
+    def observe(self, *news, watch_caught_up=True):
         """The agent, if it is up, sees what has just happened, and again once any hand-over would be done."""
         for told, seconds in ((news, 20), ((), 5)):
             if self.snapshot:
-                self.step(told, first_hand)
+                self.step(told, watch_caught_up)
             self.seconds += seconds
         if self.snapshot:
             self.status = report.status(self.snapshot, ChangeLog())
 
-    def step(self, news, first_hand, listed=True):
+    def step(self, news, watch_caught_up, listed=True):
         before = self.snapshot
         seen = Observations(
             node="node",
             survey=Survey(tuple(found(self.spec, self.unplugged)), (self.spec,)),
             kubelet=KubeletAllocations(tuple(self.checkpoint.values()), {FOREIGN: Registered(FOREIGN_IDS)}),
-            pods=NodePods(dict(self.pods), listed=True, current=True, first_hand=first_hand),
+            pods=NodePods(dict(self.pods), listed=True, current=True, watch_caught_up=watch_caught_up),
             uses=tuple(ClaimUse(name, claim, (("main", None),)) for name, claim in self.claims.items()),
             driver=Driver(dict(self.prepared)),
             cordons=dict(self.cordons) if listed else before.seen.cordons,
@@ -259,6 +259,8 @@ class Node(RuleBasedStateMachine):
         others = [key for key in self.on_offer() if key[0] == hold.resource and key[1] not in had and not hold.claimed]
         if news := self.allocate(hold.pod, others, pick):
             hold.ended_at = at(self.seconds)
+            if not self.snapshot:  # The agent cannot tell when this happened, and spares a pod that has already run.
+                self.truth[-1].late = False
         self.observe(*news or ())
 
     @precondition(lambda self: self.snapshot)
@@ -277,11 +279,13 @@ class Node(RuleBasedStateMachine):
         else:
             self.snapshot = convert.restored(layout.State.model_validate_json(self.disk))
             saved = self.snapshot
-            self.step((), first_hand=False, listed=False)
+            self.step((), watch_caught_up=False, listed=False)
             assert self.cordoned_at_stop.isdisjoint(self.offered_devices()), "offered before the cordons were listed"
             self.snapshot = saved
             self.observe(
-                Adopted(tuple(self.status.assignments)), *map(Allocated, self.checkpoint.values()), first_hand=False
+                Adopted(tuple(self.status.assignments)),
+                *map(Allocated, self.checkpoint.values()),
+                watch_caught_up=False,
             )
 
     @precondition(lambda self: self.snapshot and self.known_live())
@@ -359,27 +363,29 @@ def test_whatever_happens_to_a_node_its_answers_are_right_or_marked():
     run_state_machine_as_test(Node, settings=QUICK)
 
 
-def erasing_the_earlier_hold(ledger, allocation, *arguments, follow=Ledger.follow, **options):
-    live = {key: hold for key, hold in ledger.live.items() if key != allocation.key or hold.stands_for(allocation.ids)}
+def erasing_the_earlier_hold(ledger, allocation, *arguments, follow=Ledger.follow_checkpoint, **options):
+    live = {
+        key: hold for key, hold in ledger.live.items() if key != allocation.key or hold.has_same_ids(allocation.ids)
+    }
     return follow(replace(ledger, live=live), allocation, *arguments, **options)
 
 
-def settling_only_within_one_way(previous, wanted, *arguments, settle=offers._settle):
+def settling_only_within_one_way(previous, wanted, *arguments, settle=offers._keep_held_offers):
     ways = {offer.via_dra for offer in wanted}
     return settle([offer for offer in previous if offer.via_dra in ways or not ways], wanted, *arguments)
 
 
-def ending_unmarked(hold, last, now, first_hand, end=holds.end):
-    return end(hold, last, now, first_hand=first_hand).with_assignment(end_estimated=False)
+def ending_unmarked(hold, last, now, watch_caught_up, end=holds.end):
+    return end(hold, last, now, watch_caught_up=watch_caught_up).with_assignment(end_estimated=False)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (Ledger, "follow", erasing_the_earlier_hold),
+        (Ledger, "follow_checkpoint", erasing_the_earlier_hold),
         (holds, "end", ending_unmarked),
-        (offers, "_settle", lambda previous, wanted, *_: list(wanted)),
-        (offers, "_settle", settling_only_within_one_way),
+        (offers, "_keep_held_offers", lambda previous, wanted, *_: list(wanted)),
+        (offers, "_keep_held_offers", settling_only_within_one_way),
         (prepare_check, "_cordoned", lambda *_: None),
     ],
     ids=[

@@ -46,11 +46,11 @@ def disrupted(reason):
     ],
 )
 def test_a_hold_records_how_its_pod_ended(last, outcome):
-    assert holds.end(hold(), last, at(60), first_hand=True).assignment.outcome == outcome
+    assert holds.end(hold(), last, at(60), watch_caught_up=True).assignment.outcome == outcome
 
 
 @pytest.mark.parametrize(
-    ("last", "first_hand", "expected"),
+    ("last", "watch_caught_up", "expected"),
     [
         (pod(phase="Running"), True, (at(60), False, "Deleted")),
         (pod(phase="Running"), False, (at(60), True, "Unknown")),
@@ -60,15 +60,15 @@ def test_a_hold_records_how_its_pod_ended(last, outcome):
     ],
     ids=["seen to go", "gone after an outage", "gone after a restart", "no container tells", "its container tells"],
 )
-def test_an_end_that_nobody_saw_is_marked_as_a_bound(last, first_hand, expected):
-    shown = holds.end(hold(), last, at(60), first_hand=first_hand).assignment
+def test_an_end_that_nobody_saw_is_marked_as_a_bound(last, watch_caught_up, expected):
+    shown = holds.end(hold(), last, at(60), watch_caught_up=watch_caught_up).assignment
     assert (shown.ended_at, shown.end_estimated, shown.outcome) == expected
 
 
 @pytest.mark.parametrize(("finished", "end"), [(10, 10), (-10, 0), (999, 60)])
 def test_a_hold_ends_when_its_container_did_but_within_its_own_life(finished, end):
     last = pod(phase="Succeeded", containerStatuses=exits(finishedAt=at(finished)))
-    assert holds.end(hold(), last, at(60), first_hand=True).assignment.ended_at == at(end)
+    assert holds.end(hold(), last, at(60), watch_caught_up=True).assignment.ended_at == at(end)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_the_exit_code_is_of_the_container_that_held_the_device_and_never_of_a_s
     }
     spec = {"initContainers": [{"name": "sidecar", "restartPolicy": "Always"}]}
     last = Pod.model_validate({"spec": spec, "status": status | statuses})
-    shown = holds.end(hold(), last, at(60), first_hand=True).assignment
+    shown = holds.end(hold(), last, at(60), watch_caught_up=True).assignment
     assert (shown.exit_code, shown.outcome) == expected
 
 
@@ -98,9 +98,11 @@ def test_the_owner_is_the_pods_controller():
     assert begun.assignment.owner == "Job/train"
 
 
-@pytest.mark.parametrize("first_hand", [True, False])
-def test_a_container_that_is_given_another_device_ends_one_hold_and_begins_the_next(first_hand):
-    ledger = Ledger.of([hold()]).follow(allocation(ids=["B"]), pod(startTime=START), at(5), first_hand=first_hand)
+@pytest.mark.parametrize("watch_caught_up", [True, False])
+def test_a_container_that_is_given_another_device_ends_one_hold_and_begins_the_next(watch_caught_up):
+    ledger = Ledger.of([hold()]).follow_checkpoint(
+        allocation(ids=["B"]), pod(startTime=START), at(5), watch_caught_up=watch_caught_up
+    )
     [earlier], [later] = (each.assignment for each in ledger.ended), (each.assignment for each in ledger.live.values())
     assert (earlier.devices[0].id, earlier.started_at, earlier.ended_at, earlier.outcome) == (
         "A",
@@ -109,18 +111,18 @@ def test_a_container_that_is_given_another_device_ends_one_hold_and_begins_the_n
         "Reallocated",
     )
     assert (later.devices[0].id, later.started_at) == ("B", at(5))
-    assert earlier.end_estimated == later.start_estimated == (not first_hand)
+    assert earlier.end_estimated == later.start_estimated == (not watch_caught_up)
     assert Ledger.of([hold()]).adopt([later, earlier]).live.keys() == ledger.adopt([hold().assignment]).live.keys()
     assert [each.kubelet_ids for each in Ledger.of([hold()]).adopt([later, earlier]).live.values()] == [("B",)]
 
 
 def test_only_the_checkpoint_overrules_a_hold():
     ledger = Ledger.of([hold()])
-    assert ledger.begin(allocation(ids=["B"]), pod(), at(5), first_hand=True) is ledger
+    assert ledger.begin(allocation(ids=["B"]), pod(), at(5), watch_caught_up=True) is ledger
 
 
 def test_a_stale_checkpoint_entry_does_not_revive_an_ended_hold():
-    assert Ledger.of([ended(hold(), 1)]).follow(allocation(), pod(), at(5), first_hand=True).live == {}
+    assert Ledger.of([ended(hold(), 1)]).follow_checkpoint(allocation(), pod(), at(5), watch_caught_up=True).live == {}
 
 
 def test_what_an_earlier_run_published_makes_up_for_a_disk_that_lagged():
@@ -132,8 +134,8 @@ def test_a_deleted_pods_hold_is_forgotten_only_once_the_history_has_it():
     over = [ended(hold(name, order), order) for order, name in enumerate(("recorded", "unrecorded", "exists"), 1)]
     ledger = (
         Ledger.of(over)
-        .recorded({each.order: each.assignment for each in over if each.order in (1, 3)})
-        .tidy({"exists": pod("exists")})
+        .mark_recorded({each.order: each.assignment for each in over if each.order in (1, 3)})
+        .prune({"exists": pod("exists")})
         .forget_deleted()
     )
     assert [each.assignment.pod for each in ledger.ended] == ["unrecorded", "exists"]
@@ -141,17 +143,17 @@ def test_a_deleted_pods_hold_is_forgotten_only_once_the_history_has_it():
 
 
 def test_a_hold_that_never_reached_the_history_leaves_a_known_gap():
-    ledger = Ledger.of([ended(hold(f"job-{n}", n), n) for n in range(limits.UNRECORDED_HOLDS + 2)]).tidy({})
+    ledger = Ledger.of([ended(hold(f"job-{n}", n), n) for n in range(limits.UNRECORDED_HOLDS + 2)]).prune({})
     assert (len(ledger.ended), ledger.lost_until) == (limits.UNRECORDED_HOLDS, at(1))
 
 
 def test_an_ended_pod_past_the_limit_is_not_found_anew_in_its_status():
     names = [f"job-{number}" for number in range(limits.ENDED_ASSIGNMENTS + 1)]
     ledger = Ledger.of([replace(ended(hold(name, n), n), in_history=True) for n, name in enumerate(names)])
-    ledger = ledger.tidy({name: pod(name) for name in names})
-    ledger = ledger.begin(allocation("job-0"), pod("job-0"), at(999), first_hand=True)
-    assert {key[0] for key in ledger.keys} == set(names[1:])
-    assert ledger.tidy({}).retired == set()
+    ledger = ledger.prune({name: pod(name) for name in names})
+    ledger = ledger.begin(allocation("job-0"), pod("job-0"), at(999), watch_caught_up=True)
+    assert {key.pod_uid for key in ledger.keys} == set(names[1:])
+    assert ledger.prune({}).retired == set()
 
 
 def described(*arguments, **fields):
@@ -176,10 +178,10 @@ def test_a_hand_over_is_no_double_allocation(on_record, earlier, seconds, double
     conflicts = Conflicts(
         list(both.values()), {both[name].key for name in on_record}, {"a": earlier, "b": pod("b")}, now
     )
-    reasons = [conflicts.concluded(each, served=()).assignment.reason for each in both.values()]
+    reasons = [conflicts.apply_findings(each, served=()).assignment.reason for each in both.values()]
     assert reasons == ["DoubleAllocated" if double else None] * 2
 
 
 def test_pods_that_share_a_claim_are_no_rivals():
     both = [described("a", claim="shared"), described("b", claim="shared")]
-    assert Conflicts(both, {each.key for each in both}, {}, at(60)).concluded(both[0], served=()) is both[0]
+    assert Conflicts(both, {each.key for each in both}, {}, at(60)).apply_findings(both[0], served=()) is both[0]

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from devledger.devices.survey import Survey
 from devledger.ledger.inquiry import Inquiry
 from devledger.ledger.observations import Answers, Questions
-from devledger.ledger.offers import Offer, Offers, listings, settle
+from devledger.ledger.offers import Offer, Offers, build_listings, update_offers
 from devledger.ledger.plugin_ids.resolve import Resolver
 from tests.unit.ledger.builders import CARD, SPECS, found, hold, resource
 
@@ -14,12 +14,12 @@ def settled(before, spec, held, unplugged=(), holds=None):
     earlier = tuple(offer.resource for offer in before.current)
     answers = Answers(Questions(earlier=earlier), earlier=tuple(found(each, unplugged) for each in earlier))
     survey = Survey(tuple(found(spec, unplugged)), (spec,))
-    return settle(before, survey, holds or {}, frozenset(held), Resolver(survey.devices, Inquiry(answers)), 0)
+    return update_offers(before, survey, holds or {}, frozenset(held), Resolver(survey.devices, Inquiry(answers)), 0)
 
 
 def free(offers, held):
     """What the kubelet may hand out, and the hardware behind each."""
-    listed = listings(offers, closed=(), exclusive=()).items()
+    listed = build_listings(offers, closed=(), exclusive=()).items()
     keys = [(name, each) for name, its in listed for listing in its if listing.healthy for each in listing.ids]
     return {key: offers.by_id[key].device.hardware for key in keys if key not in held}
 
@@ -53,7 +53,7 @@ def test_whatever_the_edits_a_held_device_is_never_offered_under_a_second_id_or_
 def test_a_lower_count_withdraws_free_replicas_before_held_ones():
     held = {(CARD, "SIM-0::3")}
     offers = settled(settled(Offers(), resource(count=4, numbers=[0]), ()), resource(count=2, numbers=[0]), held)
-    assert [each.ids for each in listings(offers, closed=(), exclusive=())[CARD]] == [("SIM-0::3", "SIM-0::0")]
+    assert [each.ids for each in build_listings(offers, closed=(), exclusive=())[CARD]] == [("SIM-0::3", "SIM-0::0")]
     assert offers.current[0].device.row.withheld
 
 
@@ -77,5 +77,5 @@ def test_an_id_that_the_kubelet_hands_out_just_after_it_gave_way_comes_back(seco
     renamed = settled(settled(Offers(), resource(numbers=[0]), ()), edited, ())
     answers = Answers(Questions(earlier=(resource(numbers=[0]),)), earlier=(found(resource(numbers=[0])),))
     resolver = Resolver(renamed.survey.devices, Inquiry(answers))
-    offers = settle(renamed, renamed.survey, {}, frozenset({(CARD, "SIM-0")}), resolver, seconds)
+    offers = update_offers(renamed, renamed.survey, {}, frozenset({(CARD, "SIM-0")}), resolver, seconds)
     assert [offer.ids for offer in offers.current] == [ids]
