@@ -15,6 +15,7 @@ What a step reads and returns:
     snapshot.py          `NodeSnapshot`, the result
     holds.py             `Hold`
     lifecycle.py         `Ledger`, all of the node's holds
+    ended_holds.py       the ended ones, with caches that last from step to step
 
 One step of `advance` (advance.py), in order:
 

@@ -49,7 +49,9 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
     initial_ledger = _apply_events(initial_ledger, seen, now)
     step = _Step(seen, pods, resolver, now, initial_ledger.last_order)
 
-    new_arrivals, ledger = arrivals.admit(before.arrivals, initial_ledger, before.index.offers, seen, pods, now)
+    new_arrivals, ledger = arrivals.admit(
+        before.arrivals, initial_ledger, before.index.offers, seen, pods, before.seen.pods.by_uid, now
+    )
     node = replace(before, ledger=ledger, arrivals=new_arrivals)
 
     # Only live holds are evaluated. One that begins and ends in this same step must learn its devices before it ends.
@@ -170,8 +172,10 @@ def _compute_offers(node: NodeSnapshot) -> NodeSnapshot:
 
 def _list_hold_events(before: Ledger, after: Ledger) -> list[HoldEvent]:
     """Returns the events in the order of their holds. A hold that both began and ended has "bind" first."""
-    already_ended = {hold.order for hold in before.ended}
-    newly_ended = [hold for hold in after.ended if hold.order not in already_ended]
+    newly_ended = []
+    if after.ended is not before.ended:
+        already_ended = {hold.order for hold in before.ended}
+        newly_ended = [hold for hold in after.ended if hold.order not in already_ended]
     events = []
     for hold in (*newly_ended, *after.live.values()):
         if hold.order > before.last_order and hold.has_devices:

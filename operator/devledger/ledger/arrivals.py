@@ -50,11 +50,17 @@ def as_known(allocation: Allocation, pods: NodePods) -> Allocation:
 
 
 def admit(
-    before: Arrivals, ledger: Ledger, offers: Offers, seen: Observations, pods: Mapping[str, Pod], now: Moment
+    before: Arrivals,
+    ledger: Ledger,
+    offers: Offers,
+    seen: Observations,
+    pods: Mapping[str, Pod],
+    previous_pods: Mapping[str, Pod],
+    now: Moment,
 ) -> tuple[Arrivals, Ledger]:
     """Begins a hold for each new allocation whose pod is known, and returns the others as `Arrivals`.
 
-    `pods` includes the last state of pods that have just been deleted.
+    `pods` includes the last state of pods that have just been deleted. `previous_pods` are those of the last step.
     """
     handed_out_at, pending = _apply_allocation_events(before, seen, now.clock)
     watch_caught_up = seen.pods.watch_caught_up
@@ -64,7 +70,9 @@ def admit(
         allocation = as_known(in_checkpoint, seen.pods)
         if pod := pods.get(allocation.pod_uid):
             ledger = ledger.follow_checkpoint(allocation, pod, now.time, watch_caught_up=watch_caught_up)
-    for allocation in _list_allocations_outside_checkpoint(seen, offers, pods, ledger.retired):
+    # The status of an unchanged pod was read in an earlier step. Most pods on a busy node are ended and never change.
+    changed_pods = [pod for uid, pod in pods.items() if pod is not previous_pods.get(uid)]
+    for allocation in _list_allocations_outside_checkpoint(seen, offers, changed_pods, ledger.retired):
         if pod := pods.get(allocation.pod_uid):
             ledger = ledger.begin(allocation, pod, now.time, watch_caught_up=watch_caught_up)
 
@@ -105,14 +113,14 @@ def _apply_allocation_events(
 
 
 def _list_allocations_outside_checkpoint(
-    seen: Observations, offers: Offers, pods: Mapping[str, Pod], retired_pod_uids: frozenset[str]
+    seen: Observations, offers: Offers, pods: Iterable[Pod], retired_pod_uids: frozenset[str]
 ) -> Iterator[Allocation]:
     """Yields the allocations of other DRA drivers, then those of devledger's claims, then those in pods' statuses."""
     yield from seen.claims
     for use in seen.uses:
         if claims.is_served(use.claim, offers):
             yield from claims.allocations(use, offers)
-    for pod in pods.values():
+    for pod in pods:
         if pod.uid not in retired_pod_uids:
             yield from list_allocations_in_status(pod)
 

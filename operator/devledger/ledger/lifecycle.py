@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
-from devledger.api import limits
 from devledger.api.core import Pod
 from devledger.api.status import Assignment
 from devledger.history import outcomes
 from devledger.kubelet.allocation import Allocation, AllocationKey
 from devledger.ledger import holds, shown
+from devledger.ledger.ended_holds import EndedHolds
 from devledger.ledger.holds import Hold, KubeletKey
 from devledger.ledger.observations import NodePods
 
@@ -23,7 +23,7 @@ from devledger.ledger.observations import NodePods
 @dataclass(frozen=True)
 class Ledger:
     live: Mapping[AllocationKey, Hold] = field(default_factory=dict)
-    ended: tuple[Hold, ...] = ()
+    ended: EndedHolds = field(default_factory=EndedHolds)
     """The ended holds that are still remembered, oldest first."""
     retired: frozenset[str] = frozenset()
     """The UIDs of ended pods whose holds were forgotten. Their statuses must not start those holds again."""
@@ -46,12 +46,12 @@ class Ledger:
     @cached_property
     def keys(self) -> frozenset[AllocationKey]:
         """The keys of all holds, live and ended."""
-        return frozenset(self.live).union(hold.key for hold in self.ended)
+        return self.ended.keys.union(self.live)
 
     @cached_property
     def claimed(self) -> frozenset[tuple[str, str]]:
         """The pod's UID and the resource of each hold through a claim."""
-        return frozenset((key.pod_uid, key.resource) for key in self.keys if key.claim)
+        return self.ended.claimed.union((key.pod_uid, key.resource) for key in self.live if key.claim)
 
     @cached_property
     def held(self) -> Mapping[KubeletKey, Hold]:
@@ -62,10 +62,10 @@ class Ledger:
                 holds_by_id[hold.get_offer_key(kubelet_id)] = hold
         return holds_by_id
 
-    @cached_property
+    @property
     def unrecorded(self) -> Sequence[Hold]:
         """The ended holds that the history has yet to get, oldest first."""
-        return [hold for hold in self.ended if not hold.in_history]
+        return self.ended.unrecorded
 
     # Beginning and updating holds
 
@@ -161,7 +161,7 @@ class Ledger:
         for hold in self.ended:
             reason = reasons.get(hold.assignment.pod_uid)
             ended.append(holds.with_job_failure(hold, reason) if reason else hold)
-        return self if tuple(ended) == self.ended else replace(self, ended=tuple(ended))
+        return self if tuple(ended) == self.ended else replace(self, ended=EndedHolds(ended))
 
     def mark_recorded(self, written: Mapping[int, Assignment]) -> "Ledger":
         """Marks the holds that the history has. One that was corrected during that write is still to be recorded."""
@@ -169,7 +169,7 @@ class Ledger:
         for hold in self.ended:
             is_recorded = written.get(hold.order) is hold.assignment
             ended.append(replace(hold, in_history=True) if is_recorded else hold)
-        return replace(self, ended=tuple(ended))
+        return replace(self, ended=EndedHolds(ended))
 
     def _with_ended_holds(self, newly_ended: Sequence[Hold]) -> "Ledger":
         ended_keys = {hold.key for hold in newly_ended}
@@ -180,21 +180,22 @@ class Ledger:
 
     def prune(self, pods: Mapping[str, Pod]) -> "Ledger":
         """Notes which pods are gone, and forgets the ended holds that neither the inventory nor the history needs."""
-        ended = []
-        for hold in self.ended:
-            was_just_deleted = not hold.pod_gone and hold.assignment.pod_uid not in pods
-            ended.append(replace(hold, pod_gone=True) if was_just_deleted else hold)
-        needed_orders = {hold.order for hold in shown.newest_ended(ended)}
-        needed_orders.update(hold.order for hold in self.unrecorded[-limits.UNRECORDED_HOLDS :])
-        unneeded = [hold for hold in ended if hold.order not in needed_orders]
-
-        pruned = replace(self, ended=tuple(ended))._forget(unneeded)
-        pruned = replace(pruned, retired=pruned.retired.intersection(pods))
-        return self if pruned == self else pruned
+        ledger = self._mark_gone(self.ended.uids_of_existing_pods.difference(pods))
+        ledger = ledger._forget(ledger.ended.unneeded)
+        still_retired = frozenset(uid for uid in ledger.retired if uid in pods)
+        return ledger if still_retired == ledger.retired else replace(ledger, retired=still_retired)
 
     def forget_deleted(self) -> "Ledger":
         """Forgets the recorded holds of deleted pods, once the inventory has been written without them."""
         return self._forget([hold for hold in self.ended if shown.is_past(hold)])
+
+    def _mark_gone(self, pod_uids: frozenset[str]) -> "Ledger":
+        if not pod_uids:
+            return self
+        ended = []
+        for hold in self.ended:
+            ended.append(replace(hold, pod_gone=True) if hold.assignment.pod_uid in pod_uids else hold)
+        return replace(self, ended=EndedHolds(ended))
 
     def _forget(self, forgotten: Sequence[Hold]) -> "Ledger":
         if not forgotten:
@@ -203,7 +204,7 @@ class Ledger:
         never_recorded = [hold for hold in forgotten if not hold.in_history]
         return replace(
             self,
-            ended=tuple(hold for hold in self.ended if hold.order not in forgotten_orders),
+            ended=EndedHolds(hold for hold in self.ended if hold.order not in forgotten_orders),
             retired=self.retired.union(hold.assignment.pod_uid for hold in forgotten),
             complete_since=_find_latest_end(forgotten, at_least=self.complete_since),
             lost_until=_find_latest_end(never_recorded, at_least=self.lost_until),
@@ -217,8 +218,8 @@ def _merge_published(live_hold: Hold, published: Assignment) -> Hold:
     return live_hold.with_assignment(started_at=published.started_at, start_estimated=published.start_estimated)
 
 
-def _sort_by_end(ended: Iterable[Hold]) -> tuple[Hold, ...]:
-    return tuple(sorted(ended, key=lambda hold: (hold.assignment.ended_at, hold.order)))
+def _sort_by_end(ended: Iterable[Hold]) -> EndedHolds:
+    return EndedHolds(sorted(ended, key=lambda hold: (hold.assignment.ended_at, hold.order)))
 
 
 def _find_latest_end(ended: Iterable[Hold], *, at_least: datetime | None) -> datetime | None:

@@ -4,9 +4,10 @@ Most of it is state, such as the pods and the checkpoint as they are now. `Obser
 later look at the state would not reveal, such as the last status of a pod that has been deleted.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import NamedTuple
 
 from devledger.api.core import Pod
@@ -91,8 +92,13 @@ class NodePods:
     watch_caught_up: bool = False
     """Whether a change to a pod has only just happened, and is not part of the backlog after an outage."""
 
-    def live(self) -> list[Pod]:
+    def live(self) -> Sequence[Pod]:
         """Returns the pods that have not ended."""
+        return self._live
+
+    @cached_property
+    def _live(self) -> Sequence[Pod]:
+        """A step asks for these several times, and there may be hundreds of ended pods to skip."""
         return [pod for pod in self.by_uid.values() if not pod.ended]
 
 

@@ -38,7 +38,7 @@ def status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
         groups=overview.groups(rows),
         devices=rows,
         detected=_list_detected_devices(node),
-        assignments=shown.list_assignments(live_holds, node.ledger.ended, listed_devices),
+        assignments=shown.list_assignments(live_holds, node.ledger.ended.shown_assignments, listed_devices),
         changes=list(log.changes),
         expect=configuration.spec.expect,
         on_change=configuration.spec.on_change,

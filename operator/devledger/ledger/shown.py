@@ -13,7 +13,7 @@ _MAX_OMITTED_DEVICES = 8 * limits.DEVICES_PER_NODE
 
 
 def list_assignments(
-    live: Iterable[Hold], ended: Sequence[Hold], listed_devices: Collection[DeviceKey]
+    live: Iterable[Hold], ended: Iterable[Assignment], listed_devices: Collection[DeviceKey]
 ) -> list[Assignment]:
     """Returns the assignments for the status. `listed_devices` are the devices that have a row in it.
 
@@ -24,10 +24,7 @@ def list_assignments(
     assignments = [_abridge(assignment, id_limit, listed_devices) for assignment in assignments]
     if sum(len(assignment.omitted_devices) for assignment in assignments) > _MAX_OMITTED_DEVICES:
         assignments = [assignment.replace(omitted_devices={}) for assignment in assignments]
-
-    for hold in newest_ended(ended):
-        if hold.has_devices and not is_past(hold):
-            assignments.append(hold.assignment)
+    assignments.extend(ended)
     return sorted(assignments, key=_make_sort_key)
 
 
