@@ -41,7 +41,7 @@ def _summary(preview: "Preview", passes: bool) -> str:
     counts = Counter(effect.outcome.lower() for effect in preview.rows)
     devices = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("gained", "lost", "renamed"))
     verdict = "passes" if passes else "fails"
-    return f"{_count(len(preview.affected), 'node')} affected. Devices: {devices}. The plan {verdict}."
+    return f"{_count(len(preview.affected_nodes), 'node')} affected. Devices: {devices}. The plan {verdict}."
 
 
 @connected()
@@ -81,7 +81,7 @@ def plan(
     unknown = _unknown(preview)
     passes = not (strict and unknown) and not any(it.blocks or (strict and it.uncertain) for it in preview.rows)
     effects = [effect.to_json() for effect in preview.rows]
-    document = {"passes": passes, "nodes": preview.affected, "effects": effects, "unknown": unknown}
+    document = {"passes": passes, "nodes": preview.affected_nodes, "effects": effects, "unknown": unknown}
     # A message that is cut short is of no use.
     show(Format.WIDE if output is Format.TABLE else output, _COLUMNS, map(_cells, preview.rows), document)
     for gap in unknown:

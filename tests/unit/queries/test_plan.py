@@ -10,7 +10,7 @@ from devledger.api.status import Assignment, HeldDevice, InventoryStatus, Resour
 from devledger.devices.overview import apply_ignore
 from devledger.devices.survey import Reading, Survey
 from devledger.ledger.configuration import configure
-from devledger.queries.plan.forecast import forecast
+from devledger.queries.plan.forecast import forecast_node
 from devledger.sources.nvidia.rows import GpuAnswers, MigAnswers, describe_gpu
 from devledger.sources.source import makes_resource_unusable
 from tests.support import pci
@@ -139,7 +139,7 @@ def inventory(host, spec, held=()):
 
 
 def foresee(status, today, edit):
-    return forecast("lab-1", status, configured(today).spec, configured(edit), ())
+    return forecast_node("lab-1", status, configured(today).spec, configured(edit), ())
 
 
 def marks(row):

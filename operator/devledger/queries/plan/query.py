@@ -1,4 +1,4 @@
-"""An edit, tried on every node that it reaches."""
+"""The query behind `devledger plan`: it reads the cluster's specs, and tries an edit on every node that it affects."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,112 +11,159 @@ from devledger.api.kinds import DeviceInventory
 from devledger.api.merge import EffectiveSpec
 from devledger.api.model import Json, Metadata
 from devledger.api.selectors import has_labels
-from devledger.api.status import InventoryStatus
+from devledger.api.status import InventoryStatus, Problem
 from devledger.cluster import kinds
 from devledger.ledger.configuration import Configuration, configure
 from devledger.queries.census import from_inventories
-from devledger.queries.plan.forecast import Effect, Outcome, forecast
+from devledger.queries.plan.forecast import EditOutcome, Effect, forecast_node
 from devledger.queries.plan.trial import try_edit
 from devledger.queries.query import Answer, Gap, Lack
 from devledger.queries.reader import Reader
 
-Specs = Mapping[str, Json | None]
-"""By name, each as it would be applied. None deletes."""
+SpecsByName = Mapping[str, Json | None]
+"""The spec of each object, as it would be applied. None means that the object would be deleted."""
 Labels = Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Preview(Answer[Effect]):
-    affected: list[str] = field(default_factory=list)
-    """The nodes whose spec in force would differ."""
-
-
-def _matches(profile: Json, labels: Labels) -> bool:
-    return has_labels(labels, profile.get("nodeSelector") or {})
-
-
-def _configured(own: Json, profiles: Mapping[str, Json]) -> Configuration:
-    return _parsed(orjson.dumps([own, {name: spec | {"nodeSelector": None} for name, spec in profiles.items()}]))
-
-
-@lru_cache(maxsize=64)
-def _parsed(specs: bytes) -> Configuration:
-    """Most nodes of a fleet have the same."""
-    own, profiles = orjson.loads(specs)
-    return configure(own, None, profiles, {}, EffectiveSpec())
-
-
-def _meaning(configuration: Configuration) -> object:
-    return configuration.spec.replace(profiles=[], origins={}), [each.message for each in configuration.problems]
-
-
-def _check_deletions(kind: kinds.Kind, specs: Specs, live: Mapping[str, Json]) -> None:
-    if missing := [name for name, spec in specs.items() if spec is None and name not in live]:
-        raise InputError(f"--delete: the cluster has no {kind.kind} {missing[0]}")
+    affected_nodes: list[str] = field(default_factory=list)
+    """The nodes whose effective spec would change."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    profiles: Specs
-    inventories: Specs
+    """An edit of DeviceProfiles and of the specs of DeviceInventories. Its answer is what applying it would do."""
+
+    profiles: SpecsByName
+    inventories: SpecsByName
     prune: bool = False
-    """Deletes every spec that it does not have."""
+    """Whether the edit also deletes every spec that it does not contain."""
     allowed_paths: Sequence[str] = ()
+    """The prefixes that the agents' `--allow-path` permits."""
 
     async def answer(self, cluster: Reader) -> Preview:
-        nodes = {it["metadata"]["name"]: it["metadata"].get("labels", {}) async for it in cluster.items(kinds.NODES)}
-        live = {it["metadata"]["name"]: it.get("spec") or {} async for it in cluster.items(kinds.PROFILES)}
-        _check_deletions(kinds.PROFILES, self.profiles, live)
-        edited: Specs = self.profiles if self.prune else {**live, **self.profiles}
-        preview, own = Preview([]), dict[str, Json]()
+        labels_by_node: dict[str, Labels] = {}
+        async for item in cluster.items(kinds.NODES):
+            labels_by_node[item["metadata"]["name"]] = item["metadata"].get("labels", {})
+        current_profiles: dict[str, Json] = {}
+        async for item in cluster.items(kinds.PROFILES):
+            current_profiles[item["metadata"]["name"]] = item.get("spec") or {}
+        _check_deleted_objects_exist(kinds.PROFILES, self.profiles, current_profiles)
+        edited_profiles: SpecsByName = self.profiles if self.prune else {**current_profiles, **self.profiles}
 
-        def try_on(node: str, inventory: DeviceInventory | None) -> None:
-            new = self.inventories.get(node, None if self.prune else own.get(node))
-            today, edit = (
-                _configured(spec or {}, {name: it for name, it in profiles.items() if it and _matches(it, nodes[node])})
-                for spec, profiles in ((own.get(node), live), (new, edited))
-            )
-            self._try(preview, inventory or DeviceInventory(metadata=Metadata(name=node)), today, edit)
+        preview = Preview([])
+        current_inventory_specs: dict[str, Json] = {}
 
+        def preview_node(node: str, inventory: DeviceInventory | None) -> None:
+            current_spec = current_inventory_specs.get(node)
+            edited_spec = self.inventories.get(node, None if self.prune else current_spec)
+            current = _configure_node(current_spec, current_profiles, labels_by_node[node])
+            edit = _configure_node(edited_spec, edited_profiles, labels_by_node[node])
+            self._add_node_effects(preview, inventory or DeviceInventory(metadata=Metadata(name=node)), current, edit)
+
+        # Each inventory is evaluated as it arrives, so that those of a large cluster are never in memory together.
         async for item in cluster.items(kinds.INVENTORIES):
-            own[node := item["metadata"]["name"]] = item.get("spec") or {}
-            if node in nodes:
-                try_on(node, cluster.parse(DeviceInventory, kinds.INVENTORIES, item))
-        _check_deletions(kinds.INVENTORIES, self.inventories, own)
-        for node in sorted(nodes.keys() - own.keys()):
-            try_on(node, None)
-        for name, edit in self._idle(nodes):
-            for fault in try_edit("node", InventoryStatus(), EffectiveSpec(), edit, self.allowed_paths).faults:
-                message = f"{name}: {fault.field}: {fault.message}"
-                preview.rows.append(Effect(outcome=Outcome.INVALID, message=message, blocks=True))
-            preview.gaps.append(Gap(Lack.UNLISTED, f"{name} applies to no node, so it was tried on no device"))
+            node = item["metadata"]["name"]
+            current_inventory_specs[node] = item.get("spec") or {}
+            if node in labels_by_node:
+                preview_node(node, cluster.parse(DeviceInventory, kinds.INVENTORIES, item))
+        _check_deleted_objects_exist(kinds.INVENTORIES, self.inventories, current_inventory_specs)
+        for node in sorted(labels_by_node.keys() - current_inventory_specs.keys()):
+            preview_node(node, None)
+
+        self._validate_objects_without_nodes(preview, labels_by_node)
         preview.gaps.extend(cluster.gaps)
         return preview
 
-    def _try(self, preview: Preview, inventory: DeviceInventory, today: Configuration, edit: Configuration) -> None:
-        node, status = inventory.metadata.name, inventory.status
-        affected = today is not edit and _meaning(today) != _meaning(edit)
-        if not (affected or status.problems):
+    def _add_node_effects(
+        self, preview: Preview, inventory: DeviceInventory, current: Configuration, edit: Configuration
+    ) -> None:
+        node = inventory.metadata.name
+        status = inventory.status
+        is_affected = not _is_equivalent(current, edit)
+        if not is_affected and not status.problems:
             return
-        effects, unknown = forecast(node, status, today.spec, edit, self.allowed_paths)
-        given = (*(f"DeviceProfile/{name}: " for name in self.profiles), *["resources["] * (node in self.inventories))
-        # A fault that the node has already, in an object that is no part of the edit, is not the edit's.
-        standing = {f"{each.field}: {each.message}" for each in status.problems}
-        preview.rows.extend(
-            each for each in effects if each.message.startswith(given) or (affected and each.message not in standing)
-        )
-        if affected:
-            preview.affected.append(node)
-            preview.gaps.extend(Gap(Lack.UNLISTED, message, node) for message in unknown)
+        forecast = forecast_node(node, status, current.spec, edit, self.allowed_paths)
+
+        # A problem that the node has already is blamed on the edit only if it is in one of the edit's own objects.
+        existing_problems = {(problem.field, problem.message) for problem in status.problems}
+        for effect in forecast.effects:
+            problem = effect.problem
+            is_in_edited_object = problem is not None and self._is_in_edited_object(problem, node)
+            exists_already = problem is not None and (problem.field, problem.message) in existing_problems
+            if is_in_edited_object or (is_affected and not exists_already):
+                preview.rows.append(effect)
+
+        if is_affected:
+            preview.affected_nodes.append(node)
+            preview.gaps.extend(Gap(Lack.UNLISTED, caveat, node) for caveat in forecast.caveats)
             preview.gaps.extend(from_inventories([inventory]).gaps)
             if status.fingerprint is None:
                 preview.gaps.append(Gap(Lack.NOT_READY, "no agent has reported any devices", node))
 
-    def _idle(self, nodes: Mapping[str, Labels]) -> Iterator[tuple[str, Configuration]]:
-        """The objects that apply to no node today. They may tomorrow."""
+    def _is_in_edited_object(self, problem: Problem, node: str) -> bool:
+        """Decides by the problem's field, which starts with the profile's name unless it is in the node's own spec."""
+        field_path = problem.field or ""
+        if field_path.startswith("resources["):
+            return node in self.inventories
+        return any(field_path.startswith(f"DeviceProfile/{name}: ") for name in self.profiles)
+
+    def _validate_objects_without_nodes(self, preview: Preview, labels_by_node: Mapping[str, Labels]) -> None:
+        """Tries each object that applies to no node on an empty host, because a matching node may join later."""
+        for object_name, spec in self._find_objects_without_nodes(labels_by_node):
+            edit = _configure_cached(spec, {})
+            trial = try_edit("node", InventoryStatus(), EffectiveSpec(), edit, self.allowed_paths)
+            for problem in trial.problems:
+                message = f"{object_name}: {problem.field}: {problem.message}"
+                preview.rows.append(Effect(outcome=EditOutcome.INVALID, message=message, blocks=True))
+            preview.gaps.append(Gap(Lack.UNLISTED, f"{object_name} applies to no node, so it was tried on no device"))
+
+    def _find_objects_without_nodes(self, labels_by_node: Mapping[str, Labels]) -> Iterator[tuple[str, Json]]:
+        """Yields the KIND/NAME of each such object, and its spec in the form of an inventory's spec."""
         for name, spec in self.profiles.items():
-            if spec and not any(_matches(spec, labels) for labels in nodes.values()):
-                yield f"DeviceProfile/{name}", _configured({k: it for k, it in spec.items() if k != "nodeSelector"}, {})
+            if spec and not any(_selects_node(spec, labels) for labels in labels_by_node.values()):
+                yield f"DeviceProfile/{name}", {key: value for key, value in spec.items() if key != "nodeSelector"}
         for name, spec in self.inventories.items():
-            if spec and name not in nodes:
-                yield f"DeviceInventory/{name}", _configured(spec, {})
+            if spec and name not in labels_by_node:
+                yield f"DeviceInventory/{name}", spec
+
+
+def _check_deleted_objects_exist(kind: kinds.Kind, edited: SpecsByName, current: Mapping[str, Json]) -> None:
+    for name, spec in edited.items():
+        if spec is None and name not in current:
+            raise InputError(f"--delete: the cluster has no {kind.kind} {name}")
+
+
+def _selects_node(profile: Json, labels: Labels) -> bool:
+    return has_labels(labels, profile.get("nodeSelector") or {})
+
+
+def _configure_node(inventory_spec: Json | None, profiles: SpecsByName, labels: Labels) -> Configuration:
+    """Merges a node's own spec with the profiles that select the node, as its agent would."""
+    matching_profiles = {}
+    for name, spec in profiles.items():
+        if spec and _selects_node(spec, labels):
+            # The selector has done its job. Without it, the result does not depend on the node's labels.
+            matching_profiles[name] = spec | {"nodeSelector": None}
+    return _configure_cached(inventory_spec or {}, matching_profiles)
+
+
+def _configure_cached(inventory_spec: Json, profiles: Mapping[str, Json]) -> Configuration:
+    """Parses and merges the specs. Most nodes of a fleet have the same ones, so results are cached by their JSON."""
+    return _configure_from_json(orjson.dumps([inventory_spec, profiles]))
+
+
+@lru_cache(maxsize=64)
+def _configure_from_json(specs: bytes) -> Configuration:
+    inventory_spec, profiles = orjson.loads(specs)
+    return configure(inventory_spec, None, profiles, {}, EffectiveSpec())
+
+
+def _is_equivalent(current: Configuration, edit: Configuration) -> bool:
+    """Returns whether two configurations differ at most in which object defines each part."""
+    if current is edit:  # The cache returns the same object for equal specs.
+        return True
+    if current.spec.replace(profiles=[], origins={}) != edit.spec.replace(profiles=[], origins={}):
+        return False
+    return [problem.message for problem in current.problems] == [problem.message for problem in edit.problems]

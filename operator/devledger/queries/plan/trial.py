@@ -1,4 +1,7 @@
-"""The resources that an edit changes, tried on one node by the agent's own surveyor. Pure."""
+"""Tries an edit on one node, by running the agent's surveyor on a reconstruction of its host. It does no I/O.
+
+Only the resources that the edit changes are evaluated. The result also lists what a reconstruction cannot show.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,107 +13,197 @@ from devledger.api.status import AgentStatus, Device, Problem, ServedBy, SourceS
 from devledger.devices import globs
 from devledger.devices.survey import Survey
 from devledger.ledger.configuration import Configuration
-from devledger.queries.plan.fates import Comparison, Fate, anchor, beyond, is_present, key, paired
-from devledger.queries.plan.recollection import Recollection, allowed_by
+from devledger.queries.plan.comparison import (
+    DeviceTransition,
+    SurveyComparison,
+    get_row_key,
+    get_stable_name,
+    is_present,
+    pair_with_survey,
+    subtract_groups,
+)
+from devledger.queries.plan.reconstruction import ReconstructedHost, infer_allowed_paths
 from devledger.sources.source import makes_resource_unusable
+
+# An inventory lists all of a node's GPUs, but of other devices only some. So a new group of one of these sources may
+# match more than the reconstruction has.
+_UNLISTED_MATCH_CAVEATS = {
+    "paths": "it may also match files or links that no inventory lists",
+    "usb": "it may also match devices that no inventory lists",
+    "pci": "it may also match functions that no inventory lists, and one of those may rename its IOMMU group",
+    "udev": "inventories do not have udev's properties, so it may match other devices than shown",
+}
 
 
 @dataclass
-class Trial:
-    faults: list[Problem]
-    fates: dict[str, list[Fate]] = field(default_factory=dict)
-    """By resource whose edit the agent would follow. A faulty one stays as it is."""
-    unclaimed: list[Device] = field(default_factory=list)
-    """The GPUs that no resource would have."""
-    open_ended: set[str] = field(default_factory=set)
-    """The resources that may have more devices than can be told."""
-    unknown: list[str] = field(default_factory=list)
+class EditTrial:
+    """The result of trying an edit on one node."""
 
-
-def _faults_in(problems: Sequence[Problem], origin: str | None) -> list[Problem]:
-    return [
-        each for each in problems if origin and makes_resource_unusable(each) and (each.field or "").startswith(origin)
-    ]
-
-
-def _standing(status: AgentStatus, was: str, now: str) -> Iterator[Problem]:
-    """The agent's own verdict on a resource that stays as it is, but may have moved."""
-    return (each.replace(field=(each.field or "").replace(was, now, 1)) for each in _faults_in(status.problems, was))
-
-
-def _found(before: Survey, after: Survey, origin: str, groups: Sequence[GroupSpec]) -> Iterator[Problem]:
-    # What is wrong with a spec that works today is wrong with the recollection.
-    phantoms = {problem.message for problem in before.problems}
-    yield from (each for each in _faults_in(after.problems, origin) if each.message not in phantoms)
-    for source in after.sources:
-        if source.state is SourceState.FAILED and any(group.source == source.name for group in groups):
-            yield Problem(reason=InventoryReason.SOURCE_FAILED, field=origin, message=source.message)
-
-
-def _beyond_sight(group: GroupSpec) -> str | None:
-    """What a new selector may meet. Only of GPUs does an inventory list all."""
-    return {
-        "paths": "it may also match files or links that no inventory lists",
-        "usb": "it may also match devices that no inventory lists",
-        "pci": "it may also match functions that no inventory lists, and one of those may rename its IOMMU group",
-        "udev": "inventories do not have udev's properties, so it may match other devices than shown",
-    }.get(group.source)
-
-
-def _has_one_id(group: GroupSpec) -> bool:
-    several = not group.bundle and (not group.paths or any(globs.is_glob(each.path) for each in group.paths))
-    return several and group.id is not None and "{" not in group.id.replace("{node}", "")
-
-
-def _blind_spots(old: ResourceSpec | None, new: ResourceSpec) -> Iterator[str]:
-    earlier = old.groups if old else []
-    if new.via == "DRA" and not (old and old.via == "DRA"):
-        yield "via: inventories do not tell whether the cluster has DRA and its feature gates"
-    for position, group in enumerate(new.groups):
-        if beyond([group], earlier) and (spot := _beyond_sight(group)):
-            yield f"groups[{position}]: {spot}"
-            if _has_one_id(group):
-                yield f"groups[{position}].id: every match gets this ID, which is invalid where two devices match"
-        if group.id_from and all(each.id_from != group.id_from for each in earlier):
-            yield f"groups[{position}].idFrom: only the node can read these files, which must exist and differ"
+    problems: list[Problem]
+    """What the agent would find wrong with the edited spec."""
+    transitions: dict[str, list[DeviceTransition]] = field(default_factory=dict)
+    """By resource. A resource whose edit is invalid is absent, because the agent would leave it as it is."""
+    unclaimed_gpus: list[Device] = field(default_factory=list)
+    """The GPUs that would belong to no resource."""
+    open_ended_resources: set[str] = field(default_factory=set)
+    """The resources that may have more devices than the inventory reveals."""
+    caveats: list[str] = field(default_factory=list)
+    """Messages that say what could not be predicted."""
 
 
 def try_edit(
-    node: str, status: AgentStatus, today: EffectiveSpec, edit: Configuration, allowed: Sequence[str]
-) -> Trial:
-    old, new = ({each.name: each for each in spec.resources} for spec in (today, edit.spec))
-    origins, trial = edit.spec.origins, Trial(list(edit.problems))
-    same = [name for name in new if new[name] == old.get(name)]
-    trial.faults += (fault for name in same for fault in _standing(status, today.origins[name], origins[name]))
-    if not (edited := sorted({*new, *today.origins}.difference(same))):
+    node: str, status: AgentStatus, current_spec: EffectiveSpec, edit: Configuration, allowed_paths: Sequence[str]
+) -> EditTrial:
+    trial = EditTrial(problems=list(edit.problems))
+    current_resources = {resource.name: resource for resource in current_spec.resources}
+    new_resources = {resource.name: resource for resource in edit.spec.resources}
+
+    unchanged_names = [name for name, resource in new_resources.items() if resource == current_resources.get(name)]
+    for name in unchanged_names:
+        trial.problems += _carry_over_problems(status, current_spec.origins[name], edit.spec.origins[name])
+    changed_names = sorted({*new_resources, *current_spec.origins}.difference(unchanged_names))
+    if not changed_names:
         return trial
 
-    # For a faulty resource the agent serves an earlier configuration, which no object has any more.
-    sound = {name: each for name, each in old.items() if not _faults_in(status.problems, today.origins[name])}
-    host, in_force = Recollection(status, today, edit.spec), today.replace(resources=list(sound.values()))
-    before, after = host.surveys(node, [*allowed, *allowed_by(in_force.resources)], in_force, edit.spec)
-    present = list(filter(is_present, status.devices))
-    twins = paired(present, [found.row for found in before.devices])
-    comparison = Comparison({anchor(row): row for row in (*status.detected, *present)}, twins, host.guessed)
-    trial.unclaimed = [found.row for found in after.devices if found.row.resource is None]
-    of_others = {each.name for each in status.resources if each.served_by is ServedBy.OTHER and each.capacity}
+    # For a resource that is invalid at present, the agent serves an earlier configuration that no object has any more.
+    # Such a resource is left out of the baseline.
+    valid_resources = {}
+    for name, resource in current_resources.items():
+        if not _select_fatal_problems(status.problems, current_spec.origins[name]):
+            valid_resources[name] = resource
+    baseline_spec = current_spec.replace(resources=list(valid_resources.values()))
 
-    for name in edited:
-        earlier, groups = (specs[name].groups if name in specs else [] for specs in (sound, new))
-        faults = list(_found(before, after, origins[name], groups)) if groups else []
-        trial.faults += faults
-        if faults or _faults_in(edit.problems, origins.get(name)):
+    host = ReconstructedHost(status, current_spec, edit.spec)
+    all_allowed_paths = [*allowed_paths, *infer_allowed_paths(baseline_spec.resources)]
+    baseline_survey, edit_survey = host.survey_specs(node, all_allowed_paths, baseline_spec, edit.spec)
+    trial.unclaimed_gpus = _get_surveyed_rows(edit_survey, resource=None)
+
+    present_rows = [row for row in status.devices if is_present(row)]
+    comparison = SurveyComparison(
+        rows_by_stable_name={get_stable_name(row): row for row in (*status.detected, *present_rows)},
+        baseline=pair_with_survey(present_rows, [device.row for device in baseline_survey.devices]),
+        guessed_rows=host.guessed_rows,
+    )
+
+    for name in changed_names:
+        change = _ResourceChange(name, valid_resources.get(name), new_resources.get(name), edit.spec.origins.get(name))
+        new_problems = _find_new_problems(change, baseline_survey, edit_survey)
+        trial.problems += new_problems
+        if new_problems or _select_fatal_problems(edit.problems, change.origin):
             continue
-        rows = [row for row in present if row.resource == name]
-        surveyed = [found.row for found in after.devices if found.row.resource == name]
-        trial.fates[name] = fates = list(comparison.fates(rows, surveyed, earlier, groups))
-        if name in of_others:
-            trial.fates[name] = [fate if fate.after else Fate(fate.before, fate.before) for fate in fates]
-            trial.unknown.append(f"{name}: another plugin offers it, and decides which devices pods get")
-        elif earlier and groups not in (earlier, []) and any(key(row) not in twins for row in rows):
-            trial.unknown.append(f"{origins[name]}: the inventory tells too little of some of its devices")
-        if groups:
-            trial.unknown += (f"{origins[name]}.{spot}" for spot in _blind_spots(sound.get(name), new[name]))
-        if any(map(_beyond_sight, beyond(groups, earlier))):
-            trial.open_ended.add(name)
+        rows = [row for row in present_rows if row.resource == name]
+        surveyed = _get_surveyed_rows(edit_survey, name)
+        transitions = list(comparison.compute_transitions(rows, surveyed, change.old_groups, change.new_groups))
+        if _is_offered_by_another_plugin(status, name):
+            transitions = [_keep_lost_device(transition) for transition in transitions]
+            trial.caveats.append(f"{name}: another plugin offers it, and decides which devices pods get")
+        elif change.replaces_groups and any(get_row_key(row) not in comparison.baseline for row in rows):
+            trial.caveats.append(f"{change.origin}: the inventory tells too little of some of its devices")
+        trial.transitions[name] = transitions
+        trial.caveats += _list_caveats(change)
+        if change.may_match_unlisted_devices:
+            trial.open_ended_resources.add(name)
     return trial
+
+
+@dataclass(frozen=True)
+class _ResourceChange:
+    name: str
+    old: ResourceSpec | None
+    """None if the resource is new, or is invalid at present."""
+    new: ResourceSpec | None
+    """None if the edit removes the resource, or if its new spec cannot be parsed."""
+    origin: str | None
+    """Where the edit defines the resource, such as `DeviceProfile/gpu-nodes: resources[2]`."""
+
+    @property
+    def old_groups(self) -> list[GroupSpec]:
+        return self.old.groups if self.old else []
+
+    @property
+    def new_groups(self) -> list[GroupSpec]:
+        return self.new.groups if self.new else []
+
+    @property
+    def replaces_groups(self) -> bool:
+        """Whether the resource has groups both before and after the edit, and they differ."""
+        return bool(self.old_groups and self.new_groups) and self.old_groups != self.new_groups
+
+    @property
+    def may_match_unlisted_devices(self) -> bool:
+        added_groups = subtract_groups(self.new_groups, self.old_groups)
+        return any(group.source in _UNLISTED_MATCH_CAVEATS for group in added_groups)
+
+
+def _get_surveyed_rows(survey: Survey, resource: str | None) -> list[Device]:
+    return [device.row for device in survey.devices if device.row.resource == resource]
+
+
+def _is_offered_by_another_plugin(status: AgentStatus, name: str) -> bool:
+    for resource in status.resources:
+        if resource.name == name and resource.served_by is ServedBy.OTHER and resource.capacity:
+            return True
+    return False
+
+
+def _keep_lost_device(transition: DeviceTransition) -> DeviceTransition:
+    """Undoes a loss, because no edit can take away a device that another plugin offers."""
+    return transition if transition.after else DeviceTransition(transition.before, transition.before)
+
+
+def _select_fatal_problems(problems: Sequence[Problem], origin: str | None) -> list[Problem]:
+    """Returns the problems that make the resource defined at `origin` unusable."""
+    if not origin:
+        return []
+    fatal_problems = [problem for problem in problems if makes_resource_unusable(problem)]
+    return [problem for problem in fatal_problems if (problem.field or "").startswith(origin)]
+
+
+def _carry_over_problems(status: AgentStatus, old_origin: str, new_origin: str) -> Iterator[Problem]:
+    """Yields the problems that the agent reports for an unchanged resource, which the edit may have moved."""
+    for problem in _select_fatal_problems(status.problems, old_origin):
+        yield problem.replace(field=(problem.field or "").replace(old_origin, new_origin, 1))
+
+
+def _find_new_problems(change: _ResourceChange, baseline_survey: Survey, edit_survey: Survey) -> list[Problem]:
+    if not change.new_groups:
+        return []
+    # The baseline spec works on the real host, so any problem in its survey is a flaw of the reconstruction.
+    spurious_messages = {problem.message for problem in baseline_survey.problems}
+    fatal_problems = _select_fatal_problems(edit_survey.problems, change.origin)
+    problems = [problem for problem in fatal_problems if problem.message not in spurious_messages]
+
+    used_sources = {group.source for group in change.new_groups}
+    for source in edit_survey.sources:
+        if source.state is SourceState.FAILED and source.name in used_sources:
+            problems.append(Problem(reason=InventoryReason.SOURCE_FAILED, field=change.origin, message=source.message))
+    return problems
+
+
+def _list_caveats(change: _ResourceChange) -> Iterator[str]:
+    """Yields a message for each new part of a resource whose effect only the node can show."""
+    if change.new is None or not change.new_groups:
+        return
+    was_served_by_dra = change.old is not None and change.old.via == "DRA"
+    if change.new.via == "DRA" and not was_served_by_dra:
+        yield f"{change.origin}.via: inventories do not tell whether the cluster has DRA and its feature gates"
+
+    for position, group in enumerate(change.new_groups):
+        where = f"{change.origin}.groups[{position}]"
+        if group.source in _UNLISTED_MATCH_CAVEATS and subtract_groups([group], change.old_groups):
+            yield f"{where}: {_UNLISTED_MATCH_CAVEATS[group.source]}"
+            if _may_match_several_devices(group) and _has_constant_id(group):
+                yield f"{where}.id: every match gets this ID, which is invalid where two devices match"
+        if group.id_from and all(old_group.id_from != group.id_from for old_group in change.old_groups):
+            yield f"{where}.idFrom: only the node can read these files, which must exist and differ"
+
+
+def _may_match_several_devices(group: GroupSpec) -> bool:
+    if group.bundle:
+        return False
+    return not group.paths or any(globs.is_glob(entry.path) for entry in group.paths)
+
+
+def _has_constant_id(group: GroupSpec) -> bool:
+    """Returns whether the group's ID template gives the same ID to all devices of a node."""
+    return group.id is not None and "{" not in group.id.replace("{node}", "")
