@@ -1,4 +1,8 @@
-"""The entry point. The long-running processes start without the command line's libraries."""
+"""The entry point of every devledger program.
+
+Each branch imports only its own program, so that the agent, the operator and the archive do not spend memory on the
+command line's libraries, and a command does not wait for theirs.
+"""
 
 import sys
 

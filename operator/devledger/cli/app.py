@@ -1,4 +1,4 @@
-"""The commands, and the exit status that each kind of failure gets."""
+"""Builds the command line from the commands' modules, and turns errors into exit statuses."""
 
 import sys
 from collections.abc import Iterable
@@ -12,8 +12,12 @@ from devledger.api.errors import InputError
 from devledger.cli.output import say
 from devledger.cluster.errors import ApiError
 
-# Each command by the module that has it, in the order of `--help`. A start loads only the one that it runs.
-_COMMANDS = {
+_EXIT_API_ERROR = 1
+_EXIT_BAD_INPUT = 2
+
+# The module of each command, in the order of `--help`. The module has either a function named after the command, or a
+# Typer `app` with subcommands.
+_MODULE_BY_COMMAND = {
     "devices": "devices",
     "free": "free",
     "who": "who",
@@ -34,15 +38,15 @@ _COMMANDS = {
 }
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version  # Slow to load.
+def _print_version(requested: bool) -> None:
+    if requested:
+        from importlib.metadata import version
 
         print(f"devledger {version('devledger')}")
         raise typer.Exit
 
 
-def _root(
+def _declare_global_flags(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
@@ -50,37 +54,45 @@ def _root(
     """Which physical device each pod has, and what ran on it before."""
 
 
-def _started_earlier() -> None:
-    """The entry point starts these itself. They stand here for `--help`."""
+def _do_nothing() -> None:
+    """Stands for a long-running program in `--help`. `__main__` starts those before this module is loaded."""
 
 
-def build(names: Iterable[str]) -> typer.Typer:
+def build_app(command_names: Iterable[str]) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_root)
-    for name in names:
-        module = import_module(f"devledger.cli.{_COMMANDS[name]}")
-        if command := getattr(module, name.replace("-", "_"), None):
-            app.command()(command)
+    app.callback()(_declare_global_flags)
+    for name in command_names:
+        module = import_module(f"devledger.cli.{_MODULE_BY_COMMAND[name]}")
+        function = getattr(module, name.replace("-", "_"), None)
+        if function:
+            app.command()(function)
         else:
             app.add_typer(module.app, name=name)
-    app.command("agent", help="Run a node's agent.")(_started_earlier)
-    app.command("operator", help="Run the operator.")(_started_earlier)
-    app.command("archive", help="Run the archive.")(_started_earlier)
+    app.command("agent", help="Run a node's agent.")(_do_nothing)
+    app.command("operator", help="Run the operator.")(_do_nothing)
+    app.command("archive", help="Run the archive.")(_do_nothing)
     return app
 
 
-def _fail(error: Exception, status: int) -> NoReturn:
-    say(f"devledger: {' '.join(str(error).splitlines())}")
-    sys.exit(status)
+def _choose_commands_to_load() -> list[str]:
+    """Returns only the command that is being run. Help, completion and a mistyped command need all of them."""
+    if len(sys.argv) > 1 and sys.argv[1] in _MODULE_BY_COMMAND:
+        return [sys.argv[1]]
+    return list(_MODULE_BY_COMMAND)
+
+
+def _exit_with_error(error: Exception, exit_status: int) -> NoReturn:
+    message = " ".join(str(error).splitlines())
+    say(f"devledger: {message}")
+    sys.exit(exit_status)
 
 
 def main() -> None:
-    as_plugin = Path(sys.argv[0]).name == "kubectl-devledger"
+    is_kubectl_plugin = Path(sys.argv[0]).name == "kubectl-devledger"
     try:
-        build(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)(
-            prog_name="kubectl-devledger" if as_plugin else "devledger"
-        )
+        app = build_app(_choose_commands_to_load())
+        app(prog_name="kubectl-devledger" if is_kubectl_plugin else "devledger")
     except InputError as error:
-        _fail(error, 2)
+        _exit_with_error(error, _EXIT_BAD_INPUT)
     except ApiError as error:
-        _fail(error, 1)
+        _exit_with_error(error, _EXIT_API_ERROR)

@@ -1,21 +1,23 @@
 """`devledger cleanup`: removes what an uninstall leaves behind and is safe to remove, and lists the rest."""
 
-from http import HTTPStatus
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from devledger.api import names
-from devledger.cli.connection import Connection, about_pods
-from devledger.cli.output import Format, Output, say, show, tell
-from devledger.cluster.errors import ApiError
+from devledger.cli.connection import Connection, add_pod_scope_flags
+from devledger.cli.output import Format, OutputFlag, print_result, say, warn_about_gaps
+from devledger.cluster.errors import ConflictError
 
 if TYPE_CHECKING:
     from devledger.cluster.client import Client
     from devledger.queries.leftovers import Leftover
     from devledger.queries.reader import Reader
 
-_ADVICE = {
+_TAINT_PATCH_ATTEMPTS = 8
+
+# What to tell the user about each kind of leftover that the command does not remove itself.
+_ADVICE_BY_STATE = {
     "Gated": "Gated pods never start without the operator. Delete them, and create them again without their pins.",
     "Installed": "No pinned pod can be created while the webhook is configured and no operator answers. "
     f"Run `kubectl delete mutatingwebhookconfiguration {names.WEBHOOK_CONFIGURATION}`.",
@@ -23,48 +25,62 @@ _ADVICE = {
 }
 
 
-async def _untaint(client: "Client", node: "Leftover") -> "Leftover":
-    """Taints are one list that others write too, so the patch holds only for the version that was read."""
-    from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_random
+async def _remove_taint(client: "Client", leftover: "Leftover") -> "Leftover":
+    """Removes devledger's taint from a node.
+
+    A patch replaces the whole list of taints, which other controllers write too. So it names the resourceVersion that
+    was read, and is tried again after a conflict.
+    """
+    from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random
 
     from devledger.cluster.kinds import NODES
 
-    conflict = retry_if_exception(lambda error: isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT)
-    async for attempt in AsyncRetrying(
-        retry=conflict, stop=stop_after_attempt(8), wait=wait_random(0, 0.2), reraise=True
-    ):
+    attempts = AsyncRetrying(
+        retry=retry_if_exception_type(ConflictError),
+        stop=stop_after_attempt(_TAINT_PATCH_ATTEMPTS),
+        wait=wait_random(0, 0.2),
+        reraise=True,
+    )
+    async for attempt in attempts:
         with attempt:
-            if found := await client.get(NODES, node.name):
-                kept = [taint for taint in found["spec"].get("taints", ()) if taint["key"] != names.TAINT_KEY]
-                version = {"resourceVersion": found["metadata"]["resourceVersion"]}
-                await client.patch(NODES, node.name, {"metadata": version, "spec": {"taints": kept or None}})
-    return node.replace(state="TaintRemoved")
+            node = await client.get(NODES, leftover.name)
+            if node:
+                other_taints = [taint for taint in node["spec"].get("taints", ()) if taint["key"] != names.TAINT_KEY]
+                patch = {
+                    "metadata": {"resourceVersion": node["metadata"]["resourceVersion"]},
+                    "spec": {"taints": other_taints or None},
+                }
+                await client.patch(NODES, leftover.name, patch)
+    return leftover.replace(state="TaintRemoved")
 
 
-async def _unlabel(client: "Client", node: "Leftover") -> "Leftover":
+async def _remove_labels(client: "Client", leftover: "Leftover") -> "Leftover":
     from devledger.cluster.kinds import NODES
 
-    if found := await client.get(NODES, node.name):
-        ours = [key for key in found["metadata"].get("labels", ()) if key.startswith(names.MODEL_LABEL_PREFIX)]
-        await client.patch(NODES, node.name, {"metadata": {"labels": dict.fromkeys(ours)}})
-    return node.replace(state="LabelsRemoved")
+    node = await client.get(NODES, leftover.name)
+    if node:
+        model_labels = [key for key in node["metadata"].get("labels", ()) if key.startswith(names.MODEL_LABEL_PREFIX)]
+        # A merge patch removes the keys that it sets to null.
+        await client.patch(NODES, leftover.name, {"metadata": {"labels": dict.fromkeys(model_labels, None)}})
+    return leftover.replace(state="LabelsRemoved")
 
 
-async def _unregister(client: "Client", service: "Leftover") -> "Leftover":
+async def _remove_api_service(client: "Client", leftover: "Leftover") -> "Leftover":
     from devledger.cluster.kinds import API_SERVICES
 
-    await client.delete(API_SERVICES, service.name)
-    return service.replace(state="Removed")
+    await client.delete(API_SERVICES, leftover.name)
+    return leftover.replace(state="Removed")
 
 
-_REMOVALS = {"Tainted": _untaint, "Labelled": _unlabel, "Stranded": _unregister}
+# Each function removes one kind of leftover, and returns the leftover with its new state.
+_REMOVAL_BY_STATE = {"Tainted": _remove_taint, "Labelled": _remove_labels, "Stranded": _remove_api_service}
 
 
-@about_pods
+@add_pod_scope_flags
 def cleanup(
     connection: Connection,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what is left.")] = False,
-    output: Output = Format.TABLE,
+    output: OutputFlag = Format.TABLE,
 ) -> None:
     """After an uninstall, remove devledger's taints, node labels and APIService, and list the pods that it gates."""
     from devledger.queries.leftovers import Leftovers, operator_runs
@@ -72,16 +88,21 @@ def cleanup(
     async def clean(cluster: "Reader") -> list["Leftover"]:
         if await operator_runs(cluster):
             say("An operator seems to be running still. It will put back the taints and labels that it needs.")
-        left = await Leftovers(connection.scope.only).answer(cluster)
-        tell(left.gaps)
-        return [
-            await _REMOVALS[one.state](cluster.client, one) if one.state in _REMOVALS and not dry_run else one
-            for one in left.rows
-        ]
+        answer = await Leftovers(connection.scope.only).answer(cluster)
+        warn_about_gaps(answer.gaps)
+        results = []
+        for leftover in answer.rows:
+            remove = _REMOVAL_BY_STATE.get(leftover.state)
+            if remove and not dry_run:
+                results.append(await remove(cluster.client, leftover))
+            else:
+                results.append(leftover)
+        return results
 
-    found = connection.run(clean)
-    rows = ((one.kind, one.namespace, one.name, one.state) for one in found)
-    show(output, ("KIND", "NAMESPACE", "NAME", "STATE"), rows, [one.to_json() for one in found], "Nothing is left.")
-    for state, advice in _ADVICE.items():
-        if any(one.state == state for one in found):
+    leftovers = connection.run(clean)
+    rows = [(leftover.kind, leftover.namespace, leftover.name, leftover.state) for leftover in leftovers]
+    document = [leftover.to_json() for leftover in leftovers]
+    print_result(output, ("KIND", "NAMESPACE", "NAME", "STATE"), rows, document, "Nothing is left.")
+    for state, advice in _ADVICE_BY_STATE.items():
+        if any(leftover.state == state for leftover in leftovers):
             say(advice)

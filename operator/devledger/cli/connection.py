@@ -1,6 +1,7 @@
-"""kubectl's flags, and the cluster that they lead to.
+"""kubectl's connection flags, and the connection to the cluster that they describe.
 
-`--help` and completion load every command's module. So each loads its query, and this one the client, when it runs.
+Typer derives a command's flags from its function's signature. So that no command has to repeat kubectl's flags, the
+decorator `add_connection_flags` adds them to the signature, and passes their values on as one `Connection`.
 """
 
 import functools
@@ -24,15 +25,21 @@ Command = Callable[..., None]
 
 @dataclass(frozen=True)
 class Connection:
+    """The values of kubectl's flags. Nothing connects until `ask` or `run` is called."""
+
     kubeconfig: str | None = None
     context: str | None = None
     namespace: str | None = None
     all_namespaces: bool = False
 
     @classmethod
-    def among(cls, arguments: dict[str, Any]) -> "Connection":
-        """Takes its own out of a command's arguments."""
-        return cls(**{name: arguments.pop(name) for name in cls.__annotations__ if name in arguments})
+    def pop_from(cls, arguments: dict[str, Any]) -> "Connection":
+        """Removes the connection's flags from a command's arguments, and builds a `Connection` from them."""
+        values = {}
+        for name in cls.__annotations__:
+            if name in arguments:
+                values[name] = arguments.pop(name)
+        return cls(**values)
 
     @property
     def scope(self) -> "Scope":
@@ -44,47 +51,53 @@ class Connection:
         return self.run(query.answer)
 
     def run(self, work: Callable[["Reader"], Awaitable[T]]) -> T:
+        """Connects to the cluster, runs `work` in a new event loop and returns its result."""
         startup.import_aiohttp_without_roots()
         import asyncio
 
         from devledger.cluster.client import connect
         from devledger.queries.reader import Reader
 
-        async def session() -> T:
+        async def connect_and_work() -> T:
             async with connect(self.kubeconfig, self.context) as client:
                 return await work(Reader(client))
 
-        return asyncio.run(session())
+        return asyncio.run(connect_and_work())
 
 
-def connected(namespace: str | None = None, all_namespaces: str | None = None) -> Callable[[Command], Command]:
-    """Gives a command kubectl's flags in place of its first parameter, a `Connection`.
+def add_connection_flags(
+    namespace_help: str | None = None, all_namespaces_help: str | None = None
+) -> Callable[[Command], Command]:
+    """Returns a decorator that replaces a command's first parameter, a `Connection`, with kubectl's flags.
 
-    The arguments are the help for -n and -A. As kubectl does, a command with no use for one accepts it all the same.
+    -n and -A are hidden unless they have a help text. As in kubectl, a command with no use for them still accepts them.
     """
-    file = "The kubeconfig, in place of $KUBECONFIG or ~/.kube/config."
     options = {
-        "namespace": typer.Option("--namespace", "-n", metavar="NAME", help=namespace, hidden=not namespace),
-        "all_namespaces": typer.Option("--all-namespaces", "-A", help=all_namespaces, hidden=not all_namespaces),
-        "kubeconfig": typer.Option(metavar="FILE", help=file),
+        "namespace": typer.Option("--namespace", "-n", metavar="NAME", help=namespace_help, hidden=not namespace_help),
+        "all_namespaces": typer.Option(
+            "--all-namespaces", "-A", help=all_namespaces_help, hidden=not all_namespaces_help
+        ),
+        "kubeconfig": typer.Option(metavar="FILE", help="The kubeconfig, in place of $KUBECONFIG or ~/.kube/config."),
         "context": typer.Option(metavar="NAME", help="The kubeconfig's context to use."),
     }
-    flags = [
-        flag.replace(annotation=Annotated[flag.annotation, options[name]])
-        for name, flag in inspect.signature(Connection).parameters.items()
-    ]
+    connection_flags = []
+    for name, parameter in inspect.signature(Connection).parameters.items():
+        connection_flags.append(parameter.replace(annotation=Annotated[parameter.annotation, options[name]]))
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_flags(**arguments: Any) -> None:
-            command(Connection.among(arguments), **arguments)
+        def run_with_connection(**arguments: Any) -> None:
+            connection = Connection.pop_from(arguments)
+            command(connection, **arguments)
 
-        _, *own = inspect.signature(command).parameters.values()
-        with_flags.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-        with_flags.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
-        return with_flags
+        _connection, *command_flags = inspect.signature(command).parameters.values()
+        all_flags = [*command_flags, *connection_flags]
+        run_with_connection.__signature__ = inspect.Signature(all_flags)  # type: ignore[attr-defined]
+        run_with_connection.__annotations__ = {flag.name: flag.annotation for flag in all_flags}
+        return run_with_connection
 
     return decorate
 
 
-about_pods = connected("Only this namespace's pods.", "Pods of all namespaces.")
+# The decorator for commands that list pods, where -n and -A choose which pods.
+add_pod_scope_flags = add_connection_flags("Only this namespace's pods.", "Pods of all namespaces.")

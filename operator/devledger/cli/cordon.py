@@ -1,16 +1,19 @@
-"""`devledger cordon` and `uncordon`: take one device out of service, and put it back."""
+"""`devledger cordon` and `uncordon`: take one device out of service, and put it back.
+
+`cordon` writes a DeviceCordon, of which each user has their own for a device. The agent and the operator act on it,
+and the command watches its status to report their progress.
+"""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from devledger.api import durations
 from devledger.api.errors import InputError
-from devledger.cli.connection import Connection, connected
-from devledger.cli.output import printable, say, tell
-from devledger.cli.past import no_such_device
-from devledger.cli.who import DeviceArgument
+from devledger.cli.connection import Connection, add_connection_flags
+from devledger.cli.device_argument import DeviceArgument, exit_with_unknown_device, parse_device_argument
+from devledger.cli.output import exit_with_failure, make_printable, say, warn_about_gaps
 
 if TYPE_CHECKING:
     from devledger.api.cordon import CordonStatus, DeviceCordon
@@ -18,98 +21,143 @@ if TYPE_CHECKING:
     from devledger.queries.cordons import Target
     from devledger.queries.reader import Reader
 
-_REASON_LENGTH = 1024
-_SILENCE_SECONDS = 60
+_MAX_REASON_LENGTH = 1024
+_WATCH_IDLE_TIMEOUT_SECONDS = 60
+_DEFAULT_TIMEOUT_SECONDS = 30
+_DEFAULT_DRAIN_TIMEOUT_SECONDS = 600
 
 
-def _report(line: str) -> None:
-    print(printable(line), flush=True)
+def _print_progress(line: str) -> None:
+    print(make_printable(line), flush=True)
 
 
-def _fail(message: str) -> NoReturn:
-    say(f"devledger: {message}")
-    raise typer.Exit(1)
+def _parse_reason(text: str) -> str:
+    reason = text.strip()
+    if not 0 < len(reason) <= _MAX_REASON_LENGTH:
+        raise InputError(f"--reason: must have 1 to {_MAX_REASON_LENGTH} characters")
+    if not reason.isprintable():  # Other people's terminals will show it.
+        raise InputError("--reason: must be one line of plain text")
+    return reason
 
 
-async def _target(cluster: "Reader", device: str, *, cordoned: bool) -> "Target | None":
+def _parse_timeout(text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        return durations.seconds(text)
+    except ValueError as error:
+        raise InputError(f"--timeout: {error}") from None
+
+
+async def _find_target(cluster: "Reader", device: str, *, cordoned: bool) -> "Target | None":
+    """Finds the one device that the user means.
+
+    If several match and `cordoned` is set, only those with a cordon count, and the result is None if none has one.
+    """
     from devledger.queries.cordons import Cordonable
 
-    if not (query := device.strip()):
-        raise InputError("ID: is empty; `devledger devices` lists the IDs")
-    answer = await Cordonable(query, cordoned).answer(cluster)
+    device = parse_device_argument(device)
+    answer = await Cordonable(device, cordoned).answer(cluster)
     if not answer.found:
-        no_such_device(query, answer.gaps)
-    tell(answer.gaps)
-    return next(iter(answer.rows), None)
+        exit_with_unknown_device(device, answer.gaps)
+    warn_about_gaps(answer.gaps)
+    return answer.rows[0] if answer.rows else None
 
 
-async def _ensure(client: "Client", target: "Target", reason: str, drain: bool | None) -> "DeviceCordon":
-    """Makes the caller's own cordon of the device, or brings it up to date."""
+async def _apply_cordon(client: "Client", target: "Target", reason: str, drain: bool | None) -> "DeviceCordon":
+    """Creates or updates the user's own cordon of the device. If `drain` is None, a cordon keeps its setting."""
     from devledger.api.cordon import CordonSpec, DeviceCordon, cordon_name, in_words
     from devledger.cluster.kinds import CORDONS, SELF_REVIEWS
 
-    by = (await client.create(SELF_REVIEWS, {"metadata": {}}))["status"]["userInfo"]["username"]
-    name = cordon_name(target.node, target.row.id, by)
-    own = next((one for one in target.cordons if one.metadata.name == name), None)
-    for other in target.cordons:
-        if other is not own:
-            say(f"{other.spec.device} is also {in_words(other.note)}.")
-    drain = bool(own and own.spec.drain) if drain is None else drain
+    self_review = await client.create(SELF_REVIEWS, {"metadata": {}})
+    username = self_review["status"]["userInfo"]["username"]
+    name = cordon_name(target.node, target.row.id, username)
+
+    own_cordon = None
+    for existing in target.cordons:
+        if existing.metadata.name == name:
+            own_cordon = existing
+        else:
+            say(f"{existing.spec.device} is also {in_words(existing.note)}.")
+    if drain is None:
+        drain = bool(own_cordon and own_cordon.spec.drain)
     spec = CordonSpec(
-        node=target.node, device=target.row.id, hardware_id=target.row.hardware_id, reason=reason, by=by, drain=drain
+        node=target.node,
+        device=target.row.id,
+        hardware_id=target.row.hardware_id,
+        reason=reason,
+        by=username,
+        drain=drain,
     )
-    if own and own.spec == spec:
-        _report(f"devicecordon/{name} unchanged")
-        return own
-    if own:
-        written = await client.patch(CORDONS, name, {"spec": spec.model_dump()})
-    else:
+
+    if own_cordon is None:
         written = await client.create(CORDONS, {"metadata": {"name": name}, "spec": spec.to_json()})
-    _report(f"devicecordon/{name} {'configured' if own else 'created'}")
+        _print_progress(f"devicecordon/{name} created")
+    elif own_cordon.spec != spec:
+        # The patch includes the fields that have their default value, so that it also resets those.
+        written = await client.patch(CORDONS, name, {"spec": spec.model_dump()})
+        _print_progress(f"devicecordon/{name} configured")
+    else:
+        _print_progress(f"devicecordon/{name} unchanged")
+        return own_cordon
     return DeviceCordon.model_validate(written)
 
 
-def _show_progress(before: "CordonStatus | None", now: "CordonStatus") -> None:
+def _print_drain_progress(previous: "CordonStatus | None", current: "CordonStatus") -> None:
+    """Prints what has happened to the device's holders between two statuses."""
     from devledger.api.cordon import HolderState
 
-    earlier = before.holders if before else []
-    for holder in earlier:
-        if all(holder.pod_uid != other.pod_uid for other in now.holders):
-            _report(f"pod {holder.namespace}/{holder.pod} has ended")
-    for holder in now.holders:
-        if holder not in earlier and (holder.message or holder.state is HolderState.EVICTED):
-            news = f"is not evicted: {holder.message}" if holder.message else "is evicted, and ending"
-            _report(f"pod {holder.namespace}/{holder.pod} {news}")
+    previous_holders = previous.holders if previous else []
+    current_pod_uids = {holder.pod_uid for holder in current.holders}
+    for holder in previous_holders:
+        if holder.pod_uid not in current_pod_uids:
+            _print_progress(f"pod {holder.namespace}/{holder.pod} has ended")
+    for holder in current.holders:
+        if holder in previous_holders:
+            continue
+        if holder.message:
+            _print_progress(f"pod {holder.namespace}/{holder.pod} is not evicted: {holder.message}")
+        elif holder.state is HolderState.EVICTED:
+            _print_progress(f"pod {holder.namespace}/{holder.pod} is evicted, and ending")
 
 
-async def _follow(client: "Client", written: "DeviceCordon", seconds: float) -> "CordonStatus | None":
-    """The operator's last word on the cordon, once it is settled or the time is up."""
+async def _wait_until_settled(client: "Client", name: str, timeout_seconds: float) -> "CordonStatus | None":
+    """Watches a cordon until it is settled or the time is up.
+
+    Returns the latest status, or None if the operator has written none for the cordon's present spec.
+    """
     import asyncio
 
     from devledger.api.cordon import DeviceCordon
     from devledger.cluster.kinds import CORDONS
     from devledger.cluster.watch import Cache, Watch
 
-    news = asyncio.Queue[DeviceCordon | None]()
-    cache = Cache(DeviceCordon.model_validate, lambda _key, _old, new: news.put_nowait(new))
-    watch = Watch(client, CORDONS, cache, silence=_SILENCE_SECONDS, fields=f"metadata.name={written.metadata.name}")
-    last = None
+    updates = asyncio.Queue[DeviceCordon | None]()  # None means that the cordon was deleted.
+    cache = Cache(DeviceCordon.model_validate, lambda _key, _old, new: updates.put_nowait(new))
+    watch = Watch(client, CORDONS, cache, silence=_WATCH_IDLE_TIMEOUT_SECONDS, fields=f"metadata.name={name}")
+    latest_status = None
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
-            watching = tasks.create_task(watch.run())
-            while seen := await news.get():
-                if seen.status.observed_generation == seen.metadata.generation:
-                    if seen.spec.drain:
-                        _show_progress(last, seen.status)
-                    if (last := seen.status).settled:
-                        break
-            watching.cancel()
-        if seen is None:
-            _fail("somebody has deleted the cordon")
-    return last
+        async with asyncio.timeout(timeout_seconds), asyncio.TaskGroup() as tasks:
+            watch_task = tasks.create_task(watch.run())
+            while True:
+                update = await updates.get()
+                if update is None:
+                    break
+                if update.status.observed_generation != update.metadata.generation:
+                    continue
+                if update.spec.drain:
+                    _print_drain_progress(latest_status, update.status)
+                latest_status = update.status
+                if latest_status.settled:
+                    break
+            watch_task.cancel()
+        # This is outside the TaskGroup, which would wrap the exit in an ExceptionGroup.
+        if update is None:
+            exit_with_failure("somebody has deleted the cordon")
+    return latest_status
 
 
-@connected()
+@add_connection_flags()
 def cordon(
     connection: Connection,
     device: DeviceArgument,
@@ -122,49 +170,48 @@ def cordon(
     ] = None,
 ) -> None:
     """Take one device out of service. Its node and the other devices keep working."""
-    if not 0 < len(reason := reason.strip()) <= _REASON_LENGTH:
-        raise InputError(f"--reason: must have 1 to {_REASON_LENGTH} characters")
-    if not reason.isprintable():  # Other people's terminals will show it.
-        raise InputError("--reason: must be one line of plain text")
-    try:
-        seconds = None if timeout is None else durations.seconds(timeout)
-    except ValueError as error:
-        raise InputError(f"--timeout: {error}") from None
+    reason = _parse_reason(reason)
+    timeout_seconds = _parse_timeout(timeout)
 
-    async def work(cluster: "Reader") -> None:
+    async def cordon_and_wait(cluster: "Reader") -> None:
         from devledger.api.cordon import CordonPhase
 
-        target = await _target(cluster, device, cordoned=False)
+        target = await _find_target(cluster, device, cordoned=False)
         assert target is not None
-        written = await _ensure(cluster.client, target, reason, drain)
-        if seconds == 0:
+        applied = await _apply_cordon(cluster.client, target, reason, drain)
+        if timeout_seconds == 0:
             return
-        status = await _follow(cluster.client, written, seconds or (600 if written.spec.drain else 30))
+
+        default_seconds = _DEFAULT_DRAIN_TIMEOUT_SECONDS if applied.spec.drain else _DEFAULT_TIMEOUT_SECONDS
+        status = await _wait_until_settled(cluster.client, applied.metadata.name, timeout_seconds or default_seconds)
         if status is None:
-            _fail("timed out, and the cordon stays; `devledger doctor` tells whether the operator runs")
+            exit_with_failure("timed out, and the cordon stays; `devledger doctor` tells whether the operator runs")
         outcome = f"{target} is {status.phase}: {status.message}"
-        if status.phase is not CordonPhase.CORDONED:
-            _fail(outcome if status.settled else f"timed out, and the operator goes on; {outcome}")
-        _report(outcome)
+        if status.phase is CordonPhase.CORDONED:
+            _print_progress(outcome)
+        elif status.settled:
+            exit_with_failure(outcome)
+        else:
+            exit_with_failure(f"timed out, and the operator goes on; {outcome}")
 
-    connection.run(work)
+    connection.run(cordon_and_wait)
 
 
-@connected()
+@add_connection_flags()
 def uncordon(connection: Connection, device: DeviceArgument) -> None:
     """Put a device back into service: delete all its cordons, whoever made them."""
     from devledger.api.cordon import in_words
     from devledger.cluster.kinds import CORDONS
 
-    async def work(cluster: "Reader") -> None:
-        target = await _target(cluster, device, cordoned=True)
+    async def delete_cordons(cluster: "Reader") -> None:
+        target = await _find_target(cluster, device, cordoned=True)
         cordons = target.cordons if target else []
-        for one in cordons:
-            await cluster.client.delete(CORDONS, one.metadata.name)
-            _report(f"{one.spec.node}/{one.spec.device} is no longer {in_words(one.note)}")
+        for existing in cordons:
+            await cluster.client.delete(CORDONS, existing.metadata.name)
+            _print_progress(f"{existing.spec.node}/{existing.spec.device} is no longer {in_words(existing.note)}")
         if target and target.whole:
-            _fail(f"{target} stays out of service with its card; run `devledger uncordon {target.whole}`")
+            exit_with_failure(f"{target} stays out of service with its card; run `devledger uncordon {target.whole}`")
         if not cordons:
-            _report(f"{target or device} is not cordoned")
+            _print_progress(f"{target or device} is not cordoned")
 
-    connection.run(work)
+    connection.run(delete_cordons)

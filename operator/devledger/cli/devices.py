@@ -1,65 +1,118 @@
-"""`devledger devices`: every device with its holders."""
+"""`devledger devices`: lists every device with its holders."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from devledger.api.model import Json, format_time
-from devledger.cli.connection import Connection, about_pods
-from devledger.cli.output import Cell, Column, Format, Output, marks, mebibytes, show, tell
-from devledger.cli.select import Select, selector_of
+from devledger.api.model import Json
+from devledger.cli.connection import Connection, add_pod_scope_flags
+from devledger.cli.output import (
+    Cell,
+    Column,
+    Columns,
+    Format,
+    OutputFlag,
+    build_incomplete_field,
+    format_memory,
+    format_time_cell,
+    print_result,
+    warn_about_gaps,
+)
+from devledger.cli.select_flag import SelectFlag, parse_select_flags
 
 if TYPE_CHECKING:
+    from devledger.api.status import Device
     from devledger.queries.devices import Listed
 
-_COLUMNS: tuple[Column | str, ...] = (
-    *("NODE", "ID", "RESOURCE", "MODEL", "HEALTH", "HOLDERS"),
-    *(Column(header, wide=True) for header in ("REPLICAS", "SERIAL", "NUMA", "PATHS", "REASON")),
-    *(Column(header, sparse=True) for header in ("MEMORY", "MISSING-SINCE", "SAME-AS", "INCOMPLETE")),
-    *(Column(header, wide=True, sparse=True) for header in ("ISLAND", "PCI")),
-    *(Column(header, sparse=True) for header in ("CORDON-REASON", "CORDONED-BY", "CORDONED-SINCE")),
+_COLUMNS: Columns = (
+    "NODE",
+    "ID",
+    "RESOURCE",
+    "MODEL",
+    "HEALTH",
+    "HOLDERS",
+    Column("REPLICAS", wide=True),
+    Column("SERIAL", wide=True),
+    Column("NUMA", wide=True),
+    Column("PATHS", wide=True),
+    Column("REASON", wide=True),
+    Column("MEMORY", sparse=True),
+    Column("MISSING-SINCE", sparse=True),
+    Column("SAME-AS", sparse=True),
+    Column("INCOMPLETE", sparse=True),
+    Column("ISLAND", wide=True, sparse=True),
+    Column("PCI", wide=True, sparse=True),
+    Column("CORDON-REASON", sparse=True),
+    Column("CORDONED-BY", sparse=True),
+    Column("CORDONED-SINCE", sparse=True),
     Column("HARDWARE-ID", wide=True),
 )
 
 
-def _cells(row: "Listed") -> tuple[Cell, ...]:
+def _format_health(device: "Device") -> str:
+    words: list[str] = [device.health]
+    if device.ignored:
+        words.append("ignored")
+    if device.cordoned:
+        words.append("cordoned")
+    elif device.withheld:
+        words.append("withheld")
+    if device.stale:
+        words.append("stale")
+    return ",".join(words)
+
+
+def _build_cells(row: "Listed") -> tuple[Cell, ...]:
     device = row.device
-    flags = [
-        flag for flag in ("ignored", "cordoned" if device.cordoned else "withheld", "stale") if getattr(device, flag)
-    ]
-    note = device.cordon
-    cordon = (note.reason, note.by, format_time(note.since) if note.since else None) if note else (None,) * 3
-    holders = ",".join(f"{one.namespace}/{one.pod}" for one in row.holders)
-    missing_since = format_time(device.missing_since) if device.missing_since else None
+    cordon = device.cordon
     return (
-        *(row.node, device.id, device.resource, device.model, ",".join([device.health, *flags]), holders),
-        *(device.replicas or 1, device.serial, device.numa_node, ",".join(device.paths), device.reason),
-        *(mebibytes(row.memory_mib), missing_since, ",".join(device.same_as), ",".join(row.incomplete)),
-        *(None if row.island is None else str(row.island), device.pci_bus_id),
-        *cordon,
+        row.node,
+        device.id,
+        device.resource,
+        device.model,
+        _format_health(device),
+        ",".join(f"{holder.namespace}/{holder.pod}" for holder in row.holders),
+        device.replicas or 1,
+        device.serial,
+        device.numa_node,
+        ",".join(device.paths),
+        device.reason,
+        format_memory(row.memory_mib),
+        format_time_cell(device.missing_since),
+        ",".join(device.same_as),
+        ",".join(row.incomplete),
+        # The island is given as text, because a sparse column would take the number 0 for an empty cell.
+        None if row.island is None else str(row.island),
+        device.pci_bus_id,
+        cordon.reason if cordon else None,
+        cordon.by if cordon else None,
+        format_time_cell(cordon.since) if cordon else None,
         device.hardware_id,
     )
 
 
-def _document(row: "Listed") -> Json:
-    holders = [holder.to_json() for holder in row.holders]
-    island = {} if row.island is None else {"island": row.island}
-    return {"node": row.node, **row.device.to_json(), **island, "holders": holders, **marks(row.incomplete)}
+def _build_json_row(row: "Listed") -> Json:
+    json_row: Json = {"node": row.node, **row.device.to_json()}
+    if row.island is not None:
+        json_row["island"] = row.island
+    json_row["holders"] = [holder.to_json() for holder in row.holders]
+    return json_row | build_incomplete_field(row.incomplete)
 
 
-@about_pods
+@add_pod_scope_flags
 def devices(
     connection: Connection,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this node's devices.")] = None,
-    select: Select = None,
-    output: Output = Format.TABLE,
+    select: SelectFlag = None,
+    output: OutputFlag = Format.TABLE,
 ) -> None:
     """List every device with its holders."""
     from devledger.queries.devices import Devices
 
-    answer = connection.ask(Devices(node, connection.scope, selector_of(select)))
-    empty = f"No devices found: {answer.why_empty}." if answer.why_empty else "No devices found."
-    show(output, _COLUMNS, map(_cells, answer.rows), list(map(_document, answer.rows)), empty)
-    tell(answer.gaps)
+    answer = connection.ask(Devices(node, connection.scope, parse_select_flags(select)))
+    document = [_build_json_row(row) for row in answer.rows]
+    empty_message = f"No devices found: {answer.why_empty}." if answer.why_empty else "No devices found."
+    print_result(output, _COLUMNS, map(_build_cells, answer.rows), document, empty_message)
+    warn_about_gaps(answer.gaps)
     if not answer.found:
         raise typer.Exit(1)

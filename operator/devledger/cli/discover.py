@@ -1,4 +1,4 @@
-"""`devledger discover`: what an agent on this host would report, with no cluster."""
+"""`devledger discover`: shows what an agent on this host would report. It needs no cluster."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,53 +8,91 @@ import typer
 
 from devledger.api import names
 from devledger.api.errors import InputError
-from devledger.cli.output import Cell, Column, Format, Output, say, show, show_document
+from devledger.cli.output import Cell, Column, Columns, Format, OutputFlag, print_document, print_result, say
 
 if TYPE_CHECKING:
     from devledger.api.spec import InventorySpec
     from devledger.api.status import AgentStatus, Device
 
-_REVIEW = "Without a nodeSelector this applies to every node. Take out any resource that another plugin serves."
-_COLUMNS: tuple[Column | str, ...] = (
+_REVIEW_ADVICE = "Without a nodeSelector this applies to every node. Take out any resource that another plugin serves."
+_COLUMNS: Columns = (
     "ID",
     "RESOURCE",
     "MODEL",
     "HEALTH",
     "REPLICAS",
     "PATHS",
-    *(Column(header, wide=True) for header in ("SOURCE", "SERIAL", "INDEX", "NUMA", "PCI", "PORT", "PARENT", "REASON")),
+    Column("SOURCE", wide=True),
+    Column("SERIAL", wide=True),
+    Column("INDEX", wide=True),
+    Column("NUMA", wide=True),
+    Column("PCI", wide=True),
+    Column("PORT", wide=True),
+    Column("PARENT", wide=True),
+    Column("REASON", wide=True),
 )
 
 
-def _cells(row: "Device") -> list[Cell]:
-    health = ",".join([row.health, *["Ignored"] * row.ignored, *["Withheld"] * row.withheld])
-    narrow: list[Cell] = [row.id, row.resource, row.model, health, row.replicas or 1, ",".join(row.paths)]
-    return [*narrow, row.source, row.serial, row.index, row.numa_node, row.pci_bus_id, row.port, row.parent, row.reason]
+def _build_cells(row: "Device") -> tuple[Cell, ...]:
+    health: list[str] = [row.health]
+    if row.ignored:
+        health.append("Ignored")
+    if row.withheld:
+        health.append("Withheld")
+    return (
+        row.id,
+        row.resource,
+        row.model,
+        ",".join(health),
+        row.replicas or 1,
+        ",".join(row.paths),
+        row.source,
+        row.serial,
+        row.index,
+        row.numa_node,
+        row.pci_bus_id,
+        row.port,
+        row.parent,
+        row.reason,
+    )
 
 
-def _absolute(flag: str, paths: list[str] | None) -> tuple[str, ...]:
-    every = tuple(part for path in paths or () for part in path.split(",") if part)
-    for path in every:
+def _parse_absolute_paths(flag: str, values: list[str] | None) -> tuple[str, ...]:
+    """Parses a flag that may be repeated, and whose values may be lists with commas."""
+    paths = []
+    for value in values or ():
+        paths += [path for path in value.split(",") if path]
+    for path in paths:
         if not path.startswith("/"):
             raise InputError(f"{flag}: {path} must be an absolute path on the host")
-    return every
+    return tuple(paths)
 
 
-def _warn(status: "AgentStatus", failures: Sequence[str] = ()) -> None:
+def _print_warnings(status: "AgentStatus", suggestion_failures: Sequence[str] = ()) -> None:
     from devledger.api.status import SourceState
 
-    failed = (source for source in status.sources if source.state == SourceState.FAILED)
-    for failure in (*failures, *(f"the source {source.name} has failed: {source.message}" for source in failed)):
+    for failure in suggestion_failures:
         say(f"warning: {failure}")
+    for source in status.sources:
+        if source.state == SourceState.FAILED:
+            say(f"warning: the source {source.name} has failed: {source.message}")
     for problem in status.problems:
-        say(": ".join(filter(None, ("warning", problem.field, problem.message))))
+        parts = ("warning", problem.field, problem.message)
+        say(": ".join(part for part in parts if part))
 
 
-def _print_profile(spec: "InventorySpec", output: Format) -> None:
-    kind = {"apiVersion": names.API_VERSION, "kind": "DeviceProfile"}
-    profile = kind | {"metadata": {"name": "suggested"}, "spec": spec.to_json()}
-    show_document(output, profile)
-    say(_REVIEW if spec.resources else "No GPUs, VFIO or SR-IOV functions, USB serial ports or cameras found.")
+def _print_suggested_profile(spec: "InventorySpec", output: Format) -> None:
+    profile = {
+        "apiVersion": names.API_VERSION,
+        "kind": "DeviceProfile",
+        "metadata": {"name": "suggested"},
+        "spec": spec.to_json(),
+    }
+    print_document(output, profile)
+    if spec.resources:
+        say(_REVIEW_ADVICE)
+    else:
+        say("No GPUs, VFIO or SR-IOV functions, USB serial ports or cameras found.")
 
 
 def discover(
@@ -77,7 +115,7 @@ def discover(
     suggest: Annotated[
         bool, typer.Option("--suggest", help="Print a DeviceProfile that serves this host's devices.")
     ] = False,
-    output: Output = Format.TABLE,
+    output: OutputFlag = Format.TABLE,
 ) -> None:
     """Show the devices that this host would report, with no cluster."""
     import asyncio
@@ -93,18 +131,23 @@ def discover(
     if suggest and files:
         raise InputError("--suggest writes a spec, so it takes none with -f")
     spec, node = read_spec(files or [], node_name)
-    host = Host(
-        host_root.resolve(), node, _absolute("--allow-path", allow_path), _absolute("--driver-root", driver_root)
-    )
+    allowed_paths = _parse_absolute_paths("--allow-path", allow_path)
+    driver_roots = _parse_absolute_paths("--driver-root", driver_root)
+    host = Host(host_root.resolve(), node, allowed_paths, driver_roots)
+
     if suggest:
-        suggested, failures = asyncio.run(suggest_spec(host))
-        _print_profile(suggested, output)
-        _warn(asyncio.run(preview_status(host, merge(suggested))), failures)
+        suggested_spec, failures = asyncio.run(suggest_spec(host))
+        _print_suggested_profile(suggested_spec, output)
+        suggested_status = asyncio.run(preview_status(host, merge(suggested_spec)))
+        _print_warnings(suggested_status, failures)
         return
+
     status = asyncio.run(preview_status(host, spec))
     for problem in status.problems:
         if problem.reason in (InventoryReason.INVALID_SPEC, InventoryReason.TOO_MANY_DEVICES):
             raise InputError(f"{problem.field}: {problem.message}")
-    empty = "No devices found." if spec.resources else "No GPUs found. Other devices need a spec: pass one with -f."
-    show(output, _COLUMNS, map(_cells, status.devices), status.to_json(), empty)
-    _warn(status)
+    empty_message = "No devices found."
+    if not spec.resources:
+        empty_message = "No GPUs found. Other devices need a spec: pass one with -f."
+    print_result(output, _COLUMNS, map(_build_cells, status.devices), status.to_json(), empty_message)
+    _print_warnings(status)

@@ -7,37 +7,45 @@ from typing import TYPE_CHECKING
 import typer
 
 from devledger.api import names
-from devledger.cli.connection import Connection, connected
-from devledger.cli.output import Format, Output, printable, show
+from devledger.cli.connection import Connection, add_connection_flags
+from devledger.cli.output import Format, OutputFlag, make_printable, print_result
 
 if TYPE_CHECKING:
     from devledger.queries.checks import Finding
 
-_SHOWN = 10
+_MAX_FINDINGS_PER_CHECK = 10
+_LEVEL_WIDTH = 9
+_FINDING_KEYS = ("check", "level", "subject", "message", "remedy")
 
 
-def lines(report: Iterable["Finding"], most: int | None) -> Iterator[str]:
-    """The report as text, with at `most` so many findings of a check. A table would cut the remedies short."""
+def lines(report: Iterable["Finding"], max_per_check: int | None) -> Iterator[str]:
+    """Formats the report as lines of text. It is not a table, because that would cut the remedies short."""
+    indent = " " * _LEVEL_WIDTH
     for check, group in groupby(report, key=lambda finding: finding.check):
         findings = list(group)
-        for finding in findings[:most]:
-            yield f"{finding.level:<9}{': '.join(filter(None, (check, finding.subject, finding.message)))}"
+        for finding in findings[:max_per_check]:
+            text = ": ".join(part for part in (check, finding.subject, finding.message) if part)
+            yield f"{finding.level:<{_LEVEL_WIDTH}}{text}"
             if finding.remedy:
-                yield f"{'':<9}{finding.remedy}"
-        if most and len(findings) > most:
-            yield f"{'':<9}{check}: {len(findings) - most} more; -o wide lists them all."
+                yield f"{indent}{finding.remedy}"
+        if max_per_check and len(findings) > max_per_check:
+            yield f"{indent}{check}: {len(findings) - max_per_check} more; -o wide lists them all."
 
 
-@connected(namespace=f"The namespace that devledger is installed in, if not {names.DEFAULT_NAMESPACE}.")
-def doctor(connection: Connection, output: Output = Format.TABLE) -> None:
+@add_connection_flags(namespace_help=f"The namespace that devledger is installed in, if not {names.DEFAULT_NAMESPACE}.")
+def doctor(connection: Connection, output: OutputFlag = Format.TABLE) -> None:
     """Check an installation, and name the remedy for each problem."""
     from devledger.queries.doctor import Doctor, passed
 
     report = connection.ask(Doctor(connection.namespace or names.DEFAULT_NAMESPACE)).rows
-    if output in (Format.TABLE, Format.WIDE):
-        print(*map(printable, lines(report, _SHOWN if output is Format.TABLE else None)), sep="\n")
+    if output.is_table:
+        max_per_check = _MAX_FINDINGS_PER_CHECK if output is Format.TABLE else None
+        print("\n".join(make_printable(line) for line in lines(report, max_per_check)))
     else:
-        found, keys = [finding.to_json() for finding in report], ("check", "level", "subject", "message", "remedy")
-        show(output, [key.upper() for key in keys], ([finding.get(key) for key in keys] for finding in found), found)
+        document = [finding.to_json() for finding in report]
+        rows = []
+        for json_finding in document:
+            rows.append([json_finding.get(key) for key in _FINDING_KEYS])
+        print_result(output, [key.upper() for key in _FINDING_KEYS], rows, document)
     if not passed(report):
         raise typer.Exit(1)

@@ -1,47 +1,96 @@
-"""`devledger free`: free capacity by model."""
+"""`devledger free`: shows free capacity by model."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from devledger.cli.connection import Connection, connected
-from devledger.cli.output import Cell, Column, Format, Output, mebibytes, say, show, tell
-from devledger.cli.select import Select, selector_of
+from devledger.cli.connection import Connection, add_connection_flags
+from devledger.cli.output import (
+    Cell,
+    Column,
+    Columns,
+    Format,
+    OutputFlag,
+    format_memory,
+    print_result,
+    say,
+    warn_about_gaps,
+)
+from devledger.cli.select_flag import SelectFlag, parse_select_flags
 
 if TYPE_CHECKING:
     from devledger.queries.free import Capacity
 
-_CORDONS_TOLD = 5
-_COLUMNS: tuple[Column | str, ...] = (
-    *("RESOURCE", "MODEL", "NODES", "CAPACITY", "USED", "UNAVAILABLE", "FREE", "MOST-ON-A-NODE"),
-    *(Column(header, wide=True) for header in ("DEVICES", "IDLE-DEVICES")),
-    *(
-        Column(header, sparse=True)
-        for header in ("MEMORY", "MEMORY-USED", "MEMORY-FREE", "LARGEST-SHARE", "INCOMPLETE", "CORDONED")
-    ),
+_MAX_CORDONS_SHOWN = 5
+_COLUMNS: Columns = (
+    "RESOURCE",
+    "MODEL",
+    "NODES",
+    "CAPACITY",
+    "USED",
+    "UNAVAILABLE",
+    "FREE",
+    "MOST-ON-A-NODE",
+    Column("DEVICES", wide=True),
+    Column("IDLE-DEVICES", wide=True),
+    Column("MEMORY", sparse=True),
+    Column("MEMORY-USED", sparse=True),
+    Column("MEMORY-FREE", sparse=True),
+    Column("LARGEST-SHARE", sparse=True),
+    Column("INCOMPLETE", sparse=True),
+    Column("CORDONED", sparse=True),
 )
 
 
-def _cells(row: "Capacity") -> tuple[Cell, ...]:
+def _build_cells(row: "Capacity") -> tuple[Cell, ...]:
     return (
-        *(row.resource, row.model, row.nodes, row.capacity, row.used, row.unavailable, row.free, row.most_on_a_node),
-        *(row.devices, row.idle_devices),
-        *map(mebibytes, (row.memory_mib, row.memory_used_mib, row.memory_free_mib, row.largest_share_mib)),
-        *(",".join(row.incomplete), len(row.cordoned)),
+        row.resource,
+        row.model,
+        row.nodes,
+        row.capacity,
+        row.used,
+        row.unavailable,
+        row.free,
+        row.most_on_a_node,
+        row.devices,
+        row.idle_devices,
+        format_memory(row.memory_mib),
+        format_memory(row.memory_used_mib),
+        format_memory(row.memory_free_mib),
+        format_memory(row.largest_share_mib),
+        ",".join(row.incomplete),
+        len(row.cordoned),
     )
 
 
-@connected(namespace="With the archive: the namespace in which you have rights, if you may not read inventories.")
-def free(connection: Connection, select: Select = None, output: Output = Format.TABLE) -> None:
-    """Show free capacity by model."""
+def _report_cordons(rows: Iterable["Capacity"]) -> None:
+    """Says who cordoned the first few devices and why, since cordons explain missing capacity."""
     from devledger.api.cordon import in_words
+
+    cordons_by_device = {}
+    for row in rows:
+        for cordoned in row.cordoned:
+            cordons_by_device[f"{cordoned.node}/{cordoned.device}"] = cordoned.cordon
+
+    for device, cordon in list(cordons_by_device.items())[:_MAX_CORDONS_SHOWN]:
+        say(f"{device} is {in_words(cordon)}.")
+    omitted_count = len(cordons_by_device) - _MAX_CORDONS_SHOWN
+    if omitted_count > 0:
+        say(f"And {omitted_count} more; `kubectl get dcordon` lists them.")
+
+
+@add_connection_flags(
+    namespace_help="With the archive: the namespace in which you have rights, if you may not read inventories."
+)
+def free(connection: Connection, select: SelectFlag = None, output: OutputFlag = Format.TABLE) -> None:
+    """Show free capacity by model."""
     from devledger.queries.free_in_namespace import FreeInNamespace
 
-    answer = connection.ask(FreeInNamespace(selector_of(select), connection.namespace))
-    empty = f"No node offers such a device: {answer.why_empty}." if answer.why_empty else "No node offers any device."
-    show(output, _COLUMNS, map(_cells, answer.rows), [row.to_json() for row in answer.rows], empty)
-    cordons = {f"{one.node}/{one.device}": one.cordon for row in answer.rows for one in row.cordoned}
-    if not output.structured:
-        for device, cordon in list(cordons.items())[:_CORDONS_TOLD]:
-            say(f"{device} is {in_words(cordon)}.")
-        if len(cordons) > _CORDONS_TOLD:
-            say(f"And {len(cordons) - _CORDONS_TOLD} more; `kubectl get dcordon` lists them.")
-    tell(answer.gaps)
+    answer = connection.ask(FreeInNamespace(parse_select_flags(select), connection.namespace))
+    empty_message = "No node offers any device."
+    if answer.why_empty:
+        empty_message = f"No node offers such a device: {answer.why_empty}."
+    document = [row.to_json() for row in answer.rows]
+    print_result(output, _COLUMNS, map(_build_cells, answer.rows), document, empty_message)
+    if not output.is_structured:
+        _report_cordons(answer.rows)
+    warn_about_gaps(answer.gaps)

@@ -1,26 +1,30 @@
-"""`devledger handler`."""
+"""`devledger handler test`: sends a sample notification through a DeviceHandler.
+
+The operator sends the sample, because only that shows whether it can reach the receiver and read the Secret.
+The command writes a request ID to the handler's `status.test`, and polls until the operator adds the results.
+"""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from devledger.api import names
-from devledger.cli.connection import Connection, connected
-from devledger.cli.output import Format, Output, show
+from devledger.cli.connection import Connection, add_connection_flags
+from devledger.cli.output import Format, OutputFlag, print_result
 from devledger.cluster.errors import ConflictError, NoAnswerError, NotFoundError
 
 if TYPE_CHECKING:
     from devledger.api.handler import TestResult
     from devledger.queries.reader import Reader
 
-_GRACE_SECONDS = 20  # Beyond the webhook's own time limit. A new leader has taken over by then.
+# How long to wait beyond the webhook's own timeout. It is enough for a new leader to take over.
+_GRACE_SECONDS = 20
 _POLL_SECONDS = 0.1
 
 app = typer.Typer(no_args_is_help=True, help="Work with DeviceHandlers.")
 
 
-async def _sample(cluster: "Reader", name: str, namespace: str) -> list["TestResult"]:
-    """The operator sends it, since only that shows whether the operator can reach the receiver and read the Secret."""
+async def _request_test(cluster: "Reader", name: str, namespace: str) -> list["TestResult"]:
     import asyncio
     import time
     import uuid
@@ -29,38 +33,50 @@ async def _sample(cluster: "Reader", name: str, namespace: str) -> list["TestRes
     from devledger.api.handler import DeviceHandler
     from devledger.cluster.kinds import HANDLERS
 
-    async def read() -> DeviceHandler:
-        if handler := await cluster.get(DeviceHandler, HANDLERS, name, namespace):
+    async def read_handler() -> DeviceHandler:
+        handler = await cluster.get(DeviceHandler, HANDLERS, name, namespace)
+        if handler:
             return handler
-        raise NotFoundError(cluster.gaps[0].message if cluster.gaps else f"{namespace} has no DeviceHandler {name}")
+        if cluster.gaps:  # The handler exists, but cannot be parsed.
+            raise NotFoundError(cluster.gaps[0].message)
+        raise NotFoundError(f"{namespace} has no DeviceHandler {name}")
 
-    webhook, asked = (await read()).spec.webhook, str(uuid.uuid4())
-    patience = _GRACE_SECONDS + (durations.seconds(webhook.timeout) if webhook else 0)
-    deadline = time.monotonic() + patience
-    request = {"status": {"test": {"id": asked, "results": None}}}
+    handler = await read_handler()
+    timeout_seconds: float = _GRACE_SECONDS
+    if handler.spec.webhook:
+        timeout_seconds += durations.seconds(handler.spec.webhook.timeout)
+    deadline = time.monotonic() + timeout_seconds
+
+    request_id = str(uuid.uuid4())
+    request = {"status": {"test": {"id": request_id, "results": None}}}
     await cluster.client.patch(HANDLERS, name, request, namespace, subresource="status")
     while time.monotonic() < deadline:
         await asyncio.sleep(_POLL_SECONDS)
-        if (test := (await read()).status.test) is None or test.id != asked:
+        handler = await read_handler()
+        test = handler.status.test
+        if test is None or test.id != request_id:
             raise ConflictError(f"somebody else is testing {name}; try again")
         if test.results:
             return test.results
+
+    # The request is withdrawn, so that an operator that starts later does not send the sample unexpectedly.
     await cluster.client.patch(HANDLERS, name, {"status": {"test": None}}, namespace, subresource="status")
     raise NoAnswerError(
-        f"no operator answered in {patience:.0f} s; `devledger doctor` tells if one leads in {namespace}"
+        f"no operator answered in {timeout_seconds:.0f} s; `devledger doctor` tells if one leads in {namespace}"
     )
 
 
 @app.command("test")
-@connected(namespace=f"The namespace that devledger is installed in, if not {names.DEFAULT_NAMESPACE}.")
+@add_connection_flags(namespace_help=f"The namespace that devledger is installed in, if not {names.DEFAULT_NAMESPACE}.")
 def send_sample(
     connection: Connection,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A DeviceHandler.")],
-    output: Output = Format.WIDE,
+    output: OutputFlag = Format.WIDE,
 ) -> None:
     """Have the operator send a handler a sample, and show the answer. No Job is started and nothing is cordoned."""
-    results = connection.run(lambda cluster: _sample(cluster, name, connection.namespace or names.DEFAULT_NAMESPACE))
-    rows = ((each.action, "ok" if each.passed else "failed", each.answer) for each in results)
-    show(output, ("ACTION", "RESULT", "ANSWER"), rows, [each.to_json() for each in results])
-    if not all(each.passed for each in results):
+    namespace = connection.namespace or names.DEFAULT_NAMESPACE
+    results = connection.run(lambda cluster: _request_test(cluster, name, namespace))
+    rows = ((result.action, "ok" if result.passed else "failed", result.answer) for result in results)
+    print_result(output, ("ACTION", "RESULT", "ANSWER"), rows, [result.to_json() for result in results])
+    if not all(result.passed for result in results):
         raise typer.Exit(1)

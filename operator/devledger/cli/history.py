@@ -1,65 +1,96 @@
-"""`devledger history`: what ran, on what, and how it ended."""
+"""`devledger history`: lists the pods that ran, the devices that they had, and how they ended."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from devledger.cli.output import ESTIMATES, Cell, Column, Format, Output, mebibytes, moment, say, show, tell
-from devledger.cli.past import Asking, Failed, about_the_past, caveats
+from devledger.cli.output import (
+    ESTIMATED_TIME_NOTE,
+    Cell,
+    Column,
+    Columns,
+    Format,
+    OutputFlag,
+    format_memory,
+    format_time_cell,
+    print_result,
+    say,
+    warn_about_gaps,
+)
+from devledger.cli.past import FailedFlag, PastFlags, add_past_flags, build_completeness_fields
 
 if TYPE_CHECKING:
     from devledger.history.records import HoldRecord
 
-_ROWS_OF_A_TABLE = 200
-_COLUMNS: tuple[Column | str, ...] = (
-    *("NODE", "NAMESPACE", "POD", "DEVICES", "FROM", "UNTIL", "OUTCOME"),
-    *(Column(header, wide=True) for header in ("EXIT", "OWNER", "MODEL", "LABELS")),
+_DEFAULT_TABLE_ROWS = 200
+_COLUMNS: Columns = (
+    "NODE",
+    "NAMESPACE",
+    "POD",
+    "DEVICES",
+    "FROM",
+    "UNTIL",
+    "OUTCOME",
+    Column("EXIT", wide=True),
+    Column("OWNER", wide=True),
+    Column("MODEL", wide=True),
+    Column("LABELS", wide=True),
     Column("SHARE", sparse=True),
     Column("RESTARTS", sparse=True),
     Column("ENDED_BY", wide=True),
 )
 
 
-def _cells(hold: "HoldRecord") -> tuple[Cell, ...]:
-    times = moment(hold.started_at, estimated=hold.start_estimated), moment(hold.ended_at, estimated=hold.end_estimated)
-    models = ",".join(dict.fromkeys(use.model for use in hold.uses if use.model))
-    labels = ",".join(f"{key}={value}" for key, value in hold.labels.items())
-    shares = ",".join(str(mebibytes(use.memory_mib)) for use in hold.uses if use.memory_mib)
-    ending = hold.outcome or ("Ended" if hold.ended_at else "Running"), hold.exit_code
+def _format_outcome(hold: "HoldRecord") -> str:
+    if hold.outcome:
+        return hold.outcome
+    return "Ended" if hold.ended_at else "Running"
+
+
+def _build_cells(hold: "HoldRecord") -> tuple[Cell, ...]:
+    distinct_models = dict.fromkeys(use.model for use in hold.uses if use.model)
+    labels = [f"{key}={value}" for key, value in hold.labels.items()]
+    memory_shares = [str(format_memory(use.memory_mib)) for use in hold.uses if use.memory_mib]
     return (
         hold.node,
         hold.namespace,
         hold.pod,
         ",".join(hold.devices),
-        *times,
-        *ending,
+        format_time_cell(hold.started_at, estimated=hold.start_estimated),
+        format_time_cell(hold.ended_at, estimated=hold.end_estimated),
+        _format_outcome(hold),
+        hold.exit_code,
         hold.owner,
-        models,
-        labels,
-        shares,
+        ",".join(distinct_models),
+        ",".join(labels),
+        ",".join(memory_shares),
         hold.restarts or None,
         hold.ended_by,
     )
 
 
-@about_the_past
+@add_past_flags
 def history(
-    asking: Asking,
-    failed: Failed = False,
+    flags: PastFlags,
+    failed: FailedFlag = False,
     limit: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=10**9, help=f"Only the latest N. A table has {_ROWS_OF_A_TABLE}."),
+        typer.Option(metavar="N", min=1, max=10**9, help=f"Only the latest N. A table has {_DEFAULT_TABLE_ROWS}."),
     ] = None,
-    output: Output = Format.TABLE,
+    output: OutputFlag = Format.TABLE,
 ) -> None:
     """List what ran, on which devices, and how it ended; the latest first."""
     from devledger.queries.history import History
 
-    is_table = output in (Format.TABLE, Format.WIDE)
-    answer = asking.ask(History(asking.filter(failed=failed), limit or (_ROWS_OF_A_TABLE if is_table else None)))
-    marks = caveats(answer.gaps)
-    document = [hold.to_json() | marks for hold in answer.rows if output.structured]
-    show(output, _COLUMNS, map(_cells, answer.rows), document, "No hold is known that matches.")
-    if not output.structured and any(hold.start_estimated or hold.end_estimated for hold in answer.rows):
-        say(ESTIMATES)
-    tell(answer.gaps)
+    if limit is None and output.is_table:
+        limit = _DEFAULT_TABLE_ROWS
+    answer = flags.ask(History(flags.build_filter(failed=failed), limit))
+
+    document = []
+    if output.is_structured:  # A history can be long, so it is serialised only if it will be printed.
+        completeness = build_completeness_fields(answer.gaps)
+        document = [hold.to_json() | completeness for hold in answer.rows]
+    print_result(output, _COLUMNS, map(_build_cells, answer.rows), document, "No hold is known that matches.")
+    if not output.is_structured and any(hold.start_estimated or hold.end_estimated for hold in answer.rows):
+        say(ESTIMATED_TIME_NOTE)
+    warn_about_gaps(answer.gaps)

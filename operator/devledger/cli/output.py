@@ -1,6 +1,7 @@
 """How commands print: results on standard output in the form that `-o` asks for, messages on standard error.
 
-Cells and messages hold text from pods and hardware, so nothing here reads markup or lets a control code through.
+Cells and messages contain text from pods and hardware, which cannot be trusted. So nothing here interprets markup, and
+control characters are always escaped.
 """
 
 import codecs
@@ -8,12 +9,12 @@ import csv
 import json
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from itertools import groupby
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from rich.cells import cell_len, set_cell_size
@@ -21,12 +22,12 @@ from rich.cells import cell_len, set_cell_size
 if TYPE_CHECKING:
     from devledger.queries.query import Gap
 
-ESTIMATES = "A time with ~ is an estimate: nobody saw it happen."
+ESTIMATED_TIME_NOTE = "A time with ~ is an estimate: nobody saw it happen."
 
-_GAP = "   "
-_NARROWEST = 12
-_GAPS_TOLD = 3
-_FORMULA_STARTS = ("=", "+", "-", "@")
+_COLUMN_SEPARATOR = "   "
+_MIN_SHORTENED_WIDTH = 12
+_MAX_WARNINGS_PER_REASON = 3
+_FORMULA_PREFIXES = ("=", "+", "-", "@")
 
 
 class Format(StrEnum):
@@ -37,11 +38,15 @@ class Format(StrEnum):
     CSV = "csv"
 
     @property
-    def structured(self) -> bool:
+    def is_structured(self) -> bool:
         return self in (Format.JSON, Format.YAML)
 
+    @property
+    def is_table(self) -> bool:
+        return self in (Format.TABLE, Format.WIDE)
 
-Output = Annotated[
+
+OutputFlag = Annotated[
     Format, typer.Option("--output", "-o", case_sensitive=False, help="How to print. Only `table` shortens cells.")
 ]
 
@@ -52,116 +57,198 @@ Cell = str | float | None
 class Column:
     header: str
     wide: bool = False
-    """Shown only by `-o wide` and `-o csv`."""
+    """Whether the column is left out of the default table. `-o wide` and `-o csv` show it."""
     sparse: bool = False
-    """A table has it only where some row has a value for it."""
+    """Whether a table leaves the column out when no row has a value for it. CSV always has it."""
 
 
-def _encoding() -> str:
+Columns = Sequence[Column | str]
+"""A plain header stands for a column that is always shown."""
+
+
+def _get_stdout_encoding() -> str:
     return codecs.lookup(sys.stdout.encoding or "utf-8").name
 
 
-def printable(text: str) -> str:
-    """`text` on one line, with each character that a terminal would act on or cannot show spelt as an escape."""
+def make_printable(text: str) -> str:
+    """Returns the text on one line, with an escape for each character that a terminal would act on or cannot show."""
     if not text.isprintable():
-        text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-    return text if text.isascii() else text.encode(_encoding(), "backslashreplace").decode(_encoding())
+        text = "".join(_escape_if_unprintable(character) for character in text)
+    if text.isascii():
+        return text
+    encoding = _get_stdout_encoding()
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _escape_if_unprintable(character: str) -> str:
+    return character if character.isprintable() else character.encode("unicode_escape").decode()
 
 
 def say(message: str) -> None:
-    """Tell the user something that is not the result."""
-    print(printable(message), file=sys.stderr)
+    """Prints a message that is not part of the result. It goes to standard error, so it stays out of pipes."""
+    print(make_printable(message), file=sys.stderr)
 
 
-def tell(gaps: Iterable["Gap"]) -> None:
-    """Say what an answer may lack: the first few gaps of each kind."""
-    for reason, group in groupby(sorted(gaps, key=lambda gap: gap.reason), key=lambda gap: gap.reason):
-        messages = list(dict.fromkeys(gap.message for gap in group))
-        for message in messages[:_GAPS_TOLD]:
+def exit_with_failure(message: str) -> NoReturn:
+    """Ends a command whose input was valid, but which could not do what was asked."""
+    say(f"devledger: {message}")
+    raise typer.Exit(1)
+
+
+def warn_about_gaps(gaps: Iterable["Gap"]) -> None:
+    """Prints what an answer may be missing. Only the first few warnings of each reason are shown."""
+    gaps_by_reason: defaultdict[str, list[Gap]] = defaultdict(list)
+    for gap in gaps:
+        gaps_by_reason[gap.reason].append(gap)
+
+    for reason in sorted(gaps_by_reason):
+        messages = list(dict.fromkeys(gap.message for gap in gaps_by_reason[reason]))
+        for message in messages[:_MAX_WARNINGS_PER_REASON]:
             say(f"warning: {message}")
-        if messages[_GAPS_TOLD:]:
-            say(f"warning: and {len(messages) - _GAPS_TOLD} more of the kind {reason}.")
+        omitted_count = len(messages) - _MAX_WARNINGS_PER_REASON
+        if omitted_count > 0:
+            say(f"warning: and {omitted_count} more of the kind {reason}.")
 
 
-def mebibytes(amount: int | None) -> Cell:
-    """As a selector or `devledger.io/memory` takes it."""
-    if amount is None:
+def format_count(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def format_memory(mebibytes: int | None) -> Cell:
+    """Formats an amount of memory in the form that a selector or `devledger.io/memory` accepts."""
+    if mebibytes is None:
         return None
-    return f"{amount // 1024}Gi" if amount and amount % 1024 == 0 else f"{amount}Mi"
+    if mebibytes and mebibytes % 1024 == 0:
+        return f"{mebibytes // 1024}Gi"
+    return f"{mebibytes}Mi"
 
 
-def moment(time: datetime | None, *, estimated: bool = False) -> Cell:
-    from devledger.api.model import format_time  # Slow to load.
+def format_time_cell(time: datetime | None, *, estimated: bool = False) -> Cell:
+    from devledger.api.model import format_time
 
-    return "~" * estimated + format_time(time) if time else None
-
-
-def marks(reasons: Sequence[str]) -> dict[str, list[str]]:
-    """The key that tells a reader of JSON that the answer is not whole."""
-    return {"incomplete": list(map(str, reasons))} if reasons else {}
+    if time is None:
+        return None
+    return f"~{format_time(time)}" if estimated else format_time(time)
 
 
-def show(
-    output: Format, columns: Sequence[Column | str], rows: Iterable[Sequence[Cell]], document: object, empty: str = ""
+def build_incomplete_field(reasons: Sequence[str]) -> dict[str, list[str]]:
+    """Returns the JSON field that says why an answer is incomplete. A complete answer has no such field."""
+    if not reasons:
+        return {}
+    return {"incomplete": [str(reason) for reason in reasons]}
+
+
+def print_result(
+    output: Format, columns: Columns, rows: Iterable[Sequence[Cell]], document: object, empty_message: str = ""
 ) -> None:
-    """Print a result: `document` as JSON or YAML, else `rows`. An empty table gives way to the message `empty`."""
-    if output.structured:
-        show_document(output, document)
+    """Prints `document` as JSON or YAML, or `rows` as a table or CSV. `empty_message` replaces a table without rows.
+
+    JSON and YAML do not consume `rows`, so a caller that passes an iterator does not pay for building the cells.
+    """
+    if output.is_structured:
+        print_document(output, document)
         return
-    every = [Column(column) if isinstance(column, str) else column for column in columns]
+
     rows = list(rows)
-    shown = [
-        position
-        for position, column in enumerate(every)
-        if output is not Format.TABLE or not column.wide
-        if output is Format.CSV or not column.sparse or any(row[position] for row in rows)
-    ]
-    headers = [every[position].header for position in shown]
-    cells = [[row[position] for position in shown] for row in rows]
+    headers = []
+    positions = []
+    for position, column_or_header in enumerate(columns):
+        column = Column(column_or_header) if isinstance(column_or_header, str) else column_or_header
+        if _is_column_shown(column, output, cells=(row[position] for row in rows)):
+            headers.append(column.header)
+            positions.append(position)
+    shown_rows = []
+    for row in rows:
+        shown_rows.append([row[position] for position in positions])
+
     if output is Format.CSV:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(headers)
-        writer.writerows(map(_csv_cell, row) for row in cells)
-    elif cells:
-        print(table(headers, cells, _terminal_width() if output is Format.TABLE else None))
-    elif empty:
-        say(empty)
+        _print_csv(headers, shown_rows)
+    elif shown_rows:
+        max_width = _get_terminal_width() if output is Format.TABLE else None
+        print(format_table(headers, shown_rows, max_width))
+    elif empty_message:
+        say(empty_message)
 
 
-def show_document(output: Format, document: object) -> None:
-    """Print plain data as JSON if that was asked for, else as YAML."""
+def _is_column_shown(column: Column, output: Format, cells: Iterable[Cell]) -> bool:
+    if output is Format.CSV:
+        return True
+    if column.wide and output is Format.TABLE:
+        return False
+    return not column.sparse or any(cells)
+
+
+def print_document(output: Format, document: object) -> None:
+    """Prints plain data as JSON if that was asked for, and as YAML otherwise."""
     if output is Format.JSON:
         print(json.dumps(document, indent=2))
     else:
-        from devledger.cli.yaml_text import to_yaml  # Slow to load.
+        from devledger.cli.yaml_text import to_yaml
 
-        print(to_yaml([document], unicode=_encoding() == "utf-8"), end="")
+        print(to_yaml([document], unicode=_get_stdout_encoding() == "utf-8"), end="")
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]], width: int | None = None) -> str:
-    """Aligned columns, as kubectl prints them. The widest are shortened until a line fits `width`."""
-    lines = [list(headers), *(["<none>" if c in (None, "") else printable(str(c)) for c in row] for row in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+def format_table(headers: Sequence[str], rows: Iterable[Sequence[Cell]], width: int | None = None) -> str:
+    """Aligns the columns as kubectl does. If `width` is given, the widest columns are shortened so that lines fit."""
+    text_rows = [list(headers)]
+    for row in rows:
+        text_rows.append([_format_table_cell(cell) for cell in row])
+
+    # `cell_len` counts terminal cells, of which a Chinese character takes two.
+    column_widths = [max(map(cell_len, column)) for column in zip(*text_rows, strict=True)]
     if width is not None:
-        room = width - len(_GAP) * (len(widths) - 1)
-        cap = next((cap for cap in range(room, _NARROWEST, -1) if sum(min(w, cap) for w in widths) <= room), _NARROWEST)
-        widths = [min(w, max(cap, len(header))) for w, header in zip(widths, headers, strict=True)]
-    return "\n".join(_GAP.join(map(_fitted, line, widths)).rstrip() for line in lines)
+        limit = _find_column_width_limit(column_widths, width)
+        for position, header in enumerate(headers):
+            limit_keeping_header = max(limit, len(header))
+            column_widths[position] = min(column_widths[position], limit_keeping_header)
+
+    lines = []
+    for text_row in text_rows:
+        fitted_cells = map(_fit_to_width, text_row, column_widths)
+        lines.append(_COLUMN_SEPARATOR.join(fitted_cells).rstrip())
+    return "\n".join(lines)
 
 
-def _fitted(text: str, width: int) -> str:
+def _format_table_cell(cell: Cell) -> str:
+    return "<none>" if cell in (None, "") else make_printable(str(cell))
+
+
+def _find_column_width_limit(column_widths: Sequence[int], line_width: int) -> int:
+    """Returns the largest limit on the width of each column with which a line fits."""
+    available = line_width - len(_COLUMN_SEPARATOR) * (len(column_widths) - 1)
+    for limit in range(available, _MIN_SHORTENED_WIDTH, -1):
+        if sum(min(width, limit) for width in column_widths) <= available:
+            return limit
+    return _MIN_SHORTENED_WIDTH
+
+
+def _fit_to_width(text: str, width: int) -> str:
+    """Pads the text with spaces, or shortens it and marks the cut."""
     if cell_len(text) <= width:
         return set_cell_size(text, width)
-    return set_cell_size(text, width - 1) + ("…" if _encoding() == "utf-8" else ">")
+    ellipsis = "…" if _get_stdout_encoding() == "utf-8" else ">"
+    return set_cell_size(text, width - 1) + ellipsis
 
 
-def _terminal_width() -> int | None:
-    return (os.get_terminal_size(sys.stdout.fileno()).columns or None) if sys.stdout.isatty() else None
+def _get_terminal_width() -> int | None:
+    """Returns None if the output is not a terminal, or is one that reports no width."""
+    if not sys.stdout.isatty():
+        return None
+    return os.get_terminal_size(sys.stdout.fileno()).columns or None
 
 
-def _csv_cell(cell: Cell) -> Cell:
+def _print_csv(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(headers)
+    for row in rows:
+        writer.writerow([_format_csv_cell(cell) for cell in row])
+
+
+def _format_csv_cell(cell: Cell) -> Cell:
     if not isinstance(cell, str):
         return cell
-    text = printable(cell)
-    # A spreadsheet would run such a cell as a formula; the apostrophe makes it text.
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+    text = make_printable(cell)
+    if text.lstrip().startswith(_FORMULA_PREFIXES):
+        # A spreadsheet would run this cell as a formula. The apostrophe makes it text.
+        return f"'{text}"
+    return text

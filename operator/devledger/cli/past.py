@@ -1,17 +1,18 @@
-"""The flags that `history`, `usage` and `suspects` share, and how they ask their question."""
+"""The flags that `history`, `usage` and `suspects` share, and how these commands run their query."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from devledger.api.errors import InputError
-from devledger.cli.connection import Command, Connection, about_pods
-from devledger.cli.output import marks, moment, say, tell
+from devledger.cli.connection import Command, Connection, add_pod_scope_flags
+from devledger.cli.device_argument import DEVICE_HELP, exit_with_unknown_device
+from devledger.cli.output import build_incomplete_field, format_time_cell, say
 
 if TYPE_CHECKING:
     from devledger.history.filters import Filter
@@ -20,66 +21,72 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Failed = Annotated[bool, typer.Option("--failed", help="Only pods that failed. A deleted or evicted one did not.")]
-_Text = str | None
+FailedFlag = Annotated[bool, typer.Option("--failed", help="Only pods that failed. A deleted or evicted one did not.")]
+HistoriesFlag = Annotated[
+    str | None, typer.Option(metavar="FILE", help="In place of a cluster, `kubectl get dhist,dinv -o json`; or -.")
+]
 
 
-def parsed(flag: str, parse: Callable[[str], T], text: str) -> T:
+def parse_flag(flag: str, parse: Callable[[str], T], text: str) -> T:
+    """Parses a flag's value, and puts the flag's name in front of any error."""
     try:
         return parse(text)
     except InputError as error:
         raise InputError(f"{flag}: {error}") from None
 
 
-def parsed_time(flag: str, text: str | None) -> datetime | None:
+def parse_time_flag(flag: str, text: str | None) -> datetime | None:
     from devledger.api.model import now
     from devledger.history import parsing
 
-    return None if text is None else parsed(flag, functools.partial(parsing.moment, now=now()), text)
+    if text is None:
+        return None
+    return parse_flag(flag, functools.partial(parsing.moment, now=now()), text)
 
 
-def no_such_device(text: str, gaps: Iterable["Gap"]) -> NoReturn:
-    tell(gaps)
-    say(f'devledger: no device matches "{text}"; `devledger devices` lists them')
-    raise typer.Exit(1)
-
-
-def caveats(gaps: list["Gap"]) -> dict[str, object]:
-    """What each row of JSON says of an answer that is not whole."""
+def build_completeness_fields(gaps: list["Gap"]) -> dict[str, object]:
+    """Returns the fields that each JSON row gets if the answer is incomplete."""
     from devledger.queries.query import lacks, whole_from
 
-    start = moment(whole_from(gaps))
-    return marks(lacks(gaps)) | ({"completeSince": start} if start else {})
+    fields: dict[str, object] = {**build_incomplete_field(lacks(gaps))}
+    complete_since = format_time_cell(whole_from(gaps))
+    if complete_since:
+        fields["completeSince"] = complete_since
+    return fields
 
 
 @dataclass(frozen=True)
-class Asking:
-    connection: Connection
-    device: Annotated[_Text, typer.Option(metavar="ID", help="An ID, its start, NODE/ID, a serial or a path.")] = None
-    node: Annotated[_Text, typer.Option(metavar="NAME", help="Only this node's devices.")] = None
-    resource: Annotated[_Text, typer.Option(metavar="NAME", help="Only this resource's devices.")] = None
-    model: Annotated[_Text, typer.Option(metavar="NAME", help="Only devices of this model.")] = None
-    pod: Annotated[_Text, typer.Option(metavar="NAME", help="Only pods with this name or UID.")] = None
-    owner: Annotated[_Text, typer.Option(metavar="KIND/NAME", help="Only its pods, like Job/train.")] = None
-    selector: Annotated[
-        _Text, typer.Option("--selector", "-l", metavar="KEY=VALUE,...", help="Only pods with these labels.")
-    ] = None
-    since: Annotated[_Text, typer.Option(metavar="WHEN", help="From 7d ago, a date or a time; UTC by default.")] = None
-    until: Annotated[_Text, typer.Option(metavar="WHEN", help="Up to, and not including, then.")] = None
-    histories: Annotated[
-        _Text, typer.Option(metavar="FILE", help="In place of a cluster, `kubectl get dhist,dinv -o json`; or -.")
-    ] = None
+class PastFlags:
+    """The values of the shared flags. Each field after `connection` declares one flag."""
 
-    def filter(self, *, failed: bool = False) -> "Filter":
+    connection: Connection
+    device: Annotated[str | None, typer.Option(metavar="ID", help=DEVICE_HELP)] = None
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this node's devices.")] = None
+    resource: Annotated[str | None, typer.Option(metavar="NAME", help="Only this resource's devices.")] = None
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only devices of this model.")] = None
+    pod: Annotated[str | None, typer.Option(metavar="NAME", help="Only pods with this name or UID.")] = None
+    owner: Annotated[str | None, typer.Option(metavar="KIND/NAME", help="Only its pods, like Job/train.")] = None
+    selector: Annotated[
+        str | None, typer.Option("--selector", "-l", metavar="KEY=VALUE,...", help="Only pods with these labels.")
+    ] = None
+    since: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="From 7d ago, a date or a time; UTC by default.")
+    ] = None
+    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Up to, and not including, then.")] = None
+    histories: HistoriesFlag = None
+
+    def build_filter(self, *, failed: bool = False) -> "Filter":
         from devledger.history import owners, parsing
         from devledger.history.filters import Filter
 
+        # An empty value, as from an unset shell variable, must not match everything. An empty -l does, as in kubectl.
         for flag, text in vars(self).items():
             if isinstance(text, str) and not text.strip() and flag != "selector":
                 raise InputError(f"--{flag}: is empty")
-        since, until = parsed_time("--since", self.since), parsed_time("--until", self.until)
+        since = parse_time_flag("--since", self.since)
+        until = parse_time_flag("--until", self.until)
         if since and until and since >= until:
-            raise InputError(f"--since: {moment(since)} is not before --until, {moment(until)}")
+            raise InputError(f"--since: {format_time_cell(since)} is not before --until, {format_time_cell(until)}")
         return Filter(
             devices=(self.device.strip(),) if self.device else (),
             resource=self.resource,
@@ -88,39 +95,44 @@ class Asking:
             namespace=self.connection.scope.only or None,
             pod=self.pod and self.pod.removeprefix("pod/"),
             owners=owners.spellings(self.owner) if self.owner else (),
-            labels=parsed("--selector", parsing.label_terms, self.selector or ""),
+            labels=parse_flag("--selector", parsing.label_terms, self.selector or ""),
             failed=failed,
             since=since,
             until=until,
         )
 
     def ask(self, question: "Question[T]") -> "Answer[T]":
-        """Says which tier answered."""
+        """Answers from the file of `--histories`, or else from the cluster, and prints where the answer came from."""
         import asyncio
         from dataclasses import replace
 
         from devledger.queries.saved import read_past
 
         if self.histories:
-            answer = asyncio.run(question.of(read_past(self.histories, question.wanted)))
+            saved_past = read_past(self.histories, question.wanted)
+            answer = asyncio.run(question.of(saved_past))
         else:
             answer = self.connection.ask(replace(question, everywhere=self.connection.all_namespaces))
         say(f"From {answer.source}.")
         if not answer.found:
-            no_such_device(self.device or "", answer.gaps)
+            exit_with_unknown_device(self.device or "", answer.gaps)
         if answer.why_empty:
             say(answer.why_empty)
         return answer
 
 
-def about_the_past(command: Command) -> Command:
-    """Gives a command these flags and kubectl's in place of its first parameter, an `Asking`."""
-    connection, *flags = inspect.signature(Asking).parameters.values()
-    _, *own = inspect.signature(command).parameters.values()
+def add_past_flags(command: Command) -> Command:
+    """Replaces a command's first parameter, a `PastFlags`, with the shared flags and kubectl's."""
+    connection_parameter, *shared_flags = inspect.signature(PastFlags).parameters.values()
+    _past_flags, *command_flags = inspect.signature(command).parameters.values()
 
     @functools.wraps(command)
-    def with_flags(connection: Connection, **arguments: Any) -> None:
-        command(Asking(connection, **{flag.name: arguments.pop(flag.name) for flag in flags}), **arguments)
+    def run_with_past_flags(connection: Connection, **arguments: Any) -> None:
+        shared_values = {}
+        for flag in shared_flags:
+            shared_values[flag.name] = arguments.pop(flag.name)
+        command(PastFlags(connection, **shared_values), **arguments)
 
-    with_flags.__signature__ = inspect.Signature([connection, *own, *flags])  # type: ignore[attr-defined]
-    return about_pods(with_flags)
+    signature = inspect.Signature([connection_parameter, *command_flags, *shared_flags])
+    run_with_past_flags.__signature__ = signature  # type: ignore[attr-defined]
+    return add_pod_scope_flags(run_with_past_flags)

@@ -1,50 +1,76 @@
-"""`devledger plan`: what an edit of specs would do to the live cluster."""
+"""`devledger plan`: shows what an edit of specs would do to the live cluster."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from devledger.api.model import Json
-from devledger.cli.connection import Connection, connected
-from devledger.cli.output import Cell, Column, Format, Output, say, show
+from devledger.cli.connection import Connection, add_connection_flags
+from devledger.cli.output import Cell, Column, Columns, Format, OutputFlag, format_count, print_result, say
 
 if TYPE_CHECKING:
     from devledger.queries.plan.forecast import Effect
     from devledger.queries.plan.query import Preview
 
-_COLUMNS: tuple[Column | str, ...] = (
-    *("NODE", "OUTCOME"),
-    *(Column(header, sparse=True) for header in ("RESOURCE", "DEVICE", "HOLDERS", "BLOCKS", "MESSAGE")),
+_COLUMNS: Columns = (
+    "NODE",
+    "OUTCOME",
+    Column("RESOURCE", sparse=True),
+    Column("DEVICE", sparse=True),
+    Column("HOLDERS", sparse=True),
+    Column("BLOCKS", sparse=True),
+    Column("MESSAGE", sparse=True),
 )
 
 
-def _cells(effect: "Effect") -> tuple[Cell, ...]:
-    outcome, blocks = effect.outcome + "?" * effect.uncertain, "yes" if effect.blocks else None
+class _Unknown(NamedTuple):
+    """Something that the plan cannot predict. The field names are its keys in JSON."""
+
+    reason: str
+    message: str
+    nodes: list[str]
+
+
+def _build_cells(effect: "Effect") -> tuple[Cell, ...]:
+    outcome = f"{effect.outcome}?" if effect.uncertain else str(effect.outcome)
+    blocks = "yes" if effect.blocks else None
     return effect.node, outcome, effect.resource, effect.device, ",".join(effect.holders), blocks, effect.message
 
 
-def _unknown(preview: "Preview") -> list[Json]:
-    """Each gap once, with its nodes."""
-    nodes: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+def _collect_unknowns(preview: "Preview") -> list[_Unknown]:
+    """Merges the gaps that are the same on several nodes."""
+    nodes_by_gap: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for gap in preview.gaps:
-        nodes[gap.reason, gap.message] += filter(None, [gap.node])
-    return [{"reason": str(reason), "message": message, "nodes": its} for (reason, message), its in nodes.items()]
+        nodes = nodes_by_gap[gap.reason, gap.message]
+        if gap.node:
+            nodes.append(gap.node)
+    return [_Unknown(str(reason), message, nodes) for (reason, message), nodes in nodes_by_gap.items()]
 
 
-def _count(number: int, what: str) -> str:
-    return f"{number} {what}{'' if number == 1 else 's'}"
+def _format_unknown(unknown: _Unknown) -> str:
+    if not unknown.nodes:
+        return f"unknown: {unknown.message}"
+    where = unknown.nodes[0] if len(unknown.nodes) == 1 else f"{len(unknown.nodes)} nodes"
+    return f"unknown: {unknown.message} ({where})"
 
 
-def _summary(preview: "Preview", passes: bool) -> str:
+def _is_passing(preview: "Preview", *, strict: bool) -> bool:
+    if any(effect.blocks for effect in preview.rows):
+        return False
+    is_uncertain = bool(preview.gaps) or any(effect.uncertain for effect in preview.rows)
+    return not (strict and is_uncertain)
+
+
+def _format_summary(preview: "Preview", passes: bool) -> str:
     counts = Counter(effect.outcome.lower() for effect in preview.rows)
+    nodes = format_count(len(preview.affected_nodes), "node")
     devices = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("gained", "lost", "renamed"))
     verdict = "passes" if passes else "fails"
-    return f"{_count(len(preview.affected_nodes), 'node')} affected. Devices: {devices}. The plan {verdict}."
+    return f"{nodes} affected. Devices: {devices}. The plan {verdict}."
 
 
-@connected()
+@add_connection_flags()
 def plan(
     connection: Connection,
     files: Annotated[
@@ -67,29 +93,34 @@ def plan(
     allow_path: Annotated[
         list[str] | None, typer.Option(metavar="PREFIX", help="A prefix that the agents' flag allows. Repeatable.")
     ] = None,
-    output: Output = Format.TABLE,
+    output: OutputFlag = Format.TABLE,
 ) -> None:
     """Show what an edit of specs would do. Exits 1 if it loses a held device, breaks an `expect` or is invalid."""
     from devledger.cli.spec_files import read_edit
     from devledger.queries.plan.query import Plan
 
-    profiles, inventories = read_edit(
-        files or [], delete or [], may_be_empty=prune and any(map(Path.is_dir, files or []))
-    )
-    allowed = [prefix for given in allow_path or () for prefix in given.split(",") if prefix]
-    preview = connection.run(Plan(profiles, inventories, prune, allowed).answer)
-    unknown = _unknown(preview)
-    passes = not (strict and unknown) and not any(it.blocks or (strict and it.uncertain) for it in preview.rows)
-    effects = [effect.to_json() for effect in preview.rows]
-    document = {"passes": passes, "nodes": preview.affected_nodes, "effects": effects, "unknown": unknown}
-    # A message that is cut short is of no use.
-    show(Format.WIDE if output is Format.TABLE else output, _COLUMNS, map(_cells, preview.rows), document)
-    for gap in unknown:
-        nodes = gap["nodes"]
-        say(
-            f"unknown: {gap['message']}"
-            + (f" ({_count(len(nodes), 'node') if nodes[1:] else nodes[0]})" if nodes else "")
-        )
-    say(_summary(preview, passes))
+    paths = files or []
+    # With --prune, a folder without specs is a valid edit: it deletes all of them.
+    may_be_empty = prune and any(path.is_dir() for path in paths)
+    edit = read_edit(paths, delete or [], may_be_empty=may_be_empty)
+    allowed_paths = []
+    for value in allow_path or ():
+        allowed_paths += [prefix for prefix in value.split(",") if prefix]
+
+    preview = connection.run(Plan(edit.profiles, edit.inventories, prune, allowed_paths).answer)
+    unknowns = _collect_unknowns(preview)
+    passes = _is_passing(preview, strict=strict)
+    document = {
+        "passes": passes,
+        "nodes": preview.affected_nodes,
+        "effects": [effect.to_json() for effect in preview.rows],
+        "unknown": [unknown._asdict() for unknown in unknowns],
+    }
+    if output is Format.TABLE:
+        output = Format.WIDE  # The default table would shorten the messages, which makes them useless.
+    print_result(output, _COLUMNS, map(_build_cells, preview.rows), document)
+    for unknown in unknowns:
+        say(_format_unknown(unknown))
+    say(_format_summary(preview, passes))
     if not passes:
         raise typer.Exit(1)

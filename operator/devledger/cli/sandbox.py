@@ -1,4 +1,4 @@
-"""`devledger sandbox`: a throwaway cluster."""
+"""`devledger sandbox`: starts and stops a throwaway cluster."""
 
 import contextlib
 import re
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from devledger.api.errors import InputError
+from devledger.cli.output import format_count
 from devledger.sandbox.errors import SandboxError
 
 if TYPE_CHECKING:
@@ -20,67 +21,95 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run a throwaway cluster with devledger in it.")
 
-Folder = Annotated[
+FolderFlag = Annotated[
     Path | None,
     typer.Option("--dir", metavar="DIR", help="The sandbox's folder. By default ~/.cache/devledger/sandbox."),
 ]
-Simulated = Annotated[
+SimulatedFlag = Annotated[
     bool, typer.Option("--simulated", help="Use simulated nodes, which need no root and run no containers.")
 ]
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def _exit_on_sandbox_error() -> Iterator[None]:
+    """Reports a failure of the sandbox in one line, without a traceback."""
     try:
         yield
     except (SandboxError, ConnectionError) as error:
-        typer.echo(f"devledger: {' '.join(str(error).splitlines())}", err=True)
+        message = " ".join(str(error).splitlines())
+        typer.echo(f"devledger: {message}", err=True)
         raise typer.Exit(1) from error
 
 
-def _folder(chosen: Path | None) -> Path:
+def _resolve_folder(folder: Path | None) -> Path:
     from devledger.sandbox.lifecycle import default_folder
 
-    return (chosen or default_folder()).resolve()
+    return (folder or default_folder()).resolve()
 
 
-def _progress() -> Callable[[str], None]:
-    began = time.monotonic()
-    return lambda step: typer.echo(f"[{time.monotonic() - began:3.0f}s] {step}", err=True)
+def _make_progress_printer() -> Callable[[str], None]:
+    """Returns a function that prints a step together with the seconds that have passed since this call."""
+    start_time = time.monotonic()
+
+    def print_progress(step: str) -> None:
+        typer.echo(f"[{time.monotonic() - start_time:3.0f}s] {step}", err=True)
+
+    return print_progress
 
 
-def _gates(text: str) -> dict[str, bool]:
+def _print_heading(heading: str) -> None:
+    typer.secho(f"\n# {heading}", bold=True)
+
+
+def _parse_feature_gates(text: str) -> dict[str, bool]:
     gates = {}
-    for entry in filter(None, (each.strip() for each in text.split(","))):
-        if (found := re.fullmatch(r"(\w+)=(true|false)", entry)) is None:
+    for part in text.split(","):
+        entry = part.strip()
+        if not entry:
+            continue
+        match = re.fullmatch(r"(?P<name>\w+)=(?P<value>true|false)", entry)
+        if match is None:
             raise InputError(f"--feature-gates: {entry!r} must be NAME=true or NAME=false")
-        gates[found[1]] = found[2] == "true"
+        gates[match["name"]] = match["value"] == "true"
     return gates
 
 
-def _command(verb: str, chosen: Path | None) -> str:
-    """The command as the user can type it, whether or not devledger is on their PATH."""
+def _find_program_name() -> str:
+    """Returns `devledger` if that name runs this installation, and the script's full path if it does not."""
     script = Path(sys.executable).with_name("devledger")
-    on_path = shutil.which("devledger")
-    program = "devledger" if not script.exists() or (on_path and script.samefile(on_path)) else str(script)
-    return shlex.join([program, "sandbox", verb, *(["--dir", str(_folder(chosen))] if chosen else [])])
+    if not script.exists():
+        return "devledger"
+    script_on_path = shutil.which("devledger")
+    if script_on_path and script.samefile(script_on_path):
+        return "devledger"
+    return str(script)
 
 
-def _how_to_go_on(sandbox: "Sandbox", chosen: Path | None) -> str:
-    count = len(sandbox.nodes)
-    nodes = f"{count} {sandbox.kind} node{'s' * (count > 1)} ({sandbox.state.why})" if count else "no nodes"
+def _format_command(subcommand: str, folder: Path | None) -> str:
+    """Returns a `devledger sandbox` command that the user can paste into their shell."""
+    words = [_find_program_name(), "sandbox", subcommand]
+    if folder:
+        words += ["--dir", str(_resolve_folder(folder))]
+    return shlex.join(words)
+
+
+def _format_next_steps(sandbox: "Sandbox", folder: Path | None) -> str:
+    nodes = "no nodes"
+    if sandbox.nodes:
+        node_count = format_count(len(sandbox.nodes), f"{sandbox.kind} node")
+        nodes = f"{node_count} ({sandbox.state.why})"
     return (
         f"The sandbox is running, with {nodes}.\n"
-        f'  To use it:   eval "$({_command("env", chosen)})"\n'
-        f"  To stop it:  {_command('down', chosen)}\n"
+        f'  To use it:   eval "$({_format_command("env", folder)})"\n'
+        f"  To stop it:  {_format_command('down', folder)}\n"
         f"  Its logs:    {sandbox.folder / 'logs'}"
     )
 
 
 @app.command()
 def up(
-    folder: Folder = None,
-    simulated: Simulated = False,
+    folder: FolderFlag = None,
+    simulated: SimulatedFlag = False,
     nodes: Annotated[int, typer.Option(metavar="N", help="How many nodes. 0 starts only the API server.")] = 2,
     feature_gates: Annotated[str, typer.Option(metavar="NAME=true,...", help="Kubernetes' feature gates.")] = "",
     devledger: Annotated[bool, typer.Option(help="Whether devledger's operator and agents run.")] = True,
@@ -92,52 +121,62 @@ def up(
 
     if not 0 <= nodes <= MAX_NODES:
         raise InputError(f"--nodes: must be from 0 to {MAX_NODES}")
-    gates = _gates(feature_gates)
+    gates = _parse_feature_gates(feature_gates)
     options = Options(
         nodes=nodes, kind="simulated" if simulated else None, feature_gates=gates, devledger=devledger, archive=archive
     )
-    with _plain_errors(), running(_folder(folder), options, _progress(), detach=True) as sandbox:
-        typer.echo(_how_to_go_on(sandbox, folder), err=True)
+    with (
+        _exit_on_sandbox_error(),
+        running(_resolve_folder(folder), options, _make_progress_printer(), detach=True) as sandbox,
+    ):
+        typer.echo(_format_next_steps(sandbox, folder), err=True)
 
 
 @app.command()
-def down(folder: Folder = None) -> None:
+def down(folder: FolderFlag = None) -> None:
     """Stop the cluster, and delete all of it but its logs."""
     from devledger.sandbox.lifecycle import stop
 
-    with _plain_errors():
-        was_running = stop(_folder(folder))
-    typer.echo("The sandbox is stopped." if was_running else f"No sandbox runs in {_folder(folder)}.", err=True)
+    with _exit_on_sandbox_error():
+        was_running = stop(_resolve_folder(folder))
+    if was_running:
+        typer.echo("The sandbox is stopped.", err=True)
+    else:
+        typer.echo(f"No sandbox runs in {_resolve_folder(folder)}.", err=True)
 
 
 @app.command()
-def env(folder: Folder = None) -> None:
+def env(folder: FolderFlag = None) -> None:
     """Print the shell exports with which kubectl and devledger reach the cluster."""
     from devledger.sandbox.lifecycle import attach
 
-    with _plain_errors():
-        sandbox = attach(_folder(folder))
+    with _exit_on_sandbox_error():
+        sandbox = attach(_resolve_folder(folder))
     for name, value in sandbox.environment().items():
-        word = f'{shlex.quote(str(sandbox.folder / "bin"))}:"$PATH"' if name == "PATH" else shlex.quote(value)
-        typer.echo(f"export {name}={word}")
+        if name == "PATH":
+            # The sandbox's programs go in front of the PATH that the user's shell has when it evaluates this.
+            bin_folder = shlex.quote(str(sandbox.folder / "bin"))
+            typer.echo(f'export PATH={bin_folder}:"$PATH"')
+        else:
+            typer.echo(f"export {name}={shlex.quote(value)}")
 
 
 @app.command()
-def demo(folder: Folder = None, simulated: Simulated = False) -> None:
+def demo(folder: FolderFlag = None, simulated: SimulatedFlag = False) -> None:
     """Start a cluster unless one runs, show devledger at work in it, and leave it running."""
     from devledger.sandbox.demo import Demo
     from devledger.sandbox.lifecycle import attach, running
     from devledger.sandbox.options import DRA_GATES, Options
 
-    progress = _progress()
-    with _plain_errors(), contextlib.ExitStack() as stack:
+    progress = _make_progress_printer()
+    with _exit_on_sandbox_error(), contextlib.ExitStack() as stack:
         try:
-            sandbox = attach(_folder(folder))
+            sandbox = attach(_resolve_folder(folder))
             progress(f"Using the sandbox that runs in {sandbox.folder}")
         except SandboxError:
             options = Options(kind="simulated" if simulated else None, feature_gates=dict.fromkeys(DRA_GATES, True))
-            sandbox = stack.enter_context(running(_folder(folder), options, progress, detach=True))
+            sandbox = stack.enter_context(running(_resolve_folder(folder), options, progress, detach=True))
         if not (sandbox.nodes and sandbox.state.options.devledger):
-            raise SandboxError(f"the demo needs nodes and devledger; first run `{_command('down', folder)}`")
-        Demo(sandbox, lambda heading: typer.secho(f"\n# {heading}", bold=True), typer.echo).run()
-        typer.echo(f"\n{_how_to_go_on(sandbox, folder)}")
+            raise SandboxError(f"the demo needs nodes and devledger; first run `{_format_command('down', folder)}`")
+        Demo(sandbox, _print_heading, typer.echo).run()
+        typer.echo(f"\n{_format_next_steps(sandbox, folder)}")

@@ -1,45 +1,90 @@
-"""`devledger suspects`: which device makes jobs fail."""
+"""`devledger suspects`: finds the devices that make jobs fail."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from devledger.cli.output import Cell, Column, Format, Output, moment, printable, say, show, tell
-from devledger.cli.past import Asking, about_the_past, caveats
+from devledger.cli.output import (
+    Cell,
+    Column,
+    Columns,
+    Format,
+    OutputFlag,
+    format_time_cell,
+    make_printable,
+    print_result,
+    say,
+    warn_about_gaps,
+)
+from devledger.cli.past import PastFlags, add_past_flags, build_completeness_fields
 
 if TYPE_CHECKING:
     from devledger.history.trials import Suspect
 
-_CLEARED_IN_A_TABLE = 5
-_COLUMNS: tuple[Column | str, ...] = (
-    *("NODE", "DEVICE", "HOLDS", "FAILED", "SUSPECT"),
+_CLEARED_DEVICES_SHOWN = 5
+"""How many devices that are not under suspicion the default table shows for comparison."""
+_COLUMNS: Columns = (
+    "NODE",
+    "DEVICE",
+    "HOLDS",
+    "FAILED",
+    "SUSPECT",
     Column("GONE", sparse=True),
-    *(Column(header, wide=True) for header in ("SCORE", "LAST_FAILED", "MODEL", "SERIAL", "EVIDENCE")),
+    Column("SCORE", wide=True),
+    Column("LAST_FAILED", wide=True),
+    Column("MODEL", wide=True),
+    Column("SERIAL", wide=True),
+    Column("EVIDENCE", wide=True),
 )
 
 
-def _cells(row: "Suspect") -> tuple[Cell, ...]:
-    details = row.score, moment(row.last_failed_at), row.model, row.serial, row.evidence
-    return row.node, row.device, row.holds, row.failed, row.verdict, "yes" if row.gone else None, *details
+def _build_cells(row: "Suspect") -> tuple[Cell, ...]:
+    return (
+        row.node,
+        row.device,
+        row.holds,
+        row.failed,
+        row.verdict,
+        "yes" if row.gone else None,
+        row.score,
+        format_time_cell(row.last_failed_at),
+        row.model,
+        row.serial,
+        row.evidence,
+    )
 
 
-@about_the_past
-def suspects(asking: Asking, output: Output = Format.TABLE) -> None:
+def _print_evidence(rows: Iterable["Suspect"]) -> None:
+    for row in rows:
+        print(make_printable(f"{row.device} on {row.node}: {row.evidence}"))
+        if row.gone:
+            print(make_printable(f"That device is gone from {row.node}. Its hardware ID is {row.hardware_id}."))
+
+
+@add_past_flags
+def suspects(flags: PastFlags, output: OutputFlag = Format.TABLE) -> None:
     """Name the devices on which jobs fail more often than chance and the jobs themselves explain; the worst first."""
     from devledger.queries.suspects import Suspects
 
-    answer = asking.ask(Suspects(asking.filter()))
-    rows, marks = answer.rows, caveats(answer.gaps)
-    accused = [row for row in rows if row.suspect or row.undecided]
-    shown = rows[: len(accused) + _CLEARED_IN_A_TABLE] if output is Format.TABLE else rows
-    document = [row.to_json() | marks for row in rows if output.structured]
-    show(output, _COLUMNS, map(_cells, shown), document, "No hold is known that has ended.")
+    answer = flags.ask(Suspects(flags.build_filter()))
+    rows = answer.rows
+    suspected_rows = [row for row in rows if row.suspect or row.undecided]
+    shown_rows = rows[: len(suspected_rows) + _CLEARED_DEVICES_SHOWN] if output is Format.TABLE else rows
+
+    document = []
+    if output.is_structured:
+        completeness = build_completeness_fields(answer.gaps)
+        document = [row.to_json() | completeness for row in rows]
+    print_result(output, _COLUMNS, map(_build_cells, shown_rows), document, "No hold is known that has ended.")
+
+    # The default table has no room for the evidence, so that follows as text.
     if output is Format.TABLE and rows:
         print()
-        for row in rows if asking.device else accused:
-            print(printable(f"{row.device} on {row.node}: {row.evidence}"))
-            if row.gone:
-                print(printable(f"That device is gone from {row.node}. Its hardware ID is {row.hardware_id}."))
-        if not (accused or asking.device):
+        if flags.device:
+            _print_evidence(rows)
+        elif suspected_rows:
+            _print_evidence(suspected_rows)
+        else:
             print("No device is a suspect.")
-        if len(rows) > len(shown):
+        if len(rows) > len(shown_rows):
             say(f"-o wide lists all {len(rows)} devices, each with its evidence.")
-    tell(answer.gaps)
+    warn_about_gaps(answer.gaps)

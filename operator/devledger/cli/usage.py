@@ -1,65 +1,93 @@
-"""`devledger usage`: device-hours in a period."""
+"""`devledger usage`: adds up the device-hours of a period."""
 
 from typing import Annotated
 
 import typer
 
 from devledger.api.errors import InputError
-from devledger.cli.output import Column, Format, Output, moment, say, show, tell
-from devledger.cli.past import Asking, Failed, about_the_past, caveats, parsed
+from devledger.cli.output import (
+    Cell,
+    Column,
+    Columns,
+    Format,
+    OutputFlag,
+    format_time_cell,
+    print_result,
+    say,
+    warn_about_gaps,
+)
+from devledger.cli.past import FailedFlag, PastFlags, add_past_flags, build_completeness_fields, parse_flag
 
-_GROUPINGS = "namespace, device, model, node, resource or label:KEY"
+_GROUPING_CHOICES = "namespace, device, model, node, resource or label:KEY"
 
 
-def _grouping(text: str) -> str:
+def _parse_grouping(text: str) -> str:
     from devledger.history.parsing import label_key
     from devledger.history.usage import BY_LABEL, GROUPINGS
 
     if text.startswith(BY_LABEL):
         return BY_LABEL + label_key(text.removeprefix(BY_LABEL))
     if text.lower() not in GROUPINGS:
-        raise InputError(f'"{text}" is not {_GROUPINGS}')
+        raise InputError(f'"{text}" is not {_GROUPING_CHOICES}')
     return text.lower()
 
 
-@about_the_past
+def _build_columns(grouping: str) -> Columns:
+    columns: list[Column | str] = [
+        grouping.upper(),
+        "DEVICE_HOURS",
+        Column("ESTIMATED_HOURS", sparse=True),
+        Column("SINCE", wide=True),
+        Column("UNTIL", wide=True),
+        Column("COMPLETE_SINCE", wide=True),
+        Column("INCOMPLETE", wide=True),
+    ]
+    if grouping == "device":
+        columns += [Column("HARDWARE_ID", wide=True), Column("GONE", sparse=True)]
+    return columns
+
+
+def _format_hours(hours: float, output: Format) -> str:
+    """CSV gets more digits than a table, because its values are added up in bills."""
+    return f"{hours:.6f}" if output is Format.CSV else f"{hours:.3f}"
+
+
+@add_past_flags
 def usage(
-    asking: Asking,
-    by: Annotated[str, typer.Option(metavar="WHAT", help=f"A row for each {_GROUPINGS}.")] = "namespace",
-    failed: Failed = False,
-    output: Output = Format.TABLE,
+    flags: PastFlags,
+    by: Annotated[str, typer.Option(metavar="WHAT", help=f"A row for each {_GROUPING_CHOICES}.")] = "namespace",
+    failed: FailedFlag = False,
+    output: OutputFlag = Format.TABLE,
 ) -> None:
     """Add up device-hours. A device counts once for a pod, and a share of its memory as that fraction."""
     from devledger.queries.query import lacks, whole_from
     from devledger.queries.usage import Usage
 
-    wanted = asking.filter(failed=failed)
-    question = Usage(wanted, parsed("--by", _grouping, by))
-    answer = asking.ask(question)
-    since, until = moment(wanted.since), moment(min(wanted.until or question.now, question.now))
-    columns: tuple[Column | str, ...] = (
-        *(question.by.upper(), "DEVICE_HOURS", Column("ESTIMATED_HOURS", sparse=True)),
-        *(Column(header, wide=True) for header in ("SINCE", "UNTIL", "COMPLETE_SINCE", "INCOMPLETE")),
-    )
-    by_device = question.by == "device"
-    if by_device:
-        columns += (Column("HARDWARE_ID", wide=True), Column("GONE", sparse=True))
-    period = since, until, moment(whole_from(answer.gaps)), ",".join(lacks(answer.gaps))
-    form = ".6f" if output is Format.CSV else ".3f"
-    rows = [
-        (
-            total.key,
-            format(total.device_hours, form),
-            format(total.estimated_hours, form) if total.estimated_hours or output is Format.CSV else None,
-            *period,
-            *((total.hardware_id, "yes" if total.gone else None) if by_device else ()),
-        )
-        for total in answer.rows
-    ]
-    shared = ({"since": since} if since else {}) | {"until": until} | caveats(answer.gaps)
-    show(output, columns, rows, [total.to_json() | shared for total in answer.rows], "No use of a device is known.")
+    hold_filter = flags.build_filter(failed=failed)
+    question = Usage(hold_filter, parse_flag("--by", _parse_grouping, by))
+    answer = flags.ask(question)
+
+    since = format_time_cell(hold_filter.since)
+    until = format_time_cell(min(hold_filter.until or question.now, question.now))
+    complete_since = format_time_cell(whole_from(answer.gaps))
+    incomplete = ",".join(lacks(answer.gaps))
+    rows = []
+    for total in answer.rows:
+        device_hours = _format_hours(total.device_hours, output)
+        estimated_hours = None
+        if total.estimated_hours or output is Format.CSV:
+            estimated_hours = _format_hours(total.estimated_hours, output)
+        cells: list[Cell] = [total.key, device_hours, estimated_hours, since, until, complete_since, incomplete]
+        if question.by == "device":
+            cells += [total.hardware_id, "yes" if total.gone else None]
+        rows.append(cells)
+
+    period_fields = {"since": since, "until": until} if since else {"until": until}
+    shared_fields = period_fields | build_completeness_fields(answer.gaps)
+    document = [total.to_json() | shared_fields for total in answer.rows]
+    print_result(output, _build_columns(question.by), rows, document, "No use of a device is known.")
     if output is Format.TABLE:
         say(f"The period is from {since or 'the first hold'} until {until}.")
     if any(total.estimated_hours for total in answer.rows):
         say("Estimated hours are part of the total. Their start, their end or their share of the device is not known.")
-    tell(answer.gaps)
+    warn_about_gaps(answer.gaps)

@@ -1,73 +1,95 @@
-"""`devledger who`: the pods that have, had, or can reach a device."""
+"""`devledger who`: lists the pods that hold a device, have held it, or can access it without requesting it."""
 
-import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from devledger.api.errors import InputError
-from devledger.cli.connection import Connection, about_pods
-from devledger.cli.output import ESTIMATES, Cell, Column, Format, Output, mebibytes, moment, say, show, tell
-from devledger.cli.past import no_such_device, parsed_time
+from devledger.cli.connection import Connection, add_pod_scope_flags
+from devledger.cli.device_argument import DeviceArgument, exit_with_unknown_device, parse_device_argument
+from devledger.cli.output import (
+    ESTIMATED_TIME_NOTE,
+    Cell,
+    Column,
+    Columns,
+    Format,
+    OutputFlag,
+    format_memory,
+    format_time_cell,
+    print_result,
+    say,
+    warn_about_gaps,
+)
+from devledger.cli.past import parse_time_flag
 
 if TYPE_CHECKING:
     from devledger.queries.who import User
 
 
-def _cells(user: "User") -> tuple[Cell, ...]:
-    times = moment(user.started_at, estimated=user.start_estimated), moment(user.ended_at, estimated=user.end_estimated)
-    details = ",".join(user.containers), user.resource, user.owner
-    shares = mebibytes(user.memory_mib), mebibytes(user.memory_left_mib)
-    return user.node, user.device, user.namespace, user.pod, user.state, *times, *details, *shares
+def _build_columns(*, includes_past: bool) -> Columns:
+    return (
+        "NODE",
+        "DEVICE",
+        "NAMESPACE",
+        "POD",
+        "STATE",
+        "FROM",
+        Column("UNTIL", wide=not includes_past),
+        Column("CONTAINERS", wide=True),
+        Column("RESOURCE", wide=True),
+        Column("OWNER", wide=True),
+        Column("SHARE", sparse=True),
+        Column("LEFT", sparse=True),
+    )
 
 
-def _complete(ctx: typer.Context, incomplete: str) -> list[str]:
-    from devledger.queries.census import take
-
-    connection = Connection.among(dict(ctx.params))
-    try:
-        census = connection.run(lambda cluster: take(cluster, connection.scope))
-    except Exception:  # Whatever went wrong, a shell that is completing a word cannot show it.
-        return []
-    spelt = {f"{node}/{row.id}" if "/" in incomplete else row.id for node, row in census.devices}
-    # Another plugin may report any text, and the shell splits and expands what it is given.
-    return sorted(one for one in spelt if one.startswith(incomplete) and shlex.quote(one) == one)
-
-
-DeviceArgument = Annotated[
-    str,
-    typer.Argument(metavar="ID", autocompletion=_complete, help="An ID, its start, NODE/ID, a serial or a path."),
-]
+def _build_cells(user: "User") -> tuple[Cell, ...]:
+    return (
+        user.node,
+        user.device,
+        user.namespace,
+        user.pod,
+        user.state,
+        format_time_cell(user.started_at, estimated=user.start_estimated),
+        format_time_cell(user.ended_at, estimated=user.end_estimated),
+        ",".join(user.containers),
+        user.resource,
+        user.owner,
+        format_memory(user.memory_mib),
+        format_memory(user.memory_left_mib),
+    )
 
 
-@about_pods
+def _describe_no_holders(device: str, since: str | None, *, is_incomplete: bool) -> str:
+    if is_incomplete:
+        return f"No holder of {device} is known."
+    if not since:
+        return f"No pod holds {device}."
+    is_duration = since.endswith(("s", "m", "h", "d"))
+    period = f"in the last {since}" if is_duration else f"since {since}"
+    return f"No pod has held {device} {period}."
+
+
+@add_pod_scope_flags
 def who(
     connection: Connection,
     device: DeviceArgument,
     since: Annotated[str | None, typer.Option(metavar="WHEN", help="Past holders too: 7d, a date or a time.")] = None,
-    output: Output = Format.TABLE,
+    output: OutputFlag = Format.TABLE,
 ) -> None:
     """Name the pods that hold a device, or can reach it without asking."""
     from devledger.queries.who import Who
 
-    if not (query := device.strip()):
-        raise InputError("ID: is empty; `devledger devices` lists the IDs")
-    answer = connection.ask(Who(query, parsed_time("--since", since), connection.scope))
+    device = parse_device_argument(device)
+    answer = connection.ask(Who(device, parse_time_flag("--since", since), connection.scope))
     if answer.source:
         say(f"From {answer.source}.")
     if not answer.found:
-        no_such_device(query, answer.gaps)
-    columns: tuple[Column | str, ...] = (
-        *("NODE", "DEVICE", "NAMESPACE", "POD", "STATE", "FROM", Column("UNTIL", wide=not since)),
-        *(Column(header, wide=True) for header in ("CONTAINERS", "RESOURCE", "OWNER")),
-        *(Column(header, sparse=True) for header in ("SHARE", "LEFT")),
-    )
-    if answer.gaps:
-        empty = f"No holder of {query} is known."
-    else:
-        period = f"in the last {since}" if since and since[-1] in "smhd" else f"since {since}"
-        empty = f"No pod has held {query} {period}." if since else f"No pod holds {query}."
-    show(output, columns, map(_cells, answer.rows), [user.to_json() for user in answer.rows], empty)
-    if not output.structured and any(user.start_estimated or user.end_estimated for user in answer.rows):
-        say(ESTIMATES)
-    tell(answer.gaps)
+        exit_with_unknown_device(device, answer.gaps)
+
+    columns = _build_columns(includes_past=bool(since))
+    document = [user.to_json() for user in answer.rows]
+    empty_message = _describe_no_holders(device, since, is_incomplete=bool(answer.gaps))
+    print_result(output, columns, map(_build_cells, answer.rows), document, empty_message)
+    if not output.is_structured and any(user.start_estimated or user.end_estimated for user in answer.rows):
+        say(ESTIMATED_TIME_NOTE)
+    warn_about_gaps(answer.gaps)

@@ -1,41 +1,56 @@
-"""`devledger explain`: where a pod would go, or why not."""
+"""`devledger explain`: shows where a pod would be placed, or why it cannot be."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from devledger.api.errors import InputError
-from devledger.cli.connection import Connection, connected
-from devledger.cli.output import Format, Output, marks, mebibytes, printable, say, show, tell
+from devledger.cli.connection import Connection, add_connection_flags
+from devledger.cli.output import (
+    Cell,
+    Format,
+    OutputFlag,
+    build_incomplete_field,
+    exit_with_failure,
+    format_memory,
+    make_printable,
+    print_result,
+    say,
+    warn_about_gaps,
+)
 
 if TYPE_CHECKING:
     from devledger.queries.explain import NoPlace, Place
-    from devledger.queries.query import Answer
 
 
-def _show(output: Format, answer: "Answer[Place | NoPlace]") -> None:
-    from devledger.queries.explain import Place
-    from devledger.queries.query import lacks
+def _print_placement(output: Format, place: "Place", incomplete_reasons: Sequence[str]) -> None:
+    columns = ["NODE", "DEVICES"]
+    cells: list[Cell] = [place.node, ",".join(place.devices)]
+    document: dict[str, object] = {"node": place.node, "devices": place.devices}
+    if place.memory_mib:
+        columns.append("SHARE")
+        cells.append(format_memory(place.memory_mib))
+        document["memoryMiB"] = place.memory_mib
+    print_result(output, columns, [cells], document | build_incomplete_field(incomplete_reasons))
+    for note in place.notes:
+        say(note)
 
-    (outlook,), incomplete = answer.rows, marks(lacks(answer.gaps))
-    if isinstance(outlook, Place):
-        share = {"memoryMiB": outlook.memory_mib} if outlook.memory_mib else {}
-        document = {"node": outlook.node, "devices": outlook.devices, **share, **incomplete}
-        cells = (outlook.node, ",".join(outlook.devices), mebibytes(outlook.memory_mib))
-        show(output, ("NODE", "DEVICES", "SHARE")[: 2 + len(share)], [cells], document)
-        for note in outlook.notes:
-            say(note)
-        return
-    if output in (Format.TABLE, Format.WIDE):
-        # The message is the answer, and a table would cut it to fit.
-        print(printable(f"{outlook.reason}: {outlook.message}"))
+
+def _print_refusal(output: Format, refusal: "NoPlace", incomplete_reasons: Sequence[str]) -> None:
+    if output.is_table:
+        # The message is the answer, and a table would shorten it to fit.
+        print(make_printable(f"{refusal.reason}: {refusal.message}"))
     else:
-        document = {"reason": str(outlook.reason), "message": outlook.message, **incomplete}
-        show(output, ("REASON", "MESSAGE"), [(outlook.reason, outlook.message)], document)
-    raise typer.Exit(1)
+        document = {
+            "reason": str(refusal.reason),
+            "message": refusal.message,
+            **build_incomplete_field(incomplete_reasons),
+        }
+        print_result(output, ("REASON", "MESSAGE"), [(refusal.reason, refusal.message)], document)
 
 
-@connected(namespace="POD's namespace.")
+@add_connection_flags(namespace_help="POD's namespace.")
 def explain(
     connection: Connection,
     pod: Annotated[
@@ -50,11 +65,13 @@ def explain(
     ordinal: Annotated[
         int | None, typer.Option(min=0, max=2**31, metavar="N", help="Which replica of the file's StatefulSet or Job.")
     ] = None,
-    output: Output = Format.TABLE,
+    output: OutputFlag = Format.TABLE,
 ) -> None:
     """Show where a pod would go, or why not."""
-    from devledger.cli.explain.files import read_dump, read_pod
-    from devledger.queries.explain import Explain, answer_of, predict
+    from devledger.cli.explain.inventory_file import read_inventory_file
+    from devledger.cli.explain.pod_file import read_pod_file
+    from devledger.queries.explain import Explain, Place, answer_of, predict
+    from devledger.queries.query import lacks
 
     if not pod and not filename:
         raise InputError("name a pod, or give -f FILE")
@@ -62,17 +79,25 @@ def explain(
         raise InputError("only one of -f and --inventories can read standard input")
     if ordinal is not None and not filename:
         raise InputError("--ordinal goes with -f; a pod in the cluster has its own")
-    name = pod and pod.removeprefix("pod/").removeprefix("pods/")
-    # The question about a file is where its pod goes once other gates have let it through.
-    written = read_pod(filename, name, ordinal).replace(gates=[]) if filename else None
-    dump = None if inventories is None else read_dump(inventories)
-    if written and dump:
-        answer = answer_of(predict(written, dump), dump.gaps)
+
+    pod_name = pod and pod.removeprefix("pod/").removeprefix("pods/")
+    pod_from_file = None
+    if filename:
+        # For a file, the question is where its pod goes once the gates of other controllers have been lifted.
+        pod_from_file = read_pod_file(filename, pod_name, ordinal).replace(gates=[])
+    dump = None if inventories is None else read_inventory_file(inventories)
+    if pod_from_file and dump:
+        answer = answer_of(predict(pod_from_file, dump), dump.gaps)
     else:
-        answer = connection.ask(Explain(written or name or "", connection.namespace, dump))
-    tell(answer.gaps)
+        answer = connection.ask(Explain(pod_from_file or pod_name or "", connection.namespace, dump))
+
+    warn_about_gaps(answer.gaps)
     if not answer.found:
-        place = f"namespace {connection.namespace}" if connection.namespace else "the context's namespace"
-        say(f'devledger: no pod "{name}" in {place}; for a file, use -f')
+        namespace = f"namespace {connection.namespace}" if connection.namespace else "the context's namespace"
+        exit_with_failure(f'no pod "{pod_name}" in {namespace}; for a file, use -f')
+    (prediction,) = answer.rows
+    if isinstance(prediction, Place):
+        _print_placement(output, prediction, lacks(answer.gaps))
+    else:
+        _print_refusal(output, prediction, lacks(answer.gaps))
         raise typer.Exit(1)
-    _show(output, answer)

@@ -1,4 +1,4 @@
-"""`--select`, for the commands that list devices."""
+"""The `--select` flag of the commands that list devices."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,16 +9,17 @@ from devledger.api.errors import InputError
 if TYPE_CHECKING:
     from devledger.devices.selector import Selector
 
-Select = Annotated[
+SelectFlag = Annotated[
     list[str] | None,
     typer.Option("--select", metavar="SELECTOR", help="Only devices that match, like 'model=*H100*, memory>=80G'."),
 ]
 
 
-def selector_of(given: list[str] | None) -> "Selector":
+def parse_select_flags(values: list[str] | None) -> "Selector":
+    """Combines the values of all `--select` flags into one selector."""
     from devledger.devices.selector import parse
 
     try:
-        return parse(",".join(given or ()))
+        return parse(",".join(values or ()))
     except InputError as error:
         raise InputError(f"--select: {error}") from None
