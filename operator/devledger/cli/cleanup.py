@@ -82,12 +82,12 @@ def cleanup(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what is left.")] = False,
     output: OutputFlag = Format.TABLE,
 ) -> None:
-    """After an uninstall, remove devledger's taints, node labels and APIService, and list the pods that it gates."""
+    """After an uninstall, remove devledger's taints, node labels and APIService, and list pods that are still gated."""
     from devledger.queries.leftovers import Leftovers, operator_runs
 
     async def clean(cluster: "Reader") -> list["Leftover"]:
         if await operator_runs(cluster):
-            say("An operator seems to be running still. It will put back the taints and labels that it needs.")
+            say("The operator seems to be still running. It will restore the taints and labels that it needs.")
         answer = await Leftovers(connection.scope.only).answer(cluster)
         warn_about_gaps(answer.gaps)
         results = []

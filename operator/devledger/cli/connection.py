@@ -77,7 +77,9 @@ def add_connection_flags(
         "all_namespaces": typer.Option(
             "--all-namespaces", "-A", help=all_namespaces_help, hidden=not all_namespaces_help
         ),
-        "kubeconfig": typer.Option(metavar="FILE", help="The kubeconfig, in place of $KUBECONFIG or ~/.kube/config."),
+        "kubeconfig": typer.Option(
+            metavar="FILE", help="The kubeconfig to use instead of $KUBECONFIG or ~/.kube/config."
+        ),
         "context": typer.Option(metavar="NAME", help="The kubeconfig's context to use."),
     }
     connection_flags = []

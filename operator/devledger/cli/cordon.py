@@ -118,7 +118,7 @@ def _print_drain_progress(previous: "CordonStatus | None", current: "CordonStatu
         if holder.message:
             _print_progress(f"pod {holder.namespace}/{holder.pod} is not evicted: {holder.message}")
         elif holder.state is HolderState.EVICTED:
-            _print_progress(f"pod {holder.namespace}/{holder.pod} is evicted, and ending")
+            _print_progress(f"pod {holder.namespace}/{holder.pod} is evicted and terminating")
 
 
 async def _wait_until_settled(client: "Client", name: str, timeout_seconds: float) -> "CordonStatus | None":
@@ -153,7 +153,7 @@ async def _wait_until_settled(client: "Client", name: str, timeout_seconds: floa
             watch_task.cancel()
         # This is outside the TaskGroup, which would wrap the exit in an ExceptionGroup.
         if update is None:
-            exit_with_failure("somebody has deleted the cordon")
+            exit_with_failure("the cordon was deleted while this command was waiting for it")
     return latest_status
 
 
@@ -161,12 +161,18 @@ async def _wait_until_settled(client: "Client", name: str, timeout_seconds: floa
 def cordon(
     connection: Connection,
     device: DeviceArgument,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, such as a ticket's number. Holders see it.")],
+    reason: Annotated[
+        str, typer.Option(metavar="TEXT", help="Why, such as a ticket number. It is shown to the device's holders.")
+    ],
     drain: Annotated[
-        bool | None, typer.Option(help="Evict its holders, and wait until they are gone; or stop doing so.")
+        bool | None,
+        typer.Option(help="Evict the device's holders and wait until they are gone. --no-drain stops a drain."),
     ] = None,
     timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="How long to wait: 30s, or 10m for a drain. 0s does not.")
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="How long to wait. By default 30s, or 10m for a drain. 0s returns at once."
+        ),
     ] = None,
 ) -> None:
     """Take one device out of service. Its node and the other devices keep working."""
@@ -185,14 +191,14 @@ def cordon(
         default_seconds = _DEFAULT_DRAIN_TIMEOUT_SECONDS if applied.spec.drain else _DEFAULT_TIMEOUT_SECONDS
         status = await _wait_until_settled(cluster.client, applied.metadata.name, timeout_seconds or default_seconds)
         if status is None:
-            exit_with_failure("timed out, and the cordon stays; `devledger doctor` tells whether the operator runs")
+            exit_with_failure("timed out waiting for the operator; the cordon remains; run `devledger doctor`")
         outcome = f"{target} is {status.phase}: {status.message}"
         if status.phase is CordonPhase.CORDONED:
             _print_progress(outcome)
         elif status.settled:
             exit_with_failure(outcome)
         else:
-            exit_with_failure(f"timed out, and the operator goes on; {outcome}")
+            exit_with_failure(f"timed out, but the operator continues; {outcome}")
 
     connection.run(cordon_and_wait)
 

@@ -13,7 +13,7 @@ from devledger.cli.output import exit_with_failure, warn_about_gaps
 if TYPE_CHECKING:
     from devledger.queries.query import Gap
 
-DEVICE_HELP = "An ID, its start, NODE/ID, a serial or a path."
+DEVICE_HELP = "A device's ID, a prefix of it, NODE/ID, a serial number or a path."
 
 
 def _complete_device_id(ctx: typer.Context, incomplete: str) -> list[str]:

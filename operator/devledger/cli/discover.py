@@ -104,13 +104,17 @@ def discover(
     ] = None,
     host_root: Annotated[Path, typer.Option(help="Read /dev and /sys below this directory only.")] = Path("/"),
     allow_path: Annotated[
-        list[str] | None, typer.Option(help="As the agent's flag: a prefix outside /dev and /sys. Repeatable.")
+        list[str] | None,
+        typer.Option(help="Allow paths with this prefix outside /dev and /sys, like the agent's flag. Repeatable."),
     ] = None,
     driver_root: Annotated[
-        list[str] | None, typer.Option(help="As the agent's flag: a further place for NVIDIA's library. Repeatable.")
+        list[str] | None, typer.Option(help="Also look here for NVIDIA's library, like the agent's flag. Repeatable.")
     ] = None,
     node_name: Annotated[
-        str | None, typer.Option(help="Picks the inventory, and fills {node}. By default its name, or the host's.")
+        str | None,
+        typer.Option(
+            help="Selects the inventory and fills in {node}. By default the inventory's name, or the hostname."
+        ),
     ] = None,
     suggest: Annotated[
         bool, typer.Option("--suggest", help="Print a DeviceProfile that serves this host's devices.")
@@ -129,7 +133,7 @@ def discover(
     if not host_root.is_dir():
         raise InputError(f"--host-root: {host_root} is not a directory")
     if suggest and files:
-        raise InputError("--suggest writes a spec, so it takes none with -f")
+        raise InputError("--suggest generates a spec, so it cannot be combined with -f")
     spec, node = read_spec(files or [], node_name)
     allowed_paths = _parse_absolute_paths("--allow-path", allow_path)
     driver_roots = _parse_absolute_paths("--driver-root", driver_root)

@@ -34,7 +34,7 @@ def lines(report: Iterable["Finding"], max_per_check: int | None) -> Iterator[st
 
 @add_connection_flags(namespace_help=f"The namespace that devledger is installed in, if not {names.DEFAULT_NAMESPACE}.")
 def doctor(connection: Connection, output: OutputFlag = Format.TABLE) -> None:
-    """Check an installation, and name the remedy for each problem."""
+    """Check an installation, and say how to fix each problem."""
     from devledger.queries.doctor import Doctor, passed
 
     report = connection.ask(Doctor(connection.namespace or names.DEFAULT_NAMESPACE)).rows

@@ -79,7 +79,7 @@ def _report_cordons(rows: Iterable["Capacity"]) -> None:
 
 
 @add_connection_flags(
-    namespace_help="With the archive: the namespace in which you have rights, if you may not read inventories."
+    namespace_help="If you may not read inventories, ask the archive with your permissions in this namespace."
 )
 def free(connection: Connection, select: SelectFlag = None, output: OutputFlag = Format.TABLE) -> None:
     """Show free capacity by model."""

@@ -55,14 +55,15 @@ async def _request_test(cluster: "Reader", name: str, namespace: str) -> list["T
         handler = await read_handler()
         test = handler.status.test
         if test is None or test.id != request_id:
-            raise ConflictError(f"somebody else is testing {name}; try again")
+            raise ConflictError(f"another test of {name} has replaced this one; try again")
         if test.results:
             return test.results
 
     # The request is withdrawn, so that an operator that starts later does not send the sample unexpectedly.
     await cluster.client.patch(HANDLERS, name, {"status": {"test": None}}, namespace, subresource="status")
     raise NoAnswerError(
-        f"no operator answered in {timeout_seconds:.0f} s; `devledger doctor` tells if one leads in {namespace}"
+        f"no operator answered in {timeout_seconds:.0f} s; "
+        f"run `devledger doctor` to check that a replica in {namespace} holds the leader Lease"
     )
 
 
@@ -73,7 +74,7 @@ def send_sample(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A DeviceHandler.")],
     output: OutputFlag = Format.WIDE,
 ) -> None:
-    """Have the operator send a handler a sample, and show the answer. No Job is started and nothing is cordoned."""
+    """Send a sample notification through a handler, and show the response. It starts no Job and cordons nothing."""
     namespace = connection.namespace or names.DEFAULT_NAMESPACE
     results = connection.run(lambda cluster: _request_test(cluster, name, namespace))
     rows = ((result.action, "ok" if result.passed else "failed", result.answer) for result in results)

@@ -75,11 +75,13 @@ def history(
     failed: FailedFlag = False,
     limit: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=10**9, help=f"Only the latest N. A table has {_DEFAULT_TABLE_ROWS}."),
+        typer.Option(
+            metavar="N", min=1, max=10**9, help=f"Only the latest N. A table defaults to {_DEFAULT_TABLE_ROWS}."
+        ),
     ] = None,
     output: OutputFlag = Format.TABLE,
 ) -> None:
-    """List what ran, on which devices, and how it ended; the latest first."""
+    """List the pods that ran, their devices and how they ended, latest first."""
     from devledger.queries.history import History
 
     if limit is None and output.is_table:
@@ -90,7 +92,7 @@ def history(
     if output.is_structured:  # A history can be long, so it is serialised only if it will be printed.
         completeness = build_completeness_fields(answer.gaps)
         document = [hold.to_json() | completeness for hold in answer.rows]
-    print_result(output, _COLUMNS, map(_build_cells, answer.rows), document, "No hold is known that matches.")
+    print_result(output, _COLUMNS, map(_build_cells, answer.rows), document, "No matching holds found.")
     if not output.is_structured and any(hold.start_estimated or hold.end_estimated for hold in answer.rows):
         say(ESTIMATED_TIME_NOTE)
     warn_about_gaps(answer.gaps)

@@ -22,7 +22,7 @@ from rich.cells import cell_len, set_cell_size
 if TYPE_CHECKING:
     from devledger.queries.query import Gap
 
-ESTIMATED_TIME_NOTE = "A time with ~ is an estimate: nobody saw it happen."
+ESTIMATED_TIME_NOTE = "Times marked ~ are estimates, because the agent did not observe the event."
 
 _COLUMN_SEPARATOR = "   "
 _MIN_SHORTENED_WIDTH = 12
@@ -47,7 +47,13 @@ class Format(StrEnum):
 
 
 OutputFlag = Annotated[
-    Format, typer.Option("--output", "-o", case_sensitive=False, help="How to print. Only `table` shortens cells.")
+    Format,
+    typer.Option(
+        "--output",
+        "-o",
+        case_sensitive=False,
+        help="The output format. Only `table` shortens cells to fit the terminal.",
+    ),
 ]
 
 Cell = str | float | None
@@ -107,7 +113,7 @@ def warn_about_gaps(gaps: Iterable["Gap"]) -> None:
             say(f"warning: {message}")
         omitted_count = len(messages) - _MAX_WARNINGS_PER_REASON
         if omitted_count > 0:
-            say(f"warning: and {omitted_count} more of the kind {reason}.")
+            say(f"warning: {omitted_count} more with the reason {reason} not shown.")
 
 
 def format_count(count: int, noun: str) -> str:

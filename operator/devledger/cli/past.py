@@ -21,9 +21,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-FailedFlag = Annotated[bool, typer.Option("--failed", help="Only pods that failed. A deleted or evicted one did not.")]
+FailedFlag = Annotated[bool, typer.Option("--failed", help="Only pods that failed, not deleted or evicted ones.")]
 HistoriesFlag = Annotated[
-    str | None, typer.Option(metavar="FILE", help="In place of a cluster, `kubectl get dhist,dinv -o json`; or -.")
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="Read the saved output of `kubectl get dhist,dinv -o json` instead of a cluster. `-` is standard input.",
+    ),
 ]
 
 
@@ -65,14 +69,19 @@ class PastFlags:
     resource: Annotated[str | None, typer.Option(metavar="NAME", help="Only this resource's devices.")] = None
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Only devices of this model.")] = None
     pod: Annotated[str | None, typer.Option(metavar="NAME", help="Only pods with this name or UID.")] = None
-    owner: Annotated[str | None, typer.Option(metavar="KIND/NAME", help="Only its pods, like Job/train.")] = None
+    owner: Annotated[
+        str | None, typer.Option(metavar="KIND/NAME", help="Only the pods of this owner, such as Job/train.")
+    ] = None
     selector: Annotated[
         str | None, typer.Option("--selector", "-l", metavar="KEY=VALUE,...", help="Only pods with these labels.")
     ] = None
     since: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="From 7d ago, a date or a time; UTC by default.")
+        str | None,
+        typer.Option(metavar="WHEN", help="Start of the period: an age such as 7d, a date or a time (default UTC)."),
     ] = None
-    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Up to, and not including, then.")] = None
+    until: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="End of the period (exclusive), in the same forms as --since.")
+    ] = None
     histories: HistoriesFlag = None
 
     def build_filter(self, *, failed: bool = False) -> "Filter":

@@ -89,9 +89,10 @@ def plan(
     prune: Annotated[
         bool, typer.Option("--prune", help="Preview the deletion of every spec not in the files.")
     ] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Also fail where the inventories cannot tell.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Also fail if any effect cannot be predicted.")] = False,
     allow_path: Annotated[
-        list[str] | None, typer.Option(metavar="PREFIX", help="A prefix that the agents' flag allows. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="PREFIX", help="A prefix that the agents' --allow-path permits. Repeatable."),
     ] = None,
     output: OutputFlag = Format.TABLE,
 ) -> None:

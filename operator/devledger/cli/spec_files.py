@@ -101,7 +101,7 @@ def _read_layers(path: Path) -> list[_SpecLayer]:
         if "kind" not in document or _is_profile_or_inventory(document, file):
             documents.append(document)
     if not documents:
-        raise InputError(f"{file}: holds no DeviceInventory, DeviceProfile or spec")
+        raise InputError(f"{file}: contains no DeviceInventory, DeviceProfile or spec")
     return [_parse_layer(document, file, is_only_document=len(documents) == 1) for document in documents]
 
 
@@ -135,9 +135,9 @@ def read_edit(paths: Sequence[Path], deletions: Sequence[str], *, may_be_empty: 
 
     if not file_by_object and not may_be_empty:
         if paths:
-            raise InputError(f"{_describe_paths(paths)}: holds no {_INVENTORY} or {_PROFILE}")
+            raise InputError(f"{_describe_paths(paths)}: contains no {_INVENTORY} or {_PROFILE}")
         if not deletions:
-            raise InputError("name the edit with -f FILE or --delete KIND/NAME")
+            raise InputError("no edit given; use -f FILE or --delete KIND/NAME")
 
     for deletion in deletions:
         spelling, _, name = deletion.partition("/")

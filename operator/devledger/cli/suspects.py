@@ -62,7 +62,7 @@ def _print_evidence(rows: Iterable["Suspect"]) -> None:
 
 @add_past_flags
 def suspects(flags: PastFlags, output: OutputFlag = Format.TABLE) -> None:
-    """Name the devices on which jobs fail more often than chance and the jobs themselves explain; the worst first."""
+    """List the devices on which jobs fail unusually often, most suspicious first."""
     from devledger.queries.suspects import Suspects
 
     answer = flags.ask(Suspects(flags.build_filter()))
@@ -74,7 +74,13 @@ def suspects(flags: PastFlags, output: OutputFlag = Format.TABLE) -> None:
     if output.is_structured:
         completeness = build_completeness_fields(answer.gaps)
         document = [row.to_json() | completeness for row in rows]
-    print_result(output, _COLUMNS, map(_build_cells, shown_rows), document, "No hold is known that has ended.")
+    print_result(
+        output,
+        _COLUMNS,
+        map(_build_cells, shown_rows),
+        document,
+        "No ended holds found, so there is nothing to evaluate.",
+    )
 
     # The default table has no room for the evidence, so that follows as text.
     if output is Format.TABLE and rows:

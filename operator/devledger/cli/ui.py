@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def _print_address(address: str) -> None:
     print(address, flush=True)
-    say("Open this address in a browser. Whoever has it sees what you may see. Ctrl-C ends the page.")
+    say("Open this address in a browser. Anyone who has it gets your read access. Press Ctrl-C to stop.")
 
 
 def _write_export(path: Path, html: str) -> None:
@@ -31,12 +31,18 @@ def _write_export(path: Path, html: str) -> None:
 @add_pod_scope_flags
 def ui(
     connection: Connection,
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="On 127.0.0.1; 0 takes a free one.")] = 0,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port to serve on 127.0.0.1. 0 picks a free one.")
+    ] = 0,
     export: Annotated[
-        Path | None, typer.Option(metavar="FILE.html", help="Write one file in place of serving.")
+        Path | None, typer.Option(metavar="FILE.html", help="Write the page to this file instead of serving it.")
     ] = None,
-    since: Annotated[str | None, typer.Option(metavar="WHEN", help="Export from 7d ago, a date or a time.")] = None,
-    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Export up to then.")] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Start of the export: an age such as 7d, a date or a time.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="End of the export, in the same forms as --since.")
+    ] = None,
     histories: HistoriesFlag = None,
 ) -> None:
     """Serve a read-only page of the fleet, its timeline, usage and suspects, and print its address."""
@@ -53,7 +59,7 @@ def ui(
     if period and not export:
         raise InputError("--since and --until are for --export; the served page has a menu of periods")
     if export and histories and export.resolve() == Path(histories).resolve():
-        raise InputError(f"--export: {export} is the file of --histories; name another")
+        raise InputError(f"--export: {export} would overwrite the file of --histories; choose another name")
 
     async def export_or_serve(page: "Page") -> None:
         if export:

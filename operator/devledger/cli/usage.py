@@ -55,11 +55,11 @@ def _format_hours(hours: float, output: Format) -> str:
 @add_past_flags
 def usage(
     flags: PastFlags,
-    by: Annotated[str, typer.Option(metavar="WHAT", help=f"A row for each {_GROUPING_CHOICES}.")] = "namespace",
+    by: Annotated[str, typer.Option(metavar="WHAT", help=f"Group the rows by {_GROUPING_CHOICES}.")] = "namespace",
     failed: FailedFlag = False,
     output: OutputFlag = Format.TABLE,
 ) -> None:
-    """Add up device-hours. A device counts once for a pod, and a share of its memory as that fraction."""
+    """Add up device-hours. A device counts once per pod, and a memory share as its fraction of the device."""
     from devledger.queries.query import lacks, whole_from
     from devledger.queries.usage import Usage
 
@@ -85,9 +85,9 @@ def usage(
     period_fields = {"since": since, "until": until} if since else {"until": until}
     shared_fields = period_fields | build_completeness_fields(answer.gaps)
     document = [total.to_json() | shared_fields for total in answer.rows]
-    print_result(output, _build_columns(question.by), rows, document, "No use of a device is known.")
+    print_result(output, _build_columns(question.by), rows, document, "No device usage found.")
     if output is Format.TABLE:
         say(f"The period is from {since or 'the first hold'} until {until}.")
     if any(total.estimated_hours for total in answer.rows):
-        say("Estimated hours are part of the total. Their start, their end or their share of the device is not known.")
+        say("DEVICE_HOURS includes the estimated hours, whose exact start, end or share of the device is unknown.")
     warn_about_gaps(answer.gaps)

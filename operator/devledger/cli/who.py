@@ -73,10 +73,13 @@ def _describe_no_holders(device: str, since: str | None, *, is_incomplete: bool)
 def who(
     connection: Connection,
     device: DeviceArgument,
-    since: Annotated[str | None, typer.Option(metavar="WHEN", help="Past holders too: 7d, a date or a time.")] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="WHEN", help="Also list past holders since an age such as 7d, a date or a time."),
+    ] = None,
     output: OutputFlag = Format.TABLE,
 ) -> None:
-    """Name the pods that hold a device, or can reach it without asking."""
+    """List the pods that hold a device, or can access it without requesting it."""
     from devledger.queries.who import Who
 
     device = parse_device_argument(device)

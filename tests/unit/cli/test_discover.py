@@ -75,7 +75,7 @@ def test_node_s_inventory_is_merged_over_the_profiles(discover):
             f"{SIM}\n---\napiVersion: devledger.io/v1alpha1\nkind: Profile",
             "kind: must be DeviceInventory or DeviceProfile, not 'Profile'",
         ),
-        ("kind: Pod", "holds no DeviceInventory, DeviceProfile or spec"),
+        ("kind: Pod", "contains no DeviceInventory, DeviceProfile or spec"),
     ],
 )
 def test_invalid_spec_is_one_line_and_status_2(discover, machine, spec, line):
@@ -147,4 +147,4 @@ def test_gpus_of_any_vendor_are_listed_without_a_spec(machine):
 def test_nothing_to_suggest_is_said_and_a_spec_is_refused(discover):
     assert "No GPUs" in commands.run("discover", "--host-root", "host", "--suggest").stderr
     code, out, err = discover(SIM, "--suggest")
-    assert (bool(code), out, "takes none with -f" in err) == (True, "", True)
+    assert (bool(code), out, "cannot be combined with -f" in err) == (True, "", True)

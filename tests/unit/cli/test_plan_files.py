@@ -29,8 +29,8 @@ def test_a_folder_gives_its_specs_and_nothing_else(tmp_path):
 @pytest.mark.parametrize(
     ("text", "flags", "words"),
     [
-        (CORDON, [], "standard input: holds no DeviceInventory or DeviceProfile"),
-        ("", ["--prune"], "standard input: holds no DeviceInventory or DeviceProfile"),
+        (CORDON, [], "standard input: contains no DeviceInventory or DeviceProfile"),
+        ("", ["--prune"], "standard input: contains no DeviceInventory or DeviceProfile"),
         (PROFILE.replace("DeviceProfile", "DeviceProfil"), [], "kind: must be DeviceInventory or DeviceProfile"),
         (PROFILE.replace("ignore", "ignor"), [], "DeviceProfile/cards: ignor: unknown field"),
         (PROFILE.replace("ignore: [a]", "node_selector: {a: b}"), [], "node_selector: unknown field"),

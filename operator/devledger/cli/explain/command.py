@@ -60,14 +60,14 @@ def explain(
         str | None, typer.Option("--filename", "-f", metavar="FILE", help="A pod, Job or Deployment; - is stdin.")
     ] = None,
     inventories: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Inventories to use in place of the cluster's.")
+        str | None, typer.Option(metavar="FILE", help="Read inventories from this file instead of the cluster.")
     ] = None,
     ordinal: Annotated[
         int | None, typer.Option(min=0, max=2**31, metavar="N", help="Which replica of the file's StatefulSet or Job.")
     ] = None,
     output: OutputFlag = Format.TABLE,
 ) -> None:
-    """Show where a pod would go, or why not."""
+    """Show where a pod would be placed, or why it cannot be."""
     from devledger.cli.explain.inventory_file import read_inventory_file
     from devledger.cli.explain.pod_file import read_pod_file
     from devledger.queries.explain import Explain, Place, answer_of, predict
@@ -78,7 +78,7 @@ def explain(
     if filename == inventories == "-":
         raise InputError("only one of -f and --inventories can read standard input")
     if ordinal is not None and not filename:
-        raise InputError("--ordinal goes with -f; a pod in the cluster has its own")
+        raise InputError("--ordinal requires -f, because a pod in the cluster already has its ordinal")
 
     pod_name = pod and pod.removeprefix("pod/").removeprefix("pods/")
     pod_from_file = None

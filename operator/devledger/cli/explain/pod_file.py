@@ -94,4 +94,4 @@ def _warn_about_misspelt_pins(pod: Pod, where: str) -> None:
         # The key is shortened because comparing long strings is slow.
         similar_pins = get_close_matches(key[:100], names.PIN_ANNOTATIONS, n=1, cutoff=0.8)
         if similar_pins:
-            say(f"{where}: the annotation {key} is no pin; did you mean {similar_pins[0]}?")
+            say(f"{where}: the annotation {key} is not a pin; did you mean {similar_pins[0]}?")

@@ -74,7 +74,7 @@ def forecast_node(
     effects += sorted(device_effects, key=lambda effect: list(EditOutcome).index(effect.outcome))
 
     if any(_UNKNOWN_TEXT in (effect.device, effect.new_id) for effect in effects):
-        trial.caveats.append("an ID shown as ? is made of text that only the node has; `ignore` may match it")
+        trial.caveats.append("an ID shown as ? can be determined only on the node, so `ignore` may match it")
     return Forecast([effect.replace(node=node) for effect in effects], trial.caveats)
 
 
@@ -146,7 +146,7 @@ def _describe_failed_expectations(
         subject = " ".join(word for word in (expectation.model, expectation.resource, "devices") if word)
         message = f"{after.healthy_count} of {expectation.count} expected {subject} would be healthy"
         if not (is_worse or is_stricter):
-            message += "; it fails today as well"
+            message += "; it already fails without this edit"
         yield Effect(
             outcome=EditOutcome.EXPECT_FAILS,
             resource=expectation.resource,
@@ -217,7 +217,7 @@ def _describe_transitions(
             yield effect.replace(outcome=EditOutcome.LOST, message=message, blocks=blocks)
         elif after and (not before or row.resource in newly_served):
             aliases = ", ".join(_format_value(alias) for alias in after.same_as)
-            message = f"it is also {aliases}" if aliases else ""
+            message = f"it is the same device as {aliases}" if aliases else ""
             yield effect.replace(outcome=EditOutcome.GAINED, device=_format_value(after.id), message=message)
         elif before and after:
             message = "; ".join(_list_differences(before, after))
@@ -251,13 +251,13 @@ def _explain_loss(transition: DeviceTransition, *, resource_stays: bool) -> str:
     if transition.after:
         return "`ignore` matches it" if transition.after.ignored else "`serve` is false"
     if not transition.certain:
-        return "the inventory cannot tell whether its groups still match it"
-    return "its groups no longer match it" if resource_stays else "the resource goes"
+        return "the inventory does not show whether its groups still match it"
+    return "its groups no longer match it" if resource_stays else "the resource is removed"
 
 
 def _list_differences(before: Device, after: Device) -> Iterator[str]:
     if before.id != after.id:
-        cordon_note = ", which its cordon does not name" if before.cordoned else ""
+        cordon_note = ", but its cordon names the old ID" if before.cordoned else ""
         yield f"ID becomes {_format_value(after.id)}{cordon_note}"
     if before.replicas != after.replicas:
         yield f"count {before.replicas or 1} becomes {after.replicas or 1}"

@@ -117,7 +117,7 @@ class Plan:
             for problem in trial.problems:
                 message = f"{object_name}: {problem.field}: {problem.message}"
                 preview.rows.append(Effect(outcome=EditOutcome.INVALID, message=message, blocks=True))
-            preview.gaps.append(Gap(Lack.UNLISTED, f"{object_name} applies to no node, so it was tried on no device"))
+            preview.gaps.append(Gap(Lack.UNLISTED, f"{object_name} applies to no node, so it was only validated"))
 
     def _find_objects_without_nodes(self, labels_by_node: Mapping[str, Labels]) -> Iterator[tuple[str, Json]]:
         """Yields the KIND/NAME of each such object, and its spec in the form of an inventory's spec."""

@@ -98,7 +98,7 @@ def try_edit(
             transitions = [_keep_lost_device(transition) for transition in transitions]
             trial.caveats.append(f"{name}: another plugin offers it, and decides which devices pods get")
         elif change.replaces_groups and any(get_row_key(row) not in comparison.baseline for row in rows):
-            trial.caveats.append(f"{change.origin}: the inventory tells too little of some of its devices")
+            trial.caveats.append(f"{change.origin}: the inventory has too little detail on some of its devices")
         trial.transitions[name] = transitions
         trial.caveats += _list_caveats(change)
         if change.may_match_unlisted_devices:
@@ -186,16 +186,16 @@ def _list_caveats(change: _ResourceChange) -> Iterator[str]:
         return
     was_served_by_dra = change.old is not None and change.old.via == "DRA"
     if change.new.via == "DRA" and not was_served_by_dra:
-        yield f"{change.origin}.via: inventories do not tell whether the cluster has DRA and its feature gates"
+        yield f"{change.origin}.via: inventories do not show whether the cluster has DRA and its feature gates"
 
     for position, group in enumerate(change.new_groups):
         where = f"{change.origin}.groups[{position}]"
         if group.source in _UNLISTED_MATCH_CAVEATS and subtract_groups([group], change.old_groups):
             yield f"{where}: {_UNLISTED_MATCH_CAVEATS[group.source]}"
             if _may_match_several_devices(group) and _has_constant_id(group):
-                yield f"{where}.id: every match gets this ID, which is invalid where two devices match"
+                yield f"{where}.id: every matching device gets this ID, which is invalid on a node where two match"
         if group.id_from and all(old_group.id_from != group.id_from for old_group in change.old_groups):
-            yield f"{where}.idFrom: only the node can read these files, which must exist and differ"
+            yield f"{where}.idFrom: only the node can read these files, which must exist and have different contents"
 
 
 def _may_match_several_devices(group: GroupSpec) -> bool:
