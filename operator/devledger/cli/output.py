@@ -8,6 +8,7 @@ import codecs
 import csv
 import json
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -27,6 +28,8 @@ ESTIMATED_TIME_NOTE = "Times marked ~ are estimates, because the agent did not o
 _COLUMN_SEPARATOR = "   "
 _MIN_SHORTENED_WIDTH = 12
 _MAX_WARNINGS_PER_REASON = 3
+_MAX_NODES_PER_WARNING = 3
+_WORD = re.compile(r"[\w.-]*\w")
 _FORMULA_PREFIXES = ("=", "+", "-", "@")
 
 
@@ -102,18 +105,64 @@ def exit_with_failure(message: str) -> NoReturn:
 
 
 def warn_about_gaps(gaps: Iterable["Gap"]) -> None:
-    """Prints what an answer may be missing. Only the first few warnings of each reason are shown."""
+    """Prints what an answer may be missing. Only the first few distinct warnings of each reason are shown."""
     gaps_by_reason: defaultdict[str, list[Gap]] = defaultdict(list)
     for gap in gaps:
         gaps_by_reason[gap.reason].append(gap)
 
     for reason in sorted(gaps_by_reason):
-        messages = list(dict.fromkeys(gap.message for gap in gaps_by_reason[reason]))
+        messages = _merge_repeated_warnings(gaps_by_reason[reason])
         for message in messages[:_MAX_WARNINGS_PER_REASON]:
             say(f"warning: {message}")
         omitted_count = len(messages) - _MAX_WARNINGS_PER_REASON
         if omitted_count > 0:
             say(f"warning: {omitted_count} more with the reason {reason} not shown.")
+
+
+def _merge_repeated_warnings(gaps: Iterable["Gap"]) -> list[str]:
+    """Returns the gaps' messages. One that repeats for several nodes is given once, with the other nodes' names."""
+    gaps_by_wording: defaultdict[str, list[Gap]] = defaultdict(list)
+    for gap in gaps:
+        gaps_by_wording[_remove_node_details(gap)].append(gap)
+
+    messages = []
+    for similar_gaps in gaps_by_wording.values():
+        shown_node = _choose_node_to_show(similar_gaps)
+        node_messages = list(dict.fromkeys(gap.message for gap in similar_gaps if gap.node == shown_node))
+        other_nodes = sorted({gap.node for gap in similar_gaps if gap.node and gap.node != shown_node})
+        if other_nodes:
+            node_messages[0] += f" (similar on {_format_other_nodes(other_nodes)})"
+        messages += node_messages
+    return messages
+
+
+def _remove_node_details(gap: "Gap") -> str:
+    """Returns the message without what varies from node to node: the node's name, and counts, times and IDs."""
+    if gap.node is None:
+        return gap.message
+
+    def mask(match: re.Match[str]) -> str:
+        word = match[0]
+        is_detail = word == gap.node or any(character.isdigit() for character in word)
+        return "*" if is_detail else word
+
+    return _WORD.sub(mask, gap.message)
+
+
+def _choose_node_to_show(gaps: Sequence["Gap"]) -> str | None:
+    """Prefers the node whose data starts last, because its time is the one from which the answer is complete."""
+    from devledger.queries.query import whole_from
+
+    latest_start = whole_from(gaps)
+    nodes = [gap.node for gap in gaps if gap.node and gap.whole_from == latest_start]
+    return min(nodes, default=None)
+
+
+def _format_other_nodes(nodes: Sequence[str]) -> str:
+    names = ", ".join(nodes[:_MAX_NODES_PER_WARNING])
+    if len(nodes) > _MAX_NODES_PER_WARNING:
+        names += ", ..."
+    return f"{format_count(len(nodes), 'other node')}: {names}"
 
 
 def format_count(count: int, noun: str) -> str:
