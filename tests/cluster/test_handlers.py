@@ -121,7 +121,7 @@ def test_failures_are_shown_everywhere_and_a_secret_url_nowhere(cluster, receive
     cluster.create(resource("DeviceHandler", "astray", spec={"cordon": True}))
     assert findings(cluster) == {
         ("problem", f"{HOME}/hook"): f"BrokenReference: {status.last_error}",
-        ("warning", f"{cluster.namespace}/astray"): "it does nothing in this namespace",
+        ("warning", f"{cluster.namespace}/astray"): "handlers in this namespace are ignored",
     }
     secret_value(cluster, "hook", f"{receiver.url}/{TOKEN}\r\n")
     for index in (1, 2):

@@ -28,7 +28,7 @@ def test_what_is_missing_from_an_answer_is_told(bare_cluster):
 
     who = cluster.devledger("who", "SIM-1", "--since", "99999d")
     assert who.stdout.split()[-3:] == ["Unknown", "2026-01-01T00:00:00Z", "~2026-01-05T00:00:00Z"]
-    assert "The history of lab-1 is whole from 2026-01-04T00:00:00Z" in who.stderr
+    assert "The history of lab-1 is complete from 2026-01-04T00:00:00Z" in who.stderr
 
     (user,) = json.loads(cluster.devledger("who", "SIM-1", "--since", "99999d", "-o", "json").stdout)
     assert (user["completeSince"], user["endEstimated"]) == ("2026-01-04T00:00:00Z", True)

@@ -130,7 +130,7 @@ def test_the_manuals_gate_fails_a_pull_request_that_loses_a_held_card(simulated_
     assert (narrowed.stdout + narrowed.stderr).replace(team, "team-a").split() == shown.split()
 
     deletion = cluster.devledger("plan", "--delete", "dinv/node-1", check=False)
-    assert (deletion.returncode, deletion.stdout.count("the resource goes")) == (1, 8)
+    assert (deletion.returncode, deletion.stdout.count("the resource is removed")) == (1, 8)
     idle = plan(cluster, cards({"nodeSelector": {"no": "node"}}, path="/dev/sim[0"))
     assert [(each.get("node"), each["outcome"]) for each in idle["effects"]] == [(None, "Invalid")]
     new = cards(name="example.com/new", path="/dev/new*")

@@ -98,7 +98,7 @@ def test_a_bill_shows_its_period_and_its_doubts_and_runs_no_formula():
 
 @pytest.mark.parametrize("command", ["history", "usage", "suspects"])
 def test_an_answer_says_from_when_it_is_whole(command):
-    assert "The history of node-1 is whole from 2026-02-28T23:00:00Z" in ask(command, "--since", "2026-02").stderr
+    assert "The history of node-1 is complete from 2026-02-28T23:00:00Z" in ask(command, "--since", "2026-02").stderr
     assert rows(command)[0]["completeSince"] == "2026-02-28T23:00:00Z"
     assert "warning" not in ask(command, "--since", "2026-03").stderr
 
@@ -108,7 +108,7 @@ def test_copies_of_a_history_add_up_and_a_hole_between_them_is_told():
     done = ask("history", "--since", "2026-03", objects=copies)
     assert len(done.stdout.splitlines()) == 1 + len(HOLDS)
     (warning,) = (line for line in done.stderr.splitlines() if line.startswith("warning"))
-    assert "whole from 2026-03-01T09:00:00Z. Pods that ended between 2026-03-01T06:00:00Z and then" in warning
+    assert "complete from 2026-03-01T09:00:00Z. Pods that ended between 2026-03-01T06:00:00Z and then" in warning
 
 
 @pytest.mark.parametrize(
@@ -116,8 +116,8 @@ def test_copies_of_a_history_add_up_and_a_hole_between_them_is_told():
     [
         ("usage --by label:team", 'No hold has the label "team"'),
         ("history --owner Workflow/etl", "ask for its Job or StatefulSet, or use -l"),
-        ("history --limit 1", "There are more holds than the 1 that began last"),
-        ("history --device SIM-1", "Nothing tells which devices some pods had, such as team-a/vague on node-3"),
+        ("history --limit 1", "There are more holds than the latest 1 shown"),
+        ("history --device SIM-1", "The devices of some pods are not known, such as those of team-a/vague on node-3"),
     ],
 )
 def test_what_cannot_be_known_is_said(arguments, told):

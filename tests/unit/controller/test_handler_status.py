@@ -51,7 +51,7 @@ def test_doctor_tells_of_a_handler_that_nobody_runs_and_for_a_day_of_what_was_gi
     ]
     assert told == [
         [],
-        [("problem", "the operator has not taken it up")],
-        [("warning", "it has given up 2, the last being this")],
+        [("problem", "the operator has not processed it")],
+        [("warning", "it has dropped 2 of its actions; the last was this")],
         [],
     ]
