@@ -1,1 +1,16 @@
-"""The node process, which joins discovery, the kubelet and the cluster."""
+"""The agent: the process on each node that combines what the host, the kubelet and the API server report.
+
+    main.py       builds the parts below and runs them
+    settings.py   the flags
+    observers/    keep the agent's inputs current
+    loop.py       turns the inputs into the next snapshot of the node
+
+These read the snapshot:
+
+    publisher.py  writes the status of the node's DeviceInventory
+    history.py    writes the node's DeviceHistory
+    state/        saves the snapshot on the host's disk
+    metrics.py    serves the Prometheus metrics
+
+`heartbeat.py` renews the Lease that tells the operator that the agent is alive.
+"""

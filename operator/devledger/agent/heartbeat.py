@@ -1,4 +1,8 @@
-"""The Lease by which the operator knows that this agent is alive and heard. `run` ends when it is cancelled."""
+"""Renews the Lease that tells the operator that this agent is alive.
+
+While the API server refuses the inventory's status, the Lease also carries the error in an annotation, because the
+agent cannot report it in the status itself. `run` ends when it is cancelled.
+"""
 
 import math
 
@@ -8,16 +12,18 @@ from devledger.api import names
 from devledger.api.core import Node
 from devledger.api.model import Json, lease_time
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import NotFoundError
 from devledger.cluster.kinds import LEASES, NODES
 from devledger.cluster.retry import retry_until_done
 from devledger.runtime.process import wait_and_clear
 
-MISSED = 3
+PERIODS_UNTIL_EXPIRY = 3
+_NODE_MISSING_RETRY_SECONDS = 2
 
 
-def _lease(node: Node, period: float, refusal: str | None) -> Json:
-    owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}  # The Lease goes with the node.
+def _build_lease(node: Node, period: float, refusal: str | None) -> Json:
+    # The Node owns the Lease, so that both are deleted together.
+    owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
     return {
         "metadata": {
             "name": names.AGENT_LEASE_PREFIX + node.name,
@@ -26,7 +32,7 @@ def _lease(node: Node, period: float, refusal: str | None) -> Json:
         },
         "spec": {
             "holderIdentity": node.name,
-            "leaseDurationSeconds": math.ceil(MISSED * period),
+            "leaseDurationSeconds": math.ceil(PERIODS_UNTIL_EXPIRY * period),
             "renewTime": lease_time(),
         },
     }
@@ -34,16 +40,17 @@ def _lease(node: Node, period: float, refusal: str | None) -> Json:
 
 async def run(client: Client, observers: Observers, publisher: Publisher, namespace: str, period: float) -> None:
     async def renew() -> None:
-        if node := observers.node:
-            lease = _lease(node, period, publisher.refusal)
-            try:
-                await client.patch(LEASES, lease["metadata"]["name"], lease, namespace)
-            except ApiError as error:
-                if error.status != 404:
-                    raise
-                await client.create(LEASES, lease, namespace)
+        node = observers.node
+        if node is None:
+            return
+        lease = _build_lease(node, period, publisher.refusal)
+        try:
+            await client.patch(LEASES, lease["metadata"]["name"], lease, namespace)
+        except NotFoundError:
+            await client.create(LEASES, lease, namespace)
 
     await observers.watches[NODES].synced.wait()
     while True:
         await retry_until_done("renewing the agent's Lease")(renew)
-        await wait_and_clear(publisher.refusal_changed, period if observers.node else min(period, 2))
+        timeout = period if observers.node else min(period, _NODE_MISSING_RETRY_SECONDS)
+        await wait_and_clear(publisher.refusal_changed, timeout)

@@ -1,6 +1,8 @@
-"""The one owner of the node's snapshot. Everything else reads it, and tells the loop what it has seen or done.
+"""The node loop, which is the only owner of the node's snapshot.
 
-A step never awaits, so each snapshot is of one instant. `run` ends when it is cancelled.
+Each step takes the observers' current inputs, lets the ledger compute the next snapshot from them, and wakes the
+subscribers. Other tasks only read the snapshot, and report what they have done with `tell`. A step never awaits, so all
+parts of a snapshot describe the same instant. `run` ends when it is cancelled.
 """
 
 import asyncio
@@ -14,91 +16,109 @@ from devledger.agent.observers.node import Observers
 from devledger.api.model import now
 from devledger.cluster.kinds import PODS
 from devledger.ledger.advance import HoldEvent, advance
-from devledger.ledger.observations import Moment, News
+from devledger.ledger.observations import Moment, News, Observations
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.runtime.process import wait_and_clear
 
 log = logging.getLogger("devledger.agent.ledger")  # Log pipelines select binds and releases by this name.
 
-_LINGER_SECONDS_A_DEVICE = 0.002
+_BATCH_SECONDS_PER_DEVICE = 0.002
+_SETTLING_STEP_SECONDS = 1  # How often to step while the snapshot can change merely because time passes.
 
 
 class NodeLoop:
     def __init__(self, observers: Observers, saved: NodeSnapshot) -> None:
         self.snapshot = saved
         self.started = asyncio.Event()
-        """Set once the snapshot shows the present, and not just what was saved."""
+        """Set once the snapshot comes from live observations, and no longer only from the state file."""
         self._observers = observers
-        self._readers: list[asyncio.Event] = []
+        self._subscribers: list[asyncio.Event] = []
 
     async def run(self) -> None:
         self._observers.allocations.read_checkpoint()
         while True:
             self.step()
-            await wait_and_clear(self._observers.inbox.stirred, 1 if self.snapshot.settling else None)
+            timeout = _SETTLING_STEP_SECONDS if self.snapshot.settling else None
+            await wait_and_clear(self._observers.inbox.wakeup, timeout)
 
     def step(self) -> NodeSnapshot:
-        before, observers = self.snapshot, self._observers
-        if (seen := observers.look(before)) is None:
-            return before
+        """Brings the snapshot up to date and returns it. It stays the same object if there is nothing new."""
+        observations = self._observers.observe(self.snapshot)
+        if observations is None:
+            return self.snapshot
         moment = Moment(now(), time.monotonic())
-        if before.is_due(seen) or not self.started.is_set():
-            after, events = advance(before, seen, moment)
-            while not seen.answers.cover(after.questions):
-                seen = observers.answered(seen, after.questions | seen.answers.asked, before)
-                after, events = advance(before, seen, moment)
-            self.snapshot = replace(after, seen=replace(seen, news=()))
-            self.started.set()
-            observers.follow_up(before, after)
-            for event in events:
-                _announce(event)
-        for reader in self._readers:
-            reader.set()
+        if self.snapshot.is_due(observations) or not self.started.is_set():
+            self._advance(observations, moment)
+        for subscriber in self._subscribers:
+            subscriber.set()
         return self.snapshot
 
-    def lingering(self, seconds: float) -> float:
-        """How long a writer gathers news. A write costs by the device, so a large node gathers more for each."""
-        return seconds + _LINGER_SECONDS_A_DEVICE * len(self.snapshot.index.rows.merged)
+    def _advance(self, observations: Observations, moment: Moment) -> None:
+        before = self.snapshot
+        after, events = advance(before, observations, moment)
+        # The ledger does no I/O. It lists what it needs to know about the host, and runs again with the answers.
+        while not observations.answers.cover(after.questions):
+            questions = after.questions | observations.answers.asked
+            observations = self._observers.add_answers(observations, questions, before)
+            after, events = advance(before, observations, moment)
+
+        self.snapshot = replace(after, seen=replace(observations, news=()))
+        self.started.set()
+        self._observers.follow_up(before, after)
+        for event in events:
+            _log_hold_event(event)
+
+    def compute_batch_delay(self, base_seconds: float) -> float:
+        """Returns how long a writer should batch changes. Writes cost more on a large node, so it batches longer."""
+        return base_seconds + _BATCH_SECONDS_PER_DEVICE * len(self.snapshot.index.rows.merged)
 
     def tell(self, news: News) -> None:
+        """Queues an event for the next step."""
         self._observers.inbox.tell(news)
 
     def catch_up(self) -> NodeSnapshot:
+        """Reads the kubelet's checkpoint and steps at once, for a caller that must know of the latest allocation."""
         self._observers.allocations.read_checkpoint()
         return self.step()
 
     async def reconnect(self, seconds: float) -> None:
+        """If the watch on pods is disconnected, retries it at once and waits at most `seconds` for the outcome."""
         await self._observers.watches[PODS].reconnect(seconds)
 
     @contextmanager
-    def reading(self, event: asyncio.Event | None = None) -> Iterator[asyncio.Event]:
-        """An event that is set after each step: a new one, or one that wakes the reader for other reasons too."""
-        self._readers.append(stepped := event or asyncio.Event())
+    def subscribe(self, event: asyncio.Event | None = None) -> Iterator[asyncio.Event]:
+        """Gives an event that is set after each step. A caller that has other reasons to wake up can pass its own."""
+        stepped = event or asyncio.Event()
+        self._subscribers.append(stepped)
         try:
             yield stepped
         finally:
-            self._readers.remove(stepped)
+            self._subscribers.remove(stepped)
 
     async def snapshots(self) -> AsyncIterator[NodeSnapshot]:
-        """The present one, and then each new one. A slow reader skips to the latest."""
+        """Yields the current snapshot, and then each new one. A slow reader skips to the latest."""
         await self.started.wait()
-        with self.reading() as stepped:
+        with self.subscribe() as stepped:
             while True:
-                yield (last := self.snapshot)
-                while self.snapshot is last:
+                last_yielded = self.snapshot
+                yield last_yielded
+                while self.snapshot is last_yielded:
                     await wait_and_clear(stepped, None)
 
     async def until(self, condition: Callable[[NodeSnapshot], object], seconds: float) -> NodeSnapshot:
+        """Waits at most `seconds` for a snapshot that meets the condition, and returns the latest one either way."""
         deadline = time.monotonic() + seconds
-        with self.reading() as stepped:
+        with self.subscribe() as stepped:
             while not condition(self.snapshot) and time.monotonic() < deadline:
                 await wait_and_clear(stepped, deadline - time.monotonic())
         return self.snapshot
 
 
-def _announce(event: HoldEvent) -> None:
+def _log_hold_event(event: HoldEvent) -> None:
     assignment = event.hold.assignment
-    ids = [*(device.id for device in assignment.devices), *assignment.omitted_devices]
+    ids = [device.id for device in assignment.devices]
+    ids.extend(assignment.omitted_devices)
+    is_release = event.what == "release"
     fields = {
         "event": event.what,
         "namespace": assignment.namespace,
@@ -108,7 +128,7 @@ def _announce(event: HoldEvent) -> None:
         "resource": assignment.resource,
         "devices": ids,
         "owner": assignment.owner,
-        "outcome": assignment.outcome if event.what == "release" else None,
-        "endedBy": assignment.ended_by if event.what == "release" else None,
+        "outcome": assignment.outcome if is_release else None,
+        "endedBy": assignment.ended_by if is_release else None,
     }
     log.info("%s %s/%s: %s", event.what, assignment.namespace, assignment.pod, ",".join(ids), extra={"fields": fields})

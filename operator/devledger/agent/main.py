@@ -1,4 +1,4 @@
-"""Wires the agent together. One task group owns every task, so a failure of any ends the process."""
+"""Builds the agent's parts and runs them. One task group owns every task, so any failure ends the process."""
 
 import asyncio
 import gc
@@ -33,61 +33,83 @@ class Agent:
         self._client = client
         host = Host(options.host_root, options.node_name, tuple(options.allow_path), tuple(options.driver_root))
         saved = file.load(options.state_dir, options.node_name)
+
         self.observers = Observers(options, client, host, saved.seen)
         self.loop = NodeLoop(self.observers, saved)
         self.allocator = Allocator(self.loop, host, self.observers.pod_resources)
         self.history = HistoryWriter(client, self.loop, options)
         self.publisher = Publisher(client, self.loop, self.observers, self.history.note)
-        places = DraSettings(options.node_name, options.kubelet_root, options.cdi_dir, options.watch_timeout)
-        self.dra = DraFrontend(places, client, self.observers.see_driver)
-        plugins = DevicePluginFrontend(options.device_plugin_dir, self.observers.inbox.report)
-        self._frontends: list[Frontend] = [plugins, self.dra]
 
-    def _dead(self) -> str | None:
-        stuck = (kind.plural for kind, watch in self.observers.watches.items() if watch.is_stuck)
-        return next((f"the watch on {plural} is stuck" for plural in stuck), None)
+        dra_settings = DraSettings(options.node_name, options.kubelet_root, options.cdi_dir, options.watch_timeout)
+        self.dra = DraFrontend(dra_settings, client, self.observers.set_driver_state)
+        device_plugins = DevicePluginFrontend(options.device_plugin_dir, self.observers.inbox.report_source)
+        self._frontends: list[Frontend] = [device_plugins, self.dra]
 
-    def _unready(self) -> str | None:
-        watches, silent = self.observers.watches.values(), heartbeat.MISSED * self._options.lease_period
-        if waiting := [watch.kind.plural for watch in watches if not watch.synced.is_set()]:
-            return f"not listed yet: {', '.join(waiting)}"
-        if refusal := next(filter(None, (self.publisher.refusal, *(watch.refusal for watch in watches))), None):
-            return f"the API server refuses the agent: {refusal}"
-        if all(not watch.connected and time.monotonic() - watch.connection_changed_at > silent for watch in watches):
+    def _check_liveness(self) -> str | None:
+        """Returns why the agent needs a restart, or None if it does not."""
+        for kind, watch in self.observers.watches.items():
+            if watch.is_stuck:
+                return f"the watch on {kind.plural} is stuck"
+        return None
+
+    def _check_readiness(self) -> str | None:
+        """Returns why the agent is not ready, or None if it is."""
+        watches = self.observers.watches.values()
+        unlisted_kinds = [watch.kind.plural for watch in watches if not watch.synced.is_set()]
+        if unlisted_kinds:
+            return f"not listed yet: {', '.join(unlisted_kinds)}"
+
+        watch_refusals = [watch.refusal for watch in watches]
+        for refusal in [self.publisher.refusal, *watch_refusals]:
+            if refusal:
+                return f"the API server refuses the agent: {refusal}"
+
+        if self._is_api_server_unreachable():
             return "the API server is out of reach"
-        return None if self.loop.started.is_set() else "the node's devices are not read yet"
+        if not self.loop.started.is_set():
+            return "the node's devices are not read yet"
+        return None
 
-    def _metrics(self) -> Iterator[Metric]:
+    def _is_api_server_unreachable(self) -> bool:
+        """Whether every watch has been disconnected for as long as the agent's Lease lasts."""
+        lease_duration = heartbeat.PERIODS_UNTIL_EXPIRY * self._options.lease_period
+        for watch in self.observers.watches.values():
+            if watch.connected or time.monotonic() - watch.connection_changed_at <= lease_duration:
+                return False
+        return True
+
+    def _collect_metrics(self) -> Iterator[Metric]:
         if self.loop.started.is_set():
             yield from metrics.collect(self.loop.snapshot, self.allocator.refusals)
         yield probes.build_api_request_counter(self._client.requests)
 
     async def run(self) -> None:
-        options, client, loop = self._options, self._client, self.loop
+        options = self._options
+        endpoints = probes.Probes(self._check_liveness, self._check_readiness, self._collect_metrics)
         async with asyncio.TaskGroup() as tasks:
-            for work in (
-                self.observers.run(),
-                loop.run(),
-                *(frontend.run(loop.snapshots(), self.allocator) for frontend in self._frontends),
-                self.publisher.run(),
-                saver.run(loop, options.state_dir, self.observers.inbox),
-                self.history.run(),
-                heartbeat.run(client, self.observers, self.publisher, options.namespace, options.lease_period),
-                probes.serve(options.listen, probes.Probes(self._dead, self._unready, self._metrics)),
-            ):
-                tasks.create_task(work)
+            tasks.create_task(self.observers.run())
+            tasks.create_task(self.loop.run())
+            for frontend in self._frontends:
+                tasks.create_task(frontend.run(self.loop.snapshots(), self.allocator))
+            tasks.create_task(self.publisher.run())
+            tasks.create_task(saver.run(self.loop, options.state_dir, self.observers.inbox))
+            tasks.create_task(self.history.run())
+            tasks.create_task(
+                heartbeat.run(self._client, self.observers, self.publisher, options.namespace, options.lease_period)
+            )
+            tasks.create_task(probes.serve(options.listen, endpoints))
 
 
 def main(arguments: list[str]) -> None:
     options = settings.load(AgentSettings, "devledger agent", arguments)
     logs.configure(options)
 
-    async def work(_: process.ClaimSignals) -> None:
+    async def run_agent(_: process.ClaimSignals) -> None:
         async with connect(options.kubeconfig, manager=names.AGENT_MANAGER) as client:
             log.info("starting on %s", options.node_name)
             agent = Agent(options, client)
             gc.collect()
-            gc.freeze()  # What is loaded by now stays, so no collection need walk it again.
+            gc.freeze()  # Everything loaded so far is permanent, so later garbage collections can skip it.
             await agent.run()
 
-    process.run("devledger agent", work)
+    process.run("devledger agent", run_agent)

@@ -1,15 +1,21 @@
-"""Writes the agent's part of the inventory's status, on a difference only. `run` ends when it is cancelled."""
+"""Writes the agent's part of the inventory's status.
+
+The publisher compares the status that the snapshot calls for with the one that the API server has, and patches the
+fields that differ. Between writes it batches: a new assignment or a first fault goes out at once, and anything else
+waits a moment for further changes. `run` ends when it is cancelled.
+"""
 
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from http import HTTPStatus
 
 from devledger.agent.loop import NodeLoop
 from devledger.agent.observers.node import Observers
-from devledger.api.model import now
+from devledger.api.model import Json, now
 from devledger.api.status import AgentStatus, Change
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError
+from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError, InvalidError
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.patches import compute_merge_patch
 from devledger.cluster.retry import retry_until_done
@@ -21,129 +27,196 @@ from devledger.ledger.shown import is_past
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.runtime.process import wait_and_clear
 
-_LINGER_SECONDS = 0.25
-_GATHER_SECONDS = 0.5
-_YIELD_SECONDS = 0.02  # The kubelet hears of a new device first.
-_OBJECT_BYTES = 1_400_000  # etcd takes 1.5 MiB, and the operator's fields need some of that.
-_REFUSALS = (400, 403, 413, 422, 500)
-_REFUSED_SECONDS = 3
+_BATCH_SECONDS = 0.25
+_INCOMPLETE_POD_SECONDS = 0.5  # How long a new assignment waits for those of its pod's other containers.
+_KUBELET_HEAD_START_SECONDS = 0.02  # Lets the device plugin tell the kubelet about a new device first.
+_FIRST_SCAN_TIMEOUT_SECONDS = 30
+_MAX_OBJECT_BYTES = 1_400_000  # etcd accepts 1.5 MiB, and the operator's fields need some of that.
+_REFUSAL_GRACE_SECONDS = 3
+_MAX_REFUSAL_LENGTH = 1024
+_MAPPING_FIELDS = frozenset({"summary", "on_change", "profile_versions"})
 
 
-def changed_fields(shown: AgentStatus, wanted: AgentStatus) -> set[str]:
-    """None where only what is over and dealt with would go. That waits for a write with a better reason."""
-    fields = {name for name in AgentStatus.model_fields if getattr(wanted, name) != getattr(shown, name)}
-    if fields - {"assignments", "changes"} or shown.changes[-1:] != wanted.changes[-1:]:
+def find_changed_fields(published: AgentStatus, wanted: AgentStatus) -> set[str]:
+    """Returns the names of the fields to write.
+
+    It returns none if the write would only remove ended assignments and old changes. Such a clean-up can wait for the
+    next write that has a better reason.
+    """
+    fields = {name for name in AgentStatus.model_fields if getattr(wanted, name) != getattr(published, name)}
+    if fields - {"assignments", "changes"} or published.changes[-1:] != wanted.changes[-1:]:
         return fields
-    staying = set(map(key_of, wanted.assignments))
-    needed = [each for each in shown.assignments if each.ended_at is None or key_of(each) in staying]
-    return set() if needed == wanted.assignments else fields
+
+    wanted_keys = {key_of(assignment) for assignment in wanted.assignments}
+    after_cleanup = []
+    for assignment in published.assignments:
+        if assignment.ended_at is None or key_of(assignment) in wanted_keys:
+            after_cleanup.append(assignment)
+    if after_cleanup == wanted.assignments:
+        return set()
+    return fields
+
+
+def _build_status_patch(published: AgentStatus, wanted: AgentStatus, fields: set[str]) -> Json:
+    # A merge patch replaces a list completely. Old values matter only for mappings, whose lost keys must be nulled.
+    old_mappings = published.model_dump(mode="json", exclude_defaults=True, include=fields & _MAPPING_FIELDS)
+    new_values = wanted.model_dump(mode="json", exclude_defaults=True, include=fields)
+    # A field that is back at its default is absent from `new_values`, so it stays null and is removed.
+    nulls = {AgentStatus.model_fields[name].alias or name: None for name in fields}
+    return nulls | compute_merge_patch(old_mappings, new_values)
+
+
+def _is_refusal(error: ApiError) -> bool:
+    """Whether the API server rejects this status, as opposed to being unavailable or busy."""
+    if isinstance(error, BadRequestError | ForbiddenError | InvalidError):
+        return True
+    # These two statuses have no error type of their own.
+    return error.status in (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+def _is_partly_allocated(snapshot: NodeSnapshot, pod_uid: str) -> bool:
+    pod = snapshot.seen.pods.by_uid.get(pod_uid)
+    return pod is not None and next(snapshot.unallocated(pod), None) is not None
 
 
 class Publisher:
     def __init__(
-        self, client: Client, loop: NodeLoop, observers: Observers, published: Callable[[Sequence[Change]], None]
+        self, client: Client, loop: NodeLoop, observers: Observers, on_published: Callable[[Sequence[Change]], None]
     ) -> None:
-        """`published` gets the changes that the inventory shows, after each attempt to bring it up to date."""
+        """`on_published` is called with the inventory's changes each time that the inventory is up to date."""
         self.refusal: str | None = None
-        """The API server's words, once it has been refusing the status for a while."""
+        """The API server's error message, once it has been refusing the status for some seconds."""
         self.refusal_changed = asyncio.Event()
         self._client = client
         self._loop = loop
         self._observers = observers
         self._inventory = observers.inventory
-        self._published = published
-        self._log = ChangeLog()
-        self._remembered = loop.snapshot.remembered()
+        self._on_published = on_published
+        self._change_log = ChangeLog()
+        self._saved_devices = loop.snapshot.remembered()
+        """The devices in the state file. They are needed once, to resume the change log."""
         self._refused_since: float | None = None
-        self._calm_from = 0.0
-        """The clock's reading from which a fault is not part of a burst that has been written of."""
+        self._fault_burst_ends_at = 0.0
+        """Until this monotonic time, a fault belongs to a burst whose first fault is already published."""
 
     async def run(self) -> None:
-        loop, observers = self._loop, self._observers
-        for event in (*(watch.synced for watch in observers.watches.values()), observers.allocations.probed):
-            await event.wait()
-        await loop.started.wait()
-        loop.step()
-        await loop.until(
-            lambda node: observers.host.current and node.seen.configuration is observers.host.configuration, 30
-        )
+        await self._wait_for_complete_snapshot()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._log_changes())
-            with loop.reading() as stepped:
+            tasks.create_task(self._keep_change_log_current())
+            with self._loop.subscribe() as stepped:
                 while True:
-                    node, revision = loop.snapshot, self._inventory.revision
+                    snapshot = self._loop.snapshot
+                    revision = self._inventory.revision
                     await retry_until_done("writing the inventory's status")(self._write)
-                    while node is loop.snapshot and revision == self._inventory.revision:
+                    while snapshot is self._loop.snapshot and revision == self._inventory.revision:
                         await wait_and_clear(stepped, None)
-                    await self._gather(stepped)
+                    await self._wait_for_batch(stepped)
 
-    async def _log_changes(self) -> None:
-        """Apart from the writes, so that a change is noted while they fail."""
+    async def _wait_for_complete_snapshot(self) -> None:
+        """Waits until every input has been read once, so that a restart does not publish an incomplete status."""
+        for watch in self._observers.watches.values():
+            await watch.synced.wait()
+        await self._observers.allocations.first_probe_done.wait()
+        await self._loop.started.wait()
+        self._loop.step()
+        host = self._observers.host
+
+        def uses_latest_spec(snapshot: NodeSnapshot) -> bool:
+            return host.is_current and snapshot.seen.configuration is host.configuration
+
+        await self._loop.until(uses_latest_spec, _FIRST_SCAN_TIMEOUT_SECONDS)
+
+    async def _keep_change_log_current(self) -> None:
+        """Runs apart from the writes, so that a change is logged even while they fail."""
         async for _ in self._loop.snapshots():
-            await asyncio.sleep(_YIELD_SECONDS)
-            self.logged(self._loop.snapshot)
+            await asyncio.sleep(_KUBELET_HEAD_START_SECONDS)
+            self.update_change_log(self._loop.snapshot)
 
-    def logged(self, node: NodeSnapshot) -> ChangeLog:
+    def update_change_log(self, snapshot: NodeSnapshot) -> ChangeLog:
+        """Logs how the snapshot's devices differ from the last ones, and returns the log."""
         inventory = self._inventory
-        if inventory.unresumed:
-            self._log = self._log.resumed(inventory.unresumed, [*node.index.rows.devices, *self._remembered])
-            inventory.unresumed, self._remembered = None, []
-        self._log = self._log.after(
-            node.index.rows.present, node.ledger.live.values(), inventory.handled_sequence, now()
-        )
-        return self._log
+        rows = snapshot.index.rows
+        if inventory.status_to_resume:
+            known_devices = [*rows.devices, *self._saved_devices]
+            self._change_log = self._change_log.resumed(inventory.status_to_resume, known_devices)
+            inventory.status_to_resume = None
+            self._saved_devices = []
+        live_holds = snapshot.ledger.live.values()
+        self._change_log = self._change_log.after(rows.present, live_holds, inventory.handled_sequence, now())
+        return self._change_log
 
-    async def _gather(self, stepped: asyncio.Event) -> None:
-        """A new assignment goes out at once, with all its pod's containers, and so does the first of several faults.
+    async def _wait_for_batch(self, stepped: asyncio.Event) -> None:
+        """Waits until the next write is due.
 
-        Anything else may ride with the next.
+        A new assignment is due as soon as all containers of its pod have their devices. The first fault of a burst is
+        due at once. Anything else waits a moment, so that it can share a write with what follows.
         """
-        shown = {
-            (each.pod_uid, each.container, each.resource, each.claim) for each in self._inventory.shown.assignments
+        published_keys = {
+            (assignment.pod_uid, assignment.container, assignment.resource, assignment.claim)
+            for assignment in self._inventory.published.assignments
         }
-        started = time.monotonic()
-        linger = self._loop.lingering(_LINGER_SECONDS)
+        started_at = time.monotonic()
+        batch_delay = self._loop.compute_batch_delay(_BATCH_SECONDS)
         while True:
-            node = self._loop.snapshot
-            new = {key[0] for key, hold in node.ledger.live.items() if key not in shown and hold.has_devices}
-            pods = filter(None, map(node.seen.pods.by_uid.get, new))
-            unfinished = any(next(node.unallocated(pod), None) for pod in pods)
-            urgent = new or node.index.flaps.fell_at > self._calm_from
-            patience = _GATHER_SECONDS if unfinished else 0 if urgent else linger
-            if (left := started + patience - time.monotonic()) <= 0:
+            snapshot = self._loop.snapshot
+            new_pod_uids = set()
+            for key, hold in snapshot.ledger.live.items():
+                if key not in published_keys and hold.has_devices:
+                    new_pod_uids.add(hold.assignment.pod_uid)
+
+            if any(_is_partly_allocated(snapshot, uid) for uid in new_pod_uids):
+                delay = _INCOMPLETE_POD_SECONDS
+            elif new_pod_uids or self._starts_fault_burst(snapshot):
+                delay = 0
+            else:
+                delay = batch_delay
+
+            seconds_left = started_at + delay - time.monotonic()
+            if seconds_left <= 0:
                 return
-            await wait_and_clear(stepped, left)
+            await wait_and_clear(stepped, seconds_left)
+
+    def _starts_fault_burst(self, snapshot: NodeSnapshot) -> bool:
+        return snapshot.index.flaps.fell_at > self._fault_burst_ends_at
 
     async def _write(self) -> None:
-        node, inventory = self._loop.snapshot, self._inventory
-        if node.index.flaps.fell_at > self._calm_from:
-            self._calm_from = node.index.flaps.fell_at + self._loop.lingering(_LINGER_SECONDS)
+        snapshot = self._loop.snapshot
+        inventory = self._inventory
+        if self._starts_fault_burst(snapshot):
+            self._fault_burst_ends_at = snapshot.index.flaps.fell_at + self._loop.compute_batch_delay(_BATCH_SECONDS)
         if inventory.uid is None:
             return
-        wanted = report.fitted(report.status(node, self.logged(node)), _OBJECT_BYTES - inventory.other_bytes)
-        if fields := changed_fields(inventory.shown, wanted):
-            # Lists are replaced whole, so of what is shown only the mappings matter, for the keys that they lose.
-            mappings = fields & {"summary", "on_change", "profile_versions"}
-            shown = inventory.shown.model_dump(mode="json", exclude_defaults=True, include=mappings)
-            status = wanted.model_dump(mode="json", exclude_defaults=True, include=fields)
-            emptied = {AgentStatus.model_fields[name].alias: None for name in fields}
-            patch = {"metadata": {"uid": inventory.uid}, "status": emptied | compute_merge_patch(shown, status)}
-            try:
-                await inventory.write(
-                    wanted, self._client.patch(INVENTORIES, node.seen.node, patch, subresource="status")
-                )
-            except ApiError as error:
-                if error.status in _REFUSALS:
-                    self._note_refusal(str(error))
-                raise
-            if any(map(is_past, node.ledger.ended)):
-                self._loop.tell(Published())
-        self._note_refusal(None)
-        self._published(wanted.changes)
 
-    def _note_refusal(self, words: str | None) -> None:
-        self._refused_since = (self._refused_since or time.monotonic()) if words else None
-        lasting = self._refused_since is not None and time.monotonic() - self._refused_since > _REFUSED_SECONDS
-        if lasting != bool(self.refusal):
-            self.refusal = words[:1024] if words and lasting else None
+        complete_status = report.status(snapshot, self.update_change_log(snapshot))
+        wanted = report.fitted(complete_status, _MAX_OBJECT_BYTES - inventory.bytes_without_status)
+        fields = find_changed_fields(inventory.published, wanted)
+        if fields:
+            status_patch = _build_status_patch(inventory.published, wanted, fields)
+            patch = {"metadata": {"uid": inventory.uid}, "status": status_patch}
+            try:
+                request = self._client.patch(INVENTORIES, snapshot.seen.node, patch, subresource="status")
+                await inventory.track_write(wanted, request)
+            except ApiError as error:
+                if _is_refusal(error):
+                    self._update_refusal(str(error))
+                raise
+            if any(is_past(hold) for hold in snapshot.ledger.ended):
+                self._loop.tell(Published())
+        self._update_refusal(None)
+        self._on_published(wanted.changes)
+
+    def _update_refusal(self, message: str | None) -> None:
+        """Takes a refused write's message, or None after a success. A brief refusal is not reported."""
+        lasting_refusal = None
+        if message:
+            self._refused_since = self._refused_since or time.monotonic()
+            if time.monotonic() - self._refused_since > _REFUSAL_GRACE_SECONDS:
+                lasting_refusal = message[:_MAX_REFUSAL_LENGTH]
+        else:
+            self._refused_since = None
+
+        was_refused = self.refusal is not None
+        is_refused = lasting_refusal is not None
+        if is_refused != was_refused:
+            self.refusal = lasting_refusal
             self.refusal_changed.set()

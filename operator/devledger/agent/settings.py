@@ -42,7 +42,7 @@ class AgentSettings(Settings):
 
     @field_validator("allow_path", "driver_root")
     @classmethod
-    def _absolute(cls, paths: list[str]) -> list[str]:
+    def _require_absolute_paths(cls, paths: list[str]) -> list[str]:
         for path in paths:
             if not path.startswith("/"):
                 raise ValueError(f'"{path}" must be an absolute path')

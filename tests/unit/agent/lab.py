@@ -6,7 +6,7 @@ import itertools
 from datetime import timedelta
 
 from devledger.agent.main import Agent
-from devledger.agent.observers.claims import claims_of, own_part
+from devledger.agent.observers.dra_objects import list_pod_claims, parse_own_claim
 from devledger.agent.settings import AgentSettings
 from devledger.agent.state import file, saver
 from devledger.api.core import Pod
@@ -95,7 +95,7 @@ class Lab:
         self.set_capacity(self.capacity)
         for name, cordon in self.cordons.items():
             self.observers.cordons.store.put(name, cordon)
-        self.observers.cordons.listed()
+        self.observers.cordons.on_listed()
         await self.rescan()
         for watch in self.observers.watches.values():
             watch.connection_changed_at -= 60  # What happens from here on is no backlog.
@@ -134,7 +134,7 @@ class Lab:
     async def rescan(self):
         self.put_inventory()
         self.refresh()
-        await self._until(lambda: self.observers.host.current)
+        await self._until(lambda: self.observers.host.is_current)
         self.refresh()
 
     def refresh(self):
@@ -184,7 +184,7 @@ class Lab:
             for request, device, *more in results
         ]
         metadata = {"name": name, "uid": uid(name)}
-        return own_part({"metadata": metadata, "status": {"allocation": {"devices": {"results": results}}}})
+        return parse_own_claim({"metadata": metadata, "status": {"allocation": {"devices": {"results": results}}}})
 
     def schedule(self, name, *claims, takes=None, late=False, **pod):
         """Binds a pod. `takes` has each container's claims, as a claim or a claim and a request."""
@@ -195,7 +195,7 @@ class Lab:
             pairs = (each if isinstance(each, tuple) else (each, None) for each in taken)
             container["resources"] = {"claims": [{"name": claim.name, "request": only} for claim, only in pairs]}
         self.put(obj)
-        users = dict(claims_of(Pod.model_validate(obj)))
+        users = dict(list_pod_claims(Pod.model_validate(obj)))
         self.observers.claims.put(uid(name), [], [ClaimUse(uid(name), each, users[each.name], late) for each in claims])
         self.refresh()
 
@@ -227,7 +227,7 @@ class Lab:
         self.refresh()
 
     def status(self):
-        return report.status(self.node, self.agent.publisher.logged(self.node))
+        return report.status(self.node, self.agent.publisher.update_change_log(self.node))
 
     def rows(self):
         return {row.id: row for row in self.status().devices}

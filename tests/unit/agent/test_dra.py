@@ -309,7 +309,7 @@ async def test_a_pool_is_cut_into_slices_that_may_have_taints_and_suit_the_sched
 )
 async def test_what_the_cluster_lacks_is_named(lab, support, reason, words, capacity):
     await lab.apply(through_dra(cards(count=2)))
-    lab.observers.see_driver(Driver(support=support), None)
+    lab.observers.set_driver_state(Driver(support=support), None)
     lab.refresh()
     [problem] = lab.status().problems
     assert (problem.reason, problem.field, words in problem.message) == (reason, "resources[0].via", True)
@@ -330,7 +330,7 @@ async def test_what_a_node_of_1_34_lists_from_before_dra_is_removed_once_the_kub
     await lab.apply(through_dra())
     node = {"metadata": {"name": NAME}, "status": {"capacity": {CARD: 0}, "nodeInfo": {"kubeletVersion": version}}}
     lab.observers.nodes.put(NAME, node)
-    lab.observers.see_driver(Driver(support=DraSupport(classes={dra.class_name(CARD): CARD})), None)
+    lab.observers.set_driver_state(Driver(support=DraSupport(classes={dra.class_name(CARD): CARD})), None)
     lab.registered = {CARD: []} if remembered else {}
     lab.refresh()
     assert (list(problems(lab)), find_stale_resources(lab.status(), Node.model_validate(node))) == (reasons, removed)

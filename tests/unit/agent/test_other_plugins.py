@@ -3,7 +3,7 @@
 import pytest
 
 from devledger.agent import metrics
-from devledger.agent.observers.claims import allocations_of, claims_of, parse_slice
+from devledger.agent.observers.dra_objects import list_pod_claims, parse_foreign_allocations, parse_slice
 from devledger.api.core import Pod
 from devledger.devices.ids import plugin_hash
 from devledger.ledger.plugin_ids.dra import SliceDevice, group_devices_by_driver
@@ -97,8 +97,8 @@ async def test_a_plain_limit_that_a_device_class_stands_for_is_read_from_the_sch
         for n, container in enumerate((0, 0, 1))
     ]
     claim = {"status": {"allocation": {"devices": {"results": results}}}}
-    [(name, users)] = claims_of(pod := Pod.model_validate(obj))
-    assert [(each.container, each.ids, each.claim) for each in allocations_of(pod, name, users, claim)] == [
+    [(name, users)] = list_pod_claims(pod := Pod.model_validate(obj))
+    assert [(each.container, each.ids, each.claim) for each in parse_foreign_allocations(pod, name, users, claim)] == [
         ("a", ("lab-1/card-0", "lab-1/card-1"), made["resourceClaimName"]),
         ("b", ("lab-1/card-2",), made["resourceClaimName"]),
     ]

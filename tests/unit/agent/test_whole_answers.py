@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from devledger.agent.publisher import changed_fields
+from devledger.agent.publisher import find_changed_fields
 from devledger.api import limits
 from devledger.api.model import now
 from devledger.api.status import Change
@@ -128,16 +128,16 @@ async def test_a_deleted_pod_is_shown_with_its_outcome_until_the_history_has_it_
     assert [each.outcome for each in ended.assignments] == ["Evicted"]
     lab.agent.loop.tell(Recorded({hold.order: hold.assignment for hold in lab.node.ledger.ended}))
     lab.refresh()
-    assert (lab.status().assignments, changed_fields(ended, lab.status())) == ([], set())
-    assert "assignments" in changed_fields(running, lab.status())
+    assert (lab.status().assignments, find_changed_fields(ended, lab.status())) == ([], set())
+    assert "assignments" in find_changed_fields(running, lab.status())
 
 
 async def test_a_listed_inventory_is_believed_though_its_version_has_gone_back(lab):
     await lab.apply(cards())
     inventory = lab.observers.inventory
     answer = {"metadata": {"uid": lab.inventory["uid"], "resourceVersion": "1000"}, "status": lab.status().to_json()}
-    await inventory.write(lab.status(), asyncio.sleep(0, answer))
+    await inventory.track_write(lab.status(), asyncio.sleep(0, answer))
     lab.put_inventory(version=900, fingerprint="of the backup")
-    assert inventory.shown == lab.status()
-    inventory.listed()
-    assert inventory.shown.fingerprint == "of the backup"
+    assert inventory.published == lab.status()
+    inventory.on_listed()
+    assert inventory.published.fingerprint == "of the backup"

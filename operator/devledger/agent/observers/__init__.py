@@ -1,1 +1,12 @@
-"""What the agent watches. An observer only keeps its part current, and tells the inbox that something is new."""
+"""The agent's inputs. Each observer keeps one of them current, and wakes the node loop through the inbox.
+
+node.py         combines all observers into one `Observations`
+inbox.py        wakes the loop, and holds events and source states for it
+host.py         the host's devices
+allocations.py  the kubelet's checkpoint and PodResources API
+pods.py         the node's pods that ask for devices
+jobs.py         why the Job controller deleted a pod
+claims.py       ResourceClaims and ResourceSlices
+inventory.py    the node's DeviceInventory
+cordons.py      the node's DeviceCordons
+"""

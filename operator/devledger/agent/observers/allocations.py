@@ -1,6 +1,8 @@
-"""What the kubelet has on record: its checkpoint as the fast path, and PodResources where that leaves a gap.
+"""Observes which devices the kubelet has registered, and which it has given to containers.
 
-`run` owns its tasks, and ends when it is cancelled.
+The kubelet's checkpoint file is the main source, because it changes at the moment of an allocation. The PodResources
+API fills in what the file lacks: that a plugin has died, the devices' NUMA nodes, and the devices of an admitted pod
+that the file does not name. `run` owns its tasks, and ends when it is cancelled.
 """
 
 import asyncio
@@ -22,173 +24,234 @@ from devledger.ledger.snapshot import NodeSnapshot
 from devledger.runtime.process import wait_and_clear
 from devledger.sources.directories import DirectoryWatch
 
-_PERIOD_SECONDS = 30
+_PROBE_PERIOD_SECONDS = 30
 _RETRY_SECONDS = 1
-_SPARE_ANSWER_BYTES = 4 * 2**20  # Beside a checkpoint the answer adds little, and a larger one would stall the agent.
-_RESTART_SECONDS = 10  # A kubelet that is back within this time was only restarting.
+# PodResources limits its callers' rate, so each call is followed by a pause.
+_PROBE_PAUSE_SECONDS = 0.1
+_LOOKUP_PAUSE_SECONDS = 0.02
+# With a readable checkpoint the reply adds little, and parsing a larger one would stall the agent.
+_MAX_REPLY_BYTES_WITH_CHECKPOINT = 4 * 2**20
+_KUBELET_RESTART_SECONDS = 10  # A kubelet that is back within this time was only restarting.
 
 
-def _leftovers(node: NodeSnapshot) -> set[object]:
-    """The allocations of ended pods under a resource that has moved to DRA. A List makes the kubelet drop them.
+def _find_leftovers(snapshot: NodeSnapshot) -> set[object]:
+    """Finds the allocations of ended pods under a resource that has moved from the device plugin to DRA.
 
-    While it has one, that of 1.34 turns away a plain limit of the resource. Each counts anew once the plugin is
-    forgotten, since its pod may still have been stopping at the first List.
+    While a 1.34 kubelet has such a leftover, it rejects pods that have a plain limit on the resource. A List call makes
+    it drop them. A leftover counts as new again once the kubelet has forgotten the plugin, because its pod may still
+    have been stopping at the first List.
     """
-    kubelet, moved = node.seen.kubelet, node.index.offers.via_dra
-    if not (moved and node.seen.on_1_34):
-        return set()
-    live = {pod.uid for pod in node.seen.pods.live()}
-    ended = (each for each in kubelet.current if each.resource in moved and each.pod_uid not in live)
-    return {(each.key, each.resource in kubelet.registered) for each in ended}
+    kubelet = snapshot.seen.kubelet
+    dra_resources = snapshot.index.offers.via_dra
+    leftovers: set[object] = set()
+    if dra_resources and snapshot.seen.on_1_34:
+        live_uids = {pod.uid for pod in snapshot.seen.pods.live()}
+        for allocation in kubelet.current:
+            if allocation.resource in dra_resources and allocation.pod_uid not in live_uids:
+                plugin_is_registered = allocation.resource in kubelet.registered
+                leftovers.add((allocation.key, plugin_is_registered))
+    return leftovers
 
 
-class Allocations:
+def _extract_numa_nodes(offered: Offered) -> dict[str, dict[str, int]]:
+    """Returns the NUMA node of each device that has one, by resource and kubelet ID."""
+    by_resource = {}
+    for resource, devices in offered.items():
+        numa_nodes = {kubelet_id: numa_node for kubelet_id, numa_node in devices.items() if numa_node is not None}
+        if numa_nodes:
+            by_resource[resource] = numa_nodes
+    return by_resource
+
+
+class AllocationObserver:
     def __init__(self, plugin_dir: Path, pod_resources: PodResources, inbox: Inbox) -> None:
         self.seen = KubeletAllocations()
-        self.probed = asyncio.Event()
+        self.first_probe_done = asyncio.Event()
+        """Set once PodResources has been asked for the allocatable devices, whether or not it answered."""
         self._plugin_dir = plugin_dir
         self._pod_resources = pod_resources
         self._inbox = inbox
         self._checkpoint: checkpoint.Checkpoint | None = None
-        """None while there is no readable one."""
-        self._away: set[str] = set()
-        """The kubelet does not rewrite its checkpoint when a plugin dies, so only PodResources tells of that."""
-        self._served: frozenset[str] = frozenset()
-        self._gaps: list[Pod] = []
+        """None while there is no readable checkpoint."""
+        self._resources_without_plugin: set[str] = set()
+        """The kubelet does not rewrite its checkpoint when a plugin dies, so only PodResources reveals these."""
+        self._served_resources: frozenset[str] = frozenset()
+        self._pods_to_look_up: list[Pod] = []
+        """The admitted pods whose devices no record names."""
+        self._looked_up_uids: set[str] = set()
         self._leftovers: set[object] = set()
-        self._dropped: set[object] = set()
-        self._may_list = False
-        self._asked: set[str] = set()
-        self._answered_at: float | None = None
-        self._ask = asyncio.Event()
-        self._probe = asyncio.Event()
-        self._directory = DirectoryWatch(self._entry_changed, contents=True)
+        self._cleared_leftovers: set[object] = set()
+        self._list_is_safe = False
+        self._has_ever_answered = False
+        self._lookup_wanted = asyncio.Event()
+        self._probe_wanted = asyncio.Event()
+        self._directory_watch = DirectoryWatch(self._on_directory_entry_changed, contents=True)
 
-    def follow_up(self, node: NodeSnapshot) -> None:
-        """Has PodResources asked about admitted pods whose devices no record names."""
-        live, self._served = node.seen.pods.live(), node.index.offers.resources
-        gaps = [pod for pod in live if pod.started_at and next(node.unallocated(pod), None)]
-        self._asked &= {pod.uid for pod in gaps}
-        self._gaps = [pod for pod in gaps if pod.uid not in self._asked]
-        self._leftovers = _leftovers(node)
-        if self._gaps or self._leftovers - self._dropped:
+    def follow_up(self, snapshot: NodeSnapshot) -> None:
+        """Schedules PodResources calls for admitted pods whose devices no record names, and for leftovers."""
+        self._served_resources = snapshot.index.offers.resources
+        live_pods = snapshot.seen.pods.live()
+        unexplained = [pod for pod in live_pods if pod.started_at and next(snapshot.unallocated(pod), None)]
+        self._looked_up_uids &= {pod.uid for pod in unexplained}
+        self._pods_to_look_up = [pod for pod in unexplained if pod.uid not in self._looked_up_uids]
+        self._leftovers = _find_leftovers(snapshot)
+        if self._has_pending_calls():
             # A List during an Allocate can make the kubelet give one device to two pods.
-            self._may_list = node.seen.pods.current and all(pod.started_at for pod in live if pod.resources)
-            self._ask.set()
+            all_admitted = all(pod.started_at for pod in live_pods if pod.resources)
+            self._list_is_safe = snapshot.seen.pods.current and all_admitted
+            self._lookup_wanted.set()
+
+    def _has_pending_calls(self) -> bool:
+        return bool(self._pods_to_look_up or self._leftovers - self._cleared_leftovers)
 
     def read_checkpoint(self) -> None:
-        last = self._checkpoint
+        previous = self._checkpoint
         try:
-            read = checkpoint.read(self._plugin_dir, last)
+            latest = checkpoint.read(self._plugin_dir, previous)
         except checkpoint.CheckpointError as error:
-            read = None
-            self._inbox.report("checkpoint", f"{error}; PodResources is used instead")
+            latest = None
+            self._inbox.report_source("checkpoint", f"{error}; PodResources is used instead")
         else:
-            self._inbox.report("checkpoint", None, SourceState.READY if read else SourceState.ABSENT)
-        if read is last:
+            self._inbox.report_source("checkpoint", None, SourceState.READY if latest else SourceState.ABSENT)
+        if latest is previous:  # `checkpoint.read` returns the same object for an unchanged file.
             return
-        self._checkpoint = read
-        known, current = set(self.seen.current), read.allocations if read else ()
-        if known != set(current):  # In no fixed order.
-            for allocation in (each for each in current if each not in known):
-                self._inbox.tell(Allocated(allocation))
-            self._see(replace(self.seen, current=current))
-        if read:
-            then, now = last.registered if last else {}, read.registered
-            changed = {name for name in {*then, *now} if then.get(name) != now.get(name)}
-            self._away -= changed
-            self._see(replace(self.seen, registered=self._registered({})))
-            if changed - self._served:  # Of its own devices PodResources could tell the agent nothing.
-                self._probe.set()
+        self._checkpoint = latest
+
+        allocations = latest.allocations if latest else ()
+        old_allocations = set(self.seen.current)
+        if old_allocations != set(allocations):  # The kubelet writes them in no fixed order.
+            for allocation in allocations:
+                if allocation not in old_allocations:
+                    self._inbox.tell(Allocated(allocation))
+            self._update_seen(replace(self.seen, current=allocations))
+        if latest:
+            self._apply_registrations(previous.registered if previous else {}, latest.registered)
+
+    def _apply_registrations(self, old: Mapping[str, Registered], new: Mapping[str, Registered]) -> None:
+        changed_resources = {name for name in {*old, *new} if old.get(name) != new.get(name)}
+        self._resources_without_plugin -= changed_resources
+        self._update_seen(replace(self.seen, registered=self._compute_registered({})))
+        if changed_resources - self._served_resources:  # PodResources knows nothing new about the agent's own devices.
+            self._probe_wanted.set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._directory.run())
-            tasks.create_task(self._fill_gaps())
-            failing_since = None
-            while True:
-                self._directory.set_directories([self._plugin_dir])
-                self.read_checkpoint()
-                try:
-                    await self._read_offered()
-                    failing_since = None
-                except KubeletError as error:
-                    self._failed(error, failing_since := failing_since or time.monotonic())
-                self.probed.set()
-                await asyncio.sleep(0.1)  # PodResources limits its callers' rate.
-                calm = failing_since is None and not self._away and self._directory.is_watching_all
-                await wait_and_clear(self._probe, _PERIOD_SECONDS if calm else _RETRY_SECONDS)
+            tasks.create_task(self._directory_watch.run())
+            tasks.create_task(self._run_lookups())
+            await self._run_probes()
 
-    def _see(self, seen: KubeletAllocations) -> None:
+    async def _run_probes(self) -> None:
+        failing_since: float | None = None
+        while True:
+            self._directory_watch.set_directories([self._plugin_dir])
+            self.read_checkpoint()
+            try:
+                await self._probe()
+                failing_since = None
+            except KubeletError as error:
+                failing_since = failing_since or time.monotonic()
+                self._report_probe_failure(error, failing_since)
+            self.first_probe_done.set()
+            await asyncio.sleep(_PROBE_PAUSE_SECONDS)
+            all_is_well = (
+                failing_since is None and not self._resources_without_plugin and self._directory_watch.is_watching_all
+            )
+            await wait_and_clear(self._probe_wanted, _PROBE_PERIOD_SECONDS if all_is_well else _RETRY_SECONDS)
+
+    def _update_seen(self, seen: KubeletAllocations) -> None:
         if seen != self.seen:
             self.seen = seen
-            self._inbox.touch()
+            self._inbox.wake_loop()
 
-    def _entry_changed(self, name: str) -> None:
+    def _on_directory_entry_changed(self, name: str) -> None:
+        """An empty name means that any entry may have changed."""
         if name in (checkpoint.FILE_NAME, ""):
             self.read_checkpoint()
-        if not name.startswith((".", checkpoint.FILE_NAME)):  # Anything but the checkpoint and its drafts.
-            self._probe.set()
+        # Anything but the checkpoint and its temporary files may be a plugin's socket.
+        if not name.startswith((".", checkpoint.FILE_NAME)):
+            self._probe_wanted.set()
 
-    def _registered(self, offered: Mapping[str, Collection[str]]) -> Mapping[str, Registered]:
+    def _compute_registered(self, offered: Mapping[str, Collection[str]]) -> Mapping[str, Registered]:
+        """Returns each resource's kubelet IDs: from the checkpoint if there is one, and otherwise from `offered`."""
         if self._checkpoint:
-            return {**self._checkpoint.registered, **dict.fromkeys(self._away, Registered())}
+            emptied = dict.fromkeys(self._resources_without_plugin, Registered())
+            return {**self._checkpoint.registered, **emptied}
         # An empty answer may come from a kubelet that has just restarted, so known resources stay.
         return {name: Registered.from_ids(offered.get(name, ())) for name in {*self.seen.registered, *offered}}
 
-    async def _ask_offered(self) -> Offered | None:
+    async def _probe(self) -> None:
+        """Checks that PodResources answers, and reads the allocatable devices unless there are too many."""
+        registered = self._checkpoint.registered if self._checkpoint else {}
+        if any(registration.omitted for registration in registered.values()):
+            await self._pod_resources.check_reachable()  # A full reply would list every one of the omitted IDs.
+            self._resources_without_plugin = set()
+        else:
+            await self._read_allocatable(registered)
+        self._has_ever_answered = True
+        self._inbox.report_source("podResources", None, SourceState.READY)
+
+    async def _read_allocatable(self, registered: Mapping[str, Registered]) -> None:
+        max_bytes = _MAX_REPLY_BYTES_WITH_CHECKPOINT if self._checkpoint else MAX_REPLY_BYTES
         try:
-            return await self._pod_resources.get_allocatable(
-                _SPARE_ANSWER_BYTES if self._checkpoint else MAX_REPLY_BYTES
-            )
+            offered = await self._pod_resources.get_allocatable(max_bytes)
         except TooLargeError:
-            self._away = set()
-            return None
+            self._resources_without_plugin = set()
+            return
+        # If the checkpoint has changed during the call, the reply may be older than the checkpoint.
+        if self._checkpoint and self._checkpoint.registered == registered:
+            self._resources_without_plugin = {
+                name for name, registration in registered.items() if registration.ids and not offered.get(name)
+            }
+        numa_nodes = _extract_numa_nodes(offered)
+        self._update_seen(replace(self.seen, registered=self._compute_registered(offered), numa=numa_nodes))
 
-    async def _read_offered(self) -> None:
-        listed = self._checkpoint.registered if self._checkpoint else {}
-        if any(each.omitted for each in listed.values()):
-            await self._pod_resources.check_reachable()  # Its answer would have every one of those IDs.
-            self._away = set()
-        elif (offered := await self._ask_offered()) is not None:
-            if self._checkpoint and self._checkpoint.registered == listed:  # Otherwise the answer may be the older.
-                self._away = {name for name, each in listed.items() if each.ids and not offered.get(name)}
-            numa = {name: {each: at for each, at in ids.items() if at is not None} for name, ids in offered.items()}
-            numa = {name: ids for name, ids in numa.items() if ids}
-            self._see(replace(self.seen, registered=self._registered(offered), numa=numa))
-        self._answered_at = time.monotonic()
-        self._inbox.report("podResources", None, SourceState.READY)
+    def _report_probe_failure(self, error: KubeletError, failing_since: float) -> None:
+        if self._has_ever_answered and time.monotonic() - failing_since <= _KUBELET_RESTART_SECONDS:
+            return
+        socket = self._pod_resources.socket
+        if socket.exists():
+            message = str(error)
+        else:
+            message = f"{socket} does not exist; set --kubelet-root to the kubelet's --root-dir"
+        self._inbox.report_source("podResources", message)
 
-    def _failed(self, error: KubeletError, since: float) -> None:
-        if self._answered_at is None or time.monotonic() - since > _RESTART_SECONDS:
-            socket = self._pod_resources.socket
-            missing = f"{socket} does not exist; set --kubelet-root to the kubelet's --root-dir"
-            self._inbox.report("podResources", str(error) if socket.exists() else missing)
-
-    async def _fill_gaps(self) -> None:
+    async def _run_lookups(self) -> None:
         while True:
-            await wait_and_clear(self._ask, _RETRY_SECONDS if self._gaps or self._leftovers - self._dropped else None)
-            if self._may_list and (leftovers := self._leftovers) - self._dropped:
-                with suppress(KubeletError):
-                    await self._pod_resources.list_pods()
-                    self._dropped = leftovers
-            for pod in [pod for pod in self._gaps if pod.uid not in self._asked]:
-                if listed := await self._look_up(pod):
-                    self._asked.add(pod.uid)
-                    known = {allocation.key for allocation in self.seen.current}
-                    for allocation in (each for each in listed.allocations(pod.uid) if each.key not in known):
-                        self._inbox.tell(Allocated(allocation))
-                await asyncio.sleep(0.02)
+            await wait_and_clear(self._lookup_wanted, _RETRY_SECONDS if self._has_pending_calls() else None)
+            await self._clear_leftovers()
+            pods = [pod for pod in self._pods_to_look_up if pod.uid not in self._looked_up_uids]
+            for pod in pods:
+                listed_pod = await self._look_up_pod(pod)
+                if listed_pod:
+                    self._looked_up_uids.add(pod.uid)
+                    known_keys = {allocation.key for allocation in self.seen.current}
+                    for allocation in listed_pod.allocations(pod.uid):
+                        if allocation.key not in known_keys:
+                            self._inbox.tell(Allocated(allocation))
+                await asyncio.sleep(_LOOKUP_PAUSE_SECONDS)
 
-    async def _look_up(self, pod: Pod) -> ListedPod | None:
+    async def _clear_leftovers(self) -> None:
+        leftovers = self._leftovers  # `follow_up` may replace the set during the call.
+        if self._list_is_safe and leftovers - self._cleared_leftovers:
+            with suppress(KubeletError):
+                await self._pod_resources.list_pods()
+                self._cleared_leftovers = leftovers
+
+    async def _look_up_pod(self, pod: Pod) -> ListedPod | None:
+        """Asks the kubelet for a pod's devices. Returns None if the look-up has to be tried again."""
         try:
             return await self._pod_resources.get(pod.namespace, pod.name)
         except KubeletError as error:
-            if "disabled" not in str(error).lower() or not self._may_list:
+            # Only the kubelet's own error text tells that the feature gate for Get is off.
+            get_is_disabled = "disabled" in str(error).lower()
+            if not (get_is_disabled and self._list_is_safe):
                 return None
+
         try:
-            listed = await self._pod_resources.list_pods()
+            listed_pods = await self._pod_resources.list_pods()
         except KubeletError:
             return None
-        its = (each for each in listed if (each.namespace, each.name) == (pod.namespace, pod.name))
-        return next(its, ListedPod(pod.namespace, pod.name, {}))
+        for listed_pod in listed_pods:
+            if (listed_pod.namespace, listed_pod.name) == (pod.namespace, pod.name):
+                return listed_pod
+        return ListedPod(pod.namespace, pod.name, {})

@@ -1,226 +1,204 @@
-"""DRA: which devices a pod's ResourceClaims name, and what the drivers' ResourceSlices say of them.
+"""Observes which devices the pods' ResourceClaims name, and what the DRA drivers' ResourceSlices say about them.
 
-`run` ends when it is cancelled.
+The node's slices are watched. Claims are not: a pod's claims are fetched until they are allocated, and then remembered.
+An "extended claim" is one that the scheduler creates for a plain resource limit. Kubernetes 1.34 frees it only when its
+pod is deleted, so it is checked again after the pod has ended. `run` ends when it is cancelled.
 """
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
-from pydantic import AliasPath, Field
-
+from devledger.agent.observers.dra_objects import (
+    list_pod_claims,
+    parse_foreign_allocations,
+    parse_own_claim,
+    parse_slice,
+)
 from devledger.agent.observers.inbox import Inbox
 from devledger.api.core import Pod
-from devledger.api.model import Json, Model
-from devledger.api.quantities import quantity
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import CLAIMS, SLICES
 from devledger.cluster.watch import Cache
-from devledger.devices import dra
 from devledger.kubelet.allocation import Allocation
-from devledger.kubelet.claim import Claim, ClaimUse, Share, Users
+from devledger.kubelet.claim import ClaimUse
 from devledger.ledger.observations import NodePods
-from devledger.ledger.plugin_ids.dra import Slice, SliceDevice, group_devices_by_driver
+from devledger.ledger.plugin_ids.dra import SliceDevice, group_devices_by_driver
 from devledger.runtime.process import wait_and_clear
 
 _RETRY_SECONDS = 1
-_FREED_SECONDS = 2  # Where the control plane frees an ended pod's claim at all, it has by then.
-_OUTLIVING_SECONDS = 30
+_FIRST_RECHECK_SECONDS = 2  # If the control plane frees an ended pod's claim at all, it has done so by then.
+_RECHECK_PERIOD_SECONDS = 30
 
 
-class _Result(Model):
-    request: str
+class _DriverDevice(NamedTuple):
     driver: str
-    pool: str
-    device: str
-    share_id: str | None = None
-    admin_access: bool = False
-    consumed_capacity: dict[str, str] = Field(default_factory=dict)
-
-    def consumed(self, capacity: str) -> int:
-        return quantity(
-            next((amount for name, amount in self.consumed_capacity.items() if _plain(name) == capacity), 0)
-        )
-
-    @property
-    def share(self) -> Share:
-        return Share(
-            request=self.request.partition("/")[0],  # What follows names one of its alternatives.
-            device=self.device,
-            id=self.share_id,
-            part=self.consumed(dra.SHARE),
-            memory_mib=self.consumed(dra.MEMORY) // 2**20,
-            admin=self.admin_access,
-        )
+    kubelet_id: str
 
 
-class _Claim(Model):
-    results: list[_Result] = Field(
-        default_factory=list, validation_alias=AliasPath("status", "allocation", "devices", "results")
-    )
+class _Recheck(NamedTuple):
+    pod: Pod
+    due_at: float
 
 
-def _plain(name: str) -> str:
-    """The name of an attribute or a capacity may carry its domain."""
-    return name.rpartition("/")[2]
+def _collect_held_devices(allocations: Iterable[Allocation]) -> set[_DriverDevice]:
+    held = set()
+    for allocation in allocations:
+        for kubelet_id in allocation.ids:
+            held.add(_DriverDevice(allocation.resource, kubelet_id))
+    return held
 
 
-def parse_slice(obj: Json) -> Slice:
-    spec, devices = obj["spec"], {}
-    for device in spec.get("devices") or ():
-        text = {_plain(name): value.get("string") for name, value in device.get("attributes", {}).items()}
-        model = text.get("productName") or text.get("model")
-        sizes = {_plain(name): each["value"] for name, each in device.get("capacity", {}).items()}
-        memory_mib = quantity(sizes.get(dra.MEMORY, 0)) // 2**20 or None
-        listed = SliceDevice(device["name"], text.get("uuid"), text.get("parentUUID"), model, memory_mib)
-        devices[f"{spec['pool']['name']}/{device['name']}"] = listed
-    return Slice(spec["driver"], spec["pool"]["name"], spec["pool"].get("generation", 0), devices)
+def _may_hold_claims(pod: Pod) -> bool:
+    """An extended claim can outlive its pod's end. Any other claim is freed then."""
+    return bool(pod.extended_claim or (pod.claims and not pod.ended))
 
 
-def claims_of(pod: Pod) -> Iterator[tuple[str | None, Users]]:
-    """The name of each of the pod's claims, or None while it is yet to be made."""
-    made = {claim.name: claim.resource_claim_name for claim in pod.made_claims}
-    for wanted in pod.claims:
-        name = wanted.resource_claim_name or made.get(wanted.name)
-        if name or wanted.name not in made:  # Otherwise the control plane found that it is not needed.
-            uses = ((container.name, use) for container in pod.all_containers for use in container.claims)
-            yield name, tuple((container, use.request or None) for container, use in uses if use.name == wanted.name)
-    if extended := pod.extended_claim:  # The scheduler makes it for the limits that a DeviceClass stands for.
-        mapped = extended.request_mappings
-        yield extended.resource_claim_name, tuple((each.container_name, each.request_name) for each in mapped)
-
-
-def own_part(claim: Json) -> Claim | None:
-    """What it has of devledger's devices."""
-    shares = tuple(result.share for result in _Claim.model_validate(claim).results if result.driver == dra.DRIVER)
-    return Claim(uid=claim["metadata"]["uid"], name=claim["metadata"]["name"], shares=shares) if shares else None
-
-
-def allocations_of(pod: Pod, name: str, users: Users, claim: Json) -> Iterator[Allocation]:
-    """What it has of other drivers' devices."""
-    shares: dict[tuple[str, str], dict[str, int]] = {}
-    for result in (result for result in _Claim.model_validate(claim).results if result.driver != dra.DRIVER):
-        share, device = result.share, f"{result.pool}/{result.device}"
-        for container in {container for container, only in users if only in (None, share.request)} or [""]:
-            memory = shares.setdefault((container, result.driver), {})
-            memory[device] = memory.get(device, 0) + share.memory_mib
-    for (container, driver), memory in sorted(shares.items()):
-        divided = {device: mib for device, mib in memory.items() if mib}
-        yield Allocation(pod.uid, container, driver, tuple(sorted(memory)), claim=name, memory_mib=divided)
-
-
-class Claims:
+class ClaimObserver:
     def __init__(self, inbox: Inbox) -> None:
-        self.slices = Cache(parse_slice, self._update)
+        self.slices = Cache(parse_slice, self._update_devices)
         self.devices: Mapping[str, Mapping[str, SliceDevice]] = {}
-        """By driver: this node's own devices, and those of other pools that its pods hold."""
+        """By driver and kubelet ID: this node's own devices, and the devices of other pools that its pods hold."""
         self._inbox = inbox
-        self._by_pod: dict[str, list[Allocation]] = {}
-        self._uses: dict[str, list[ClaimUse]] = {}
-        self._ended: dict[str, tuple[Pod, float]] = {}
-        """The pods whose claim for a plain limit may outlive them, and when to look at it next."""
-        self._elsewhere: dict[tuple[str, str], SliceDevice] = {}
-        self._unread: list[Pod] = []
-        self._wanted = asyncio.Event()
+        self._allocations_by_pod: dict[str, list[Allocation]] = {}
+        """The devices from other drivers. A pod has an entry once its claims are read."""
+        self._uses_by_pod: dict[str, list[ClaimUse]] = {}
+        """The claims on devledger's own devices."""
+        self._rechecks: dict[str, _Recheck] = {}
+        """By UID, the ended pods whose extended claim may still be allocated."""
+        self._remote_devices: dict[_DriverDevice, SliceDevice] = {}
+        """The held devices that are in none of this node's slices."""
+        self._unread_pods: list[Pod] = []
+        self._work_waiting = asyncio.Event()
 
     @property
     def allocations(self) -> tuple[Allocation, ...]:
-        return tuple(chain.from_iterable(self._by_pod.values()))
+        return tuple(chain.from_iterable(self._allocations_by_pod.values()))
 
     @property
     def uses(self) -> tuple[ClaimUse, ...]:
-        return tuple(chain.from_iterable(self._uses.values()))
+        return tuple(chain.from_iterable(self._uses_by_pod.values()))
 
     def follow_up(self, pods: NodePods) -> None:
-        self._by_pod = {uid: each for uid, each in self._by_pod.items() if uid in pods.by_uid}
-        self._follow_uses(pods)
-        live = (each for each in self.allocations if not pods.by_uid[each.pod_uid].ended)
-        held = {(allocation.resource, each) for allocation in live for each in allocation.ids}
-        if not held.issuperset(self._elsewhere):
-            self._elsewhere = {key: device for key, device in self._elsewhere.items() if key in held}
-            self._update()
-        # The claim for a plain limit may outlast the pod's end, so it is worth a look even then.
-        claiming = (pod for pod in pods.by_uid.values() if pod.extended_claim or (pod.claims and not pod.ended))
-        self._unread = [pod for pod in claiming if pod.uid not in self._by_pod]
-        if self._unread:
-            self._wanted.set()
+        """Forgets what ended and deleted pods held, and schedules reading the claims of new pods."""
+        self._allocations_by_pod = {
+            uid: allocations for uid, allocations in self._allocations_by_pod.items() if uid in pods.by_uid
+        }
+        self._prune_uses(pods)
 
-    def _follow_uses(self, pods: NodePods) -> None:
-        uses: dict[str, list[ClaimUse]] = {}
-        ended = {}
-        for uid in filter(pods.by_uid.__contains__, self._uses):
-            pod = pods.by_uid[uid]
-            extended = pod.extended_claim and pod.extended_claim.resource_claim_name
-            if its := [use for use in self._uses[uid] if not pod.ended or use.claim.name == extended]:
-                uses[uid] = its
-                if pod.ended:
-                    ended[uid] = self._ended.get(uid, (pod, time.monotonic() + _FREED_SECONDS))
-        if ended.keys() - self._ended.keys():
-            self._wanted.set()
-        if uses != self._uses:
-            self._inbox.touch()
-        self._uses, self._ended = uses, ended
+        live_allocations = [allocation for allocation in self.allocations if not pods.by_uid[allocation.pod_uid].ended]
+        held = _collect_held_devices(live_allocations)
+        if not held.issuperset(self._remote_devices):
+            self._remote_devices = {key: device for key, device in self._remote_devices.items() if key in held}
+            self._update_devices()
 
-    async def _look_after(self, client: Client, pod: Pod) -> None:
-        """Kubernetes 1.34 frees the claim for a plain limit only when its pod is deleted."""
-        for use in self._uses.get(pod.uid, ()):
-            kept = own_part(await client.get(CLAIMS, use.claim.name, pod.namespace) or {})
-            if pod.uid in self._ended:
-                self._uses[pod.uid] = [replace(use, outlives_pod=True)] if kept else []
-                self._ended[pod.uid] = pod, time.monotonic() + _OUTLIVING_SECONDS
-                self._inbox.touch()
+        self._unread_pods = [
+            pod for pod in pods.by_uid.values() if _may_hold_claims(pod) and pod.uid not in self._allocations_by_pod
+        ]
+        if self._unread_pods:
+            self._work_waiting.set()
+
+    def _prune_uses(self, pods: NodePods) -> None:
+        """Drops the claims of deleted and ended pods. An ended pod's extended claim stays, and gets a recheck."""
+        uses_by_pod: dict[str, list[ClaimUse]] = {}
+        rechecks: dict[str, _Recheck] = {}
+        for uid, uses in self._uses_by_pod.items():
+            pod = pods.by_uid.get(uid)
+            if pod is None:
+                continue
+            extended_claim_name = pod.extended_claim.resource_claim_name if pod.extended_claim else None
+            remaining = [use for use in uses if not pod.ended or use.claim.name == extended_claim_name]
+            if not remaining:
+                continue
+            uses_by_pod[uid] = remaining
+            if pod.ended:
+                rechecks[uid] = self._rechecks.get(uid, _Recheck(pod, time.monotonic() + _FIRST_RECHECK_SECONDS))
+
+        if rechecks.keys() - self._rechecks.keys():
+            self._work_waiting.set()
+        if uses_by_pod != self._uses_by_pod:
+            self._inbox.wake_loop()
+        self._uses_by_pod = uses_by_pod
+        self._rechecks = rechecks
 
     async def run(self, client: Client, slices_listed: asyncio.Event) -> None:
         await slices_listed.wait()
         while True:
-            await wait_and_clear(self._wanted, _RETRY_SECONDS if self._unread or self._ended else None)
+            timeout = _RETRY_SECONDS if self._unread_pods or self._rechecks else None
+            await wait_and_clear(self._work_waiting, timeout)
             try:
-                # At once, since a claim made from a template is deleted when its pod ends.
-                for pod in [pod for pod in self._unread if pod.uid not in self._by_pod]:
-                    await self._read(client, pod)
-                for pod in [pod for pod, due in self._ended.values() if due <= time.monotonic()]:
-                    await self._look_after(client, pod)
-                self._inbox.report("dra", None)
+                # Claims are read without delay, because one made from a template is deleted when its pod ends.
+                unread_pods = [pod for pod in self._unread_pods if pod.uid not in self._allocations_by_pod]
+                for pod in unread_pods:
+                    await self._read_claims(client, pod)
+                due_pods = [recheck.pod for recheck in self._rechecks.values() if recheck.due_at <= time.monotonic()]
+                for pod in due_pods:
+                    await self._recheck_extended_claim(client, pod)
+                self._inbox.report_source("dra", None)
             except ApiError as error:
-                self._inbox.report("dra", str(error))
+                self._inbox.report_source("dra", str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    def _update(self, *_: object) -> None:
-        devices = group_devices_by_driver(self.slices.items.values())
-        for (driver, kubelet_id), device in self._elsewhere.items():
-            devices.setdefault(driver, {}).setdefault(kubelet_id, device)
-        self.devices = devices
-        self._inbox.touch()
+    async def _recheck_extended_claim(self, client: Client, pod: Pod) -> None:
+        for use in self._uses_by_pod.get(pod.uid, ()):
+            claim = await client.get(CLAIMS, use.claim.name, pod.namespace) or {}
+            still_allocated = parse_own_claim(claim) is not None
+            if pod.uid in self._rechecks:  # The pod may have been deleted during the request.
+                self._uses_by_pod[pod.uid] = [replace(use, outlives_pod=True)] if still_allocated else []
+                self._rechecks[pod.uid] = _Recheck(pod, time.monotonic() + _RECHECK_PERIOD_SECONDS)
+                self._inbox.wake_loop()
 
-    async def _read(self, client: Client, pod: Pod) -> None:
+    async def _read_claims(self, client: Client, pod: Pod) -> None:
+        """Reads all claims of a pod. If one is not created or allocated yet, the pod stays unread for a retry."""
         allocations: list[Allocation] = []
         uses: list[ClaimUse] = []
-        started = pod.ended or any(status.container_id for status in pod.all_statuses)
-        for name, users in claims_of(pod):
-            if name is None:
+        has_started = pod.ended or any(status.container_id for status in pod.all_statuses)
+        for claim_name, users in list_pod_claims(pod):
+            if claim_name is None:
                 return
-            # One that names no device even when the pod runs has none, or belongs to an older API.
-            claim = await client.get(CLAIMS, name, pod.namespace) or {}
-            found, own = list(allocations_of(pod, name, users, claim)), own_part(claim)
-            if not (found or own or started):
+            claim = await client.get(CLAIMS, claim_name, pod.namespace) or {}
+            foreign_allocations = list(parse_foreign_allocations(pod, claim_name, users, claim))
+            own_claim = parse_own_claim(claim)
+            # A claim that names no device even after the pod's start has none, or belongs to an older DRA API.
+            if not (foreign_allocations or own_claim or has_started):
                 return
-            allocations += found
-            uses += [ClaimUse(pod.uid, own, users, pod_started_first=started)] if own else []
-        held = {(allocation.resource, each) for allocation in allocations for each in allocation.ids}
-        unknown = {(driver, each) for driver, each in held if each not in self.devices.get(driver, ())}
-        elsewhere: dict[tuple[str, str], SliceDevice] = {}
-        for driver in {driver for driver, _ in unknown}:
-            slices = [parse_slice(obj) async for obj in client.items(SLICES, fields=f"spec.driver={driver}")]
-            listed = group_devices_by_driver(slices).get(driver, {})
-            elsewhere |= {(driver, each): device for each, device in listed.items() if (driver, each) in unknown}
-        self._elsewhere |= elsewhere
+            allocations.extend(foreign_allocations)
+            if own_claim:
+                uses.append(ClaimUse(pod.uid, own_claim, users, pod_started_first=has_started))
+
+        remote_devices = await self._fetch_remote_devices(client, allocations)
+        self._remote_devices.update(remote_devices)
         self.put(pod.uid, allocations, uses)
 
+    async def _fetch_remote_devices(
+        self, client: Client, allocations: list[Allocation]
+    ) -> dict[_DriverDevice, SliceDevice]:
+        """Looks for the held devices that this node's slices lack among all slices of their drivers."""
+        held = _collect_held_devices(allocations)
+        unknown = {device for device in held if device.kubelet_id not in self.devices.get(device.driver, ())}
+        remote_devices = {}
+        for driver in {device.driver for device in unknown}:
+            slices = [parse_slice(obj) async for obj in client.items(SLICES, fields=f"spec.driver={driver}")]
+            for kubelet_id, device in group_devices_by_driver(slices).get(driver, {}).items():
+                key = _DriverDevice(driver, kubelet_id)
+                if key in unknown:
+                    remote_devices[key] = device
+        return remote_devices
+
     def put(self, pod_uid: str, allocations: list[Allocation], uses: list[ClaimUse]) -> None:
-        self._by_pod[pod_uid] = allocations
+        """Records what a pod's claims hold."""
+        self._allocations_by_pod[pod_uid] = allocations
         if uses:
-            self._uses[pod_uid] = uses
-        self._update()
+            self._uses_by_pod[pod_uid] = uses
+        self._update_devices()
+
+    def _update_devices(self, *_: object) -> None:
+        devices = group_devices_by_driver(self.slices.items.values())
+        for (driver, kubelet_id), device in self._remote_devices.items():
+            devices.setdefault(driver, {}).setdefault(kubelet_id, device)
+        self.devices = devices
+        self._inbox.wake_loop()

@@ -1,7 +1,8 @@
-"""The node's DeviceCordons. `run` owns their watch, and ends when it is cancelled."""
+"""Watches the node's DeviceCordons. `run` ends when it is cancelled."""
 
 import asyncio
 from contextlib import suppress
+from typing import NamedTuple
 
 from devledger.agent.observers.inbox import Inbox
 from devledger.agent.settings import AgentSettings
@@ -16,46 +17,61 @@ from devledger.ledger.observations import Observations
 _PATIENCE_SECONDS = 2
 
 
-def _parse(obj: Json) -> tuple[str, CordonNote]:
+class _DeviceAndNote(NamedTuple):
+    device_id: str
+    note: CordonNote
+
+
+def _parse_cordon(obj: Json) -> _DeviceAndNote:
     cordon = DeviceCordon.model_validate(obj | {"status": {}})
-    return cordon.spec.device, cordon.note
+    return _DeviceAndNote(cordon.spec.device, cordon.note)
 
 
 class CordonObserver:
-    """The saved cordons stand until the API server has listed the present ones."""
+    """The cordons from the state file apply until the API server has listed the current ones."""
 
     def __init__(self, client: Client, options: AgentSettings, saved: Observations, inbox: Inbox) -> None:
         self.cordons = saved.cordons
-        self.awaited = False
-        """While it is set nothing may be offered, since a cordon may have been made while the agent was down."""
-        self.store = Cache(_parse, self._changed)
+        """The oldest cordon of each cordoned device, by device ID."""
+        self.awaiting_list = False
+        """While this is set no device may be offered, since a cordon may have been made while the agent was down."""
+        self.store = Cache(_parse_cordon, self._update_cordons)
         self._inbox = inbox
-        self._listed = False
-        # An agent that has a saved spec must serve without the API server. Any other needs that anyway.
-        self._patience = None if saved.configuration.generation is None else _PATIENCE_SECONDS
-        silence, here = options.watch_timeout, f"spec.node={options.node_name}"
+        self._is_listed = False
+        # An agent with a saved spec must serve even without the API server, so it waits for the list only briefly.
+        # Any other agent needs the API server for its spec anyway.
+        has_saved_spec = saved.configuration.generation is not None
+        self._list_timeout = _PATIENCE_SECONDS if has_saved_spec else None
         self._watch = Watch(
-            client, CORDONS, self.store, silence=silence, fields=here, optional=True, on_listed=self.listed
+            client,
+            CORDONS,
+            self.store,
+            silence=options.watch_timeout,
+            fields=f"spec.node={options.node_name}",
+            optional=True,
+            on_listed=self.on_listed,
         )
 
-    def listed(self) -> None:
-        self._listed = True
-        self._changed()
+    def on_listed(self) -> None:
+        self._is_listed = True
+        self._update_cordons()
 
-    def _changed(self, *_: object) -> None:
-        if self._listed:
-            oldest: dict[str, CordonNote] = {}
-            for device, note in sorted(self.store.items.values(), key=lambda each: (each[1].since, each[1].name)):
-                oldest.setdefault(device, note)
-            self.cordons = oldest
-            self._inbox.touch()
+    def _update_cordons(self, *_: object) -> None:
+        if not self._is_listed:
+            return
+        oldest_first = sorted(self.store.items.values(), key=lambda cordon: (cordon.note.since, cordon.note.name))
+        cordons: dict[str, CordonNote] = {}
+        for device_id, note in oldest_first:
+            cordons.setdefault(device_id, note)
+        self.cordons = cordons
+        self._inbox.wake_loop()
 
     async def run(self) -> None:
-        """Halfway through an upgrade the kind may be unknown or forbidden, which must not stop the agent."""
-        self.awaited = True
+        self.awaiting_list = True
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch.run())
+            # Halfway through an upgrade the kind may be unknown or forbidden, which must not stop the agent.
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._watch.synced_or_forbidden.wait(), self._patience)
-            self.awaited = False
-            self._inbox.touch()
+                await asyncio.wait_for(self._watch.synced_or_forbidden.wait(), self._list_timeout)
+            self.awaiting_list = False
+            self._inbox.wake_loop()

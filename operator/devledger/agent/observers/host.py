@@ -1,4 +1,8 @@
-"""The host's devices under the spec in force, and answers to what else a snapshot asks about the host."""
+"""Observes the host's devices under the spec in force, and answers the ledger's other questions about the host.
+
+Scans run in the background, so the latest survey can belong to an older configuration than the latest one. The observer
+keeps both, so that a snapshot always pairs a survey with the configuration that it was made under.
+"""
 
 from collections.abc import Sequence
 
@@ -13,22 +17,23 @@ from devledger.sources.watcher import HostWatcher
 
 class HostObserver:
     def __init__(self, host: Host, saved: Observations, inbox: Inbox, *, xids: bool) -> None:
-        self.watcher = HostWatcher(host, saved.configuration.spec, saved.survey, inbox.touch, xids=xids)
+        self.watcher = HostWatcher(host, saved.configuration.spec, saved.survey, inbox.wake_loop, xids=xids)
         self._host = host
         self._configurations = [saved.configuration]
-        """The one that was last surveyed, and those that are wanted since."""
+        """The configuration of the latest survey, followed by those that were requested since."""
         self._answers = Answers()
-        self._answered_at = 0
+        self._answered_at_scan = 0
 
     @property
     def configuration(self) -> Configuration:
-        """The one that the survey was made under."""
+        """The configuration that the latest survey was made under."""
         while self._configurations[0].spec is not self.watcher.spec:
             del self._configurations[0]
         return self._configurations[0]
 
     @property
-    def current(self) -> bool:
+    def is_current(self) -> bool:
+        """Whether the host has been scanned under the latest configuration."""
         return self.watcher.first_scan_done.is_set() and self.configuration is self._configurations[-1]
 
     def configure(self, configuration: Configuration) -> None:
@@ -37,22 +42,26 @@ class HostObserver:
             self.watcher.configure(configuration.spec)
 
     def answers(self, questions: Questions, offered: Sequence[HostDevice]) -> Answers:
-        """They hold until the next scan. `offered` are the served devices as last seen."""
-        if self._answered_at != self.watcher.scan_count or not self._answers.cover(questions):
-            host, known = self._host, self.watcher.survey.devices
-            answers = Answers(
-                asked=questions,
-                files={path: describe_file(host, known, path) for path in questions.paths},
-                absent=frozenset(path for path in questions.paths if not host.exists(path)),
-                nodes=list_dev_paths(host) if questions.nodes else (),
-                earlier=tuple(
-                    self.watcher.get_resource_devices(
-                        spec, (each for each in offered if each.row.resource == spec.name)
-                    )
-                    for spec in questions.earlier
-                ),
-            )
-            self._answered_at = self.watcher.scan_count
-            if answers != self._answers:
-                self._answers = answers
+        """Answers the questions, from a cache until the next scan. `offered` are the served devices as last seen."""
+        if self._answered_at_scan == self.watcher.scan_count and self._answers.cover(questions):
+            return self._answers
+        answers = self._read_answers(questions, offered)
+        self._answered_at_scan = self.watcher.scan_count
+        if answers != self._answers:  # Equal answers stay the same object, which makes later comparisons cheap.
+            self._answers = answers
         return self._answers
+
+    def _read_answers(self, questions: Questions, offered: Sequence[HostDevice]) -> Answers:
+        host = self._host
+        surveyed = self.watcher.survey.devices
+        devices_under_earlier_specs = []
+        for spec in questions.earlier:
+            last_offered = (device for device in offered if device.row.resource == spec.name)
+            devices_under_earlier_specs.append(self.watcher.get_resource_devices(spec, last_offered))
+        return Answers(
+            asked=questions,
+            files={path: describe_file(host, surveyed, path) for path in questions.paths},
+            absent=frozenset(path for path in questions.paths if not host.exists(path)),
+            nodes=list_dev_paths(host) if questions.nodes else (),
+            earlier=tuple(devices_under_earlier_specs),
+        )

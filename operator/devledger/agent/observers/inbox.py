@@ -1,4 +1,8 @@
-"""Where observers and tasks leave word for the loop."""
+"""Wakes the node loop, and holds two things for its next step.
+
+News are one-time events, such as a pod's deletion, which the current inputs would not show. Source states tell whether
+the agent's own inputs and outputs work, and appear in the inventory's `status.sources`.
+"""
 
 import asyncio
 import logging
@@ -8,36 +12,42 @@ from devledger.ledger.observations import News
 
 log = logging.getLogger(__name__)
 
-_ORDER = ("checkpoint", "podResources", "dra", "devicePlugin", "draDriver", "state")
+_SOURCE_ORDER = ("checkpoint", "podResources", "dra", "devicePlugin", "draDriver", "state")
 
 
 class Inbox:
     def __init__(self) -> None:
-        self.stirred = asyncio.Event()
+        self.wakeup = asyncio.Event()
         self._news: list[News] = []
-        self._sources: dict[str, Source | None] = dict.fromkeys(_ORDER)
+        self._sources: dict[str, Source | None] = dict.fromkeys(_SOURCE_ORDER)
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        return tuple(filter(None, self._sources.values()))
+        return tuple(source for source in self._sources.values() if source is not None)
 
-    def touch(self, *_: object) -> None:
-        self.stirred.set()
+    def wake_loop(self, *_: object) -> None:
+        """Asks for a step. It ignores its arguments, so that it can serve as any callback."""
+        self.wakeup.set()
 
     def tell(self, news: News) -> None:
         self._news.append(news)
-        self.touch()
+        self.wake_loop()
 
-    def take(self) -> tuple[News, ...]:
-        news, self._news = tuple(self._news), []
+    def take_news(self) -> tuple[News, ...]:
+        news = tuple(self._news)
+        self._news = []
         return news
 
-    def report(self, name: str, failure: str | None, otherwise: SourceState | None = None) -> None:
-        """Without a failure or another state, the source is not listed."""
-        state = SourceState.FAILED if failure else otherwise
-        source = Source(name=name, state=state, message=failure or "") if state else None
-        if source != self._sources.get(name):
-            if failure:
-                log.warning("%s: %s", name, failure)
-            self._sources[name] = source
-            self.touch()
+    def report_source(self, name: str, failure: str | None, otherwise: SourceState | None = None) -> None:
+        """Marks a source as failed, or else gives it the state `otherwise`. With neither, it is not listed."""
+        source = None
+        if failure:
+            source = Source(name=name, state=SourceState.FAILED, message=failure)
+        elif otherwise:
+            source = Source(name=name, state=otherwise)
+        if source == self._sources.get(name):
+            return
+        if failure:
+            log.warning("%s: %s", name, failure)
+        self._sources[name] = source
+        self.wake_loop()

@@ -23,7 +23,7 @@ _FAILURE_CONDITIONS = ("FailureTarget", "Failed")
 _PODS_REMEMBERED = 256  # More than a node runs at once. The ledger needs an answer only until the pod has ended.
 
 
-def _failure_reason(job: Json) -> str | None:
+def _find_failure_reason(job: Json) -> str | None:
     for condition in job.get("status", {}).get("conditions", ()):
         if condition["type"] in _FAILURE_CONDITIONS and condition["status"] == "True":
             return str(condition.get("reason", ""))
@@ -67,8 +67,8 @@ class JobObserver:
         job = await client.get(JOBS, pod.controller.name, pod.namespace)
         if job is None or job["metadata"]["uid"] != pod.controller.uid:
             return
-        reason = _failure_reason(job)
+        reason = _find_failure_reason(job)
         if reason:
-            reasons = {uid: known for uid, known in self.failure_reasons.items() if uid in self._asked_about}
+            reasons = {uid: earlier for uid, earlier in self.failure_reasons.items() if uid in self._asked_about}
             self.failure_reasons = reasons | {pod.uid: reason}
-            self._inbox.touch()
+            self._inbox.wake_loop()

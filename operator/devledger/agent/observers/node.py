@@ -1,20 +1,24 @@
-"""All observers together, as the one `Observations` that the ledger takes. `run` owns their tasks."""
+"""Combines all observers into the one `Observations` that the ledger takes.
+
+`run` owns the observers' tasks, and ends when it is cancelled.
+"""
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from pydantic import AliasPath, Field
 
-from devledger.agent.observers.allocations import Allocations
-from devledger.agent.observers.claims import Claims
+from devledger.agent.observers.allocations import AllocationObserver
+from devledger.agent.observers.claims import ClaimObserver
 from devledger.agent.observers.cordons import CordonObserver
 from devledger.agent.observers.host import HostObserver
 from devledger.agent.observers.inbox import Inbox
-from devledger.agent.observers.inventory import OwnInventory
+from devledger.agent.observers.inventory import InventoryObserver
 from devledger.agent.observers.jobs import JobObserver
-from devledger.agent.observers.pods import Pods
+from devledger.agent.observers.pods import PodObserver
 from devledger.agent.settings import AgentSettings
 from devledger.api.core import Node
 from devledger.api.model import Json
@@ -28,67 +32,78 @@ from devledger.ledger.observations import Driver, NodePods, Observations, Questi
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.sources.host import Host
 
-_BACKLOG_SECONDS = 2  # What a watch has missed, it gets within this time of coming back.
+_BACKLOG_SECONDS = 2  # A watch that reconnects gets the events that it missed within this time.
+_SPEC_KINDS = (kinds.NODES, kinds.PROFILES, kinds.INVENTORIES)
 
 
 class OwnNode(Node):
+    """The Node that the agent runs on."""
+
     kubelet_version: str = Field(default="", validation_alias=AliasPath("status", "nodeInfo", "kubeletVersion"))
 
 
 class _Profile(NamedTuple):
     spec: Json
     version: str
+    """`UID/GENERATION`, as the inventory reports it in `profileVersions`."""
 
 
-def _profile(obj: Json) -> _Profile:
+def _parse_profile(obj: Json) -> _Profile:
     return _Profile(obj.get("spec") or {}, f"{obj['metadata']['uid']}/{obj['metadata']['generation']}")
 
 
 class Observers:
     def __init__(self, options: AgentSettings, client: Client, host: Host, saved: Observations) -> None:
-        self.inbox = inbox = Inbox()
+        inbox = Inbox()
+        self.inbox = inbox
         self.host = HostObserver(host, saved, inbox, xids=options.watch_xids)
         self.pod_resources = PodResources(options.kubelet_root)
-        self.allocations = Allocations(options.device_plugin_dir, self.pod_resources, inbox)
-        self.claims = Claims(inbox)
+        self.allocations = AllocationObserver(options.device_plugin_dir, self.pod_resources, inbox)
+        self.claims = ClaimObserver(inbox)
         self.cordons = CordonObserver(client, options, saved, inbox)
         self._driver = Driver()
         self._copied_labels = tuple(options.copy_label)
         self.jobs = JobObserver(inbox)
-        self.pods = Pods(inbox, self.jobs, self._copied_labels)
-        self.inventory = OwnInventory(inbox)
-        self.nodes = Cache(OwnNode.model_validate, inbox.touch)
-        self.profiles = Cache(_profile, inbox.touch)
+        self.pods = PodObserver(inbox, self.jobs, self._copied_labels)
+        self.inventory = InventoryObserver(inbox)
+        self.nodes = Cache(OwnNode.model_validate, inbox.wake_loop)
+        self.profiles = Cache(_parse_profile, inbox.wake_loop)
         self._client = client
         self._name = options.node_name
-        self._configured_from: object = None
+        self._configuration_inputs: object = None
 
-        def watch(kind: kinds.Kind, store: Store, fields: str | None) -> Watch:
-            listed = self.inventory.listed if store is self.inventory else inbox.touch
-            silence, optional = options.watch_timeout, kind is kinds.SLICES
-            return Watch(client, kind, store, silence=silence, fields=fields, optional=optional, on_listed=listed)
+        def make_watch(
+            kind: kinds.Kind,
+            store: Store,
+            fields: str | None,
+            *,
+            optional: bool = False,
+            on_listed: Callable[[], None] = inbox.wake_loop,
+        ) -> Watch:
+            timeout = options.watch_timeout
+            return Watch(client, kind, store, silence=timeout, fields=fields, optional=optional, on_listed=on_listed)
 
-        named, here = f"metadata.name={self._name}", f"spec.nodeName={self._name}"
-        self.watches = {
-            kind: watch(kind, store, fields)
-            for kind, store, fields in (
-                (kinds.NODES, self.nodes, named),
-                (kinds.PROFILES, self.profiles, None),
-                (kinds.SLICES, self.claims.slices, f"{here},spec.driver!={DRIVER}"),
-                (kinds.PODS, self.pods, here),
-                (kinds.INVENTORIES, self.inventory, named),
-            )
-        }
+        named_like_node = f"metadata.name={self._name}"
+        on_node = f"spec.nodeName={self._name}"
+        watches = [
+            make_watch(kinds.NODES, self.nodes, named_like_node),
+            make_watch(kinds.PROFILES, self.profiles, None),
+            make_watch(kinds.SLICES, self.claims.slices, f"{on_node},spec.driver!={DRIVER}", optional=True),
+            make_watch(kinds.PODS, self.pods, on_node),
+            make_watch(kinds.INVENTORIES, self.inventory, named_like_node, on_listed=self.inventory.on_listed),
+        ]
+        self.watches = {watch.kind: watch for watch in watches}
 
     @property
     def node(self) -> OwnNode | None:
         return self.nodes.items.get(self._name)
 
-    def see_driver(self, driver: Driver, failure: str | None) -> None:
-        self.inbox.report("draDriver", failure)
+    def set_driver_state(self, driver: Driver, failure: str | None) -> None:
+        """Takes the state of devledger's own DRA driver."""
+        self.inbox.report_source("draDriver", failure)
         if driver != self._driver:
             self._driver = driver
-            self.inbox.touch()
+            self.inbox.wake_loop()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -100,26 +115,26 @@ class Observers:
             for watch in self.watches.values():
                 tasks.create_task(watch.run())
 
-    def look(self, before: NodeSnapshot) -> Observations | None:
-        """None until the cordons are known, and the spec, without which a served device passes for another plugin's."""
-        spec_listed = all(
-            self.watches[kind].synced.is_set() for kind in (kinds.NODES, kinds.PROFILES, kinds.INVENTORIES)
-        )
-        if spec_listed:  # A profile that is not listed yet must not look deleted.
-            self._configure()
-        was_saved = self.host.configuration.generation is not None and self.host.watcher.first_scan_done.is_set()
-        if self.cordons.awaited or not (was_saved or (spec_listed and self.host.current)):
+    def observe(self, previous: NodeSnapshot) -> Observations | None:
+        """Returns the current inputs, or None while the cordons or the spec are unknown.
+
+        Without the spec, a device that the agent serves would look like another plugin's.
+        """
+        spec_is_listed = all(self.watches[kind].synced.is_set() for kind in _SPEC_KINDS)
+        if spec_is_listed:  # A profile that is not listed yet must not look deleted.
+            self._update_configuration()
+        has_spec = self.host.configuration.generation is not None  # It may come from the state file.
+        scanned_with_spec = has_spec and self.host.watcher.first_scan_done.is_set()
+        scanned_with_latest = spec_is_listed and self.host.is_current
+        if self.cordons.awaiting_list or not (scanned_with_spec or scanned_with_latest):
             return None
-        pods = self.watches[kinds.PODS]
-        first_hand = pods.connected and time.monotonic() - pods.connection_changed_at > _BACKLOG_SECONDS
-        seen = Observations(
+
+        observations = Observations(
             node=self._name,
             configuration=self.host.configuration,
             survey=self.host.watcher.survey,
             kubelet=self.allocations.seen,
-            pods=NodePods(
-                dict(self.pods.by_uid), dict(self.pods.mirrors), pods.synced.is_set(), pods.connected, first_hand
-            ),
+            pods=self._observe_pods(),
             job_failures=self.jobs.failure_reasons,
             copied_labels=self._copied_labels,
             capacity=self.node.capacity if self.node else None,
@@ -131,31 +146,51 @@ class Observers:
             reservations=self.inventory.reservations,
             cordons=self.cordons.cordons,
             sources=self.inbox.sources,
-            news=self.inbox.take(),
+            news=self.inbox.take_news(),
         )
-        return self.answered(seen, before.questions, before)
+        return self.add_answers(observations, previous.questions, previous)
 
-    def answered(self, seen: Observations, questions: Questions, before: NodeSnapshot) -> Observations:
-        offered = [offer.device for offer in before.index.offers.current] if questions.earlier else []
-        return replace(seen, answers=self.host.answers(questions, offered))
+    def _observe_pods(self) -> NodePods:
+        watch = self.watches[kinds.PODS]
+        caught_up = watch.connected and time.monotonic() - watch.connection_changed_at > _BACKLOG_SECONDS
+        return NodePods(
+            dict(self.pods.by_uid), dict(self.pods.mirrors), watch.synced.is_set(), watch.connected, caught_up
+        )
+
+    def add_answers(self, observations: Observations, questions: Questions, previous: NodeSnapshot) -> Observations:
+        """Returns the observations with the host's answers to the ledger's questions."""
+        offered = []
+        if questions.earlier:
+            offered = [offer.device for offer in previous.index.offers.current]
+        return replace(observations, answers=self.host.answers(questions, offered))
 
     def follow_up(self, before: NodeSnapshot, after: NodeSnapshot) -> None:
-        """Looks closer at what the new snapshot leaves open."""
+        """Starts the look-ups that a new snapshot calls for."""
         if after.seen.pods.listed:
             self.claims.follow_up(after.seen.pods)
             self.allocations.follow_up(after)
-        # Another plugin may have seen hardware come or go. A served resource only echoes the last scan.
-        then, now = before.seen.kubelet.registered, after.seen.kubelet.registered
-        if any(then.get(name) != now.get(name) for name in {*then, *now} - after.index.offers.resources):
+
+        # When another plugin's list changes, it may have seen hardware come or go. The list of a resource that the
+        # agent serves only repeats the last scan.
+        old_lists = before.seen.kubelet.registered
+        new_lists = after.seen.kubelet.registered
+        other_resources = {*old_lists, *new_lists} - after.index.offers.resources
+        if any(old_lists.get(name) != new_lists.get(name) for name in other_resources):
             self.host.watcher.rescan()
 
-    def _configure(self) -> None:
-        if self.inventory.spec and self.node:
-            profiles = dict(self.profiles.items)
-            inputs = self.inventory.spec, profiles, self.node.labels
-            if inputs != self._configured_from:
-                self._configured_from = inputs
-                specs = {name: profile.spec for name, profile in profiles.items()}
-                made = configure(*self.inventory.spec, specs, self.node.labels, self.host.configuration.spec)
-                versions = {name: profiles[name].version for name in made.spec.profiles if name in profiles}
-                self.host.configure(replace(made, profile_versions=versions))
+    def _update_configuration(self) -> None:
+        """Merges the inventory's spec with the matching profiles, if any of them or the node's labels have changed."""
+        node = self.node
+        if self.inventory.spec_and_generation is None or node is None:
+            return
+        own_spec, generation = self.inventory.spec_and_generation
+        profiles = dict(self.profiles.items)
+        inputs = (own_spec, generation, profiles, node.labels)
+        if inputs == self._configuration_inputs:
+            return
+        self._configuration_inputs = inputs
+
+        profile_specs = {name: profile.spec for name, profile in profiles.items()}
+        configuration = configure(own_spec, generation, profile_specs, node.labels, self.host.configuration.spec)
+        versions = {name: profiles[name].version for name in configuration.spec.profiles if name in profiles}
+        self.host.configure(replace(configuration, profile_versions=versions))

@@ -1,4 +1,7 @@
-"""The node's pods that ask for devices. It is the store of their watch."""
+"""Tracks the node's pods that ask for devices.
+
+Each pod is cut down to what the ledger reads. That saves memory, and an update to any other field causes no step.
+"""
 
 from collections.abc import Collection
 
@@ -11,56 +14,67 @@ from devledger.kubelet.allocation import is_static
 from devledger.ledger.observations import PodDeleted
 from devledger.placement.pins import ORDINAL_KEYS
 
-_MIRROR_OF = "kubernetes.io/config.mirror"
-_LAST_APPLIED = "last-applied-configuration"
+_MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
+_LAST_APPLIED_SUFFIX = "last-applied-configuration"
+_KEPT_CONDITIONS = (DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET)
 
 
-class Pods:
+class PodObserver:
+    """The `Store` of the watch on the node's pods."""
+
     def __init__(self, inbox: Inbox, jobs: JobObserver, copied_labels: Collection[str]) -> None:
         self.by_uid: dict[str, Pod] = {}
         self.mirrors: dict[str, str] = {}
-        """For a static pod, from the kubelet's UID to the API server's."""
-        self._uids: dict[str, str] = {}
+        """Maps the kubelet's UID of a static pod to the UID of its mirror pod in the API server."""
+        self._uid_by_key: dict[str, str] = {}
         self._inbox = inbox
         self._jobs = jobs
-        self._labels = PINNED_LABEL, *ORDINAL_KEYS, *copied_labels
+        self._kept_labels = (PINNED_LABEL, *ORDINAL_KEYS, *copied_labels)
 
-    def _slim(self, obj: Json) -> Pod:
+    def _parse_pod(self, obj: Json) -> Pod:
         pod = Pod.model_validate(obj)
-        known = self.by_uid.get(pod.uid)
-        if known and known.ended:  # A deletion from now on is not what ended it.
-            pod = pod.replace(deleted_at=known.deleted_at, grace_seconds=known.grace_seconds)
-        if known and pod.deleted_at:
+        previous = self.by_uid.get(pod.uid)
+        if previous and previous.ended:  # A deletion after the pod's end is not what ended it.
+            pod = pod.replace(deleted_at=previous.deleted_at, grace_seconds=previous.grace_seconds)
+        if previous and pod.deleted_at:
             # The containers are about to be killed, after which their statuses no longer tell which had crashed.
-            statuses = known.statuses_before_deletion if known.deleted_at else known.all_statuses
+            statuses = previous.statuses_before_deletion if previous.deleted_at else previous.all_statuses
             pod = pod.replace(statuses_before_deletion=statuses)
+        annotations = {key: text for key, text in pod.annotations.items() if not key.endswith(_LAST_APPLIED_SUFFIX)}
         return pod.replace(
-            annotations={key: it for key, it in pod.annotations.items() if not key.endswith(_LAST_APPLIED)},
-            labels={key: pod.labels[key] for key in self._labels if key in pod.labels},
-            conditions=[each for each in pod.conditions if each.type in (DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET)],
+            annotations=annotations,
+            labels={key: pod.labels[key] for key in self._kept_labels if key in pod.labels},
+            conditions=[condition for condition in pod.conditions if condition.type in _KEPT_CONDITIONS],
             tolerations=[],
             resource_version="",
         )
 
     def put(self, key: str, obj: Json) -> None:
-        if self._uids.get(key, obj["metadata"]["uid"]) != obj["metadata"]["uid"]:
-            self.drop(key, None)
-        pod = self._slim(obj)
-        if (pod.claims or pod.extended_claim or pod.resources) and pod != self.by_uid.get(pod.uid):
-            self._uids[key] = pod.uid
-            self.by_uid[pod.uid] = pod
-            if is_static(known_as := pod.annotations.get(_MIRROR_OF, pod.uid)):
-                self.mirrors[known_as] = pod.uid
-            self._jobs.see_pod(pod, gone=False)
-            self._inbox.touch()
+        previous_uid = self._uid_by_key.get(key)
+        if previous_uid is not None and previous_uid != obj["metadata"]["uid"]:
+            self.drop(key, None)  # The pod was replaced by one of the same name.
+
+        pod = self._parse_pod(obj)
+        asks_for_devices = pod.claims or pod.extended_claim or pod.resources
+        if not asks_for_devices or pod == self.by_uid.get(pod.uid):
+            return
+        self._uid_by_key[key] = pod.uid
+        self.by_uid[pod.uid] = pod
+        kubelet_uid = pod.annotations.get(_MIRROR_ANNOTATION, pod.uid)
+        if is_static(kubelet_uid):
+            self.mirrors[kubelet_uid] = pod.uid
+        self._jobs.see_pod(pod, gone=False)
+        self._inbox.wake_loop()
 
     def drop(self, key: str, last: Json | None) -> None:
-        if uid := self._uids.pop(key, None):
-            pod = self._slim(last) if last else self.by_uid[uid]
-            del self.by_uid[uid]
-            self.mirrors.pop(pod.annotations.get(_MIRROR_OF, ""), None)
-            self._jobs.see_pod(pod, gone=True)
-            self._inbox.tell(PodDeleted(pod))
+        uid = self._uid_by_key.pop(key, None)
+        if not uid:
+            return
+        pod = self._parse_pod(last) if last else self.by_uid[uid]
+        del self.by_uid[uid]
+        self.mirrors.pop(pod.annotations.get(_MIRROR_ANNOTATION, ""), None)
+        self._jobs.see_pod(pod, gone=True)
+        self._inbox.tell(PodDeleted(pod))
 
     def keys(self) -> Collection[str]:
-        return self._uids.keys()
+        return self._uid_by_key.keys()

@@ -1,8 +1,12 @@
-"""Between a snapshot and the state file. What the next scan or the kubelet gives anyway is not kept."""
+"""Converts between a snapshot and the state file.
+
+The file omits whatever the next scan or the kubelet provides anyway.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 import orjson
 from pydantic import ValidationError
@@ -28,34 +32,53 @@ from devledger.ledger.offers import Offer, Offers
 from devledger.ledger.snapshot import NodeSnapshot
 
 
-def kept(node: NodeSnapshot) -> object:
-    """Equal for two snapshots that give the same file."""
-    index, plugins = node.index, [plugin.devices for plugin in node.index.plugins.values()]
-    devices = node.seen.survey, index.offers.current, plugins, index.missing, index.flaps.flapping
-    return node.seen.configuration, node.seen.cordons, devices, node.ledger
+def get_stored_parts(snapshot: NodeSnapshot) -> object:
+    """Returns a value that is equal for two snapshots that give the same file. It is cheaper than encoding them."""
+    index = snapshot.index
+    return (
+        snapshot.seen.configuration,
+        snapshot.seen.cordons,
+        snapshot.seen.survey,
+        index.offers.current,
+        [plugin.devices for plugin in index.plugins.values()],
+        index.missing,
+        index.flaps.flapping,
+        snapshot.ledger,
+    )
+
+
+class _EncodedPart(NamedTuple):
+    part: object
+    """The cache is keyed by `id(part)`. This reference keeps another object from getting that ID."""
+    json: orjson.Fragment
 
 
 class Encoder:
-    """Nearly all of a state is as it was in the last, so the JSON of each device and hold is kept for the next."""
+    """Encodes snapshots as JSON.
+
+    Consecutive snapshots share nearly all their devices and holds, so the JSON of each is cached for the next call.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[object, orjson.Fragment]] = {}
+        self._cache: dict[int, _EncodedPart] = {}
 
-    def encode(self, node: NodeSnapshot) -> bytes:
-        before, self._known = self._known, {}
+    def encode(self, snapshot: NodeSnapshot) -> bytes:
+        previous_cache = self._cache
+        self._cache = {}
 
-        def as_json(part: object) -> orjson.Fragment:
-            known = self._known.get(id(part)) or before.get(id(part))
-            self._known[id(part)] = known or (
-                part,
-                orjson.Fragment(_stored(part).model_dump_json(exclude_defaults=True)),
-            )
-            return self._known[id(part)][1]
+        def encode_part(part: object) -> orjson.Fragment:
+            encoded = self._cache.get(id(part)) or previous_cache.get(id(part))
+            if encoded is None:
+                text = _to_stored_model(part).model_dump_json(exclude_defaults=True)
+                encoded = _EncodedPart(part, orjson.Fragment(text))
+            self._cache[id(part)] = encoded
+            return encoded.json
 
-        return orjson.dumps(_document(node), as_json, orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_UTC_Z)
+        options = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_UTC_Z
+        return orjson.dumps(_build_document(snapshot), default=encode_part, option=options)
 
 
-def _stored(part: object) -> Model:
+def _to_stored_model(part: object) -> Model:
     match part:
         case HostDevice():
             return layout.Device.model_validate(part)
@@ -72,109 +95,146 @@ def _stored(part: object) -> Model:
     raise TypeError(f"the state file has no place for {type(part).__name__}")
 
 
-def _document(node: NodeSnapshot) -> Json:
-    """That of `layout.State`."""
-    configuration, survey, index, ledger = node.seen.configuration, node.seen.survey, node.index, node.ledger
+def _build_document(snapshot: NodeSnapshot) -> Json:
+    """Builds a document in the shape of `layout.State`. Its devices and holds are left for `Encoder` to convert."""
+    survey = snapshot.seen.survey
+    index = snapshot.index
+    ledger = snapshot.ledger
     readings = [
         {"source": reading.source, "devices": reading.devices, "problems": reading.problems, **reading.memory}
         for reading in survey.readings
     ]
-    holds = [hold for hold in (*ledger.ended, *ledger.live.values()) if hold.has_devices]
+    served = []
+    for resource, offers in groupby(index.offers.current, lambda offer: offer.resource):
+        served.append({"resource": resource, "devices": [offer.device for offer in offers]})
+    other_plugins_devices: list[Json] = []
+    for plugin in index.plugins.values():
+        other_plugins_devices.extend(device._asdict() for device in plugin.devices)
+
     return {
         "version": layout.VERSION,
-        "node": node.seen.node,
-        "configuration": vars(configuration),
+        "node": snapshot.seen.node,
+        "configuration": vars(snapshot.seen.configuration),
         "readings": readings,
         "survey": {"devices": survey.devices, "resources": survey.resources},
-        "served": [
-            {"resource": spec, "devices": [offer.device for offer in offers]}
-            for spec, offers in groupby(index.offers.current, lambda offer: offer.resource)
-        ],
-        "others": [each._asdict() for plugin in index.plugins.values() for each in plugin.devices],
-        "missing": [each._asdict() for each in index.missing],
+        "served": served,
+        "others": other_plugins_devices,
+        "missing": [missing._asdict() for missing in index.missing],
         "flapping": index.flaps.flapping,
-        "cordons": node.seen.cordons,
-        "holds": holds,
+        "cordons": snapshot.seen.cordons,
+        "holds": [hold for hold in (*ledger.ended, *ledger.live.values()) if hold.has_devices],
         "retired": sorted(ledger.retired),
         "completeSince": ledger.complete_since,
         "lostUntil": ledger.lost_until,
     }
 
 
-def _resources(specs: Iterable[Json]) -> list[ResourceSpec]:
-    """A later release's fields are skipped. A resource that makes no sense without them costs only itself."""
-    resources = []
-    for spec in specs:
-        try:
-            resources.append(ResourceSpec.model_validate(spec, extra="ignore"))
-        except ValidationError:
-            continue
-    return resources
+def _restore_resource(stored: Json) -> ResourceSpec | None:
+    """Skips the fields of a later release. Returns None if the resource is invalid without them."""
+    try:
+        return ResourceSpec.model_validate(stored, extra="ignore")
+    except ValidationError:
+        return None
 
 
-def _device(device: layout.Device) -> HostDevice:
-    own, control = (tuple(Attachment(**vars(each)) for each in files) for files in (device.attachments, device.control))
-    row = Device.model_validate(vars(device.row))
-    return replace(HostDevice(**vars(device)), row=row, attachments=own, control=control)
+def _restore_resources(stored: Iterable[Json]) -> list[ResourceSpec]:
+    """Leaves out an invalid resource, so that the others can still be served."""
+    resources = [_restore_resource(spec) for spec in stored]
+    return [resource for resource in resources if resource is not None]
 
 
-def _problems(problems: Iterable[layout.Problem]) -> tuple[Problem, ...]:
-    return tuple(Problem(**vars(problem)) for problem in problems)
+def _restore_attachments(stored: Iterable[layout.Attachment]) -> tuple[Attachment, ...]:
+    return tuple(Attachment(**vars(attachment)) for attachment in stored)
 
 
-def _reading(reading: layout.Reading) -> Reading:
-    source, devices = Source.model_validate(vars(reading.source)), tuple(map(_device, reading.devices))
-    return Reading(source, devices, _problems(reading.problems), reading.model_extra or {})
-
-
-def _hold(hold: layout.Hold) -> Hold:
-    assignment = Assignment.model_validate(hold.assignment.to_json())
+def _restore_device(stored: layout.Device) -> HostDevice:
     return replace(
-        Hold.shown_as(assignment, hold.order),
-        **hold.model_dump(by_alias=False, exclude={"assignment", "order", "breach"}),
-        breach=(DegradedReason(hold.breach[0]), hold.breach[1]) if hold.breach else None,
+        HostDevice(**vars(stored)),
+        row=Device.model_validate(vars(stored.row)),
+        attachments=_restore_attachments(stored.attachments),
+        control=_restore_attachments(stored.control),
     )
+
+
+def _restore_identified_device(node: str, stored: layout.Device) -> HostDevice:
+    """Also computes the hardware ID, which a file of version 1 does not have."""
+    return with_hardware_id(node, _restore_device(stored))
+
+
+def _restore_problems(stored: Iterable[layout.Problem]) -> tuple[Problem, ...]:
+    return tuple(Problem(**vars(problem)) for problem in stored)
+
+
+def _restore_reading(stored: layout.Reading) -> Reading:
+    return Reading(
+        source=Source.model_validate(vars(stored.source)),
+        devices=tuple(_restore_device(device) for device in stored.devices),
+        problems=_restore_problems(stored.problems),
+        memory=stored.model_extra or {},
+    )
+
+
+def _restore_hold(stored: layout.Hold) -> Hold:
+    assignment = Assignment.model_validate(stored.assignment.to_json())
+    plain_fields = stored.model_dump(by_alias=False, exclude={"assignment", "order", "breach"})
+    breach = None
+    if stored.breach:
+        reason, message = stored.breach
+        breach = (DegradedReason(reason), message)
+    return replace(Hold.shown_as(assignment, stored.order), **plain_fields, breach=breach)
+
+
+def _restore_configuration(stored: layout.Configuration) -> Configuration:
+    spec = stored.spec | {"resources": _restore_resources(stored.spec.get("resources", ()))}
+    return Configuration(
+        EffectiveSpec.model_validate(spec, extra="ignore"),
+        stored.generation,
+        _restore_problems(stored.problems),
+        stored.profile_versions,
+    )
+
+
+def _restore_offers(state: layout.State) -> Offers:
+    offers = []
+    for served in state.served:
+        resource = _restore_resource(served.resource)
+        if resource is None:
+            continue
+        for device in served.devices:
+            offers.append(Offer.of(resource, _restore_identified_device(state.node, device)))
+    via_dra = frozenset(offer.resource.name for offer in offers if offer.via_dra)
+    return Offers(offers, via_dra=via_dra)
+
+
+def _restore_index(state: layout.State) -> DeviceIndex:
+    plugins = {}
+    for resource_name, others in groupby(state.others, lambda other: other.device.row.resource or ""):
+        devices = [PluginDevice(_restore_device(other.device), other.ids, other.opaque) for other in others]
+        plugins[resource_name] = ObservedPlugin(devices)
+
+    missing = []
+    for stored in state.missing:
+        resource = _restore_resource(stored.resource) if stored.resource else None
+        missing.append(Missing(_restore_identified_device(state.node, stored.device), resource))
+
+    flaps = Flaps.of(_restore_identified_device(state.node, device) for device in state.flapping)
+    return DeviceIndex(_restore_offers(state), plugins, missing, flaps=flaps)
 
 
 def restored(state: layout.State) -> NodeSnapshot:
-    def identified(device: layout.Device) -> HostDevice:
-        return with_hardware_id(state.node, _device(device))  # A file of version 1 has no hardware IDs.
-
-    saved = state.configuration
-    spec = saved.spec | {"resources": _resources(saved.spec.get("resources", ()))}
-    configuration = Configuration(
-        EffectiveSpec.model_validate(spec, extra="ignore"),
-        saved.generation,
-        _problems(saved.problems),
-        saved.profile_versions,
-    )
+    """Builds the snapshot that a parsed state file describes."""
+    configuration = _restore_configuration(state.configuration)
     survey = Survey(
-        devices=tuple(map(identified, state.survey.devices)),
-        resources=tuple(_resources(state.survey.resources)),
-        readings=tuple(map(_reading, state.readings)),
+        devices=tuple(_restore_identified_device(state.node, device) for device in state.survey.devices),
+        resources=tuple(_restore_resources(state.survey.resources)),
+        readings=tuple(_restore_reading(reading) for reading in state.readings),
     )
-    offers = [
-        Offer.of(resource, identified(device))
-        for served in state.served
-        for resource in _resources([served.resource])
-        for device in served.devices
-    ]
-    plugins = {
-        name: ObservedPlugin([PluginDevice(_device(each.device), each.ids, each.opaque) for each in others])
-        for name, others in groupby(state.others, lambda other: other.device.row.resource or "")
-    }
-    missing = [
-        Missing(identified(each.device), next(iter(_resources([each.resource])), None) if each.resource else None)
-        for each in state.missing
-    ]
-    via_dra = frozenset(offer.resource.name for offer in offers if offer.via_dra)
-    ledger = Ledger.of([_hold(hold) for hold in state.holds])
-    cordons = {device: CordonNote(**vars(cordon)) for device, cordon in state.cordons.items()}
-    flaps = Flaps.of(map(identified, state.flapping))
-    return NodeSnapshot(
-        Observations(state.node, configuration, survey, cordons=cordons),
-        replace(
-            ledger, retired=frozenset(state.retired), complete_since=state.complete_since, lost_until=state.lost_until
-        ),
-        index=DeviceIndex(Offers(offers, via_dra=via_dra), plugins, missing, flaps=flaps),
+    cordons = {device_id: CordonNote(**vars(cordon)) for device_id, cordon in state.cordons.items()}
+    ledger = replace(
+        Ledger.of([_restore_hold(hold) for hold in state.holds]),
+        retired=frozenset(state.retired),
+        complete_since=state.complete_since,
+        lost_until=state.lost_until,
     )
+    observations = Observations(state.node, configuration, survey, cordons=cordons)
+    return NodeSnapshot(observations, ledger, index=_restore_index(state))

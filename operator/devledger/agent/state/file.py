@@ -1,4 +1,4 @@
-"""Reading and replacing the state file."""
+"""Reads the state file, and replaces it atomically."""
 
 import logging
 import os
@@ -27,8 +27,12 @@ def _parse(content: bytes) -> NodeSnapshot:
 
 
 def load(directory: Path, node: str) -> NodeSnapshot:
-    """An unreadable file is set aside, never overwritten. The inventory then gives back most of what it held."""
-    path, empty = directory / FILE_NAME, NodeSnapshot(Observations(node))
+    """Returns the saved snapshot, or an empty one if there is no usable file.
+
+    The agent can start without the file, because the inventory's status gives back most of what it held.
+    """
+    path = directory / FILE_NAME
+    empty = NodeSnapshot(Observations(node))
     try:
         saved = _parse(path.read_bytes())
     except FileNotFoundError:
@@ -38,21 +42,27 @@ def load(directory: Path, node: str) -> NodeSnapshot:
         return empty
     except ValueError as error:
         cause = describe(error) if isinstance(error, ValidationError) else str(error)
-    else:
-        if saved.seen.node == node:
-            return saved
-        cause = f"it belongs to the node {saved.seen.node}"  # A disk image that was cloned.
-    aside = path.with_suffix(".unreadable")
-    log.warning("%s: %s; keeping it as %s and starting without it", path, cause, aside.name)
+        _set_aside(path, cause)
+        return empty
+
+    if saved.seen.node != node:  # This happens when a node's disk image was cloned.
+        _set_aside(path, f"it belongs to the node {saved.seen.node}")
+        return empty
+    return saved
+
+
+def _set_aside(path: Path, cause: str) -> None:
+    """Renames an unusable file, so that the next save does not overwrite it."""
+    new_path = path.with_suffix(".unreadable")
+    log.warning("%s: %s; keeping it as %s and starting without it", path, cause, new_path.name)
     try:
-        path.replace(aside)
+        path.replace(new_path)
     except OSError as error:
-        log.warning("%s: %s", aside, error.strerror)
-    return empty
+        log.warning("%s: %s", new_path, error.strerror)
 
 
 def save(directory: Path, content: bytes) -> None:
-    """The old file stays whole if this fails halfway."""
+    """Writes a temporary file and renames it, so that a failure halfway leaves the old file intact."""
     directory.mkdir(parents=True, exist_ok=True)
     draft = directory / f"{FILE_NAME}.new"
     try:

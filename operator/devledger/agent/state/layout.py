@@ -13,6 +13,8 @@ VERSION = 2
 
 
 class Stored(Model):
+    """A stored record. It can be built from any object that has attributes of the same names."""
+
     model_config = ConfigDict(from_attributes=True)
 
 
@@ -88,7 +90,7 @@ class Source(Stored):
 
 
 class Reading(Stored):
-    """Its further keys are the source's own memory."""
+    """What one source listed. Any additional keys are the source's own `Reading.memory`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -103,17 +105,23 @@ class Survey(Stored):
 
 
 class Served(Stored):
+    """A resource that the agent serves, with the devices that it offers."""
+
     resource: Json
     devices: tuple[Device, ...]
 
 
 class Other(Stored):
+    """A device of another plugin, with the IDs under which the kubelet knows it."""
+
     device: Device
     ids: tuple[str, ...]
     opaque: bool = False
 
 
 class Missing(Stored):
+    """A device that has vanished and is still listed."""
+
     device: Device
     resource: Json | None = None
 
@@ -193,7 +201,7 @@ class State(Stored):
     missing: tuple[Missing, ...] = ()
     flapping: tuple[Device, ...] = ()
     cordons: dict[str, Cordon] = Field(default_factory=dict)
-    """By the device's ID."""
+    """The cordons, by device ID."""
     holds: tuple[Hold, ...] = ()
     retired: tuple[str, ...] = ()
     complete_since: Time | None = None
