@@ -1,1 +1,12 @@
-"""What a device is, whoever found it: its identity, its IDs and the fingerprint. Pure."""
+"""What a device is, independent of the source that found it. Nothing in this package does I/O.
+
+device.py       a device on the host, with the files that a container needs
+survey.py       the result of a scan of the host
+identity.py     when two rows are the same physical device
+ids.py          device IDs and the IDs that the kubelet sees
+fingerprint.py  whether a node's hardware has changed, and how
+overview.py     `ignore`, and the counts in an inventory
+cordons.py      which devices a cordon covers
+dra.py          the names that devledger's DRA driver uses
+selector.py     device selectors; selector_cel.py translates them to CEL, and globs.py matches their globs
+"""

@@ -15,7 +15,7 @@ class Attachment:
     """One file or directory that goes into a container."""
 
     host_path: str
-    """With links resolved, and without the host root."""
+    """The path with symbolic links resolved, and without the `--host-root` prefix."""
     container_path: str
     type: Literal["Device", "Mount"] = "Device"
     permissions: str = "mrw"
@@ -23,9 +23,9 @@ class Attachment:
     number: str | None = None
     """A device node's `major:minor`. A container keeps the number that the node had when it started."""
     optional: bool = False
-    """A control path that is given only where it exists."""
+    """Whether this is a control path that a container gets only if it exists."""
     root: str = ""
-    """The host directory below which a control path is looked up: that of a driver in a container."""
+    """The host directory below which a control path is looked up. It is set for a containerised driver."""
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -35,25 +35,25 @@ class Attachment:
 class HostDevice:
     row: Device
     hardware: str
-    """Tells the hardware apart whatever the spec calls it: equal under any `id`, `count` or resource."""
+    """Identifies the hardware on this node. It stays the same under any `id`, `count` or resource in the spec."""
     attachments: tuple[Attachment, ...] = ()
     """The device's own files, the main one first."""
     control: tuple[Attachment, ...] = ()
-    """Files that it shares with the other devices of its group. They are looked up again at each allocation."""
+    """Files that all devices of the group share. They are looked up again at each allocation."""
     hashed: str | None = None
     """What generic-device-plugin hashes, after the replica's number, to make its ID for this device."""
     instance: tuple[int, int] | None = None
     """A MIG device's GPU instance and compute instance."""
     variables: tuple[str, ...] = ()
-    """Further variables in which a container finds this device's ID."""
+    """Additional environment variables in which a container finds this device's ID."""
     values: tuple[tuple[str, str], ...] = ()
-    """Variables with a value of their own. Those of a container's devices are joined by commas."""
+    """Environment variables as (name, value). The values of a container's devices are joined with commas."""
     cdi_name: str | None = None
-    """Its `KIND=NAME` in a vendor's CDI spec, which a container gets instead of `attachments`."""
+    """The device's `KIND=NAME` in a vendor's CDI spec, which a container gets instead of `attachments`."""
     places: tuple[str, ...] = ()
-    """What it shares with its neighbours, nearest first: a fabric, a PCIe switch, a host bridge, a processor.
+    """What the device is connected to, nearest first: a fabric, a PCIe switch, a host bridge and a processor.
 
-    Two devices are that near if they have the same text there. An empty one is shared with none.
+    Two devices share a level if they have the same text at that position. An empty text matches no other device.
     """
 
     @property

@@ -1,4 +1,4 @@
-"""What the sources have found on a host."""
+"""The result of a scan: the devices and problems that the sources have found on a host."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,10 +16,10 @@ class Reading:
 
     source: Source
     devices: tuple[HostDevice, ...] = ()
-    """In no resource."""
+    """The listed devices. Their rows name no resource."""
     problems: tuple[Problem, ...] = ()
     memory: Mapping[str, JsonValue] = field(default_factory=dict)
-    """What else the source wants back at its next reading, also after a restart."""
+    """Data that the source gets back at its next reading, even after a restart of the agent."""
 
 
 @dataclass(frozen=True)
@@ -28,22 +28,22 @@ class Needed:
 
     prefix: str
     problem: Problem
-    """Its message has `{resource}` for that resource's name."""
+    """The problem's message has the placeholder `{resource}` for that resource's name."""
 
 
 @dataclass(frozen=True)
 class Survey:
     devices: tuple[HostDevice, ...] = ()
-    """Those of every resource in force, then the listed ones that none claims. `ignore` is not applied."""
+    """The devices of every resource in force, then the listed devices in no resource. `ignore` is not applied."""
     resources: tuple[ResourceSpec, ...] = ()
-    """In force, with the islands that were found in place of `topology: discovered`.
+    """The resources in force, with `topology: discovered` replaced by the islands that were found.
 
-    A resource whose configuration is unusable here stands with its last good one, if it had one.
+    A resource whose configuration is unusable on this host appears with its last good configuration, if it had one.
     """
     problems: tuple[Problem, ...] = ()
     sources: tuple[Source, ...] = ()
     readings: tuple[Reading, ...] = ()
-    """Of the sources that list devices without configuration, and must remember them."""
+    """The readings of the sources that list devices without configuration and must remember them."""
     needed: tuple[Needed, ...] = ()
     detected: tuple[HostDevice, ...] = ()
-    """Found without configuration and claimed by no resource. They are shown, and count for nothing."""
+    """Devices that were found without configuration and are in no resource. They are shown, but not counted."""
