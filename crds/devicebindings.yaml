@@ -86,7 +86,7 @@ spec:
             - podName
             - podUID
             type: object
-            description: The pod.
+            description: Identifies the pod and its node.
           status:
             properties:
               phase:
@@ -96,14 +96,14 @@ spec:
                 - Degraded
                 - Released
                 type: string
-                description: '`Pending`: a pinned pod waits. `Bound`: it has its devices. `Degraded`: see `reason`. `Released`:
-                  it ended.'
+                description: '`Pending` means that a pinned pod waits for devices, and `Bound` that the pod has them. `Degraded`
+                  means that something is wrong, which `reason` names. `Released` means that the pod has ended.'
               reason:
                 type: string
-                description: Why the pod waits, or what is wrong.
+                description: Why the pod is waiting, or what is wrong with its devices.
               message:
                 type: string
-                description: The reason in words.
+                description: A human-readable explanation of `reason`.
               resources:
                 type: string
                 description: The resources that the pod has or waits for, joined with commas.
@@ -116,7 +116,7 @@ spec:
                 - Violated
                 - Unverifiable
                 type: string
-                description: Whether the devices keep the pod's pin. Absent without a pin.
+                description: Whether the devices satisfy the pod's pin. It is absent if the pod has no pin.
               boundAt:
                 format: date-time
                 type: string
@@ -126,11 +126,12 @@ spec:
                 type: string
                 description: When the pod ended.
               releaseEstimated:
-                description: '`releasedAt` is when the end was noticed. The pod may have ended earlier.'
+                description: If true, `releasedAt` is when the pod's end was noticed. The pod may have ended earlier.
                 type: boolean
               outcome:
                 type: string
-                description: How the pod ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+                description: A human-readable description of how the pod ended. Programs should read `endedBy`, `failed` and
+                  `exitCode`.
               endedBy:
                 enum:
                 - Workload
@@ -146,33 +147,33 @@ spec:
                 type: boolean
               exitCode:
                 type: integer
-                description: The exit code of the last run, of a container with a device, that ended by itself.
+                description: The exit code of the last run that ended by itself, among the containers that have a device.
               restarts:
-                description: How often the kubelet has restarted the containers that have devices.
+                description: How many times the kubelet has restarted the containers that have devices.
                 type: integer
               paths:
                 type: string
                 description: The devices' files on the host, joined with commas.
               omitted:
-                description: How many further kubelet IDs the pod has, which `devices` has no room for.
+                description: How many of the pod's kubelet IDs are left out of `devices` for lack of space.
                 type: integer
               devices:
-                description: What the kubelet gave the pod.
+                description: The devices that the kubelet gave the pod.
                 items:
                   properties:
                     id:
-                      description: The physical device. It repeats `kubeletID` where that cannot be resolved.
+                      description: The ID of the physical device. It repeats `kubeletID` if that cannot be resolved to a device.
                       type: string
                     hardwareID:
                       type: string
                       description: The `hardwareID` of the device's row. Absent where the device has no row, and in holds
                         from before 0.2.0.
                     kubeletID:
-                      description: The plugin's own string for it.
+                      description: The ID under which the plugin offers the device to the kubelet.
                       type: string
                     model:
                       type: string
-                      description: The model's name.
+                      description: The model name.
                     serial:
                       type: string
                       description: The serial number.
@@ -182,36 +183,36 @@ spec:
                       - Unhealthy
                       - Unknown
                       type: string
-                      description: Whether it works, or did when the pod ended.
+                      description: Whether the device works. For an ended pod, it is the health at the time that the pod ended.
                     paths:
-                      description: Its files on the host, where they can be tied to this one device.
+                      description: The files on the host that can be attributed to this device alone.
                       items:
                         type: string
                       type: array
                     numaNode:
                       type: integer
-                      description: The NUMA node that it is attached to.
+                      description: The NUMA node that the device is attached to.
                     parent:
                       type: string
-                      description: The ID of a MIG device's GPU.
+                      description: For a MIG device, the ID of its GPU.
                     memoryMiB:
                       type: integer
-                      description: The container's share of the device's memory, where it has only a share.
+                      description: The container's share of the device's memory. It is absent unless the container has only
+                        a share.
                     deviceMemoryMiB:
                       type: integer
-                      description: Beside a share, all the memory that the device has.
+                      description: The device's total memory. It is set only together with `memoryMiB`.
                     unknown:
-                      description: '`kubeletID` is a placeholder, and nothing tells which device it stands for. `id` is then
-                        `unknown`.'
+                      description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is `unknown`.
                       type: boolean
                     resource:
-                      description: The resource, or the DRA driver.
+                      description: The name of the device's resource, or of its DRA driver.
                       type: string
                     claim:
                       type: string
-                      description: The ResourceClaim that it comes from.
+                      description: The ResourceClaim that the device comes from.
                     containers:
-                      description: The containers that have it.
+                      description: The containers that have the device.
                       items:
                         type: string
                       type: array
@@ -224,7 +225,7 @@ spec:
             required:
             - phase
             type: object
-            description: Its devices, and how they are doing.
+            description: The pod's devices and their health.
         type: object
         required:
         - spec

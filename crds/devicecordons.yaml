@@ -65,7 +65,7 @@ spec:
                 minLength: 1
                 type: string
               device:
-                description: The device's whole ID.
+                description: The device's complete ID.
                 maxLength: 253
                 minLength: 1
                 type: string
@@ -73,29 +73,30 @@ spec:
                 maxLength: 253
                 minLength: 1
                 type: string
-                description: The device's `hardwareID`. With it, the cordon also covers the device after a spec has renamed
+                description: The device's `hardwareID`. If set, the cordon still covers the device after a spec has renamed
                   it.
               reason:
-                description: Why, such as a ticket's number.
+                description: Why the device is cordoned, such as a ticket number.
                 maxLength: 1024
                 type: string
               by:
-                description: Who asked for it. Only a user who may impersonate others can write a name that is not their own.
+                description: Who asked for the cordon. Only a user who may impersonate others can write a name other than
+                  their own.
                 maxLength: 253
                 type: string
               drain:
-                description: Evicts the pods that hold it, as their PodDisruptionBudgets allow.
+                description: Evicts the pods that hold the device, as far as their PodDisruptionBudgets allow.
                 type: boolean
             required:
             - node
             - device
             type: object
-            description: The device, and why.
+            description: Which device to cordon, and why.
           status:
             properties:
               observedGeneration:
                 type: integer
-                description: The generation of the spec that it speaks of.
+                description: The generation of the spec that this status describes.
               phase:
                 enum:
                 - Pending
@@ -104,15 +105,15 @@ spec:
                 - NotFound
                 - NotEnforced
                 type: string
-                description: Only `Draining` and `Cordoned` mean that no new pod gets the device. `Pending` waits for the
-                  node's agent.
+                description: The state of the cordon. Only `Draining` and `Cordoned` mean that no new pod gets the device.
+                  `Pending` means that the node's agent has not applied it yet.
               message:
                 type: string
-                description: The phase in words, and what to do.
+                description: A human-readable explanation of the phase, and what to do.
               since:
                 format: date-time
                 type: string
-                description: When the cordon was made.
+                description: When the cordon was created.
               holders:
                 description: The pods that still hold the device.
                 items:
@@ -133,11 +134,11 @@ spec:
                       - Evicted
                       - Unconfirmed
                       type: string
-                      description: '`Holds`; `Blocked`: its eviction is refused; `Evicted`: it is ending; `Unconfirmed`: it
-                        has no binding.'
+                      description: '`Holds` means that the pod holds the device, `Blocked` that its eviction was refused,
+                        `Evicted` that it is terminating, and `Unconfirmed` that it has no DeviceBinding.'
                     message:
                       type: string
-                      description: Why a drain has not evicted it.
+                      description: Why a drain has not evicted the pod.
                   required:
                   - namespace
                   - pod
@@ -146,7 +147,7 @@ spec:
                   type: object
                 type: array
             type: object
-            description: Whether it is in force, and how far a drain has come.
+            description: Whether the cordon is in force, and how far a drain has progressed.
         type: object
         required:
         - spec

@@ -48,7 +48,7 @@ spec:
       status: {}
     schema:
       openAPIV3Schema:
-        description: What to do when hardware changes. It is read only in devledger's own namespace.
+        description: A reaction to hardware changes. Only handlers in devledger's own namespace take effect.
         properties:
           apiVersion:
             type: string
@@ -59,7 +59,8 @@ spec:
           spec:
             properties:
               changes:
-                description: The kinds of change that it gets. Without any it gets all, and `cordon` takes only the faults.
+                description: The types of change to react to. If there are none, the handler gets all changes, and `cordon`
+                  acts only on faults.
                 items:
                   enum:
                   - DeviceAdded
@@ -79,7 +80,7 @@ spec:
                 additionalProperties:
                   maxLength: 63
                   type: string
-                description: Labels that the node must have.
+                description: The labels that the node must have.
                 maxProperties: 64
                 type: object
               for:
@@ -90,9 +91,9 @@ spec:
                 - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                 not:
                   pattern: a duration, like 30s or 5m
-                description: Waits so long, and passes over a change that has been undone meanwhile.
+                description: How long to wait before reacting. A change that is undone within this time is skipped.
               giveUpAfter:
-                description: For how long a change is tried again. By default 24h.
+                description: How long to keep retrying a change. The default is 24h.
                 maxLength: 32
                 type: string
                 anyOf:
@@ -110,18 +111,18 @@ spec:
                     - pattern: ^(?:https?://[!-~]+)$
                     not:
                       pattern: a URL that starts with https:// or http://
-                    description: Where to post.
+                    description: The URL to post to.
                   urlFrom:
                     properties:
                       secretKeyRef:
                         properties:
                           name:
-                            description: A Secret in the handler's namespace.
+                            description: The name of a Secret in the handler's namespace.
                             maxLength: 253
                             minLength: 1
                             type: string
                           key:
-                            description: One of its keys.
+                            description: The key in that Secret.
                             maxLength: 253
                             minLength: 1
                             type: string
@@ -129,13 +130,14 @@ spec:
                         - name
                         - key
                         type: object
-                        description: Where the value is. It is read anew for each message.
+                        description: The Secret and key that hold the value. The value is read again for each message.
                     required:
                     - secretKeyRef
                     type: object
-                    description: In place of `url`, for one that is a secret. It is never shown or logged.
+                    description: Reads the URL from a Secret, in place of `url`. Such a URL is never shown or logged.
                   format:
-                    description: A CloudEvent in JSON, the default, or a message for one of Slack's incoming webhooks.
+                    description: '`CloudEvents`, the default, posts a CloudEvent in JSON. `Slack` posts a message for a Slack
+                      incoming webhook.'
                     enum:
                     - CloudEvents
                     - Slack
@@ -145,12 +147,12 @@ spec:
                       secretKeyRef:
                         properties:
                           name:
-                            description: A Secret in the handler's namespace.
+                            description: The name of a Secret in the handler's namespace.
                             maxLength: 253
                             minLength: 1
                             type: string
                           key:
-                            description: One of its keys.
+                            description: The key in that Secret.
                             maxLength: 253
                             minLength: 1
                             type: string
@@ -158,7 +160,7 @@ spec:
                         - name
                         - key
                         type: object
-                        description: Where the value is. It is read anew for each message.
+                        description: The Secret and key that hold the value. The value is read again for each message.
                     required:
                     - secretKeyRef
                     type: object
@@ -166,9 +168,10 @@ spec:
                   ca:
                     maxLength: 65536
                     type: string
-                    description: The certificates in PEM form that the receiver's must come from. By default the system's.
+                    description: The CA certificates, in PEM form, that verify the receiver. By default the system's certificates
+                      are used.
                   timeout:
-                    description: How long one attempt may take. By default 10s.
+                    description: How long one attempt may take. The default is 10s.
                     maxLength: 32
                     type: string
                     anyOf:
@@ -180,12 +183,12 @@ spec:
                 x-kubernetes-validations:
                 - message: set url or urlFrom
                   rule: has(self.url) != has(self.urlFrom)
-                description: Posts a message.
+                description: Posts a message to a URL.
               job:
                 properties:
                   fromCronJob:
-                    description: A suspended CronJob in the handler's namespace. Its `jobTemplate` is run on the change's
-                      node.
+                    description: The name of a suspended CronJob in the handler's namespace. Its `jobTemplate` is run on the
+                      changed node.
                     maxLength: 253
                     minLength: 1
                     type: string
@@ -200,15 +203,17 @@ spec:
             x-kubernetes-validations:
             - message: set webhook, job or cordon
               rule: has(self.webhook) || has(self.job) || has(self.cordon) && self.cordon
-            description: Which changes, and what to do. Whoever can write it can run the namespace's CronJobs on any node.
+            description: Which changes to react to, and how. Anyone who can write it can run the namespace's CronJobs on any
+              node.
           status:
             properties:
               conditions:
-                description: '`Ready`: its spec and what that refers to are sound, and its last attempts went well.'
+                description: '`Ready` is true while the spec and the objects that it refers to are valid, and the last attempts
+                  succeeded.'
                 items:
                   properties:
                     type:
-                      description: '`Ready` or `AsExpected`.'
+                      description: The condition's name, which is `Ready` or `AsExpected`.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -218,14 +223,14 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A machine-readable cause of the condition's status, in one CamelCase word.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: A human-readable explanation of `reason`.
                       type: string
                     observedGeneration:
                       type: integer
-                      description: The generation of the spec that it speaks of.
+                      description: The generation of the spec that this condition describes.
                     lastTransitionTime:
                       format: date-time
                       type: string
@@ -236,44 +241,44 @@ spec:
                   type: object
                 type: array
               delivered:
-                description: How many messages, Jobs and cordons it has made.
+                description: How many messages, Jobs and cordons the handler has delivered.
                 type: integer
               failed:
                 description: How many attempts have failed.
                 type: integer
               dropped:
-                description: How many of them it has given up.
+                description: How many messages, Jobs and cordons the handler has given up on.
                 type: integer
               waiting:
-                description: On how many nodes changes wait for another attempt.
+                description: How many nodes have changes that wait for another attempt.
                 type: integer
               lastError:
-                description: Why it is not ready.
+                description: Why the handler is not ready.
                 type: string
               lastDropped:
                 type: string
-                description: What it gave up last, and why.
+                description: What the handler last gave up on, and why.
               lastDroppedTime:
                 format: date-time
                 type: string
-                description: When that was.
+                description: When the handler last gave up on a change.
               test:
                 properties:
                   id:
-                    description: '`devledger handler test` asks for a sample by writing a new one.'
+                    description: Identifies the test. `devledger handler test` requests a test by writing a new ID.
                     type: string
                   results:
-                    description: The operator's answer.
+                    description: The operator's result for each action.
                     items:
                       properties:
                         action:
-                          description: '`webhook`, `job` or `cordon`.'
+                          description: 'The action that was tested: `webhook`, `job` or `cordon`.'
                           type: string
                         passed:
-                          description: Whether it went well.
+                          description: Whether the action passed the test.
                           type: boolean
                         answer:
-                          description: What came of it.
+                          description: A human-readable description of the result.
                           type: string
                       required:
                       - action
@@ -284,9 +289,9 @@ spec:
                 required:
                 - id
                 type: object
-                description: The last sample that was asked for.
+                description: The last test that was requested, and its results.
             type: object
-            description: How that has gone.
+            description: How the handler's deliveries have gone.
         type: object
         x-kubernetes-validations:
         - message: a handler's name may have 63 characters

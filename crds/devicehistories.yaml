@@ -34,7 +34,7 @@ spec:
       jsonPath: .completeSince
     schema:
       openAPIV3Schema:
-        description: What ran on the devices of one node, kept after the pods are gone. It is named after the node.
+        description: The pods that have held one node's devices, kept after they are gone. It is named after the node.
         properties:
           apiVersion:
             type: string
@@ -56,31 +56,32 @@ spec:
                   description: The pod's UID.
                   type: string
                 container:
-                  description: The container's name. Empty for a claim that no container uses.
+                  description: The container's name. It is empty for a claim that no container uses.
                   type: string
                 resource:
-                  description: The resource, or the DRA driver if that is not devledger.
+                  description: The name of the resource, or of the DRA driver if that is not devledger.
                   type: string
                 claim:
                   type: string
                   description: The ResourceClaim that the devices come from.
                 devices:
-                  description: What the kubelet gave the container.
+                  description: The devices that the kubelet gave the container.
                   items:
                     properties:
                       id:
-                        description: The physical device. It repeats `kubeletID` where that cannot be resolved.
+                        description: The ID of the physical device. It repeats `kubeletID` if that cannot be resolved to a
+                          device.
                         type: string
                       hardwareID:
                         type: string
                         description: The `hardwareID` of the device's row. Absent where the device has no row, and in holds
                           from before 0.2.0.
                       kubeletID:
-                        description: The plugin's own string for it.
+                        description: The ID under which the plugin offers the device to the kubelet.
                         type: string
                       model:
                         type: string
-                        description: The model's name.
+                        description: The model name.
                       serial:
                         type: string
                         description: The serial number.
@@ -90,27 +91,29 @@ spec:
                         - Unhealthy
                         - Unknown
                         type: string
-                        description: Whether it works, or did when the pod ended.
+                        description: Whether the device works. For an ended pod, it is the health at the time that the pod
+                          ended.
                       paths:
-                        description: Its files on the host, where they can be tied to this one device.
+                        description: The files on the host that can be attributed to this device alone.
                         items:
                           type: string
                         type: array
                       numaNode:
                         type: integer
-                        description: The NUMA node that it is attached to.
+                        description: The NUMA node that the device is attached to.
                       parent:
                         type: string
-                        description: The ID of a MIG device's GPU.
+                        description: For a MIG device, the ID of its GPU.
                       memoryMiB:
                         type: integer
-                        description: The container's share of the device's memory, where it has only a share.
+                        description: The container's share of the device's memory. It is absent unless the container has only
+                          a share.
                       deviceMemoryMiB:
                         type: integer
-                        description: Beside a share, all the memory that the device has.
+                        description: The device's total memory. It is set only together with `memoryMiB`.
                       unknown:
-                        description: '`kubeletID` is a placeholder, and nothing tells which device it stands for. `id` is
-                          then `unknown`.'
+                        description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is
+                          `unknown`.
                         type: boolean
                     required:
                     - id
@@ -118,7 +121,7 @@ spec:
                     type: object
                   type: array
                 startedAt:
-                  description: When the kubelet gave them.
+                  description: When the kubelet allocated the devices.
                   format: date-time
                   type: string
                 endedAt:
@@ -131,18 +134,18 @@ spec:
                   - Violated
                   - Unverifiable
                   type: string
-                  description: Whether the devices keep the pod's pin.
+                  description: Whether the devices satisfy the pod's pin.
                 exclusive:
-                  description: Whether the pod asked not to share them.
+                  description: Whether the pod asked not to share the devices.
                   type: boolean
                 reason:
                   type: string
-                  description: What is wrong with it, as its binding shows it.
+                  description: What is wrong with the assignment. The pod's DeviceBinding shows this reason.
                 message:
                   type: string
-                  description: The reason in words.
+                  description: A human-readable explanation of `reason`.
                 otherReasons:
-                  description: What else is wrong with it, gravest first.
+                  description: What else is wrong with the assignment, the most severe first.
                   items:
                     type: string
                   type: array
@@ -151,7 +154,8 @@ spec:
                   description: The pod's controller, as KIND/NAME.
                 outcome:
                   type: string
-                  description: How the hold ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+                  description: A human-readable description of how the hold ended. Programs should read `endedBy`, `failed`
+                    and `exitCode`.
                 endedBy:
                   enum:
                   - Workload
@@ -163,44 +167,45 @@ spec:
                   description: 'Who ended the hold: the workload itself, a user or controller that deleted the pod, the cluster,
                     or the node.'
                 failed:
-                  description: Whether the workload failed. A pod that the cluster evicted or refused, or that went with its
-                    node, did not.
+                  description: Whether the workload failed. It is false for a pod that the cluster evicted or refused, or
+                    that was lost with its node.
                   type: boolean
                 exitCode:
                   type: integer
                   description: The exit code of the container's last run that ended by itself. A running hold has one after
                     a restart.
                 restarts:
-                  description: How often the kubelet has restarted the container in place.
+                  description: How many times the kubelet has restarted the container in place.
                   type: integer
                 labels:
                   additionalProperties:
                     type: string
-                  description: Those of the pod's labels that `--copy-label` names.
+                  description: The pod labels that `--copy-label` names.
                   type: object
                 podCreatedAt:
                   format: date-time
                   type: string
-                  description: When the pod was made, by the API server's clock.
+                  description: When the pod was created, by the API server's clock.
                 startEstimated:
-                  description: '`startedAt` is when the agent noticed. The hold may have begun earlier.'
+                  description: If true, `startedAt` is when the agent noticed the hold. It may have begun earlier.
                   type: boolean
                 endEstimated:
-                  description: '`endedAt` is only a bound: the earliest possible end for `NodeLost`, and otherwise the latest.'
+                  description: 'If true, `endedAt` is only a bound: the earliest possible end for `NodeLost`, and otherwise
+                    the latest.'
                   type: boolean
                 omitted:
-                  description: How many further kubelet IDs the container has, which `devices` has no room for.
+                  description: How many of the container's kubelet IDs are left out of `devices` for lack of space.
                   type: integer
                 omittedDevices:
                   additionalProperties:
                     type: integer
-                  description: By device, how many of those are its replicas. IDs that resolve to no listed device are only
-                    counted.
+                  description: For each device, how many of the omitted IDs are its replicas. An ID that resolves to no listed
+                    device is counted only in `omitted`.
                   type: object
                 sequence:
                   type: integer
-                  description: Rises by one with each added or corrected hold, and by two past a loss. The oldest stored holds
-                    have none.
+                  description: A number that increases by one with each added or corrected hold, and by two where holds were
+                    lost. The oldest stored holds have none.
               required:
               - namespace
               - pod
@@ -213,19 +218,19 @@ spec:
             type: array
           count:
             type: integer
-            description: How many holds it has.
+            description: The number of entries in `holds`.
           sequence:
             type: integer
-            description: The highest `sequence` that a hold has had.
+            description: The highest `sequence` that any hold has had.
           changes:
-            description: The node's last hardware changes, oldest first.
+            description: The node's most recent hardware changes, oldest first.
             items:
               properties:
                 sequence:
-                  description: Rises by one with each change.
+                  description: A number that increases by one with each change.
                   type: integer
                 time:
-                  description: When the agent saw it.
+                  description: When the agent noticed the change.
                   format: date-time
                   type: string
                 type:
@@ -246,10 +251,10 @@ spec:
                   description: The device's `hardwareID`.
                 replaced:
                   type: string
-                  description: For `DeviceReplaced`, the ID of the device that has left.
+                  description: For `DeviceReplaced`, the ID of the device that was removed.
                 replacedHardwareID:
                   type: string
-                  description: For `DeviceReplaced`, the `hardwareID` of the device that has left.
+                  description: For `DeviceReplaced`, the `hardwareID` of the device that was removed.
                 resource:
                   type: string
                   description: The device's resource.
@@ -257,15 +262,16 @@ spec:
                   type: string
                   description: The device's model.
                 holders:
-                  description: The pods that held it then, each as NAMESPACE/NAME.
+                  description: The pods that held the device at that time, each as NAMESPACE/NAME.
                   items:
                     type: string
                   type: array
                 message:
-                  description: The change in words.
+                  description: A human-readable description of the change.
                   type: string
                 lost:
-                  description: This entry stands for so many changes that were dropped before the operator had handled them.
+                  description: If set, this entry stands for that many changes that were dropped before the operator had handled
+                    them.
                   type: integer
               required:
               - sequence
@@ -276,7 +282,7 @@ spec:
               type: object
             type: array
           copiedLabels:
-            description: The keys of the pods' labels that new holds keep.
+            description: The keys of the pod labels that are copied into new holds.
             items:
               type: string
             type: array
@@ -287,5 +293,5 @@ spec:
           nodeGoneAt:
             format: date-time
             type: string
-            description: When the operator found the node gone. It deletes the history 30 days later.
+            description: When the operator noticed that the Node was gone. It deletes the history 30 days later.
         type: object

@@ -65,8 +65,8 @@ spec:
           spec:
             properties:
               ignore:
-                description: IDs or globs of devices to leave out of counts, the fingerprint, served capacity and pins. They
-                  stay listed.
+                description: IDs or globs of devices to exclude from counts, the fingerprint, served capacity and pins. Ignored
+                  devices are still listed.
                 items:
                   maxLength: 253
                   minLength: 1
@@ -81,13 +81,13 @@ spec:
                 - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                 not:
                   pattern: a duration, like 30s or 5m
-                description: How often the agent reads all hardware again, 30s by default. A change below `/dev` is seen at
-                  once.
+                description: How often the agent rescans all hardware. The default is 30s. A change below `/dev` is noticed
+                  at once.
                 x-kubernetes-validations:
                 - message: must be at least 1s
                   rule: '!self.matches(''^([0-9]{1,6}(ms|s|m|h)){1,4}$'') || duration(self) >= duration(''1s'')'
               resources:
-                description: The resources to serve or to name. Without any, devledger only observes.
+                description: The resources to serve or to name. If there are none, devledger only observes.
                 items:
                   properties:
                     name:
@@ -100,7 +100,8 @@ spec:
                       not:
                         pattern: DOMAIN/NAME, like example.com/sim-gpu
                     serve:
-                      description: False only names and watches devices that another plugin serves.
+                      description: Whether devledger serves the devices. If false, it only names and watches devices that
+                        another plugin serves.
                       type: boolean
                     via:
                       description: How pods get the devices. `DRA` needs Kubernetes 1.34 or later.
@@ -109,7 +110,8 @@ spec:
                       - DRA
                       type: string
                     shareMemory:
-                      description: Lets pods share a device by `devledger.io/memory`. The shares are accounted, not enforced.
+                      description: Lets pods share a device by asking for `devledger.io/memory`. The shares are accounted
+                        for, but not enforced.
                       type: boolean
                     env:
                       maxLength: 253
@@ -119,10 +121,10 @@ spec:
                       - pattern: ^(?:[A-Za-z_][A-Za-z0-9_]*)$
                       not:
                         pattern: the name of a variable
-                      description: A further variable that gives a container its device IDs.
+                      description: An additional environment variable in which a container gets its device IDs.
                     kubeletIDs:
-                      description: '`GenericDevicePlugin` shows the kubelet that plugin''s hashes, so that it can be replaced
-                        under running pods.'
+                      description: Which IDs the kubelet sees. `GenericDevicePlugin` gives it the hashes that generic-device-plugin
+                        would, so that devledger can replace that plugin while pods are running.
                       enum:
                       - Readable
                       - GenericDevicePlugin
@@ -134,7 +136,7 @@ spec:
                       - pattern: ^(kunlun-p800|discovered)$
                       properties:
                         islands:
-                          description: Sets of device indexes that are well connected among themselves.
+                          description: Sets of device indexes. The devices within a set are well connected to each other.
                           items:
                             items:
                               maximum: 2147483647
@@ -147,7 +149,7 @@ spec:
                           minItems: 1
                           type: array
                         links:
-                          description: Pairs of indexes that join two islands.
+                          description: Pairs of device indexes that connect two islands.
                           items:
                             items:
                               maximum: 2147483647
@@ -159,8 +161,8 @@ spec:
                           maxItems: 512
                           type: array
                         sizes:
-                          description: The only numbers of devices that a container may ask for. Without any, every number
-                            that fits.
+                          description: The device counts that a container may ask for. If there are none, it may ask for any
+                            count that fits.
                           items:
                             minimum: 1
                             type: integer
@@ -168,8 +170,8 @@ spec:
                           type: array
                       required:
                       - islands
-                      description: 'Which devices go together: `discovered`, `kunlun-p800`, or an object with `islands` and
-                        `links`.'
+                      description: 'Which devices belong together: `discovered`, `kunlun-p800`, or an object with `islands`
+                        and `links`.'
                     allowExclusive:
                       description: Lets a pod with `devledger.io/exclusive` have a shared device to itself.
                       type: boolean
@@ -190,21 +192,23 @@ spec:
                           - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                           not:
                             pattern: a duration, like 30s or 5m
-                          description: How long a fault must last before a taint or an eviction, 5s by default.
+                          description: How long a fault must last before it causes a taint or an eviction. The default is
+                            5s.
                       type: object
                       description: Overrides the spec's `onChange` for this resource.
                       nullable: true
                     groups:
-                      description: Where the devices come from.
+                      description: The rules that select the resource's devices.
                       items:
                         properties:
                           paths:
-                            description: 'Host paths. Their matches are sorted as text and paired: the first of each make
-                              one device, and so on.'
+                            description: Selects files on the host. The matches of each path are sorted as text. The first
+                              match of each path makes the first device, the second of each the second device, and so on.
                             items:
                               properties:
                                 path:
-                                  description: A host path or a glob, in which `[^0]` negates. It may be a link or a directory.
+                                  description: A path or a glob on the host. In a glob, `[^0]` negates. The path may be a
+                                    symbolic link or a directory.
                                   maxLength: 1024
                                   type: string
                                   anyOf:
@@ -220,16 +224,17 @@ spec:
                                   - pattern: ^(?:/[^\x00]*)$
                                   not:
                                     pattern: an absolute path
-                                  description: Where the container sees it. One that ends in `/` gets the file's name. By
-                                    default the same as on the host.
+                                  description: The path in the container, by default the same as on the host. If it ends in
+                                    `/`, the file's name is appended.
                                 type:
-                                  description: '`Device` gives a device node, `Mount` a bind mount.'
+                                  description: '`Device` gives the container a device node, and `Mount` gives it a bind mount.'
                                   enum:
                                   - Device
                                   - Mount
                                   type: string
                                 permissions:
-                                  description: 'What the container may do with a device node: `r`ead, `w`rite, `m`knod.'
+                                  description: 'What the container may do with a device node: read (`r`), write (`w`) and
+                                    mknod (`m`).'
                                   maxLength: 3
                                   type: string
                                   anyOf:
@@ -241,7 +246,7 @@ spec:
                                   description: Makes a `Mount` read-only.
                                   type: boolean
                                 limit:
-                                  description: How many devices of the group each match may be part of.
+                                  description: How many of the group's devices may include the same matching file.
                                   maximum: 1024
                                   minimum: 1
                                   type: integer
@@ -255,7 +260,8 @@ spec:
                             minItems: 1
                             type: array
                           usb:
-                            description: USB devices. Each match is one device, with its tty, hidraw and video nodes.
+                            description: Selects USB devices. Each match is one device, together with its tty, hidraw and
+                              video nodes.
                             items:
                               properties:
                                 vendor:
@@ -269,7 +275,7 @@ spec:
                                   not:
                                     pattern: four hexadecimal digits in quotes, like "10c4"
                                 product:
-                                  description: The product ID as four hexadecimal digits, quoted.
+                                  description: The product ID as four hexadecimal digits in quotes.
                                   maxLength: 4
                                   type: string
                                   anyOf:
@@ -281,7 +287,7 @@ spec:
                                   maxLength: 253
                                   minLength: 1
                                   type: string
-                                  description: Only the device with this serial number.
+                                  description: Matches only the device with this serial number.
                                 port:
                                   maxLength: 32
                                   type: string
@@ -290,13 +296,13 @@ spec:
                                   - pattern: ^(?:[0-9]+-[0-9]+(\.[0-9]+)*)$
                                   not:
                                     pattern: a port as sysfs names it, like "1-1.2"
-                                  description: 'Only the device in this port, as sysfs names it: `1-1.2`.'
+                                  description: Matches only the device in this port, named as in sysfs, such as `1-1.2`.
                                 interface:
                                   maximum: 255
                                   minimum: 0
                                   type: integer
-                                  description: Only this interface of the device, so that another resource can take another
-                                    one.
+                                  description: Takes only this interface of the device, so that another resource can take
+                                    a different one.
                                 mountPath:
                                   maxLength: 1024
                                   type: string
@@ -305,8 +311,8 @@ spec:
                                   - pattern: ^(?:/[^\x00]*)$
                                   not:
                                     pattern: an absolute path
-                                  description: Where the container sees the device's main node. One that ends in `/` gets
-                                    the file's name.
+                                  description: The path of the device's main node in the container. If it ends in `/`, the
+                                    file's name is appended.
                               required:
                               - vendor
                               - product
@@ -317,7 +323,7 @@ spec:
                           nvml:
                             properties:
                               models:
-                                description: Globs over the model's name. Without any, every GPU.
+                                description: Globs for the model name. If there are none, every GPU matches.
                                 items:
                                   maxLength: 253
                                   minLength: 1
@@ -325,8 +331,8 @@ spec:
                                 maxItems: 64
                                 type: array
                               migProfiles:
-                                description: Globs like `1g.10gb`. With any, the group has those GPUs' MIG devices instead
-                                  of whole GPUs.
+                                description: Globs for MIG profiles, such as `1g.10gb`. If set, the group has the matching
+                                  MIG devices instead of full GPUs.
                                 items:
                                   maxLength: 253
                                   minLength: 1
@@ -338,13 +344,14 @@ spec:
                                 - Variable
                                 - RuntimeCDI
                                 type: string
-                                description: Overrides how a container gets a GPU. By default that is by its CDI name, where
-                                  the node has one.
+                                description: Overrides how a container gets a GPU. By default it gets the GPU by its CDI name,
+                                  if the node has one for it.
                             type: object
-                            description: NVIDIA GPUs or their MIG devices. A GPU in MIG mode is not offered whole.
+                            description: Selects NVIDIA GPUs or their MIG devices. A GPU in MIG mode is not offered as a full
+                              GPU.
                           pci:
-                            description: PCI functions that match any entry. Those on a VFIO driver make one device for each
-                              IOMMU group.
+                            description: Selects the PCI functions that match any entry. Functions on a VFIO driver make one
+                              device per IOMMU group.
                             items:
                               minProperties: 1
                               properties:
@@ -356,7 +363,7 @@ spec:
                                   - pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
                                   not:
                                     pattern: four hexadecimal digits in quotes, like "8086"
-                                  description: The vendor ID as four hexadecimal digits, quoted.
+                                  description: The vendor ID as four hexadecimal digits in quotes.
                                 device:
                                   maxLength: 6
                                   type: string
@@ -365,8 +372,8 @@ spec:
                                   - pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
                                   not:
                                     pattern: four hexadecimal digits in quotes, like "8086"
-                                  description: The device ID as four hexadecimal digits, quoted. An SR-IOV function has one
-                                    of its own.
+                                  description: The device ID as four hexadecimal digits in quotes. An SR-IOV virtual function
+                                    has its own device ID.
                                 class:
                                   maxLength: 8
                                   type: string
@@ -375,13 +382,13 @@ spec:
                                   - pattern: ^(?:(0x)?([0-9A-Fa-f]{2}){1,3})$
                                   not:
                                     pattern: 2, 4 or 6 hexadecimal digits in quotes, like "0302"
-                                  description: 'The start of the class code, quoted: `"02"` for network controllers, `"0302"`
+                                  description: 'A prefix of the class code in quotes: `"02"` for network controllers, or `"0302"`
                                     for 3D controllers.'
                                 driver:
                                   maxLength: 253
                                   minLength: 1
                                   type: string
-                                  description: A glob over the name of the driver that it is bound to.
+                                  description: A glob for the name of the driver that the function is bound to.
                                 address:
                                   maxLength: 64
                                   type: string
@@ -390,7 +397,8 @@ spec:
                                   - pattern: ^(?:[-0-9A-Fa-f:.*?^\[\]]+)$
                                   not:
                                     pattern: an address or a glob over one, like "0000:3b:00.0"
-                                  description: Its address, or a glob over it. The domain `0000:` may be left out.
+                                  description: The function's PCI address, or a glob for it. The domain `0000:` may be left
+                                    out.
                               type: object
                             maxItems: 32
                             minItems: 1
@@ -405,9 +413,9 @@ spec:
                                 - pattern: ^(?:amd|intel|(0x)?[0-9A-Fa-f]{4})$
                                 not:
                                   pattern: amd, intel or a vendor ID in quotes, like "1da3"
-                                description: '`amd`, `intel` or a PCI vendor ID. Without it, any vendor.'
+                                description: The vendor, as `amd`, `intel` or a PCI vendor ID. If unset, every vendor matches.
                               models:
-                                description: Globs over the model's name. Without any, every model.
+                                description: Globs for the model name. If there are none, every model matches.
                                 items:
                                   maxLength: 253
                                   minLength: 1
@@ -415,14 +423,14 @@ spec:
                                 maxItems: 64
                                 type: array
                             type: object
-                            description: AMD's, Intel's and other GPUs that have a render node, AMD's partitions, and accelerators
+                            description: Selects AMD, Intel and other GPUs that have a render node, AMD partitions, and accelerators
                               in `/dev/accel`.
                           udev:
-                            description: Device nodes that match any entry, by what udev knows of them.
+                            description: Selects the device nodes whose udev data matches any entry.
                             items:
                               properties:
                                 subsystem:
-                                  description: 'As `udevadm info` shows it: `tty`, `video4linux`, `block`.'
+                                  description: The subsystem as `udevadm info` shows it, such as `tty`, `video4linux` or `block`.
                                   maxLength: 64
                                   type: string
                                   anyOf:
@@ -436,8 +444,8 @@ spec:
                                     maxLength: 1024
                                     type: string
                                   maxProperties: 32
-                                  description: Globs over udev's properties, all of which must match. One over `DEVLINKS`
-                                    is tried on each link.
+                                  description: Globs for udev properties, all of which must match. A glob for `DEVLINKS` is
+                                    tried on each link.
                                 mountPath:
                                   maxLength: 1024
                                   type: string
@@ -446,7 +454,8 @@ spec:
                                   - pattern: ^(?:/[^\x00]*)$
                                   not:
                                     pattern: an absolute path
-                                  description: Where the container sees the node. One that ends in `/` gets the file's name.
+                                  description: The path of the device node in the container. If it ends in `/`, the file's
+                                    name is appended.
                               required:
                               - subsystem
                               type: object
@@ -454,7 +463,7 @@ spec:
                             minItems: 1
                             type: array
                           bundle:
-                            description: Makes all matches of a `usb` group one device that has only their `/dev/bus/usb`
+                            description: Combines all matches of a `usb` group into one device, which has only their `/dev/bus/usb`
                               nodes.
                             type: boolean
                           id:
@@ -467,8 +476,8 @@ spec:
                             not:
                               pattern: text that uses only {name}, {number}, {serial}, {port} and {node}, or in a `udev` group
                                 {udev.PROPERTY}
-                            description: A template for the ID over `{name}`, `{number}`, `{serial}`, `{port}`, `{node}` and
-                              `{udev.PROPERTY}`.
+                            description: A template for the device ID. It may use `{name}`, `{number}`, `{serial}`, `{port}`,
+                              `{node}` and `{udev.PROPERTY}`.
                           idFrom:
                             maxLength: 1024
                             type: string
@@ -479,14 +488,16 @@ spec:
                             not:
                               pattern: an absolute path that uses only {name}, {number}, {serial}, {port} and {node}, or in
                                 a `udev` group {udev.PROPERTY}
-                            description: A file below `/sys` that holds the ID. It takes the same placeholders as `id`.
+                            description: A file below `/sys` that contains the device ID. The path may use the same placeholders
+                              as `id`.
                           count:
-                            description: How many holders may share each device. Its memory is not divided among them.
+                            description: How many holders may share each device. The device's memory is not divided among
+                              them.
                             maximum: 10000
                             minimum: 1
                             type: integer
                           controlPaths:
-                            description: Device nodes given once to a container that has any device of the group.
+                            description: Device nodes that a container gets once if it has any device of the group.
                             items:
                               maxLength: 1024
                               type: string
@@ -501,11 +512,11 @@ spec:
                             maxLength: 253
                             minLength: 1
                             type: string
-                            description: The model's name, as inventories and bindings show it.
+                            description: The model name that inventories and bindings show.
                           attributes:
                             additionalProperties:
                               x-kubernetes-int-or-string: true
-                            description: 'Further facts to show for each device: whole numbers or text.'
+                            description: Additional attributes to show for each device. A value is an integer or a string.
                             maxProperties: 32
                             type: object
                         type: object
@@ -537,14 +548,14 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               expect:
-                description: The devices that the node should have. The condition `AsExpected` says whether it does.
+                description: The devices that the node should have. The condition `AsExpected` says whether it has them.
                 items:
                   properties:
                     model:
                       maxLength: 253
                       minLength: 1
                       type: string
-                      description: A glob over the model's name. Without it, any model.
+                      description: A glob for the model name. If unset, every model counts.
                     resource:
                       maxLength: 308
                       type: string
@@ -555,7 +566,7 @@ spec:
                         pattern: DOMAIN/NAME, like example.com/sim-gpu
                       description: Counts only devices of this resource.
                     count:
-                      description: How many healthy devices the node should have at least.
+                      description: The minimum number of healthy devices that the node should have.
                       maximum: 1024
                       minimum: 0
                       type: integer
@@ -580,25 +591,26 @@ spec:
                     - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                     not:
                       pattern: a duration, like 30s or 5m
-                    description: How long a fault must last before a taint or an eviction, 5s by default.
+                    description: How long a fault must last before it causes a taint or an eviction. The default is 5s.
                 type: object
-                description: What to do beyond reporting when hardware fails. By default nothing.
+                description: What to do when hardware fails. By default the failure is only reported.
                 nullable: true
               nodeLabels:
                 type: boolean
-                description: Gives the Node a label `model.devledger.io/MODEL` for each model, with the number of installed
+                description: Labels the Node with `model.devledger.io/MODEL` for each model. The value is the number of installed
                   devices.
               nodeSelector:
                 additionalProperties:
                   maxLength: 63
                   type: string
-                description: Labels that a node must have, as in a pod's `nodeSelector`. Without any, the profile applies
+                description: The labels that a node must have, as in a pod's `nodeSelector`. If empty, the profile applies
                   to every node.
                 maxProperties: 64
                 type: object
                 nullable: true
             type: object
-            description: What to serve, name, ignore and expect. Whoever can write it can give the nodes' devices to pods.
+            description: Which devices to serve, name, ignore and expect. Anyone who can write it can give the nodes' devices
+              to pods.
             nullable: true
           status:
             properties:
@@ -623,7 +635,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: '`Ready` or `AsExpected`.'
+                      description: The condition's name, which is `Ready` or `AsExpected`.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -633,14 +645,14 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A machine-readable cause of the condition's status, in one CamelCase word.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: A human-readable explanation of `reason`.
                       type: string
                     observedGeneration:
                       type: integer
-                      description: The generation of the spec that it speaks of.
+                      description: The generation of the spec that this condition describes.
                     lastTransitionTime:
                       format: date-time
                       type: string
@@ -651,5 +663,5 @@ spec:
                   type: object
                 type: array
             type: object
-            description: What has come of it on the nodes.
+            description: How far the matching nodes have applied the profile.
         type: object

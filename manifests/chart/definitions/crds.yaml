@@ -87,7 +87,7 @@ spec:
             - podName
             - podUID
             type: object
-            description: The pod.
+            description: Identifies the pod and its node.
           status:
             properties:
               phase:
@@ -97,14 +97,14 @@ spec:
                 - Degraded
                 - Released
                 type: string
-                description: '`Pending`: a pinned pod waits. `Bound`: it has its devices. `Degraded`: see `reason`. `Released`:
-                  it ended.'
+                description: '`Pending` means that a pinned pod waits for devices, and `Bound` that the pod has them. `Degraded`
+                  means that something is wrong, which `reason` names. `Released` means that the pod has ended.'
               reason:
                 type: string
-                description: Why the pod waits, or what is wrong.
+                description: Why the pod is waiting, or what is wrong with its devices.
               message:
                 type: string
-                description: The reason in words.
+                description: A human-readable explanation of `reason`.
               resources:
                 type: string
                 description: The resources that the pod has or waits for, joined with commas.
@@ -117,7 +117,7 @@ spec:
                 - Violated
                 - Unverifiable
                 type: string
-                description: Whether the devices keep the pod's pin. Absent without a pin.
+                description: Whether the devices satisfy the pod's pin. It is absent if the pod has no pin.
               boundAt:
                 format: date-time
                 type: string
@@ -127,11 +127,12 @@ spec:
                 type: string
                 description: When the pod ended.
               releaseEstimated:
-                description: '`releasedAt` is when the end was noticed. The pod may have ended earlier.'
+                description: If true, `releasedAt` is when the pod's end was noticed. The pod may have ended earlier.
                 type: boolean
               outcome:
                 type: string
-                description: How the pod ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+                description: A human-readable description of how the pod ended. Programs should read `endedBy`, `failed` and
+                  `exitCode`.
               endedBy:
                 enum:
                 - Workload
@@ -147,33 +148,33 @@ spec:
                 type: boolean
               exitCode:
                 type: integer
-                description: The exit code of the last run, of a container with a device, that ended by itself.
+                description: The exit code of the last run that ended by itself, among the containers that have a device.
               restarts:
-                description: How often the kubelet has restarted the containers that have devices.
+                description: How many times the kubelet has restarted the containers that have devices.
                 type: integer
               paths:
                 type: string
                 description: The devices' files on the host, joined with commas.
               omitted:
-                description: How many further kubelet IDs the pod has, which `devices` has no room for.
+                description: How many of the pod's kubelet IDs are left out of `devices` for lack of space.
                 type: integer
               devices:
-                description: What the kubelet gave the pod.
+                description: The devices that the kubelet gave the pod.
                 items:
                   properties:
                     id:
-                      description: The physical device. It repeats `kubeletID` where that cannot be resolved.
+                      description: The ID of the physical device. It repeats `kubeletID` if that cannot be resolved to a device.
                       type: string
                     hardwareID:
                       type: string
                       description: The `hardwareID` of the device's row. Absent where the device has no row, and in holds
                         from before 0.2.0.
                     kubeletID:
-                      description: The plugin's own string for it.
+                      description: The ID under which the plugin offers the device to the kubelet.
                       type: string
                     model:
                       type: string
-                      description: The model's name.
+                      description: The model name.
                     serial:
                       type: string
                       description: The serial number.
@@ -183,36 +184,36 @@ spec:
                       - Unhealthy
                       - Unknown
                       type: string
-                      description: Whether it works, or did when the pod ended.
+                      description: Whether the device works. For an ended pod, it is the health at the time that the pod ended.
                     paths:
-                      description: Its files on the host, where they can be tied to this one device.
+                      description: The files on the host that can be attributed to this device alone.
                       items:
                         type: string
                       type: array
                     numaNode:
                       type: integer
-                      description: The NUMA node that it is attached to.
+                      description: The NUMA node that the device is attached to.
                     parent:
                       type: string
-                      description: The ID of a MIG device's GPU.
+                      description: For a MIG device, the ID of its GPU.
                     memoryMiB:
                       type: integer
-                      description: The container's share of the device's memory, where it has only a share.
+                      description: The container's share of the device's memory. It is absent unless the container has only
+                        a share.
                     deviceMemoryMiB:
                       type: integer
-                      description: Beside a share, all the memory that the device has.
+                      description: The device's total memory. It is set only together with `memoryMiB`.
                     unknown:
-                      description: '`kubeletID` is a placeholder, and nothing tells which device it stands for. `id` is then
-                        `unknown`.'
+                      description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is `unknown`.
                       type: boolean
                     resource:
-                      description: The resource, or the DRA driver.
+                      description: The name of the device's resource, or of its DRA driver.
                       type: string
                     claim:
                       type: string
-                      description: The ResourceClaim that it comes from.
+                      description: The ResourceClaim that the device comes from.
                     containers:
-                      description: The containers that have it.
+                      description: The containers that have the device.
                       items:
                         type: string
                       type: array
@@ -225,7 +226,7 @@ spec:
             required:
             - phase
             type: object
-            description: Its devices, and how they are doing.
+            description: The pod's devices and their health.
         type: object
         required:
         - spec
@@ -298,7 +299,7 @@ spec:
                 minLength: 1
                 type: string
               device:
-                description: The device's whole ID.
+                description: The device's complete ID.
                 maxLength: 253
                 minLength: 1
                 type: string
@@ -306,29 +307,30 @@ spec:
                 maxLength: 253
                 minLength: 1
                 type: string
-                description: The device's `hardwareID`. With it, the cordon also covers the device after a spec has renamed
+                description: The device's `hardwareID`. If set, the cordon still covers the device after a spec has renamed
                   it.
               reason:
-                description: Why, such as a ticket's number.
+                description: Why the device is cordoned, such as a ticket number.
                 maxLength: 1024
                 type: string
               by:
-                description: Who asked for it. Only a user who may impersonate others can write a name that is not their own.
+                description: Who asked for the cordon. Only a user who may impersonate others can write a name other than
+                  their own.
                 maxLength: 253
                 type: string
               drain:
-                description: Evicts the pods that hold it, as their PodDisruptionBudgets allow.
+                description: Evicts the pods that hold the device, as far as their PodDisruptionBudgets allow.
                 type: boolean
             required:
             - node
             - device
             type: object
-            description: The device, and why.
+            description: Which device to cordon, and why.
           status:
             properties:
               observedGeneration:
                 type: integer
-                description: The generation of the spec that it speaks of.
+                description: The generation of the spec that this status describes.
               phase:
                 enum:
                 - Pending
@@ -337,15 +339,15 @@ spec:
                 - NotFound
                 - NotEnforced
                 type: string
-                description: Only `Draining` and `Cordoned` mean that no new pod gets the device. `Pending` waits for the
-                  node's agent.
+                description: The state of the cordon. Only `Draining` and `Cordoned` mean that no new pod gets the device.
+                  `Pending` means that the node's agent has not applied it yet.
               message:
                 type: string
-                description: The phase in words, and what to do.
+                description: A human-readable explanation of the phase, and what to do.
               since:
                 format: date-time
                 type: string
-                description: When the cordon was made.
+                description: When the cordon was created.
               holders:
                 description: The pods that still hold the device.
                 items:
@@ -366,11 +368,11 @@ spec:
                       - Evicted
                       - Unconfirmed
                       type: string
-                      description: '`Holds`; `Blocked`: its eviction is refused; `Evicted`: it is ending; `Unconfirmed`: it
-                        has no binding.'
+                      description: '`Holds` means that the pod holds the device, `Blocked` that its eviction was refused,
+                        `Evicted` that it is terminating, and `Unconfirmed` that it has no DeviceBinding.'
                     message:
                       type: string
-                      description: Why a drain has not evicted it.
+                      description: Why a drain has not evicted the pod.
                   required:
                   - namespace
                   - pod
@@ -379,7 +381,7 @@ spec:
                   type: object
                 type: array
             type: object
-            description: Whether it is in force, and how far a drain has come.
+            description: Whether the cordon is in force, and how far a drain has progressed.
         type: object
         required:
         - spec
@@ -434,7 +436,7 @@ spec:
       status: {}
     schema:
       openAPIV3Schema:
-        description: What to do when hardware changes. It is read only in devledger's own namespace.
+        description: A reaction to hardware changes. Only handlers in devledger's own namespace take effect.
         properties:
           apiVersion:
             type: string
@@ -445,7 +447,8 @@ spec:
           spec:
             properties:
               changes:
-                description: The kinds of change that it gets. Without any it gets all, and `cordon` takes only the faults.
+                description: The types of change to react to. If there are none, the handler gets all changes, and `cordon`
+                  acts only on faults.
                 items:
                   enum:
                   - DeviceAdded
@@ -465,7 +468,7 @@ spec:
                 additionalProperties:
                   maxLength: 63
                   type: string
-                description: Labels that the node must have.
+                description: The labels that the node must have.
                 maxProperties: 64
                 type: object
               for:
@@ -476,9 +479,9 @@ spec:
                 - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                 not:
                   pattern: a duration, like 30s or 5m
-                description: Waits so long, and passes over a change that has been undone meanwhile.
+                description: How long to wait before reacting. A change that is undone within this time is skipped.
               giveUpAfter:
-                description: For how long a change is tried again. By default 24h.
+                description: How long to keep retrying a change. The default is 24h.
                 maxLength: 32
                 type: string
                 anyOf:
@@ -496,18 +499,18 @@ spec:
                     - pattern: ^(?:https?://[!-~]+)$
                     not:
                       pattern: a URL that starts with https:// or http://
-                    description: Where to post.
+                    description: The URL to post to.
                   urlFrom:
                     properties:
                       secretKeyRef:
                         properties:
                           name:
-                            description: A Secret in the handler's namespace.
+                            description: The name of a Secret in the handler's namespace.
                             maxLength: 253
                             minLength: 1
                             type: string
                           key:
-                            description: One of its keys.
+                            description: The key in that Secret.
                             maxLength: 253
                             minLength: 1
                             type: string
@@ -515,13 +518,14 @@ spec:
                         - name
                         - key
                         type: object
-                        description: Where the value is. It is read anew for each message.
+                        description: The Secret and key that hold the value. The value is read again for each message.
                     required:
                     - secretKeyRef
                     type: object
-                    description: In place of `url`, for one that is a secret. It is never shown or logged.
+                    description: Reads the URL from a Secret, in place of `url`. Such a URL is never shown or logged.
                   format:
-                    description: A CloudEvent in JSON, the default, or a message for one of Slack's incoming webhooks.
+                    description: '`CloudEvents`, the default, posts a CloudEvent in JSON. `Slack` posts a message for a Slack
+                      incoming webhook.'
                     enum:
                     - CloudEvents
                     - Slack
@@ -531,12 +535,12 @@ spec:
                       secretKeyRef:
                         properties:
                           name:
-                            description: A Secret in the handler's namespace.
+                            description: The name of a Secret in the handler's namespace.
                             maxLength: 253
                             minLength: 1
                             type: string
                           key:
-                            description: One of its keys.
+                            description: The key in that Secret.
                             maxLength: 253
                             minLength: 1
                             type: string
@@ -544,7 +548,7 @@ spec:
                         - name
                         - key
                         type: object
-                        description: Where the value is. It is read anew for each message.
+                        description: The Secret and key that hold the value. The value is read again for each message.
                     required:
                     - secretKeyRef
                     type: object
@@ -552,9 +556,10 @@ spec:
                   ca:
                     maxLength: 65536
                     type: string
-                    description: The certificates in PEM form that the receiver's must come from. By default the system's.
+                    description: The CA certificates, in PEM form, that verify the receiver. By default the system's certificates
+                      are used.
                   timeout:
-                    description: How long one attempt may take. By default 10s.
+                    description: How long one attempt may take. The default is 10s.
                     maxLength: 32
                     type: string
                     anyOf:
@@ -566,12 +571,12 @@ spec:
                 x-kubernetes-validations:
                 - message: set url or urlFrom
                   rule: has(self.url) != has(self.urlFrom)
-                description: Posts a message.
+                description: Posts a message to a URL.
               job:
                 properties:
                   fromCronJob:
-                    description: A suspended CronJob in the handler's namespace. Its `jobTemplate` is run on the change's
-                      node.
+                    description: The name of a suspended CronJob in the handler's namespace. Its `jobTemplate` is run on the
+                      changed node.
                     maxLength: 253
                     minLength: 1
                     type: string
@@ -586,15 +591,17 @@ spec:
             x-kubernetes-validations:
             - message: set webhook, job or cordon
               rule: has(self.webhook) || has(self.job) || has(self.cordon) && self.cordon
-            description: Which changes, and what to do. Whoever can write it can run the namespace's CronJobs on any node.
+            description: Which changes to react to, and how. Anyone who can write it can run the namespace's CronJobs on any
+              node.
           status:
             properties:
               conditions:
-                description: '`Ready`: its spec and what that refers to are sound, and its last attempts went well.'
+                description: '`Ready` is true while the spec and the objects that it refers to are valid, and the last attempts
+                  succeeded.'
                 items:
                   properties:
                     type:
-                      description: '`Ready` or `AsExpected`.'
+                      description: The condition's name, which is `Ready` or `AsExpected`.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -604,14 +611,14 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A machine-readable cause of the condition's status, in one CamelCase word.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: A human-readable explanation of `reason`.
                       type: string
                     observedGeneration:
                       type: integer
-                      description: The generation of the spec that it speaks of.
+                      description: The generation of the spec that this condition describes.
                     lastTransitionTime:
                       format: date-time
                       type: string
@@ -622,44 +629,44 @@ spec:
                   type: object
                 type: array
               delivered:
-                description: How many messages, Jobs and cordons it has made.
+                description: How many messages, Jobs and cordons the handler has delivered.
                 type: integer
               failed:
                 description: How many attempts have failed.
                 type: integer
               dropped:
-                description: How many of them it has given up.
+                description: How many messages, Jobs and cordons the handler has given up on.
                 type: integer
               waiting:
-                description: On how many nodes changes wait for another attempt.
+                description: How many nodes have changes that wait for another attempt.
                 type: integer
               lastError:
-                description: Why it is not ready.
+                description: Why the handler is not ready.
                 type: string
               lastDropped:
                 type: string
-                description: What it gave up last, and why.
+                description: What the handler last gave up on, and why.
               lastDroppedTime:
                 format: date-time
                 type: string
-                description: When that was.
+                description: When the handler last gave up on a change.
               test:
                 properties:
                   id:
-                    description: '`devledger handler test` asks for a sample by writing a new one.'
+                    description: Identifies the test. `devledger handler test` requests a test by writing a new ID.
                     type: string
                   results:
-                    description: The operator's answer.
+                    description: The operator's result for each action.
                     items:
                       properties:
                         action:
-                          description: '`webhook`, `job` or `cordon`.'
+                          description: 'The action that was tested: `webhook`, `job` or `cordon`.'
                           type: string
                         passed:
-                          description: Whether it went well.
+                          description: Whether the action passed the test.
                           type: boolean
                         answer:
-                          description: What came of it.
+                          description: A human-readable description of the result.
                           type: string
                       required:
                       - action
@@ -670,9 +677,9 @@ spec:
                 required:
                 - id
                 type: object
-                description: The last sample that was asked for.
+                description: The last test that was requested, and its results.
             type: object
-            description: How that has gone.
+            description: How the handler's deliveries have gone.
         type: object
         x-kubernetes-validations:
         - message: a handler's name may have 63 characters
@@ -716,7 +723,7 @@ spec:
       jsonPath: .completeSince
     schema:
       openAPIV3Schema:
-        description: What ran on the devices of one node, kept after the pods are gone. It is named after the node.
+        description: The pods that have held one node's devices, kept after they are gone. It is named after the node.
         properties:
           apiVersion:
             type: string
@@ -738,31 +745,32 @@ spec:
                   description: The pod's UID.
                   type: string
                 container:
-                  description: The container's name. Empty for a claim that no container uses.
+                  description: The container's name. It is empty for a claim that no container uses.
                   type: string
                 resource:
-                  description: The resource, or the DRA driver if that is not devledger.
+                  description: The name of the resource, or of the DRA driver if that is not devledger.
                   type: string
                 claim:
                   type: string
                   description: The ResourceClaim that the devices come from.
                 devices:
-                  description: What the kubelet gave the container.
+                  description: The devices that the kubelet gave the container.
                   items:
                     properties:
                       id:
-                        description: The physical device. It repeats `kubeletID` where that cannot be resolved.
+                        description: The ID of the physical device. It repeats `kubeletID` if that cannot be resolved to a
+                          device.
                         type: string
                       hardwareID:
                         type: string
                         description: The `hardwareID` of the device's row. Absent where the device has no row, and in holds
                           from before 0.2.0.
                       kubeletID:
-                        description: The plugin's own string for it.
+                        description: The ID under which the plugin offers the device to the kubelet.
                         type: string
                       model:
                         type: string
-                        description: The model's name.
+                        description: The model name.
                       serial:
                         type: string
                         description: The serial number.
@@ -772,27 +780,29 @@ spec:
                         - Unhealthy
                         - Unknown
                         type: string
-                        description: Whether it works, or did when the pod ended.
+                        description: Whether the device works. For an ended pod, it is the health at the time that the pod
+                          ended.
                       paths:
-                        description: Its files on the host, where they can be tied to this one device.
+                        description: The files on the host that can be attributed to this device alone.
                         items:
                           type: string
                         type: array
                       numaNode:
                         type: integer
-                        description: The NUMA node that it is attached to.
+                        description: The NUMA node that the device is attached to.
                       parent:
                         type: string
-                        description: The ID of a MIG device's GPU.
+                        description: For a MIG device, the ID of its GPU.
                       memoryMiB:
                         type: integer
-                        description: The container's share of the device's memory, where it has only a share.
+                        description: The container's share of the device's memory. It is absent unless the container has only
+                          a share.
                       deviceMemoryMiB:
                         type: integer
-                        description: Beside a share, all the memory that the device has.
+                        description: The device's total memory. It is set only together with `memoryMiB`.
                       unknown:
-                        description: '`kubeletID` is a placeholder, and nothing tells which device it stands for. `id` is
-                          then `unknown`.'
+                        description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is
+                          `unknown`.
                         type: boolean
                     required:
                     - id
@@ -800,7 +810,7 @@ spec:
                     type: object
                   type: array
                 startedAt:
-                  description: When the kubelet gave them.
+                  description: When the kubelet allocated the devices.
                   format: date-time
                   type: string
                 endedAt:
@@ -813,18 +823,18 @@ spec:
                   - Violated
                   - Unverifiable
                   type: string
-                  description: Whether the devices keep the pod's pin.
+                  description: Whether the devices satisfy the pod's pin.
                 exclusive:
-                  description: Whether the pod asked not to share them.
+                  description: Whether the pod asked not to share the devices.
                   type: boolean
                 reason:
                   type: string
-                  description: What is wrong with it, as its binding shows it.
+                  description: What is wrong with the assignment. The pod's DeviceBinding shows this reason.
                 message:
                   type: string
-                  description: The reason in words.
+                  description: A human-readable explanation of `reason`.
                 otherReasons:
-                  description: What else is wrong with it, gravest first.
+                  description: What else is wrong with the assignment, the most severe first.
                   items:
                     type: string
                   type: array
@@ -833,7 +843,8 @@ spec:
                   description: The pod's controller, as KIND/NAME.
                 outcome:
                   type: string
-                  description: How the hold ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+                  description: A human-readable description of how the hold ended. Programs should read `endedBy`, `failed`
+                    and `exitCode`.
                 endedBy:
                   enum:
                   - Workload
@@ -845,44 +856,45 @@ spec:
                   description: 'Who ended the hold: the workload itself, a user or controller that deleted the pod, the cluster,
                     or the node.'
                 failed:
-                  description: Whether the workload failed. A pod that the cluster evicted or refused, or that went with its
-                    node, did not.
+                  description: Whether the workload failed. It is false for a pod that the cluster evicted or refused, or
+                    that was lost with its node.
                   type: boolean
                 exitCode:
                   type: integer
                   description: The exit code of the container's last run that ended by itself. A running hold has one after
                     a restart.
                 restarts:
-                  description: How often the kubelet has restarted the container in place.
+                  description: How many times the kubelet has restarted the container in place.
                   type: integer
                 labels:
                   additionalProperties:
                     type: string
-                  description: Those of the pod's labels that `--copy-label` names.
+                  description: The pod labels that `--copy-label` names.
                   type: object
                 podCreatedAt:
                   format: date-time
                   type: string
-                  description: When the pod was made, by the API server's clock.
+                  description: When the pod was created, by the API server's clock.
                 startEstimated:
-                  description: '`startedAt` is when the agent noticed. The hold may have begun earlier.'
+                  description: If true, `startedAt` is when the agent noticed the hold. It may have begun earlier.
                   type: boolean
                 endEstimated:
-                  description: '`endedAt` is only a bound: the earliest possible end for `NodeLost`, and otherwise the latest.'
+                  description: 'If true, `endedAt` is only a bound: the earliest possible end for `NodeLost`, and otherwise
+                    the latest.'
                   type: boolean
                 omitted:
-                  description: How many further kubelet IDs the container has, which `devices` has no room for.
+                  description: How many of the container's kubelet IDs are left out of `devices` for lack of space.
                   type: integer
                 omittedDevices:
                   additionalProperties:
                     type: integer
-                  description: By device, how many of those are its replicas. IDs that resolve to no listed device are only
-                    counted.
+                  description: For each device, how many of the omitted IDs are its replicas. An ID that resolves to no listed
+                    device is counted only in `omitted`.
                   type: object
                 sequence:
                   type: integer
-                  description: Rises by one with each added or corrected hold, and by two past a loss. The oldest stored holds
-                    have none.
+                  description: A number that increases by one with each added or corrected hold, and by two where holds were
+                    lost. The oldest stored holds have none.
               required:
               - namespace
               - pod
@@ -895,19 +907,19 @@ spec:
             type: array
           count:
             type: integer
-            description: How many holds it has.
+            description: The number of entries in `holds`.
           sequence:
             type: integer
-            description: The highest `sequence` that a hold has had.
+            description: The highest `sequence` that any hold has had.
           changes:
-            description: The node's last hardware changes, oldest first.
+            description: The node's most recent hardware changes, oldest first.
             items:
               properties:
                 sequence:
-                  description: Rises by one with each change.
+                  description: A number that increases by one with each change.
                   type: integer
                 time:
-                  description: When the agent saw it.
+                  description: When the agent noticed the change.
                   format: date-time
                   type: string
                 type:
@@ -928,10 +940,10 @@ spec:
                   description: The device's `hardwareID`.
                 replaced:
                   type: string
-                  description: For `DeviceReplaced`, the ID of the device that has left.
+                  description: For `DeviceReplaced`, the ID of the device that was removed.
                 replacedHardwareID:
                   type: string
-                  description: For `DeviceReplaced`, the `hardwareID` of the device that has left.
+                  description: For `DeviceReplaced`, the `hardwareID` of the device that was removed.
                 resource:
                   type: string
                   description: The device's resource.
@@ -939,15 +951,16 @@ spec:
                   type: string
                   description: The device's model.
                 holders:
-                  description: The pods that held it then, each as NAMESPACE/NAME.
+                  description: The pods that held the device at that time, each as NAMESPACE/NAME.
                   items:
                     type: string
                   type: array
                 message:
-                  description: The change in words.
+                  description: A human-readable description of the change.
                   type: string
                 lost:
-                  description: This entry stands for so many changes that were dropped before the operator had handled them.
+                  description: If set, this entry stands for that many changes that were dropped before the operator had handled
+                    them.
                   type: integer
               required:
               - sequence
@@ -958,7 +971,7 @@ spec:
               type: object
             type: array
           copiedLabels:
-            description: The keys of the pods' labels that new holds keep.
+            description: The keys of the pod labels that are copied into new holds.
             items:
               type: string
             type: array
@@ -969,7 +982,7 @@ spec:
           nodeGoneAt:
             format: date-time
             type: string
-            description: When the operator found the node gone. It deletes the history 30 days later.
+            description: When the operator noticed that the Node was gone. It deletes the history 30 days later.
         type: object
 ---
 # Generated by `make generate` from operator/devledger/api.
@@ -1043,8 +1056,8 @@ spec:
           spec:
             properties:
               ignore:
-                description: IDs or globs of devices to leave out of counts, the fingerprint, served capacity and pins. They
-                  stay listed.
+                description: IDs or globs of devices to exclude from counts, the fingerprint, served capacity and pins. Ignored
+                  devices are still listed.
                 items:
                   maxLength: 253
                   minLength: 1
@@ -1059,13 +1072,13 @@ spec:
                 - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                 not:
                   pattern: a duration, like 30s or 5m
-                description: How often the agent reads all hardware again, 30s by default. A change below `/dev` is seen at
-                  once.
+                description: How often the agent rescans all hardware. The default is 30s. A change below `/dev` is noticed
+                  at once.
                 x-kubernetes-validations:
                 - message: must be at least 1s
                   rule: '!self.matches(''^([0-9]{1,6}(ms|s|m|h)){1,4}$'') || duration(self) >= duration(''1s'')'
               resources:
-                description: The resources to serve or to name. Without any, devledger only observes.
+                description: The resources to serve or to name. If there are none, devledger only observes.
                 items:
                   properties:
                     name:
@@ -1078,7 +1091,8 @@ spec:
                       not:
                         pattern: DOMAIN/NAME, like example.com/sim-gpu
                     serve:
-                      description: False only names and watches devices that another plugin serves.
+                      description: Whether devledger serves the devices. If false, it only names and watches devices that
+                        another plugin serves.
                       type: boolean
                     via:
                       description: How pods get the devices. `DRA` needs Kubernetes 1.34 or later.
@@ -1087,7 +1101,8 @@ spec:
                       - DRA
                       type: string
                     shareMemory:
-                      description: Lets pods share a device by `devledger.io/memory`. The shares are accounted, not enforced.
+                      description: Lets pods share a device by asking for `devledger.io/memory`. The shares are accounted
+                        for, but not enforced.
                       type: boolean
                     env:
                       maxLength: 253
@@ -1097,10 +1112,10 @@ spec:
                       - pattern: ^(?:[A-Za-z_][A-Za-z0-9_]*)$
                       not:
                         pattern: the name of a variable
-                      description: A further variable that gives a container its device IDs.
+                      description: An additional environment variable in which a container gets its device IDs.
                     kubeletIDs:
-                      description: '`GenericDevicePlugin` shows the kubelet that plugin''s hashes, so that it can be replaced
-                        under running pods.'
+                      description: Which IDs the kubelet sees. `GenericDevicePlugin` gives it the hashes that generic-device-plugin
+                        would, so that devledger can replace that plugin while pods are running.
                       enum:
                       - Readable
                       - GenericDevicePlugin
@@ -1112,7 +1127,7 @@ spec:
                       - pattern: ^(kunlun-p800|discovered)$
                       properties:
                         islands:
-                          description: Sets of device indexes that are well connected among themselves.
+                          description: Sets of device indexes. The devices within a set are well connected to each other.
                           items:
                             items:
                               maximum: 2147483647
@@ -1125,7 +1140,7 @@ spec:
                           minItems: 1
                           type: array
                         links:
-                          description: Pairs of indexes that join two islands.
+                          description: Pairs of device indexes that connect two islands.
                           items:
                             items:
                               maximum: 2147483647
@@ -1137,8 +1152,8 @@ spec:
                           maxItems: 512
                           type: array
                         sizes:
-                          description: The only numbers of devices that a container may ask for. Without any, every number
-                            that fits.
+                          description: The device counts that a container may ask for. If there are none, it may ask for any
+                            count that fits.
                           items:
                             minimum: 1
                             type: integer
@@ -1146,8 +1161,8 @@ spec:
                           type: array
                       required:
                       - islands
-                      description: 'Which devices go together: `discovered`, `kunlun-p800`, or an object with `islands` and
-                        `links`.'
+                      description: 'Which devices belong together: `discovered`, `kunlun-p800`, or an object with `islands`
+                        and `links`.'
                     allowExclusive:
                       description: Lets a pod with `devledger.io/exclusive` have a shared device to itself.
                       type: boolean
@@ -1168,21 +1183,23 @@ spec:
                           - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                           not:
                             pattern: a duration, like 30s or 5m
-                          description: How long a fault must last before a taint or an eviction, 5s by default.
+                          description: How long a fault must last before it causes a taint or an eviction. The default is
+                            5s.
                       type: object
                       description: Overrides the spec's `onChange` for this resource.
                       nullable: true
                     groups:
-                      description: Where the devices come from.
+                      description: The rules that select the resource's devices.
                       items:
                         properties:
                           paths:
-                            description: 'Host paths. Their matches are sorted as text and paired: the first of each make
-                              one device, and so on.'
+                            description: Selects files on the host. The matches of each path are sorted as text. The first
+                              match of each path makes the first device, the second of each the second device, and so on.
                             items:
                               properties:
                                 path:
-                                  description: A host path or a glob, in which `[^0]` negates. It may be a link or a directory.
+                                  description: A path or a glob on the host. In a glob, `[^0]` negates. The path may be a
+                                    symbolic link or a directory.
                                   maxLength: 1024
                                   type: string
                                   anyOf:
@@ -1198,16 +1215,17 @@ spec:
                                   - pattern: ^(?:/[^\x00]*)$
                                   not:
                                     pattern: an absolute path
-                                  description: Where the container sees it. One that ends in `/` gets the file's name. By
-                                    default the same as on the host.
+                                  description: The path in the container, by default the same as on the host. If it ends in
+                                    `/`, the file's name is appended.
                                 type:
-                                  description: '`Device` gives a device node, `Mount` a bind mount.'
+                                  description: '`Device` gives the container a device node, and `Mount` gives it a bind mount.'
                                   enum:
                                   - Device
                                   - Mount
                                   type: string
                                 permissions:
-                                  description: 'What the container may do with a device node: `r`ead, `w`rite, `m`knod.'
+                                  description: 'What the container may do with a device node: read (`r`), write (`w`) and
+                                    mknod (`m`).'
                                   maxLength: 3
                                   type: string
                                   anyOf:
@@ -1219,7 +1237,7 @@ spec:
                                   description: Makes a `Mount` read-only.
                                   type: boolean
                                 limit:
-                                  description: How many devices of the group each match may be part of.
+                                  description: How many of the group's devices may include the same matching file.
                                   maximum: 1024
                                   minimum: 1
                                   type: integer
@@ -1233,7 +1251,8 @@ spec:
                             minItems: 1
                             type: array
                           usb:
-                            description: USB devices. Each match is one device, with its tty, hidraw and video nodes.
+                            description: Selects USB devices. Each match is one device, together with its tty, hidraw and
+                              video nodes.
                             items:
                               properties:
                                 vendor:
@@ -1247,7 +1266,7 @@ spec:
                                   not:
                                     pattern: four hexadecimal digits in quotes, like "10c4"
                                 product:
-                                  description: The product ID as four hexadecimal digits, quoted.
+                                  description: The product ID as four hexadecimal digits in quotes.
                                   maxLength: 4
                                   type: string
                                   anyOf:
@@ -1259,7 +1278,7 @@ spec:
                                   maxLength: 253
                                   minLength: 1
                                   type: string
-                                  description: Only the device with this serial number.
+                                  description: Matches only the device with this serial number.
                                 port:
                                   maxLength: 32
                                   type: string
@@ -1268,13 +1287,13 @@ spec:
                                   - pattern: ^(?:[0-9]+-[0-9]+(\.[0-9]+)*)$
                                   not:
                                     pattern: a port as sysfs names it, like "1-1.2"
-                                  description: 'Only the device in this port, as sysfs names it: `1-1.2`.'
+                                  description: Matches only the device in this port, named as in sysfs, such as `1-1.2`.
                                 interface:
                                   maximum: 255
                                   minimum: 0
                                   type: integer
-                                  description: Only this interface of the device, so that another resource can take another
-                                    one.
+                                  description: Takes only this interface of the device, so that another resource can take
+                                    a different one.
                                 mountPath:
                                   maxLength: 1024
                                   type: string
@@ -1283,8 +1302,8 @@ spec:
                                   - pattern: ^(?:/[^\x00]*)$
                                   not:
                                     pattern: an absolute path
-                                  description: Where the container sees the device's main node. One that ends in `/` gets
-                                    the file's name.
+                                  description: The path of the device's main node in the container. If it ends in `/`, the
+                                    file's name is appended.
                               required:
                               - vendor
                               - product
@@ -1295,7 +1314,7 @@ spec:
                           nvml:
                             properties:
                               models:
-                                description: Globs over the model's name. Without any, every GPU.
+                                description: Globs for the model name. If there are none, every GPU matches.
                                 items:
                                   maxLength: 253
                                   minLength: 1
@@ -1303,8 +1322,8 @@ spec:
                                 maxItems: 64
                                 type: array
                               migProfiles:
-                                description: Globs like `1g.10gb`. With any, the group has those GPUs' MIG devices instead
-                                  of whole GPUs.
+                                description: Globs for MIG profiles, such as `1g.10gb`. If set, the group has the matching
+                                  MIG devices instead of full GPUs.
                                 items:
                                   maxLength: 253
                                   minLength: 1
@@ -1316,13 +1335,14 @@ spec:
                                 - Variable
                                 - RuntimeCDI
                                 type: string
-                                description: Overrides how a container gets a GPU. By default that is by its CDI name, where
-                                  the node has one.
+                                description: Overrides how a container gets a GPU. By default it gets the GPU by its CDI name,
+                                  if the node has one for it.
                             type: object
-                            description: NVIDIA GPUs or their MIG devices. A GPU in MIG mode is not offered whole.
+                            description: Selects NVIDIA GPUs or their MIG devices. A GPU in MIG mode is not offered as a full
+                              GPU.
                           pci:
-                            description: PCI functions that match any entry. Those on a VFIO driver make one device for each
-                              IOMMU group.
+                            description: Selects the PCI functions that match any entry. Functions on a VFIO driver make one
+                              device per IOMMU group.
                             items:
                               minProperties: 1
                               properties:
@@ -1334,7 +1354,7 @@ spec:
                                   - pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
                                   not:
                                     pattern: four hexadecimal digits in quotes, like "8086"
-                                  description: The vendor ID as four hexadecimal digits, quoted.
+                                  description: The vendor ID as four hexadecimal digits in quotes.
                                 device:
                                   maxLength: 6
                                   type: string
@@ -1343,8 +1363,8 @@ spec:
                                   - pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
                                   not:
                                     pattern: four hexadecimal digits in quotes, like "8086"
-                                  description: The device ID as four hexadecimal digits, quoted. An SR-IOV function has one
-                                    of its own.
+                                  description: The device ID as four hexadecimal digits in quotes. An SR-IOV virtual function
+                                    has its own device ID.
                                 class:
                                   maxLength: 8
                                   type: string
@@ -1353,13 +1373,13 @@ spec:
                                   - pattern: ^(?:(0x)?([0-9A-Fa-f]{2}){1,3})$
                                   not:
                                     pattern: 2, 4 or 6 hexadecimal digits in quotes, like "0302"
-                                  description: 'The start of the class code, quoted: `"02"` for network controllers, `"0302"`
+                                  description: 'A prefix of the class code in quotes: `"02"` for network controllers, or `"0302"`
                                     for 3D controllers.'
                                 driver:
                                   maxLength: 253
                                   minLength: 1
                                   type: string
-                                  description: A glob over the name of the driver that it is bound to.
+                                  description: A glob for the name of the driver that the function is bound to.
                                 address:
                                   maxLength: 64
                                   type: string
@@ -1368,7 +1388,8 @@ spec:
                                   - pattern: ^(?:[-0-9A-Fa-f:.*?^\[\]]+)$
                                   not:
                                     pattern: an address or a glob over one, like "0000:3b:00.0"
-                                  description: Its address, or a glob over it. The domain `0000:` may be left out.
+                                  description: The function's PCI address, or a glob for it. The domain `0000:` may be left
+                                    out.
                               type: object
                             maxItems: 32
                             minItems: 1
@@ -1383,9 +1404,9 @@ spec:
                                 - pattern: ^(?:amd|intel|(0x)?[0-9A-Fa-f]{4})$
                                 not:
                                   pattern: amd, intel or a vendor ID in quotes, like "1da3"
-                                description: '`amd`, `intel` or a PCI vendor ID. Without it, any vendor.'
+                                description: The vendor, as `amd`, `intel` or a PCI vendor ID. If unset, every vendor matches.
                               models:
-                                description: Globs over the model's name. Without any, every model.
+                                description: Globs for the model name. If there are none, every model matches.
                                 items:
                                   maxLength: 253
                                   minLength: 1
@@ -1393,14 +1414,14 @@ spec:
                                 maxItems: 64
                                 type: array
                             type: object
-                            description: AMD's, Intel's and other GPUs that have a render node, AMD's partitions, and accelerators
+                            description: Selects AMD, Intel and other GPUs that have a render node, AMD partitions, and accelerators
                               in `/dev/accel`.
                           udev:
-                            description: Device nodes that match any entry, by what udev knows of them.
+                            description: Selects the device nodes whose udev data matches any entry.
                             items:
                               properties:
                                 subsystem:
-                                  description: 'As `udevadm info` shows it: `tty`, `video4linux`, `block`.'
+                                  description: The subsystem as `udevadm info` shows it, such as `tty`, `video4linux` or `block`.
                                   maxLength: 64
                                   type: string
                                   anyOf:
@@ -1414,8 +1435,8 @@ spec:
                                     maxLength: 1024
                                     type: string
                                   maxProperties: 32
-                                  description: Globs over udev's properties, all of which must match. One over `DEVLINKS`
-                                    is tried on each link.
+                                  description: Globs for udev properties, all of which must match. A glob for `DEVLINKS` is
+                                    tried on each link.
                                 mountPath:
                                   maxLength: 1024
                                   type: string
@@ -1424,7 +1445,8 @@ spec:
                                   - pattern: ^(?:/[^\x00]*)$
                                   not:
                                     pattern: an absolute path
-                                  description: Where the container sees the node. One that ends in `/` gets the file's name.
+                                  description: The path of the device node in the container. If it ends in `/`, the file's
+                                    name is appended.
                               required:
                               - subsystem
                               type: object
@@ -1432,7 +1454,7 @@ spec:
                             minItems: 1
                             type: array
                           bundle:
-                            description: Makes all matches of a `usb` group one device that has only their `/dev/bus/usb`
+                            description: Combines all matches of a `usb` group into one device, which has only their `/dev/bus/usb`
                               nodes.
                             type: boolean
                           id:
@@ -1445,8 +1467,8 @@ spec:
                             not:
                               pattern: text that uses only {name}, {number}, {serial}, {port} and {node}, or in a `udev` group
                                 {udev.PROPERTY}
-                            description: A template for the ID over `{name}`, `{number}`, `{serial}`, `{port}`, `{node}` and
-                              `{udev.PROPERTY}`.
+                            description: A template for the device ID. It may use `{name}`, `{number}`, `{serial}`, `{port}`,
+                              `{node}` and `{udev.PROPERTY}`.
                           idFrom:
                             maxLength: 1024
                             type: string
@@ -1457,14 +1479,16 @@ spec:
                             not:
                               pattern: an absolute path that uses only {name}, {number}, {serial}, {port} and {node}, or in
                                 a `udev` group {udev.PROPERTY}
-                            description: A file below `/sys` that holds the ID. It takes the same placeholders as `id`.
+                            description: A file below `/sys` that contains the device ID. The path may use the same placeholders
+                              as `id`.
                           count:
-                            description: How many holders may share each device. Its memory is not divided among them.
+                            description: How many holders may share each device. The device's memory is not divided among
+                              them.
                             maximum: 10000
                             minimum: 1
                             type: integer
                           controlPaths:
-                            description: Device nodes given once to a container that has any device of the group.
+                            description: Device nodes that a container gets once if it has any device of the group.
                             items:
                               maxLength: 1024
                               type: string
@@ -1479,11 +1503,11 @@ spec:
                             maxLength: 253
                             minLength: 1
                             type: string
-                            description: The model's name, as inventories and bindings show it.
+                            description: The model name that inventories and bindings show.
                           attributes:
                             additionalProperties:
                               x-kubernetes-int-or-string: true
-                            description: 'Further facts to show for each device: whole numbers or text.'
+                            description: Additional attributes to show for each device. A value is an integer or a string.
                             maxProperties: 32
                             type: object
                         type: object
@@ -1515,14 +1539,14 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               expect:
-                description: The devices that the node should have. The condition `AsExpected` says whether it does.
+                description: The devices that the node should have. The condition `AsExpected` says whether it has them.
                 items:
                   properties:
                     model:
                       maxLength: 253
                       minLength: 1
                       type: string
-                      description: A glob over the model's name. Without it, any model.
+                      description: A glob for the model name. If unset, every model counts.
                     resource:
                       maxLength: 308
                       type: string
@@ -1533,7 +1557,7 @@ spec:
                         pattern: DOMAIN/NAME, like example.com/sim-gpu
                       description: Counts only devices of this resource.
                     count:
-                      description: How many healthy devices the node should have at least.
+                      description: The minimum number of healthy devices that the node should have.
                       maximum: 1024
                       minimum: 0
                       type: integer
@@ -1558,16 +1582,17 @@ spec:
                     - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                     not:
                       pattern: a duration, like 30s or 5m
-                    description: How long a fault must last before a taint or an eviction, 5s by default.
+                    description: How long a fault must last before it causes a taint or an eviction. The default is 5s.
                 type: object
-                description: What to do beyond reporting when hardware fails. By default nothing.
+                description: What to do when hardware fails. By default the failure is only reported.
                 nullable: true
               nodeLabels:
                 type: boolean
-                description: Gives the Node a label `model.devledger.io/MODEL` for each model, with the number of installed
+                description: Labels the Node with `model.devledger.io/MODEL` for each model. The value is the number of installed
                   devices.
             type: object
-            description: What to serve, name, ignore and expect. Whoever can write it can give the node's devices to pods.
+            description: Which devices to serve, name, ignore and expect. Anyone who can write it can give the node's devices
+              to pods.
             nullable: true
           status:
             properties:
@@ -1582,7 +1607,7 @@ spec:
               profileVersions:
                 additionalProperties:
                   type: string
-                description: For each of `profiles`, the one that the agent has read, as `UID/GENERATION`.
+                description: For each entry of `profiles`, the version that the agent has read, as `UID/GENERATION`.
                 type: object
               fingerprint:
                 type: string
@@ -1590,13 +1615,13 @@ spec:
               summary:
                 properties:
                   devices:
-                    description: How many devices are listed, ignored ones aside.
+                    description: How many devices are listed, not counting ignored ones.
                     type: integer
                   healthy:
-                    description: How many of them are healthy.
+                    description: How many of the counted devices are healthy.
                     type: integer
                   inUse:
-                    description: How many devices a running pod holds.
+                    description: How many devices are held by running pods.
                     type: integer
                   ignored:
                     description: How many devices are ignored.
@@ -1609,12 +1634,12 @@ spec:
                 type: object
                 description: The counts that `kubectl get` shows.
               sources:
-                description: Where the agent looks, and how that went.
+                description: The sources that the agent reads, and whether each works.
                 items:
                   properties:
                     name:
-                      description: A kind of group, like `usb`; `checkpoint`, `podResources`, `devicePlugin`, `dra`, `draDriver`
-                        or `state`.
+                      description: The source's name. It is a kind of group, such as `usb`, or one of `checkpoint`, `podResources`,
+                        `devicePlugin`, `dra`, `draDriver` and `state`.
                       type: string
                     state:
                       enum:
@@ -1622,8 +1647,8 @@ spec:
                       - Absent
                       - Failed
                       type: string
-                      description: '`Absent` is normal where the node has no such thing. While `Failed`, the last good answer
-                        stands.'
+                      description: Whether the source works. `Absent` is normal on a node that does not have it. While it
+                        is `Failed`, its last good result is used.
                     message:
                       description: What failed, and what to do.
                       type: string
@@ -1633,19 +1658,19 @@ spec:
                   type: object
                 type: array
               problems:
-                description: What is wrong that only the node can tell.
+                description: The problems that only the node's agent can detect.
                 items:
                   properties:
                     reason:
-                      description: What kind of problem it is. `InvalidSpec`, `TooManyDevices` and `StatusTooLarge` make the
-                        inventory not ready.
+                      description: The kind of problem. `InvalidSpec`, `TooManyDevices` and `StatusTooLarge` make the inventory
+                        not ready.
                       type: string
                     field:
                       type: string
-                      description: The field of the spec that it concerns.
+                      description: The field of the spec that the problem concerns.
                     resource:
                       type: string
-                      description: The resource that it concerns, for a problem of serving through DRA.
+                      description: The resource that the problem concerns, if it is about serving through DRA.
                     message:
                       description: What is wrong, and what to do.
                       type: string
@@ -1655,25 +1680,25 @@ spec:
                   type: object
                 type: array
               resources:
-                description: The node's resources, whoever serves them.
+                description: The node's resources, including those that other plugins serve.
                 items:
                   properties:
                     name:
-                      description: The name under which pods ask for it, or the name of a DRA driver.
+                      description: The name under which pods ask for the resource, or the name of a DRA driver.
                       type: string
                     servedBy:
                       enum:
                       - Devledger
                       - Other
                       type: string
-                      description: Who hands out its devices.
+                      description: Whether devledger or another plugin hands out the resource's devices.
                     via:
                       enum:
                       - DRA
                       type: string
-                      description: How devledger serves it. Absent for the device plugin.
+                      description: How devledger serves the resource. It is absent if devledger serves it as a device plugin.
                     shareMemory:
-                      description: Whether pods may share a device by `devledger.io/memory`.
+                      description: Whether pods may share a device by asking for `devledger.io/memory`.
                       type: boolean
                     capacity:
                       type: integer
@@ -1688,7 +1713,7 @@ spec:
                       - pattern: ^(kunlun-p800|discovered)$
                       properties:
                         islands:
-                          description: Sets of device indexes that are well connected among themselves.
+                          description: Sets of device indexes. The devices within a set are well connected to each other.
                           items:
                             items:
                               maximum: 2147483647
@@ -1701,7 +1726,7 @@ spec:
                           minItems: 1
                           type: array
                         links:
-                          description: Pairs of indexes that join two islands.
+                          description: Pairs of device indexes that connect two islands.
                           items:
                             items:
                               maximum: 2147483647
@@ -1713,8 +1738,8 @@ spec:
                           maxItems: 512
                           type: array
                         sizes:
-                          description: The only numbers of devices that a container may ask for. Without any, every number
-                            that fits.
+                          description: The device counts that a container may ask for. If there are none, it may ask for any
+                            count that fits.
                           items:
                             minimum: 1
                             type: integer
@@ -1743,9 +1768,10 @@ spec:
                           - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                           not:
                             pattern: a duration, like 30s or 5m
-                          description: How long a fault must last before a taint or an eviction, 5s by default.
+                          description: How long a fault must last before it causes a taint or an eviction. The default is
+                            5s.
                       type: object
-                      description: The resource's own `onChange`.
+                      description: The `onChange` that is set on this resource itself.
                   required:
                   - name
                   - servedBy
@@ -1757,18 +1783,18 @@ spec:
                   properties:
                     vendor:
                       type: string
-                      description: The maker.
+                      description: The manufacturer.
                     type:
                       type: string
                       description: The kind of device, like `gpu`, `mig` or `usb`.
                     model:
                       type: string
-                      description: The model's name.
+                      description: The model name.
                     count:
-                      description: How many such devices the node has, ignored ones aside.
+                      description: How many such devices the node has, not counting ignored ones.
                       type: integer
                     healthy:
-                      description: How many of them are healthy.
+                      description: How many of these devices are healthy.
                       type: integer
                   required:
                   - count
@@ -1780,34 +1806,35 @@ spec:
                 items:
                   properties:
                     id:
-                      description: Names the physical device. It is unique in its resource on its node.
+                      description: The name of the physical device. It is unique within its resource on its node.
                       type: string
                     hardwareID:
                       type: string
                       description: Identifies the physical device, under any name and, if it has a UUID or a serial number,
                         on any node.
                     source:
-                      description: The entry of `sources` that found it, or `kubelet` where only another plugin or a DRA driver
-                        reports it.
+                      description: The entry of `sources` that found the device, or `kubelet` if only another plugin or a
+                        DRA driver reports it.
                       type: string
                     resource:
                       type: string
-                      description: The resource under which pods get it.
+                      description: The resource under which pods get the device.
                     vendor:
                       type: string
-                      description: The maker.
+                      description: The manufacturer.
                     type:
                       type: string
                       description: The kind of device, like `gpu`, `mig` or `usb`.
                     model:
                       type: string
-                      description: The model's name.
+                      description: The model name.
                     serial:
                       type: string
                       description: The serial number.
                     index:
                       type: integer
-                      description: NVML's index, or the digits that end the file's name. A topology refers to devices by it.
+                      description: NVML's index of the device, or the digits at the end of its file name. A topology refers
+                        to devices by this index.
                     minor:
                       type: integer
                       description: 'A GPU''s minor number: the N of `/dev/nvidiaN`.'
@@ -1820,12 +1847,12 @@ spec:
                       description: Whether the device works.
                     reason:
                       type: string
-                      description: Why it is not `Healthy`.
+                      description: Why the device is not `Healthy`.
                     message:
                       type: string
-                      description: The reason in words.
+                      description: A human-readable explanation of `reason`.
                     stale:
-                      description: The source has failed, and this is its last good answer.
+                      description: If true, the device's source has failed, and this row is its last good result.
                       type: boolean
                     paths:
                       description: The device's own files on the host.
@@ -1837,46 +1864,48 @@ spec:
                       description: The USB port.
                     pciBusID:
                       type: string
-                      description: The PCI address, as sysfs spells it.
+                      description: The PCI address, written as in sysfs.
                     numaNode:
                       type: integer
-                      description: The NUMA node that it is attached to.
+                      description: The NUMA node that the device is attached to.
                     attributes:
                       additionalProperties:
                         x-kubernetes-int-or-string: true
-                      description: Further stable facts. A name ends in its unit.
+                      description: Additional properties that do not change in normal use. A name ends in the unit of its
+                        value.
                       type: object
                     ignored:
-                      description: Whether `ignore` matches it.
+                      description: Whether the spec's `ignore` matches the device.
                       type: boolean
                     replicas:
                       type: integer
-                      description: How many holders may share it, where that is more than one.
+                      description: How many holders may share the device. It is absent if only one may hold it.
                     parent:
                       type: string
-                      description: The ID of the GPU of a MIG device or a partition, or of an SR-IOV function's physical one.
+                      description: For a MIG device or a partition, the ID of its GPU. For an SR-IOV virtual function, the
+                        ID of its physical function.
                     groupID:
                       type: integer
-                      description: The group that owns its file. A pod without root needs it in `supplementalGroups`.
+                      description: The group that owns the device's file. A pod that does not run as root needs it in `supplementalGroups`.
                     mode:
                       type: string
-                      description: The permissions of its file, in octal.
+                      description: The permissions of the device's file, in octal.
                     withheld:
-                      description: 'A served device that takes no new holders for now: in MIG mode, held under an earlier
-                        spec, or a second ID.'
+                      description: If true, the device is served but takes no new holders at present. It is in MIG mode, is
+                        held under an earlier spec, or is a second ID of the same device.
                       type: boolean
                     missingSince:
                       format: date-time
                       type: string
-                      description: When it vanished. It stays listed for a day after that, and for as long as a pod holds
-                        it.
+                      description: When the device vanished. It stays listed for a day after that, and for as long as a pod
+                        holds it.
                     sameAs:
-                      description: The rows of other resources that are this very device, each as `RESOURCE=ID`.
+                      description: The rows in other resources that are the same physical device, each as `RESOURCE=ID`.
                       items:
                         type: string
                       type: array
                     abridged:
-                      description: Some of its attributes are left out, so that the status can be written.
+                      description: If true, some attributes are left out to keep the status small enough to be written.
                       type: boolean
                     givenBy:
                       enum:
@@ -1885,35 +1914,37 @@ spec:
                       - RuntimeCDI
                       - Variable
                       type: string
-                      description: How a container gets a served NVIDIA GPU with its driver. Any way but `CDI` is a fallback.
+                      description: How a container gets a served NVIDIA GPU and its driver. Any value other than `CDI` is
+                        a fallback.
                     podNeeds:
                       type: string
-                      description: What a pod must have for that to work.
+                      description: What a pod must have for the method in `givenBy` to work.
                     cordoned:
-                      description: A DeviceCordon keeps it out of service. It stays listed, also once it is pulled.
+                      description: If true, a DeviceCordon keeps the device out of service. It stays listed even after it
+                        is physically removed.
                       type: boolean
                     cordon:
                       properties:
                         name:
-                          description: The DeviceCordon.
+                          description: The name of the DeviceCordon.
                           type: string
                         reason:
-                          description: Why it was made.
+                          description: Why the device was cordoned.
                           type: string
                         by:
-                          description: Who asked for it.
+                          description: Who asked for the cordon.
                           type: string
                         since:
                           format: date-time
                           type: string
-                          description: When it was made.
+                          description: When the cordon was created.
                         hardwareID:
                           type: string
-                          description: The device that it was made for.
+                          description: The `hardwareID` of the device that the cordon was created for.
                       required:
                       - name
                       type: object
-                      description: The oldest of its cordons.
+                      description: The oldest of the device's cordons.
                   required:
                   - id
                   - source
@@ -1921,38 +1952,40 @@ spec:
                   type: object
                 type: array
               detected:
-                description: AMD's and Intel's GPUs and accelerators that are in no resource. They are in no count or fingerprint.
+                description: AMD and Intel GPUs and accelerators that belong to no resource. Counts and the fingerprint exclude
+                  them.
                 items:
                   properties:
                     id:
-                      description: Names the physical device. It is unique in its resource on its node.
+                      description: The name of the physical device. It is unique within its resource on its node.
                       type: string
                     hardwareID:
                       type: string
                       description: Identifies the physical device, under any name and, if it has a UUID or a serial number,
                         on any node.
                     source:
-                      description: The entry of `sources` that found it, or `kubelet` where only another plugin or a DRA driver
-                        reports it.
+                      description: The entry of `sources` that found the device, or `kubelet` if only another plugin or a
+                        DRA driver reports it.
                       type: string
                     resource:
                       type: string
-                      description: The resource under which pods get it.
+                      description: The resource under which pods get the device.
                     vendor:
                       type: string
-                      description: The maker.
+                      description: The manufacturer.
                     type:
                       type: string
                       description: The kind of device, like `gpu`, `mig` or `usb`.
                     model:
                       type: string
-                      description: The model's name.
+                      description: The model name.
                     serial:
                       type: string
                       description: The serial number.
                     index:
                       type: integer
-                      description: NVML's index, or the digits that end the file's name. A topology refers to devices by it.
+                      description: NVML's index of the device, or the digits at the end of its file name. A topology refers
+                        to devices by this index.
                     minor:
                       type: integer
                       description: 'A GPU''s minor number: the N of `/dev/nvidiaN`.'
@@ -1965,12 +1998,12 @@ spec:
                       description: Whether the device works.
                     reason:
                       type: string
-                      description: Why it is not `Healthy`.
+                      description: Why the device is not `Healthy`.
                     message:
                       type: string
-                      description: The reason in words.
+                      description: A human-readable explanation of `reason`.
                     stale:
-                      description: The source has failed, and this is its last good answer.
+                      description: If true, the device's source has failed, and this row is its last good result.
                       type: boolean
                     paths:
                       description: The device's own files on the host.
@@ -1982,46 +2015,48 @@ spec:
                       description: The USB port.
                     pciBusID:
                       type: string
-                      description: The PCI address, as sysfs spells it.
+                      description: The PCI address, written as in sysfs.
                     numaNode:
                       type: integer
-                      description: The NUMA node that it is attached to.
+                      description: The NUMA node that the device is attached to.
                     attributes:
                       additionalProperties:
                         x-kubernetes-int-or-string: true
-                      description: Further stable facts. A name ends in its unit.
+                      description: Additional properties that do not change in normal use. A name ends in the unit of its
+                        value.
                       type: object
                     ignored:
-                      description: Whether `ignore` matches it.
+                      description: Whether the spec's `ignore` matches the device.
                       type: boolean
                     replicas:
                       type: integer
-                      description: How many holders may share it, where that is more than one.
+                      description: How many holders may share the device. It is absent if only one may hold it.
                     parent:
                       type: string
-                      description: The ID of the GPU of a MIG device or a partition, or of an SR-IOV function's physical one.
+                      description: For a MIG device or a partition, the ID of its GPU. For an SR-IOV virtual function, the
+                        ID of its physical function.
                     groupID:
                       type: integer
-                      description: The group that owns its file. A pod without root needs it in `supplementalGroups`.
+                      description: The group that owns the device's file. A pod that does not run as root needs it in `supplementalGroups`.
                     mode:
                       type: string
-                      description: The permissions of its file, in octal.
+                      description: The permissions of the device's file, in octal.
                     withheld:
-                      description: 'A served device that takes no new holders for now: in MIG mode, held under an earlier
-                        spec, or a second ID.'
+                      description: If true, the device is served but takes no new holders at present. It is in MIG mode, is
+                        held under an earlier spec, or is a second ID of the same device.
                       type: boolean
                     missingSince:
                       format: date-time
                       type: string
-                      description: When it vanished. It stays listed for a day after that, and for as long as a pod holds
-                        it.
+                      description: When the device vanished. It stays listed for a day after that, and for as long as a pod
+                        holds it.
                     sameAs:
-                      description: The rows of other resources that are this very device, each as `RESOURCE=ID`.
+                      description: The rows in other resources that are the same physical device, each as `RESOURCE=ID`.
                       items:
                         type: string
                       type: array
                     abridged:
-                      description: Some of its attributes are left out, so that the status can be written.
+                      description: If true, some attributes are left out to keep the status small enough to be written.
                       type: boolean
                     givenBy:
                       enum:
@@ -2030,35 +2065,37 @@ spec:
                       - RuntimeCDI
                       - Variable
                       type: string
-                      description: How a container gets a served NVIDIA GPU with its driver. Any way but `CDI` is a fallback.
+                      description: How a container gets a served NVIDIA GPU and its driver. Any value other than `CDI` is
+                        a fallback.
                     podNeeds:
                       type: string
-                      description: What a pod must have for that to work.
+                      description: What a pod must have for the method in `givenBy` to work.
                     cordoned:
-                      description: A DeviceCordon keeps it out of service. It stays listed, also once it is pulled.
+                      description: If true, a DeviceCordon keeps the device out of service. It stays listed even after it
+                        is physically removed.
                       type: boolean
                     cordon:
                       properties:
                         name:
-                          description: The DeviceCordon.
+                          description: The name of the DeviceCordon.
                           type: string
                         reason:
-                          description: Why it was made.
+                          description: Why the device was cordoned.
                           type: string
                         by:
-                          description: Who asked for it.
+                          description: Who asked for the cordon.
                           type: string
                         since:
                           format: date-time
                           type: string
-                          description: When it was made.
+                          description: When the cordon was created.
                         hardwareID:
                           type: string
-                          description: The device that it was made for.
+                          description: The `hardwareID` of the device that the cordon was created for.
                       required:
                       - name
                       type: object
-                      description: The oldest of its cordons.
+                      description: The oldest of the device's cordons.
                   required:
                   - id
                   - source
@@ -2066,7 +2103,8 @@ spec:
                   type: object
                 type: array
               assignments:
-                description: Who holds what. An ended assignment stays while its pod exists, up to the newest 200.
+                description: Which containers hold which devices. An ended assignment stays while its pod exists, up to the
+                  newest 200.
                 items:
                   properties:
                     namespace:
@@ -2079,31 +2117,32 @@ spec:
                       description: The pod's UID.
                       type: string
                     container:
-                      description: The container's name. Empty for a claim that no container uses.
+                      description: The container's name. It is empty for a claim that no container uses.
                       type: string
                     resource:
-                      description: The resource, or the DRA driver if that is not devledger.
+                      description: The name of the resource, or of the DRA driver if that is not devledger.
                       type: string
                     claim:
                       type: string
                       description: The ResourceClaim that the devices come from.
                     devices:
-                      description: What the kubelet gave the container.
+                      description: The devices that the kubelet gave the container.
                       items:
                         properties:
                           id:
-                            description: The physical device. It repeats `kubeletID` where that cannot be resolved.
+                            description: The ID of the physical device. It repeats `kubeletID` if that cannot be resolved
+                              to a device.
                             type: string
                           hardwareID:
                             type: string
                             description: The `hardwareID` of the device's row. Absent where the device has no row, and in
                               holds from before 0.2.0.
                           kubeletID:
-                            description: The plugin's own string for it.
+                            description: The ID under which the plugin offers the device to the kubelet.
                             type: string
                           model:
                             type: string
-                            description: The model's name.
+                            description: The model name.
                           serial:
                             type: string
                             description: The serial number.
@@ -2113,27 +2152,29 @@ spec:
                             - Unhealthy
                             - Unknown
                             type: string
-                            description: Whether it works, or did when the pod ended.
+                            description: Whether the device works. For an ended pod, it is the health at the time that the
+                              pod ended.
                           paths:
-                            description: Its files on the host, where they can be tied to this one device.
+                            description: The files on the host that can be attributed to this device alone.
                             items:
                               type: string
                             type: array
                           numaNode:
                             type: integer
-                            description: The NUMA node that it is attached to.
+                            description: The NUMA node that the device is attached to.
                           parent:
                             type: string
-                            description: The ID of a MIG device's GPU.
+                            description: For a MIG device, the ID of its GPU.
                           memoryMiB:
                             type: integer
-                            description: The container's share of the device's memory, where it has only a share.
+                            description: The container's share of the device's memory. It is absent unless the container has
+                              only a share.
                           deviceMemoryMiB:
                             type: integer
-                            description: Beside a share, all the memory that the device has.
+                            description: The device's total memory. It is set only together with `memoryMiB`.
                           unknown:
-                            description: '`kubeletID` is a placeholder, and nothing tells which device it stands for. `id`
-                              is then `unknown`.'
+                            description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id`
+                              is `unknown`.
                             type: boolean
                         required:
                         - id
@@ -2141,7 +2182,7 @@ spec:
                         type: object
                       type: array
                     startedAt:
-                      description: When the kubelet gave them.
+                      description: When the kubelet allocated the devices.
                       format: date-time
                       type: string
                     endedAt:
@@ -2154,18 +2195,18 @@ spec:
                       - Violated
                       - Unverifiable
                       type: string
-                      description: Whether the devices keep the pod's pin.
+                      description: Whether the devices satisfy the pod's pin.
                     exclusive:
-                      description: Whether the pod asked not to share them.
+                      description: Whether the pod asked not to share the devices.
                       type: boolean
                     reason:
                       type: string
-                      description: What is wrong with it, as its binding shows it.
+                      description: What is wrong with the assignment. The pod's DeviceBinding shows this reason.
                     message:
                       type: string
-                      description: The reason in words.
+                      description: A human-readable explanation of `reason`.
                     otherReasons:
-                      description: What else is wrong with it, gravest first.
+                      description: What else is wrong with the assignment, the most severe first.
                       items:
                         type: string
                       type: array
@@ -2174,7 +2215,8 @@ spec:
                       description: The pod's controller, as KIND/NAME.
                     outcome:
                       type: string
-                      description: How the hold ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`.
+                      description: A human-readable description of how the hold ended. Programs should read `endedBy`, `failed`
+                        and `exitCode`.
                     endedBy:
                       enum:
                       - Workload
@@ -2186,40 +2228,40 @@ spec:
                       description: 'Who ended the hold: the workload itself, a user or controller that deleted the pod, the
                         cluster, or the node.'
                     failed:
-                      description: Whether the workload failed. A pod that the cluster evicted or refused, or that went with
-                        its node, did not.
+                      description: Whether the workload failed. It is false for a pod that the cluster evicted or refused,
+                        or that was lost with its node.
                       type: boolean
                     exitCode:
                       type: integer
                       description: The exit code of the container's last run that ended by itself. A running hold has one
                         after a restart.
                     restarts:
-                      description: How often the kubelet has restarted the container in place.
+                      description: How many times the kubelet has restarted the container in place.
                       type: integer
                     labels:
                       additionalProperties:
                         type: string
-                      description: Those of the pod's labels that `--copy-label` names.
+                      description: The pod labels that `--copy-label` names.
                       type: object
                     podCreatedAt:
                       format: date-time
                       type: string
-                      description: When the pod was made, by the API server's clock.
+                      description: When the pod was created, by the API server's clock.
                     startEstimated:
-                      description: '`startedAt` is when the agent noticed. The hold may have begun earlier.'
+                      description: If true, `startedAt` is when the agent noticed the hold. It may have begun earlier.
                       type: boolean
                     endEstimated:
-                      description: '`endedAt` is only a bound: the earliest possible end for `NodeLost`, and otherwise the
-                        latest.'
+                      description: 'If true, `endedAt` is only a bound: the earliest possible end for `NodeLost`, and otherwise
+                        the latest.'
                       type: boolean
                     omitted:
-                      description: How many further kubelet IDs the container has, which `devices` has no room for.
+                      description: How many of the container's kubelet IDs are left out of `devices` for lack of space.
                       type: integer
                     omittedDevices:
                       additionalProperties:
                         type: integer
-                      description: By device, how many of those are its replicas. IDs that resolve to no listed device are
-                        only counted.
+                      description: For each device, how many of the omitted IDs are its replicas. An ID that resolves to no
+                        listed device is counted only in `omitted`.
                       type: object
                   required:
                   - namespace
@@ -2236,10 +2278,10 @@ spec:
                 items:
                   properties:
                     sequence:
-                      description: Rises by one with each change.
+                      description: A number that increases by one with each change.
                       type: integer
                     time:
-                      description: When the agent saw it.
+                      description: When the agent noticed the change.
                       format: date-time
                       type: string
                     type:
@@ -2260,10 +2302,10 @@ spec:
                       description: The device's `hardwareID`.
                     replaced:
                       type: string
-                      description: For `DeviceReplaced`, the ID of the device that has left.
+                      description: For `DeviceReplaced`, the ID of the device that was removed.
                     replacedHardwareID:
                       type: string
-                      description: For `DeviceReplaced`, the `hardwareID` of the device that has left.
+                      description: For `DeviceReplaced`, the `hardwareID` of the device that was removed.
                     resource:
                       type: string
                       description: The device's resource.
@@ -2271,16 +2313,16 @@ spec:
                       type: string
                       description: The device's model.
                     holders:
-                      description: The pods that held it then, each as NAMESPACE/NAME.
+                      description: The pods that held the device at that time, each as NAMESPACE/NAME.
                       items:
                         type: string
                       type: array
                     message:
-                      description: The change in words.
+                      description: A human-readable description of the change.
                       type: string
                     lost:
-                      description: This entry stands for so many changes that were dropped before the operator had handled
-                        them.
+                      description: If set, this entry stands for that many changes that were dropped before the operator had
+                        handled them.
                       type: integer
                   required:
                   - sequence
@@ -2291,14 +2333,14 @@ spec:
                   type: object
                 type: array
               expect:
-                description: The expectations in force, those of profiles included.
+                description: The expectations in force, including those from profiles.
                 items:
                   properties:
                     model:
                       maxLength: 253
                       minLength: 1
                       type: string
-                      description: A glob over the model's name. Without it, any model.
+                      description: A glob for the model name. If unset, every model counts.
                     resource:
                       maxLength: 308
                       type: string
@@ -2309,7 +2351,7 @@ spec:
                         pattern: DOMAIN/NAME, like example.com/sim-gpu
                       description: Counts only devices of this resource.
                     count:
-                      description: How many healthy devices the node should have at least.
+                      description: The minimum number of healthy devices that the node should have.
                       maximum: 1024
                       minimum: 0
                       type: integer
@@ -2333,19 +2375,19 @@ spec:
                     - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                     not:
                       pattern: a duration, like 30s or 5m
-                    description: How long a fault must last before a taint or an eviction, 5s by default.
+                    description: How long a fault must last before it causes a taint or an eviction. The default is 5s.
                 type: object
-                description: The `onChange` in force.
+                description: The `onChange` in force after the profiles are merged.
               nodeLabels:
-                description: The `nodeLabels` in force.
+                description: The `nodeLabels` in force after the profiles are merged.
                 type: boolean
               conditions:
-                description: '`Ready`: the agent reports, and the spec is in force. `AsExpected`: the node has what `expect`
-                  asks for.'
+                description: '`Ready` is true while the agent reports and the spec is in force. `AsExpected` is true while
+                  the node has the devices that `expect` asks for.'
                 items:
                   properties:
                     type:
-                      description: '`Ready` or `AsExpected`.'
+                      description: The condition's name, which is `Ready` or `AsExpected`.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -2355,14 +2397,14 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A machine-readable cause of the condition's status, in one CamelCase word.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: A human-readable explanation of `reason`.
                       type: string
                     observedGeneration:
                       type: integer
-                      description: The generation of the spec that it speaks of.
+                      description: The generation of the spec that this condition describes.
                     lastTransitionTime:
                       format: date-time
                       type: string
@@ -2377,32 +2419,33 @@ spec:
                 description: How many of the devices that `expect` asks for are healthy, like `7/8`. Absent without `expect`.
               handledSequence:
                 type: integer
-                description: The last entry of `changes` that the operator has acted on.
+                description: The `sequence` of the last entry of `changes` that the operator has acted on.
               cursors:
                 additionalProperties:
                   type: integer
-                description: For each reaction that is ahead of `handledSequence`, the last change that it has had.
+                description: For each reaction that is ahead of `handledSequence`, the `sequence` of the last change that
+                  it has handled.
                 type: object
               reservations:
-                description: Devices kept for pinned pods that are on their way to this node.
+                description: The devices that are reserved for pinned pods on their way to this node.
                 items:
                   properties:
                     podUID:
-                      description: The pod that the devices are kept for.
+                      description: The UID of the pod that the devices are reserved for.
                       type: string
                     container:
-                      description: The container that is to get them.
+                      description: The container that will get the devices.
                       type: string
                     resource:
-                      description: Their resource.
+                      description: The resource that the devices belong to.
                       type: string
                     ids:
-                      description: The devices.
+                      description: The IDs of the reserved devices.
                       items:
                         type: string
                       type: array
                     exclusive:
-                      description: Whether the pod is to have them to itself.
+                      description: Whether the pod will have the devices to itself.
                       type: boolean
                   required:
                   - podUID
@@ -2419,10 +2462,11 @@ spec:
                 additionalProperties:
                   format: date-time
                   type: string
-                description: By resource, when a pod was last evicted here. The node counts against that budget alone.
+                description: For each resource, when a pod was last evicted from this node. The node counts only against the
+                  disruption budget of that resource.
                 type: object
             type: object
-            description: What the node's agent sees, and what the operator concludes.
+            description: What the node's agent observes, and what the operator concludes from that.
         type: object
 ---
 # Generated by `make generate` from operator/devledger/api.
@@ -2492,8 +2536,8 @@ spec:
           spec:
             properties:
               ignore:
-                description: IDs or globs of devices to leave out of counts, the fingerprint, served capacity and pins. They
-                  stay listed.
+                description: IDs or globs of devices to exclude from counts, the fingerprint, served capacity and pins. Ignored
+                  devices are still listed.
                 items:
                   maxLength: 253
                   minLength: 1
@@ -2508,13 +2552,13 @@ spec:
                 - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                 not:
                   pattern: a duration, like 30s or 5m
-                description: How often the agent reads all hardware again, 30s by default. A change below `/dev` is seen at
-                  once.
+                description: How often the agent rescans all hardware. The default is 30s. A change below `/dev` is noticed
+                  at once.
                 x-kubernetes-validations:
                 - message: must be at least 1s
                   rule: '!self.matches(''^([0-9]{1,6}(ms|s|m|h)){1,4}$'') || duration(self) >= duration(''1s'')'
               resources:
-                description: The resources to serve or to name. Without any, devledger only observes.
+                description: The resources to serve or to name. If there are none, devledger only observes.
                 items:
                   properties:
                     name:
@@ -2527,7 +2571,8 @@ spec:
                       not:
                         pattern: DOMAIN/NAME, like example.com/sim-gpu
                     serve:
-                      description: False only names and watches devices that another plugin serves.
+                      description: Whether devledger serves the devices. If false, it only names and watches devices that
+                        another plugin serves.
                       type: boolean
                     via:
                       description: How pods get the devices. `DRA` needs Kubernetes 1.34 or later.
@@ -2536,7 +2581,8 @@ spec:
                       - DRA
                       type: string
                     shareMemory:
-                      description: Lets pods share a device by `devledger.io/memory`. The shares are accounted, not enforced.
+                      description: Lets pods share a device by asking for `devledger.io/memory`. The shares are accounted
+                        for, but not enforced.
                       type: boolean
                     env:
                       maxLength: 253
@@ -2546,10 +2592,10 @@ spec:
                       - pattern: ^(?:[A-Za-z_][A-Za-z0-9_]*)$
                       not:
                         pattern: the name of a variable
-                      description: A further variable that gives a container its device IDs.
+                      description: An additional environment variable in which a container gets its device IDs.
                     kubeletIDs:
-                      description: '`GenericDevicePlugin` shows the kubelet that plugin''s hashes, so that it can be replaced
-                        under running pods.'
+                      description: Which IDs the kubelet sees. `GenericDevicePlugin` gives it the hashes that generic-device-plugin
+                        would, so that devledger can replace that plugin while pods are running.
                       enum:
                       - Readable
                       - GenericDevicePlugin
@@ -2561,7 +2607,7 @@ spec:
                       - pattern: ^(kunlun-p800|discovered)$
                       properties:
                         islands:
-                          description: Sets of device indexes that are well connected among themselves.
+                          description: Sets of device indexes. The devices within a set are well connected to each other.
                           items:
                             items:
                               maximum: 2147483647
@@ -2574,7 +2620,7 @@ spec:
                           minItems: 1
                           type: array
                         links:
-                          description: Pairs of indexes that join two islands.
+                          description: Pairs of device indexes that connect two islands.
                           items:
                             items:
                               maximum: 2147483647
@@ -2586,8 +2632,8 @@ spec:
                           maxItems: 512
                           type: array
                         sizes:
-                          description: The only numbers of devices that a container may ask for. Without any, every number
-                            that fits.
+                          description: The device counts that a container may ask for. If there are none, it may ask for any
+                            count that fits.
                           items:
                             minimum: 1
                             type: integer
@@ -2595,8 +2641,8 @@ spec:
                           type: array
                       required:
                       - islands
-                      description: 'Which devices go together: `discovered`, `kunlun-p800`, or an object with `islands` and
-                        `links`.'
+                      description: 'Which devices belong together: `discovered`, `kunlun-p800`, or an object with `islands`
+                        and `links`.'
                     allowExclusive:
                       description: Lets a pod with `devledger.io/exclusive` have a shared device to itself.
                       type: boolean
@@ -2617,21 +2663,23 @@ spec:
                           - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                           not:
                             pattern: a duration, like 30s or 5m
-                          description: How long a fault must last before a taint or an eviction, 5s by default.
+                          description: How long a fault must last before it causes a taint or an eviction. The default is
+                            5s.
                       type: object
                       description: Overrides the spec's `onChange` for this resource.
                       nullable: true
                     groups:
-                      description: Where the devices come from.
+                      description: The rules that select the resource's devices.
                       items:
                         properties:
                           paths:
-                            description: 'Host paths. Their matches are sorted as text and paired: the first of each make
-                              one device, and so on.'
+                            description: Selects files on the host. The matches of each path are sorted as text. The first
+                              match of each path makes the first device, the second of each the second device, and so on.
                             items:
                               properties:
                                 path:
-                                  description: A host path or a glob, in which `[^0]` negates. It may be a link or a directory.
+                                  description: A path or a glob on the host. In a glob, `[^0]` negates. The path may be a
+                                    symbolic link or a directory.
                                   maxLength: 1024
                                   type: string
                                   anyOf:
@@ -2647,16 +2695,17 @@ spec:
                                   - pattern: ^(?:/[^\x00]*)$
                                   not:
                                     pattern: an absolute path
-                                  description: Where the container sees it. One that ends in `/` gets the file's name. By
-                                    default the same as on the host.
+                                  description: The path in the container, by default the same as on the host. If it ends in
+                                    `/`, the file's name is appended.
                                 type:
-                                  description: '`Device` gives a device node, `Mount` a bind mount.'
+                                  description: '`Device` gives the container a device node, and `Mount` gives it a bind mount.'
                                   enum:
                                   - Device
                                   - Mount
                                   type: string
                                 permissions:
-                                  description: 'What the container may do with a device node: `r`ead, `w`rite, `m`knod.'
+                                  description: 'What the container may do with a device node: read (`r`), write (`w`) and
+                                    mknod (`m`).'
                                   maxLength: 3
                                   type: string
                                   anyOf:
@@ -2668,7 +2717,7 @@ spec:
                                   description: Makes a `Mount` read-only.
                                   type: boolean
                                 limit:
-                                  description: How many devices of the group each match may be part of.
+                                  description: How many of the group's devices may include the same matching file.
                                   maximum: 1024
                                   minimum: 1
                                   type: integer
@@ -2682,7 +2731,8 @@ spec:
                             minItems: 1
                             type: array
                           usb:
-                            description: USB devices. Each match is one device, with its tty, hidraw and video nodes.
+                            description: Selects USB devices. Each match is one device, together with its tty, hidraw and
+                              video nodes.
                             items:
                               properties:
                                 vendor:
@@ -2696,7 +2746,7 @@ spec:
                                   not:
                                     pattern: four hexadecimal digits in quotes, like "10c4"
                                 product:
-                                  description: The product ID as four hexadecimal digits, quoted.
+                                  description: The product ID as four hexadecimal digits in quotes.
                                   maxLength: 4
                                   type: string
                                   anyOf:
@@ -2708,7 +2758,7 @@ spec:
                                   maxLength: 253
                                   minLength: 1
                                   type: string
-                                  description: Only the device with this serial number.
+                                  description: Matches only the device with this serial number.
                                 port:
                                   maxLength: 32
                                   type: string
@@ -2717,13 +2767,13 @@ spec:
                                   - pattern: ^(?:[0-9]+-[0-9]+(\.[0-9]+)*)$
                                   not:
                                     pattern: a port as sysfs names it, like "1-1.2"
-                                  description: 'Only the device in this port, as sysfs names it: `1-1.2`.'
+                                  description: Matches only the device in this port, named as in sysfs, such as `1-1.2`.
                                 interface:
                                   maximum: 255
                                   minimum: 0
                                   type: integer
-                                  description: Only this interface of the device, so that another resource can take another
-                                    one.
+                                  description: Takes only this interface of the device, so that another resource can take
+                                    a different one.
                                 mountPath:
                                   maxLength: 1024
                                   type: string
@@ -2732,8 +2782,8 @@ spec:
                                   - pattern: ^(?:/[^\x00]*)$
                                   not:
                                     pattern: an absolute path
-                                  description: Where the container sees the device's main node. One that ends in `/` gets
-                                    the file's name.
+                                  description: The path of the device's main node in the container. If it ends in `/`, the
+                                    file's name is appended.
                               required:
                               - vendor
                               - product
@@ -2744,7 +2794,7 @@ spec:
                           nvml:
                             properties:
                               models:
-                                description: Globs over the model's name. Without any, every GPU.
+                                description: Globs for the model name. If there are none, every GPU matches.
                                 items:
                                   maxLength: 253
                                   minLength: 1
@@ -2752,8 +2802,8 @@ spec:
                                 maxItems: 64
                                 type: array
                               migProfiles:
-                                description: Globs like `1g.10gb`. With any, the group has those GPUs' MIG devices instead
-                                  of whole GPUs.
+                                description: Globs for MIG profiles, such as `1g.10gb`. If set, the group has the matching
+                                  MIG devices instead of full GPUs.
                                 items:
                                   maxLength: 253
                                   minLength: 1
@@ -2765,13 +2815,14 @@ spec:
                                 - Variable
                                 - RuntimeCDI
                                 type: string
-                                description: Overrides how a container gets a GPU. By default that is by its CDI name, where
-                                  the node has one.
+                                description: Overrides how a container gets a GPU. By default it gets the GPU by its CDI name,
+                                  if the node has one for it.
                             type: object
-                            description: NVIDIA GPUs or their MIG devices. A GPU in MIG mode is not offered whole.
+                            description: Selects NVIDIA GPUs or their MIG devices. A GPU in MIG mode is not offered as a full
+                              GPU.
                           pci:
-                            description: PCI functions that match any entry. Those on a VFIO driver make one device for each
-                              IOMMU group.
+                            description: Selects the PCI functions that match any entry. Functions on a VFIO driver make one
+                              device per IOMMU group.
                             items:
                               minProperties: 1
                               properties:
@@ -2783,7 +2834,7 @@ spec:
                                   - pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
                                   not:
                                     pattern: four hexadecimal digits in quotes, like "8086"
-                                  description: The vendor ID as four hexadecimal digits, quoted.
+                                  description: The vendor ID as four hexadecimal digits in quotes.
                                 device:
                                   maxLength: 6
                                   type: string
@@ -2792,8 +2843,8 @@ spec:
                                   - pattern: ^(?:(0x)?[0-9A-Fa-f]{4})$
                                   not:
                                     pattern: four hexadecimal digits in quotes, like "8086"
-                                  description: The device ID as four hexadecimal digits, quoted. An SR-IOV function has one
-                                    of its own.
+                                  description: The device ID as four hexadecimal digits in quotes. An SR-IOV virtual function
+                                    has its own device ID.
                                 class:
                                   maxLength: 8
                                   type: string
@@ -2802,13 +2853,13 @@ spec:
                                   - pattern: ^(?:(0x)?([0-9A-Fa-f]{2}){1,3})$
                                   not:
                                     pattern: 2, 4 or 6 hexadecimal digits in quotes, like "0302"
-                                  description: 'The start of the class code, quoted: `"02"` for network controllers, `"0302"`
+                                  description: 'A prefix of the class code in quotes: `"02"` for network controllers, or `"0302"`
                                     for 3D controllers.'
                                 driver:
                                   maxLength: 253
                                   minLength: 1
                                   type: string
-                                  description: A glob over the name of the driver that it is bound to.
+                                  description: A glob for the name of the driver that the function is bound to.
                                 address:
                                   maxLength: 64
                                   type: string
@@ -2817,7 +2868,8 @@ spec:
                                   - pattern: ^(?:[-0-9A-Fa-f:.*?^\[\]]+)$
                                   not:
                                     pattern: an address or a glob over one, like "0000:3b:00.0"
-                                  description: Its address, or a glob over it. The domain `0000:` may be left out.
+                                  description: The function's PCI address, or a glob for it. The domain `0000:` may be left
+                                    out.
                               type: object
                             maxItems: 32
                             minItems: 1
@@ -2832,9 +2884,9 @@ spec:
                                 - pattern: ^(?:amd|intel|(0x)?[0-9A-Fa-f]{4})$
                                 not:
                                   pattern: amd, intel or a vendor ID in quotes, like "1da3"
-                                description: '`amd`, `intel` or a PCI vendor ID. Without it, any vendor.'
+                                description: The vendor, as `amd`, `intel` or a PCI vendor ID. If unset, every vendor matches.
                               models:
-                                description: Globs over the model's name. Without any, every model.
+                                description: Globs for the model name. If there are none, every model matches.
                                 items:
                                   maxLength: 253
                                   minLength: 1
@@ -2842,14 +2894,14 @@ spec:
                                 maxItems: 64
                                 type: array
                             type: object
-                            description: AMD's, Intel's and other GPUs that have a render node, AMD's partitions, and accelerators
+                            description: Selects AMD, Intel and other GPUs that have a render node, AMD partitions, and accelerators
                               in `/dev/accel`.
                           udev:
-                            description: Device nodes that match any entry, by what udev knows of them.
+                            description: Selects the device nodes whose udev data matches any entry.
                             items:
                               properties:
                                 subsystem:
-                                  description: 'As `udevadm info` shows it: `tty`, `video4linux`, `block`.'
+                                  description: The subsystem as `udevadm info` shows it, such as `tty`, `video4linux` or `block`.
                                   maxLength: 64
                                   type: string
                                   anyOf:
@@ -2863,8 +2915,8 @@ spec:
                                     maxLength: 1024
                                     type: string
                                   maxProperties: 32
-                                  description: Globs over udev's properties, all of which must match. One over `DEVLINKS`
-                                    is tried on each link.
+                                  description: Globs for udev properties, all of which must match. A glob for `DEVLINKS` is
+                                    tried on each link.
                                 mountPath:
                                   maxLength: 1024
                                   type: string
@@ -2873,7 +2925,8 @@ spec:
                                   - pattern: ^(?:/[^\x00]*)$
                                   not:
                                     pattern: an absolute path
-                                  description: Where the container sees the node. One that ends in `/` gets the file's name.
+                                  description: The path of the device node in the container. If it ends in `/`, the file's
+                                    name is appended.
                               required:
                               - subsystem
                               type: object
@@ -2881,7 +2934,7 @@ spec:
                             minItems: 1
                             type: array
                           bundle:
-                            description: Makes all matches of a `usb` group one device that has only their `/dev/bus/usb`
+                            description: Combines all matches of a `usb` group into one device, which has only their `/dev/bus/usb`
                               nodes.
                             type: boolean
                           id:
@@ -2894,8 +2947,8 @@ spec:
                             not:
                               pattern: text that uses only {name}, {number}, {serial}, {port} and {node}, or in a `udev` group
                                 {udev.PROPERTY}
-                            description: A template for the ID over `{name}`, `{number}`, `{serial}`, `{port}`, `{node}` and
-                              `{udev.PROPERTY}`.
+                            description: A template for the device ID. It may use `{name}`, `{number}`, `{serial}`, `{port}`,
+                              `{node}` and `{udev.PROPERTY}`.
                           idFrom:
                             maxLength: 1024
                             type: string
@@ -2906,14 +2959,16 @@ spec:
                             not:
                               pattern: an absolute path that uses only {name}, {number}, {serial}, {port} and {node}, or in
                                 a `udev` group {udev.PROPERTY}
-                            description: A file below `/sys` that holds the ID. It takes the same placeholders as `id`.
+                            description: A file below `/sys` that contains the device ID. The path may use the same placeholders
+                              as `id`.
                           count:
-                            description: How many holders may share each device. Its memory is not divided among them.
+                            description: How many holders may share each device. The device's memory is not divided among
+                              them.
                             maximum: 10000
                             minimum: 1
                             type: integer
                           controlPaths:
-                            description: Device nodes given once to a container that has any device of the group.
+                            description: Device nodes that a container gets once if it has any device of the group.
                             items:
                               maxLength: 1024
                               type: string
@@ -2928,11 +2983,11 @@ spec:
                             maxLength: 253
                             minLength: 1
                             type: string
-                            description: The model's name, as inventories and bindings show it.
+                            description: The model name that inventories and bindings show.
                           attributes:
                             additionalProperties:
                               x-kubernetes-int-or-string: true
-                            description: 'Further facts to show for each device: whole numbers or text.'
+                            description: Additional attributes to show for each device. A value is an integer or a string.
                             maxProperties: 32
                             type: object
                         type: object
@@ -2964,14 +3019,14 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               expect:
-                description: The devices that the node should have. The condition `AsExpected` says whether it does.
+                description: The devices that the node should have. The condition `AsExpected` says whether it has them.
                 items:
                   properties:
                     model:
                       maxLength: 253
                       minLength: 1
                       type: string
-                      description: A glob over the model's name. Without it, any model.
+                      description: A glob for the model name. If unset, every model counts.
                     resource:
                       maxLength: 308
                       type: string
@@ -2982,7 +3037,7 @@ spec:
                         pattern: DOMAIN/NAME, like example.com/sim-gpu
                       description: Counts only devices of this resource.
                     count:
-                      description: How many healthy devices the node should have at least.
+                      description: The minimum number of healthy devices that the node should have.
                       maximum: 1024
                       minimum: 0
                       type: integer
@@ -3007,25 +3062,26 @@ spec:
                     - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                     not:
                       pattern: a duration, like 30s or 5m
-                    description: How long a fault must last before a taint or an eviction, 5s by default.
+                    description: How long a fault must last before it causes a taint or an eviction. The default is 5s.
                 type: object
-                description: What to do beyond reporting when hardware fails. By default nothing.
+                description: What to do when hardware fails. By default the failure is only reported.
                 nullable: true
               nodeLabels:
                 type: boolean
-                description: Gives the Node a label `model.devledger.io/MODEL` for each model, with the number of installed
+                description: Labels the Node with `model.devledger.io/MODEL` for each model. The value is the number of installed
                   devices.
               nodeSelector:
                 additionalProperties:
                   maxLength: 63
                   type: string
-                description: Labels that a node must have, as in a pod's `nodeSelector`. Without any, the profile applies
+                description: The labels that a node must have, as in a pod's `nodeSelector`. If empty, the profile applies
                   to every node.
                 maxProperties: 64
                 type: object
                 nullable: true
             type: object
-            description: What to serve, name, ignore and expect. Whoever can write it can give the nodes' devices to pods.
+            description: Which devices to serve, name, ignore and expect. Anyone who can write it can give the nodes' devices
+              to pods.
             nullable: true
           status:
             properties:
@@ -3050,7 +3106,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: '`Ready` or `AsExpected`.'
+                      description: The condition's name, which is `Ready` or `AsExpected`.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -3060,14 +3116,14 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A machine-readable cause of the condition's status, in one CamelCase word.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: A human-readable explanation of `reason`.
                       type: string
                     observedGeneration:
                       type: integer
-                      description: The generation of the spec that it speaks of.
+                      description: The generation of the spec that this condition describes.
                     lastTransitionTime:
                       format: date-time
                       type: string
@@ -3078,5 +3134,5 @@ spec:
                   type: object
                 type: array
             type: object
-            description: What has come of it on the nodes.
+            description: How far the matching nodes have applied the profile.
         type: object

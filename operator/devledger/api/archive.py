@@ -1,4 +1,4 @@
-"""The archive's aggregated API: its names, and those of its answers that are not the past itself."""
+"""The names of the archive's aggregated API, and the models of its answers about free devices and its own status."""
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ GROUP = f"history.{names.GROUP}"
 API_VERSION = f"{GROUP}/{names.VERSION}"
 API_SERVICE = f"{names.VERSION}.{GROUP}"
 NAME = "devledger-archive"
-"""Of its Deployment, its Service and its ServiceAccount."""
+"""The name of the archive's Deployment, Service and ServiceAccount."""
 SECRET = f"{NAME}-tls"
 
 
@@ -18,25 +18,25 @@ class FreeDevice(Model):
 
     node: str
     device: str
-    """Its ID."""
+    """The device's ID."""
     resource: str
-    """The name under which a pod asks for it."""
+    """The name under which a pod asks for the device."""
     model: str | None = None
     free: int
-    """How many more pods it takes, besides shares of its memory."""
+    """How many more pods can get the device, not counting pods that ask for a share of its memory."""
     memory_free_mib: int | None = None
-    """What is left of it for `devledger.io/memory`."""
+    """How much of the device's memory is left for `devledger.io/memory`."""
     pin: str | None = None
-    """The value of `devledger.io/use` that asks for it. Absent where another plugin or driver chooses."""
+    """The value of `devledger.io/use` that asks for the device. It is absent if another plugin or driver chooses."""
 
 
 class ArchiveStatus(Model):
-    """How the copying is going."""
+    """How far the archive has copied the nodes' histories into its database."""
 
     database: str
-    """`sqlite` or `postgresql`."""
+    """The kind of database, which is `sqlite` or `postgresql`."""
     kept_since: Time
-    """What ended before this is past the retention."""
+    """Holds that ended before this time are past the retention period."""
     problem: str | None = None
     """Why the database cannot be read or written."""
     behind: list[str] = Field(default_factory=list)

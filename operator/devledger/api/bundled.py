@@ -5,6 +5,7 @@ from typing import Literal
 
 
 def folder(name: Literal["crds", "manifests", "examples"]) -> Path:
+    """Finds a bundled folder: inside the package in an installed wheel, or at the root of a checkout."""
     package = Path(__file__).resolve().parent.parent
     in_wheel = package / "_bundled" / name
     return in_wheel if in_wheel.is_dir() else package.parent.parent / name

@@ -1,6 +1,7 @@
 """A DeviceCordon takes one device out of service.
 
-It is a kind of its own because whoever writes a spec can give host devices to pods, while anyone on call may cordon.
+It is a separate kind so that it can have separate RBAC rules: writing an inventory's spec can give host devices to
+pods, while anyone on call should be able to cordon.
 """
 
 import re
@@ -13,17 +14,26 @@ from devledger.api.status import CordonNote
 
 
 def cordon_name(node: str, device: str, by: str) -> str:
-    """One for each device and author, so that asking twice adds nothing and nobody overwrites another's reason."""
+    """Builds a cordon's name, which is unique for each device and author.
+
+    Asking twice therefore adds nothing, and nobody overwrites another person's reason.
+    """
     start = re.sub(r"[^a-z0-9]+", "-", f"{node}-{device}".lower())
     return names.with_hash(start.rstrip("-"), f"{node}/{device}/{by}")
 
 
 def in_words(note: CordonNote | None) -> str:
-    """Like `cordoned by alice since 2026-01-01T00:00:00Z (RMA-123)`."""
+    """Describes a cordon, like `cordoned by alice since 2026-01-01T00:00:00Z (RMA-123)`."""
     if note is None:
         return "cordoned"
-    since = f"since {format_time(note.since)}" if note.since else ""
-    return " ".join(filter(None, ("cordoned", note.by and f"by {note.by}", since, note.reason and f"({note.reason})")))
+    parts = ["cordoned"]
+    if note.by:
+        parts.append(f"by {note.by}")
+    if note.since:
+        parts.append(f"since {format_time(note.since)}")
+    if note.reason:
+        parts.append(f"({note.reason})")
+    return " ".join(parts)
 
 
 class CordonPhase(OpenEnum):
@@ -42,22 +52,22 @@ class HolderState(OpenEnum):
 
 
 DRAINED = (HolderState.BLOCKED, HolderState.EVICTED)
-"""The states of a holder that a drain has asked to go."""
+"""The states of a holder that a drain has tried to evict."""
 
 
 class CordonSpec(Model):
     node: str = Field(min_length=1, max_length=253)
     """The node that has the device."""
     device: str = Field(min_length=1, max_length=limits.ID_LENGTH)
-    """The device's whole ID."""
+    """The device's complete ID."""
     hardware_id: str | None = Field(default=None, min_length=1, max_length=limits.ID_LENGTH)
-    """The device's `hardwareID`. With it, the cordon also covers the device after a spec has renamed it."""
+    """The device's `hardwareID`. If set, the cordon still covers the device after a spec has renamed it."""
     reason: str = Field(default="", max_length=1024)
-    """Why, such as a ticket's number."""
+    """Why the device is cordoned, such as a ticket number."""
     by: str = Field(default="", max_length=253)
-    """Who asked for it. Only a user who may impersonate others can write a name that is not their own."""
+    """Who asked for the cordon. Only a user who may impersonate others can write a name other than their own."""
     drain: bool = False
-    """Evicts the pods that hold it, as their PodDisruptionBudgets allow."""
+    """Evicts the pods that hold the device, as far as their PodDisruptionBudgets allow."""
 
 
 class CordonHolder(Model):
@@ -68,28 +78,36 @@ class CordonHolder(Model):
     pod_uid: str
     """The pod's UID."""
     state: HolderState
-    """`Holds`; `Blocked`: its eviction is refused; `Evicted`: it is ending; `Unconfirmed`: it has no binding."""
+    """`Holds` means that the pod holds the device, `Blocked` that its eviction was refused, `Evicted` that it is
+    terminating, and `Unconfirmed` that it has no DeviceBinding.
+    """
     message: str | None = None
-    """Why a drain has not evicted it."""
+    """Why a drain has not evicted the pod."""
 
 
 class CordonStatus(Model):
     observed_generation: int | None = None
-    """The generation of the spec that it speaks of."""
+    """The generation of the spec that this status describes."""
     phase: CordonPhase | None = None
-    """Only `Draining` and `Cordoned` mean that no new pod gets the device. `Pending` waits for the node's agent."""
+    """The state of the cordon. Only `Draining` and `Cordoned` mean that no new pod gets the device. `Pending` means
+    that the node's agent has not applied it yet.
+    """
     message: str | None = None
-    """The phase in words, and what to do."""
+    """A human-readable explanation of the phase, and what to do."""
     since: Time | None = None
-    """When the cordon was made."""
+    """When the cordon was created."""
     holders: list[CordonHolder] = Field(default_factory=list)
     """The pods that still hold the device."""
 
     @property
     def settled(self) -> bool:
-        """Whether waiting would change nothing. Another plugin's device is drained under `NotEnforced`."""
-        going = any(holder.state in DRAINED for holder in self.holders)
-        return not (going or self.phase in (CordonPhase.PENDING, CordonPhase.DRAINING))
+        """Whether waiting longer would change nothing.
+
+        The phase alone does not tell, because another plugin's device is drained in the phase `NotEnforced`.
+        """
+        if self.phase in (CordonPhase.PENDING, CordonPhase.DRAINING):
+            return False
+        return not any(holder.state in DRAINED for holder in self.holders)
 
 
 class DeviceCordon(Model):
@@ -97,17 +115,17 @@ class DeviceCordon(Model):
 
     metadata: Metadata
     spec: CordonSpec
-    """The device, and why."""
+    """Which device to cordon, and why."""
     status: CordonStatus = Field(default_factory=CordonStatus)
-    """Whether it is in force, and how far a drain has come."""
+    """Whether the cordon is in force, and how far a drain has progressed."""
 
     @property
     def note(self) -> CordonNote:
-        metadata, spec = self.metadata, self.spec
+        """The summary of this cordon that the device's row in the inventory shows."""
         return CordonNote(
-            name=metadata.name,
-            reason=spec.reason,
-            by=spec.by,
-            since=metadata.creation_timestamp,
-            hardware_id=spec.hardware_id,
+            name=self.metadata.name,
+            reason=self.spec.reason,
+            by=self.spec.by,
+            since=self.metadata.creation_timestamp,
+            hardware_id=self.spec.hardware_id,
         )

@@ -1,4 +1,7 @@
-"""Kubernetes' own pods and nodes, cut down to what devledger reads."""
+"""Kubernetes' Pod and Node, reduced to the fields that devledger reads.
+
+The models are flat: `pod.node_name` is read from `spec.nodeName`. They are only parsed, and never written back.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
@@ -19,39 +22,46 @@ KUEUE_TERMINATION_TARGET = "TerminationTarget"
 """The condition of a pod that Kueue is about to delete."""
 
 
-def _extended(resources: object) -> object:
+def _parse_extended_resources(resources: object) -> object:
     if not isinstance(resources, dict):
         return resources
     return {name: quantity(amount) for name, amount in resources.items() if names.is_extended_resource(str(name))}
 
 
-DeviceCounts = Annotated[dict[str, int], BeforeValidator(_extended)]
+DeviceCounts = Annotated[dict[str, int], BeforeValidator(_parse_extended_resources)]
+"""A resource list with only its extended resources, as integers. CPU, memory and the like are dropped."""
 
 
-def _at(*path: str | int) -> AliasPath:
-    return AliasPath(str(path[0]), *path[1:])
+def _path(first_key: str, *further_keys: str) -> AliasPath:
+    """Names the place of a field in the JSON object."""
+    return AliasPath(first_key, *further_keys)
 
 
 class CoreModel(Model):
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, data: object) -> object:
-        return _without_nulls(data) if isinstance(data, dict) else data
+    def _treat_null_as_absent(cls, data: object) -> object:
+        return _drop_nulls(data) if isinstance(data, dict) else data
 
 
-def _without_nulls(data: dict[str, object], depth: int = 1) -> dict[str, object]:
-    return {
-        key: _without_nulls(value, depth - 1) if depth and isinstance(value, dict) else value
-        for key, value in data.items()
-        if value is not None
-    }
+def _drop_nulls(data: dict[str, object], depth: int = 1) -> dict[str, object]:
+    """Removes null values from `data`, and from the mappings up to `depth` levels below it."""
+    cleaned: dict[str, object] = {}
+    for key, value in data.items():
+        if depth and isinstance(value, dict):
+            cleaned[key] = _drop_nulls(value, depth - 1)
+        elif value is not None:
+            cleaned[key] = value
+    return cleaned
 
 
 class Named(CoreModel):
     name: str
 
 
-class ClaimUse(CoreModel):
+class ContainerClaim(CoreModel):
+    """A container's reference to an entry of its pod's `resourceClaims`."""
+
     name: str
     request: str | None = None
 
@@ -59,13 +69,13 @@ class ClaimUse(CoreModel):
 class Container(CoreModel):
     name: str
     restart_policy: str | None = None
-    limits: DeviceCounts = Field(default_factory=dict, validation_alias=_at("resources", "limits"))
-    requests: DeviceCounts = Field(default_factory=dict, validation_alias=_at("resources", "requests"))
-    claims: list[ClaimUse] = Field(default_factory=list, validation_alias=_at("resources", "claims"))
+    limits: DeviceCounts = Field(default_factory=dict, validation_alias=_path("resources", "limits"))
+    requests: DeviceCounts = Field(default_factory=dict, validation_alias=_path("resources", "requests"))
+    claims: list[ContainerClaim] = Field(default_factory=list, validation_alias=_path("resources", "claims"))
 
     @property
     def devices(self) -> dict[str, int]:
-        """How many of each extended resource it asks for."""
+        """How many of each extended resource the container asks for."""
         return {name: count for name, count in (self.requests | self.limits).items() if count > 0}
 
 
@@ -92,10 +102,10 @@ class WaitingState(CoreModel):
 class ContainerStatus(CoreModel):
     name: str
     container_id: str | None = None
-    running_since: Time | None = Field(default=None, validation_alias=_at("state", "running", "startedAt"))
-    waiting: WaitingState | None = Field(default=None, validation_alias=_at("state", "waiting"))
-    terminated: Termination | None = Field(default=None, validation_alias=_at("state", "terminated"))
-    last_terminated: Termination | None = Field(default=None, validation_alias=_at("lastState", "terminated"))
+    running_since: Time | None = Field(default=None, validation_alias=_path("state", "running", "startedAt"))
+    waiting: WaitingState | None = Field(default=None, validation_alias=_path("state", "waiting"))
+    terminated: Termination | None = Field(default=None, validation_alias=_path("state", "terminated"))
+    last_terminated: Termination | None = Field(default=None, validation_alias=_path("lastState", "terminated"))
     restart_count: int = 0
     allocated_resources_status: list[ReportedResource] = Field(default_factory=list)
 
@@ -111,6 +121,8 @@ class RequestMapping(CoreModel):
 
 
 class ExtendedClaim(CoreModel):
+    """The ResourceClaim that the scheduler creates for plain limits on resources that a DRA driver serves."""
+
     resource_claim_name: str
     request_mappings: list[RequestMapping] = Field(default_factory=list)
 
@@ -157,102 +169,119 @@ class ClaimedLimits(RootModel[dict[str, DeviceCounts]]):
 
 
 def claimed_limits(pod: Json) -> dict[str, dict[str, int]]:
-    """What the pod's annotation says of its claim. It says nothing where it is unreadable, or the claim is lacking."""
+    """Reads from the pod's annotation which limits the webhook has turned into a claim.
+
+    The result is empty if the annotation is absent or invalid, or if the pod does not have that claim.
+    """
     try:
-        text = pod["metadata"]["annotations"][names.CLAIMED_ANNOTATION]
-        has_claim = PIN_CLAIM in (each["name"] for each in pod["spec"]["resourceClaims"])
-        return ClaimedLimits.model_validate_json(text).root if has_claim else {}
+        annotation = pod["metadata"]["annotations"][names.CLAIMED_ANNOTATION]
+        if not any(claim["name"] == PIN_CLAIM for claim in pod["spec"]["resourceClaims"]):
+            return {}
+        return ClaimedLimits.model_validate_json(annotation).root
     except (LookupError, TypeError, ValidationError):
         return {}
 
 
 def with_resources(pod: Json, edit: Callable[[str, Json], Json]) -> Json:
-    """The pod with each container's `resources` as `edit` makes them from its name and their present value."""
-    spec = pod["spec"]
-    edited = {
-        key: [each | {"resources": edit(each.get("name"), each.get("resources") or {})} for each in spec[key]]
-        for key in ("initContainers", "containers")
-        if spec.get(key)
-    }
-    return pod | {"spec": spec | edited}
+    """Returns a copy of the pod in which each container's `resources` is replaced by `edit(name, resources)`."""
+    spec = dict(pod["spec"])
+    for list_name in ("initContainers", "containers"):
+        if not spec.get(list_name):
+            continue
+        edited_containers = []
+        for container in spec[list_name]:
+            resources = edit(container.get("name"), container.get("resources") or {})
+            edited_containers.append(container | {"resources": resources})
+        spec[list_name] = edited_containers
+    return pod | {"spec": spec}
 
 
 def with_limits(pod: Json, claimed: Mapping[str, Mapping[str, int]]) -> Json:
-    def restored(container: str, resources: Json) -> Json:
+    """Returns a copy of the pod with the claimed limits added back to its containers."""
+
+    def add_limits(container: str, resources: Json) -> Json:
         limits = {name: str(count) for name, count in claimed.get(container, {}).items()}
         return resources | {"limits": (resources.get("limits") or {}) | limits}
 
-    return with_resources(pod, restored)
+    return with_resources(pod, add_limits)
 
 
 class Pod(CoreModel):
-    """Its containers have the limits that its author wrote, also those that the webhook has turned into a claim."""
+    """A pod with the limits that its author wrote, including those that the webhook has turned into a claim."""
 
-    name: str = Field(default="", validation_alias=_at("metadata", "name"))
-    namespace: str = Field(default="default", validation_alias=_at("metadata", "namespace"))
-    uid: str = Field(default="", validation_alias=_at("metadata", "uid"))
-    resource_version: str = Field(default="", validation_alias=_at("metadata", "resourceVersion"))
-    created_at: Time | None = Field(default=None, validation_alias=_at("metadata", "creationTimestamp"))
-    deleted_at: Time | None = Field(default=None, validation_alias=_at("metadata", "deletionTimestamp"))
-    grace_seconds: int = Field(default=0, validation_alias=_at("metadata", "deletionGracePeriodSeconds"))
-    labels: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "labels"))
-    annotations: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "annotations"))
-    owners: list[Owner] = Field(default_factory=list, validation_alias=_at("metadata", "ownerReferences"))
-    finalizers: tuple[str, ...] = Field(default=(), validation_alias=_at("metadata", "finalizers"))
+    name: str = Field(default="", validation_alias=_path("metadata", "name"))
+    namespace: str = Field(default="default", validation_alias=_path("metadata", "namespace"))
+    uid: str = Field(default="", validation_alias=_path("metadata", "uid"))
+    resource_version: str = Field(default="", validation_alias=_path("metadata", "resourceVersion"))
+    created_at: Time | None = Field(default=None, validation_alias=_path("metadata", "creationTimestamp"))
+    deleted_at: Time | None = Field(default=None, validation_alias=_path("metadata", "deletionTimestamp"))
+    grace_seconds: int = Field(default=0, validation_alias=_path("metadata", "deletionGracePeriodSeconds"))
+    labels: dict[str, str] = Field(default_factory=dict, validation_alias=_path("metadata", "labels"))
+    annotations: dict[str, str] = Field(default_factory=dict, validation_alias=_path("metadata", "annotations"))
+    owners: list[Owner] = Field(default_factory=list, validation_alias=_path("metadata", "ownerReferences"))
+    finalizers: tuple[str, ...] = Field(default=(), validation_alias=_path("metadata", "finalizers"))
 
-    node_name: str | None = Field(default=None, validation_alias=_at("spec", "nodeName"))
-    scheduler_name: str = Field(default="default-scheduler", validation_alias=_at("spec", "schedulerName"))
-    priority: int = Field(default=0, validation_alias=_at("spec", "priority"))
-    priority_class: str | None = Field(default=None, validation_alias=_at("spec", "priorityClassName"))
-    restart_policy: str = Field(default="Always", validation_alias=_at("spec", "restartPolicy"))
-    deadline_seconds: int | None = Field(default=None, validation_alias=_at("spec", "activeDeadlineSeconds"))
-    init_containers: list[Container] = Field(default_factory=list, validation_alias=_at("spec", "initContainers"))
-    containers: list[Container] = Field(default_factory=list, validation_alias=_at("spec", "containers"))
-    claims: list[PodClaim] = Field(default_factory=list, validation_alias=_at("spec", "resourceClaims"))
-    gates: list[Named] = Field(default_factory=list, validation_alias=_at("spec", "schedulingGates"))
-    node_selector: dict[str, str] = Field(default_factory=dict, validation_alias=_at("spec", "nodeSelector"))
-    tolerations: list[Toleration] = Field(default_factory=list, validation_alias=_at("spec", "tolerations"))
+    node_name: str | None = Field(default=None, validation_alias=_path("spec", "nodeName"))
+    scheduler_name: str = Field(default="default-scheduler", validation_alias=_path("spec", "schedulerName"))
+    priority: int = Field(default=0, validation_alias=_path("spec", "priority"))
+    priority_class: str | None = Field(default=None, validation_alias=_path("spec", "priorityClassName"))
+    restart_policy: str = Field(default="Always", validation_alias=_path("spec", "restartPolicy"))
+    deadline_seconds: int | None = Field(default=None, validation_alias=_path("spec", "activeDeadlineSeconds"))
+    init_containers: list[Container] = Field(default_factory=list, validation_alias=_path("spec", "initContainers"))
+    containers: list[Container] = Field(default_factory=list, validation_alias=_path("spec", "containers"))
+    claims: list[PodClaim] = Field(default_factory=list, validation_alias=_path("spec", "resourceClaims"))
+    gates: list[Named] = Field(default_factory=list, validation_alias=_path("spec", "schedulingGates"))
+    node_selector: dict[str, str] = Field(default_factory=dict, validation_alias=_path("spec", "nodeSelector"))
+    tolerations: list[Toleration] = Field(default_factory=list, validation_alias=_path("spec", "tolerations"))
     node_terms: list[NodeTerm] = Field(
         default_factory=list,
-        validation_alias=_at(
+        validation_alias=_path(
             "spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution", "nodeSelectorTerms"
         ),
     )
 
-    phase: str = Field(default="Pending", validation_alias=_at("status", "phase"))
-    reason: str | None = Field(default=None, validation_alias=_at("status", "reason"))
-    started_at: Time | None = Field(default=None, validation_alias=_at("status", "startTime"))
-    conditions: list[PodCondition] = Field(default_factory=list, validation_alias=_at("status", "conditions"))
-    made_claims: list[PodClaim] = Field(default_factory=list, validation_alias=_at("status", "resourceClaimStatuses"))
+    phase: str = Field(default="Pending", validation_alias=_path("status", "phase"))
+    reason: str | None = Field(default=None, validation_alias=_path("status", "reason"))
+    started_at: Time | None = Field(default=None, validation_alias=_path("status", "startTime"))
+    conditions: list[PodCondition] = Field(default_factory=list, validation_alias=_path("status", "conditions"))
+    made_claims: list[PodClaim] = Field(default_factory=list, validation_alias=_path("status", "resourceClaimStatuses"))
     extended_claim: ExtendedClaim | None = Field(
-        default=None, validation_alias=_at("status", "extendedResourceClaimStatus")
+        default=None, validation_alias=_path("status", "extendedResourceClaimStatus")
     )
     init_statuses: list[ContainerStatus] = Field(
-        default_factory=list, validation_alias=_at("status", "initContainerStatuses")
+        default_factory=list, validation_alias=_path("status", "initContainerStatuses")
     )
-    statuses: list[ContainerStatus] = Field(default_factory=list, validation_alias=_at("status", "containerStatuses"))
+    statuses: list[ContainerStatus] = Field(default_factory=list, validation_alias=_path("status", "containerStatuses"))
 
     claimed: frozenset[str] = frozenset()
-    """The resources that it gets through the claim that the operator makes for its pin."""
+    """The resources that the pod gets through the claim that the operator makes for its pin."""
     statuses_before_deletion: list[ContainerStatus] | None = None
     """The containers' statuses at the moment of the pod's deletion. Only a watcher that saw that moment knows them."""
 
     @model_validator(mode="before")
     @classmethod
-    def _as_written(cls, data: object) -> object:
-        if isinstance(data, dict) and (limits := claimed_limits(data)):
-            return with_limits(data, limits) | {"claimed": frozenset().union(*limits.values())}
-        return data
+    def _restore_claimed_limits(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        limits = claimed_limits(data)
+        if not limits:
+            return data
+        claimed_resources = frozenset().union(*limits.values())
+        return with_limits(data, limits) | {"claimed": claimed_resources}
 
     @property
     def pin_claim(self) -> str | None:
-        """That claim's name."""
-        return next((each.resource_claim_name for each in self.claims if self.claimed and each.name == PIN_CLAIM), None)
+        """The name of the ResourceClaim that the operator makes for the pod's pin."""
+        if self.claimed:
+            for claim in self.claims:
+                if claim.name == PIN_CLAIM:
+                    return claim.resource_claim_name
+        return None
 
     @property
     def written_claims(self) -> list[PodClaim]:
-        """All but that one."""
-        return [each for each in self.claims if not (self.claimed and each.name == PIN_CLAIM)]
+        """The claims that the pod's author wrote, without the one that the webhook added for its pin."""
+        return [claim for claim in self.claims if not (self.claimed and claim.name == PIN_CLAIM)]
 
     @property
     def ended(self) -> bool:
@@ -270,13 +299,18 @@ class Pod(CoreModel):
 
     @property
     def finished_at(self) -> datetime | None:
-        """When the last container of an ended pod exited, if any says so."""
-        exits = (each.terminated for each in self.all_statuses if self.ended)
-        return max((each.finished_at for each in exits if each and each.finished_at), default=None)
+        """When the last container of an ended pod exited, if any container's status tells it."""
+        if not self.ended:
+            return None
+        exit_times = []
+        for status in self.all_statuses:
+            if status.terminated and status.terminated.finished_at:
+                exit_times.append(status.terminated.finished_at)
+        return max(exit_times, default=None)
 
     @property
     def all_containers(self) -> list[Container]:
-        """In the order in which the kubelet gives them devices."""
+        """All containers, in the order in which the kubelet gives them devices."""
         return self.init_containers + self.containers
 
     @property
@@ -284,7 +318,7 @@ class Pod(CoreModel):
         return self.init_statuses + self.statuses
 
     def requests(self) -> Iterator[tuple[str, str, int]]:
-        """Container, resource and count of each request for an extended resource."""
+        """Yields the container's name, the resource and the count of each request for an extended resource."""
         for container in self.all_containers:
             for resource, count in container.devices.items():
                 yield container.name, resource, count
@@ -296,6 +330,7 @@ class Pod(CoreModel):
 
     @property
     def resources(self) -> set[str]:
+        """The extended resources that any container asks for."""
         return {resource for _, resource, _ in self.requests()}
 
 
@@ -306,9 +341,9 @@ class Taint(CoreModel):
 
 
 class Node(CoreModel):
-    name: str = Field(validation_alias=_at("metadata", "name"))
-    uid: str = Field(default="", validation_alias=_at("metadata", "uid"))
-    labels: dict[str, str] = Field(default_factory=dict, validation_alias=_at("metadata", "labels"))
-    taints: list[Taint] = Field(default_factory=list, validation_alias=_at("spec", "taints"))
-    unschedulable: bool = Field(default=False, validation_alias=_at("spec", "unschedulable"))
-    capacity: DeviceCounts = Field(default_factory=dict, validation_alias=_at("status", "capacity"))
+    name: str = Field(validation_alias=_path("metadata", "name"))
+    uid: str = Field(default="", validation_alias=_path("metadata", "uid"))
+    labels: dict[str, str] = Field(default_factory=dict, validation_alias=_path("metadata", "labels"))
+    taints: list[Taint] = Field(default_factory=list, validation_alias=_path("spec", "taints"))
+    unschedulable: bool = Field(default=False, validation_alias=_path("spec", "unschedulable"))
+    capacity: DeviceCounts = Field(default_factory=dict, validation_alias=_path("status", "capacity"))

@@ -1,19 +1,25 @@
-"""Errors for people: one line that names the field and the cause."""
+"""Turns pydantic's validation errors into one line that names the field and the cause."""
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 
 class InputError(Exception):
-    """Bad input. The command line prints the message and exits with 2."""
+    """The user's input is invalid. The command line prints the message and exits with status 2."""
 
 
-def _field(location: tuple[int | str, ...]) -> str:
-    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in location if str(part).strip())
-    return "".join(parts).lstrip(".")
+def _format_field_path(location: tuple[int | str, ...]) -> str:
+    """Formats a location like `resources[0].name`. Blank parts, such as the tags of a union, are left out."""
+    path = ""
+    for part in location:
+        if isinstance(part, int):
+            path += f"[{part}]"
+        elif part.strip():
+            path += f".{part}"
+    return path.lstrip(".")
 
 
-def _cause(error: ErrorDetails) -> str:
+def _describe_cause(error: ErrorDetails) -> str:
     match error["type"]:
         case "extra_forbidden":
             return "unknown field"
@@ -27,10 +33,16 @@ def _cause(error: ErrorDetails) -> str:
 
 
 def first_error(error: ValidationError, prefix: str = "") -> tuple[str, str]:
-    """The field and the cause of what a reader should fix first. A misspelt field explains a missing one."""
-    first = min(error.errors(include_url=False), key=lambda details: details["type"] != "extra_forbidden")
-    return _field((prefix, *first["loc"])), _cause(first)
+    """Returns the field and the cause of the error to fix first.
+
+    An unknown field comes first, because a misspelt name also explains why a required field is missing.
+    """
+    errors = error.errors(include_url=False)
+    unknown_fields = [details for details in errors if details["type"] == "extra_forbidden"]
+    first = unknown_fields[0] if unknown_fields else errors[0]
+    return _format_field_path((prefix, *first["loc"])), _describe_cause(first)
 
 
 def describe(error: ValidationError, prefix: str = "") -> str:
-    return ": ".join(filter(None, first_error(error, prefix)))
+    """Returns the first error as `FIELD: CAUSE`. `prefix` is the path of the object that was validated."""
+    return ": ".join(part for part in first_error(error, prefix) if part)

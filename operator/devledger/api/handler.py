@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 from devledger.api import limits
 from devledger.api.model import Metadata, Model, Time
 from devledger.api.reasons import ConditionType
-from devledger.api.spec import Duration, SpecModel, Text, rules, text
+from devledger.api.spec import Duration, SpecModel, Text, cel_rules, matches_pattern
 from devledger.api.status import ChangeType, Condition
 
 URL_PATTERN = r"https?://[!-~]+"
@@ -23,57 +23,59 @@ class HandlerReason(StrEnum):
 
 class SecretKey(SpecModel):
     name: Text
-    """A Secret in the handler's namespace."""
+    """The name of a Secret in the handler's namespace."""
     key: Text
-    """One of its keys."""
+    """The key in that Secret."""
 
 
 class ValueSource(SpecModel):
     secret_key_ref: SecretKey
-    """Where the value is. It is read anew for each message."""
+    """The Secret and key that hold the value. The value is read again for each message."""
 
 
 class WebhookSpec(SpecModel):
-    model_config = ConfigDict(json_schema_extra=rules(("has(self.url) != has(self.urlFrom)", "set url or urlFrom")))
+    model_config = ConfigDict(json_schema_extra=cel_rules(("has(self.url) != has(self.urlFrom)", "set url or urlFrom")))
 
-    url: Annotated[str, *text(URL_PATTERN, "a URL that starts with https:// or http://", 2048)] | None = None
-    """Where to post."""
+    url: Annotated[str, *matches_pattern(URL_PATTERN, "a URL that starts with https:// or http://", 2048)] | None = None
+    """The URL to post to."""
     url_from: ValueSource | None = None
-    """In place of `url`, for one that is a secret. It is never shown or logged."""
+    """Reads the URL from a Secret, in place of `url`. Such a URL is never shown or logged."""
     format: Literal["CloudEvents", "Slack"] = "CloudEvents"
-    """A CloudEvent in JSON, the default, or a message for one of Slack's incoming webhooks."""
+    """`CloudEvents`, the default, posts a CloudEvent in JSON. `Slack` posts a message for a Slack incoming webhook."""
     signing_key_from: ValueSource | None = None
     """Signs each message with this key, as Standard Webhooks specifies."""
     ca: str | None = Field(default=None, max_length=65_536)
-    """The certificates in PEM form that the receiver's must come from. By default the system's."""
+    """The CA certificates, in PEM form, that verify the receiver. By default the system's certificates are used."""
     timeout: Duration = "10s"
-    """How long one attempt may take. By default 10s."""
+    """How long one attempt may take. The default is 10s."""
 
 
 class JobSpec(SpecModel):
     from_cron_job: Text
-    """A suspended CronJob in the handler's namespace. Its `jobTemplate` is run on the change's node."""
+    """The name of a suspended CronJob in the handler's namespace. Its `jobTemplate` is run on the changed node."""
 
 
 class HandlerSpec(SpecModel):
     model_config = ConfigDict(
-        json_schema_extra=rules(
+        json_schema_extra=cel_rules(
             ("has(self.webhook) || has(self.job) || has(self.cordon) && self.cordon", "set webhook, job or cordon")
         )
     )
 
     changes: list[ChangeType] = Field(default_factory=list, max_length=16)
-    """The kinds of change that it gets. Without any it gets all, and `cordon` takes only the faults."""
+    """The types of change to react to. If there are none, the handler gets all changes, and `cordon` acts only on
+    faults.
+    """
     select: str = Field(default="", max_length=limits.SELECTOR_LENGTH)
     """A selector that the device must match, like `model=*H100*`."""
     node_selector: dict[str, Annotated[str, Field(max_length=63)]] = Field(default_factory=dict, max_length=64)
-    """Labels that the node must have."""
+    """The labels that the node must have."""
     lasting: Duration | None = Field(default=None, alias="for")
-    """Waits so long, and passes over a change that has been undone meanwhile."""
+    """How long to wait before reacting. A change that is undone within this time is skipped."""
     give_up_after: Duration = "24h"
-    """For how long a change is tried again. By default 24h."""
+    """How long to keep retrying a change. The default is 24h."""
     webhook: WebhookSpec | None = None
-    """Posts a message."""
+    """Posts a message to a URL."""
     job: JobSpec | None = None
     """Starts a Job on the node."""
     cordon: bool = False
@@ -82,54 +84,57 @@ class HandlerSpec(SpecModel):
 
 class TestResult(Model):
     action: str
-    """`webhook`, `job` or `cordon`."""
+    """The action that was tested: `webhook`, `job` or `cordon`."""
     passed: bool
-    """Whether it went well."""
+    """Whether the action passed the test."""
     answer: str
-    """What came of it."""
+    """A human-readable description of the result."""
 
 
 class HandlerTest(Model):
     id: str
-    """`devledger handler test` asks for a sample by writing a new one."""
+    """Identifies the test. `devledger handler test` requests a test by writing a new ID."""
     results: list[TestResult] = Field(default_factory=list)
-    """The operator's answer."""
+    """The operator's result for each action."""
 
 
 class HandlerStatus(Model):
     conditions: list[Condition] = Field(default_factory=list)
-    """`Ready`: its spec and what that refers to are sound, and its last attempts went well."""
+    """`Ready` is true while the spec and the objects that it refers to are valid, and the last attempts succeeded."""
     delivered: int = 0
-    """How many messages, Jobs and cordons it has made."""
+    """How many messages, Jobs and cordons the handler has delivered."""
     failed: int = 0
     """How many attempts have failed."""
     dropped: int = 0
-    """How many of them it has given up."""
+    """How many messages, Jobs and cordons the handler has given up on."""
     waiting: int = 0
-    """On how many nodes changes wait for another attempt."""
+    """How many nodes have changes that wait for another attempt."""
     last_error: str = ""
-    """Why it is not ready."""
+    """Why the handler is not ready."""
     last_dropped: str | None = None
-    """What it gave up last, and why."""
+    """What the handler last gave up on, and why."""
     last_dropped_time: Time | None = None
-    """When that was."""
+    """When the handler last gave up on a change."""
     test: HandlerTest | None = None
-    """The last sample that was asked for."""
+    """The last test that was requested, and its results."""
 
     @property
     def ready(self) -> Condition | None:
-        return next((each for each in self.conditions if each.type == ConditionType.READY), None)
+        for condition in self.conditions:
+            if condition.type == ConditionType.READY:
+                return condition
+        return None
 
 
 class DeviceHandler(Model):
-    """What to do when hardware changes. It is read only in devledger's own namespace."""
+    """A reaction to hardware changes. Only handlers in devledger's own namespace take effect."""
 
     model_config = ConfigDict(  # The name is a label's value on its Jobs and cordons.
-        json_schema_extra=rules(("size(self.metadata.name) <= 63", "a handler's name may have 63 characters"))
+        json_schema_extra=cel_rules(("size(self.metadata.name) <= 63", "a handler's name may have 63 characters"))
     )
 
     metadata: Metadata
     spec: HandlerSpec
-    """Which changes, and what to do. Whoever can write it can run the namespace's CronJobs on any node."""
+    """Which changes to react to, and how. Anyone who can write it can run the namespace's CronJobs on any node."""
     status: HandlerStatus = Field(default_factory=HandlerStatus)
-    """How that has gone."""
+    """How the handler's deliveries have gone."""

@@ -1,4 +1,4 @@
-"""The custom resources that say what there is, who holds it, and who did."""
+"""The custom resources for which devices a node has, which pods hold them, and which pods held them before."""
 
 from pydantic import Field
 
@@ -13,9 +13,9 @@ class DeviceInventory(Model):
 
     metadata: Metadata
     spec: InventorySpec = Field(default_factory=InventorySpec)
-    """What to serve, name, ignore and expect. Whoever can write it can give the node's devices to pods."""
+    """Which devices to serve, name, ignore and expect. Anyone who can write it can give the node's devices to pods."""
     status: InventoryStatus = Field(default_factory=InventoryStatus)
-    """What the node's agent sees, and what the operator concludes."""
+    """What the node's agent observes, and what the operator concludes from that."""
 
 
 class DeviceProfile(Model):
@@ -23,9 +23,9 @@ class DeviceProfile(Model):
 
     metadata: Metadata
     spec: ProfileSpec = Field(default_factory=ProfileSpec)
-    """What to serve, name, ignore and expect. Whoever can write it can give the nodes' devices to pods."""
+    """Which devices to serve, name, ignore and expect. Anyone who can write it can give the nodes' devices to pods."""
     status: ProfileStatus = Field(default_factory=ProfileStatus)
-    """What has come of it on the nodes."""
+    """How far the matching nodes have applied the profile."""
 
 
 class Phase(OpenEnum):
@@ -46,48 +46,50 @@ class BindingSpec(Model):
 
 class BoundDevice(HeldDevice):
     resource: str
-    """The resource, or the DRA driver."""
+    """The name of the device's resource, or of its DRA driver."""
     claim: str | None = None
-    """The ResourceClaim that it comes from."""
+    """The ResourceClaim that the device comes from."""
     containers: list[str] = Field(default_factory=list)
-    """The containers that have it."""
+    """The containers that have the device."""
 
 
 class BindingStatus(Model):
     phase: Phase
-    """`Pending`: a pinned pod waits. `Bound`: it has its devices. `Degraded`: see `reason`. `Released`: it ended."""
+    """`Pending` means that a pinned pod waits for devices, and `Bound` that the pod has them. `Degraded` means that
+    something is wrong, which `reason` names. `Released` means that the pod has ended.
+    """
     reason: str | None = None
-    """Why the pod waits, or what is wrong."""
+    """Why the pod is waiting, or what is wrong with its devices."""
     message: str | None = None
-    """The reason in words."""
+    """A human-readable explanation of `reason`."""
     resources: str | None = None
     """The resources that the pod has or waits for, joined with commas."""
     device_ids: str | None = None
     """The devices' IDs, joined with commas."""
     pin: PinVerdict | None = None
-    """Whether the devices keep the pod's pin. Absent without a pin."""
+    """Whether the devices satisfy the pod's pin. It is absent if the pod has no pin."""
     bound_at: Time | None = None
     """When the pod got its devices."""
     released_at: Time | None = None
     """When the pod ended."""
     release_estimated: bool = False
-    """`releasedAt` is when the end was noticed. The pod may have ended earlier."""
+    """If true, `releasedAt` is when the pod's end was noticed. The pod may have ended earlier."""
     outcome: str | None = None
-    """How the pod ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`."""
+    """A human-readable description of how the pod ended. Programs should read `endedBy`, `failed` and `exitCode`."""
     ended_by: EndedBy | None = None
     """Who ended the pod: the workload itself, a user or controller that deleted it, the cluster, or the node."""
     failed: bool = False
     """Whether the workload failed."""
     exit_code: int | None = None
-    """The exit code of the last run, of a container with a device, that ended by itself."""
+    """The exit code of the last run that ended by itself, among the containers that have a device."""
     restarts: int = 0
-    """How often the kubelet has restarted the containers that have devices."""
+    """How many times the kubelet has restarted the containers that have devices."""
     paths: str | None = None
     """The devices' files on the host, joined with commas."""
     omitted: int = 0
-    """How many further kubelet IDs the pod has, which `devices` has no room for."""
+    """How many of the pod's kubelet IDs are left out of `devices` for lack of space."""
     devices: list[BoundDevice] = Field(default_factory=list)
-    """What the kubelet gave the pod."""
+    """The devices that the kubelet gave the pod."""
 
 
 class DeviceBinding(Model):
@@ -95,31 +97,33 @@ class DeviceBinding(Model):
 
     metadata: Metadata
     spec: BindingSpec
-    """The pod."""
+    """Identifies the pod and its node."""
     status: BindingStatus
-    """Its devices, and how they are doing."""
+    """The pod's devices and their health."""
 
 
 class PastHold(Assignment):
     sequence: int | None = None
-    """Rises by one with each added or corrected hold, and by two past a loss. The oldest stored holds have none."""
+    """A number that increases by one with each added or corrected hold, and by two where holds were lost. The oldest
+    stored holds have none.
+    """
 
 
 class DeviceHistory(Model):
-    """What ran on the devices of one node, kept after the pods are gone. It is named after the node."""
+    """The pods that have held one node's devices, kept after they are gone. It is named after the node."""
 
     metadata: Metadata
     holds: list[PastHold] = Field(default_factory=list)
     """The node's last 500 ended holds, oldest first."""
     count: int | None = None
-    """How many holds it has."""
+    """The number of entries in `holds`."""
     sequence: int | None = None
-    """The highest `sequence` that a hold has had."""
+    """The highest `sequence` that any hold has had."""
     changes: list[Change] = Field(default_factory=list)
-    """The node's last hardware changes, oldest first."""
+    """The node's most recent hardware changes, oldest first."""
     copied_labels: list[str] = Field(default_factory=list)
-    """The keys of the pods' labels that new holds keep."""
+    """The keys of the pod labels that are copied into new holds."""
     complete_since: Time | None = None
     """Every hold that ended after this time is listed. Earlier ones may be missing."""
     node_gone_at: Time | None = None
-    """When the operator found the node gone. It deletes the history 30 days later."""
+    """When the operator noticed that the Node was gone. It deletes the history 30 days later."""

@@ -1,5 +1,6 @@
-"""How large things may get. docs/reference/limits.md says what happens past each."""
+"""The size limits. docs/reference/limits.md says what happens when each is exceeded."""
 
+# Devices and pins.
 DEVICES_PER_NODE = 1024
 REPLICAS_PER_DEVICE = 10_000
 # The kubelet reads a plugin's list as one gRPC message of at most 4 MiB.
@@ -10,14 +11,17 @@ PIN_LENGTH = 16_384
 SELECTOR_LENGTH = 1024
 SELECTOR_TERMS = 16
 DEVICES_PER_CLAIM = 32
+
+# Files that the command line reads.
 SPEC_FILE_BYTES = 4 * 2**20
 DUMP_FILE_BYTES = 256 * 2**20
 SPEC_FILE_VALUES = 200_000
-DUMP_FILE_VALUES = 20_000_000  # The densest real dump of that size has half as many.
+DUMP_FILE_VALUES = 20_000_000  # The densest real dump of the maximum size has half as many values.
 FILE_DEPTH = 100
 ALIAS_BYTES = 16 * 2**20
 GDP_SETTINGS = 1000
 
+# How much an inventory, a history and the agent keep.
 OPAQUE_IDS_LISTED = 64
 ENDED_ASSIGNMENTS = 200
 # A plugin that counts memory gives one container thousands of IDs, and an inventory may have 1.5 MiB.

@@ -1,11 +1,12 @@
-"""From the profiles that match a node, and its inventory's own spec, to the spec in force."""
+"""Merges the profiles that match a node with its inventory's own spec, which gives the spec in force."""
 
 from collections.abc import Iterable, Mapping
+from operator import itemgetter
 
 from pydantic import Field
 
 from devledger.api import durations
-from devledger.api.model import Model
+from devledger.api.model import Json, Model
 from devledger.api.selectors import has_labels
 from devledger.api.spec import (
     DEFAULT_FINGERPRINT_PERIOD,
@@ -18,7 +19,7 @@ from devledger.api.spec import (
 
 
 class EffectiveSpec(Model):
-    """Like a spec, but without its limits on lengths, which several merged specs may pass together."""
+    """The spec in force on a node. It has no limits on lengths, because merged specs may exceed them together."""
 
     ignore: list[str] = Field(default_factory=list)
     fingerprint_period: str = DEFAULT_FINGERPRINT_PERIOD
@@ -36,32 +37,57 @@ class EffectiveSpec(Model):
 
 
 def overlay(*layers: OnChange | None) -> OnChange | None:
-    """One `onChange` in which each field comes from the last layer that sets it."""
-    fields = {name: value for layer in layers if layer for name, value in layer.to_json().items()}
+    """Merges several `onChange` settings. Each field comes from the last layer that sets it."""
+    fields: Json = {}
+    for layer in layers:
+        if layer is not None:
+            fields.update(layer.to_json())
     return OnChange.model_validate(fields) if fields else None
 
 
 def matching(profiles: Mapping[str, ProfileSpec], labels: Mapping[str, str]) -> dict[str, ProfileSpec]:
+    """Returns the profiles whose `nodeSelector` matches a node's labels."""
     return {name: spec for name, spec in profiles.items() if has_labels(labels, spec.node_selector)}
 
 
 def merge(own: InventorySpec, profiles: Iterable[tuple[str, InventorySpec]] = ()) -> EffectiveSpec:
-    """`ignore` and `expect` add up, a later resource replaces one of the same name, and a later scalar wins."""
-    ordered = sorted(profiles, key=lambda profile: profile[0])
-    layers = [*((f"DeviceProfile/{name}: ", spec) for name, spec in ordered), ("", own)]
-    specs = [spec for _, spec in layers]
-    periods = [spec.fingerprint_period for spec in specs if spec.fingerprint_period]
+    """Applies the profiles in name order, and then the inventory's own spec.
+
+    `ignore` and `expect` accumulate. A later resource replaces one of the same name, and a later scalar wins.
+    """
+    profile_names = []
+    layers = []
+    for name, spec in sorted(profiles, key=itemgetter(0)):
+        profile_names.append(name)
+        layers.append((f"DeviceProfile/{name}: ", spec))
+    layers.append(("", own))
+
+    ignore: list[str] = []
+    expect: list[Expectation] = []
+    resources: dict[str, ResourceSpec] = {}
+    origins: dict[str, str] = {}
+    on_change_layers = []
+    fingerprint_period = DEFAULT_FINGERPRINT_PERIOD
+    node_labels = False
+    for origin_prefix, spec in layers:
+        ignore.extend(spec.ignore)
+        expect.extend(spec.expect)
+        on_change_layers.append(spec.on_change)
+        for position, resource in enumerate(spec.resources):
+            resources[resource.name] = resource
+            origins[resource.name] = f"{origin_prefix}resources[{position}]"
+        if spec.fingerprint_period:
+            fingerprint_period = spec.fingerprint_period
+        if spec.node_labels is not None:
+            node_labels = spec.node_labels
+
     return EffectiveSpec(
-        ignore=list(dict.fromkeys(entry for spec in specs for entry in spec.ignore)),
-        fingerprint_period=periods[-1] if periods else DEFAULT_FINGERPRINT_PERIOD,
-        resources=list({resource.name: resource for spec in specs for resource in spec.resources}.values()),
-        expect=[expectation for spec in specs for expectation in spec.expect],
-        on_change=overlay(*(spec.on_change for spec in specs)),
-        node_labels=next((spec.node_labels for spec in reversed(specs) if spec.node_labels is not None), False),
-        profiles=[name for name, _ in ordered],
-        origins={
-            resource.name: f"{prefix}resources[{position}]"
-            for prefix, spec in layers
-            for position, resource in enumerate(spec.resources)
-        },
+        ignore=list(dict.fromkeys(ignore)),  # Removes duplicates and keeps the order.
+        fingerprint_period=fingerprint_period,
+        resources=list(resources.values()),
+        expect=expect,
+        on_change=overlay(*on_change_layers),
+        node_labels=node_labels,
+        profiles=profile_names,
+        origins=origins,
     )

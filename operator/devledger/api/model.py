@@ -1,4 +1,4 @@
-"""The base of every model: Kubernetes' spelling of field names, and its form of time."""
+"""The base class of every model. It gives fields Kubernetes' camelCase names, and times Kubernetes' format."""
 
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -19,18 +19,19 @@ from pydantic import (
 )
 
 Json = dict[str, Any]
-"""An object as it is on the wire. Only the modules at the edge hold one."""
+"""An unparsed JSON object. Only modules that talk to the outside handle these, and the rest use models."""
 
 _INITIALISMS = {"id": "ID", "ids": "IDs", "uid": "UID", "mib": "MiB"}
 
 
-def _wire_name(name: str) -> str:
+def _to_json_name(name: str) -> str:
+    """Converts a field's Python name to its JSON name, for example `pod_uid` to `podUID`."""
     first, *rest = name.split("_")
     return first + "".join(_INITIALISMS.get(word, word.capitalize()) for word in rest)
 
 
 def now() -> datetime:
-    """The present, in the whole seconds that Kubernetes stores."""
+    """Returns the current time without fractions of a second, which Kubernetes does not store."""
     return datetime.now(UTC).replace(microsecond=0)
 
 
@@ -40,7 +41,7 @@ def format_time(moment: datetime) -> str:
 
 
 def lease_time() -> str:
-    """The present as a Lease wants it, with exactly six decimals."""
+    """Returns the current time as a Lease's MicroTime, which must have exactly six decimals."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
@@ -52,37 +53,42 @@ Time = Annotated[
 
 
 class OpenEnum(StrEnum):
-    """A value that only a later release knows is kept as it is, and equals no member."""
+    """An enum that tolerates a value from a later release. Such a value is kept as it is, and equals no member."""
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
         if not isinstance(value, str):
             return None
         unknown = str.__new__(cls, value)
-        unknown._name_ = unknown._value_ = value
+        unknown._name_ = value
+        unknown._value_ = value
         return unknown
 
 
 def read_back(spec: Any) -> WrapValidator:
-    """For an optional part of a spec where a status repeats it: skips unknown fields, and drops an unknown value."""
+    """Builds a lenient validator for an optional part of a spec that a status repeats.
 
-    def tolerate(value: object, strictly: ValidatorFunctionWrapHandler) -> object:
+    A spec rejects unknown fields, but a status may have been written by a later release. The validator skips unknown
+    fields, and gives None if the value is still invalid.
+    """
+
+    def validate_leniently(value: object, validate_strictly: ValidatorFunctionWrapHandler) -> object:
         try:
-            return strictly(value)
+            return validate_strictly(value)
         except ValidationError:
             try:
                 return TypeAdapter(spec).validate_python(value, extra="ignore")
             except ValidationError:
                 return None
 
-    return WrapValidator(tolerate)
+    return WrapValidator(validate_leniently)
 
 
 class Model(BaseModel):
     """An immutable value. Unknown fields are skipped, so that an object of a later release can be read."""
 
     model_config = ConfigDict(
-        alias_generator=_wire_name,
+        alias_generator=_to_json_name,
         validate_by_name=True,
         serialize_by_alias=True,
         use_attribute_docstrings=True,
@@ -91,7 +97,7 @@ class Model(BaseModel):
     )
 
     def to_json(self) -> Json:
-        """The wire form, in which a field that is unknown, empty or at its default is left out."""
+        """Returns the JSON form for the API server. Fields that are at their default are left out."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def replace(self, **changes: object) -> Self:

@@ -34,7 +34,7 @@ PIN_ANNOTATIONS = (
 # On a pinned pod whose limits the webhook has turned into a claim.
 CLAIMED_ANNOTATION = f"{GROUP}/claimed"
 POD_ANNOTATIONS = (*PIN_ANNOTATIONS, CLAIMED_ANNOTATION)
-# On an agent's Lease, with the API server's words, for as long as it refuses the inventory's status.
+# On an agent's Lease, with the API server's error message, for as long as it refuses the inventory's status.
 UNWRITTEN_ANNOTATION = f"{GROUP}/status-not-written"
 PINNED_LABEL = f"{GROUP}/pinned"
 SCHEDULING_GATE = f"{GROUP}/pin"
@@ -54,36 +54,38 @@ _LABEL_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 
 
 def clean(text: str) -> str:
-    """`text` with only the characters that an ID may have."""
+    """Replaces each character that a device ID may not have with an underscore."""
     return re.sub(r"[^A-Za-z0-9._-]", "_", text)
 
 
 def with_hash(start: str, whole: str, length: int = MAX_NAME_LENGTH) -> str:
-    """As much of `start` as fits in `length` beside a hash that tells `whole` from any other text."""
+    """Builds a unique name of at most `length` characters: as much of `start` as fits, and a hash of `whole`."""
     digest = hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:10]
     return f"{start[: length - len(digest) - 1]}-{digest}".lstrip("._-")
 
 
 def device_label(device_id: str) -> str:
-    """The label key that selects the bindings of a device."""
-    valid = _LABEL_NAME.fullmatch(device_id)
-    return DEVICE_LABEL_PREFIX + (device_id if valid else with_hash(clean(device_id), device_id))
+    """Returns the label key that selects the bindings of a device."""
+    if _LABEL_NAME.fullmatch(device_id):
+        return DEVICE_LABEL_PREFIX + device_id
+    return DEVICE_LABEL_PREFIX + with_hash(clean(device_id), device_id)
 
 
-def _variable(resource: str, what: str) -> str:
-    return f"DEVLEDGER_{re.sub(r'[^A-Za-z0-9]', '_', resource).upper()}_{what}"
+def _build_variable_name(resource: str, suffix: str) -> str:
+    return f"DEVLEDGER_{re.sub(r'[^A-Za-z0-9]', '_', resource).upper()}_{suffix}"
 
 
 def ids_variable(resource: str) -> str:
-    """The variable in which a served container finds its device IDs."""
-    return _variable(resource, "IDS")
+    """Returns the environment variable in which a served container finds its device IDs."""
+    return _build_variable_name(resource, "IDS")
 
 
 def memory_variable(resource: str) -> str:
-    """The variable in which a container finds its share of each device's memory."""
-    return _variable(resource, "MEMORY_MIB")
+    """Returns the environment variable in which a container finds its share of each device's memory."""
+    return _build_variable_name(resource, "MEMORY_MIB")
 
 
 def is_extended_resource(name: str) -> bool:
+    """Whether the resource's name has a domain, other than kubernetes.io and its subdomains."""
     domain, slash, _ = name.partition("/")
     return bool(slash) and not f".{domain}".endswith(".kubernetes.io")

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class ConditionType(StrEnum):
-    READY = "Ready"  # True: the agent is alive, every source answers, and the whole spec is in force.
+    READY = "Ready"  # True: the agent is alive, every source answers, and all of the spec is in force.
     AS_EXPECTED = "AsExpected"  # True: the node has as many healthy devices as `expect` asks for.
 
 
@@ -25,7 +25,7 @@ class InventoryReason(StrEnum):
 
 
 class DegradedReason(StrEnum):
-    """Why a binding is `Degraded`, gravest first."""
+    """Why a binding is `Degraded`, from the most severe reason to the least."""
 
     WRONG_DEVICE = "WrongDevice"
     DOUBLE_ALLOCATED = "DoubleAllocated"
@@ -38,7 +38,7 @@ class DegradedReason(StrEnum):
 
 
 class Waiting(StrEnum):
-    """Why a binding is `Pending`. Of the first eight, the binding shows the latest that any node gives."""
+    """Why a binding is `Pending`. If nodes give several of the first eight, the one listed last is shown."""
 
     CARD_UUID_MISMATCH = "CardUuidMismatch"
     CARD_TYPE_MISMATCH = "CardTypeMismatch"

@@ -63,33 +63,37 @@ class ChangeType(OpenEnum):
 
 class Source(Model):
     name: str
-    """A kind of group, like `usb`; `checkpoint`, `podResources`, `devicePlugin`, `dra`, `draDriver` or `state`."""
+    """The source's name. It is a kind of group, such as `usb`, or one of `checkpoint`, `podResources`, `devicePlugin`,
+    `dra`, `draDriver` and `state`.
+    """
     state: SourceState
-    """`Absent` is normal where the node has no such thing. While `Failed`, the last good answer stands."""
+    """Whether the source works. `Absent` is normal on a node that does not have it. While it is `Failed`, its last good
+    result is used.
+    """
     message: str = ""
     """What failed, and what to do."""
 
 
 class Problem(Model):
     reason: str
-    """What kind of problem it is. `InvalidSpec`, `TooManyDevices` and `StatusTooLarge` make the inventory not ready."""
+    """The kind of problem. `InvalidSpec`, `TooManyDevices` and `StatusTooLarge` make the inventory not ready."""
     field: str | None = None
-    """The field of the spec that it concerns."""
+    """The field of the spec that the problem concerns."""
     resource: str | None = None
-    """The resource that it concerns, for a problem of serving through DRA."""
+    """The resource that the problem concerns, if it is about serving through DRA."""
     message: str
     """What is wrong, and what to do."""
 
 
 class ResourceStatus(Model):
     name: str
-    """The name under which pods ask for it, or the name of a DRA driver."""
+    """The name under which pods ask for the resource, or the name of a DRA driver."""
     served_by: ServedBy
-    """Who hands out its devices."""
+    """Whether devledger or another plugin hands out the resource's devices."""
     via: Via | None = None
-    """How devledger serves it. Absent for the device plugin."""
+    """How devledger serves the resource. It is absent if devledger serves it as a device plugin."""
     share_memory: bool = False
-    """Whether pods may share a device by `devledger.io/memory`."""
+    """Whether pods may share a device by asking for `devledger.io/memory`."""
     capacity: int | None = None
     """How many healthy replicas the kubelet is offered."""
     allocated: int | None = None
@@ -99,127 +103,133 @@ class ResourceStatus(Model):
     allow_exclusive: bool = False
     """Whether a pod may have a shared device to itself."""
     on_change: Annotated[OnChange | None, read_back(OnChange)] = None
-    """The resource's own `onChange`."""
+    """The `onChange` that is set on this resource itself."""
 
 
 class DeviceGroup(Model):
     vendor: str | None = None
-    """The maker."""
+    """The manufacturer."""
     type: str | None = None
     """The kind of device, like `gpu`, `mig` or `usb`."""
     model: str | None = None
-    """The model's name."""
+    """The model name."""
     count: int
-    """How many such devices the node has, ignored ones aside."""
+    """How many such devices the node has, not counting ignored ones."""
     healthy: int
-    """How many of them are healthy."""
+    """How many of these devices are healthy."""
 
 
 class CordonNote(Model):
     name: str
-    """The DeviceCordon."""
+    """The name of the DeviceCordon."""
     reason: str = ""
-    """Why it was made."""
+    """Why the device was cordoned."""
     by: str = ""
-    """Who asked for it."""
+    """Who asked for the cordon."""
     since: Time | None = None
-    """When it was made."""
+    """When the cordon was created."""
     hardware_id: str | None = None
-    """The device that it was made for."""
+    """The `hardwareID` of the device that the cordon was created for."""
 
 
 class Device(Model):
     id: str
-    """Names the physical device. It is unique in its resource on its node."""
+    """The name of the physical device. It is unique within its resource on its node."""
     hardware_id: str | None = None
     """Identifies the physical device, under any name and, if it has a UUID or a serial number, on any node."""
     source: str
-    """The entry of `sources` that found it, or `kubelet` where only another plugin or a DRA driver reports it."""
+    """The entry of `sources` that found the device, or `kubelet` if only another plugin or a DRA driver reports it."""
     resource: str | None = None
-    """The resource under which pods get it."""
+    """The resource under which pods get the device."""
     vendor: str | None = None
-    """The maker."""
+    """The manufacturer."""
     type: str | None = None
     """The kind of device, like `gpu`, `mig` or `usb`."""
     model: str | None = None
-    """The model's name."""
+    """The model name."""
     serial: str | None = None
     """The serial number."""
     index: int | None = None
-    """NVML's index, or the digits that end the file's name. A topology refers to devices by it."""
+    """NVML's index of the device, or the digits at the end of its file name. A topology refers to devices by this
+    index.
+    """
     minor: int | None = None
     """A GPU's minor number: the N of `/dev/nvidiaN`."""
     health: Health
     """Whether the device works."""
     reason: str | None = None
-    """Why it is not `Healthy`."""
+    """Why the device is not `Healthy`."""
     message: str | None = None
-    """The reason in words."""
+    """A human-readable explanation of `reason`."""
     stale: bool = False
-    """The source has failed, and this is its last good answer."""
+    """If true, the device's source has failed, and this row is its last good result."""
     paths: list[str] = Field(default_factory=list)
     """The device's own files on the host."""
     port: str | None = None
     """The USB port."""
     pci_bus_id: str | None = None
-    """The PCI address, as sysfs spells it."""
+    """The PCI address, written as in sysfs."""
     numa_node: int | None = None
-    """The NUMA node that it is attached to."""
+    """The NUMA node that the device is attached to."""
     attributes: Attributes = Field(default_factory=dict)
-    """Further stable facts. A name ends in its unit."""
+    """Additional properties that do not change in normal use. A name ends in the unit of its value."""
     ignored: bool = False
-    """Whether `ignore` matches it."""
+    """Whether the spec's `ignore` matches the device."""
     replicas: int | None = None
-    """How many holders may share it, where that is more than one."""
+    """How many holders may share the device. It is absent if only one may hold it."""
     parent: str | None = None
-    """The ID of the GPU of a MIG device or a partition, or of an SR-IOV function's physical one."""
+    """For a MIG device or a partition, the ID of its GPU. For an SR-IOV virtual function, the ID of its physical
+    function.
+    """
     group_id: int | None = None
-    """The group that owns its file. A pod without root needs it in `supplementalGroups`."""
+    """The group that owns the device's file. A pod that does not run as root needs it in `supplementalGroups`."""
     mode: str | None = None
-    """The permissions of its file, in octal."""
+    """The permissions of the device's file, in octal."""
     withheld: bool = False
-    """A served device that takes no new holders for now: in MIG mode, held under an earlier spec, or a second ID."""
+    """If true, the device is served but takes no new holders at present. It is in MIG mode, is held under an earlier
+    spec, or is a second ID of the same device.
+    """
     missing_since: Time | None = None
-    """When it vanished. It stays listed for a day after that, and for as long as a pod holds it."""
+    """When the device vanished. It stays listed for a day after that, and for as long as a pod holds it."""
     same_as: list[str] = Field(default_factory=list)
-    """The rows of other resources that are this very device, each as `RESOURCE=ID`."""
+    """The rows in other resources that are the same physical device, each as `RESOURCE=ID`."""
     abridged: bool = False
-    """Some of its attributes are left out, so that the status can be written."""
+    """If true, some attributes are left out to keep the status small enough to be written."""
     given_by: GivenBy | None = None
-    """How a container gets a served NVIDIA GPU with its driver. Any way but `CDI` is a fallback."""
+    """How a container gets a served NVIDIA GPU and its driver. Any value other than `CDI` is a fallback."""
     pod_needs: str | None = None
-    """What a pod must have for that to work."""
+    """What a pod must have for the method in `givenBy` to work."""
     cordoned: bool = False
-    """A DeviceCordon keeps it out of service. It stays listed, also once it is pulled."""
+    """If true, a DeviceCordon keeps the device out of service. It stays listed even after it is physically removed."""
     cordon: CordonNote | None = None
-    """The oldest of its cordons."""
+    """The oldest of the device's cordons."""
 
 
 class HeldDevice(Model):
     id: str
-    """The physical device. It repeats `kubeletID` where that cannot be resolved."""
+    """The ID of the physical device. It repeats `kubeletID` if that cannot be resolved to a device."""
     hardware_id: str | None = None
     """The `hardwareID` of the device's row. Absent where the device has no row, and in holds from before 0.2.0."""
     kubelet_id: str
-    """The plugin's own string for it."""
+    """The ID under which the plugin offers the device to the kubelet."""
     model: str | None = None
-    """The model's name."""
+    """The model name."""
     serial: str | None = None
     """The serial number."""
     health: Health | None = None
-    """Whether it works, or did when the pod ended."""
+    """Whether the device works. For an ended pod, it is the health at the time that the pod ended."""
     paths: list[str] = Field(default_factory=list)
-    """Its files on the host, where they can be tied to this one device."""
+    """The files on the host that can be attributed to this device alone."""
     numa_node: int | None = None
-    """The NUMA node that it is attached to."""
+    """The NUMA node that the device is attached to."""
     parent: str | None = None
-    """The ID of a MIG device's GPU."""
+    """For a MIG device, the ID of its GPU."""
     memory_mib: int | None = None
-    """The container's share of the device's memory, where it has only a share."""
+    """The container's share of the device's memory. It is absent unless the container has only a share."""
     device_memory_mib: int | None = None
-    """Beside a share, all the memory that the device has."""
+    """The device's total memory. It is set only together with `memoryMiB`."""
     unknown: bool = False
-    """`kubeletID` is a placeholder, and nothing tells which device it stands for. `id` is then `unknown`."""
+    """If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is `unknown`."""
 
 
 class Assignment(Model):
@@ -230,54 +240,59 @@ class Assignment(Model):
     pod_uid: str
     """The pod's UID."""
     container: str
-    """The container's name. Empty for a claim that no container uses."""
+    """The container's name. It is empty for a claim that no container uses."""
     resource: str
-    """The resource, or the DRA driver if that is not devledger."""
+    """The name of the resource, or of the DRA driver if that is not devledger."""
     claim: str | None = None
     """The ResourceClaim that the devices come from."""
     devices: list[HeldDevice]
-    """What the kubelet gave the container."""
+    """The devices that the kubelet gave the container."""
     started_at: Time
-    """When the kubelet gave them."""
+    """When the kubelet allocated the devices."""
     ended_at: Time | None = None
     """When the pod ended."""
     pin: PinVerdict | None = None
-    """Whether the devices keep the pod's pin."""
+    """Whether the devices satisfy the pod's pin."""
     exclusive: bool = False
-    """Whether the pod asked not to share them."""
+    """Whether the pod asked not to share the devices."""
     reason: str | None = None
-    """What is wrong with it, as its binding shows it."""
+    """What is wrong with the assignment. The pod's DeviceBinding shows this reason."""
     message: str | None = None
-    """The reason in words."""
+    """A human-readable explanation of `reason`."""
     other_reasons: list[str] = Field(default_factory=list)
-    """What else is wrong with it, gravest first."""
+    """What else is wrong with the assignment, the most severe first."""
     owner: str | None = None
     """The pod's controller, as KIND/NAME."""
     outcome: str | None = None
-    """How the hold ended, in words for people. Programs read `endedBy`, `failed` and `exitCode`."""
+    """A human-readable description of how the hold ended. Programs should read `endedBy`, `failed` and `exitCode`."""
     ended_by: EndedBy | None = None
     """Who ended the hold: the workload itself, a user or controller that deleted the pod, the cluster, or the node."""
     failed: bool = False
-    """Whether the workload failed. A pod that the cluster evicted or refused, or that went with its node, did not."""
+    """Whether the workload failed. It is false for a pod that the cluster evicted or refused, or that was lost with its
+    node.
+    """
     exit_code: int | None = None
     """The exit code of the container's last run that ended by itself. A running hold has one after a restart."""
     restarts: int = 0
-    """How often the kubelet has restarted the container in place."""
+    """How many times the kubelet has restarted the container in place."""
     labels: dict[str, str] = Field(default_factory=dict)
-    """Those of the pod's labels that `--copy-label` names."""
+    """The pod labels that `--copy-label` names."""
     pod_created_at: Time | None = None
-    """When the pod was made, by the API server's clock."""
+    """When the pod was created, by the API server's clock."""
     start_estimated: bool = False
-    """`startedAt` is when the agent noticed. The hold may have begun earlier."""
+    """If true, `startedAt` is when the agent noticed the hold. It may have begun earlier."""
     end_estimated: bool = False
-    """`endedAt` is only a bound: the earliest possible end for `NodeLost`, and otherwise the latest."""
+    """If true, `endedAt` is only a bound: the earliest possible end for `NodeLost`, and otherwise the latest."""
     omitted: int = 0
-    """How many further kubelet IDs the container has, which `devices` has no room for."""
+    """How many of the container's kubelet IDs are left out of `devices` for lack of space."""
     omitted_devices: dict[str, int] = Field(default_factory=dict)
-    """By device, how many of those are its replicas. IDs that resolve to no listed device are only counted."""
+    """For each device, how many of the omitted IDs are its replicas. An ID that resolves to no listed device is counted
+    only in `omitted`.
+    """
 
     @property
     def reasons(self) -> list[str]:
+        """Everything that is wrong with the assignment, the most severe first."""
         return [self.reason, *self.other_reasons] if self.reason else []
 
     @property
@@ -287,15 +302,15 @@ class Assignment(Model):
 
     @property
     def replicas(self) -> Counter[str]:
-        """How many replicas it has of each known device, omitted ones included."""
+        """How many replicas of each known device the container has, including omitted ones."""
         return Counter(device.id for device in self.devices if not device.unknown) + Counter(self.omitted_devices)
 
 
 class Change(Model):
     sequence: int
-    """Rises by one with each change."""
+    """A number that increases by one with each change."""
     time: Time
-    """When the agent saw it."""
+    """When the agent noticed the change."""
     type: ChangeType
     """What happened."""
     device: str
@@ -303,34 +318,37 @@ class Change(Model):
     hardware_id: str | None = None
     """The device's `hardwareID`."""
     replaced: str | None = None
-    """For `DeviceReplaced`, the ID of the device that has left."""
+    """For `DeviceReplaced`, the ID of the device that was removed."""
     replaced_hardware_id: str | None = None
-    """For `DeviceReplaced`, the `hardwareID` of the device that has left."""
+    """For `DeviceReplaced`, the `hardwareID` of the device that was removed."""
     resource: str | None = None
     """The device's resource."""
     model: str | None = None
     """The device's model."""
     holders: list[str] = Field(default_factory=list)
-    """The pods that held it then, each as NAMESPACE/NAME."""
+    """The pods that held the device at that time, each as NAMESPACE/NAME."""
     message: str
-    """The change in words."""
+    """A human-readable description of the change."""
     lost: int = 0
-    """This entry stands for so many changes that were dropped before the operator had handled them."""
+    """If set, this entry stands for that many changes that were dropped before the operator had handled them."""
 
 
 class Summary(Model):
     devices: int
-    """How many devices are listed, ignored ones aside."""
+    """How many devices are listed, not counting ignored ones."""
     healthy: int
-    """How many of them are healthy."""
+    """How many of the counted devices are healthy."""
     in_use: int
-    """How many devices a running pod holds."""
+    """How many devices are held by running pods."""
     ignored: int
     """How many devices are ignored."""
 
 
-def _known_fields(expectation: object) -> Expectation:
-    """Without a later release's condition it counts more devices, never fewer, and so taints no sound node."""
+def _parse_expectation_leniently(expectation: object) -> Expectation:
+    """Skips the fields of a later release.
+
+    Without such a field an expectation counts more devices, never fewer, so it cannot taint a healthy node.
+    """
     return Expectation.model_validate(expectation, extra="ignore")
 
 
@@ -340,83 +358,88 @@ class AgentStatus(Model):
     profiles: list[str] = Field(default_factory=list)
     """The DeviceProfiles that apply, in the order in which they are merged."""
     profile_versions: dict[str, str] = Field(default_factory=dict)
-    """For each of `profiles`, the one that the agent has read, as `UID/GENERATION`."""
+    """For each entry of `profiles`, the version that the agent has read, as `UID/GENERATION`."""
     fingerprint: str | None = None
     """A hash of the devices' identity, health and stable attributes."""
     summary: Summary | None = None
     """The counts that `kubectl get` shows."""
     sources: list[Source] = Field(default_factory=list)
-    """Where the agent looks, and how that went."""
+    """The sources that the agent reads, and whether each works."""
     problems: list[Problem] = Field(default_factory=list)
-    """What is wrong that only the node can tell."""
+    """The problems that only the node's agent can detect."""
     resources: list[ResourceStatus] = Field(default_factory=list)
-    """The node's resources, whoever serves them."""
+    """The node's resources, including those that other plugins serve."""
     groups: list[DeviceGroup] = Field(default_factory=list)
     """The devices, counted by vendor, type and model."""
     devices: list[Device] = Field(default_factory=list)
     """One row for each physical device in each resource."""
     detected: list[Device] = Field(default_factory=list)
-    """AMD's and Intel's GPUs and accelerators that are in no resource. They are in no count or fingerprint."""
+    """AMD and Intel GPUs and accelerators that belong to no resource. Counts and the fingerprint exclude them."""
     assignments: list[Assignment] = Field(default_factory=list)
-    """Who holds what. An ended assignment stays while its pod exists, up to the newest 200."""
+    """Which containers hold which devices. An ended assignment stays while its pod exists, up to the newest 200."""
     changes: list[Change] = Field(default_factory=list)
     """The last 20 changes of the fingerprint, and every earlier one that the operator has yet to handle."""
-    expect: list[Annotated[Expectation, BeforeValidator(_known_fields)]] = Field(default_factory=list)
-    """The expectations in force, those of profiles included."""
+    expect: list[Annotated[Expectation, BeforeValidator(_parse_expectation_leniently)]] = Field(default_factory=list)
+    """The expectations in force, including those from profiles."""
     on_change: Annotated[OnChange | None, read_back(OnChange)] = None
-    """The `onChange` in force."""
+    """The `onChange` in force after the profiles are merged."""
     node_labels: bool = False
-    """The `nodeLabels` in force."""
+    """The `nodeLabels` in force after the profiles are merged."""
 
 
 class Condition(Model):
     type: str
-    """`Ready` or `AsExpected`."""
+    """The condition's name, which is `Ready` or `AsExpected`."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str = ""
-    """Why, in one word."""
+    """A machine-readable cause of the condition's status, in one CamelCase word."""
     message: str = ""
-    """Why, in a sentence."""
+    """A human-readable explanation of `reason`."""
     observed_generation: int | None = None
-    """The generation of the spec that it speaks of."""
+    """The generation of the spec that this condition describes."""
     last_transition_time: Time | None = None
     """When `status` last changed."""
 
 
 class Reservation(Model):
     pod_uid: str
-    """The pod that the devices are kept for."""
+    """The UID of the pod that the devices are reserved for."""
     container: str
-    """The container that is to get them."""
+    """The container that will get the devices."""
     resource: str
-    """Their resource."""
+    """The resource that the devices belong to."""
     ids: list[str]
-    """The devices."""
+    """The IDs of the reserved devices."""
     exclusive: bool = False
-    """Whether the pod is to have them to itself."""
+    """Whether the pod will have the devices to itself."""
 
 
 class InventoryStatus(AgentStatus):
     conditions: list[Condition] = Field(default_factory=list)
-    """`Ready`: the agent reports, and the spec is in force. `AsExpected`: the node has what `expect` asks for."""
+    """`Ready` is true while the agent reports and the spec is in force. `AsExpected` is true while the node has the
+    devices that `expect` asks for.
+    """
     expected: str | None = None
     """How many of the devices that `expect` asks for are healthy, like `7/8`. Absent without `expect`."""
     handled_sequence: int | None = None
-    """The last entry of `changes` that the operator has acted on."""
+    """The `sequence` of the last entry of `changes` that the operator has acted on."""
     cursors: dict[str, int] = Field(default_factory=dict)
-    """For each reaction that is ahead of `handledSequence`, the last change that it has had."""
+    """For each reaction that is ahead of `handledSequence`, the `sequence` of the last change that it has handled."""
     reservations: list[Reservation] = Field(default_factory=list)
-    """Devices kept for pinned pods that are on their way to this node."""
+    """The devices that are reserved for pinned pods on their way to this node."""
     last_eviction_time: Time | None = None
     """Only objects stored before 0.2.0 have it. `evictedFor` tells when a pod was last evicted."""
     evicted_for: dict[str, Time] = Field(default_factory=dict)
-    """By resource, when a pod was last evicted here. The node counts against that budget alone."""
+    """For each resource, when a pod was last evicted from this node. The node counts only against the disruption budget
+    of that resource.
+    """
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)
 
     @property
     def why_unready(self) -> str | None:
+        """The reason of the `Ready` condition, or None if that is true or absent."""
         ready = self.condition(ConditionType.READY)
         return ready.reason if ready and ready.status != "True" else None
