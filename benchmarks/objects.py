@@ -5,7 +5,7 @@ import uuid
 
 from benchmarks.bare import Json
 from devledger.api import names
-from devledger.api.model import format_time, lease_time, now
+from devledger.api.model import format_lease_time_now, format_time, now
 from devledger.api.status import InventoryStatus
 from devledger.controller.inventories.plan import build_status_patch
 from devledger.reactions.facts import NodeFacts
@@ -149,4 +149,4 @@ def lease(node_object: Json) -> Json:
 
 
 def renewal() -> Json:
-    return {"renewTime": lease_time()}
+    return {"renewTime": format_lease_time_now()}

@@ -15,7 +15,7 @@ from devledger.api.model import Metadata, now
 from devledger.api.status import Assignment, EndedBy, HeldDevice
 from devledger.archive.store import rows, schema
 from devledger.archive.store.database import Database
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 
 NODES, CARDS = 256, 8
 HOLDS_A_YEAR = 10_000_000
@@ -63,7 +63,7 @@ def card(number: int) -> str:
 
 def _statements(count: int, numbers: str) -> Iterator[str]:
     """Of ten holds, one has four cards, one fails and one is a Deployment's. Each lasts up to two hours."""
-    start = f"{schema.seconds(END) - 7200} - ({count} - n) * {365 * 86400} / {HOLDS_A_YEAR}"
+    start = f"{schema.to_seconds(END) - 7200} - ({count} - n) * {365 * 86400} / {HOLDS_A_YEAR}"
     end = f"{start} + 60 + n * 7919 % 7140"
     job, node = _mixed(f"n / {PODS_A_JOB}"), f"{_mixed('n')} / {CARDS} % {NODES}"
     team = f"n / {PODS_A_JOB} % 47"
@@ -92,7 +92,7 @@ def _add_cards(connection: Connection) -> None:
         for each in every
     ]
     rows.insert(connection, schema.devices, cards)
-    rows.note_label_keys(connection, ["project"])
+    rows.add_label_keys(connection, ["project"])
 
 
 def fill(url: str, count: int) -> None:
@@ -146,4 +146,4 @@ def new_holds(node: int, first: int, count: int) -> list[Assignment]:
 
 
 def history(node: int, holds: list[Assignment]) -> DeviceHistory:
-    return extended(DeviceHistory(metadata=Metadata(name=f"gpu-node-{node}"), complete_since=END), holds)
+    return with_holds(DeviceHistory(metadata=Metadata(name=f"gpu-node-{node}"), complete_since=END), holds)

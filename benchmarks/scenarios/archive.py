@@ -22,10 +22,10 @@ from devledger.archive.store.database import Database
 from devledger.archive.store.devices import NodeDeviceRows
 from devledger.archive.store.store import Store
 from devledger.cluster import kinds
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
 from devledger.history.merge import build_records
-from devledger.history.trials import MOST_TRIALS
+from devledger.history.trials import MAX_TRIALS
 from devledger.sandbox.options import Options
 from tests.support.postgres import running_postgres
 
@@ -83,7 +83,7 @@ def _queries(large: Store, small: Store, holds: int) -> Iterator[Figure]:
 def _usage(store: Store, database: Database) -> Iterator[Figure]:
     start, end = _MONTH
     least, greatest = ("min", "max") if database.engine.name == "sqlite" else ("least", "greatest")
-    words = {"least": least, "greatest": greatest, "since": schema.seconds(start), "until": schema.seconds(end)}
+    words = {"least": least, "greatest": greatest, "since": schema.to_seconds(start), "until": schema.to_seconds(end)}
 
     def by_hand(query: str) -> dict[str, float]:
         with database.reading() as connection:
@@ -102,9 +102,9 @@ def _usage(store: Store, database: Database) -> Iterator[Figure]:
 def _bare_insert(database: Database, node: int, first: int, size: int) -> Callable[[], None]:
     """The driver's `executemany` of finished rows, into the same tables and indexes, and a commit."""
     name = f"gpu-node-{node}"
-    entries = [rows.Entry(record, first) for record in build_records(name, past.new_holds(node, first, size))]
+    entries = [rows.ArchivedRecord(record, first) for record in build_records(name, past.new_holds(node, first, size))]
     with database.reading() as reading:
-        new = rows.as_rows(entries, rows.next_id(reading, schema.holds), NodeDeviceRows(reading, name).row_ids)
+        new = rows.build_rows(entries, rows.next_id(reading, schema.holds), NodeDeviceRows(reading, name).row_ids)
     mark = "?" if database.engine.name == "sqlite" else "%s"
     batches = {
         f"INSERT INTO {table.name} VALUES ({', '.join([mark] * len(table.c))})": [
@@ -135,7 +135,7 @@ def _copying(store: Store, database: Database, holds: int) -> Iterator[Figure]:
         took = took_bare = 0.0
         # In long turns, so that each pays for its own checkpoints.
         for _ in range(_TURNS):
-            histories = [extended(histories[node], past.new_holds(node, next(numbers), size)) for node in nodes]
+            histories = [with_holds(histories[node], past.new_holds(node, next(numbers), size)) for node in nodes]
             took += sum(_timed(partial(store.copy_history, history)) for history in histories)
             took_bare += sum(_timed(_bare_insert(database, node, next(numbers), size)) for node in nodes)
         rate, floor = (size * _HISTORIES * _TURNS / seconds for seconds in (took, took_bare))
@@ -195,7 +195,7 @@ async def _of_the_process(url: str, holds: int) -> list[Figure]:
         await admin.send("GET", kinds.SUSPECTS.path())
         took, peak = time.monotonic() - started, usage.peak_mib(usage.pid_of(process))
     return [
-        Figure(f"  suspects among the last {min(holds, MOST_TRIALS):,} holds", f"{took:.1f} s"),
+        Figure(f"  suspects among the last {min(holds, MAX_TRIALS):,} holds", f"{took:.1f} s"),
         Figure("  its process's peak memory", f"{peak:.1f} MiB", "", "< 200 MiB", peak < 200),
     ]
 

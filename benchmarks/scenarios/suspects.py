@@ -10,7 +10,7 @@ from benchmarks.failing_fleet import Fleet, Shape
 from benchmarks.figures import Figure, progress
 from benchmarks.stage import Size
 from devledger.history.suspects import rank
-from devledger.history.trials import MOST_TRIALS, Suspect
+from devledger.history.trials import MAX_TRIALS, Suspect
 
 SHAPES = {
     "names that recur": Shape(),
@@ -88,4 +88,4 @@ async def measure(size: Size) -> list[Figure]:
     flagged = {(row.node, row.device) for row in rank(fleet.trials).devices if row.suspect}
     took = f"{time.process_time() - began:.1f} s of CPU"
     told = f"{len(flagged & fleet.bad)} of {len(fleet.bad)} found, {len(flagged - fleet.bad)} sound ones flagged"
-    return [*figures, Figure(f"Suspects among 3,200 cards and {MOST_TRIALS:,} holds", f"{took}; {told}")]
+    return [*figures, Figure(f"Suspects among 3,200 cards and {MAX_TRIALS:,} holds", f"{took}; {told}")]

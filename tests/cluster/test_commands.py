@@ -3,6 +3,7 @@
 import json
 
 from devledger.api import names
+from devledger.api.model import format_time, now
 from tests.support.cluster import resource
 from tests.support.pods import SIM_GPU, container, pod_manifest
 from tests.support.waiting import eventually
@@ -97,7 +98,8 @@ def test_a_viewer_of_one_namespace_learns_what_its_bindings_tell(bare_cluster):
     report_cards(cluster, [hold("SIM-0", pod="other-tenant")])
     device = {"id": "SIM-1", "kubeletID": "SIM-1", "resource": SIM_GPU, "containers": ["main"]}
     spec = {"podName": "mine", "podUID": "mine", "nodeName": "lab-1"}
-    cluster.create(resource("DeviceBinding", "mine", spec=spec, status={"phase": "Bound", "devices": [device]}))
+    status = {"phase": "Bound", "boundAt": format_time(now()), "devices": [device]}
+    cluster.create(resource("DeviceBinding", "mine", spec=spec, status=status))
     viewer = "--kubeconfig", cluster.kubeconfig(cluster.token("devledger-binding-reader")), "-n", cluster.namespace
 
     assert [one["id"] for one in eventually(lambda: answer(cluster, "devices", *viewer))] == ["SIM-1"]

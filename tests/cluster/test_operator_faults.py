@@ -8,7 +8,7 @@ import pytest
 
 from devledger.api import names
 from devledger.api.kinds import DeviceHistory
-from devledger.api.model import lease_time, now
+from devledger.api.model import format_lease_time_now, now
 from devledger.cluster.client import connect
 from devledger.cluster.kinds import NODES
 from devledger.cluster.watch import Cache, Watch
@@ -61,7 +61,7 @@ async def test_a_watch_goes_on_past_an_object_that_its_store_cannot_read(simulat
 
     nodes = Cache(even_number, lambda *_: None)
     async with connect(simulated_cluster.sandbox.kubeconfig) as client, asyncio.TaskGroup() as tasks:
-        watch = Watch(client, NODES, nodes, silence=90)
+        watch = Watch(client, NODES, nodes, idle_timeout=90)
         running = tasks.create_task(watch.run())
         await asyncio.wait_for(watch.synced.wait(), 30)
         running.cancel()
@@ -182,7 +182,7 @@ def test_an_agent_that_is_missed_is_looked_for_between_sweeps(simulated_cluster)
     node_without_agent(cluster, "away")
     report(cluster, "away", observedGeneration=1)
     lease = resource(
-        "Lease", name, "coordination.k8s.io/v1", spec={"leaseDurationSeconds": 1, "renewTime": lease_time()}
+        "Lease", name, "coordination.k8s.io/v1", spec={"leaseDurationSeconds": 1, "renewTime": format_lease_time_now()}
     )
     cluster.create(lease, names.DEFAULT_NAMESPACE)
     cluster.wait_for_condition("away", "Ready", "False", "AgentSilent")
@@ -190,7 +190,7 @@ def test_an_agent_that_is_missed_is_looked_for_between_sweeps(simulated_cluster)
 
     def renew(unwritten):
         metadata = {"annotations": {names.UNWRITTEN_ANNOTATION: unwritten}}
-        spec = {"leaseDurationSeconds": 180, "renewTime": lease_time()}
+        spec = {"leaseDurationSeconds": 180, "renewTime": format_lease_time_now()}
         cluster.patch("leases", name, {"metadata": metadata, "spec": spec}, names.DEFAULT_NAMESPACE)
 
     eventually(lambda: cluster.operator.metric("devledger_leader") == 1)

@@ -92,7 +92,7 @@ async def test_watch_that_is_needed_at_once_does_not_sit_out_its_pause(simulated
     with fault_proxy(sandbox) as proxy:
         kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", proxy.url, sandbox.authority, sandbox.api.token)
         async with connect(kubeconfig) as client, asyncio.TaskGroup() as tasks:
-            following = watch.Watch(client, kinds.NODES, nodes, silence=90)
+            following = watch.Watch(client, kinds.NODES, nodes, idle_timeout=90)
             with proxy.refuse(503, "ServiceUnavailable"):
                 running = tasks.create_task(following.run())
                 await following.reconnect(30)

@@ -66,13 +66,13 @@ async def test_a_watcher_sees_every_hold_and_change_of_a_burst(bare_cluster, tmp
     await lab.start()
     async with connect(bare_cluster.sandbox.kubeconfig) as client, asyncio.TaskGroup() as tasks, asyncio.timeout(30):
         versions = Cache(DeviceHistory.model_validate, lambda _, old, new: last.put_nowait(new))
-        watch = Watch(client, HISTORIES, versions, silence=90, fields=f"metadata.name={NAME}")
+        watch = Watch(client, HISTORIES, versions, idle_timeout=90, fields=f"metadata.name={NAME}")
         writer = HistoryWriter(client, lab.agent.loop, lab.settings)
         running = [tasks.create_task(each.run()) for each in (watch, lab.agent.loop)]
         await watch.synced.wait()
         lab.agent.loop.tell(Adopted(tuple(ended(hold(f"job-{n}"), n).assignment for n in range(holds))))
         what = {"time": at(0), "type": "DeviceAdded", "device": "A", "message": "A has appeared"}
-        writer.note([Change(sequence=number, **what) for number in range(changes)])
+        writer.queue_published_changes([Change(sequence=number, **what) for number in range(changes)])
         running.append(tasks.create_task(writer.run()))
         while len(copied) < holds or len(changed) < changes:
             history = await last.get()

@@ -5,13 +5,13 @@ import contextlib
 
 from devledger.cluster.client import connect
 from devledger.ledger.offers import Offer
-from devledger.ledger.pool import Entry
+from devledger.ledger.pool import PoolEntry
 from devledger.serving.dra.publisher import SlicePublisher
 from tests.support.dra import dra_resource
 from tests.unit.ledger.builders import found, resource
 
 SHARED = resource(count=2, via="DRA")
-POOL = [Entry(Offer.of(SHARED, device), kept_for="some-pod") for device in found(SHARED)]
+POOL = [PoolEntry(Offer.for_device(SHARED, device), reserved_for="some-pod") for device in found(SHARED)]
 
 
 @contextlib.asynccontextmanager

@@ -182,7 +182,7 @@ class MemoryClient(Client):
             self.writes.append(Write("evict", pods.plural, name))
             self.remove(pods, name, namespace)
 
-    async def watch(self, kind, since, fields, silence, labels=None, namespace=None):
+    async def watch(self, kind, since, fields, idle_timeout, labels=None, namespace=None):
         async with self._serving("watch", kind):
             queue = asyncio.Queue()
         for event in self._events[int(since) :]:

@@ -63,7 +63,7 @@ def node_objects(node, rows, holds, whole_from, changes=()):
     """Its history and its inventory."""
     named = Metadata(name=node)
     history = DeviceHistory(metadata=named, complete_since=whole_from, copied_labels=["app"])
-    history = buffer.with_changes(buffer.extended(history, [one for one in holds if one.ended_at]), changes)
+    history = buffer.with_changes(buffer.with_holds(history, [one for one in holds if one.ended_at]), changes)
     status = InventoryStatus(devices=rows, assignments=[one for one in holds if not one.ended_at])
     return [
         {"apiVersion": names.API_VERSION, "kind": type(each).__name__, **each.to_json()}

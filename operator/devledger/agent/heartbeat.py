@@ -10,7 +10,7 @@ from devledger.agent.observers.node import Observers
 from devledger.agent.publisher import Publisher
 from devledger.api import names
 from devledger.api.core import Node
-from devledger.api.model import Json, lease_time
+from devledger.api.model import Json, format_lease_time_now
 from devledger.cluster.client import Client
 from devledger.cluster.errors import NotFoundError
 from devledger.cluster.kinds import LEASES, NODES
@@ -33,7 +33,7 @@ def _build_lease(node: Node, period: float, refusal: str | None) -> Json:
         "spec": {
             "holderIdentity": node.name,
             "leaseDurationSeconds": math.ceil(PERIODS_UNTIL_EXPIRY * period),
-            "renewTime": lease_time(),
+            "renewTime": format_lease_time_now(),
         },
     }
 

@@ -19,10 +19,10 @@ from devledger.cluster.client import Client
 from devledger.cluster.kinds import HISTORIES
 from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import Cache, Watch
-from devledger.history.buffer import extended, key_of, one_step, with_changes
+from devledger.history.buffer import count_for_one_write, identify_hold, with_changes, with_holds
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Recorded
-from devledger.ledger.shown import newest_ended
+from devledger.ledger.shown import select_newest_ended
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.runtime.process import wait_and_clear
 
@@ -34,7 +34,7 @@ _IMMEDIATELY = 0
 def _has_holds_at_risk(ledger: Ledger) -> bool:
     """Whether an ended hold is, or is about to be, in neither the inventory nor the history."""
     unrecorded = {hold.order for hold in ledger.unrecorded}
-    not_in_inventory = unrecorded.difference(hold.order for hold in newest_ended(ledger.ended))
+    not_in_inventory = unrecorded.difference(hold.order for hold in select_newest_ended(ledger.ended))
     return bool(not_in_inventory) or len(unrecorded) >= limits.ENDED_ASSIGNMENTS // 2
 
 
@@ -59,12 +59,12 @@ class HistoryWriter:
             client,
             HISTORIES,
             self._existing,
-            silence=options.watch_timeout,
+            idle_timeout=options.watch_timeout,
             fields=f"metadata.name={self._node_name}",
             on_listed=self._wakeup.set,
         )
 
-    def note(self, published: Sequence[Change]) -> None:
+    def queue_published_changes(self, published: Sequence[Change]) -> None:
         """Queues the changes that are new in the inventory.
 
         Only a published change is final. A restarted agent would detect any other again, and record it twice.
@@ -120,7 +120,7 @@ class HistoryWriter:
         remembered = [hold.assignment for hold in ledger.ended if hold.in_history and hold.has_devices]
         numbered_holds = []
         for assignment in remembered:
-            sequence = self._sequence_by_hold.get(key_of(assignment))
+            sequence = self._sequence_by_hold.get(identify_hold(assignment))
             if sequence:
                 numbered_holds.append(PastHold(**dict(assignment), sequence=sequence))
 
@@ -134,18 +134,20 @@ class HistoryWriter:
         recorded_changes = self._published_changes
         if self._queued_changes:
             recorded_changes = recorded_changes[: -len(self._queued_changes)]
-        return with_changes(extended(history, remembered), recorded_changes)
+        return with_changes(with_holds(history, remembered), recorded_changes)
 
     async def _write(self) -> None:
         """Adds one batch of holds and changes to the history."""
         stored = await self._client.get(HISTORIES, self._node_name)
         ledger = self._loop.snapshot.ledger
-        hold_count, change_count = one_step([hold.assignment for hold in ledger.unrecorded], self._queued_changes)
+        hold_count, change_count = count_for_one_write(
+            [hold.assignment for hold in ledger.unrecorded], self._queued_changes
+        )
         new_holds = ledger.unrecorded[:hold_count]
         new_changes = self._queued_changes[:change_count]
 
         before = DeviceHistory.model_validate(stored) if stored else self._rebuild_history(ledger)
-        after = extended(before, (hold.assignment for hold in new_holds), ledger.lost_until)
+        after = with_holds(before, (hold.assignment for hold in new_holds), ledger.lost_until)
         after = with_changes(after, new_changes)
         after = after.replace(copied_labels=self._options.copy_label)
         if stored is None:
@@ -157,7 +159,7 @@ class HistoryWriter:
             self._holds_added_at = time.monotonic()
         if after.changes != before.changes:
             self._changes_added_at = time.monotonic()
-        self._sequence_by_hold = {key_of(hold): hold.sequence for hold in after.holds}
+        self._sequence_by_hold = {identify_hold(hold): hold.sequence for hold in after.holds}
         self._existing.put(self._node_name, stored)
         self._queued_changes = [change for change in self._queued_changes if change not in new_changes]
         await self._mark_recorded({hold.order: hold.assignment for hold in new_holds})

@@ -38,7 +38,7 @@ class Agent:
         self.loop = NodeLoop(self.observers, saved)
         self.allocator = Allocator(self.loop, host, self.observers.pod_resources)
         self.history = HistoryWriter(client, self.loop, options)
-        self.publisher = Publisher(client, self.loop, self.observers, self.history.note)
+        self.publisher = Publisher(client, self.loop, self.observers, self.history.queue_published_changes)
 
         dra_settings = DraSettings(options.node_name, options.kubelet_root, options.cdi_dir, options.watch_timeout)
         self.dra = DraFrontend(dra_settings, client, self.observers.set_driver_state)

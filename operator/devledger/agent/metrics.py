@@ -102,7 +102,7 @@ def _collect_device_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
 
 def _collect_resource_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
     node = snapshot.seen.node
-    resources = list(report.resources(snapshot))
+    resources = list(report.list_resource_statuses(snapshot))
     yield gauge(
         "devledger_resource_capacity",
         "How many healthy replicas the kubelet is offered.",
@@ -127,7 +127,10 @@ def collect(snapshot: NodeSnapshot, refusals: Mapping[str, int]) -> Iterator[Met
         "devledger_source_up",
         "0 while a source has failed. One that the node does not have counts as up.",
         "node source",
-        {(node, source.name): source.state is not SourceState.FAILED for source in report.sources(snapshot)},
+        {
+            (node, source.name): source.state is not SourceState.FAILED
+            for source in report.list_source_statuses(snapshot)
+        },
     )
     yield counter(
         "devledger_refusals_total",

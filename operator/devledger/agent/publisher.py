@@ -19,7 +19,7 @@ from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError, 
 from devledger.cluster.kinds import INVENTORIES
 from devledger.cluster.patches import compute_merge_patch
 from devledger.cluster.retry import retry_until_done
-from devledger.history.buffer import key_of
+from devledger.history.buffer import identify_hold
 from devledger.ledger import report
 from devledger.ledger.changes import ChangeLog
 from devledger.ledger.observations import Published
@@ -47,10 +47,10 @@ def find_changed_fields(published: AgentStatus, wanted: AgentStatus) -> set[str]
     if fields - {"assignments", "changes"} or published.changes[-1:] != wanted.changes[-1:]:
         return fields
 
-    wanted_keys = {key_of(assignment) for assignment in wanted.assignments}
+    wanted_keys = {identify_hold(assignment) for assignment in wanted.assignments}
     after_cleanup = []
     for assignment in published.assignments:
-        if assignment.ended_at is None or key_of(assignment) in wanted_keys:
+        if assignment.ended_at is None or identify_hold(assignment) in wanted_keys:
             after_cleanup.append(assignment)
     if after_cleanup == wanted.assignments:
         return set()
@@ -76,7 +76,7 @@ def _is_refusal(error: ApiError) -> bool:
 
 def _is_partly_allocated(snapshot: NodeSnapshot, pod_uid: str) -> bool:
     pod = snapshot.seen.pods.by_uid.get(pod_uid)
-    return pod is not None and next(snapshot.unallocated(pod), None) is not None
+    return pod is not None and next(snapshot.list_unallocated_requests(pod), None) is not None
 
 
 class Publisher:
@@ -93,7 +93,7 @@ class Publisher:
         self._inventory = observers.inventory
         self._on_published = on_published
         self._change_log = ChangeLog()
-        self._saved_devices = loop.snapshot.remembered()
+        self._saved_devices = loop.snapshot.list_known_devices()
         """The devices in the state file. They are needed once, to resume the change log."""
         self._refused_since: float | None = None
         self._fault_burst_ends_at = 0.0
@@ -138,11 +138,11 @@ class Publisher:
         rows = snapshot.index.rows
         if inventory.status_to_resume:
             known_devices = [*rows.devices, *self._saved_devices]
-            self._change_log = self._change_log.resumed(inventory.status_to_resume, known_devices)
+            self._change_log = self._change_log.resume_from(inventory.status_to_resume, known_devices)
             inventory.status_to_resume = None
             self._saved_devices = []
         live_holds = snapshot.ledger.live.values()
-        self._change_log = self._change_log.after(rows.present, live_holds, inventory.handled_sequence, now())
+        self._change_log = self._change_log.record_changes(rows.present, live_holds, inventory.handled_sequence, now())
         return self._change_log
 
     async def _wait_for_batch(self, stepped: asyncio.Event) -> None:
@@ -177,18 +177,20 @@ class Publisher:
             await wait_and_clear(stepped, seconds_left)
 
     def _starts_fault_burst(self, snapshot: NodeSnapshot) -> bool:
-        return snapshot.index.flaps.fell_at > self._fault_burst_ends_at
+        return snapshot.index.flaps.last_failure_at > self._fault_burst_ends_at
 
     async def _write(self) -> None:
         snapshot = self._loop.snapshot
         inventory = self._inventory
         if self._starts_fault_burst(snapshot):
-            self._fault_burst_ends_at = snapshot.index.flaps.fell_at + self._loop.compute_batch_delay(_BATCH_SECONDS)
+            self._fault_burst_ends_at = snapshot.index.flaps.last_failure_at + self._loop.compute_batch_delay(
+                _BATCH_SECONDS
+            )
         if inventory.uid is None:
             return
 
-        complete_status = report.status(snapshot, self.update_change_log(snapshot))
-        wanted = report.fitted(complete_status, _MAX_OBJECT_BYTES - inventory.bytes_without_status)
+        complete_status = report.build_agent_status(snapshot, self.update_change_log(snapshot))
+        wanted = report.shrink_to_fit(complete_status, _MAX_OBJECT_BYTES - inventory.bytes_without_status)
         fields = find_changed_fields(inventory.published, wanted)
         if fields:
             status_patch = _build_status_patch(inventory.published, wanted, fields)

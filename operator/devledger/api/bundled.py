@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 
-def folder(name: Literal["crds", "manifests", "examples"]) -> Path:
+def find_bundled_folder(name: Literal["crds", "manifests", "examples"]) -> Path:
     """Finds a bundled folder: inside the package in an installed wheel, or at the root of a checkout."""
     package = Path(__file__).resolve().parent.parent
     in_wheel = package / "_bundled" / name

@@ -13,16 +13,16 @@ from devledger.api.model import Metadata, Model, OpenEnum, Time, format_time
 from devledger.api.status import CordonNote
 
 
-def cordon_name(node: str, device: str, by: str) -> str:
+def build_cordon_name(node: str, device: str, by: str) -> str:
     """Builds a cordon's name, which is unique for each device and author.
 
     Asking twice therefore adds nothing, and nobody overwrites another person's reason.
     """
     start = re.sub(r"[^a-z0-9]+", "-", f"{node}-{device}".lower())
-    return names.with_hash(start.rstrip("-"), f"{node}/{device}/{by}")
+    return names.build_hashed_name(start.rstrip("-"), f"{node}/{device}/{by}")
 
 
-def in_words(note: CordonNote | None) -> str:
+def describe_cordon_note(note: CordonNote | None) -> str:
     """Describes a cordon, like `cordoned by alice since 2026-01-01T00:00:00Z (RMA-123)`."""
     if note is None:
         return "cordoned"
@@ -51,7 +51,7 @@ class HolderState(OpenEnum):
     UNCONFIRMED = "Unconfirmed"
 
 
-DRAINED = (HolderState.BLOCKED, HolderState.EVICTED)
+EVICTION_REQUESTED_STATES = (HolderState.BLOCKED, HolderState.EVICTED)
 """The states of a holder that a drain has tried to evict."""
 
 
@@ -107,7 +107,7 @@ class CordonStatus(Model):
         """
         if self.phase in (CordonPhase.PENDING, CordonPhase.DRAINING):
             return False
-        return not any(holder.state in DRAINED for holder in self.holders)
+        return not any(holder.state in EVICTION_REQUESTED_STATES for holder in self.holders)
 
 
 class DeviceCordon(Model):

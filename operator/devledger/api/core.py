@@ -55,7 +55,7 @@ def _drop_nulls(data: dict[str, object], depth: int = 1) -> dict[str, object]:
     return cleaned
 
 
-class Named(CoreModel):
+class NamedObject(CoreModel):
     name: str
 
 
@@ -168,7 +168,7 @@ class ClaimedLimits(RootModel[dict[str, DeviceCounts]]):
     model_config = ConfigDict(defer_build=True)
 
 
-def claimed_limits(pod: Json) -> dict[str, dict[str, int]]:
+def read_claimed_limits(pod: Json) -> dict[str, dict[str, int]]:
     """Reads from the pod's annotation which limits the webhook has turned into a claim.
 
     The result is empty if the annotation is absent or invalid, or if the pod does not have that claim.
@@ -230,7 +230,7 @@ class Pod(CoreModel):
     init_containers: list[Container] = Field(default_factory=list, validation_alias=_path("spec", "initContainers"))
     containers: list[Container] = Field(default_factory=list, validation_alias=_path("spec", "containers"))
     claims: list[PodClaim] = Field(default_factory=list, validation_alias=_path("spec", "resourceClaims"))
-    gates: list[Named] = Field(default_factory=list, validation_alias=_path("spec", "schedulingGates"))
+    gates: list[NamedObject] = Field(default_factory=list, validation_alias=_path("spec", "schedulingGates"))
     node_selector: dict[str, str] = Field(default_factory=dict, validation_alias=_path("spec", "nodeSelector"))
     tolerations: list[Toleration] = Field(default_factory=list, validation_alias=_path("spec", "tolerations"))
     node_terms: list[NodeTerm] = Field(
@@ -244,7 +244,9 @@ class Pod(CoreModel):
     reason: str | None = Field(default=None, validation_alias=_path("status", "reason"))
     started_at: Time | None = Field(default=None, validation_alias=_path("status", "startTime"))
     conditions: list[PodCondition] = Field(default_factory=list, validation_alias=_path("status", "conditions"))
-    made_claims: list[PodClaim] = Field(default_factory=list, validation_alias=_path("status", "resourceClaimStatuses"))
+    claim_statuses: list[PodClaim] = Field(
+        default_factory=list, validation_alias=_path("status", "resourceClaimStatuses")
+    )
     extended_claim: ExtendedClaim | None = Field(
         default=None, validation_alias=_path("status", "extendedResourceClaimStatus")
     )
@@ -263,7 +265,7 @@ class Pod(CoreModel):
     def _restore_claimed_limits(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        limits = claimed_limits(data)
+        limits = read_claimed_limits(data)
         if not limits:
             return data
         claimed_resources = frozenset().union(*limits.values())

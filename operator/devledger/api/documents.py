@@ -23,7 +23,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from devledger.api import limits
-from devledger.api.errors import InputError, describe
+from devledger.api.errors import InputError, describe_validation_error
 from devledger.api.model import Json
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -138,7 +138,7 @@ def parse(model: type[ModelT], document: object, where: str) -> ModelT:
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        raise InputError(f"{where}: {describe(error)}") from None
+        raise InputError(f"{where}: {describe_validation_error(error)}") from None
 
 
 @dataclass(slots=True)

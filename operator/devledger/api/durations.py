@@ -6,7 +6,7 @@ PATTERN = r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d)){1,4}$"
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
-def seconds(text: str) -> float:
+def parse_duration(text: str) -> float:
     """Parses a duration into seconds. Raises ValueError with a message for the user if it is invalid."""
     if not re.fullmatch(PATTERN, text):
         raise ValueError(f'"{text}" is not a duration; write it like 30s, 10m, 1h30m or 7d')

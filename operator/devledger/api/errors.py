@@ -32,7 +32,7 @@ def _describe_cause(error: ErrorDetails) -> str:
     return error["msg"].removeprefix("Value error, ").replace("Input should", "must")
 
 
-def first_error(error: ValidationError, prefix: str = "") -> tuple[str, str]:
+def find_first_error(error: ValidationError, prefix: str = "") -> tuple[str, str]:
     """Returns the field and the cause of the error to fix first.
 
     An unknown field comes first, because a misspelt name also explains why a required field is missing.
@@ -43,6 +43,6 @@ def first_error(error: ValidationError, prefix: str = "") -> tuple[str, str]:
     return _format_field_path((prefix, *first["loc"])), _describe_cause(first)
 
 
-def describe(error: ValidationError, prefix: str = "") -> str:
+def describe_validation_error(error: ValidationError, prefix: str = "") -> str:
     """Returns the first error as `FIELD: CAUSE`. `prefix` is the path of the object that was validated."""
-    return ": ".join(part for part in first_error(error, prefix) if part)
+    return ": ".join(part for part in find_first_error(error, prefix) if part)

@@ -33,10 +33,10 @@ class EffectiveSpec(Model):
 
     @property
     def period_seconds(self) -> float:
-        return durations.seconds(self.fingerprint_period)
+        return durations.parse_duration(self.fingerprint_period)
 
 
-def overlay(*layers: OnChange | None) -> OnChange | None:
+def merge_on_change(*layers: OnChange | None) -> OnChange | None:
     """Merges several `onChange` settings. Each field comes from the last layer that sets it."""
     fields: Json = {}
     for layer in layers:
@@ -45,7 +45,7 @@ def overlay(*layers: OnChange | None) -> OnChange | None:
     return OnChange.model_validate(fields) if fields else None
 
 
-def matching(profiles: Mapping[str, ProfileSpec], labels: Mapping[str, str]) -> dict[str, ProfileSpec]:
+def select_matching_profiles(profiles: Mapping[str, ProfileSpec], labels: Mapping[str, str]) -> dict[str, ProfileSpec]:
     """Returns the profiles whose `nodeSelector` matches a node's labels."""
     return {name: spec for name, spec in profiles.items() if has_labels(labels, spec.node_selector)}
 
@@ -86,7 +86,7 @@ def merge(own: InventorySpec, profiles: Iterable[tuple[str, InventorySpec]] = ()
         fingerprint_period=fingerprint_period,
         resources=list(resources.values()),
         expect=expect,
-        on_change=overlay(*on_change_layers),
+        on_change=merge_on_change(*on_change_layers),
         node_labels=node_labels,
         profiles=profile_names,
         origins=origins,

@@ -40,7 +40,7 @@ def format_time(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
-def lease_time() -> str:
+def format_lease_time_now() -> str:
     """Returns the current time as a Lease's MicroTime, which must have exactly six decimals."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
@@ -65,7 +65,7 @@ class OpenEnum(StrEnum):
         return unknown
 
 
-def read_back(spec: Any) -> WrapValidator:
+def make_lenient_validator(spec: Any) -> WrapValidator:
     """Builds a lenient validator for an optional part of a spec that a status repeats.
 
     A spec rejects unknown fields, but a status may have been written by a later release. The validator skips unknown

@@ -53,12 +53,12 @@ MAX_NAME_LENGTH = 63
 _LABEL_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 
 
-def clean(text: str) -> str:
+def sanitize_id(text: str) -> str:
     """Replaces each character that a device ID may not have with an underscore."""
     return re.sub(r"[^A-Za-z0-9._-]", "_", text)
 
 
-def with_hash(start: str, whole: str, length: int = MAX_NAME_LENGTH) -> str:
+def build_hashed_name(start: str, whole: str, length: int = MAX_NAME_LENGTH) -> str:
     """Builds a unique name of at most `length` characters: as much of `start` as fits, and a hash of `whole`."""
     digest = hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:10]
     return f"{start[: length - len(digest) - 1]}-{digest}".lstrip("._-")
@@ -68,7 +68,7 @@ def device_label(device_id: str) -> str:
     """Returns the label key that selects the bindings of a device."""
     if _LABEL_NAME.fullmatch(device_id):
         return DEVICE_LABEL_PREFIX + device_id
-    return DEVICE_LABEL_PREFIX + with_hash(clean(device_id), device_id)
+    return DEVICE_LABEL_PREFIX + build_hashed_name(sanitize_id(device_id), device_id)
 
 
 def _build_variable_name(resource: str, suffix: str) -> str:

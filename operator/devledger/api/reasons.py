@@ -38,7 +38,7 @@ class DegradedReason(StrEnum):
 
 
 class Waiting(StrEnum):
-    """Why a binding is `Pending`. If nodes give several of the first eight, the one listed last is shown."""
+    """Why a binding is `Pending`. If nodes give different reasons, `placement/waiting.py` picks one."""
 
     CARD_UUID_MISMATCH = "CardUuidMismatch"
     CARD_TYPE_MISMATCH = "CardTypeMismatch"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 
-def holds(operator: str, value: str | None, values: Sequence[str]) -> bool:
+def meets_requirement(operator: str, value: str | None, values: Sequence[str]) -> bool:
     """Whether a label's `value` (None where the label is absent) meets one requirement of a selector."""
     match operator:
         case "In":

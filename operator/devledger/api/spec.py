@@ -379,7 +379,7 @@ class InventorySpec(SpecModel):
     @field_validator("fingerprint_period")
     @classmethod
     def _reject_short_period(cls, period: str | None) -> str | None:
-        if period is not None and durations.seconds(period) < 1:
+        if period is not None and durations.parse_duration(period) < 1:
             raise ValueError(_SHORT_PERIOD_ERROR)
         return period
 

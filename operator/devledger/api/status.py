@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from devledger.api.model import Model, OpenEnum, Time, read_back
+from devledger.api.model import Model, OpenEnum, Time, make_lenient_validator
 from devledger.api.reasons import ConditionType
 from devledger.api.spec import Attributes, Expectation, OnChange, TopologyChoice
 
@@ -98,11 +98,11 @@ class ResourceStatus(Model):
     """How many healthy replicas the kubelet is offered."""
     allocated: int | None = None
     """How many replicas running pods hold."""
-    topology: Annotated[TopologyChoice | None, read_back(TopologyChoice)] = None
+    topology: Annotated[TopologyChoice | None, make_lenient_validator(TopologyChoice)] = None
     """The topology in force."""
     allow_exclusive: bool = False
     """Whether a pod may have a shared device to itself."""
-    on_change: Annotated[OnChange | None, read_back(OnChange)] = None
+    on_change: Annotated[OnChange | None, make_lenient_validator(OnChange)] = None
     """The `onChange` that is set on this resource itself."""
 
 
@@ -296,7 +296,7 @@ class Assignment(Model):
         return [self.reason, *self.other_reasons] if self.reason else []
 
     @property
-    def unnamed(self) -> int:
+    def unattributed_id_count(self) -> int:
         """How many of the omitted kubelet IDs belong to no device that `omitted_devices` names."""
         return max(self.omitted - sum(self.omitted_devices.values()), 0)
 
@@ -381,7 +381,7 @@ class AgentStatus(Model):
     """The last 20 changes of the fingerprint, and every earlier one that the operator has yet to handle."""
     expect: list[Annotated[Expectation, BeforeValidator(_parse_expectation_leniently)]] = Field(default_factory=list)
     """The expectations in force, including those from profiles."""
-    on_change: Annotated[OnChange | None, read_back(OnChange)] = None
+    on_change: Annotated[OnChange | None, make_lenient_validator(OnChange)] = None
     """The `onChange` in force after the profiles are merged."""
     node_labels: bool = False
     """The `nodeLabels` in force after the profiles are merged."""
@@ -439,7 +439,7 @@ class InventoryStatus(AgentStatus):
         return next((condition for condition in self.conditions if condition.type == kind), None)
 
     @property
-    def why_unready(self) -> str | None:
+    def unready_reason(self) -> str | None:
         """The reason of the `Ready` condition, or None if that is true or absent."""
         ready = self.condition(ConditionType.READY)
         return ready.reason if ready and ready.status != "True" else None

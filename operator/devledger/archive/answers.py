@@ -25,11 +25,11 @@ from devledger.cluster.client import Client
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.suspects import rank
-from devledger.history.tier import Coverage, Lapse
+from devledger.history.tier import Coverage, MissingPeriod
 from devledger.history.trials import Suspect
-from devledger.history.usage import Total
+from devledger.history.usage import UsageTotal
 from devledger.queries.free import Capacity
-from devledger.queries.past import coverage_gaps
+from devledger.queries.past import find_coverage_gaps
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
@@ -41,7 +41,7 @@ def _redact_for_tenant(coverage: Coverage, since: datetime) -> Coverage:
     """Keeps only the time from which the answer is complete. Where and when holds were lost tells of others' work."""
     lapses = []
     if coverage.lapses:
-        lapses.append(Lapse(until=max(lapse.until for lapse in coverage.lapses)))
+        lapses.append(MissingPeriod(until=max(lapse.until for lapse in coverage.lapses)))
     bare_until = coverage.bare_until
     if bare_until and bare_until < since:
         bare_until = None
@@ -92,7 +92,7 @@ class Answers:
         rows = await self._read_store(lambda: self._store.changes(question.wanted, question.page_size + 1, after))
         return _build_page(rows, question, ChangePlace.of, [])
 
-    async def list_usage(self, question: Question) -> Page[Total]:
+    async def list_usage(self, question: Question) -> Page[UsageTotal]:
         totals = await self._read_store(lambda: self._store.usage(question.wanted, question.group_by, question.now))
         return Page(totals, warnings=await self._build_warnings(question))
 
@@ -105,7 +105,7 @@ class Answers:
         list_fields = ranking.model_dump(mode="json", exclude={"devices"})
         return Page(ranking.devices, warnings=warnings, list_fields=list_fields)
 
-    async def list_gaps(self, question: Question) -> Page[Lapse]:
+    async def list_gaps(self, question: Question) -> Page[MissingPeriod]:
         coverage = await self._read_coverage(question)
         return Page(coverage.lapses, list_fields=coverage.model_dump(mode="json", exclude={"lapses"}))
 
@@ -170,7 +170,7 @@ class Answers:
         """Returns the first few messages of each reason for which the answer may be incomplete."""
         coverage = await self._read_coverage(question)
         warnings = []
-        for _reason, gaps in groupby(coverage_gaps(coverage), key=lambda gap: gap.reason):
+        for _reason, gaps in groupby(find_coverage_gaps(coverage), key=lambda gap: gap.reason):
             for gap in islice(gaps, _WARNINGS_PER_REASON):
                 warnings.append(gap.message)
         return warnings

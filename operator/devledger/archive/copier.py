@@ -89,7 +89,9 @@ class Copier:
         self._inventories = _CopyQueue(partial(self._copy_object, self._write_inventory))
         self.watches: list[Watch] = []
         for kind, queue in ((kinds.HISTORIES, self._histories), (kinds.INVENTORIES, self._inventories)):
-            watch = Watch(client, kind, queue, silence=idle_timeout, page_size=_LIST_PAGE_SIZE, settled=queue.flush)
+            watch = Watch(
+                client, kind, queue, idle_timeout=idle_timeout, page_size=_LIST_PAGE_SIZE, settled=queue.flush
+            )
             self.watches.append(watch)
 
     @property
@@ -194,7 +196,7 @@ class Copier:
             return self._store.close_running(node, self._clock.now())
 
         inventory = DeviceInventory.model_validate(obj | {"spec": {}})  # Only the status is copied.
-        unready_reason = inventory.status.why_unready
+        unready_reason = inventory.status.unready_reason
         if unready_reason:
             self.unready_reasons[node] = unready_reason
         else:

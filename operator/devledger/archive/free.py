@@ -18,8 +18,8 @@ from devledger.cluster import kinds
 from devledger.cluster.client import REQUEST_SECONDS, Client
 from devledger.devices.identity import display_name
 from devledger.devices.selector import Selector
-from devledger.queries.free import Capacity, SchedulableNode, capacities
-from devledger.queries.query import Answer, Gap, Lack
+from devledger.queries.free import Capacity, SchedulableNode, compute_capacities
+from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 
 T = TypeVar("T")
@@ -72,12 +72,12 @@ def _count_by_device(inventory: DeviceInventory, nodes: NodesByName) -> Answer[C
     """
     devices = [device.replace(model=device.id) for device in inventory.status.devices]
     status = inventory.status.replace(devices=devices)
-    return capacities([inventory.replace(status=status)], nodes)
+    return compute_capacities([inventory.replace(status=status)], nodes)
 
 
 def count_by_model(inventories: Iterable[DeviceInventory], nodes: NodesByName, selector: Selector) -> Answer[Capacity]:
     """Returns the capacity of each model, without who cordoned a device and why, since that may name a failed pod."""
-    answer = capacities(inventories, nodes, (), selector)
+    answer = compute_capacities(inventories, nodes, (), selector)
     redacted_rows = []
     for capacity in answer.rows:
         cordoned = [device.replace(cordon=None) for device in capacity.cordoned]
@@ -112,7 +112,7 @@ async def count_in_cluster(
 
     answer = await loop.run_in_executor(executor, read_and_count)
     if reader.gaps:  # The reader's own messages may quote the object, so a tenant gets only their number.
-        answer.gaps.append(Gap(Lack.UNREADABLE, f"{len(reader.gaps)} nodes cannot be read, and are left out."))
+        answer.gaps.append(Gap(GapReason.UNREADABLE, f"{len(reader.gaps)} nodes cannot be read, and are left out."))
     return answer
 
 

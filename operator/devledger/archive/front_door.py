@@ -86,7 +86,7 @@ class FrontDoor:
             client,
             CONFIG_MAPS,
             self._front_proxies,
-            silence=idle_timeout,
+            idle_timeout=idle_timeout,
             namespace=_CONFIG_MAP_NAMESPACE,
             fields=f"metadata.name={_CONFIG_MAP_NAME}",
         )

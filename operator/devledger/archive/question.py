@@ -15,11 +15,11 @@ from typing import TypeVar
 import orjson
 from pydantic import TypeAdapter, ValidationError
 
-from devledger.api.errors import InputError, describe
+from devledger.api.errors import InputError, describe_validation_error
 from devledger.devices import selector
 from devledger.devices.selector import Selector
 from devledger.history.filters import Filter
-from devledger.history.parsing import label_terms, moment
+from devledger.history.parsing import parse_label_selector, parse_moment
 
 Place = TypeVar("Place", bound=tuple[object, ...])
 
@@ -79,11 +79,11 @@ def parse_question(query: Mapping[str, str], selectable_fields: Collection[str],
     limit = _parse_limit(query.get("limit", ""))
     if "now" in query:
         with _errors_naming("now"):
-            now = moment(query["now"], now)
+            now = parse_moment(query["now"], now)
     with _errors_naming("filter"):
         wanted = Filter.model_validate_json(query.get("filter", "{}"))
     with _errors_naming("labelSelector"):
-        labels = label_terms(query.get("labelSelector", ""))
+        labels = parse_label_selector(query.get("labelSelector", ""))
         is_about_pods = "pod" in selectable_fields
         if labels and not is_about_pods:
             raise InputError("this list has no labels")
@@ -111,7 +111,7 @@ def _errors_naming(parameter: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{parameter}: {error}") from None
     except ValidationError as error:
-        raise InputError(f"{parameter}: {describe(error)}") from None
+        raise InputError(f"{parameter}: {describe_validation_error(error)}") from None
 
 
 def _parse_limit(text: str) -> int | None:
@@ -147,7 +147,7 @@ def _apply_fields(wanted: Filter, fields: Mapping[str, str], now: datetime) -> F
             case "owner":
                 updates["owners"] = (value,)
             case "since" | "until":
-                updates[name] = moment(value, now)
+                updates[name] = parse_moment(value, now)
             case "failed":
                 if value != "true":
                     raise InputError("failed can only be true")

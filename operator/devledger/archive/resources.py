@@ -4,19 +4,19 @@ from typing import Any
 
 from devledger.api import names
 from devledger.api.model import Metadata
+from devledger.api.wording import format_short_list
 from devledger.archive.answers import Answers
 from devledger.archive.question import CHANGE_FIELDS, HOLD_FIELDS
 from devledger.archive.wire import Resource
 from devledger.cluster import kinds
 from devledger.history.records import HoldRecord
-from devledger.placement.pins import format_short_list
 
 _DEVICES_SHOWN = 8
 
 
 def _build_metadata(prefix: str, *identity: object) -> Metadata:
     """Makes up a name for a row, since every object needs one. The same row always gets the same name."""
-    return Metadata(name=names.with_hash(names.clean(prefix), repr((prefix, *identity))))
+    return Metadata(name=names.build_hashed_name(names.sanitize_id(prefix), repr((prefix, *identity))))
 
 
 def _build_hold_metadata(hold: HoldRecord) -> Metadata:

@@ -83,12 +83,12 @@ def cleanup(
     output: OutputFlag = Format.TABLE,
 ) -> None:
     """After an uninstall, remove devledger's taints, node labels and APIService, and list pods that are still gated."""
-    from devledger.queries.leftovers import Leftovers, operator_runs
+    from devledger.queries.leftovers import Leftovers, is_operator_running
 
     async def clean(cluster: "Reader") -> list["Leftover"]:
-        if await operator_runs(cluster):
+        if await is_operator_running(cluster):
             say("The operator seems to be still running. It will restore the taints and labels that it needs.")
-        answer = await Leftovers(connection.scope.only).answer(cluster)
+        answer = await Leftovers(connection.scope.only_namespace).answer(cluster)
         warn_about_gaps(answer.gaps)
         results = []
         for leftover in answer.rows:

@@ -18,7 +18,7 @@ from devledger.cli.output import exit_with_failure, make_printable, say, warn_ab
 if TYPE_CHECKING:
     from devledger.api.cordon import CordonStatus, DeviceCordon
     from devledger.cluster.client import Client
-    from devledger.queries.cordons import Target
+    from devledger.queries.cordons import CordonTarget
     from devledger.queries.reader import Reader
 
 _MAX_REASON_LENGTH = 1024
@@ -44,41 +44,41 @@ def _parse_timeout(text: str | None) -> float | None:
     if text is None:
         return None
     try:
-        return durations.seconds(text)
+        return durations.parse_duration(text)
     except ValueError as error:
         raise InputError(f"--timeout: {error}") from None
 
 
-async def _find_target(cluster: "Reader", device: str, *, cordoned: bool) -> "Target | None":
+async def _find_target(cluster: "Reader", device: str, *, cordoned: bool) -> "CordonTarget | None":
     """Finds the one device that the user means.
 
     If several match and `cordoned` is set, only those with a cordon count, and the result is None if none has one.
     """
-    from devledger.queries.cordons import Cordonable
+    from devledger.queries.cordons import FindCordonTarget
 
     device = parse_device_argument(device)
-    answer = await Cordonable(device, cordoned).answer(cluster)
+    answer = await FindCordonTarget(device, cordoned).answer(cluster)
     if not answer.found:
         exit_with_unknown_device(device, answer.gaps)
     warn_about_gaps(answer.gaps)
     return answer.rows[0] if answer.rows else None
 
 
-async def _apply_cordon(client: "Client", target: "Target", reason: str, drain: bool | None) -> "DeviceCordon":
+async def _apply_cordon(client: "Client", target: "CordonTarget", reason: str, drain: bool | None) -> "DeviceCordon":
     """Creates or updates the user's own cordon of the device. If `drain` is None, a cordon keeps its setting."""
-    from devledger.api.cordon import CordonSpec, DeviceCordon, cordon_name, in_words
+    from devledger.api.cordon import CordonSpec, DeviceCordon, build_cordon_name, describe_cordon_note
     from devledger.cluster.kinds import CORDONS, SELF_REVIEWS
 
     self_review = await client.create(SELF_REVIEWS, {"metadata": {}})
     username = self_review["status"]["userInfo"]["username"]
-    name = cordon_name(target.node, target.row.id, username)
+    name = build_cordon_name(target.node, target.row.id, username)
 
     own_cordon = None
     for existing in target.cordons:
         if existing.metadata.name == name:
             own_cordon = existing
         else:
-            say(f"{existing.spec.device} is also {in_words(existing.note)}.")
+            say(f"{existing.spec.device} is also {describe_cordon_note(existing.note)}.")
     if drain is None:
         drain = bool(own_cordon and own_cordon.spec.drain)
     spec = CordonSpec(
@@ -134,7 +134,7 @@ async def _wait_until_settled(client: "Client", name: str, timeout_seconds: floa
 
     updates = asyncio.Queue[DeviceCordon | None]()  # None means that the cordon was deleted.
     cache = Cache(DeviceCordon.model_validate, lambda _key, _old, new: updates.put_nowait(new))
-    watch = Watch(client, CORDONS, cache, silence=_WATCH_IDLE_TIMEOUT_SECONDS, fields=f"metadata.name={name}")
+    watch = Watch(client, CORDONS, cache, idle_timeout=_WATCH_IDLE_TIMEOUT_SECONDS, fields=f"metadata.name={name}")
     latest_status = None
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout_seconds), asyncio.TaskGroup() as tasks:
@@ -206,7 +206,7 @@ def cordon(
 @add_connection_flags()
 def uncordon(connection: Connection, device: DeviceArgument) -> None:
     """Put a device back into service: delete all its cordons, whoever made them."""
-    from devledger.api.cordon import in_words
+    from devledger.api.cordon import describe_cordon_note
     from devledger.cluster.kinds import CORDONS
 
     async def delete_cordons(cluster: "Reader") -> None:
@@ -214,9 +214,13 @@ def uncordon(connection: Connection, device: DeviceArgument) -> None:
         cordons = target.cordons if target else []
         for existing in cordons:
             await cluster.client.delete(CORDONS, existing.metadata.name)
-            _print_progress(f"{existing.spec.node}/{existing.spec.device} is no longer {in_words(existing.note)}")
-        if target and target.whole:
-            exit_with_failure(f"{target} stays out of service with its card; run `devledger uncordon {target.whole}`")
+            _print_progress(
+                f"{existing.spec.node}/{existing.spec.device} is no longer {describe_cordon_note(existing.note)}"
+            )
+        if target and target.cordoned_parent:
+            exit_with_failure(
+                f"{target} stays out of service with its card; run `devledger uncordon {target.cordoned_parent}`"
+            )
         if not cordons:
             _print_progress(f"{target or device} is not cordoned")
 

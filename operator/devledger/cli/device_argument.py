@@ -17,11 +17,11 @@ DEVICE_HELP = "A device's ID, a prefix of it, NODE/ID, a serial number or a path
 
 
 def _complete_device_id(ctx: typer.Context, incomplete: str) -> list[str]:
-    from devledger.queries.census import take
+    from devledger.queries.census import read_census
 
     connection = Connection.pop_from(dict(ctx.params))
     try:
-        census = connection.run(lambda cluster: take(cluster, connection.scope))
+        census = connection.run(lambda cluster: read_census(cluster, connection.scope))
     except Exception:  # A shell that is completing a word has no way to show an error.
         return []
 

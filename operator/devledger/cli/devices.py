@@ -22,7 +22,7 @@ from devledger.cli.select_flag import SelectFlag, parse_select_flags
 
 if TYPE_CHECKING:
     from devledger.api.status import Device
-    from devledger.queries.devices import Listed
+    from devledger.queries.devices import ListedDevice
 
 _COLUMNS: Columns = (
     "NODE",
@@ -62,7 +62,7 @@ def _format_health(device: "Device") -> str:
     return ",".join(words)
 
 
-def _build_cells(row: "Listed") -> tuple[Cell, ...]:
+def _build_cells(row: "ListedDevice") -> tuple[Cell, ...]:
     device = row.device
     cordon = device.cordon
     return (
@@ -91,7 +91,7 @@ def _build_cells(row: "Listed") -> tuple[Cell, ...]:
     )
 
 
-def _build_json_row(row: "Listed") -> Json:
+def _build_json_row(row: "ListedDevice") -> Json:
     json_row: Json = {"node": row.node, **row.device.to_json()}
     if row.island is not None:
         json_row["island"] = row.island

@@ -18,7 +18,7 @@ _LEVEL_WIDTH = 9
 _FINDING_KEYS = ("check", "level", "subject", "message", "remedy")
 
 
-def lines(report: Iterable["Finding"], max_per_check: int | None) -> Iterator[str]:
+def format_report_lines(report: Iterable["Finding"], max_per_check: int | None) -> Iterator[str]:
     """Formats the report as lines of text. It is not a table, because that would cut the remedies short."""
     indent = " " * _LEVEL_WIDTH
     for check, group in groupby(report, key=lambda finding: finding.check):
@@ -35,17 +35,17 @@ def lines(report: Iterable["Finding"], max_per_check: int | None) -> Iterator[st
 @add_connection_flags(namespace_help=f"The namespace that devledger is installed in, if not {names.DEFAULT_NAMESPACE}.")
 def doctor(connection: Connection, output: OutputFlag = Format.TABLE) -> None:
     """Check an installation, and say how to fix each problem."""
-    from devledger.queries.doctor import Doctor, passed
+    from devledger.queries.doctor import Doctor, has_passed
 
     report = connection.ask(Doctor(connection.namespace or names.DEFAULT_NAMESPACE)).rows
     if output.is_table:
         max_per_check = _MAX_FINDINGS_PER_CHECK if output is Format.TABLE else None
-        print("\n".join(make_printable(line) for line in lines(report, max_per_check)))
+        print("\n".join(make_printable(line) for line in format_report_lines(report, max_per_check)))
     else:
         document = [finding.to_json() for finding in report]
         rows = []
         for json_finding in document:
             rows.append([json_finding.get(key) for key in _FINDING_KEYS])
         print_result(output, [key.upper() for key in _FINDING_KEYS], rows, document)
-    if not passed(report):
+    if not has_passed(report):
         raise typer.Exit(1)

@@ -64,7 +64,7 @@ def _build_cells(row: "Capacity") -> tuple[Cell, ...]:
 
 def _report_cordons(rows: Iterable["Capacity"]) -> None:
     """Says who cordoned the first few devices and why, since cordons explain missing capacity."""
-    from devledger.api.cordon import in_words
+    from devledger.api.cordon import describe_cordon_note
 
     cordons_by_device = {}
     for row in rows:
@@ -72,7 +72,7 @@ def _report_cordons(rows: Iterable["Capacity"]) -> None:
             cordons_by_device[f"{cordoned.node}/{cordoned.device}"] = cordoned.cordon
 
     for device, cordon in list(cordons_by_device.items())[:_MAX_CORDONS_SHOWN]:
-        say(f"{device} is {in_words(cordon)}.")
+        say(f"{device} is {describe_cordon_note(cordon)}.")
     omitted_count = len(cordons_by_device) - _MAX_CORDONS_SHOWN
     if omitted_count > 0:
         say(f"And {omitted_count} more; `kubectl get dcordon` lists them.")

@@ -44,7 +44,7 @@ async def _request_test(cluster: "Reader", name: str, namespace: str) -> list["T
     handler = await read_handler()
     timeout_seconds: float = _GRACE_SECONDS
     if handler.spec.webhook:
-        timeout_seconds += durations.seconds(handler.spec.webhook.timeout)
+        timeout_seconds += durations.parse_duration(handler.spec.webhook.timeout)
     deadline = time.monotonic() + timeout_seconds
 
     request_id = str(uuid.uuid4())

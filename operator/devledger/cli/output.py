@@ -151,10 +151,10 @@ def _remove_node_details(gap: "Gap") -> str:
 
 def _choose_node_to_show(gaps: Sequence["Gap"]) -> str | None:
     """Prefers the node whose data starts last, because its time is the one from which the answer is complete."""
-    from devledger.queries.query import whole_from
+    from devledger.queries.query import find_complete_since
 
-    latest_start = whole_from(gaps)
-    nodes = [gap.node for gap in gaps if gap.node and gap.whole_from == latest_start]
+    latest_start = find_complete_since(gaps)
+    nodes = [gap.node for gap in gaps if gap.node and gap.complete_since == latest_start]
     return min(nodes, default=None)
 
 

@@ -16,7 +16,7 @@ from devledger.cli.output import build_incomplete_field, format_time_cell, say
 
 if TYPE_CHECKING:
     from devledger.history.filters import Filter
-    from devledger.queries.past import Question
+    from devledger.queries.past import HistoryQuery
     from devledger.queries.query import Answer, Gap
 
 T = TypeVar("T")
@@ -45,15 +45,15 @@ def parse_time_flag(flag: str, text: str | None) -> datetime | None:
 
     if text is None:
         return None
-    return parse_flag(flag, functools.partial(parsing.moment, now=now()), text)
+    return parse_flag(flag, functools.partial(parsing.parse_moment, now=now()), text)
 
 
 def build_completeness_fields(gaps: list["Gap"]) -> dict[str, object]:
     """Returns the fields that each JSON row gets if the answer is incomplete."""
-    from devledger.queries.query import lacks, whole_from
+    from devledger.queries.query import find_complete_since, list_gap_reasons
 
-    fields: dict[str, object] = {**build_incomplete_field(lacks(gaps))}
-    complete_since = format_time_cell(whole_from(gaps))
+    fields: dict[str, object] = {**build_incomplete_field(list_gap_reasons(gaps))}
+    complete_since = format_time_cell(find_complete_since(gaps))
     if complete_since:
         fields["completeSince"] = complete_since
     return fields
@@ -101,25 +101,25 @@ class PastFlags:
             resource=self.resource,
             model=self.model,
             node=self.node,
-            namespace=self.connection.scope.only or None,
+            namespace=self.connection.scope.only_namespace or None,
             pod=self.pod and self.pod.removeprefix("pod/"),
-            owners=owners.spellings(self.owner) if self.owner else (),
-            labels=parse_flag("--selector", parsing.label_terms, self.selector or ""),
+            owners=owners.expand_owner(self.owner) if self.owner else (),
+            labels=parse_flag("--selector", parsing.parse_label_selector, self.selector or ""),
             failed=failed,
             since=since,
             until=until,
         )
 
-    def ask(self, question: "Question[T]") -> "Answer[T]":
+    def ask(self, question: "HistoryQuery[T]") -> "Answer[T]":
         """Answers from the file of `--histories`, or else from the cluster, and prints where the answer came from."""
         import asyncio
         from dataclasses import replace
 
-        from devledger.queries.saved import read_past
+        from devledger.queries.saved import read_saved_histories
 
         if self.histories:
-            saved_past = read_past(self.histories, question.wanted)
-            answer = asyncio.run(question.of(saved_past))
+            saved_past = read_saved_histories(self.histories, question.wanted)
+            answer = asyncio.run(question.answer_from_source(saved_past))
         else:
             answer = self.connection.ask(replace(question, everywhere=self.connection.all_namespaces))
         say(f"From {answer.source}.")

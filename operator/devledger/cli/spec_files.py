@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from devledger.api import limits
 from devledger.api.documents import Loader, describe_path, parse, read_documents, read_text
-from devledger.api.errors import InputError, describe
+from devledger.api.errors import InputError, describe_validation_error
 from devledger.api.merge import EffectiveSpec, merge
 from devledger.api.model import Json
 from devledger.api.names import GROUP
@@ -185,7 +185,7 @@ def _extract_valid_spec(document: Json, where: str) -> Json:
             # The API server accepts a topology whose indexes do not fit together. Only the agent checks that.
             is_checked_only_by_agent = detail["type"] == "value_error" and "topology" in detail["loc"]
             if not is_checked_only_by_agent:
-                raise InputError(f"{where}: {describe(error)}") from None
+                raise InputError(f"{where}: {describe_validation_error(error)}") from None
     assert isinstance(spec, dict)
     return spec
 

@@ -69,12 +69,12 @@ def ui(
 
     async def present_cluster(cluster: "Reader") -> None:
         if export:
-            await export_or_serve(main.of_cluster(cluster.client, connection.scope))
+            await export_or_serve(main.build_cluster_page(cluster.client, connection.scope))
         else:
-            async with main.following(cluster.client, connection.scope) as page:
+            async with main.open_live_page(cluster.client, connection.scope) as page:
                 await export_or_serve(page)
 
     if histories:
-        asyncio.run(export_or_serve(main.of_file(histories, connection.scope)))
+        asyncio.run(export_or_serve(main.build_file_page(histories, connection.scope)))
     else:
         connection.run(present_cluster)

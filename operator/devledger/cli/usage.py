@@ -22,11 +22,11 @@ _GROUPING_CHOICES = "namespace, device, model, node, resource or label:KEY"
 
 
 def _parse_grouping(text: str) -> str:
-    from devledger.history.parsing import label_key
+    from devledger.history.parsing import parse_label_key
     from devledger.history.usage import BY_LABEL, GROUPINGS
 
     if text.startswith(BY_LABEL):
-        return BY_LABEL + label_key(text.removeprefix(BY_LABEL))
+        return BY_LABEL + parse_label_key(text.removeprefix(BY_LABEL))
     if text.lower() not in GROUPINGS:
         raise InputError(f'"{text}" is not {_GROUPING_CHOICES}')
     return text.lower()
@@ -60,7 +60,7 @@ def usage(
     output: OutputFlag = Format.TABLE,
 ) -> None:
     """Add up device-hours. A device counts once per pod, and a memory share as its fraction of the device."""
-    from devledger.queries.query import lacks, whole_from
+    from devledger.queries.query import find_complete_since, list_gap_reasons
     from devledger.queries.usage import Usage
 
     hold_filter = flags.build_filter(failed=failed)
@@ -69,8 +69,8 @@ def usage(
 
     since = format_time_cell(hold_filter.since)
     until = format_time_cell(min(hold_filter.until or question.now, question.now))
-    complete_since = format_time_cell(whole_from(answer.gaps))
-    incomplete = ",".join(lacks(answer.gaps))
+    complete_since = format_time_cell(find_complete_since(answer.gaps))
+    incomplete = ",".join(list_gap_reasons(answer.gaps))
     rows = []
     for total in answer.rows:
         device_hours = _format_hours(total.device_hours, output)

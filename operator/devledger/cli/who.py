@@ -22,7 +22,7 @@ from devledger.cli.output import (
 from devledger.cli.past import parse_time_flag
 
 if TYPE_CHECKING:
-    from devledger.queries.who import User
+    from devledger.queries.device_users import DeviceUser
 
 
 def _build_columns(*, includes_past: bool) -> Columns:
@@ -42,7 +42,7 @@ def _build_columns(*, includes_past: bool) -> Columns:
     )
 
 
-def _build_cells(user: "User") -> tuple[Cell, ...]:
+def _build_cells(user: "DeviceUser") -> tuple[Cell, ...]:
     return (
         user.node,
         user.device,

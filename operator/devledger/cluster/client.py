@@ -71,7 +71,7 @@ def _parse_watch_event(line: bytes) -> tuple[str, Json]:
     return event["type"], event["object"]
 
 
-def _idle_timeout(seconds: float) -> aiohttp.ClientTimeout:
+def _build_stream_timeout(seconds: float) -> aiohttp.ClientTimeout:
     """Limits how long the server may stay silent. A large answer that keeps arriving may take any time."""
     return aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=seconds)
 
@@ -199,19 +199,19 @@ class Client:
         kind: Kind,
         since: str,
         fields: str | None,
-        silence: float,
+        idle_timeout: float,
         labels: str | None = None,
         namespace: str | None = None,
     ) -> AsyncGenerator[tuple[str, Json], None]:
         """Yields the type and the object of each event after the resourceVersion `since`.
 
         The first event is a BOOKMARK made here, which tells the caller that the watch is connected. The generator ends
-        when the server closes the stream or sends nothing for `silence` seconds.
+        when the server closes the stream or sends nothing for `idle_timeout` seconds.
         """
         url = self._build_url(kind.path(namespace))
         query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
         query |= _selector_query(fields, labels)
-        timeout = _idle_timeout(silence)
+        timeout = _build_stream_timeout(idle_timeout)
         try:
             async with self._session.get(url, params=query, allow_redirects=False, timeout=timeout) as response:
                 self.requests["watch", kind.plural, response.status] += 1
@@ -290,7 +290,7 @@ class Client:
                 data=data,
                 headers=headers,
                 allow_redirects=False,
-                timeout=_idle_timeout(timeout),
+                timeout=_build_stream_timeout(timeout),
             ) as response:
                 answer = await response.read()
                 status = response.status

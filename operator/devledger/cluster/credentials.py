@@ -17,7 +17,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from devledger.api.errors import InputError, first_error
+from devledger.api.errors import InputError, find_first_error
 from devledger.cluster import kubeconfig, logins, proxies, tls
 from devledger.cluster.kubeconfig import Access, User
 from devledger.cluster.logins import IssuedCredential
@@ -165,5 +165,5 @@ def _read_service_account() -> Access:
     try:
         return Access.model_validate({"origin": str(SERVICE_ACCOUNT), "cluster": cluster, "user": user})
     except ValidationError as error:
-        _, problem = first_error(error)
+        _, problem = find_first_error(error)
         raise InputError(f"cannot read the pod's service account: {problem}") from None

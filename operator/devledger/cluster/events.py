@@ -44,7 +44,7 @@ async def post(client: Client, subject: Subject, event: Event) -> None:
     cause = f"{subject.uid}/{event.reason}/{event.occasion}"
     body = {
         "metadata": {
-            "name": names.with_hash(name_prefix, cause, _MAX_NAME_LENGTH),
+            "name": names.build_hashed_name(name_prefix, cause, _MAX_NAME_LENGTH),
             # The API server requires the Events of a cluster-scoped object to be in `default`.
             "namespace": subject.namespace or "default",
         },

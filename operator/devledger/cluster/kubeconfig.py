@@ -26,7 +26,7 @@ from pydantic import (
 )
 from yarl import URL
 
-from devledger.api.errors import InputError, describe
+from devledger.api.errors import InputError, describe_validation_error
 
 
 def _resolve_path(path: str, info: ValidationInfo) -> str:
@@ -225,7 +225,7 @@ def _parse(model: type[SectionT], fields: object, file: str, location: str = "")
     try:
         return model.model_validate(fields, context=os.path.abspath(file))
     except ValidationError as error:
-        raise InputError(f"{file}: not a usable kubeconfig: {describe(error, location)}") from None
+        raise InputError(f"{file}: not a usable kubeconfig: {describe_validation_error(error, location)}") from None
 
 
 def _load_files(files: str) -> dict[str, _Kubeconfig]:

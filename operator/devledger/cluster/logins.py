@@ -22,7 +22,7 @@ import aiohttp
 import orjson
 from pydantic import ValidationError
 
-from devledger.api.errors import InputError, describe
+from devledger.api.errors import InputError, describe_validation_error
 from devledger.api.model import Json, Model, Time
 from devledger.cluster.kubeconfig import AuthProvider, Cluster, ExecPlugin, HeaderValue, ProviderConfig
 
@@ -107,7 +107,7 @@ async def run_exec_plugin(plugin: ExecPlugin, cluster: Cluster) -> IssuedCredent
     try:
         credential = _ExecCredential.model_validate_json(output).status
     except ValidationError as error:
-        raise InputError(f"{subject} printed no ExecCredential: {describe(error)}") from None
+        raise InputError(f"{subject} printed no ExecCredential: {describe_validation_error(error)}") from None
     if not (credential.token or credential.client_certificate_data):
         raise InputError(f"{subject} gave neither a token nor a client certificate")
     return credential
@@ -120,7 +120,11 @@ async def ask_auth_provider(provider: AuthProvider, kubeconfig: str) -> IssuedCr
             return await _get_oidc_token(provider.config, kubeconfig)
         return await _get_gcp_token(provider.config)
     except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError) as error:
-        cause = describe(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
+        cause = (
+            describe_validation_error(error)
+            if isinstance(error, ValidationError)
+            else f"{type(error).__name__}: {error}"
+        )
         raise InputError(f"the auth-provider {provider.name} gave no token: {cause}") from None
 
 

@@ -62,14 +62,16 @@ class WorkQueue(Generic[Name]):
             self._background[name] = None
         self._name_added.set()
 
-    async def run(self, work: Callable[[Name], Awaitable[None]], permitted: Callable[[], Awaitable[None]]) -> None:
+    async def run(
+        self, work: Callable[[Name], Awaitable[None]], wait_for_leadership: Callable[[], Awaitable[None]]
+    ) -> None:
         """Calls `work` for each name until the task is cancelled, which cancels all work in progress too.
 
-        `permitted` is awaited before each attempt. A standby replica blocks there, and so keeps its queue.
+        `wait_for_leadership` is awaited before each attempt. A standby replica blocks there, and so keeps its queue.
         """
         async with asyncio.TaskGroup() as tasks:
             while True:
-                await permitted()
+                await wait_for_leadership()
                 # A name stays queued until a slot is free, so that an urgent one can still overtake it. The slot is
                 # released at once, for the new task to take.
                 async with self._worker_slots:
@@ -80,14 +82,14 @@ class WorkQueue(Generic[Name]):
                     continue
                 name, _ = waiting.popitem(last=False)
                 self._active.add(name)
-                tasks.create_task(self._work_until_done(name, work, permitted))
+                tasks.create_task(self._work_until_done(name, work, wait_for_leadership))
                 await asyncio.sleep(0)  # This lets the new task take its slot.
 
     async def _work_until_done(
-        self, name: Name, work: Callable[[Name], Awaitable[None]], permitted: Callable[[], Awaitable[None]]
+        self, name: Name, work: Callable[[Name], Awaitable[None]], wait_for_leadership: Callable[[], Awaitable[None]]
     ) -> None:
         async def attempt() -> None:
-            await permitted()
+            await wait_for_leadership()
             # The slot is released between attempts, so a name that keeps failing holds up no other.
             async with self._worker_slots:
                 self._added_while_active.discard(name)  # This attempt sees whatever has changed so far.

@@ -55,9 +55,9 @@ def version_of(obj: Json) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
-def seconds_until_stuck(silence: float) -> float:
+def seconds_until_stuck(idle_timeout: float) -> float:
     """Returns how long a watch may be inactive. That is ample time to reach its idle timeout and to reconnect."""
-    return 2 * silence + 60
+    return 2 * idle_timeout + 60
 
 
 class Store(Protocol):
@@ -112,7 +112,7 @@ class Watch:
         kind: Kind,
         store: Store,
         *,
-        silence: float,
+        idle_timeout: float,
         namespace: str | None = None,
         fields: str | None = None,
         labels: str | None = None,
@@ -124,7 +124,7 @@ class Watch:
         """Sets the watch up, without sending a request.
 
         Args:
-            silence: After this many seconds without data, the stream is opened again.
+            idle_timeout: After this many seconds without data, the stream is opened again.
             optional: The cluster may not serve the kind, or the role may not allow it.
             on_listed: Is called after each complete list.
             settled: Is awaited after each object, so that no more than one page piles up before a slow store.
@@ -142,7 +142,7 @@ class Watch:
         """The server's message, if its last answer was that this identity may not watch the kind."""
         self._client = client
         self._store = store
-        self._idle_timeout = silence
+        self._idle_timeout = idle_timeout
         self._namespace = namespace
         self._fields = fields
         self._labels = labels

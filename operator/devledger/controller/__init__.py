@@ -9,6 +9,6 @@ difference.
 - `bindings/`, `inventories/`, `cordons/`, `profiles/`, `handlers/` and `device_classes.py` each maintain one kind.
 - `conditions.py` builds the conditions of all those kinds.
 - `pins/` places the pods that ask for particular devices.
-- `leader.py` elects the replica that writes, `metrics.py` describes the fleet, and `collector.py` tunes Python's
-  garbage collector.
+- `leader.py` elects the replica that writes, `metrics.py` describes the fleet, and `garbage_collector.py` tunes
+  Python's garbage collector.
 """

@@ -11,7 +11,7 @@ import logging
 from contextlib import suppress
 
 from devledger.api import names
-from devledger.api.model import Json, lease_time
+from devledger.api.model import Json, format_lease_time_now
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError
 from devledger.cluster.kinds import LEASES
@@ -113,7 +113,7 @@ class Leadership:
 
     async def _write_lease(self, lease: Json | None, holder: str) -> Json:
         """Updates the Lease so that it names this holder, or creates it if there is none."""
-        timestamp = lease_time()
+        timestamp = format_lease_time_now()
         spec = dict(lease["spec"]) if lease else {}
         if holder != _NO_HOLDER and spec.get("holderIdentity") != holder:
             spec["acquireTime"] = timestamp

@@ -27,10 +27,10 @@ from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import NO_NODE, BindingDigests
 from devledger.controller.bindings.per_node import NodeBindings
 from devledger.controller.caches import Caches
-from devledger.controller.collector import GarbageCollector
 from devledger.controller.cordons.apply import CordonWriter
 from devledger.controller.cordons.store import CordonStore
 from devledger.controller.device_classes import DeviceClasses
+from devledger.controller.garbage_collector import GarbageCollector
 from devledger.controller.handlers.apply import HandlerController
 from devledger.controller.inventories.apply import InventoryWriter
 from devledger.controller.inventories.histories import Histories
@@ -84,9 +84,9 @@ class Operator:
         self._pinned_pods = PinnedPods(client, options.watch_timeout)
         self._leases = LeaseReader(client, options.namespace, caches, queue_in_background)
         self._watches = [
-            Watch(client, kinds.NODES, nodes, silence=options.watch_timeout),
-            Watch(client, kinds.BINDINGS, binding_digests, silence=options.watch_timeout),
-            Watch(client, kinds.CORDONS, cordons, silence=options.watch_timeout),
+            Watch(client, kinds.NODES, nodes, idle_timeout=options.watch_timeout),
+            Watch(client, kinds.BINDINGS, binding_digests, idle_timeout=options.watch_timeout),
+            Watch(client, kinds.CORDONS, cordons, idle_timeout=options.watch_timeout),
         ]
 
         # The webhook, which kopf serves.

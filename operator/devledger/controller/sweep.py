@@ -13,7 +13,7 @@ from devledger.cluster.errors import ApiError
 from devledger.cluster.queue import WorkQueue
 from devledger.cluster.retry import retry_until_done
 from devledger.controller.caches import Caches
-from devledger.controller.collector import GarbageCollector
+from devledger.controller.garbage_collector import GarbageCollector
 from devledger.controller.inventories.histories import Histories
 from devledger.controller.inventories.leases import LeaseReader
 from devledger.controller.kopf_app import KopfApp

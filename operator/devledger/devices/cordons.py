@@ -45,4 +45,4 @@ class Cordoned:
     def marked(self, device: HostDevice) -> HostDevice:
         """Returns the device with its cordon in its row."""
         note = self.note(device)
-        return device.with_row(cordoned=True, cordon=note) if note else device
+        return device.replace_in_row(cordoned=True, cordon=note) if note else device

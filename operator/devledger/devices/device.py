@@ -63,5 +63,5 @@ class HostDevice:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def with_row(self, **changes: object) -> Self:
+    def replace_in_row(self, **changes: object) -> Self:
         return self.replace(row=self.row.replace(**changes))

@@ -41,7 +41,7 @@ _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 def _make_dns_label(readable_text: str, unique_text: str) -> str:
     """Returns a label that starts like `readable_text`, and ends in a hash of `unique_text`."""
-    return names.with_hash(re.sub(r"[^a-z0-9]+", "-", readable_text.lower()), unique_text)
+    return names.build_hashed_name(re.sub(r"[^a-z0-9]+", "-", readable_text.lower()), unique_text)
 
 
 def class_name(resource: str) -> str:
@@ -70,7 +70,7 @@ def attribute_name(key: str) -> str:
     """Returns `key` if it is a C identifier of at most 32 characters, and otherwise its start with a hash."""
     if _IDENTIFIER.fullmatch(key) and len(key) <= _MAX_NAME_LENGTH:
         return key
-    return "_" + re.sub(r"[^A-Za-z0-9]", "_", names.with_hash(key, key, _MAX_NAME_LENGTH - 1))
+    return "_" + re.sub(r"[^A-Za-z0-9]", "_", names.build_hashed_name(key, key, _MAX_NAME_LENGTH - 1))
 
 
 def attribute_text(text: str) -> str:
@@ -78,7 +78,7 @@ def attribute_text(text: str) -> str:
     encoded = text.encode(errors="replace")
     if len(encoded) <= _MAX_VALUE_BYTES:
         return text
-    digest = "-" + names.with_hash("", text)
+    digest = "-" + names.build_hashed_name("", text)
     return encoded[: _MAX_VALUE_BYTES - len(digest)].decode(errors="ignore") + digest
 
 

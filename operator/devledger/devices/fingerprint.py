@@ -58,21 +58,21 @@ def _extract_facts(row: Device) -> dict[str, object]:
     return facts | {f"attributes.{name}": value for name, value in attributes.items()}
 
 
-def facts_of(row: Device) -> str:
+def serialize_facts(row: Device) -> str:
     """Returns the text that a row contributes to the fingerprint. It is empty for an ignored row."""
     if row.ignored:
         return ""
     return json.dumps(_extract_facts(row), sort_keys=True)
 
 
-def digest(facts: Iterable[str]) -> str:
-    """Hashes the results of `facts_of`. Their order, duplicates and empty texts make no difference."""
+def hash_facts(facts: Iterable[str]) -> str:
+    """Hashes the results of `serialize_facts`. Their order, duplicates and empty texts make no difference."""
     lines = sorted(set(facts) - {""})
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
 
 
 def fingerprint(rows: Iterable[Device]) -> str:
-    return digest(facts_of(row) for row in rows)
+    return hash_facts(serialize_facts(row) for row in rows)
 
 
 def _is_gone(row: Device) -> bool:
@@ -193,7 +193,7 @@ def _select_rows_of_other_hardware(devices: Sequence[HostDevice], others: Sequen
     return [device.row for device in devices if device.hardware not in other_hardware and not device.row.ignored]
 
 
-def differences(old: Sequence[HostDevice], new: Sequence[HostDevice]) -> list[Difference]:
+def find_differences(old: Sequence[HostDevice], new: Sequence[HostDevice]) -> list[Difference]:
     """Returns one entry for each device that differs between two scans."""
     pairing = _pair_devices(old, new)
     # Hardware that only joins or leaves a second resource has not been added or removed.

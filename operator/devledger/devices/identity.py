@@ -116,7 +116,7 @@ def with_hardware_id(node: str, device: HostDevice) -> HostDevice:
     """Returns the device with a hardware ID in its row. One that it has already stays."""
     if device.row.hardware_id:
         return device
-    return device.with_row(hardware_id=identify(node, device))
+    return device.replace_in_row(hardware_id=identify(node, device))
 
 
 def separate_equal_serials(node: str, devices: Sequence[HostDevice]) -> Sequence[HostDevice]:
@@ -133,7 +133,7 @@ def separate_equal_serials(node: str, devices: Sequence[HostDevice]) -> Sequence
     separated = []
     for device in devices:
         if device.row.hardware_id in ambiguous:
-            device = device.with_row(hardware_id=hardware_id(node, device.hardware.removesuffix("#")))
+            device = device.replace_in_row(hardware_id=hardware_id(node, device.hardware.removesuffix("#")))
         separated.append(device)
     return separated
 

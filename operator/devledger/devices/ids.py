@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 
 from devledger.api import limits
-from devledger.api.names import MAX_NAME_LENGTH, clean, with_hash
+from devledger.api.names import MAX_NAME_LENGTH, build_hashed_name, sanitize_id
 from devledger.api.spec import ResourceSpec
 from devledger.devices.device import HostDevice
 
@@ -22,15 +22,15 @@ class NoValueError(ValueError):
 
 def make_id(text: str) -> str:
     """Turns any text into a valid device ID. A text that is too long is cut, and gets a hash."""
-    cleaned = clean(text)
+    cleaned = sanitize_id(text)
     if len(cleaned) <= limits.ID_LENGTH:
         return cleaned
-    return with_hash(cleaned, text, limits.ID_LENGTH)
+    return build_hashed_name(cleaned, text, limits.ID_LENGTH)
 
 
 def make_hashed_id(text: str) -> str:
     """Returns a device ID that always has a hash, for two texts that would otherwise get the same ID."""
-    return with_hash(clean(text), text, limits.ID_LENGTH)
+    return build_hashed_name(sanitize_id(text), text, limits.ID_LENGTH)
 
 
 def path_text(path: str) -> str:
@@ -81,7 +81,7 @@ def _make_readable_kubelet_id(device_id: str, suffix: str = "") -> str:
     room = MAX_NAME_LENGTH - len(suffix)
     if len(device_id) <= room:
         return device_id + suffix
-    return with_hash(device_id, device_id, room) + suffix
+    return build_hashed_name(device_id, device_id, room) + suffix
 
 
 def make_kubelet_ids(device: HostDevice, resource: ResourceSpec) -> list[str]:

@@ -67,7 +67,7 @@ class _GroupKey(NamedTuple):
     model: str | None
 
 
-def groups(rows: Iterable[Device]) -> list[DeviceGroup]:
+def count_groups(rows: Iterable[Device]) -> list[DeviceGroup]:
     """Counts the physical devices that are not ignored, by vendor, type and model."""
     total: Counter[_GroupKey] = Counter()
     healthy: Counter[_GroupKey] = Counter()
@@ -86,7 +86,7 @@ def groups(rows: Iterable[Device]) -> list[DeviceGroup]:
     ]
 
 
-def summary(rows: Iterable[Device], in_use: int) -> Summary:
+def summarize_devices(rows: Iterable[Device], in_use: int) -> Summary:
     """Counts the physical devices. One that has rows in several resources counts once."""
     devices = distinct(rows)
     counted = [row for row in devices if not row.ignored]

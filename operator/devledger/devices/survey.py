@@ -23,7 +23,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Needed:
+class ConditionalProblem:
     """A problem to report if another plugin offers a resource that starts with `prefix`."""
 
     prefix: str
@@ -44,6 +44,6 @@ class Survey:
     sources: tuple[Source, ...] = ()
     readings: tuple[Reading, ...] = ()
     """The readings of the sources that list devices without configuration and must remember them."""
-    needed: tuple[Needed, ...] = ()
+    needed: tuple[ConditionalProblem, ...] = ()
     detected: tuple[HostDevice, ...] = ()
     """Devices that were found without configuration and are in no resource. They are shown, but not counted."""

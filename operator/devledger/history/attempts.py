@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from devledger.api.status import EndedBy
 from devledger.devices.identity import display_name, infer_hardware_id
-from devledger.history.owners import family_of, without_suffix
+from devledger.history.owners import family_of, strip_generated_suffix
 from devledger.history.records import UNKNOWN
 from devledger.history.trials import Card, Trial
 
@@ -133,7 +133,7 @@ def _count_holds(trials: Iterable[Trial]) -> tuple[list[DeviceStats], list[_PodR
                     device.last_failed_at = trial.ended_at
 
         if held and is_conclusive:
-            job_name = trial.owner or without_suffix(trial.pod)
+            job_name = trial.owner or strip_generated_suffix(trial.pod)
             family = family_numbers.setdefault((trial.namespace, family_of(job_name)), len(family_numbers))
             job = hash((trial.namespace, job_name))  # Jobs are too many for a table of their names.
             runs.append(_PodRun(job, trial.started_at, trial.ended_at, node, failed, family, tuple(held)))

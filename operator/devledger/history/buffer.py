@@ -18,7 +18,7 @@ _MAX_HOLDS_BYTES = 1_000_000
 _MAX_CHANGES_BYTES = 200_000
 
 
-def key_of(hold: Assignment) -> tuple[object, ...]:
+def identify_hold(hold: Assignment) -> tuple[object, ...]:
     """Returns what identifies a hold among all of its versions.
 
     The key includes a device and the start, because a container gets a second hold if its kubelet loses the checkpoint
@@ -28,7 +28,7 @@ def key_of(hold: Assignment) -> tuple[object, ...]:
     return hold.pod_uid, hold.container, hold.resource, hold.claim, first_id, hold.started_at
 
 
-def one_step(holds: Sequence[Assignment], changes: Sequence[Change]) -> tuple[int, int]:
+def count_for_one_write(holds: Sequence[Assignment], changes: Sequence[Change]) -> tuple[int, int]:
     """Returns how many of the holds, and how many of the changes, one write may add.
 
     A write fills at most half of a history, so a reader that misses one version of the object loses nothing.
@@ -48,7 +48,7 @@ def complete_since(history: DeviceHistory) -> datetime | None:
     return min(map(_end_of, history.holds), default=history.metadata.creation_timestamp)
 
 
-def extended(history: DeviceHistory, ended: Iterable[Assignment], gap_until: datetime | None = None) -> DeviceHistory:
+def with_holds(history: DeviceHistory, ended: Iterable[Assignment], gap_until: datetime | None = None) -> DeviceHistory:
     """Returns the history with the ended holds added. A recorded hold is only replaced by a version that corrects it.
 
     `gap_until` says that holds which ended up to that time may have been lost before they could be recorded.
@@ -58,9 +58,9 @@ def extended(history: DeviceHistory, ended: Iterable[Assignment], gap_until: dat
     if gap_until and previous_start and gap_until > previous_start:
         sequence += 1  # The skipped number tells the archive that holds are missing.
 
-    hold_by_key = {key_of(hold): hold for hold in history.holds}
+    hold_by_key = {identify_hold(hold): hold for hold in history.holds}
     for hold in ended:
-        key = key_of(hold)
+        key = identify_hold(hold)
         recorded = hold_by_key.get(key)
         if recorded is None or _is_correction(hold, recorded):
             sequence += 1

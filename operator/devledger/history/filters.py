@@ -19,7 +19,7 @@ class LabelTerm(Model):
     values: tuple[str, ...] = ()
 
     def admits(self, labels: Mapping[str, str]) -> bool:
-        return selectors.holds(self.operator, labels.get(self.key), self.values)
+        return selectors.meets_requirement(self.operator, labels.get(self.key), self.values)
 
 
 class Filter(Model):

@@ -16,7 +16,7 @@ from devledger.api import limits
 from devledger.api.status import Assignment, Device, HeldDevice
 from devledger.devices.dra import memory_mib
 from devledger.history import outcomes
-from devledger.history.buffer import key_of
+from devledger.history.buffer import identify_hold
 from devledger.history.outcomes import Outcome
 from devledger.history.owners import workload_of
 from devledger.history.records import UNKNOWN, DeviceUse, Holding, HoldRecord
@@ -39,7 +39,7 @@ def build_records(
     """
     best_versions: dict[tuple[object, ...], Assignment] = {}
     for assignment in assignments:
-        key = key_of(assignment)
+        key = identify_hold(assignment)
         earlier = best_versions.get(key)
         if earlier is None or not _has_more_reliable_end(earlier, assignment):
             best_versions[key] = assignment
@@ -277,8 +277,10 @@ def _replicas_of(devices: _NodeDevices, assignment: Assignment) -> Iterator[_Rep
             row = devices.row_by_name.get((assignment.resource, device_id))
             yield _Replica("", use_of(row or HeldDevice(id=device_id, kubelet_id=""), 1, None, estimated=False))
 
-    if assignment.unnamed:
-        yield _Replica("", use_of(HeldDevice(id=UNKNOWN, kubelet_id=""), assignment.unnamed, None, estimated=True))
+    if assignment.unattributed_id_count:
+        yield _Replica(
+            "", use_of(HeldDevice(id=UNKNOWN, kubelet_id=""), assignment.unattributed_id_count, None, estimated=True)
+        )
 
 
 def _memory_share(devices: _NodeDevices, resource: str, device: HeldDevice) -> float | None:

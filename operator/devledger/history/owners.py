@@ -25,7 +25,7 @@ _KUBECTL_NAMES_BY_KIND = {
 }
 
 
-def spellings(text: str) -> tuple[str, ...]:
+def expand_owner(text: str) -> tuple[str, ...]:
     """Returns the owners that a user may mean, each as a hold records it.
 
     `deploy/web` means `Deployment/web`, as it does to kubectl. A name without a kind may be of any built-in kind. Text
@@ -41,7 +41,7 @@ def spellings(text: str) -> tuple[str, ...]:
     return (text,)
 
 
-def without_suffix(pod: str) -> str:
+def strip_generated_suffix(pod: str) -> str:
     """Returns a pod's name without the suffix that `generateName` added."""
     return _GENERATED_SUFFIX.sub("", pod)
 

@@ -24,14 +24,14 @@ _TERM = re.compile(rf"\s*({_ABSENCE}|(?P<key>{_LABEL_KEY})({_EQUALITY}|{_MEMBERS
 _COMMA_OUTSIDE_PARENTHESES = r",(?![^(]*\))"
 
 
-def moment(text: str, now: datetime) -> datetime:
+def parse_moment(text: str, now: datetime) -> datetime:
     """Parses a time. A duration means that long before `now`, and a month or a day means its start.
 
     A time without a zone is in UTC.
     """
     text = text.strip()
     if re.fullmatch(durations.PATTERN, text):
-        duration = timedelta(seconds=int(durations.seconds(text)))
+        duration = timedelta(seconds=int(durations.parse_duration(text)))
         return now - min(duration, now - _EARLIEST)
 
     iso_text = f"{text}-01" if re.fullmatch(_MONTH, text) else text.upper()
@@ -45,14 +45,14 @@ def moment(text: str, now: datetime) -> datetime:
     return clamped.astimezone(UTC)
 
 
-def label_key(text: str) -> str:
+def parse_label_key(text: str) -> str:
     """Returns the text if it is a valid label key, and raises `InputError` otherwise."""
     if not re.fullmatch(_LABEL_KEY, text, re.ASCII):
         raise InputError(f'"{text}" is not the key of a label; write it like team or example.com/team')
     return text
 
 
-def label_terms(selector: str) -> tuple[LabelTerm, ...]:
+def parse_label_selector(selector: str) -> tuple[LabelTerm, ...]:
     """Parses a label selector in the syntax of `kubectl -l`."""
     if not selector.strip():
         return ()

@@ -14,19 +14,19 @@ from devledger.history.filters import Filter
 from devledger.history.merge import build_records
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.stored import with_hardware_ids
-from devledger.history.tier import Coverage, Lapse, Ranking
+from devledger.history.tier import Coverage, MissingPeriod, Ranking
 from devledger.history.trials import trial_of
 
 
 @dataclass
-class Recent:
+class RecentTier:
     """An implementation of `Tier` that is filled node by node with `add`."""
 
     kept: Filter
     """Only the holds that match this are kept, to save memory. So a query's filter must be at least as narrow."""
     _records: list[HoldRecord] = field(default_factory=list)
     _changes: list[NodeChange] = field(default_factory=list)
-    _missing_periods: list[Lapse] = field(default_factory=list)
+    _missing_periods: list[MissingPeriod] = field(default_factory=list)
     _label_keys: set[str] = field(default_factory=set)
     _unlabelled_until: dict[str, datetime] = field(default_factory=dict)
     """By node, the last end of a hold that was stored before holds kept their pod's labels."""
@@ -73,8 +73,8 @@ class Recent:
         records.sort(key=lambda record: (-record.started_at.timestamp(), record.node, record.pod_uid))
         return records[:limit]
 
-    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[usage.Total]:
-        return usage.add_up(self._records, wanted, by, now)
+    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[usage.UsageTotal]:
+        return usage.sum_device_hours(self._records, wanted, by, now)
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         changes = [change for change in self._changes if wanted.admits_change(change)]
@@ -93,13 +93,13 @@ class Recent:
     async def coverage(self, wanted: Filter) -> Coverage:
         unlabelled_ends = [end for node, end in self._unlabelled_until.items() if wanted.node in (None, node)]
         return Coverage(
-            lapses=[period for period in self._missing_periods if period.concerns(wanted)],
+            lapses=[period for period in self._missing_periods if period.affects_filter(wanted)],
             copied_labels=sorted(self._label_keys),
             bare_until=max(unlabelled_ends, default=None),
         )
 
 
-def _find_missing_periods(node: str, histories: Sequence[DeviceHistory]) -> Iterator[Lapse]:
+def _find_missing_periods(node: str, histories: Sequence[DeviceHistory]) -> Iterator[MissingPeriod]:
     """Yields the time before the oldest copy of a node's history, and any time between two copies.
 
     There are several copies if a user has saved the history repeatedly. Each may or may not reach back to the last.
@@ -115,7 +115,7 @@ def _find_missing_periods(node: str, histories: Sequence[DeviceHistory]) -> Iter
 
     covered_spans.sort()
     first_start, _ = covered_spans[0]
-    yield Lapse(node=node, until=first_start)
+    yield MissingPeriod(node=node, until=first_start)
     for (_, previous_end), (next_start, _) in pairwise(covered_spans):
         if next_start > previous_end:
-            yield Lapse(node=node, since=previous_end, until=next_start)
+            yield MissingPeriod(node=node, since=previous_end, until=next_start)

@@ -18,7 +18,7 @@ from devledger.history.attempts import Attempt, read_trials
 from devledger.history.evidence import Assessment, Evidence
 from devledger.history.explanation import Finding, explain
 from devledger.history.tier import Ranking
-from devledger.history.trials import MOST_TRIALS, Suspect, Trial
+from devledger.history.trials import MAX_TRIALS, Suspect, Trial
 
 _BAYES_FACTOR_PER_DEVICE = 5
 """A suspect's Bayes factor must reach this number times the number of devices.
@@ -31,7 +31,7 @@ _TIE_MARGIN = math.log(2)
 _MAX_ROUNDS = 12
 
 
-def rank(trials: Iterable[Trial], most: int | None = MOST_TRIALS) -> Ranking:
+def rank(trials: Iterable[Trial], most: int | None = MAX_TRIALS) -> Ranking:
     """Ranks the devices of the first `most` trials. `trials` must come with the latest end first, and are read once."""
     remaining_trials = iter(trials)
     devices, attempts = read_trials(islice(remaining_trials, most))

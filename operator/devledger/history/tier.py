@@ -13,10 +13,10 @@ from devledger.api.model import Model, Time
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.trials import Suspect
-from devledger.history.usage import Total
+from devledger.history.usage import UsageTotal
 
 
-class Lapse(Model):
+class MissingPeriod(Model):
     """A period in which holds may have ended without being kept."""
 
     node: str | None = None
@@ -25,7 +25,7 @@ class Lapse(Model):
     """Absent if the period includes all time before `until`."""
     until: Time
 
-    def concerns(self, wanted: Filter) -> bool:
+    def affects_filter(self, wanted: Filter) -> bool:
         """Returns whether holds that match the filter may be missing because of this period.
 
         A period after `wanted.until` counts too, because a hold that ended in it may have started before.
@@ -37,7 +37,7 @@ class Lapse(Model):
 class Coverage(Model):
     """Describes what may be missing from the answers for a filter."""
 
-    lapses: list[Lapse] = Field(default_factory=list)
+    lapses: list[MissingPeriod] = Field(default_factory=list)
     """The periods from which holds that match the filter may be missing."""
     copied_labels: list[str] = Field(default_factory=list)
     """The keys of every label that some node's holds keep, or have kept."""
@@ -64,7 +64,7 @@ class Tier(Protocol):
     async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
         """Returns the matching records with all their uses, ordered by latest start, then by node and pod UID."""
 
-    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[Total]:
+    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
         """Returns the device-hours in each group, as `usage.add_up` defines them."""
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from devledger.api.model import Model, Time
 from devledger.history.records import HoldRecord
 
-MOST_TRIALS = 100_000
+MAX_TRIALS = 100_000
 """The archive ranks at most this many of the newest holds, to stay within its memory limit."""
 
 

@@ -1,4 +1,4 @@
-"""Adds up device-hours. `add_up` defines the result, and the archive's SQL must give the same."""
+"""Adds up device-hours. `sum_device_hours` defines the result, and the archive's SQL must give the same."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ BY_LABEL = "label:"
 """The prefix of a grouping by a label, which is written `label:KEY`."""
 
 
-class Total(Model):
+class UsageTotal(Model):
     """The device-hours of one group, such as a namespace or a device."""
 
     key: str
@@ -53,11 +53,13 @@ class Tally:
         if last_use:
             self._last_uses[key] = max(last_use, self._last_uses.get(key, last_use))
 
-    def totals(self) -> list[Total]:
+    def totals(self) -> list[UsageTotal]:
         """Returns the rows, the largest first."""
         rows = {}
         for key, seconds in self._seconds.items():
-            rows[key] = Total(key=key, device_hours=seconds / 3600, estimated_hours=self._estimated_seconds[key] / 3600)
+            rows[key] = UsageTotal(
+                key=key, device_hours=seconds / 3600, estimated_hours=self._estimated_seconds[key] / 3600
+            )
 
         # Of several devices that have had one name, the one that was used last keeps it, and the others are shown by
         # their hardware IDs. Such a device is gone only if its resource is the same too: two resources may share an ID.
@@ -73,7 +75,7 @@ class Tally:
         return sorted(rows.values(), key=lambda total: (-total.device_hours, total.key))
 
 
-def add_up(records: Iterable[HoldRecord], wanted: Filter, by: str, now: datetime) -> list[Total]:
+def sum_device_hours(records: Iterable[HoldRecord], wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
     """Adds up each matching use, clipped to the period and multiplied by its share. A running use ends `now`."""
     tally = Tally()
     for record in filter(wanted.admits, records):

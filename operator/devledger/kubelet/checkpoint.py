@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from devledger.api import limits
-from devledger.api.errors import describe
+from devledger.api.errors import describe_validation_error
 from devledger.kubelet.allocation import Allocation, Registered
 from devledger.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 
@@ -121,7 +121,7 @@ def parse(content: bytes) -> Checkpoint:
     try:
         data = _File.model_validate_json(_replace_long_lists_with_counts(content)).data
     except ValidationError as error:
-        raise CheckpointError(f"not in the known format: {describe(error)}") from None
+        raise CheckpointError(f"not in the known format: {describe_validation_error(error)}") from None
 
     registered = {}
     for resource, ids_or_count in (data.registered or {}).items():

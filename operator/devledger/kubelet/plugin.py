@@ -110,7 +110,7 @@ class Plugin:
         self.resource = resource
         self.failure: str | None = None
         """Why the last attempt to register failed, or None if it succeeded."""
-        socket_name = names.with_hash(f"devledger-{names.clean(resource)}", resource, _SOCKET_NAME_LENGTH)
+        socket_name = names.build_hashed_name(f"devledger-{names.sanitize_id(resource)}", resource, _SOCKET_NAME_LENGTH)
         self._socket = directory / f"{socket_name}.sock"
         self._kubelet_socket = directory / KUBELET_SOCKET
         self._backend = backend

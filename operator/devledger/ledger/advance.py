@@ -130,12 +130,12 @@ def _evaluate_holds(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
         described.append(findings.describe_hold(hold, step.pods.get(key.pod_uid), index, seen, step.resolver))
 
     conflicts = _find_conflicts(described, seen, step.now)
-    full_device_findings = crowding.overfilling(seen, index.offers)
+    full_device_findings = crowding.find_claims_without_room(seen, index.offers)
     evaluated = []
     for hold in described:
         pod_uid, claim = hold.assignment.pod_uid, hold.assignment.claim
         is_new = hold.order > step.last_order_before
-        further_findings = list(findings.after_cordon(hold, step.pods.get(pod_uid), index, new=is_new))
+        further_findings = list(findings.list_cordon_findings(hold, step.pods.get(pod_uid), index, new=is_new))
         if claim and (pod_uid, claim) in full_device_findings:
             further_findings.append(full_device_findings[pod_uid, claim])
         evaluated.append(conflicts.apply_findings(hold, index.offers.resources, further_findings))
@@ -144,7 +144,7 @@ def _evaluate_holds(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
 
 
 def _find_conflicts(live_holds: list[Hold], seen: Observations, now: Moment) -> Conflicts:
-    still_allocated = {arrivals.as_known(allocation, seen.pods).key for allocation in seen.kubelet.current}
+    still_allocated = {arrivals.with_api_pod_uid(allocation, seen.pods).key for allocation in seen.kubelet.current}
     # Claims are not in the checkpoint, but a claim is freed only after its pods have ended.
     still_allocated.update(hold.key for hold in live_holds if hold.via_dra)
     return Conflicts(live_holds, still_allocated, seen.pods.by_uid, now.time if seen.pods.current else None)
@@ -154,7 +154,7 @@ def _compute_offers(node: NodeSnapshot) -> NodeSnapshot:
     """Returns the snapshot with the devices that the kubelet and the scheduler are to see."""
     served = node.index.offers
     closed = node.index.rows.closed
-    reservations = node.due_reservations()
+    reservations = node.list_due_reservations()
 
     exclusive: set[DeviceKey] = set()
     for hold in node.ledger.live.values():

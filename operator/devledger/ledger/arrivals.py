@@ -43,7 +43,7 @@ class Arrivals:
     claimed: ClaimedDevices = field(default_factory=ClaimedDevices)
 
 
-def as_known(allocation: Allocation, pods: NodePods) -> Allocation:
+def with_api_pod_uid(allocation: Allocation, pods: NodePods) -> Allocation:
     """Returns the allocation under the UID that the API server has for its pod, which differs for a static pod."""
     mirror_uid = pods.mirrors.get(allocation.pod_uid)
     return replace(allocation, pod_uid=mirror_uid) if mirror_uid else allocation
@@ -67,7 +67,7 @@ def admit(
 
     from_events = [entry.allocation for entry in pending.values()]
     for in_checkpoint in (*from_events, *seen.kubelet.current):
-        allocation = as_known(in_checkpoint, seen.pods)
+        allocation = with_api_pod_uid(in_checkpoint, seen.pods)
         if pod := pods.get(allocation.pod_uid):
             ledger = ledger.follow_checkpoint(allocation, pod, now.time, watch_caught_up=watch_caught_up)
     # The status of an unchanged pod was read in an earlier step. Most pods on a busy node are ended and never change.
@@ -80,7 +80,7 @@ def admit(
     in_flight_ids = set(handed_out_at)
     pods_may_be_stale = not seen.pods.current  # Nothing expires then, since the pod may well exist.
     for key, entry in pending.items():
-        allocation = as_known(entry.allocation, seen.pods)
+        allocation = with_api_pod_uid(entry.allocation, seen.pods)
         if allocation.pod_uid in pods or allocation.key in ledger.keys:
             continue
         if pods_may_be_stale or entry.seen_at > now.clock - _WAIT_FOR_POD_SECONDS:
@@ -119,7 +119,7 @@ def _list_allocations_outside_checkpoint(
     yield from seen.claims
     for use in seen.uses:
         if claims.is_served(use.claim, offers):
-            yield from claims.allocations(use, offers)
+            yield from claims.list_claim_allocations(use, offers)
     for pod in pods:
         if pod.uid not in retired_pod_uids:
             yield from list_allocations_in_status(pod)

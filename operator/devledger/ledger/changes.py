@@ -12,7 +12,7 @@ from datetime import datetime
 from devledger.api import limits
 from devledger.api.status import Change, ChangeType, InventoryStatus
 from devledger.devices.device import HostDevice
-from devledger.devices.fingerprint import Difference, differences, digest, facts_of
+from devledger.devices.fingerprint import Difference, find_differences, hash_facts, serialize_facts
 from devledger.devices.identity import hardware_id_in_inventory
 from devledger.ledger.holds import Hold
 
@@ -29,9 +29,9 @@ class ChangeLog:
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.facts)
+        return hash_facts(self.facts)
 
-    def resumed(self, status: InventoryStatus, known_devices: Sequence[HostDevice]) -> "ChangeLog":
+    def resume_from(self, status: InventoryStatus, known_devices: Sequence[HostDevice]) -> "ChangeLog":
         """Returns the log as the inventory has it. `known_devices` supply what the inventory's rows lack.
 
         The log is resumed from the inventory and not from disk, so no change is lost or repeated, whenever the agent
@@ -52,10 +52,12 @@ class ChangeLog:
         sequence = max(self.sequence, status.handled_sequence or 0)
         for change in status.changes:
             sequence = max(sequence, change.sequence)
-        facts = [facts_of(device.row) for device in devices]
+        facts = [serialize_facts(device.row) for device in devices]
         return ChangeLog(status.changes, sequence, devices if status.fingerprint else None, facts)
 
-    def after(self, devices: Sequence[HostDevice], live: Iterable[Hold], handled: int, now: datetime) -> "ChangeLog":
+    def record_changes(
+        self, devices: Sequence[HostDevice], live: Iterable[Hold], handled: int, now: datetime
+    ) -> "ChangeLog":
         """Returns the log with the changes that lead to `devices`.
 
         `handled` is the sequence number of the last change that the operator has acted on.
@@ -63,21 +65,21 @@ class ChangeLog:
         listed = devices[: limits.DEVICES_PER_NODE]
         # A device that has not changed is the same object, so its facts need not be computed again.
         cached_facts = dict(zip(map(id, self.devices or ()), self.facts, strict=True))
-        facts = [cached_facts.get(id(device)) or facts_of(device.row) for device in listed]
+        facts = [cached_facts.get(id(device)) or serialize_facts(device.row) for device in listed]
 
         new_changes: list[Change] = []
         if self.devices is not None and set(facts) != set(self.facts):
             old_devices, new_devices = _drop_unchanged_hardware(self.devices, listed)
-            new_changes = list(_build_changes(differences(old_devices, new_devices), live, self.sequence, now))
+            new_changes = list(_build_changes(find_differences(old_devices, new_devices), live, self.sequence, now))
 
         changes = [*self.changes, *new_changes]
         unhandled_count = sum(change.sequence > handled for change in changes)
         count_to_keep = max(unhandled_count, limits.CHANGES)
-        kept = at_most(changes[-count_to_keep:], limits.UNHANDLED_CHANGES)
+        kept = truncate_changes(changes[-count_to_keep:], limits.UNHANDLED_CHANGES)
         return ChangeLog(kept, self.sequence + len(new_changes), listed, facts)
 
 
-def at_most(changes: Sequence[Change], limit: int) -> list[Change]:
+def truncate_changes(changes: Sequence[Change], limit: int) -> list[Change]:
     """Returns at most `limit` entries: the newest changes, led by one entry that counts the dropped ones."""
     if len(changes) <= limit:
         return list(changes)

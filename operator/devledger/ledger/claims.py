@@ -18,7 +18,7 @@ from devledger.ledger.offers import Offer, Offers
 class ClaimedDevices:
     """Devices that DRA claims keep, whether or not a live hold covers them."""
 
-    kept: frozenset[KubeletKey] = frozenset()
+    active_ids: frozenset[KubeletKey] = frozenset()
     """Devices that a container may still have or is about to get. They keep their name and stay served through DRA."""
     ids_kept_by_ended_pods: frozenset[KubeletKey] = frozenset()
     """Devices that the claims of ended pods have not given back."""
@@ -31,7 +31,7 @@ def is_served(claim: Claim, offers: Offers) -> bool:
     return all(share.device in offers.by_name for share in claim.shares)
 
 
-def allocations(use: ClaimUse, offers: Offers) -> Iterator[Allocation]:
+def list_claim_allocations(use: ClaimUse, offers: Offers) -> Iterator[Allocation]:
     """Yields one allocation for each container and resource. The claim must be served."""
     memory_by_holder: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for share in use.claim.shares:
@@ -48,7 +48,7 @@ def allocations(use: ClaimUse, offers: Offers) -> Iterator[Allocation]:
         yield Allocation(use.pod_uid, container, resource, kubelet_ids, use.claim.name, memory_mib=memory_shares)
 
 
-def live_uses(seen: Observations) -> list[ClaimUse]:
+def list_live_uses(seen: Observations) -> list[ClaimUse]:
     """Returns the uses of claims by pods that exist and have not ended."""
     uses = []
     for use in seen.uses:
@@ -64,11 +64,11 @@ def find_claimed_devices(seen: Observations, offers: Offers) -> ClaimedDevices:
     offers_by_name = {offer.ids[0]: offer for offer, _until in offers.withdrawn if offer.via_dra}
     offers_by_name.update(offers.by_name)
 
-    uses = live_uses(seen)
+    uses = list_live_uses(seen)
     active_claims = list(seen.driver.prepared.values()) + [use.claim for use in uses]
     claims_of_ended_pods = [use.claim for use in seen.uses if use.outlives_pod]
     return ClaimedDevices(
-        kept=_collect_keys(active_claims, offers_by_name),
+        active_ids=_collect_keys(active_claims, offers_by_name),
         ids_kept_by_ended_pods=_collect_keys(claims_of_ended_pods, offers_by_name),
         unserved_uses=tuple(use for use in uses if not is_served(use.claim, offers)),
     )

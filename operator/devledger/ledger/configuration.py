@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from devledger.api.errors import first_error
+from devledger.api.errors import find_first_error
 from devledger.api.merge import EffectiveSpec, merge
 from devledger.api.model import Json
 from devledger.api.reasons import InventoryReason
@@ -63,7 +63,7 @@ class _SpecReader:
         try:
             spec = model.model_validate(other_fields)
         except ValidationError as error:
-            location, cause = first_error(error)
+            location, cause = find_first_error(error)
             self._report(location_prefix + location, cause)
             invalid_keys = {details["loc"][0] for details in error.errors()}
             valid_fields = {key: value for key, value in other_fields.items() if key not in invalid_keys}
@@ -79,7 +79,7 @@ class _SpecReader:
             try:
                 resources.append(ResourceSpec.model_validate(raw_resource))
             except ValidationError as error:
-                self._report(*first_error(error, location))
+                self._report(*find_first_error(error, location))
                 if name in self._last_good_resources:
                     resources.append(self._last_good_resources[name])
         return resources

@@ -15,14 +15,14 @@ from devledger.api.reasons import DegradedReason
 from devledger.api.status import PinVerdict
 from devledger.kubelet.allocation import AllocationKey
 from devledger.ledger.findings import choose_breach_reason, with_findings
-from devledger.ledger.holds import Finding, Hold, KubeletKey, Resolved
+from devledger.ledger.holds import Finding, Hold, KubeletKey, ResolvedId
 from devledger.ledger.offers import DeviceKey
 
 # The kubelet hands a device on as soon as its holder has stopped, which may be before the API server shows that.
 _HANDOVER_GRACE = timedelta(seconds=15)
 
 
-def given_twice(held: Resolved) -> Finding:
+def make_double_allocation_finding(held: ResolvedId) -> Finding:
     """Returns the finding for a kubelet ID that another pod has too."""
     return DegradedReason.DOUBLE_ALLOCATED, f"the kubelet has given {held.device.row.id} to another pod as well"
 
@@ -32,7 +32,7 @@ class Conflicts:
     """The live holds of one snapshot. The indexes over them are built only when they are needed."""
 
     holds: Sequence[Hold] = ()
-    on_record: Collection[AllocationKey] = ()
+    still_allocated: Collection[AllocationKey] = ()
     """The allocations in the kubelet's checkpoint now. It drops those of a stopped pod before it hands anything on."""
     pods: Mapping[str, Pod] = field(default_factory=dict)
     now: datetime | None = None
@@ -42,7 +42,7 @@ class Conflicts:
     def has_contested_ids(self) -> bool:
         return bool(self._holds_by_contested_id)
 
-    def rivals(self, hold: Hold) -> Iterator[tuple[Resolved, Hold]]:
+    def list_rivals(self, hold: Hold) -> Iterator[tuple[ResolvedId, Hold]]:
         """Yields each of the hold's kubelet IDs that another pod or claim has too, with that other hold."""
         if not self._holds_by_contested_id:
             return
@@ -51,12 +51,12 @@ class Conflicts:
                 if other.recipient != hold.recipient:
                     yield held, other
 
-    def overlap(self, first: Hold, second: Hold) -> bool:
+    def are_concurrent(self, first: Hold, second: Hold) -> bool:
         """Tells whether both holds are surely in effect. If not, one pod may just be taking over from the other."""
         pods = [self.pods.get(hold.assignment.pod_uid) for hold in (first, second)]
         if any(pod and pod.ended for pod in pods):
             return False
-        if first.key in self.on_record and second.key in self.on_record:
+        if first.key in self.still_allocated and second.key in self.still_allocated:
             return True
         if self.now is None or any(pod is None or pod.deleted_at for pod in pods):
             return False
@@ -68,7 +68,11 @@ class Conflicts:
 
         `served` has the names of the resources that devledger serves.
         """
-        double_allocations = [given_twice(held) for held, other in self.rivals(hold) if self.overlap(hold, other)]
+        double_allocations = [
+            make_double_allocation_finding(held)
+            for held, other in self.list_rivals(hold)
+            if self.are_concurrent(hold, other)
+        ]
         hold = self._check_exclusive_use(hold, served=hold.assignment.resource in served)
         return with_findings(hold, [*double_allocations, *further_findings])
 
@@ -81,14 +85,14 @@ class Conflicts:
         for held in hold.resolved:
             device_id = held.device.row.id
             for other in self._holds_by_device.get((assignment.resource, device_id), ()):
-                if _is_at_fault_for_sharing(hold, other, served=served) and self.overlap(hold, other):
+                if _is_at_fault_for_sharing(hold, other, served=served) and self.are_concurrent(hold, other):
                     reason = choose_breach_reason(hold, pod, served=served)
                     message = f"{device_id} has another holder, and is not to be shared"
                     verdict = PinVerdict.VIOLATED if assignment.exclusive else assignment.pin
                     return replace(hold.with_assignment(pin=verdict), breach=(reason, message))
         return hold
 
-    def _list_comparable_ids(self) -> Iterator[tuple[Hold, Resolved]]:
+    def _list_comparable_ids(self) -> Iterator[tuple[Hold, ResolvedId]]:
         """Leaves out the holds of other DRA drivers, which may give one device to several claims under one ID."""
         for hold in self.holds:
             if hold.via_dra or not hold.assignment.claim:

@@ -15,7 +15,7 @@ from devledger.ledger.observations import Observations
 from devledger.ledger.offers import Offer, Offers
 
 
-def crowded(claim: Claim, beside: Iterable[Claim], offers: Offers) -> str | None:
+def find_device_without_room(claim: Claim, beside: Iterable[Claim], offers: Offers) -> str | None:
     """Returns the ID of a device that has no room for the claim, if there is one. Admin access takes no room."""
     own_shares = [share for share in claim.shares if not share.admin]
     all_shares = list(own_shares)
@@ -41,14 +41,14 @@ def _can_hold_all(offer: Offer, shares: Sequence[Share]) -> bool:
     return sum(share.memory_mib for share in shares) <= (offer.memory_mib or 0)
 
 
-def overfilling(seen: Observations, offers: Offers) -> dict[tuple[str, str], Finding]:
+def find_claims_without_room(seen: Observations, offers: Offers) -> dict[tuple[str, str], Finding]:
     """Returns a finding for each claim that waits for holders which are not about to leave.
 
     The keys are the pod's UID and the claim's name.
     """
     prepared = seen.driver.prepared
     pods = seen.pods.by_uid
-    live_uses = claims.live_uses(seen)
+    live_uses = claims.list_live_uses(seen)
     waiting_uses = []
     for use in live_uses:
         if pods[use.pod_uid].phase == "Pending" and prepared.get(use.claim.uid) != use.claim:
@@ -62,7 +62,7 @@ def overfilling(seen: Observations, offers: Offers) -> dict[tuple[str, str], Fin
     for use in waiting_uses:
         if not claims.is_served(use.claim, offers):
             continue
-        if device_id := crowded(use.claim, staying_claims, offers):
+        if device_id := find_device_without_room(use.claim, staying_claims, offers):
             advice = "it starts when one of the holders ends, or replace it"
             message = f"{device_id} has no room left for this pod; {advice}"
             findings[use.pod_uid, use.claim.name] = DegradedReason.DEVICE_FULL, message

@@ -8,7 +8,7 @@ from devledger.devices.device import HostDevice
 from devledger.devices.identity import with_hardware_id
 from devledger.ledger.arrivals import Arrivals
 from devledger.ledger.flapping import Flaps
-from devledger.ledger.holds import Hold, Resolved
+from devledger.ledger.holds import Hold, ResolvedId
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.missing import Missing, update_missing
 from devledger.ledger.observations import Moment, Observations
@@ -43,7 +43,7 @@ class DeviceIndex:
         no_longer_served = self.own_registrations_until.keys() - self.offers.resources
         return bool(no_longer_served or self.rows.stand_ins)
 
-    def resolve(self, node: str, hold: Hold, pod: Pod | None, resolver: Resolver) -> tuple[Resolved, ...]:
+    def resolve(self, node: str, hold: Hold, pod: Pod | None, resolver: Resolver) -> tuple[ResolvedId, ...]:
         """Returns what each of the hold's kubelet IDs stands for.
 
         An opaque ID is left out if the hold's assignment has no room to show it.
@@ -63,17 +63,17 @@ class DeviceIndex:
         for kubelet_id in hold.kubelet_ids:
             memory_mib = memory_by_shown_id.get(kubelet_id)
             if offer := self.offers.by_id.get(hold.get_offer_key(kubelet_id)):
-                resolved.append(Resolved(kubelet_id, offer.device, memory_mib=memory_mib))
+                resolved.append(ResolvedId(kubelet_id, offer.device, memory_mib=memory_mib))
                 continue
             if plugin:
                 if observed := plugin.by_id.get(kubelet_id):
-                    resolved.append(Resolved(kubelet_id, observed.device, observed.opaque, memory_mib=memory_mib))
+                    resolved.append(ResolvedId(kubelet_id, observed.device, observed.opaque, memory_mib=memory_mib))
                     continue
             elif device := resolver.resolve(resource, kubelet_id, hold):
-                resolved.append(Resolved(kubelet_id, with_hardware_id(node, device)))
+                resolved.append(ResolvedId(kubelet_id, with_hardware_id(node, device)))
                 continue
             if kubelet_id in memory_by_shown_id:
-                resolved.append(Resolved(kubelet_id, make_opaque_device(resource, kubelet_id), opaque=True))
+                resolved.append(ResolvedId(kubelet_id, make_opaque_device(resource, kubelet_id), opaque=True))
 
         if self.rows.stand_ins:
             return tuple(held._replace(device=self.rows.get_shown_device(held.device)) for held in resolved)
@@ -94,7 +94,7 @@ def index_devices(
         before.offers,
         seen.survey,
         ledger.held,
-        in_flight_ids=arrivals.in_flight_ids | arrivals.claimed.kept,
+        in_flight_ids=arrivals.in_flight_ids | arrivals.claimed.active_ids,
         resolver=resolver,
         clock=now.clock,
         ids_kept_by_ended_pods=arrivals.claimed.ids_kept_by_ended_pods,

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Problem
+from devledger.api.wording import format_short_list
 from devledger.devices import dra
 from devledger.ledger import claims
 from devledger.ledger.portions import Portions
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.placement.pins import format_short_list
 
 SHARING_GATE = "DRAConsumableCapacity"
 TAINTS_GATE = "DRADeviceTaints"
@@ -48,7 +48,7 @@ def _check_cluster(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
     yield from _check_plain_limits(node, name)
     if SHARING_GATE in support.gates_off:
         offers = [entry.offer for entry in node.pool if entry.offer.resource.name == name]
-        if any(offer.sharers > 1 for offer in offers):
+        if any(offer.max_holders > 1 for offer in offers):
             remedy = f"turn on {SHARING_GATE} {_IN_ALL_COMPONENTS}"
             yield _Diagnosis("FeatureGateOff", f"each device of {name} takes one holder only; {remedy}")
     if TAINTS_GATE in support.gates_off:
@@ -67,7 +67,7 @@ def _check_plain_limits(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
         cause = f"a plain limit of {name} finds no device, since the class {class_name} lacks that extendedResourceName"
         alternatives = "add it if the class is your own; or write a claim of that class"
         yield _Diagnosis("FeatureGateOff", f"{cause}: turn on {_LIMITS_GATE} {_IN_ALL_COMPONENTS}; {alternatives}")
-    elif name in (node.seen.capacity or ()) and node.seen.on_1_34:
+    elif name in (node.seen.capacity or ()) and node.seen.may_run_kubernetes_1_34:
         cause = f"Kubernetes 1.34 sends no plain limit of {name} through DRA while the Node lists it"
         if name in node.seen.kubelet.registered:
             # If it left the Node while the kubelet remembers the plugin, the kubelet would reject its pods.
@@ -120,9 +120,9 @@ def _check_claims(node: NodeSnapshot, pod_names: Mapping[str, str]) -> Iterator[
 def _check_containers(node: NodeSnapshot, pod_names: Mapping[str, str]) -> Iterator[_Diagnosis]:
     """Finds the containers that did not get their devices, or whose environment variables may not name them all."""
     seen, offers = node.seen, node.index.offers
-    served_uses = [use for use in claims.live_uses(seen) if claims.is_served(use.claim, offers)]
+    served_uses = [use for use in claims.list_live_uses(seen) if claims.is_served(use.claim, offers)]
     for use in served_uses:
-        never_prepared = not use.pod_started_first and use.claim.uid not in seen.driver.asked
+        never_prepared = not use.pod_started_first and use.claim.uid not in seen.driver.ever_prepared_uids
         if never_prepared and seen.pods.by_uid[use.pod_uid].phase == "Running":
             remedy = f"turn on {_LIMITS_GATE} in this node's kubelet, and replace the pod"
             message = f"the pod {pod_names[use.pod_uid]} was started without its devices; {remedy}"

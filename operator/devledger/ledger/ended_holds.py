@@ -50,4 +50,4 @@ class EndedHolds(tuple[Hold, ...]):
 
     @cached_property
     def _newest(self) -> Sequence[Hold]:
-        return shown.newest_ended(self)
+        return shown.select_newest_ended(self)

@@ -11,22 +11,23 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from devledger.api import limits
-from devledger.api.cordon import in_words
+from devledger.api.cordon import describe_cordon_note
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.names import PINNED_LABEL
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, CordonNote, Health, HeldDevice, PinVerdict
+from devledger.api.wording import format_short_list
 from devledger.devices import dra
 from devledger.devices.device import HostDevice
 from devledger.ledger.device_index import DeviceIndex
-from devledger.ledger.holds import Finding, Hold, Resolved
+from devledger.ledger.holds import Finding, Hold, ResolvedId
 from devledger.ledger.observations import Observations
 from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.shown import choose_positions_to_show
 from devledger.placement import on_node
-from devledger.placement.pins import Pin, format_short_list, read_pod_pin
+from devledger.placement.pins import Pin, read_pod_pin
 
 # `DegradedReason` lists the most severe reason first.
 _SEVERITY_RANK = {reason: rank for rank, reason in enumerate(DegradedReason)}
@@ -77,7 +78,7 @@ def _get_severity_rank(finding: Finding) -> int:
     return _SEVERITY_RANK[reason]
 
 
-def _is_up_to_date(hold: Hold, resolved: tuple[Resolved, ...]) -> bool:
+def _is_up_to_date(hold: Hold, resolved: tuple[ResolvedId, ...]) -> bool:
     if resolved != hold.resolved:
         return False
     if resolved:
@@ -102,7 +103,7 @@ def _with_shown_devices(hold: Hold, slice_devices: Mapping[str, SliceDevice]) ->
     return hold.with_assignment(devices=shown, omitted=hold.size - len(shown), omitted_devices=dict(omitted_devices))
 
 
-def _build_held_device(held: Resolved, slice_device: SliceDevice | None) -> HeldDevice:
+def _build_held_device(held: ResolvedId, slice_device: SliceDevice | None) -> HeldDevice:
     row = held.device.row
     memory_in_slice = slice_device.memory_mib if slice_device else None
     total_memory_mib = memory_in_slice or dra.memory_mib(row)
@@ -125,12 +126,12 @@ def _build_held_device(held: Resolved, slice_device: SliceDevice | None) -> Held
 # The faults of devices
 
 
-def files_key(device: HostDevice) -> str:
+def make_files_key(device: HostDevice) -> str:
     """Returns the device's key in `Hold.files`."""
     return f"{device.row.source}/{device.row.id}"
 
 
-def files_of(device: HostDevice, *, served: bool) -> dict[str, str | None]:
+def list_device_files(device: HostDevice, *, served: bool) -> dict[str, str | None]:
     """Returns the device number of each host path that a container gets with the device.
 
     Of another plugin's device, only the main file is sure to be in the container.
@@ -139,12 +140,12 @@ def files_of(device: HostDevice, *, served: bool) -> dict[str, str | None]:
     return {attachment.host_path: attachment.number for attachment in attachments}
 
 
-def _with_files_and_faults(hold: Hold, resolved: tuple[Resolved, ...], *, served: bool) -> Hold:
-    devices = {files_key(held.device): held.device for held in resolved}  # Replicas of a device count once.
+def _with_files_and_faults(hold: Hold, resolved: tuple[ResolvedId, ...], *, served: bool) -> Hold:
+    devices = {make_files_key(held.device): held.device for held in resolved}  # Replicas of a device count once.
     files = {}
     faults = []
     for key, device in devices.items():
-        files[key] = hold.files.get(key) or files_of(device, served=served)
+        files[key] = hold.files.get(key) or list_device_files(device, served=served)
         if fault := _find_fault(device, files[key], served=served):
             faults.append(fault)
     return replace(hold, resolved=resolved, files=files, faults=tuple(faults))
@@ -156,7 +157,7 @@ def _find_fault(device: HostDevice, files_at_start: Mapping[str, str | None], *,
         return DegradedReason.DEVICE_REMOVED, f"{row.id} is no longer present"
     if row.health is Health.UNHEALTHY:
         return DegradedReason.DEVICE_UNHEALTHY, f"{row.id} is unhealthy: {row.message or row.reason}"
-    if _has_moved(files_at_start, files_of(device, served=served)):
+    if _has_moved(files_at_start, list_device_files(device, served=served)):
         message = f"{row.id} is back as another device file, which the container lacks; replace the pod"
         return DegradedReason.DEVICE_MOVED, message
     return None
@@ -181,7 +182,9 @@ class _PinCheck(NamedTuple):
     """The message that says how the pin is violated."""
 
 
-def allowed(pin: Pin, pod: Pod, resource: str, node: str, devices: Sequence[HostDevice]) -> frozenset[str]:
+def find_ids_allowed_by_pin(
+    pin: Pin, pod: Pod, resource: str, node: str, devices: Sequence[HostDevice]
+) -> frozenset[str]:
     """Returns the IDs of the resource's devices that the pin allows on this node."""
     # The operator names a pod's node in its affinity, or makes its claim, once it has checked the pin on every node.
     node_was_chosen = PINNED_LABEL in pod.labels and any(term.match_fields for term in pod.node_terms)
@@ -205,13 +208,13 @@ def _check_pin(hold: Hold, pod: Pod, index: DeviceIndex, seen: Observations) -> 
     if pin is None:
         return _PinCheck(None)
 
-    needs_attributes = bool(pin.selections or pin.together)
+    needs_attributes = bool(pin.selector_annotations or pin.together)
     if any(held.unknown or (held.opaque and needs_attributes) for held in hold.resolved):
         return _PinCheck(PinVerdict.UNVERIFIABLE, pin.exclusive)
 
     resource = hold.assignment.resource
     held_devices = [held.device for held in hold.resolved]
-    allowed_ids = allowed(pin, pod, resource, seen.node, [*index.rows.present, *held_devices])
+    allowed_ids = find_ids_allowed_by_pin(pin, pod, resource, seen.node, [*index.rows.present, *held_devices])
     disallowed = [held for held in hold.resolved if held.device.row.id not in allowed_ids]
     if disallowed:
         if not allowed_ids and all(held.opaque and held.device.row.id not in pin.entries for held in disallowed):
@@ -240,7 +243,7 @@ def _has_container_started(hold: Hold, pod: Pod) -> bool:
 # Cordons
 
 
-def after_cordon(hold: Hold, pod: Pod | None, index: DeviceIndex, *, new: bool) -> Iterator[Finding]:
+def list_cordon_findings(hold: Hold, pod: Pod | None, index: DeviceIndex, *, new: bool) -> Iterator[Finding]:
     """Yields a finding for each device that was already cordoned when the hold began.
 
     `new` says that the agent has only just learnt of the hold.
@@ -256,7 +259,7 @@ def after_cordon(hold: Hold, pod: Pod | None, index: DeviceIndex, *, new: bool) 
     for held in hold.resolved:
         cordon = index.rows.cordoned.note(held.device)
         if cordon and (already_reported or _has_begun_after(cordon, assignment, about_to_start=about_to_start)):
-            message = f"{held.device.row.id} was already {in_words(cordon)}; replace the pod"
+            message = f"{held.device.row.id} was already {describe_cordon_note(cordon)}; replace the pod"
             yield DegradedReason.DEVICE_CORDONED, message
 
 

@@ -42,7 +42,9 @@ class Flap:
             is_last_chance = len(failed_at) == _FAILURES_TO_FLAP - 1
             return replace(self, failed_at=failed_at, stand_ins=after if is_last_chance else None)
         message = f"it keeps coming and going, and is out of service until it has been steady for {STEADY_SECONDS}s"
-        stand_ins = [device.with_row(health=Health.UNHEALTHY, reason=FLAPPING, message=message) for device in before]
+        stand_ins = [
+            device.replace_in_row(health=Health.UNHEALTHY, reason=FLAPPING, message=message) for device in before
+        ]
         return replace(self, failed_at=failed_at, stand_ins=stand_ins, flapping=True)
 
     def advance_to(self, clock: float) -> "Flap | None":
@@ -64,11 +66,11 @@ class Flaps:
     """The records of all of a node's hardware that has recently failed."""
 
     by_hardware_id: Mapping[str, Flap] = field(default_factory=dict)
-    fell_at: float = -math.inf
+    last_failure_at: float = -math.inf
     """When a device that was not flapping last failed."""
 
     @classmethod
-    def of(cls, flapping: Iterable[HostDevice]) -> "Flaps":
+    def from_stand_ins(cls, flapping: Iterable[HostDevice]) -> "Flaps":
         """Restores the records from the stand-ins that the state file has kept."""
         flaps = {}
         for hardware_id, devices in _group_by_hardware_id(flapping).items():
@@ -100,7 +102,7 @@ class Flaps:
         if not self.by_hardware_id and new[: len(old)] == old:
             return self  # Devices were added at most, which is the common case.
         flaps = dict(self.by_hardware_id)
-        last_failure_at = self.fell_at
+        last_failure_at = self.last_failure_at
 
         changed_ids = self._find_changed_hardware(old, new)
         old_rows = _group_by_hardware_id(old, only=changed_ids)

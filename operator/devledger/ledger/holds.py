@@ -22,7 +22,7 @@ Finding = tuple[DegradedReason, str]
 """Something that is wrong with a hold: the reason, and a message for the user."""
 
 
-class Resolved(NamedTuple):
+class ResolvedId(NamedTuple):
     """The device that one of a hold's kubelet IDs stands for."""
 
     kubelet_id: str
@@ -55,7 +55,7 @@ class Hold:
     """The IDs of the devices that the pod's pin was last checked against. It is empty before the first check."""
     breach: Finding | None = None
     """How the hold violates its pod's pin, or another pod's request to have the device alone."""
-    resolved: tuple[Resolved, ...] = field(default=(), compare=False)
+    resolved: tuple[ResolvedId, ...] = field(default=(), compare=False)
     """The present devices behind `kubelet_ids`. Only a live hold has them."""
     faults: tuple[Finding, ...] = field(default=(), compare=False)
     """What is wrong with the devices in `resolved`."""
@@ -65,7 +65,7 @@ class Hold:
     """The hold has ended, and the history has recorded it or has no use for it."""
 
     @classmethod
-    def shown_as(cls, assignment: Assignment, order: int) -> "Hold":
+    def from_assignment(cls, assignment: Assignment, order: int) -> "Hold":
         """Makes a hold of which only the assignment is known."""
         return cls(assignment, _list_shown_ids(assignment), order)
 

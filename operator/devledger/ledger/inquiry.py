@@ -21,7 +21,7 @@ class Inquiry:
         self._asked_for_nodes = False
         self._asked_specs: list[ResourceSpec] = []
 
-    def file(self, path: str) -> HostDevice | None:
+    def get_device_at(self, path: str) -> HostDevice | None:
         """Returns the device at this host path, if it can be described."""
         self._asked_paths.add(path)
         return self._answers.files.get(path)
@@ -36,7 +36,7 @@ class Inquiry:
         self._asked_paths.add(path)
         return path in self._answers.absent
 
-    def nodes(self) -> tuple[str, ...]:
+    def list_device_nodes(self) -> tuple[str, ...]:
         """Returns the paths of everything below /dev."""
         self._asked_for_nodes = True
         return self._answers.nodes

@@ -35,7 +35,7 @@ class Ledger:
     """The latest end of a hold that was forgotten before the history had it."""
 
     @classmethod
-    def of(cls, all_holds: Sequence[Hold]) -> "Ledger":
+    def from_holds(cls, all_holds: Sequence[Hold]) -> "Ledger":
         """Makes a ledger of live and ended holds in any order."""
         return cls(
             live={hold.key: hold for hold in all_holds if hold.assignment.ended_at is None},
@@ -75,7 +75,7 @@ class Ledger:
         last_order = self.last_order
         # The ended ones come first, since a container's later hold counts only once its earlier one is over.
         for assignment in sorted(published, key=lambda assignment: assignment.ended_at is None):
-            candidate = Hold.shown_as(assignment, last_order + 1)
+            candidate = Hold.from_assignment(assignment, last_order + 1)
             key = candidate.key
             same_key = [hold for hold in holds_by_order.values() if hold.key == key]
             existing = next((hold for hold in same_key if hold.has_same_ids(candidate.kubelet_ids)), None)
@@ -85,7 +85,7 @@ class Ledger:
                     last_order = candidate.order
             elif existing.assignment.ended_at is None:
                 holds_by_order[existing.order] = _merge_published(existing, assignment)
-        adopted = Ledger.of(list(holds_by_order.values()))
+        adopted = Ledger.from_holds(list(holds_by_order.values()))
         return replace(self, live=adopted.live, ended=adopted.ended, last_order=last_order)
 
     def begin(self, allocation: Allocation, pod: Pod, now: datetime, *, watch_caught_up: bool) -> "Ledger":

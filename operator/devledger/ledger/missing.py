@@ -30,7 +30,7 @@ class Missing(NamedTuple):
 
 
 def mark_removed(device: HostDevice) -> HostDevice:
-    return device.with_row(
+    return device.replace_in_row(
         health=Health.UNHEALTHY, reason=DegradedReason.DEVICE_REMOVED, message="it is no longer present"
     )
 
@@ -83,7 +83,7 @@ def _mark_missing(devices: Iterable[HostDevice], found_in: Survey, now: datetime
     specs = {resource.name: resource for resource in found_in.resources}
     entries = []
     for device in devices:
-        marked = mark_removed(device).with_row(missing_since=now, stale=False)
+        marked = mark_removed(device).replace_in_row(missing_since=now, stale=False)
         entries.append(Missing(marked, specs.get(device.row.resource or "")))
     return entries
 

@@ -115,12 +115,12 @@ class DraSupport:
 
 
 @dataclass(frozen=True)
-class Driver:
+class DraDriverState:
     """What devledger knows as a DRA driver."""
 
     prepared: Mapping[str, Claim] = field(default_factory=dict)
     """The prepared claims by UID. A container may have their devices, even if its pod is gone from the API server."""
-    asked: frozenset[str] = frozenset()
+    ever_prepared_uids: frozenset[str] = frozenset()
     """The UIDs of live pods' claims that have ever been prepared."""
     support: DraSupport = DraSupport()
 
@@ -193,7 +193,7 @@ class Observations:
     """The allocations of other DRA drivers."""
     uses: tuple[ClaimUse, ...] = ()
     """The claims on devledger's own devices."""
-    driver: Driver = field(default_factory=Driver)
+    driver: DraDriverState = field(default_factory=DraDriverState)
     slices: Mapping[str, Mapping[str, SliceDevice]] = field(default_factory=dict)
     """The devices in other DRA drivers' ResourceSlices, by driver and then by POOL/DEVICE."""
     reservations: tuple[Reservation, ...] = ()
@@ -205,6 +205,6 @@ class Observations:
     """The events since the last snapshot, oldest first."""
 
     @property
-    def on_1_34(self) -> bool:
+    def may_run_kubernetes_1_34(self) -> bool:
         """Whether the scheduler may be that of Kubernetes 1.34. It is never older than the kubelet."""
         return self.kubelet_version.startswith("v1.34.")

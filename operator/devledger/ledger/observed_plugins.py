@@ -173,7 +173,9 @@ def observe_plugin(node: str, report: PluginReport, before: ObservedPlugin, reso
         numa_node = device.row.numa_node
         if numa_node is None:
             numa_node = report.numa.get(ids[0], previous.device.row.numa_node if previous else None)
-        device = device.with_row(resource=report.name, replicas=replicas if replicas > 1 else None, numa_node=numa_node)
+        device = device.replace_in_row(
+            resource=report.name, replicas=replicas if replicas > 1 else None, numa_node=numa_node
+        )
         if not (only_counted and opaque):  # An ID that is only counted has no row, and may be no device at all.
             device = with_hardware_id(node, device)
         if not report.omitted:
@@ -226,7 +228,7 @@ def _identify(
         return None
     if _has_vanished(previous_device, resolver):
         return mark_removed(previous_device)
-    return previous_device.with_row(health=Health.HEALTHY, reason=None, message=None)
+    return previous_device.replace_in_row(health=Health.HEALTHY, reason=None, message=None)
 
 
 def _has_vanished(device: HostDevice, resolver: Resolver) -> bool:
@@ -260,7 +262,7 @@ def _disambiguate_device_ids(identified: dict[str, HostDevice | None]) -> dict[s
     disambiguated = dict(identified)
     for kubelet_id, device in identified.items():
         if device and file_count_by_id[device.row.id] > 1:
-            disambiguated[kubelet_id] = device.with_row(id=make_hashed_id(path_text(device.row.paths[0])))
+            disambiguated[kubelet_id] = device.replace_in_row(id=make_hashed_id(path_text(device.row.paths[0])))
     return disambiguated
 
 
@@ -296,15 +298,17 @@ def _with_inferred_health(
     offered = report.offered or ()
     only_reported = device.row.source == REPORTED
     if any(kubelet_id in offered for kubelet_id in ids):
-        return device.with_row(health=Health.HEALTHY, reason=None) if only_reported else device
+        return device.replace_in_row(health=Health.HEALTHY, reason=None) if only_reported else device
 
     previous_reason = previous.device.row.reason if previous else None
     if offered or previous_reason == PLUGIN_UNHEALTHY or any(kubelet_id in report.unhealthy for kubelet_id in ids):
-        return device.with_row(health=Health.UNHEALTHY, reason=PLUGIN_UNHEALTHY, message="its plugin has withdrawn it")
+        return device.replace_in_row(
+            health=Health.UNHEALTHY, reason=PLUGIN_UNHEALTHY, message="its plugin has withdrawn it"
+        )
 
     # The plugin offers nothing at all. At first that may be a restart, and the device keeps the health that it had.
     if only_reported and (report.silent or previous_reason == PLUGIN_SILENT):
-        return device.with_row(health=Health.UNKNOWN, reason=PLUGIN_SILENT, message="its plugin offers nothing")
+        return device.replace_in_row(health=Health.UNKNOWN, reason=PLUGIN_SILENT, message="its plugin offers nothing")
     if previous and device.row.health is Health.UNKNOWN:
-        return device.with_row(health=previous.device.row.health)
+        return device.replace_in_row(health=previous.device.row.health)
     return device

@@ -46,7 +46,7 @@ class Offer:
     """How many of `ids` the kubelet or the scheduler may see. The others are withheld."""
 
     @classmethod
-    def of(cls, resource: ResourceSpec, device: HostDevice) -> "Offer":
+    def for_device(cls, resource: ResourceSpec, device: HostDevice) -> "Offer":
         """Makes the offer that the spec wants for the device."""
         if resource.via == "DRA":
             ids: tuple[str, ...] = (dra.device_name(resource.name, device.row.id),)
@@ -64,12 +64,12 @@ class Offer:
         return dra.memory_mib(self.device.row) if self.resource.share_memory else None
 
     @property
-    def sharers(self) -> int:
+    def max_holders(self) -> int:
         """How many holders it may have at once."""
         return self.device.row.replicas or (dra.FULL_SHARE if self.memory_mib else 1)
 
     @cached_property
-    def whole(self) -> Listing:
+    def full_listing(self) -> Listing:
         """The listing with all of its IDs."""
         return Listing(self.ids, self.device.row.health is not Health.UNHEALTHY, self.device.row.numa_node)
 
@@ -80,20 +80,20 @@ class Offer:
 
     def is_counted_like(self, other: "Offer") -> bool:
         """Tells whether the kubelet or the scheduler would count the holders of both offers in the same way."""
-        same_sharing = self.sharers == other.sharers and bool(self.memory_mib) == bool(other.memory_mib)
+        same_sharing = self.max_holders == other.max_holders and bool(self.memory_mib) == bool(other.memory_mib)
         return self.ids == other.ids and same_sharing
 
     def count_compatible_ids(self, earlier: "Offer") -> int:
         """Returns how many IDs of an earlier offer for this device can stay listed without going against this one."""
         if self.resource.name != earlier.resource.name or self.via_dra != earlier.via_dra:
             return 0
-        if self.via_dra and (self.sharers < earlier.sharers or self.memory_mib != earlier.memory_mib):
+        if self.via_dra and (self.max_holders < earlier.max_holders or self.memory_mib != earlier.memory_mib):
             return 0
         return min(self.listable_count, len(earlier.ids))
 
     def limit_to(self, listable_count: int) -> "Offer":
         """Returns the offer with all but so many of its IDs withheld."""
-        device = self.device.with_row(withheld=listable_count < len(self.ids))
+        device = self.device.replace_in_row(withheld=listable_count < len(self.ids))
         return replace(self, listable_count=listable_count, device=device)
 
 
@@ -192,7 +192,7 @@ def build_listings(
             count = 0
         elif exclusive and offer.device.key in exclusive:
             count = min(count, 1)
-        listing = offer.whole if count == len(offer.ids) else _build_partial_listing(offer, count, offers.held)
+        listing = offer.full_listing if count == len(offer.ids) else _build_partial_listing(offer, count, offers.held)
         listings[offer.resource.name].append(listing)
     return listings
 
@@ -200,7 +200,7 @@ def build_listings(
 def _build_partial_listing(offer: Offer, count: int, held: Collection[KubeletKey]) -> Listing:
     # The held IDs come first, so that the withheld ones are those that the kubelet could still hand out.
     ids = sorted(offer.ids, key=lambda kubelet_id: (offer.resource.name, kubelet_id) not in held)
-    return offer.whole._replace(ids=tuple(ids[:count]))
+    return offer.full_listing._replace(ids=tuple(ids[:count]))
 
 
 def _list_wanted_offers(survey: Survey, before: Offers) -> Sequence[Offer]:
@@ -215,7 +215,7 @@ def _list_wanted_offers(survey: Survey, before: Offers) -> Sequence[Offer]:
         wanted = list(before.wanted)
         for device in survey.devices[len(old_survey.devices) :]:
             if device.row.resource in served_specs:
-                wanted.append(Offer.of(served_specs[device.row.resource], device))
+                wanted.append(Offer.for_device(served_specs[device.row.resource], device))
         return wanted
 
     reusable = {id(offer.device): offer for offer in before.wanted}
@@ -226,7 +226,7 @@ def _list_wanted_offers(survey: Survey, before: Offers) -> Sequence[Offer]:
             continue
         offer = reusable.get(id(device))
         if offer is None or offer.resource is not spec:
-            offer = Offer.of(spec, device)
+            offer = Offer.for_device(spec, device)
         wanted.append(offer)
     return wanted
 
@@ -310,7 +310,9 @@ def _carry_over(old: Offer, wanted: Sequence[Offer], present: Sequence[HostDevic
             device = successor.device
         else:
             device = device.replace(control=successor.device.control)
-    device = device.with_row(id=old.device.row.id, replicas=old.device.row.replicas).replace(hashed=old.device.hashed)
+    device = device.replace_in_row(id=old.device.row.id, replicas=old.device.row.replicas).replace(
+        hashed=old.device.hashed
+    )
     return replace(old, resource=spec, device=device).limit_to(listable_count)
 
 

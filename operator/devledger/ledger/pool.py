@@ -9,13 +9,13 @@ from devledger.ledger.offers import DeviceKey, Offer, Offers
 from devledger.placement.topology import build_layout
 
 
-class Entry(NamedTuple):
+class PoolEntry(NamedTuple):
     """One device in the node's ResourceSlices."""
 
     offer: Offer
     island: int | None = None
     """The number of its group of directly linked devices, if its resource has a topology."""
-    kept_for: str | None = None
+    reserved_for: str | None = None
     """The UID of the only pod that may get it, if it is reserved."""
 
 
@@ -25,7 +25,7 @@ def list_entries(
     *,
     closed: Collection[DeviceKey],
     exclusive: Collection[DeviceKey],
-) -> Sequence[Entry]:
+) -> Sequence[PoolEntry]:
     """Returns the devices that a new claim may get.
 
     It is safe to leave out a held device: its holder runs on, and the scheduler knows that it is taken when it returns.
@@ -43,12 +43,12 @@ def list_entries(
         key, row = offer.device.key, offer.device.row
         if not offer.listable_count or row.health is Health.UNHEALTHY or key in closed:
             continue
-        if offer.sharers > 1 and key in exclusive:
+        if offer.max_holders > 1 and key in exclusive:
             continue
         if id(offer.resource) not in islands_by_spec:
             islands_by_spec[id(offer.resource)] = _map_indexes_to_islands(offer.resource)
         island = islands_by_spec[id(offer.resource)].get(row.index)
-        entries.append(Entry(offer, island, reserved_for.get(key)))
+        entries.append(PoolEntry(offer, island, reserved_for.get(key)))
     return entries
 
 

@@ -23,7 +23,7 @@ class Part(NamedTuple):
     """The name of a request, or `WHOLE_CLAIM`."""
 
 
-def parts_of(claim: Claim) -> dict[str, list[Share]]:
+def split_into_parts(claim: Claim) -> dict[str, list[Share]]:
     """Returns the shares of each part, by its name. The last part always covers the whole claim."""
     parts = {}
     for request in claim.requests:
@@ -42,7 +42,7 @@ class Portions:
         self._shares_by_part: dict[Part, list[Share]] = {}
         self._parts_by_container: dict[tuple[str, str], list[Part]] = defaultdict(list)
         for use in uses:
-            parts = parts_of(use.claim)
+            parts = split_into_parts(use.claim)
             for name, shares in parts.items():
                 self._shares_by_part[Part(use.claim.uid, name)] = shares
             for container, request in use.users:
@@ -50,7 +50,7 @@ class Portions:
                 if name in parts:
                     self._parts_by_container[use.pod_uid, container].append(Part(use.claim.uid, name))
 
-    def named_by(self, part: Part, own_shares: Iterable[Share]) -> set[Share]:
+    def find_named_shares(self, part: Part, own_shares: Iterable[Share]) -> set[Share]:
         """Returns the shares that the part's variables name. They are all of the resources of its `own_shares`."""
         shares_of_containers = []
         for parts in self._parts_by_container.values():
@@ -75,7 +75,7 @@ class Portions:
 
         all_shares = self._collect_shares(parts)
         for (_claim_uid, resource), part in last_parts.items():
-            unnamed_shares = all_shares - self.named_by(part, self._shares_by_part[part])
+            unnamed_shares = all_shares - self.find_named_shares(part, self._shares_by_part[part])
             if any(self._get_resource(share) == resource for share in unnamed_shares):
                 return True
         return False

@@ -8,14 +8,14 @@ from devledger.api.reasons import InventoryReason
 from devledger.api.status import AgentStatus, Device, Problem, ResourceStatus, ServedBy, Source, Via
 from devledger.devices import overview
 from devledger.ledger import dra_problems, shown
-from devledger.ledger.changes import ChangeLog, at_most
+from devledger.ledger.changes import ChangeLog, truncate_changes
 from devledger.ledger.holds import KubeletKey
 from devledger.ledger.snapshot import NodeSnapshot
 
 _SHORT_ATTRIBUTE_LENGTH = 64
 
 
-def status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
+def build_agent_status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
     """Returns the status. `log` must be up to date with this snapshot."""
     configuration = node.seen.configuration
     live_holds = node.ledger.live.values()
@@ -31,11 +31,11 @@ def status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
         profiles=configuration.spec.profiles,
         profile_versions=dict(configuration.profile_versions),
         fingerprint=log.fingerprint,
-        summary=overview.summary(rows, len(devices_in_use)),
-        sources=sources(node),
+        summary=overview.summarize_devices(rows, len(devices_in_use)),
+        sources=list_source_statuses(node),
         problems=list(_list_problems(node, rows))[: limits.PROBLEMS],
-        resources=list(resources(node)),
-        groups=overview.groups(rows),
+        resources=list(list_resource_statuses(node)),
+        groups=overview.count_groups(rows),
         devices=rows,
         detected=_list_detected_devices(node),
         assignments=shown.list_assignments(live_holds, node.ledger.ended.shown_assignments, listed_devices),
@@ -46,12 +46,12 @@ def status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
     )
 
 
-def sources(node: NodeSnapshot) -> list[Source]:
+def list_source_statuses(node: NodeSnapshot) -> list[Source]:
     """Returns the health of each source of devices, and of the agent's own parts."""
     return [*node.seen.survey.sources, *node.seen.sources]
 
 
-def resources(node: NodeSnapshot) -> Iterator[ResourceStatus]:
+def list_resource_statuses(node: NodeSnapshot) -> Iterator[ResourceStatus]:
     """Yields the status of each resource that the spec names or that anyone serves."""
     offers = node.index.offers
     offered_counts = _count_offered(node)
@@ -162,7 +162,7 @@ def _list_detected_devices(node: NodeSnapshot) -> list[Device]:
 # Fitting the status into an object
 
 
-def fitted(complete: AgentStatus, max_bytes: int) -> AgentStatus:
+def shrink_to_fit(complete: AgentStatus, max_bytes: int) -> AgentStatus:
     """Returns the status in at most `max_bytes` if it can, with a problem that says what had to be left out."""
     if _measure_bytes(complete) <= max_bytes:
         return complete
@@ -184,7 +184,7 @@ def _list_smaller_versions(status: AgentStatus) -> Iterator[tuple[str, AgentStat
     yield "long attributes", _drop_attributes_longer_than(_SHORT_ATTRIBUTE_LENGTH, status)
     status = _drop_attributes_longer_than(0, status)
     yield "attributes", status
-    status = status.replace(changes=at_most(status.changes, limits.CHANGES))
+    status = status.replace(changes=truncate_changes(status.changes, limits.CHANGES))
     yield "attributes and older changes", status
     while status.devices:
         status = status.replace(devices=status.devices[: len(status.devices) // 2])

@@ -36,7 +36,7 @@ def is_past(hold: Hold) -> bool:
     return hold.pod_gone and hold.in_history
 
 
-def newest_ended(ended: Sequence[Hold]) -> list[Hold]:
+def select_newest_ended(ended: Sequence[Hold]) -> list[Hold]:
     """Returns the newest of the ended holds, as many as the inventory has room for.
 
     It takes all of a pod's holds or none, since a binding shows whatever the inventory has of its pod.

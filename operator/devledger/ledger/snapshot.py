@@ -15,7 +15,7 @@ from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.device_index import DeviceIndex
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Observations, Questions
-from devledger.ledger.pool import Entry
+from devledger.ledger.pool import PoolEntry
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class NodeSnapshot:
     conflicts: Conflicts = field(default_factory=Conflicts)
     listings: Mapping[str, Sequence[Listing]] = field(default_factory=dict)
     """What the kubelet is to see of each resource that is served as a device plugin."""
-    pool: Sequence[Entry] = ()
+    pool: Sequence[PoolEntry] = ()
     """What the scheduler is to see of the resources that are served through DRA."""
     questions: Questions = field(default_factory=Questions)
     """The snapshot is valid only if `seen.answers` covers these. Otherwise answer them, and repeat the step."""
@@ -44,7 +44,7 @@ class NodeSnapshot:
         """Tells whether a step with these observations could change anything. Missing devices expire with time."""
         return seen != self.seen or self.settling or bool(self.index.missing)
 
-    def remembered(self) -> list[HostDevice]:
+    def list_known_devices(self) -> list[HostDevice]:
         """Returns every device that it knows of, including those without a row."""
         devices = list(self.seen.survey.devices)
         for plugin in self.index.plugins.values():
@@ -52,22 +52,22 @@ class NodeSnapshot:
         devices.extend(offer.device for offer in self.index.offers.current)
         return devices
 
-    def unallocated(self, pod: Pod) -> Iterator[tuple[str, str]]:
+    def list_unallocated_requests(self, pod: Pod) -> Iterator[tuple[str, str]]:
         """Yields the container and resource of each of the pod's requests to a device plugin that has no hold yet."""
         for container, resource, _count in pod.requests():
             has_plugin = resource in self.seen.kubelet.registered or resource in self.index.offers.via_plugin
             if has_plugin and not self._has_hold(pod.uid, container, resource):
                 yield container, resource
 
-    def awaiting(self, resource: str) -> list[Pod]:
+    def list_pods_awaiting(self, resource: str) -> list[Pod]:
         """Returns the pods that have yet to get devices of this resource."""
         pods = []
         for pod in self.seen.pods.live():
-            if any(requested == resource for _container, requested in self.unallocated(pod)):
+            if any(requested == resource for _container, requested in self.list_unallocated_requests(pod)):
                 pods.append(pod)
         return pods
 
-    def due_reservations(self) -> list[Reservation]:
+    def list_due_reservations(self) -> list[Reservation]:
         """Returns the reservations whose pods have not got their devices yet."""
         reservations = []
         for reservation in self.seen.reservations:

@@ -7,9 +7,10 @@ from devledger.api import names
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
+from devledger.api.wording import format_short_list
 from devledger.placement.directory import Directory
 from devledger.placement.nodes import NodeView, build_node_view
-from devledger.placement.pins import Pin, format_short_list, read_pod_pin
+from devledger.placement.pins import Pin, read_pod_pin
 from devledger.placement.spelling import find_unknown_keys
 
 _CEL_UUID = "device.attributes[device.driver].uuid"
@@ -73,7 +74,7 @@ def _find_unsteerable_resources(pod: Pod, pin: Pin, inventory: DeviceInventory |
     constrained: set[str] = set()
     for resources in Directory(pin.entries, [view]).resources_by_entry.values():
         constrained.update(resources)
-    for annotation in pin.selections:
+    for annotation in pin.selector_annotations:
         constrained.update(annotation.find_affected_resources(pod.resources))
     return sorted(not_served & constrained)
 
@@ -81,7 +82,7 @@ def _find_unsteerable_resources(pod: Pod, pin: Pin, inventory: DeviceInventory |
 def describe_conflict_with_own_claims(pin: Pin) -> str:
     """Tells the author of a pod with both a pin and `resourceClaims` how to say the same in the claim."""
     problem = "devledger cannot keep a pin on a pod with resourceClaims; remove the annotations"
-    if pin.selections or pin.together or pin.memory_mib:
+    if pin.selector_annotations or pin.together or pin.memory_mib:
         return f"{problem} and use the claim's selectors, constraints and capacity, or ask with a limit instead"
 
     conditions = [f"{_CEL_UUID} in {_format_cel_list(use_list.entries)}" for use_list in pin.uses]

@@ -14,13 +14,14 @@ from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
+from devledger.api.wording import format_short_list
 from devledger.placement.admission import describe_conflict_with_own_claims
 from devledger.placement.decision import Decision, Release, Send, Wait
 from devledger.placement.demand import PlannedAllocation
 from devledger.placement.fleet import Cohort, Fleet, Vacancy
 from devledger.placement.node_fit import NodeFit, PodToPlace
 from devledger.placement.nodes import NO_RESOURCE, NodeView, Pool
-from devledger.placement.pins import Pin, format_short_list, read_pod_pin
+from devledger.placement.pins import Pin, read_pod_pin
 from devledger.placement.resource_fit import ResourceFit
 from devledger.placement.waiting import decide_wait
 

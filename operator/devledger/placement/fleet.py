@@ -24,7 +24,7 @@ from devledger.placement.pins import Pin
 from devledger.placement.resource_fit import RANKED_REASONS, ResourceFit
 from devledger.placement.rollouts import Rollouts
 
-_EMPTY_POOL = Pool(served=False, layout=None, allow_exclusive=False, units=())
+_EMPTY_POOL = Pool(served=False, layout=None, allow_exclusive=False, device_states=())
 
 ObstacleFinder = Callable[[NodeView], str | None]
 """Returns what keeps one particular pod off a node, in words that follow the node's name."""
@@ -99,7 +99,7 @@ class Fleet:
         cohorts: dict[Hashable, Cohort] = {}
         for view in self.nodes:
             reservations = [entry for entry in view.reservations if entry.pod_uid not in replanned_uids]
-            reserved_pools = view.count_reservations_as_holders(reservations)
+            reserved_pools = view.build_pools_with_reservations(reservations)
             pools = {}
             state = []
             for resource in resources:
@@ -194,7 +194,7 @@ class _SelectorSignatures:
     def __init__(self, pins: Iterable[Pin]) -> None:
         terms: set[Term] = set()
         for pin in pins:
-            for annotation in pin.selections:
+            for annotation in pin.selector_annotations:
                 terms.update(annotation.selector.terms)
         self._terms_by_key: defaultdict[str, list[Term]] = defaultdict(list)
         for term in terms:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from devledger.api.core import Node, NodeTerm, Pod, Taint, Toleration
-from devledger.api.selectors import holds
+from devledger.api.selectors import meets_requirement
 
 _HOSTNAME_LABEL = "kubernetes.io/hostname"
 
@@ -34,10 +34,14 @@ def _matches_term(term: NodeTerm, node_name: str, labels: Mapping[str, str], lab
         return False  # In Kubernetes, an empty term matches no node.
     for requirement in term.match_expressions:
         can_be_checked = labels_complete or requirement.key in labels
-        if can_be_checked and not holds(requirement.operator, labels.get(requirement.key), requirement.values):
+        if can_be_checked and not meets_requirement(
+            requirement.operator, labels.get(requirement.key), requirement.values
+        ):
             return False
     for requirement in term.match_fields:
-        if requirement.key != "metadata.name" or not holds(requirement.operator, node_name, requirement.values):
+        if requirement.key != "metadata.name" or not meets_requirement(
+            requirement.operator, node_name, requirement.values
+        ):
             return False
     return True
 

@@ -87,7 +87,7 @@ class PodToPlace:
 
         numa_nodes: set[int] = set()
         for fit in fits:
-            numa_nodes.update(state.numa_node for state in fit.pool.units if state.numa_node is not None)
+            numa_nodes.update(state.numa_node for state in fit.pool.device_states if state.numa_node is not None)
         for numa_node in sorted(numa_nodes):
             local_fits = self._build_fits(cohort, view, numa_node)
             if not self.fleet.find_reason(local_fits):
@@ -101,7 +101,7 @@ class PodToPlace:
             pool = cohort.get_pool(resource)
             matches = view.match_devices(resource, self.rule.get_selector(resource))
             if only_numa_node is not None:
-                for position, state in enumerate(pool.units):
+                for position, state in enumerate(pool.device_states):
                     if state.numa_node != only_numa_node:
                         matches[position] = False
             share_mib = None

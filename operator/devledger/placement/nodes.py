@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from devledger.api.cordon import in_words
+from devledger.api.cordon import describe_cordon_note
 from devledger.api.core import Node
 from devledger.api.kinds import DeviceInventory
 from devledger.api.reasons import ConditionType, InventoryReason
@@ -119,7 +119,7 @@ class Pool(NamedTuple):
     """devledger serves the resource, and so can steer a pod to a device. Otherwise another plugin does."""
     layout: Layout | None
     allow_exclusive: bool
-    units: tuple[DeviceState, ...]
+    device_states: tuple[DeviceState, ...]
     unlisted: int = 0
     """The replicas of another plugin that count towards the capacity, but belong to no listed device."""
     held_unattributed: int = 0
@@ -131,7 +131,7 @@ class Pool(NamedTuple):
     def free(self) -> int:
         """The replicas that new pods can get."""
         free = self.unlisted - self.held_unattributed
-        for state in self.units:
+        for state in self.device_states:
             # Ignoring a device does not hide it from another plugin.
             if not (state.ignored and self.served):
                 free += state.free
@@ -141,7 +141,7 @@ class Pool(NamedTuple):
     def held(self) -> int:
         """The replicas that are in use. An exclusive holder uses all replicas of its device, and a waiter uses none."""
         held = self.held_unattributed
-        for state in self.units:
+        for state in self.device_states:
             if state.exclusive and not state.waiters:
                 held += state.replicas
             else:
@@ -150,7 +150,7 @@ class Pool(NamedTuple):
 
     @property
     def has_replicas(self) -> bool:
-        return any(state.replicas > 1 for state in self.units)
+        return any(state.replicas > 1 for state in self.device_states)
 
     def with_holders(
         self,
@@ -164,7 +164,7 @@ class Pool(NamedTuple):
 
         Each new holder takes `share_mib` of the device's memory, or all of it if that is None.
         """
-        states = list(self.units)
+        states = list(self.device_states)
         for position, replicas in replicas_by_position.items():
             state = states[position]
             states[position] = state._replace(
@@ -173,10 +173,10 @@ class Pool(NamedTuple):
                 waiters=state.waiters + replicas if waiting else state.waiters,
                 memory_held=state.memory_held + replicas * (share_mib or state.memory),
             )
-        return self._replace(units=tuple(states))
+        return self._replace(device_states=tuple(states))
 
 
-class Holding(NamedTuple):
+class ReplaceableHold(NamedTuple):
     """A device that is held by a pod which a rolling update may replace. See `SURGING_OWNER_PREFIXES`."""
 
     namespace: str
@@ -204,7 +204,7 @@ class NodeView:
     pods_with_broken_reservations: frozenset[str]
     """The UIDs of the pods for which a reserved device is gone, unhealthy, or taken by another pod."""
     tables: dict[str, DeviceTable] = field(default_factory=dict)
-    replaceable_holds: tuple[Holding, ...] = ()
+    replaceable_holds: tuple[ReplaceableHold, ...] = ()
     cordons: tuple[tuple[str, str], ...] = ()
     """The ID of each cordoned device, with a description of its cordon."""
 
@@ -226,7 +226,7 @@ class NodeView:
         """Counts the replicas that the kubelet could hand out. The kubelet knows nothing of reservations."""
         return self.pools[resource].free if resource in self.pools else 0
 
-    def count_reservations_as_holders(self, reservations: Iterable[Reservation]) -> dict[str, Pool]:
+    def build_pools_with_reservations(self, reservations: Iterable[Reservation]) -> dict[str, Pool]:
         """Returns the pools with `reservations` counted as holders."""
         pools = dict(self.pools)
         for reservation in reservations:
@@ -290,7 +290,7 @@ def build_node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
         if not _can_be_honoured(reservation, devices_by_resource.get(reservation.resource, ()), holds):
             pods_with_broken_reservations.append(reservation.pod_uid)
 
-    cordons = {device.id: in_words(device.cordon) for device in status.devices if device.cordoned}
+    cordons = {device.id: describe_cordon_note(device.cordon) for device in status.devices if device.cordoned}
     return NodeView(
         name=inventory.metadata.name,
         node=node,
@@ -350,7 +350,7 @@ def _find_reason_not_ready(status: InventoryStatus) -> str | None:
     return ready.reason or "Unknown"
 
 
-def _find_replaceable_holds(status: InventoryStatus) -> Iterator[Holding]:
+def _find_replaceable_holds(status: InventoryStatus) -> Iterator[ReplaceableHold]:
     # To save memory, a hold points to the ID string that the view has anyway, and its other strings are interned.
     listed_ids = {device.id: device.id for device in status.devices}
     for assignment in status.assignments:
@@ -359,7 +359,7 @@ def _find_replaceable_holds(status: InventoryStatus) -> Iterator[Holding]:
             continue
         held_ids = {device.id for device in assignment.devices}
         for device_id in held_ids & listed_ids.keys():
-            yield Holding(
+            yield ReplaceableHold(
                 namespace=sys.intern(assignment.namespace),
                 owner=sys.intern(owner),
                 resource=sys.intern(assignment.resource),
@@ -395,7 +395,7 @@ def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Dev
         served=served,
         layout=build_layout(topology),
         allow_exclusive=any(entry.allow_exclusive for entry in settings),
-        units=tuple(states),
+        device_states=tuple(states),
         via_dra=via_dra,
         share_memory=share_memory,
     )

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from devledger.api import names
 from devledger.api.spec import TopologyChoice
 from devledger.api.status import Device
+from devledger.api.wording import format_short_list
 from devledger.placement.directory import Directory
-from devledger.placement.pins import Pin, format_short_list
+from devledger.placement.pins import Pin
 from devledger.placement.rule import Rule
 from devledger.placement.selection import FreeDevice, are_together
 from devledger.placement.topology import Together, build_layout

@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from devledger.api import limits, names
 from devledger.api.core import Pod
@@ -71,7 +70,7 @@ class Pin:
     """There is one list for each annotation, and all of them must hold."""
     avoid: frozenset[str] = frozenset()
     exclusive: bool = False
-    selections: tuple[SelectorAnnotation, ...] = ()
+    selector_annotations: tuple[SelectorAnnotation, ...] = ()
     together: Together | None = None
     by_ordinal: tuple[frozenset[str], ...] = ()
     """A `use` list for each replica of the workload. `read_pod_pin` adds the pod's own list to `uses`."""
@@ -145,7 +144,7 @@ def read_pin(annotations: Mapping[str, str]) -> Pin | None:
         uses=tuple(uses),
         avoid=frozenset(avoid),
         exclusive=_read_exclusive(annotations),
-        selections=tuple(selections),
+        selector_annotations=tuple(selections),
         together=_read_together(annotations),
         by_ordinal=_read_lists_by_ordinal(annotations),
         memory_mib=_read_memory_mib(annotations),
@@ -256,11 +255,3 @@ def _read_memory_mib(annotations: Mapping[str, str]) -> int | None:
     if memory_mib == 0:
         raise InputError(f"annotation {key}: must be more than 0; to take the entire device, leave it out")
     return memory_mib
-
-
-def format_short_list(items: Collection[str], most: int = 5) -> str:
-    """Joins the first few items for a message, which must stay short however many there are."""
-    shown = ", ".join(item[: limits.ID_LENGTH] for item in islice(items, most))
-    if len(items) <= most:
-        return shown
-    return f"{shown} and {len(items) - most} more"

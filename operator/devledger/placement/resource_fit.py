@@ -71,7 +71,7 @@ class ResourceFit:
         """The positions of the devices that `use` and `avoid` allow."""
         # Another plugin hands out ignored devices too, so they count there, unless the pod asks for devices by ID.
         skips_ignored = pool.served or self.has_use_list
-        for position, state in enumerate(pool.units):
+        for position, state in enumerate(pool.device_states):
             if rule.allows(self.resource, device_entries[position]) and not (state.ignored and skips_ignored):
                 self.allowed_by_id.append(position)
         self.allowed = [position for position in self.allowed_by_id if matches_selector[position]]
@@ -79,7 +79,7 @@ class ResourceFit:
 
     @property
     def allowed_states(self) -> list[DeviceState]:
-        return [self.pool.units[position] for position in self.allowed]
+        return [self.pool.device_states[position] for position in self.allowed]
 
     @property
     def cache_key(self) -> Hashable:
@@ -183,7 +183,11 @@ class ResourceFit:
 
     def find_positions_worth_waiting_for(self) -> list[int]:
         """Returns the devices that the pod could take once their holders have ended."""
-        return [position for position in self.allowed if self._count_free_once_holders_end(self.pool.units[position])]
+        return [
+            position
+            for position in self.allowed
+            if self._count_free_once_holders_end(self.pool.device_states[position])
+        ]
 
     def list_free_devices(self) -> dict[FreeDevice, int]:
         """Returns the allowed devices that the pod could take right away, each with its number of free replicas."""
@@ -196,7 +200,7 @@ class ResourceFit:
         """Yields each device's ID with the first reason against it, or with None if the pod could take it."""
         allowed_by_id = set(self.allowed_by_id)
         allowed = set(self.allowed)
-        for position, state in enumerate(self.pool.units):
+        for position, state in enumerate(self.pool.device_states):
             if state.ignored and self.pool.served:
                 continue
             reason: Waiting | None
@@ -230,7 +234,7 @@ class ResourceFit:
     def _list_candidates(self, count_replicas: _ReplicaCounter, positions: Sequence[int]) -> dict[FreeDevice, int]:
         candidates = {}
         for position in positions:
-            state = self.pool.units[position]
+            state = self.pool.device_states[position]
             replicas = count_replicas(state)
             if not replicas:
                 continue
@@ -282,7 +286,7 @@ class ResourceFit:
 
         # Unlisted replicas have no known ID or attributes, so they satisfy neither a `use` list nor a selector.
         usable_unlisted = 0 if self.has_use_list or self.rule.mistake else pool.unlisted
-        if sum(pool.units[position].replicas for position in self.allowed_by_id) + usable_unlisted < needed:
+        if sum(pool.device_states[position].replicas for position in self.allowed_by_id) + usable_unlisted < needed:
             return Waiting.CARD_UUID_MISMATCH
         if self.has_selector:
             usable_unlisted = 0
@@ -311,7 +315,7 @@ class ResourceFit:
         pool = self.pool
         pin = self.rule.pin
         allowed_and_advertised = list(self._list_candidates(lambda state: state.is_advertised, self.allowed))
-        if len(allowed_and_advertised) < sum(state.is_advertised for state in pool.units):
+        if len(allowed_and_advertised) < sum(state.is_advertised for state in pool.device_states):
             return True
         if pin.exclusive and self.has_allowed_device_with_replicas():
             return True

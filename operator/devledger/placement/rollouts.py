@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from devledger.api.core import Pod
-from devledger.placement.nodes import SURGING_OWNER_PREFIXES, Holding, NodeView
+from devledger.placement.nodes import SURGING_OWNER_PREFIXES, NodeView, ReplaceableHold
 
 DEADLOCK_REMEDY = "maxSurge: 0"
 
@@ -37,7 +37,7 @@ class Rollouts:
         self._nodes = nodes
 
     @cached_property
-    def _holds_by_workload(self) -> Mapping[_Workload, list[tuple[NodeView, Holding]]]:
+    def _holds_by_workload(self) -> Mapping[_Workload, list[tuple[NodeView, ReplaceableHold]]]:
         """This walks the entire fleet, so it is built only once a pod of a Deployment or a DaemonSet has to wait."""
         replaceable_holds = defaultdict(list)
         for view in self._nodes:
@@ -45,7 +45,7 @@ class Rollouts:
                 replaceable_holds[_identify_workload(hold.namespace, hold.owner)].append((view, hold))
         return replaceable_holds
 
-    def find_predecessors(self, pod: Pod) -> Iterator[tuple[NodeView, Holding]]:
+    def find_predecessors(self, pod: Pod) -> Iterator[tuple[NodeView, ReplaceableHold]]:
         """Yields the devices of the pods that `pod` may be meant to replace, each with its node.
 
         For a Deployment those are the pods of another revision. A DaemonSet has one pod on a node, so any of its pods
@@ -62,7 +62,7 @@ class Rollouts:
                     yield view, hold
 
 
-def describe_deadlock(hold: Holding, node: str) -> str:
+def describe_deadlock(hold: ReplaceableHold, node: str) -> str:
     """Describes the stuck rolling update for the waiting pod, and says how to avoid it."""
     workload = _identify_workload(hold.namespace, hold.owner)
     return (

@@ -7,9 +7,10 @@ the resources, or has an unknown entry while it leaves one of them unconstrained
 
 from collections.abc import Collection, Sequence
 
+from devledger.api.wording import format_short_list
 from devledger.devices.selector import Selector, Term
 from devledger.placement.directory import DeviceEntries, Directory
-from devledger.placement.pins import Pin, UseList, format_short_list
+from devledger.placement.pins import Pin, UseList
 
 
 class Rule:
@@ -63,7 +64,7 @@ class Rule:
 def _combine_selectors(pin: Pin, requested: Collection[str]) -> dict[str, Selector]:
     """Returns one selector for each resource, with the terms of all annotations that apply to it."""
     terms_by_resource: dict[str, tuple[Term, ...]] = dict.fromkeys(requested, ())
-    for annotation in pin.selections:
+    for annotation in pin.selector_annotations:
         for resource in annotation.find_affected_resources(requested):
             terms_by_resource[resource] += annotation.selector.terms
     return {resource: Selector(terms) for resource, terms in terms_by_resource.items()}

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 
 from devledger.api import names
 from devledger.api.reasons import Waiting
+from devledger.api.wording import format_short_list
 from devledger.placement.demand import Demand, find_allocation
 from devledger.placement.node_fit import NodeFit, PodToPlace
 from devledger.placement.nodes import NodeView
-from devledger.placement.pins import format_short_list
 from devledger.placement.resource_fit import RANKED_REASONS, ResourceFit
 from devledger.placement.topology import Together
 
@@ -151,7 +151,7 @@ def _describe_lack_of_memory(fit: ResourceFit, share_mib: int) -> str:
 
 def _describe_unavailable_devices(fit: ResourceFit) -> Iterator[str]:
     """Names the devices that look usable in the inventory, but that the pod cannot have."""
-    states = fit.pool.units
+    states = fit.pool.device_states
     ignored = []
     if fit.has_use_list:
         for position, entries in enumerate(fit.device_entries):

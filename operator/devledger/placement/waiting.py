@@ -130,11 +130,11 @@ def _blame_lack_of_devices(
 def _may_have_working_device(pool: Pool) -> bool:
     if pool.unlisted:
         return True
-    return any((state.healthy or state.cordoned) and not state.ignored for state in pool.units)
+    return any((state.healthy or state.cordoned) and not state.ignored for state in pool.device_states)
 
 
 def _has_device_not_ignored(pool: Pool) -> bool:
-    return any(not state.ignored for state in pool.units)
+    return any(not state.ignored for state in pool.device_states)
 
 
 class _AwaitableNode(NamedTuple):
@@ -175,7 +175,7 @@ def _keep_later_pods_off(pod_to_place: PodToPlace, node_fit: NodeFit) -> None:
             continue
         replicas_by_position = {}
         for position in fit.allowed:
-            state = fit.pool.units[position]
+            state = fit.pool.device_states[position]
             if state.free or state.memory_left:
                 replicas_by_position[position] = 1
         if replicas_by_position:

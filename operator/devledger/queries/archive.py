@@ -22,7 +22,7 @@ from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage, Ranking
-from devledger.history.usage import Total
+from devledger.history.usage import UsageTotal
 from devledger.queries.reader import Reader
 
 M = TypeVar("M", bound=Model)
@@ -73,8 +73,8 @@ class ArchiveClient:
     async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
         return await self._read_rows(HoldRecord, kinds.HOLDS, wanted, limit)
 
-    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[Total]:
-        return await self._read_rows(Total, kinds.USAGES, wanted, None, by=by, now=format_time(now))
+    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
+        return await self._read_rows(UsageTotal, kinds.USAGES, wanted, None, by=by, now=format_time(now))
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         return await self._read_rows(NodeChange, kinds.CHANGES, wanted, limit)

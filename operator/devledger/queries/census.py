@@ -18,7 +18,7 @@ from devledger.devices.selector import Selector
 from devledger.history.bindings import assignments_of
 from devledger.history.merge import build_records
 from devledger.history.records import UNKNOWN, Holding, HoldRecord
-from devledger.queries.query import Gap, Lack
+from devledger.queries.query import Gap, GapReason
 from devledger.queries.reader import Reader
 
 
@@ -76,11 +76,12 @@ class Census:
         self.records += build_records(node, assignments, rows)
         self.note_held_devices(node, assignments)
         for assignment in assignments:
-            if assignment.omitted and assignment.ended_at is None and assignment.unnamed:
+            if assignment.omitted and assignment.ended_at is None and assignment.unattributed_id_count:
                 self.only_counted.add((assignment.pod_uid, assignment.resource))
                 pod = f"{node}: {assignment.namespace}/{assignment.pod}"
-                message = f"{pod}: {assignment.unnamed} more of its {assignment.resource} are counted but not listed."
-                self.gaps.append(Gap(Lack.LIST_CUT, message, node))
+                count = assignment.unattributed_id_count
+                message = f"{pod}: {count} more of its {assignment.resource} are counted but not listed."
+                self.gaps.append(Gap(GapReason.LIST_CUT, message, node))
 
     def find_unknown_device_gaps(self, holdings: Iterable[Holding]) -> Iterator[Gap]:
         """Yields a gap for each holding whose device could not be identified."""
@@ -88,7 +89,7 @@ class Census:
             record, use = holding
             if use.id == UNKNOWN and not self.is_only_counted(holding):
                 message = f"{record.node}: it is not known which {use.resource} {record.namespace}/{record.pod} got."
-                yield Gap(Lack.UNKNOWN_DEVICE, message, record.node)
+                yield Gap(GapReason.UNKNOWN_DEVICE, message, record.node)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Scope:
     all_namespaces: bool = False
 
     @property
-    def only(self) -> str | None:
+    def only_namespace(self) -> str | None:
         """The namespace to which the answer is limited, if any."""
         return None if self.all_namespaces else self.namespace
 
@@ -119,11 +120,11 @@ def count_held_ids(status: InventoryStatus, resource: str) -> int:
 
 
 def build_not_ready_gap(node: str, reason: str) -> Gap:
-    return Gap(Lack.NOT_READY, f"Not ready: {node} ({reason}). Run `devledger doctor` for details.", node)
+    return Gap(GapReason.NOT_READY, f"Not ready: {node} ({reason}). Run `devledger doctor` for details.", node)
 
 
 def find_not_ready_gaps(inventory: DeviceInventory) -> Iterator[Gap]:
-    if reason := inventory.status.why_unready:
+    if reason := inventory.status.unready_reason:
         yield build_not_ready_gap(inventory.metadata.name, reason)
 
 
@@ -131,10 +132,10 @@ def find_abridged_gaps(node: str, rows: Iterable[Device], selector: Selector) ->
     """Yields a gap if the selector reads attributes, and the inventory had to leave some out to save space."""
     if selector.reads_attributes and any(row.abridged for row in rows):
         message = f"{node}: the inventory is too large to list all device attributes, so matches may be missing."
-        yield Gap(Lack.LIST_CUT, message, node)
+        yield Gap(GapReason.LIST_CUT, message, node)
 
 
-def from_inventories(inventories: Iterable[DeviceInventory]) -> Census:
+def build_census(inventories: Iterable[DeviceInventory]) -> Census:
     census = Census()
     for inventory in inventories:
         node, status = inventory.metadata.name, inventory.status
@@ -168,13 +169,13 @@ def _build_census_from_bindings(bindings: Iterable[DeviceBinding]) -> Census:
     return census
 
 
-async def take(cluster: Reader, scope: Scope, node: str | None = None) -> Census:
+async def read_census(cluster: Reader, scope: Scope, node: str | None = None) -> Census:
     """Reads the inventory of one node, or of all. If the user may not, it reads the bindings in `scope` instead."""
     try:
         if node:
             inventory = await cluster.get(DeviceInventory, kinds.INVENTORIES, node)
-            return from_inventories([inventory] if inventory else [])
-        return from_inventories([inventory async for inventory in cluster.read(DeviceInventory, kinds.INVENTORIES)])
+            return build_census([inventory] if inventory else [])
+        return build_census([inventory async for inventory in cluster.read(DeviceInventory, kinds.INVENTORIES)])
     except ForbiddenError:
         namespace = None
         if not scope.all_namespaces:
@@ -183,5 +184,5 @@ async def take(cluster: Reader, scope: Scope, node: str | None = None) -> Census
     census = _build_census_from_bindings(bindings)
     census.namespace = namespace
     message = "You may not list deviceinventories, so only the devices in your DeviceBindings are shown."
-    census.gaps.append(Gap(Lack.FORBIDDEN, message))
+    census.gaps.append(Gap(GapReason.FORBIDDEN, message))
     return census

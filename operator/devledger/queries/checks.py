@@ -13,14 +13,15 @@ from pydantic import AliasPath, Field
 
 from devledger.api import archive, names
 from devledger.api.cordon import CordonPhase, DeviceCordon
-from devledger.api.core import CoreModel, Named, Pod
+from devledger.api.core import CoreModel, NamedObject, Pod
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.model import Model, Time, format_time
 from devledger.api.reasons import InventoryReason
 from devledger.api.status import SourceState
-from devledger.history.tier import Lapse
-from devledger.placement.pins import format_short_list, read_pin
+from devledger.api.wording import format_short_list
+from devledger.history.tier import MissingPeriod
+from devledger.placement.pins import read_pin
 from devledger.placement.rollouts import DEADLOCK_REMEDY as ROLLOUT_REMEDY
 from devledger.queries.pod_access import SecuredPod, suggest_permission_fix
 from devledger.queries.remedies import REMEDIES
@@ -75,7 +76,7 @@ class Lease(CoreModel):
         return (at - self.renewed_at).total_seconds() < 2 * self.duration_seconds
 
 
-class WebhookEntry(Named):
+class WebhookEntry(NamedObject):
     ca_bundle: str = Field(default="", validation_alias=AliasPath("clientConfig", "caBundle"))
     failure_policy: str = "Fail"
 
@@ -286,7 +287,7 @@ def describe_unavailable_archive(service: ApiService, cause: str) -> Finding:
     )
 
 
-def check_archive(status: archive.ArchiveStatus, missing_periods: Iterable[Lapse]) -> Iterator[Finding]:
+def check_archive(status: archive.ArchiveStatus, missing_periods: Iterable[MissingPeriod]) -> Iterator[Finding]:
     """Checks that the archive keeps up with the nodes' histories, and has lost no holds."""
     subject = f"deployment/{archive.NAME}"
     if status.problem:

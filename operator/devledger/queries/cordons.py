@@ -11,25 +11,25 @@ from devledger.api.cordon import DeviceCordon
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
 from devledger.api.status import Device, Health
+from devledger.api.wording import format_short_list
 from devledger.cluster import kinds
 from devledger.devices.identity import REPORTED, hardware_id_in_inventory
-from devledger.placement.pins import format_short_list
-from devledger.queries.census import Census, DeviceName, from_inventories
+from devledger.queries.census import Census, DeviceName, build_census
 from devledger.queries.matching import match_devices
-from devledger.queries.query import Answer, Gap, Lack
+from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 
 _MAX_CANDIDATES_IN_ERROR = 20
 
 
-class Target(NamedTuple):
+class CordonTarget(NamedTuple):
     """One physical device that can be cordoned or uncordoned."""
 
     node: str
     row: Device
     cordons: list[DeviceCordon]
     """The device's own cordons, and those of its partitions."""
-    whole: str | None
+    cordoned_parent: str | None
     """If the device is a partition of a cordoned card, that card as NODE/ID."""
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cordonable:
+class FindCordonTarget:
     """Finds the one device that a name stands for. The answer has one row, or none if no device matches."""
 
     device: str
@@ -45,23 +45,23 @@ class Cordonable:
     cordoned: bool = False
     """If several devices match, consider only those that have a cordon. `uncordon` sets this."""
 
-    async def answer(self, cluster: Reader) -> Answer[Target]:
+    async def answer(self, cluster: Reader) -> Answer[CordonTarget]:
         cordons = [cordon async for cordon in cluster.read(DeviceCordon, kinds.CORDONS)]
         inventories = [inventory async for inventory in cluster.read(DeviceInventory, kinds.INVENTORIES)]
-        return self.answer_from_census(from_inventories(inventories), cordons, cluster.gaps)
+        return self.answer_from_census(build_census(inventories), cordons, cluster.gaps)
 
     def answer_from_census(
         self, census: Census, cordons: Sequence[DeviceCordon], gaps: Iterable[Gap] = ()
-    ) -> Answer[Target]:
+    ) -> Answer[CordonTarget]:
         gaps = list(gaps)
         targets = _find_targets(self.device, census, cordons)
         if not targets:
             # The device may be on a node whose inventory is out of date.
-            gaps += [gap for gap in census.gaps if gap.reason is Lack.NOT_READY]
+            gaps += [gap for gap in census.gaps if gap.reason is GapReason.NOT_READY]
             return Answer([], gaps, found=False)
 
         if self.cordoned and len(targets) > 1:
-            targets = [target for target in targets if target.cordons or target.whole]
+            targets = [target for target in targets if target.cordons or target.cordoned_parent]
         if len(targets) > 1:
             candidates = format_short_list([str(target) for target in targets], _MAX_CANDIDATES_IN_ERROR)
             raise InputError(f'"{self.device}" matches {len(targets)} devices; name one of {candidates}')
@@ -70,17 +70,17 @@ class Cordonable:
         return Answer(targets, gaps)
 
 
-def _find_shared_id_gaps(target: Target, census: Census) -> Iterator[Gap]:
+def _find_shared_id_gaps(target: CordonTarget, census: Census) -> Iterator[Gap]:
     """Warns of other devices that the cordon would cover. An ID is unique only in a resource, and a cordon has none."""
     for node, row in census.devices:
         if (node, row.id) != (target.node, target.row.id):
             continue
         if hardware_id_in_inventory(row) != hardware_id_in_inventory(target.row):
             message = f"{target} is the ID of a device of {target.row.resource} and one of {row.resource}."
-            yield Gap(Lack.UNKNOWN_DEVICE, f"{message} A cordon covers both.", node)
+            yield Gap(GapReason.UNKNOWN_DEVICE, f"{message} A cordon covers both.", node)
 
 
-def _find_targets(query: str, census: Census, cordons: Sequence[DeviceCordon]) -> list[Target]:
+def _find_targets(query: str, census: Census, cordons: Sequence[DeviceCordon]) -> list[CordonTarget]:
     """Returns one target for each physical device that matches, however many names and partitions it has."""
     matched_rows = _match_rows(query, census, cordons)
     matched_ids = {(node, row.id) for node, row in matched_rows}
@@ -138,14 +138,14 @@ def _build_target(
     aliases: set[str],
     matched_rows: Sequence[tuple[str, Device]],
     cordons: Sequence[DeviceCordon],
-) -> Target:
+) -> CordonTarget:
     node_cordons = [cordon for cordon in cordons if cordon.spec.node == node]
     if not node_cordons:
-        return Target(node, row, [], None)
+        return CordonTarget(node, row, [], None)
     partition_ids = {other.id for other_node, other in matched_rows if other_node == node and other.parent in aliases}
     device_ids = aliases | partition_ids
     device_cordons = [cordon for cordon in node_cordons if cordon.spec.device in device_ids]
     cordoned_parent = None
     if any(cordon.spec.device == row.parent for cordon in node_cordons):
         cordoned_parent = f"{node}/{row.parent}"
-    return Target(node, row, device_cordons, cordoned_parent)
+    return CordonTarget(node, row, device_cordons, cordoned_parent)

@@ -18,11 +18,11 @@ from devledger.placement.nodes import build_node_view
 from devledger.queries.census import Census, DeviceName
 from devledger.queries.matching import Matches
 from devledger.queries.pod_access import SecuredPod, find_unrequested_access
-from devledger.queries.query import Gap, Lack, lacks, select_gaps_of_nodes, whole_from
+from devledger.queries.query import Gap, GapReason, find_complete_since, list_gap_reasons, select_gaps_of_nodes
 from devledger.queries.reservations import list_reserved_devices
 
 
-class User(Model):
+class DeviceUser(Model):
     """One row of the answer: a pod, and how it is related to the device."""
 
     node: str
@@ -50,7 +50,7 @@ class User(Model):
     """Under `shareMemory`, the device's memory that no pod has a share of at present."""
     complete_since: Time | None = None
     """The time from which the node's history is complete, if that is later than the start of the period."""
-    incomplete: list[Lack] = Field(default_factory=list)
+    incomplete: list[GapReason] = Field(default_factory=list)
 
 
 def find_possible_holders(holdings: list[Holding], matches: Matches, census: Census) -> Iterator[tuple[Holding, str]]:
@@ -69,7 +69,7 @@ def find_possible_holders(holdings: list[Holding], matches: Matches, census: Cen
                 yield holding, name.id
 
 
-def build_holder(holding: Holding, device_id: str) -> User:
+def build_holder(holding: Holding, device_id: str) -> DeviceUser:
     """Builds the row of a pod that holds or held the device, or may have if the holding's own device is unknown."""
     record, use = holding
     if use.id == UNKNOWN:
@@ -79,7 +79,7 @@ def build_holder(holding: Holding, device_id: str) -> User:
     else:
         state = "Holds"
     ended_with_pod = use.ended_at is not None and use.ended_at == record.ended_at
-    return User(
+    return DeviceUser(
         node=record.node,
         device=device_id,
         hardware_id=None if use.id == UNKNOWN else use.hardware_id,
@@ -101,13 +101,13 @@ def build_holder(holding: Holding, device_id: str) -> User:
     )
 
 
-def find_future_holders(matches: Matches, census: Census, pods: Iterable[Pod]) -> Iterator[User]:
+def find_future_holders(matches: Matches, census: Census, pods: Iterable[Pod]) -> Iterator[DeviceUser]:
     """Yields the pinned pods for which a matched device is reserved, or that wait in line for it."""
     pod_by_uid = {pod.uid: pod for pod in pods}
     for node in sorted({name.node for name in matches} & census.statuses.keys()):
         for reservation in list_reserved_devices(node, census.statuses[node], pod_by_uid):
             if DeviceName(node, reservation.resource, reservation.device) in matches:
-                yield User(
+                yield DeviceUser(
                     node=node,
                     device=reservation.device,
                     namespace=reservation.pod.namespace if reservation.pod else "",
@@ -119,7 +119,7 @@ def find_future_holders(matches: Matches, census: Census, pods: Iterable[Pod]) -
                 )
 
 
-def find_bystanders(pods: Iterable[SecuredPod], matches: Matches, users: Iterable[User]) -> Iterator[User]:
+def find_bystanders(pods: Iterable[SecuredPod], matches: Matches, users: Iterable[DeviceUser]) -> Iterator[DeviceUser]:
     """Yields the running pods that can open a matched device which they do not hold."""
     held = {(user.pod_uid, user.device) for user in users if user.state == "Holds"}
     paths_by_node: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)
@@ -132,7 +132,7 @@ def find_bystanders(pods: Iterable[SecuredPod], matches: Matches, users: Iterabl
             if (pod.uid, device_id) in held:
                 continue
             if access := find_unrequested_access(pod, paths):
-                yield User(
+                yield DeviceUser(
                     node=pod.node_name,
                     device=device_id,
                     namespace=pod.namespace,
@@ -144,14 +144,16 @@ def find_bystanders(pods: Iterable[SecuredPod], matches: Matches, users: Iterabl
                 )
 
 
-def annotate_users(users: list[User], census: Census, gaps: list[Gap]) -> list[User]:
+def annotate_users(users: list[DeviceUser], census: Census, gaps: list[Gap]) -> list[DeviceUser]:
     """Adds to each row its device's free memory, and what the answer may lack, since JSON output has only the rows."""
     memory_left = dict(_compute_memory_left({user.node for user in users}, census))
     annotated = []
     for user in users:
         left = None if user.ended_at else memory_left.get(DeviceName(user.node, user.resource, user.device))
-        complete_since = whole_from(select_gaps_of_nodes(gaps, [user.node]))
-        annotated.append(user.replace(memory_left_mib=left, complete_since=complete_since, incomplete=lacks(gaps)))
+        complete_since = find_complete_since(select_gaps_of_nodes(gaps, [user.node]))
+        annotated.append(
+            user.replace(memory_left_mib=left, complete_since=complete_since, incomplete=list_gap_reasons(gaps))
+        )
     return annotated
 
 
@@ -162,6 +164,6 @@ def _compute_memory_left(nodes: set[str], census: Census) -> Iterator[tuple[Devi
             continue
         view = build_node_view(DeviceInventory(metadata=Metadata(name=node), status=status), None)
         for resource, pool in view.pools.items():
-            for device_id, unit in zip(view.ids[resource], pool.units, strict=True):
+            for device_id, unit in zip(view.ids[resource], pool.device_states, strict=True):
                 if unit.memory:
                     yield DeviceName(node, resource, device_id), 0 if unit.exclusive else unit.memory_left

@@ -11,8 +11,8 @@ from devledger.devices import dra
 from devledger.devices.selector import MATCH_ALL, Selector, collect_facts
 from devledger.history.records import Holding
 from devledger.placement.topology import build_layout
-from devledger.queries.census import Census, DeviceName, Scope, build_reported_row, find_abridged_gaps, take
-from devledger.queries.query import Answer, Gap, Lack, lacks, select_gaps_of_nodes
+from devledger.queries.census import Census, DeviceName, Scope, build_reported_row, find_abridged_gaps, read_census
+from devledger.queries.query import Answer, Gap, GapReason, list_gap_reasons, select_gaps_of_nodes
 from devledger.queries.reader import Reader
 
 
@@ -42,13 +42,13 @@ class Holder(Model):
         )
 
 
-class Listed(NamedTuple):
+class ListedDevice(NamedTuple):
     """One row of the answer."""
 
     node: str
     device: Device
     holders: list[Holder]
-    incomplete: list[Lack]
+    incomplete: list[GapReason]
     island: int | None = None
     """The index of the device's island in its resource's topology."""
 
@@ -73,16 +73,16 @@ class Devices:
     scope: Scope = field(default_factory=Scope)
     selector: Selector = MATCH_ALL
 
-    async def answer(self, cluster: Reader) -> Answer[Listed]:
-        census = await take(cluster, self.scope, self.node)
+    async def answer(self, cluster: Reader) -> Answer[ListedDevice]:
+        census = await read_census(cluster, self.scope, self.node)
         census.gaps += cluster.gaps
-        return self.among(census)
+        return self.answer_from_census(census)
 
-    def among(self, census: Census) -> Answer[Listed]:
+    def answer_from_census(self, census: Census) -> Answer[ListedDevice]:
         """Computes the answer without reading the cluster."""
         running = []
         for holding in census.iter_holdings():
-            in_scope = self.scope.only in (None, holding.record.namespace)
+            in_scope = self.scope.only_namespace in (None, holding.record.namespace)
             if holding.use.ended_at is None and in_scope and not census.is_only_counted(holding):
                 running.append(holding)
 
@@ -91,7 +91,7 @@ class Devices:
         for held_row in _join_rows_with_holdings(census, running):
             if self.node not in (None, held_row.node):
                 continue
-            if self.scope.only and not held_row.holdings:
+            if self.scope.only_namespace and not held_row.holdings:
                 continue
             candidates.append(held_row)
             gaps += find_abridged_gaps(held_row.node, [held_row.row], self.selector)
@@ -137,7 +137,9 @@ def _join_rows_with_holdings(census: Census, running: Iterable[Holding]) -> list
     return held_rows
 
 
-def _build_listed_devices(held_rows: Iterable[_RowWithHoldings], census: Census, gaps: Iterable[Gap]) -> list[Listed]:
+def _build_listed_devices(
+    held_rows: Iterable[_RowWithHoldings], census: Census, gaps: Iterable[Gap]
+) -> list[ListedDevice]:
     gaps_by_node: defaultdict[str | None, list[Gap]] = defaultdict(list)
     for gap in gaps:
         gaps_by_node[gap.node].append(gap)
@@ -150,6 +152,8 @@ def _build_listed_devices(held_rows: Iterable[_RowWithHoldings], census: Census,
     for node, row, holdings in held_rows:
         layout = layouts.get((node, row.resource or ""))
         island = layout.island_of(row.index) if layout else None
-        incomplete = lacks(gaps_by_node[None] + gaps_by_node[node])
-        listed.append(Listed(node, row, [Holder.from_holding(holding) for holding in holdings], incomplete, island))
+        incomplete = list_gap_reasons(gaps_by_node[None] + gaps_by_node[node])
+        listed.append(
+            ListedDevice(node, row, [Holder.from_holding(holding) for holding in holdings], incomplete, island)
+        )
     return listed

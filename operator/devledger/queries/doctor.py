@@ -37,7 +37,7 @@ class Doctor:
         return Answer(await _CheckRunner(cluster, self.namespace).run_all())
 
 
-def passed(findings: Iterable[Finding]) -> bool:
+def has_passed(findings: Iterable[Finding]) -> bool:
     """Returns whether no check found a problem, and at least one could run."""
     levels = {finding.level for finding in findings}
     return Level.PROBLEM not in levels and levels != {Level.SKIPPED}

@@ -14,8 +14,8 @@ from devledger.history.outcomes import Outcome
 from devledger.history.records import UNKNOWN, HoldRecord
 from devledger.queries.census import Census, Scope
 from devledger.queries.matching import Matches, match_devices
-from devledger.queries.past import Past, coverage_gaps, run_with_archive
-from devledger.queries.query import Gap, Lack
+from devledger.queries.past import HistorySource, find_coverage_gaps, run_with_archive
+from devledger.queries.query import Gap, GapReason
 from devledger.queries.reader import Reader
 from devledger.queries.recent import read_histories_of_device
 
@@ -35,14 +35,16 @@ async def read_earlier_holds(
     cluster: Reader, device: str, since: datetime, scope: Scope, census: Census, matches: Matches
 ) -> EarlierHolds | None:
     """Reads the holds of the device that the user calls `device`. Returns None if the user may read no tier."""
-    period = Filter(namespace=scope.only, since=since)
+    period = Filter(namespace=scope.only_namespace, since=since)
     # The histories are read even if there is an archive, for the paths and kubelet IDs of devices that have gone.
     loaded = await read_histories_of_device(cluster, period, census, device, matches)
     combined = merge_past_into_census(census, loaded.census) if loaded else census
 
-    async def ask_archive(archive: Past) -> EarlierHolds:
-        wanted = _build_archive_filter(device, since, combined).replace(namespace=scope.only or archive.namespace)
-        gaps = list(coverage_gaps(await archive.tier.coverage(wanted)))
+    async def ask_archive(archive: HistorySource) -> EarlierHolds:
+        wanted = _build_archive_filter(device, since, combined).replace(
+            namespace=scope.only_namespace or archive.namespace
+        )
+        gaps = list(find_coverage_gaps(await archive.tier.coverage(wanted)))
         records = await archive.tier.holds(wanted)
         held_devices = loaded.census.held_devices if loaded else []
         return EarlierHolds(Census(records=records, held_devices=held_devices, gaps=gaps), archive.source)
@@ -51,10 +53,10 @@ async def read_earlier_holds(
     if archived:
         return archived
     if loaded:
-        gaps = [*coverage_gaps(await loaded.tier.coverage(period)), *loaded.census.gaps]
+        gaps = [*find_coverage_gaps(await loaded.tier.coverage(period)), *loaded.census.gaps]
         return EarlierHolds(replace(loaded.census, records=await loaded.tier.holds(period), gaps=gaps))
     message = "You may not list devicehistories, so pods that have been deleted are missing."
-    cluster.gaps.append(Gap(Lack.FORBIDDEN, message))
+    cluster.gaps.append(Gap(GapReason.FORBIDDEN, message))
     return None
 
 
@@ -76,7 +78,7 @@ def _build_archive_filter(device: str, since: datetime, census: Census) -> Filte
 
 def merge_past_into_census(present: Census, past: Census) -> Census:
     """Returns the present census with the past's records and names added."""
-    silent_nodes = {gap.node for gap in present.gaps if gap.reason is Lack.NOT_READY}
+    silent_nodes = {gap.node for gap in present.gaps if gap.reason is GapReason.NOT_READY}
     records: dict[tuple[str, str], HoldRecord] = {(record.node, record.pod_uid): record for record in past.records}
     for record in present.records:
         earlier = records.get((record.node, record.pod_uid))

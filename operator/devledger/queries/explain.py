@@ -9,24 +9,25 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from devledger.api import names
-from devledger.api.cordon import in_words
+from devledger.api.cordon import describe_cordon_note
 from devledger.api.core import Node, Pod
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.reasons import DegradedReason, Waiting
 from devledger.api.status import Assignment, HeldDevice
+from devledger.api.wording import format_short_list
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
 from devledger.placement.admission import find_refusal, list_warnings
 from devledger.placement.decide import decide_placements, is_scheduled_by_hami, predict_placement
 from devledger.placement.decision import Release, Send, Wait
 from devledger.placement.nodes import NodeView, build_node_view
-from devledger.placement.pins import Pin, format_short_list, read_pod_pin
-from devledger.queries.query import Answer, Gap, Lack
+from devledger.placement.pins import Pin, read_pod_pin
+from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 
 
 @dataclass(frozen=True)
-class Dump:
+class PlacementInputs:
     """The objects that placement is decided from. They come from the cluster or from a file."""
 
     inventories: list[DeviceInventory]
@@ -35,7 +36,7 @@ class Dump:
 
 
 @dataclass(frozen=True)
-class Place:
+class Placed:
     """The node and the devices that a pod has, or would get."""
 
     node: str | None
@@ -48,14 +49,14 @@ class Place:
 
 
 @dataclass(frozen=True)
-class NoPlace:
+class NotPlaced:
     """Why a pod cannot be placed."""
 
     reason: str
     message: str
 
 
-def predict(pod: Pod, dump: Dump, earlier: Sequence[Pod] = ()) -> Place | NoPlace:
+def predict(pod: Pod, dump: PlacementInputs, earlier: Sequence[Pod] = ()) -> Placed | NotPlaced:
     """Returns what the operator would decide for `pod`, after it has placed the `earlier` pods that wait too."""
     inventory_by_node = {inventory.metadata.name: inventory for inventory in dump.inventories}
     for inventory in inventory_by_node.values():
@@ -67,29 +68,31 @@ def predict(pod: Pod, dump: Dump, earlier: Sequence[Pod] = ()) -> Place | NoPlac
     views = [build_node_view(inventory, dump.nodes.get(node)) for node, inventory in inventory_by_node.items()]
     decision = decide_placements([*earlier, pod], views)[pod.uid]
     if isinstance(decision, Wait) and decision.reason is Waiting.INVALID_PIN:
-        return NoPlace(decision.reason, decision.message)
+        return NotPlaced(decision.reason, decision.message)
     if refusal := find_refusal(pod, inventory_by_node.get(pod.node_name or "")):
-        return NoPlace(Waiting.NOT_STEERABLE, f"refused at creation: {refusal}")
+        return NotPlaced(Waiting.NOT_STEERABLE, f"refused at creation: {refusal}")
 
     notes = [f"warning: {warning}" for warning in list_warnings(pod, views)]
     if isinstance(decision, Release):  # The operator would leave the choice of the node to the scheduler.
         if is_scheduled_by_hami(pod):
-            return Place(None, notes=["HAMi's scheduler picks the devices, and devledger verifies the pin afterwards."])
+            return Placed(
+                None, notes=["HAMi's scheduler picks the devices, and devledger verifies the pin afterwards."]
+            )
         if not pod.resources:
-            return Place(pod.node_name, notes=["The pod asks no device plugin for a device."])
+            return Placed(pod.node_name, notes=["The pod asks no device plugin for a device."])
         exceptions = f", but not {format_short_list(decision.avoid_nodes)}" if decision.avoid_nodes else ""
         notes.append(f"The gate is lifted at once, and the scheduler may pick any node{exceptions}.")
         decision = predict_placement(pod, views)
     if isinstance(decision, Wait):
-        return NoPlace(decision.reason, decision.message)
+        return NotPlaced(decision.reason, decision.message)
 
     view = next(view for view in views if view.name == decision.node)
     notes += _list_caveats(pod, decision, view, dump)
     pin = read_pod_pin(pod) or Pin()
-    return Place(decision.node, decision.devices, notes, memory_mib=pin.memory_mib)
+    return Placed(decision.node, decision.devices, notes, memory_mib=pin.memory_mib)
 
 
-def _describe_assignments(inventory: DeviceInventory, assignments: Sequence[Assignment]) -> Place:
+def _describe_assignments(inventory: DeviceInventory, assignments: Sequence[Assignment]) -> Placed:
     """Describes the devices that a pod already holds according to this inventory."""
     held: list[HeldDevice] = []
     for assignment in assignments:
@@ -104,17 +107,17 @@ def _describe_assignments(inventory: DeviceInventory, assignments: Sequence[Assi
     return _describe_held_devices(inventory.metadata.name, held, unnamed_count, notes)
 
 
-def _describe_held_devices(node: str, held: Sequence[HeldDevice], unnamed_count: int, notes: Sequence[str]) -> Place:
+def _describe_held_devices(node: str, held: Sequence[HeldDevice], unnamed_count: int, notes: Sequence[str]) -> Placed:
     gaps = []
     if unnamed_count:
         gaps.append(
-            Gap(Lack.LIST_CUT, f"The pod has {unnamed_count} more device IDs, which are counted but not listed.")
+            Gap(GapReason.LIST_CUT, f"The pod has {unnamed_count} more device IDs, which are counted but not listed.")
         )
     if any(device.unknown for device in held):
-        gaps.append(Gap(Lack.UNKNOWN_DEVICE, "The pod has a device that could not be identified."))
+        gaps.append(Gap(GapReason.UNKNOWN_DEVICE, "The pod has a device that could not be identified."))
     device_ids = list(dict.fromkeys(device.id for device in held if not device.unknown))
     largest_share = max((device.memory_mib or 0 for device in held), default=0)
-    return Place(node, device_ids, notes, gaps, largest_share or None)
+    return Placed(node, device_ids, notes, gaps, largest_share or None)
 
 
 def _describe_cordons(inventory: DeviceInventory, device_ids: Collection[str]) -> list[str]:
@@ -122,11 +125,11 @@ def _describe_cordons(inventory: DeviceInventory, device_ids: Collection[str]) -
     note_by_id = {}
     for row in inventory.status.devices:
         if row.cordoned and row.id in device_ids:
-            note_by_id[row.id] = f"{row.id} is {in_words(row.cordon)}."
+            note_by_id[row.id] = f"{row.id} is {describe_cordon_note(row.cordon)}."
     return list(note_by_id.values())
 
 
-def _list_caveats(pod: Pod, decision: Send, view: NodeView, dump: Dump) -> Iterator[str]:
+def _list_caveats(pod: Pod, decision: Send, view: NodeView, dump: PlacementInputs) -> Iterator[str]:
     """Yields the reasons why the pod may end up elsewhere than predicted."""
     if not read_pod_pin(pod):
         yield "The pod has no pin, so the scheduler may pick another node."
@@ -146,12 +149,12 @@ def _list_caveats(pod: Pod, decision: Send, view: NodeView, dump: Dump) -> Itera
         yield f"Without the Node {node}, its labels were not checked against the pod's selector and affinity."
 
 
-def reported(pod: Pod, binding: DeviceBinding | None) -> Place | NoPlace | None:
+def describe_reported_placement(pod: Pod, binding: DeviceBinding | None) -> Placed | NotPlaced | None:
     """Returns what has already happened to the pod, or None if its placement is still open and must be predicted."""
     # A binding of the same name may be left from an earlier pod.
     status = binding.status if binding and binding.spec.pod_uid == pod.uid else None
     if status and status.reason in (DegradedReason.WRONG_DEVICE, Waiting.UNSCHEDULABLE, Waiting.CLAIM_REFUSED):
-        return NoPlace(status.reason or "", status.message or "")
+        return NotPlaced(status.reason or "", status.message or "")
     if not pod.node_name:
         return None
     if status and status.devices:
@@ -160,13 +163,13 @@ def reported(pod: Pod, binding: DeviceBinding | None) -> Place | NoPlace | None:
             notes.append(f"{status.reason}: {status.message}")
         return _describe_held_devices(pod.node_name, status.devices, status.omitted, notes)
     if pod.phase == "Failed" and pod.reason:
-        return NoPlace(pod.reason, f"the pod failed on {pod.node_name} before it got a device")
-    return Place(pod.node_name, notes=["The pod is there already, and no device is known for it."])
+        return NotPlaced(pod.reason, f"the pod failed on {pod.node_name} before it got a device")
+    return Placed(pod.node_name, notes=["The pod is there already, and no device is known for it."])
 
 
-def answer_of(result: Place | NoPlace, gaps: Sequence[Gap]) -> Answer[Place | NoPlace]:
+def build_answer(result: Placed | NotPlaced, gaps: Sequence[Gap]) -> Answer[Placed | NotPlaced]:
     all_gaps = list(gaps)
-    if isinstance(result, Place):
+    if isinstance(result, Placed):
         all_gaps += result.gaps
     return Answer([result], all_gaps)
 
@@ -176,31 +179,31 @@ class Explain:
     pod: Pod | str
     """A pod that is not created yet, or the name of a pod in the cluster."""
     namespace: str | None = None
-    dump: Dump | None = None
+    dump: PlacementInputs | None = None
     """If this is set, the prediction uses it in place of the cluster's inventories and nodes."""
 
-    async def answer(self, cluster: Reader) -> Answer[Place | NoPlace]:
+    async def answer(self, cluster: Reader) -> Answer[Placed | NotPlaced]:
         if isinstance(self.pod, Pod):
-            return answer_of(await self._predict(cluster, self.pod), cluster.gaps)
+            return build_answer(await self._predict(cluster, self.pod), cluster.gaps)
         pod = await cluster.get(Pod, kinds.PODS, self.pod, self.namespace or cluster.client.namespace)
         if pod is None:
             return Answer([], cluster.gaps, found=False)
         if self.dump:
-            return answer_of(await self._predict(cluster, pod), cluster.gaps)
+            return build_answer(await self._predict(cluster, pod), cluster.gaps)
 
         binding = await cluster.get(DeviceBinding, kinds.BINDINGS, pod.name, pod.namespace)
         try:
-            result = reported(pod, binding) or await self._predict(cluster, pod)
+            result = describe_reported_placement(pod, binding) or await self._predict(cluster, pod)
         except ForbiddenError:
             # A tenant may not read what a prediction needs, but the operator may have put its reason in the binding.
             if not (binding and binding.spec.pod_uid == pod.uid and binding.status.reason):
                 raise
-            result = NoPlace(binding.status.reason, binding.status.message or "")
-        if isinstance(result, Place) and binding and pod.node_name and not pod.ended:
+            result = NotPlaced(binding.status.reason, binding.status.message or "")
+        if isinstance(result, Placed) and binding and pod.node_name and not pod.ended:
             result = await _add_cordon_notes(cluster, pod.node_name, result)
-        return answer_of(result, cluster.gaps)
+        return build_answer(result, cluster.gaps)
 
-    async def _predict(self, cluster: Reader, pod: Pod) -> Place | NoPlace:
+    async def _predict(self, cluster: Reader, pod: Pod) -> Placed | NotPlaced:
         if self.dump:
             cluster.gaps += self.dump.gaps
             return predict(pod, self.dump)
@@ -214,10 +217,10 @@ class Explain:
         ):
             unscheduled_pods = cluster.read(Pod, kinds.PODS, None, "spec.nodeName=")
             pods_ahead = [other async for other in unscheduled_pods if _is_ahead(other, pod)]
-        return predict(pod, Dump(inventories, nodes), sorted(pods_ahead, key=_get_queue_position))
+        return predict(pod, PlacementInputs(inventories, nodes), sorted(pods_ahead, key=_get_queue_position))
 
 
-async def _add_cordon_notes(cluster: Reader, node: str, place: Place) -> Place:
+async def _add_cordon_notes(cluster: Reader, node: str, place: Placed) -> Placed:
     inventory = None
     with suppress(ForbiddenError):  # This needs no gap, because a tenant learns of a cordon from the pod's Event.
         inventory = await cluster.get(DeviceInventory, kinds.INVENTORIES, node)

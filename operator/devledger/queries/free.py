@@ -24,7 +24,7 @@ from devledger.cluster import kinds
 from devledger.devices.selector import MATCH_ALL, RESOURCE, Selector, Value, collect_facts
 from devledger.placement.nodes import DeviceState, Pool, build_node_view
 from devledger.queries.census import count_held_ids, find_abridged_gaps, find_not_ready_gaps
-from devledger.queries.query import Answer, Gap, Lack, lacks, select_gaps_of_nodes
+from devledger.queries.query import Answer, Gap, GapReason, list_gap_reasons, select_gaps_of_nodes
 from devledger.queries.reader import Reader
 from devledger.queries.reservations import list_reserved_devices
 
@@ -99,7 +99,7 @@ class Capacity(Model):
     """The most memory that is free on any one device."""
     cordoned: list[CordonedDevice] = Field(default_factory=list)
     """Their replicas are `unavailable`, or `used` until their holders end."""
-    incomplete: list[Lack] = Field(default_factory=list)
+    incomplete: list[GapReason] = Field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,10 @@ class Free:
             "You may not list nodes, so the devices of a cordoned or tainted one count as free."
         ):
             nodes = {node.name: node async for node in cluster.read(SchedulableNode, kinds.NODES)}
-        return capacities(inventories, nodes, cluster.gaps, self.selector)
+        return compute_capacities(inventories, nodes, cluster.gaps, self.selector)
 
 
-def capacities(
+def compute_capacities(
     inventories: Iterable[DeviceInventory],
     nodes: Mapping[str, SchedulableNode],
     gaps: Iterable[Gap] = (),
@@ -153,7 +153,7 @@ class _CapacityCounter:
         held_aliases = _collect_held_aliases(status)
         awaited = _collect_awaited_devices(node_name, status)
 
-        for resource, pool in view.count_reservations_as_holders(view.reservations).items():
+        for resource, pool in view.build_pools_with_reservations(view.reservations).items():
             rows = [row_by_id[resource, device_id] for device_id in view.ids[resource]]
             self._note_unmatched_and_cordoned(node_name, resource, rows)
             self._note_unlisted(node_name, resource, pool)
@@ -200,7 +200,7 @@ class _CapacityCounter:
             return
         if any(term.key != RESOURCE for term in self._selector.terms):
             message = f"{node_name}: {pool.unlisted} of {resource} are not listed, so the selector cannot check them."
-            self._gaps.append(Gap(Lack.LIST_CUT, message, node_name))
+            self._gaps.append(Gap(GapReason.LIST_CUT, message, node_name))
 
 
 def _collect_held_aliases(status: InventoryStatus) -> set[str]:
@@ -235,7 +235,7 @@ def _tally_by_model(
     if pool.unlisted:  # These come first, so that unattributed replicas are charged to them first.
         model = "" if selector.matches_facts({RESOURCE: resource}) else None
         tallies[model] = _Tally(capacity=pool.unlisted, free=pool.unlisted)
-    for row, device in zip(rows, pool.units, strict=True):
+    for row, device in zip(rows, pool.device_states, strict=True):
         if device.ignored:
             continue
         model = (row.model or "") if selector.matches(row) else None
@@ -274,7 +274,7 @@ def _count_unattributed_replicas(status: InventoryStatus, resource: str, pool: P
     allocated = next((listed.allocated for listed in status.resources if listed.name == resource), None)
     if allocated is None:
         allocated = count_held_ids(status, resource)
-    attributed = sum(device.holders for device in pool.units)
+    attributed = sum(device.holders for device in pool.device_states)
     return max(0, allocated - attributed)
 
 
@@ -291,11 +291,11 @@ def _count_unattributed_as_used(tallies: _TalliesByModel, unattributed: int) -> 
 
 
 def _build_unattributed_gap(status: InventoryStatus, node_name: str, resource: str) -> Gap:
-    reason = Lack.LIST_CUT
+    reason = GapReason.LIST_CUT
     for assignment in status.assignments:
         is_running = assignment.resource == resource and not assignment.ended_at
         if is_running and any(device.unknown for device in assignment.devices):
-            reason = Lack.UNKNOWN_DEVICE
+            reason = GapReason.UNKNOWN_DEVICE
     message = f"{node_name}: the number of {resource} in use is known, but not which devices they are."
     return Gap(reason, message, node_name)
 
@@ -318,12 +318,12 @@ def _compute_room(status: InventoryStatus, resource: str, pool: Pool, node: Sche
         return None
 
     held = 0
-    for device in pool.units:
+    for device in pool.device_states:
         if device.healthy and not (device.withheld or device.ignored or device.exclusive):
             held += min(device.holders, _count_replicas(device))
     if not pool.via_dra and names.is_extended_resource(resource):
         # The scheduler only counts, so the holder of a failed or cordoned device takes up the room of a healthy one.
-        held += sum(device.holders for device in pool.units if not device.healthy)
+        held += sum(device.holders for device in pool.device_states if not device.healthy)
     return max(0, min(upper_bounds) - held)
 
 
@@ -356,5 +356,5 @@ def _add_up_nodes(resource: str, model: str, tally_by_node: Mapping[str, _Tally]
         memory_used_mib=sum(tally.memory_used_mib for tally in tallies) if memory else None,
         memory_free_mib=sum(tally.memory_free_mib for tally in tallies) if memory else None,
         largest_share_mib=max(tally.largest_share_mib for tally in tallies) if memory else None,
-        incomplete=lacks(select_gaps_of_nodes(gaps, tally_by_node)),
+        incomplete=list_gap_reasons(select_gaps_of_nodes(gaps, tally_by_node)),
     )

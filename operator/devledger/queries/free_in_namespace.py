@@ -11,7 +11,7 @@ from devledger.cluster.errors import ForbiddenError
 from devledger.devices.selector import Selector
 from devledger.queries.archive import ArchiveClient, ArchiveDownError, is_archive_installed
 from devledger.queries.free import Capacity, Free
-from devledger.queries.query import Answer, Gap, Lack
+from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 
 
@@ -38,5 +38,5 @@ class FreeInNamespace:
         namespace = self.namespace or cluster.client.namespace
         pages = ArchiveClient(cluster).read_pages(kinds.CAPACITIES, namespace, {"select": str(self.selector)})
         (page,) = [page async for page in pages]
-        gaps = [Gap(Lack(gap["reason"]), gap["message"], gap["node"]) for gap in page["gaps"]]
+        gaps = [Gap(GapReason(gap["reason"]), gap["message"], gap["node"]) for gap in page["gaps"]]
         return Answer([Capacity.model_validate(item) for item in page["items"]], gaps, why_empty=page["whyEmpty"])

@@ -19,7 +19,7 @@ _REMEDIES: dict[str, str] = {
 }
 
 
-def judge(handler: DeviceHandler, namespace: str, at: datetime) -> Iterator[Finding]:
+def check_handler(handler: DeviceHandler, namespace: str, at: datetime) -> Iterator[Finding]:
     """Yields what is wrong with one handler. `namespace` is the operator's, the only one in which handlers work."""
     metadata, status = handler.metadata, handler.status
     age = at - (metadata.creation_timestamp or at)
@@ -47,7 +47,7 @@ async def check_handlers(cluster: Reader, namespace: str) -> list[Finding]:
         return []
     findings: list[Finding] = []
     for handler in handlers:
-        findings += judge(handler, namespace, now())
+        findings += check_handler(handler, namespace, now())
     return findings
 
 

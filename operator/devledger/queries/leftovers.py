@@ -53,7 +53,7 @@ class Leftovers:
         return Answer(leftovers, cluster.gaps)
 
 
-async def operator_runs(cluster: Reader) -> bool:
+async def is_operator_running(cluster: Reader) -> bool:
     """Returns whether an operator holds its leader Lease in any namespace, or False if the user may not list Leases."""
     with suppress(ForbiddenError):
         by_name = f"metadata.name={names.OPERATOR_LEASE}"

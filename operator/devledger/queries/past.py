@@ -20,13 +20,13 @@ from devledger.api.model import format_time
 from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
 from devledger.history.records import UNKNOWN, HoldRecord
-from devledger.history.tier import Coverage, Lapse, Tier
+from devledger.history.tier import Coverage, MissingPeriod, Tier
 from devledger.queries.archive import ArchiveClient, ArchiveDownError, is_archive_installed
-from devledger.queries.census import Census, Scope, build_not_ready_gap, take
+from devledger.queries.census import Census, Scope, build_not_ready_gap, read_census
 from devledger.queries.matching import match_devices
-from devledger.queries.query import Answer, Gap, Lack
+from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
-from devledger.queries.recent import Reading, load_from_bindings, load_from_nodes
+from devledger.queries.recent import LoadedHistories, load_from_bindings, load_from_nodes
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ _OWNER_HINT = (
 
 
 @dataclass(frozen=True)
-class Past:
+class HistorySource:
     """A tier that can be asked about the past, with what is needed to resolve names and to report gaps."""
 
     tier: Tier
@@ -53,13 +53,15 @@ class Past:
     """The inventories in a saved file. They stand in for the cluster when the present is shown."""
 
     @classmethod
-    def from_loaded(cls, loaded: Reading, source: str, gaps: Iterable[Gap], namespace: str | None = None) -> "Past":
+    def from_loaded(
+        cls, loaded: LoadedHistories, source: str, gaps: Iterable[Gap], namespace: str | None = None
+    ) -> "HistorySource":
         async def get_census(_node: str | None) -> Census:
             return loaded.census
 
         return cls(loaded.tier, source, get_census, [*gaps, *loaded.census.gaps], namespace)
 
-    async def resolved(self, wanted: Filter) -> Filter | None:
+    async def resolve_filter(self, wanted: Filter) -> Filter | None:
         """Returns the filter with the IDs that the user's name for a device stands for, or None if it names none."""
         wanted = wanted.replace(namespace=wanted.namespace or self.namespace)
         if len(wanted.devices) != 1:
@@ -81,7 +83,7 @@ class Past:
         """Returns the gaps of an answer to the filter. `labels` are label keys that it needs beside the filter's."""
         coverage = await self.tier.coverage(wanted)
         gaps = [gap for gap in self.gaps if gap.node is None or wanted.node in (None, gap.node)]
-        gaps += coverage_gaps(coverage)
+        gaps += find_coverage_gaps(coverage)
         label_keys = {term.key for term in wanted.labels}.union(labels)
         gaps += _find_not_recorded_gaps(coverage, wanted, label_keys)
         if wanted.devices and UNKNOWN not in wanted.devices:
@@ -89,7 +91,7 @@ class Past:
             for record in await self.tier.holds(wanted.replace(devices=(UNKNOWN,)), 1):
                 example = f"{record.namespace}/{record.pod} on {record.node}"
                 message = f"The devices of some pods are not known, such as those of {example}."
-                gaps.append(Gap(Lack.UNKNOWN_DEVICE, message))
+                gaps.append(Gap(GapReason.UNKNOWN_DEVICE, message))
         return gaps
 
 
@@ -128,23 +130,23 @@ def _resolve_other_name(wanted: Filter, text: str, census: Census) -> Filter | N
     return wanted.replace(devices=tuple(sorted(ids)))
 
 
-def coverage_gaps(coverage: Coverage) -> Iterator[Gap]:
+def find_coverage_gaps(coverage: Coverage) -> Iterator[Gap]:
     """Yields a gap for each period and each node of which a tier says that it may be missing holds."""
     if coverage.behind:
         message = "The archive is behind, so the latest holds may be missing. Run `devledger doctor` for details."
-        yield Gap(Lack.ARCHIVE_BEHIND, message)
+        yield Gap(GapReason.ARCHIVE_BEHIND, message)
     yield from _describe_missing_periods(coverage.lapses)
     for node, reason in sorted(coverage.unready.items()):
         yield build_not_ready_gap(node, reason)
 
 
-def _describe_missing_periods(periods: Iterable[Lapse]) -> Iterator[Gap]:
+def _describe_missing_periods(periods: Iterable[MissingPeriod]) -> Iterator[Gap]:
     """Yields the latest period first, because the answer is complete only after that one."""
     for period in sorted(periods, key=lambda period: period.until, reverse=True):
         subject = f"The history of {period.node}" if period.node else "The history"
         when = f"between {format_time(period.since)} and then" if period.since else "before then"
         message = f"{subject} is complete from {format_time(period.until)}. Pods that ended {when} may be missing."
-        yield Gap(Lack.HISTORY_SHORT, message, period.node, whole_from=period.until)
+        yield Gap(GapReason.HISTORY_SHORT, message, period.node, complete_since=period.until)
 
 
 def _find_not_recorded_gaps(coverage: Coverage, wanted: Filter, labels: set[str]) -> Iterator[Gap]:
@@ -154,22 +156,25 @@ def _find_not_recorded_gaps(coverage: Coverage, wanted: Filter, labels: set[str]
     if needs_metadata and unlabelled_until and (wanted.since is None or unlabelled_until >= wanted.since):
         lacking = "have no labels" if labels else "may have no owner"
         message = f"An earlier release recorded holds until {format_time(unlabelled_until)}, and those {lacking}."
-        yield Gap(Lack.NOT_RECORDED, message, whole_from=unlabelled_until)
+        yield Gap(GapReason.NOT_RECORDED, message, complete_since=unlabelled_until)
     for key in sorted(labels.difference(coverage.copied_labels)):
         yield Gap(
-            Lack.NOT_RECORDED, f'No hold has the label "{key}". Agents record only the labels given with --copy-label.'
+            GapReason.NOT_RECORDED,
+            f'No hold has the label "{key}". Agents record only the labels given with --copy-label.',
         )
 
 
 async def run_with_archive(
-    cluster: Reader, wanted: Filter, work: Callable[[Past], Awaitable[T]], *, everywhere: bool = False
+    cluster: Reader, wanted: Filter, work: Callable[[HistorySource], Awaitable[T]], *, everywhere: bool = False
 ) -> T | None:
     """Runs `work` against the archive, and returns None if the archive is not installed, is down or refuses the user.
 
     The last two cases also add a gap to `cluster.gaps`. A user who may not read all namespaces gets their own, unless
     the filter names a namespace or `everywhere` is set.
     """
-    past = Past(ArchiveClient(cluster), "the archive", lambda node: take(cluster, Scope(wanted.namespace), node))
+    past = HistorySource(
+        ArchiveClient(cluster), "the archive", lambda node: read_census(cluster, Scope(wanted.namespace), node)
+    )
     try:
         with cluster.gap_if_forbidden("You may not read the archive, so older holds may be missing."):
             try:
@@ -184,12 +189,12 @@ async def run_with_archive(
                 return await work(replace(past, source=source, namespace=namespace))
     except ArchiveDownError as error:
         message = f"The archive is installed but down, so older holds may be missing: {error}"
-        cluster.gaps.append(Gap(Lack.ARCHIVE_DOWN, message))
+        cluster.gaps.append(Gap(GapReason.ARCHIVE_DOWN, message))
     return None
 
 
-async def with_past(
-    cluster: Reader, wanted: Filter, work: Callable[[Past], Awaitable[T]], *, everywhere: bool = False
+async def run_with_history_source(
+    cluster: Reader, wanted: Filter, work: Callable[[HistorySource], Awaitable[T]], *, everywhere: bool = False
 ) -> T:
     """Runs `work` against the best source that is available. `work` may ask about `wanted`, or anything narrower.
 
@@ -201,16 +206,18 @@ async def with_past(
         return result
     try:
         loaded = await load_from_nodes(cluster, wanted)
-        past = Past.from_loaded(loaded, "the nodes' DeviceHistories", cluster.gaps)
+        past = HistorySource.from_loaded(loaded, "the nodes' DeviceHistories", cluster.gaps)
     except ForbiddenError:
         namespace = wanted.namespace or (None if everywhere else cluster.client.namespace)
         loaded = await load_from_bindings(cluster, wanted.replace(namespace=namespace))
-        past = Past.from_loaded(loaded, f"the bindings in {namespace or 'all namespaces'}", cluster.gaps, namespace)
+        past = HistorySource.from_loaded(
+            loaded, f"the bindings in {namespace or 'all namespaces'}", cluster.gaps, namespace
+        )
     return await work(past)
 
 
 @dataclass(frozen=True)
-class Question(ABC, Generic[T]):
+class HistoryQuery(ABC, Generic[T]):
     """The base of the queries about the past. A subclass implements `_query_tier`, and works with every source."""
 
     wanted: Filter
@@ -223,11 +230,13 @@ class Question(ABC, Generic[T]):
         return self.wanted
 
     async def answer(self, cluster: Reader) -> Answer[T]:
-        return await with_past(cluster, self.read_filter, self.of, everywhere=self.everywhere)
+        return await run_with_history_source(
+            cluster, self.read_filter, self.answer_from_source, everywhere=self.everywhere
+        )
 
-    async def of(self, past: Past) -> Answer[T]:
+    async def answer_from_source(self, past: HistorySource) -> Answer[T]:
         """Answers from a source that the caller has chosen, such as a saved file."""
-        wanted = await past.resolved(self.wanted)
+        wanted = await past.resolve_filter(self.wanted)
         if wanted:
             answer = await self._query_tier(past, wanted)
         else:
@@ -236,5 +245,5 @@ class Question(ABC, Generic[T]):
         return replace(answer, source=past.source, why_empty=why_empty)
 
     @abstractmethod
-    async def _query_tier(self, past: Past, wanted: Filter) -> Answer[T]:
+    async def _query_tier(self, past: HistorySource, wanted: Filter) -> Answer[T]:
         """Asks the tier. In `wanted`, the user's name for a device is already resolved to IDs."""

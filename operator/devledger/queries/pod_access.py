@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pydantic import AliasPath, Field
 
-from devledger.api.core import CoreModel, Named, Pod
+from devledger.api.core import CoreModel, NamedObject, Pod
 from devledger.api.status import Device
 
 _GROUP_READ_WRITE = stat.S_IRGRP | stat.S_IWGRP
@@ -30,16 +30,16 @@ class SecurityContext(CoreModel):
     supplemental_groups: list[int] = Field(default_factory=list)
 
 
-class Mount(Named):
+class Mount(NamedObject):
     sub_path: str = ""
 
 
-class SecuredContainer(Named):
+class SecuredContainer(NamedObject):
     security_context: SecurityContext = Field(default_factory=SecurityContext)
     volume_mounts: list[Mount] = Field(default_factory=list)
 
 
-class Volume(Named):
+class Volume(NamedObject):
     host_path: str | None = Field(default=None, validation_alias=AliasPath("hostPath", "path"))
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Lack(StrEnum):
+class GapReason(StrEnum):
     """Why an answer may be incomplete. JSON output lists these values under `incomplete`."""
 
     FORBIDDEN = "Forbidden"
@@ -39,11 +39,11 @@ class Lack(StrEnum):
 class Gap:
     """A note that an answer may be incomplete. The web UI's JavaScript reads these fields by their names."""
 
-    reason: Lack
+    reason: GapReason
     message: str
     node: str | None = None
     """The node whose data is affected, or None if any part of the answer may be."""
-    whole_from: datetime | None = None
+    complete_since: datetime | None = None
     """If this is set, the gap affects only the time before it."""
 
 
@@ -71,11 +71,11 @@ def select_gaps_of_nodes(gaps: Iterable[Gap], nodes: Collection[str]) -> list[Ga
     return [gap for gap in gaps if gap.node is None or gap.node in nodes]
 
 
-def whole_from(gaps: Iterable[Gap]) -> datetime | None:
+def find_complete_since(gaps: Iterable[Gap]) -> datetime | None:
     """Returns the time after which none of the time-limited gaps applies, or None if there are no such gaps."""
-    return max((gap.whole_from for gap in gaps if gap.whole_from), default=None)
+    return max((gap.complete_since for gap in gaps if gap.complete_since), default=None)
 
 
-def lacks(gaps: Iterable[Gap]) -> list[Lack]:
+def list_gap_reasons(gaps: Iterable[Gap]) -> list[GapReason]:
     """Returns the distinct reasons of the gaps. Each row carries them, because JSON output has only the rows."""
     return sorted({gap.reason for gap in gaps})

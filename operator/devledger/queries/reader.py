@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, TypeVar
 from pydantic import ValidationError
 
 from devledger.api import names
-from devledger.api.errors import describe
+from devledger.api.errors import describe_validation_error
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json, Model
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError, NotFoundError
-from devledger.queries.query import Gap, Lack
+from devledger.queries.query import Gap, GapReason
 
 if TYPE_CHECKING:
     from devledger.cluster.client import Client
@@ -62,8 +62,9 @@ class Reader:
         try:
             return model.model_validate(item)
         except ValidationError as error:
-            message = f"{kind.kind}/{item['metadata']['name']} cannot be read, and is left out: {describe(error)}"
-            self.gaps.append(Gap(Lack.UNREADABLE, message))
+            cause = describe_validation_error(error)
+            message = f"{kind.kind}/{item['metadata']['name']} cannot be read, and is left out: {cause}"
+            self.gaps.append(Gap(GapReason.UNREADABLE, message))
             return None
 
     @contextmanager
@@ -72,7 +73,7 @@ class Reader:
         try:
             yield
         except ForbiddenError:
-            self.gaps.append(Gap(Lack.FORBIDDEN, message))
+            self.gaps.append(Gap(GapReason.FORBIDDEN, message))
 
 
 @contextmanager

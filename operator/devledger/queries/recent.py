@@ -21,10 +21,10 @@ from devledger.devices.identity import is_unique
 from devledger.history.bindings import assignments_of
 from devledger.history.filters import Filter
 from devledger.history.outcomes import Outcome
-from devledger.history.recent import Recent
+from devledger.history.recent import RecentTier
 from devledger.queries.census import Census, find_not_ready_gaps
 from devledger.queries.matching import Matches
-from devledger.queries.query import Gap, Lack
+from devledger.queries.query import Gap, GapReason
 from devledger.queries.reader import Reader
 
 M = TypeVar("M", bound=Model)
@@ -34,24 +34,24 @@ _NEARLY_FULL = 0.8
 
 
 @dataclass
-class Reading:
+class LoadedHistories:
     """An in-memory tier, with the devices and the gaps that were found while it was loaded."""
 
-    tier: Recent
+    tier: RecentTier
     census: Census = field(default_factory=Census)
     """Every device that is listed or was held, and what could not be read. The records are in `tier`."""
 
     @classmethod
-    def of(cls, wanted: Filter) -> "Reading":
+    def for_filter(cls, wanted: Filter) -> "LoadedHistories":
         """Returns an empty one. It will keep all devices' holds, since the user's name for a device is not resolved."""
-        return cls(Recent(wanted.replace(devices=())))
+        return cls(RecentTier(wanted.replace(devices=())))
 
     def add(self, node: str, histories: Sequence[DeviceHistory], inventory: DeviceInventory | None) -> None:
         """Adds all that is known of one node."""
         status = inventory.status if inventory else InventoryStatus()
         recorded = [hold for history in histories for hold in history.holds]
         assignments = status.assignments
-        if inventory and status.why_unready:
+        if inventory and status.unready_reason:
             self.census.gaps += find_not_ready_gaps(inventory)
             # A silent node's inventory still shows the pods that were given up for lost.
             lost_pods = {hold.pod_uid for hold in recorded if hold.outcome == Outcome.NODE_LOST}
@@ -76,10 +76,10 @@ class Reading:
 def _find_history_gaps(node: str, history: DeviceHistory | None, status: InventoryStatus | None) -> Iterator[Gap]:
     """Yields the gaps that a history cannot report itself: that it does not exist, or lags behind the inventory."""
     if history is None:
-        yield Gap(Lack.HISTORY_SHORT, f"{node} has no history, so pods that were deleted may be missing.", node)
+        yield Gap(GapReason.HISTORY_SHORT, f"{node} has no history, so pods that were deleted may be missing.", node)
     elif status and _is_history_behind(history, status):
         message = f"So many pods have just ended on {node} that some may be missing. Ask again in a minute."
-        yield Gap(Lack.HISTORY_SHORT, message, node)
+        yield Gap(GapReason.HISTORY_SHORT, message, node)
 
 
 def _is_history_behind(history: DeviceHistory, status: InventoryStatus) -> bool:
@@ -118,9 +118,9 @@ async def _read_relevant_objects(
             yield parsed
 
 
-async def load_from_nodes(cluster: Reader, wanted: Filter) -> Reading:
+async def load_from_nodes(cluster: Reader, wanted: Filter) -> LoadedHistories:
     """Loads the inventories and the histories. Raises ForbiddenError if the user may read neither."""
-    loaded = Reading.of(wanted)
+    loaded = LoadedHistories.for_filter(wanted)
     gaps = loaded.census.gaps
 
     # An ended hold leaves the inventory once the history has it. Reading the inventories first ensures that a hold
@@ -132,7 +132,7 @@ async def load_from_nodes(cluster: Reader, wanted: Filter) -> Reading:
             inventories[listed.metadata.name] = listed
     except ForbiddenError:
         may_read_inventories = False
-        gaps.append(Gap(Lack.FORBIDDEN, "You may not list deviceinventories, so the latest holds are missing."))
+        gaps.append(Gap(GapReason.FORBIDDEN, "You may not list deviceinventories, so the latest holds are missing."))
 
     try:
         async for history in _read_relevant_objects(cluster, DeviceHistory, kinds.HISTORIES, wanted, inventories):
@@ -147,14 +147,16 @@ async def load_from_nodes(cluster: Reader, wanted: Filter) -> Reading:
     except ForbiddenError:
         if not may_read_inventories:
             raise
-        gaps.append(Gap(Lack.FORBIDDEN, "You may not list devicehistories, so pods that were deleted are missing."))
+        gaps.append(
+            Gap(GapReason.FORBIDDEN, "You may not list devicehistories, so pods that were deleted are missing.")
+        )
 
     for node, inventory in inventories.items():
         loaded.add(node, [], inventory)
     return loaded
 
 
-async def load_from_bindings(cluster: Reader, wanted: Filter) -> Reading:
+async def load_from_bindings(cluster: Reader, wanted: Filter) -> LoadedHistories:
     """Loads a tenant's bindings. A binding is deleted with its pod, so they cover only the pods that still exist."""
     bindings = [binding async for binding in cluster.read(DeviceBinding, kinds.BINDINGS, wanted.namespace)]
     pod_by_uid: dict[str, Pod] = {}
@@ -166,18 +168,18 @@ async def load_from_bindings(cluster: Reader, wanted: Filter) -> Reading:
         pod = pod_by_uid.get(binding.spec.pod_uid)
         assignments_by_node[binding.spec.node_name or ""] += assignments_of(binding, pod)
 
-    loaded = Reading.of(wanted)
+    loaded = LoadedHistories.for_filter(wanted)
     for node, assignments in assignments_by_node.items():
         loaded.census.note_held_devices(node, assignments)
         loaded.tier.add(node, [], assignments)
     message = "You may not list devicehistories, so pods that were deleted are missing. The archive can show them."
-    loaded.census.gaps.append(Gap(Lack.FORBIDDEN, message))
+    loaded.census.gaps.append(Gap(GapReason.FORBIDDEN, message))
     return loaded
 
 
 async def read_histories_of_device(
     cluster: Reader, wanted: Filter, census: Census, query: str, matches: Matches
-) -> Reading | None:
+) -> LoadedHistories | None:
     """Reads the histories that may mention one device. The result is None if the user may not read histories.
 
     A card may have been in another node, so every history is listed. Parsing one is slow, so only those are parsed that
@@ -202,6 +204,6 @@ async def read_histories_of_device(
                 histories[node] = history
     except ForbiddenError:
         return None
-    loaded = Reading.of(wanted)
+    loaded = LoadedHistories.for_filter(wanted)
     loaded.add_histories(census, histories, nodes)
     return loaded

@@ -9,13 +9,13 @@ from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Json
 from devledger.history.filters import Filter
-from devledger.queries.past import Past
-from devledger.queries.recent import Reading
+from devledger.queries.past import HistorySource
+from devledger.queries.recent import LoadedHistories
 
 _SAVE_COMMAND = "`kubectl get devicehistories,deviceinventories -o json`"
 
 
-def read_past(path: str, wanted: Filter) -> Past:
+def read_saved_histories(path: str, wanted: Filter) -> HistorySource:
     """Reads the file. Several copies of a node's history are merged, and the last copy of its inventory is used."""
     file_name = describe_path(path)
     text = read_text(path, limits.DUMP_FILE_BYTES)
@@ -40,14 +40,14 @@ def read_past(path: str, wanted: Filter) -> Past:
     if not histories and not is_empty_list:
         raise InputError(f"{file_name}: has no DeviceHistory; save them with {_SAVE_COMMAND}")
 
-    loaded = Reading.of(wanted)
+    loaded = LoadedHistories.for_filter(wanted)
     for node in histories.keys() | inventories.keys():
         loaded.add(node, histories[node], inventories.get(node))
     if inventories:
         description = f"{file_name}, as if its running holds still ran"
     else:
         description = f"{file_name}, which has no inventories, and so no running holds"
-    past = Past.from_loaded(loaded, description, [])
+    past = HistorySource.from_loaded(loaded, description, [])
     return replace(past, inventories=list(inventories.values()))
 
 

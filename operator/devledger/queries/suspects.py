@@ -8,25 +8,29 @@ from dataclasses import dataclass
 from devledger.api.model import format_time
 from devledger.api.status import Device, InventoryStatus
 from devledger.history.filters import Filter
-from devledger.history.trials import MOST_TRIALS, Suspect
-from devledger.queries.past import Past, Question
-from devledger.queries.query import Answer, Gap, Lack
+from devledger.history.trials import MAX_TRIALS, Suspect
+from devledger.queries.past import HistoryQuery, HistorySource
+from devledger.queries.query import Answer, Gap, GapReason
 
 
 @dataclass(frozen=True)
-class Suspects(Question[Suspect]):
+class Suspects(HistoryQuery[Suspect]):
     @property
     def read_filter(self) -> Filter:
         """The holds of all devices are read, because a device is evaluated by comparing it with the others."""
         return self.wanted.replace(devices=())
 
-    async def _query_tier(self, past: Past, wanted: Filter) -> Answer[Suspect]:
+    async def _query_tier(self, past: HistorySource, wanted: Filter) -> Answer[Suspect]:
         ranking = await past.tier.suspects(self.read_filter.replace(namespace=wanted.namespace))
         gaps = await past.find_gaps(wanted)
         if ranking.cut_at:
-            message = f"Only the {MOST_TRIALS:,} holds since {format_time(ranking.cut_at)} were evaluated."
+            message = f"Only the {MAX_TRIALS:,} holds since {format_time(ranking.cut_at)} were evaluated."
             gaps.append(
-                Gap(Lack.LIST_CUT, f"{message} Use --node or --until to see earlier ones.", whole_from=ranking.cut_at)
+                Gap(
+                    GapReason.LIST_CUT,
+                    f"{message} Use --node or --until to see earlier ones.",
+                    complete_since=ranking.cut_at,
+                )
             )
 
         rows = []
@@ -50,7 +54,7 @@ def _is_asked_for(row: Suspect, wanted: Filter) -> bool:
 
 def _update_from_inventory(suspect: Suspect, status: InventoryStatus | None) -> Suspect:
     """Returns the suspect under its present name, or marked as gone. It stays as it is if the node is not ready."""
-    if status is None or status.fingerprint is None or status.why_unready:
+    if status is None or status.fingerprint is None or status.unready_reason:
         return suspect
     present = [row for row in status.devices + status.detected if not row.missing_since]
     if any(row.parent == suspect.device for row in present):  # A card may be listed only as its partitions.

@@ -10,9 +10,9 @@ from datetime import datetime
 
 from devledger.cluster import kinds
 from devledger.history.records import Holding
-from devledger.queries.census import Census, DeviceName, Scope, take
+from devledger.queries.census import Census, DeviceName, Scope, read_census
 from devledger.queries.device_users import (
-    User,
+    DeviceUser,
     annotate_users,
     build_holder,
     find_bystanders,
@@ -25,8 +25,6 @@ from devledger.queries.pod_access import SecuredPod
 from devledger.queries.query import Answer, select_gaps_of_nodes
 from devledger.queries.reader import Reader
 
-__all__ = ["User", "Who"]
-
 _FEW_NODES = 20  # Up to this many nodes, listing the pods of each is cheaper than listing those of the entire cluster.
 
 
@@ -38,10 +36,10 @@ class Who:
     """If this is set, the pods that have held the device since then are listed too."""
     scope: Scope = field(default_factory=Scope)
 
-    async def answer(self, cluster: Reader) -> Answer[User]:
+    async def answer(self, cluster: Reader) -> Answer[DeviceUser]:
         # An ended hold leaves the inventory once the history has it. Reading the inventories first ensures that a hold
         # which moves in the meantime is seen in at least one of them.
-        census = await take(cluster, self.scope)
+        census = await read_census(cluster, self.scope)
         matches = match_devices(self.device, census)
         past = None
         if self.since:
@@ -54,7 +52,7 @@ class Who:
         """Reads the pods on the device's nodes, and the unscheduled ones that a device may be reserved for."""
         nodes = sorted({name.node for name in present})
         field_selectors = [f"spec.nodeName={node}" for node in nodes] if len(nodes) <= _FEW_NODES else [""]
-        namespace = census.namespace or self.scope.only
+        namespace = census.namespace or self.scope.only_namespace
         pods: list[SecuredPod] = []
         message = "You may not list these nodes' pods, so privileged and hostPath users of the device are missing."
         with cluster.gap_if_forbidden(message):
@@ -64,12 +62,15 @@ class Who:
             with cluster.gap_if_forbidden(
                 "You may not list pods, so pods with a reservation are shown only by their UID."
             ):
-                pods += [pod async for pod in cluster.read(SecuredPod, kinds.PODS, self.scope.only, "spec.nodeName=")]
+                pods += [
+                    pod
+                    async for pod in cluster.read(SecuredPod, kinds.PODS, self.scope.only_namespace, "spec.nodeName=")
+                ]
         return pods
 
     def answer_from_census(
         self, census: Census, past: EarlierHolds | None = None, pods: Sequence[SecuredPod] = ()
-    ) -> Answer[User]:
+    ) -> Answer[DeviceUser]:
         """Lists the present and earlier holders, the pods with reservations, and those that can open the device."""
         combined = merge_past_into_census(census, past.census) if past else census
         matches = match_devices(self.device, combined)
@@ -87,7 +88,7 @@ class Who:
         users.sort(key=lambda user: -user.ended_at.timestamp() if user.ended_at else float("-inf"))
         present = _select_present_matches(matches, census)
         for user in find_future_holders(present, census, pods):
-            if self.scope.only in (None, user.namespace):
+            if self.scope.only_namespace in (None, user.namespace):
                 users.append(user)
         users += list(find_bystanders(pods, present, users))
 
@@ -101,7 +102,7 @@ class Who:
         running_pods = {record.pod_uid for record in census.records if record.ended_at is None}
         holdings = []
         for holding in combined.iter_holdings():
-            if self.scope.only not in (None, holding.record.namespace):
+            if self.scope.only_namespace not in (None, holding.record.namespace):
                 continue
             if holding.use.ended_at is None:
                 # The archive may lag, so only the inventories say who holds a device now.

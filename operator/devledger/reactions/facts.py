@@ -13,7 +13,7 @@ from typing import NamedTuple
 from devledger.api import durations, names
 from devledger.api.cordon import DeviceCordon
 from devledger.api.core import Node
-from devledger.api.merge import overlay
+from devledger.api.merge import merge_on_change
 from devledger.api.reasons import InventoryReason
 from devledger.api.spec import OnChange
 from devledger.api.status import Change, ChangeType, Device, InventoryStatus, SourceState
@@ -115,7 +115,7 @@ class NodeFacts:
             if listed_resource.name == resource:
                 overrides = listed_resource.on_change
                 break
-        return overlay(self.status.on_change, overrides) or OnChange()
+        return merge_on_change(self.status.on_change, overrides) or OnChange()
 
     def find_fault_start(self, row: Device) -> datetime | None:
         """Returns the latest time at which the device's present fault can have begun, or None if nothing dates it.
@@ -145,7 +145,7 @@ class NodeFacts:
     def compute_due_time(self, resource: str | None, fault_start: datetime | None) -> datetime | None:
         """Returns when a fault will have lasted for the resource's `onChange.after`. None means immediately."""
         setting = self.on_change_for(resource).after or _DEFAULT_ON_CHANGE_AFTER
-        delay = timedelta(seconds=durations.seconds(setting))
+        delay = timedelta(seconds=durations.parse_duration(setting))
         if fault_start is None or not delay:
             return None
         return fault_start + delay + RECOVERY_LEEWAY

@@ -41,9 +41,11 @@ class TimedQueue(WorkQueue[str]):
         if self._timer_heap[0] is timer:
             self._check_timers.set()
 
-    async def run(self, work: Callable[[str], Awaitable[None]], permitted: Callable[[], Awaitable[None]]) -> None:
+    async def run(
+        self, work: Callable[[str], Awaitable[None]], wait_for_leadership: Callable[[], Awaitable[None]]
+    ) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(super().run(work, permitted))
+            tasks.create_task(super().run(work, wait_for_leadership))
             while True:
                 self._check_timers.clear()
                 self._add_due_names()

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from devledger.api import durations, names
-from devledger.api.errors import first_error
+from devledger.api.errors import find_first_error
 
 # The labels that are copied from a pod to its binding by default.
 COPIED_LABELS = ["app", "app.kubernetes.io/name", "job-name", "batch.kubernetes.io/job-name"]
@@ -19,7 +19,7 @@ _TRACKING_LABELS = re.compile(r"app\.kubernetes\.io/instance|(.+\.)?(argoproj|fl
 
 
 def _parse_seconds(value: object) -> object:
-    return durations.seconds(value) if isinstance(value, str) else value
+    return durations.parse_duration(value) if isinstance(value, str) else value
 
 
 def _parse_words(value: object) -> object:
@@ -86,7 +86,7 @@ def load(settings: type[SettingsT], program: str, arguments: list[str]) -> Setti
     try:
         return settings(_cli_parse_args=arguments, _cli_prog_name=program)
     except ValidationError as error:
-        location, cause = first_error(error)
+        location, cause = find_first_error(error)
         field = location.partition("[")[0]  # Without the index of a list's item.
         flag = "--" + field.replace("_", "-")
         variable = "DEVLEDGER_" + field.replace("-", "_").upper()

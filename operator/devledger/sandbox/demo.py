@@ -44,7 +44,7 @@ class Demo:
         self._api = sandbox.api
         self._heading = heading
         self._show = show
-        self._examples = bundled.folder("examples")
+        self._examples = bundled.find_bundled_folder("examples")
 
     def _wait(self, what: str, check: Callable[[], T | None]) -> T:
         return wait_for(what, check, _WAIT_SECONDS, lambda: f"the logs are in {self._sandbox.folder / 'logs'}")

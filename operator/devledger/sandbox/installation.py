@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from devledger.api import archive, bundled, names
-from devledger.api.model import Json, lease_time
+from devledger.api.model import Json, format_lease_time_now
 from devledger.sandbox import control
 from devledger.sandbox.api import Api, RefusedError
 from devledger.sandbox.control import Launch
@@ -45,12 +45,12 @@ def _kustomize(state: State, base: Path) -> list[Json]:
 
 
 def render_archive(state: State) -> list[Json]:
-    return _kustomize(state, bundled.folder("manifests") / "archive")
+    return _kustomize(state, bundled.find_bundled_folder("manifests") / "archive")
 
 
 def render(state: State, checkout: Path | None = None) -> list[Json]:
     """Returns the CRDs and manifests without the workloads, in an order in which they can be applied."""
-    root = checkout or bundled.folder("manifests").parent
+    root = checkout or bundled.find_bundled_folder("manifests").parent
     base = root / "manifests"
     if state.options.pins:
         base /= "pins"
@@ -118,7 +118,9 @@ def relay_services(state: State) -> None:
 
 def probe_archive(api: Api) -> None:
     """Makes the API server look at the archive now. In a cluster, a change of its pod's readiness does that."""
-    api.patch("apiservices", archive.API_SERVICE, {"metadata": {"annotations": {"sandbox/probed": lease_time()}}})
+    api.patch(
+        "apiservices", archive.API_SERVICE, {"metadata": {"annotations": {"sandbox/probed": format_lease_time_now()}}}
+    )
 
 
 def archive_answers(api: Api) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Protocol
 
-from devledger.api.cordon import in_words
+from devledger.api.cordon import describe_cordon_note
 from devledger.api.core import Pod
 from devledger.api.reasons import DegradedReason
 from devledger.kubelet.channel import KubeletError
@@ -55,10 +55,10 @@ class LiveNode(Protocol):
 
 
 def _has_pinned_pod_waiting(node: NodeSnapshot, resource: str) -> bool:
-    for reservation in node.due_reservations():
+    for reservation in node.list_due_reservations():
         if reservation.resource == resource and reservation.container:
             return True
-    return any(preferred_allocation.read_valid_pin(pod) for pod in node.awaiting(resource))
+    return any(preferred_allocation.read_valid_pin(pod) for pod in node.list_pods_awaiting(resource))
 
 
 def _guess_pod_being_admitted(node: NodeSnapshot, resource: str, listed: Collection[ListedPod] | None) -> Pod | None:
@@ -67,7 +67,7 @@ def _guess_pod_being_admitted(node: NodeSnapshot, resource: str, listed: Collect
     The kubelet admits one pod at a time, and PodResources lists no pod that the kubelet has not come to yet. `listed`
     is None if that API did not answer.
     """
-    candidates = node.awaiting(resource)
+    candidates = node.list_pods_awaiting(resource)
     if listed is not None:
         resources_by_pod = {}
         for listed_pod in listed:
@@ -106,7 +106,7 @@ class Allocator:
         self._node.catch_up()
         # While the watch of pods is not current, no pod will arrive, so neither wait below would help.
         node = await self._node.until(
-            lambda snapshot: snapshot.awaiting(resource) or not snapshot.seen.pods.current, _WATCH_LAG_SECONDS
+            lambda snapshot: snapshot.list_pods_awaiting(resource) or not snapshot.seen.pods.current, _WATCH_LAG_SECONDS
         )
         if not _has_pinned_pod_waiting(node, resource):
             return None
@@ -135,7 +135,7 @@ class Allocator:
         for offer in offers:
             # The kubelet may have chosen from a list of devices that is older than a cordon.
             if cordon_note := index.rows.cordoned.note(offer.device):
-                message = f"{offer.device.row.id} is {in_words(cordon_note)}"
+                message = f"{offer.device.row.id} is {describe_cordon_note(cordon_note)}"
                 self._refuse_on_objection((DegradedReason.DEVICE_CORDONED, message))
         return grants.build_grant(self._host, offers, grants.build_variables(offers, memory_mib={}))
 

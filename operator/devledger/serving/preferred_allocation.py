@@ -13,7 +13,7 @@ from devledger.api.errors import InputError
 from devledger.api.spec import TopologyChoice
 from devledger.api.status import Device
 from devledger.ledger import findings
-from devledger.ledger.holds import Resolved
+from devledger.ledger.holds import ResolvedId
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.placement.pins import Pin, read_pod_pin
 from devledger.placement.selection import FreeDevice, choose_devices
@@ -62,7 +62,7 @@ def build_request(
     pin = read_valid_pin(pod) if pod else None
     allowed = None
     if pod and pin:
-        allowed = findings.allowed(pin, pod, resource, node.seen.node, node.index.rows.present)
+        allowed = findings.find_ids_allowed_by_pin(pin, pod, resource, node.seen.node, node.index.rows.present)
 
     rows = {}
     for kubelet_id in (*available, *required):
@@ -89,8 +89,8 @@ def build_request(
     )
 
 
-def _list_held_by_other_pods(node: NodeSnapshot, resource: str, pod_uid: str | None) -> list[Resolved]:
-    held: list[Resolved] = []
+def _list_held_by_other_pods(node: NodeSnapshot, resource: str, pod_uid: str | None) -> list[ResolvedId]:
+    held: list[ResolvedId] = []
     for hold in node.ledger.live.values():
         if hold.assignment.resource == resource and hold.assignment.pod_uid != pod_uid:
             held.extend(hold.resolved)
@@ -102,7 +102,7 @@ def _split_reservations(node: NodeSnapshot, resource: str, pod: Pod | None) -> t
     container = _find_next_container(node, resource, pod) if pod else None
     own_reservations = []
     reserved_for_others: Counter[str] = Counter()
-    for reservation in node.due_reservations():
+    for reservation in node.list_due_reservations():
         if reservation.resource != resource or not reservation.container:
             continue
         if pod is None or reservation.pod_uid != pod.uid:
@@ -115,7 +115,7 @@ def _split_reservations(node: NodeSnapshot, resource: str, pod: Pod | None) -> t
 
 def _find_next_container(node: NodeSnapshot, resource: str, pod: Pod) -> str | None:
     """The kubelet allocates in the order of a pod's containers, so it is asking about the first without devices."""
-    for container, requested_resource in node.unallocated(pod):
+    for container, requested_resource in node.list_unallocated_requests(pod):
         if requested_resource == resource:
             return container
     return None

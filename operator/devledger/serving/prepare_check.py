@@ -47,7 +47,7 @@ def find_transient_objection(node: NodeSnapshot, uid: str) -> Objection | None:
 
 def find_live_claim(node: NodeSnapshot, uid: str) -> Claim | None:
     """Returns the claim with this UID, if a pod that has not ended uses it."""
-    for use in claims.live_uses(node.seen):
+    for use in claims.list_live_uses(node.seen):
         if use.claim.uid == uid:
             return use.claim
     return None
@@ -74,11 +74,11 @@ def _find_full_device(node: NodeSnapshot, claim: Claim, holds: list[Hold]) -> Ob
     if _is_prepared(node, claim):
         return None
     offers = node.index.offers
-    full_device_id = crowding.crowded(claim, node.seen.driver.prepared.values(), offers)
+    full_device_id = crowding.find_device_without_room(claim, node.seen.driver.prepared.values(), offers)
     if not full_device_id:
         return None
     # The ledger has a finding if the other holders are staying. Otherwise they are about to leave.
-    finding = crowding.overfilling(node.seen, offers).get((holds[0].assignment.pod_uid, claim.name))
+    finding = crowding.find_claims_without_room(node.seen, offers).get((holds[0].assignment.pod_uid, claim.name))
     return finding or object_to_handover(full_device_id)
 
 
@@ -95,4 +95,4 @@ def _cordoned(node: NodeSnapshot, claim: Claim) -> Objection | None:
     pods_after_cordon = {hold.assignment.pod_uid for hold in holds_after_cordon}
     if all_pods != pods_after_cordon:
         return None
-    return next(findings.after_cordon(holds_after_cordon[0], None, node.index, new=False), None)
+    return next(findings.list_cordon_findings(holds_after_cordon[0], None, node.index, new=False), None)

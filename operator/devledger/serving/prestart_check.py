@@ -13,8 +13,8 @@ from devledger.api.reasons import DegradedReason
 from devledger.devices.device import FLAPPING, HostDevice
 from devledger.kubelet.allocation import is_static
 from devledger.ledger import findings
-from devledger.ledger.arrivals import as_known
-from devledger.ledger.conflicts import given_twice
+from devledger.ledger.arrivals import with_api_pod_uid
+from devledger.ledger.conflicts import make_double_allocation_finding
 from devledger.ledger.holds import Hold, KubeletKey
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.placement.pins import read_pod_pin
@@ -57,8 +57,8 @@ def find_transient_objection(node: NodeSnapshot, resource: str, ids: tuple[str, 
     if _is_pod_unknown(node, resource, ids, holds) or not all(hold.judged for hold in holds):
         return POD_UNKNOWN
     for hold in holds:
-        for held, rival in node.conflicts.rivals(hold):
-            if not node.conflicts.overlap(hold, rival):
+        for held, rival in node.conflicts.list_rivals(hold):
+            if not node.conflicts.are_concurrent(hold, rival):
                 return object_to_handover(held.device.row.id)
     return None
 
@@ -73,7 +73,7 @@ def find_calling_holds(node: NodeSnapshot, resource: str, ids: tuple[str, ...]) 
     for hold in node.ledger.live.values():
         if hold.assignment.resource == resource and hold.kubelet_ids == ids:
             holds.append(hold)
-    holds_in_checkpoint = [hold for hold in holds if hold.key in node.conflicts.on_record]
+    holds_in_checkpoint = [hold for hold in holds if hold.key in node.conflicts.still_allocated]
     return holds_in_checkpoint or holds
 
 
@@ -83,14 +83,14 @@ def _is_pod_unknown(node: NodeSnapshot, resource: str, ids: tuple[str, ...], hol
     allocations = []
     for allocation in node.seen.kubelet.current:
         if allocation.resource == resource and allocation.ids == ids:
-            allocations.append(as_known(allocation, pods))
+            allocations.append(with_api_pod_uid(allocation, pods))
     if allocations:
         without_hold = [allocation for allocation in allocations if allocation.key not in node.ledger.keys]
         # A static pod may never appear on the API server, so it is not waited for.
         return any(not is_static(allocation.pod_uid) for allocation in without_hold)
 
     # The kubelet's records do not say whose IDs these are. That matters only if they could be a pinned pod's.
-    if any(_is_pinned(pod) for pod in node.awaiting(resource)):
+    if any(_is_pinned(pod) for pod in node.list_pods_awaiting(resource)):
         return True
     return not holds and not pods.current
 
@@ -108,11 +108,11 @@ def _find_double_allocation(
     """Makes sure that, of the pods that were given the same device, only one runs at a time."""
     calling_orders = {hold.order for hold in holds}
     for hold in holds:
-        for held, rival in node.conflicts.rivals(hold):
+        for held, rival in node.conflicts.list_rivals(hold):
             rival_came_first = rival.order < hold.order and rival.order not in calling_orders
             rival_is_starting = (hold.assignment.resource, held.kubelet_id) in starting
             if rival_came_first or rival_is_starting or _may_be_running(node, rival):
-                return given_twice(held)
+                return make_double_allocation_finding(held)
     return None
 
 
@@ -141,10 +141,10 @@ def _list_device_objections(hold: Hold) -> Iterator[Objection]:
 
 def _find_lost_paths(hold: Hold, device: HostDevice) -> set[str]:
     """Returns the host paths that the container was started with, and that are no longer the device's."""
-    current_files = findings.files_of(device, served=True)
+    current_files = findings.list_device_files(device, served=True)
     # The checkpoint's paths reveal a move even if the agent's own record of the first start is lost.
     checkpoint_paths = {*hold.device_paths, *hold.mount_paths}
     if checkpoint_paths and checkpoint_paths.isdisjoint((*current_files, *device.row.paths)):
         return checkpoint_paths
-    files_at_first_start = hold.files.get(findings.files_key(device), {})
+    files_at_first_start = hold.files.get(findings.make_files_key(device), {})
     return files_at_first_start.keys() - current_files.keys()

@@ -143,7 +143,7 @@ def _make_hardware_unique(scan: ScanContext, named: NamedDevice) -> NamedDevice:
     device = named.device
     group_name = named.group.field_path.rpartition(".")[2]  # Such as `groups[1]`.
     hardware = f"{device.hardware}+{device.hashed}+{group_name}"
-    device = device.replace(hardware=hardware).with_row(hardware_id=hardware_id(scan.host.node_name, hardware))
+    device = device.replace(hardware=hardware).replace_in_row(hardware_id=hardware_id(scan.host.node_name, hardware))
     return replace(named, device=device)
 
 

@@ -27,7 +27,7 @@ def describe_file(host: Host, known: Sequence[HostDevice], path: str) -> HostDev
         device = describe_files(ScanContext(host, known), (file,), 0).device
     except OSError:
         return None
-    return device.with_row(id=ids.make_id(device.row.id))
+    return device.replace_in_row(id=ids.make_id(device.row.id))
 
 
 def list_dev_paths(host: Host) -> tuple[str, ...]:

@@ -33,7 +33,7 @@ class NamedDevice:
     """The text that the ID was made from, or None if the group cannot name the device."""
 
     def with_row(self, **changes: object) -> "NamedDevice":
-        return replace(self, device=self.device.with_row(**changes))
+        return replace(self, device=self.device.replace_in_row(**changes))
 
 
 def name_devices(

@@ -51,11 +51,11 @@ async def preview_status(host: Host, spec: EffectiveSpec) -> AgentStatus:
     return AgentStatus(
         profiles=spec.profiles,
         fingerprint=fingerprint(rows),
-        summary=overview.summary(rows, in_use=0),
+        summary=overview.summarize_devices(rows, in_use=0),
         sources=list(survey.sources),
         problems=[*survey.problems, *ignore_problems],
         resources=[_build_resource_status(resource, offered_rows) for resource in survey.resources],
-        groups=overview.groups(rows),
+        groups=overview.count_groups(rows),
         devices=rows,
         expect=spec.expect,
         on_change=spec.on_change,

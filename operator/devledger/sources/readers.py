@@ -33,7 +33,7 @@ def _build_failed_reading(source: Source, last: Reading | None, message: str) ->
     source_status = status.Source(name=source.name, state=status.SourceState.FAILED, message=message)
     if last is None:
         return Reading(source_status)
-    stale_devices = tuple(device.with_row(stale=True) for device in last.devices)
+    stale_devices = tuple(device.replace_in_row(stale=True) for device in last.devices)
     return dataclasses.replace(last, source=source_status, devices=stale_devices)
 
 

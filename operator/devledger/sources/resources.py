@@ -106,7 +106,7 @@ def _keep_as_stale(failed_group: Group, previous_devices: Sequence[HostDevice]) 
     named_devices = []
     for device in previous_devices:
         if device.row.source == failed_group.source.name:
-            stale_device = device.with_row(stale=True)
+            stale_device = device.replace_in_row(stale=True)
             match = Match(stale_device, label=device.row.id, name="")
             named_devices.append(NamedDevice(stale_device, match, failed_group, raw_id=device.row.id))
     return named_devices

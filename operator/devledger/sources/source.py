@@ -9,7 +9,7 @@ from devledger.api.reasons import InventoryReason
 from devledger.api.spec import GroupSpec, ResourceSpec
 from devledger.api.status import Problem
 from devledger.devices.device import HostDevice
-from devledger.devices.survey import Needed, Reading
+from devledger.devices.survey import ConditionalProblem, Reading
 from devledger.sources.host import Host
 from devledger.sources.memo import Memo
 
@@ -22,7 +22,7 @@ class Source(ABC):
 
     name: ClassVar[str]
     """The source's field in a group, its entry in an inventory's `sources`, and the `source` of its rows."""
-    needed: ClassVar[Needed | None] = None
+    needed: ClassVar[ConditionalProblem | None] = None
     """A problem to report if the source is absent although another plugin's resource needs it."""
 
     @abstractmethod

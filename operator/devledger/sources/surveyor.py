@@ -196,7 +196,7 @@ class Surveyor:
                 self.scan.report("DetectionFailed", None, message)
                 for device in self.last_survey.detected:
                     if device.row.source == source.name:
-                        stale_devices.append(device.with_row(stale=True))
+                        stale_devices.append(device.replace_in_row(stale=True))
 
         claimed_parts: set[str] = set()
         if matches:  # Most nodes detect nothing, and skip this pass over all devices.

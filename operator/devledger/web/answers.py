@@ -12,11 +12,11 @@ from devledger.cluster.errors import ForbiddenError
 from devledger.history import owners, parsing
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord
-from devledger.history.tier import Coverage, Lapse
+from devledger.history.tier import Coverage, MissingPeriod
 from devledger.history.usage import BY_LABEL, GROUPINGS
 from devledger.queries.history import Changes, History
-from devledger.queries.past import Past
-from devledger.queries.query import Answer, Gap, Lack
+from devledger.queries.past import HistorySource
+from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.suspects import Suspects
 from devledger.queries.usage import Usage
 
@@ -26,7 +26,7 @@ MAX_SEARCHED_HOLDS = 5_000
 
 Params = Mapping[str, str]
 """The query parameters of a request."""
-View = Callable[[Past, Filter, Params], Awaitable[Json]]
+View = Callable[[HistorySource, Filter, Params], Awaitable[Json]]
 
 
 def parse_filter(params: Params, namespace: str | None) -> Filter:
@@ -36,26 +36,28 @@ def parse_filter(params: Params, namespace: str | None) -> Filter:
         node=params.get("node"),
         namespace=namespace or params.get("namespace"),
         pod=params.get("pod"),
-        owners=owners.spellings(params["owner"]) if "owner" in params else (),
+        owners=owners.expand_owner(params["owner"]) if "owner" in params else (),
         failed="failed" in params,
         since=_parse_time(params, "since"),
         until=_parse_time(params, "until"),
     )
 
 
-async def answer_timeline(past: Past, wanted: Filter, _: Params) -> Json:
+async def answer_timeline(past: HistorySource, wanted: Filter, _: Params) -> Json:
     """Returns the holds, the hardware changes, and the periods from which holds may be missing."""
-    holds = await History(wanted, MAX_TIMELINE_ROWS).of(past)
+    holds = await History(wanted, MAX_TIMELINE_ROWS).answer_from_source(past)
     try:
-        changes = await Changes(wanted, MAX_TIMELINE_ROWS).of(past)
+        changes = await Changes(wanted, MAX_TIMELINE_ROWS).answer_from_source(past)
     except ForbiddenError:  # The archive shows a tenant its own holds, but no hardware changes.
-        changes = Answer([], [Gap(Lack.FORBIDDEN, "You may not list devicechanges, so no hardware change is shown.")])
+        changes = Answer(
+            [], [Gap(GapReason.FORBIDDEN, "You may not list devicechanges, so no hardware change is shown.")]
+        )
 
     coverage = await _read_coverage(past, wanted)
     missing_periods = list(coverage.lapses)
     if len(holds.rows) >= MAX_TIMELINE_ROWS:
         oldest_shown = holds.rows[-1]
-        missing_periods.append(Lapse(until=oldest_shown.started_at))
+        missing_periods.append(MissingPeriod(until=oldest_shown.started_at))
 
     return _to_json(replace(holds, gaps=holds.gaps + changes.gaps)) | {
         # The holders are left out because they may be of any namespace.
@@ -65,41 +67,41 @@ async def answer_timeline(past: Past, wanted: Filter, _: Params) -> Json:
     }
 
 
-async def answer_search(past: Past, wanted: Filter, params: Params) -> Json:
+async def answer_search(past: HistorySource, wanted: Filter, params: Params) -> Json:
     """Returns the exact matches as `rows`, and the latest holds, in which the browser searches for partial matches."""
     text = params.get("q", "")
-    interpretations = {"pod": text}, {"owners": owners.spellings(text)}, {"node": text}, {"devices": (text,)}
+    interpretations = {"pod": text}, {"owners": owners.expand_owner(text)}, {"node": text}, {"devices": (text,)}
     exact_matches: list[HoldRecord] = []
     gaps: list[Gap] = []
     for fields in interpretations:
         # A prefix of several devices' IDs is refused as ambiguous. Here it is simply not an exact match.
         with suppress(InputError):
-            answer = await History(wanted.replace(**fields), MAX_SEARCHED_HOLDS).of(past)
+            answer = await History(wanted.replace(**fields), MAX_SEARCHED_HOLDS).answer_from_source(past)
             exact_matches += answer.rows
             gaps += answer.gaps
 
-    latest = await History(wanted, MAX_SEARCHED_HOLDS).of(past)
+    latest = await History(wanted, MAX_SEARCHED_HOLDS).answer_from_source(past)
     if len(latest.rows) == MAX_SEARCHED_HOLDS:
         message = f"A partial name is searched for in the last {MAX_SEARCHED_HOLDS:,} holds, and a full name in all."
-        gaps.append(Gap(Lack.LIST_CUT, message))
+        gaps.append(Gap(GapReason.LIST_CUT, message))
     latest_rows = [record.to_json() for record in latest.rows]
     return _to_json(replace(latest, rows=exact_matches, gaps=gaps)) | {"latest": latest_rows}
 
 
-async def answer_usage(past: Past, wanted: Filter, params: Params) -> Json:
+async def answer_usage(past: HistorySource, wanted: Filter, params: Params) -> Json:
     """Returns the device-hours in the requested grouping, and the groupings that the page can offer."""
     grouping = params.get("by", "")
     if grouping not in GROUPINGS and not grouping.startswith(BY_LABEL):
         raise InputError(f'Usage cannot be grouped by "{grouping}".')
-    answer = await Usage(wanted, grouping).of(past)
+    answer = await Usage(wanted, grouping).answer_from_source(past)
     return _to_json(answer) | {"groupings": await _list_groupings(past, wanted)}
 
 
-async def answer_suspects(past: Past, wanted: Filter, _: Params) -> Json:
-    return _to_json(await Suspects(wanted).of(past))
+async def answer_suspects(past: HistorySource, wanted: Filter, _: Params) -> Json:
+    return _to_json(await Suspects(wanted).answer_from_source(past))
 
 
-async def answer_for_export(past: Past, wanted: Filter, _: Params) -> Json:
+async def answer_for_export(past: HistorySource, wanted: Filter, _: Params) -> Json:
     """Returns every answer that an exported page needs, since it has no server to ask."""
     timeline = await answer_timeline(past, wanted, {})
     usage_by_grouping = {}
@@ -120,11 +122,11 @@ VIEWS: Mapping[str, View] = {
 
 def gap_to_json(gap: Gap) -> Json:
     """Returns a gap with the keys that page/notices.js reads."""
-    return {"reason": gap.reason, "message": gap.message, "node": gap.node, "whole_from": gap.whole_from}
+    return {"reason": gap.reason, "message": gap.message, "node": gap.node, "whole_from": gap.complete_since}
 
 
 def _parse_time(params: Params, name: str) -> datetime | None:
-    return parsing.moment(params[name], now()) if name in params else None
+    return parsing.parse_moment(params[name], now()) if name in params else None
 
 
 def _to_json(answer: Answer[Any]) -> Json:
@@ -133,12 +135,12 @@ def _to_json(answer: Answer[Any]) -> Json:
     return {"rows": rows, "gaps": distinct_gaps, "source": answer.source, "now": format_time(now())}
 
 
-async def _read_coverage(past: Past, wanted: Filter) -> Coverage:
-    resolved = await past.resolved(wanted)
+async def _read_coverage(past: HistorySource, wanted: Filter) -> Coverage:
+    resolved = await past.resolve_filter(wanted)
     return await past.tier.coverage(resolved) if resolved else Coverage()
 
 
-async def _list_groupings(past: Past, wanted: Filter) -> list[str]:
+async def _list_groupings(past: HistorySource, wanted: Filter) -> list[str]:
     coverage = await _read_coverage(past, wanted)
     label_groupings = [BY_LABEL + key for key in coverage.copied_labels]
     return [*GROUPINGS, *label_groupings]

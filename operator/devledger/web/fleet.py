@@ -13,8 +13,8 @@ import orjson
 from devledger.api.model import Json
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
-from devledger.queries.census import Census, Scope, take
-from devledger.queries.devices import Devices, Listed
+from devledger.queries.census import Census, Scope, read_census
+from devledger.queries.devices import Devices, ListedDevice
 from devledger.queries.reader import Reader
 from devledger.web.answers import gap_to_json
 from devledger.web.mirror import Mirror
@@ -38,7 +38,7 @@ _OMITTED_DEVICE_FIELDS = {
 }
 
 
-def _device_to_json(row: Listed) -> Json:
+def _device_to_json(row: ListedDevice) -> Json:
     holders = [holder.model_dump(include=_HOLDER_FIELDS, exclude_none=True) for holder in row.holders]
     device = row.device.model_dump(mode="json", exclude=_OMITTED_DEVICE_FIELDS, exclude_defaults=True)
     return device | {"memoryMiB": row.memory_mib, "holders": holders}
@@ -47,8 +47,8 @@ def _device_to_json(row: Listed) -> Json:
 def build_fleet(census: Census, scope: Scope, node: str | None = None) -> Json:
     """Returns the Fleet view's data for all nodes of the census, or only for `node`."""
     # One namespace's bindings cannot show that a device is idle, so then only the devices that it holds are listed.
-    namespace = census.namespace or scope.only
-    answer = Devices(node, Scope(namespace)).among(census)
+    namespace = census.namespace or scope.only_namespace
+    answer = Devices(node, Scope(namespace)).answer_from_census(census)
 
     nodes: defaultdict[str | None, Json] = defaultdict(lambda: {"devices": [], "gaps": []})
     for row in answer.rows:
@@ -70,7 +70,7 @@ def build_fleet(census: Census, scope: Scope, node: str | None = None) -> Json:
 
 async def read_fleet(cluster: Reader, scope: Scope, node: str | None = None) -> Json:
     """Reads the Fleet view's data from the cluster, and adds the API server's address."""
-    census = await take(cluster, scope, node)
+    census = await read_census(cluster, scope, node)
     census.gaps += cluster.gaps
     return build_fleet(census, scope, node) | {"origin": cluster.client.identity.endpoint.server}
 

@@ -8,17 +8,17 @@ from functools import partial
 from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.history.filters import Filter
-from devledger.queries.census import Scope, from_inventories
-from devledger.queries.past import Past, with_past
+from devledger.queries.census import Scope, build_census
+from devledger.queries.past import HistorySource, run_with_history_source
 from devledger.queries.reader import Reader
-from devledger.queries.saved import read_past
+from devledger.queries.saved import read_saved_histories
 from devledger.web import answers, server
 from devledger.web.answers import Params
 from devledger.web.document import build_document
 from devledger.web.fleet import NO_REVISION, LiveFleet, build_fleet, read_fleet
 from devledger.web.mirror import open_mirror
 
-_PastQuery = Callable[[Past], Awaitable[Json]]
+_PastQuery = Callable[[HistorySource], Awaitable[Json]]
 _PastQueryRunner = Callable[[Filter, _PastQuery], Awaitable[Json]]
 """Opens the part of the past that the filter needs, and runs the query on it."""
 
@@ -45,14 +45,14 @@ class Page:
         return build_document({"fleet": fleet, **past}).html
 
     async def _answer_view(self, view: answers.View, params: Params) -> Json:
-        wanted = answers.parse_filter(params, self.scope.only)
+        wanted = answers.parse_filter(params, self.scope.only_namespace)
         return await self.run_past_query(wanted, lambda past: view(past, wanted, params))
 
 
-def of_file(path: str, scope: Scope) -> Page:
+def build_file_page(path: str, scope: Scope) -> Page:
     """Returns a page that shows a file of saved histories and inventories."""
-    past = read_past(path, Filter(namespace=scope.only))
-    census = from_inventories(past.inventories)
+    past = read_saved_histories(path, Filter(namespace=scope.only_namespace))
+    census = build_census(past.inventories)
     fleet = build_fleet(census, scope) | {"fromFile": True, "revision": 0, "gone": []}
 
     async def answer_fleet(params: Params) -> Json:
@@ -66,7 +66,7 @@ def of_file(path: str, scope: Scope) -> Page:
     return Page(answer_fleet, run_past_query, scope)
 
 
-def of_cluster(client: Client, scope: Scope) -> Page:
+def build_cluster_page(client: Client, scope: Scope) -> Page:
     """Returns a page that lists the cluster's objects for each answer. An export asks once, so it needs no watches."""
 
     async def answer_fleet(_: Params) -> Json:
@@ -76,7 +76,7 @@ def of_cluster(client: Client, scope: Scope) -> Page:
 
 
 @asynccontextmanager
-async def following(client: Client, scope: Scope) -> AsyncIterator[Page]:
+async def open_live_page(client: Client, scope: Scope) -> AsyncIterator[Page]:
     """Yields a live page, which watches the cluster until the block ends."""
     async with open_mirror(client) as mirror:
         live_fleet = LiveFleet(mirror, scope)
@@ -94,6 +94,6 @@ async def following(client: Client, scope: Scope) -> AsyncIterator[Page]:
 def _build_past_query_runner(create_reader: Callable[[], Reader], scope: Scope) -> _PastQueryRunner:
     async def run_past_query(wanted: Filter, query: _PastQuery) -> Json:
         # A reader collects the gaps of what it has read, so each query gets a new one.
-        return await with_past(create_reader(), wanted, query, everywhere=scope.all_namespaces)
+        return await run_with_history_source(create_reader(), wanted, query, everywhere=scope.all_namespaces)
 
     return run_past_query

@@ -99,7 +99,7 @@ class Mirror:
 
     def _start_watch(self, kind: kinds.Kind, namespace: str | None) -> None:
         cache = Cache(_compress, partial(self._record_change, kind))
-        watch = Watch(self.client, kind, cache, silence=_WATCH_IDLE_TIMEOUT_SECONDS, namespace=namespace)
+        watch = Watch(self.client, kind, cache, idle_timeout=_WATCH_IDLE_TIMEOUT_SECONDS, namespace=namespace)
         self._watches[kind, namespace] = watch, cache
         self._watch_tasks.append(self._tasks.create_task(watch.run()))
 

@@ -227,7 +227,7 @@ class Lab:
         self.refresh()
 
     def status(self):
-        return report.status(self.node, self.agent.publisher.update_change_log(self.node))
+        return report.build_agent_status(self.node, self.agent.publisher.update_change_log(self.node))
 
     def rows(self):
         return {row.id: row for row in self.status().devices}

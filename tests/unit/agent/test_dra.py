@@ -6,10 +6,10 @@ import pytest
 
 from devledger.api import names
 from devledger.api.core import Node
-from devledger.controller.inventories.plan import find_stale_resources
+from devledger.controller.inventories.plan import find_stale_allocatable
 from devledger.devices import dra
 from devledger.kubelet.plugin import RefusalError
-from devledger.ledger.observations import DraSupport, Driver
+from devledger.ledger.observations import DraDriverState, DraSupport
 from devledger.serving import allocator
 from devledger.serving.dra import slices
 from tests.unit.agent.lab import CARD, NAME, STICK, cards, sticks, uid
@@ -212,7 +212,7 @@ async def test_a_held_device_keeps_its_terms_over_an_edit_and_a_restart(lab, edi
     await lab.apply(edit)
     await lab.restart()
     assert (lab.published(), lab.offered(), lab.shown("job")) == (published, plugged, ("SIM-0", "Bound", None))
-    assert lab.node.index.offers.by_name[claim.shares[0].device].sharers == 1
+    assert lab.node.index.offers.by_name[claim.shares[0].device].max_holders == 1
 
     lab.agent.dra.unprepare(claim.uid)
     lab.finish("job")
@@ -309,7 +309,7 @@ async def test_a_pool_is_cut_into_slices_that_may_have_taints_and_suit_the_sched
 )
 async def test_what_the_cluster_lacks_is_named(lab, support, reason, words, capacity):
     await lab.apply(through_dra(cards(count=2)))
-    lab.observers.set_driver_state(Driver(support=support), None)
+    lab.observers.set_driver_state(DraDriverState(support=support), None)
     lab.refresh()
     [problem] = lab.status().problems
     assert (problem.reason, problem.field, words in problem.message) == (reason, "resources[0].via", True)
@@ -330,10 +330,10 @@ async def test_what_a_node_of_1_34_lists_from_before_dra_is_removed_once_the_kub
     await lab.apply(through_dra())
     node = {"metadata": {"name": NAME}, "status": {"capacity": {CARD: 0}, "nodeInfo": {"kubeletVersion": version}}}
     lab.observers.nodes.put(NAME, node)
-    lab.observers.set_driver_state(Driver(support=DraSupport(classes={dra.class_name(CARD): CARD})), None)
+    lab.observers.set_driver_state(DraDriverState(support=DraSupport(classes={dra.class_name(CARD): CARD})), None)
     lab.registered = {CARD: []} if remembered else {}
     lab.refresh()
-    assert (list(problems(lab)), find_stale_resources(lab.status(), Node.model_validate(node))) == (reasons, removed)
+    assert (list(problems(lab)), find_stale_allocatable(lab.status(), Node.model_validate(node))) == (reasons, removed)
 
 
 async def test_what_a_device_lacks_or_has_too_much_of_is_named(lab):

@@ -4,7 +4,7 @@ import pytest
 
 from devledger.api.status import Device
 from devledger.devices.device import HostDevice
-from devledger.devices.fingerprint import differences
+from devledger.devices.fingerprint import find_differences
 from devledger.devices.identity import hardware_id, infer_hardware_id, separate_equal_serials
 from devledger.sources.host import Host
 from tests.support.machine import Machine
@@ -158,4 +158,4 @@ async def test_a_stick_that_takes_anothers_id_has_replaced_it(lab):
 
 def test_learning_the_hardware_id_is_no_change():
     stored = HostDevice(Device(id="a", source="paths", health="Healthy"), "path:/dev/a")
-    assert differences([stored], [stored.with_row(hardware_id="n/path:/dev/a")]) == []
+    assert find_differences([stored], [stored.replace_in_row(hardware_id="n/path:/dev/a")]) == []

@@ -245,4 +245,4 @@ async def test_metrics_join_a_holder_to_its_gpus_uuid(lab):
     labels = samples["devledger_binding_info"].labels
     assert (labels["pod"], labels["UUID"]) == ("llm", uuid(0))
     assert samples["devledger_device_holders"].value == 1
-    assert [each.served_by for each in report.resources(lab.node)] == ["Other"]
+    assert [each.served_by for each in report.list_resource_statuses(lab.node)] == ["Other"]

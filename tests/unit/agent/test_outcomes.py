@@ -8,7 +8,7 @@ from devledger.api.kinds import DeviceHistory
 from devledger.api.model import Metadata
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from devledger.ledger.observations import Recorded
 from tests.support.memory_client import MemoryClient
 from tests.unit.agent.lab import CARD, ago, cards
@@ -214,14 +214,14 @@ async def test_the_job_is_read_only_once_its_controller_is_done_with_the_pod_and
     delete_running_pod(lab)
     await read_jobs(lab, client_with_job(None))
     (hold,) = lab.node.ledger.unrecorded
-    history = extended(DeviceHistory(metadata=Metadata(name="lab-1")), [hold.assignment])
+    history = with_holds(DeviceHistory(metadata=Metadata(name="lab-1")), [hold.assignment])
     lab.agent.loop.tell(Recorded({hold.order: hold.assignment}))
     lab.refresh()
     assert not lab.node.ledger.unrecorded
 
     set_metadata(lab, finalizers=[])
     await read_jobs(lab, client_with_job("DeadlineExceeded"))
-    history = extended(history, [hold.assignment for hold in lab.node.ledger.unrecorded])
+    history = with_holds(history, [hold.assignment for hold in lab.node.ledger.unrecorded])
     assert [(past.outcome, past.sequence) for past in history.holds] == [("Failed: DeadlineExceeded", 2)]
 
 

@@ -11,7 +11,7 @@ from devledger.api import limits
 from devledger.api.model import now
 from devledger.api.status import Change
 from devledger.ledger import missing, report
-from devledger.ledger.changes import at_most
+from devledger.ledger.changes import truncate_changes
 from devledger.ledger.observations import Recorded
 from tests.unit.agent.lab import CARD, cards, uid
 from tests.unit.kubelet.checkpoints import entry
@@ -32,7 +32,7 @@ def test_changes_past_the_limit_become_one_that_counts_them():
     changes = [
         Change(sequence=n, time=now(), type="DeviceRemoved", device="A", message="A is gone") for n in range(1, 10)
     ]
-    kept = at_most([*at_most(changes[:6], 3), *changes[6:]], 3)
+    kept = truncate_changes([*truncate_changes(changes[:6], 3), *changes[6:]], 3)
     assert [(each.sequence, each.lost) for each in kept] == [(7, 7), (8, 0), (9, 0)]
 
 
@@ -107,7 +107,7 @@ async def test_a_status_that_is_too_large_loses_long_attributes_and_says_so_but_
     lab.admit("job", CARD, ["SIM-799"])
     whole = lab.status()
     for room, attributes, rows in ((1_400_000, {"memoryMiB": 1024}, 800), (100_000, {}, 400)):
-        status = report.fitted(whole, room)
+        status = report.shrink_to_fit(whole, room)
         assert len(status.model_dump_json(exclude_defaults=True)) <= room
         assert (status.devices[0].attributes, status.devices[0].abridged, len(status.devices)) == (
             attributes,

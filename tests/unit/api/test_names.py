@@ -37,13 +37,13 @@ def test_a_resource_names_its_variable():
 
 @pytest.mark.parametrize(("text", "seconds"), [("30s", 30), ("1h30m", 5400), ("7d", 604800), ("1.5s500ms", 2)])
 def test_a_duration_adds_up_its_parts(text, seconds):
-    assert durations.seconds(text) == seconds
+    assert durations.parse_duration(text) == seconds
 
 
 @pytest.mark.parametrize("text", ["", "30", "-1s", "1w", "1 s", "1s\n", "9999999d"])
 def test_what_is_no_duration_is_refused_with_an_example(text):
     with pytest.raises(ValueError, match="write it like 30s"):
-        durations.seconds(text)
+        durations.parse_duration(text)
 
 
 @pytest.mark.parametrize(
@@ -60,4 +60,4 @@ def test_what_is_no_duration_is_refused_with_an_example(text):
     ],
 )
 def test_a_selectors_requirement(operator, values, met_by):
-    assert [value for value in (None, "5", "9", "x") if selectors.holds(operator, value, values)] == met_by
+    assert [value for value in (None, "5", "9", "x") if selectors.meets_requirement(operator, value, values)] == met_by

@@ -2,8 +2,8 @@ import pytest
 import yaml
 from pydantic import ValidationError
 
-from devledger.api.errors import describe
-from devledger.api.merge import matching, merge, overlay
+from devledger.api.errors import describe_validation_error
+from devledger.api.merge import merge, merge_on_change, select_matching_profiles
 from devledger.api.spec import InventorySpec, OnChange, ProfileSpec
 
 PATHS = "paths: [{path: /dev/a}]"
@@ -16,7 +16,7 @@ def spec(text, model=InventorySpec):
 def complaint(text):
     with pytest.raises(ValidationError) as caught:
         spec(text)
-    return describe(caught.value)
+    return describe_validation_error(caught.value)
 
 
 def resource(fields="", name="example.com/a", group=PATHS):
@@ -133,7 +133,9 @@ def test_without_any_spec_nothing_is_served_or_done():
 
 
 def test_a_later_false_overrules_an_earlier_true_and_silence_does_not():
-    assert overlay(OnChange(taint=True, evict=True), None, OnChange(evict=False)) == OnChange(taint=True, evict=False)
+    assert merge_on_change(OnChange(taint=True, evict=True), None, OnChange(evict=False)) == OnChange(
+        taint=True, evict=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,4 +144,4 @@ def test_a_later_false_overrules_an_earlier_true_and_silence_does_not():
 )
 def test_a_profile_needs_every_label_of_its_selector(labels, names):
     profiles = {"all": ProfileSpec(), "both": spec("nodeSelector: {pool: gpu, edge: ''}", ProfileSpec)}
-    assert list(matching(profiles, labels)) == names
+    assert list(select_matching_profiles(profiles, labels)) == names

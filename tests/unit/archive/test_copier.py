@@ -6,7 +6,7 @@ from devledger.api import limits
 from devledger.api.model import format_time
 from devledger.archive.store.rows import BATCH_SIZE
 from devledger.cluster import kinds
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from tests.unit.archive.store.builders import NODE, at, change, history, hold, inventory, numbered
 from tests.unit.archive.world import DAY, START
 
@@ -28,7 +28,7 @@ async def test_holds_and_changes_from_before_and_after_the_start_are_copied(worl
     await world.start()
     assert await world.pods() == ["early"]
 
-    await world.put(extended(first, [hold("late", 6, 9)]))
+    await world.put(with_holds(first, [hold("late", 6, 9)]))
     await world.put(inventory(hold("running", 10)))
     assert await world.pods() == ["running", "late", "early"]
     assert (await world.list(kinds.CHANGES)).values("message") == ["it fell off the bus"]
@@ -86,7 +86,7 @@ async def test_an_outage_longer_than_the_historys_buffer_loses_no_hold_and_logs_
     world.database_state = "down"
     written = history()
     for ended in numbered(0, 6):
-        written = extended(written, [ended])
+        written = with_holds(written, [ended])
         await world.put(written)
         await world.clock.run_for(20)
     world.database_state = "up"

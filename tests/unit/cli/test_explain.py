@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from devledger.api.kinds import DeviceBinding
-from devledger.queries.explain import NoPlace, reported
+from devledger.queries.explain import NotPlaced, describe_reported_placement
 from tests.support import commands
 from tests.unit.placement.builders import GPU, cards, container, hold, mixed_cards, pod, share
 
@@ -140,8 +140,8 @@ def test_what_a_binding_reports_comes_before_any_prediction():
     binding = DeviceBinding.model_validate(
         {"metadata": {}, "spec": {"podName": "pod", "podUID": "pod"}, "status": status}
     )
-    assert reported(pod(), binding) == NoPlace("Unschedulable", "no memory")
-    assert reported(pod(name="another"), binding) is None
+    assert describe_reported_placement(pod(), binding) == NotPlaced("Unschedulable", "no memory")
+    assert describe_reported_placement(pod(name="another"), binding) is None
 
 
 @pytest.mark.parametrize("later", [{"spec": {"ofALaterRelease": 1}}, {"status": {"devices": [{"id": ["a"]}]}}])

@@ -8,7 +8,7 @@ import yaml
 from rich.cells import cell_len
 
 from devledger.cli.output import Column, Format, format_table, print_result, say, warn_about_gaps
-from devledger.queries.query import Gap, Lack
+from devledger.queries.query import Gap, GapReason
 
 COLUMNS = ("ID", Column("PATH", wide=True))
 
@@ -71,7 +71,7 @@ def test_a_warning_for_many_nodes_is_printed_once_with_the_latest_time(capsys):
     gaps = []
     for node, day in {"a": 3, "b.example": 24, "c": 9, "d": 1, "node-5": 2, "node-6": 2}.items():
         start = datetime(2026, 12, day, tzinfo=UTC)
-        gaps.append(Gap(Lack.HISTORY_SHORT, f"Data before {start:%F} is missing on {node}.", node, start))
+        gaps.append(Gap(GapReason.HISTORY_SHORT, f"Data before {start:%F} is missing on {node}.", node, start))
     warn_about_gaps(gaps)
     assert capsys.readouterr().err == (
         "warning: Data before 2026-12-24 is missing on b.example. (similar on 5 other nodes: a, c, d, ...)\n"
@@ -80,8 +80,8 @@ def test_a_warning_for_many_nodes_is_printed_once_with_the_latest_time(capsys):
 
 def test_warnings_that_say_different_things_are_not_merged(capsys):
     causes = {"node-1": "AgentSilent", "node-2": "InvalidSpec", "node-3": "AgentSilent"}
-    gaps = [Gap(Lack.NOT_READY, f"{node}: {cause}", node) for node, cause in causes.items()]
-    gaps += [Gap(Lack.UNKNOWN_DEVICE, f"node-1/SIM-{number} is ambiguous", "node-1") for number in (1, 2)]
+    gaps = [Gap(GapReason.NOT_READY, f"{node}: {cause}", node) for node, cause in causes.items()]
+    gaps += [Gap(GapReason.UNKNOWN_DEVICE, f"node-1/SIM-{number} is ambiguous", "node-1") for number in (1, 2)]
     warn_about_gaps(gaps)
     assert capsys.readouterr().err.splitlines() == [
         "warning: node-1: AgentSilent (similar on 1 other node: node-3)",

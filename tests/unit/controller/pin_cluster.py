@@ -13,7 +13,7 @@ from devledger.cluster.watch import Watch
 from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import BindingDigests
 from devledger.controller.caches import Caches
-from devledger.controller.collector import GarbageCollector
+from devledger.controller.garbage_collector import GarbageCollector
 from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins.claims import ClaimWriter
@@ -73,7 +73,7 @@ class PinCluster:
         collector = GarbageCollector()
         views = NodeViewCache(caches, collector)
         self.webhook = Webhook(self.client, self._inventories, views, self.listed)
-        self._binding_watch = Watch(self.client, BINDINGS, digests, silence=_IDLE_TIMEOUT)
+        self._binding_watch = Watch(self.client, BINDINGS, digests, idle_timeout=_IDLE_TIMEOUT)
         rivals = Rivals(self.client, _IDLE_TIMEOUT, self._pods.notify_change, self.clock)
         bindings = BindingWriter(self.client, digests)
         claims = ClaimWriter(self.client, SWEEP_SECONDS, self.clock)

@@ -6,7 +6,7 @@ from devledger.api.kinds import DeviceHistory
 from devledger.api.status import Condition
 from devledger.controller.inventories.liveness import AgentLiveness, Renewal
 from devledger.controller.inventories.plan import build_status_patch, end_holds_of_lost_node, undo_node_loss
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from tests.unit.placement.builders import hold
 from tests.unit.reactions.builders import BROKEN, TWO, facts, failed, gpus
 
@@ -106,7 +106,7 @@ def test_the_live_holds_of_a_lost_node_end_when_it_was_last_heard(renewed, heard
 
 @pytest.mark.parametrize(("reported", "left"), [(HELD, {"done"}), ([], {"done", "running"})])
 def test_a_node_that_returns_takes_back_only_the_holds_that_still_run(reported, left):
-    lost = extended(
+    lost = with_holds(
         DeviceHistory(metadata={}, node_gone_at=NOW), end_holds_of_lost_node(facts(assignments=HELD).status, NOW)
     )
     history = undo_node_loss(lost, facts(assignments=reported).status)

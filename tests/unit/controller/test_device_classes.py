@@ -3,7 +3,7 @@ import pytest
 from devledger.api.status import InventoryStatus
 from devledger.controller import device_classes
 from devledger.controller.inventories.packed import PackedInventories
-from devledger.controller.inventories.plan import find_stale_resources
+from devledger.controller.inventories.plan import find_stale_allocatable
 from tests.unit.placement.builders import GPU, node
 
 (OURS,) = device_classes.plan_changes([GPU], []).create
@@ -64,4 +64,4 @@ def test_a_resource_is_served_through_dra_until_its_last_node_stops():
 )
 def test_only_an_empty_entry_that_the_kubelet_has_forgotten_leaves_the_node(reason, about, capacity, stale):
     status = InventoryStatus(problems=[{"reason": reason, "resource": about, "message": f"it concerns {about}"}])
-    assert find_stale_resources(status, node(capacity=capacity)) == stale
+    assert find_stale_allocatable(status, node(capacity=capacity)) == stale

@@ -6,7 +6,7 @@ import pytest
 
 from devledger.api.handler import DeviceHandler
 from devledger.controller.handlers.plan import HandlerHealth, WaitingNode, plan_status
-from devledger.queries.handlers import judge
+from devledger.queries.handlers import check_handler
 
 T0 = datetime(2026, 1, 1, tzinfo=UTC)
 LATER = T0 + timedelta(hours=1)
@@ -46,7 +46,7 @@ def test_an_edit_gives_it_a_fresh_start():
 def test_doctor_tells_of_a_handler_that_nobody_runs_and_for_a_day_of_what_was_given_up():
     dropped = NEW.replace(status=plan_status(NEW, HandlerHealth(last_dropped="this"), {"dropped": 2}, T0))
     told = [
-        [(each.level, each.message) for each in judge(handler, "home", time)]
+        [(each.level, each.message) for each in check_handler(handler, "home", time)]
         for handler, time in ((NEW, T0), (NEW, LATER), (dropped, LATER), (dropped, T0 + timedelta(days=2)))
     ]
     assert told == [

@@ -3,7 +3,7 @@
 import gc
 
 from devledger.cluster.kinds import INVENTORIES, NODES
-from devledger.controller.collector import GarbageCollector
+from devledger.controller.garbage_collector import GarbageCollector
 from tests.unit.controller.world import NODE, SWEEP_SECONDS
 from tests.unit.placement.builders import hold
 

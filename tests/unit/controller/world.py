@@ -12,10 +12,10 @@ from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import NO_NODE, BindingDigests
 from devledger.controller.bindings.per_node import NodeBindings
 from devledger.controller.caches import Caches
-from devledger.controller.collector import GarbageCollector
 from devledger.controller.cordons.apply import CordonWriter
 from devledger.controller.cordons.store import CordonStore
 from devledger.controller.device_classes import DeviceClasses
+from devledger.controller.garbage_collector import GarbageCollector
 from devledger.controller.inventories.apply import InventoryWriter
 from devledger.controller.inventories.histories import Histories
 from devledger.controller.inventories.leases import LeaseReader
@@ -81,7 +81,7 @@ class Replica:
             kinds.CORDONS: cordons,
             kinds.INVENTORIES: self.inventory_feed,
         }
-        self._watches = [Watch(client, kind, store, silence=60) for kind, store in stores.items()]
+        self._watches = [Watch(client, kind, store, idle_timeout=60) for kind, store in stores.items()]
 
         self.binding_writer = BindingWriter(fenced, digests, clock)
         self._bindings = NodeBindings(fenced, options, caches, self.binding_writer, self.waiting_pod_uids, meter, clock)

@@ -2,8 +2,8 @@ import pytest
 
 from devledger.api.status import Device
 from devledger.devices.device import HostDevice
-from devledger.devices.fingerprint import differences, fingerprint
-from devledger.devices.overview import apply_ignore, groups, summary
+from devledger.devices.fingerprint import find_differences, fingerprint
+from devledger.devices.overview import apply_ignore, count_groups, summarize_devices
 
 GONE = {"health": "Unhealthy", "reason": "DeviceRemoved"}
 BROKEN = {"health": "Unhealthy", "reason": "GpuLost"}
@@ -52,15 +52,15 @@ def test_fingerprint_follows_the_hardware_and_nothing_else():
     ],
 )
 def test_each_difference_is_told_once(old, new, changes):
-    assert [f"{each.type}: {each.message}" for each in differences(old, new)] == changes
+    assert [f"{each.type}: {each.message}" for each in find_differences(old, new)] == changes
 
 
 def test_ignored_devices_stay_listed_and_leave_the_counts():
     cards = card("SIM-1"), card("SIM-10"), card("MIG-1", parent="SIM-1"), card("SIM-2", **BROKEN), card("SIM-3")
     rows, problems = apply_ignore([each.row for each in cards], ["SIM-1*"])
     assert ([row.ignored for row in rows], problems) == ([True, True, True, False, False], [])
-    assert [(group.count, group.healthy) for group in groups(rows)] == [(2, 1)]
-    assert summary(rows, 1).to_json() == {"devices": 2, "healthy": 1, "inUse": 1, "ignored": 3}
+    assert [(group.count, group.healthy) for group in count_groups(rows)] == [(2, 1)]
+    assert summarize_devices(rows, 1).to_json() == {"devices": 2, "healthy": 1, "inUse": 1, "ignored": 3}
 
 
 def test_start_of_an_id_ignores_nothing_and_names_the_near_match():

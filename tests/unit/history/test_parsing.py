@@ -2,7 +2,7 @@ import pytest
 
 from devledger.api.errors import InputError
 from devledger.api.model import format_time
-from devledger.history.parsing import label_terms, moment
+from devledger.history.parsing import parse_label_selector, parse_moment
 from tests.unit.history.builders import hour
 
 
@@ -20,13 +20,13 @@ from tests.unit.history.builders import hour
     ],
 )
 def test_a_moment_is_a_duration_a_date_or_a_time(text, expected):
-    assert format_time(moment(text, hour(0))) == expected
+    assert format_time(parse_moment(text, hour(0))) == expected
 
 
 @pytest.mark.parametrize("text", ["", "7", "-1h", "yesterday", "01/02/2026", "2026-02-30", "2026-13"])
 def test_anything_else_is_refused(text):
     with pytest.raises(InputError, match="is not a duration, a date or a time"):
-        moment(text, hour(0))
+        parse_moment(text, hour(0))
 
 
 @pytest.mark.parametrize(
@@ -41,10 +41,12 @@ def test_anything_else_is_refused(text):
     ],
 )
 def test_labels_are_selected_as_by_kubectl(selector, selects):
-    assert all(term.admits({"app": "web", "example.com/team": "a"}) for term in label_terms(selector)) is selects
+    assert (
+        all(term.admits({"app": "web", "example.com/team": "a"}) for term in parse_label_selector(selector)) is selects
+    )
 
 
 @pytest.mark.parametrize("selector", ["=web", "app=web,", "app in web", "app=a b", "app in (a"])
 def test_a_wrong_selector_is_refused(selector):
     with pytest.raises(InputError, match="does not select by a label"):
-        label_terms(selector)
+        parse_label_selector(selector)

@@ -3,7 +3,7 @@ import pytest
 from devledger.api import limits
 from devledger.api.status import Device
 from devledger.history.merge import build_records, close_record, merge_records
-from devledger.history.owners import family_of, spellings, workload_of
+from devledger.history.owners import expand_owner, family_of, workload_of
 from tests.unit.history.builders import GPU, UUID, held, hour
 
 HALF = {"id": "A", "memoryMiB": 20, "deviceMemoryMiB": 40}
@@ -120,9 +120,9 @@ def test_a_controllers_name_tells_its_workload(owner, workload):
 
 
 def test_an_owner_is_spelt_as_for_kubectl():
-    assert spellings("deploy/web") == spellings("deployment.apps/web") == ("Deployment/web",)
-    assert spellings("PyTorchJob/llm") == ("PyTorchJob/llm",)
-    assert {"Job/train", "CronJob/train"} < set(spellings("train"))
+    assert expand_owner("deploy/web") == expand_owner("deployment.apps/web") == ("Deployment/web",)
+    assert expand_owner("PyTorchJob/llm") == ("PyTorchJob/llm",)
+    assert {"Job/train", "CronJob/train"} < set(expand_owner("train"))
 
 
 def test_names_that_recur_are_one_family():

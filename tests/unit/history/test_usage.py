@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from devledger.api.kinds import DeviceHistory, PastHold
 from devledger.history.filters import Filter
-from devledger.history.recent import Recent
+from devledger.history.recent import RecentTier
 from tests.unit.history.builders import UUID, held, hour
 
 NOW, MEMORY = 12, 8
@@ -64,7 +64,7 @@ def brute_force(fleet, by, since, until):
 )
 async def test_usage_is_what_counting_each_hour_gives(fleet, by, since, length, still_listed):
     wanted = Filter(since=hour(since), until=hour(since + length))
-    tier = Recent(wanted)
+    tier = RecentTier(wanted)
     for node in NODES:
         holds = [hold for on, of_pod in fleet if on == node for hold in of_pod]
         history = DeviceHistory(metadata={}, holds=[PastHold(**dict(hold)) for hold in holds if hold.ended_at])

@@ -21,7 +21,7 @@ from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.status import CordonNote
 from devledger.devices import dra
 from devledger.devices.survey import Survey
-from devledger.history.buffer import extended, key_of
+from devledger.history.buffer import identify_hold, with_holds
 from devledger.kubelet.allocation import Allocation, Registered
 from devledger.kubelet.claim import Claim, ClaimUse, Share
 from devledger.ledger import holds, offers, report
@@ -32,7 +32,7 @@ from devledger.ledger.observations import (
     Adopted,
     Allocated,
     Answers,
-    Driver,
+    DraDriverState,
     HandedOut,
     KubeletAllocations,
     Moment,
@@ -43,7 +43,7 @@ from devledger.ledger.observations import (
     Recorded,
 )
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.queries.free import capacities
+from devledger.queries.free import compute_capacities
 from devledger.serving import prepare_check
 from tests.unit.ledger.builders import EITHER_WAY, at, found, pod
 
@@ -91,7 +91,7 @@ class Node(RuleBasedStateMachine):
                 self.step(told, watch_caught_up)
             self.seconds += seconds
         if self.snapshot:
-            self.status = report.status(self.snapshot, ChangeLog())
+            self.status = report.build_agent_status(self.snapshot, ChangeLog())
 
     def step(self, news, watch_caught_up, listed=True):
         before = self.snapshot
@@ -101,7 +101,7 @@ class Node(RuleBasedStateMachine):
             kubelet=KubeletAllocations(tuple(self.checkpoint.values()), {FOREIGN: Registered(FOREIGN_IDS)}),
             pods=NodePods(dict(self.pods), listed=True, current=True, watch_caught_up=watch_caught_up),
             uses=tuple(ClaimUse(name, claim, (("main", None),)) for name, claim in self.claims.items()),
-            driver=Driver(dict(self.prepared)),
+            driver=DraDriverState(dict(self.prepared)),
             cordons=dict(self.cordons) if listed else before.seen.cordons,
             news=news,
         )
@@ -122,9 +122,9 @@ class Node(RuleBasedStateMachine):
         """Each share that the scheduler could give out, by resource and kubelet ID, with its offer."""
         shares = {}
         for offer in (entry.offer for entry in self.snapshot.pool) if self.snapshot else ():
-            for slot in range(offer.sharers):
-                which = str(slot) if offer.sharers > 1 else None
-                share = Share(request="card", device=offer.ids[0], id=which, part=dra.replica_share(offer.sharers))
+            for slot in range(offer.max_holders):
+                which = str(slot) if offer.max_holders > 1 else None
+                share = Share(request="card", device=offer.ids[0], id=which, part=dra.replica_share(offer.max_holders))
                 claim = Claim(uid="", name="", shares=(share,))
                 shares[offer.resource.name, claim.kubelet_id(share)] = claim, offer
         return shares
@@ -141,7 +141,7 @@ class Node(RuleBasedStateMachine):
         self.claims[name] = claim.replace(uid=name, name=name)
         self.pods[name] = pod(name, phase="Running", startTime=began)
         self.observe()
-        hold = TrueHold(name, *key, name, offer.sharers, began, claimed=True)
+        hold = TrueHold(name, *key, name, offer.max_holders, began, claimed=True)
         cordoned = offer.device.row.id in self.cordons
         if self.snapshot.ledger.live.get((name, "main", key[0], name)):
             self.truth.append(hold)
@@ -188,7 +188,7 @@ class Node(RuleBasedStateMachine):
         if rival is not None and scheduled[2].ids[0] not in self.snapshot.index.offers.by_name:
             self.a_pod_starts(rival)
         if hold := self.bind(*scheduled):
-            hold.sharers = max(hold.sharers, self.snapshot.index.offers.by_name[scheduled[2].ids[0]].sharers)
+            hold.sharers = max(hold.sharers, self.snapshot.index.offers.by_name[scheduled[2].ids[0]].max_holders)
             self.no_device_has_more_holders_than_it_may_unless_they_are_marked()
             self.end(hold, deleted=True)
 
@@ -267,7 +267,7 @@ class Node(RuleBasedStateMachine):
     @rule()
     def the_history_is_written(self):
         ended = self.snapshot.ledger.ended
-        self.history = extended(self.history, (hold.assignment for hold in ended))
+        self.history = with_holds(self.history, (hold.assignment for hold in ended))
         self.observe(Recorded({hold.order: hold.assignment for hold in ended}), Published())
 
     @rule()
@@ -277,7 +277,7 @@ class Node(RuleBasedStateMachine):
             self.cordoned_at_stop = set(self.cordons)
             self.observe()
         else:
-            self.snapshot = convert.restored(layout.State.model_validate_json(self.disk))
+            self.snapshot = convert.restore_snapshot(layout.State.model_validate_json(self.disk))
             saved = self.snapshot
             self.step((), watch_caught_up=False, listed=False)
             assert self.cordoned_at_stop.isdisjoint(self.offered_devices()), "offered before the cordons were listed"
@@ -314,7 +314,7 @@ class Node(RuleBasedStateMachine):
 
     def recorded(self):
         """What a reader of the inventory and the history finds."""
-        return list({key_of(each): each for each in (*self.history.holds, *self.status.assignments)}.values())
+        return list({identify_hold(each): each for each in (*self.history.holds, *self.status.assignments)}.values())
 
     @precondition(lambda self: self.snapshot)
     @invariant()
@@ -345,7 +345,7 @@ class Node(RuleBasedStateMachine):
     @invariant()
     def free_used_and_unavailable_make_the_capacity(self):
         inventory = DeviceInventory.model_validate({"metadata": {"name": "node"}, "status": self.status.to_json()})
-        rows = capacities([inventory], {}).rows
+        rows = compute_capacities([inventory], {}).rows
         held = {(hold.resource, hold.kubelet_id) for hold in self.live}
         assert all(row.unavailable >= 0 and row.free + row.used + row.unavailable == row.capacity for row in rows)
         counted = sum(row.used for row in rows), sum(row.free for row in rows)

@@ -6,7 +6,7 @@ from devledger.api import limits
 from devledger.api.core import Pod
 from devledger.ledger import holds
 from devledger.ledger.conflicts import Conflicts
-from devledger.ledger.holds import Resolved
+from devledger.ledger.holds import ResolvedId
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.plugin_ids.resolve import make_opaque_device
 from tests.unit.ledger.builders import START, allocation, at, ended, hold, pod
@@ -100,7 +100,7 @@ def test_the_owner_is_the_pods_controller():
 
 @pytest.mark.parametrize("watch_caught_up", [True, False])
 def test_a_container_that_is_given_another_device_ends_one_hold_and_begins_the_next(watch_caught_up):
-    ledger = Ledger.of([hold()]).follow_checkpoint(
+    ledger = Ledger.from_holds([hold()]).follow_checkpoint(
         allocation(ids=["B"]), pod(startTime=START), at(5), watch_caught_up=watch_caught_up
     )
     [earlier], [later] = (each.assignment for each in ledger.ended), (each.assignment for each in ledger.live.values())
@@ -112,28 +112,33 @@ def test_a_container_that_is_given_another_device_ends_one_hold_and_begins_the_n
     )
     assert (later.devices[0].id, later.started_at) == ("B", at(5))
     assert earlier.end_estimated == later.start_estimated == (not watch_caught_up)
-    assert Ledger.of([hold()]).adopt([later, earlier]).live.keys() == ledger.adopt([hold().assignment]).live.keys()
-    assert [each.kubelet_ids for each in Ledger.of([hold()]).adopt([later, earlier]).live.values()] == [("B",)]
+    assert (
+        Ledger.from_holds([hold()]).adopt([later, earlier]).live.keys() == ledger.adopt([hold().assignment]).live.keys()
+    )
+    assert [each.kubelet_ids for each in Ledger.from_holds([hold()]).adopt([later, earlier]).live.values()] == [("B",)]
 
 
 def test_only_the_checkpoint_overrules_a_hold():
-    ledger = Ledger.of([hold()])
+    ledger = Ledger.from_holds([hold()])
     assert ledger.begin(allocation(ids=["B"]), pod(), at(5), watch_caught_up=True) is ledger
 
 
 def test_a_stale_checkpoint_entry_does_not_revive_an_ended_hold():
-    assert Ledger.of([ended(hold(), 1)]).follow_checkpoint(allocation(), pod(), at(5), watch_caught_up=True).live == {}
+    assert (
+        Ledger.from_holds([ended(hold(), 1)]).follow_checkpoint(allocation(), pod(), at(5), watch_caught_up=True).live
+        == {}
+    )
 
 
 def test_what_an_earlier_run_published_makes_up_for_a_disk_that_lagged():
-    ledger = Ledger.of([hold("ended")]).adopt([ended(hold("ended"), 9).assignment, hold("unsaved").assignment])
+    ledger = Ledger.from_holds([hold("ended")]).adopt([ended(hold("ended"), 9).assignment, hold("unsaved").assignment])
     assert [each.assignment.pod for each in ledger.live.values()] == ["unsaved"]
 
 
 def test_a_deleted_pods_hold_is_forgotten_only_once_the_history_has_it():
     over = [ended(hold(name, order), order) for order, name in enumerate(("recorded", "unrecorded", "exists"), 1)]
     ledger = (
-        Ledger.of(over)
+        Ledger.from_holds(over)
         .mark_recorded({each.order: each.assignment for each in over if each.order in (1, 3)})
         .prune({"exists": pod("exists")})
         .forget_deleted()
@@ -143,13 +148,13 @@ def test_a_deleted_pods_hold_is_forgotten_only_once_the_history_has_it():
 
 
 def test_a_hold_that_never_reached_the_history_leaves_a_known_gap():
-    ledger = Ledger.of([ended(hold(f"job-{n}", n), n) for n in range(limits.UNRECORDED_HOLDS + 2)]).prune({})
+    ledger = Ledger.from_holds([ended(hold(f"job-{n}", n), n) for n in range(limits.UNRECORDED_HOLDS + 2)]).prune({})
     assert (len(ledger.ended), ledger.lost_until) == (limits.UNRECORDED_HOLDS, at(1))
 
 
 def test_an_ended_pod_past_the_limit_is_not_found_anew_in_its_status():
     names = [f"job-{number}" for number in range(limits.ENDED_ASSIGNMENTS + 1)]
-    ledger = Ledger.of([replace(ended(hold(name, n), n), in_history=True) for n, name in enumerate(names)])
+    ledger = Ledger.from_holds([replace(ended(hold(name, n), n), in_history=True) for n, name in enumerate(names)])
     ledger = ledger.prune({name: pod(name) for name in names})
     ledger = ledger.begin(allocation("job-0"), pod("job-0"), at(999), watch_caught_up=True)
     assert {key.pod_uid for key in ledger.keys} == set(names[1:])
@@ -157,7 +162,7 @@ def test_an_ended_pod_past_the_limit_is_not_found_anew_in_its_status():
 
 
 def described(*arguments, **fields):
-    return replace(hold(*arguments, **fields), resolved=(Resolved("A", make_opaque_device("example.com/card", "A")),))
+    return replace(hold(*arguments, **fields), resolved=(ResolvedId("A", make_opaque_device("example.com/card", "A")),))
 
 
 @pytest.mark.parametrize(

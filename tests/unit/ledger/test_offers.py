@@ -47,7 +47,7 @@ def test_whatever_the_edits_a_held_device_is_never_offered_under_a_second_id_or_
                 held[key] = hardware
                 [offer] = [each for each in offers.current if each.device.hardware == hardware]
                 given_under[hardware] = offer.resource.name, offer.ids
-    assert settled(offers, spec, {}).current == [Offer.of(spec, device) for device in found(spec)]
+    assert settled(offers, spec, {}).current == [Offer.for_device(spec, device) for device in found(spec)]
 
 
 def test_a_lower_count_withdraws_free_replicas_before_held_ones():

@@ -33,7 +33,7 @@ class OnHost:
         its = hold(ids=map(str, range(siblings)), device_paths=tuple(devices), mount_paths=tuple(mounts))
         questions = Questions()
         while True:
-            inquiry = Inquiry(answers := self._observer.answers(questions, []))
+            inquiry = Inquiry(answers := self._observer.answer_questions(questions, []))
             device = Resolver(self._devices, inquiry).resolve(resource, kubelet_id, its)
             if answers.cover(inquiry.questions()):
                 return device

@@ -7,8 +7,8 @@ from devledger.api.cordon import DeviceCordon
 from devledger.api.core import Pod
 from devledger.api.kinds import DeviceBinding, DeviceInventory
 from devledger.api.reasons import DegradedReason, Waiting
-from devledger.cli.doctor import lines
-from devledger.history.tier import Lapse
+from devledger.cli.doctor import format_report_lines
+from devledger.history.tier import MissingPeriod
 from devledger.queries import checks
 from devledger.queries.pod_access import SecuredPod
 from tests.unit.placement.builders import cards, container, hold, inventory, pod
@@ -120,7 +120,7 @@ def test_a_pod_without_root_is_told_the_group_that_it_needs(security, mode, reme
 
 def test_a_long_report_says_how_much_it_leaves_out():
     findings = list(checks.check_agents([], [f"n{n}" for n in range(30)], "ns"))
-    assert list(lines(findings, 10))[-1].endswith("20 more; -o wide lists them all.")
+    assert list(format_report_lines(findings, 10))[-1].endswith("20 more; -o wide lists them all.")
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_a_status_that_cannot_be_written_fails_doctor():
 )
 def test_the_archives_start_and_retention_are_no_gaps(state, lapse, expected):
     status = ArchiveStatus(database="sqlite", kept_since=NOW, **state)
-    found = checks.check_archive(status, [Lapse(until=NOW, **lapse)])
+    found = checks.check_archive(status, [MissingPeriod(until=NOW, **lapse)])
     assert [(one.level, one.message.split()[0]) for one in found] == expected
 
 

@@ -1,16 +1,16 @@
 import pytest
 
-from devledger.api.cordon import DeviceCordon, cordon_name
+from devledger.api.cordon import DeviceCordon, build_cordon_name
 from devledger.api.errors import InputError
-from devledger.queries.census import from_inventories
-from devledger.queries.cordons import Cordonable
-from devledger.queries.explain import Dump, predict
-from devledger.queries.free import capacities
+from devledger.queries.census import build_census
+from devledger.queries.cordons import FindCordonTarget
+from devledger.queries.explain import PlacementInputs, predict
+from devledger.queries.free import compute_capacities
 from tests.unit.placement.builders import GPU, cards, hold, inventory, pinned, pod
 from tests.unit.placement.test_cordoned import CORDONED, WORDS
 
 CARD = {"id": "GPU-8a2f", "serial": "1650", "pciBusID": "0000:3b:00.0", "paths": ["/dev/nvidia0"]}
-CENSUS = from_inventories(
+CENSUS = build_census(
     [
         inventory("a", cards(11)),
         inventory("b", cards(2)),
@@ -38,14 +38,14 @@ CENSUS = from_inventories(
     ],
 )
 def test_an_id_names_one_physical_device(query, meant):
-    answer = Cordonable(query).answer_from_census(CENSUS, [])
+    answer = FindCordonTarget(query).answer_from_census(CENSUS, [])
     assert (list(map(str, answer.rows)), answer.found) == ([meant] * bool(meant), bool(meant))
 
 
 @pytest.mark.parametrize(("fields", "warned"), [({}, True), ({"source": "nvml"}, False)])
 def test_another_device_with_the_same_id_is_warned_of(fields, warned):
-    census = from_inventories([inventory(devices=cards(1, **fields) + cards(1, "x.example/y", **fields))])
-    assert ["covers both" in gap.message for gap in Cordonable("SIM-0").answer_from_census(census, []).gaps] == [
+    census = build_census([inventory(devices=cards(1, **fields) + cards(1, "x.example/y", **fields))])
+    assert ["covers both" in gap.message for gap in FindCordonTarget("SIM-0").answer_from_census(census, []).gaps] == [
         True
     ] * warned
 
@@ -53,7 +53,7 @@ def test_another_device_with_the_same_id_is_warned_of(fields, warned):
 @pytest.mark.parametrize(("query", "candidates"), [("SIM-1", "a/SIM-1, b/SIM-1"), ("MIG", "c/MIG-0, c/MIG-1")])
 def test_an_ambiguous_id_is_refused_with_the_candidates(query, candidates):
     with pytest.raises(InputError, match=f"matches 2 devices; name one of {candidates}$"):
-        Cordonable(query).answer_from_census(CENSUS, [])
+        FindCordonTarget(query).answer_from_census(CENSUS, [])
 
 
 @pytest.mark.parametrize(
@@ -71,18 +71,18 @@ def test_an_ambiguous_id_is_refused_with_the_candidates(query, candidates):
 def test_which_cordons_an_uncordon_lifts(query, cordoned, lifted, whole):
     specs = (dict(zip(("node", "device"), each.split("/"), strict=True)) for each in cordoned)
     (target,) = (
-        Cordonable(query, cordoned=True)
+        FindCordonTarget(query, cordoned=True)
         .answer_from_census(CENSUS, [DeviceCordon(metadata={}, spec=s) for s in specs])
         .rows
     )
-    assert ([f"{one.spec.node}/{one.spec.device}" for one in target.cordons], target.whole) == (lifted, whole)
+    assert ([f"{one.spec.node}/{one.spec.device}" for one in target.cordons], target.cordoned_parent) == (lifted, whole)
 
 
 @pytest.mark.parametrize("device", ["GPU-8a2f", "usb:1-2.3/ü", "_", "x" * 253])
 def test_any_id_gives_a_valid_name(device):
-    name = cordon_name("gpu-07.example.com", device, "alice")
+    name = build_cordon_name("gpu-07.example.com", device, "alice")
     assert (len(name) <= 63, name.replace("-", "").isalnum(), name.isascii(), name.islower()) == (True,) * 4
-    assert name != cordon_name("gpu-07.example.com", device, "bob")
+    assert name != build_cordon_name("gpu-07.example.com", device, "bob")
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_any_id_gives_a_valid_name(device):
     ],
 )
 def test_a_cordoned_device_is_not_free(settings, counts):
-    (row,) = capacities([inventory(devices=cards(changed={0: CORDONED}), **settings)], {}).rows
+    (row,) = compute_capacities([inventory(devices=cards(changed={0: CORDONED}), **settings)], {}).rows
     assert (row.used, row.unavailable, row.free) == counts
     assert [(one.node, one.device, one.cordon.by) for one in row.cordoned] == [("node-1", "SIM-0", "alice")]
 
@@ -104,5 +104,5 @@ def test_a_cordoned_device_is_not_free(settings, counts):
     ("asking", "settings"), [(pod(name="holder"), {"held": [hold("SIM-0")]}), (pinned(), {"foreign": [GPU]})]
 )
 def test_explain_tells_of_a_cordoned_device_that_the_pod_has_or_may_get(asking, settings):
-    place = predict(asking, Dump([inventory(devices=cards(changed={0: CORDONED}), **settings)], {}))
+    place = predict(asking, PlacementInputs([inventory(devices=cards(changed={0: CORDONED}), **settings)], {}))
     assert any(note.startswith(WORDS) for note in place.notes), place

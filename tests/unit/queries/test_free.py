@@ -1,7 +1,7 @@
 import pytest
 
 from devledger.api import names
-from devledger.queries.free import SchedulableNode, capacities
+from devledger.queries.free import SchedulableNode, compute_capacities
 from tests.unit.placement.builders import GPU, cards, hold, inventory
 
 FIRST_128 = [f"SIM-{n}" for n in range(128)]
@@ -14,7 +14,7 @@ def node(status=None, **spec):
 
 
 def counts(one, at=None):
-    rows = capacities([one], {"node-1": at} if at else {}).rows
+    rows = compute_capacities([one], {"node-1": at} if at else {}).rows
     return [(row.used, row.unavailable, row.free, *row.incomplete) for row in rows]
 
 
@@ -26,7 +26,7 @@ def test_free_counts_only_what_a_new_pod_could_get():
         inventory("silent", rows, not_ready="AgentSilent"),
         inventory("opaque", [], foreign=["example.com/vf"], capacity=100, allocated=30),
     ]
-    gpus, functions = capacities(inventories, {"cordoned": node(unschedulable=True)}).rows
+    gpus, functions = compute_capacities(inventories, {"cordoned": node(unschedulable=True)}).rows
     assert (gpus.resource, gpus.model, gpus.capacity, gpus.used, gpus.free) == (GPU, "A100", 18, 1, 3)
     assert (gpus.unavailable, gpus.idle_devices, functions.free) == (14, 1, 70)
 

@@ -2,7 +2,7 @@ import pytest
 
 from devledger.api.kinds import DeviceInventory
 from devledger.queries import checks
-from devledger.queries.census import from_inventories
+from devledger.queries.census import build_census
 from devledger.queries.devices import Devices
 from devledger.queries.matching import match_devices
 
@@ -23,13 +23,13 @@ NODES = [DeviceInventory.model_validate({"metadata": {"name": "node-1"}, "status
 
 
 def test_devices_lists_islands_and_detected_devices():
-    rows = Devices().among(from_inventories(NODES)).rows
+    rows = Devices().answer_from_census(build_census(NODES)).rows
     assert {row.device.id: row.island for row in rows} == {"GPU-0": 0, "GPU-1": 1, "GPU-2": 0, "igpu": None}
 
 
 @pytest.mark.parametrize("address", ["0000:3c:00.0", "3c:00.0", "00000000:3C:00.0", "node-1/3c:00.0"])
 def test_who_takes_a_pci_address_in_any_tool_s_spelling(address):
-    assert list(match_devices(address, from_inventories(NODES))) == [("node-1", GPU, "GPU-1")]
+    assert list(match_devices(address, build_census(NODES))) == [("node-1", GPU, "GPU-1")]
 
 
 def test_doctor_says_how_each_node_gives_its_gpus():

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from devledger.api.kinds import DeviceHistory
-from devledger.queries.census import DeviceName, Scope, from_inventories
+from devledger.queries.census import DeviceName, Scope, build_census
 from devledger.queries.device_users import find_bystanders
 from devledger.queries.devices import Devices
 from devledger.queries.matching import Match, match_devices
@@ -47,7 +47,7 @@ def who(query, *inventories, since=None, histories=None):
     ],
 )
 def test_a_device_is_found_by_any_of_its_names(query, expected):
-    census = from_inventories([inventory("a", cards(changed=DETAILS) + MIG), inventory("b", cards(11))])
+    census = build_census([inventory("a", cards(changed=DETAILS) + MIG), inventory("b", cards(11))])
     assert sorted(f"{node}/{device}" for node, _, device in match_devices(query, census)) == expected
 
 
@@ -106,10 +106,10 @@ def test_each_device_lists_its_living_holders_once():
         hold("SIM-1", pod="done", endedAt="2026-01-02T00:00:00Z"),
         hold("opaque", pod="c", resource="example.com/vf"),
     ]
-    census = from_inventories([inventory(devices=cards(2), held=held)])
-    found = {row.device.id: [one.pod for one in row.holders] for row in Devices().among(census).rows}
+    census = build_census([inventory(devices=cards(2), held=held)])
+    found = {row.device.id: [one.pod for one in row.holders] for row in Devices().answer_from_census(census).rows}
     assert found == {"SIM-0": ["a", "b"], "SIM-1": [], "opaque": ["c"]}
-    assert [row.device.id for row in Devices(scope=Scope("team")).among(census).rows] == ["SIM-0"]
+    assert [row.device.id for row in Devices(scope=Scope("team")).answer_from_census(census).rows] == ["SIM-0"]
 
 
 FIRST_128 = [f"SIM-{n}" for n in range(128)]
@@ -137,9 +137,9 @@ def test_a_placeholder_is_no_device_and_may_be_any():
     node = inventory(devices=cards(2) + cards(1, "x.example/stick", "USB-"), held=[placeholder])
     assert who("SIM-1", node) == ([("holder", "MayHold")], ["UnknownDevice"])
     assert who("USB-0", node) == ([], [])
-    census = from_inventories([node])
+    census = build_census([node])
     assert match_devices("unknown", census) == match_devices("SIM-0-3", census) == {}
-    assert [(row.device.id, len(row.holders), row.incomplete) for row in Devices().among(census).rows] == [
+    assert [(row.device.id, len(row.holders), row.incomplete) for row in Devices().answer_from_census(census).rows] == [
         ("SIM-0", 0, ["UnknownDevice"]),
         ("SIM-1", 0, ["UnknownDevice"]),
         ("USB-0", 0, ["UnknownDevice"]),

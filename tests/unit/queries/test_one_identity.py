@@ -5,7 +5,7 @@ import pytest
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Metadata
 from devledger.api.status import Change, Device, InventoryStatus
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
 from devledger.queries.devices import Devices
 from devledger.queries.history import Changes, History
@@ -30,7 +30,9 @@ def card(request):
 
 
 def history(node, *holds, changes=()):
-    return extended(DeviceHistory(metadata=Metadata(name=node), complete_since=hour(-1), changes=list(changes)), holds)
+    return with_holds(
+        DeviceHistory(metadata=Metadata(name=node), complete_since=hour(-1), changes=list(changes)), holds
+    )
 
 
 def inventory(node, *cards, holds=()):

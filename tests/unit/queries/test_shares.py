@@ -6,12 +6,12 @@ import pytest
 
 from devledger.api.kinds import DeviceBinding, DeviceHistory, DeviceInventory
 from devledger.devices.selector import parse
-from devledger.placement.nodes import Holding
+from devledger.placement.nodes import ReplaceableHold
 from devledger.placement.rollouts import describe_deadlock
 from devledger.queries import checks
-from devledger.queries.census import Scope, from_inventories
+from devledger.queries.census import Scope, build_census
 from devledger.queries.devices import Devices
-from devledger.queries.free import SchedulableNode, capacities
+from devledger.queries.free import SchedulableNode, compute_capacities
 from devledger.queries.who import Who
 from tests.support import commands
 from tests.unit.placement.builders import GPU, cards, hold, inventory, mixed_cards, pod, share, sharing
@@ -32,7 +32,7 @@ def kept(container="main", device="SIM-2"):
 
 def test_devices_lists_what_a_selector_matches_or_the_nearest_value():
     def listed(text):
-        return Devices("node-1", selector=parse(text)).among(from_inventories([sharing(held=HELD)]))
+        return Devices("node-1", selector=parse(text)).answer_from_census(build_census([sharing(held=HELD)]))
 
     rows = listed("memory>=80G").rows
     assert [(row.device.id, row.memory_mib) for row in rows] == [("SIM-2", 81559), ("SIM-3", 81559)]
@@ -49,9 +49,9 @@ def test_a_bad_selector_is_one_line(command):
 
 def test_free_counts_only_the_selected_devices():
     one = inventory(devices=mixed_cards(), held=[hold("SIM-0"), hold("SIM-3")], capacity=4, allocated=2)
-    rows = capacities([one], {}, selector=parse("numaNode=1")).rows
+    rows = compute_capacities([one], {}, selector=parse("numaNode=1")).rows
     assert [(row.capacity, row.used, row.free, row.memory_mib) for row in rows] == [(1, 0, 1, None), (1, 1, 0, None)]
-    assert "memory=81559Mi" in capacities([one], {}, selector=parse("memory>=80Gi")).why_empty
+    assert "memory=81559Mi" in compute_capacities([one], {}, selector=parse("memory>=80Gi")).why_empty
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_free_counts_only_the_selected_devices():
     ids=["no rows", "attributes left out"],
 )
 def test_a_selector_that_cannot_be_judged_is_said_to_be(one):
-    assert [gap.reason for gap in capacities([one], {}, selector=parse("memory>1G")).gaps] == ["ListCut"]
-    assert capacities([one], {}, selector=parse(f"resource={GPU}")).gaps == []
+    assert [gap.reason for gap in compute_capacities([one], {}, selector=parse("memory>1G")).gaps] == ["ListCut"]
+    assert compute_capacities([one], {}, selector=parse(f"resource={GPU}")).gaps == []
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_selector_that_cannot_be_judged_is_said_to_be(one):
 )
 def test_free_shows_what_is_left_of_shared_memory(state, expected):
     stale = SchedulableNode.model_validate({"metadata": {"name": "node-1"}, "status": {"allocatable": {GPU: "0"}}})
-    _, row = capacities([sharing(**{"capacity": 4, **state})], {"node-1": stale}).rows
+    _, row = compute_capacities([sharing(**{"capacity": 4, **state})], {"node-1": stale}).rows
     assert (row.capacity, row.memory_mib) == (2, 2 * 81559)
     assert (row.used, row.free, row.memory_used_mib, row.memory_free_mib, row.largest_share_mib) == expected
 
@@ -107,9 +107,7 @@ def test_who_shows_each_pods_share_once_and_what_is_left():
 )
 def test_who_shows_for_whom_a_device_is_kept(state, scope, expected):
     rows = (
-        Who("SIM-2", scope=scope)
-        .answer_from_census(from_inventories([inventory(**state)]), pods=[pod(name="next")])
-        .rows
+        Who("SIM-2", scope=scope).answer_from_census(build_census([inventory(**state)]), pods=[pod(name="next")]).rows
     )
     assert [(one.pod, one.state) for one in rows] == expected
 
@@ -130,7 +128,7 @@ def test_doctor_shows_reservations(pods, level, told):
 
 
 def test_doctor_gives_the_way_out_of_a_rolling_update_that_waits_for_itself():
-    message = describe_deadlock(Holding("default", "ReplicaSet/web-5c4b", GPU, "SIM-3"), "node-1")
+    message = describe_deadlock(ReplaceableHold("default", "ReplicaSet/web-5c4b", GPU, "SIM-3"), "node-1")
     status = {"phase": "Pending", "reason": "DeviceBusy", "message": message}
     binding = DeviceBinding.model_validate({"metadata": {}, "spec": {"podName": "p", "podUID": "p"}, "status": status})
     (finding,) = checks.check_bindings([binding], [], NOW)

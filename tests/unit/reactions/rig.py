@@ -77,7 +77,7 @@ class Replica:
             kinds.BINDINGS: bindings,
             kinds.CORDONS: cordons,
         }
-        self._watches = [Watch(client, kind, store, silence=90) for kind, store in stores.items()]
+        self._watches = [Watch(client, kind, store, idle_timeout=90) for kind, store in stores.items()]
         self._watches += self.handlers.watches
         self._listed = asyncio.Event()
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from devledger.devices.fingerprint import differences
+from devledger.devices.fingerprint import find_differences
 from devledger.sources.control import resolve_control_attachments
 from tests.support import nvml as stand_in
 from tests.support.machine import RESOURCE, given
@@ -178,7 +178,7 @@ def test_new_gpu_in_an_old_slot_is_a_replacement(machine, nvml, probe):
     before = machine.gpus.devices
     nvml.change(2, uuid=uuid(99))
     assert uuid(2) not in probe()
-    assert [(each.type, each.device) for each in differences(before, machine.gpus.devices)] == [
+    assert [(each.type, each.device) for each in find_differences(before, machine.gpus.devices)] == [
         ("DeviceReplaced", uuid(99))
     ]
 

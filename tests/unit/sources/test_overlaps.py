@@ -57,7 +57,7 @@ def test_second_id_that_an_earlier_release_served_stays_listed_and_takes_no_new_
     machine.last = replace(alone, devices=(*alone.devices, link))
     for _ in range(2):
         seen = machine.serve(SIM)
-        assert (seen.devices, reasons(seen)) == ((*alone.devices, link.with_row(withheld=True)), ["InvalidSpec"])
+        assert (seen.devices, reasons(seen)) == ((*alone.devices, link.replace_in_row(withheld=True)), ["InvalidSpec"])
 
 
 @pytest.mark.parametrize(

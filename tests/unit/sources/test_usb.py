@@ -1,6 +1,6 @@
 import pytest
 
-from devledger.devices.fingerprint import differences
+from devledger.devices.fingerprint import find_differences
 from tests.support.machine import given, ids
 
 STICK = 'usb: [{vendor: "10C4", product: "ea60"}]'
@@ -75,7 +75,7 @@ def test_accelerator_that_changes_vendor_and_product_stays_one_device(machine):
     machine.plug("1-3", "18d1", "9302", interfaces=[[]])
     after = machine.serve(group).devices
     assert [(found.row.id, found.hardware) for found in after] == [("tpu-1-3", before[0].hardware)]
-    assert [each.type for each in differences(before, after)] == ["DeviceChanged"]
+    assert [each.type for each in find_differences(before, after)] == ["DeviceChanged"]
 
 
 def test_webcam_is_one_device_by_usb_and_two_by_path(machine):

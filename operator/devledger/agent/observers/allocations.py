@@ -44,7 +44,7 @@ def _find_leftovers(snapshot: NodeSnapshot) -> set[object]:
     kubelet = snapshot.seen.kubelet
     dra_resources = snapshot.index.offers.via_dra
     leftovers: set[object] = set()
-    if dra_resources and snapshot.seen.on_1_34:
+    if dra_resources and snapshot.seen.may_run_kubernetes_1_34:
         live_uids = {pod.uid for pod in snapshot.seen.pods.live()}
         for allocation in kubelet.current:
             if allocation.resource in dra_resources and allocation.pod_uid not in live_uids:
@@ -91,7 +91,9 @@ class AllocationObserver:
         """Schedules PodResources calls for admitted pods whose devices no record names, and for leftovers."""
         self._served_resources = snapshot.index.offers.resources
         live_pods = snapshot.seen.pods.live()
-        unexplained = [pod for pod in live_pods if pod.started_at and next(snapshot.unallocated(pod), None)]
+        unexplained = [
+            pod for pod in live_pods if pod.started_at and next(snapshot.list_unallocated_requests(pod), None)
+        ]
         self._looked_up_uids &= {pod.uid for pod in unexplained}
         self._pods_to_look_up = [pod for pod in unexplained if pod.uid not in self._looked_up_uids]
         self._leftovers = _find_leftovers(snapshot)

@@ -46,7 +46,7 @@ class CordonObserver:
             client,
             CORDONS,
             self.store,
-            silence=options.watch_timeout,
+            idle_timeout=options.watch_timeout,
             fields=f"spec.node={options.node_name}",
             optional=True,
             on_listed=self.on_listed,

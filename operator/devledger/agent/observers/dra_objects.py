@@ -82,7 +82,7 @@ def _find_users(pod: Pod, entry_name: str) -> Users:
 
 def list_pod_claims(pod: Pod) -> Iterator[tuple[str | None, Users]]:
     """Yields the name and the users of each of the pod's ResourceClaims. The name is None until it is created."""
-    generated_names = {entry.name: entry.resource_claim_name for entry in pod.made_claims}
+    generated_names = {entry.name: entry.resource_claim_name for entry in pod.claim_statuses}
     for entry in pod.claims:
         claim_name = entry.resource_claim_name or generated_names.get(entry.name)
         if not claim_name and entry.name in generated_names:

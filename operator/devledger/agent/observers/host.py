@@ -41,7 +41,7 @@ class HostObserver:
             self._configurations.append(configuration)
             self.watcher.configure(configuration.spec)
 
-    def answers(self, questions: Questions, offered: Sequence[HostDevice]) -> Answers:
+    def answer_questions(self, questions: Questions, offered: Sequence[HostDevice]) -> Answers:
         """Answers the questions, from a cache until the next scan. `offered` are the served devices as last seen."""
         if self._answered_at_scan == self.watcher.scan_count and self._answers.cover(questions):
             return self._answers

@@ -28,7 +28,7 @@ from devledger.cluster.watch import Cache, Store, Watch
 from devledger.devices.dra import DRIVER
 from devledger.kubelet.podresources import PodResources
 from devledger.ledger.configuration import configure
-from devledger.ledger.observations import Driver, NodePods, Observations, Questions
+from devledger.ledger.observations import DraDriverState, NodePods, Observations, Questions
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.sources.host import Host
 
@@ -61,7 +61,7 @@ class Observers:
         self.allocations = AllocationObserver(options.device_plugin_dir, self.pod_resources, inbox)
         self.claims = ClaimObserver(inbox)
         self.cordons = CordonObserver(client, options, saved, inbox)
-        self._driver = Driver()
+        self._driver = DraDriverState()
         self._copied_labels = tuple(options.copy_label)
         self.jobs = JobObserver(inbox)
         self.pods = PodObserver(inbox, self.jobs, self._copied_labels)
@@ -81,7 +81,9 @@ class Observers:
             on_listed: Callable[[], None] = inbox.wake_loop,
         ) -> Watch:
             timeout = options.watch_timeout
-            return Watch(client, kind, store, silence=timeout, fields=fields, optional=optional, on_listed=on_listed)
+            return Watch(
+                client, kind, store, idle_timeout=timeout, fields=fields, optional=optional, on_listed=on_listed
+            )
 
         named_like_node = f"metadata.name={self._name}"
         on_node = f"spec.nodeName={self._name}"
@@ -98,7 +100,7 @@ class Observers:
     def node(self) -> OwnNode | None:
         return self.nodes.items.get(self._name)
 
-    def set_driver_state(self, driver: Driver, failure: str | None) -> None:
+    def set_driver_state(self, driver: DraDriverState, failure: str | None) -> None:
         """Takes the state of devledger's own DRA driver."""
         self.inbox.report_source("draDriver", failure)
         if driver != self._driver:
@@ -162,7 +164,7 @@ class Observers:
         offered = []
         if questions.earlier:
             offered = [offer.device for offer in previous.index.offers.current]
-        return replace(observations, answers=self.host.answers(questions, offered))
+        return replace(observations, answers=self.host.answer_questions(questions, offered))
 
     def follow_up(self, before: NodeSnapshot, after: NodeSnapshot) -> None:
         """Starts the look-ups that a new snapshot calls for."""

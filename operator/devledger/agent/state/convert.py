@@ -181,7 +181,7 @@ def _restore_hold(stored: layout.Hold) -> Hold:
     if stored.breach:
         reason, message = stored.breach
         breach = (DegradedReason(reason), message)
-    return replace(Hold.shown_as(assignment, stored.order), **plain_fields, breach=breach)
+    return replace(Hold.from_assignment(assignment, stored.order), **plain_fields, breach=breach)
 
 
 def _restore_configuration(stored: layout.Configuration) -> Configuration:
@@ -201,7 +201,7 @@ def _restore_offers(state: layout.State) -> Offers:
         if resource is None:
             continue
         for device in served.devices:
-            offers.append(Offer.of(resource, _restore_identified_device(state.node, device)))
+            offers.append(Offer.for_device(resource, _restore_identified_device(state.node, device)))
     via_dra = frozenset(offer.resource.name for offer in offers if offer.via_dra)
     return Offers(offers, via_dra=via_dra)
 
@@ -217,11 +217,11 @@ def _restore_index(state: layout.State) -> DeviceIndex:
         resource = _restore_resource(stored.resource) if stored.resource else None
         missing.append(Missing(_restore_identified_device(state.node, stored.device), resource))
 
-    flaps = Flaps.of(_restore_identified_device(state.node, device) for device in state.flapping)
+    flaps = Flaps.from_stand_ins(_restore_identified_device(state.node, device) for device in state.flapping)
     return DeviceIndex(_restore_offers(state), plugins, missing, flaps=flaps)
 
 
-def restored(state: layout.State) -> NodeSnapshot:
+def restore_snapshot(state: layout.State) -> NodeSnapshot:
     """Builds the snapshot that a parsed state file describes."""
     configuration = _restore_configuration(state.configuration)
     survey = Survey(
@@ -231,7 +231,7 @@ def restored(state: layout.State) -> NodeSnapshot:
     )
     cordons = {device_id: CordonNote(**vars(cordon)) for device_id, cordon in state.cordons.items()}
     ledger = replace(
-        Ledger.of([_restore_hold(hold) for hold in state.holds]),
+        Ledger.from_holds([_restore_hold(hold) for hold in state.holds]),
         retired=frozenset(state.retired),
         complete_since=state.complete_since,
         lost_until=state.lost_until,

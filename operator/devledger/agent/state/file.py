@@ -8,7 +8,7 @@ import orjson
 from pydantic import ValidationError
 
 from devledger.agent.state import convert, layout, migrations
-from devledger.api.errors import describe
+from devledger.api.errors import describe_validation_error
 from devledger.ledger.observations import Observations
 from devledger.ledger.snapshot import NodeSnapshot
 
@@ -23,7 +23,7 @@ def _parse(content: bytes) -> NodeSnapshot:
         state = migrations.migrate(orjson.loads(content))
     except (AttributeError, KeyError, TypeError):
         raise ValueError("it does not have the layout of a state file") from None
-    return convert.restored(layout.State.model_validate(state))
+    return convert.restore_snapshot(layout.State.model_validate(state))
 
 
 def load(directory: Path, node: str) -> NodeSnapshot:
@@ -41,7 +41,7 @@ def load(directory: Path, node: str) -> NodeSnapshot:
         log.warning("%s: %s; starting without it", path, error.strerror)
         return empty
     except ValueError as error:
-        cause = describe(error) if isinstance(error, ValidationError) else str(error)
+        cause = describe_validation_error(error) if isinstance(error, ValidationError) else str(error)
         _set_aside(path, cause)
         return empty
 

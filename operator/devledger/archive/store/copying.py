@@ -21,7 +21,7 @@ from devledger.api.status import Assignment, Change, ChangeType, Device, Invento
 from devledger.archive.store import retention, rows
 from devledger.archive.store.cursor import Cursor
 from devledger.archive.store.devices import NodeDeviceRows
-from devledger.archive.store.rows import DeviceKey, Entry
+from devledger.archive.store.rows import ArchivedRecord, DeviceKey
 from devledger.archive.store.schema import (
     RUNNING,
     changes,
@@ -30,13 +30,13 @@ from devledger.archive.store.schema import (
     indexed_prefix,
     indexed_prefix_of,
     lapses,
-    seconds,
     to_datetime,
+    to_seconds,
 )
 from devledger.history.merge import build_records, close_record, merge_records
 from devledger.history.outcomes import Outcome
 from devledger.history.stored import DeviceFacts, with_hardware_ids
-from devledger.history.tier import Lapse
+from devledger.history.tier import MissingPeriod
 
 # These run for every copy, so they are built once.
 _NODE = bindparam("node", type_=holds.c.node.type)
@@ -54,7 +54,7 @@ class CopyResult:
     """How many records were added or changed."""
     changes: int = 0
     """How many hardware changes were added."""
-    lapse: Lapse | None = None
+    lapse: MissingPeriod | None = None
     """The period whose holds this copy found to be missing, if any."""
 
 
@@ -68,7 +68,7 @@ def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
     _write_cursor(connection, node, next_cursor)
 
     new_holds = cursor.select_uncopied(history)
-    rows.note_label_keys(connection, _label_keys_of(new_holds).union(history.copied_labels))
+    rows.add_label_keys(connection, _label_keys_of(new_holds).union(history.copied_labels))
     hold_count = _copy_holds(connection, node, new_holds)
     node_changes = _with_missed_changes_counted(connection, node, history.changes)
     change_count = _copy_changes(connection, node, node_changes)
@@ -79,11 +79,11 @@ def copy_inventory(connection: Connection, node: str, status: InventoryStatus, n
     if status.fingerprint is None:  # No agent has reported yet, so an empty list does not mean that nothing runs.
         return CopyResult()
     assignments = status.assignments
-    unready_reason = status.why_unready
+    unready_reason = status.unready_reason
     if unready_reason == InventoryReason.NODE_NOT_FOUND:  # Nothing runs on a node that is gone.
         assignments = [assignment for assignment in assignments if assignment.ended_at]
 
-    rows.note_label_keys(connection, _label_keys_of(assignments))
+    rows.add_label_keys(connection, _label_keys_of(assignments))
     agent_is_silent = unready_reason == InventoryReason.AGENT_SILENT
     hold_count = _copy_holds(connection, node, assignments, status.devices, agent_is_silent=agent_is_silent)
     running_pod_uids = {assignment.pod_uid for assignment in assignments if not assignment.ended_at}
@@ -102,7 +102,7 @@ def close_running(connection: Connection, node: str, now: datetime, except_pod_u
     if not vanished_ids:
         return 0
     records = rows.read_records(connection, vanished_ids).values()
-    closed = [Entry(close_record(record, now), vanished=True) for record in records]
+    closed = [ArchivedRecord(close_record(record, now), vanished=True) for record in records]
     rows.delete_records(connection, vanished_ids)
     rows.insert_records(connection, closed, NodeDeviceRows(connection, node).row_ids)
     return len(closed)
@@ -132,7 +132,7 @@ def _with_times_in_seconds(row: rows.Values) -> rows.Values:
     converted = dict(row)
     for name, value in row.items():
         if isinstance(value, datetime):
-            converted[name] = seconds(value)
+            converted[name] = to_seconds(value)
     return converted
 
 
@@ -155,7 +155,8 @@ def _compute_digest(assignments: Sequence[Assignment]) -> int | None:
         descriptions.append(
             f"{assignment.container} {assignment.resource} {assignment.claim} {len(assignment.devices)} "
             f"{assignment.outcome} {assignment.end_estimated} "
-            f"{seconds(assignment.started_at)} {seconds(assignment.ended_at)} {assignment.ended_by} {assignment.failed}"
+            f"{to_seconds(assignment.started_at)} {to_seconds(assignment.ended_at)} "
+            f"{assignment.ended_by} {assignment.failed}"
         )
     text = ascii(sorted(descriptions))
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
@@ -205,14 +206,14 @@ def _copy_holds(
     to_insert = []
     replaced_ids = []
     for record in build_records(node, assignments_to_merge, inventory_devices, device_rows.row_ids):
-        incoming = Entry(record, digest_by_pod[record.pod_uid])
+        incoming = ArchivedRecord(record, digest_by_pod[record.pod_uid])
         row = row_by_pod.get(record.pod_uid)
         if row is None:
             # A quiet node's history may reach further back than the retention. What was pruned must not return.
-            if seconds(record.ended_at) >= horizon:
+            if to_seconds(record.ended_at) >= horizon:
                 to_insert.append(incoming)
             continue
-        stored = Entry(stored_records[row.id], row.digest, row.vanished)
+        stored = ArchivedRecord(stored_records[row.id], row.digest, row.vanished)
         merged = _merge_into_stored(stored, incoming, agent_is_silent)
         if merged != stored:
             replaced_ids.append(row.id)
@@ -224,7 +225,7 @@ def _copy_holds(
     return len(to_insert)
 
 
-def _merge_into_stored(stored: Entry, incoming: Entry, agent_is_silent: bool) -> Entry:
+def _merge_into_stored(stored: ArchivedRecord, incoming: ArchivedRecord, agent_is_silent: bool) -> ArchivedRecord:
     """Returns what is to be stored for a pod that has a record already."""
     stored_record = stored.record
     runs_again = stored_record.ended_at is not None and incoming.record.ended_at is None
@@ -233,7 +234,7 @@ def _merge_into_stored(stored: Entry, incoming: Entry, agent_is_silent: bool) ->
     if runs_again and stored.vanished:
         # The end was only the archive's guess. `merge_records` takes an end back only if it is that of a lost node.
         stored_record = stored_record.replace(outcome=Outcome.NODE_LOST)
-    return Entry(merge_records(stored_record, incoming.record), incoming.digest or stored.digest)
+    return ArchivedRecord(merge_records(stored_record, incoming.record), incoming.digest or stored.digest)
 
 
 def _identified_devices(assignments: Iterable[Assignment], inventory_devices: Iterable[Device]) -> Iterator[DeviceKey]:
@@ -254,7 +255,7 @@ def _with_missed_changes_counted(connection: Connection, node: str, listed: Sequ
     first = listed[0]
     last_stored_sequence = connection.scalar(
         select(changes.c.sequence)
-        .where(changes.c.node == node, changes.c.time <= seconds(first.time), changes.c.sequence < first.sequence)
+        .where(changes.c.node == node, changes.c.time <= to_seconds(first.time), changes.c.sequence < first.sequence)
         .order_by(changes.c.time.desc(), changes.c.sequence.desc())
         .limit(1)
     )
@@ -282,7 +283,7 @@ def _copy_changes(connection: Connection, node: str, listed: Sequence[Change]) -
     horizon = retention.read_horizon(connection)
     new_changes: dict[tuple[int, int], Change] = {}
     for change in listed:
-        time = seconds(change.time)
+        time = to_seconds(change.time)
         if time >= horizon:
             new_changes[time, change.sequence] = change
     if not new_changes:

@@ -11,7 +11,7 @@ from datetime import datetime
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, PastHold
 from devledger.history.buffer import complete_since
-from devledger.history.tier import Lapse
+from devledger.history.tier import MissingPeriod
 
 
 def _end_of(hold: PastHold) -> datetime:
@@ -49,7 +49,7 @@ class Cursor:
                 pod_uids.add(hold.pod_uid)
         return [hold for hold in history.holds if hold.pod_uid in pod_uids]
 
-    def find_lapse(self, history: DeviceHistory, next_cursor: "Cursor") -> Lapse | None:
+    def find_lapse(self, history: DeviceHistory, next_cursor: "Cursor") -> MissingPeriod | None:
         """Returns the period whose holds may have left the history uncopied. `next_cursor` is `Cursor.after(history)`.
 
         A later `completeSince` does not prove a loss, since it also moves when the history drops copied holds.
@@ -65,14 +65,14 @@ class Cursor:
             passed_last_end = self.last_end is None or new_complete_since > self.last_end
             if skipped_numbers or was_overrun or passed_last_end:
                 # Holds do not arrive in the order of their ends, so a lost one may have ended before `last_end`.
-                return Lapse(node=node, since=self.complete_since, until=new_complete_since)
+                return MissingPeriod(node=node, since=self.complete_since, until=new_complete_since)
             return None
 
         # A corrected or withdrawn hold leaves its number unused too, but does not make the history drop anything.
         is_full = len(history.holds) >= limits.HISTORY_HOLDS
         if skipped_numbers and (was_overrun or is_full):
             earliest_end = min((_end_of(hold) for hold in history.holds), default=new_complete_since)
-            return Lapse(node=node, until=max(new_complete_since, earliest_end))
+            return MissingPeriod(node=node, until=max(new_complete_since, earliest_end))
         return None
 
     def _last_copied_sequence(self, history: DeviceHistory) -> int:

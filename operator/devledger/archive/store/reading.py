@@ -36,16 +36,16 @@ from devledger.archive.store.schema import (
     label_keys,
     labels,
     lapses,
-    seconds,
     to_datetime,
+    to_seconds,
     uses,
 )
 from devledger.archive.store.selecting import Condition
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
-from devledger.history.tier import Coverage, Lapse
-from devledger.history.trials import MOST_TRIALS, Card, Trial
-from devledger.history.usage import BY_LABEL, LastUse, Tally, Total
+from devledger.history.tier import Coverage, MissingPeriod
+from devledger.history.trials import MAX_TRIALS, Card, Trial
+from devledger.history.usage import BY_LABEL, LastUse, Tally, UsageTotal
 
 _Query = Select[*tuple[Any, ...]]
 
@@ -177,7 +177,7 @@ def _all_pod_conditions(wanted: Filter) -> list[Condition]:
 
 def _exact_seconds(time: datetime) -> float:
     """Returns an integer where that loses nothing, since a database computes faster with integers."""
-    return time.timestamp() if time.microsecond else seconds(time)
+    return time.timestamp() if time.microsecond else to_seconds(time)
 
 
 def _build_sum_columns(dialect: str, wanted: Filter, now: datetime) -> list[ColumnElement[float]]:
@@ -225,7 +225,7 @@ def _build_usage_query(dialect: str, wanted: Filter, by: str, now: datetime) -> 
     )
 
 
-def read_usage(connection: Connection, wanted: Filter, by: str, now: datetime) -> list[Total]:
+def read_usage(connection: Connection, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
     """Returns the device-hours of each group, the largest first."""
     query = _build_usage_query(connection.dialect.name, wanted, by, now)
     if by == "device":
@@ -241,7 +241,7 @@ def read_usage(connection: Connection, wanted: Filter, by: str, now: datetime) -
     return tally.totals()
 
 
-def _add_up_by_hardware_id(connection: Connection, sums_by_device_row: _Query) -> list[Total]:
+def _add_up_by_hardware_id(connection: Connection, sums_by_device_row: _Query) -> list[UsageTotal]:
     """Joins the rows of a device that was renamed or moved. Its last use tells under which name it is shown."""
     sums = sums_by_device_row.add_columns(func.max(uses.c.started_at).label("last_start")).subquery()
     tally = Tally()
@@ -258,7 +258,7 @@ def read_trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:
         select(holds.c.id, *trial_columns)
         .where(*_all_pod_conditions(wanted), *selecting.has_use_conditions(wanted), holds.c.ended_at < RUNNING)
         .order_by(holds.c.ended_at.desc())
-        .limit(MOST_TRIALS + 1)  # The extra one tells the ranking that it has not read everything.
+        .limit(MAX_TRIALS + 1)  # The extra one tells the ranking that it has not read everything.
     )
 
     @lru_cache(_CACHED_CARDS)  # All the trials of a device share one object, which saves memory as well as queries.
@@ -286,7 +286,7 @@ def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Cove
     if wanted.since:
         query = query.where(lapses.c.until >= wanted.since.timestamp())
     return Coverage(
-        lapses=[Lapse.model_validate(row) for row in connection.execute(query).mappings()],
+        lapses=[MissingPeriod.model_validate(row) for row in connection.execute(query).mappings()],
         copied_labels=sorted(connection.scalars(select(label_keys))),
         bare_until=now if last_bare_end == RUNNING else to_datetime(last_bare_end),
     )

@@ -9,7 +9,7 @@ from datetime import datetime
 from sqlalchemy import Connection, exists, func, select, tuple_
 
 from devledger.archive.store import rows
-from devledger.archive.store.schema import RUNNING, changes, cursors, devices, holds, lapses, seconds, uses
+from devledger.archive.store.schema import RUNNING, changes, cursors, devices, holds, lapses, to_seconds, uses
 
 _NO_HORIZON = -RUNNING
 _SELECT_HORIZON = select(func.coalesce(func.max(lapses.c.until), _NO_HORIZON)).where(lapses.c.node.is_(None))
@@ -22,7 +22,7 @@ def read_horizon(connection: Connection) -> int:
 
 def prune(connection: Connection, before: datetime, batch_size: int) -> int:
     """Deletes at most `batch_size` holds and changes that ended before that time, and returns how many."""
-    cutoff = seconds(before)
+    cutoff = to_seconds(before)
     deleted = _delete_old_holds(connection, cutoff, batch_size)
     deleted += _delete_old_changes(connection, cutoff, batch_size - deleted)
     if deleted or _has_lapse_before(connection, cutoff):

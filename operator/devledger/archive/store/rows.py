@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, RowMapping, Table, bindparam, func, select
 
-from devledger.archive.store.schema import devices, escape, holds, label_keys, labels, seconds, to_datetime, uses
+from devledger.archive.store.schema import devices, escape, holds, label_keys, labels, to_datetime, to_seconds, uses
 from devledger.history.records import DeviceUse, HoldRecord
 from devledger.history.stored import DeviceFacts
 
@@ -33,7 +33,7 @@ DeviceIds = Mapping[DeviceKey, int]
 """The primary keys of one node's rows in `devices`."""
 
 
-class Entry(NamedTuple):
+class ArchivedRecord(NamedTuple):
     """A record, with the columns of `holds` that only the copying needs."""
 
     record: HoldRecord
@@ -132,13 +132,13 @@ def delete_records(connection: Connection, hold_ids: Sequence[int]) -> None:
             connection.execute(statement, batch)
 
 
-def insert_records(connection: Connection, records: Sequence[Entry], device_ids: DeviceIds) -> None:
+def insert_records(connection: Connection, records: Sequence[ArchivedRecord], device_ids: DeviceIds) -> None:
     """Inserts the records under new IDs. All their devices must have a row already."""
     if records:
-        _insert_into_tables(connection, as_rows(records, next_id(connection, holds), device_ids))
+        _insert_into_tables(connection, build_rows(records, next_id(connection, holds), device_ids))
 
 
-def as_rows(records: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> dict[Table, list[Values]]:
+def build_rows(records: Iterable[ArchivedRecord], first_id: int, device_ids: DeviceIds) -> dict[Table, list[Values]]:
     """Returns the rows of the records by table, with hold IDs that count up from `first_id`.
 
     A row starts as all the fields of its model, which is quicker than picking them. Inserting ignores the extra ones.
@@ -147,12 +147,12 @@ def as_rows(records: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> d
     use_rows: list[Values] = []
     label_rows: list[Values] = []
     for hold_id, (record, digest, vanished) in enumerate(records, first_id):
-        hold_started_at = seconds(record.started_at)
+        hold_started_at = to_seconds(record.started_at)
         hold_columns = {
             "id": hold_id,
             "started_at": hold_started_at,
-            "ended_at": seconds(record.ended_at),
-            "pod_created_at": seconds(record.pod_created_at) if record.pod_created_at else None,
+            "ended_at": to_seconds(record.ended_at),
+            "pod_created_at": to_seconds(record.pod_created_at) if record.pod_created_at else None,
             "containers": json.dumps(record.containers),
             "digest": digest,
             "vanished": vanished,
@@ -165,8 +165,8 @@ def as_rows(records: Iterable[Entry], first_id: int, device_ids: DeviceIds) -> d
                 "device_id": device_ids[DeviceKey.of(use)],
                 "containers": None if use.containers is None else json.dumps(use.containers),
                 "hold_started_at": hold_started_at,
-                "started_at": seconds(use.started_at),
-                "ended_at": seconds(use.ended_at),
+                "started_at": to_seconds(use.started_at),
+                "ended_at": to_seconds(use.ended_at),
             }
             use_rows.append(vars(use) | use_columns)
         for position, (key, value) in enumerate(record.labels.items()):
@@ -180,7 +180,7 @@ def next_id(connection: Connection, table: Table) -> int:
     return highest_id + 1
 
 
-def note_label_keys(connection: Connection, keys: Collection[str]) -> None:
+def add_label_keys(connection: Connection, keys: Collection[str]) -> None:
     """Remembers that agents copy these labels, so that an answer can warn of a label that no hold could have."""
     if not keys:
         return

@@ -43,7 +43,7 @@ _NEEDS_ESCAPE = re.compile("[\x00\x01\ud800-\udfff]")
 _ESCAPE_SEQUENCE = re.compile("\x01(?P<code>[0-9a-f]{4})")
 
 
-def seconds(time: datetime | None) -> int:
+def to_seconds(time: datetime | None) -> int:
     """Converts a time to its stored form. None stands for an end that has not come."""
     return int(time.timestamp()) if time else RUNNING
 

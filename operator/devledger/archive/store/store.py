@@ -17,7 +17,7 @@ from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage
 from devledger.history.trials import Trial
-from devledger.history.usage import BY_LABEL, GROUPINGS, Total
+from devledger.history.usage import BY_LABEL, GROUPINGS, UsageTotal
 
 
 class Store:
@@ -74,7 +74,7 @@ class Store:
         with self._database.reading() as connection:
             return reading.read_changes(connection, wanted, limit, after)
 
-    def usage(self, wanted: Filter, by: str, now: datetime) -> list[Total]:
+    def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
         if by not in GROUPINGS and not by.startswith(BY_LABEL):
             raise InputError(f"usage is by {', '.join(GROUPINGS)} or {BY_LABEL}KEY")
         with self._database.reading() as connection:

@@ -21,10 +21,10 @@ from devledger.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from devledger.queries.explain import NoPlace, Place
+    from devledger.queries.explain import NotPlaced, Placed
 
 
-def _print_placement(output: Format, place: "Place", incomplete_reasons: Sequence[str]) -> None:
+def _print_placement(output: Format, place: "Placed", incomplete_reasons: Sequence[str]) -> None:
     columns = ["NODE", "DEVICES"]
     cells: list[Cell] = [place.node, ",".join(place.devices)]
     document: dict[str, object] = {"node": place.node, "devices": place.devices}
@@ -37,7 +37,7 @@ def _print_placement(output: Format, place: "Place", incomplete_reasons: Sequenc
         say(note)
 
 
-def _print_refusal(output: Format, refusal: "NoPlace", incomplete_reasons: Sequence[str]) -> None:
+def _print_refusal(output: Format, refusal: "NotPlaced", incomplete_reasons: Sequence[str]) -> None:
     if output.is_table:
         # The message is the answer, and a table would shorten it to fit.
         print(make_printable(f"{refusal.reason}: {refusal.message}"))
@@ -70,8 +70,8 @@ def explain(
     """Show where a pod would be placed, or why it cannot be."""
     from devledger.cli.explain.inventory_file import read_inventory_file
     from devledger.cli.explain.pod_file import read_pod_file
-    from devledger.queries.explain import Explain, Place, answer_of, predict
-    from devledger.queries.query import lacks
+    from devledger.queries.explain import Explain, Placed, build_answer, predict
+    from devledger.queries.query import list_gap_reasons
 
     if not pod and not filename:
         raise InputError("name a pod, or give -f FILE")
@@ -87,7 +87,7 @@ def explain(
         pod_from_file = read_pod_file(filename, pod_name, ordinal).replace(gates=[])
     dump = None if inventories is None else read_inventory_file(inventories)
     if pod_from_file and dump:
-        answer = answer_of(predict(pod_from_file, dump), dump.gaps)
+        answer = build_answer(predict(pod_from_file, dump), dump.gaps)
     else:
         answer = connection.ask(Explain(pod_from_file or pod_name or "", connection.namespace, dump))
 
@@ -96,8 +96,8 @@ def explain(
         namespace = f"namespace {connection.namespace}" if connection.namespace else "the context's namespace"
         exit_with_failure(f'no pod "{pod_name}" in {namespace}; for a file, use -f')
     (prediction,) = answer.rows
-    if isinstance(prediction, Place):
-        _print_placement(output, prediction, lacks(answer.gaps))
+    if isinstance(prediction, Placed):
+        _print_placement(output, prediction, list_gap_reasons(answer.gaps))
     else:
-        _print_refusal(output, prediction, lacks(answer.gaps))
+        _print_refusal(output, prediction, list_gap_reasons(answer.gaps))
         raise typer.Exit(1)

@@ -16,13 +16,13 @@ from devledger.api.core import CoreModel, Node
 from devledger.api.documents import Loader, describe_path, parse, read_text
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
-from devledger.api.merge import matching, merge
+from devledger.api.merge import merge, select_matching_profiles
 from devledger.api.model import Json, Metadata
 from devledger.api.spec import GroupSpec, InventorySpec, ProfileSpec, ResourceSpec
 from devledger.api.status import InventoryStatus, ServedBy
 from devledger.devices.overview import apply_ignore
-from devledger.queries.explain import Dump
-from devledger.queries.query import Gap, Lack
+from devledger.queries.explain import PlacementInputs
+from devledger.queries.query import Gap, GapReason
 
 _INVENTORY = "DeviceInventory"
 _PROFILE = "DeviceProfile"
@@ -54,7 +54,7 @@ class _StatusWrapper(CoreModel):
     status: InventoryStatus
 
 
-def read_inventory_file(path: str) -> Dump:
+def read_inventory_file(path: str) -> PlacementInputs:
     """Reads the file's DeviceInventories, DeviceProfiles and Nodes. Objects of other kinds are skipped."""
     file = describe_path(path)
     text = read_text(path, limits.DUMP_FILE_BYTES)
@@ -86,7 +86,7 @@ def read_inventory_file(path: str) -> Dump:
     for name, parsed in objects_by_kind[_INVENTORY].items():
         with _tolerate_errors_if_stored(parsed.metadata, gaps, skipped_part="that node"):
             inventories.append(_build_inventory(parsed, profiles, nodes.get(name), f"{file}: DeviceInventory/{name}"))
-    return Dump(inventories, nodes, gaps)
+    return PlacementInputs(inventories, nodes, gaps)
 
 
 def _parse_object(document: Json, kind: str, where: str, gaps: list[Gap]) -> _LenientObject:
@@ -119,7 +119,7 @@ def _tolerate_errors_if_stored(metadata: Metadata, gaps: list[Gap], skipped_part
         is_from_cluster = metadata.uid or metadata.resource_version
         if not is_from_cluster:
             raise
-        gaps.append(Gap(Lack.UNREADABLE, f"{error}; {skipped_part} is left out"))
+        gaps.append(Gap(GapReason.UNREADABLE, f"{error}; {skipped_part} is left out"))
 
 
 def _parse_status(status: Json, where: str) -> InventoryStatus:
@@ -134,7 +134,7 @@ def _build_inventory(
     applied_names = _parse_status({"profiles": parsed.status.get("profiles")}, where).profiles
     applied_profiles = {name: spec for name, spec in profiles.items() if name in applied_names}
     labels = node.labels if node else {"kubernetes.io/hostname": parsed.metadata.name}
-    node_profiles = applied_profiles or matching(profiles, labels)
+    node_profiles = applied_profiles or select_matching_profiles(profiles, labels)
     spec = merge(parsed.spec, node_profiles.items())
 
     status = _parse_status(_complete_status(parsed.status, spec.resources), where)

@@ -8,8 +8,9 @@ from devledger.api.core import Pod
 from devledger.api.documents import describe_path, parse, read_documents
 from devledger.api.errors import InputError
 from devledger.api.model import Json
+from devledger.api.wording import format_short_list
 from devledger.cli.output import say
-from devledger.placement.pins import ORDINAL_KEYS, format_short_list, read_pod_pin
+from devledger.placement.pins import ORDINAL_KEYS, read_pod_pin
 from devledger.placement.spelling import find_unknown_keys
 
 

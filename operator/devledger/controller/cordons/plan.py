@@ -7,12 +7,20 @@ several resources, and may be divided into partitions.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from devledger.api.cordon import DRAINED, CordonHolder, CordonPhase, CordonStatus, DeviceCordon, HolderState, in_words
+from devledger.api.cordon import (
+    EVICTION_REQUESTED_STATES,
+    CordonHolder,
+    CordonPhase,
+    CordonStatus,
+    DeviceCordon,
+    HolderState,
+    describe_cordon_note,
+)
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, Device, ServedBy
+from devledger.api.wording import format_short_list
 from devledger.cluster.events import Event
 from devledger.devices.cordons import covers
-from devledger.placement.pins import format_short_list
 from devledger.reactions.expectations import find_replacement
 from devledger.reactions.facts import NodeFacts
 
@@ -83,15 +91,17 @@ def build_due_event(cordon: DeviceCordon, holder: CordonHolder) -> Event | None:
     if holder.message:
         # The pod is either unconfirmed, or got the device despite the cordon, in which case its binding posts an Event.
         return None
-    is_drained = holder.state in DRAINED
+    is_drained = holder.state in EVICTION_REQUESTED_STATES
     if cordon.spec.drain and not is_drained:
         return None  # The drain is about to begin, so "keeps running" would be wrong.
-    already_notified_states = DRAINED if is_drained else (HolderState.HOLDS, *DRAINED)
+    already_notified_states = (
+        EVICTION_REQUESTED_STATES if is_drained else (HolderState.HOLDS, *EVICTION_REQUESTED_STATES)
+    )
     for listed in cordon.status.holders:
         if listed.pod_uid == holder.pod_uid and listed.state in already_notified_states:
             return None
     consequence = "the pod is to be evicted" if is_drained else "the pod keeps running"
-    message = f"{cordon.spec.device} is {in_words(cordon.note)}; {consequence}"
+    message = f"{cordon.spec.device} is {describe_cordon_note(cordon.note)}; {consequence}"
     occasion = f"{cordon.metadata.uid}/{is_drained}"
     return Event(DegradedReason.DEVICE_CORDONED, message, occasion, warning=True)
 

@@ -74,7 +74,7 @@ class HandlerController:
             client,
             kinds.HANDLERS,
             self._registry,
-            silence=options.watch_timeout,
+            idle_timeout=options.watch_timeout,
             namespace=options.namespace,
             optional=True,
         )

@@ -12,7 +12,7 @@ from functools import partial
 import aiohttp
 from pydantic import ValidationError
 
-from devledger.api.errors import InputError, describe
+from devledger.api.errors import InputError, describe_validation_error
 from devledger.api.handler import DeviceHandler
 from devledger.api.model import Json
 from devledger.devices import selector
@@ -52,7 +52,7 @@ def _parse_handler(obj: Json) -> tuple[DeviceHandler, str | None]:
     try:
         return DeviceHandler.model_validate(obj), None
     except ValidationError as error:
-        return DeviceHandler.model_validate(obj | {"spec": {}}), describe(error)
+        return DeviceHandler.model_validate(obj | {"spec": {}}), describe_validation_error(error)
 
 
 @dataclass(frozen=True)

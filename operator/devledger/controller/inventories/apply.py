@@ -86,7 +86,7 @@ class InventoryWriter:
         label_patch = build_label_patch(status, node.labels)
         if label_patch:
             await self.client.patch(NODES, node_name, {"metadata": {"labels": label_patch}})
-        stale_resources = plan.find_stale_resources(status, node)
+        stale_resources = plan.find_stale_allocatable(status, node)
         if stale_resources:
             removals = dict.fromkeys(stale_resources, None)
             patch = {"status": {"capacity": removals, "allocatable": removals}}

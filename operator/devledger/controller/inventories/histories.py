@@ -18,7 +18,7 @@ from devledger.cluster.patches import compute_merge_patch
 from devledger.cluster.watch import PARSE_ERRORS
 from devledger.controller.caches import Caches
 from devledger.controller.inventories import plan
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from devledger.reactions.facts import NodeFacts
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
@@ -46,7 +46,7 @@ class Histories:
     async def record_loss(self, node_name: str, holds: Sequence[Assignment]) -> None:
         history = await self._fetch(node_name) or DeviceHistory(metadata=Metadata(name=node_name))
         self.lost_nodes.add(node_name)
-        await self._write(history, extended(history, holds).replace(node_gone_at=self._clock.now()))
+        await self._write(history, with_holds(history, holds).replace(node_gone_at=self._clock.now()))
 
     async def record_return(self, node: NodeFacts) -> None:
         history = await self._fetch(node.name)

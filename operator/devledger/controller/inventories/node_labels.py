@@ -16,7 +16,7 @@ def build_model_label(model: str) -> str:
     """Returns the label's key for a model. That of `NVIDIA H100 80GB HBM3` ends in `NVIDIA-H100-80GB-HBM3`."""
     name = re.sub(r"[^A-Za-z0-9._]+", "-", model).strip("-._")
     if not name or len(name) > names.MAX_NAME_LENGTH:
-        name = names.with_hash(name, model)
+        name = names.build_hashed_name(name, model)
     return names.MODEL_LABEL_PREFIX + name
 
 

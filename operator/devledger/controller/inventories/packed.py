@@ -21,7 +21,7 @@ import orjson
 from pydantic import ValidationError
 
 from devledger.api import names
-from devledger.api.errors import describe
+from devledger.api.errors import describe_validation_error
 from devledger.api.model import Json
 from devledger.api.status import InventoryStatus, Via
 from devledger.cluster.client import Client
@@ -79,7 +79,7 @@ def _unpack(compressed_status: bytes) -> UnpackedStatus:
         status = InventoryStatus()
         with suppress(ValidationError):
             status = InventoryStatus(conditions=fields.get("conditions", []), expected=fields.get("expected"))
-        return UnpackedStatus(status, describe(error, "status"))
+        return UnpackedStatus(status, describe_validation_error(error, "status"))
 
 
 def _parse_time(text: str | None) -> datetime | None:

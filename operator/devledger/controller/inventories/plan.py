@@ -15,7 +15,7 @@ from devledger.api.reasons import ConditionType, InventoryReason
 from devledger.api.status import Assignment, InventoryStatus, SourceState
 from devledger.controller.conditions import make_condition
 from devledger.history import outcomes
-from devledger.history.buffer import key_of
+from devledger.history.buffer import identify_hold
 from devledger.history.outcomes import Outcome
 from devledger.reactions.expectations import Tally, tally_expectations
 from devledger.reactions.facts import Distrust, NodeFacts
@@ -182,12 +182,14 @@ def end_holds_of_lost_node(status: InventoryStatus, renewed_at: datetime | None)
 
 def undo_node_loss(history: DeviceHistory, status: InventoryStatus) -> DeviceHistory:
     """Returns the history without `nodeGoneAt`, and without the lost holds that the agent reports as still live."""
-    live_keys = {key_of(hold) for hold in status.assignments if hold.ended_at is None}
-    kept_holds = [hold for hold in history.holds if hold.outcome != Outcome.NODE_LOST or key_of(hold) not in live_keys]
+    live_keys = {identify_hold(hold) for hold in status.assignments if hold.ended_at is None}
+    kept_holds = [
+        hold for hold in history.holds if hold.outcome != Outcome.NODE_LOST or identify_hold(hold) not in live_keys
+    ]
     return history.replace(holds=kept_holds, count=len(kept_holds), node_gone_at=None)
 
 
-def find_stale_resources(status: InventoryStatus, node: Node) -> list[str]:
+def find_stale_allocatable(status: InventoryStatus, node: Node) -> list[str]:
     """Returns the resources that have moved to DRA, but that the Node still lists with a capacity of 0.
 
     The entry is left from the device plugin. While it is there, Kubernetes 1.34 does not pass a pod's limit on that

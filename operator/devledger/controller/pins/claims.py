@@ -71,7 +71,7 @@ class ClaimWriter:
             self.refusals.pop(pod.uid, None)
             return
 
-        spec_hash = names.with_hash("", orjson.dumps(claim.devices, option=orjson.OPT_SORT_KEYS).decode())
+        spec_hash = names.build_hashed_name("", orjson.dumps(claim.devices, option=orjson.OPT_SORT_KEYS).decode())
         checked = self._checked.get(pod.uid)
         if checked and checked.spec_hash == spec_hash:
             return

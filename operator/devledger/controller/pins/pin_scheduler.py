@@ -28,7 +28,7 @@ from devledger.cluster.watch import PARSE_ERRORS
 from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.plan import Step, build_pending_binding, choose_step
 from devledger.controller.caches import Caches
-from devledger.controller.collector import GarbageCollector
+from devledger.controller.garbage_collector import GarbageCollector
 from devledger.controller.pins import plan, scheduling_gate
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.node_capacity import NodeCapacity, PodLoad, measure_node_capacity

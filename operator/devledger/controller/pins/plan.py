@@ -9,12 +9,12 @@ from typing import NamedTuple
 from devledger.api.core import Pod
 from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
+from devledger.api.wording import format_short_list
 from devledger.controller.pins import scheduling_gate
 from devledger.placement import decide
 from devledger.placement.claims import Claim, build_claim
 from devledger.placement.decision import Decision, Send, Wait
 from devledger.placement.nodes import NodeView
-from devledger.placement.pins import format_short_list
 
 _MAX_CONTEST_SECONDS = 15
 """How long a gate stays in place because rivals could take the reserved devices.

@@ -32,7 +32,7 @@ class PinnedPods:
         self.round_due = asyncio.Event()
         """Set when something has changed that may affect where the pods go."""
         self.watch = Watch(
-            client, PODS, self, silence=idle_timeout, fields=_PENDING_SELECTOR, labels=names.PINNED_LABEL
+            client, PODS, self, idle_timeout=idle_timeout, fields=_PENDING_SELECTOR, labels=names.PINNED_LABEL
         )
         self._client = client
         self._uids_by_key: dict[str, str] = {}
@@ -144,7 +144,7 @@ class Rivals:
                 self._client,
                 PODS,
                 self._cache,
-                silence=self._idle_timeout,
+                idle_timeout=self._idle_timeout,
                 fields=_PENDING_SELECTOR,
                 on_listed=self._on_change,
             )

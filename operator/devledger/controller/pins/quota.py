@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from devledger.api.core import Pod
 from devledger.api.model import Json
 from devledger.api.quantities import quantity
-from devledger.api.selectors import holds
+from devledger.api.selectors import meets_requirement
 from devledger.devices import dra
 
 
@@ -64,6 +64,6 @@ def _may_cover(scope: Json, pod: Pod) -> bool:
         case "NotTerminating":
             return pod.deadline_seconds is None
         case "PriorityClass":
-            return holds(scope["operator"], pod.priority_class, scope.get("values", []))
+            return meets_requirement(scope["operator"], pod.priority_class, scope.get("values", []))
         case _:
             return True  # Other scopes are not evaluated. Assuming that they apply errs on the side of the quota.

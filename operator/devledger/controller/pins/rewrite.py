@@ -10,14 +10,15 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from devledger.api import names
-from devledger.api.core import PIN_CLAIM, Pod, claimed_limits, with_limits, with_resources
+from devledger.api.core import PIN_CLAIM, Pod, read_claimed_limits, with_limits, with_resources
 from devledger.api.errors import InputError
 from devledger.api.model import Json
+from devledger.api.wording import format_short_list
 from devledger.placement.claims import check_claim_size, list_requests_by_container
 from devledger.placement.decide import predict_placement
 from devledger.placement.decision import Send
 from devledger.placement.nodes import NodeView
-from devledger.placement.pins import Pin, format_short_list
+from devledger.placement.pins import Pin
 from devledger.placement.resource_fit import RANKED_REASONS
 
 _PINNED_LABELS = {names.PINNED_LABEL: "true"}
@@ -41,7 +42,7 @@ def restore_original(obj: Json) -> Json:
     def remove_claim(_container: str, resources: Json) -> Json:
         return resources | {"claims": _without_name(resources.get("claims"), PIN_CLAIM)}
 
-    if limits := claimed_limits(obj):
+    if limits := read_claimed_limits(obj):
         obj = with_limits(obj, limits)
         obj = with_resources(obj, remove_claim)
         obj["spec"]["resourceClaims"] = _without_name(obj["spec"]["resourceClaims"], PIN_CLAIM)
@@ -82,7 +83,7 @@ def _survey_nodes(pod: Pod, nodes: Sequence[NodeView]) -> _Serving:
                 shared_by_memory = True
             if pool.via_dra:
                 through_dra.add(resource)
-            elif pool.units or pool.unlisted:
+            elif pool.device_states or pool.unlisted:
                 through_plugin.add(resource)
     return _Serving(any_node_has_them, shared_by_memory, frozenset(through_dra), frozenset(through_plugin))
 

@@ -14,7 +14,7 @@ from devledger.api.model import Metadata
 from devledger.api.reasons import InventoryReason
 from devledger.api.spec import InventorySpec
 from devledger.controller.caches import Caches
-from devledger.controller.collector import GarbageCollector
+from devledger.controller.garbage_collector import GarbageCollector
 from devledger.controller.inventories.packed import PackedInventory
 from devledger.placement.nodes import NodeView, build_node_view
 

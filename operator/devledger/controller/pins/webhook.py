@@ -10,7 +10,7 @@ import secrets
 from pydantic import ValidationError
 
 from devledger.api.core import Pod
-from devledger.api.errors import InputError, describe
+from devledger.api.errors import InputError, describe_validation_error
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json
 from devledger.cluster.client import Client
@@ -39,7 +39,7 @@ class Webhook:
         try:
             return await self._admit(obj, Pod.model_validate(obj))
         except ValidationError as error:
-            raise InvalidError(describe(error)) from None
+            raise InvalidError(describe_validation_error(error)) from None
         except InputError as error:
             raise ForbiddenError(str(error)) from None
 
@@ -86,7 +86,9 @@ class Webhook:
             # The spec adds nothing to the status, and may be an invalid one that the agent has refused.
             return DeviceInventory.model_validate(stored | {"spec": {}})
         except ValidationError as error:
-            raise ServerUnavailableError(f"cannot read the node's inventory: {describe(error)}") from None
+            raise ServerUnavailableError(
+                f"cannot read the node's inventory: {describe_validation_error(error)}"
+            ) from None
         except ApiError as error:
             raise ServerUnavailableError(f"cannot read the node's inventory: {error}") from None
 

@@ -32,7 +32,7 @@ class ProfileStatusWriter:
         self._caches = caches
         self._reconcile_requested = caches.inventories.uptake_changed
         self._profiles = Cache(plan.Profile.parse, lambda *_: self.request_reconcile())
-        self._watch = Watch(client, PROFILES, self._profiles, silence=watch_timeout)
+        self._watch = Watch(client, PROFILES, self._profiles, idle_timeout=watch_timeout)
         self._next_progress_write_at = 0.0
 
     def request_reconcile(self) -> None:

@@ -43,7 +43,7 @@ class GenericDevicePluginScheme(IdScheme):
         if resource not in self._tables_by_resource:
             listed = self.devices.get_listed(resource).values()
             replicas = {device.hashed or "": device.row.replicas or 1 for device in listed}
-            device_nodes = self.devices.inquiry.nodes()
+            device_nodes = self.devices.inquiry.list_device_nodes()
             self._tables_by_resource[resource] = gdp_hashes.build_hash_tables(resource, replicas, device_nodes)
         return gdp_hashes.guess_paths(query.kubelet_id, self._tables_by_resource[resource])
 
@@ -56,15 +56,15 @@ class GenericDevicePluginScheme(IdScheme):
 
     def _describe_unlisted_device(self, resource: str, main_path: str, paths: Paths) -> HostDevice:
         """Builds a device from what the host says about its main file, or else from the path alone."""
-        device = self.devices.inquiry.file(main_path)
+        device = self.devices.inquiry.get_device_at(main_path)
         if device:
             main_path_first = list(dict.fromkeys((main_path, *paths)))
-            device = device.with_row(source=REPORTED, resource=resource, paths=main_path_first)
+            device = device.replace_in_row(source=REPORTED, resource=resource, paths=main_path_first)
         else:
             device = make_reported_device(resource, ids.make_path_id(main_path), f"path:{main_path}")
-            device = device.with_row(index=ids.find_index(main_path), paths=list(paths))
+            device = device.replace_in_row(index=ids.find_index(main_path), paths=list(paths))
             if self.devices.inquiry.has_vanished(main_path):
-                device = device.with_row(health=Health.UNHEALTHY, reason=DegradedReason.DEVICE_REMOVED.value)
+                device = device.replace_in_row(health=Health.UNHEALTHY, reason=DegradedReason.DEVICE_REMOVED.value)
         return device.replace(hashed="".join(paths))
 
 

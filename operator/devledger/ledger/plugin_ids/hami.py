@@ -16,7 +16,7 @@ from devledger.api.core import Container, Pod
 from devledger.api.status import Device, Health
 from devledger.devices.device import HostDevice
 from devledger.devices.identity import REPORTED
-from devledger.ledger.holds import Hold, Resolved
+from devledger.ledger.holds import Hold, ResolvedId
 from devledger.ledger.plugin_ids import volcano
 from devledger.ledger.plugin_ids.scheme import GpuName, IdQuery, IdScheme
 
@@ -110,7 +110,7 @@ def _list_candidate_slots(hold: Hold, pod: Pod | None) -> Iterator[Slot]:
             yield _assign_slots(annotation, pod, assignment.resource).get(assignment.container, [])
 
 
-def resolve(hold: Hold, pod: Pod | None, devices: Sequence[HostDevice]) -> tuple[Resolved, ...]:
+def resolve(hold: Hold, pod: Pod | None, devices: Sequence[HostDevice]) -> tuple[ResolvedId, ...]:
     """Resolves a hold's placeholders from its pod's annotation. The result is empty for another plugin's hold.
 
     Anyone can write the annotation, so it counts only if the node has all the devices that it names.
@@ -124,7 +124,7 @@ def resolve(hold: Hold, pod: Pod | None, devices: Sequence[HostDevice]) -> tuple
         device_by_id = {device.row.id: device for device in own_resource_last}
         if all(share.device in device_by_id for share in slot):
             return tuple(
-                Resolved(kubelet_id, device_by_id[share.device], memory_mib=share.memory_mib)
+                ResolvedId(kubelet_id, device_by_id[share.device], memory_mib=share.memory_mib)
                 for kubelet_id, share in zip(kubelet_ids, slot, strict=True)
             )
 
@@ -132,4 +132,4 @@ def resolve(hold: Hold, pod: Pod | None, devices: Sequence[HostDevice]) -> tuple
     if not has_placeholders:
         return ()
     unknown_device = HostDevice(Device(id=UNKNOWN, source=REPORTED, resource=resource, health=Health.UNKNOWN), UNKNOWN)
-    return tuple(Resolved(kubelet_id, unknown_device, opaque=True, unknown=True) for kubelet_id in kubelet_ids)
+    return tuple(ResolvedId(kubelet_id, unknown_device, opaque=True, unknown=True) for kubelet_id in kubelet_ids)

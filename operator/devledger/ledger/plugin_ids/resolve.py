@@ -66,7 +66,7 @@ class Resolver:
         if gpu:
             # The spec may list the GPU under another resource only.
             listed_gpu = self._devices.get_listed(query.resource).get(gpu.row.id)
-            return listed_gpu or gpu.with_row(resource=query.resource, replicas=None, withheld=False)
+            return listed_gpu or gpu.replace_in_row(resource=query.resource, replicas=None, withheld=False)
         return self._find_by_container_paths(query) or _infer_gpu(query, name)
 
     def _find_by_container_paths(self, query: IdQuery) -> HostDevice | None:
@@ -82,7 +82,7 @@ class Resolver:
         """
         for scheme in self._schemes:
             if device := scheme.find_unlisted(kubelet_id):
-                return device.with_row(source=REPORTED, resource=resource, withheld=False, same_as=[])
+                return device.replace_in_row(source=REPORTED, resource=resource, withheld=False, same_as=[])
         return None
 
     def resolve_slice_device(self, driver: str, kubelet_id: str, listed: SliceDevice) -> HostDevice:
@@ -92,7 +92,7 @@ class Resolver:
             if gpu:
                 return gpu
         device = make_reported_device(driver, listed.uuid or listed.name, f"{driver}/{kubelet_id}", listed.parent)
-        return device.with_row(model=listed.model)
+        return device.replace_in_row(model=listed.model)
 
 
 def _infer_gpu(query: IdQuery, name: GpuName) -> HostDevice | None:

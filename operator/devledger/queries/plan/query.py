@@ -14,10 +14,10 @@ from devledger.api.selectors import has_labels
 from devledger.api.status import InventoryStatus, Problem
 from devledger.cluster import kinds
 from devledger.ledger.configuration import Configuration, configure
-from devledger.queries.census import from_inventories
+from devledger.queries.census import build_census
 from devledger.queries.plan.forecast import EditOutcome, Effect, forecast_node
 from devledger.queries.plan.trial import try_edit
-from devledger.queries.query import Answer, Gap, Lack
+from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 
 SpecsByName = Mapping[str, Json | None]
@@ -97,10 +97,10 @@ class Plan:
 
         if is_affected:
             preview.affected_nodes.append(node)
-            preview.gaps.extend(Gap(Lack.UNLISTED, caveat, node) for caveat in forecast.caveats)
-            preview.gaps.extend(from_inventories([inventory]).gaps)
+            preview.gaps.extend(Gap(GapReason.UNLISTED, caveat, node) for caveat in forecast.caveats)
+            preview.gaps.extend(build_census([inventory]).gaps)
             if status.fingerprint is None:
-                preview.gaps.append(Gap(Lack.NOT_READY, "no agent has reported any devices", node))
+                preview.gaps.append(Gap(GapReason.NOT_READY, "no agent has reported any devices", node))
 
     def _is_in_edited_object(self, problem: Problem, node: str) -> bool:
         """Decides by the problem's field, which starts with the profile's name unless it is in the node's own spec."""
@@ -117,7 +117,7 @@ class Plan:
             for problem in trial.problems:
                 message = f"{object_name}: {problem.field}: {problem.message}"
                 preview.rows.append(Effect(outcome=EditOutcome.INVALID, message=message, blocks=True))
-            preview.gaps.append(Gap(Lack.UNLISTED, f"{object_name} applies to no node, so it was only validated"))
+            preview.gaps.append(Gap(GapReason.UNLISTED, f"{object_name} applies to no node, so it was only validated"))
 
     def _find_objects_without_nodes(self, labels_by_node: Mapping[str, Labels]) -> Iterator[tuple[str, Json]]:
         """Yields the KIND/NAME of each such object, and its spec in the form of an inventory's spec."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from devledger.api.merge import EffectiveSpec
-from devledger.api.names import clean
+from devledger.api.names import sanitize_id
 from devledger.api.spec import GroupSpec, ResourceSpec, UsbSpec
 from devledger.api.status import AgentStatus, Device, Source, SourceState
 from devledger.devices import globs
@@ -235,7 +235,7 @@ def _may_have_produced(group: GroupSpec, row: Device) -> bool:
     id_glob = "*"
     if group.id:
         fixed_parts = re.split(r"\{.*?\}", group.id)
-        id_glob = "*".join(clean(part) for part in fixed_parts)
+        id_glob = "*".join(sanitize_id(part) for part in fixed_parts)
     return group.source == row.source and group.model in (None, row.model) and globs.make_matcher(id_glob)(row.id)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from devledger.api import names
-from devledger.api.cordon import CordonSpec, cordon_name
+from devledger.api.cordon import CordonSpec, build_cordon_name
 from devledger.api.model import Json
 from devledger.api.status import Change, Health
 from devledger.cluster.client import Client
@@ -106,7 +106,7 @@ class CordonChannel(Channel):
             reason=reason,
             by=f"handler/{self.handler_name}",
         )
-        name = cordon_name(spec.node, spec.device, spec.by)
+        name = build_cordon_name(spec.node, spec.device, spec.by)
         metadata = {
             "name": name,
             "labels": {names.HANDLER_LABEL: self.handler_name},

@@ -63,7 +63,7 @@ def _build_metadata(template_metadata: Json, handler: Metadata, message: Message
     name_prefix = f"{handler.name}-{message.node}".replace(".", "-")
     owner = {"apiVersion": HANDLERS.api_version, "kind": HANDLERS.kind, "name": handler.name, "uid": handler.uid}
     return {
-        "name": names.with_hash(name_prefix, f"{handler.name}/{message.id}", _MAX_NAME_LENGTH),
+        "name": names.build_hashed_name(name_prefix, f"{handler.name}/{message.id}", _MAX_NAME_LENGTH),
         "namespace": handler.namespace,
         "labels": template_metadata.get("labels", {}) | {names.HANDLER_LABEL: handler.name},
         "annotations": template_metadata.get("annotations", {}),

@@ -79,7 +79,7 @@ class ChangeFilter:
     @cached_property
     def _must_last(self) -> timedelta:
         """The spec's `for`: how long a change must stay in effect before the handler gets it."""
-        return timedelta(seconds=durations.seconds(self.spec.lasting or "0s"))
+        return timedelta(seconds=durations.parse_duration(self.spec.lasting or "0s"))
 
     def compute_due_time(self, change: Change) -> datetime | None:
         """Returns when the change may be delivered. None means immediately."""
@@ -89,7 +89,7 @@ class ChangeFilter:
 
     def compute_expiry(self, change_time: datetime) -> datetime:
         """Returns the time after which a change that cannot be delivered is given up."""
-        give_up_after = timedelta(seconds=durations.seconds(self.spec.give_up_after))
+        give_up_after = timedelta(seconds=durations.parse_duration(self.spec.give_up_after))
         return change_time + self._must_last + give_up_after
 
     def accepts(self, node: NodeFacts, change: Change) -> bool:

@@ -122,7 +122,7 @@ class WebhookChannel(Channel):
         tls_context = self._tls_context if url.scheme == "https" else True
         try:
             proxy = proxies.choose(str(url), None, os.environ)
-            async with asyncio.timeout(durations.seconds(self.spec.timeout)):
+            async with asyncio.timeout(durations.parse_duration(self.spec.timeout)):
                 return await self.session.post(
                     url, data=body, headers=headers, allow_redirects=False, ssl=tls_context, proxy=proxy
                 )

@@ -15,7 +15,7 @@ from devledger.cluster.client import Client
 from devledger.kubelet.cdi import CdiDirectory
 from devledger.kubelet.claim import PreparedDevice
 from devledger.kubelet.dra_plugin import DraPlugin
-from devledger.ledger.observations import Driver
+from devledger.ledger.observations import DraDriverState
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.runtime.process import wait_and_clear
 from devledger.serving.allocator import Allocator
@@ -46,7 +46,9 @@ class DraFrontend:
     _allocator: Allocator
     _snapshot: NodeSnapshot
 
-    def __init__(self, settings: DraSettings, client: Client, report: Callable[[Driver, str | None], None]) -> None:
+    def __init__(
+        self, settings: DraSettings, client: Client, report: Callable[[DraDriverState, str | None], None]
+    ) -> None:
         """`report` is called with the driver's state, and with what is wrong with the driver or None."""
         self.preparer = Preparer(CdiDirectory(settings.cdi_dir), self._report_state)
         self._publisher = SlicePublisher(client, settings.node, settings.watch_timeout, self._report_state)
@@ -87,7 +89,7 @@ class DraFrontend:
         prepared_devices = await self.preparer.prepare(self._allocator, claim_uid)
         for prepared in prepared_devices:
             offer = self._snapshot.index.offers.by_name.get(prepared.share.device)
-            if offer and offer.sharers > 1:
+            if offer and offer.max_holders > 1:
                 self._publisher.announce_sharer(claim_uid)
                 break
         return prepared_devices
@@ -112,7 +114,7 @@ class DraFrontend:
             failure = (
                 self._socket_failure or self._publisher.failure or self._publisher.refusal or self.preparer.failure
             )
-        self._report(Driver(self.preparer.prepared, self.preparer.asked, support), failure)
+        self._report(DraDriverState(self.preparer.prepared, self.preparer.asked, support), failure)
 
     def _reconcile(self, *, thoroughly: bool) -> None:
         """Brings the CDI specs, the health reports and the slices in line with the latest snapshot."""
@@ -120,15 +122,15 @@ class DraFrontend:
         self.preparer.reconcile(self._allocator, snapshot, time.monotonic(), thoroughly=thoroughly)
 
         health_by_device = {}
-        for _resource, device_name in snapshot.arrivals.claimed.kept:
+        for _resource, device_name in snapshot.arrivals.claimed.active_ids:
             if offer := snapshot.index.offers.by_name.get(device_name):
-                health_by_device[device_name] = offer.whole.healthy
+                health_by_device[device_name] = offer.full_listing.healthy
         self._plugin.report_health(health_by_device)
 
         # A pod that reaches the kubelet before the driver is registered waits for over a minute, so no slices are
         # published until then.
         if self._is_registered and snapshot.seen.kubelet_version:
-            self._publisher.publish(snapshot.pool, on_1_34=snapshot.seen.on_1_34)
+            self._publisher.publish(snapshot.pool, on_1_34=snapshot.seen.may_run_kubernetes_1_34)
         self._report_state()
 
     async def _keep_listening(self, directory_watch: DirectoryWatch) -> None:

@@ -15,7 +15,7 @@ from devledger.kubelet.claim import Claim, ClaimUse, PreparedDevice, Share
 from devledger.kubelet.plugin import RefusalError
 from devledger.ledger import claims
 from devledger.ledger.offers import Offer
-from devledger.ledger.portions import WHOLE_CLAIM, Part, Portions, parts_of
+from devledger.ledger.portions import WHOLE_CLAIM, Part, Portions, split_into_parts
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.serving import prepare_check
 from devledger.serving.allocator import Allocator
@@ -63,7 +63,7 @@ class Preparer:
             # The vendor's name comes first, so that the variables of devledger's own spec win.
             cdi_names = (vendor_name, own_name) if vendor_name else (own_name,)
             devices.append(PreparedDevice(share, share.request, cdi_names))
-        if WHOLE_CLAIM in parts_of(claim):
+        if WHOLE_CLAIM in split_into_parts(claim):
             devices.append(PreparedDevice(claim.shares[-1], WHOLE_CLAIM, (cdi.make_device_name(uid, WHOLE_CLAIM),)))
         return devices
 
@@ -91,7 +91,7 @@ class Preparer:
 
         With `thoroughly`, it does not rely on what it remembers having written, and looks at the files and the host.
         """
-        live_uses = claims.live_uses(node.seen)
+        live_uses = claims.list_live_uses(node.seen)
         if node.seen.pods.current:
             self._forget_claims_without_pods(live_uses, clock)
         # A pod that runs without a record has lost it together with the directory, and the kubelet will not ask again.
@@ -160,8 +160,10 @@ class Preparer:
     ) -> None:
         """Writes the claim's spec if its inputs have changed, or with `force`. Raises RefusalError if it cannot be."""
         offers = node.index.offers.by_name
-        parts = parts_of(claim)
-        named_shares = {part: portions.named_by(Part(claim.uid, part), shares) for part, shares in parts.items()}
+        parts = split_into_parts(claim)
+        named_shares = {
+            part: portions.find_named_shares(Part(claim.uid, part), shares) for part, shares in parts.items()
+        }
         inputs = _SpecInputs(named_shares, [offers[share.device] for share in claim.shares])
         if not force and self._inputs_of_written_specs.get(claim.uid) == inputs:
             return
@@ -178,5 +180,5 @@ class Preparer:
 
 def _compute_portions(node: NodeSnapshot) -> Portions:
     offers = node.index.offers
-    served_uses = [use for use in claims.live_uses(node.seen) if claims.is_served(use.claim, offers)]
+    served_uses = [use for use in claims.list_live_uses(node.seen) if claims.is_served(use.claim, offers)]
     return Portions(served_uses, offers.by_name)

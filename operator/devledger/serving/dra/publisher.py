@@ -24,7 +24,7 @@ from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import Cache, Watch, version_of
 from devledger.devices.dra import DRIVER
 from devledger.ledger.observations import DraSupport
-from devledger.ledger.pool import Entry
+from devledger.ledger.pool import PoolEntry
 from devledger.runtime.process import wait_and_clear
 from devledger.serving.dra import slices
 
@@ -48,7 +48,7 @@ class SlicePublisher:
         self._client = client
         self._node = node
         self._on_change = on_change
-        self._pool: Sequence[Entry] | None = None
+        self._pool: Sequence[PoolEntry] | None = None
         self._on_1_34 = False
         self._unannounced_sharer: str | None = None
         self._is_gate_on: dict[str, bool] = {}
@@ -61,14 +61,19 @@ class SlicePublisher:
             client,
             SLICES,
             self._stored_slices,
-            silence=idle_timeout,
+            idle_timeout=idle_timeout,
             fields=f"spec.nodeName={node},spec.driver={DRIVER}",
             optional=True,
             on_listed=self._on_slices_listed,
         )
         self._resource_by_class = Cache(_get_extended_resource, lambda *_: on_change())
         self._class_watch = Watch(
-            client, DEVICE_CLASSES, self._resource_by_class, silence=idle_timeout, optional=True, on_listed=on_change
+            client,
+            DEVICE_CLASSES,
+            self._resource_by_class,
+            idle_timeout=idle_timeout,
+            optional=True,
+            on_listed=on_change,
         )
 
     @property
@@ -85,7 +90,7 @@ class SlicePublisher:
         """Why the API server refuses one of the two watches, if it does."""
         return self._slice_watch.refusal or self._class_watch.refusal
 
-    def publish(self, pool: Sequence[Entry], *, on_1_34: bool) -> None:
+    def publish(self, pool: Sequence[PoolEntry], *, on_1_34: bool) -> None:
         """Sets the devices that the slices should have. `run` writes them."""
         if (pool, on_1_34) != (self._pool, self._on_1_34):
             self._pool = pool

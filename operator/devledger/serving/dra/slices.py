@@ -9,7 +9,7 @@ from devledger.api.quantities import quantity
 from devledger.devices import dra
 from devledger.ledger.dra_problems import SHARING_GATE, TAINTS_GATE
 from devledger.ledger.offers import Offer
-from devledger.ledger.pool import Entry
+from devledger.ledger.pool import PoolEntry
 
 _MAX_DEVICES_PER_SLICE = 64  # The API's limit for a slice with taints.
 _MAX_DEVICES_PER_CLAIM = 32
@@ -18,18 +18,18 @@ _LAST_SHARER_ANNOTATION = f"{names.GROUP}/last-sharer"
 _GATE_BY_FIELD = {"allowMultipleAllocations": SHARING_GATE, "taints": TAINTS_GATE}
 
 
-def build_devices_by_slice(pool: Sequence[Entry], node: str, *, on_1_34: bool) -> dict[str, list[Json]]:
+def build_devices_by_slice(pool: Sequence[PoolEntry], node: str, *, on_1_34: bool) -> dict[str, list[Json]]:
     """Returns the devices that each slice should have, by the slice's name.
 
     The devices are sorted, because the scheduler takes the first ones that fit.
     """
     devices = [_build_device(entry, node) for entry in sorted(pool, key=_rank_entry)]
-    needs_padding = on_1_34 and any(entry.offer.sharers > 1 for entry in pool)
+    needs_padding = on_1_34 and any(entry.offer.max_holders > 1 for entry in pool)
     room_per_slice = _MAX_DEVICES_PER_SLICE
     if needs_padding:
         room_per_slice -= _MAX_DEVICES_PER_CLAIM
     slice_count = math.ceil(len(devices) / room_per_slice)
-    name_prefix = names.with_hash(node.replace(".", "-"), node, _NAME_PREFIX_LENGTH)
+    name_prefix = names.build_hashed_name(node.replace(".", "-"), node, _NAME_PREFIX_LENGTH)
 
     devices_by_slice = {}
     for number in range(slice_count):
@@ -41,12 +41,12 @@ def build_devices_by_slice(pool: Sequence[Entry], node: str, *, on_1_34: bool) -
     return devices_by_slice
 
 
-def _rank_entry(entry: Entry) -> tuple[str, int, tuple[str, ...]]:
+def _rank_entry(entry: PoolEntry) -> tuple[str, int, tuple[str, ...]]:
     offer = entry.offer
     return offer.resource.name, offer.device.row.index or 0, offer.ids
 
 
-def _build_device(entry: Entry, node: str) -> Json:
+def _build_device(entry: PoolEntry, node: str) -> Json:
     offer = entry.offer
     attributes = {}
     for name, value in dra.build_attributes(offer.device.row, node, entry.island).items():
@@ -57,18 +57,18 @@ def _build_device(entry: Entry, node: str) -> Json:
         capacity[dra.MEMORY] = _build_memory_capacity(offer.memory_mib)
 
     device: Json = {"name": offer.ids[0], "attributes": attributes, "capacity": capacity}
-    if offer.sharers > 1:
+    if offer.max_holders > 1:
         device["allowMultipleAllocations"] = True
-    if entry.kept_for:
-        device["taints"] = [{"key": dra.KEPT_TAINT, "value": entry.kept_for, "effect": "NoSchedule"}]
+    if entry.reserved_for:
+        device["taints"] = [{"key": dra.KEPT_TAINT, "value": entry.reserved_for, "effect": "NoSchedule"}]
     return device
 
 
 def _build_share_capacity(offer: Offer) -> Json:
     """A claim takes one replica's part of a shared device by default, and may ask for more unless that is forbidden."""
     capacity: Json = {"value": str(dra.FULL_SHARE)}
-    if offer.sharers > 1:
-        replica_share = str(dra.replica_share(offer.sharers))
+    if offer.max_holders > 1:
+        replica_share = str(dra.replica_share(offer.max_holders))
         valid_range = {"min": replica_share}
         may_take_all = offer.resource.allow_exclusive or not offer.device.row.replicas
         if not may_take_all:

@@ -54,7 +54,7 @@ def find_cards(scan: ScanContext) -> list[Match]:
         for match in card_and_partitions:
             # A virtual function names its parent by the PCI address, but the parent may go by its unique ID.
             if parent_id := gpu_ids_by_pci_id.get(match.device.row.parent):
-                matches.append(_build_match(scan, match.device.with_row(parent=parent_id), match.exclusive_parts))
+                matches.append(_build_match(scan, match.device.replace_in_row(parent=parent_id), match.exclusive_parts))
             else:
                 matches.append(match)
     return matches
@@ -125,11 +125,11 @@ def _set_node_paths(device: HostDevice, node_names: Collection[str]) -> HostDevi
 
     node_number = ids.find_index(paths[0])
     if "/renderD" not in paths[0]:
-        return device.with_row(paths=paths, index=node_number, type="accelerator")
+        return device.replace_in_row(paths=paths, index=node_number, type="accelerator")
     index = None
     if node_number is not None and node_number >= _FIRST_RENDER_MINOR:
         index = node_number - _FIRST_RENDER_MINOR
-    return device.with_row(paths=paths, index=index, type="gpu")
+    return device.replace_in_row(paths=paths, index=index, type="gpu")
 
 
 def _build_match(scan: ScanContext, device: HostDevice, further_parts: Sequence[str] = ()) -> Match:
@@ -188,7 +188,7 @@ def _divide_gpu(
         cause = f"{describe_os_error(error)}, which takes a privileged agent"
     else:
         if partitions:
-            return gpu.with_row(paths=[], index=None), partitions
+            return gpu.replace_in_row(paths=[], index=None), partitions
         cause = "KFD lists none of them"
     message = f"it is divided ({partition_mode}), but its partitions are unknown: {cause}"
     scan.report("PartitionsUnreadable", None, f"{gpu.row.id}: {message}")
@@ -214,6 +214,8 @@ def _describe_partitions(
         # The partitions of one GPU are as near to each other as devices on a fabric, which is the first of the places.
         places = (gpu.row.id, *gpu.places[1:])
         device = _set_node_paths(gpu, node_names).replace(hardware=gpu.hardware + suffix, places=places)
-        device = device.with_row(id=gpu.row.id + suffix, type="partition", parent=gpu.row.id, attributes=attributes)
+        device = device.replace_in_row(
+            id=gpu.row.id + suffix, type="partition", parent=gpu.row.id, attributes=attributes
+        )
         matches.append(_build_match(scan, device))
     return matches

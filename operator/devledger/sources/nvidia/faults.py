@@ -115,5 +115,5 @@ def _mark_if_affected(device: HostDevice, faults: Sequence[XidFault]) -> HostDev
             message = f"the driver reported Xid {fault.xid}"
             if fault.needs_reset:
                 message += "; reset the GPU"
-            return device.with_row(health=Health.UNHEALTHY, reason="XidError", message=message)
+            return device.replace_in_row(health=Health.UNHEALTHY, reason="XidError", message=message)
     return device

@@ -61,7 +61,7 @@ async def read_gpus(host: Host, last: Reading | None, at: datetime, timeout: flo
         driver_version, gpus = await _query_nvml(host, timeout, with_links=with_links)
     except _NvmlUnavailableError as error:
         source_status = error.source_status
-        devices = [device.with_row(stale=True) for device in previous_devices]
+        devices = [device.replace_in_row(stale=True) for device in previous_devices]
     else:
         source_status = Source(name="nvml", state=SourceState.READY)
         devices, problems = _build_devices(host, driver_version, gpus, previous_devices)
@@ -186,7 +186,7 @@ def _recall_as_unhealthy(previous_devices: Sequence[HostDevice], uuid: str, faul
     for device in previous_devices:
         if uuid in (device.row.id, device.row.parent):
             recalled.append(
-                device.with_row(health=Health.UNHEALTHY, reason=fault.reason, message=fault.message, stale=False)
+                device.replace_in_row(health=Health.UNHEALTHY, reason=fault.reason, message=fault.message, stale=False)
             )
     return recalled
 

@@ -8,7 +8,7 @@ from datetime import datetime
 from devledger.api.model import Json, now
 from devledger.api.status import Health, Problem
 from devledger.devices.device import HostDevice
-from devledger.devices.survey import Needed, Reading
+from devledger.devices.survey import ConditionalProblem, Reading
 from devledger.sources.host import Host
 from devledger.sources.nvidia import faults, injection
 from devledger.sources.nvidia.reading import ANSWER_SECONDS, read_gpus
@@ -25,7 +25,7 @@ _NOT_WATCHED_REASON = "XidsNotWatched"
 @dataclasses.dataclass(eq=False)
 class Nvidia(Source):
     name = "nvml"
-    needed = Needed("nvidia.com/", Problem(reason="NvmlNotFound", message=_NOT_FOUND_MESSAGE))
+    needed = ConditionalProblem("nvidia.com/", Problem(reason="NvmlNotFound", message=_NOT_FOUND_MESSAGE))
 
     xids: bool = False
     """Whether to watch for Xid errors."""

@@ -98,7 +98,7 @@ def _describe_node(scan: ScanContext, group: Group, position: int, node: _UdevNo
     path_spec = PathSpec.model_construct(path=node.path, mount_path=group.spec.udev[position].mount_path)
     match = describe_files(scan, (MatchedFile(path_spec, node.path, resolved),), 0)
     row = match.device.row
-    device = match.device.with_row(
+    device = match.device.replace_in_row(
         source=Udev.name,
         vendor=row.vendor or node.properties.get("ID_VENDOR") or None,
         model=row.model or node.properties.get("ID_MODEL") or None,

@@ -5,7 +5,7 @@ number, or with one that another device has too, is known by its port. These str
 must not change.
 """
 
-from devledger.api.names import clean
+from devledger.api.names import sanitize_id
 from devledger.api.status import Device, Health
 from devledger.sources.source import ScanContext
 from devledger.sources.usb.bus import UsbDevice, list_devices
@@ -28,7 +28,7 @@ def identify_usb_device(scan: ScanContext, device: UsbDevice, suffix: str) -> tu
 
 
 def _choose_id_and_hardware(scan: ScanContext, device: UsbDevice) -> tuple[str, str]:
-    port_id = clean(f"usb-{device.vendor_id}-{device.product_id}-port-{device.port}")
+    port_id = sanitize_id(f"usb-{device.vendor_id}-{device.product_id}-port-{device.port}")
     if not device.serial:
         # `hardware` leaves out the vendor and product, since some devices change both once their firmware is loaded.
         return port_id, f"usb:@{device.port}"
@@ -54,4 +54,4 @@ def _choose_id_and_hardware(scan: ScanContext, device: UsbDevice) -> tuple[str, 
 
 
 def _format_serial_id(device: UsbDevice) -> str:
-    return clean(f"usb-{device.vendor_id}-{device.product_id}-{device.serial}")
+    return sanitize_id(f"usb-{device.vendor_id}-{device.product_id}-{device.serial}")

@@ -125,7 +125,7 @@ def _merge_into_bundle(selectors: Sequence[UsbSpec], members: Sequence[Match]) -
         for selector in selectors
     ]
     first = members[0]
-    device = first.device.with_row(paths=list(dict.fromkeys(paths))).replace(
+    device = first.device.replace_in_row(paths=list(dict.fromkeys(paths))).replace(
         hardware=f"usb-bundle:{','.join(sorted(selector_texts))}",
         attachments=tuple(attachments_by_host_path.values()),
         hashed="".join(paths),

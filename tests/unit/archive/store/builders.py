@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Metadata
 from devledger.api.status import Assignment, Change, Condition, HeldDevice, InventoryStatus
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
 
 NODE = "node-1"
@@ -40,7 +40,7 @@ def change(sequence, time, **fields):
 
 def history(*holds, node=NODE, uid="first", whole_from=-1, **fields):
     empty = DeviceHistory(metadata=Metadata(name=node, uid=uid), complete_since=at(whole_from), **fields)
-    return extended(empty, holds)
+    return with_holds(empty, holds)
 
 
 def as_released(written):

@@ -15,7 +15,7 @@ from devledger.history.merge import build_records
 from devledger.history.records import NodeChange
 from devledger.history.stored import with_hardware_ids
 from devledger.history.trials import trial_of
-from devledger.history.usage import GROUPINGS, add_up
+from devledger.history.usage import GROUPINGS, sum_device_hours
 from tests.unit.archive.store.builders import at, change, history, hold, inventory, stored
 
 UUID = "GPU-0b1c2d3e-0000-4000-8000-000000000001"
@@ -123,7 +123,7 @@ def test_every_answer_is_that_of_the_pure_functions(store):
         admitted = list(filter(wanted.admits, every))
         assert _pages(store.holds, HoldPlace, wanted, size) == admitted
         assert _pages(store.changes, ChangePlace, wanted, size) == list(filter(wanted.admits_change, changed))
-        assert _hours(store.usage(wanted, by, now)) == pytest.approx(_hours(add_up(every, wanted, by, now)))
+        assert _hours(store.usage(wanted, by, now)) == pytest.approx(_hours(sum_device_hours(every, wanted, by, now)))
         trials = list(store.trials(wanted))
         assert Counter(trials) == Counter(trial_of(each) for each in admitted if each.ended_at)
         assert trials == sorted(trials, key=lambda trial: -trial.ended_at)

@@ -9,10 +9,10 @@ from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Metadata
 from devledger.archive.store.copying import CopyResult
 from devledger.controller.inventories.plan import end_holds_of_lost_node, undo_node_loss
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
 from devledger.history.merge import build_records
-from devledger.ledger.changes import at_most
+from devledger.ledger.changes import truncate_changes
 from tests.unit.archive.store.builders import (
     NODE,
     as_released,
@@ -37,7 +37,7 @@ def ends(store):
 @BOTH_FORMS
 def test_each_hold_is_copied_once_however_often_it_is_seen(store, form):
     first = history(*numbered(0, 3), changes=[change(1, 2)])
-    second = extended(first, numbered(3, 5))
+    second = with_holds(first, numbered(3, 5))
     assert store.copy_history(form(first)).holds == 3
     assert store.copy_history(form(second)) == CopyResult(holds=2)
     assert store.copy_history(form(second)) == CopyResult()
@@ -81,7 +81,7 @@ def test_containers_that_come_one_by_one_make_one_record(store):
 def test_an_estimated_end_is_corrected(store):
     guessed = history(hold("train", 0, 9, end_estimated=True, outcome="Unknown"))
     store.copy_history(guessed)
-    assert store.copy_history(extended(guessed, [hold("train", 0, 5)])) == CopyResult(holds=1)
+    assert store.copy_history(with_holds(guessed, [hold("train", 0, 5)])) == CopyResult(holds=1)
     assert ends(store) == [("train", at(5), "Succeeded", False)]
 
 
@@ -113,7 +113,7 @@ def test_a_lost_node_ends_its_holds_until_it_returns(store, form):
     returned = undo_node_loss(lost, running.status)
     assert store.copy_history(form(returned)).holds == 0
     assert stored(store) == build_records(NODE, [hold("train")])
-    store.copy_history(form(extended(returned, [hold("train", 0, 80)])))
+    store.copy_history(form(with_holds(returned, [hold("train", 0, 80)])))
     assert stored(store) == build_records(NODE, [hold("train", 0, 80)])
 
 
@@ -131,7 +131,7 @@ def test_every_hold_of_bursts_is_there_once_or_in_a_lapse(store, monkeypatch):
     draw, written, ended = random.Random(0), history(), numbered(0, 300)
     store.copy_history(written)
     for start in range(0, len(ended), 5):
-        written = extended(written, ended[start : start + 5])
+        written = with_holds(written, ended[start : start + 5])
         for _ in range(draw.choice([0, 0, 1, 2])):
             store.copy_history(written)
     store.copy_history(written)
@@ -145,7 +145,7 @@ def test_every_hold_of_bursts_is_there_once_or_in_a_lapse(store, monkeypatch):
 def test_changes_that_were_missed_are_counted(store):
     changes = [change(number, number) for number in range(1, 10)]
     store.copy_inventory(inventory(changes=changes[:2]), at(3))
-    store.copy_inventory(inventory(changes=at_most(changes[:3], 2)), at(4))
+    store.copy_inventory(inventory(changes=truncate_changes(changes[:3], 2)), at(4))
     for _ in range(2):
         store.copy_history(history(changes=changes[7:]))
     store.copy_inventory(inventory(changes=[change(1, 20)]), at(21))  # An inventory that was made anew.

@@ -10,7 +10,7 @@ from devledger.api.errors import InputError
 from devledger.archive.store import schema
 from devledger.archive.store.database import Database, NewerSchemaError, StoreError
 from devledger.archive.store.store import Store
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from tests.unit.archive.store.builders import history, numbered, stored
 
 CATALOGUE = {
@@ -84,7 +84,7 @@ def test_a_full_disk_loses_and_doubles_nothing(tmp_path):
         event.listen(store._database.engine, "checkout", limit)
         store.migrate()
         store.copy_history(first)
-        pages, second = 1, extended(first, numbered(5, 400))
+        pages, second = 1, with_holds(first, numbered(5, 400))
         with pytest.raises(StoreError, match=r"cannot write the database sqlite:///.*: database or disk is full"):
             store.copy_history(second)
         assert len(stored(store)) == 5
@@ -95,7 +95,7 @@ def test_a_full_disk_loses_and_doubles_nothing(tmp_path):
 def test_a_server_that_dies_in_a_copy_loses_and_doubles_nothing(postgres, caplog):
     caplog.set_level(logging.DEBUG)
     first = history(*numbered(0, 5))
-    second = extended(first, numbered(5, 20))
+    second = with_holds(first, numbered(5, 20))
 
     def kill_before_uses(_connection, _cursor, statement, *_):
         if "INSERT INTO uses" in statement:

@@ -13,7 +13,7 @@ from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.status import Device, HeldDevice
 from devledger.archive.store.store import Store
 from devledger.history.filters import Filter
-from devledger.queries.recent import Reading
+from devledger.queries.recent import LoadedHistories
 from tests.unit.archive.store.builders import at, history, hold, inventory, stored
 from tools.manifests import ROOT
 
@@ -123,7 +123,7 @@ def test_a_stored_replacement_is_found_under_both_cards(url):
 
 def test_the_releases_histories_read_as_its_migrated_archive_does_and_add_nothing_to_it(migrated):
     inventories = {found.metadata.name: found for found in released_objects(DeviceInventory, "deviceinventories")}
-    reading = Reading.of(Filter())
+    reading = LoadedHistories.for_filter(Filter())
     before, gaps_before = stored(migrated), migrated.coverage(Filter(), datetime.now().astimezone()).lapses
     for node_history in released_objects(DeviceHistory, "devicehistories"):
         reading.add(node_history.metadata.name, [node_history], inventories[node_history.metadata.name])
