@@ -74,7 +74,7 @@ def test_init_containers_and_sidecars_are_named(any_cluster):
     assert mixed.cards("warm") == [main]
 
     def shows_all_three():
-        devices = cluster.binding(mixed).status.devices
+        devices = cluster.wait_for_binding(mixed).status.devices
         assert {each.id: each.containers for each in devices} == {side: ["side"], main: ["main", "warm"]}
 
     until_passes(shows_all_three)

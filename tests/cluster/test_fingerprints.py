@@ -171,6 +171,7 @@ def test_a_blip_disrupts_nothing_and_a_lasting_fault_is_acted_on_by_the_next_ope
 def test_only_the_holder_of_a_failed_card_is_evicted_and_a_spec_edit_evicts_nobody(any_cluster):
     cluster, node = any_cluster, any_cluster.node1
     cluster.serve_cards(node, onChange={"evict": True, "after": "0s"})
+    evicted_earlier = cluster.inventory(node).status.evicted_for.keys() - ONE.keys()
     unlucky, other = (cluster.run_pod(resources=ONE).wait_for("Running") for _ in range(2))
     index = index_of(unlucky)
     edited = {"onChange": {"evict": True, "after": "0s"}, "ignore": other.cards()}
@@ -181,6 +182,6 @@ def test_only_the_holder_of_a_failed_card_is_evicted_and_a_spec_edit_evicts_nobo
     assert other.phase == "Running"
     assert "deletionTimestamp" not in other.get()["metadata"]
     assert cluster.binding(other).status.phase == "Bound"
-    assert list(cluster.inventory(node).status.evicted_for) == list(ONE)
+    assert set(cluster.inventory(node).status.evicted_for) == {*evicted_earlier, *ONE}
     forget_evictions(cluster, node)
     cluster.operator.restart()

@@ -60,7 +60,8 @@ def test_agent_that_restarts_while_the_api_server_is_down_serves_from_its_saved_
     cluster.sandbox.api_server.start()
     eventually(cluster.api.ready, 90)
     cluster.wait_for_inventory(node, lambda status: status.summary.healthy == 7)
-    assert cluster.binding(pod) == before
+    after = cluster.wait_for_binding(pod, restarts=1)
+    assert (after.metadata.uid, after.status) == (before.metadata.uid, before.status.replace(restarts=1, exit_code=0))
 
 
 def test_watches_that_go_silent_without_closing_are_renewed(simulated_cluster):

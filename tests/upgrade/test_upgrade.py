@@ -37,11 +37,14 @@ def database_url(request, tmp_path):
 
 
 def find_losses(before, after, path=""):
-    """Lists where `after` lacks or contradicts something of `before`. It may add fields, and reword a message."""
+    """Lists where `after` lacks or contradicts something of `before`. It may add fields, and reword a message.
+
+    The archive replaces an inferred hardware ID with the agent's. `check_hardware_ids` looks at the result of that.
+    """
     losses = []
     if isinstance(before, dict) and isinstance(after, dict):
         for key, value in before.items():
-            if key != "message":
+            if key not in ("message", "hardwareID"):
                 losses += find_losses(value, after.get(key), f"{path}.{key}")
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for index, value in enumerate(before):
@@ -106,6 +109,26 @@ def read_archive(scene):
     # A gap without a start only says when the records begin.
     assert [gap for gap in every(api, "archivegaps") if "since" in gap] == []
     return by_pod
+
+
+def check_hardware_ids(scene):
+    """The archive's holds from before the upgrade have the hardware IDs that the agents give those devices."""
+    assigned_ids = {}
+    for node in scene.cluster.nodes:
+        for row in scene.cluster.inventory(node).status.devices:
+            assigned_ids[node.name, row.resource, row.id] = row.hardware_id
+
+    def all_agree():
+        archived_ids = set()
+        for hold in read_archive(scene).values():
+            for use in hold["uses"]:
+                name = (hold["node"], use["resource"], use["id"])
+                if name in assigned_ids:
+                    archived_ids.add((name, use["hardwareID"]))
+        assert archived_ids
+        assert archived_ids <= assigned_ids.items()
+
+    until_passes(all_agree)
 
 
 def read_events(cluster):
@@ -243,5 +266,6 @@ def test_a_rolling_upgrade_loses_and_disrupts_nothing(release, database_url, new
             faults_by_part[part] = faults
 
     assert not faults_by_part
+    check_hardware_ids(scene)
     check_command_line(scene)
     check_that_a_real_failure_is_noticed(cluster)
