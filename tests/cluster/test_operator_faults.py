@@ -1,7 +1,6 @@
 """What goes wrong for one node, namespace or object costs no other, and leaves no false record."""
 
 import asyncio
-import shutil
 from datetime import timedelta
 
 import pytest
@@ -14,6 +13,7 @@ from devledger.cluster.kinds import NODES
 from devledger.cluster.watch import Cache, Watch
 from devledger.sandbox import installation
 from tests.support.cluster import resource, sim_resource
+from tests.support.etcd import copy_etcd
 from tests.support.pods import SIM_GPU
 from tests.support.waiting import eventually
 
@@ -202,16 +202,6 @@ def test_an_agent_that_is_missed_is_looked_for_between_sweeps(simulated_cluster)
 
 def test_the_operator_follows_a_server_that_was_restored(new_cluster):
     cluster = new_cluster(kind="simulated", nodes=0, operator_flags=["--sweep-period=1h"])
-    sandbox, etcd = cluster.sandbox, cluster.sandbox.process("etcd")
-
-    def copy(source, target):
-        sandbox.api_server.stop(force=True)
-        etcd.stop()
-        shutil.rmtree(sandbox.folder / target, ignore_errors=True)
-        shutil.copytree(sandbox.folder / source, sandbox.folder / target)
-        etcd.start()
-        sandbox.api_server.start()
-        eventually(cluster.api.ready, 90)
 
     def expect(count):
         report(cluster, "a", expect=[{"count": count}])
@@ -219,11 +209,11 @@ def test_the_operator_follows_a_server_that_was_restored(new_cluster):
 
     node_without_agent(cluster, "a")
     expect(1)
-    copy("etcd", "backup")
+    copy_etcd(cluster, "etcd", "backup")
     for number in range(400):
         cluster.patch("nodes", "a", {"metadata": {"labels": {"number": str(number)}}})
     expect(2)
 
-    copy("backup", "etcd")
+    copy_etcd(cluster, "backup", "etcd")
     expect(3)
     node_without_agent(cluster, "b")

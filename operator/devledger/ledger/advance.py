@@ -11,7 +11,16 @@ from devledger.ledger.device_index import index_devices
 from devledger.ledger.holds import Hold
 from devledger.ledger.inquiry import Inquiry
 from devledger.ledger.lifecycle import Ledger
-from devledger.ledger.observations import Adopted, Moment, Observations, PodDeleted, Published, Recorded, Restarted
+from devledger.ledger.observations import (
+    Adopted,
+    ClockStepped,
+    Moment,
+    Observations,
+    PodDeleted,
+    Published,
+    Recorded,
+    Restarted,
+)
 from devledger.ledger.offers import DeviceKey
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.snapshot import NodeSnapshot
@@ -112,6 +121,8 @@ def _apply_events(ledger: Ledger, seen: Observations, now: Moment) -> Ledger:
                 ledger = ledger.adopt(assignments)
             case Recorded(written):
                 ledger = ledger.mark_recorded(written)
+            case ClockStepped(seconds):
+                ledger = ledger.with_clock_step(seconds)
             case Published():
                 ledger = ledger.forget_deleted()
             case Restarted(order):

@@ -72,7 +72,7 @@ def admit(
             ledger = ledger.follow_checkpoint(allocation, pod, now.time, watch_caught_up=watch_caught_up)
     # The status of an unchanged pod was read in an earlier step. Most pods on a busy node are ended and never change.
     changed_pods = [pod for uid, pod in pods.items() if pod is not previous_pods.get(uid)]
-    for allocation in _list_allocations_outside_checkpoint(seen, offers, changed_pods, ledger.retired):
+    for allocation in _list_allocations_outside_checkpoint(seen, offers, changed_pods, ledger, now):
         if pod := pods.get(allocation.pod_uid):
             ledger = ledger.begin(allocation, pod, now.time, watch_caught_up=watch_caught_up)
 
@@ -113,7 +113,7 @@ def _apply_allocation_events(
 
 
 def _list_allocations_outside_checkpoint(
-    seen: Observations, offers: Offers, pods: Iterable[Pod], retired_pod_uids: frozenset[str]
+    seen: Observations, offers: Offers, pods: Iterable[Pod], ledger: Ledger, now: Moment
 ) -> Iterator[Allocation]:
     """Yields the allocations of other DRA drivers, then those of devledger's claims, then those in pods' statuses."""
     yield from seen.claims
@@ -121,8 +121,12 @@ def _list_allocations_outside_checkpoint(
         if claims.is_served(use.claim, offers):
             yield from claims.list_claim_allocations(use, offers)
     for pod in pods:
-        if pod.uid not in retired_pod_uids:
-            yield from list_allocations_in_status(pod)
+        if pod.uid in ledger.retired:
+            continue
+        for allocation in list_allocations_in_status(pod):
+            # The status of a pod that has come back names the devices of its first run.
+            if not ledger.has_come_back(pod, allocation.key, now.time):
+                yield allocation
 
 
 def _list_kubelet_keys(resource: str, kubelet_ids: Iterable[str]) -> list[KubeletKey]:

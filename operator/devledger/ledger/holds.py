@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from devledger.api import limits
@@ -20,6 +20,10 @@ KubeletKey = tuple[str, str]
 
 Finding = tuple[DegradedReason, str]
 """Something that is wrong with a hold: the reason, and a message for the user."""
+
+# A clock that jumps further ahead than this had no real date before, as on a board without a battery.
+_MAX_CORRECTED_CLOCK_STEP = timedelta(days=1)
+_TIMESTAMP_PRECISION = timedelta(seconds=1)
 
 
 class ResolvedId(NamedTuple):
@@ -63,6 +67,8 @@ class Hold:
     """The hold has ended, and its pod has been deleted."""
     in_history: bool = False
     """The hold has ended, and the history has recorded it or has no use for it."""
+    clock_step_seconds: int = 0
+    """How far the node's clock has been set forward since the hold began, or back if it is negative."""
 
     @classmethod
     def from_assignment(cls, assignment: Assignment, order: int) -> "Hold":
@@ -124,6 +130,11 @@ class Hold:
     def with_assignment(self, **changes: object) -> "Hold":
         return replace(self, assignment=self.assignment.replace(**changes))
 
+    def with_clock_step(self, seconds: int) -> "Hold":
+        """Returns the hold after the clock was set. Nobody knows which of the two clocks was right about its start."""
+        marked = self.with_assignment(start_estimated=True)
+        return replace(marked, clock_step_seconds=self.clock_step_seconds + seconds)
+
     def without_files(self) -> "Hold":
         """Returns the hold for a container that has restarted. The next evaluation records the present files."""
         return replace(self, files={}, resolved=())
@@ -168,7 +179,15 @@ def begin(allocation: Allocation, pod: Pod, order: int, started_at: datetime, *,
 
 def close(hold: Hold, ended_at: datetime, ending: Ending, *, estimated: bool) -> Hold:
     """Returns the hold as an ended one, without what only a live hold needs."""
-    ended_at = max(ended_at, hold.assignment.started_at)
+    started_at = hold.assignment.started_at
+    clock_step = timedelta(seconds=hold.clock_step_seconds)
+    if clock_step:
+        estimated = True
+        if clock_step <= _MAX_CORRECTED_CLOCK_STEP:
+            ended_at -= clock_step  # The end is then by the same clock as the start, so the duration is true.
+    if ended_at < started_at - _TIMESTAMP_PRECISION:  # The clock was set back while no agent ran.
+        estimated = True
+    ended_at = max(ended_at, started_at)
     assignment = hold.assignment.replace(ended_at=ended_at, end_estimated=estimated, **ending._asdict())
     return replace(
         hold,
@@ -198,6 +217,8 @@ def end(hold: Hold, pod: Pod | None, now: datetime, *, watch_caught_up: bool) ->
     # If the kubelet refuses a pod after a reboot, the pod's statuses start again at zero restarts.
     restarts = max(hold.assignment.restarts, outcomes.restarts_of(pod, containers))
     ended_at = min(pod.finished_at or now, now)
+    if hold.clock_step_seconds and watch_caught_up:
+        ended_at = now  # The containers may have exited before the clock was set, or after.
     estimated = pod.finished_at is None and not watch_caught_up
     return close(hold.with_assignment(restarts=restarts), ended_at, ending, estimated=estimated)
 

@@ -33,6 +33,8 @@ class Ledger:
     """Every hold that ended after this time is still in `ended`."""
     lost_until: datetime | None = None
     """The latest end of a hold that was forgotten before the history had it."""
+    forgotten_until: datetime | None = None
+    """The latest end of any hold that was forgotten."""
 
     @classmethod
     def from_holds(cls, all_holds: Sequence[Hold]) -> "Ledger":
@@ -78,7 +80,7 @@ class Ledger:
             candidate = Hold.from_assignment(assignment, last_order + 1)
             key = candidate.key
             same_key = [hold for hold in holds_by_order.values() if hold.key == key]
-            existing = next((hold for hold in same_key if hold.has_same_ids(candidate.kubelet_ids)), None)
+            existing = next((hold for hold in same_key if _are_versions_of_one_hold(hold, candidate)), None)
             if existing is None:
                 if assignment.ended_at or all(hold.assignment.ended_at for hold in same_key):
                     holds_by_order[candidate.order] = candidate
@@ -89,12 +91,31 @@ class Ledger:
         return replace(self, live=adopted.live, ended=adopted.ended, last_order=last_order)
 
     def begin(self, allocation: Allocation, pod: Pod, now: datetime, *, watch_caught_up: bool) -> "Ledger":
-        """Begins a hold, unless the container has or has had one of this resource."""
-        if allocation.key in self.keys or pod.uid in self.retired:
+        """Begins a hold, unless the container has one of this resource, or had one until its pod ended."""
+        if allocation.key in self.live:
+            return self
+        if self.has_come_back(pod, allocation.key, now):
+            # The pod's own start time is that of its first run, which is on record already.
+            return self._with_new_hold(allocation, pod, now, estimated=True)
+        if allocation.key in self.ended.keys or pod.uid in self.retired:
             return self
         started_at = min(pod.started_at or now, now)
         estimated = pod.started_at is None and not watch_caught_up
         return self._with_new_hold(allocation, pod, started_at, estimated=estimated)
+
+    def has_come_back(self, pod: Pod, key: AllocationKey, now: datetime) -> bool:
+        """Tells whether a pod that had ended or was deleted is to run again, as after a restore of etcd.
+
+        Its earlier hold may be forgotten by now. But the ledger then saw other holds end after this pod's start, and
+        would have kept the pod's hold if it had been running all the time.
+        """
+        if pod.ended:
+            return False
+        if key in self.ended.keys or pod.uid in self.retired:
+            return True
+        if pod.started_at is None or self.forgotten_until is None:
+            return False
+        return pod.started_at < self.forgotten_until <= now  # A time in the future stems from a wrong clock.
 
     def follow_checkpoint(self, allocation: Allocation, pod: Pod, now: datetime, *, watch_caught_up: bool) -> "Ledger":
         """Brings the container's hold in line with an allocation from the kubelet's checkpoint.
@@ -124,6 +145,10 @@ class Ledger:
         """Replaces live holds with these versions of them."""
         changed = {hold.key: hold for hold in live_holds if self.live[hold.key] is not hold}
         return replace(self, live={**self.live, **changed}) if changed else self
+
+    def with_clock_step(self, seconds: int) -> "Ledger":
+        """Notes on each live hold that the node's clock was set forward by this much, or back if it is negative."""
+        return self.update(hold.with_clock_step(seconds) for hold in self.live.values())
 
     def _with_new_hold(self, allocation: Allocation, pod: Pod, started_at: datetime, *, estimated: bool) -> "Ledger":
         hold = holds.begin(allocation, pod, self.last_order + 1, started_at, estimated=estimated)
@@ -208,7 +233,16 @@ class Ledger:
             retired=self.retired.union(hold.assignment.pod_uid for hold in forgotten),
             complete_since=_find_latest_end(forgotten, at_least=self.complete_since),
             lost_until=_find_latest_end(never_recorded, at_least=self.lost_until),
+            forgotten_until=_find_latest_end(forgotten, at_least=self.forgotten_until),
         )
+
+
+def _are_versions_of_one_hold(hold: Hold, other: Hold) -> bool:
+    """Compares two holds of one container. A pod that has come back may have the same IDs again, at a later time."""
+    earlier, later = sorted((hold.assignment, other.assignment), key=lambda assignment: assignment.started_at)
+    if earlier.ended_at and earlier.ended_at < later.started_at:
+        return False
+    return hold.has_same_ids(other.kubelet_ids)
 
 
 def _merge_published(live_hold: Hold, published: Assignment) -> Hold:

@@ -145,6 +145,13 @@ class Restarted(NamedTuple):
     """The `order` of its hold."""
 
 
+class ClockStepped(NamedTuple):
+    """The node's wall clock was set."""
+
+    seconds: int
+    """How far it was set forward, or back if this is negative."""
+
+
 class PodDeleted(NamedTuple):
     last: Pod
     """The pod's last known state."""
@@ -167,7 +174,7 @@ class Published(NamedTuple):
     """The inventory has been written, without the recorded holds of deleted pods."""
 
 
-News = Allocated | HandedOut | Restarted | PodDeleted | Adopted | Recorded | Published
+News = Allocated | HandedOut | Restarted | ClockStepped | PodDeleted | Adopted | Recorded | Published
 
 
 @dataclass(frozen=True)

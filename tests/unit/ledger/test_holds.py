@@ -125,7 +125,9 @@ def test_only_the_checkpoint_overrules_a_hold():
 
 def test_a_stale_checkpoint_entry_does_not_revive_an_ended_hold():
     assert (
-        Ledger.from_holds([ended(hold(), 1)]).follow_checkpoint(allocation(), pod(), at(5), watch_caught_up=True).live
+        Ledger.from_holds([ended(hold(), 1)])
+        .follow_checkpoint(allocation(), pod(phase="Succeeded"), at(5), watch_caught_up=True)
+        .live
         == {}
     )
 
@@ -156,7 +158,7 @@ def test_an_ended_pod_past_the_limit_is_not_found_anew_in_its_status():
     names = [f"job-{number}" for number in range(limits.ENDED_ASSIGNMENTS + 1)]
     ledger = Ledger.from_holds([replace(ended(hold(name, n), n), in_history=True) for n, name in enumerate(names)])
     ledger = ledger.prune({name: pod(name) for name in names})
-    ledger = ledger.begin(allocation("job-0"), pod("job-0"), at(999), watch_caught_up=True)
+    ledger = ledger.begin(allocation("job-0"), pod("job-0", phase="Succeeded"), at(999), watch_caught_up=True)
     assert {key.pod_uid for key in ledger.keys} == set(names[1:])
     assert ledger.prune({}).retired == set()
 

@@ -126,6 +126,7 @@ def _build_document(snapshot: NodeSnapshot) -> Json:
         "retired": sorted(ledger.retired),
         "completeSince": ledger.complete_since,
         "lostUntil": ledger.lost_until,
+        "forgottenUntil": ledger.forgotten_until,
     }
 
 
@@ -235,6 +236,7 @@ def restore_snapshot(state: layout.State) -> NodeSnapshot:
         retired=frozenset(state.retired),
         complete_since=state.complete_since,
         lost_until=state.lost_until,
+        forgotten_until=state.forgotten_until,
     )
     observations = Observations(state.node, configuration, survey, cordons=cordons)
     return NodeSnapshot(observations, ledger, index=_restore_index(state))

@@ -188,6 +188,7 @@ class Hold(Stored):
     breach: tuple[str, str] | None = None
     pod_gone: bool = False
     in_history: bool = False
+    clock_step_seconds: int = 0
 
 
 class State(Stored):
@@ -206,3 +207,4 @@ class State(Stored):
     retired: tuple[str, ...] = ()
     complete_since: Time | None = None
     lost_until: Time | None = None
+    forgotten_until: Time | None = None

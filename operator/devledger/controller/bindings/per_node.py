@@ -10,6 +10,7 @@ not delay the other pods on the node.
 import logging
 from collections.abc import Awaitable, Callable, Collection, Container, Iterator
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
@@ -33,6 +34,9 @@ log = logging.getLogger(__name__)
 
 _Work = Callable[[], Awaitable[None]]
 
+_PodsByNode = dict[str, dict[str, datetime]]
+"""By node and pod UID, the start of the pod's latest hold. A pod that a restore of etcd brings back has a later one."""
+
 
 class _PodOnNode(NamedTuple):
     node_name: str
@@ -42,10 +46,24 @@ class _PodOnNode(NamedTuple):
         return f"pod {self.pod_uid} on node {self.node_name}"
 
 
-def _forget_unreported_pods(uids_by_node: dict[str, set[str]], node_name: str, reported_uids: Collection[str]) -> None:
-    still_reported = uids_by_node.pop(node_name, set()).intersection(reported_uids)
+def _forget_unreported_pods(pods_by_node: _PodsByNode, node_name: str, reported_uids: Collection[str]) -> None:
+    pods = pods_by_node.pop(node_name, {})
+    still_reported = {uid: started_at for uid, started_at in pods.items() if uid in reported_uids}
     if still_reported:
-        uids_by_node[node_name] = still_reported
+        pods_by_node[node_name] = still_reported
+
+
+def _find_latest_start(assignments: list[Assignment]) -> datetime:
+    return max(assignment.started_at for assignment in assignments)
+
+
+def _remember_pod(pods_by_node: _PodsByNode, node_name: str, assignments: list[Assignment]) -> None:
+    pods_by_node.setdefault(node_name, {})[assignments[0].pod_uid] = _find_latest_start(assignments)
+
+
+def _is_remembered(pods_by_node: _PodsByNode, node_name: str, assignments: list[Assignment]) -> bool:
+    started_at = pods_by_node.get(node_name, {}).get(assignments[0].pod_uid)
+    return started_at is not None and started_at == _find_latest_start(assignments)
 
 
 class NodeBindings:
@@ -67,10 +85,10 @@ class NodeBindings:
         self._caches = caches
         self._writer = writer
         self._waiting_pod_uids = waiting_pod_uids
-        self._absent_pods: dict[str, set[str]] = {}
-        """By node, the UIDs of pods that the agent reports but that are not there. They are not fetched again."""
-        self._terminated_pods: dict[str, set[str]] = {}
-        """By node, the UIDs of pods that the operator has terminated because they got a wrong device."""
+        self._absent_pods: _PodsByNode = {}
+        """The pods that the agent reports but that are not there. They are not fetched again."""
+        self._terminated_pods: _PodsByNode = {}
+        """The pods that the operator has terminated because they got a wrong device."""
 
     async def reconcile(self, node_name: str, node: NodeFacts | None) -> bool:
         """Reconciles the node's bindings, and returns whether they are settled. `node` is None without an inventory.
@@ -144,7 +162,7 @@ class NodeBindings:
         first = assignments[0]
         current = self._caches.bindings.get_for_pod(f"{first.namespace}/{first.pod}", first.pod_uid)
         is_bound_here = current is not None and current.node_name == node_name
-        if first.pod_uid in self._absent_pods.get(node_name, ()) and not is_bound_here:
+        if not is_bound_here and _is_remembered(self._absent_pods, node_name, assignments):
             return None
 
         assignments_hash = None
@@ -155,30 +173,32 @@ class NodeBindings:
                 return None
 
         desired = plan.build_binding(node_name, assignments)
-        if current and plan.choose_step(current, desired) is Step.NONE and not self._must_terminate(node_name, desired):
+        must_terminate = self._must_terminate(node_name, assignments, desired)
+        if current and plan.choose_step(current, desired) is Step.NONE and not must_terminate:
             current.assignments_hash = assignments_hash
             return None
 
         async def write_binding() -> None:
             pod_exists = await self._writer.ensure(desired)
             if not pod_exists:
-                self._absent_pods.setdefault(node_name, set()).add(first.pod_uid)
-            elif self._must_terminate(node_name, desired):
-                await self._terminate_pod(node_name, desired)
+                _remember_pod(self._absent_pods, node_name, assignments)
+            elif must_terminate:
+                await self._terminate_pod(desired)
+                _remember_pod(self._terminated_pods, node_name, assignments)
             if current:
                 # This matters only if nothing was written. A write replaces the digest with one that has no hash yet.
                 current.assignments_hash = assignments_hash
 
         return write_binding
 
-    def _must_terminate(self, node_name: str, desired: DesiredBinding) -> bool:
+    def _must_terminate(self, node_name: str, assignments: list[Assignment], desired: DesiredBinding) -> bool:
         status = desired.status
         has_wrong_device = status.phase == Phase.DEGRADED and status.reason == DegradedReason.WRONG_DEVICE
         if not has_wrong_device or not self._settings.pins:
             return False
-        return desired.spec.pod_uid not in self._terminated_pods.get(node_name, ())
+        return not _is_remembered(self._terminated_pods, node_name, assignments)
 
-    async def _terminate_pod(self, node_name: str, desired: DesiredBinding) -> None:
+    async def _terminate_pod(self, desired: DesiredBinding) -> None:
         """Makes a pinned pod that got a wrong device fail, by giving it a deadline that has passed.
 
         The kubelet would otherwise retry with the same devices for ever. A failed pod frees them, and its controller
@@ -189,4 +209,3 @@ class NodeBindings:
         with suppress(NotFoundError, ConflictError, InvalidError):
             await self._client.patch(PODS, desired.spec.pod_name, patch, desired.namespace)
             log.info("terminated the pod %s: %s", desired.key, desired.status.message)
-        self._terminated_pods.setdefault(node_name, set()).add(desired.spec.pod_uid)
