@@ -22,6 +22,7 @@ from devledger.devices.globs import is_below, normalise_path
 _NOT_FOUND_ERRORS = (FileNotFoundError, NotADirectoryError)
 """The errors that prove that nothing is at a path. After any other error, the file may well exist."""
 
+_MEMORY_DEVICES_MAJOR = 1
 _MAX_LINKS = 40
 _MAX_TEXT_BYTES = 4096
 _MAX_DOCUMENT_BYTES = 4 * 2**20
@@ -83,12 +84,19 @@ class ResolvedFile(NamedTuple):
         return None
 
     @property
+    def is_memory_device(self) -> bool:
+        """Whether it is a node of /dev/null, /dev/zero or the like. Such nodes are the usual way to simulate cards."""
+        return stat.S_ISCHR(self.status.mode) and os.major(self.status.device) == _MEMORY_DEVICES_MAJOR
+
+    @property
     def identity(self) -> str:
         """A text that is equal for all paths to one file, and for all nodes of one device.
 
-        For a device node it is also the device's name below /sys/dev.
+        For a device node it is also the device's name below /sys/dev. A memory device is not hardware, so each of its
+        nodes counts as a file of its own.
         """
-        if number := self.device_number:
+        number = self.device_number
+        if number and not self.is_memory_device:
             kind = "block" if stat.S_ISBLK(self.status.mode) else "char"
             return f"{kind}/{number}"
         return f"inode/{self.status.inode}"

@@ -323,3 +323,22 @@ def test_device_node_has_its_number_and_its_pci_device_s_numa_node(machine):
     (found,) = machine.serve("paths: [{path: /dev/accel*}]").devices
     assert (found.row.pci_bus_id, found.row.numa_node) == ("0000:3b:00.0", 1)
     assert found.attachments[0].number == machine.host.read_device_number("/dev/accel0") == "261:0"
+
+
+@pytest.mark.parametrize("made_by", ["mknod", "ln"])
+def test_mock_cards_that_lead_to_the_null_device_are_separate_devices(machine, made_by):
+    cards = [f"/dev/fakegpu{number}" for number in range(3)]
+    try:
+        for path in cards if made_by == "mknod" else ["/dev/null"]:
+            os.mknod(machine.at(path), stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    except PermissionError:
+        pytest.skip("making a device node needs root")
+    if made_by == "ln":
+        for path in cards:
+            machine.link(path, "null")
+    seen = machine.serve("paths: [{path: /dev/fakegpu*}]")
+    assert (ids(seen), seen.problems) == (["fakegpu0", "fakegpu1", "fakegpu2"], ())
+    assert len({device.row.hardware_id for device in seen.devices}) == 3
+
+    second_name = machine.serve("paths: [{path: /dev/fakegpu*}]", "{paths: [{path: /dev/fakegpu0}], id: again}")
+    assert [problem.reason for problem in second_name.problems] == ["InvalidSpec"]

@@ -16,6 +16,8 @@ from devledger.sources.source import Match, ScanContext
 from devledger.sources.usb import bus as usb_bus
 from devledger.sources.usb.identity import identify_usb_device
 
+_STANDARD_MEMORY_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class MatchedFile:
@@ -26,6 +28,13 @@ class MatchedFile:
     """The host path that matched, which may be a link."""
     resolved: ResolvedFile
 
+    @property
+    def identity(self) -> str:
+        """The file's identity, except that each link to /dev/null or the like simulates a card of its own."""
+        if self.resolved.is_memory_device and self.resolved.path in _STANDARD_MEMORY_DEVICES:
+            return f"simulated:{self.path}"
+        return self.resolved.identity
+
     def to_attachment(self) -> Attachment:
         spec = self.spec
         return make_attachment(self.path, self.resolved, spec.mount_path, spec.type, spec.permissions, spec.read_only)
@@ -34,7 +43,7 @@ class MatchedFile:
 def find_sysfs_directory(host: Host, node: ResolvedFile) -> str | None:
     """Finds a node's directory in sysfs by its device number, or else by its name."""
     candidates = []
-    if node.device_number:
+    if node.device_number and not node.is_memory_device:
         candidates.append(f"/sys/dev/{node.identity}")
     name = node.path.removeprefix("/dev/")
     for prefix, sysfs_class in usb_bus.SYSFS_CLASS_BY_PREFIX.items():
@@ -71,11 +80,11 @@ def describe_files(scan: ScanContext, files: tuple[MatchedFile, ...], main_posit
         hashed="".join(file.path for file in files),
     )
 
-    exclusive_parts = [main_file.resolved.identity]
+    exclusive_parts = [main_file.identity]
     for file in other_files:
         # Several devices may share a mount, or a file with a `limit` above 1.
         if file.spec.limit == 1 and file.spec.type == "Device":
-            exclusive_parts.append(file.resolved.identity)
+            exclusive_parts.append(file.identity)
     return Match(
         device,
         label=main_file.path,
