@@ -15,6 +15,7 @@ from pathlib import Path
 
 WORKS = 1
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LOST, VERSION_MISMATCH = "!3", "!4", "!9", "!15", "!18"
+UNKNOWN_ERROR = "!999"
 HANG, CRASH = "!hang", "!crash"
 
 LIBRARY = "libnvidia-ml.so.1"

@@ -9,7 +9,18 @@ from devledger.devices.fingerprint import find_differences
 from devledger.sources.control import resolve_control_attachments
 from tests.support import nvml as stand_in
 from tests.support.machine import RESOURCE, given
-from tests.support.nvml import CRASH, HANG, LOST, MODEL, NO_PERMISSION, NOT_SUPPORTED, Nvml, healthy_gpu, uuid
+from tests.support.nvml import (
+    CRASH,
+    HANG,
+    LOST,
+    MODEL,
+    NO_PERMISSION,
+    NOT_SUPPORTED,
+    UNKNOWN_ERROR,
+    Nvml,
+    healthy_gpu,
+    uuid,
+)
 
 
 def unhealthy(rows):
@@ -69,6 +80,12 @@ def test_library_is_found_through_the_loader_s_path(probe, tmp_path, built_nvml,
         ({"handle": CRASH}, "ProbeFailed"),
         ({"serial": CRASH}, "ProbeFailed"),
         ({"name": HANG}, "ProbeFailed"),
+        ({"memory": UNKNOWN_ERROR}, "ProbeFailed"),
+        ({"remap_pending": UNKNOWN_ERROR}, "ProbeFailed"),
+        ({"recovery_action": UNKNOWN_ERROR}, "ProbeFailed"),
+        ({"uncorrected_errors": UNKNOWN_ERROR}, "ProbeFailed"),
+        ({"mig_mode": UNKNOWN_ERROR}, "ProbeFailed"),
+        ({"recovery_action": LOST}, "GpuLost"),
         ({"recovery_action": 1}, "ResetRequired"),
         ({"remap_failed": 1}, "RowRemapFailed"),
     ],
@@ -128,6 +145,29 @@ def test_library_is_asked_for_only_while_it_is_absent(machine, probe, built_nvml
     Nvml(machine.root, 1, built=built_nvml)
     probe()
     assert machine.apply({}).needed == ()
+
+
+def test_gpu_that_tells_only_its_uuid_from_the_start_is_unhealthy(nvml, probe):
+    live_queries = healthy_gpu(1).keys() - {"handle", "uuid"}
+    nvml.change(1, **dict.fromkeys(live_queries, UNKNOWN_ERROR))
+    rows = probe()
+    assert (unhealthy(rows), "error 999" in rows[uuid(1)].message) == ({uuid(1): "ProbeFailed"}, True)
+
+
+def test_desktop_gpu_without_health_queries_is_healthy_and_so_is_one_that_fails_to_tell_its_power_limit(nvml, probe):
+    nvml.change(
+        0, **dict.fromkeys(("mig_mode", "remap_pending", "recovery_action", "uncorrected_errors"), NOT_SUPPORTED)
+    )
+    nvml.change(1, power_limit=UNKNOWN_ERROR)
+    assert unhealthy(probe()) == {}
+
+
+def test_mig_device_that_fails_to_tell_its_uuid_stays_listed_as_unhealthy(nvml, probe):
+    first, second = nvml.partition(1, [7, 9])
+    probe()
+    nvml.gpus[1]["mig"][0]["uuid"] = UNKNOWN_ERROR
+    nvml.save()
+    assert unhealthy(probe()) == dict.fromkeys((uuid(1), first, second), "ProbeFailed")
 
 
 def test_gpu_that_was_never_seen_working_is_reported(machine, nvml, probe):

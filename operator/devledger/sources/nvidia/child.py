@@ -44,6 +44,16 @@ _P2P_OVER_NVLINK = 2  # NVML_P2P_CAPS_INDEX_NVLINK
 _MAX_NVLINKS = 36
 _UNCORRECTED_SINCE_RESET = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
 _GPU_LOST_ERRORS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+# These errors say that a GPU, its mode or its driver has no answer to a query. A sound GPU gives them too.
+_NOT_APPLICABLE_ERRORS = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+    26,  # NVML_ERROR_DEPRECATED, which older releases of pynvml lack
+)
 
 
 def _send(**fields: object) -> None:
@@ -53,14 +63,20 @@ def _send(**fields: object) -> None:
 
 
 class _NvmlCaller:
-    """Calls NVML functions, any of which may fail. A failure costs only that one answer."""
+    """Calls NVML functions, any of which may fail, and notes the failures that tell something about the GPU."""
 
     def __init__(self) -> None:
         self.lost: str | None = None
         """NVML's error message, once a call has shown that the GPU is lost."""
+        self.failed_check: str | None = None
+        """NVML's error message for the first essential query that has failed."""
 
-    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """Returns the function's result, or None if it fails."""
+    def call(self, function: Callable[..., Any], *arguments: object, essential: bool = False) -> Any:
+        """Returns the function's result, or None if it fails.
+
+        An `essential` query tells the GPU's health, or what a container must be given. If one fails, the GPU is not
+        known to be usable. Any other failure costs only that one answer.
+        """
         try:
             return function(*arguments)
         except UnicodeDecodeError as error:
@@ -68,17 +84,19 @@ class _NvmlCaller:
         except pynvml.NVMLError as error:
             if error.value in _GPU_LOST_ERRORS:
                 self.lost = str(error)
+            elif essential and error.value not in _NOT_APPLICABLE_ERRORS and not self.failed_check:
+                self.failed_check = f"{error} (error {error.value})"
             return None
 
 
 def _read_mig_devices(nvml: _NvmlCaller, gpu: object) -> list[dict[str, object]]:
     devices = []
-    max_count = nvml.call(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0
+    max_count = nvml.call(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu, essential=True) or 0
     for index in range(max_count):
-        handle = nvml.call(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index)
+        handle = nvml.call(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index, essential=True)
         if handle is None:
             continue
-        uuid = nvml.call(pynvml.nvmlDeviceGetUUID, handle)
+        uuid = nvml.call(pynvml.nvmlDeviceGetUUID, handle, essential=True)
         if not uuid:
             continue
         devices.append(
@@ -126,23 +144,27 @@ def _read_bus_id(nvml: _NvmlCaller, gpu: object) -> object:
     return bus_id.decode(errors="replace") if isinstance(bus_id, bytes) else bus_id
 
 
-def _read_recovery_action(nvml: _NvmlCaller, gpu: object) -> object:
-    fields = nvml.call(pynvml.nvmlDeviceGetFieldValues, gpu, [_RECOVERY_ACTION_FIELD])
-    if not fields:
-        return None
-    (field,) = fields
-    return field.value.uiVal if field.nvmlReturn == pynvml.NVML_SUCCESS else None
+def _read_recovery_action(gpu: object) -> object:
+    """Raises `NVMLError` like any other query, although NVML reports a field's error inside the field."""
+    (field,) = pynvml.nvmlDeviceGetFieldValues(gpu, [_RECOVERY_ACTION_FIELD])
+    if field.nvmlReturn != pynvml.NVML_SUCCESS:
+        raise pynvml.NVMLError(field.nvmlReturn)
+    return field.value.uiVal
 
 
 def _read_properties(nvml: _NvmlCaller, gpu: object) -> dict[str, object]:
-    mig_mode, pending_mig_mode = nvml.call(pynvml.nvmlDeviceGetMigMode, gpu) or (None, None)
-    _, _, remap_pending, remap_failed = nvml.call(pynvml.nvmlDeviceGetRemappedRows, gpu) or (0, 0, 0, 0)
-    recovery_action = _read_recovery_action(nvml, gpu)
+    mig_mode, pending_mig_mode = nvml.call(pynvml.nvmlDeviceGetMigMode, gpu, essential=True) or (None, None)
+    remapped_rows = nvml.call(pynvml.nvmlDeviceGetRemappedRows, gpu, essential=True)
+    _, _, remap_pending, remap_failed = remapped_rows or (0, 0, 0, 0)
+    recovery_action = nvml.call(_read_recovery_action, gpu, essential=True)
+    uncorrected_errors = nvml.call(pynvml.nvmlDeviceGetTotalEccErrors, gpu, *_UNCORRECTED_SINCE_RESET, essential=True)
+    # A desktop GPU supports none of the queries above, so this one is its only sign of life.
+    memory = nvml.call(pynvml.nvmlDeviceGetMemoryInfo, gpu, essential=True)
     return {
         "name": nvml.call(pynvml.nvmlDeviceGetName, gpu),
         "serial": nvml.call(pynvml.nvmlDeviceGetSerial, gpu),
-        "minor": nvml.call(pynvml.nvmlDeviceGetMinorNumber, gpu),
-        "memory": getattr(nvml.call(pynvml.nvmlDeviceGetMemoryInfo, gpu), "total", None),
+        "minor": nvml.call(pynvml.nvmlDeviceGetMinorNumber, gpu, essential=True),
+        "memory": getattr(memory, "total", None),
         "bar1": getattr(nvml.call(pynvml.nvmlDeviceGetBAR1MemoryInfo, gpu), "bar1Total", None),
         "power_limit": nvml.call(pynvml.nvmlDeviceGetPowerManagementLimit, gpu),
         "link_generation": nvml.call(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, gpu),
@@ -157,7 +179,7 @@ def _read_properties(nvml: _NvmlCaller, gpu: object) -> dict[str, object]:
         "remap_pending": bool(remap_pending),
         "remap_failed": bool(remap_failed),
         "recovery_action": recovery_action,
-        "uncorrected_errors": nvml.call(pynvml.nvmlDeviceGetTotalEccErrors, gpu, *_UNCORRECTED_SINCE_RESET),
+        "uncorrected_errors": uncorrected_errors,
     }
 
 
@@ -180,7 +202,7 @@ def _report_gpu(index: int, earlier_gpus: dict[int, object] | None) -> None:
     if earlier_gpus is not None and not nvml.lost:
         properties |= _read_links(gpu, earlier_gpus)
         earlier_gpus[index] = gpu
-    _send(**properties, lost=nvml.lost, done=True)
+    _send(**properties, lost=nvml.lost, failed_check=nvml.failed_check, done=True)
 
 
 def _get_handle_address(handle: Any) -> int | None:

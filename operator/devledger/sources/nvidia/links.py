@@ -23,7 +23,7 @@ def assign_places(
 
     The previous places are kept without answers, and also while a GPU is silent, since some pairs are unknown then.
     """
-    gpus = {gpu.uuid: gpu for gpu in answers or () if gpu.uuid and not gpu.is_unreachable}
+    gpus = {gpu.uuid: gpu for gpu in answers or () if gpu.uuid and not gpu.is_incomplete}
     components_by_level = [_find_components(gpus, pairs) for pairs in _list_pairs_by_level(gpus)]
     places = {}
     for uuid in gpus:

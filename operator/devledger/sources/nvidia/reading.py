@@ -141,8 +141,8 @@ def _build_devices(
     for gpu in gpus:
         fault = gpu.fault or _NO_UUID
         if gpu.uuid:
-            # The answers of an unreachable GPU are incomplete, so its previous description is better.
-            recalled = _recall_as_unhealthy(previous_devices, gpu.uuid, fault) if gpu.is_unreachable else []
+            # The previous description of a GPU is better than incomplete answers.
+            recalled = _recall_as_unhealthy(previous_devices, gpu.uuid, fault) if gpu.is_incomplete else []
             devices += recalled or describe_gpu(host, gpu.uuid, gpu, driver_version)
         elif previous_row := _find_row_in_same_position(gpu, missing_rows):
             missing_rows.remove(previous_row)

@@ -69,12 +69,15 @@ class GpuAnswers(Model):
     """The PCIe distance to each earlier GPU, by its index, as an nvmlGpuTopologyLevel_t."""
     lost: str | None = None
     """NVML's error message, if it cannot reach the GPU."""
+    failed_check: str | None = None
+    """NVML's error message, if a query about the GPU's health or its device nodes has failed."""
     probe_error: str | None = None
     """How the child process hung or died while it asked about this GPU. The parent fills this in."""
 
     @property
-    def is_unreachable(self) -> bool:
-        return bool(self.lost or self.probe_error)
+    def is_incomplete(self) -> bool:
+        """Whether answers are missing because of a fault."""
+        return bool(self.lost or self.failed_check or self.probe_error)
 
     @property
     def fault(self) -> Diagnosis | None:
@@ -87,6 +90,8 @@ class GpuAnswers(Model):
             return Diagnosis("RowRemapFailed", "a faulty memory row could not be remapped; have the GPU replaced")
         if remedy := _URGENT_RECOVERY_ACTIONS.get(self.recovery_action):
             return Diagnosis("ResetRequired", f"the driver cannot use this GPU any more; {remedy}")
+        if self.failed_check:
+            return Diagnosis("ProbeFailed", f"NVML cannot check this GPU: {self.failed_check}; reset the GPU")
         return None
 
     @property
