@@ -14,6 +14,7 @@ NPU = {"vendor": "8086", "device": "7d1d", "kind": "120000", "driver": "intel_vp
 CONSOLE = {"vendor": "1a03", "device": "2000", "kind": "030000", "driver": "ast"}
 T4 = {"vendor": "10de", "device": "1eb8", "kind": "030200", "driver": "nvidia"}
 AUDIO = {"vendor": "10de", "device": "10f8", "kind": "040300", "driver": "snd_hda_intel"}
+NVSWITCH = {"vendor": "10de", "device": "22a3", "kind": "068000", "driver": "nvidia-nvswitch"}
 BRIDGE = {"vendor": "8086", "device": "2030", "kind": "060400", "driver": "pcieport"}
 I350 = {"vendor": "8086", "device": "1521", "kind": "020000", "driver": "igb"}
 I350_VF = {"vendor": "8086", "device": "1520", "kind": "020000", "driver": "igbvf"}

@@ -21,6 +21,7 @@ from tests.support.nvml import (
     healthy_gpu,
     uuid,
 )
+from tests.support.pci import AUDIO, NVSWITCH, T4, VFIO
 
 
 def unhealthy(rows):
@@ -174,6 +175,35 @@ def test_gpu_that_was_never_seen_working_is_reported(machine, nvml, probe):
     nvml.change(7, handle=LOST)
     assert len(probe()) == 7
     assert [each.reason for each in machine.gpus.problems] == ["GpuLost"]
+
+
+@pytest.mark.parametrize("driver", ["nvidia", None])
+def test_gpu_on_the_bus_that_nvml_lacks_from_the_start_is_named(machine, bus, probe, built_nvml, driver):
+    nvml = Nvml(machine.root, 3, built=built_nvml)
+    for number in range(3):
+        bus.add(f"0000:{0x3B + number:02x}:00.0", T4)
+    bus.add("0000:3e:00.0", T4 | {"driver": driver})
+    bus.add("0000:3b:00.1", AUDIO | {"driver": None})
+    bus.add("0000:3b:00.4", T4, parent="0000:3b:00.0")
+    bus.add("0000:5e:00.0", T4 | VFIO)
+    bus.add("0000:07:00.0", NVSWITCH | {"driver": None})
+    assert len(probe()) == 3
+    problems = machine.apply({}).problems
+    assert [(problem.reason, "0000:3e:00.0" in problem.message) for problem in problems] == [("GpuNotListed", True)]
+
+    nvml.gpus.append(healthy_gpu(3))
+    nvml.save()
+    assert (len(probe()), machine.gpus.problems) == (4, ())
+    # Once it is known, its row tells that it is lost.
+    nvml.gpus.pop()
+    nvml.save()
+    assert (unhealthy(probe()), machine.gpus.problems) == ({uuid(3): "GpuLost"}, ())
+
+
+def test_gpu_that_does_not_tell_its_address_is_not_taken_for_an_unlisted_one(machine, bus, probe, built_nvml):
+    Nvml(machine.root, 1, built=built_nvml).change(0, bus_id=NOT_SUPPORTED)
+    bus.add("0000:3b:00.0", T4)
+    assert (list(probe()), machine.gpus.problems) == ([uuid(0)], ())
 
 
 def test_unlisted_gpu_is_lost_until_it_leaves_the_pci_bus(machine, nvml, probe):

@@ -4,6 +4,7 @@
     reading     Takes a reading. It uses `probe` to run `child`, the only process that loads NVML.
     driver      Finds NVML's library on the host.
     rows        Turns NVML's answers into devices, and `links` works out which GPUs are near each other.
+    unlisted    Finds the GPUs that are on the PCI bus although NVML does not list them.
     xids        Watches for Xid errors, and `faults` decides how long one keeps a GPU unhealthy.
     injection   Decides how a container gets a GPU, which `cdi` helps with.
 

@@ -7,6 +7,7 @@ A GPU that stops answering must stay in the inventory under its UUID, since a po
 the previous one, and forgets a GPU only when it has left the PCI bus or another GPU has taken its address.
 """
 
+import asyncio
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple, cast
@@ -17,7 +18,7 @@ from devledger.devices.device import HostDevice
 from devledger.devices.survey import Reading
 from devledger.sources import numa
 from devledger.sources.host import Host, describe_os_error
-from devledger.sources.nvidia import faults, links
+from devledger.sources.nvidia import faults, links, unlisted
 from devledger.sources.nvidia.driver import LIBRARY_NAME, find_library
 from devledger.sources.nvidia.probe import Probe, ProbeError, start_probe
 from devledger.sources.nvidia.rows import Diagnosis, GpuAnswers, describe_gpu
@@ -66,6 +67,7 @@ async def read_gpus(host: Host, last: Reading | None, at: datetime, timeout: flo
         source_status = Source(name="nvml", state=SourceState.READY)
         devices, problems = _build_devices(host, driver_version, gpus, previous_devices)
         problems += _list_warnings(devices, gpus)
+        problems += await asyncio.to_thread(unlisted.report_unlisted_gpus, host, devices)
         devices = links.assign_places(devices, gpus if with_links else None, previous_devices)
 
     on_bus = []
