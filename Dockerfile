@@ -23,6 +23,8 @@ LABEL org.opencontainers.image.title="devledger" \
       org.opencontainers.image.licenses="Apache-2.0"
 # Python's images ship the standard library without bytecode, and a read-only container cannot cache it.
 RUN python3 -m compileall -q -j 0 -x /site-packages/ "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
+# Under WSL2, NVML loads the real driver from this absolute path. On other hosts the link leads nowhere.
+RUN ln -s /host/usr/lib/wsl /usr/lib/wsl
 COPY --from=build /opt/devledger /opt/devledger
 ENV PATH=/opt/devledger/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
 USER 65532:65532

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from tests.support.nvml import Nvml, uuid
+from tests.support.nvml import DRIVER_NOT_LOADED, NOT_SUPPORTED, Nvml, uuid
 
 GPU = "nvidia.com/gpu"
 IDS = "DEVLEDGER_NVIDIA_COM_GPU_IDS"
@@ -119,6 +119,32 @@ async def test_on_gke_the_driver_is_mounted_once(lab, built_nvml, serve):
     await serve()
     assert lab.allocator.prepare(GPU, [uuid(0), uuid(1)]).mounts == [(GKE, "/usr/local/nvidia", True)]
     assert {row.given_by for row in lab.rows().values()} == {"DriverMount"}
+
+
+async def test_on_wsl2_gpus_are_served_through_their_one_node(lab, built_nvml, serve):
+    nvml = Nvml(lab.machine.root, 2, directory="/usr/lib/wsl/lib", built=built_nvml)
+    for index in range(2):
+        nvml.change(index, minor=NOT_SUPPORTED)
+    of_distribution = Nvml(lab.machine.root, 0, directory="/usr/lib64", built=built_nvml)
+    of_distribution.change_driver(init=DRIVER_NOT_LOADED)
+    lab.machine.touch("/dev/dxg")
+    await serve(givenBy="Variable")
+    assert granted(lab, uuid(1)) == ([], uuid(1), ["/dev/dxg"])
+
+    await serve()
+    assert (lab.offered(GPU), lab.status().problems) == ([uuid(0), uuid(1)], [])
+
+    grant = lab.allocator.prepare(GPU, [uuid(1)])
+    assert grant.devices == [("/dev/dxg", "/dev/dxg", "rw")]
+    assert grant.mounts == [
+        ("/usr/lib/wsl", "/usr/lib/wsl", True),
+        ("/usr/lib/wsl/lib", "/usr/local/nvidia/lib64", True),
+    ]
+    assert grant.variables == {IDS: uuid(1), "CUDA_VISIBLE_DEVICES": uuid(1)}
+    for name, device in {"a": uuid(0), "b": uuid(1)}.items():
+        lab.admit(name, GPU, [device])
+        await lab.allocator.check(GPU, [device])
+        assert lab.shown(name) == (device, "Bound", None)
 
 
 async def test_mig_device_has_its_gpu_s_node_and_its_two_capabilities(lab, nvml, serve):

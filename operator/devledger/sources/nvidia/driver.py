@@ -9,7 +9,11 @@ from devledger.sources.host import Host
 LIBRARY_NAME = "libnvidia-ml.so.1"
 GPU_OPERATOR_ROOT = "/run/nvidia/driver"
 GKE_ROOT = "/home/kubernetes/bin/nvidia"
-_DEFAULT_DRIVER_ROOTS = (GPU_OPERATOR_ROOT, GKE_ROOT, "/", "/usr/local", "/usr/local/glibc")
+WSL_ROOT = "/usr/lib/wsl"
+WSL_NODE = "/dev/dxg"
+"""Under WSL2 the driver runs in Windows, and this one node leads to all GPUs."""
+# WSL2's library comes before a distribution's, which cannot work there but is often installed along with CUDA.
+_DEFAULT_DRIVER_ROOTS = (GPU_OPERATOR_ROOT, GKE_ROOT, WSL_ROOT, "/", "/usr/local", "/usr/local/glibc")
 
 
 def find_library(host: Host) -> str | None:

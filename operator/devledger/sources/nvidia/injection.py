@@ -4,7 +4,7 @@ Device nodes are not enough, since the container also needs the driver's librari
 supply them. Unless a group sets `givenBy`, the first of these methods that applies is used:
 
 1. `CDI`: a spec of NVIDIA's toolkit names the device, and the container gets only that name.
-2. `DRIVER_MOUNT`: on GKE, the driver's directory is mounted into the container.
+2. `DRIVER_MOUNT`: on GKE and WSL2, the driver's directory is mounted into the container.
 3. `RUNTIME_CDI`: under GPU Operator, NVIDIA's runtime generates a CDI spec when the container starts.
 4. `VARIABLE`: NVIDIA's runtime acts on the UUID in NVIDIA_VISIBLE_DEVICES.
 """
@@ -12,18 +12,23 @@ supply them. Unless a group sets `givenBy`, the first of these methods that appl
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from devledger.api.status import GivenBy
+from devledger.api.status import Device, GivenBy
 from devledger.devices.device import Attachment, HostDevice
 from devledger.sources.host import ResolvedFile
 from devledger.sources.nvidia import cdi
-from devledger.sources.nvidia.driver import GKE_ROOT, GPU_OPERATOR_ROOT
+from devledger.sources.nvidia.driver import GKE_ROOT, GPU_OPERATOR_ROOT, WSL_ROOT
 from devledger.sources.nvidia.reading import VISIBLE_DEVICES_VARIABLES
-from devledger.sources.nvidia.rows import is_mig_enabled
+from devledger.sources.nvidia.rows import is_mig_enabled, is_on_wsl
 from devledger.sources.rows import add_group_and_mode, make_attachment, mark_node_missing
 from devledger.sources.source import Group, ScanContext
 
 _MIG_MINORS_FILE = "/proc/driver/nvidia-caps/mig-minors"
 _GKE_DRIVER_MOUNT = Attachment(GKE_ROOT, "/usr/local/nvidia", type="Mount", read_only=True)
+_WSL_DRIVER_MOUNTS = (
+    # The libraries in `lib` are stubs, which load the real ones from /usr/lib/wsl/drivers.
+    Attachment(WSL_ROOT, WSL_ROOT, type="Mount", read_only=True),
+    Attachment(f"{WSL_ROOT}/lib", "/usr/local/nvidia/lib64", type="Mount", read_only=True),
+)
 _REQUIRED_CONTROL_NODE = "/dev/nvidiactl"
 # The driver creates these when they are first used, which after a boot may be by this very container.
 _OPTIONAL_CONTROL_NODES = ("/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
@@ -56,7 +61,7 @@ def prepare_for_serving(scan: ScanContext, group: Group, device: HostDevice, gpu
     paths = gpu.row.paths + _list_mig_capability_nodes(scan, gpu, device)
     # A MIG device needs its capability nodes beside the node of its GPU.
     all_paths_known = device is gpu or len(paths) > 1
-    method, cdi_name = _choose_method(scan, group, device.row.id, paths if all_paths_known else [])
+    method, cdi_name = _choose_method(scan, group, device.row, paths if all_paths_known else [])
     nodes = {}
     for path in paths:
         node = find_driver_node(scan, path)
@@ -86,11 +91,13 @@ def prepare_for_serving(scan: ScanContext, group: Group, device: HostDevice, gpu
 
 def _add_runtime_settings(device: HostDevice, method: GivenBy, driver_root: str) -> HostDevice:
     """Adds the control nodes, variables and mounts that a device without a CDI name needs."""
-    control = []
-    for path in (_REQUIRED_CONTROL_NODE, *_OPTIONAL_CONTROL_NODES):
-        optional = path in _OPTIONAL_CONTROL_NODES
-        control.append(Attachment(path, path, permissions="rw", optional=optional, root=driver_root))
-    device = device.replace(control=tuple(control))
+    if not is_on_wsl(device.row):
+        device = device.replace(control=_list_control_nodes(driver_root))
+    elif method is GivenBy.DRIVER_MOUNT:
+        # No file tells the GPUs apart, so only CUDA can keep a container to its own. NVIDIA_VISIBLE_DEVICES stays
+        # unset, since NVIDIA's runtime has nothing to add, and some of its releases accept only `all` under WSL2.
+        attachments = (*device.attachments, *_WSL_DRIVER_MOUNTS)
+        return device.replace(attachments=attachments, variables=("CUDA_VISIBLE_DEVICES",))
 
     if method is GivenBy.RUNTIME_CDI:
         value = f"runtime.nvidia.com/gpu={device.row.id}"
@@ -100,15 +107,23 @@ def _add_runtime_settings(device: HostDevice, method: GivenBy, driver_root: str)
     return device.replace(variables=VISIBLE_DEVICES_VARIABLES)
 
 
-def _choose_method(scan: ScanContext, group: Group, uuid: str, node_paths: list[str]) -> tuple[GivenBy, str | None]:
+def _list_control_nodes(driver_root: str) -> tuple[Attachment, ...]:
+    control = []
+    for path in (_REQUIRED_CONTROL_NODE, *_OPTIONAL_CONTROL_NODES):
+        optional = path in _OPTIONAL_CONTROL_NODES
+        control.append(Attachment(path, path, permissions="rw", optional=optional, root=driver_root))
+    return tuple(control)
+
+
+def _choose_method(scan: ScanContext, group: Group, row: Device, node_paths: list[str]) -> tuple[GivenBy, str | None]:
     """Returns the method for one device, and its CDI name if it is to be given by one."""
     assert group.spec.nvml
     if group.spec.nvml.given_by:
         return GivenBy(group.spec.nvml.given_by), None
     cdi_names = scan.remember(cdi.read_names)
-    if cdi_name := cdi_names.find(uuid, node_paths):
+    if cdi_name := cdi_names.find(row.id, node_paths):
         return GivenBy.CDI, cdi_name
-    if scan.host.find_or_none(GKE_ROOT):
+    if is_on_wsl(row) or scan.host.find_or_none(GKE_ROOT):
         return GivenBy.DRIVER_MOUNT, None
     if cdi_names.has_gpu_operator_spec:
         # In CDI mode, NVIDIA's runtime would look for a bare UUID in GPU Operator's spec, which has only `all`.

@@ -9,6 +9,7 @@ import sys
 from collections.abc import AsyncIterator
 
 from devledger.api.model import Json
+from devledger.sources.nvidia.driver import WSL_ROOT
 
 _EXIT_SECONDS = 2
 # The garbage collector is off during the imports, where it would only slow down the start.
@@ -45,6 +46,15 @@ class Probe:
         raise ProbeError(f"ended its probe with status {exit_code}")
 
 
+def _build_environment(library: str) -> dict[str, str]:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    directory = os.path.dirname(library)
+    if directory.endswith(f"{WSL_ROOT}/lib"):
+        # WSL2's library loads libdxcore.so from beside itself, where a container's loader would not look.
+        environment["LD_LIBRARY_PATH"] = directory
+    return environment
+
+
 @contextlib.asynccontextmanager
 async def start_probe(library: str, task: str) -> AsyncIterator[Probe]:
     """Starts the child on a library. The docstring of `child` lists the tasks."""
@@ -53,7 +63,7 @@ async def start_probe(library: str, task: str) -> AsyncIterator[Probe]:
     command = (sys.executable, "-P", "-S", "-c", _CHILD_PROGRAM, library, task)
     process = await asyncio.create_subprocess_exec(
         *command,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=_build_environment(library),
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.DEVNULL,

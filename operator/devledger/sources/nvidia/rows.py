@@ -11,6 +11,7 @@ from devledger.devices.device import HostDevice
 from devledger.devices.identity import gpu_hardware
 from devledger.sources import numa
 from devledger.sources.host import Host
+from devledger.sources.nvidia.driver import WSL_NODE
 
 _LANE_MBPS_BY_PCIE_GENERATION = {1: 250, 2: 500, 3: 985, 4: 1969, 5: 3938, 6: 7563}
 # These numbers are values of nvmlDeviceGpuRecoveryAction_t.
@@ -120,6 +121,10 @@ def is_mig_enabled(row: Device) -> bool:
     return row.attributes.get("migMode") == "Enabled"
 
 
+def is_on_wsl(row: Device) -> bool:
+    return WSL_NODE in row.paths
+
+
 def describe_gpu(host: Host, uuid: str, gpu: GpuAnswers, driver: str | None) -> list[HostDevice]:
     """Returns the GPU, followed by its MIG devices, which share its health. `driver` is the driver's version."""
     address = numa.parse_pci_address(gpu.bus_id)
@@ -136,6 +141,9 @@ def describe_gpu(host: Host, uuid: str, gpu: GpuAnswers, driver: str | None) -> 
         numa_node=numa_node.number,
     )
     node_path = None if gpu.minor is None else f"/dev/nvidia{gpu.minor}"
+    paths = [node_path] if node_path else []
+    if not paths and host.exists(WSL_NODE):
+        paths = [WSL_NODE]
     gpu_row = common_row.replace(
         type="gpu",
         model=gpu.name or None,
@@ -143,7 +151,7 @@ def describe_gpu(host: Host, uuid: str, gpu: GpuAnswers, driver: str | None) -> 
         serial=gpu.serial if gpu.serial.strip("0") else None,
         index=gpu.index,
         minor=gpu.minor,
-        paths=[node_path] if node_path else [],
+        paths=paths,
         attributes=_build_gpu_attributes(gpu, driver),
     )
     devices = [HostDevice(row=gpu_row, hardware=gpu_hardware(uuid), hashed=node_path)]

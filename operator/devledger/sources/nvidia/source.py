@@ -12,7 +12,7 @@ from devledger.devices.survey import ConditionalProblem, Reading
 from devledger.sources.host import Host
 from devledger.sources.nvidia import faults, injection
 from devledger.sources.nvidia.reading import ANSWER_SECONDS, read_gpus
-from devledger.sources.nvidia.rows import get_mig_profile, is_mig_enabled
+from devledger.sources.nvidia.rows import get_mig_profile, is_mig_enabled, is_on_wsl
 from devledger.sources.nvidia.xids import WatchStatus, watch_xids
 from devledger.sources.pci import bus as pci_bus
 from devledger.sources.selection import select_by_globs
@@ -41,7 +41,7 @@ class Nvidia(Source):
         return self._update_xid_watch_problem(reading)
 
     def is_affected_by_file(self, name: str) -> bool:
-        return name.startswith("nvidia")
+        return name.startswith("nvidia") or name == "dxg"
 
     def watch_events(self, host: Host) -> AsyncIterator[Amendment] | None:
         return self._watch_xids(host) if self.xids else None
@@ -100,7 +100,8 @@ def _build_match(scan: ScanContext, group: Group, device: HostDevice, gpu: HostD
     """Returns the match for `device`, which is `gpu` itself or one of its MIG devices."""
     exclusive_parts = [device.hardware]
     # An unhealthy GPU claims no node: a lost one is remembered under a minor number that another may have taken since.
-    if device is gpu and gpu.row.health == Health.HEALTHY:
+    # Neither does a GPU under WSL2, where all have the same node.
+    if device is gpu and gpu.row.health == Health.HEALTHY and not is_on_wsl(gpu.row):
         for path in gpu.row.paths:
             if node := injection.find_driver_node(scan, path):
                 exclusive_parts.append(node.file.identity)
