@@ -1,6 +1,8 @@
 """What a container gets with a served NVIDIA GPU, on each platform."""
 
 import json
+import os
+import stat
 
 import pytest
 import yaml
@@ -16,11 +18,12 @@ MINORS = "config 1\nmonitor 2\ngpu3/gi7/access 471\ngpu3/gi7/ci0/access 472\ngpu
 CAPS = ["/dev/nvidia-caps/nvidia-cap471", "/dev/nvidia-caps/nvidia-cap472"]
 
 
-def write_spec(machine, path, devices, kind=GPU):
+def write_spec(machine, path, devices, kind=GPU, **common_edits):
     def entry(name, nodes):
         return {"name": name, "containerEdits": {"deviceNodes": [{"path": node} for node in nodes]}}
 
     spec = {"cdiVersion": "0.5.0", "kind": kind, "devices": [entry(*each) for each in devices.items()]}
+    spec["containerEdits"] = common_edits
     machine.at(path).write_text(json.dumps(spec) if path.endswith(".json") else yaml.dump(spec).replace("'", ""))
 
 
@@ -102,6 +105,77 @@ async def test_spec_that_comes_later_is_used_and_changes_no_hardware(lab, nvml, 
     assert (after.fingerprint, after.changes) == (before.fingerprint, before.changes)
     await serve(givenBy="Variable")
     assert granted(lab, uuid(0))[:2] == ([], uuid(0))
+
+
+async def test_spec_from_before_two_gpus_swapped_their_minors_is_not_used_until_it_is_written_again(lab, nvml, serve):
+    nvml.add_nodes()
+    write_spec(lab.machine, "/etc/cdi/nvidia.yaml", {uuid(0): ["/dev/nvidia2"], uuid(1): ["/dev/nvidia3"]})
+    await serve()
+    nvml.change(0, minor=3)
+    nvml.change(1, minor=2)
+    await lab.restart()
+    assert granted(lab, uuid(0)) == ([], f"runtime.{GPU}={uuid(0)}", ["/dev/nvidia3", *CONTROL])
+    (problem,) = lab.status().problems
+    assert (problem.reason, problem.message) == (
+        "CdiSpecOutdated",
+        f"/etc/cdi/nvidia.yaml is not used, because it gives /dev/nvidia2 for {uuid(0)}, which has /dev/nvidia3;"
+        " run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`",
+    )
+
+    # The runtime prefers /run/cdi, so the old spec does no harm beside this one.
+    write_spec(lab.machine, "/run/cdi/nvidia.yaml", {uuid(0): ["/dev/nvidia3"], uuid(1): ["/dev/nvidia2"]})
+    await lab.rescan()
+    assert (granted(lab, uuid(0)), lab.status().problems) == (([f"{GPU}={uuid(0)}"], None, []), [])
+
+
+@pytest.mark.parametrize("name", [uuid(0), "0"])
+@pytest.mark.parametrize(
+    ("then", "words"),
+    [
+        ({"driver": "550.54.15"}, "it is for the driver 550.54.15, and the host runs 570.86.15"),
+        ({"uvm_major": 234}, "it has the number 234:0 for /dev/nvidia-uvm, which is 240:0"),
+        ({"render_node": "renderD129"}, "it gives /dev/dri/renderD129 for"),
+    ],
+)
+async def test_spec_that_disagrees_with_the_host_in_another_way_is_not_used(lab, nvml, serve, name, then, words):
+    def generate(driver="570.86.15", uvm_major=240, render_node="renderD128"):
+        library = f"/usr/lib64/libcuda.so.{driver}"
+        write_spec(
+            lab.machine,
+            "/etc/cdi/nvidia.yaml",
+            {name: ["/dev/nvidia2", f"/dev/dri/{render_node}"]},
+            deviceNodes=[{"path": "/dev/nvidia-uvm", "major": uvm_major}],
+            mounts=[{"hostPath": library, "containerPath": library}],
+        )
+
+    try:
+        os.mknod(lab.machine.at("/dev/nvidia-uvm"), stat.S_IFCHR | 0o666, os.makedev(240, 0))
+    except PermissionError:
+        pytest.skip("making a device node needs root")
+    nvml.add_nodes()
+    lab.machine.touch("/sys/bus/pci/devices/0000:3b:00.0/drm/renderD128/dev")
+    generate(**then)
+    await serve()
+    (problem,) = lab.status().problems
+    assert (granted(lab, uuid(0))[0], problem.reason, words in problem.message) == ([], "CdiSpecOutdated", True)
+    generate()
+    await lab.rescan()
+    assert (granted(lab, uuid(0))[0], lab.status().problems) == ([f"{GPU}={name}"], [])
+
+
+async def test_claim_is_not_prepared_with_the_name_of_a_mig_device_that_has_other_nodes(lab, nvml, serve):
+    nvml.add_nodes()
+    (mig,) = nvml.partition(1, [7])
+    lab.machine.at("/proc/driver/nvidia-caps/mig-minors").write_text(MINORS)
+    lab.machine.touch(*CAPS)
+    write_spec(lab.machine, "/run/cdi/nvidia.yaml", {mig: ["/dev/nvidia3", "/dev/nvidia-caps/nvidia-cap489"]})
+    await serve("DRA", migProfiles=["*"])
+    lab.schedule("job", claim := lab.claim("job", ("gpu", mig), resource=GPU))
+    (prepared, *_) = await lab.prepare(claim)
+    assert f"{GPU}={mig}" not in prepared.cdi_names
+    (spec,) = lab.settings.cdi_dir.glob("*.json")
+    nodes = json.loads(spec.read_text())["devices"][0]["containerEdits"]["deviceNodes"]
+    assert [node["path"] for node in nodes] == ["/dev/nvidia3", *CAPS, *CONTROL]
 
 
 async def test_under_gpu_operator_nodes_come_from_the_driver_s_root(lab, nvml, serve):

@@ -3,26 +3,23 @@
 Device nodes are not enough, since the container also needs the driver's libraries, and each platform has its own way to
 supply them. Unless a group sets `givenBy`, the first of these methods that applies is used:
 
-1. `CDI`: a spec of NVIDIA's toolkit names the device, and the container gets only that name.
+1. `CDI`: a spec of NVIDIA's toolkit names the device and agrees with the host, and the container gets only that name.
 2. `DRIVER_MOUNT`: on GKE and WSL2, the driver's directory is mounted into the container.
-3. `RUNTIME_CDI`: under GPU Operator, NVIDIA's runtime generates a CDI spec when the container starts.
+3. `RUNTIME_CDI`: under GPU Operator, or beside an outdated spec, NVIDIA's runtime generates a CDI spec when the
+   container starts.
 4. `VARIABLE`: NVIDIA's runtime acts on the UUID in NVIDIA_VISIBLE_DEVICES.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
-
 from devledger.api.status import Device, GivenBy
 from devledger.devices.device import Attachment, HostDevice
-from devledger.sources.host import ResolvedFile
 from devledger.sources.nvidia import cdi
-from devledger.sources.nvidia.driver import GKE_ROOT, GPU_OPERATOR_ROOT, WSL_ROOT
+from devledger.sources.nvidia.driver import GKE_ROOT, WSL_ROOT
+from devledger.sources.nvidia.nodes import MIG_MINORS_FILE, find_driver_node, list_mig_capability_nodes
 from devledger.sources.nvidia.reading import VISIBLE_DEVICES_VARIABLES
 from devledger.sources.nvidia.rows import is_mig_enabled, is_on_wsl
 from devledger.sources.rows import add_group_and_mode, make_attachment, mark_node_missing
 from devledger.sources.source import Group, ScanContext
 
-_MIG_MINORS_FILE = "/proc/driver/nvidia-caps/mig-minors"
 _GKE_DRIVER_MOUNT = Attachment(GKE_ROOT, "/usr/local/nvidia", type="Mount", read_only=True)
 _WSL_DRIVER_MOUNTS = (
     # The libraries in `lib` are stubs, which load the real ones from /usr/lib/wsl/drivers.
@@ -41,27 +38,12 @@ _POD_NEEDS_BY_METHOD = {
 }
 
 
-class DriverNode(NamedTuple):
-    root: str
-    """The driver root whose /dev has the node. It is empty for the host's own /dev."""
-    file: ResolvedFile
-
-
-def find_driver_node(scan: ScanContext, path: str) -> DriverNode | None:
-    """Looks for a node on the host and then below each driver root, since a driver container has its own /dev."""
-    configured_roots = [root.rstrip("/") for root in scan.host.driver_roots]
-    for root in ("", *configured_roots, GPU_OPERATOR_ROOT):
-        if file := scan.host.find_or_none(root + path):
-            return DriverNode(root, file)
-    return None
-
-
 def prepare_for_serving(scan: ScanContext, group: Group, device: HostDevice, gpu: HostDevice) -> HostDevice:
     """Returns `device`, which is `gpu` itself or one of its MIG devices, with all that a container must get for it."""
-    paths = gpu.row.paths + _list_mig_capability_nodes(scan, gpu, device)
+    paths = gpu.row.paths + list_mig_capability_nodes(scan, gpu, device)
     # A MIG device needs its capability nodes beside the node of its GPU.
     all_paths_known = device is gpu or len(paths) > 1
-    method, cdi_name = _choose_method(scan, group, device.row, paths if all_paths_known else [])
+    method, cdi_name = _choose_method(scan, group, device.row)
     nodes = {}
     for path in paths:
         node = find_driver_node(scan, path)
@@ -80,7 +62,7 @@ def prepare_for_serving(scan: ScanContext, group: Group, device: HostDevice, gpu
         row = mark_node_missing(row, cause)
     # On GKE there is no NVIDIA runtime that would add missing nodes.
     if method is GivenBy.DRIVER_MOUNT and (not all_paths_known or len(nodes) < len(paths)):
-        row = mark_node_missing(row, f"its nodes in /dev/nvidia-caps are missing, or {_MIG_MINORS_FILE} is")
+        row = mark_node_missing(row, f"its nodes in /dev/nvidia-caps are missing, or {MIG_MINORS_FILE} is")
 
     attachments = tuple(make_attachment(path, node.file, permissions="rw") for path, node in nodes.items())
     device = device.replace(row=row, attachments=attachments, variables=(), cdi_name=cdi_name)
@@ -115,42 +97,18 @@ def _list_control_nodes(driver_root: str) -> tuple[Attachment, ...]:
     return tuple(control)
 
 
-def _choose_method(scan: ScanContext, group: Group, row: Device, node_paths: list[str]) -> tuple[GivenBy, str | None]:
+def _choose_method(scan: ScanContext, group: Group, row: Device) -> tuple[GivenBy, str | None]:
     """Returns the method for one device, and its CDI name if it is to be given by one."""
     assert group.spec.nvml
     if group.spec.nvml.given_by:
         return GivenBy(group.spec.nvml.given_by), None
-    cdi_names = scan.remember(cdi.read_names)
-    if cdi_name := cdi_names.find(row.id, node_paths):
+    cdi_names = scan.remember(cdi.find_names, group.source)
+    if cdi_name := cdi_names.by_uuid.get(row.id):
         return GivenBy.CDI, cdi_name
     if is_on_wsl(row) or scan.host.find_or_none(GKE_ROOT):
         return GivenBy.DRIVER_MOUNT, None
-    if cdi_names.has_gpu_operator_spec:
-        # In CDI mode, NVIDIA's runtime would look for a bare UUID in GPU Operator's spec, which has only `all`.
+    if cdi_names.has_gpu_operator_spec or cdi_names.has_outdated_spec:
+        # In CDI mode, NVIDIA's runtime would look for a bare UUID in that spec. GPU Operator's has only `all`, and an
+        # outdated one may give another GPU.
         return GivenBy.RUNTIME_CDI, None
     return GivenBy.VARIABLE, None
-
-
-def _list_mig_capability_nodes(scan: ScanContext, gpu: HostDevice, device: HostDevice) -> list[str]:
-    """Returns the nodes of a MIG device's GPU instance and compute instance, or none if either is unknown."""
-    if device.instance is None:
-        return []
-    gpu_instance, compute_instance = device.instance
-    minors = scan.remember(_read_mig_minors)
-    gpu_instance_name = f"gpu{gpu.row.minor}/gi{gpu_instance}"
-    paths = []
-    for capability in (f"{gpu_instance_name}/access", f"{gpu_instance_name}/ci{compute_instance}/access"):
-        if capability not in minors:
-            return []
-        paths.append(f"/dev/nvidia-caps/nvidia-cap{minors[capability]}")
-    return paths
-
-
-def _read_mig_minors(scan: ScanContext) -> Mapping[str, str]:
-    """Returns the minor number of each MIG capability, such as `gpu0/gi1/access`."""
-    minors = {}
-    for line in (scan.host.read_document(_MIG_MINORS_FILE) or "").splitlines():
-        match line.split():
-            case [capability, minor] if minor.isdecimal():
-                minors[capability] = minor
-    return minors

@@ -11,6 +11,7 @@ from devledger.devices.device import HostDevice
 from devledger.devices.survey import ConditionalProblem, Reading
 from devledger.sources.host import Host
 from devledger.sources.nvidia import faults, injection
+from devledger.sources.nvidia.nodes import find_driver_node
 from devledger.sources.nvidia.reading import ANSWER_SECONDS, read_gpus
 from devledger.sources.nvidia.rows import get_mig_profile, is_mig_enabled, is_on_wsl
 from devledger.sources.nvidia.xids import WatchStatus, watch_xids
@@ -103,7 +104,7 @@ def _build_match(scan: ScanContext, group: Group, device: HostDevice, gpu: HostD
     # Neither does a GPU under WSL2, where all have the same node.
     if device is gpu and gpu.row.health == Health.HEALTHY and not is_on_wsl(gpu.row):
         for path in gpu.row.paths:
-            if node := injection.find_driver_node(scan, path):
+            if node := find_driver_node(scan, path):
                 exclusive_parts.append(node.file.identity)
         if gpu.row.pci_bus_id:
             exclusive_parts.append(pci_bus.format_hardware(gpu.row.pci_bus_id))
