@@ -11,6 +11,7 @@ MI300X = {"vendor": "1002", "device": "74a1", "kind": "120000", "driver": "amdgp
 VEGA = {"vendor": "1002", "device": "687f", "kind": "030000", "driver": "amdgpu"}
 IRIS = {"vendor": "8086", "device": "46a6", "kind": "030000", "driver": "i915"}
 NPU = {"vendor": "8086", "device": "7d1d", "kind": "120000", "driver": "intel_vpu"}
+GAUDI2 = {"vendor": "1da3", "device": "1020", "kind": "120000", "driver": "habanalabs"}
 CONSOLE = {"vendor": "1a03", "device": "2000", "kind": "030000", "driver": "ast"}
 T4 = {"vendor": "10de", "device": "1eb8", "kind": "030200", "driver": "nvidia"}
 AUDIO = {"vendor": "10de", "device": "10f8", "kind": "040300", "driver": "snd_hda_intel"}

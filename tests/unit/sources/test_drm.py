@@ -5,7 +5,7 @@ import pytest
 from devledger.sources import host
 from devledger.sources.control import resolve_control_attachments
 from tests.support.machine import RESOURCE, given, ids
-from tests.support.pci import CONSOLE, IRIS, MI210, NPU, T4, VEGA
+from tests.support.pci import CONSOLE, GAUDI2, IRIS, MI210, NPU, T4, VEGA
 
 FIRST, SECOND = "GPU-1901eb1e3c2a4f0e", "GPU-a1b2c3d4e5f60718"
 IGPU, ACCELERATOR, DESKTOP = "pci-0000-00-02.0", "pci-0000-00-0b.0", "pci-0000-0a-00.0"
@@ -85,6 +85,33 @@ def test_served_gpu_has_its_own_two_nodes_and_amd_s_has_kfd(machine, mixed):
         "/dev/kfd"
     ]
     assert resolve_control_attachments(machine.host, [seen[IGPU]]) == []
+
+
+@pytest.mark.parametrize("driver", ["mainline", "with virtual devices"])
+def test_gaudi_card_has_the_files_and_variables_of_the_vendor_s_plugin(machine, bus, driver):
+    for number, address in enumerate(["0000:b3:00.0", "0000:19:00.0"]):
+        ports = {f"infiniband_verbs/uverbs{5 - number}/dev": f"231:{197 - number}"}
+        if driver == "mainline":
+            bus.add(address, GAUDI2, nodes=[f"accel{number}"], module_id=6 + number, **ports)
+        else:
+            bus.add(address, GAUDI2, **ports)
+            directory = f"/sys/devices/virtual/accel/accel{number}"
+            bus.write(f"{directory}/device/pci_addr", address)
+            bus.write(f"{directory}/device/module_id", 6 + number)
+            bus.link(f"/sys/class/accel/accel{number}", directory)
+            bus.node(f"/dev/accel/accel{number}")
+        bus.link(f"/sys/class/accel/accel_controlD{number}", f"/sys/devices/virtual/accel/accel_controlD{number}")
+        bus.node(f"/dev/accel/accel_controlD{number}")
+        bus.node(f"/dev/infiniband/uverbs{5 - number}")
+    seen = machine.serve("drm: {}")
+    assert (ids(seen), seen.problems) == (["pci-0000-19-00.0", "pci-0000-b3-00.0"], ())
+    card = seen.devices[0]
+    assert list(given(card)) == ["/dev/accel/accel1", "/dev/accel/accel_controlD1", "/dev/infiniband/uverbs4"]
+    assert dict(card.values) == {
+        "HABANA_VISIBLE_DEVICES": "1",
+        "HL_VISIBLE_DEVICES": "/dev/accel/accel1",
+        "HABANA_VISIBLE_MODULES": "7",
+    }
 
 
 def test_gpu_that_a_path_group_has_keeps_its_id_and_is_not_listed_again(machine, mixed):

@@ -13,7 +13,7 @@ from devledger.api.spec import Attributes
 from devledger.devices import ids
 from devledger.devices.device import Attachment, HostDevice
 from devledger.sources import numa
-from devledger.sources.drm import kfd
+from devledger.sources.drm import gaudi, kfd
 from devledger.sources.host import describe_os_error
 from devledger.sources.pci import bus
 from devledger.sources.pci.bus import PciFunction
@@ -34,20 +34,22 @@ _PARTITIONED_MODES = ("DPX", "TPX", "QPX", "CPX")
 
 def find_cards(scan: ScanContext) -> list[Match]:
     """Returns the cards in the order of the bus, each followed by its partitions. NVIDIA's are left to NVML."""
-    functions = bus.read_functions(scan, _find_card_addresses(scan))
+    compute_nodes = _find_compute_nodes(scan)
+    functions = bus.read_functions(scan, compute_nodes)
     functions = [function for function in functions if function.vendor_id != bus.NVIDIA_VENDOR_ID]
     unique_ids = {function: _read_unique_id(scan, function) for function in functions}
     occurrences = Counter(unique_ids.values())
 
-    calls: list[tuple[PciFunction, str | None]] = []
+    calls: list[tuple[PciFunction, str | None, frozenset[str]]] = []
     gpu_ids_by_pci_id: dict[str | None, str] = {}
     for function, unique_id in unique_ids.items():
+        node_names = frozenset(compute_nodes[function.address])
         # An SR-IOV virtual function may repeat the unique ID of its GPU, which then identifies neither.
         if unique_id and occurrences[unique_id] == 1:
-            calls.append((function, unique_id))
+            calls.append((function, unique_id, node_names))
             gpu_ids_by_pci_id[bus.format_default_id(function.address)] = f"GPU-{unique_id}"
         else:
-            calls.append((function, None))
+            calls.append((function, None, node_names))
 
     matches = []
     for card_and_partitions in scan.remember_each(_describe_card, calls):
@@ -60,21 +62,28 @@ def find_cards(scan: ScanContext) -> list[Match]:
     return matches
 
 
-def _find_card_addresses(scan: ScanContext) -> set[str]:
-    """Returns the PCI addresses that have a node to compute with. A server's console adapter has only a card node."""
-    addresses = set()
+def _find_compute_nodes(scan: ScanContext) -> dict[str, set[str]]:
+    """Returns the names of the nodes to compute with, by PCI address. A server's console adapter has none."""
+    names_by_address: dict[str, set[str]] = {}
     for sysfs_class, dev_directory in DEV_DIRECTORY_BY_CLASS.items():
         # sysfs sends no inotify events. Listing the nodes makes this step run again when a card appears.
         scan.host.list_names(dev_directory)
         for name in scan.host.list_names(f"/sys/class/{sysfs_class}"):
-            if not name.startswith(_COMPUTE_NODE_KINDS):
+            if not _NODE_NAME.fullmatch(name) or not name.startswith(_COMPUTE_NODE_KINDS):
                 continue
-            directory = scan.host.find_or_none(f"/sys/class/{sysfs_class}/{name}/device")
-            if directory is None:
-                continue
-            if address := numa.find_owning_pci_address(directory.path):
-                addresses.add(address)
-    return addresses
+            if address := _find_pci_address(scan, f"/sys/class/{sysfs_class}/{name}/device"):
+                names_by_address.setdefault(address, set()).add(name)
+    return names_by_address
+
+
+def _find_pci_address(scan: ScanContext, device_path: str) -> str | None:
+    directory = scan.host.find_or_none(device_path)
+    if directory is None:
+        return None
+    if address := numa.find_owning_pci_address(directory.path):
+        return address
+    # Some releases of the vendor's driver for Gaudi register a virtual device, which names its function in a file.
+    return numa.parse_pci_address(scan.host.read_attribute(f"{directory.path}/pci_addr") or "")
 
 
 def _read_unique_id(scan: ScanContext, function: PciFunction) -> str | None:
@@ -143,13 +152,13 @@ def _build_match(scan: ScanContext, device: HostDevice, further_parts: Sequence[
     return Match(device, label=device.row.id, name=name, exclusive_parts=tuple(dict.fromkeys(exclusive_parts)))
 
 
-def _describe_card(scan: ScanContext, function: PciFunction, unique_id: str | None) -> Sequence[Match]:
+def _describe_card(
+    scan: ScanContext, function: PciFunction, unique_id: str | None, compute_node_names: frozenset[str]
+) -> Sequence[Match]:
     """Returns the card, followed by its partitions if it is divided."""
-    node_names: set[str] = set()
+    node_names = set(compute_node_names)
     for sysfs_class in DEV_DIRECTORY_BY_CLASS:
         node_names |= scan.host.list_names(f"{function.directory}/{sysfs_class}")
-    if not any(_NODE_NAME.fullmatch(name) and name.startswith(_COMPUTE_NODE_KINDS) for name in node_names):
-        return ()
 
     pci_device = _set_node_paths(bus.describe_function(scan, function, "drm"), node_names)
     partition_mode = scan.host.read_attribute(f"{function.directory}/current_compute_partition")
@@ -164,6 +173,8 @@ def _describe_card(scan: ScanContext, function: PciFunction, unique_id: str | No
     )
     control = (_KFD_CONTROL_NODE,) if function.driver == "amdgpu" else ()
     card = pci_device.replace(row=row, hardware=f"drm:{row.id}", control=control)
+    if function.driver == gaudi.DRIVER:
+        card = gaudi.complete_card(scan, card, function)
 
     partitions: list[Match] = []
     if partition_mode in _PARTITIONED_MODES:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from devledger.api.model import Json
 from devledger.api.status import Device
+from devledger.sources.drm import gaudi
 from devledger.sources.drm.cards import DEV_DIRECTORY_BY_CLASS, find_cards
 from devledger.sources.host import Host
 from devledger.sources.pci import bus
@@ -57,6 +58,8 @@ class Drm(Source):
 
 def _suggest_resource_name(row: Device) -> str:
     """Returns the name that the vendor's own plugin uses, if it is known, so that pods need no change."""
+    if row.attributes.get("driver") == gaudi.DRIVER:
+        return "habana.ai/gaudi"
     kind = "accel" if row.type == "accelerator" else "gpu"
     vendor_plugin_names = {
         ("amd", "gpu"): "amd.com/gpu",
