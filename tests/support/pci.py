@@ -10,6 +10,7 @@ MI210 = {"vendor": "1002", "device": "740f", "kind": "038000", "driver": "amdgpu
 MI300X = {"vendor": "1002", "device": "74a1", "kind": "120000", "driver": "amdgpu"}
 VEGA = {"vendor": "1002", "device": "687f", "kind": "030000", "driver": "amdgpu"}
 IRIS = {"vendor": "8086", "device": "46a6", "kind": "030000", "driver": "i915"}
+ARC = {"vendor": "8086", "device": "e20b", "kind": "030000", "driver": "xe"}
 NPU = {"vendor": "8086", "device": "7d1d", "kind": "120000", "driver": "intel_vpu"}
 GAUDI2 = {"vendor": "1da3", "device": "1020", "kind": "120000", "driver": "habanalabs"}
 CONSOLE = {"vendor": "1a03", "device": "2000", "kind": "030000", "driver": "ast"}

@@ -5,7 +5,7 @@ import pytest
 from devledger.sources import host
 from devledger.sources.control import resolve_control_attachments
 from tests.support.machine import RESOURCE, given, ids
-from tests.support.pci import CONSOLE, GAUDI2, IRIS, MI210, NPU, T4, VEGA
+from tests.support.pci import ARC, CONSOLE, GAUDI2, IRIS, MI210, NPU, T4, VEGA
 
 FIRST, SECOND = "GPU-1901eb1e3c2a4f0e", "GPU-a1b2c3d4e5f60718"
 IGPU, ACCELERATOR, DESKTOP = "pci-0000-00-02.0", "pci-0000-00-0b.0", "pci-0000-0a-00.0"
@@ -112,6 +112,24 @@ def test_gaudi_card_has_the_files_and_variables_of_the_vendor_s_plugin(machine, 
         "HL_VISIBLE_DEVICES": "/dev/accel/accel1",
         "HABANA_VISIBLE_MODULES": "7",
     }
+
+
+def test_memory_of_an_xe_card_is_what_the_cgroup_controller_tells_or_else_unknown(machine, bus):
+    def read_sizes():
+        return [row.attributes.get("memoryMiB") for row in detected(machine.apply({})).values()]
+
+    bus.add("0000:00:02.0", IRIS | {"driver": "xe"}, nodes=["renderD128"])
+    bus.add("0000:03:00.0", ARC, nodes=["renderD129"])
+    bus.add("0000:04:00.0", ARC, nodes=["renderD130"])
+    assert read_sizes() == [None, None, None]
+    regions = [
+        "drm/0000:03:00.0/vram0 8514437120",
+        "drm/0000:03:00.0/stolen 67108864",
+        "drm/0000:04:00.0/vram0 1073741824",
+        "drm/0000:04:00.0/vram1 1073741824",
+    ]
+    bus.write("/sys/fs/cgroup/dmem.capacity", "\n".join(regions))
+    assert read_sizes() == [None, 8120, 2048]
 
 
 def test_gpu_that_a_path_group_has_keeps_its_id_and_is_not_listed_again(machine, mixed):

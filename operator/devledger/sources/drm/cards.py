@@ -27,7 +27,7 @@ _NODE_NAME = re.compile(r"(?P<kind>renderD|accel|card)[0-9]+")
 _COMPUTE_NODE_KINDS = ("renderD", "accel")
 _NODE_KINDS_MAIN_FIRST = (*_COMPUTE_NODE_KINDS, "card")
 _FIRST_RENDER_MINOR = 128
-_MEMORY_SIZE_FILES = ("mem_info_vram_total", "tile0/physical_vram_size_bytes")  # Those of amdgpu and of xe.
+_DEVICE_MEMORY_REGIONS = "/sys/fs/cgroup/dmem.capacity"
 _KFD_CONTROL_NODE = Attachment("/dev/kfd", "/dev/kfd", permissions="rw", optional=True)
 _PARTITIONED_MODES = ("DPX", "TPX", "QPX", "CPX")
 
@@ -105,15 +105,24 @@ def _read_optional_attribute(scan: ScanContext, function: PciFunction, name: str
         return None
 
 
-def _read_memory_size(scan: ScanContext, function: PciFunction) -> str | None:
-    for name in _MEMORY_SIZE_FILES:
-        if size := _read_optional_attribute(scan, function, name):
-            return size
-    return None
+def _read_memory_size(scan: ScanContext, function: PciFunction) -> str | int | None:
+    if function.driver != "xe":
+        return _read_optional_attribute(scan, function, "mem_info_vram_total")
+    # xe has no such attribute. From Linux 6.14 it registers the memory of each tile with the dmem cgroup controller.
+    try:
+        regions = scan.host.read_attribute(_DEVICE_MEMORY_REGIONS) or ""
+    except PermissionError:
+        return None
+    total_bytes = 0
+    for line in regions.splitlines():
+        region, _, size_bytes = line.partition(" ")
+        if region.startswith(f"drm/{function.address}/vram") and size_bytes.isdecimal():
+            total_bytes += int(size_bytes)
+    return total_bytes
 
 
 def _build_memory_attribute(size_bytes: str | int | None) -> Attributes:
-    """Returns `memoryMiB` for a decimal or hexadecimal size, or no attribute if the size is unknown."""
+    """Returns `memoryMiB` for a size in bytes, or no attribute if the size is unknown."""
     try:
         mebibytes = int(str(size_bytes), 0) // 2**20
     except ValueError:
