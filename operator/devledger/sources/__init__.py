@@ -17,6 +17,7 @@ The steps of a scan:
 
 Keeping the survey current:
     host            Reads the host's files. `memo` records those reads, so that a scan repeats only what has changed.
+    deadline        Gives up on a read that hangs in a driver.
     watcher         Decides when to scan, with inotify events from `directories` and readings from `readers`.
 
 Entry points for other packages:

@@ -9,7 +9,6 @@ and returns a value that can be compared with an earlier one, which is how `memo
 """
 
 import errno
-import operator
 import os
 import stat
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from devledger.devices.globs import is_below, normalise_path
+from devledger.sources.deadline import read_in_time
 
 _NOT_FOUND_ERRORS = (FileNotFoundError, NotADirectoryError)
 """The errors that prove that nothing is at a path. After any other error, the file may well exist."""
@@ -63,6 +63,13 @@ def read_small_text(path: str) -> str:
 def read_size_and_mtime(path: str) -> tuple[int, int]:
     result = os.lstat(path)
     return result.st_size, result.st_mtime_ns
+
+
+def _look_up(read: Callable[[str], Any], path: str) -> Any:
+    """Calls a read function. Only a file's content comes from a driver, so only that read needs a deadline."""
+    if read is read_small_text:
+        return read_in_time(read, path)
+    return read(path)
 
 
 class ResolvedFile(NamedTuple):
@@ -112,7 +119,7 @@ class Host:
     """The values of `--allow-path`."""
     driver_roots: tuple[str, ...] = ()
     """The values of `--driver-root`."""
-    look_up: Callable[[Callable[[str], Any], str], Any] = field(default=operator.call, compare=False, repr=False)
+    look_up: Callable[[Callable[[str], Any], str], Any] = field(default=_look_up, compare=False, repr=False)
     """Calls one of this module's read functions on a local path. A scan replaces it to record what it depends on."""
 
     def to_local_path(self, resolved: str) -> str:

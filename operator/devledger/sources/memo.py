@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 from devledger.api.status import Problem
+from devledger.sources.deadline import Lookup, attempt_all
 from devledger.sources.host import (
     Host,
     list_directory_names,
@@ -30,9 +31,6 @@ from devledger.sources.host import (
     read_size_and_mtime,
     read_small_text,
 )
-
-Lookup = tuple[Callable[[str], object], str]
-"""A read function and its local path. This is a plain tuple, since one is built for every name in every path."""
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -161,12 +159,10 @@ class Memo:
         """
         outdated = set()
         # The copy lets a scan in another thread add lookups meanwhile.
-        for lookup, recorded_result in self._results.copy().items():
-            read, path = lookup
-            try:
-                result = read(path)
-            except OSError as error:
-                result = error.errno
+        recorded_results = self._results.copy()
+        outcomes = attempt_all(list(recorded_results))
+        for (lookup, recorded_result), outcome in zip(recorded_results.items(), outcomes, strict=True):
+            result = outcome.errno if isinstance(outcome, OSError) else outcome
             if result != recorded_result:
                 outdated.add(lookup)
         return outdated

@@ -17,10 +17,10 @@ from devledger.api.status import Problem, SourceState
 from devledger.devices.device import HostDevice
 from devledger.devices.identity import separate_equal_serials, with_hardware_id
 from devledger.devices.survey import Reading, Survey
+from devledger.sources.deadline import Lookup
 from devledger.sources.host import Host, describe_os_error
 from devledger.sources.hotplug import find_new_devices, list_unique_keys
 from devledger.sources.islands import discover_topology
-from devledger.sources.memo import Lookup
 from devledger.sources.naming import NamedDevice
 from devledger.sources.overlaps import mark_devices_in_two_resources
 from devledger.sources.resources import Resource, scan_resource

@@ -21,9 +21,10 @@ from devledger.devices.device import HostDevice
 from devledger.devices.survey import Reading, Survey
 from devledger.runtime.process import wait_and_clear
 from devledger.sources.builtin import create_sources
+from devledger.sources.deadline import Lookup
 from devledger.sources.directories import DirectoryWatch
 from devledger.sources.host import Host, read_file_status
-from devledger.sources.memo import Lookup, list_affected_lookups
+from devledger.sources.memo import list_affected_lookups
 from devledger.sources.readers import SETTLE_SECONDS, SourceReader
 from devledger.sources.surveyor import Surveyor
 

@@ -1,6 +1,9 @@
 import asyncio
+import contextlib
+import fcntl
 import os
 import shutil
+import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -13,13 +16,14 @@ from hypothesis import strategies as st
 from devledger.api.merge import merge
 from devledger.api.spec import InventorySpec
 from devledger.devices.survey import Survey
-from devledger.sources import readers
+from devledger.sources import deadline, readers
 from devledger.sources.builtin import create_sources
 from devledger.sources.memo import Memo, list_affected_lookups
 from devledger.sources.nvidia.source import Nvidia
 from devledger.sources.surveyor import Surveyor
 from tests.support.machine import Machine, ids
 from tests.support.nvml import HANG
+from tests.support.pci import MI210
 
 
 def serving(glob, **fields):
@@ -188,6 +192,61 @@ async def test_source_that_gives_no_reading_costs_no_other(machine, nvml, watchi
         states = {source.name: source.state for source in watcher.survey.sources}
         assert ids(watcher.survey) == ["sim1"]
         assert {name: it for name, it in states.items() if it != "Absent"} == {"paths": "Ready", "nvml": "Failed"}
+
+
+@contextlib.contextmanager
+def hanging(file):
+    """Makes every attempt to open the file block in the kernel, by holding a lease on it."""
+    with open(file, "r+") as holder:
+        fcntl.fcntl(holder, fcntl.F_SETSIG, signal.SIGURG)  # Unlike the default signal, this one is ignored.
+        fcntl.fcntl(holder, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield
+
+
+def list_failures(survey):
+    return {source.name: source.message for source in survey.sources if source.state == "Failed"}
+
+
+@pytest.fixture
+def card_and_files(machine, bus, monkeypatch):
+    monkeypatch.setattr(deadline, "READ_SECONDS", 0.5)
+    bus.add("0000:63:00.0", MI210, nodes=["renderD128"], unique_id="1901", product_name="AMD Instinct MI210")
+    machine.touch("/dev/sim1")
+    spec = serving("/dev/sim*")
+    spec["resources"].append({"name": "amd.com/gpu", "groups": [{"drm": {}}]})
+    return spec
+
+
+@pytest.mark.parametrize("attribute", ["unique_id", "product_name"])
+async def test_sysfs_read_that_hangs_fails_only_its_source_until_it_returns(
+    machine, watching, card_and_files, attribute
+):
+    path = f"/sys/devices/pci0000:00/0000:00:01.0/0000:63:00.0/{attribute}"
+    async with watching(card_and_files) as watcher:
+        await watcher.until(lambda _: watcher.scan_count >= 2)
+        card = watcher.survey.devices[-1].row
+        with hanging(machine.at(path)):
+            watcher.rescan()
+            await watcher.until(list_failures)
+            for number in (2, 3):
+                machine.touch(f"/dev/sim{number}")
+                watcher.rescan()
+                seen = await watcher.until(lambda seen, number=number: f"sim{number}" in ids(seen))
+            assert list_failures(seen) == {"drm": f"cannot read {path}: No answer within 0.5s"}
+            assert seen.devices[-1].row == card.replace(stale=True)
+        machine.touch("/dev/sim4")  # The check that follows any event finds that the read has returned.
+        seen = await watcher.until(lambda seen: not list_failures(seen))
+        assert seen.devices[-1].row == card
+
+
+def test_read_that_hangs_from_the_start_costs_one_thread_however_often_it_is_tried(machine, card_and_files):
+    threads_before = set(threading.enumerate())
+    with hanging(machine.at("/sys/bus/pci/devices/0000:63:00.0/unique_id")):
+        for _ in range(3):
+            seen = machine.apply(card_and_files)
+            assert machine.surveyor.scan.find_outdated() == set()
+        assert (ids(seen), list(list_failures(seen))) == (["sim1"], ["drm"])
+        assert len(set(threading.enumerate()) - threads_before) == 1
 
 
 @pytest.mark.parametrize(

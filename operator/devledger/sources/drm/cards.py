@@ -101,6 +101,8 @@ def _read_optional_attribute(scan: ScanContext, function: PciFunction, name: str
     """Reads an attribute and ignores errors, since many cards have files that their driver cannot fill."""
     try:
         return scan.host.read_attribute(f"{function.directory}/{name}")
+    except TimeoutError:
+        raise  # The card hangs. Its row stays as it was, and does not lose the value.
     except OSError:
         return None
 

@@ -4,10 +4,12 @@ A GPU that the driver fails to start is simply absent from NVML's answers. Witho
 with one dead GPU of four would show three healthy GPUs and nothing else.
 """
 
+import functools
 from collections.abc import Sequence
 
 from devledger.api.status import Problem
 from devledger.devices.device import HostDevice
+from devledger.sources import numa
 from devledger.sources.host import Host, describe_os_error
 from devledger.sources.pci import bus
 from devledger.sources.pci.bus import PciFunction
@@ -21,7 +23,7 @@ def report_unlisted_gpus(host: Host, devices: Sequence[HostDevice]) -> list[Prob
     """Returns a problem for each GPU on the bus that is not among these devices."""
     gpu_addresses = [device.row.pci_bus_id for device in devices if device.row.type == "gpu"]
     try:
-        functions = _find_gpus_meant_for_nvml(ScanContext(host))
+        functions = _find_gpus_meant_for_nvml(host)
     except OSError as error:
         message = f"the PCI bus cannot be searched for GPUs that NVML lacks: {describe_os_error(error)}"
         return [Problem(reason="DetectionFailed", message=message)]
@@ -32,14 +34,25 @@ def report_unlisted_gpus(host: Host, devices: Sequence[HostDevice]) -> list[Prob
     return [_describe_unlisted_gpu(function) for function in unlisted]
 
 
-def _find_gpus_meant_for_nvml(scan: ScanContext) -> list[PciFunction]:
+def _find_gpus_meant_for_nvml(host: Host) -> list[PciFunction]:
     """Leaves out SR-IOV virtual functions, and the GPUs that someone has given to another driver, such as vfio-pci."""
+    gpu_addresses = _select_gpu_addresses(host, host.list_names(numa.PCI_DEVICES))
+    scan = ScanContext(host)
     gpus = []
-    for function in bus.read_all_functions(scan):
-        is_gpu = function.vendor_id == bus.NVIDIA_VENDOR_ID and function.class_code.startswith(_GPU_CLASSES)
-        if is_gpu and function.driver in ("nvidia", None) and not bus.find_physical_function(scan, function):
+    for function in bus.read_functions(scan, gpu_addresses):
+        if function.driver in ("nvidia", None) and not bus.find_physical_function(scan, function):
             gpus.append(function)
     return gpus
+
+
+@functools.lru_cache(maxsize=1)
+def _select_gpu_addresses(host: Host, addresses: frozenset[str]) -> tuple[str, ...]:
+    """Picks NVIDIA's GPUs. A server has hundreds of functions, so they are read again only when one comes or goes."""
+    gpu_addresses = []
+    for function in bus.read_functions(ScanContext(host), addresses):
+        if function.vendor_id == bus.NVIDIA_VENDOR_ID and function.class_code.startswith(_GPU_CLASSES):
+            gpu_addresses.append(function.address)
+    return tuple(gpu_addresses)
 
 
 def _describe_unlisted_gpu(function: PciFunction) -> Problem:
