@@ -160,10 +160,26 @@ def test_a_container_has_the_library_variable_and_nodes_of_a_cdi_spec_either_way
     dra.serve(cluster, node, plugged, claimed, ids=[uuid(1)], **QUICK)
     command = "cat /libcuda.so.1; sleep inf"
     pods = {name: cluster.run_pod(resources={name: 1}, command=command, on=node) for name in (GPU, dra.DRA_GPU)}
+    runtime = cluster.get("nodes", node.name)["status"]["nodeInfo"]["containerRuntimeVersion"]
     for gpu, (name, pod) in zip(gpus.gpus, pods.items(), strict=True):
         path = f"/dev/nvidia{gpu['minor']}"
-        assert pod.devices() == {path: node.device_number(path)}
+        # The sandbox turns CDI on, which the agent cannot tell from the version of an older containerd.
+        has_fallback = name == GPU and runtime.startswith("containerd://1.")
+        paths = [path, "/dev/nvidiactl", "/dev/nvidia-uvm"] if has_fallback else [path]
+        assert pod.devices() == {path: node.device_number(path) for path in paths}
         assert (pod.env("NVIDIA_VISIBLE_DEVICES"), pod.env(names.ids_variable(name))) == ("void", gpu["uuid"])
         eventually(lambda pod=pod: "a made-up driver" in pod.log())
         cluster.wait_for_binding(pod, phase="Bound", device_ids=gpu["uuid"])
     pods[dra.DRA_GPU].delete(grace=1)  # A claim is given back only while its driver runs.
+
+    # The GPUs swap their minor numbers, and the spec stays as it is.
+    pods[GPU].delete(grace=1)
+    gpus.gpus[0]["minor"], gpus.gpus[1]["minor"] = gpus.gpus[1]["minor"], gpus.gpus[0]["minor"]
+    gpus.save()
+    cluster.wait_for_inventory(
+        node, lambda status: "CdiSpecOutdated" in [problem.reason for problem in status.problems]
+    )
+    pod = cluster.run_pod(resources={GPU: 1}, on=node)
+    paths = [f"/dev/nvidia{gpus.gpus[0]['minor']}", "/dev/nvidiactl", "/dev/nvidia-uvm"]
+    assert pod.devices() == {path: node.device_number(path) for path in paths}
+    assert pod.env("NVIDIA_VISIBLE_DEVICES") == f"runtime.nvidia.com/gpu={uuid(0)}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from devledger.api import names
+from devledger.api.status import GivenBy
 from devledger.devices.device import Attachment
 from devledger.kubelet.plugin import DeviceNode, Grant, Mount, RefusalError
 from devledger.ledger.offers import Offer
@@ -60,8 +61,8 @@ def build_grant(host: Host, offers: Sequence[Offer], variables: Mapping[str, str
     cdi_names = []
     for device in devices:
         if device.cdi_name:
-            cdi_names.append(device.cdi_name)  # The vendor's CDI spec has the device's files.
-        else:
+            cdi_names.append(device.cdi_name)
+        if device.row.given_by is not GivenBy.CDI:  # Otherwise the vendor's CDI spec has the device's files.
             files.extend(device.attachments)
     files.extend(control_files)
 

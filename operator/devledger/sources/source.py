@@ -16,6 +16,9 @@ from devledger.sources.memo import Memo
 Amendment = Callable[[Reading], Reading]
 """Applies an event to a reading. It may be applied again, to a reading that was under way when the event came."""
 
+CONTAINER_RUNTIME = "containerRuntime"
+"""The key under which the memo tracks the steps that depend on the node's container runtime."""
+
 
 class Source(ABC):
     """Finds the devices for one kind of group in a spec. A subclass must implement only `match`."""
@@ -112,12 +115,19 @@ class ScanContext(Memo):
         """The devices of the last survey."""
         self.readings: Mapping[str, Reading] = {}
         """The latest readings, by the name of their source."""
+        self.container_runtime = ""
+        """The Node's `containerRuntimeVersion`. It is empty while that is unknown."""
 
     def get_listed_devices(self, source: Source) -> Sequence[HostDevice]:
         """Returns the devices of the source's reading, and makes the running step depend on that reading."""
         self.depend_on(source.name)
         reading = self.readings.get(source.name)
         return reading.devices if reading else ()
+
+    def get_container_runtime(self) -> str:
+        """Returns `container_runtime`, and makes the running step depend on it."""
+        self.depend_on(CONTAINER_RUNTIME)
+        return self.container_runtime
 
     def had_devices_like(self, group: Group) -> bool:
         """Says whether the group's resource had devices of the group's source in the last survey."""

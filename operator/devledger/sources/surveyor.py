@@ -24,7 +24,7 @@ from devledger.sources.islands import discover_topology
 from devledger.sources.naming import NamedDevice
 from devledger.sources.overlaps import mark_devices_in_two_resources
 from devledger.sources.resources import Resource, scan_resource
-from devledger.sources.source import Match, ScanContext, Source, makes_resource_unusable
+from devledger.sources.source import CONTAINER_RUNTIME, Match, ScanContext, Source, makes_resource_unusable
 
 # A glob can make the same mistake for every match. This many problems are enough to show the pattern.
 _MAX_PROBLEMS_PER_REASON = 5
@@ -60,13 +60,14 @@ class Surveyor:
         changed: Iterable[Lookup] = (),
         *,
         drop_unused: bool = False,
+        container_runtime: str = "",
     ) -> Survey:
         """Surveys the host, given the lookups that may have changed since the last survey.
 
         If nothing differs, the result is the same object as the last survey. Otherwise each unchanged device and
         resource in it is the same object as before. `drop_unused` also frees what the memo no longer needs.
         """
-        self._begin_scan(spec, readings, changed)
+        self._begin_scan(spec, readings, changed, container_runtime)
         named_devices, problems, source_errors = self._scan_resources()
         named_devices, overlap_problems = mark_devices_in_two_resources(self.scan, named_devices)
         problems += overlap_problems
@@ -127,9 +128,14 @@ class Surveyor:
         self.last_survey = replace(last, devices=(*last.devices, *new_devices))
         return True
 
-    def _begin_scan(self, spec: EffectiveSpec, readings: Mapping[str, Reading], changed: Iterable[Lookup]) -> None:
-        changed_sources = [name for name, reading in readings.items() if reading is not self.scan.readings.get(name)]
-        self.scan.begin_scan(changed, changed_sources)
+    def _begin_scan(
+        self, spec: EffectiveSpec, readings: Mapping[str, Reading], changed: Iterable[Lookup], container_runtime: str
+    ) -> None:
+        changed_keys = [name for name, reading in readings.items() if reading is not self.scan.readings.get(name)]
+        if container_runtime != self.scan.container_runtime:
+            changed_keys.append(CONTAINER_RUNTIME)
+        self.scan.begin_scan(changed, changed_keys)
+        self.scan.container_runtime = container_runtime
         self.scan.previous_devices = self.last_survey.devices
         self.scan.readings = readings
         if spec is not self._spec:

@@ -73,6 +73,8 @@ class HostWatcher:
         """The number of complete scans so far."""
         self._on_scan = changed
         self._desired_spec = spec
+        self._desired_runtime = ""
+        self._surveyed_runtime = ""
         self._sources = create_sources(xids=xids)
         self._surveyor = Surveyor(host, self._sources, last)
         self._retired: list[_RetiredResource] = []
@@ -98,6 +100,16 @@ class HostWatcher:
                 reader.request_reading()
         self._desired_spec = spec
         self.rescan()
+
+    def set_container_runtime(self, version: str) -> None:
+        """Takes the Node's `containerRuntimeVersion`. It decides how a container gets an NVIDIA GPU."""
+        if version != self._desired_runtime:
+            self._desired_runtime = version
+            self.rescan()
+
+    @property
+    def has_scanned_for_runtime(self) -> bool:
+        return self._surveyed_runtime == self._desired_runtime
 
     def rescan(self) -> None:
         """Asks for a scan that first repeats every lookup, in place of relying on inotify."""
@@ -142,7 +154,7 @@ class HostWatcher:
         surveyor = Surveyor(self.host, self._sources, Survey(tuple(previous_devices), (resource,)))
         retired = _RetiredResource(EffectiveSpec(resources=[resource]), surveyor)
         self._retired.append(retired)
-        surveyor.survey(retired.spec, self._collect_readings())
+        surveyor.survey(retired.spec, self._collect_readings(), container_runtime=self._surveyed_runtime)
         self._update_watches()
         return retired
 
@@ -213,6 +225,7 @@ class HostWatcher:
 
     async def _scan(self) -> None:
         spec = self._desired_spec
+        container_runtime = self._desired_runtime
         readings = self._collect_readings()
         work = self._pending
         self._pending = _PendingWork()
@@ -230,11 +243,12 @@ class HostWatcher:
         for retired in self._retired:
             specs_by_surveyor[retired.surveyor] = retired.spec
         self._scanning = True
-        await asyncio.to_thread(_run_surveys, specs_by_surveyor, readings, work)
+        await asyncio.to_thread(_run_surveys, specs_by_surveyor, readings, container_runtime, work)
         self._scanning = False
 
         self.survey = self._surveyor.last_survey
         self.spec = spec
+        self._surveyed_runtime = container_runtime
         self._update_watches()
         self.scan_count += 1
         self.first_scan_done.set()
@@ -250,13 +264,17 @@ class HostWatcher:
 
 
 def _run_surveys(
-    specs_by_surveyor: dict[Surveyor, EffectiveSpec], readings: dict[str, Reading], work: _PendingWork
+    specs_by_surveyor: dict[Surveyor, EffectiveSpec],
+    readings: dict[str, Reading],
+    container_runtime: str,
+    work: _PendingWork,
 ) -> None:
     changed_lookups = work.changed_lookups
     if work.check_everything:
         changed_lookups = changed_lookups | _find_outdated_lookups(specs_by_surveyor)
+    drop_unused = work.drop_unused or work.check_everything
     for surveyor, spec in specs_by_surveyor.items():
-        surveyor.survey(spec, readings, changed_lookups, drop_unused=work.drop_unused or work.check_everything)
+        surveyor.survey(spec, readings, changed_lookups, drop_unused=drop_unused, container_runtime=container_runtime)
 
 
 def _find_outdated_lookups(surveyors: Iterable[Surveyor]) -> set[Lookup]:

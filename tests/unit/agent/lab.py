@@ -65,6 +65,7 @@ class Lab:
         self.settings.device_plugin_dir.mkdir()
         self.spec, self.pods, self.entries, self.registered, self.capacity = {}, {}, [], {}, {}
         self.cordons = {}
+        self.container_runtime = "containerd://2.1.4"
         self.inventory = {"uid": "inventory", "status": {}}
         self._versions = itertools.count(1)
         self._tasks = []
@@ -144,7 +145,8 @@ class Lab:
 
     def set_capacity(self, capacity):
         self.capacity = capacity
-        self.observers.nodes.put(NAME, {"metadata": {"name": NAME}, "status": {"capacity": capacity}})
+        status = {"capacity": capacity, "nodeInfo": {"containerRuntimeVersion": self.container_runtime}}
+        self.observers.nodes.put(NAME, {"metadata": {"name": NAME}, "status": status})
 
     def register(self, resource, healthy, capacity=None):
         """As another plugin does."""

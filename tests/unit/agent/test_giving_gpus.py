@@ -64,9 +64,50 @@ async def test_gpu_is_given_by_its_cdi_name_alone(lab, nvml, serve, path, device
     assert (lab.rows()[uuid(0)].given_by, lab.rows()[uuid(0)].pod_needs) == ("CDI", None)
 
 
+@pytest.mark.parametrize(
+    ("runtime", "name_is_enough"),
+    [
+        ("containerd://2.0.4-k3s2", True),
+        ("containerd://2.1.5+bottlerocket", True),
+        ("cri-o://1.31.5-5.rhaos4.18.git6dfa0a6.el9", True),
+        ("containerd://1.7.24", False),
+        ("containerd://1.7.23-k3s2", False),
+        ("docker://28.2.2", False),
+        ("containerd://Unknown", False),
+        ("", False),
+    ],
+)
+async def test_cdi_name_comes_with_nodes_and_variable_unless_the_runtime_is_sure_to_act_on_it(
+    lab, nvml, serve, runtime, name_is_enough
+):
+    nvml.add_nodes()
+    write_spec(lab.machine, "/run/cdi/nvidia.yaml", {uuid(0): ["/dev/nvidia2"]})
+    lab.container_runtime = runtime
+    await serve()
+    fallback = (None, []) if name_is_enough else (uuid(0), ["/dev/nvidia2", *CONTROL])
+    assert granted(lab, uuid(0)) == ([f"{GPU}={uuid(0)}"], *fallback)
+    assert lab.rows()[uuid(0)].given_by == ("CDI" if name_is_enough else "Variable")
+
+
+async def test_upgrade_of_the_runtime_changes_the_method_and_leaves_a_running_pod_alone(lab, nvml, serve):
+    nvml.add_nodes()
+    write_spec(lab.machine, "/run/cdi/nvidia.yaml", {uuid(0): ["/dev/nvidia2"], uuid(1): ["/dev/nvidia3"]})
+    lab.container_runtime = "containerd://1.7.24"
+    await serve()
+    lab.admit("job", GPU, [uuid(0)])
+    lab.run("job")
+    before = lab.status()
+    lab.container_runtime = "containerd://2.0.4"
+    lab.set_capacity(lab.capacity)
+    await lab.rescan()
+    assert granted(lab, uuid(1)) == ([f"{GPU}={uuid(1)}"], None, [])
+    assert (lab.shown("job"), lab.status().changes) == ((uuid(0), "Bound", None), before.changes)
+
+
 async def test_claim_is_prepared_with_the_cdi_name_and_a_spec_without_nodes(lab, nvml, serve):
     nvml.add_nodes()
     write_spec(lab.machine, "/run/cdi/nvidia.yaml", {uuid(1): ["/dev/nvidia3"]})
+    lab.container_runtime = "containerd://1.7.24"
     await serve("DRA")
     lab.schedule("job", claim := lab.claim("job", ("gpu", uuid(1)), resource=GPU))
     (prepared, *_) = await lab.prepare(claim)

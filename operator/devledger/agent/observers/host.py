@@ -33,8 +33,9 @@ class HostObserver:
 
     @property
     def is_current(self) -> bool:
-        """Whether the host has been scanned under the latest configuration."""
-        return self.watcher.first_scan_done.is_set() and self.configuration is self._configurations[-1]
+        """Whether the host has been scanned under the latest configuration and container runtime."""
+        has_scanned = self.watcher.first_scan_done.is_set() and self.watcher.has_scanned_for_runtime
+        return has_scanned and self.configuration is self._configurations[-1]
 
     def configure(self, configuration: Configuration) -> None:
         if configuration != self._configurations[-1]:

@@ -40,6 +40,9 @@ class OwnNode(Node):
     """The Node that the agent runs on."""
 
     kubelet_version: str = Field(default="", validation_alias=AliasPath("status", "nodeInfo", "kubeletVersion"))
+    container_runtime: str = Field(
+        default="", validation_alias=AliasPath("status", "nodeInfo", "containerRuntimeVersion")
+    )
 
 
 class _Profile(NamedTuple):
@@ -122,6 +125,8 @@ class Observers:
 
         Without the spec, a device that the agent serves would look like another plugin's.
         """
+        if self.node:
+            self.host.watcher.set_container_runtime(self.node.container_runtime)
         spec_is_listed = all(self.watches[kind].synced.is_set() for kind in _SPEC_KINDS)
         if spec_is_listed:  # A profile that is not listed yet must not look deleted.
             self._update_configuration()

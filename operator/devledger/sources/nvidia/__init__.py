@@ -8,6 +8,7 @@
     xids        Watches for Xid errors, and `faults` decides how long one keeps a GPU unhealthy.
     injection   Decides how a container gets a GPU, whose device nodes `nodes` finds.
     cdi         Finds each GPU's CDI name, in those of the specs from `cdi_specs` that agree with the host.
+    runtimes    Tells whether the container runtime is sure to act on such a name.
 
 The child process imports this file and those of its parent packages, so they must not import anything.
 """

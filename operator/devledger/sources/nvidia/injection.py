@@ -8,11 +8,15 @@ supply them. Unless a group sets `givenBy`, the first of these methods that appl
 3. `RUNTIME_CDI`: under GPU Operator, or beside an outdated spec, NVIDIA's runtime generates a CDI spec when the
    container starts.
 4. `VARIABLE`: NVIDIA's runtime acts on the UUID in NVIDIA_VISIBLE_DEVICES.
+
+The first method needs a container runtime that is sure to act on CDI names. Under any other, a container gets the name
+together with the next method that applies, so that it has its GPU whether the name is ignored or not. The two do not
+clash, since the toolkit's spec overrides NVIDIA_VISIBLE_DEVICES if it is applied.
 """
 
 from devledger.api.status import Device, GivenBy
 from devledger.devices.device import Attachment, HostDevice
-from devledger.sources.nvidia import cdi
+from devledger.sources.nvidia import cdi, runtimes
 from devledger.sources.nvidia.driver import GKE_ROOT, WSL_ROOT
 from devledger.sources.nvidia.nodes import MIG_MINORS_FILE, find_driver_node, list_mig_capability_nodes
 from devledger.sources.nvidia.reading import VISIBLE_DEVICES_VARIABLES
@@ -51,10 +55,11 @@ def prepare_for_serving(scan: ScanContext, group: Group, device: HostDevice, gpu
             nodes[path] = node
     gpu_node = nodes.get(gpu.row.paths[0]) if gpu.row.paths else None
 
+    pod_needs = _POD_NEEDS_BY_METHOD[method]
+    if pod_needs and cdi_name:
+        pod_needs += "; or nothing, if CDI is turned on in the container runtime"
     # A GPU in MIG mode can be used only through its MIG devices, so it is withheld.
-    row = device.row.replace(
-        withheld=is_mig_enabled(device.row), given_by=method, pod_needs=_POD_NEEDS_BY_METHOD[method]
-    )
+    row = device.row.replace(withheld=is_mig_enabled(device.row), given_by=method, pod_needs=pod_needs)
     if gpu_node:
         row = add_group_and_mode(row, gpu_node.file)
     elif not cdi_name:
@@ -66,15 +71,15 @@ def prepare_for_serving(scan: ScanContext, group: Group, device: HostDevice, gpu
 
     attachments = tuple(make_attachment(path, node.file, permissions="rw") for path, node in nodes.items())
     device = device.replace(row=row, attachments=attachments, variables=(), cdi_name=cdi_name)
-    if cdi_name:
+    if method is GivenBy.CDI:
         return device
     return _add_runtime_settings(device, method, driver_root=gpu_node.root if gpu_node else "")
 
 
 def _add_runtime_settings(device: HostDevice, method: GivenBy, driver_root: str) -> HostDevice:
-    """Adds the control nodes, variables and mounts that a device without a CDI name needs."""
+    """Adds the control nodes, variables and mounts that every method but CDI needs."""
     if not is_on_wsl(device.row):
-        device = device.replace(control=_list_control_nodes(driver_root))
+        device = device.replace(control=_list_control_nodes(driver_root, has_cdi_name=bool(device.cdi_name)))
     elif method is GivenBy.DRIVER_MOUNT:
         # No file tells the GPUs apart, so only CUDA can keep a container to its own. NVIDIA_VISIBLE_DEVICES stays
         # unset, since NVIDIA's runtime has nothing to add, and some of its releases accept only `all` under WSL2.
@@ -89,26 +94,29 @@ def _add_runtime_settings(device: HostDevice, method: GivenBy, driver_root: str)
     return device.replace(variables=VISIBLE_DEVICES_VARIABLES)
 
 
-def _list_control_nodes(driver_root: str) -> tuple[Attachment, ...]:
+def _list_control_nodes(driver_root: str, *, has_cdi_name: bool) -> tuple[Attachment, ...]:
     control = []
     for path in (_REQUIRED_CONTROL_NODE, *_OPTIONAL_CONTROL_NODES):
-        optional = path in _OPTIONAL_CONTROL_NODES
+        # A CDI spec may take the nodes from a place that the agent cannot see.
+        optional = has_cdi_name or path in _OPTIONAL_CONTROL_NODES
         control.append(Attachment(path, path, permissions="rw", optional=optional, root=driver_root))
     return tuple(control)
 
 
 def _choose_method(scan: ScanContext, group: Group, row: Device) -> tuple[GivenBy, str | None]:
-    """Returns the method for one device, and its CDI name if it is to be given by one."""
+    """Returns the method for one device, and its CDI name if a container is to get one."""
     assert group.spec.nvml
     if group.spec.nvml.given_by:
         return GivenBy(group.spec.nvml.given_by), None
     cdi_names = scan.remember(cdi.find_names, group.source)
-    if cdi_name := cdi_names.by_uuid.get(row.id):
+    cdi_name = cdi_names.by_uuid.get(row.id)
+    # A claim reaches its container only through CDI, so another method would gain nothing there.
+    if cdi_name and (group.resource.via == "DRA" or runtimes.has_cdi_by_default(scan.get_container_runtime())):
         return GivenBy.CDI, cdi_name
     if is_on_wsl(row) or scan.host.find_or_none(GKE_ROOT):
-        return GivenBy.DRIVER_MOUNT, None
+        return GivenBy.DRIVER_MOUNT, cdi_name
     if cdi_names.has_gpu_operator_spec or cdi_names.has_outdated_spec:
         # In CDI mode, NVIDIA's runtime would look for a bare UUID in that spec. GPU Operator's has only `all`, and an
         # outdated one may give another GPU.
-        return GivenBy.RUNTIME_CDI, None
-    return GivenBy.VARIABLE, None
+        return GivenBy.RUNTIME_CDI, cdi_name
+    return GivenBy.VARIABLE, cdi_name
