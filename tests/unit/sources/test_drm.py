@@ -5,7 +5,7 @@ import pytest
 from devledger.sources import host
 from devledger.sources.control import resolve_control_attachments
 from tests.support.machine import RESOURCE, given, ids
-from tests.support.pci import ARC, CONSOLE, GAUDI2, IRIS, MI210, NPU, T4, VEGA
+from tests.support.pci import ARC, CONSOLE, GAUDI2, IRIS, MI210, NPU, T4, VEGA, VFIO
 
 FIRST, SECOND = "GPU-1901eb1e3c2a4f0e", "GPU-a1b2c3d4e5f60718"
 IGPU, ACCELERATOR, DESKTOP = "pci-0000-00-02.0", "pci-0000-00-0b.0", "pci-0000-0a-00.0"
@@ -130,6 +130,15 @@ def test_memory_of_an_xe_card_is_what_the_cgroup_controller_tells_or_else_unknow
     ]
     bus.write("/sys/fs/cgroup/dmem.capacity", "\n".join(regions))
     assert read_sizes() == [None, 8120, 2048]
+
+
+def test_card_like_a_group_s_own_that_its_driver_has_not_started_is_named(machine, bus, mixed):
+    bus.add("0000:83:00.0", MI210 | {"driver": None})
+    bus.add("0000:a3:00.0", MI210 | VFIO)
+    bus.add("0000:63:02.0", MI210 | {"driver": None}, parent="0000:63:00.0")
+    problems = machine.serve("drm: {vendor: amd}").problems
+    assert [(problem.reason, "0000:83:00.0" in problem.message) for problem in problems] == [("GpuNotListed", True)]
+    assert machine.serve("drm: {vendor: intel}").problems == ()
 
 
 def test_gpu_that_a_path_group_has_keeps_its_id_and_is_not_listed_again(machine, mixed):

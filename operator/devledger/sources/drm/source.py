@@ -53,7 +53,25 @@ class Drm(Source):
         models = {label: match.device.row.model for label, match in candidates.items()}
         selected = select_by_globs(scan, f"{field_path}.models", selector.models, models)
         calls = [(group, match) for label, match in candidates.items() if label in selected]
+        _report_cards_without_driver(scan, [match.device.row for _, match in calls])
         return scan.remember_each(attach_device_nodes, calls)
+
+
+def _report_cards_without_driver(scan: ScanContext, rows: Sequence[Device]) -> None:
+    """Names each card of the same kind as these that no driver is bound to, as after its driver failed to start it."""
+    kinds = {(row.attributes.get("vendorID"), row.attributes.get("deviceID")) for row in rows}
+    if not kinds:
+        return
+    for function in bus.read_all_functions(scan):
+        if function.driver or (function.vendor_id, function.device_id) not in kinds:
+            continue
+        if not bus.find_physical_function(scan, function):  # SR-IOV virtual functions are often left unbound.
+            message = (
+                f"the card at {function.address} ({function.vendor_id}:{function.device_id}) is on the PCI bus, but no"
+                " driver is bound to it; read the kernel's log, or bind the card to pci-stub if it is not meant to be"
+                " used"
+            )
+            scan.report("GpuNotListed", None, message)
 
 
 def _suggest_resource_name(row: Device) -> str:
