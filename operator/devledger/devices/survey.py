@@ -47,3 +47,8 @@ class Survey:
     needed: tuple[ConditionalProblem, ...] = ()
     detected: tuple[HostDevice, ...] = ()
     """Devices that were found without configuration and are in no resource. They are shown, but not counted."""
+    contested_ids: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For each resource, the ID given to each device that has clashed with another, even if it is unplugged.
+
+    A device is known here by its hashed ID. The value is that hashed ID, or the plain one if the device has kept it.
+    """

@@ -2,7 +2,8 @@
 
 An ID starts as a *raw ID*, which is the group's `id` template filled in, the content of its `idFrom` file, or the
 source's default. A raw ID may hold any characters, so it is cleaned and shortened. If that makes two different raw IDs
-equal, a hash of the raw ID tells them apart.
+equal, a hash of the raw ID tells them apart. How such a clash was settled is remembered, so that each device gets the
+same ID again when it is replugged, whether or not the other one is there.
 """
 
 from collections import defaultdict
@@ -66,22 +67,39 @@ def _settle_ids(
     raw_ids_by_id: dict[str, set[str]] = defaultdict(set)
     for named in named_devices:
         raw_ids_by_id[named.device.row.id].add(named.raw_id or named.device.row.id)
+    resource_name = named_devices[0].group.resource.name
+    contested_ids = dict(scan.contested_ids.get(resource_name, {}))
+    reserved_ids = set(contested_ids.values())
 
     settled = []
     for named in named_devices:
         cleaned_id = named.device.row.id
         previous_id = previous_ids.get(named.device.hardware)
+        raw_ids = raw_ids_by_id[cleaned_id]
+        is_contested = len(raw_ids) > 1 or cleaned_id in reserved_ids
         if named.raw_id is None:
             if previous_id:
                 settled.append(named.with_row(id=previous_id, stale=True))
-        elif cleaned_id in (named.raw_id, previous_id):
-            # The ID needed no cleaning, or the device has it already and keeps it.
+            continue
+        if cleaned_id == named.raw_id or (cleaned_id == previous_id and not is_contested):
             settled.append(named)
-        elif len(raw_ids_by_id[cleaned_id]) > 1 or previous_id == ids.make_hashed_id(named.raw_id):
-            # A device keeps its hashed ID even after the device that it clashed with has gone.
+            continue
+
+        hashed_id = ids.make_hashed_id(named.raw_id)
+        earlier_id = previous_id if previous_id in (cleaned_id, hashed_id) else contested_ids.get(hashed_id)
+        if earlier_id == cleaned_id and (previous_id == cleaned_id or cleaned_id not in raw_ids):
+            # It keeps the plain ID, unless a device whose ID needs no cleaning has taken that during its absence.
+            contested_ids[hashed_id] = cleaned_id
+            settled.append(named)
+        elif is_contested or earlier_id == hashed_id:
+            contested_ids[hashed_id] = hashed_id
             settled.append(scan.remember(_use_hashed_id, named))
         else:
             settled.append(named)
+
+    if contested_ids:
+        newest_entries = list(contested_ids.items())[-limits.DEVICES_PER_NODE :]
+        scan.contested_ids[resource_name] = dict(newest_entries)
     return settled
 
 

@@ -115,6 +115,8 @@ class ScanContext(Memo):
         """The devices of the last survey."""
         self.readings: Mapping[str, Reading] = {}
         """The latest readings, by the name of their source."""
+        self.contested_ids: dict[str, Mapping[str, str]] = {}
+        """Starts as the last survey's `contested_ids`, and `naming` adds to it."""
         self.container_runtime = ""
         """The Node's `containerRuntimeVersion`. It is empty while that is unknown."""
 

@@ -102,6 +102,7 @@ class Surveyor:
             readings=tuple(ordered_readings),
             needed=tuple(needed),
             detected=detected,
+            contested_ids={name: entries for name, entries in self.scan.contested_ids.items() if name in self._desired},
         )
         if drop_unused:
             self.scan.drop_unused()
@@ -137,6 +138,7 @@ class Surveyor:
         self.scan.begin_scan(changed, changed_keys)
         self.scan.container_runtime = container_runtime
         self.scan.previous_devices = self.last_survey.devices
+        self.scan.contested_ids = dict(self.last_survey.contested_ids)
         self.scan.readings = readings
         if spec is not self._spec:
             self._desired = {resource.name: self._build_resource(spec, resource) for resource in spec.resources}

@@ -109,3 +109,18 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         file.save(tmp_path, b"new")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {file.FILE_NAME: b"old"}
+
+
+async def test_hashed_id_of_an_unplugged_device_outlasts_a_restart(lab):
+    lab.machine.touch("/dev/t/串口", "/dev/t/模块")
+    await lab.apply({"name": CARD, "groups": [{"paths": [{"path": "/dev/t/*"}]}]})
+    (hashed_id,) = [row.id for row in lab.rows().values() if row.paths == ["/dev/t/串口"]]
+    await lab.stop()
+    shutil.rmtree(lab.machine.at("/dev/t"))
+    await lab.start()
+    assert lab.offered() == []
+
+    await lab.stop()
+    lab.machine.touch("/dev/t/串口")
+    await lab.start()
+    assert lab.offered() == [hashed_id]

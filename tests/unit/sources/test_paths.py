@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import stat
 
 import pytest
@@ -254,6 +255,23 @@ def test_name_outside_ascii_keeps_the_id_that_it_has_when_its_like_arrives(machi
     assert ids(machine.serve("paths: [{path: /dev/t/*}]")) == ["t-__"]
     machine.touch("/dev/t/串口")
     assert ids(machine.serve("paths: [{path: /dev/t/*}]")) == [make_hashed_id("t-串口"), "t-__"]
+
+
+def test_devices_whose_ids_clashed_keep_them_however_they_are_replugged(machine):
+    def plug_only(*names):
+        shutil.rmtree(machine.at("/dev/t"), ignore_errors=True)
+        machine.touch(*(f"/dev/t/{name}" for name in names))
+        seen = machine.serve("paths: [{path: /dev/t/*}]")
+        return {device.row.paths[0].removeprefix("/dev/t/"): device.row.id for device in seen.devices}
+
+    plug_only("模块")
+    settled = plug_only("模块", "串口")
+    for names in (["串口"], ["模块"], ["模块", "串口"]):
+        plug_only()
+        assert plug_only(*names) == {name: settled[name] for name in names}
+    plug_only()
+    assert plug_only("相机") == {"相机": make_hashed_id("t-相机")}
+    assert plug_only("__", "模块") == {"__": "t-__", "模块": make_hashed_id("t-模块")}
 
 
 def add_gpu(machine, address, *nodes):

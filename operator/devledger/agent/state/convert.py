@@ -116,7 +116,7 @@ def _build_document(snapshot: NodeSnapshot) -> Json:
         "node": snapshot.seen.node,
         "configuration": vars(snapshot.seen.configuration),
         "readings": readings,
-        "survey": {"devices": survey.devices, "resources": survey.resources},
+        "survey": {"devices": survey.devices, "resources": survey.resources, "contestedIDs": survey.contested_ids},
         "served": served,
         "others": other_plugins_devices,
         "missing": [missing._asdict() for missing in index.missing],
@@ -229,6 +229,7 @@ def restore_snapshot(state: layout.State) -> NodeSnapshot:
         devices=tuple(_restore_identified_device(state.node, device) for device in state.survey.devices),
         resources=tuple(_restore_resources(state.survey.resources)),
         readings=tuple(_restore_reading(reading) for reading in state.readings),
+        contested_ids=state.survey.contested_ids,
     )
     cordons = {device_id: CordonNote(**vars(cordon)) for device_id, cordon in state.cordons.items()}
     ledger = replace(

@@ -102,6 +102,7 @@ class Reading(Stored):
 class Survey(Stored):
     devices: tuple[Device, ...] = ()
     resources: tuple[Json, ...] = ()
+    contested_ids: dict[str, dict[str, str]] = Field(default_factory=dict)
 
 
 class Served(Stored):
