@@ -113,6 +113,9 @@ def test_gaudi_card_has_the_files_and_variables_of_the_vendor_s_plugin(machine, 
         "HABANA_VISIBLE_MODULES": "7",
     }
 
+    machine.at("/dev/accel/accel_controlD1").unlink()
+    assert [card.row.reason for card in machine.serve("drm: {}").devices] == ["DeviceNodeMissing", None]
+
 
 def test_memory_of_an_xe_card_is_what_the_cgroup_controller_tells_or_else_unknown(machine, bus):
     def read_sizes():

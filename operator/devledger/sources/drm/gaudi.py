@@ -1,5 +1,6 @@
 """Adds what Intel's Gaudi cards need beside their accel node: the files and variables of the vendor's own plugin."""
 
+from devledger.api.status import Device
 from devledger.devices.device import HostDevice
 from devledger.sources.pci.bus import PciFunction
 from devledger.sources.source import ScanContext
@@ -7,11 +8,15 @@ from devledger.sources.source import ScanContext
 DRIVER = "habanalabs"
 
 
+def format_control_path(row: Device) -> str:
+    """Returns the card's control node. sysfs does not link it to the card, but it has the number of the accel node."""
+    return f"/dev/accel/accel_controlD{row.index}"
+
+
 def complete_card(scan: ScanContext, card: HostDevice, function: PciFunction) -> HostDevice:
     """Returns the card with its further nodes and its variables. Its index must be the number of its accel node."""
     number = card.row.index
-    # The control node has no link to the PCI function. The driver gives it the number of the accel node.
-    paths = [*card.row.paths, f"/dev/accel/accel_controlD{number}"]
+    paths = [*card.row.paths, format_control_path(card.row)]
     # Older releases of the vendor's driver and libraries use these names.
     for path in (f"/dev/hl{number}", f"/dev/hl_controlD{number}"):
         if scan.host.find_or_none(path):

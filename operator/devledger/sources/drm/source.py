@@ -1,6 +1,7 @@
 """Matches a `drm` group, which selects GPUs, partitions and accelerators by vendor and model."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from devledger.api.model import Json
 from devledger.api.status import Device
@@ -8,7 +9,7 @@ from devledger.sources.drm import gaudi
 from devledger.sources.drm.cards import DEV_DIRECTORY_BY_CLASS, find_cards
 from devledger.sources.host import Host
 from devledger.sources.pci import bus
-from devledger.sources.rows import attach_device_nodes
+from devledger.sources.rows import attach_device_nodes, mark_node_missing
 from devledger.sources.selection import select_by_globs
 from devledger.sources.source import Group, Match, ScanContext, Source
 
@@ -54,7 +55,18 @@ class Drm(Source):
         selected = select_by_globs(scan, f"{field_path}.models", selector.models, models)
         calls = [(group, match) for label, match in candidates.items() if label in selected]
         _report_cards_without_driver(scan, [match.device.row for _, match in calls])
-        return scan.remember_each(attach_device_nodes, calls)
+        return scan.remember_each(_attach_nodes, calls)
+
+
+def _attach_nodes(scan: ScanContext, group: Group, match: Match) -> Match:
+    match = attach_device_nodes(scan, group, match)
+    row = match.device.row
+    if group.resource.serve and row.attributes.get("driver") == gaudi.DRIVER:
+        control_path = gaudi.format_control_path(row)
+        if control_path in row.paths and not scan.host.find_or_none(control_path):
+            row = mark_node_missing(row, f"{control_path} is missing")
+            return replace(match, device=match.device.replace(row=row))
+    return match
 
 
 def _report_cards_without_driver(scan: ScanContext, rows: Sequence[Device]) -> None:
