@@ -89,7 +89,10 @@ async def test_cdi_name_comes_with_nodes_and_variable_unless_the_runtime_is_sure
     assert lab.rows()[uuid(0)].given_by == ("CDI" if name_is_enough else "Variable")
 
 
-async def test_upgrade_of_the_runtime_changes_the_method_and_leaves_a_running_pod_alone(lab, nvml, serve):
+@pytest.mark.parametrize("on_gke", [False, True])
+async def test_upgrade_of_the_runtime_changes_the_method_and_leaves_a_running_pod_alone(lab, nvml, serve, on_gke):
+    if on_gke:
+        lab.machine.at(GKE).mkdir()
     nvml.add_nodes()
     write_spec(lab.machine, "/run/cdi/nvidia.yaml", {uuid(0): ["/dev/nvidia2"], uuid(1): ["/dev/nvidia3"]})
     lab.container_runtime = "containerd://1.7.24"
@@ -102,6 +105,7 @@ async def test_upgrade_of_the_runtime_changes_the_method_and_leaves_a_running_po
     await lab.rescan()
     assert granted(lab, uuid(1)) == ([f"{GPU}={uuid(1)}"], None, [])
     assert (lab.shown("job"), lab.status().changes) == ((uuid(0), "Bound", None), before.changes)
+    await lab.allocator.check(GPU, [uuid(0)])  # It raises if the container may not restart.
 
 
 async def test_claim_is_prepared_with_the_cdi_name_and_a_spec_without_nodes(lab, nvml, serve):

@@ -70,37 +70,44 @@ def prepare_for_serving(scan: ScanContext, group: Group, device: HostDevice, gpu
         row = mark_node_missing(row, f"its nodes in /dev/nvidia-caps are missing, or {MIG_MINORS_FILE} is")
 
     attachments = tuple(make_attachment(path, node.file, permissions="rw") for path, node in nodes.items())
+    # Under CDI a container gets none of these. They are listed all the same, because a device whose files change counts
+    # as moved, and the method may change under a running pod.
+    if method in (GivenBy.DRIVER_MOUNT, GivenBy.CDI):
+        attachments += _list_driver_mounts(scan, row)
     device = device.replace(row=row, attachments=attachments, variables=(), cdi_name=cdi_name)
     if method is GivenBy.CDI:
         return device
-    return _add_runtime_settings(device, method, driver_root=gpu_node.root if gpu_node else "")
+    if gpu_node and not is_on_wsl(row):
+        device = device.replace(control=_list_control_nodes(gpu_node.root))
+    return _add_variables(device, method)
 
 
-def _add_runtime_settings(device: HostDevice, method: GivenBy, driver_root: str) -> HostDevice:
-    """Adds the control nodes, variables and mounts that every method but CDI needs."""
-    if not is_on_wsl(device.row):
-        device = device.replace(control=_list_control_nodes(driver_root, has_cdi_name=bool(device.cdi_name)))
-    elif method is GivenBy.DRIVER_MOUNT:
-        # No file tells the GPUs apart, so only CUDA can keep a container to its own. NVIDIA_VISIBLE_DEVICES stays
-        # unset, since NVIDIA's runtime has nothing to add, and some of its releases accept only `all` under WSL2.
-        attachments = (*device.attachments, *_WSL_DRIVER_MOUNTS)
-        return device.replace(attachments=attachments, variables=("CUDA_VISIBLE_DEVICES",))
+def _list_driver_mounts(scan: ScanContext, row: Device) -> tuple[Attachment, ...]:
+    """Returns the mounts of the method `DRIVER_MOUNT`, or none on a platform where it does not apply."""
+    if is_on_wsl(row):
+        return _WSL_DRIVER_MOUNTS
+    if scan.host.find_or_none(GKE_ROOT):
+        return (_GKE_DRIVER_MOUNT,)
+    return ()
 
+
+def _list_control_nodes(driver_root: str) -> tuple[Attachment, ...]:
+    control = []
+    for path in (_REQUIRED_CONTROL_NODE, *_OPTIONAL_CONTROL_NODES):
+        optional = path in _OPTIONAL_CONTROL_NODES
+        control.append(Attachment(path, path, permissions="rw", optional=optional, root=driver_root))
+    return tuple(control)
+
+
+def _add_variables(device: HostDevice, method: GivenBy) -> HostDevice:
     if method is GivenBy.RUNTIME_CDI:
         value = f"runtime.nvidia.com/gpu={device.row.id}"
         return device.replace(values=tuple((variable, value) for variable in VISIBLE_DEVICES_VARIABLES))
-    if method is GivenBy.DRIVER_MOUNT:
-        device = device.replace(attachments=(*device.attachments, _GKE_DRIVER_MOUNT))
+    if method is GivenBy.DRIVER_MOUNT and is_on_wsl(device.row):
+        # No file tells the GPUs apart, so only CUDA can keep a container to its own. NVIDIA_VISIBLE_DEVICES stays
+        # unset, since NVIDIA's runtime has nothing to add, and some of its releases accept only `all` under WSL2.
+        return device.replace(variables=("CUDA_VISIBLE_DEVICES",))
     return device.replace(variables=VISIBLE_DEVICES_VARIABLES)
-
-
-def _list_control_nodes(driver_root: str, *, has_cdi_name: bool) -> tuple[Attachment, ...]:
-    control = []
-    for path in (_REQUIRED_CONTROL_NODE, *_OPTIONAL_CONTROL_NODES):
-        # A CDI spec may take the nodes from a place that the agent cannot see.
-        optional = has_cdi_name or path in _OPTIONAL_CONTROL_NODES
-        control.append(Attachment(path, path, permissions="rw", optional=optional, root=driver_root))
-    return tuple(control)
 
 
 def _choose_method(scan: ScanContext, group: Group, row: Device) -> tuple[GivenBy, str | None]:
@@ -113,7 +120,7 @@ def _choose_method(scan: ScanContext, group: Group, row: Device) -> tuple[GivenB
     # A claim reaches its container only through CDI, so another method would gain nothing there.
     if cdi_name and (group.resource.via == "DRA" or runtimes.has_cdi_by_default(scan.get_container_runtime())):
         return GivenBy.CDI, cdi_name
-    if is_on_wsl(row) or scan.host.find_or_none(GKE_ROOT):
+    if _list_driver_mounts(scan, row):
         return GivenBy.DRIVER_MOUNT, cdi_name
     if cdi_names.has_gpu_operator_spec or cdi_names.has_outdated_spec:
         # In CDI mode, NVIDIA's runtime would look for a bare UUID in that spec. GPU Operator's has only `all`, and an
