@@ -88,11 +88,13 @@ class Copier:
         self._histories = _CopyQueue(partial(self._copy_object, self._write_history))
         self._inventories = _CopyQueue(partial(self._copy_object, self._write_inventory))
         self.watches: list[Watch] = []
+        """The watches that have been started."""
+        self._all_watches: list[Watch] = []
         for kind, queue in ((kinds.HISTORIES, self._histories), (kinds.INVENTORIES, self._inventories)):
             watch = Watch(
                 client, kind, queue, idle_timeout=idle_timeout, page_size=_LIST_PAGE_SIZE, settled=queue.flush
             )
-            self.watches.append(watch)
+            self._all_watches.append(watch)
 
     @property
     def problem(self) -> str | None:
@@ -102,7 +104,7 @@ class Copier:
     @property
     def is_caught_up(self) -> bool:
         """Whether every node has been copied once, and no write is failing."""
-        return not self._error_by_operation and all(watch.synced.is_set() for watch in self.watches)
+        return not self._error_by_operation and all(watch.synced.is_set() for watch in self._all_watches)
 
     @property
     def kept_since(self) -> datetime:
@@ -120,8 +122,11 @@ class Copier:
         self._inventories.copied_versions = dict.fromkeys(busy_nodes, _NO_VERSION)
 
         async with asyncio.TaskGroup() as tasks:
-            for watch in self.watches:
+            # The histories come first. Their oldest entries lack hardware IDs, and get them from the inventories.
+            for watch in self._all_watches:
                 tasks.create_task(watch.run())
+                self.watches.append(watch)
+                await watch.synced.wait()
             await self._prune_regularly()
 
     async def find_lagging_nodes(self) -> list[str]:

@@ -4,9 +4,12 @@ import asyncio
 
 from devledger.api import limits
 from devledger.api.model import format_time
+from devledger.api.status import Device
 from devledger.archive.store.rows import BATCH_SIZE
 from devledger.cluster import kinds
+from devledger.cluster.errors import NoAnswerError
 from devledger.history.buffer import with_holds
+from tests.support.clock import settle
 from tests.unit.archive.store.builders import NODE, at, change, history, hold, inventory, numbered
 from tests.unit.archive.world import DAY, START
 
@@ -179,3 +182,16 @@ async def test_more_old_rows_than_one_batch_are_pruned_in_one_round(world):
     assert world.copier.counts["changes"] > BATCH_SIZE
     await world.clock.run_for(DAY, step=DAY)
     assert (await world.list(kinds.CHANGES)).values("sequence") == []
+
+
+async def test_a_new_archive_files_an_upgraded_nodes_past_under_the_agents_hardware_ids(world):
+    slot = "node-1/path:/dev/card0"
+    card = Device(id="card0", hardware_id=slot, resource="example.com/gpu", source="paths", health="Healthy")
+    await world.put(inventory(devices=[card]))
+    await world.put(history(hold("old", 0, 5, "card0"), changes=[change(1, 2, device="card0", resource=card.resource)]))
+    world.client.fail("list", kinds.HISTORIES, NoAnswerError("the histories arrive late"))
+    await world.start()
+    await asyncio.wait_for(world.copier.watches[0].synced.wait(), 10)
+    await settle()
+    assert await world.pods(fieldSelector=f"device={slot}") == ["old"]
+    assert (await world.list(kinds.CHANGES)).values("hardwareID") == [slot]

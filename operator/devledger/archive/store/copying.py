@@ -18,7 +18,7 @@ from sqlalchemy import Connection, bindparam, select
 from devledger.api.kinds import DeviceHistory
 from devledger.api.reasons import InventoryReason
 from devledger.api.status import Assignment, Change, ChangeType, Device, InventoryStatus
-from devledger.archive.store import retention, rows
+from devledger.archive.store import change_ids, retention, rows
 from devledger.archive.store.cursor import Cursor
 from devledger.archive.store.devices import NodeDeviceRows
 from devledger.archive.store.rows import ArchivedRecord, DeviceKey
@@ -72,6 +72,7 @@ def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
     hold_count = _copy_holds(connection, node, new_holds)
     node_changes = _with_missed_changes_counted(connection, node, history.changes)
     change_count = _copy_changes(connection, node, node_changes)
+    change_ids.adopt_assigned_ids(connection, node, _identified_devices(new_holds, ()))
     return CopyResult(hold_count, change_count, lapse)
 
 
@@ -92,6 +93,7 @@ def copy_inventory(connection: Connection, node: str, status: InventoryStatus, n
         NodeDeviceRows(connection, node).adopt_assigned_ids(_identified_devices((), status.devices))
     hold_count += close_running(connection, node, now, except_pod_uids=running_pod_uids)
     change_count = _copy_changes(connection, node, status.changes)
+    change_ids.adopt_assigned_ids(connection, node, _identified_devices(assignments, status.devices))
     return CopyResult(hold_count, change_count)
 
 
@@ -296,7 +298,9 @@ def _copy_changes(connection: Connection, node: str, listed: Sequence[Change]) -
 
     new_rows = []
     for change in new_changes.values():
-        row = dict(with_hardware_ids(node, change)) | {"node": node, "holders": json.dumps(change.holders)}
+        is_inferred = bool(change.device) and not change.hardware_id
+        own_columns = {"node": node, "holders": json.dumps(change.holders), "inferred": is_inferred}
+        row = dict(with_hardware_ids(node, change)) | own_columns
         new_rows.append(_with_times_in_seconds(row))
     rows.insert(connection, changes, new_rows)
     return len(new_rows)

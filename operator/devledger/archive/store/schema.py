@@ -151,6 +151,7 @@ devices = Table(
     Column("serial", AnyText),
     Column("parent", AnyText),
     Column("hardware_id", AnyText),
+    Column("inferred", Boolean),  # The hardware ID is the archive's own guess, which the agent's ID may replace.
 )
 Index("devices_by_node", devices.c.node)
 Index("devices_by_device", indexed_prefix(devices.c.device))
@@ -204,8 +205,12 @@ changes = Table(
     Column("hardware_id", AnyText),
     Column("replaced", AnyText),
     Column("replaced_hardware_id", AnyText),
+    Column("inferred", Boolean),  # As in `devices`.
     Index("changes_by_time", "time"),
 )
+IS_INFERRED_CHANGE = changes.c.inferred.is_(True)
+"""Only a query with this condition uses the index `inferred_changes`."""
+Index("inferred_changes", changes.c.node, sqlite_where=IS_INFERRED_CHANGE, postgresql_where=IS_INFERRED_CHANGE)
 Index("changes_by_device", indexed_prefix(changes.c.device), changes.c.time)
 Index("changes_by_hardware", indexed_prefix(changes.c.hardware_id), changes.c.time)
 for _replaced in changes.c.replaced, changes.c.replaced_hardware_id:

@@ -7,6 +7,7 @@ import pytest
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Metadata
+from devledger.api.status import Device, HeldDevice
 from devledger.archive.store.copying import CopyResult
 from devledger.controller.inventories.plan import end_holds_of_lost_node, undo_node_loss
 from devledger.history.buffer import with_holds
@@ -173,3 +174,33 @@ def test_retention_forgets_in_batches_and_says_from_when_answers_are_whole(store
     assert [each.pod for each in stored(store)] == ["long", "running"]
     assert [each.sequence for each in store.changes(Filter(), 10)] == [2]
     assert [each.key for each in store.usage(Filter(), "device", at(60))] == [f"{NODE}/GPU-0"]
+
+
+def stick(hardware_id, serial="S"):
+    return HeldDevice(id="stick", kubelet_id="stick", model="M", serial=serial, hardware_id=hardware_id)
+
+
+@pytest.mark.parametrize("first_id", ["serial:M:S", None], ids=["assigned", "inferred, then confirmed"])
+def test_holds_keep_their_assigned_id_while_a_twin_gives_the_stick_another(store, first_id):
+    slot = f"{NODE}/usb:1-2"
+    written = history()
+    for number, hardware_id in enumerate([first_id, "serial:M:S", slot, "serial:M:S"]):
+        written = with_holds(written, [hold(f"pod-{number}", 2 * number, 2 * number + 1, devices=[stick(hardware_id)])])
+        store.copy_history(written)
+    assert [record.pod for record in stored(store, devices=("serial:M:S",))] == ["pod-3", "pod-1", "pod-0"]
+    assert [record.pod for record in stored(store, devices=(slot,))] == ["pod-2"]
+
+
+def test_changes_without_a_hardware_id_go_to_the_card_that_had_the_name_then(store):
+    old = hold("old", 10, 20, devices=[stick(None, "OLD")])
+    new = hold("new", 40, 50, devices=[stick(None, "NEW")])
+    changes = [change(time, time, device="stick", resource="example.com/gpu") for time in (5, 15, 30, 45, 60)]
+    store.copy_history(history(old, new, changes=changes))
+    facts = {"resource": "example.com/gpu", "model": "M", "serial": "NEW", "source": "usb", "health": "Healthy"}
+    store.copy_inventory(inventory(devices=[Device(id="stick", hardware_id="serial:M:NEW", **facts)]), at(70))
+
+    def sequences(device):
+        return [listed.sequence for listed in store.changes(Filter(devices=(device,)), 10)]
+
+    assert (sequences("serial:M:OLD"), sequences("serial:M:NEW")) == ([15, 5], [60, 45])
+    assert sequences("stick") == [60, 45, 30, 15, 5]

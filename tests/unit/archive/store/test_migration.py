@@ -5,6 +5,7 @@ import json
 import sqlite3
 from contextlib import closing
 from datetime import datetime
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -147,3 +148,47 @@ def test_a_cards_past_joins_its_hardware_id_also_on_a_node_where_nothing_runs(mi
     earlier = {record.pod for record in stored(migrated, devices=("CARD-0",), node="node-1")}
     migrated.copy_inventory(inventory(devices=[Device(id="CARD-0", hardware_id=slot, **facts)]), at(0))
     assert {record.pod for record in stored(migrated, devices=(slot,))} == earlier
+
+
+def changes_of(store, hardware_id):
+    return [(change.node, change.sequence) for change in store.changes(Filter(devices=(hardware_id,)), 100)]
+
+
+def test_a_cards_changes_join_the_hardware_id_that_the_agent_gives_it_after_the_upgrade(migrated):
+    slot = "node-1/path:/dev/card0"
+    facts = {"resource": "example.com/card", "model": "Simulated A100", "source": "paths", "health": "Healthy"}
+    earlier = [place for place in changes_of(migrated, "CARD-0") if place[0] == "node-1"]
+    assert earlier
+    for hardware_id in (slot, "node-1/path:/dev/another"):
+        migrated.copy_inventory(inventory(devices=[Device(id="CARD-0", hardware_id=hardware_id, **facts)]), at(0))
+        assert changes_of(migrated, slot) == earlier
+
+
+def test_the_changes_of_a_stick_that_moved_are_found_by_its_hardware_id_on_both_nodes(migrated):
+    (hardware_id,) = {use.hardware_id for record in stored(migrated, devices=(STICK,)) for use in record.uses}
+    assert changes_of(migrated, hardware_id) == changes_of(migrated, STICK)
+    assert {node for node, _ in changes_of(migrated, hardware_id)} == {"node-1", "node-2"}
+
+
+def read_migrated_columns(store):
+    """Returns each column that the migration 0002 fills or corrects, as one line for each row."""
+    queries = {
+        "holds": "SELECT node, pod, outcome, ended_by, failed, exit_code, restarts FROM holds",
+        "devices": "SELECT node, resource, device, serial, hardware_id, inferred FROM devices",
+        "changes": "SELECT node, sequence, type, device, hardware_id, replaced, replaced_hardware_id, inferred "
+        "FROM changes",
+        "cursors": "SELECT node, history_uid, sequence FROM cursors",
+    }
+    lines = []
+    with store._database.reading() as connection:
+        for table, query in queries.items():
+            for row in connection.exec_driver_sql(query):
+                values = [int(value) if isinstance(value, bool) else value for value in row]  # As SQLite gives them.
+                lines.append(f"{table} {json.dumps(values)}")
+    return sorted(lines)
+
+
+def test_the_migration_0002_keeps_writing_the_same_values_although_it_calls_live_code(migrated):
+    """If this fails, give the migration its own copy of the function that changed. Do not record the file again."""
+    recorded = Path(__file__).with_name("migrated_by_0002.txt").read_text().splitlines()
+    assert read_migrated_columns(migrated) == recorded

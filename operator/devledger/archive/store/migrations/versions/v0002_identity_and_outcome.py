@@ -2,6 +2,9 @@
 
 The stored rows get both from the functions that read stored histories, so the two tiers agree. That also corrects the
 holds that were marked as failed although the cluster or the node had ended them.
+
+Those functions may change after this migration is released. A test therefore compares all that it writes into the
+archives of the release before it with recorded values.
 """
 
 from collections import defaultdict
@@ -11,6 +14,7 @@ from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Text, bindparam, case, column, func, select, table, text
 
 from devledger.api.status import Change
+from devledger.archive.store.change_ids import Tenure, find_hardware_id_at
 from devledger.archive.store.schema import AnyText
 from devledger.history.stored import DeviceFacts, HardwareGuesser, Sighting, parse_outcome, with_hardware_ids
 
@@ -20,6 +24,9 @@ down_revision = "0001"
 _TEXT = Text().with_variant(Text(collation="C"), "postgresql")
 _WRONG_DEVICE_SECONDS = 30
 _LAST_SECOND = 2**37  # It stands in for the end of a running use, which is too late for a `datetime`.
+
+_TenuresByName = defaultdict[tuple[str, str | None, str], list[Tenure]]
+"""By node, resource and device name, the cards that were held under that name."""
 
 
 def _text_columns(*names: str) -> list[Column[str]]:
@@ -33,13 +40,17 @@ _holds = table(
     *(column(name, BigInteger) for name in ("exit_code", "started_at", "ended_at", "pod_created_at")),
 )
 _devices = table(
-    "devices", column("id"), *_text_columns("node", "resource", "device", "model", "serial", "parent", "hardware_id")
+    "devices",
+    column("id"),
+    column("inferred", Boolean),
+    *_text_columns("node", "resource", "device", "model", "serial", "parent", "hardware_id"),
 )
 _uses = table("uses", column("device_id"), column("hold_started_at"), column("ended_at"))
 _changes = table(
     "changes",
     column("time"),
     column("sequence"),
+    column("inferred", Boolean),
     *_text_columns("node", "type", "device", "resource", "message", "hardware_id", "replaced", "replaced_hardware_id"),
 )
 
@@ -51,11 +62,13 @@ def upgrade() -> None:
     op.add_column("devices", Column("hardware_id", _TEXT))
     for name in ("hardware_id", "replaced", "replaced_hardware_id"):
         op.add_column("changes", Column(name, _TEXT))
+    for name in ("devices", "changes"):
+        op.add_column(name, Column("inferred", Boolean))
 
     connection = op.get_bind()
     _set_typed_outcomes(connection)
-    _identify_devices(connection)
-    _identify_changes(connection)
+    tenures_by_name = _identify_devices(connection)
+    _identify_changes(connection, tenures_by_name)
     # This makes the archive copy each history once more. A history says more than the rows do, such as why a hold was
     # degraded.
     connection.execute(text("UPDATE cursors SET history_uid = NULL"))
@@ -66,6 +79,8 @@ def upgrade() -> None:
         is_set = text(f"{name} IS NOT NULL")
         prefix = text(f"substr({name}, 1, 253)")
         op.create_index(f"changes_by_{name}", "changes", [prefix], sqlite_where=is_set, postgresql_where=is_set)
+    is_inferred = column("inferred", Boolean).is_(True)
+    op.create_index("inferred_changes", "changes", ["node"], sqlite_where=is_inferred, postgresql_where=is_inferred)
 
 
 def _set_typed_outcomes(connection: Connection) -> None:
@@ -104,7 +119,7 @@ def _to_datetime(seconds: int) -> datetime:
     return datetime.fromtimestamp(min(seconds, _LAST_SECOND), UTC)
 
 
-def _identify_devices(connection: Connection) -> None:
+def _identify_devices(connection: Connection) -> _TenuresByName:
     """Infers each device's hardware ID. The times of its uses tell a renamed device from two with one serial number."""
     first_start, last_end = func.min(_uses.c.hold_started_at), func.max(_uses.c.ended_at)
     spans = select(_uses.c.device_id, first_start, last_end).group_by(_uses.c.device_id)
@@ -115,6 +130,7 @@ def _identify_devices(connection: Connection) -> None:
         facts_by_node[row.node][row.id] = DeviceFacts(row.resource, row.device, row.model, row.serial, row.parent)
 
     identified = []
+    tenures_by_name: _TenuresByName = defaultdict(list)
     for node, facts_by_row in facts_by_node.items():
         sightings = []
         for row_id in facts_by_row.keys() & span_by_row.keys():
@@ -122,17 +138,25 @@ def _identify_devices(connection: Connection) -> None:
             sightings.append(Sighting(facts_by_row[row_id], _to_datetime(start), _to_datetime(end)))
         guesser = HardwareGuesser(node, (), sightings)
         for row_id, facts in facts_by_row.items():
-            identified.append({"row_id": row_id, "hardware_id": guesser.guess(facts)})
+            hardware_id = guesser.guess(facts)
+            identified.append({"row_id": row_id, "hardware_id": hardware_id, "inferred": True})
+            if row_id in span_by_row:
+                start, end = span_by_row[row_id]
+                tenures_by_name[node, facts.resource, facts.id].append(Tenure(start, end, hardware_id))
     if identified:
         connection.execute(_devices.update().where(_devices.c.id == bindparam("row_id")), identified)
+    return tenures_by_name
 
 
-def _identify_changes(connection: Connection) -> None:
+def _identify_changes(connection: Connection, tenures_by_name: _TenuresByName) -> None:
     """Infers the hardware IDs of each change that is about a device."""
     identified = []
     for row in connection.execute(select(_changes).where(_changes.c.device != "")).mappings():
         change = with_hardware_ids(row["node"], Change.model_validate(row))
         ids = change.model_dump(include={"hardware_id", "replaced", "replaced_hardware_id"}, by_alias=False)
+        tenures = tenures_by_name[row["node"], change.resource, change.device]
+        ids["hardware_id"] = find_hardware_id_at(row["time"], tenures) or change.hardware_id
+        ids["inferred"] = True
         identified.append(ids | {"of_node": row["node"], "of_time": row["time"], "of_sequence": row["sequence"]})
     if identified:
         same_row = (
