@@ -62,10 +62,12 @@ def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
     node = history.metadata.name
     cursor = _read_cursor(connection, node)
     next_cursor = Cursor.after(history)
-    lapse = cursor.find_lapse(history, next_cursor)
+    lapse = None
+    if not cursor.is_ahead_of(next_cursor):
+        lapse = cursor.find_lapse(history, next_cursor)
+        _write_cursor(connection, node, next_cursor)
     if lapse:
         rows.insert(connection, lapses, [_with_times_in_seconds(dict(lapse))])
-    _write_cursor(connection, node, next_cursor)
 
     new_holds = cursor.select_uncopied(history)
     rows.add_label_keys(connection, _label_keys_of(new_holds).union(history.copied_labels))

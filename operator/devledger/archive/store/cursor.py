@@ -18,6 +18,10 @@ def _end_of(hold: PastHold) -> datetime:
     return hold.ended_at or hold.started_at
 
 
+def _is_later(time: datetime | None, other: datetime | None) -> bool:
+    return time is not None and (other is None or time > other)
+
+
 @dataclass(frozen=True)
 class Cursor:
     """The state of a DeviceHistory when it was last copied."""
@@ -42,12 +46,23 @@ class Cursor:
 
     def select_uncopied(self, history: DeviceHistory) -> list[PastHold]:
         """Returns the holds that may be new, together with the other holds of their pods."""
-        copied_up_to = self._last_copied_sequence(history)
+        copied_up_to = 0 if self._was_renumbered(history) else self._last_copied_sequence(history)
         pod_uids = set()
         for hold in history.holds:
             if hold.sequence is None or hold.sequence > copied_up_to:
                 pod_uids.add(hold.pod_uid)
         return [hold for hold in history.holds if hold.pod_uid in pod_uids]
+
+    def is_ahead_of(self, other: "Cursor") -> bool:
+        """Returns whether `other` belongs to an earlier version of the same history.
+
+        An archive sees such a version if it shares its database with another one, and has fallen behind that. A history
+        that was restored from a backup is an earlier version too, but only until it gets a hold that ended later.
+        """
+        if other.history_uid != self.history_uid or (other.sequence or 0) >= (self.sequence or 0):
+            return False
+        ends_later = _is_later(other.last_end, self.last_end)
+        return not ends_later and not _is_later(other.complete_since, self.complete_since)
 
     def find_lapse(self, history: DeviceHistory, next_cursor: "Cursor") -> MissingPeriod | None:
         """Returns the period whose holds may have left the history uncopied. `next_cursor` is `Cursor.after(history)`.
@@ -81,6 +96,10 @@ class Cursor:
         if history.metadata.uid == self.history_uid and (history.sequence or 0) >= copied_up_to:
             return copied_up_to
         return 0
+
+    def _was_renumbered(self, history: DeviceHistory) -> bool:
+        """Returns whether another pod has the last copied number, as after a restore from a backup."""
+        return any(hold.sequence == self.sequence and hold.pod_uid != self.last_pod_uid for hold in history.holds)
 
     def _was_overrun(self, history: DeviceHistory) -> bool:
         """Returns whether the history has dropped even the newest hold that it had at the last copy."""

@@ -204,3 +204,25 @@ def test_changes_without_a_hardware_id_go_to_the_card_that_had_the_name_then(sto
 
     assert (sequences("serial:M:OLD"), sequences("serial:M:NEW")) == ([15, 5], [60, 45])
     assert sequences("stick") == [60, 45, 30, 15, 5]
+
+
+def test_two_archives_record_no_gap_however_far_one_falls_behind(store, monkeypatch):
+    monkeypatch.setattr(limits, "HISTORY_HOLDS", 10)
+    versions = [history()]
+    for start in range(0, 100, 5):
+        versions.append(with_holds(versions[-1], numbered(start, start + 5)))
+    unread_by_archive = [list(versions), list(versions)]
+    turns = [0] * 3 + [1] * 3 + [0] * 8 + [1, 0] * 10 + [1] * 8  # The second one freezes for eight versions.
+    for archive in turns:
+        store.copy_history(unread_by_archive[archive].pop(0))
+    assert unread_by_archive == [[], []]
+    assert (len(stored(store)), lapses(store, since=at(0))) == (100, [])
+
+
+@pytest.mark.parametrize("new_holds", [1, 5, 8])
+def test_the_holds_of_a_restored_history_are_copied_although_their_numbers_were_used_before(store, new_holds):
+    backup = history(*numbered(0, 5))
+    store.copy_history(with_holds(backup, numbered(5, 10)))
+    store.copy_history(backup)
+    store.copy_history(with_holds(backup, numbered(20, 20 + new_holds)))
+    assert len(stored(store)) == 10 + new_holds
