@@ -33,6 +33,10 @@ CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps")
 _CONFIG_MAP_NAMESPACE = "kube-system"
 _CONFIG_MAP_NAME = "extension-apiserver-authentication"
 _CONFIG_MAP_KEY = f"{_CONFIG_MAP_NAMESPACE}/{_CONFIG_MAP_NAME}"
+# The API server accepts a mebibyte of headers, and forwards each of the user's groups in a header of its own.
+# Only a caller with a certificate from the front proxy's CA gets far enough to send any.
+_LONGEST_HEADER_BYTES = 2**21
+_MOST_HEADERS = 2**18
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,14 @@ class FrontDoor:
             return wire.build_failure(HTTPStatus.UNAUTHORIZED, "the archive answers only through the API server")
 
         tls_context = self._build_tls_context(proxy)
-        server = web.Server(handle_if_admitted, access_log=None, handler_cancellation=True)
+        server = web.Server(
+            handle_if_admitted,
+            access_log=None,
+            handler_cancellation=True,
+            max_headers=_MOST_HEADERS,
+            max_line_size=_LONGEST_HEADER_BYTES,
+            max_field_size=_LONGEST_HEADER_BYTES,
+        )
         runner = web.ServerRunner(server, shutdown_timeout=1)
         await runner.setup()
         try:

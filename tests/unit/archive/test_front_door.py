@@ -49,7 +49,7 @@ class DoorUnderTest:
         self.client.put(CONFIG_MAPS, {"metadata": metadata, "data": data})
         await settle()
 
-    async def call(self, caller):
+    async def call(self, caller, headers=()):
         """Returns the HTTP status, or None if the connection is refused or the TLS handshake fails."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_verify_locations(self._certificate.certificate_file)
@@ -57,7 +57,10 @@ class DoorUnderTest:
             context.load_cert_chain(*caller.save(self._directory / "caller"))
         url, host = f"https://127.0.0.1:{self.port}/", f"{archive.NAME}.devledger.svc"
         with suppress(aiohttp.ClientConnectionError):
-            async with aiohttp.ClientSession() as session, session.get(url, ssl=context, server_hostname=host) as reply:
+            async with (
+                aiohttp.ClientSession() as session,
+                session.get(url, headers=headers, ssl=context, server_hostname=host) as reply,
+            ):
                 return reply.status
         return None
 
@@ -117,3 +120,11 @@ async def test_a_port_that_is_in_use_is_reported_with_its_flag(door):
         await door.start()
         with pytest.raises(InputError, match=f"--api-listen 127.0.0.1:{door.port}: .*in use"):
             await door.listener
+
+
+@pytest.mark.parametrize(("count", "length"), [(130, 36), (20_000, 8), (1, 900_000)])
+async def test_a_user_may_be_in_as_many_groups_as_the_api_server_accepts(door, count, length):
+    await door.trust(FRONT_PROXY_CA)
+    await door.start()
+    groups = [("X-Remote-Group", str(number).zfill(length)) for number in range(count)]
+    assert await door.call(API_SERVER, groups) == 200
