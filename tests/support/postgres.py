@@ -1,8 +1,13 @@
-"""A real PostgreSQL server from conda-forge, on the loopback, with its data in a temporary folder."""
+"""A real PostgreSQL server from conda-forge, on the loopback, with its data in a temporary folder.
+
+PgBouncer comes from the system, since conda-forge does not have it.
+"""
 
 import os
 import secrets
+import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -11,6 +16,7 @@ from pathlib import Path
 
 import psutil
 import psycopg
+import pytest
 
 from devledger.sandbox.host import find_free_ports
 from devledger.sandbox.waiting import wait_for
@@ -98,3 +104,41 @@ def running_postgres(**settings: str) -> Iterator[Postgres]:
             yield server
         finally:
             server.stop()
+
+
+@contextmanager
+def running_pgbouncer(postgres: Postgres, sessions: int) -> Iterator[int]:
+    """Yields the port of a PgBouncer in transaction mode, which has so many sessions for each of the databases."""
+    executable = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if executable is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("install pgbouncer")
+    port = find_free_ports(["pgbouncer"])["pgbouncer"]
+    settings = {
+        "listen_addr": "127.0.0.1",
+        "listen_port": port,
+        "unix_socket_dir": "",
+        "auth_type": "scram-sha-256",
+        "auth_file": "users",
+        "pool_mode": "transaction",
+        "default_pool_size": sessions,
+        "server_round_robin": 1,  # A client then gets another session for nearly every transaction.
+    }
+    lines = ["[databases]", f"* = host=127.0.0.1 port={postgres.port}", "[pgbouncer]"]
+    lines += [f"{name} = {value}" for name, value in settings.items()]
+
+    def answers() -> bool:
+        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            return True
+        return False
+
+    with tempfile.TemporaryDirectory(prefix="devledger-pgbouncer-") as directory:
+        folder = Path(directory)
+        (folder / "pgbouncer.ini").write_text("\n".join(lines))
+        (folder / "users").write_text(f'"devledger" "{postgres.password}"\n')
+        command = [*(_AS_NOBODY if os.geteuid() == 0 else ()), executable, "pgbouncer.ini"]
+        with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as pooler:
+            try:
+                wait_for("PgBouncer to listen", answers, 30, (folder / "log").read_text)
+                yield port
+            finally:
+                pooler.kill()

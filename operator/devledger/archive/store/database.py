@@ -2,10 +2,15 @@
 
 Writers take turns, within this process and across processes: SQLite has its write lock, and PostgreSQL gets an advisory
 lock. A reader sees one snapshot, and waits for nobody. No error repeats the password in the database's URL.
+
+Nothing is kept in a PostgreSQL session from one transaction to the next: no setting, lock or prepared statement. So a
+pooler such as PgBouncer may give each transaction another session.
 """
 
+import os
 import sqlite3
-from collections.abc import Iterator
+import ssl
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -43,6 +48,7 @@ _LIBPQ_DEFAULTS = {
     "keepalives_interval": "5",
     "tcp_user_timeout": "30000",
 }
+_LIBPQ_DEFAULT_CA_FILE = "~/.postgresql/root.crt"
 
 
 class StoreError(Exception):
@@ -60,6 +66,24 @@ def _configure_sqlite(connection: sqlite3.Connection, _pool_record: object) -> N
         connection.execute(f"PRAGMA {pragma}")
 
 
+def _choose_authorities(parameters: Mapping[str, object]) -> dict[str, str]:
+    """Returns the parameters that make libpq trust the system's CAs, if it is to verify the server and has no others.
+
+    libpq's own `sslrootcert=system` finds none, because psycopg's wheel has an OpenSSL that looks in its own directory.
+    """
+    mode = parameters.get("sslmode") or os.environ.get("PGSSLMODE")
+    named_file = parameters.get("sslrootcert") or os.environ.get("PGSSLROOTCERT")
+    if named_file == "system":
+        wants_system = mode in (None, "verify-full")  # libpq refuses it with any weaker mode.
+    else:
+        has_own_file = bool(named_file) or os.path.exists(os.path.expanduser(_LIBPQ_DEFAULT_CA_FILE))
+        wants_system = mode == "verify-full" and not has_own_file
+    system_file = ssl.get_default_verify_paths().cafile
+    if wants_system and system_file:
+        return {"sslmode": "verify-full", "sslrootcert": system_file}
+    return {}
+
+
 def _build_engine(url_text: str) -> Engine:
     """Raises an error that does not quote the URL, since any part of a malformed URL may be the password."""
     with suppress(exc.ArgumentError, ValueError):
@@ -70,8 +94,9 @@ def _build_engine(url_text: str) -> Engine:
             return engine
         # After an unescaped `@`, the rest of a password is taken for the host or the database, which errors show.
         if url.drivername in _POSTGRESQL_SCHEMES and url_text.count("@") <= 1:
-            url = url.set(drivername="postgresql+psycopg", query=_LIBPQ_DEFAULTS | dict(url.query))
-            return create_engine(url, pool_pre_ping=True)
+            parameters = _LIBPQ_DEFAULTS | dict(url.query) | _choose_authorities(url.query)
+            url = url.set(drivername="postgresql+psycopg", query=parameters)
+            return create_engine(url, pool_pre_ping=True, connect_args={"prepare_threshold": None})
     raise InputError(
         "the database URL cannot be read; use sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE, "
         "with special characters percent-encoded, like %40 for @"
