@@ -182,6 +182,9 @@ class MemoryClient(Client):
             self.writes.append(Write("evict", pods.plural, name))
             self.remove(pods, name, namespace)
 
+    async def read_server_time(self):
+        return self._clock.now()
+
     async def watch(self, kind, since, fields, idle_timeout, labels=None, namespace=None):
         async with self._serving("watch", kind):
             queue = asyncio.Queue()

@@ -17,11 +17,13 @@ import tenacity
 
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Json, format_time
+from devledger.archive.clock import CheckedClock
 from devledger.archive.store.copying import CopyResult
 from devledger.archive.store.database import StoreError
 from devledger.archive.store.store import Store
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
+from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import PARSE_ERRORS, Watch, version_of
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
@@ -80,9 +82,9 @@ class Copier:
         """For the metrics: the `holds` and `changes` written, the `gaps` found, and the `unreadable` objects."""
         self.unready_reasons: dict[str, str] = {}
         """By node, why its inventory is not `Ready`. A worker thread writes this, so iterate only over a copy."""
+        self.clock = CheckedClock(client, clock)
         self._client = client
         self._store = store
-        self._clock = clock
         self._retention = timedelta(seconds=retention)
         self._error_by_operation: dict[object, str] = {}
         self._histories = _CopyQueue(partial(self._copy_object, self._write_history))
@@ -109,7 +111,7 @@ class Copier:
     @property
     def kept_since(self) -> datetime:
         """The time before which ended holds and changes are pruned."""
-        return self._clock.now() - self._retention
+        return self.clock.now() - self._retention
 
     async def run(self) -> None:
         await self._retry_until_stored(self._store.migrate)
@@ -121,6 +123,7 @@ class Copier:
         busy_nodes = await self._retry_until_stored(self._store.read_busy_nodes)
         self._inventories.copied_versions = dict.fromkeys(busy_nodes, _NO_VERSION)
 
+        await self._check_clock()
         async with asyncio.TaskGroup() as tasks:
             # The histories come first. Their oldest entries lack hardware IDs, and get them from the inventories.
             for watch in self._all_watches:
@@ -135,20 +138,38 @@ class Copier:
         async for history in self._client.items(kinds.HISTORIES, metadata_only=True):
             present_versions[history["metadata"]["name"]] = version_of(history)
 
-        deadline = self._clock.monotonic() + _CATCH_UP_SECONDS
+        deadline = self.clock.monotonic() + _CATCH_UP_SECONDS
         while True:
             copied = self._histories.copied_versions
             lagging = [node for node, version in present_versions.items() if copied.get(node, _NO_VERSION) < version]
-            if not lagging or self._clock.monotonic() >= deadline:
+            if not lagging or self.clock.monotonic() >= deadline:
                 return lagging
-            await self._clock.sleep(_CATCH_UP_POLL_SECONDS)
+            await self.clock.sleep(_CATCH_UP_POLL_SECONDS)
 
     async def _prune_regularly(self) -> None:
         interval = min(_PRUNE_INTERVAL_SECONDS, self._retention.total_seconds() / 2)
         while True:
-            deleted = await self._retry_until_stored(partial(self._store.prune, self.kept_since))
-            if not deleted:  # Otherwise there may be another batch.
-                await self._clock.sleep(interval)
+            now = self.clock.agreed_now()
+            if now:
+                await self._apply_retention(now)
+            await self.clock.sleep(interval)
+            await self._check_clock()
+
+    async def _check_clock(self) -> None:
+        await retry_until_done("reading the API server's time")(self.clock.check)
+
+    async def _apply_retention(self, now: datetime) -> None:
+        cutoff = now - self._retention
+        if await self._retry_until_stored(partial(self._store.move_horizon_back, cutoff, now)):
+            log.warning("holds that are within the retention were pruned earlier; copying what the nodes still have")
+            await retry_until_done("listing devicehistories")(self._copy_histories_again)
+        while await self._retry_until_stored(partial(self._store.prune, cutoff)):
+            pass
+
+    async def _copy_histories_again(self) -> None:
+        async for page in self._client.pages(kinds.HISTORIES, parameters={"limit": str(_LIST_PAGE_SIZE)}):
+            for history in page["items"]:
+                await self._copy_object(self._write_history, history["metadata"]["name"], history)
 
     async def _retry_until_stored(self, operation: Callable[[], T]) -> T:
         """Runs a call of the store in a thread, and repeats it for as long as the database is unavailable."""
@@ -165,7 +186,7 @@ class Copier:
             retry=tenacity.retry_if_exception_type(StoreError),
             wait=tenacity.wait_exponential(multiplier=0.1, max=3),
             before_sleep=record_failure,
-            sleep=self._clock.sleep,
+            sleep=self.clock.sleep,
         )
         try:
             return await retrying(asyncio.to_thread, operation)
@@ -198,7 +219,7 @@ class Copier:
     def _write_inventory(self, node: str, obj: Json | None) -> CopyResult:
         if not obj:
             self.unready_reasons.pop(node, None)
-            return self._store.close_running(node, self._clock.now())
+            return self._store.close_running(node, self.clock.now())
 
         inventory = DeviceInventory.model_validate(obj | {"spec": {}})  # Only the status is copied.
         unready_reason = inventory.status.unready_reason
@@ -206,4 +227,4 @@ class Copier:
             self.unready_reasons[node] = unready_reason
         else:
             self.unready_reasons.pop(node, None)
-        return self._store.copy_inventory(inventory, self._clock.now())
+        return self._store.copy_inventory(inventory, self.clock.now())

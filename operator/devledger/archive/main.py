@@ -43,7 +43,7 @@ class Archive:
         self._client = client
         self._copier = Copier(client, store, options.retention, options.watch_timeout)
         answers = Answers(client, store, self._copier)
-        self._router = Router(client, build_resources(answers))
+        self._router = Router(client, build_resources(answers), self._copier.clock)
         self._certificate = Certificate(client, ARCHIVE, options.namespace, options.certificate_lifetime, scratch)
         self._front_door = FrontDoor(client, self._certificate, self._router.handle, options.watch_timeout)
 

@@ -85,6 +85,8 @@ class KeyPair:
 
     def is_fresh_for(self, host: str, now: datetime) -> bool:
         """Tells whether the certificate is for this host, and has more than a third of its lifetime left."""
+        if now < self.certificate.not_valid_before_utc:  # It was issued while a clock was ahead.
+            return False
         issued_at = self.certificate.not_valid_before_utc + _CLOCK_SKEW
         lifetime = self.certificate.not_valid_after_utc - issued_at
         renew_at = issued_at + lifetime * 2 / 3

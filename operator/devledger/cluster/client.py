@@ -8,6 +8,8 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from pathlib import Path
 
@@ -193,6 +195,16 @@ class Client:
             "deleteOptions": {"preconditions": {"uid": uid}},
         }
         await self._request("evict", "POST", pods, pods.path(namespace, name, "eviction"), body=eviction)
+
+    async def read_server_time(self) -> datetime:
+        """Returns the API server's time of day, from the Date header that every answer has, even a refusal."""
+        url = self._build_url("/version")
+        timeout = _build_stream_timeout(REQUEST_SECONDS)
+        try:
+            async with self._session.get(url, allow_redirects=False, timeout=timeout) as response:
+                return parsedate_to_datetime(response.headers.get("Date", ""))
+        except (*_CONNECTION_ERRORS, ValueError) as error:
+            raise self._no_answer_error(error) from error
 
     async def watch(
         self,

@@ -1,6 +1,9 @@
 """What the copier puts into the archive and takes out of it, as the archive's API then shows it."""
 
 import asyncio
+from datetime import timedelta
+
+import pytest
 
 from devledger.api import limits
 from devledger.api.model import format_time
@@ -9,7 +12,7 @@ from devledger.archive.store.rows import BATCH_SIZE
 from devledger.cluster import kinds
 from devledger.cluster.errors import NoAnswerError
 from devledger.history.buffer import with_holds
-from tests.support.clock import settle
+from tests.support.clock import ManualClock, settle
 from tests.unit.archive.store.builders import NODE, at, change, history, hold, inventory, numbered
 from tests.unit.archive.world import DAY, START
 
@@ -195,3 +198,41 @@ async def test_a_new_archive_files_an_upgraded_nodes_past_under_the_agents_hardw
     await settle()
     assert await world.pods(fieldSelector=f"device={slot}") == ["old"]
     assert (await world.list(kinds.CHANGES)).values("hardwareID") == [slot]
+
+
+async def test_an_archive_whose_clock_is_400_days_ahead_prunes_nothing_and_keeps_the_clusters_time(world, caplog):
+    await world.put(history(hold("done", 0, 5), changes=[change(1, 2)]))
+    await world.put(inventory(hold("running", 10)))
+    own_clock = ManualClock(at(START + 400 * DAY))
+    await world.start(retention=365 * DAY, own_clock=own_clock)
+    assert await world.pods() == ["running", "done"]
+    assert (await world.list(kinds.CHANGES)).values("sequence") == [1]
+    assert (await world.list(kinds.USAGES)).values("deviceHours") == [pytest.approx(95 / 3600, abs=1e-4)]
+    assert "nothing is pruned, since this machine's time is 2027-04-05" in caplog.text
+
+    await world.delete(kinds.INVENTORIES, NODE)
+    assert (await ends(world))["running"] == (format_time(at(START)), True)
+
+
+async def test_nothing_is_pruned_while_the_api_servers_clock_is_ahead(world):
+    await world.put(history(hold("done", 0, 5)))
+    world.clock.advance(400 * DAY)
+    await world.start(retention=365 * DAY, own_clock=ManualClock(at(START)))
+    assert await world.pods() == ["done"]
+
+
+async def test_after_a_pruning_with_a_wrong_clock_holds_are_copied_again_and_the_loss_is_marked(world):
+    written = history(hold("still-listed", 0, 5), changes=[change(1, 2)])
+    world.store.migrate()
+    world.store.copy_history(written)
+    assert world.store.prune(at(START) + timedelta(days=400 - 365)) == 2
+    await world.put(written)
+    await world.start(retention=365 * DAY)
+    assert await world.pods() == ["still-listed"]
+    assert (await world.list(kinds.CHANGES)).values("sequence") == [1]
+
+    await world.put(with_holds(written, [hold("new", START, START + 5)]))
+    await world.clock.run_for(1200, step=600)
+    assert await world.pods() == ["new", "still-listed"]
+    gaps = await world.list(kinds.ARCHIVE_GAPS, fieldSelector=f"since={format_time(at(0))}")
+    assert gaps.values("until") == [format_time(at(START))]

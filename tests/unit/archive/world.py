@@ -65,9 +65,11 @@ class ArchiveWorld:
             return "SELECT * FROM outage", ()
         return statement, parameters
 
-    async def start(self, retention=DAY):
-        self.copier = Copier(self.client, self.store, retention, 60, self.clock)
-        self.router = Router(self.client, build_resources(Answers(self.client, self.store, self.copier)), self.clock)
+    async def start(self, retention=DAY, own_clock=None):
+        """`own_clock` is that of the archive's machine, if it differs from the API server's."""
+        self.copier = Copier(self.client, self.store, retention, 60, own_clock or self.clock)
+        resources = build_resources(Answers(self.client, self.store, self.copier))
+        self.router = Router(self.client, resources, self.copier.clock)
         self._task = asyncio.create_task(self.copier.run())
         await settle()
 

@@ -55,3 +55,8 @@ def test_a_certificate_is_valid_for_a_client_whose_clock_is_behind(handshake):
 def test_a_certificate_is_renewed_after_two_thirds_of_its_life_or_for_another_name(host, days, good):
     now = datetime(2026, 1, 1, tzinfo=UTC)
     assert issue(HOST, now, LIFETIME, None).is_fresh_for(host, now + timedelta(days=days)) == good
+
+
+def test_a_certificate_that_was_issued_with_a_clock_far_ahead_is_replaced():
+    now = datetime(2026, 1, 1, tzinfo=UTC)
+    assert not issue(HOST, now + timedelta(days=400), LIFETIME, None).is_fresh_for(HOST, now)

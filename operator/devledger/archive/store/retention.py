@@ -1,7 +1,8 @@
 """Deletes old holds and changes, in batches, so that a copy never waits long for the write lock.
 
-The time before which rows have been deleted is the horizon. It is stored as the one row of `lapses` that has no node,
-so answers report it like any other period whose holds may be missing.
+The time before which rows have been deleted is the horizon. It is stored as the one row of `lapses` that has neither
+a node nor a start, so answers report it like any other period whose holds may be missing. The copier refuses what ended
+before the horizon, because a quiet node's history would otherwise bring back what was pruned.
 """
 
 from datetime import datetime
@@ -12,12 +13,34 @@ from devledger.archive.store import rows
 from devledger.archive.store.schema import RUNNING, changes, cursors, devices, holds, lapses, to_seconds, uses
 
 _NO_HORIZON = -RUNNING
-_SELECT_HORIZON = select(func.coalesce(func.max(lapses.c.until), _NO_HORIZON)).where(lapses.c.node.is_(None))
+_HORIZON_SLACK_SECONDS = 3600  # The clocks of two archives that share a database differ a little.
+_CONCERNS_ALL_NODES = lapses.c.node.is_(None)
+_SELECT_HORIZON = select(func.coalesce(func.max(lapses.c.until), _NO_HORIZON)).where(
+    _CONCERNS_ALL_NODES, lapses.c.since.is_(None)
+)
 
 
 def read_horizon(connection: Connection) -> int:
-    """Returns the horizon in seconds since the epoch. It never moves back: a longer retention restores nothing."""
+    """Returns the horizon in seconds since the epoch."""
     return int(connection.execute(_SELECT_HORIZON).scalar_one())
+
+
+def move_horizon_back(connection: Connection, before: datetime, now: datetime) -> bool:
+    """Moves a horizon that is later than `before` back to that time, and returns whether there was one.
+
+    Such a horizon comes from a clock that was ahead, or from a shorter retention. The period that it covered stays
+    marked as incomplete, up to the present. Each history is read from its start at its next copy.
+    """
+    cutoff = to_seconds(before)
+    if read_horizon(connection) <= cutoff + _HORIZON_SLACK_SECONDS:
+        return False
+    pruned_until = connection.execute(select(func.max(lapses.c.until)).where(_CONCERNS_ALL_NODES)).scalar_one()
+    connection.execute(lapses.delete().where(_CONCERNS_ALL_NODES))
+    horizon = {"since": None, "until": cutoff}
+    pruned_early = {"since": cutoff, "until": min(pruned_until, to_seconds(now))}
+    rows.insert(connection, lapses, [horizon, pruned_early])
+    connection.execute(cursors.update().values(history_uid=None))
+    return True
 
 
 def prune(connection: Connection, before: datetime, batch_size: int) -> int:

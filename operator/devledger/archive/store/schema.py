@@ -231,7 +231,7 @@ cursors = Table(
 lapses = Table(
     "lapses",
     metadata,
-    Column("node", AnyText),  # NULL in the one row that has the retention's horizon.
+    Column("node", AnyText),  # NULL where the retention has deleted the holds of all nodes.
     Column("since", BigInteger),
     Column("until", BigInteger, nullable=False),
     Index("lapses_by_node", "node", "until"),

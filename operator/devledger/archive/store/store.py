@@ -64,6 +64,11 @@ class Store:
         with self._database.writing() as connection:
             return retention.prune(connection, before, batch_size)
 
+    def move_horizon_back(self, before: datetime, now: datetime) -> bool:
+        """Accepts holds that ended after `before` again, and returns whether an earlier pruning had gone past that."""
+        with self._database.writing() as connection:
+            return retention.move_horizon_back(connection, before, now)
+
     def holds(self, wanted: Filter, limit: int, after: HoldPlace | None = None) -> list[HoldRecord]:
         """Returns one page of `Tier.holds`."""
         with self._database.reading() as connection:

@@ -11,7 +11,7 @@ import pytest
 
 from devledger.archive.store.database import StoreError
 from devledger.archive.store.store import Store
-from devledger.history.buffer import extended
+from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
 from tests.support.certificates import issue
 from tests.support.postgres import running_pgbouncer, running_postgres
@@ -26,7 +26,7 @@ def test_archives_migrate_copy_and_answer_through_pgbouncer_in_transaction_mode(
     load(direct_url)
     versions = [history(node="pooled")]
     for ended in numbered(0, 12):  # The driver would prepare a statement at its sixth use.
-        versions.append(extended(versions[-1], [ended]))
+        versions.append(with_holds(versions[-1], [ended]))
     wanted = Filter(node="pooled")
 
     def run_archive(url):

@@ -4,7 +4,7 @@ import asyncio
 import json
 import sqlite3
 from contextlib import closing
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psycopg
@@ -192,3 +192,15 @@ def test_the_migration_0002_keeps_writing_the_same_values_although_it_calls_live
     """If this fails, give the migration its own copy of the function that changed. Do not record the file again."""
     recorded = Path(__file__).with_name("migrated_by_0002.txt").read_text().splitlines()
     assert read_migrated_columns(migrated) == recorded
+
+
+def test_a_horizon_that_the_release_stored_with_a_wrong_clock_is_moved_back(url):
+    now = datetime(2027, 6, 1, tzinfo=UTC)
+    load(url, f"INSERT INTO lapses VALUES (NULL, NULL, {int((now + timedelta(days=35)).timestamp())})")
+    ended = history(hold("later", started_at=now, ended_at=now + timedelta(seconds=9), outcome="Succeeded"), node="n")
+    with closing(Store(url)) as store:
+        store.migrate()
+        assert store.copy_history(ended).holds == 0
+        assert [store.move_horizon_back(now - timedelta(days=365), now) for _ in range(2)] == [True, False]
+        assert store.copy_history(ended).holds == 1
+        assert store.coverage(Filter(), now).lapses[0].until == now
