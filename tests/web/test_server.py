@@ -89,7 +89,7 @@ def test_a_wrong_address_is_told_its_cause(address, question, params, cause):
         ("--since 7d", "are for --export"),
         ("--export {folder}/x.html --since soon", '--since: "soon" is not a duration'),
         ("--export {folder}/absent/x.html", "absent/x.html: No such file or directory"),
-        ("--export {saved}", "is the file of --histories"),
+        ("--export {saved}", "would overwrite the file of --histories"),
     ],
 )
 def test_bad_flags_get_one_line(address, saved, tmp_path, flags, cause):

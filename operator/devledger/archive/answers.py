@@ -8,7 +8,6 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict
-from datetime import datetime
 from itertools import groupby, islice
 from typing import TypeVar
 
@@ -25,6 +24,7 @@ from devledger.cluster.client import Client
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.suspects import rank
+from devledger.history.tenants import redact_for_tenant
 from devledger.history.tier import Coverage, MissingPeriod
 from devledger.history.trials import Suspect
 from devledger.history.usage import UsageTotal
@@ -35,17 +35,6 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Model)
 
 _WARNINGS_PER_REASON = 3  # Warnings travel as HTTP headers, so there must be few.
-
-
-def _redact_for_tenant(coverage: Coverage, since: datetime) -> Coverage:
-    """Keeps only the time from which the answer is complete. Where and when holds were lost tells of others' work."""
-    lapses = []
-    if coverage.lapses:
-        lapses.append(MissingPeriod(until=max(lapse.until for lapse in coverage.lapses)))
-    bare_until = coverage.bare_until
-    if bare_until and bare_until < since:
-        bare_until = None
-    return coverage.replace(lapses=lapses, bare_until=bare_until)
 
 
 def _build_page(
@@ -106,7 +95,11 @@ class Answers:
         return Page(ranking.devices, warnings=warnings, list_fields=list_fields)
 
     async def list_gaps(self, question: Question) -> Page[MissingPeriod]:
-        coverage = await self._read_coverage(question)
+        own_label_keys = []
+        if question.wanted.created_since:
+            all_own_holds = Filter(namespace=question.wanted.namespace, created_since=question.wanted.created_since)
+            own_label_keys = await self._read_store(lambda: self._store.label_keys(all_own_holds))
+        coverage = await self._read_coverage(question, own_label_keys)
         return Page(coverage.lapses, list_fields=coverage.model_dump(mode="json", exclude={"lapses"}))
 
     async def list_status(self, _question: Question) -> Page[ArchiveStatus]:
@@ -146,8 +139,8 @@ class Answers:
             raise StoreError(self._copier.problem or "the database is being opened")
         return await asyncio.get_running_loop().run_in_executor(executor or self._query_threads, read)
 
-    async def _read_coverage(self, question: Question) -> Coverage:
-        """Returns what the answer to this question may lack."""
+    async def _read_coverage(self, question: Question, own_label_keys: Sequence[str] = ()) -> Coverage:
+        """Returns what the answer to this question may lack. A tenant is told of no label keys but its own."""
         wanted = question.wanted
         namespace_created_at = wanted.created_since
         if namespace_created_at is None:
@@ -155,7 +148,9 @@ class Answers:
         # A tenant's node is left out of the filter, since asking node by node would reveal where holds were lost.
         since = max(wanted.since or namespace_created_at, namespace_created_at)
         coverage = await self._read_complete_coverage(Filter(since=since), question)
-        return _redact_for_tenant(coverage, since)
+        if coverage.bare_until and coverage.bare_until < since:
+            coverage = coverage.replace(bare_until=None)
+        return redact_for_tenant(coverage, own_label_keys)
 
     async def _read_complete_coverage(self, lapse_filter: Filter, question: Question) -> Coverage:
         """Returns the stored lapses that concern the filter, together with what only the copier knows."""

@@ -20,12 +20,13 @@ def _print_address(address: str) -> None:
     say("Open this address in a browser. Anyone who has it gets your read access. Press Ctrl-C to stop.")
 
 
-def _write_export(path: Path, html: str) -> None:
+def _write_export(path: Path, html: str, namespace: str | None) -> None:
     try:
         path.write_text(html, encoding="utf-8")
     except OSError as error:
         raise InputError(f"--export: {path}: {error.strerror}") from None
-    say(f"Wrote {path}. It names every pod that you may see, and opens without a cluster or a network.")
+    content = f"has only what a tenant of {namespace} may see" if namespace else "names every pod that you may see"
+    say(f"Wrote {path}. It {content}, and opens without a cluster or a network.")
 
 
 @add_pod_scope_flags
@@ -63,7 +64,7 @@ def ui(
 
     async def export_or_serve(page: "Page") -> None:
         if export:
-            _write_export(export, await page.export(period))
+            _write_export(export, await page.export(period), connection.scope.only_namespace)
         else:
             await page.serve(port, _print_address)
 
@@ -75,6 +76,6 @@ def ui(
                 await export_or_serve(page)
 
     if histories:
-        asyncio.run(export_or_serve(main.build_file_page(histories, connection.scope)))
+        asyncio.run(export_or_serve(main.build_file_page(histories, connection.scope, for_export=bool(export))))
     else:
         connection.run(present_cluster)

@@ -100,6 +100,7 @@ class Client:
         self._server = identity.endpoint.server
         self._field_manager_query = {"fieldManager": manager}
         self._may_write: Callable[[], bool] = lambda: True
+        self._watch_lifetime_query: dict[str, str] = {}
         self._last_search_seconds: dict[str, float] = {}
         """For each resource, how long its last list with a selector took, whether or not it succeeded."""
 
@@ -111,6 +112,15 @@ class Client:
         fenced = copy.copy(self)
         fenced._may_write = may_write
         return fenced
+
+    def with_watch_lifetime(self, seconds: int) -> "Client":
+        """Returns a client on the same connections whose watches the server ends after so many seconds.
+
+        The server checks permissions only when a watch begins, and otherwise keeps one open for up to an hour.
+        """
+        limited = copy.copy(self)
+        limited._watch_lifetime_query = {"timeoutSeconds": str(seconds)}
+        return limited
 
     async def get(self, kind: Kind, name: str, namespace: str | None = None) -> Json | None:
         """Returns the object, or None if it does not exist."""
@@ -222,7 +232,7 @@ class Client:
         """
         url = self._build_url(kind.path(namespace))
         query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
-        query |= _selector_query(fields, labels)
+        query |= _selector_query(fields, labels) | self._watch_lifetime_query
         timeout = _build_stream_timeout(idle_timeout)
         try:
             async with self._session.get(url, params=query, allow_redirects=False, timeout=timeout) as response:

@@ -12,7 +12,7 @@ from devledger.queries.census import Scope, build_census
 from devledger.queries.past import HistorySource, run_with_history_source
 from devledger.queries.reader import Reader
 from devledger.queries.saved import read_saved_histories
-from devledger.web import answers, server
+from devledger.web import answers, server, tenant
 from devledger.web.answers import Params
 from devledger.web.document import build_document
 from devledger.web.fleet import NO_REVISION, LiveFleet, build_fleet, read_fleet
@@ -49,10 +49,15 @@ class Page:
         return await self.run_past_query(wanted, lambda past: view(past, wanted, params))
 
 
-def build_file_page(path: str, scope: Scope) -> Page:
+def build_file_page(path: str, scope: Scope, *, for_export: bool = False) -> Page:
     """Returns a page that shows a file of saved histories and inventories."""
-    past = read_saved_histories(path, Filter(namespace=scope.only_namespace))
-    census = build_census(past.inventories)
+    namespace = scope.only_namespace
+    past = read_saved_histories(path, Filter(namespace=namespace))
+    if for_export and namespace:
+        census = tenant.build_tenant_census(past.inventories, namespace)
+        past = tenant.confine_saved_past(past, namespace)
+    else:
+        census = build_census(past.inventories)
     fleet = build_fleet(census, scope) | {"fromFile": True, "revision": 0, "gone": []}
 
     async def answer_fleet(params: Params) -> Json:
@@ -68,6 +73,8 @@ def build_file_page(path: str, scope: Scope) -> Page:
 
 def build_cluster_page(client: Client, scope: Scope) -> Page:
     """Returns a page that lists the cluster's objects for each answer. An export asks once, so it needs no watches."""
+    if scope.only_namespace:
+        client = tenant.TenantClient(client, scope.only_namespace)
 
     async def answer_fleet(_: Params) -> Json:
         return await read_fleet(Reader(client), scope)

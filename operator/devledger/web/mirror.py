@@ -24,6 +24,8 @@ from devledger.runtime.process import unwrap_first_error
 
 _MIRRORED_KINDS = (kinds.INVENTORIES, kinds.HISTORIES, kinds.BINDINGS, kinds.PODS)
 _WATCH_IDLE_TIMEOUT_SECONDS = 120
+_WATCH_LIFETIME_SECONDS = 30
+"""Each watch is opened again this often, so that a user whose role is revoked stops receiving objects."""
 _RECONNECT_GRACE_SECONDS = 1
 """A watch may be disconnected for this long before the page warns of it, since watches reconnect routinely."""
 _MATCH_NOTHING = "metadata.name=-"
@@ -99,7 +101,8 @@ class Mirror:
 
     def _start_watch(self, kind: kinds.Kind, namespace: str | None) -> None:
         cache = Cache(_compress, partial(self._record_change, kind))
-        watch = Watch(self.client, kind, cache, idle_timeout=_WATCH_IDLE_TIMEOUT_SECONDS, namespace=namespace)
+        client = self.client.with_watch_lifetime(_WATCH_LIFETIME_SECONDS)
+        watch = Watch(client, kind, cache, idle_timeout=_WATCH_IDLE_TIMEOUT_SECONDS, namespace=namespace)
         self._watches[kind, namespace] = watch, cache
         self._watch_tasks.append(self._tasks.create_task(watch.run()))
 

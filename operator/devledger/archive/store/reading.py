@@ -290,3 +290,8 @@ def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Cove
         copied_labels=sorted(connection.scalars(select(label_keys))),
         bare_until=now if last_bare_end == RUNNING else to_datetime(last_bare_end),
     )
+
+
+def read_label_keys(connection: Connection, wanted: Filter) -> list[str]:
+    query = select(labels.c.key).distinct().join_from(holds, labels, labels.c.hold_id == holds.c.id)
+    return list(connection.scalars(query.where(*_all_pod_conditions(wanted))))

@@ -93,3 +93,8 @@ class Store:
     def coverage(self, wanted: Filter, now: datetime) -> Coverage:
         with self._database.reading() as connection:
             return reading.read_coverage(connection, wanted, now)
+
+    def label_keys(self, wanted: Filter) -> list[str]:
+        """Returns the keys of all labels of the pods that the filter admits."""
+        with self._database.reading() as connection:
+            return reading.read_label_keys(connection, wanted)
