@@ -1,5 +1,6 @@
 """NVIDIA GPUs, as the real pynvml reads them from a stand-in for the library."""
 
+import json
 import shutil
 
 import pytest
@@ -77,6 +78,49 @@ def test_every_shape_of_id_resolves_to_the_physical_gpu(simulated_cluster, insta
     chosen = {"hami.io/vgpu-devices-allocated": f"{uuid(1)},NVIDIA,3000,0:;"}
     hami = cluster.run_pod(resources={"nvidia.com/hami": 1}, annotations=chosen)
     assert cluster.wait_for_binding(hami, device_ids=uuid(1)).status.devices[0].kubelet_id == f"{uuid(0)}-0"
+
+
+def test_pods_that_share_a_gpu_through_kai_or_gpushare_are_billed_for_their_shares(cluster, install_gpus):
+    node = cluster.node2
+    install_gpus(node, 2)
+    cluster.set_spec(node, QUICK)
+    cluster.wait_for_inventory(node, lambda status: len(gpu_rows(status)) == 2)
+    cluster.device_plugin(node, "nvidia.com/gpu", ids=[uuid(0)])
+    units = [f"{uuid(gpu)}-_-{unit}" for gpu in range(2) for unit in range(16)]
+    cluster.device_plugin(node, "aliyun.com/gpu-mem", ids=units)
+
+    # The pods are as each scheduler leaves them once it has bound them.
+    group = {"runai-gpu-group": "0b9d2f0e-6f4c-4b57-9a55-3f1e0c7d8a21"}
+    kai_namespace = cluster.new_namespace("kai-resource-reservation")
+    reservation = cluster.run_pod(
+        namespace=kai_namespace, resources={"nvidia.com/gpu": 1}, labels=group, node_name=node
+    ).wait_for("Running")
+    copier = cluster.run_pod("copier", labels=group, node_name=node).wait_for("Running")
+    half = cluster.run_pod("half", labels=group, annotations={"gpu-fraction": "0.5"}, node_name=node)
+    quarter = cluster.run_pod(
+        "quarter", labels=group, annotations={"gpu-fraction": "0.25"}, node_name=node, command="exit 7"
+    )
+    gpushare = cluster.run_pod(
+        "gpushare", resources={"aliyun.com/gpu-mem": 4}, annotations={"ALIYUN_COM_GPU_MEM_IDX": "1"}, node_name=node
+    )
+
+    cluster.wait_for_binding(half, phase="Bound", device_ids=uuid(0))
+    cluster.wait_for_binding(quarter, phase="Released", device_ids=uuid(0), exit_code=7)
+    cluster.wait_for_binding(gpushare, phase="Bound", device_ids=uuid(1))
+    assert cluster.wait_for_binding(reservation, phase="Bound").status.devices[0].share == 0
+    assert cluster.binding(copier) is None
+    rows = cluster.inventory(node).status.devices
+    assert [row.id for row in rows if row.resource == "aliyun.com/gpu-mem"] == [uuid(0), uuid(1)]
+
+    history = json.loads(cluster.devledger("history", "-A", "-o", "json").stdout)
+    shares = {}
+    for record in history:
+        if record["namespace"] in (cluster.namespace, kai_namespace):
+            shares[record["pod"]] = [(use["id"], use["share"]) for use in record["uses"]]
+    assert shares == {"half": [(uuid(0), 0.5)], "quarter": [(uuid(0), 0.25)], "gpushare": [(uuid(1), 0.25)]}
+    usage = cluster.devledger("usage", "-A").stdout
+    assert cluster.namespace in usage
+    assert kai_namespace not in usage
 
 
 def test_a_served_gpu_comes_with_its_node_and_the_control_devices(cluster, install_gpus):

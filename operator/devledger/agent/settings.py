@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import DirectoryPath, Field, field_validator
 
+from devledger.api import kai
 from devledger.runtime.settings import COPIED_LABELS, Address, CopiedLabels, Seconds, Settings, Words
 
 
@@ -37,6 +38,8 @@ class AgentSettings(Settings):
     """The time between two writes of the node's DeviceHistory, but in a burst."""
     copy_label: CopiedLabels = COPIED_LABELS
     """A pod label to keep with its holds. May be repeated. By default app, app.kubernetes.io/name and a Job's name."""
+    kai_namespace: str = kai.RESERVATION_NAMESPACE
+    """The namespace of KAI Scheduler's reservation pods. They are not billed, so no tenant may create pods there."""
     listen: Address = ":9410"
     """HOST:PORT for /healthz, /readyz and /metrics. Empty turns them off."""
 

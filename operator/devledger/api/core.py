@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import AliasPath, BeforeValidator, ConfigDict, Field, RootModel, ValidationError, model_validator
 
-from devledger.api import names
+from devledger.api import kai, names
 from devledger.api.model import Json, Model, Time
 from devledger.api.quantities import quantity
 
@@ -259,6 +259,8 @@ class Pod(CoreModel):
     """The resources that the pod gets through the claim that the operator makes for its pin."""
     statuses_before_deletion: list[ContainerStatus] | None = None
     """The containers' statuses at the moment of the pod's deletion. Only a watcher that saw that moment knows them."""
+    kai_role: kai.KaiRole | None = None
+    """Its part in KAI Scheduler's sharing of GPUs. Only the agent fills this in, since it knows KAI's namespace."""
 
     @model_validator(mode="before")
     @classmethod
@@ -327,8 +329,23 @@ class Pod(CoreModel):
 
     @property
     def containers_with_devices(self) -> list[str]:
-        """The names of the containers that ask for an extended resource or use a claim."""
-        return [container.name for container in self.all_containers if container.devices or container.claims]
+        """The names of the containers that ask for an extended resource or a share of a GPU, or use a claim."""
+        kai_container = self.kai_container
+        container_names = []
+        for container in self.all_containers:
+            if container.devices or container.claims or container.name == kai_container:
+                container_names.append(container.name)
+        return container_names
+
+    @property
+    def kai_container(self) -> str | None:
+        """The name of the container that asks KAI Scheduler for a share of a GPU: the first, unless one is named."""
+        if not self.containers or not kai.asks_for_share(self.annotations):
+            return None
+        named = self.annotations.get(kai.CONTAINER_ANNOTATION)
+        if any(container.name == named for container in self.all_containers):
+            return named
+        return self.containers[0].name
 
     @property
     def resources(self) -> set[str]:

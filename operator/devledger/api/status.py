@@ -228,6 +228,10 @@ class HeldDevice(Model):
     """The container's share of the device's memory. It is absent unless the container has only a share."""
     device_memory_mib: int | None = None
     """The device's total memory. It is set only together with `memoryMiB`."""
+    share: float | None = None
+    """The fraction of the device that the container is billed for, where KAI Scheduler or Alibaba Cloud's plugin
+    divides it. It is 0 for a pod that only reserves the device for others.
+    """
     unknown: bool = False
     """If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is `unknown`."""
 
@@ -289,6 +293,17 @@ class Assignment(Model):
     """For each device, how many of the omitted IDs are its replicas. An ID that resolves to no listed device is counted
     only in `omitted`.
     """
+    amount: int = 0
+    """How many units the container has, if the resource's kubelet IDs measure an amount, such as memory. `devices` then
+    has one entry for all of them.
+    """
+    borrowed: bool = False
+    """If true, the kubelet gave the devices to reservation pods of KAI Scheduler, and this pod uses a share of them."""
+
+    @property
+    def is_for_others(self) -> bool:
+        """Whether the pod only reserves its devices for pods that borrow them."""
+        return bool(self.devices) and self.devices[0].share == 0
 
     @property
     def reasons(self) -> list[str]:

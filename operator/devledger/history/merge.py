@@ -46,7 +46,7 @@ def build_records(
 
     by_pod: defaultdict[str, list[Assignment]] = defaultdict(list)
     for assignment in best_versions.values():
-        if assignment.devices:
+        if assignment.devices and not assignment.is_for_others:
             by_pod[assignment.pod_uid].append(assignment)
 
     devices = _NodeDevices(node, list(best_versions.values()), rows, identified)
@@ -285,6 +285,8 @@ def _replicas_of(devices: _NodeDevices, assignment: Assignment) -> Iterator[_Rep
 
 def _memory_share(devices: _NodeDevices, resource: str, device: HeldDevice) -> float | None:
     """Returns the fraction of the device that a container has, or None where the device's memory is not known."""
+    if device.share:
+        return device.share
     if not device.memory_mib:
         return 1
     total = device.device_memory_mib

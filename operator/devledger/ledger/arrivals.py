@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from devledger.api.core import Pod
 from devledger.kubelet.allocation import Allocation, AllocationKey, list_allocations_in_status
-from devledger.ledger import claims
+from devledger.ledger import borrowing, claims
 from devledger.ledger.claims import ClaimedDevices
 from devledger.ledger.holds import KubeletKey
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Allocated, HandedOut, Moment, NodePods, Observations
 from devledger.ledger.offers import Offers
+from devledger.ledger.plugin_ids import amounts
 
 # Getting from Allocate to the checkpoint, or from there to the pod watch, takes far less than this.
 _IN_FLIGHT_SECONDS = 5
@@ -41,6 +42,8 @@ class Arrivals:
     in_flight_ids: frozenset[KubeletKey] = frozenset()
     """The IDs that count as held although no hold has them yet."""
     claimed: ClaimedDevices = field(default_factory=ClaimedDevices)
+    waiting_borrowers: frozenset[str] = frozenset()
+    """The UIDs of pods that share a GPU through KAI Scheduler, whose reservation pods have no hold yet."""
 
 
 def with_api_pod_uid(allocation: Allocation, pods: NodePods) -> Allocation:
@@ -69,12 +72,22 @@ def admit(
     for in_checkpoint in (*from_events, *seen.kubelet.current):
         allocation = with_api_pod_uid(in_checkpoint, seen.pods)
         if pod := pods.get(allocation.pod_uid):
-            ledger = ledger.follow_checkpoint(allocation, pod, now.time, watch_caught_up=watch_caught_up)
+            if _may_be_amount(allocation):
+                ledger = _follow_amount(ledger, allocation, pod, offers, seen, now)
+            else:
+                ledger = ledger.follow_checkpoint(allocation, pod, now.time, watch_caught_up=watch_caught_up)
     # The status of an unchanged pod was read in an earlier step. Most pods on a busy node are ended and never change.
     changed_pods = [pod for uid, pod in pods.items() if pod is not previous_pods.get(uid)]
     for allocation in _list_allocations_outside_checkpoint(seen, offers, changed_pods, ledger, now):
         if pod := pods.get(allocation.pod_uid):
-            ledger = ledger.begin(allocation, pod, now.time, watch_caught_up=watch_caught_up)
+            if _may_be_amount(allocation) and allocation.key not in ledger.keys:
+                ledger = _follow_amount(ledger, allocation, pod, offers, seen, now)
+            else:
+                ledger = ledger.begin(allocation, pod, now.time, watch_caught_up=watch_caught_up)
+
+    borrowers = before.waiting_borrowers.union(pod.uid for pod in changed_pods if pod.kai_role)
+    if borrowers:
+        ledger, borrowers = borrowing.admit(ledger, borrowers, pods, seen.pods, now.time)
 
     awaiting_pod = {}
     in_flight_ids = set(handed_out_at)
@@ -89,7 +102,27 @@ def admit(
             in_flight_ids.update(_list_kubelet_keys(allocation.resource, allocation.ids))
 
     claimed = claims.find_claimed_devices(seen, offers)
-    return Arrivals(handed_out_at, awaiting_pod, frozenset(in_flight_ids), claimed), ledger
+    return Arrivals(handed_out_at, awaiting_pod, frozenset(in_flight_ids), claimed, borrowers), ledger
+
+
+def _may_be_amount(allocation: Allocation) -> bool:
+    if allocation.claim or not allocation.ids:
+        return False
+    return amounts.is_amount_id(allocation.resource, allocation.ids[0])
+
+
+def _follow_amount(
+    ledger: Ledger, allocation: Allocation, pod: Pod, offers: Offers, seen: Observations, now: Moment
+) -> Ledger:
+    """Begins or updates the hold of an allocation whose IDs seem to measure an amount. See plugin_ids/amounts.py."""
+    amount = 0 if allocation.resource in offers.resources else amounts.measure(allocation, seen)
+    if amount:
+        allocation = amounts.keep_first_id(allocation)
+    ledger = ledger.follow_checkpoint(allocation, pod, now.time, watch_caught_up=seen.pods.watch_caught_up)
+    hold = ledger.live.get(allocation.key)
+    if hold is None or hold.assignment.amount == amount:
+        return ledger
+    return ledger.update([hold.with_assignment(amount=amount)])
 
 
 def _apply_allocation_events(

@@ -95,6 +95,8 @@ class Conflicts:
     def _list_comparable_ids(self) -> Iterator[tuple[Hold, ResolvedId]]:
         """Leaves out the holds of other DRA drivers, which may give one device to several claims under one ID."""
         for hold in self.holds:
+            if hold.assignment.borrowed:
+                continue  # It repeats the IDs of a reservation pod on purpose.
             if hold.via_dra or not hold.assignment.claim:
                 for held in hold.resolved:
                     yield hold, held

@@ -14,7 +14,8 @@ from devledger.ledger.missing import Missing, update_missing
 from devledger.ledger.observations import Moment, Observations
 from devledger.ledger.observed_plugins import ObservedPlugin, observe_plugins
 from devledger.ledger.offers import KUBELET_LAG_SECONDS, Offers, update_offers
-from devledger.ledger.plugin_ids import hami, volcano
+from devledger.ledger.plugin_ids import aliyun, hami, volcano
+from devledger.ledger.plugin_ids.node_devices import make_unknown_device
 from devledger.ledger.plugin_ids.resolve import Resolver, make_opaque_device
 from devledger.ledger.rows import Rows
 
@@ -51,6 +52,8 @@ class DeviceIndex:
         resource = hold.assignment.resource
         if resource in volcano.QUANTITY_RESOURCES:
             return ()
+        if hold.assignment.amount:
+            return (self._resolve_amount(hold, pod),)
         may_have_placeholders = resource not in self.offers.resources and not hold.assignment.claim
         if may_have_placeholders:
             chosen_by_hami = hami.resolve(hold, pod, self.rows.present)
@@ -78,6 +81,14 @@ class DeviceIndex:
         if self.rows.stand_ins:
             return tuple(held._replace(device=self.rows.get_shown_device(held.device)) for held in resolved)
         return tuple(resolved)
+
+    def _resolve_amount(self, hold: Hold, pod: Pod | None) -> ResolvedId:
+        resource = hold.assignment.resource
+        if resource != aliyun.RESOURCE:
+            return ResolvedId(hold.kubelet_ids[0], make_unknown_device(resource), opaque=True, unknown=True)
+        plugin = self.plugins.get(resource, ObservedPlugin())
+        supply = aliyun.count_supply(plugin.rows, plugin.capacity, self.rows.present)
+        return aliyun.resolve(hold, pod, supply, self.rows.present)
 
 
 def index_devices(

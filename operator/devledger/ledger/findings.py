@@ -20,6 +20,7 @@ from devledger.api.status import Assignment, CordonNote, Health, HeldDevice, Pin
 from devledger.api.wording import format_short_list
 from devledger.devices import dra
 from devledger.devices.device import HostDevice
+from devledger.ledger import borrowing
 from devledger.ledger.device_index import DeviceIndex
 from devledger.ledger.holds import Finding, Hold, ResolvedId
 from devledger.ledger.observations import Observations
@@ -39,6 +40,7 @@ def describe_hold(hold: Hold, pod: Pod | None, index: DeviceIndex, seen: Observa
     if pod:
         hold = hold.with_facts_of(pod, seen.copied_labels)
     resolved = index.resolve(seen.node, hold, pod, resolver)
+    resolved = borrowing.apply_shares(hold, pod, resolved)
     if _is_up_to_date(hold, resolved):
         return hold
 
@@ -119,6 +121,7 @@ def _build_held_device(held: ResolvedId, slice_device: SliceDevice | None) -> He
         parent=row.parent,
         memory_mib=held.memory_mib,
         device_memory_mib=total_memory_mib if held.memory_mib else None,
+        share=held.share,
         unknown=held.unknown,
     )
 
@@ -251,7 +254,7 @@ def list_cordon_findings(hold: Hold, pod: Pod | None, index: DeviceIndex, *, new
     assignment = hold.assignment
     if not index.rows.cordons:
         return
-    if assignment.resource in index.offers.resources and not hold.via_dra:
+    if assignment.resource in index.offers.resources and not hold.via_dra and not assignment.borrowed:
         return  # devledger's device plugin hands out no cordoned device, so this hold came before the cordon.
 
     about_to_start = new and pod is not None and pod.phase == "Pending" and not _has_container_started(hold, pod)

@@ -37,6 +37,8 @@ class ResolvedId(NamedTuple):
     """The ID is a placeholder, and does not even tell which device the container has."""
     memory_mib: int | None = None
     """The container's share of the device's memory, where that is divided."""
+    share: float | None = None
+    """The fraction of the device that the container is billed for, where another scheduler says so."""
 
 
 @dataclass(frozen=True, slots=True)

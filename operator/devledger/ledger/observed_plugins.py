@@ -24,6 +24,7 @@ from devledger.kubelet.allocation import list_unhealthy_ids_in_status
 from devledger.ledger.holds import Hold, KubeletKey
 from devledger.ledger.missing import mark_removed
 from devledger.ledger.observations import Observations
+from devledger.ledger.plugin_ids.amounts import are_opaque_ids_amounts
 from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.plugin_ids.resolve import Resolver, make_opaque_device
 
@@ -69,7 +70,7 @@ class ObservedPlugin:
 
     devices: Sequence[PluginDevice] = ()
     only_counted: bool = False
-    """It has so many opaque IDs that they get no rows. Only those that an assignment shows are in `devices`."""
+    """Its opaque IDs get no rows: they are too many, or measure an amount. `devices` has those of assignments."""
     report: PluginReport | None = None
     """The report that `devices` were made from. None after they were restored from the state file."""
     quiet_since: float | None = None
@@ -163,7 +164,7 @@ def observe_plugin(node: str, report: PluginReport, before: ObservedPlugin, reso
         identified[kubelet_id] = _identify(kubelet_id, report, previous, resolver, has_few_ids=has_few_ids)
     identified = _disambiguate_device_ids(identified)
     opaque_count = sum(device is None for device in identified.values()) + report.omitted
-    only_counted = opaque_count > limits.OPAQUE_IDS_LISTED
+    only_counted = opaque_count > limits.OPAQUE_IDS_LISTED or are_opaque_ids_amounts(report.name, identified)
 
     devices = []
     for device, ids, opaque in _group_replicas(identified, report, only_counted=only_counted):

@@ -101,6 +101,8 @@ def _count_allocated(node: NodeSnapshot) -> Counter[str]:
         resource = hold.assignment.resource
         held_ids.update((resource, kubelet_id) for kubelet_id in hold.kubelet_ids)
         counts[resource] += hold.size - len(hold.kubelet_ids)  # These IDs are only counted.
+        if hold.assignment.amount:
+            counts[resource] += hold.assignment.amount - hold.size
     counts.update(resource for resource, _kubelet_id in held_ids)
 
     # An ended pod's claim may keep a replica. Where it keeps a whole device, the row is withheld instead.

@@ -318,13 +318,13 @@ def _collect_holds(status: InventoryStatus) -> _HoldsByDevice:
     dra_resources = {resource.name for resource in status.resources if resource.via is Via.DRA}
     holds: defaultdict[tuple[str, str], set[_Hold]] = defaultdict(set)
     for assignment in status.assignments:
-        if assignment.ended_at is not None:
+        if assignment.ended_at is not None or assignment.borrowed:
             continue
         # Pods that share a claim are one holder. Leaving out their UIDs makes their holds equal.
         held_by_claim = assignment.resource in dra_resources and assignment.claim
         pod_uid = "" if held_by_claim else assignment.pod_uid
         for device in assignment.devices:
-            hold = _Hold(pod_uid, device.kubelet_id, 1, assignment.exclusive, device.memory_mib)
+            hold = _Hold(pod_uid, device.kubelet_id, assignment.amount or 1, assignment.exclusive, device.memory_mib)
             holds[assignment.resource, device.id].add(hold)
         for device_id, replicas in assignment.omitted_devices.items():
             hold = _Hold(assignment.pod_uid, identify_omitted_ids(assignment), replicas, assignment.exclusive)

@@ -59,9 +59,9 @@ async def test_a_volcano_pod_has_one_device_with_its_share_of_memory(lab, mebiby
 
 
 async def test_of_very_many_opaque_ids_a_binding_shows_the_first_and_counts_the_rest(lab):
-    ids = [f"mib-{number}" for number in range(46_068)]
-    lab.register("vendor.example/memory", ids)
-    lab.admit("llm", "vendor.example/memory", ids[:20_000])
+    ids = [f"slot-{number}" for number in range(46_068)]
+    lab.register("vendor.example/slot", ids)
+    lab.admit("llm", "vendor.example/slot", ids[:20_000])
     for _ in ("before a restart", "after it"):
         [shown], [resource] = lab.status().assignments, lab.status().resources
         assert (len(shown.devices), shown.omitted, shown.reason) == (128, 20_000 - 128, None)

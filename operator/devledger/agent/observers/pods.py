@@ -1,4 +1,4 @@
-"""Tracks the node's pods that ask for devices.
+"""Tracks the node's pods that ask for devices, or ask KAI Scheduler for a share of one.
 
 Each pod is cut down to what the ledger reads. That saves memory, and an update to any other field causes no step.
 """
@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from devledger.agent.observers.inbox import Inbox
 from devledger.agent.observers.jobs import JobObserver
+from devledger.api import kai
 from devledger.api.core import DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET, Pod
 from devledger.api.model import Json
 from devledger.api.names import PINNED_LABEL
@@ -22,7 +23,7 @@ _KEPT_CONDITIONS = (DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET)
 class PodObserver:
     """The `Store` of the watch on the node's pods."""
 
-    def __init__(self, inbox: Inbox, jobs: JobObserver, copied_labels: Collection[str]) -> None:
+    def __init__(self, inbox: Inbox, jobs: JobObserver, copied_labels: Collection[str], kai_namespace: str) -> None:
         self.by_uid: dict[str, Pod] = {}
         self.mirrors: dict[str, str] = {}
         """Maps the kubelet's UID of a static pod to the UID of its mirror pod in the API server."""
@@ -30,6 +31,7 @@ class PodObserver:
         self._inbox = inbox
         self._jobs = jobs
         self._kept_labels = (PINNED_LABEL, *ORDINAL_KEYS, *copied_labels)
+        self._kai_namespace = kai_namespace
 
     def _parse_pod(self, obj: Json) -> Pod:
         pod = Pod.model_validate(obj)
@@ -40,6 +42,9 @@ class PodObserver:
             # The containers are about to be killed, after which their statuses no longer tell which had crashed.
             statuses = previous.statuses_before_deletion if previous.deleted_at else previous.all_statuses
             pod = pod.replace(statuses_before_deletion=statuses)
+        in_kai_namespace = pod.namespace == self._kai_namespace
+        if kai_role := kai.read_role(pod.labels, pod.annotations, in_reservation_namespace=in_kai_namespace):
+            pod = pod.replace(kai_role=kai_role)
         annotations = {key: text for key, text in pod.annotations.items() if not key.endswith(_LAST_APPLIED_SUFFIX)}
         return pod.replace(
             annotations=annotations,
@@ -55,8 +60,11 @@ class PodObserver:
             self.drop(key, None)  # The pod was replaced by one of the same name.
 
         pod = self._parse_pod(obj)
-        asks_for_devices = pod.claims or pod.extended_claim or pod.resources
-        if not asks_for_devices or pod == self.by_uid.get(pod.uid):
+        asks_for_devices = pod.claims or pod.extended_claim or pod.resources or pod.kai_role
+        previous = self.by_uid.get(pod.uid)
+        # A pod that loses KAI's annotations still has its GPU. After a restart only its scheduler's name tells of that.
+        may_have_share = previous or pod.scheduler_name == kai.SCHEDULER_NAME
+        if not (asks_for_devices or may_have_share) or pod == previous:
             return
         self._uid_by_key[key] = pod.uid
         self.by_uid[pod.uid] = pod

@@ -147,6 +147,7 @@ class HeldDevice(Stored):
     parent: str | None = None
     memory_mib: int | None = None
     device_memory_mib: int | None = None
+    share: float | None = None
     unknown: bool = False
 
 
@@ -177,6 +178,8 @@ class Assignment(Stored):
     end_estimated: bool = False
     omitted: int = 0
     omitted_devices: dict[str, int] = Field(default_factory=dict)
+    amount: int = 0
+    borrowed: bool = False
 
 
 class Hold(Stored):

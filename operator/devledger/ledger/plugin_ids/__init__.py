@@ -12,5 +12,7 @@ Each plugin spells its kubelet IDs in its own way. To support one more, write an
     gdp.py           generic-device-plugin's scheme, whose hashes `gdp_hashes.py` reverses
     hami.py          HAMi's placeholders, and the pod annotation that names the real GPUs
     volcano.py       the names under which Volcano uses HAMi's format
+    amounts.py       the resources whose IDs measure memory or computing time, and are no devices
+    aliyun.py        Alibaba Cloud's gpushare, whose IDs measure memory, and the annotation that names the real GPU
     dra.py           the devices of other DRA drivers, which ResourceSlices describe
 """

@@ -13,15 +13,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from devledger.api.core import Container, Pod
-from devledger.api.status import Device, Health
 from devledger.devices.device import HostDevice
-from devledger.devices.identity import REPORTED
 from devledger.ledger.holds import Hold, ResolvedId
 from devledger.ledger.plugin_ids import volcano
+from devledger.ledger.plugin_ids.node_devices import make_unknown_device
 from devledger.ledger.plugin_ids.scheme import GpuName, IdQuery, IdScheme
-
-UNKNOWN = "unknown"
-"""The device ID that is shown for a placeholder which no annotation explains."""
 
 _NUMBERED_ID = re.compile(r".+-[0-9]{1,4}")
 _GPU_PLACEHOLDER = re.compile(r"(?P<uuid>GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})-[0-9]{1,4}")
@@ -95,15 +91,18 @@ def _is_allocation_annotation(key: str, resource: str) -> bool:
     return _ANNOTATION_KEY.fullmatch(key) is not None
 
 
-def _list_candidate_slots(hold: Hold, pod: Pod | None) -> Iterator[Slot]:
+def _has_placeholders(hold: Hold) -> bool:
+    return hold.assignment.resource == volcano.RESOURCE or all(map(_GPU_PLACEHOLDER.fullmatch, hold.kubelet_ids))
+
+
+def _list_candidate_slots(hold: Hold, pod: Pod | None, *, has_placeholders: bool) -> Iterator[Slot]:
     """Yields the container's slot in each annotation that may describe the hold."""
     assignment = hold.assignment
+    # What was concluded from the annotation stands: after a restart the pod is not listed yet, and an edit of the
+    # annotation changes nothing in a container that has its GPUs.
+    if hold.judged and (pod is None or has_placeholders):
+        yield [AnnotatedShare(device.id, device.memory_mib) for device in assignment.devices]
     if pod is None:
-        # After a restart the pod is not listed yet, so what was concluded from its annotation still stands.
-        if hold.judged:
-            yield [AnnotatedShare(device.id, device.memory_mib) for device in assignment.devices]
-        else:
-            yield []
         return
     for key, annotation in sorted(pod.annotations.items()):
         if _is_allocation_annotation(key, assignment.resource):
@@ -116,7 +115,8 @@ def resolve(hold: Hold, pod: Pod | None, devices: Sequence[HostDevice]) -> tuple
     Anyone can write the annotation, so it counts only if the node has all the devices that it names.
     """
     resource, kubelet_ids = hold.assignment.resource, hold.kubelet_ids
-    for slot in _list_candidate_slots(hold, pod):
+    has_placeholders = _has_placeholders(hold)
+    for slot in _list_candidate_slots(hold, pod, has_placeholders=has_placeholders):
         if len(slot) != len(kubelet_ids) or not all(map(_NUMBERED_ID.fullmatch, kubelet_ids)):
             continue
         # Where several resources list a device, the row of the hold's own resource comes last and wins.
@@ -128,8 +128,7 @@ def resolve(hold: Hold, pod: Pod | None, devices: Sequence[HostDevice]) -> tuple
                 for kubelet_id, share in zip(kubelet_ids, slot, strict=True)
             )
 
-    has_placeholders = resource == volcano.RESOURCE or all(map(_GPU_PLACEHOLDER.fullmatch, kubelet_ids))
     if not has_placeholders:
         return ()
-    unknown_device = HostDevice(Device(id=UNKNOWN, source=REPORTED, resource=resource, health=Health.UNKNOWN), UNKNOWN)
+    unknown_device = make_unknown_device(resource)
     return tuple(ResolvedId(kubelet_id, unknown_device, opaque=True, unknown=True) for kubelet_id in kubelet_ids)

@@ -4,16 +4,30 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from devledger.api.status import Device, Health
+from devledger.api.status import Device, Health, HeldDevice
 from devledger.devices.device import HostDevice
-from devledger.devices.identity import REPORTED, is_gpu
+from devledger.devices.identity import REPORTED, gpu_hardware, is_gpu
 from devledger.ledger.inquiry import Inquiry
+from devledger.ledger.missing import mark_removed
+
+UNKNOWN = "unknown"
+"""The device ID that is shown where the kubelet's IDs do not tell the device, and nothing else does."""
 
 
 def make_reported_device(resource: str, device_id: str, hardware: str, parent: str | None = None) -> HostDevice:
     """Builds a device that no source has found, and that is known only because a plugin reports it."""
     row = Device(id=device_id, source=REPORTED, resource=resource, health=Health.HEALTHY, parent=parent)
     return HostDevice(row, hardware)
+
+
+def make_unknown_device(resource: str) -> HostDevice:
+    return HostDevice(Device(id=UNKNOWN, source=REPORTED, resource=resource, health=Health.UNKNOWN), UNKNOWN)
+
+
+def make_removed_device(resource: str, held: HeldDevice) -> HostDevice:
+    """Builds a GPU that the node no longer has from what its holder's assignment says of it."""
+    device = make_reported_device(resource, held.id, gpu_hardware(held.id))
+    return mark_removed(device.replace_in_row(hardware_id=held.hardware_id, model=held.model, serial=held.serial))
 
 
 class NodeDevices:

@@ -71,7 +71,7 @@ class Resolver:
 
     def _find_by_container_paths(self, query: IdQuery) -> HostDevice | None:
         """A container's paths tell which device an ID stands for only if the container has no other ID."""
-        if query.hold is None or query.hold.size != 1:
+        if query.hold is None or query.hold.size != 1 or query.hold.assignment.amount:
             return None
         return self._devices.find_by_paths(query.resource, query.container_paths)
 
