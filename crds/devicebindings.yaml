@@ -202,6 +202,10 @@ spec:
                     deviceMemoryMiB:
                       type: integer
                       description: The device's total memory. It is set only together with `memoryMiB`.
+                    share:
+                      type: number
+                      description: The fraction of the device that the container is billed for, where KAI Scheduler or Alibaba
+                        Cloud's plugin divides it. It is 0 for a pod that only reserves the device for others.
                     unknown:
                       description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is `unknown`.
                       type: boolean

@@ -203,6 +203,10 @@ spec:
                     deviceMemoryMiB:
                       type: integer
                       description: The device's total memory. It is set only together with `memoryMiB`.
+                    share:
+                      type: number
+                      description: The fraction of the device that the container is billed for, where KAI Scheduler or Alibaba
+                        Cloud's plugin divides it. It is 0 for a pod that only reserves the device for others.
                     unknown:
                       description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is `unknown`.
                       type: boolean
@@ -800,6 +804,10 @@ spec:
                       deviceMemoryMiB:
                         type: integer
                         description: The device's total memory. It is set only together with `memoryMiB`.
+                      share:
+                        type: number
+                        description: The fraction of the device that the container is billed for, where KAI Scheduler or Alibaba
+                          Cloud's plugin divides it. It is 0 for a pod that only reserves the device for others.
                       unknown:
                         description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is
                           `unknown`.
@@ -891,6 +899,14 @@ spec:
                   description: For each device, how many of the omitted IDs are its replicas. An ID that resolves to no listed
                     device is counted only in `omitted`.
                   type: object
+                amount:
+                  description: How many units the container has, if the resource's kubelet IDs measure an amount, such as
+                    memory. `devices` then has one entry for all of them.
+                  type: integer
+                borrowed:
+                  description: If true, the kubelet gave the devices to reservation pods of KAI Scheduler, and this pod uses
+                    a share of them.
+                  type: boolean
                 sequence:
                   type: integer
                   description: A number that increases by one with each added or corrected hold, and by two where holds were
@@ -2172,6 +2188,10 @@ spec:
                           deviceMemoryMiB:
                             type: integer
                             description: The device's total memory. It is set only together with `memoryMiB`.
+                          share:
+                            type: number
+                            description: The fraction of the device that the container is billed for, where KAI Scheduler
+                              or Alibaba Cloud's plugin divides it. It is 0 for a pod that only reserves the device for others.
                           unknown:
                             description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id`
                               is `unknown`.
@@ -2263,6 +2283,14 @@ spec:
                       description: For each device, how many of the omitted IDs are its replicas. An ID that resolves to no
                         listed device is counted only in `omitted`.
                       type: object
+                    amount:
+                      description: How many units the container has, if the resource's kubelet IDs measure an amount, such
+                        as memory. `devices` then has one entry for all of them.
+                      type: integer
+                    borrowed:
+                      description: If true, the kubelet gave the devices to reservation pods of KAI Scheduler, and this pod
+                        uses a share of them.
+                      type: boolean
                   required:
                   - namespace
                   - pod
