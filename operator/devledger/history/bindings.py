@@ -8,6 +8,12 @@ from devledger.api.kinds import DeviceBinding
 from devledger.api.status import Assignment, HeldDevice
 
 
+def _is_own_label(key: str) -> bool:
+    """Returns whether the key's prefix is devledger's domain, or a subdomain of it."""
+    domain, slash, _ = key.partition("/")
+    return bool(slash) and (domain == names.GROUP or domain.endswith(f".{names.GROUP}"))
+
+
 def assignments_of(binding: DeviceBinding, pod: Pod | None = None) -> list[Assignment]:
     """Returns one assignment for each container and resource. The pod adds its owner and the time of its creation."""
     status = binding.status
@@ -22,8 +28,7 @@ def assignments_of(binding: DeviceBinding, pod: Pod | None = None) -> list[Assig
     # A binding has copies of its pod's labels beside devledger's own.
     copied_labels = {}
     for key, value in binding.metadata.labels.items():
-        prefix, _, _ = key.partition("/")
-        if not prefix.endswith(names.GROUP):
+        if not _is_own_label(key):
             copied_labels[key] = value
 
     assignments: list[Assignment] = []

@@ -241,7 +241,12 @@ class _Replica(NamedTuple):
     """One kubelet ID of an assignment, as a use of its own."""
 
     kubelet_id: str
+    """Empty for a device that the assignment names or counts without listing its kubelet IDs."""
     use: DeviceUse
+
+    @property
+    def is_only_counted(self) -> bool:
+        return not self.kubelet_id and self.use.id == UNKNOWN
 
 
 def _replicas_of(devices: _NodeDevices, assignment: Assignment) -> Iterator[_Replica]:
@@ -295,6 +300,30 @@ def _memory_share(devices: _NodeDevices, resource: str, device: HeldDevice) -> f
     return device.memory_mib / total if total else None
 
 
+def _count_unnamed_devices(assignments: Sequence[Assignment]) -> int:
+    """Returns how many devices a pod has among those that its assignments only count.
+
+    Containers have different devices, so their counts add up. But the kubelet passes an init container's devices on to
+    later containers, and several containers may use one claim. Such containers list a kubelet ID in common, so the
+    result is the largest sum over containers that have none in common.
+    """
+    largest_sum = 0
+    for first in assignments:
+        count = first.unattributed_id_count
+        taken_ids = _list_kubelet_ids(first)
+        for other in assignments:
+            other_ids = _list_kubelet_ids(other)
+            if taken_ids.isdisjoint(other_ids):
+                count += other.unattributed_id_count
+                taken_ids |= other_ids
+        largest_sum = max(largest_sum, count)
+    return largest_sum
+
+
+def _list_kubelet_ids(assignment: Assignment) -> set[tuple[str, str | None, str]]:
+    return {(assignment.resource, assignment.claim, device.kubelet_id) for device in assignment.devices}
+
+
 @dataclass
 class _Stretch:
     """A pod's replicas of one device whose times overlap."""
@@ -303,6 +332,8 @@ class _Stretch:
     """The first replica's use, extended to the last end."""
     replicas: dict[tuple[str | None, str], DeviceUse] = field(default_factory=dict)
     """By claim and kubelet ID, so that containers which have the same replica count it once."""
+    with_unnamed_devices: list[Assignment] = field(default_factory=list)
+    """The assignments that only count some of their devices. Those have no kubelet ID to be a key of `replicas`."""
     containers: list[str] = field(default_factory=list)
 
     def add(self, assignment: Assignment, replica: _Replica) -> None:
@@ -310,15 +341,20 @@ class _Stretch:
         if use is not span:
             ended_at = max(span.ended_at, use.ended_at) if span.ended_at and use.ended_at else None
             self.span = span.replace(ended_at=ended_at, estimated=span.estimated or use.estimated)
-        self.replicas[assignment.claim, replica.kubelet_id] = use
+        if replica.is_only_counted:
+            self.with_unnamed_devices.append(assignment)
+        else:
+            self.replicas[assignment.claim, replica.kubelet_id] = use
         if assignment.container and assignment.container not in self.containers:
             self.containers.append(assignment.container)
 
     def as_one_use(self) -> DeviceUse:
         """Returns one use with the replicas' shares added up. A known device counts as at most one."""
-        if len(self.replicas) == 1:
+        if len(self.replicas) + len(self.with_unnamed_devices) == 1:
             return self.span
         share = sum(use.share for use in self.replicas.values())
+        if self.with_unnamed_devices:
+            return self.span.replace(share=share + _count_unnamed_devices(self.with_unnamed_devices), memory_mib=None)
         if self.span.id != UNKNOWN:
             share = min(share, 1)
         memories = [use.memory_mib or 0 for use in self.replicas.values()]

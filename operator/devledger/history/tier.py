@@ -65,7 +65,7 @@ class Tier(Protocol):
         """Returns the matching records with all their uses, ordered by latest start, then by node and pod UID."""
 
     async def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
-        """Returns the device-hours in each group, as `usage.add_up` defines them."""
+        """Returns the device-hours in each group, as `usage.sum_device_hours` defines them."""
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         """Returns the matching hardware changes, the latest first."""

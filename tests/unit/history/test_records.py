@@ -33,6 +33,18 @@ def spans(one):
         ([held({"id": "A", "memoryMiB": 20})], [("A", 1, True)]),
         ([held("A", omitted=5, omittedDevices={"A": 3, "B": 2})], [("A", 1, False), ("B", 1, False)]),
         ([held("A", omitted=2)], [("A", 1, False), ("unknown", 2, True)]),
+        (
+            [held("A", omitted=5), held("B", omitted=3, container="second")],
+            [("A", 1, False), ("B", 1, False), ("unknown", 8, True)],
+        ),
+        (
+            [held("A", omitted=3, container="init"), held("A", omitted=5)],
+            [("A", 1, False), ("unknown", 5, True)],
+        ),
+        (
+            [held("A", "B", omitted=6, container="init"), held("A", omitted=5), held("B", omitted=3, container="b")],
+            [("A", 1, False), ("B", 1, False), ("unknown", 8, True)],
+        ),
         ([held(PLACEHOLDER | {"kubeletID": "x-0"}, PLACEHOLDER | {"kubeletID": "x-1"})], [("unknown", 2, True)]),
         ([held("A", endEstimated=True)], [("A", 1, True)]),
     ],
