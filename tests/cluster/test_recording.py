@@ -67,7 +67,7 @@ async def test_a_watcher_sees_every_hold_and_change_of_a_burst(bare_cluster, tmp
     async with connect(bare_cluster.sandbox.kubeconfig) as client, asyncio.TaskGroup() as tasks, asyncio.timeout(30):
         versions = Cache(DeviceHistory.model_validate, lambda _, old, new: last.put_nowait(new))
         watch = Watch(client, HISTORIES, versions, idle_timeout=90, fields=f"metadata.name={NAME}")
-        writer = HistoryWriter(client, lab.agent.loop, lab.settings)
+        writer = HistoryWriter(client, lab.agent.loop, lab.observers, lab.settings)
         running = [tasks.create_task(each.run()) for each in (watch, lab.agent.loop)]
         await watch.synced.wait()
         lab.agent.loop.tell(Adopted(tuple(ended(hold(f"job-{n}"), n).assignment for n in range(holds))))

@@ -149,6 +149,7 @@ class Baseline:
             # An agent remembers the devices of a plugin that has left, and reports its silence a minute later.
             node.agent.stop()
             node.path(f"{STATE_DIR}/state.json").unlink(missing_ok=True)
+            node.path(f"{STATE_DIR}/history.json").unlink(missing_ok=True)
             node.agent.start()
             disturbed.append(node.agent)
         for component in disturbed:

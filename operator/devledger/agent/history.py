@@ -1,30 +1,40 @@
 """Appends ended holds and hardware changes to the node's DeviceHistory, and recreates it if it is deleted.
 
 Entries are batched, normally into one write for each `--history-period`. A write comes earlier when waiting could lose
-something, because the inventory shows only the newest ended holds and changes. `run` ends when it is cancelled.
+something, because the inventory shows only the newest ended holds and changes.
+
+Each version of the history that somebody else wrote is compared with the agent's own copy. If it has been set back, as
+by a restore from a backup, what it lacks is written again. `run` ends when it is cancelled.
 """
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 
+from devledger.agent.history_copy import HistoryCopy
 from devledger.agent.loop import NodeLoop
+from devledger.agent.observers.node import Observers
 from devledger.agent.settings import AgentSettings
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, PastHold
-from devledger.api.model import Metadata
+from devledger.api.model import Json, Metadata
 from devledger.api.status import Assignment, Change
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import HISTORIES
 from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import Cache, Watch
 from devledger.history.buffer import count_for_one_write, identify_hold, with_changes, with_holds
+from devledger.history.rollback import undo_rollback, was_rolled_back
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Recorded
 from devledger.ledger.shown import select_newest_ended
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.runtime.process import wait_and_clear
+
+log = logging.getLogger(__name__)
 
 # The time between writes while more changes are queued than the inventory shows. A restart would lose those.
 _OVERFLOW_PERIOD_SECONDS = 5
@@ -38,23 +48,29 @@ def _has_holds_at_risk(ledger: Ledger) -> bool:
     return bool(not_in_inventory) or len(unrecorded) >= limits.ENDED_ASSIGNMENTS // 2
 
 
+def _identify_version(history: Json) -> str:
+    return f"{history['metadata']['uid']}/{history['metadata']['resourceVersion']}"
+
+
 class HistoryWriter:
-    def __init__(self, client: Client, loop: NodeLoop, options: AgentSettings) -> None:
+    def __init__(self, client: Client, loop: NodeLoop, observers: Observers, options: AgentSettings) -> None:
         self._client = client
         self._loop = loop
+        self._observers = observers
         self._options = options
         self._node_name = options.node_name
         self._published_changes: Sequence[Change] = ()
         """The changes that the inventory shows."""
         self._queued_changes: list[Change] = []
         """The published changes that are not in the history yet."""
-        self._sequence_by_hold: dict[object, int | None] = {}
-        """The sequence numbers in the last written history, which a recreated history must repeat."""
+        self._copy = HistoryCopy(options.state_dir, self._node_name)
+        self._copied_version: str | None = None
+        """The version of the history that `_copy` has. It is None until this process has read or written one."""
         self._holds_added_at = -math.inf
         self._changes_added_at = -math.inf
         self._wakeup = asyncio.Event()
-        # The watch only has to tell whether the history exists, so its cache keeps nothing but the UID.
-        self._existing: Cache[str] = Cache(lambda obj: obj["metadata"]["uid"], lambda *_: self._wakeup.set())
+        # The watch only has to tell whether the history exists and has changed, so its cache keeps only the version.
+        self._existing: Cache[str] = Cache(_identify_version, lambda *_: self._wakeup.set())
         self._watch = Watch(
             client,
             HISTORIES,
@@ -78,6 +94,7 @@ class HistoryWriter:
         self._wakeup.set()
 
     async def run(self) -> None:
+        self._copy.load()
         await self._loop.started.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch.run())
@@ -99,6 +116,8 @@ class HistoryWriter:
         period = self._options.history_period
         if self._is_history_missing() or len(self._queued_changes) >= limits.HISTORY_CHANGES // 2:
             yield _IMMEDIATELY
+        if self._has_unseen_version():
+            yield _IMMEDIATELY
         if ledger.unrecorded:
             yield _IMMEDIATELY if _has_holds_at_risk(ledger) else self._holds_added_at + period
         if self._queued_changes:
@@ -115,21 +134,50 @@ class HistoryWriter:
         is_needed = snapshot.index.offers.resources or snapshot.index.plugins or snapshot.ledger.ended
         return bool(is_needed) and self._watch.synced.is_set() and not self._existing.items
 
+    def _has_unseen_version(self) -> bool:
+        version = self._existing.items.get(self._node_name)
+        return version is not None and version != self._copied_version
+
+    def _find_join_time(self, ledger: Ledger) -> datetime | None:
+        """Returns when the Node was created, unless the ledger goes further back, to an earlier Node of this name."""
+        node = self._observers.node
+        if node is None or node.created_at is None:
+            return None
+        times = [hold.assignment.started_at for hold in (*ledger.ended, *ledger.live.values())]
+        if ledger.complete_since:
+            times.append(ledger.complete_since)
+        return node.created_at if min(times, default=node.created_at) >= node.created_at else None
+
+    def _repair_if_rolled_back(self, stored: DeviceHistory, ledger: Ledger) -> DeviceHistory:
+        last_seen = self._copy.parse()
+        if last_seen is None or not was_rolled_back(stored, last_seen):
+            return stored
+        log.warning("the node's history was set back, as by a restore from a backup; writing the later entries again")
+        return undo_rollback(stored, last_seen, (hold.assignment for hold in ledger.live.values()))
+
     def _rebuild_history(self, ledger: Ledger) -> DeviceHistory:
-        """Rebuilds as much of a deleted history as the agent remembers. Its sequence numbers continue."""
+        """Builds the node's first history, or replaces a deleted one with the holds that the ledger still has.
+
+        The sequence numbers of a deleted history continue.
+        """
+        last_seen = self._copy.parse()
+        if last_seen is None:
+            last_seen = DeviceHistory(metadata=Metadata(), node_joined_at=self._find_join_time(ledger))
+        sequence_by_hold = {identify_hold(hold): hold.sequence for hold in last_seen.holds}
+
         remembered = [hold.assignment for hold in ledger.ended if hold.in_history and hold.has_devices]
         numbered_holds = []
         for assignment in remembered:
-            sequence = self._sequence_by_hold.get(identify_hold(assignment))
+            sequence = sequence_by_hold.get(identify_hold(assignment))
             if sequence:
                 numbered_holds.append(PastHold(**dict(assignment), sequence=sequence))
 
-        used_sequences = [sequence for sequence in self._sequence_by_hold.values() if sequence]
         history = DeviceHistory(
             metadata=Metadata(name=self._node_name),
             holds=numbered_holds,
-            sequence=max(used_sequences, default=None),
+            sequence=last_seen.sequence,
             complete_since=ledger.complete_since,
+            node_joined_at=last_seen.node_joined_at,
         )
         recorded_changes = self._published_changes
         if self._queued_changes:
@@ -138,6 +186,7 @@ class HistoryWriter:
 
     async def _write(self) -> None:
         """Adds one batch of holds and changes to the history."""
+        watched_version = self._existing.items.get(self._node_name)
         stored = await self._client.get(HISTORIES, self._node_name)
         ledger = self._loop.snapshot.ledger
         hold_count, change_count = count_for_one_write(
@@ -147,21 +196,26 @@ class HistoryWriter:
         new_changes = self._queued_changes[:change_count]
 
         before = DeviceHistory.model_validate(stored) if stored else self._rebuild_history(ledger)
-        after = with_holds(before, (hold.assignment for hold in new_holds), ledger.lost_until)
+        after = before
+        if stored and _identify_version(stored) != self._copied_version:
+            after = self._repair_if_rolled_back(before, ledger)
+        after = with_holds(after, (hold.assignment for hold in new_holds), ledger.lost_until)
         after = with_changes(after, new_changes)
         after = after.replace(copied_labels=self._options.copy_label)
         if stored is None:
             stored = await self._client.create(HISTORIES, after.to_json())
-        elif (after.holds, after.changes) != (before.holds, before.changes):
-            await self._client.replace(HISTORIES, stored | after.to_json() | {"metadata": stored["metadata"]})
+        elif (after.holds, after.changes, after.sequence) != (before.holds, before.changes, before.sequence):
+            stored = await self._client.replace(HISTORIES, stored | after.to_json() | {"metadata": stored["metadata"]})
 
         if after.holds != before.holds:
             self._holds_added_at = time.monotonic()
         if after.changes != before.changes:
             self._changes_added_at = time.monotonic()
-        self._sequence_by_hold = {identify_hold(hold): hold.sequence for hold in after.holds}
-        self._existing.put(self._node_name, stored)
+        self._copied_version = _identify_version(stored)
+        if self._existing.items.get(self._node_name) == watched_version:  # Otherwise the watch may be ahead.
+            self._existing.put(self._node_name, stored)
         self._queued_changes = [change for change in self._queued_changes if change not in new_changes]
+        await self._copy.save(after.replace(metadata=Metadata(name=self._node_name)))
         await self._mark_recorded({hold.order: hold.assignment for hold in new_holds})
 
     async def _mark_recorded(self, written: dict[int, Assignment]) -> None:

@@ -37,7 +37,7 @@ class Agent:
         self.observers = Observers(options, client, host, saved.seen)
         self.loop = NodeLoop(self.observers, saved)
         self.allocator = Allocator(self.loop, host, self.observers.pod_resources)
-        self.history = HistoryWriter(client, self.loop, options)
+        self.history = HistoryWriter(client, self.loop, self.observers, options)
         self.publisher = Publisher(client, self.loop, self.observers, self.history.queue_published_changes)
 
         dra_settings = DraSettings(options.node_name, options.kubelet_root, options.cdi_dir, options.watch_timeout)

@@ -125,5 +125,11 @@ class DeviceHistory(Model):
     """The keys of the pod labels that are copied into new holds."""
     complete_since: Time | None = None
     """Every hold that ended after this time is listed. Earlier ones may be missing."""
+    node_joined_at: Time | None = None
+    """When a Node of this name first joined the cluster, if that is known. No hold began earlier."""
     node_gone_at: Time | None = None
     """When the operator noticed that the Node was gone. It deletes the history 30 days later."""
+    last_expired_node: str | None = None
+    """Only in the history `expired.devledger.io`, which stands for all that the operator has deleted. It is the node
+    whose deleted history reached furthest, which was until `completeSince`.
+    """

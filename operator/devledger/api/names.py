@@ -12,6 +12,8 @@ AGENT_MANAGER = "devledger-agent"
 OPERATOR_MANAGER = "devledger-operator"
 OPERATOR_LEASE = "devledger-operator"
 AGENT_LEASE_PREFIX = "agent-"
+# The DeviceHistory that belongs to no node. It tells until when the histories that the operator deleted had holds.
+EXPIRED_HISTORIES = f"expired.{GROUP}"
 
 DEVICE_LABEL_PREFIX = f"device.{GROUP}/"
 MODEL_LABEL_PREFIX = f"model.{GROUP}/"

@@ -147,7 +147,7 @@ class Answers:
             return await self._read_complete_coverage(wanted, question)
         # A tenant's node is left out of the filter, since asking node by node would reveal where holds were lost.
         since = max(wanted.since or namespace_created_at, namespace_created_at)
-        coverage = await self._read_complete_coverage(Filter(since=since), question)
+        coverage = await self._read_complete_coverage(Filter(since=since, until=wanted.until), question)
         if coverage.bare_until and coverage.bare_until < since:
             coverage = coverage.replace(bare_until=None)
         return redact_for_tenant(coverage, own_label_keys)

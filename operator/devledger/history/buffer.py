@@ -51,7 +51,8 @@ def complete_since(history: DeviceHistory) -> datetime | None:
 def with_holds(history: DeviceHistory, ended: Iterable[Assignment], gap_until: datetime | None = None) -> DeviceHistory:
     """Returns the history with the ended holds added. A recorded hold is only replaced by a version that corrects it.
 
-    `gap_until` says that holds which ended up to that time may have been lost before they could be recorded.
+    `gap_until` says that holds which ended up to that time may have been lost before they could be recorded, as
+    when the agent had no room left for them.
     """
     previous_start = complete_since(history)
     sequence = history.sequence or 0
@@ -86,6 +87,14 @@ def with_changes(history: DeviceHistory, changes: Iterable[Change]) -> DeviceHis
     kept_count = _count_fitting(newest_first, limits.HISTORY_CHANGES, _MAX_CHANGES_BYTES)
     kept = newest_first[:kept_count]
     return history.replace(changes=kept[::-1])
+
+
+def find_last_activity(history: DeviceHistory) -> datetime | None:
+    """Returns the latest time at which a hold of the node has ended, or may have ended without being listed."""
+    times = [_end_of(hold) for hold in history.holds]
+    if history.complete_since:
+        times.append(history.complete_since)
+    return max(times, default=None)
 
 
 def _end_of(hold: Assignment) -> datetime:

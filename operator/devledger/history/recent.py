@@ -113,9 +113,13 @@ def _find_missing_periods(node: str, histories: Sequence[DeviceHistory]) -> Iter
     if not covered_spans:
         return
 
+    # Copies disagree if one of them is of an earlier node of this name, or does not know of one.
+    join_times = {history.node_joined_at for history in histories}
+    joined_at = join_times.pop() if len(join_times) == 1 else None
+
     covered_spans.sort()
     first_start, _ = covered_spans[0]
-    yield MissingPeriod(node=node, until=first_start)
+    yield MissingPeriod(node=node, until=first_start, node_joined_at=joined_at)
     for (_, previous_end), (next_start, _) in pairwise(covered_spans):
         if next_start > previous_end:
-            yield MissingPeriod(node=node, since=previous_end, until=next_start)
+            yield MissingPeriod(node=node, since=previous_end, until=next_start, node_joined_at=joined_at)

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from pydantic import Field
 
+from devledger.api import names
 from devledger.api.model import Model, Time
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
@@ -20,17 +21,24 @@ class MissingPeriod(Model):
     """A period in which holds may have ended without being kept."""
 
     node: str | None = None
-    """Absent if the period applies to every node, as the archive's retention limit does."""
+    """Absent if the period applies to every node, as the archive's retention limit does.
+
+    `names.EXPIRED_HISTORIES` stands for the deleted nodes whose histories have expired. Any name may be among them.
+    """
     since: Time | None = None
     """Absent if the period includes all time before `until`."""
     until: Time
+    node_joined_at: Time | None = None
+    """When the node first joined the cluster, if that is known. None of the missing holds began earlier."""
 
     def affects_filter(self, wanted: Filter) -> bool:
         """Returns whether holds that match the filter may be missing because of this period.
 
         A period after `wanted.until` counts too, because a hold that ended in it may have started before.
         """
-        on_node = self.node is None or wanted.node in (None, self.node)
+        if self.node_joined_at and wanted.until and wanted.until <= self.node_joined_at:
+            return False
+        on_node = self.node in (None, names.EXPIRED_HISTORIES) or wanted.node in (None, self.node)
         return on_node and (wanted.since is None or self.until >= wanted.since)
 
 

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
+from devledger.api import names
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import format_time
@@ -143,6 +144,13 @@ def find_coverage_gaps(coverage: Coverage) -> Iterator[Gap]:
 def _describe_missing_periods(periods: Iterable[MissingPeriod]) -> Iterator[Gap]:
     """Yields the latest period first, because the answer is complete only after that one."""
     for period in sorted(periods, key=lambda period: period.until, reverse=True):
+        if period.node == names.EXPIRED_HISTORIES:
+            message = (
+                f"The histories of deleted nodes have expired. Pods that ended on them until "
+                f"{format_time(period.until)} may be missing."
+            )
+            yield Gap(GapReason.HISTORY_SHORT, message, complete_since=period.until)
+            continue
         subject = f"The history of {period.node}" if period.node else "The history"
         when = f"between {format_time(period.since)} and then" if period.since else "before then"
         message = f"{subject} is complete from {format_time(period.until)}. Pods that ended {when} may be missing."

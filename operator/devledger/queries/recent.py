@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Container, Iterable, Iterator, Mappin
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from devledger.api import limits
+from devledger.api import limits, names
 from devledger.api.core import Pod
 from devledger.api.kinds import DeviceBinding, DeviceHistory, DeviceInventory
 from devledger.api.model import Model
@@ -118,6 +118,19 @@ async def _read_relevant_objects(
             yield parsed
 
 
+async def _read_relevant_histories(
+    cluster: Reader, wanted: Filter, nodes: Iterable[str]
+) -> AsyncIterator[DeviceHistory]:
+    """Yields the histories that may matter to the filter. The one that stands for the expired histories always does."""
+    always_read = {*nodes, names.EXPIRED_HISTORIES}
+    async for history in _read_relevant_objects(cluster, DeviceHistory, kinds.HISTORIES, wanted, always_read):
+        yield history
+    if wanted.node:
+        expired = await cluster.get(DeviceHistory, kinds.HISTORIES, names.EXPIRED_HISTORIES)
+        if expired:
+            yield expired
+
+
 async def load_from_nodes(cluster: Reader, wanted: Filter) -> LoadedHistories:
     """Loads the inventories and the histories. Raises ForbiddenError if the user may read neither."""
     loaded = LoadedHistories.for_filter(wanted)
@@ -135,7 +148,7 @@ async def load_from_nodes(cluster: Reader, wanted: Filter) -> LoadedHistories:
         gaps.append(Gap(GapReason.FORBIDDEN, "You may not list deviceinventories, so the latest holds are missing."))
 
     try:
-        async for history in _read_relevant_objects(cluster, DeviceHistory, kinds.HISTORIES, wanted, inventories):
+        async for history in _read_relevant_histories(cluster, wanted, inventories):
             node = history.metadata.name
             inventory = inventories.pop(node, None)
             loaded.add(node, [history], inventory)
@@ -196,7 +209,7 @@ async def read_histories_of_device(
     try:
         async for item in cluster.items(kinds.HISTORIES):
             node = item["metadata"]["name"]
-            if node not in nodes:
+            if node not in nodes and node != names.EXPIRED_HISTORIES:
                 holds_text = json.dumps(item.get("holds")).lower()
                 if not any(needle in holds_text for needle in needles):
                     continue

@@ -8,6 +8,9 @@ from devledger.api import names
 from devledger.api.model import format_time
 from devledger.cluster.errors import ForbiddenError, NoAnswerError
 from devledger.cluster.kinds import HISTORIES, INVENTORIES, LEASES, NODES
+from devledger.history.filters import Filter
+from devledger.queries.reader import Reader
+from devledger.queries.usage import Usage
 from tests.support.clock import START, settle
 from tests.unit.controller.world import LEASE_SECONDS, NODE, SWEEP_SECONDS
 from tests.unit.placement.builders import GPU, cards, hold
@@ -222,6 +225,52 @@ async def test_histories_without_a_node_are_marked_and_deleted_after_30_days(wor
     await world.run_for(SWEEP_SECONDS)
     assert world.take_writes() == ["delete devicehistories/gone-31", "patch devicehistories/unmarked"]
     assert world.api.stored(HISTORIES, "unmarked")["nodeGoneAt"] == "2026-03-01T00:01:00Z"
+
+
+async def bill(world, **wanted):
+    answer = await Usage(Filter(**wanted), "namespace", now=world.clock.now()).answer(Reader(world.api))
+    return sum(total.device_hours for total in answer.rows), [gap.reason for gap in answer.gaps]
+
+
+def add_history_of_gone_node(world, node, ended_days_ago):
+    """Its one hold lasted for 36 hours."""
+    ended_at = START - timedelta(days=ended_days_ago)
+    times = {"startedAt": format_time(ended_at - timedelta(hours=36)), "endedAt": format_time(ended_at)}
+    history = {
+        "holds": [hold("SIM-0", outcome="Succeeded", **times)],
+        "completeSince": format_time(START - timedelta(days=90)),
+        "nodeGoneAt": format_time(START - timedelta(days=31)),
+    }
+    world.edit(HISTORIES, node, history)
+
+
+@pytest.mark.parametrize("selection", [{}, {"node": "gone-a"}], ids=["all nodes", "that node"])
+async def test_a_bill_that_loses_the_hours_of_an_expired_history_is_marked(world, selection):
+    add_history_of_gone_node(world, "gone-a", ended_days_ago=35)
+    add_history_of_gone_node(world, "gone-b", ended_days_ago=50)
+    since = START - timedelta(days=40)
+    assert await bill(world, since=since, **selection) == (36, [])
+
+    await world.start_operator()
+    await world.run_for(SWEEP_SECONDS)
+    assert await bill(world, since=since, **selection) == (0, ["HistoryShort"])
+    assert await bill(world, since=START - timedelta(days=34), **selection) == (0, [])
+
+    world.add_node()  # This makes the operator tidy the histories again.
+    await world.run_for(3 * SWEEP_SECONDS)
+    (expired,) = world.api.every(HISTORIES)
+    assert (expired["metadata"]["name"], expired["lastExpiredNode"]) == (names.EXPIRED_HISTORIES, "gone-a")
+    assert "nodeGoneAt" not in expired
+
+
+async def test_a_bill_is_marked_if_nothing_tells_when_a_lost_node_was_last_alive(world):
+    world.add_node(assignments=[hold("SIM-0")])
+    await world.run_for(3600)
+    await delete_node(world)
+    world.api.remove(LEASES, names.AGENT_LEASE_PREFIX + NODE, names.DEFAULT_NAMESPACE)
+    await world.start_operator()
+    _, reasons = await bill(world, since=START + timedelta(minutes=30))
+    assert reasons == ["HistoryShort"]
 
 
 async def test_a_history_that_cannot_be_written_holds_up_no_other_and_is_tried_at_the_next_sweep(world):

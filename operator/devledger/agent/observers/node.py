@@ -21,7 +21,7 @@ from devledger.agent.observers.jobs import JobObserver
 from devledger.agent.observers.pods import PodObserver
 from devledger.agent.settings import AgentSettings
 from devledger.api.core import Node
-from devledger.api.model import Json
+from devledger.api.model import Json, Time
 from devledger.cluster import kinds
 from devledger.cluster.client import Client
 from devledger.cluster.watch import Cache, Store, Watch
@@ -43,6 +43,7 @@ class OwnNode(Node):
     container_runtime: str = Field(
         default="", validation_alias=AliasPath("status", "nodeInfo", "containerRuntimeVersion")
     )
+    created_at: Time | None = Field(default=None, validation_alias=AliasPath("metadata", "creationTimestamp"))
 
 
 class _Profile(NamedTuple):

@@ -61,15 +61,15 @@ def _set_aside(path: Path, cause: str) -> None:
         log.warning("%s: %s", new_path, error.strerror)
 
 
-def save(directory: Path, content: bytes) -> None:
+def save(directory: Path, content: bytes, name: str = FILE_NAME) -> None:
     """Writes a temporary file and renames it, so that a failure halfway leaves the old file intact."""
     directory.mkdir(parents=True, exist_ok=True)
-    draft = directory / f"{FILE_NAME}.new"
+    draft = directory / f"{name}.new"
     try:
         with draft.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(directory / FILE_NAME)
+        draft.replace(directory / name)
     finally:
         draft.unlink(missing_ok=True)

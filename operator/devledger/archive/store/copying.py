@@ -67,6 +67,8 @@ def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
         lapse = cursor.find_lapse(history, next_cursor)
         _write_cursor(connection, node, next_cursor)
     if lapse:
+        lapse = _narrow_lapse(connection, lapse, cursor, history)
+    if lapse:
         rows.insert(connection, lapses, [_with_times_in_seconds(dict(lapse))])
 
     new_holds = cursor.select_uncopied(history)
@@ -110,6 +112,20 @@ def close_running(connection: Connection, node: str, now: datetime, except_pod_u
     rows.delete_records(connection, vanished_ids)
     rows.insert_records(connection, closed, NodeDeviceRows(connection, node).row_ids)
     return len(closed)
+
+
+def _narrow_lapse(
+    connection: Connection, lapse: MissingPeriod, cursor: Cursor, history: DeviceHistory
+) -> MissingPeriod | None:
+    """Returns the lapse with the time at which its node joined, or None if the archive has the holds of the lapse."""
+    if history.last_expired_node:
+        copied = _read_cursor(connection, history.last_expired_node)
+        was_copied = lapse.until in (copied.last_end, copied.complete_since)
+        return None if was_copied else lapse
+    # A history that replaces another may know nothing of an earlier node of this name.
+    if cursor.history_uid not in (None, history.metadata.uid):
+        return lapse
+    return lapse.replace(node_joined_at=history.node_joined_at)
 
 
 def _read_cursor(connection: Connection, node: str) -> Cursor:

@@ -27,6 +27,7 @@ from sqlalchemy import (
     tuple_,
 )
 
+from devledger.api import names
 from devledger.archive.store import rows, selecting
 from devledger.archive.store.schema import (
     RUNNING,
@@ -282,7 +283,9 @@ def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Cove
 
     query = select(lapses).order_by(lapses.c.until.desc(), lapses.c.node.nulls_first())
     if wanted.node is not None:
-        query = query.where(lapses.c.node.is_(None) | (lapses.c.node == wanted.node))
+        query = query.where(lapses.c.node.is_(None) | lapses.c.node.in_([wanted.node, names.EXPIRED_HISTORIES]))
+    if wanted.until:
+        query = query.where(lapses.c.node_joined_at.is_(None) | (lapses.c.node_joined_at < wanted.until.timestamp()))
     if wanted.since:
         query = query.where(lapses.c.until >= wanted.since.timestamp())
     return Coverage(

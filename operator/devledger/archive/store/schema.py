@@ -234,5 +234,6 @@ lapses = Table(
     Column("node", AnyText),  # NULL where the retention has deleted the holds of all nodes.
     Column("since", BigInteger),
     Column("until", BigInteger, nullable=False),
+    Column("node_joined_at", BigInteger),
     Index("lapses_by_node", "node", "until"),
 )

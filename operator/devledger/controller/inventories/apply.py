@@ -95,10 +95,13 @@ class InventoryWriter:
     async def _record_node_loss(self, node: NodeFacts) -> None:
         if not node.status.assignments:
             return
-        # The Lease tells best when the node was last alive. It is deleted with the Node, but may still be there.
+        # The Lease tells best when the node was last alive. The inventory owns it too, so it outlasts the Node.
         await self.leases.read_one(node.name)
         renewed_at = self.caches.liveness.last_renewal(node.name).renewed_at
-        await self.histories.record_loss(node.name, plan.end_holds_of_lost_node(node.status, renewed_at))
+        # Without a Lease, a running hold may have lasted for any time after the last thing that the inventory shows.
+        has_running_holds = any(hold.ended_at is None for hold in node.status.assignments)
+        gap_until = self.clock.now() if has_running_holds and renewed_at is None else None
+        await self.histories.record_loss(node.name, plan.end_holds_of_lost_node(node.status, renewed_at), gap_until)
 
     async def _delete(self, inventory: PackedInventory) -> None:
         """Deletes only the version that was examined, since a user may have added a spec in the meantime."""

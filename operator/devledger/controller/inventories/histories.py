@@ -2,12 +2,16 @@
 
 Normally a node's agent writes its history. When the Node is deleted, the operator adds the holds that the inventory
 still had, and sets `nodeGoneAt`. It undoes that if the node returns, and otherwise deletes the history after 30 days.
+
+A deleted history can no longer say that its holds are missing. So one further history, `names.EXPIRED_HISTORIES`,
+says it for all of them: it has no holds, and is complete from the latest end that any of them had.
 """
 
 import logging
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
+from devledger.api import names
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import Json, Metadata
 from devledger.api.status import Assignment
@@ -18,7 +22,7 @@ from devledger.cluster.patches import compute_merge_patch
 from devledger.cluster.watch import PARSE_ERRORS
 from devledger.controller.caches import Caches
 from devledger.controller.inventories import plan
-from devledger.history.buffer import with_holds
+from devledger.history.buffer import find_last_activity, with_holds
 from devledger.reactions.facts import NodeFacts
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
@@ -43,10 +47,11 @@ class Histories:
         self._caches = caches
         self._queue_node = queue_node
 
-    async def record_loss(self, node_name: str, holds: Sequence[Assignment]) -> None:
+    async def record_loss(self, node_name: str, holds: Sequence[Assignment], gap_until: datetime | None) -> None:
+        """Adds the holds of a node that has gone. Until `gap_until`, the node may have had more than they show."""
         history = await self._fetch(node_name) or DeviceHistory(metadata=Metadata(name=node_name))
         self.lost_nodes.add(node_name)
-        await self._write(history, with_holds(history, holds).replace(node_gone_at=self._clock.now()))
+        await self._write(history, with_holds(history, holds, gap_until).replace(node_gone_at=self._clock.now()))
 
     async def record_return(self, node: NodeFacts) -> None:
         history = await self._fetch(node.name)
@@ -63,6 +68,8 @@ class Histories:
         succeeded = True
         for metadata in all_metadata:
             node_name = metadata["name"]
+            if node_name == names.EXPIRED_HISTORIES:
+                continue
             is_marked = _has_node_gone_at(metadata)
             if is_marked:
                 self.lost_nodes.add(node_name)
@@ -86,7 +93,19 @@ class Histories:
                 self.lost_nodes.add(node_name)
                 await self._write(history, history.replace(node_gone_at=self._clock.now()))
         elif self._clock.now() - history.node_gone_at > _RETENTION:
+            await self._record_expiry(history)
             await self._client.delete(HISTORIES, node_name, preconditions={"uid": history_uid})
+
+    async def _record_expiry(self, history: DeviceHistory) -> None:
+        last_activity = find_last_activity(history)
+        if last_activity is None:
+            return
+        expired = await self._fetch(names.EXPIRED_HISTORIES)
+        if expired is None:
+            expired = DeviceHistory(metadata=Metadata(name=names.EXPIRED_HISTORIES))
+        if expired.complete_since is None or expired.complete_since < last_activity:
+            updated = expired.replace(complete_since=last_activity, last_expired_node=history.metadata.name)
+            await self._write(expired, updated)
 
     async def _fetch(self, node_name: str) -> DeviceHistory | None:
         history = await self._client.get(HISTORIES, node_name)

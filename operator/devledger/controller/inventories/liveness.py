@@ -53,7 +53,7 @@ class AgentLiveness:
         return self._silent_by_node.get(node_name)
 
     def last_renewal(self, node_name: str) -> Renewal:
-        """Returns the last renewal that was seen. It outlasts the Lease, which is deleted with its Node."""
+        """Returns the last renewal that was seen. It outlasts the Lease, should that be deleted."""
         observation = self._observations.get(node_name)
         return observation.renewal if observation else _NO_RENEWAL
 

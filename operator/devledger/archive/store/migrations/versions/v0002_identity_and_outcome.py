@@ -56,6 +56,7 @@ _changes = table(
 
 
 def upgrade() -> None:
+    op.add_column("lapses", Column("node_joined_at", BigInteger))
     op.add_column("holds", Column("ended_by", _TEXT))
     op.add_column("holds", Column("restarts", BigInteger))
     op.add_column("uses", Column("containers", _TEXT))
