@@ -302,8 +302,16 @@ spec:
             format: date-time
             type: string
             description: Every hold that ended after this time is listed. Earlier ones may be missing.
+          nodeJoinedAt:
+            format: date-time
+            type: string
+            description: When a Node of this name first joined the cluster, if that is known. No hold began earlier.
           nodeGoneAt:
             format: date-time
             type: string
             description: When the operator noticed that the Node was gone. It deletes the history 30 days later.
+          lastExpiredNode:
+            type: string
+            description: Only in the history `expired.devledger.io`, which stands for all that the operator has deleted. It
+              is the node whose deleted history reached furthest, which was until `completeSince`.
         type: object
