@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 
 _OWN_SOCKET = re.compile(rf"{re.escape(DRIVER)}(-[0-9a-f]{{6}})?\.sock")
 _HEALTH_REPORT_SECONDS = 20  # After 30 seconds without a report, the kubelet calls a device's health unknown.
+# Both versions have the same messages. A kubelet up to 1.36 calls v1alpha1 unasked. From 1.37 it calls only a service
+# that the driver advertises, and prefers v1.
+_HEALTH_SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
 
 
 class DraBackend(Protocol):
@@ -85,7 +88,7 @@ class DraPlugin:
     def _build_handlers(self) -> list[grpc.GenericRpcHandler]:
         unary = grpc.unary_unary_rpc_method_handler
         service = grpc.method_handlers_generic_handler
-        return [
+        handlers = [
             service(
                 "pluginregistration.Registration",
                 {"GetInfo": unary(self._get_info), "NotifyRegistrationStatus": unary(self._notify_registration)},
@@ -94,14 +97,15 @@ class DraPlugin:
                 "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin",
                 {"NodePrepareResources": unary(self._prepare), "NodeUnprepareResources": unary(self._unprepare)},
             ),
-            service(
-                "v1alpha1.DRAResourceHealth",
-                {"NodeWatchResources": grpc.unary_stream_rpc_method_handler(self._watch_health)},
-            ),
         ]
+        health_methods = {"NodeWatchResources": grpc.unary_stream_rpc_method_handler(self._watch_health)}
+        for name in _HEALTH_SERVICES:
+            handlers.append(service(name, health_methods))
+        return handlers
 
     async def _get_info(self, request: bytes, context: Context) -> bytes:
-        return proto.PluginInfo(type="DRAPlugin", name=DRIVER, supported_versions=["v1.DRAPlugin"]).SerializeToString()
+        services = ["v1.DRAPlugin", *_HEALTH_SERVICES]
+        return proto.PluginInfo(type="DRAPlugin", name=DRIVER, supported_versions=services).SerializeToString()
 
     async def _notify_registration(self, request: bytes, context: Context) -> bytes:
         status = proto.RegistrationStatus.FromString(request)
