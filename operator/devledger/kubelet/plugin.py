@@ -57,6 +57,8 @@ class Grant:
     devices: Sequence[DeviceNode]
     mounts: Sequence[Mount]
     cdi_names: Sequence[str] = ()
+    listed_directories: Sequence[str] = ()
+    """The local directories whose nodes `devices` lists one by one. The grant is outdated when one of them changes."""
     """The names of devices in a vendor's CDI spec."""
 
 

@@ -186,7 +186,8 @@ class Allocator:
             memory_mib[share.device] += share.memory_mib
         given_offers = [offers[share.device] for share in given]
         named_offers = [offers[device_name] for device_name in memory_mib]
-        return grants.build_grant(self._host, given_offers, grants.build_variables(named_offers, memory_mib))
+        grant = grants.build_grant(self._host, given_offers, grants.build_variables(named_offers, memory_mib))
+        return grants.expand_directories(self._host, grant)
 
     def _refuse_on_objection(self, objection: Objection | None) -> None:
         if objection:

@@ -1,14 +1,16 @@
 """Works out the files and the environment variables that a container gets with its devices."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from devledger.api import names
 from devledger.api.status import GivenBy
 from devledger.devices.device import Attachment
 from devledger.kubelet.plugin import DeviceNode, Grant, Mount, RefusalError
 from devledger.ledger.offers import Offer
+from devledger.sources.contents import walk_device_directory
 from devledger.sources.control import resolve_control_attachments
-from devledger.sources.host import Host
+from devledger.sources.host import Host, describe_os_error
 
 
 def _sort_distinct(offers: Iterable[Offer]) -> list[Offer]:
@@ -74,3 +76,29 @@ def build_grant(host: Host, offers: Sequence[Offer], variables: Mapping[str, str
         else:
             mounts.append(Mount(file.host_path, file.container_path, file.read_only))
     return Grant(variables, device_nodes, mounts, cdi_names)
+
+
+def expand_directories(host: Host, grant: Grant) -> Grant:
+    """Replaces each directory among the grant's devices with the device nodes in it.
+
+    The runtime does that by itself for a device plugin, but a CDI spec may name only device nodes.
+    """
+    device_nodes = []
+    directories = []
+    try:
+        for device in grant.devices:
+            file = host.find_or_none(device.host_path)
+            if file is None or not file.is_directory:
+                device_nodes.append(device)
+                continue
+            directories.append(file.path)
+            for inner in walk_device_directory(host, file.path):
+                if inner.is_directory:
+                    directories.append(inner.path)
+                elif inner.device_number:
+                    container_path = device.container_path + inner.path.removeprefix(file.path)
+                    device_nodes.append(DeviceNode(inner.path, container_path, device.permissions))
+    except OSError as error:
+        raise RefusalError(f"devledger cannot list the container's devices: {describe_os_error(error)}") from None
+    local_directories = [host.to_local_path(directory) for directory in directories]
+    return replace(grant, devices=device_nodes, listed_directories=local_directories)

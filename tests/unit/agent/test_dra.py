@@ -1,6 +1,8 @@
 import asyncio
 import json
+import os
 import shutil
+import stat
 
 import pytest
 
@@ -67,6 +69,32 @@ async def test_a_claim_gets_what_the_device_plugin_gives(lab):
     assert await lab.prepare(claim) == answer
     assert lab.shown("job") == ("SIM-0,SIM-2", "Bound", None)
     assert CARD not in lab.node.listings
+
+
+async def test_a_directory_is_given_as_the_device_nodes_that_are_in_it(lab):
+    def make_node(path):
+        try:
+            os.mknod(lab.machine.at(path), stat.S_IFCHR | 0o600, os.makedev(240, 7))
+        except PermissionError:
+            pytest.skip("making a device node needs root")
+
+    for path in ("/dev/snd/timer", "/dev/snd/card0/pcm", "/dev/control/ctl"):
+        make_node(path)
+    lab.machine.touch("/dev/snd/notes")
+    lab.machine.link("/dev/snd/by-path/pci-0", "../timer")
+    group = {"paths": [{"path": "/dev/snd", "mountPath": "/dev/audio"}], "controlPaths": ["/dev/control"]}
+    await lab.apply(through_dra({"name": CARD, "groups": [group]}))
+    _, answer = await running(lab, "player", ("sound", "snd"))
+    assert started_with(lab, (answer, None))[1] == {
+        "/dev/audio/timer": "/dev/snd/timer",
+        "/dev/audio/card0/pcm": "/dev/snd/card0/pcm",
+        "/dev/control/ctl": "/dev/control/ctl",
+    }
+
+    lab.machine.at("/dev/snd/card0/pcm").unlink()
+    make_node("/dev/snd/seq")
+    lab.keep_specs()
+    assert started_with(lab, (answer, None))[1].keys() == {"/dev/audio/timer", "/dev/audio/seq", "/dev/control/ctl"}
 
 
 async def test_a_container_with_two_claims_gets_one_variable_whichever_comes_last(lab):

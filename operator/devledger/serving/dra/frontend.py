@@ -151,10 +151,13 @@ class DraFrontend:
         self._socket_failure = None
         listening_since = time.monotonic()
         while socket.exists():
-            directory_watch.set_directories(self._watched_directories)
+            listed_directories = self.preparer.listed_directories
+            directory_watch.set_directories([*self._watched_directories, *listed_directories])
             awaits_kubelet = not self._is_registered and not self._socket_failure
             if awaits_kubelet and time.monotonic() - listening_since > _REGISTRATION_TIMEOUT_SECONDS:
                 self._socket_failure = f"the kubelet has not called {socket}; is --kubelet-root its --root-dir?"
             self._reconcile(thoroughly=True)
+            if self.preparer.listed_directories != listed_directories:
+                self._check_needed.set()  # The next round watches the new ones, and then lists them again.
             is_idle = self._is_registered and directory_watch.is_watching_all
             await wait_and_clear(self._check_needed, _IDLE_CHECK_SECONDS if is_idle else _RETRY_SECONDS)

@@ -2,11 +2,12 @@
 
 The kubelet asks for a claim to be prepared only once in a pod's life, but the runtime reads the CDI spec at every start
 of a container. So only the spec can keep a restarting container away from a path that now belongs to another device.
-The spec is rewritten when a device moves, and removed while a device is gone.
+The spec is rewritten when a device moves or a directory's nodes change, and removed while a device is gone.
 """
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from devledger.api.reasons import DegradedReason
@@ -45,7 +46,13 @@ class Preparer:
         self._directory = directory
         self._on_change = on_change
         self._inputs_of_written_specs: dict[str, _SpecInputs] = {}
+        self._listed_directories_by_claim: dict[str, set[Path]] = {}
         self._orphaned_at: dict[str, float] = {}
+
+    @property
+    def listed_directories(self) -> set[Path]:
+        """The directories whose nodes the specs list. A change in one of them calls for a thorough `reconcile`."""
+        return set().union(*self._listed_directories_by_claim.values())
 
     async def prepare(self, allocator: Allocator, uid: str) -> Sequence[PreparedDevice]:
         """Writes the claim's CDI spec and its record, and returns the CDI names that its containers are to get."""
@@ -142,6 +149,8 @@ class Preparer:
         for uid in existing_specs - claims_needing_specs.keys():
             self._directory.remove_spec(uid)
             self._inputs_of_written_specs.pop(uid, None)
+        for uid in self._listed_directories_by_claim.keys() - claims_needing_specs.keys():
+            del self._listed_directories_by_claim[uid]
 
         portions = _compute_portions(node)
         used_uids = {use.claim.uid for use in node.seen.uses}
@@ -176,6 +185,10 @@ class Preparer:
         grants = {part: allocator.prepare_shares(offers, shares, named_shares[part]) for part, shares in parts.items()}
         self._directory.write_spec(claim.uid, grants)
         self._inputs_of_written_specs[claim.uid] = inputs
+        directories: set[Path] = set()
+        for grant in grants.values():
+            directories.update(Path(directory) for directory in grant.listed_directories)
+        self._listed_directories_by_claim[claim.uid] = directories
 
 
 def _compute_portions(node: NodeSnapshot) -> Portions:
