@@ -261,3 +261,40 @@ def test_a_kubelet_that_lacks_the_gate_for_plain_limits_is_named(cluster):
     assert pod.cards() == []
     [message] = eventually(lambda: problems(cluster, cluster.node2, "FeatureGateOff"))
     assert f"{pod.name} was started without its devices; turn on DRAExtendedResource" in message
+
+
+def test_a_directory_and_a_node_in_it_are_never_in_two_pods_at_once(cluster):
+    node, plugged = cluster.node1, "example.com/plugged-node"
+    node.path("/dev/sound/card").mkdir(parents=True, exist_ok=True)
+    node.add_device("/dev/sound/card/sim0", 0)
+    node.add_device("/dev/sound/sim1", 1)
+    directory = {"name": DRA_GPU, "via": "DRA", "groups": [{"paths": [{"path": "/dev/sound"}]}]}
+    dra.serve(cluster, node, directory, sim_resource(plugged, path="/dev/sound/card/sim0"), ids=["sound"])
+    cluster.wait_for_allocatable(node, 1, plugged)
+
+    def files(pod):
+        return cluster.kubectl("exec", pod.name, "--", "find", "/dev/sound", "-type", "c").split()
+
+    # With the agent stopped, the scheduler gives both pods their device, as it does when they arrive at once.
+    node.agent.send(signal.SIGSTOP)
+    try:
+        pods = [cluster.run_pod(resources={plugged: 1}), cluster.run_pod(claims=dra.template(cluster, request()))]
+        eventually(lambda: all(pod.get()["spec"].get("nodeName") for pod in pods))
+    finally:
+        node.agent.send(signal.SIGCONT)
+    [first] = eventually(lambda: [pod for pod in pods if pod.has_started()])
+    [second] = [pod for pod in pods if pod is not first]
+    cluster.wait_for_binding(second, phase="Degraded", reason="DeviceFull")
+    assert not second.has_started()
+    first.delete(grace=1)
+    dra.nudged_until(cluster, second, second.has_started)
+    cluster.wait_for_binding(second, phase="Bound")
+    second.delete(grace=1)
+
+    player = cluster.run_pod(claims=dra.template(cluster, request()), spec=RESTARTING).wait_for("Running")
+    assert sorted(files(player)) == ["/dev/sound/card/sim0", "/dev/sound/sim1"]
+    cluster.wait_for_allocatable(node, 0, plugged)
+    node.path("/dev/sound/sim1").unlink()
+    eventually(lambda: not any("/dev/sound/sim1" in file.read_text() for file in dra.cdi_files(node)), timeout=10)
+    player.delete(grace=1)
+    cluster.wait_for_allocatable(node, 1, plugged)

@@ -187,12 +187,14 @@ class Device(Model):
     """The permissions of the device's file, in octal."""
     withheld: bool = False
     """If true, the device is served but takes no new holders at present. It is in MIG mode, is held under an earlier
-    spec, or is a second ID of the same device.
+    spec or through another resource, or is a second ID of the same device.
     """
+    offered_replicas: int | None = None
+    """If only some replicas of a `withheld` device are withheld, how many are still offered, held ones included."""
     missing_since: Time | None = None
     """When the device vanished. It stays listed for a day after that, and for as long as a pod holds it."""
     same_as: list[str] = Field(default_factory=list)
-    """The rows in other resources that are the same physical device, each as `RESOURCE=ID`."""
+    """The other rows that are the same physical device, or a directory and a node in it, each as `RESOURCE=ID`."""
     abridged: bool = False
     """If true, some attributes are left out to keep the status small enough to be written."""
     given_by: GivenBy | None = None

@@ -26,6 +26,7 @@ _NON_HARDWARE_FIELDS = {
     "ignored",
     "message",
     "missing_since",
+    "offered_replicas",
     "pod_needs",
     "replicas",
     "resource",

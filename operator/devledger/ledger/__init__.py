@@ -27,6 +27,7 @@ One step of `advance` (advance.py), in order:
 3. End the holds of pods that have finished or are gone (lifecycle.py).
 4. Index the node's devices (device_index.py).
        offers.py            the devices that devledger serves, and their kubelet IDs
+       twins.py             those that are held through another resource, and so are withheld
        observed_plugins.py  the devices that other plugins serve
        plugin_ids/          finds the physical device behind another plugin's ID
        missing.py           the devices that have vanished

@@ -24,6 +24,7 @@ from devledger.ledger.observations import (
 from devledger.ledger.offers import DeviceKey
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.snapshot import NodeSnapshot
+from devledger.ledger.twins import Twins
 
 
 class HoldEvent(NamedTuple):
@@ -142,6 +143,7 @@ def _evaluate_holds(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
 
     conflicts = _find_conflicts(described, seen, step.now)
     full_device_findings = crowding.find_claims_without_room(seen, index.offers)
+    twins = Twins(index.offers, described, seen)
     evaluated = []
     for hold in described:
         pod_uid, claim = hold.assignment.pod_uid, hold.assignment.claim
@@ -149,6 +151,9 @@ def _evaluate_holds(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
         further_findings = list(findings.list_cordon_findings(hold, step.pods.get(pod_uid), index, new=is_new))
         if claim and (pod_uid, claim) in full_device_findings:
             further_findings.append(full_device_findings[pod_uid, claim])
+        for obstacle in twins.list_obstacles(hold):
+            if conflicts.are_concurrent(hold, obstacle.rival):
+                further_findings.append(obstacle.finding)
         evaluated.append(conflicts.apply_findings(hold, index.offers.resources, further_findings))
 
     return replace(node, seen=seen, ledger=node.ledger.update(evaluated), index=index, conflicts=conflicts)

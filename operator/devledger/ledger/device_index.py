@@ -18,6 +18,7 @@ from devledger.ledger.plugin_ids import aliyun, hami, volcano
 from devledger.ledger.plugin_ids.node_devices import make_unknown_device
 from devledger.ledger.plugin_ids.resolve import Resolver, make_opaque_device
 from devledger.ledger.rows import Rows
+from devledger.ledger.twins import Twins
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ def index_devices(
         clock=now.clock,
         ids_kept_by_ended_pods=arrivals.claimed.ids_kept_by_ended_pods,
     )
+    offers = Twins(offers, ledger.live.values(), seen).withhold()
     own_registrations_until = _update_own_registrations(before, offers, seen, now.clock)
 
     other_resources = {*seen.kubelet.registered, *seen.slices, *before.plugins} - own_registrations_until.keys()

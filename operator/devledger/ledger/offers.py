@@ -93,7 +93,9 @@ class Offer:
 
     def limit_to(self, listable_count: int) -> "Offer":
         """Returns the offer with all but so many of its IDs withheld."""
-        device = self.device.replace_in_row(withheld=listable_count < len(self.ids))
+        withheld = listable_count < len(self.ids)
+        offered_replicas = listable_count if withheld and listable_count else None
+        device = self.device.replace_in_row(withheld=withheld, offered_replicas=offered_replicas)
         return replace(self, listable_count=listable_count, device=device)
 
 
@@ -310,9 +312,11 @@ def _carry_over(old: Offer, wanted: Sequence[Offer], present: Sequence[HostDevic
             device = successor.device
         else:
             device = device.replace(control=successor.device.control)
-    device = device.replace_in_row(id=old.device.row.id, replicas=old.device.row.replicas).replace(
-        hashed=old.device.hashed
-    )
+    # The rows that are the same device stay known, so that they stay withheld even if the spec has lost this one.
+    old_row = old.device.row
+    same_as = sorted({*old_row.same_as, *device.row.same_as})
+    device = device.replace_in_row(id=old_row.id, replicas=old_row.replicas, same_as=same_as)
+    device = device.replace(hashed=old.device.hashed)
     return replace(old, resource=spec, device=device).limit_to(listable_count)
 
 

@@ -442,13 +442,19 @@ def _build_device_state(device: Device, holds: set[_Hold], *, served: bool, shar
         if served and hold.exclusive:
             exclusive = True
 
+    withheld = device.withheld
+    replicas = device.replicas or 1
+    if device.offered_replicas and device.offered_replicas > holders:  # Only the other replicas are withheld.
+        withheld = False
+        replicas = device.offered_replicas
+
     return DeviceState(
         index=device.index,
         numa_node=device.numa_node,
         healthy=works and not device.cordoned,
         ignored=device.ignored,
-        withheld=device.withheld,
-        replicas=device.replicas or 1,
+        withheld=withheld,
+        replicas=replicas,
         holders=holders,
         exclusive=exclusive,
         missing=device.missing_since is not None,

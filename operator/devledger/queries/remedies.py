@@ -27,7 +27,7 @@ REMEDIES: Mapping[str, str] = {
     InventoryReason.BUDGET_EXCEEDED: (
         "Find out why so many nodes are failing at once, or raise the operator's --disruption-budget."
     ),
-    "DeviceInTwoResources": "List the device in only one resource. Otherwise two pods may get it at the same time.",
+    "DeviceInTwoResources": "List the device in only one resource, so that the scheduler counts it once.",
     "MixedDevices": "Pair the group's paths as the message says. Otherwise a pod gets parts of two devices.",
     "GlobMatchesNothing": "Correct the glob, unless this node is not meant to have the device.",
     "DRAUnavailable": "Upgrade Kubernetes to 1.34 or later, or remove `via: DRA` from the resource.",

@@ -70,6 +70,8 @@ def build_request(
             rows[kubelet_id] = offer.device.row
     # The kubelet may not have heard yet that a device is closed to new pods.
     closed_ids = {kubelet_id for kubelet_id, row in rows.items() if (resource, row.id) in node.index.rows.closed}
+    # Nor that another pod has just been given the device through another resource.
+    closed_ids.update(kubelet_id for kubelet_id, row in rows.items() if row.withheld and not row.offered_replicas)
 
     held_by_others = _list_held_by_other_pods(node, resource, pod_uid)
     own_reservation, reserved_for_others = _split_reservations(node, resource, pod)

@@ -8,7 +8,7 @@ from devledger.kubelet.claim import Claim
 from devledger.ledger import claims, crowding, findings
 from devledger.ledger.holds import Hold
 from devledger.ledger.snapshot import NodeSnapshot
-from devledger.serving.prestart_check import POD_UNKNOWN, Objection, object_to_handover
+from devledger.serving.prestart_check import POD_UNKNOWN, Objection, find_objection_to_twins, object_to_handover
 
 
 def find_objection(node: NodeSnapshot, uid: str) -> Objection | None:
@@ -42,7 +42,9 @@ def find_transient_objection(node: NodeSnapshot, uid: str) -> Objection | None:
         for reason, message in hold.faults:
             if reason is DegradedReason.DEVICE_REMOVED:
                 return reason, message
-    return None
+    if _is_prepared(node, claim):
+        return None
+    return find_objection_to_twins(node, holds)
 
 
 def find_live_claim(node: NodeSnapshot, uid: str) -> Claim | None:

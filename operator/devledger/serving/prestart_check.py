@@ -5,7 +5,7 @@ if its pod's pin is broken or cannot be checked yet, if another pod has the same
 lead to its device.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
@@ -17,6 +17,7 @@ from devledger.ledger.arrivals import with_api_pod_uid
 from devledger.ledger.conflicts import make_double_allocation_finding
 from devledger.ledger.holds import Hold, KubeletKey
 from devledger.ledger.snapshot import NodeSnapshot
+from devledger.ledger.twins import Twins
 from devledger.placement.pins import read_pod_pin
 
 Objection = tuple[str, str]
@@ -30,6 +31,19 @@ POD_UNKNOWN: Objection = (
 
 def object_to_handover(device_id: str) -> Objection:
     return "HandOver", f"the last holder of {device_id} has not ended yet"
+
+
+def find_objection_to_twins(node: NodeSnapshot, holds: Sequence[Hold]) -> Objection | None:
+    """Objects if another pod has one of the holds' devices through another resource. See ledger/twins.py."""
+    twins = Twins(node.index.offers, node.ledger.live.values(), node.seen)
+    for hold in holds:
+        for obstacle in twins.list_obstacles(hold):
+            if node.conflicts.are_concurrent(hold, obstacle.rival):
+                return obstacle.finding
+            return object_to_handover(obstacle.offer.device.row.id)
+        if device_id := twins.find_device_awaiting_unprepare(hold):
+            return object_to_handover(device_id)
+    return None
 
 
 def find_objection(
@@ -60,7 +74,7 @@ def find_transient_objection(node: NodeSnapshot, resource: str, ids: tuple[str, 
         for held, rival in node.conflicts.list_rivals(hold):
             if not node.conflicts.are_concurrent(hold, rival):
                 return object_to_handover(held.device.row.id)
-    return None
+    return find_objection_to_twins(node, holds)
 
 
 def find_calling_holds(node: NodeSnapshot, resource: str, ids: tuple[str, ...]) -> list[Hold]:

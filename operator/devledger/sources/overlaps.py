@@ -52,27 +52,43 @@ def find_duplicates(named_devices: Sequence[NamedDevice]) -> Iterator[Duplicate]
             owners_by_part[part].append(named)
 
 
+def _find_devices_in_directories(named_devices: Sequence[NamedDevice]) -> list[Duplicate]:
+    """Pairs each device that is a directory with every other device that has one of the files in it."""
+    directories = [named for named in named_devices if named.match.contained_parts]
+    pairs = []
+    for directory in directories:
+        contained_parts = set(directory.match.contained_parts)
+        for named in named_devices:
+            if named is directory or is_same_device(directory.match, named.match):
+                continue
+            if not contained_parts.isdisjoint(named.match.exclusive_parts):
+                pairs.append(Duplicate(directory, named))
+    return pairs
+
+
 def mark_devices_in_two_resources(
     scan: ScanContext, named_devices: list[NamedDevice]
 ) -> tuple[list[NamedDevice], list[Problem]]:
     """Returns the devices with `sameAs` filled in, and a problem for each pair of resources that share devices.
 
-    Both resources keep serving such a device, since the user may intend that. The list must be grouped by resource.
+    Both resources list such a device, and `ledger/twins.py` sees to it that only one at a time gives it out. The list
+    must be grouped by resource.
     """
-    if not named_devices or named_devices[0].group.resource is named_devices[-1].group.resource:
-        return named_devices, []  # There is at most one resource.
+    duplicates = []
+    has_several_resources = named_devices and named_devices[0].group.resource is not named_devices[-1].group.resource
+    if has_several_resources:
+        duplicates = list(find_duplicates(named_devices))
+    duplicates_by_resources = _group_by_resources(duplicates)
+    in_directories = _find_devices_in_directories(named_devices)
 
     aliases: dict[NamedDevice, list[str]] = defaultdict(list)
-    duplicates_by_resources: dict[tuple[str, str], list[Duplicate]] = defaultdict(list)
-    for duplicate in find_duplicates(named_devices):
-        first, second = duplicate
-        if first.group.resource is not second.group.resource:
-            duplicates_by_resources[first.group.resource.name, second.group.resource.name].append(duplicate)
-            aliases[first].append(f"{second.group.resource.name}={second.device.row.id}")
-            aliases[second].append(f"{first.group.resource.name}={first.device.row.id}")
+    for first, second in chain(in_directories, *duplicates_by_resources.values()):
+        aliases[first].append(f"{second.group.resource.name}={second.device.row.id}")
+        aliases[second].append(f"{first.group.resource.name}={first.device.row.id}")
     if not aliases:
         return named_devices, []
 
+    # A directory keeps its own hardware ID, since the nodes in it come and go.
     hardware_ids = _share_hardware_ids(duplicates_by_resources.values())
     marked = []
     for named in named_devices:
@@ -80,8 +96,18 @@ def mark_devices_in_two_resources(
             marked.append(scan.remember(_set_same_as, named, tuple(aliases[named]), hardware_ids.get(named)))
         else:
             marked.append(named)
-    problems = [_describe_shared_devices(duplicates) for duplicates in duplicates_by_resources.values()]
+    problems = [_describe_shared_devices(pairs) for pairs in _group_by_resources(duplicates + in_directories).values()]
     return marked, problems
+
+
+def _group_by_resources(duplicates: Iterable[Duplicate]) -> dict[tuple[str, str], list[Duplicate]]:
+    """Groups the pairs by the names of their two resources, and leaves out those within one resource."""
+    duplicates_by_resources = defaultdict(list)
+    for duplicate in duplicates:
+        first, second = duplicate
+        if first.group.resource is not second.group.resource:
+            duplicates_by_resources[first.group.resource.name, second.group.resource.name].append(duplicate)
+    return duplicates_by_resources
 
 
 def _share_hardware_ids(duplicates_by_resources: Iterable[Sequence[Duplicate]]) -> dict[NamedDevice, str | None]:
@@ -106,9 +132,20 @@ def _describe_shared_devices(duplicates: Sequence[Duplicate]) -> Problem:
     )
     if len(duplicates) > 1:
         message += f", as are {len(duplicates) - 1} more pairs"
-    message += ", so two pods can get it at once; unless that is meant, take it out of one resource"
+    if all(_can_be_held_at_once(duplicate) for duplicate in duplicates):
+        message += ", so two pods can get it at once"
+    else:
+        message += ", so a pod that holds it through one resource takes it away from the other"
+    message += "; unless that is meant, take it out of one resource"
     return Problem(reason="DeviceInTwoResources", field="resources", message=message)
 
 
+def _can_be_held_at_once(duplicate: Duplicate) -> bool:
+    """That is so if another plugin serves one of the two resources, or if both share the device."""
+    if not all(named.group.resource.serve for named in duplicate):
+        return True
+    return all(named.device.row.replicas or named.group.resource.share_memory for named in duplicate)
+
+
 def _set_same_as(_: ScanContext, named: NamedDevice, aliases: tuple[str, ...], hardware_id: str | None) -> NamedDevice:
-    return named.with_row(same_as=sorted(aliases), hardware_id=hardware_id or named.device.row.hardware_id)
+    return named.with_row(same_as=sorted(set(aliases)), hardware_id=hardware_id or named.device.row.hardware_id)

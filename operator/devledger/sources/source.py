@@ -100,6 +100,8 @@ class Match:
 
     `overlaps` compares these to find a physical device that is matched twice.
     """
+    contained_parts: tuple[str, ...] = ()
+    """The identities of the files in its directories. A container gets them too, but they may be devices themselves."""
     may_share_hardware: bool = False
     """Other files may have the same ID and `hardware`. If some do, each gets its `name` appended to both."""
     placeholders: Mapping[str, str] = field(default_factory=dict)

@@ -44,6 +44,7 @@ class Row(Stored):
     mode: str | None = None
     withheld: bool = False
     missing_since: Time | None = None
+    same_as: tuple[str, ...] = ()
 
 
 class Attachment(Stored):

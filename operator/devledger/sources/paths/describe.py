@@ -10,6 +10,7 @@ from devledger.devices import ids
 from devledger.devices.device import Attachment, HostDevice
 from devledger.devices.identity import hardware_id
 from devledger.sources import numa
+from devledger.sources.contents import walk_device_directory
 from devledger.sources.host import Host, ResolvedFile
 from devledger.sources.rows import add_group_and_mode, make_attachment
 from devledger.sources.source import Match, ScanContext
@@ -90,8 +91,19 @@ def describe_files(scan: ScanContext, files: tuple[MatchedFile, ...], main_posit
         label=main_file.path,
         name=name,
         exclusive_parts=tuple(dict.fromkeys(exclusive_parts)),
+        contained_parts=_list_contained_parts(scan.host, main_file, other_files),
         may_share_hardware=usb_owner is not None,
     )
+
+
+def _list_contained_parts(host: Host, main_file: MatchedFile, other_files: tuple[MatchedFile, ...]) -> tuple[str, ...]:
+    """Returns the identities of the files in the directories that belong to this device alone."""
+    parts: list[str] = []
+    for file in (main_file, *other_files):
+        is_exclusive = file is main_file or file.spec.limit == 1
+        if is_exclusive and file.spec.type == "Device" and file.resolved.is_directory:
+            parts.extend(inner.identity for inner in walk_device_directory(host, file.resolved.path))
+    return tuple(parts)
 
 
 def _find_usb_owner(scan: ScanContext, file: MatchedFile, sysfs_directory: str | None) -> usb_bus.NodeOwner | None:
