@@ -229,3 +229,29 @@ def test_a_class_lasts_while_a_node_serves_it_or_a_claim_names_it(cluster):
     cluster.delete("resourceclaims", claim)
     eventually(lambda: not cluster.get("deviceclasses", "needed.classes.example"))
     assert cluster.get("deviceclasses", "users.classes.example") == own
+
+
+def test_limits_claims_and_pins_get_a_device_beside_the_vendors_class(cluster):
+    node, name, own_class = cluster.node1, "amd.com/gpu", "gpu.amd.com.devledger.io"
+    selectors = [{"cel": {"expression": "device.driver == 'gpu.amd.com'"}}]
+    vendors = cluster.create(resource("DeviceClass", "gpu.amd.com", dra.API, spec={"selectors": selectors}))
+    cluster.set_spec(node, {"resources": [dra_resource(name)]})
+    eventually(lambda: cluster.get("deviceclasses", own_class))
+    dra.wait_for_published(cluster, node, sims())
+
+    pinned = cluster.run_pod(resources={name: 1}, annotations={USE: "SIM-5"})
+    assert kept(cluster, pinned) == ["SIM-5"]
+    request = dra.request("SIM-6", of=name)
+    request["exactly"]["deviceClassName"] = own_class
+    assert cluster.run_pod(claims=dra.claim(cluster, request)).cards() == ["SIM-6"]
+    assert cluster.run_pod(resources={name: 1}).cards() == ["SIM-0"]
+    assert (cluster.inventory(node).status.problems, cluster.get("deviceclasses", "gpu.amd.com")) == ([], vendors)
+
+    cluster.create(resource("ResourceQuota", "team", "v1", spec={"hard": {f"requests.{name}": "8"}}))
+    with pytest.raises(RefusedError, match=f"{own_class}.deviceclass.resource.k8s.io/devices"):
+        cluster.run_pod(resources={name: 1}, annotations={USE: "SIM-1"})
+
+    cluster.patch("deviceclasses", "gpu.amd.com", {"spec": {"extendedResourceName": name}})
+    cluster.wait_for_inventory(
+        node, lambda status: [each.reason for each in status.problems] == ["DeviceClassConflict"]
+    )

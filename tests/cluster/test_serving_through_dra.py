@@ -273,7 +273,7 @@ def test_a_directory_and_a_node_in_it_are_never_in_two_pods_at_once(cluster):
     cluster.wait_for_allocatable(node, 1, plugged)
 
     def files(pod):
-        return cluster.kubectl("exec", pod.name, "--", "find", "/dev/sound", "-type", "c").split()
+        return cluster.kubectl("exec", pod.name, "--", "find", "/dev/sound", "-type", "c").stdout.split()
 
     # With the agent stopped, the scheduler gives both pods their device, as it does when they arrive at once.
     node.agent.send(signal.SIGSTOP)

@@ -16,6 +16,7 @@ from devledger.cluster.kinds import CLAIMS, DEVICE_CLASSES, Kind
 from devledger.cluster.retry import retry_until_done
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.devices import dra
+from devledger.devices.dra_classes import choose_class_name, index_classes
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
@@ -40,19 +41,29 @@ def _is_managed(device_class: Json) -> bool:
     return all(labels.get(key) == value for key, value in MANAGED_BY_LABEL.items())
 
 
-def plan_changes(resources: Collection[str], stored_classes: Iterable[Json]) -> ClassChanges:
+async def fetch_class_names(client: Client, resources: Iterable[str]) -> dict[str, str]:
+    """Returns the name of each resource's class, which depends on the classes that the cluster has."""
+    classes = index_classes([device_class async for device_class in client.items(DEVICE_CLASSES)])
+    return {resource: choose_class_name(resource, classes) for resource in resources}
+
+
+def plan_changes(resources: Collection[str], stored_classes: Collection[Json]) -> ClassChanges:
     """Compares the stored classes with those that the resources need.
 
-    A class without the operator's label belongs to somebody else, and is left alone even if it has a needed name.
+    A class without the operator's label belongs to somebody else, and is left alone even if it has a needed name. So
+    is one that another driver's manifest was applied over, which leaves the label in place.
     """
-    missing_specs = {dra.class_name(resource): _build_spec(resource) for resource in sorted(resources)}
+    classes = index_classes(stored_classes)
+    missing_specs = {choose_class_name(resource, classes): _build_spec(resource) for resource in sorted(resources)}
     changes = ClassChanges(create=[], update=[], unserved=[])
     for device_class in stored_classes:
-        desired_spec = missing_specs.pop(device_class["metadata"]["name"], None)
+        name = device_class["metadata"]["name"]
+        desired_spec = missing_specs.pop(name, None)
         if not _is_managed(device_class):
             continue
         if desired_spec is None:
-            changes.unserved.append(device_class)
+            if not classes[name].is_foreign:
+                changes.unserved.append(device_class)
         elif desired_spec != device_class["spec"]:
             # While the feature gate DRAExtendedResource is off, the server drops `extendedResourceName`, and this
             # update repeats on each pass. That is intended: turning the gate on is then all that it takes.

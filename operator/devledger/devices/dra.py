@@ -45,9 +45,10 @@ def _make_dns_label(readable_text: str, unique_text: str) -> str:
 
 
 def class_name(resource: str) -> str:
-    """Returns the name of the resource's DeviceClass: `example.com/sim-gpu` gives `sim-gpu.example.com`.
+    """Returns the short name for the resource's DeviceClass: `example.com/sim-gpu` gives `sim-gpu.example.com`.
 
-    A name that is too long, or is not a DNS label, gets a hash.
+    A name that is too long, or is not a DNS label, gets a hash. `dra_classes.py` decides whether the class has this
+    name.
     """
     domain, _, name = resource.partition("/")
     plain = f"{name}.{domain}"

@@ -7,6 +7,7 @@ from devledger.api.spec import ResourceSpec
 from devledger.api.status import Problem
 from devledger.api.wording import format_short_list
 from devledger.devices import dra
+from devledger.devices.dra_classes import choose_class_name, list_rival_classes
 from devledger.ledger import claims
 from devledger.ledger.portions import Portions
 from devledger.ledger.snapshot import NodeSnapshot
@@ -59,14 +60,19 @@ def _check_cluster(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
 def _check_plain_limits(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
     """Checks that a pod can ask for the resource `name` in `resources.limits`, without writing a claim."""
     classes = node.seen.driver.support.classes
-    class_name = dra.class_name(name)
+    class_name = choose_class_name(name, classes or {})
+    rivals = format_short_list(list_rival_classes(name, classes or {}))
     if classes is not None and class_name not in classes:
         message = f"no pod can ask for {name} until devledger's operator makes the class {class_name}"
         yield _Diagnosis("DeviceClassMissing", message)
-    elif classes and classes[class_name] != name:
+    elif classes and classes[class_name].extended_resource != name:
         cause = f"a plain limit of {name} finds no device, since the class {class_name} lacks that extendedResourceName"
         alternatives = "add it if the class is your own; or write a claim of that class"
         yield _Diagnosis("FeatureGateOff", f"{cause}: turn on {_LIMITS_GATE} {_IN_ALL_COMPONENTS}; {alternatives}")
+    elif rivals:
+        cause = f"a plain limit of {name} may go to another driver, since {rivals} has that extendedResourceName too"
+        remedy = f"remove it there, rename the resource, or write a claim of the class {class_name}"
+        yield _Diagnosis("DeviceClassConflict", f"{cause}; {remedy}")
     elif name in (node.seen.capacity or ()) and node.seen.may_run_kubernetes_1_34:
         cause = f"Kubernetes 1.34 sends no plain limit of {name} through DRA while the Node lists it"
         if name in node.seen.kubelet.registered:

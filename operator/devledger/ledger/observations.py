@@ -15,6 +15,7 @@ from devledger.api.spec import ResourceSpec
 from devledger.api.status import Assignment, Reservation, Source
 from devledger.devices.cordons import Cordons
 from devledger.devices.device import HostDevice
+from devledger.devices.dra_classes import ClassFacts
 from devledger.devices.survey import Survey
 from devledger.kubelet.allocation import Allocation, Registered
 from devledger.kubelet.claim import Claim, ClaimUse
@@ -110,8 +111,8 @@ class DraSupport:
     """Whether the API server has resource.k8s.io/v1."""
     gates_off: frozenset[str] = frozenset()
     """The feature gates that have turned out to be off."""
-    classes: Mapping[str, str] | None = None
-    """The extended resource of each DeviceClass, or "". None until they are listed."""
+    classes: Mapping[str, ClassFacts] | None = None
+    """The DeviceClasses by name. None until they are listed."""
 
 
 @dataclass(frozen=True)

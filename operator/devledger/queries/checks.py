@@ -40,6 +40,7 @@ _SEVERE_PROBLEMS = (
     "DRAUnavailable",
     "FeatureGateOff",
     "DeviceClassMissing",
+    "DeviceClassConflict",
     "ClaimNotServed",
 )
 

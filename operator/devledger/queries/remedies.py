@@ -35,6 +35,7 @@ REMEDIES: Mapping[str, str] = {
     "DeviceClassMissing": (
         "The operator creates the DeviceClass. Check that it is running, and that its role covers deviceclasses."
     ),
+    "DeviceClassConflict": "Remove extendedResourceName from the other driver's class, or rename the resource.",
     "PluginRemembered": "No action is needed. The operator removes the entry as soon as the kubelet allows it.",
     "StaleAllocatable": "If this lasts, check that the operator is running and may patch nodes/status.",
     "ClaimOutlivesPod": "Delete the finished pod. For a Job, set ttlSecondsAfterFinished.",

@@ -10,6 +10,7 @@ from devledger.api import names
 from devledger.api.core import Node
 from devledger.controller.inventories.plan import find_stale_allocatable
 from devledger.devices import dra
+from devledger.devices.dra_classes import ClassFacts
 from devledger.kubelet.plugin import RefusalError
 from devledger.ledger.observations import DraDriverState, DraSupport
 from devledger.serving import allocator
@@ -17,6 +18,7 @@ from devledger.serving.dra import slices
 from tests.unit.agent.lab import CARD, NAME, STICK, cards, sticks, uid
 
 IDS, MEMORY = names.ids_variable(CARD), names.memory_variable(CARD)
+CLASS = "card.example.com"
 ALL = ["SIM-0", "SIM-1", "SIM-2"]
 
 
@@ -330,7 +332,14 @@ async def test_a_pool_is_cut_into_slices_that_may_have_taints_and_suit_the_sched
     [
         (DraSupport(api=False), "DRAUnavailable", "Kubernetes 1.34", 0),
         (DraSupport(classes={}), "DeviceClassMissing", "card.example.com", 6),
-        (DraSupport(classes={dra.class_name(CARD): ""}), "FeatureGateOff", "turn on DRAExtendedResource", 6),
+        (DraSupport(classes={CLASS: ClassFacts()}), "FeatureGateOff", "turn on DRAExtendedResource", 6),
+        (DraSupport(classes={CLASS: ClassFacts(is_foreign=True)}), "DeviceClassMissing", f"{CLASS}.devledger.io", 6),
+        (
+            DraSupport(classes={CLASS: ClassFacts(CARD, is_foreign=True), f"{CLASS}.devledger.io": ClassFacts(CARD)}),
+            "DeviceClassConflict",
+            f"since {CLASS} has that extendedResourceName too",
+            6,
+        ),
         (DraSupport(gates_off={"DRAConsumableCapacity"}), "FeatureGateOff", "turn on DRAConsumableCapacity", 3),
         (DraSupport(gates_off={"DRADeviceTaints"}), "FeatureGateOff", "turn on DRADeviceTaints", 6),
     ],
@@ -358,7 +367,7 @@ async def test_what_a_node_of_1_34_lists_from_before_dra_is_removed_once_the_kub
     await lab.apply(through_dra())
     node = {"metadata": {"name": NAME}, "status": {"capacity": {CARD: 0}, "nodeInfo": {"kubeletVersion": version}}}
     lab.observers.nodes.put(NAME, node)
-    lab.observers.set_driver_state(DraDriverState(support=DraSupport(classes={dra.class_name(CARD): CARD})), None)
+    lab.observers.set_driver_state(DraDriverState(support=DraSupport(classes={CLASS: ClassFacts(CARD)})), None)
     lab.registered = {CARD: []} if remembered else {}
     lab.refresh()
     assert (list(problems(lab)), find_stale_allocatable(lab.status(), Node.model_validate(node))) == (reasons, removed)

@@ -4,6 +4,8 @@ import pytest
 
 from devledger.cluster.errors import ForbiddenError, NotFoundError
 from devledger.cluster.kinds import CLAIMS, DEVICE_CLASSES
+from devledger.controller.device_classes import MANAGED_BY_LABEL
+from devledger.devices import dra
 from tests.unit.controller.world import SWEEP_SECONDS
 from tests.unit.placement.builders import GPU
 
@@ -69,3 +71,39 @@ async def test_a_cluster_without_the_dra_api_gets_its_class_once_it_has_the_api(
     assert world.take_writes() == []
     await world.run_for(1)
     assert world.take_writes() == [f"create deviceclasses/{CLASS}"]
+
+
+def put_vendors_class(world, name):
+    world.edit(DEVICE_CLASSES, name, {"spec": {"selectors": [{"cel": {"expression": f"device.driver == '{name}'"}}]}})
+
+
+@pytest.mark.parametrize(("resource", "taken"), [("amd.com/gpu", "gpu.amd.com"), (GPU, CLASS)])
+async def test_a_class_gets_a_name_of_its_own_beside_a_vendors_and_keeps_it(world, resource, taken):
+    put_vendors_class(world, taken)
+    await serve_through_dra(world, resource)
+    assert world.take_writes() == [f"create deviceclasses/{taken}.devledger.io"]
+    world.api.remove(DEVICE_CLASSES, taken)
+    await world.run_for(SWEEP_SECONDS)
+    assert world.take_writes() == []
+
+
+async def test_a_vendors_name_is_left_free_before_its_driver_is_installed(world):
+    await serve_through_dra(world, "nvidia.com/gpu")
+    assert world.take_writes() == ["create deviceclasses/gpu.nvidia.com.devledger.io"]
+
+
+async def test_the_operators_class_under_a_vendors_name_stays_the_only_one(world):
+    selectors = [{"cel": {"expression": dra.class_selector("nvidia.com/gpu")}}]
+    spec = {"selectors": selectors, "extendedResourceName": "nvidia.com/gpu"}
+    world.edit(DEVICE_CLASSES, "gpu.nvidia.com", {"metadata": {"labels": MANAGED_BY_LABEL}, "spec": spec})
+    await serve_through_dra(world, "nvidia.com/gpu")
+    await world.run_for(SWEEP_SECONDS)
+    assert world.take_writes() == []
+
+
+async def test_a_class_that_a_vendors_manifest_was_applied_over_is_given_up(world):
+    await serve_through_dra(world, GPU)
+    world.take_writes()
+    put_vendors_class(world, CLASS)
+    await world.run_for(2 * SWEEP_SECONDS)
+    assert world.take_writes() == [f"create deviceclasses/{CLASS}.devledger.io"]

@@ -4,7 +4,7 @@ A claim's spec cannot be changed. One that is outdated is deleted and created ag
 begun to allocate it.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import orjson
@@ -15,7 +15,7 @@ from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.cluster.errors import BadRequestError, ForbiddenError, InvalidError, NotFoundError
 from devledger.cluster.kinds import CLAIMS
-from devledger.controller.device_classes import MANAGED_BY_LABEL
+from devledger.controller.device_classes import MANAGED_BY_LABEL, fetch_class_names, list_class_names
 from devledger.devices import dra
 from devledger.placement.claims import Claim
 from devledger.runtime.clock import Clock
@@ -77,7 +77,8 @@ class ClaimWriter:
             return
         self._checked.pop(pod.uid, None)
         try:
-            is_up_to_date = await self._write(pod, _build_claim_object(pod, claim, spec_hash), spec_hash)
+            class_names = await fetch_class_names(self._client, pod.claimed)
+            is_up_to_date = await self._write(pod, _build_claim_object(pod, claim, spec_hash, class_names), spec_hash)
         except (BadRequestError, ForbiddenError, NotFoundError, InvalidError) as error:
             self.refusals[pod.uid] = f"its claim cannot be made: {error}"
             raise
@@ -96,7 +97,8 @@ class ClaimWriter:
             metadata = stored["metadata"]
             if not any(owner["uid"] == pod.uid for owner in metadata.get("ownerReferences", ())):
                 raise ForbiddenError(f"another claim has the name {name}; create the pod again")
-            if metadata.get("annotations", {}).get(_SPEC_HASH_ANNOTATION) == spec_hash:
+            has_same_hash = metadata.get("annotations", {}).get(_SPEC_HASH_ANNOTATION) == spec_hash
+            if has_same_hash and list_class_names(stored) == list_class_names(claim_object):
                 return True
             if metadata.get("finalizers") or stored.get("status", {}).get("allocation"):
                 return False
@@ -105,17 +107,18 @@ class ClaimWriter:
         return True
 
 
-def _build_claim_object(pod: Pod, claim: Claim, spec_hash: str) -> Json:
+def _build_claim_object(pod: Pod, claim: Claim, spec_hash: str, class_names: Mapping[str, str]) -> Json:
+    """`class_names` has the class of each resource. Placement does not know those, and writes the short names."""
     # Somebody else may own a DeviceClass of the same name, and it may select anything. So each request repeats the
     # selector of devledger's own class.
-    class_selectors = {}
-    for resource in pod.claimed:
-        class_selectors[dra.class_name(resource)] = {"cel": {"expression": dra.class_selector(resource)}}
+    resource_by_short_name = {dra.class_name(resource): resource for resource in pod.claimed}
     requests = []
     for request in claim.devices["requests"]:
         exactly = request["exactly"]
-        selectors = [class_selectors[exactly["deviceClassName"]], *exactly["selectors"]]
-        requests.append(request | {"exactly": exactly | {"selectors": selectors}})
+        resource = resource_by_short_name[exactly["deviceClassName"]]
+        selectors = [{"cel": {"expression": dra.class_selector(resource)}}, *exactly["selectors"]]
+        exactly = exactly | {"deviceClassName": class_names[resource], "selectors": selectors}
+        requests.append(request | {"exactly": exactly})
 
     owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid, "controller": True}
     metadata = {

@@ -5,20 +5,22 @@ pod is therefore refused until the namespace also has a quota on the resource's 
 This module does no I/O.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from devledger.api.core import Pod
 from devledger.api.model import Json
 from devledger.api.quantities import quantity
 from devledger.api.selectors import meets_requirement
-from devledger.devices import dra
 
 
-def find_refusal(pod: Pod, claimed: Collection[str], quotas: Sequence[Json]) -> str | None:
-    """Returns why the pod may not get the `claimed` resources by a claim, given the `quotas` of its namespace."""
-    for resource in sorted(claimed):
+def find_refusal(pod: Pod, class_names: Mapping[str, str], quotas: Sequence[Json]) -> str | None:
+    """Returns why the pod may not get its resources by a claim, given the `quotas` of its namespace.
+
+    `class_names` has the DeviceClass of each resource that the pod would claim.
+    """
+    for resource, class_name in sorted(class_names.items()):
         resource_key = f"requests.{resource}"
-        class_key = f"{dra.class_name(resource)}.deviceclass.resource.k8s.io/devices"
+        class_key = f"{class_name}.deviceclass.resource.k8s.io/devices"
         for quota in quotas:
             limit = _get_hard_limits(quota).get(resource_key)
             if limit is None or not all(_may_cover(scope, pod) for scope in _list_scopes(quota)):

@@ -6,6 +6,7 @@ behind.
 
 import asyncio
 import secrets
+from collections.abc import Collection
 
 from pydantic import ValidationError
 
@@ -16,6 +17,7 @@ from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError, ForbiddenError, InvalidError, ServerUnavailableError
 from devledger.cluster.kinds import INVENTORIES, QUOTAS
+from devledger.controller.device_classes import fetch_class_names
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins import quota, rewrite
 from devledger.controller.pins.views import NodeViewCache
@@ -65,9 +67,7 @@ class Webhook:
 
         choice, warnings = await asyncio.to_thread(examine_nodes)  # In a large fleet, this would block other tasks.
         if choice.claimed:
-            quotas = await self._list_quotas(pod.namespace)
-            if refusal := quota.find_refusal(pod, choice.claimed, quotas):
-                raise InputError(refusal)
+            await self._check_quotas(pod, choice.claimed)
         if choice.warning:
             warnings.append(choice.warning)
         return rewrite.rewrite_pinned_pod(obj, pod, choice.claimed, claim_suffix=secrets.token_hex(5)), warnings
@@ -91,6 +91,18 @@ class Webhook:
             ) from None
         except ApiError as error:
             raise ServerUnavailableError(f"cannot read the node's inventory: {error}") from None
+
+    async def _check_quotas(self, pod: Pod, claimed: Collection[str]) -> None:
+        """Raises InputError if a claim for these resources would get the pod around a quota."""
+        quotas = await self._list_quotas(pod.namespace)
+        if not quotas:
+            return
+        try:
+            class_names = await fetch_class_names(self._client, claimed)
+        except ApiError as error:
+            raise ServerUnavailableError(f"cannot read the DeviceClasses: {error}") from None
+        if refusal := quota.find_refusal(pod, class_names, quotas):
+            raise InputError(refusal)
 
     async def _list_quotas(self, namespace: str) -> list[Json]:
         try:

@@ -23,6 +23,7 @@ from devledger.cluster.kinds import DEVICE_CLASSES, SLICES
 from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import Cache, Watch, version_of
 from devledger.devices.dra import DRIVER
+from devledger.devices.dra_classes import ClassFacts
 from devledger.ledger.observations import DraSupport
 from devledger.ledger.pool import PoolEntry
 from devledger.runtime.process import wait_and_clear
@@ -66,11 +67,11 @@ class SlicePublisher:
             optional=True,
             on_listed=self._on_slices_listed,
         )
-        self._resource_by_class = Cache(_get_extended_resource, lambda *_: on_change())
+        self._classes = Cache(ClassFacts.from_object, lambda *_: on_change())
         self._class_watch = Watch(
             client,
             DEVICE_CLASSES,
-            self._resource_by_class,
+            self._classes,
             idle_timeout=idle_timeout,
             optional=True,
             on_listed=on_change,
@@ -82,7 +83,7 @@ class SlicePublisher:
         # The watch of an API that the cluster lacks becomes synced without ever listing.
         lacks_api = self._slice_watch.synced.is_set() and not self._has_listed_slices
         gates_off = frozenset(gate for gate, is_on in self._is_gate_on.items() if not is_on)
-        classes = dict(self._resource_by_class.items) if self._class_watch.synced.is_set() else None
+        classes = dict(self._classes.items) if self._class_watch.synced.is_set() else None
         return DraSupport(not lacks_api, gates_off, classes)
 
     @property
@@ -184,11 +185,6 @@ class SlicePublisher:
             if not was_woken:
                 break
         self._wake.set()  # The waits above may have consumed a wake-up that was meant for `run`.
-
-
-def _get_extended_resource(device_class: Json) -> str:
-    resource: str = device_class["spec"].get("extendedResourceName", "")
-    return resource
 
 
 def _is_complete_generation(pools: Sequence[Json]) -> bool:
