@@ -1916,15 +1916,20 @@ spec:
                       description: The permissions of the device's file, in octal.
                     withheld:
                       description: If true, the device is served but takes no new holders at present. It is in MIG mode, is
-                        held under an earlier spec, or is a second ID of the same device.
+                        held under an earlier spec or through another resource, or is a second ID of the same device.
                       type: boolean
+                    offeredReplicas:
+                      type: integer
+                      description: If only some replicas of a `withheld` device are withheld, how many are still offered,
+                        held ones included.
                     missingSince:
                       format: date-time
                       type: string
                       description: When the device vanished. It stays listed for a day after that, and for as long as a pod
                         holds it.
                     sameAs:
-                      description: The rows in other resources that are the same physical device, each as `RESOURCE=ID`.
+                      description: The other rows that are the same physical device, or a directory and a node in it, each
+                        as `RESOURCE=ID`.
                       items:
                         type: string
                       type: array
@@ -2067,15 +2072,20 @@ spec:
                       description: The permissions of the device's file, in octal.
                     withheld:
                       description: If true, the device is served but takes no new holders at present. It is in MIG mode, is
-                        held under an earlier spec, or is a second ID of the same device.
+                        held under an earlier spec or through another resource, or is a second ID of the same device.
                       type: boolean
+                    offeredReplicas:
+                      type: integer
+                      description: If only some replicas of a `withheld` device are withheld, how many are still offered,
+                        held ones included.
                     missingSince:
                       format: date-time
                       type: string
                       description: When the device vanished. It stays listed for a day after that, and for as long as a pod
                         holds it.
                     sameAs:
-                      description: The rows in other resources that are the same physical device, each as `RESOURCE=ID`.
+                      description: The other rows that are the same physical device, or a directory and a node in it, each
+                        as `RESOURCE=ID`.
                       items:
                         type: string
                       type: array
