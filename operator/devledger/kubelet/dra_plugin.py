@@ -87,6 +87,7 @@ class DraPlugin:
 
     def _build_handlers(self) -> list[grpc.GenericRpcHandler]:
         unary = grpc.unary_unary_rpc_method_handler
+        stream = grpc.unary_stream_rpc_method_handler
         service = grpc.method_handlers_generic_handler
         handlers = [
             service(
@@ -98,9 +99,8 @@ class DraPlugin:
                 {"NodePrepareResources": unary(self._prepare), "NodeUnprepareResources": unary(self._unprepare)},
             ),
         ]
-        health_methods = {"NodeWatchResources": grpc.unary_stream_rpc_method_handler(self._watch_health)}
         for name in _HEALTH_SERVICES:
-            handlers.append(service(name, health_methods))
+            handlers.append(service(name, {"NodeWatchResources": stream(self._watch_health)}))
         return handlers
 
     async def _get_info(self, request: bytes, context: Context) -> bytes:
