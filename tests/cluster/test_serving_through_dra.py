@@ -1,5 +1,6 @@
 """`via: DRA` on real kubelets. Only node-1's has the gates that a plain limit and shares need."""
 
+import shutil
 import signal
 
 from devledger.api import names
@@ -298,3 +299,4 @@ def test_a_directory_and_a_node_in_it_are_never_in_two_pods_at_once(cluster):
     eventually(lambda: not any("/dev/sound/sim1" in file.read_text() for file in dra.cdi_files(node)), timeout=10)
     player.delete(grace=1)
     cluster.wait_for_allocatable(node, 1, plugged)
+    shutil.rmtree(node.path("/dev/sound"))
