@@ -19,7 +19,7 @@ from devledger.api import names
 from devledger.api.core import DeviceCounts, Node, PodCondition
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Model
-from devledger.api.status import CordonNote, Device, InventoryStatus
+from devledger.api.status import CordonNote, Device, Health, InventoryStatus
 from devledger.cluster import kinds
 from devledger.devices.selector import MATCH_ALL, RESOURCE, Selector, Value, collect_facts
 from devledger.placement.nodes import DeviceState, Pool, build_node_view
@@ -324,7 +324,24 @@ def _compute_room(status: InventoryStatus, resource: str, pool: Pool, node: Sche
     if not pool.via_dra and names.is_extended_resource(resource):
         # The scheduler only counts, so the holder of a failed or cordoned device takes up the room of a healthy one.
         held += sum(device.holders for device in pool.device_states if not device.healthy)
+        held -= _count_claims_on_unusable_devices(status, resource)
     return max(0, min(upper_bounds) - held)
+
+
+def _count_claims_on_unusable_devices(status: InventoryStatus, resource: str) -> int:
+    """Counts the claims that are left from when DRA served the resource, on devices that have failed or are cordoned.
+
+    The scheduler does not count a claim against what a device plugin offers.
+    """
+    unusable_ids = set()
+    for row in status.devices:
+        if row.resource == resource and (row.health is not Health.HEALTHY or row.cordoned):
+            unusable_ids.add(row.id)
+    claimed_ids: set[str] = set()
+    for assignment in status.assignments:
+        if assignment.resource == resource and assignment.claim and not assignment.ended_at:
+            claimed_ids.update(device.kubelet_id for device in assignment.devices if device.id in unusable_ids)
+    return len(claimed_ids)
 
 
 def _limit_free(tallies: _TalliesByModel, room: int) -> None:

@@ -45,7 +45,7 @@ from devledger.ledger.observations import (
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.queries.free import compute_capacities
 from devledger.serving import prepare_check
-from tests.unit.ledger.builders import EITHER_WAY, at, found, pod
+from tests.unit.ledger.builders import EITHER_WAY, at, found, pod, resource
 
 FOREIGN, FOREIGN_IDS = "vendor.example/fpga", frozenset({"fpga-a", "fpga-b"})
 PICK = st.integers(0, 11)
@@ -361,6 +361,17 @@ class Node(RuleBasedStateMachine):
 
 def test_whatever_happens_to_a_node_its_answers_are_right_or_marked():
     run_state_machine_as_test(Node, settings=QUICK)
+
+
+def test_a_claim_on_a_pulled_card_takes_no_room_from_the_device_plugin_that_serves_its_resource_next():
+    node = Node()
+    node.boot(resource(numbers=[2], via="DRA"))
+    node.a_pod_starts(pick=1)
+    node.a_card_is_pulled_or_put_back(2)
+    node.the_spec_is_edited(resource(numbers=[0]))
+    inventory = DeviceInventory.model_validate({"metadata": {"name": "node"}, "status": node.status.to_json()})
+    cards = compute_capacities([inventory], {}).rows[0]
+    assert (cards.capacity, cards.used, cards.free) == (2, 1, 1)
 
 
 def erasing_the_earlier_hold(ledger, allocation, *arguments, follow=Ledger.follow_checkpoint, **options):
