@@ -1,6 +1,11 @@
 """Devices that a DRA driver hands out. Only node-1's kubelet has the gates that are on from Kubernetes 1.36."""
 
+import json
+
+from tests.support.cluster import resource
+from tests.support.dra import API, taint_rule
 from tests.support.pods import container
+from tests.support.vendor_slices import XID
 from tests.support.waiting import eventually
 
 
@@ -68,3 +73,36 @@ def test_a_binding_has_the_parent_and_the_uuid_that_the_pools_newest_generation_
         (bound,) = cluster.wait_for_binding(pod, phase="Bound").status.devices
         assert (bound.id, bound.parent) == (device, parent)
     assert "GPU-outdated" not in {row.id for row in cluster.inventory(cluster.node1).status.devices}
+
+
+def test_a_hold_outlasts_a_renaming_and_taints_count_but_admin_access_does_not(cluster):
+    node = cluster.node1
+    driver = cluster.dra_driver(node)
+    held, other = driver.uuids["card-0"], driver.uuids["card-2"]
+    holder = cluster.run_pod(claims=driver.claim(index=0))
+    cluster.wait_for_binding(holder, phase="Bound", device_ids=held)
+
+    allowed = {"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}
+    cluster.patch("namespaces", holder.namespace, allowed)
+    everything = {"deviceClassName": driver.name, "allocationMode": "All", "adminAccess": True}
+    requests = [{"name": "all", "exactly": everything}]
+    cluster.create(resource("ResourceClaim", "monitor", API, spec={"devices": {"requests": requests}}))
+    monitor = cluster.run_pod(claims={"monitor": {"resourceClaimName": "monitor"}}).wait_for("Running")
+    status = cluster.wait_for_inventory(node, lambda status: status.admin_access).status
+    assert (len(status.admin_access[0].devices), status.summary.in_use) == (8, 1)
+    users = json.loads(cluster.devledger("who", held, "-o", "json").stdout)
+    assert [(user["pod"], user["state"]) for user in users] == [(holder.name, "Holds"), (monitor.name, "AdminAccess")]
+
+    [published] = cluster.list("resourceslices", fields=f"spec.driver={driver.name}")
+    devices = published["spec"]["devices"]
+    devices[0]["attributes"]["uuid"] = {"string": other}
+    devices[2]["attributes"]["uuid"] = {"string": held}
+    devices[2]["taints"] = [XID]
+    cluster.patch("resourceslices", published["metadata"]["name"], {"spec": {"devices": devices}})
+    cluster.wait_for_binding(holder, phase="Degraded", reason="DeviceUnhealthy", device_ids=held)
+
+    taint_rule(cluster, driver=driver.name, device="card-5")
+    cluster.wait_for_inventory(node, lambda status: [row.id for row in status.devices if row.taints] == ["card-5"])
+    rows = json.loads(cluster.devledger("free", "-o", "json").stdout)
+    [row] = [row for row in rows if row["resource"] == driver.name]
+    assert (row["capacity"], row["used"], row["free"]) == (8, 1, 5)

@@ -74,6 +74,17 @@ def template(cluster, *requests):
     return {name: {"resourceClaimTemplateName": name}}
 
 
+def taint_rule(cluster, **selector):
+    """Makes a DeviceTaintRule, in whichever version the server has."""
+    for version in cluster.api.request("GET", "/apis/resource.k8s.io")["versions"]:
+        api_version = version["groupVersion"]
+        kinds = {served["kind"] for served in cluster.api.request("GET", f"/apis/{api_version}")["resources"]}
+        if "DeviceTaintRule" in kinds:
+            spec = {"deviceSelector": selector, "taint": {"key": "example.com/repair", "effect": "NoSchedule"}}
+            return cluster.create(resource("DeviceTaintRule", "repair", api_version, spec=spec))
+    raise AssertionError("the cluster has no DeviceTaintRules")
+
+
 def cdi_files(node):
     return sorted(node.path(CDI_DIR).glob(f"{dra.DRIVER}-*"))
 

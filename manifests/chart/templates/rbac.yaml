@@ -21,7 +21,7 @@ rules:
   - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, watch, create, update]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
-  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, devicetaintrules], verbs: [list, watch]}
 ---
 {{ include "devledger.grant" (list . "ClusterRole" "devledger-agent" "agent") }}
 ---

@@ -131,7 +131,8 @@ class HistoryWriter:
         Even an empty history is useful, since it tells since when nothing has run. A node without resources needs none.
         """
         snapshot = self._loop.snapshot
-        is_needed = snapshot.index.offers.resources or snapshot.index.plugins or snapshot.ledger.ended
+        index = snapshot.index
+        is_needed = index.offers.resources or index.plugins or index.drivers or snapshot.ledger.ended
         return bool(is_needed) and self._watch.synced.is_set() and not self._existing.items
 
     def _has_unseen_version(self) -> bool:

@@ -187,7 +187,8 @@ class Device(Model):
     """The permissions of the device's file, in octal."""
     withheld: bool = False
     """If true, the device is served but takes no new holders at present. It is in MIG mode, is held under an earlier
-    spec or through another resource, or is a second ID of the same device.
+    spec or through another resource, or is a second ID of the same device. Under another DRA driver, a claim on another
+    device has taken its name or a part of it.
     """
     offered_replicas: int | None = None
     """If only some replicas of a `withheld` device are withheld, how many are still offered, held ones included."""
@@ -205,6 +206,8 @@ class Device(Model):
     """If true, a DeviceCordon keeps the device out of service. It stays listed even after it is physically removed."""
     cordon: CordonNote | None = None
     """The oldest of the device's cordons."""
+    taints: list[str] = Field(default_factory=list)
+    """The taints by which DeviceTaintRules keep new claims off the device, each with the name of its rule."""
 
 
 class HeldDevice(Model):
@@ -323,6 +326,23 @@ class Assignment(Model):
         return Counter(device.id for device in self.devices if not device.unknown) + Counter(self.omitted_devices)
 
 
+class AdminAccess(Model):
+    namespace: str
+    """The pod's namespace."""
+    pod: str
+    """The pod's name."""
+    pod_uid: str
+    """The pod's UID."""
+    container: str
+    """The container's name. It is empty for a claim that no container uses."""
+    resource: str
+    """The name of the resource, or of the DRA driver if that is not devledger."""
+    claim: str
+    """The ResourceClaim that has the access."""
+    devices: list[str]
+    """The IDs of the devices."""
+
+
 class Change(Model):
     sequence: int
     """A number that increases by one with each change."""
@@ -394,6 +414,8 @@ class AgentStatus(Model):
     """AMD and Intel GPUs and accelerators that belong to no resource. Counts and the fingerprint exclude them."""
     assignments: list[Assignment] = Field(default_factory=list)
     """Which containers hold which devices. An ended assignment stays while its pod exists, up to the newest 200."""
+    admin_access: list[AdminAccess] = Field(default_factory=list)
+    """The running containers whose claims have `adminAccess` to devices. They do not count as holders."""
     changes: list[Change] = Field(default_factory=list)
     """The last 20 changes of the fingerprint, and every earlier one that the operator has yet to handle."""
     expect: list[Annotated[Expectation, BeforeValidator(_parse_expectation_leniently)]] = Field(default_factory=list)

@@ -134,6 +134,8 @@ class Watch:
         """Set once the first list is complete, or the cluster turns out not to serve an `optional` kind."""
         self.synced_or_forbidden = asyncio.Event()
         """Set together with `synced`, and also once an `optional` kind turns out to be forbidden."""
+        self.absent = asyncio.Event()
+        """Set once the cluster turns out not to serve an `optional` kind."""
         self.connected = False
         """False while the store may be stale."""
         self.connection_changed_at = time.monotonic()
@@ -221,6 +223,7 @@ class Watch:
             self.synced_or_forbidden.set()
         if self._optional and isinstance(error, NotFoundError):
             self.synced.set()
+            self.absent.set()
 
     def _set_connected(self, connected: bool, refusal: str | None = None) -> None:
         if connected != self.connected:

@@ -8,6 +8,10 @@ from devledger.api.status import Device
 
 FLAPPING = "Flapping"
 """The `reason` of a row whose device keeps coming and going. The rest of the row is as it was when that began."""
+GPU_LOST = "GpuLost"
+"""The `reason` of a GPU that NVML cannot reach, or no longer lists."""
+BOUND_TO_VFIO = "BoundToVfio"
+"""The `reason` of a GPU that NVML no longer lists because it is set up for a VM. No container can use it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,7 @@ _NON_HARDWARE_FIELDS = {
     "same_as",
     "source",
     "stale",
+    "taints",
     "withheld",
 }
 _MAX_FACTS_IN_MESSAGE = 6

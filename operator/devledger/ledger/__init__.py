@@ -29,6 +29,8 @@ One step of `advance` (advance.py), in order:
        offers.py            the devices that devledger serves, and their kubelet IDs
        twins.py             those that are held through another resource, and so are withheld
        observed_plugins.py  the devices that other plugins serve
+       observed_drivers.py  the devices that other DRA drivers serve
+       taint_rules.py       the devices that DeviceTaintRules select
        plugin_ids/          finds the physical device behind another plugin's ID
        missing.py           the devices that have vanished
        flapping.py          the devices that keep coming and going
@@ -46,5 +48,6 @@ What is derived from a snapshot afterwards:
     shown.py             which holds and IDs that status has room for
     changes.py           the status's log of hardware changes
     dra_problems.py      the status's problems that concern DRA
+    admin_access.py      the status's list of containers with admin access
     portions.py          which devices the environment variables of a DRA container name
 """

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from devledger.api.core import Pod
-from devledger.ledger import arrivals, crowding, findings, offers, pool
+from devledger.ledger import admin_access, arrivals, crowding, findings, offers, pool
 from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.device_index import index_devices
 from devledger.ledger.holds import Hold
@@ -21,6 +21,7 @@ from devledger.ledger.observations import (
     Recorded,
     Restarted,
 )
+from devledger.ledger.observed_drivers import follow_restarts
 from devledger.ledger.offers import DeviceKey
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.snapshot import NodeSnapshot
@@ -69,8 +70,11 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
         node = _evaluate_holds(node, step)
 
     ledger = node.ledger.end_finished_holds(seen.pods, pods, now.time)
+    ledger = ledger.end_early(admin_access.list_holds_with_only_admin_access(ledger, seen), now.time)
     ledger = ledger.with_job_failures(seen.job_failures)
     node = _evaluate_holds(replace(node, ledger=ledger), step)
+    if node.index.drivers:
+        node = _follow_restarts_under_other_drivers(node, step)
 
     events = _list_hold_events(initial_ledger, node.ledger)
     ledger = node.ledger
@@ -159,10 +163,19 @@ def _evaluate_holds(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
     return replace(node, seen=seen, ledger=node.ledger.update(evaluated), index=index, conflicts=conflicts)
 
 
+def _follow_restarts_under_other_drivers(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
+    ledger = follow_restarts(node.ledger, node.index.drivers, step.seen, step.now.time)
+    if ledger.last_order == node.ledger.last_order:
+        return replace(node, ledger=ledger)
+    # The new holds learn their devices, and then note at which restart they did.
+    node = _evaluate_holds(replace(node, ledger=ledger), step)
+    return replace(node, ledger=follow_restarts(node.ledger, node.index.drivers, step.seen, step.now.time))
+
+
 def _find_conflicts(live_holds: list[Hold], seen: Observations, now: Moment) -> Conflicts:
     still_allocated = {arrivals.with_api_pod_uid(allocation, seen.pods).key for allocation in seen.kubelet.current}
     # Claims are not in the checkpoint, but a claim is freed only after its pods have ended.
-    still_allocated.update(hold.key for hold in live_holds if hold.via_dra)
+    still_allocated.update(hold.key for hold in live_holds if hold.assignment.claim)
     return Conflicts(live_holds, still_allocated, seen.pods.by_uid, now.time if seen.pods.current else None)
 
 

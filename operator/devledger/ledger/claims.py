@@ -31,10 +31,15 @@ def is_served(claim: Claim, offers: Offers) -> bool:
     return all(share.device in offers.by_name for share in claim.shares)
 
 
-def list_claim_allocations(use: ClaimUse, offers: Offers) -> Iterator[Allocation]:
-    """Yields one allocation for each container and resource. The claim must be served."""
+def list_claim_allocations(use: ClaimUse, offers: Offers, *, admin: bool = False) -> Iterator[Allocation]:
+    """Yields one allocation for each container and resource. The claim must be served.
+
+    They have the devices that the claim holds or, with `admin`, those to which it has admin access.
+    """
     memory_by_holder: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for share in use.claim.shares:
+        if share.admin != admin:
+            continue
         resource = offers.by_name[share.device].resource.name
         containers = {container for container, request in use.users if request in (None, share.request)}
         if not containers:

@@ -73,8 +73,25 @@ class Conflicts:
             for held, other in self.list_rivals(hold)
             if self.are_concurrent(hold, other)
         ]
+        double_allocations += self._list_devices_under_two_names(hold)
         hold = self._check_exclusive_use(hold, served=hold.assignment.resource in served)
         return with_findings(hold, [*double_allocations, *further_findings])
+
+    def _list_devices_under_two_names(self, hold: Hold) -> Iterator[Finding]:
+        """Another DRA driver has renamed a held device, and the scheduler has allocated the new name as well."""
+        if hold.via_dra or not hold.assignment.claim:
+            return
+        name_by_device = {held.device.key: held.kubelet_id for held in hold.resolved}
+        for other in self.holds:
+            for held in other.resolved:
+                own_name = name_by_device.get(held.device.key, held.kubelet_id)
+                if (
+                    own_name != held.kubelet_id
+                    and other.recipient != hold.recipient
+                    and self.are_concurrent(hold, other)
+                ):
+                    message = f"another pod has {held.device.row.id} as well, under the name {held.kubelet_id}"
+                    yield DegradedReason.DOUBLE_ALLOCATED, message
 
     def _check_exclusive_use(self, hold: Hold, *, served: bool) -> Hold:
         """Returns the hold with a breach if it is at fault for sharing a device that a pod wants alone."""

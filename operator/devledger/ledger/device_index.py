@@ -12,12 +12,14 @@ from devledger.ledger.holds import Hold, ResolvedId
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.missing import Missing, update_missing
 from devledger.ledger.observations import Moment, Observations
-from devledger.ledger.observed_plugins import ObservedPlugin, observe_plugins
+from devledger.ledger.observed_drivers import ObservedDriver, is_driver, observe_drivers
+from devledger.ledger.observed_plugins import ObservedPlugin, PluginDevice, observe_plugins
 from devledger.ledger.offers import KUBELET_LAG_SECONDS, Offers, update_offers
 from devledger.ledger.plugin_ids import aliyun, hami, volcano
 from devledger.ledger.plugin_ids.node_devices import make_unknown_device
 from devledger.ledger.plugin_ids.resolve import Resolver, make_opaque_device
 from devledger.ledger.rows import Rows
+from devledger.ledger.taint_rules import find_rule_taints
 from devledger.ledger.twins import Twins
 
 
@@ -26,7 +28,7 @@ class DeviceIndex:
     offers: Offers = field(default_factory=Offers)
     """The devices that devledger serves."""
     plugins: Mapping[str, ObservedPlugin] = field(default_factory=dict)
-    """The devices that others serve, by resource or DRA driver."""
+    """The devices that other device plugins serve, by resource."""
     missing: Sequence[Missing] = ()
     own_registrations_until: Mapping[str, float] = field(default_factory=dict)
     """By resource, the clock's reading until which the kubelet's list of it counts as devledger's own.
@@ -36,14 +38,27 @@ class DeviceIndex:
     """
     rows: Rows = field(default_factory=Rows)
     flaps: Flaps = field(default_factory=Flaps)
+    drivers: Mapping[str, ObservedDriver] = field(default_factory=dict)
+    """The devices that other DRA drivers serve, by driver."""
 
     @property
     def settling(self) -> bool:
         """Whether a timer is running, so that the index may change although nothing new is observed."""
         if any(plugin.may_fall_silent for plugin in self.plugins.values()):
             return True
+        if any(driver.may_fall_silent for driver in self.drivers.values()):
+            return True
         no_longer_served = self.own_registrations_until.keys() - self.offers.resources
         return bool(no_longer_served or self.rows.stand_ins)
+
+    def list_devices_of_others(self) -> list[PluginDevice]:
+        """Returns the devices of other plugins and drivers, including those without a row."""
+        devices: list[PluginDevice] = []
+        for plugin in self.plugins.values():
+            devices.extend(plugin.devices)
+        for driver in self.drivers.values():
+            devices.extend(driver.devices)
+        return devices
 
     def resolve(self, node: str, hold: Hold, pod: Pod | None, resolver: Resolver) -> tuple[ResolvedId, ...]:
         """Returns what each of the hold's kubelet IDs stands for.
@@ -55,6 +70,8 @@ class DeviceIndex:
             return ()
         if hold.assignment.amount:
             return (self._resolve_amount(hold, pod),)
+        if driver := self.drivers.get(resource):
+            return self._apply_stand_ins(driver.resolve(hold))
         may_have_placeholders = resource not in self.offers.resources and not hold.assignment.claim
         if may_have_placeholders:
             chosen_by_hami = hami.resolve(hold, pod, self.rows.present)
@@ -78,7 +95,9 @@ class DeviceIndex:
                 continue
             if kubelet_id in memory_by_shown_id:
                 resolved.append(ResolvedId(kubelet_id, make_opaque_device(resource, kubelet_id), opaque=True))
+        return self._apply_stand_ins(resolved)
 
+    def _apply_stand_ins(self, resolved: Sequence[ResolvedId]) -> tuple[ResolvedId, ...]:
         if self.rows.stand_ins:
             return tuple(held._replace(device=self.rows.get_shown_device(held.device)) for held in resolved)
         return tuple(resolved)
@@ -114,16 +133,17 @@ def index_devices(
     offers = Twins(offers, ledger.live.values(), seen).withhold()
     own_registrations_until = _update_own_registrations(before, offers, seen, now.clock)
 
-    other_resources = {*seen.kubelet.registered, *seen.slices, *before.plugins} - own_registrations_until.keys()
-    other_resources.update(key.resource for key in ledger.live)
+    other_resources = {*seen.kubelet.registered, *before.plugins} - own_registrations_until.keys()
+    other_resources.update(key.resource for key in ledger.live if not is_driver(key.resource))
     other_resources -= offers.resources
     host_unchanged = seen.survey is seen_before.survey and seen.answers is seen_before.answers
     plugins = observe_plugins(
         before.plugins, other_resources, seen, ledger.held, resolver, now.clock, host_unchanged=host_unchanged
     )
+    drivers = observe_drivers(before.drivers, seen, ledger.live.values(), now.clock, host_unchanged=host_unchanged)
 
-    observed = _list_observed_devices(plugins)
-    observed_before = _list_observed_devices(before.plugins)
+    observed = _list_observed_devices(plugins, drivers)
+    observed_before = _list_observed_devices(before.plugins, before.drivers)
     missing = update_missing(before.missing, seen_before, seen, observed_before, observed, now.time)
 
     rows = Rows(
@@ -134,13 +154,14 @@ def index_devices(
         missing=missing,
         ignore=seen.configuration.spec.ignore,
         cordons=seen.cordons,
+        taints=find_rule_taints(seen, offers, drivers),
     )
     flaps = before.flaps.update(before.rows.merged, rows.merged, _find_edited_resources(seen_before, seen), now.clock)
     if stand_ins := flaps.stand_ins:
         rows = replace(rows, stand_ins=stand_ins)
     if rows == before.rows:
         rows = before.rows  # That object has its cached properties already computed.
-    return DeviceIndex(offers, plugins, missing, own_registrations_until, rows, flaps)
+    return DeviceIndex(offers, plugins, missing, own_registrations_until, rows, flaps, drivers)
 
 
 def _update_own_registrations(
@@ -153,10 +174,14 @@ def _update_own_registrations(
     return {resource: until for resource, until in deadlines.items() if until > clock and resource in registered}
 
 
-def _list_observed_devices(plugins: Mapping[str, ObservedPlugin]) -> list[HostDevice]:
+def _list_observed_devices(
+    plugins: Mapping[str, ObservedPlugin], drivers: Mapping[str, ObservedDriver]
+) -> list[HostDevice]:
     devices: list[HostDevice] = []
     for plugin in plugins.values():
         devices.extend(plugin.rows)
+    for driver in drivers.values():
+        devices.extend(driver.rows)
     return devices
 
 

@@ -43,7 +43,7 @@ class ResolvedId(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """The state file stores these fields by name, except `resolved` and `faults`, which each run works out again."""
+    """The state file stores these fields by name, except `resolved`, `faults` and `restarts_at_lookup`."""
 
     assignment: Assignment
     """The hold as the inventory shows it."""
@@ -71,11 +71,13 @@ class Hold:
     """The hold has ended, and the history has recorded it or has no use for it."""
     clock_step_seconds: int = 0
     """How far the node's clock has been set forward since the hold began, or back if it is negative."""
+    restarts_at_lookup: int | None = None
+    """Under another DRA driver, the container's restarts when its devices' names were last looked up in the slices."""
 
     @classmethod
     def from_assignment(cls, assignment: Assignment, order: int) -> "Hold":
         """Makes a hold of which only the assignment is known."""
-        return cls(assignment, _list_shown_ids(assignment), order)
+        return cls(assignment, _list_shown_ids(assignment), order, restarts_at_lookup=assignment.restarts)
 
     @property
     def key(self) -> AllocationKey:

@@ -127,9 +127,7 @@ class Ledger:
         if hold is None:
             return self.begin(allocation, pod, now, watch_caught_up=watch_caught_up)
         if not hold.has_same_ids(allocation.ids):
-            estimated = not watch_caught_up
-            ledger = self._with_ended_holds([holds.close(hold, now, outcomes.REALLOCATED, estimated=estimated)])
-            return ledger._with_new_hold(allocation, pod, now, estimated=estimated)
+            return self.reallocate(allocation, pod, now, estimated=not watch_caught_up)
 
         # The state file and the inventory keep fewer IDs than the checkpoint has, and a pod's status has no paths.
         device_paths = allocation.device_paths or hold.device_paths
@@ -140,6 +138,11 @@ class Ledger:
         hold = hold.with_assignment(omitted=max(omitted, 0))
         hold = replace(hold, kubelet_ids=allocation.ids, device_paths=device_paths, mount_paths=mount_paths)
         return self.update([hold])
+
+    def reallocate(self, allocation: Allocation, pod: Pod, now: datetime, *, estimated: bool) -> "Ledger":
+        """Ends the container's live hold, and begins one for the devices that it has got instead."""
+        ended = holds.close(self.live[allocation.key], now, outcomes.REALLOCATED, estimated=estimated)
+        return self._with_ended_holds([ended])._with_new_hold(allocation, pod, now, estimated=estimated)
 
     def update(self, live_holds: Iterable[Hold]) -> "Ledger":
         """Replaces live holds with these versions of them."""
@@ -176,6 +179,11 @@ class Ledger:
         for hold in self.list_holds_to_end(pods):
             pod = last_seen_pods.get(hold.assignment.pod_uid)
             ended.append(holds.end(hold, pod, now, watch_caught_up=pods.watch_caught_up))
+        return self._with_ended_holds(ended) if ended else self
+
+    def end_early(self, live_holds: Sequence[Hold], now: datetime) -> "Ledger":
+        """Ends holds although their pods go on."""
+        ended = [holds.close(hold, now, outcomes.UNKNOWN, estimated=True) for hold in live_holds]
         return self._with_ended_holds(ended) if ended else self
 
     def with_job_failures(self, reasons: Mapping[str, str]) -> "Ledger":
@@ -238,9 +246,16 @@ class Ledger:
 
 
 def _are_versions_of_one_hold(hold: Hold, other: Hold) -> bool:
-    """Compares two holds of one container. A pod that has come back may have the same IDs again, at a later time."""
+    """Compares two holds of one container.
+
+    A later hold can have the same IDs as an earlier one: if the pod has come back, or if another DRA driver has given
+    those names to other devices.
+    """
     earlier, later = sorted((hold.assignment, other.assignment), key=lambda assignment: assignment.started_at)
     if earlier.ended_at and earlier.ended_at < later.started_at:
+        return False
+    was_reallocated = earlier.outcome == outcomes.REALLOCATED.outcome
+    if earlier.claim and was_reallocated and earlier.started_at < later.started_at:
         return False
     return hold.has_same_ids(other.kubelet_ids)
 

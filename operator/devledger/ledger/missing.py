@@ -76,6 +76,7 @@ def update_missing(
 
 
 def _is_only_reported(device: HostDevice) -> bool:
+    """Tells whether the device has a row only because another plugin or driver offers it, and no source lists it."""
     return device.row.source == REPORTED
 
 

@@ -126,6 +126,17 @@ class DraDriverState:
     support: DraSupport = DraSupport()
 
 
+class TaintRule(NamedTuple):
+    """A DeviceTaintRule that keeps new claims off devices. A part of its selector that is None matches anything."""
+
+    name: str
+    taint: str
+    """The taint as KEY=VALUE:EFFECT."""
+    driver: str | None = None
+    pool: str | None = None
+    device: str | None = None
+
+
 class Allocated(NamedTuple):
     """An allocation has appeared in the checkpoint. In a burst it can leave again within milliseconds."""
 
@@ -199,11 +210,14 @@ class Observations:
     kubelet_version: str = ""
     claims: tuple[Allocation, ...] = ()
     """The allocations of other DRA drivers."""
+    admin_claims: tuple[Allocation, ...] = ()
+    """The devices of other DRA drivers to which claims have only admin access."""
     uses: tuple[ClaimUse, ...] = ()
     """The claims on devledger's own devices."""
     driver: DraDriverState = field(default_factory=DraDriverState)
     slices: Mapping[str, Mapping[str, SliceDevice]] = field(default_factory=dict)
     """The devices in other DRA drivers' ResourceSlices, by driver and then by POOL/DEVICE."""
+    taint_rules: tuple[TaintRule, ...] = ()
     reservations: tuple[Reservation, ...] = ()
     """The devices that the operator has set aside for pinned pods."""
     cordons: Cordons = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The devices that other device plugins and DRA drivers serve.
+"""The devices that other device plugins serve. observed_drivers.py has those of other DRA drivers.
 
 Of such a resource the kubelet knows only IDs, and lists only the healthy ones. For each resource, a step
 
@@ -25,7 +25,6 @@ from devledger.ledger.holds import Hold, KubeletKey
 from devledger.ledger.missing import mark_removed
 from devledger.ledger.observations import Observations
 from devledger.ledger.plugin_ids.amounts import are_opaque_ids_amounts
-from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.plugin_ids.resolve import Resolver, make_opaque_device
 
 PLUGIN_UNHEALTHY = "PluginUnhealthy"
@@ -59,7 +58,7 @@ class PluginReport:
     capacity: int | None = 0
     """The Node's count, which includes unhealthy IDs. None while the Node is not known."""
     numa: Mapping[str, int | None] = field(default_factory=dict)
-    slices: Mapping[str, SliceDevice] = field(default_factory=dict)
+    """The NUMA node of each ID, where the plugin reports it."""
     silent: bool = False
     """The plugin has offered nothing for longer than a restart takes."""
 
@@ -126,7 +125,7 @@ def observe_plugins(
     for name in sorted(names):
         previous = before.get(name, ObservedPlugin())
         registered = seen.kubelet.registered.get(name)
-        offered = seen.slices.get(name, registered.ids if registered else None)
+        offered = registered.ids if registered else None
         omitted = registered.omitted if registered else 0
         quiet_since = None
         if not offered and not omitted:
@@ -139,7 +138,6 @@ def observe_plugins(
             unhealthy={kubelet_id for resource, kubelet_id in unhealthy if resource == name},
             capacity=None if seen.capacity is None else seen.capacity.get(name, 0),
             numa=seen.kubelet.numa.get(name, {}),
-            slices=seen.slices.get(name, {}),
             silent=quiet_since is not None and clock - quiet_since > SILENCE_SECONDS,
         )
         if host_unchanged and report == previous.report:
@@ -207,8 +205,6 @@ def _identify(
     previous_device = previous.device if previous and not was_opaque else None
     if previous_device and hold and _has_vanished(previous_device, resolver):
         return mark_removed(previous_device)
-    if slice_device := report.slices.get(kubelet_id):
-        return resolver.resolve_slice_device(report.name, kubelet_id, slice_device)
 
     held_through_claim = hold is not None and hold.assignment.claim
     device = None if held_through_claim else resolver.resolve(report.name, kubelet_id, hold)
@@ -236,7 +232,7 @@ def _has_vanished(device: HostDevice, resolver: Resolver) -> bool:
     if device.row.source != REPORTED and device.hardware in resolver.hardware:
         return False
     if is_gpu(device.row):
-        return True
+        return True  # NVML's source lists every GPU that is on the bus, and a GPU's file may outlast it.
     return bool(device.row.paths) and resolver.inquiry.has_vanished(device.row.paths[0])
 
 

@@ -7,7 +7,7 @@ from devledger.api import limits
 from devledger.api.reasons import InventoryReason
 from devledger.api.status import AgentStatus, Device, Problem, ResourceStatus, ServedBy, Source, Via
 from devledger.devices import overview
-from devledger.ledger import dra_problems, shown
+from devledger.ledger import admin_access, dra_problems, shown
 from devledger.ledger.changes import ChangeLog, truncate_changes
 from devledger.ledger.holds import KubeletKey
 from devledger.ledger.snapshot import NodeSnapshot
@@ -39,6 +39,7 @@ def build_agent_status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
         devices=rows,
         detected=_list_detected_devices(node),
         assignments=shown.list_assignments(live_holds, node.ledger.ended.shown_assignments, listed_devices),
+        admin_access=list(admin_access.list_admin_access(node)),
         changes=list(log.changes),
         expect=configuration.spec.expect,
         on_change=configuration.spec.on_change,
@@ -57,12 +58,12 @@ def list_resource_statuses(node: NodeSnapshot) -> Iterator[ResourceStatus]:
     offered_counts = _count_offered(node)
     allocated_counts = _count_allocated(node)
     specs = {resource.name: resource for resource in node.seen.survey.resources}
-    for name in sorted({*specs, *offers.resources, *node.index.plugins}):
+    for name in sorted({*specs, *offers.resources, *node.index.plugins, *node.index.drivers}):
         spec = specs.get(name)
         served = name in offers.resources
         via_dra = spec.via == "DRA" if spec and spec.serve else name in offers.via_dra
         capacity = None
-        if plugin := node.index.plugins.get(name):
+        if plugin := node.index.plugins.get(name) or node.index.drivers.get(name):
             capacity = plugin.capacity
         elif served:
             capacity = offered_counts[name]
@@ -99,6 +100,9 @@ def _count_allocated(node: NodeSnapshot) -> Counter[str]:
     held_ids: set[KubeletKey] = set()
     for hold in node.ledger.live.values():
         resource = hold.assignment.resource
+        if resource in node.index.drivers:  # A driver may have several names for one device.
+            held_ids.update((resource, device.id) for device in hold.assignment.devices)
+            continue
         held_ids.update((resource, kubelet_id) for kubelet_id in hold.kubelet_ids)
         counts[resource] += hold.size - len(hold.kubelet_ids)  # These IDs are only counted.
         if hold.assignment.amount:
@@ -141,7 +145,8 @@ def _list_problems(node: NodeSnapshot, rows: Sequence[Device]) -> Iterator[Probl
         if matching:
             yield needed.problem.replace(message=needed.problem.message.replace("{resource}", matching[0]))
     for row in rows:
-        if row.ignored and row.resource in index.plugins and not row.missing_since:
+        is_served_by_other = row.resource in index.plugins or row.resource in index.drivers
+        if row.ignored and is_served_by_other and not row.missing_since:
             message = f"{row.id} is ignored, but pods can still get it: another plugin serves {row.resource}"
             yield Problem(reason="IgnoredButOffered", field="ignore", message=message)
 

@@ -40,6 +40,8 @@ class Rows:
     cordons: Cordons = field(default_factory=dict)
     stand_ins: Mapping[str, Sequence[HostDevice]] = field(default_factory=dict)
     """By hardware ID, the rows to show for devices that change too fast to be shown as they are. See flapping.py."""
+    taints: Mapping[DeviceKey, Sequence[str]] = field(default_factory=dict)
+    """The taints that DeviceTaintRules put on each device."""
 
     @cached_property
     def merged(self) -> Sequence[HostDevice]:
@@ -54,6 +56,7 @@ class Rows:
         listed_keys = {device.key for device in devices}
         listed_hardware = {device.hardware for device in devices}
         for device in candidates:
+            # A device in no resource is listed only to show that it exists, which any other row of it does too.
             is_listed = device.key in listed_keys if device.row.resource else device.hardware in listed_hardware
             if not is_listed:
                 devices.append(device)
@@ -66,7 +69,7 @@ class Rows:
 
     @property
     def devices(self) -> Sequence[HostDevice]:
-        """One device for each row, sorted, with stand-ins, cordons and `ignore` applied."""
+        """One device for each row, sorted, with stand-ins, cordons, taints and `ignore` applied."""
         return self._finished.devices
 
     @property
@@ -99,12 +102,18 @@ class Rows:
         devices = self._apply_stand_ins(self.merged) if self.stand_ins else self.merged
         if self.cordons:
             devices = [self.cordoned.marked(device) for device in devices]
+        if self.taints:
+            devices = [self._with_taints(device) for device in devices]
         devices = sorted(devices, key=_make_sort_key)
         rows, problems = apply_ignore([device.row for device in devices], self.ignore)
         finished = []
         for device, row in zip(devices, rows, strict=True):
             finished.append(device if row is device.row else device.replace(row=row))
         return _FinishedRows(finished, problems)
+
+    def _with_taints(self, device: HostDevice) -> HostDevice:
+        taints = self.taints.get(device.key)
+        return device.replace_in_row(taints=taints) if taints else device
 
     def _apply_stand_ins(self, devices: Sequence[HostDevice]) -> list[HostDevice]:
         stand_ins = self._list_stand_ins()

@@ -47,8 +47,7 @@ class NodeSnapshot:
     def list_known_devices(self) -> list[HostDevice]:
         """Returns every device that it knows of, including those without a row."""
         devices = list(self.seen.survey.devices)
-        for plugin in self.index.plugins.values():
-            devices.extend(entry.device for entry in plugin.devices)
+        devices.extend(entry.device for entry in self.index.list_devices_of_others())
         devices.extend(offer.device for offer in self.index.offers.current)
         return devices
 

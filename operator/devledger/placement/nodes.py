@@ -22,6 +22,7 @@ from devledger.api.core import Node
 from devledger.api.kinds import DeviceInventory
 from devledger.api.reasons import ConditionType, InventoryReason
 from devledger.api.status import Assignment, Device, Health, InventoryStatus, Reservation, ServedBy, Via
+from devledger.api.wording import format_short_list
 from devledger.devices.dra import memory_mib
 from devledger.devices.identity import REPORTED, is_gpu
 from devledger.devices.selector import Column, Selector
@@ -68,6 +69,7 @@ class DeviceState(NamedTuple):
     memory_held: int = 0
     """The MiB that the holders have taken."""
     cordoned: bool = False
+    """A DeviceCordon or a DeviceTaintRule keeps new pods off the device."""
 
     @property
     def is_advertised(self) -> bool:
@@ -206,7 +208,7 @@ class NodeView:
     tables: dict[str, DeviceTable] = field(default_factory=dict)
     replaceable_holds: tuple[ReplaceableHold, ...] = ()
     cordons: tuple[tuple[str, str], ...] = ()
-    """The ID of each cordoned device, with a description of its cordon."""
+    """The ID of each cordoned or tainted device, with a description of its cordon or taints."""
 
     def get_column(self, resource: str, key: str) -> Column:
         """Returns the value of one attribute for each device of `resource`, with None where a device lacks it."""
@@ -267,6 +269,18 @@ def identify_omitted_ids(assignment: Assignment) -> Hashable:
     return assignment.resource, lowest_id
 
 
+def is_closed(device: Device) -> bool:
+    """Tells whether an administrator keeps new pods off the device, by a DeviceCordon or a DeviceTaintRule."""
+    return device.cordoned or bool(device.taints)
+
+
+def describe_closure(device: Device) -> str:
+    """Returns the words that follow "DEVICE is" for a device that `is_closed`."""
+    if device.cordoned:
+        return describe_cordon_note(device.cordon)
+    return f"tainted {format_short_list(device.taints)}"
+
+
 def build_node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
     """Builds the view of a node from its inventory."""
     status = inventory.status
@@ -290,7 +304,7 @@ def build_node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
         if not _can_be_honoured(reservation, devices_by_resource.get(reservation.resource, ()), holds):
             pods_with_broken_reservations.append(reservation.pod_uid)
 
-    cordons = {device.id: describe_cordon_note(device.cordon) for device in status.devices if device.cordoned}
+    cordons = {device.id: describe_closure(device) for device in status.devices if is_closed(device)}
     return NodeView(
         name=inventory.metadata.name,
         node=node,
@@ -451,7 +465,7 @@ def _build_device_state(device: Device, holds: set[_Hold], *, served: bool, shar
     return DeviceState(
         index=device.index,
         numa_node=device.numa_node,
-        healthy=works and not device.cordoned,
+        healthy=works and not is_closed(device),
         ignored=device.ignored,
         withheld=withheld,
         replicas=replicas,
@@ -460,7 +474,7 @@ def _build_device_state(device: Device, holds: set[_Hold], *, served: bool, shar
         missing=device.missing_since is not None,
         memory=memory,
         memory_held=memory_held,
-        cordoned=device.cordoned,
+        cordoned=is_closed(device),
     )
 
 

@@ -34,7 +34,9 @@ class DeviceUser(Model):
     pod_uid: str
     containers: list[str]
     state: str
-    """`Holds`, how the hold ended, `MayHold`, `MayHaveHeld`, `Reserved`, `Awaits`, `Privileged` or `HostPath`."""
+    """`Holds`, how the hold ended, `MayHold`, `MayHaveHeld`, `Reserved`, `Awaits`, `AdminAccess`, `Privileged` or
+    `HostPath`.
+    """
     resource: str | None = None
     started_at: Time | None = None
     ended_at: Time | None = None
@@ -119,9 +121,30 @@ def find_future_holders(matches: Matches, census: Census, pods: Iterable[Pod]) -
                 )
 
 
+def find_admins(matches: Matches, census: Census) -> Iterator[DeviceUser]:
+    """Yields the pods whose claims have admin access to a matched device."""
+    for name in sorted(matches, key=lambda name: (name.node, name.id)):
+        status = census.statuses.get(name.node)
+        access_by_pod = defaultdict(list)
+        for access in status.admin_access if status else ():
+            if access.resource == name.resource and name.id in access.devices:
+                access_by_pod[access.namespace, access.pod, access.pod_uid].append(access)
+        for (namespace, pod, pod_uid), accesses in access_by_pod.items():
+            yield DeviceUser(
+                node=name.node,
+                device=name.id,
+                namespace=namespace,
+                pod=pod,
+                pod_uid=pod_uid,
+                containers=sorted({access.container for access in accesses if access.container}),
+                state="AdminAccess",
+                resource=name.resource,
+            )
+
+
 def find_bystanders(pods: Iterable[SecuredPod], matches: Matches, users: Iterable[DeviceUser]) -> Iterator[DeviceUser]:
     """Yields the running pods that can open a matched device which they do not hold."""
-    held = {(user.pod_uid, user.device) for user in users if user.state == "Holds"}
+    held = {(user.pod_uid, user.device) for user in users if user.state in ("Holds", "AdminAccess")}
     paths_by_node: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)
     for name, match in matches.items():
         paths_by_node[name.node].setdefault(name.id, set()).update(match.paths)

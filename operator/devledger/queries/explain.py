@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from devledger.api import names
-from devledger.api.cordon import describe_cordon_note
 from devledger.api.core import Node, Pod
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.reasons import DegradedReason, Waiting
@@ -20,7 +19,7 @@ from devledger.cluster.errors import ForbiddenError
 from devledger.placement.admission import find_refusal, list_warnings
 from devledger.placement.decide import decide_placements, is_scheduled_by_hami, predict_placement
 from devledger.placement.decision import Release, Send, Wait
-from devledger.placement.nodes import NodeView, build_node_view
+from devledger.placement.nodes import NodeView, build_node_view, describe_closure, is_closed
 from devledger.placement.pins import Pin, read_pod_pin
 from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
@@ -121,11 +120,11 @@ def _describe_held_devices(node: str, held: Sequence[HeldDevice], unnamed_count:
 
 
 def _describe_cordons(inventory: DeviceInventory, device_ids: Collection[str]) -> list[str]:
-    """Returns one note for each of the devices that is cordoned, even if it is listed in two resources."""
+    """Returns one note for each of the devices that is cordoned or tainted, even if it is listed in two resources."""
     note_by_id = {}
     for row in inventory.status.devices:
-        if row.cordoned and row.id in device_ids:
-            note_by_id[row.id] = f"{row.id} is {describe_cordon_note(row.cordon)}."
+        if is_closed(row) and row.id in device_ids:
+            note_by_id[row.id] = f"{row.id} is {describe_closure(row)}."
     return list(note_by_id.values())
 
 

@@ -15,6 +15,7 @@ from devledger.queries.device_users import (
     DeviceUser,
     annotate_users,
     build_holder,
+    find_admins,
     find_bystanders,
     find_future_holders,
     find_possible_holders,
@@ -87,7 +88,7 @@ class Who:
         # The sort is stable: running holds come first, then the ended ones with the latest first, and ties go by name.
         users.sort(key=lambda user: -user.ended_at.timestamp() if user.ended_at else float("-inf"))
         present = _select_present_matches(matches, census)
-        for user in find_future_holders(present, census, pods):
+        for user in (*find_future_holders(present, census, pods), *find_admins(present, census)):
             if self.scope.only_namespace in (None, user.namespace):
                 users.append(user)
         users += list(find_bystanders(pods, present, users))

@@ -34,7 +34,8 @@ def find_transient_objection(node: NodeSnapshot, uid: str) -> Objection | None:
     if not claims.is_served(claim, node.index.offers):
         return "ClaimNotServed", "the claim names a device that is no longer offered; replace the pod"
     holds = _find_holds(node, claim)
-    if not holds or not all(hold.judged for hold in holds):
+    has_only_admin_access = all(share.admin for share in claim.shares)  # That makes no hold.
+    if not (holds or has_only_admin_access) or not all(hold.judged for hold in holds):
         return POD_UNKNOWN
     if full_device_objection := _find_full_device(node, claim, holds):
         return full_device_objection

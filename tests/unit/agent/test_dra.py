@@ -154,6 +154,8 @@ async def test_a_device_stays_with_a_force_deleted_pod_until_the_kubelet_gives_i
         await lab.prepare(second)
     lab.schedule("monitor", monitor := lab.claim("monitor", ("card", "SIM-0", {"adminAccess": True})))
     await lab.prepare(monitor)
+    assert [(access.pod, access.devices) for access in lab.status().admin_access] == [("monitor", ["SIM-0"])]
+    assert "monitor" not in lab.bindings()
 
     lab.agent.dra.unprepare(claim.uid)
     await lab.prepare(second)

@@ -6,7 +6,7 @@ from devledger.agent import metrics
 from devledger.agent.observers.dra_objects import list_pod_claims, parse_foreign_allocations, parse_slice
 from devledger.api.core import Pod
 from devledger.devices.ids import plugin_hash
-from devledger.ledger.plugin_ids.dra import SliceDevice, group_devices_by_driver
+from devledger.ledger.plugin_ids.dra import EntryKind, SliceDevice, group_devices_by_driver
 from tests.support.nvml import Nvml, uuid
 from tests.unit.agent.lab import pod_json, uid
 from tests.unit.kubelet.checkpoints import entry
@@ -114,4 +114,6 @@ def test_only_a_pools_newest_slices_count_and_a_partition_names_its_parent():
 
     slices = [of_generation(2, parentUUID=uuid(1)), of_generation(1, uuid=uuid(0))]
     for order in (slices, slices[::-1]):
-        assert group_devices_by_driver(order) == {"d": {"p/gpu-0": SliceDevice("gpu-0", parent=uuid(1))}}
+        assert group_devices_by_driver(order) == {
+            "d": {"p/gpu-0": SliceDevice("gpu-0", parent=uuid(1), kind=EntryKind.PARTITION)}
+        }

@@ -7,7 +7,7 @@ pod is deleted, so it is checked again after the pod has ended. `run` ends when 
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -66,6 +66,8 @@ class ClaimObserver:
         self._inbox = inbox
         self._allocations_by_pod: dict[str, list[Allocation]] = {}
         """The devices from other drivers. A pod has an entry once its claims are read."""
+        self._admin_allocations_by_pod: dict[str, list[Allocation]] = {}
+        """The devices from other drivers to which a pod has only admin access."""
         self._uses_by_pod: dict[str, list[ClaimUse]] = {}
         """The claims on devledger's own devices."""
         self._rechecks: dict[str, _Recheck] = {}
@@ -80,6 +82,10 @@ class ClaimObserver:
         return tuple(chain.from_iterable(self._allocations_by_pod.values()))
 
     @property
+    def admin_allocations(self) -> tuple[Allocation, ...]:
+        return tuple(chain.from_iterable(self._admin_allocations_by_pod.values()))
+
+    @property
     def uses(self) -> tuple[ClaimUse, ...]:
         return tuple(chain.from_iterable(self._uses_by_pod.values()))
 
@@ -88,6 +94,8 @@ class ClaimObserver:
         self._allocations_by_pod = {
             uid: allocations for uid, allocations in self._allocations_by_pod.items() if uid in pods.by_uid
         }
+        for uid in self._admin_allocations_by_pod.keys() - pods.by_uid.keys():
+            del self._admin_allocations_by_pod[uid]
         self._prune_uses(pods)
 
         live_allocations = [allocation for allocation in self.allocations if not pods.by_uid[allocation.pod_uid].ended]
@@ -155,6 +163,7 @@ class ClaimObserver:
     async def _read_claims(self, client: Client, pod: Pod) -> None:
         """Reads all claims of a pod. If one is not created or allocated yet, the pod stays unread for a retry."""
         allocations: list[Allocation] = []
+        admin_allocations: list[Allocation] = []
         uses: list[ClaimUse] = []
         has_started = pod.ended or any(status.container_id for status in pod.all_statuses)
         for claim_name, users in list_pod_claims(pod):
@@ -162,17 +171,19 @@ class ClaimObserver:
                 return
             claim = await client.get(CLAIMS, claim_name, pod.namespace) or {}
             foreign_allocations = list(parse_foreign_allocations(pod, claim_name, users, claim))
+            admin_access = list(parse_foreign_allocations(pod, claim_name, users, claim, admin=True))
             own_claim = parse_own_claim(claim)
             # A claim that names no device even after the pod's start has none, or belongs to an older DRA API.
-            if not (foreign_allocations or own_claim or has_started):
+            if not (foreign_allocations or admin_access or own_claim or has_started):
                 return
             allocations.extend(foreign_allocations)
+            admin_allocations.extend(admin_access)
             if own_claim:
                 uses.append(ClaimUse(pod.uid, own_claim, users, pod_started_first=has_started))
 
         remote_devices = await self._fetch_remote_devices(client, allocations)
         self._remote_devices.update(remote_devices)
-        self.put(pod.uid, allocations, uses)
+        self.put(pod.uid, allocations, uses, admin_allocations)
 
     async def _fetch_remote_devices(
         self, client: Client, allocations: list[Allocation]
@@ -189,9 +200,17 @@ class ClaimObserver:
                     remote_devices[key] = device
         return remote_devices
 
-    def put(self, pod_uid: str, allocations: list[Allocation], uses: list[ClaimUse]) -> None:
+    def put(
+        self,
+        pod_uid: str,
+        allocations: list[Allocation],
+        uses: list[ClaimUse],
+        admin_allocations: Sequence[Allocation] = (),
+    ) -> None:
         """Records what a pod's claims hold."""
         self._allocations_by_pod[pod_uid] = allocations
+        if admin_allocations:
+            self._admin_allocations_by_pod[pod_uid] = list(admin_allocations)
         if uses:
             self._uses_by_pod[pod_uid] = uses
         self._update_devices()

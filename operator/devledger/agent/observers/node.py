@@ -19,6 +19,7 @@ from devledger.agent.observers.inbox import Inbox
 from devledger.agent.observers.inventory import InventoryObserver
 from devledger.agent.observers.jobs import JobObserver
 from devledger.agent.observers.pods import PodObserver
+from devledger.agent.observers.taint_rules import TaintRuleObserver
 from devledger.agent.settings import AgentSettings
 from devledger.api.core import Node
 from devledger.api.model import Json, Time
@@ -65,6 +66,7 @@ class Observers:
         self.allocations = AllocationObserver(options.device_plugin_dir, self.pod_resources, inbox)
         self.claims = ClaimObserver(inbox)
         self.cordons = CordonObserver(client, options, saved, inbox)
+        self.taint_rules = TaintRuleObserver(client, inbox, options.watch_timeout)
         self._driver = DraDriverState()
         self._copied_labels = tuple(options.copy_label)
         self.jobs = JobObserver(inbox)
@@ -117,6 +119,7 @@ class Observers:
             tasks.create_task(self.host.watcher.run())
             tasks.create_task(self.allocations.run())
             tasks.create_task(self.claims.run(self._client, self.watches[kinds.SLICES].synced))
+            tasks.create_task(self.taint_rules.run())
             tasks.create_task(self.jobs.run(self._client))
             for watch in self.watches.values():
                 tasks.create_task(watch.run())
@@ -148,9 +151,11 @@ class Observers:
             capacity=self.node.capacity if self.node else None,
             kubelet_version=self.node.kubelet_version if self.node else "",
             claims=self.claims.allocations,
+            admin_claims=self.claims.admin_allocations,
             uses=self.claims.uses,
             driver=self._driver,
             slices=self.claims.devices,
+            taint_rules=self.taint_rules.rules,
             reservations=self.inventory.reservations,
             cordons=self.cordons.cordons,
             sources=self.inbox.sources,
@@ -174,6 +179,8 @@ class Observers:
 
     def follow_up(self, before: NodeSnapshot, after: NodeSnapshot) -> None:
         """Starts the look-ups that a new snapshot calls for."""
+        if after.index.drivers or after.index.offers.via_dra:
+            self.taint_rules.needed.set()
         if after.seen.pods.listed:
             self.claims.follow_up(after.seen.pods)
             self.allocations.follow_up(after)

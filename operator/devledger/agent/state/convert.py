@@ -27,6 +27,7 @@ from devledger.ledger.holds import Hold
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.missing import Missing
 from devledger.ledger.observations import Observations
+from devledger.ledger.observed_drivers import ObservedDriver, is_driver
 from devledger.ledger.observed_plugins import ObservedPlugin, PluginDevice
 from devledger.ledger.offers import Offer, Offers
 from devledger.ledger.snapshot import NodeSnapshot
@@ -40,7 +41,7 @@ def get_stored_parts(snapshot: NodeSnapshot) -> object:
         snapshot.seen.cordons,
         snapshot.seen.survey,
         index.offers.current,
-        [plugin.devices for plugin in index.plugins.values()],
+        index.list_devices_of_others(),
         index.missing,
         index.flaps.flapping,
         snapshot.ledger,
@@ -107,9 +108,7 @@ def _build_document(snapshot: NodeSnapshot) -> Json:
     served = []
     for resource, offers in groupby(index.offers.current, lambda offer: offer.resource):
         served.append({"resource": resource, "devices": [offer.device for offer in offers]})
-    other_plugins_devices: list[Json] = []
-    for plugin in index.plugins.values():
-        other_plugins_devices.extend(device._asdict() for device in plugin.devices)
+    other_plugins_devices = [device._asdict() for device in index.list_devices_of_others()]
 
     return {
         "version": layout.VERSION,
@@ -209,9 +208,13 @@ def _restore_offers(state: layout.State) -> Offers:
 
 def _restore_index(state: layout.State) -> DeviceIndex:
     plugins = {}
+    drivers = {}
     for resource_name, others in groupby(state.others, lambda other: other.device.row.resource or ""):
         devices = [PluginDevice(_restore_device(other.device), other.ids, other.opaque) for other in others]
-        plugins[resource_name] = ObservedPlugin(devices)
+        if is_driver(resource_name):
+            drivers[resource_name] = ObservedDriver(devices)
+        else:
+            plugins[resource_name] = ObservedPlugin(devices)
 
     missing = []
     for stored in state.missing:
@@ -219,7 +222,7 @@ def _restore_index(state: layout.State) -> DeviceIndex:
         missing.append(Missing(_restore_identified_device(state.node, stored.device), resource))
 
     flaps = Flaps.from_stand_ins(_restore_identified_device(state.node, device) for device in state.flapping)
-    return DeviceIndex(_restore_offers(state), plugins, missing, flaps=flaps)
+    return DeviceIndex(_restore_offers(state), plugins, missing, flaps=flaps, drivers=drivers)
 
 
 def restore_snapshot(state: layout.State) -> NodeSnapshot:

@@ -7,7 +7,6 @@ from devledger.devices.device import HostDevice
 from devledger.devices.identity import REPORTED, gpu_hardware
 from devledger.ledger.holds import Hold
 from devledger.ledger.inquiry import Inquiry
-from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.plugin_ids.gpus import find_gpu, strip_time_slice
 from devledger.ledger.plugin_ids.node_devices import NodeDevices, make_reported_device
 from devledger.ledger.plugin_ids.scheme import GpuName, IdQuery, IdScheme
@@ -84,15 +83,6 @@ class Resolver:
             if device := scheme.find_unlisted(kubelet_id):
                 return device.replace_in_row(source=REPORTED, resource=resource, withheld=False, same_as=[])
         return None
-
-    def resolve_slice_device(self, driver: str, kubelet_id: str, listed: SliceDevice) -> HostDevice:
-        """Resolves a device of another DRA driver by its UUID, or else describes it as the driver's slice does."""
-        if listed.uuid:
-            gpu = self.resolve(driver, listed.uuid)
-            if gpu:
-                return gpu
-        device = make_reported_device(driver, listed.uuid or listed.name, f"{driver}/{kubelet_id}", listed.parent)
-        return device.replace_in_row(model=listed.model)
 
 
 def _infer_gpu(query: IdQuery, name: GpuName) -> HostDevice | None:

@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 
 from devledger.api.model import Json
 from devledger.api.status import Device, Health, Problem, Source, SourceState
-from devledger.devices.device import HostDevice
+from devledger.devices.device import BOUND_TO_VFIO, GPU_LOST, HostDevice
 from devledger.devices.survey import Reading
 from devledger.sources import numa
 from devledger.sources.host import Host, describe_os_error
@@ -29,7 +29,8 @@ VISIBLE_DEVICES_VARIABLES = ("NVIDIA_VISIBLE_DEVICES",)
 _START_TIMEOUT_FACTOR = 3
 
 _NO_UUID = Diagnosis("ProbeFailed", "NVML does not tell this GPU's UUID")
-_NO_LONGER_LISTED = Diagnosis("GpuLost", "NVML no longer lists this GPU")
+_NO_LONGER_LISTED = Diagnosis(GPU_LOST, "NVML no longer lists this GPU")
+_ON_VFIO = Diagnosis(BOUND_TO_VFIO, "it is bound to vfio-pci, so only a virtual machine can use it")
 
 
 class _NvmlUnavailableError(Exception):
@@ -152,8 +153,17 @@ def _build_devices(
         else:
             problems.append(Problem(reason=fault.reason, message=f"GPU {gpu.index} is not listed. {fault.message}"))
     for row in missing_rows:
-        devices += _recall_as_unhealthy(previous_devices, row.id, _NO_LONGER_LISTED)
+        devices += _recall_as_unhealthy(previous_devices, row.id, _diagnose_missing_gpu(host, row))
     return devices, problems
+
+
+def _diagnose_missing_gpu(host: Host, row: Device) -> Diagnosis:
+    try:
+        directory = host.find_or_none(f"{numa.PCI_DEVICES}/{row.pci_bus_id}")
+        driver = host.read_link_name(directory.path, "driver") if directory else None
+    except OSError:
+        return _NO_LONGER_LISTED
+    return _ON_VFIO if "vfio" in (driver or "") else _NO_LONGER_LISTED
 
 
 def _find_missing_gpus(gpus: Sequence[GpuAnswers], previous_devices: Sequence[HostDevice]) -> list[Device]:
