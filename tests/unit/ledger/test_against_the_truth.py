@@ -16,15 +16,18 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from devledger.agent.observers.dra_objects import parse_slice
 from devledger.agent.state import convert, layout
 from devledger.api.kinds import DeviceHistory, DeviceInventory
-from devledger.api.status import CordonNote
+from devledger.api.status import CordonNote, Device
 from devledger.devices import dra
+from devledger.devices.device import BOUND_TO_VFIO, HostDevice
+from devledger.devices.identity import gpu_hardware
 from devledger.devices.survey import Survey
 from devledger.history.buffer import identify_hold, with_holds
 from devledger.kubelet.allocation import Allocation, Registered
 from devledger.kubelet.claim import Claim, ClaimUse, Share
-from devledger.ledger import holds, offers, report
+from devledger.ledger import holds, observed_drivers, offers, report
 from devledger.ledger.advance import advance
 from devledger.ledger.changes import ChangeLog
 from devledger.ledger.lifecycle import Ledger
@@ -45,6 +48,8 @@ from devledger.ledger.observations import (
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.queries.free import compute_capacities
 from devledger.serving import prepare_check
+from tests.support.nvml import uuid
+from tests.support.vendor_slices import NVIDIA, XID, address, nvidia_gpu, nvidia_vfio, resource_slice
 from tests.unit.ledger.builders import EITHER_WAY, at, found, pod, resource
 
 FOREIGN, FOREIGN_IDS = "vendor.example/fpga", frozenset({"fpga-a", "fpga-b"})
@@ -91,7 +96,16 @@ class Node(RuleBasedStateMachine):
                 self.step(told, watch_caught_up)
             self.seconds += seconds
         if self.snapshot:
-            self.status = report.build_agent_status(self.snapshot, ChangeLog())
+            self.publish(report.build_agent_status(self.snapshot, ChangeLog()))
+
+    def publish(self, status):
+        self.status = status
+
+    def published_assignments(self):
+        return self.status.assignments
+
+    def add_neighbours(self, seen):
+        return seen
 
     def step(self, news, watch_caught_up, listed=True):
         before = self.snapshot
@@ -105,6 +119,7 @@ class Node(RuleBasedStateMachine):
             cordons=dict(self.cordons) if listed else before.seen.cordons,
             news=news,
         )
+        seen = self.add_neighbours(seen)
         while True:
             self.snapshot, _ = advance(before, seen, Moment(at(self.seconds), self.seconds))
             if seen.answers.cover(self.snapshot.questions):
@@ -283,7 +298,7 @@ class Node(RuleBasedStateMachine):
             assert self.cordoned_at_stop.isdisjoint(self.offered_devices()), "offered before the cordons were listed"
             self.snapshot = saved
             self.observe(
-                Adopted(tuple(self.status.assignments)),
+                Adopted(tuple(self.published_assignments())),
                 *map(Allocated, self.checkpoint.values()),
                 watch_caught_up=False,
             )
@@ -359,8 +374,198 @@ class Node(RuleBasedStateMachine):
         assert (counted[0] >= len(held) and counted[1] <= unheld) if marked else counted == (len(held), room)
 
 
-def test_whatever_happens_to_a_node_its_answers_are_right_or_marked():
-    run_state_machine_as_test(Node, settings=QUICK)
+@dataclass
+class VendorHold:
+    pod: str
+    name: str
+    gpu: int
+    ended: bool = False
+
+
+class NodeWithVendorDriver(Node):
+    """The node also has three GPUs, which NVIDIA's DRA driver serves. `status` has only the rest of the node."""
+
+    def __init__(self):
+        super().__init__()
+        self.gpus = [0, 1, 2]
+        """The GPUs on the bus. The driver names each by its position."""
+        self.tainted, self.driver_is_up = set(), True
+        self.vendor_truth, self.vendor_pods = [], {}
+
+    @property
+    def vendor_live(self):
+        return [hold for hold in self.vendor_truth if not hold.ended]
+
+    @property
+    def in_vms(self):
+        return {hold.gpu for hold in self.vendor_live if "vfio" in hold.name}
+
+    def entries(self):
+        """Each entry with its GPU. The driver withdraws a GPU's entry for containers while a VM has it."""
+        entries = []
+        for position, gpu in enumerate(self.gpus if self.driver_is_up else ()):
+            if gpu not in self.in_vms:
+                taints = [XID] if gpu in self.tainted else []
+                entries.append((nvidia_gpu(f"gpu-{position}", gpu, *taints), gpu))
+            entries.append((nvidia_vfio(gpu), gpu))
+        return entries
+
+    def gpu_by_name(self):
+        return {entry["name"]: gpu for entry, gpu in self.entries()}
+
+    def read_gpu(self, gpu):
+        row = Device(id=uuid(gpu), source="nvml", type="gpu", health="Healthy", pci_bus_id=address(gpu))
+        if gpu in self.in_vms:
+            row = row.replace(health="Unhealthy", reason=BOUND_TO_VFIO)
+        return HostDevice(row.replace(hardware_id=row.id), gpu_hardware(row.id))
+
+    def add_neighbours(self, seen):
+        published = parse_slice(resource_slice(NVIDIA, "node", [entry for entry, _ in self.entries()]))
+        claims = [Allocation(hold.pod, "main", NVIDIA, (f"node/{hold.name}",), hold.pod) for hold in self.vendor_live]
+        return replace(
+            seen,
+            survey=replace(seen.survey, devices=(*seen.survey.devices, *map(self.read_gpu, self.gpus))),
+            pods=replace(seen.pods, by_uid={**seen.pods.by_uid, **self.vendor_pods}),
+            slices={NVIDIA: published.devices} if self.driver_is_up else {},
+            claims=tuple(claims),
+        )
+
+    def publish(self, status):
+        self.whole_status = status
+        self.status = status.replace(
+            devices=[row for row in status.devices if row.source != "nvml"],
+            resources=[listed for listed in status.resources if listed.name != NVIDIA],
+            assignments=[hold for hold in status.assignments if hold.resource != NVIDIA],
+        )
+
+    def published_assignments(self):
+        return self.whole_status.assignments
+
+    def recorded(self):
+        return [hold for hold in super().recorded() if hold.resource != NVIDIA]
+
+    def allocatable(self):
+        """The scheduler goes by names and taints. The driver refuses a GPU in use to a VM, and a VM's to anybody."""
+        taken, busy = {hold.name for hold in self.vendor_live}, {hold.gpu for hold in self.vendor_live}
+        names = {}
+        for name, gpu in self.gpu_by_name().items():
+            if name not in taken and gpu not in self.tainted and not ("vfio" in name and gpu in busy):
+                names[name] = gpu
+        return names
+
+    @precondition(lambda self: self.snapshot and self.allocatable())
+    @rule(pick=PICK)
+    def a_pod_or_a_vm_claims_a_gpu(self, pick):
+        candidates = sorted(self.allocatable().items())
+        hold = VendorHold(f"claimant-{len(self.vendor_truth)}", *candidates[pick % len(candidates)])
+        self.vendor_truth.append(hold)
+        self.vendor_pods[hold.pod] = pod(hold.pod, phase="Running", startTime=at(self.seconds))
+        self.observe()
+
+    @precondition(lambda self: self.vendor_live)
+    @rule(pick=PICK)
+    def a_claimant_is_deleted(self, pick):
+        hold = self.vendor_live[pick % len(self.vendor_live)]
+        hold.ended = True
+        self.observe(PodDeleted(self.vendor_pods.pop(hold.pod)))
+
+    @precondition(lambda self: self.snapshot and self.vendor_live)
+    @rule(pick=PICK)
+    def a_claimants_container_starts_again(self, pick):
+        hold = self.vendor_live[pick % len(self.vendor_live)]
+        gpu = self.gpu_by_name().get(hold.name)
+        if gpu is None:
+            return
+        if gpu != hold.gpu:
+            hold.ended = True
+            self.vendor_truth.append(VendorHold(hold.pod, hold.name, gpu))
+        statuses = [{"name": "main", "restartCount": self.seconds}]
+        started_at = self.vendor_pods[hold.pod].started_at
+        self.vendor_pods[hold.pod] = pod(hold.pod, phase="Running", startTime=started_at, containerStatuses=statuses)
+        self.observe()
+
+    @rule()
+    def the_driver_renames_its_gpus(self):
+        self.gpus = self.gpus[1:] + self.gpus[:1]
+        self.observe()
+
+    @rule(gpu=st.integers(0, 2))
+    def the_driver_taints_a_gpu_or_clears_it(self, gpu):
+        if gpu not in self.in_vms:
+            self.tainted ^= {gpu}
+        self.observe()
+
+    @rule(gpu=st.integers(0, 2))
+    def a_gpu_leaves_the_bus_or_returns(self, gpu):
+        if gpu not in self.gpus:
+            self.gpus.append(gpu)
+        elif len(self.gpus) > 1:
+            self.gpus.remove(gpu)
+        self.observe()
+
+    @rule()
+    def the_driver_restarts(self):
+        for self.driver_is_up in (False, True):
+            self.observe()
+            if self.snapshot:
+                self.each_claimant_has_the_gpu_that_it_got()
+
+    @precondition(lambda self: self.snapshot)
+    @invariant()
+    def each_claimant_has_the_gpu_that_it_got(self):
+        holds = {identify_hold(hold): hold for hold in (*self.history.holds, *self.whole_status.assignments)}
+        shown = [
+            (hold.pod, hold.devices[0].id, bool(hold.ended_at)) for hold in holds.values() if hold.resource == NVIDIA
+        ]
+        assert Counter(shown) == Counter((hold.pod, uuid(hold.gpu), hold.ended) for hold in self.vendor_truth)
+
+    def true_reason(self, gpu):
+        if gpu not in self.gpus:
+            return "DeviceRemoved"
+        return "DriverTainted" if gpu in self.tainted and gpu not in self.in_vms else None
+
+    @precondition(lambda self: self.snapshot)
+    @invariant()
+    def each_gpu_has_one_row_with_its_true_health(self):
+        rows = [row for row in self.whole_status.devices if row.resource == NVIDIA or row.source == "nvml"]
+        assert len({row.id for row in rows}) == len(rows)
+        shown = {row.id: row.reason for row in rows if not row.missing_since}
+        expected = {uuid(gpu): self.true_reason(gpu) for gpu in (*self.gpus, *(hold.gpu for hold in self.vendor_live))}
+        assert shown.keys() == expected.keys()
+        assert all(shown[gpu_id] in (reason, "Flapping") for gpu_id, reason in expected.items()), (shown, expected)
+
+    @precondition(lambda self: self.snapshot)
+    @invariant()
+    def just_the_claimants_that_share_a_gpu_are_marked(self):
+        holders = Counter(hold.gpu for hold in self.vendor_live)
+        live = [hold for hold in self.whole_status.assignments if hold.resource == NVIDIA and not hold.ended_at]
+        marked = {hold.pod for hold in live if "DoubleAllocated" in hold.reasons}
+        assert marked == {hold.pod for hold in self.vendor_live if holders[hold.gpu] > 1}
+
+    @precondition(lambda self: self.snapshot and not self.snapshot.index.rows.stand_ins)
+    @invariant()
+    def the_free_gpus_are_the_idle_ones_that_a_claim_can_get(self):
+        inventory = DeviceInventory.model_validate(
+            {"metadata": {"name": "node"}, "status": self.whole_status.to_json()}
+        )
+        rows = [row for row in compute_capacities([inventory], {}).rows if row.resource == NVIDIA]
+        busy = {hold.gpu for hold in self.vendor_live}
+        counted = sum(row.used for row in rows), sum(row.free for row in rows)
+        assert counted == (len(busy), len(set(self.allocatable().values()) - busy))
+
+
+@pytest.mark.parametrize("machine", [Node, NodeWithVendorDriver])
+def test_whatever_happens_to_a_node_its_answers_are_right_or_marked(machine):
+    run_state_machine_as_test(machine, settings=QUICK)
+
+
+def test_the_check_finds_a_hold_that_follows_its_name(monkeypatch):
+    def follow_the_name(shown, report, offered, id_by_name):
+        return id_by_name.get(shown.kubelet_id, shown.id)
+
+    monkeypatch.setattr(observed_drivers, "_find_present_id", follow_the_name)
+    with pytest.raises(AssertionError):
+        run_state_machine_as_test(NodeWithVendorDriver, settings=QUICK)
 
 
 def test_a_claim_on_a_pulled_card_takes_no_room_from_the_device_plugin_that_serves_its_resource_next():
