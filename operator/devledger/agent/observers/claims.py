@@ -217,7 +217,10 @@ class ClaimObserver:
 
     def _update_devices(self, *_: object) -> None:
         devices = group_devices_by_driver(self.slices.items.values())
-        for (driver, kubelet_id), device in self._remote_devices.items():
-            devices.setdefault(driver, {}).setdefault(kubelet_id, device)
+        for key, device in list(self._remote_devices.items()):
+            if key.kubelet_id in devices.get(key.driver, ()):
+                del self._remote_devices[key]  # It is this node's own, and was fetched before the watch had it.
+            else:
+                devices.setdefault(key.driver, {})[key.kubelet_id] = device
         self.devices = devices
         self._inbox.wake_loop()
