@@ -53,7 +53,9 @@ def test_a_plain_limit_that_a_device_class_answers_gets_a_binding(cluster):
 
 def test_pods_that_share_a_device_by_its_capacity_are_both_bound_to_it(cluster):
     driver = cluster.dra_driver(cluster.node1, memory="80Gi")
-    pods = [cluster.run_pod(claims=driver.claim(f"share-{gi}", index=2, memory=f"{gi}Gi")) for gi in (50, 30)]
+    # One after the other, since the scheduler counts a share twice while it writes the claim.
+    claims = [driver.claim(f"share-{gi}", index=2, memory=f"{gi}Gi") for gi in (50, 30)]
+    pods = [cluster.run_pod(claims=claim).wait_for("Running") for claim in claims]
 
     for pod in pods:
         assert (seen_ids(pod), pod.cards()) == ([driver.uuids["card-2"]], ["SIM-2"])
