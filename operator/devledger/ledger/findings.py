@@ -258,21 +258,22 @@ def list_cordon_findings(hold: Hold, pod: Pod | None, index: DeviceIndex, *, new
         return  # devledger's device plugin hands out no cordoned device, so this hold came before the cordon.
 
     about_to_start = new and pod is not None and pod.phase == "Pending" and not _has_container_started(hold, pod)
-    already_reported = DegradedReason.DEVICE_CORDONED in assignment.reasons
+    # A finding that was made by the strict rule stays by it. Its cordon may have been replaced with a later one.
+    strict = about_to_start or DegradedReason.DEVICE_CORDONED in assignment.reasons
     for held in hold.resolved:
         cordon = index.rows.cordoned.note(held.device)
-        if cordon and (already_reported or _has_begun_after(cordon, assignment, about_to_start=about_to_start)):
+        if cordon and _has_begun_after(cordon, assignment, strict=strict):
             message = f"{held.device.row.id} was already {describe_cordon_note(cordon)}; replace the pod"
             yield DegradedReason.DEVICE_CORDONED, message
 
 
-def _has_begun_after(cordon: CordonNote, assignment: Assignment, *, about_to_start: bool) -> bool:
+def _has_begun_after(cordon: CordonNote, assignment: Assignment, *, strict: bool) -> bool:
     """Compares two times that come from different clocks and are in whole seconds.
 
-    A pod that has already run gets the benefit of the doubt. One that is about to start does not.
+    A pod that has already run gets the benefit of the doubt. One that is about to start does not, which is `strict`.
     """
     if cordon.since is None:
         return False
-    if about_to_start:
+    if strict:
         return assignment.started_at > cordon.since - _CLOCK_SKEW
     return not assignment.start_estimated and assignment.started_at > cordon.since

@@ -579,6 +579,19 @@ def test_a_claim_on_a_pulled_card_takes_no_room_from_the_device_plugin_that_serv
     assert (cards.capacity, cards.used, cards.free) == (2, 1, 1)
 
 
+def test_a_pod_is_not_blamed_for_a_cordon_that_replaced_an_earlier_one_while_the_agent_was_down():
+    node = Node()
+    node.boot(resource(numbers=[0]))
+    node.toggle_cordon("fpga-b")
+    node.a_pod_starts(pick=2)
+    assert [hold.reason for hold in node.status.assignments] == ["DeviceCordoned"]
+    node.the_agent_stops_or_starts()
+    node.toggle_cordon("fpga-b")
+    node.toggle_cordon("fpga-b")
+    node.the_agent_stops_or_starts()
+    assert [hold.reason for hold in node.status.assignments] == [None]
+
+
 def erasing_the_earlier_hold(ledger, allocation, *arguments, follow=Ledger.follow_checkpoint, **options):
     live = {
         key: hold for key, hold in ledger.live.items() if key != allocation.key or hold.has_same_ids(allocation.ids)
