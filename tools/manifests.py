@@ -64,8 +64,9 @@ def render() -> dict[Path, str]:
 
 def _render_templates(*enabled: str) -> dict[str, str]:
     """Returns what each template renders to, comments included, with these optional parts turned on."""
-    values = "createNamespace=true,criticalPodQuota=true,installCRDs=false"
-    values += "".join(f",{part}.enabled=true" for part in enabled)
+    values = "createNamespace=true,criticalPodQuota=true,installCRDs=false,archive.volume.retain=true"
+    for part in ("pins", "archive"):
+        values += f",{part}.enabled={str(part in enabled).lower()}"
     helm = program(HELM, "helm")
     command = [str(helm), "template", "devledger", str(ROOT / CHART), "--namespace", DEFAULT_NAMESPACE, "--set", values]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

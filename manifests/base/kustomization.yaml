@@ -12,3 +12,4 @@ resources:
   - policies.yaml
   - operator.yaml
   - agent.yaml
+  - ../archive # Remove this line to install without the archive.

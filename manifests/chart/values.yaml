@@ -26,6 +26,9 @@ log:
 # GKE admits the system-*-critical priority classes outside kube-system only under a quota.
 criticalPodQuota: false
 
+# Fit OpenShift's SecurityContextConstraints. presets/openshift.yaml sets this.
+openshift: false
+
 agent:
   # The kubelet's --root-dir. presets/ has it for k0s and MicroK8s.
   kubeletRoot: /var/lib/kubelet
@@ -89,20 +92,24 @@ operator:
 
 # Keeps holds and hardware changes in a database, and lets tenants see their own.
 archive:
-  enabled: false
+  enabled: true
   # How long a hold is kept after its end, in days (d) or hours (h).
   retention: 365d
   # For PostgreSQL: a Secret in the release's namespace, and its key that holds postgresql://USER:PASSWORD@HOST/DATABASE.
   databaseSecret: {name: "", key: url}
-  # Without that, SQLite on this volume. It stays after an uninstall.
+  # The CA that signed PostgreSQL's certificate, if the system's CAs did not: a ConfigMap or a Secret, and its key.
+  databaseCA: {configMap: "", secret: "", key: ca.crt}
+  # Without a databaseSecret, SQLite on this volume. It stays after an uninstall.
   volume:
     size: 10Gi
     # Empty means the cluster's default class. SQLite needs a block device, not NFS.
     storageClassName: ""
     # A claim of your own, in place of the chart's.
     existingClaim: ""
-  # While the archive does not run, no namespace can finish being deleted.
-  priorityClassName: system-cluster-critical
+    # Set the PersistentVolume's reclaim policy to Retain, so that the data outlives the claim and the namespace.
+    # Helm, Argo CD and Flux keep the claim anyway. The kustomize manifests set this, since `kubectl delete` does not.
+    retain: false
+  priorityClassName: ""
   nodeSelector:
     kubernetes.io/os: linux
   tolerations: []
@@ -115,7 +122,7 @@ archive:
   extraArgs: []
 
 monitoring:
-  # These two need the Prometheus Operator's CRDs.
+  # These two need the Prometheus Operator's CRDs. The PodMonitor brings a token that can only read the metrics.
   podMonitor: false
   prometheusRule: false
   # A ConfigMap that Grafana's dashboard sidecar loads.
@@ -123,5 +130,5 @@ monitoring:
   # Added to those three, for Prometheus's selectors.
   labels: {}
   interval: 30s
-  # Metrics name every tenant's pods. With namespaces listed here, a NetworkPolicy lets only them scrape.
+  # With namespaces listed here, a NetworkPolicy lets only them scrape.
   allowedNamespaces: []

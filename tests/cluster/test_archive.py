@@ -5,6 +5,7 @@ import json
 import ssl
 
 import pytest
+import yaml
 
 from devledger.api import archive as api
 from devledger.api import names
@@ -160,6 +161,9 @@ def test_only_the_front_proxy_is_answered_and_its_authority_may_change(simulated
     own = cluster.api_as(sandbox.archive.token)
     elsewhere = {"spec": {"service": {"name": "other"}}}
     assert "only caBundle" in refusal(own.patch, "apiservices", api.API_SERVICE, elsewhere)[1]
+    spec = cluster.get("apiservices", api.API_SERVICE)["spec"] | {"group": "example.com"}
+    another_api = resource("APIService", "v1alpha1.example.com", "apiregistration.k8s.io/v1", spec=spec)
+    assert "only its own API" in refusal(own.create, another_api)[1]
     secret = resource("Secret", "token", "v1", type="Opaque")
     assert "only the Secret" in refusal(own.create, secret, names.DEFAULT_NAMESPACE)[1]
 
@@ -189,6 +193,7 @@ def test_the_cluster_is_content_with_it_and_doctor_and_cleanup_see_to_one_that_i
     assert cluster.get("apiservices", api.API_SERVICE)["spec"] == stored["spec"]
     assert stored["spec"]["caBundle"]
 
+    cluster.operator.stop()  # It would withdraw the APIService.
     assert sandbox.archive.stop() == 0
     installation.probe_archive(cluster.api)
 
@@ -212,6 +217,89 @@ def test_the_cluster_is_content_with_it_and_doctor_and_cleanup_see_to_one_that_i
     cluster.delete("services", api.NAME, names.DEFAULT_NAMESPACE)
     assert cleaned()[api.API_SERVICE] == "Removed"
     assert cluster.get("apiservices", api.API_SERVICE) is None
+
+
+def test_a_namespace_is_deleted_while_the_archive_is_down_and_the_archive_comes_back(simulated_cluster, tmp_path):
+    cluster, sandbox = simulated_cluster, simulated_cluster.sandbox
+    install(cluster, f"sqlite:///{tmp_path}/archive.db")
+    doomed = cluster.new_namespace()
+    cluster.namespaces.remove(doomed)
+
+    sandbox.archive.stop(force=True)
+    installation.probe_archive(cluster.api)
+    eventually(lambda: not cluster.api.offers(api.GROUP))
+    cluster.delete("namespaces", doomed)
+    eventually(lambda: cluster.get("namespaces", doomed) is None, 90)
+
+    installation.apply_manifests(sandbox.state, cluster.api, installation.render_archive(sandbox.state))
+    assert cluster.kubectl("api-resources").stderr == ""
+    assert "installed but down" in cluster.devledger("history").stderr
+    (finding,) = findings(cluster)
+    assert (finding["level"], "is not registered" in finding["message"]) == ("problem", True)
+
+    sandbox.archive.start()
+    sandbox.wait_for_archive()
+    assert [finding["level"] for finding in findings(cluster)] == ["ok"]
+
+
+def make_volume(cluster, name):
+    """A volume as a provisioner makes it, whose disk is deleted with its claim."""
+    spec = {
+        "capacity": {"storage": "10Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "csi": {"driver": "disks.example.com", "volumeHandle": name},
+        "persistentVolumeReclaimPolicy": "Delete",
+    }
+    cluster.create(resource("PersistentVolume", name, "v1", spec=spec))
+
+
+def test_doctor_names_a_missing_storage_class_and_the_volume_outlives_an_uninstall(simulated_cluster, tmp_path):
+    cluster, sandbox, system = simulated_cluster, simulated_cluster.sandbox, names.DEFAULT_NAMESPACE
+    rendered = yaml.safe_load_all(sandbox.kubectl("kustomize", MANIFESTS).stdout)
+    (claim,) = [obj for obj in rendered if obj["kind"] == "PersistentVolumeClaim"]
+    installation.apply_manifests(sandbox.state, cluster.api, installation.render_archive(sandbox.state))
+    cluster.create(claim, system)
+
+    def read_bound_volume():
+        return cluster.get("persistentvolumeclaims", api.NAME, system)["spec"].get("volumeName")
+
+    def read_volume():
+        return cluster.get("persistentvolumes", "disk")
+
+    (finding,) = findings(cluster)
+    assert "no default StorageClass" in finding["message"]
+    assert "archive.volume.storageClassName" in finding["remedy"]
+
+    make_volume(cluster, "disk")
+    cluster.patch("persistentvolumeclaims", api.NAME, {"metadata": {"labels": {"sync": "now"}}}, system)
+    assert eventually(read_bound_volume) == "disk"
+    install(cluster, f"sqlite:///{tmp_path}/archive.db", f"--retain-claim={api.NAME}")
+    eventually(lambda: read_volume()["spec"]["persistentVolumeReclaimPolicy"] == "Retain")
+
+    make_volume(cluster, "other")
+    own = cluster.api_as(sandbox.archive.token)
+    for name, spec in (
+        ("other", {"persistentVolumeReclaimPolicy": "Retain"}),
+        ("disk", {"persistentVolumeReclaimPolicy": "Delete"}),
+        ("disk", {"claimRef": None}),
+        ("disk", {"mountOptions": ["ro"]}),
+    ):
+        assert "its own volume" in refusal(own.patch, "persistentvolumes", name, {"spec": spec})[1]
+
+    cluster.operator.stop()  # After an uninstall, only the garbage collector is left to remove the APIService.
+    assert sandbox.kubectl("delete", "--ignore-not-found", "-k", MANIFESTS).returncode == 0
+    eventually(lambda: read_volume()["status"]["phase"] == "Released")
+    eventually(lambda: cluster.get("apiservices", api.API_SERVICE) is None)
+    assert "disk" in cluster.devledger("cleanup", "--dry-run").stdout
+    assert [finding["level"] for finding in findings(cluster)] == ["ok"]
+
+    installation.apply_manifests(sandbox.state, cluster.api, installation.render_archive(sandbox.state))
+    (finding,) = [finding for finding in findings(cluster) if finding["level"] == "warning"]
+    reservation = '{"spec":{"claimRef":{"uid":null}}}'
+    assert f"kubectl patch pv disk -p '{reservation}'" in finding["remedy"]
+    cluster.kubectl("patch", "pv", "disk", "-p", reservation)
+    cluster.create(claim, system)
+    assert eventually(read_bound_volume) == "disk"
 
 
 @pytest.mark.long

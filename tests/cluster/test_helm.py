@@ -4,12 +4,11 @@ import os
 import shutil
 import subprocess
 
-from devledger.api import names
+from devledger.api import archive, names
 from tests.support.cluster import resource, sim_resource
 from tests.support.waiting import eventually
 from tools import manifests
 
-ARCHIVE = f"{names.VERSION}.history.{names.GROUP}"
 PROFILES = f"deviceprofiles.{names.GROUP}"
 
 
@@ -33,16 +32,19 @@ def test_helm_upgrades_the_crds_and_leaves_specs_alone_when_it_uninstalls(new_cl
     )
 
     optional = "pins.enabled=true,criticalPodQuota=true,monitoring.dashboard=true,monitoring.allowedNamespaces={m}"
-    helm(cluster, "upgrade", "devledger", chart, "--set", optional, "--set", "archive.enabled=true")
-    assert cluster.get("apiservices", ARCHIVE)
+    helm(cluster, "upgrade", "devledger", chart, "--set", optional)
+    claim = cluster.get("persistentvolumeclaims", archive.NAME)
+    assert cluster.get("deployments", archive.NAME)
     assert cluster.get("crd", PROFILES)["spec"]["names"]["singular"] == "deviceprofile"
     assert cluster.get("mutatingwebhookconfigurations", names.WEBHOOK_CONFIGURATION)
 
     helm(cluster, "uninstall", "devledger")
     assert cluster.get("deviceprofiles", "mine") == profile
-    assert cluster.get("apiservices", ARCHIVE) is None
+    assert cluster.get("persistentvolumeclaims", archive.NAME) == claim
+    assert cluster.get("clusterroles", archive.NAME) is None  # It owns the APIService.
     for kind in ("daemonsets", "deployments", "mutatingwebhookconfigurations", "validatingadmissionpolicies"):
         assert cluster.list(kind) == []
 
-    helm(cluster, "install", "devledger", chart)
+    helm(cluster, "install", "devledger", chart, "--values", chart / "presets/openshift.yaml")
+    assert cluster.get("persistentvolumeclaims", archive.NAME)["metadata"]["uid"] == claim["metadata"]["uid"]
     assert cluster.get("deviceprofiles", "mine") == profile

@@ -63,17 +63,16 @@ def wait_for_rollout(cluster, *workloads):
 
 def restarts(cluster):
     pods = cluster.list("pods", SYSTEM)
-    return [container["restartCount"] for pod in pods for container in pod["status"]["containerStatuses"]]
+    return [container["restartCount"] for pod in pods for container in pod["status"].get("containerStatuses", [])]
 
 
 def taints(cluster):
     return [taint["key"] for node in cluster.list("nodes") for taint in node["spec"].get("taints", [])]
 
 
-def write_overlay(folder, *extras):
+def write_overlay(folder):
     images = [{"name": "devledger", "newName": NAME, "newTag": TAG}]
-    parts = [os.path.relpath(ROOT / "manifests" / part, folder) for part in ("pins", *extras)]
-    overlay = {"resources": parts, "images": images}
+    overlay = {"resources": [os.path.relpath(ROOT / "manifests/pins", folder)], "images": images}
     (folder / "kustomization.yaml").write_text(yaml.dump(overlay))
 
 
@@ -134,6 +133,7 @@ def check_uninstall(cluster, overlay):
 
 
 def test_one_kubectl_apply_installs_a_devledger_that_passes_the_demo_and_uninstalls_cleanly(empty_cluster, tmp_path):
+    """The cluster has no StorageClass, so the archive's pod stays Pending throughout."""
     cluster = empty_cluster()
     write_overlay(tmp_path)
 
@@ -166,7 +166,7 @@ def local_volume(cluster, node, path):
 def test_the_archives_pod_keeps_a_hold_on_its_volume_and_across_a_restart(empty_cluster, tmp_path):
     cluster = empty_cluster(nodes=1)
     local_volume(cluster, cluster.node1, "/var/lib/archive-volume")
-    write_overlay(tmp_path, "archive")
+    write_overlay(tmp_path)
 
     system(cluster, "apply", "--kustomize", tmp_path)
     wait_for_rollout(cluster, "daemonset/devledger-agent", "deployment/devledger-archive")

@@ -13,7 +13,7 @@ EVERYTHING = {
     "createNamespace": True,
     "criticalPodQuota": True,
     "pins": {"enabled": True},
-    "archive": {"enabled": True, "retention": "90d", "volume": {"size": "1Ti", "storageClassName": "fast"}},
+    "archive": {"retention": "90d", "volume": {"size": "1Ti", "storageClassName": "fast", "retain": True}},
     "agent": {
         "allowPaths": ["/opt/vc"],
         "nvml": {"hostPaths": ["/opt/driver"], "driverRoots": ["/opt/driver"], "watchXids": True},
@@ -24,6 +24,8 @@ EVERYTHING = {
     "operator": {"copyLabels": ["team"], "disruptionBudget": 3, "extraArgs": ["--sweep-period=30s"]},
     "monitoring": {"podMonitor": True, "prometheusRule": True, "dashboard": True, "allowedNamespaces": ["monitoring"]},
 }
+AS_KUSTOMIZE = {"createNamespace": True, "criticalPodQuota": True, "archive": {"volume": {"retain": True}}}
+WITHOUT_ARCHIVE = {"archive": {"enabled": False}}
 
 
 def preset(name):
@@ -71,7 +73,7 @@ def test_the_generated_files_are_what_the_chart_renders():
 
 @pytest.mark.parametrize(("folder", "pins"), [("manifests", False), ("manifests/pins", True)])
 def test_kustomize_installs_the_same_objects_as_helm(chart, kustomize, folder, pins):
-    from_helm = chart({"createNamespace": True, "criticalPodQuota": True, "pins": {"enabled": pins}})
+    from_helm = chart(AS_KUSTOMIZE | {"pins": {"enabled": pins}})
     definitions = [item for item in from_helm.values() if item["kind"] == "CustomResourceDefinition"]
     assert [item["metadata"].pop("annotations")["helm.sh/resource-policy"] for item in definitions] == ["keep"] * 6
     assert kustomize(folder) == from_helm
@@ -82,7 +84,7 @@ def test_the_documented_overlay_changes_only_the_image(kustomize, tmp_path):
     (overlay,) = [text for text in documented("getting-started/install.md") if "kind: Kustomization" in text]
     (tmp_path / "kustomization.yaml").write_text(overlay.replace("../devledger", os.path.relpath(ROOT, tmp_path)))
     expected = kustomize("manifests/pins")
-    for component in ("agent", "operator"):
+    for component in ("agent", "operator", "archive"):
         container = pod(expected, component)["containers"][0]
         container["image"] = "registry.example.com/" + container["image"]
     assert kustomize(tmp_path) == expected
@@ -164,10 +166,72 @@ def test_the_deployments_are_not_root_and_cannot_write_their_image(chart, compon
 
 
 def test_the_archives_folder_holds_what_the_chart_adds_for_it(chart, kustomize):
-    without, added = chart(), kustomize("manifests/archive")
-    assert without | added == chart({"archive": {"enabled": True}})
+    without, added = chart(AS_KUSTOMIZE | WITHOUT_ARCHIVE), kustomize("manifests/archive")
+    assert without | added == chart(AS_KUSTOMIZE)
     assert not without.keys() & added.keys()
-    assert {f"APIService/{archive.API_SERVICE}", f"Service/{archive.NAME}"} <= added.keys()
+
+
+def test_the_default_install_has_the_archive_and_leaves_its_api_service_to_it(chart, kustomize):
+    for objects in (chart(), kustomize("manifests"), kustomize("manifests/pins")):
+        assert {f"Deployment/{archive.NAME}", f"PersistentVolumeClaim/{archive.NAME}"} <= objects.keys()
+        assert f"APIService/{archive.API_SERVICE}" not in objects
+
+
+def test_one_component_takes_the_archive_out_of_an_overlay(kustomize, tmp_path):
+    folder = os.path.relpath(ROOT / "manifests", tmp_path)
+    overlay = {"resources": [f"{folder}/pins"], "components": [f"{folder}/no-archive"]}
+    (tmp_path / "kustomization.yaml").write_text(yaml.dump(overlay))
+    assert kustomize(tmp_path).keys() == kustomize("manifests/pins").keys() - kustomize("manifests/archive").keys()
+
+
+def test_every_way_to_uninstall_keeps_the_archives_data(chart, kustomize):
+    objects = chart({"createNamespace": True})
+    for name in (f"Namespace/{names.DEFAULT_NAMESPACE}", f"PersistentVolumeClaim/{archive.NAME}"):
+        assert objects[name]["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+    assert "persistentvolumes" not in yaml.dump(objects[f"ClusterRole/{archive.NAME}"])
+    # kubectl heeds no annotation.
+    assert f"--retain-claim={archive.NAME}" in pod(kustomize("manifests"), "archive")["containers"][0]["args"]
+
+
+@pytest.mark.parametrize(("source", "name_field"), [("configMap", "name"), ("secret", "secretName")])
+def test_another_ca_for_postgresql_is_mounted_where_pgsslrootcert_points(chart, source, name_field):
+    values = {"databaseSecret": {"name": "db"}, "databaseCA": {source: "rds", "key": "bundle.pem"}}
+    spec = pod(chart({"archive": values}), "archive")
+    (container,) = spec["containers"]
+    (volume,) = [volume for volume in spec["volumes"] if source in volume]
+    (mount,) = [mount for mount in container["volumeMounts"] if mount["name"] == volume["name"]]
+    (file,) = volume[source]["items"]
+
+    assert (volume[source][name_field], file["key"]) == ("rds", "bundle.pem")
+    assert {"name": "PGSSLROOTCERT", "value": f"{mount['mountPath']}/{file['path']}"} in container["env"]
+
+
+def test_a_ca_from_two_sources_is_refused(run):
+    setting = "archive.databaseCA.configMap=a,archive.databaseCA.secret=b"
+    assert "not both" in run("helm", "template", CHART, "--set", setting, fails=True)
+
+
+@pytest.mark.parametrize("component", ["operator", "archive"])
+def test_on_openshift_the_deployments_fit_restricted_v2(chart, component):
+    """That constraint assigns the user and the fsGroup from the namespace's range, and refuses a pod with others."""
+    spec = pod(chart(preset("openshift")), component)
+    assert spec["securityContext"] == {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    assert spec["containers"][0]["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "readOnlyRootFilesystem": True,
+    }
+    for volume in spec["volumes"]:
+        assert volume.keys() <= {"name", "emptyDir", "persistentVolumeClaim", "configMap", "secret"}
+
+
+def test_on_openshift_only_the_agent_may_use_the_privileged_constraints(chart):
+    objects = chart(preset("openshift"))
+    assert objects.keys() - chart().keys() == {"Role/devledger-agent-scc", "RoleBinding/devledger-agent-scc"}
+    (rule,) = objects["Role/devledger-agent-scc"]["rules"]
+    (subject,) = objects["RoleBinding/devledger-agent-scc"]["subjects"]
+    assert (rule["verbs"], rule["resourceNames"]) == (["use"], ["privileged"])
+    assert subject["name"] == pod(objects, "agent")["serviceAccountName"]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +243,7 @@ def test_the_archives_folder_holds_what_the_chart_adds_for_it(chart, kustomize):
     ],
 )
 def test_the_archive_has_a_volume_or_a_secret_with_its_url(chart, values, claimed, made, secret):
-    objects = chart({"archive": {"enabled": True, **values}})
+    objects = chart({"archive": values})
     spec = pod(objects, "archive")
     assert [it["persistentVolumeClaim"]["claimName"] for it in spec["volumes"] if "emptyDir" not in it] == claimed
     assert ("PersistentVolumeClaim/devledger-archive" in objects) == made

@@ -133,3 +133,15 @@ k.matches('^(?i:devledger[.]io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia[.]com/num
   {{ include "devledger.isPinKey" . }} ||
   k == 'hami.io/gpu-scheduler-policy' && {{ . }}.metadata.annotations[k].lowerAscii().contains('mutex'))
 {{- end }}
+
+{{/* The claim of the archive's SQLite database. */}}
+{{- define "devledger.archiveClaim" -}}
+{{ .Values.archive.volume.existingClaim | default "devledger-archive" }}
+{{- end }}
+
+{{/* Annotations with which Helm, Argo CD and Flux leave an object in place when they uninstall or prune. */}}
+{{- define "devledger.keep" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Prune=false,Delete=false
+kustomize.toolkit.fluxcd.io/prune: disabled
+{{- end }}

@@ -1,4 +1,5 @@
 {{- if (.Values.archive).enabled }}
+{{- $retain := and .Values.archive.volume.retain (not .Values.archive.databaseSecret.name) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -7,7 +8,7 @@ metadata:
   labels:
     {{- include "devledger.labels" . | nindent 4 }}
 ---
-# The policy devledger-archive narrows its rights to write.
+# The policy devledger-archive narrows its rights to write. This role owns the APIService, which is deleted with it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -24,6 +25,11 @@ rules:
     resources: [apiservices]
     resourceNames: [v1alpha1.history.devledger.io]
     verbs: [get, patch, delete]
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [create]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [devledger-archive], verbs: [get]}
+  {{- if $retain }}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [patch]}
+  {{- end }}
 ---
 {{ include "devledger.grant" (list . "ClusterRole" "devledger-archive" "archive") }}
 ---
@@ -37,10 +43,14 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [devledger-archive-tls], verbs: [get, update]}
+  {{- if $retain }}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], resourceNames: [{{ include "devledger.archiveClaim" . | quote }}], verbs: [get]}
+  {{- end }}
 ---
 {{ include "devledger.grant" (list . "Role" "devledger-archive" "archive") }}
 ---
-# Unchecked, these rights would let the archive send the API server's calls elsewhere, or mint a token for the agent.
+# Unchecked, these rights would let the archive send the API server's calls elsewhere, mint a token for the agent, or
+# take another claim's volume.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -52,7 +62,8 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [secrets]}
-      - {apiGroups: [apiregistration.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [apiservices]}
+      - {apiGroups: [apiregistration.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [apiservices]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [persistentvolumes]}
   matchConditions:
     - name: archive
       expression: {{ include "devledger.callerIs" (list . "archive") | quote }}
@@ -63,11 +74,29 @@ spec:
       reason: Forbidden
       message: the archive may create only the Secret that holds its certificate
     - expression: |-
-        request.resource.resource == 'secrets' ||
+        request.resource.resource != 'apiservices' || request.operation != 'UPDATE' ||
         ['service', 'insecureSkipTLSVerify', 'groupPriorityMinimum', 'versionPriority'].all(field,
           dyn(object).spec[?field] == dyn(oldObject).spec[?field])
       reason: Forbidden
       message: in its APIService's spec the archive may change only caBundle
+    - expression: |-
+        request.resource.resource != 'apiservices' || request.operation != 'CREATE' ||
+        object.metadata.name == 'v1alpha1.history.devledger.io' &&
+        dyn(object).spec.?service.?name.orValue('') == 'devledger-archive' &&
+        dyn(object).spec.service.namespace == '{{ .Release.Namespace }}' &&
+        dyn(object).spec.groupPriorityMinimum == 100 && !dyn(object).spec.?insecureSkipTLSVerify.orValue(false)
+      reason: Forbidden
+      message: the archive may register only its own API, at its own Service
+    - expression: |-
+        request.resource.resource != 'persistentvolumes' ||
+        dyn(oldObject).spec.?claimRef.?namespace.orValue('') == '{{ .Release.Namespace }}' &&
+        dyn(oldObject).spec.claimRef.name == '{{ include "devledger.archiveClaim" . }}' &&
+        dyn(object).spec.persistentVolumeReclaimPolicy == 'Retain' &&
+        [dyn(object).spec, dyn(oldObject).spec].all(spec, spec.all(field,
+          field == 'persistentVolumeReclaimPolicy' || dyn(object).spec[?field] == dyn(oldObject).spec[?field])) &&
+        {{- include "devledger.unchanged" (list "metadata.labels" "metadata.annotations" "metadata.finalizers" "metadata.ownerReferences") | nindent 8 }}
+      reason: Forbidden
+      message: the archive may only set the reclaim policy of its own volume to Retain
 ---
 {{ include "devledger.enforce" "devledger-archive" }}
 ---

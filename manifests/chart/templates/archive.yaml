@@ -2,6 +2,9 @@
 {{- if (.Values.archive).enabled }}
 {{- $archive := .Values.archive }}
 {{- $sqlite := not $archive.databaseSecret.name }}
+{{- $ca := $archive.databaseCA | default dict }}
+{{- if and $ca.configMap $ca.secret }}{{ fail "archive.databaseCA: name a configMap or a secret, not both" }}{{ end }}
+{{- $hasCA := and (not $sqlite) (or $ca.configMap $ca.secret) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -23,9 +26,11 @@ spec:
       {{- include "devledger.podSettings" (list . "archive") | nindent 6 }}
       securityContext:
         runAsNonRoot: true
+        {{- if not .Values.openshift }}{{/* OpenShift assigns IDs from the namespace's range, and refuses others. */}}
         runAsUser: 65532
         runAsGroup: 65532
         fsGroup: 65532
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: archive
@@ -37,6 +42,9 @@ spec:
             - --log-level={{ .Values.log.level }}
             - --log-format={{ .Values.log.format }}
             - --retention={{ $archive.retention }}
+            {{- if and $sqlite $archive.volume.retain }}
+            - --retain-claim={{ include "devledger.archiveClaim" . }}
+            {{- end }}
             {{- range $archive.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -49,6 +57,9 @@ spec:
             - name: DEVLEDGER_DATABASE_URL
               valueFrom:
                 secretKeyRef: {{ toJson $archive.databaseSecret }}
+            {{- end }}
+            {{- if $hasCA }}
+            - {name: PGSSLROOTCERT, value: /etc/devledger/database/ca.crt}
             {{- end }}
           ports:
             - {name: metrics, containerPort: 9412}
@@ -66,12 +77,26 @@ spec:
             {{- if $sqlite }}
             - {name: data, mountPath: /var/lib/devledger}
             {{- end }}
+            {{- if $hasCA }}
+            - {name: database-ca, mountPath: /etc/devledger/database, readOnly: true}
+            {{- end }}
       volumes:
         # The serving key is written here, and so never reaches the node's disk.
         - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 8Mi}}
         {{- if $sqlite }}
         - name: data
-          persistentVolumeClaim: {claimName: {{ $archive.volume.existingClaim | default "devledger-archive" | quote }}}
+          persistentVolumeClaim: {claimName: {{ include "devledger.archiveClaim" . | quote }}}
+        {{- end }}
+        {{- if $hasCA }}
+        - name: database-ca
+          {{- if $ca.secret }}
+          secret:
+            secretName: {{ quote $ca.secret }}
+          {{- else }}
+          configMap:
+            name: {{ quote $ca.configMap }}
+          {{- end }}
+            items: [{key: {{ $ca.key | default "ca.crt" | quote }}, path: ca.crt}]
         {{- end }}
 {{- if and $sqlite (not $archive.volume.existingClaim) }}
 ---
@@ -83,9 +108,7 @@ metadata:
   labels:
     {{- include "devledger.selector" "archive" | nindent 4 }}
   annotations:
-    helm.sh/resource-policy: keep
-    argocd.argoproj.io/sync-options: Prune=false,Delete=false
-    kustomize.toolkit.fluxcd.io/prune: disabled
+    {{- include "devledger.keep" . | nindent 4 }}
 spec:
   accessModes: [ReadWriteOnce]
   {{- with $archive.volume.storageClassName }}
@@ -95,6 +118,8 @@ spec:
     requests: {storage: {{ $archive.volume.size }}}
 {{- end }}
 ---
+# No APIService is listed. One without a backend blocks the deletion of every namespace, and a GitOps tool would keep
+# putting it back. The archive registers it once it can answer, and the operator withdraws it when the archive cannot.
 apiVersion: v1
 kind: Service
 metadata:
@@ -107,18 +132,4 @@ spec:
     {{- include "devledger.selector" "archive" | nindent 4 }}
   ports:
     - {name: https, port: 443, targetPort: archive}
----
-# The archive fills in caBundle. It is left out here so that applying this again does not empty it.
-apiVersion: apiregistration.k8s.io/v1
-kind: APIService
-metadata:
-  name: v1alpha1.history.devledger.io
-  labels:
-    {{- include "devledger.selector" "archive" | nindent 4 }}
-spec:
-  group: history.devledger.io
-  version: v1alpha1
-  groupPriorityMinimum: 100
-  versionPriority: 10
-  service: {name: devledger-archive, namespace: {{ quote .Release.Namespace }}, port: 443}
 {{- end }}

@@ -2,6 +2,29 @@
 {{- $labels := merge (include "devledger.labels" . | fromYaml) $monitoring.labels }}
 {{- if $monitoring.podMonitor }}
 ---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: devledger-metrics-reader
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+automountServiceAccountToken: false
+---
+{{ include "devledger.grant" (list . "ClusterRole" "devledger-metrics-reader" "metrics-reader") }}
+---
+# Kubernetes fills in the token. A scrape is plain HTTP, so it must not carry Prometheus's own token, which can do more.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: devledger-metrics-reader
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+  annotations:
+    kubernetes.io/service-account.name: devledger-metrics-reader
+type: kubernetes.io/service-account-token
+---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -18,6 +41,8 @@ spec:
       interval: {{ $monitoring.interval }}
       # A binding's namespace, pod and container are those of the device's holder, not of the agent.
       honorLabels: true
+      authorization:
+        credentials: {name: devledger-metrics-reader, key: token}
 {{- end }}
 {{- if $monitoring.prometheusRule }}
 ---

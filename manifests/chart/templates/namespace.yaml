@@ -7,6 +7,13 @@ metadata:
     {{- include "devledger.labels" . | nindent 4 }}
     # No lower level admits the agent's host mounts.
     pod-security.kubernetes.io/enforce: privileged
+    {{- if .Values.openshift }}
+    # OpenShift would otherwise manage the label above.
+    security.openshift.io/scc.podSecurityLabelSync: "false"
+    {{- end }}
+  # Deleting the namespace would delete the archive's claim.
+  annotations:
+    {{- include "devledger.keep" . | nindent 4 }}
 {{- end }}
 {{- if .Values.criticalPodQuota }}
 ---

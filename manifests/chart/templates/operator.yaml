@@ -29,8 +29,10 @@ spec:
               {{- include "devledger.selector" "operator" | nindent 14 }}
       securityContext:
         runAsNonRoot: true
+        {{- if not .Values.openshift }}{{/* OpenShift assigns IDs from the namespace's range, and refuses others. */}}
         runAsUser: 65532
         runAsGroup: 65532
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator

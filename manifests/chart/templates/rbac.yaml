@@ -22,6 +22,9 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, devicetaintrules], verbs: [list, watch]}
+  # To check the token of whoever asks for the metrics that name pods.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 ---
 {{ include "devledger.grant" (list . "ClusterRole" "devledger-agent" "agent") }}
 ---
@@ -36,6 +39,21 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
 ---
 {{ include "devledger.grant" (list . "Role" "devledger-agent" "agent") }}
+{{- if .Values.openshift }}
+---
+# The agent runs as root, with host mounts, and is privileged for NVML. OpenShift's default constraints admit none of that.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: devledger-agent-scc
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+---
+{{ include "devledger.grant" (list . "Role" "devledger-agent-scc" "agent") }}
+{{- end }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -66,6 +84,8 @@ rules:
   - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, create, update, patch, delete]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, create, update, delete]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
+  # To withdraw the API of an archive that is down, or that has been removed.
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1alpha1.history.devledger.io], verbs: [get, delete]}
 ---
 {{ include "devledger.grant" (list . "ClusterRole" "devledger-operator" "operator") }}
 ---

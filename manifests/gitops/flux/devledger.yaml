@@ -5,6 +5,9 @@ metadata:
   name: devledger-system
   labels:
     pod-security.kubernetes.io/enforce: privileged
+  # Pruning the namespace would delete the archive's claim.
+  annotations:
+    kustomize.toolkit.fluxcd.io/prune: disabled
 ---
 apiVersion: source.toolkit.fluxcd.io/v1
 kind: GitRepository

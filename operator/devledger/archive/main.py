@@ -1,10 +1,9 @@
 """Builds the archive's parts and runs them. One task group owns every task, so a failure of any ends the process."""
 
 import asyncio
-import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from prometheus_client.core import Metric
@@ -13,20 +12,17 @@ from devledger.api import archive
 from devledger.archive.answers import Answers
 from devledger.archive.copier import Copier
 from devledger.archive.front_door import FrontDoor
+from devledger.archive.registration import Registration
 from devledger.archive.resources import build_resources
 from devledger.archive.router import Router
 from devledger.archive.settings import ArchiveSettings
 from devledger.archive.store.store import Store
-from devledger.cluster import kinds
+from devledger.archive.volume import retain_volume
 from devledger.cluster.certificate import ARCHIVE, Certificate
 from devledger.cluster.client import Client, connect
-from devledger.cluster.errors import ApiError
 from devledger.runtime import logs, probes, process, settings
 from devledger.runtime.probes import counter, gauge
 
-log = logging.getLogger(__name__)
-
-_CLEANUP_SECONDS = 5
 # The name and help text of the metric for each key of `Copier.counts`.
 _COPIER_METRICS = {
     "holds": ("devledger_archive_holds_total", "Records of holds that were added or changed."),
@@ -46,6 +42,7 @@ class Archive:
         self._router = Router(client, build_resources(answers), self._copier.clock)
         self._certificate = Certificate(client, ARCHIVE, options.namespace, options.certificate_lifetime, scratch)
         self._front_door = FrontDoor(client, self._certificate, self._router.handle, options.watch_timeout)
+        self._registration = Registration(client, options.namespace, options.service_port, self._get_ca_bundle)
 
     async def run(self) -> None:
         checks = probes.Probes(self._check_liveness, self._check_readiness, self._collect_metrics)
@@ -55,10 +52,19 @@ class Archive:
                 tasks.create_task(self._certificate.run())
                 tasks.create_task(self._front_door.watch.run())
                 tasks.create_task(self._front_door.run(self._options.api_listen))
+                tasks.create_task(self._registration.run())
                 tasks.create_task(self._copier.run())
+                if self._options.retain_claim:
+                    tasks.create_task(retain_volume(self._client, self._options.namespace, self._options.retain_claim))
         except asyncio.CancelledError:
-            await self._remove_api_service_if_uninstalled()
+            await self._registration.leave_if_namespace_is_deleted()
             raise
+
+    def _get_ca_bundle(self) -> bytes | None:
+        """Returns what the API server must trust in order to call the archive, or None while it is not listening."""
+        if self._front_door.why_closed or not self._certificate.serving:
+            return None
+        return self._certificate.serving.ca_bundle
 
     def _check_liveness(self) -> str | None:
         """Returns why the process should be restarted, if it should."""
@@ -73,8 +79,7 @@ class Archive:
     def _check_readiness(self) -> str | None:
         """Returns why the archive is not ready, if it is not.
 
-        The database does not count. An unready archive makes its APIService unavailable, and an unavailable APIService
-        stalls the deletion of every namespace.
+        The database does not count. An unready archive loses its APIService, and could then not report that problem.
         """
         return self._front_door.why_closed
 
@@ -85,18 +90,6 @@ class Archive:
         for key, (name, help_text) in _COPIER_METRICS.items():
             yield counter(name, help_text, "", {(): self._copier.counts[key]})
         yield counter("devledger_archive_requests_total", "Lists asked for.", "resource code", self._router.requests)
-
-    async def _remove_api_service_if_uninstalled(self) -> None:
-        """Deletes the APIService if the archive's own namespace is being deleted.
-
-        An APIService without its server would keep that namespace, and every other, from ever being deleted.
-        """
-        with suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(_CLEANUP_SECONDS):
-                namespace = await self._client.get(kinds.NAMESPACES, self._options.namespace)
-                if namespace and "deletionTimestamp" in namespace["metadata"]:
-                    await self._client.delete(kinds.API_SERVICES, archive.API_SERVICE)
-                    log.info("removed the APIService, since %s is being deleted", self._options.namespace)
 
 
 def main(arguments: list[str]) -> None:

@@ -22,6 +22,10 @@ class ArchiveSettings(Settings):
     """How long, like 365d, a hold is kept after its end."""
     api_listen: Address = Field(default=":9444", min_length=1)
     """HOST:PORT at which the API server calls."""
+    service_port: int = Field(default=443, ge=1, le=65535)
+    """The port of the archive's Service, which the APIService names."""
+    retain_claim: str = ""
+    """A PersistentVolumeClaim in the archive's namespace. Its volume gets the reclaim policy Retain."""
     certificate_lifetime: Seconds = _YEAR_SECONDS
     """How long, like 365d, the archive's certificate is valid. It is renewed after two thirds of that."""
     listen: Address = ":9412"

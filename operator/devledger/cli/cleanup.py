@@ -21,7 +21,10 @@ _ADVICE_BY_STATE = {
     "Gated": "Gated pods never start without the operator. Delete them, and create them again without their pins.",
     "Installed": "No pinned pod can be created while the webhook is configured and no operator answers. "
     f"Run `kubectl delete mutatingwebhookconfiguration {names.WEBHOOK_CONFIGURATION}`.",
-    "Registered": "The archive is still installed. `kubectl delete -k manifests/archive` removes it, with its volume.",
+    "Registered": "The archive is still installed. `kubectl delete -k manifests/archive` removes it. Its data stays.",
+    "Retained": "That volume holds the archive's data. For a new installation to use it, first run "
+    """`kubectl patch pv NAME -p '{"spec":{"claimRef":{"uid":null}}}'`. """
+    "To delete it with its disk, set its persistentVolumeReclaimPolicy to Delete.",
 }
 
 

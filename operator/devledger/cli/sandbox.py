@@ -113,7 +113,9 @@ def up(
     nodes: Annotated[int, typer.Option(metavar="N", help="How many nodes. 0 starts only the API server.")] = 2,
     feature_gates: Annotated[str, typer.Option(metavar="NAME=true,...", help="Kubernetes' feature gates.")] = "",
     devledger: Annotated[bool, typer.Option(help="Whether devledger's operator and agents run.")] = True,
-    archive: Annotated[bool, typer.Option("--archive", help="Run the archive too, on SQLite.")] = False,
+    archive: Annotated[
+        bool | None, typer.Option(help="Whether the archive runs, on SQLite. By default it does if devledger does.")
+    ] = None,
 ) -> None:
     """Start a cluster, and leave it running. Its nodes are real where this host allows that, else simulated."""
     from devledger.sandbox.lifecycle import running
@@ -122,6 +124,8 @@ def up(
     if not 0 <= nodes <= MAX_NODES:
         raise InputError(f"--nodes: must be from 0 to {MAX_NODES}")
     gates = _parse_feature_gates(feature_gates)
+    if archive is None:
+        archive = devledger
     options = Options(
         nodes=nodes, kind="simulated" if simulated else None, feature_gates=gates, devledger=devledger, archive=archive
     )
@@ -174,7 +178,8 @@ def demo(folder: FolderFlag = None, simulated: SimulatedFlag = False) -> None:
             sandbox = attach(_resolve_folder(folder))
             progress(f"Using the sandbox that runs in {sandbox.folder}")
         except SandboxError:
-            options = Options(kind="simulated" if simulated else None, feature_gates=dict.fromkeys(DRA_GATES, True))
+            gates = dict.fromkeys(DRA_GATES, True)
+            options = Options(kind="simulated" if simulated else None, feature_gates=gates, archive=True)
             sandbox = stack.enter_context(running(_resolve_folder(folder), options, progress, detach=True))
         if not (sandbox.nodes and sandbox.state.options.devledger):
             raise SandboxError(f"the demo needs nodes and devledger; first run `{_format_command('down', folder)}`")

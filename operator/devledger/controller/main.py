@@ -23,6 +23,7 @@ from devledger.cluster.certificate import WEBHOOK, Certificate
 from devledger.cluster.client import Client, connect
 from devledger.cluster.queue import QueueMetrics, WorkQueue
 from devledger.cluster.watch import Watch
+from devledger.controller.archive_api import ArchiveApiGuard
 from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import NO_NODE, BindingDigests
 from devledger.controller.bindings.per_node import NodeBindings
@@ -127,6 +128,7 @@ class Operator:
         self._cordons = CordonWriter(fenced_client, caches, self._queue_metrics)
         self._profiles = ProfileStatusWriter(fenced_client, caches, options.watch_timeout)
         self._device_classes = DeviceClasses(fenced_client, inventories)
+        self._archive_api = ArchiveApiGuard(fenced_client)
         rivals = Rivals(client, options.watch_timeout, self._pinned_pods.notify_change)
         claim_writer = ClaimWriter(fenced_client, options.sweep_period)
         self._pin_scheduler = PinScheduler(
@@ -227,6 +229,7 @@ class Operator:
         tasks.create_task(self._handlers.run(wait_for_leadership, sweep_period))
         tasks.create_task(self._profiles.run(wait_for_leadership))
         tasks.create_task(self._device_classes.run(wait_for_leadership, sweep_period))
+        tasks.create_task(self._archive_api.run(wait_for_leadership))
         if self._options.pins:
             tasks.create_task(self._pin_scheduler.run(wait_for_leadership, sweep_period))
 

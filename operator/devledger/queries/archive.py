@@ -7,7 +7,7 @@ histories.
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from http import HTTPStatus
 from typing import TypeVar
@@ -61,7 +61,14 @@ async def is_archive_installed(cluster: Reader) -> bool:
     """Asks API discovery, which every user may read. Raises ArchiveDownError if the archive is installed but down."""
     with _translate_errors():
         async with asyncio.timeout(_DISCOVERY_SECONDS):
-            return await cluster.client.get(_DISCOVERY, "") is not None
+            if await cluster.client.get(_DISCOVERY, "") is not None:
+                return True
+    # An archive that is down loses its APIService, but keeps its role. Whoever may not read the role has no access to
+    # the nodes' histories either, and so is told anyway that the answer is incomplete.
+    with suppress(ForbiddenError):
+        if await cluster.client.get(kinds.CLUSTER_ROLES, archive.NAME):
+            raise ArchiveDownError("its API is not registered; `devledger doctor` says why")
+    return False
 
 
 class ArchiveClient:

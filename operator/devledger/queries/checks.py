@@ -284,7 +284,8 @@ def describe_unavailable_archive(service: ApiService, cause: str) -> Finding:
         f"apiservice/{archive.API_SERVICE}",
         f"is unavailable ({cause}). Until it responds or is removed, no namespace can finish being deleted",
         f"Read `kubectl -n {service.namespace} logs deploy/{archive.NAME}`. "
-        f"To do without the archive, run `kubectl delete apiservice {archive.API_SERVICE}`. Its data is kept.",
+        "The operator removes this APIService within 15 seconds. "
+        f"If no operator runs, use `kubectl delete apiservice {archive.API_SERVICE}`. The archive's data is kept.",
     )
 
 

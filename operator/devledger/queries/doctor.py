@@ -18,6 +18,7 @@ from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
 from devledger.queries import checks
 from devledger.queries.archive import ArchiveClient, ArchiveDownError, is_archive_installed
+from devledger.queries.archive_setup import check_retained_volumes, diagnose_unregistered_archive
 from devledger.queries.checks import Finding, Level
 from devledger.queries.handlers import check_handlers
 from devledger.queries.pod_access import SecuredPod
@@ -158,14 +159,20 @@ class _CheckRunner:
 
     async def _check_archive(self) -> Iterable[Finding]:
         service = await self._cluster.get(checks.ApiService, kinds.API_SERVICES, archive.API_SERVICE)
-        if service is None:
+        if service is not None:
+            findings = await self._check_registered_archive(service)
+        elif await self._cluster.client.get(kinds.CLUSTER_ROLES, archive.NAME):
+            findings = [await diagnose_unregistered_archive(self._cluster, self._namespace)]
+        else:
             return []
+        return findings + await check_retained_volumes(self._cluster)
+
+    async def _check_registered_archive(self, service: checks.ApiService) -> list[Finding]:
         client = ArchiveClient(self._cluster)
         missing_periods = []
         try:
-            await is_archive_installed(
-                self._cluster
-            )  # This has a short timeout, so an archive that hangs is noticed quickly.
+            # This has a short timeout, so an archive that hangs is noticed quickly.
+            await is_archive_installed(self._cluster)
             status = await client.read_status()
             if not status.problem:
                 coverage = await client.coverage(Filter(since=now() - _REPORT_MISSING_HOLDS_FOR))

@@ -11,6 +11,7 @@ from devledger.api.core import CoreModel, Node, Pod
 from devledger.api.model import Model, now
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
+from devledger.queries.archive_setup import list_retained_volumes
 from devledger.queries.checks import ApiService, Lease, WebhookConfiguration
 from devledger.queries.query import Answer
 from devledger.queries.reader import Reader
@@ -23,7 +24,10 @@ class Leftover(Model):
     namespace: str | None = None
     name: str
     state: str
-    """`Tainted`, `Labelled`, `Gated`, `Installed`, `Registered`, or `Stranded` for an APIService without a Service."""
+    """`Tainted`, `Labelled`, `Gated`, `Installed`, `Registered`, `Stranded` or `Retained`.
+
+    `Stranded` is an APIService without a Service, and `Retained` is the archive's volume without its claim.
+    """
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,9 @@ class Leftovers:
                 backend = await cluster.get(CoreModel, _SERVICES, archive.NAME, service.namespace)
                 state = "Registered" if backend else "Stranded"
                 leftovers.append(Leftover(kind=kinds.API_SERVICES.kind, name=archive.API_SERVICE, state=state))
+        with cluster.gap_if_forbidden("You may not list volumes, so it is not known whether the archive's remains."):
+            for name in await list_retained_volumes(cluster):
+                leftovers.append(Leftover(kind=kinds.VOLUMES.kind, name=name, state="Retained"))
         return Answer(leftovers, cluster.gaps)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import orjson
 
+from devledger.api import archive
 from devledger.api.model import Json
 from devledger.sandbox import control, credentials, installation
 from devledger.sandbox.api import Api
@@ -121,12 +122,13 @@ class Sandbox:
             self.wait_for_webhook()
 
     def start_archive(self, *flags: str) -> list[Json]:
-        """Applies manifests/archive, runs the archive with these flags, and returns the objects that it applied."""
+        """Applies manifests/archive, runs the archive with these flags, and returns the objects that this made."""
         objects = installation.render_archive(self.state)
         installation.apply_manifests(self.state, self.api, objects)
         installation.start_archive(self.state, self.api, self.archive, flags)
         self.wait_for_archive()
-        return objects
+        registered = {"kind": "APIService", "metadata": {"name": archive.API_SERVICE}}
+        return [*objects, registered]
 
     def wait_for_archive(self) -> None:
         """Waits until the archive answers through the API server."""

@@ -26,6 +26,7 @@ from devledger.sandbox.processes import Component
 _WORKLOAD_KINDS = ("Deployment", "DaemonSet", "PersistentVolumeClaim")
 _RELAY_BY_SERVICE = {names.WEBHOOK_SERVICE: "webhook", archive.NAME: "archive-service"}
 """For each Service, the key in `State.ports` of the relay that stands in for it."""
+_ARCHIVE_OBJECT_NAMES = (archive.NAME, "devledger-hold-reader")
 _KINDS_APPLIED_FIRST = ("CustomResourceDefinition", "Namespace")
 _DEVLEDGER = (sys.executable, "-m", "devledger")
 
@@ -49,7 +50,10 @@ def render_archive(state: State) -> list[Json]:
 
 
 def render(state: State, checkout: Path | None = None) -> list[Json]:
-    """Returns the CRDs and manifests without the workloads, in an order in which they can be applied."""
+    """Returns the CRDs and manifests in an order in which they can be applied.
+
+    The workloads are left out, and so is the archive, which a sandbox may do without or start later.
+    """
     root = checkout or bundled.find_bundled_folder("manifests").parent
     base = root / "manifests"
     if state.options.pins:
@@ -60,7 +64,7 @@ def render(state: State, checkout: Path | None = None) -> list[Json]:
         documents += _parse_documents(file.read_text())
     objects = {}
     for obj in documents:
-        if obj["kind"] != "Kustomization":
+        if obj["kind"] != "Kustomization" and obj["metadata"]["name"] not in _ARCHIVE_OBJECT_NAMES:
             metadata = obj["metadata"]
             objects[obj["kind"], metadata.get("namespace"), metadata["name"]] = obj
     return sorted(objects.values(), key=lambda obj: obj["kind"] not in _KINDS_APPLIED_FIRST)
@@ -93,8 +97,6 @@ def _route_to_relay(state: State, obj: Json) -> list[Json]:
     if obj["kind"] == "MutatingWebhookConfiguration" and not state.isolated:
         for webhook in obj["webhooks"]:
             webhook["clientConfig"]["service"]["port"] = state.ports["webhook"]
-    if obj["kind"] == "APIService" and not state.isolated:
-        obj["spec"]["service"]["port"] = state.ports["archive-service"]
     return [obj]
 
 
@@ -124,8 +126,8 @@ def probe_archive(api: Api) -> None:
 
 
 def archive_answers(api: Api) -> bool:
-    probe_archive(api)
     try:
+        probe_archive(api)
         return bool(api.text(f"/apis/{archive.API_VERSION}")) and api.offers(archive.GROUP)
     except RefusedError:
         return False
@@ -172,6 +174,8 @@ def start_archive(state: State, api: Api, process: Component, flags: Sequence[st
     scratch.mkdir(exist_ok=True)
     database = f"sqlite:///{scratch / 'archive.db'}"
     env = _build_environment(process, api_listen=f"127.0.0.1:{state.ports['archive-api']}", database_url=database)
+    if not state.isolated:  # Its ExternalName Service maps no ports.
+        env["DEVLEDGER_SERVICE_PORT"] = str(state.ports["archive-service"])
     process.launch(Launch(command=[*_DEVLEDGER, "archive", *flags], env=env | {"TMPDIR": str(scratch)}))
 
 

@@ -34,7 +34,10 @@ class Options(Model):
     """Whether operators and agents run. `Sandbox.start_devledger` starts them later."""
     pins: bool = True
     archive: bool = False
-    """Whether the archive is installed and runs, on SQLite. `Sandbox.start_archive` does that later."""
+    """Whether the archive is installed and runs, on SQLite. `Sandbox.start_archive` does that later.
+
+    `devledger sandbox up` and `demo` turn it on.
+    """
     operators: int = Field(default=1, ge=0, le=9)
     agent_flags: list[str] = Field(default_factory=list)
     agent_env: dict[str, str] = Field(default_factory=dict)
