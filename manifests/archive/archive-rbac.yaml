@@ -7,7 +7,7 @@ metadata:
   labels:
     app.kubernetes.io/name: devledger
 ---
-# The policy devledger-archive narrows its rights to write.
+# The policy devledger-archive narrows its rights to write. This role owns the APIService, which is deleted with it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -24,6 +24,9 @@ rules:
     resources: [apiservices]
     resourceNames: [v1alpha1.history.devledger.io]
     verbs: [get, patch, delete]
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [create]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [devledger-archive], verbs: [get]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [patch]}
 ---
 # Part of the stock roles view, edit and admin. Bound in one namespace, it shows nothing of another's pods.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -58,6 +61,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [devledger-archive-tls], verbs: [get, update]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], resourceNames: ["devledger-archive"], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -70,7 +74,8 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: devledger-archi
 subjects:
   - {kind: ServiceAccount, name: devledger-archive, namespace: "devledger-system"}
 ---
-# Unchecked, these rights would let the archive send the API server's calls elsewhere, or mint a token for the agent.
+# Unchecked, these rights would let the archive send the API server's calls elsewhere, mint a token for the agent, or
+# take another claim's volume.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -82,7 +87,8 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [secrets]}
-      - {apiGroups: [apiregistration.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [apiservices]}
+      - {apiGroups: [apiregistration.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [apiservices]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [persistentvolumes]}
   matchConditions:
     - name: archive
       expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-archive'"
@@ -93,11 +99,32 @@ spec:
       reason: Forbidden
       message: the archive may create only the Secret that holds its certificate
     - expression: |-
-        request.resource.resource == 'secrets' ||
+        request.resource.resource != 'apiservices' || request.operation != 'UPDATE' ||
         ['service', 'insecureSkipTLSVerify', 'groupPriorityMinimum', 'versionPriority'].all(field,
           dyn(object).spec[?field] == dyn(oldObject).spec[?field])
       reason: Forbidden
       message: in its APIService's spec the archive may change only caBundle
+    - expression: |-
+        request.resource.resource != 'apiservices' || request.operation != 'CREATE' ||
+        object.metadata.name == 'v1alpha1.history.devledger.io' &&
+        dyn(object).spec.?service.?name.orValue('') == 'devledger-archive' &&
+        dyn(object).spec.service.namespace == 'devledger-system' &&
+        dyn(object).spec.groupPriorityMinimum == 100 && !dyn(object).spec.?insecureSkipTLSVerify.orValue(false)
+      reason: Forbidden
+      message: the archive may register only its own API, at its own Service
+    - expression: |-
+        request.resource.resource != 'persistentvolumes' ||
+        dyn(oldObject).spec.?claimRef.?namespace.orValue('') == 'devledger-system' &&
+        dyn(oldObject).spec.claimRef.name == 'devledger-archive' &&
+        dyn(object).spec.persistentVolumeReclaimPolicy == 'Retain' &&
+        [dyn(object).spec, dyn(oldObject).spec].all(spec, spec.all(field,
+          field == 'persistentVolumeReclaimPolicy' || dyn(object).spec[?field] == dyn(oldObject).spec[?field])) &&
+        object.?metadata.?labels == oldObject.?metadata.?labels &&
+        object.?metadata.?annotations == oldObject.?metadata.?annotations &&
+        object.?metadata.?finalizers == oldObject.?metadata.?finalizers &&
+        object.?metadata.?ownerReferences == oldObject.?metadata.?ownerReferences
+      reason: Forbidden
+      message: the archive may only set the reclaim policy of its own volume to Retain
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

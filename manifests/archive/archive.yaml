@@ -16,6 +16,8 @@ spec:
   resources:
     requests: {storage: 10Gi}
 ---
+# No APIService is listed. One without a backend blocks the deletion of every namespace, and a GitOps tool would keep
+# putting it back. The archive registers it once it can answer, and the operator withdraws it when the archive cannot.
 apiVersion: v1
 kind: Service
 metadata:
@@ -56,7 +58,6 @@ spec:
       serviceAccountName: devledger-archive
       # The webhook's Service would add DEVLEDGER_WEBHOOK_* variables, and DEVLEDGER_* variables are settings.
       enableServiceLinks: false
-      priorityClassName: system-cluster-critical
       nodeSelector:
         kubernetes.io/os: linux
       securityContext:
@@ -75,6 +76,7 @@ spec:
             - --log-level=info
             - --log-format=json
             - --retention=365d
+            - --retain-claim=devledger-archive
           env:
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             # SQLite sorts in files, which may be too large for /tmp.
@@ -115,18 +117,3 @@ spec:
         - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 8Mi}}
         - name: data
           persistentVolumeClaim: {claimName: "devledger-archive"}
----
-# The archive fills in caBundle. It is left out here so that applying this again does not empty it.
-apiVersion: apiregistration.k8s.io/v1
-kind: APIService
-metadata:
-  name: v1alpha1.history.devledger.io
-  labels:
-    app.kubernetes.io/name: devledger
-    app.kubernetes.io/component: archive
-spec:
-  group: history.devledger.io
-  version: v1alpha1
-  groupPriorityMinimum: 100
-  versionPriority: 10
-  service: {name: devledger-archive, namespace: "devledger-system", port: 443}

@@ -7,6 +7,11 @@ metadata:
     app.kubernetes.io/name: devledger
     # No lower level admits the agent's host mounts.
     pod-security.kubernetes.io/enforce: privileged
+  # Deleting the namespace would delete the archive's claim.
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 ---
 apiVersion: v1
 kind: ResourceQuota

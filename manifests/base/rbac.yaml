@@ -31,6 +31,9 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
+  # To check the token of whoever asks for the metrics that name pods.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 ---
 # The policies devledger-operator-* narrow its writes to Nodes, inventories and DeviceClasses.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -53,6 +56,8 @@ rules:
   - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, create, update, patch, delete]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, create, update, delete]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
+  # To withdraw the API of an archive that is down, or that has been removed.
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1alpha1.history.devledger.io], verbs: [get, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -22,6 +22,18 @@ rules:
     resources: [deviceinventories, deviceprofiles, devicehistories, devicebindings, devicecordons]
     verbs: [get, list, watch]
   - {apiGroups: [history.devledger.io], resources: ["*"], verbs: [list]}
+  # By this role the commands tell an archive that is down from one that is not installed.
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [devledger-archive], verbs: [get]}
+---
+# For Prometheus: the agents' series that name pods. The API server has no such subresource, so this allows nothing there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-metrics-reader
+  labels:
+    app.kubernetes.io/name: devledger
+rules:
+  - {apiGroups: [devledger.io], resources: [devicebindings/metrics], verbs: [get]}
 ---
 # Bound to nobody: for whoever is on call. A drain evicts pods of any namespace, but gives no device to anybody.
 apiVersion: rbac.authorization.k8s.io/v1
