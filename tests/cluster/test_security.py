@@ -120,6 +120,34 @@ def test_view_in_one_namespace_reads_its_bindings_and_nothing_of_other_tenants(h
             viewer.items(kind)
 
 
+def test_only_a_metrics_reader_gets_the_series_that_name_pods_and_it_can_do_nothing_else(here):
+    here.serve_cards(here.node1)
+    pod = here.run_pod("secret-project", resources={SIM_GPU: 1})
+    here.wait_for_binding(pod, phase="Bound")
+    agent = here.node1.agent
+    here.create(resource("ServiceAccount", "scraper", "v1"))
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "devledger-metrics-reader"}
+    subject = {"kind": "ServiceAccount", "name": "scraper", "namespace": here.namespace}
+    here.create(resource("ClusterRoleBinding", "scraper", f"{role['apiGroup']}/v1", roleRef=role, subjects=[subject]))
+    token = here.api.issue_token(here.namespace, "scraper")
+
+    for component in (agent, here.operator):
+        status, text = component.fetch("/metrics")
+        assert (status, pod.name in text, here.namespace in text) == (200, False, False)
+    assert {"devledger_series_withheld 1.0", "# TYPE devledger_device_healthy gauge"} <= set(
+        agent.fetch("/metrics")[1].splitlines()
+    )
+    assert agent.fetch("/metrics", "made-up")[0] == 401
+    assert agent.fetch("/metrics", here.token("admin"))[0] == 403
+    eventually(lambda: 'pod="secret-project"' in agent.fetch("/metrics", token)[1])
+
+    scraper = here.api_as(token)
+    with refused("cannot list"):
+        scraper.items("devicebindings", here.namespace)
+    with refused("cannot get"):
+        scraper.text("/metrics")
+
+
 def test_no_stock_role_but_cluster_admin_writes_any_of_devledgers_kinds(here):
     user(here, "admin")
     writers = {

@@ -42,3 +42,19 @@ def test_the_chart_carries_the_rules_and_the_dashboard_unchanged(chart):
     objects = chart({"monitoring": {"prometheusRule": True, "dashboard": True}})
     assert objects["PrometheusRule/devledger"]["spec"] == yaml.safe_load(ALERTS.read_text())
     assert objects["ConfigMap/devledger-dashboard"]["data"]["devledger.json"] == DASHBOARD.read_text()
+
+
+def test_the_pod_monitor_scrapes_with_the_token_of_an_account_that_has_only_the_readers_role(chart):
+    objects = chart({"monitoring": {"podMonitor": True}})
+    (endpoint,) = objects["PodMonitor/devledger"]["spec"]["podMetricsEndpoints"]
+    credentials = endpoint["authorization"]["credentials"]
+    secret = objects[f"Secret/{credentials['name']}"]
+    account = secret["metadata"]["annotations"]["kubernetes.io/service-account.name"]
+    roles = []
+    for binding in objects.values():
+        if any(subject["name"] == account for subject in binding.get("subjects", [])):
+            roles.append(binding["roleRef"]["name"])
+
+    assert (secret["type"], credentials["key"]) == ("kubernetes.io/service-account-token", "token")
+    assert f"ServiceAccount/{account}" in objects
+    assert roles == ["devledger-metrics-reader"]

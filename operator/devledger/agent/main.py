@@ -11,6 +11,7 @@ from prometheus_client.core import Metric
 from devledger.agent import heartbeat, metrics
 from devledger.agent.history import HistoryWriter
 from devledger.agent.loop import NodeLoop
+from devledger.agent.metrics_access import MetricsAccess
 from devledger.agent.observers.node import Observers
 from devledger.agent.publisher import Publisher
 from devledger.agent.settings import AgentSettings
@@ -85,7 +86,8 @@ class Agent:
 
     async def run(self) -> None:
         options = self._options
-        endpoints = probes.Probes(self._check_liveness, self._check_readiness, self._collect_metrics)
+        check_token = MetricsAccess(self._client).check_token
+        endpoints = probes.Probes(self._check_liveness, self._check_readiness, self._collect_metrics, check_token)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.observers.run())
             tasks.create_task(self.loop.run())

@@ -65,7 +65,13 @@ def _set_up_audit_log(state: State) -> list[str]:
         "verbs": ["create", "update", "patch", "delete", "deletecollection"],
         "userGroups": [f"system:serviceaccounts:{names.DEFAULT_NAMESPACE}"],
     }
-    policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [rule]}
+    # A review is sent as a `create`, but stores nothing.
+    skip_reviews = {
+        "level": "None",
+        "resources": [{"group": "authentication.k8s.io"}, {"group": "authorization.k8s.io"}],
+    }
+    rules = [skip_reviews, rule]
+    policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules}
     (state.folder / "audit-policy.yaml").write_text(yaml.safe_dump(policy))
     return ["--audit-policy-file=audit-policy.yaml", f"--audit-log-path={AUDIT_LOG}", "--audit-log-maxsize=10000"]
 

@@ -127,10 +127,11 @@ class Component(Process):
             variables["SANDBOX_SERVER"] = server  # Nothing reads this. It makes `Status.altered` true.
         super().restart(flags, variables, force=force)
 
-    def fetch(self, path: str) -> tuple[int, str]:
+    def fetch(self, path: str, token: str | None = None) -> tuple[int, str]:
         """Gets a path such as /readyz from the process, and returns the HTTP status and the body."""
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
-            response = urllib3.request("GET", self.url + path, retries=False, timeout=10)
+            response = urllib3.request("GET", self.url + path, headers=headers, retries=False, timeout=10)
         except urllib3.exceptions.HTTPError as error:
             raise ConnectionError(f"{self.name} does not answer: {error}") from error
         return response.status, response.data.decode()
@@ -144,7 +145,7 @@ class Component(Process):
 
     def metrics(self, name: str | None = None, /, **labels: str) -> list[Sample]:
         """Returns all samples of its metrics, or those with this name and these labels."""
-        _, text = self.fetch("/metrics")
+        _, text = self.fetch("/metrics", self._state.admin_token)
         matching = []
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
