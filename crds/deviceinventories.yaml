@@ -905,7 +905,8 @@ spec:
                       description: The permissions of the device's file, in octal.
                     withheld:
                       description: If true, the device is served but takes no new holders at present. It is in MIG mode, is
-                        held under an earlier spec or through another resource, or is a second ID of the same device.
+                        held under an earlier spec or through another resource, or is a second ID of the same device. Under
+                        another DRA driver, a claim on another device has taken its name or a part of it.
                       type: boolean
                     offeredReplicas:
                       type: integer
@@ -963,6 +964,12 @@ spec:
                       - name
                       type: object
                       description: The oldest of the device's cordons.
+                    taints:
+                      description: The taints by which DeviceTaintRules keep new claims off the device, each with the name
+                        of its rule.
+                      items:
+                        type: string
+                      type: array
                   required:
                   - id
                   - source
@@ -1061,7 +1068,8 @@ spec:
                       description: The permissions of the device's file, in octal.
                     withheld:
                       description: If true, the device is served but takes no new holders at present. It is in MIG mode, is
-                        held under an earlier spec or through another resource, or is a second ID of the same device.
+                        held under an earlier spec or through another resource, or is a second ID of the same device. Under
+                        another DRA driver, a claim on another device has taken its name or a part of it.
                       type: boolean
                     offeredReplicas:
                       type: integer
@@ -1119,6 +1127,12 @@ spec:
                       - name
                       type: object
                       description: The oldest of the device's cordons.
+                    taints:
+                      description: The taints by which DeviceTaintRules keep new claims off the device, each with the name
+                        of its rule.
+                      items:
+                        type: string
+                      type: array
                   required:
                   - id
                   - source
@@ -1306,6 +1320,43 @@ spec:
                   - resource
                   - devices
                   - startedAt
+                  type: object
+                type: array
+              adminAccess:
+                description: The running containers whose claims have `adminAccess` to devices. They do not count as holders.
+                items:
+                  properties:
+                    namespace:
+                      description: The pod's namespace.
+                      type: string
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    podUID:
+                      description: The pod's UID.
+                      type: string
+                    container:
+                      description: The container's name. It is empty for a claim that no container uses.
+                      type: string
+                    resource:
+                      description: The name of the resource, or of the DRA driver if that is not devledger.
+                      type: string
+                    claim:
+                      description: The ResourceClaim that has the access.
+                      type: string
+                    devices:
+                      description: The IDs of the devices.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - namespace
+                  - pod
+                  - podUID
+                  - container
+                  - resource
+                  - claim
+                  - devices
                   type: object
                 type: array
               changes:
