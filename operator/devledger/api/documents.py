@@ -1,23 +1,26 @@
-"""The one place that reads users' files: YAML or JSON, however it was saved, within the limits of `limits.py`.
+"""Reads users' files: YAML or JSON, however it was saved, within the limits of `limits.py`.
 
-`read_text` reads a file of limited size, a `Loader` parses the text into objects, and `parse` validates an object
-against a model. Every fault becomes an InputError that names the file and, where possible, the line.
+`read_text` reads a small file, a `Loader` parses the text into objects, and `parse` validates an object against a
+model. `dumps.py` uses the same parts to read a large file one object at a time. Every fault becomes an InputError that
+names the file and, where possible, the line.
 
-The parsers have no limits of their own, and a small file can make them use a great deal of time and memory. So the
-values are counted, and their depth is measured, before they are built: for YAML from the parser's stream of events,
-and for large JSON from its punctuation. Small JSON is cheap to build, and is measured afterwards.
+The parsers have no limits of their own, and a small YAML file can make them use a great deal of time and memory. So its
+values are counted, and their depth is measured, from the parser's stream of events before they are built. Small JSON is
+cheap to build, and is measured afterwards.
 """
 
+import io
 import json
 import os
 import re
+import stat
 import sys
-from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
-from typing import TypeVar
+from tempfile import SpooledTemporaryFile
+from typing import IO, TextIO, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -28,14 +31,13 @@ from devledger.api.model import Json
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
+NEARBY_LINES = 3
+"""The parser may notice a mistake two lines late, as it does a `//` comment above a line with only `{`."""
 _VALUE_OVERHEAD_BYTES = 16
 """What each value counts in addition to its text, so that a million empty values are not free."""
 _MAX_NUMBER_LENGTH = 64
-_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")  # A byte order mark may come first.
+_CHUNK_BYTES = 2**16
 _JSON_WHITESPACE = re.compile(r"[ \t\n\r]*")
-# Read as signed bytes, an opening bracket becomes +1 and a closing one -1.
-_BRACKETS_TO_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_ALL_BUT_PUNCTUATION = bytes(set(range(256)).difference(b'[{]}",'))
 _ADVICE_BY_PASTING_MISTAKE = {
     r"^```": "remove the Markdown fence around it",
     "\N{NO-BREAK SPACE}": "it has a no-break space; type a plain one",
@@ -46,6 +48,16 @@ _ADVICE_BY_PASTING_MISTAKE = {
 
 class LimitError(InputError):
     """The file exceeds a limit. It may or may not be valid otherwise."""
+
+
+class ParseError(InputError):
+    """The text is neither YAML nor JSON. Lines count from 1."""
+
+    def __init__(self, where: str, line: int, problem: str, nearby_text: str) -> None:
+        """`nearby_text` is the faulty line with those just before it."""
+        advice = _find_pasting_mistake(nearby_text)
+        super().__init__(f"{where}: line {line}: not valid YAML or JSON: {advice or problem}")
+        self.line = line
 
 
 class _RepeatedKeyError(Exception):
@@ -61,71 +73,60 @@ def describe_path(path: Path | str) -> str:
     return "standard input" if str(path) == "-" else str(path)
 
 
-def read_text(path: Path | str, limit: int = limits.SPEC_FILE_BYTES) -> str:
-    """Reads a file of at most `limit` bytes, in UTF-8, UTF-16 or UTF-32."""
-    data = _read_bytes(path, limit)
-    encoding = json.detect_encoding(data)
-    if len(data) > limits.SPEC_FILE_BYTES and encoding.startswith("utf-8") and _JSON_START.match(data):
-        _measure_json(data, describe_path(path))
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{describe_path(path)}: line {line}: not UTF-8; save the file as UTF-8") from None
+def read_text(path: Path | str) -> str:
+    """Returns the text of a spec file."""
+    with open_text(path, limits.SPEC_FILE_BYTES) as text:
+        return text.read()
 
 
-def _read_bytes(path: Path | str, limit: int) -> bytes:
-    is_stdin = str(path) == "-"
+@contextmanager
+def open_text(path: Path | str, limit: int) -> Iterator[TextIO]:
+    """Opens a file of at most `limit` bytes as seekable text. An error in reading it becomes an InputError."""
+    where = describe_path(path)
     try:
-        with open(sys.stdin.fileno() if is_stdin else path, "rb", closefd=not is_stdin) as file:
-            # A file that is too large is refused unread. A pipe has no size, so what was read is checked too.
-            if os.fstat(file.fileno()).st_size <= limit:
-                data = file.read(limit + 1)
-                if len(data) <= limit:
-                    return data
+        with _open_seekable(path, limit) as file:
+            first_bytes = file.read(4)
+            file.seek(0)
+            text = io.TextIOWrapper(file, json.detect_encoding(first_bytes))
+            try:
+                yield text
+            except UnicodeDecodeError as error:
+                line = _find_undecodable_line(file, error)
+                raise InputError(f"{where}: line {line}: not UTF-8; save the file as UTF-8") from None
     except OSError as error:
-        raise InputError(f"{describe_path(path)}: {error.strerror}") from None
-    raise LimitError(f"{describe_path(path)}: larger than the limit of {limit // 2**20} MiB")
+        raise InputError(f"{where}: {error.strerror}") from None
 
 
-def _measure_json(data: bytes, where: str, chunk_size: int = 2**16) -> None:
-    """Refuses a JSON dump that has too many values or is too deep, judging by its punctuation alone.
+@contextmanager
+def _open_seekable(path: Path | str, limit: int) -> Iterator[IO[bytes]]:
+    """Opens a file, or a temporary copy of a pipe's contents. A file that is too large is refused unread."""
+    too_large = LimitError(f"{describe_path(path)}: larger than the limit of {limit // 2**20} MiB")
+    is_stdin = str(path) == "-"
+    with open(sys.stdin.fileno() if is_stdin else path, "rb", closefd=not is_stdin) as file:
+        status = os.fstat(file.fileno())
+        if status.st_size > limit:
+            raise too_large
+        if stat.S_ISREG(status.st_mode) and file.tell() == 0:
+            yield file
+            return
+        with SpooledTemporaryFile(limits.SPEC_FILE_BYTES) as copy:
+            while chunk := file.read(_CHUNK_BYTES):
+                copy.write(chunk)
+                if copy.tell() > limit:
+                    raise too_large
+            copy.seek(0)
+            yield copy
 
-    To build its values first would take a minute and gigabytes. For speed, no Python code runs for each byte.
-    """
-    depth = 0
-    comma_count = 0
-    bracket_count = 0
-    for punctuation in _extract_json_punctuation(data, chunk_size):
-        depth_changes = array("b", punctuation.translate(None, b","))
-        comma_count += len(punctuation) - len(depth_changes)
-        bracket_count += len(depth_changes)
-        if max(comma_count, bracket_count // 2) > limits.DUMP_FILE_VALUES:
-            raise _make_count_error(where, limits.DUMP_FILE_VALUES)
-        if max(accumulate(depth_changes, initial=depth)) > limits.FILE_DEPTH:
-            raise _make_depth_error(where)
-        opening_count = punctuation.count(b"\x01")
-        closing_count = len(depth_changes) - opening_count
-        depth += opening_count - closing_count
 
-
-def _extract_json_punctuation(data: bytes, chunk_size: int) -> Iterator[bytes]:
-    """Yields, for each chunk, the commas and brackets that are outside strings. A bracket is given as +1 or -1."""
-    # A chunk may end within an escape sequence or a string. What began that is put before the next chunk.
-    open_escape = b""
-    open_quote = b""
-    for start in range(0, len(data), chunk_size):
-        chunk = open_escape + data[start : start + chunk_size]
-        # Without escaped backslashes and escaped quotes, every quote begins or ends a string.
-        chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"")
-        open_escape = b"\\" if chunk.endswith(b"\\") else b""
-
-        punctuation = open_quote + chunk.translate(_BRACKETS_TO_DEPTH_CHANGES, _ALL_BUT_PUNCTUATION)
-        # Most strings are empty by now, and dropping them makes the split much cheaper.
-        parts = punctuation.replace(b'""', b"").split(b'"')
-        # The parts are alternately outside and inside a string.
-        open_quote = b'"' if len(parts) % 2 == 0 else b""
-        yield b"".join(parts[::2])
+def _find_undecodable_line(file: IO[bytes], error: UnicodeDecodeError) -> int:
+    """Returns the line of the error, whose own position is only within the chunk that was read last."""
+    bytes_left = file.tell() - len(error.object) + error.start
+    file.seek(0)
+    line = 1
+    while chunk := file.read(min(bytes_left, _CHUNK_BYTES)):
+        line += chunk.count(b"\n")
+        bytes_left -= len(chunk)
+    return line
 
 
 def read_documents(path: Path | str) -> list[Json]:
@@ -173,6 +174,20 @@ class _YamlValue:
             self.depth = member.depth + 1
 
 
+@dataclass(slots=True)
+class Budget:
+    """How much of its limits a file has used."""
+
+    max_values: int
+    value_count: int = 0
+    alias_bytes: int = 0
+
+    def count_values(self, count: int, where: str) -> None:
+        self.value_count += count
+        if self.value_count > self.max_values:
+            raise LimitError(f"{where}: has more than the limit of {self.max_values:,} values")
+
+
 class Loader:
     """Parses one file. The files within it, as in a ConfigMap, go through the same loader and share its limits.
 
@@ -180,10 +195,8 @@ class Loader:
     """
 
     def __init__(self, max_values: int = limits.SPEC_FILE_VALUES, *, verbatim: bool = False) -> None:
-        self._max_values = max_values
+        self._budget = Budget(max_values)
         self._verbatim = verbatim
-        self._value_count = 0
-        self._alias_bytes = 0
 
     def parse_documents(self, text: str, where: str) -> list[Json]:
         """Returns every object in the text. A List is replaced by its items."""
@@ -192,12 +205,7 @@ class Loader:
         except ValueError:
             # It is either YAML or faulty JSON, and YAML's parser tells where a fault is.
             values = self._parse_yaml(text, where)
-        return list(_flatten_objects(values, where))
-
-    def _count_values(self, count: int, where: str) -> None:
-        self._value_count += count
-        if self._value_count > self._max_values:
-            raise _make_count_error(where, self._max_values)
+        return list(flatten_objects(values, where))
 
     def _parse_json(self, text: str, where: str) -> list[object]:
         """Parses one value, or several in a row as `jq` prints them."""
@@ -209,16 +217,16 @@ class Loader:
             while position < len(text):
                 value, end = decoder.raw_decode(text, position)
                 values.append(value)
-                self._count_values(1, where)
+                self._budget.count_values(1, where)
                 position = _skip_whitespace(text, end)
         except RecursionError:
-            raise _make_depth_error(where) from None
+            raise make_depth_error(where) from None
         except _RepeatedKeyError as error:
             # YAML's parser raises the same error with its line, but is too slow for a large file.
-            if text.count(",") < self._max_values:
+            if text.count(",") < self._budget.max_values:
                 earlier_lines = "\n" * text.count("\n", 0, position)
                 self._parse_yaml(earlier_lines + text[position:], where)
-            raise _make_repeated_key_error(where, error.key) from None
+            raise make_repeated_key_error(where, error.key) from None
         self._measure_built_values(values, where)
         return values
 
@@ -226,7 +234,7 @@ class Loader:
         """Counts the members of the values, one level of nesting at a time."""
         level = values
         for _ in range(limits.FILE_DEPTH):
-            self._count_values(sum(len(_get_members(value)) for value in level), where)
+            self._budget.count_values(sum(len(_get_members(value)) for value in level), where)
             next_level: list[object] = []
             for value in level:
                 for member in _get_members(value):
@@ -235,48 +243,67 @@ class Loader:
             if not next_level:
                 return
             level = next_level
-        raise _make_depth_error(where)
+        raise make_depth_error(where)
 
     def _parse_yaml(self, text: str, where: str) -> list[object]:
-        try:
-            self._measure_yaml(text, where)
-            return list(yaml.load_all(text, Loader=_VerbatimLoader if self._verbatim else _KubernetesLoader))
-        except yaml.MarkedYAMLError as error:
-            line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-            raise InputError(f"{where}: {line}not valid YAML or JSON: {_explain_yaml_error(error, text)}") from None
-        except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
-            # The library raises built-in errors too, as for a value that does not fit its tag.
-            first_line = str(error).splitlines()[0]
-            raise InputError(f"{where}: not valid YAML or JSON: {first_line[:200]}") from None
+        with explain_yaml_errors(where, lambda line: _get_nearby_text(text, line)):
+            meter = YamlMeter(self._budget, where)
+            for event in yaml.parse(text, Loader=KubernetesLoader):
+                meter.measure(event)
+            return list(yaml.load_all(text, Loader=_VerbatimLoader if self._verbatim else KubernetesLoader))
 
-    def _measure_yaml(self, text: str, where: str) -> None:
-        """Checks the limits on the parser's stream of events, before any value is built."""
+
+@contextmanager
+def explain_yaml_errors(where: str, read_nearby_text: Callable[[int], str]) -> Iterator[None]:
+    """Turns the library's errors into InputErrors. `read_nearby_text` returns the `NEARBY_LINES` up to a line."""
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise  # `open_text` reports it.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            line = error.problem_mark.line + 1
+            raise ParseError(where, line, str(error.problem), read_nearby_text(line)) from None
+        # The library raises built-in errors too, as for a value that does not fit its tag.
+        first_line = str(error).splitlines()[0]
+        raise InputError(f"{where}: not valid YAML or JSON: {first_line[:200]}") from None
+
+
+class YamlMeter:
+    """Checks the limits, and that no key is repeated, on the events of one YAML text."""
+
+    def __init__(self, budget: Budget, where: str) -> None:
+        self._budget = budget
+        self._where = where
         # The lists and mappings around the current event, outermost first. The first entry stands for the file.
-        enclosing = [_YamlValue()]
-        anchors: dict[str | None, _YamlValue] = {}
-        for event in yaml.parse(text, Loader=_KubernetesLoader):
-            if isinstance(event, yaml.CollectionEndEvent):
-                value = enclosing.pop()
-                value.is_complete = True
-                enclosing[-1].add_member(value)
-            elif isinstance(event, yaml.NodeEvent):
-                self._count_values(1, where)
-                value = self._begin_value(event, anchors, where)
-                is_repeated_key = enclosing[-1].note_key(value)
-                if is_repeated_key:
-                    raise _make_repeated_key_error(_add_line(where, event), value.text or "")
-                if len(enclosing) - 1 + value.depth > limits.FILE_DEPTH:
-                    raise _make_depth_error(_add_line(where, event))
-                if value.is_complete:
-                    enclosing[-1].add_member(value)
-                else:
-                    enclosing.append(value)
-            else:
-                self._count_values(1 if isinstance(event, yaml.DocumentStartEvent) else 0, where)
+        self._enclosing = [_YamlValue()]
+        self._anchors: dict[str | None, _YamlValue] = {}
 
-    def _begin_value(self, event: yaml.NodeEvent, anchors: dict[str | None, _YamlValue], where: str) -> _YamlValue:
+    def measure(self, event: yaml.Event) -> None:
+        """Takes the next event. It must be called before the event's value is built."""
+        enclosing = self._enclosing
+        if isinstance(event, yaml.CollectionEndEvent):
+            value = enclosing.pop()
+            value.is_complete = True
+            enclosing[-1].add_member(value)
+        elif isinstance(event, yaml.NodeEvent):
+            self._budget.count_values(1, self._where)
+            value = self._begin_value(event)
+            is_repeated_key = enclosing[-1].note_key(value)
+            if is_repeated_key:
+                raise make_repeated_key_error(self._locate(event), value.text or "")
+            if len(enclosing) - 1 + value.depth > limits.FILE_DEPTH:
+                raise make_depth_error(self._locate(event))
+            if value.is_complete:
+                enclosing[-1].add_member(value)
+            else:
+                enclosing.append(value)
+        elif isinstance(event, yaml.DocumentStartEvent):
+            self._budget.count_values(1, self._where)
+
+    def _begin_value(self, event: yaml.NodeEvent) -> _YamlValue:
         if isinstance(event, yaml.AliasEvent):
-            return self._expand_alias(event, anchors, where)
+            return self._expand_alias(event)
         if isinstance(event, yaml.ScalarEvent):
             value = _YamlValue(_VALUE_OVERHEAD_BYTES + len(event.value), depth=0, is_complete=True, text=event.value)
         elif isinstance(event, yaml.MappingStartEvent):
@@ -284,34 +311,29 @@ class Loader:
         else:
             value = _YamlValue()
         if event.anchor:
-            anchors[event.anchor] = value
+            self._anchors[event.anchor] = value
         return value
 
-    def _expand_alias(self, event: yaml.AliasEvent, anchors: dict[str | None, _YamlValue], where: str) -> _YamlValue:
+    def _expand_alias(self, event: yaml.AliasEvent) -> _YamlValue:
         # An alias without an anchor passes here. The library reports it when it builds the values.
-        value = anchors.get(event.anchor) or _YamlValue(is_complete=True)
+        value = self._anchors.get(event.anchor) or _YamlValue(is_complete=True)
         if not value.is_complete:
-            raise LimitError(f"{_add_line(where, event)}: the alias *{event.anchor!s:.40} is inside its own anchor")
-        self._alias_bytes += value.size
-        if self._alias_bytes > limits.ALIAS_BYTES:
+            raise LimitError(f"{self._locate(event)}: the alias *{event.anchor!s:.40} is inside its own anchor")
+        self._budget.alias_bytes += value.size
+        if self._budget.alias_bytes > limits.ALIAS_BYTES:
             limit_mib = limits.ALIAS_BYTES // 2**20
-            raise LimitError(f"{_add_line(where, event)}: its aliases expand to more than the limit of {limit_mib} MiB")
+            raise LimitError(f"{self._locate(event)}: its aliases expand to more than the limit of {limit_mib} MiB")
         return value
 
+    def _locate(self, event: yaml.Event) -> str:
+        return f"{self._where}: line {event.start_mark.line + 1}" if event.start_mark else self._where
 
-def _add_line(where: str, event: yaml.Event) -> str:
-    return f"{where}: line {event.start_mark.line + 1}" if event.start_mark else where
 
-
-def _make_depth_error(where: str) -> LimitError:
+def make_depth_error(where: str) -> LimitError:
     return LimitError(f"{where}: nested more deeply than the limit of {limits.FILE_DEPTH} levels")
 
 
-def _make_count_error(where: str, max_values: int) -> LimitError:
-    return LimitError(f"{where}: has more than the limit of {max_values:,} values")
-
-
-def _make_repeated_key_error(where: str, key: str) -> InputError:
+def make_repeated_key_error(where: str, key: str) -> InputError:
     return InputError(f"{where}: the key {key[:80]!r} is there twice; join the two, or remove one")
 
 
@@ -338,21 +360,20 @@ def _get_members(value: object) -> Collection[object]:
     return ()
 
 
-def _explain_yaml_error(error: yaml.MarkedYAMLError, text: str) -> str:
-    """Looks for a pasting mistake on the faulty line and the one before it.
+def _get_nearby_text(text: str, line: int) -> str:
+    lines = text.split("\n", line)
+    return "\n".join(lines[max(0, line - NEARBY_LINES) : line])
 
-    What pasting leaves in a file is often invisible, and the parser's own message does not name it.
-    """
-    line = error.problem_mark.line if error.problem_mark else 0
-    lines = text.split("\n", line + 1)
-    nearby_text = "\n".join(lines[max(0, line - 1) : line + 1])
+
+def _find_pasting_mistake(text: str) -> str | None:
+    """What pasting leaves in a file is often invisible, and the parser's own message does not name it."""
     for pattern, advice in _ADVICE_BY_PASTING_MISTAKE.items():
-        if re.search(pattern, nearby_text, re.MULTILINE):
+        if re.search(pattern, text, re.MULTILINE):
             return advice
-    return str(error.problem)
+    return None
 
 
-class _KubernetesLoader(yaml.CSafeLoader):
+class KubernetesLoader(yaml.CSafeLoader):
     """Reads YAML as Kubernetes does. Dates stay text, and so does 0000:01:00.0, a number in base 60 to YAML 1.1."""
 
     def resolve(self, kind: type[yaml.Node], value: str | None, implicit: object) -> object:
@@ -370,29 +391,29 @@ class _KubernetesLoader(yaml.CSafeLoader):
         return yaml.CSafeLoader.yaml_constructors[node.tag](self, node)
 
 
-class _VerbatimLoader(_KubernetesLoader):
+class _VerbatimLoader(KubernetesLoader):
     """Also leaves all numbers and booleans as text."""
 
 
-_KubernetesLoader.add_constructor("tag:yaml.org,2002:timestamp", _KubernetesLoader.construct_text)
-_KubernetesLoader.add_constructor("tag:yaml.org,2002:value", _KubernetesLoader.construct_text)
-_KubernetesLoader.add_constructor("tag:yaml.org,2002:int", _KubernetesLoader.construct_number)
-_KubernetesLoader.add_constructor("tag:yaml.org,2002:float", _KubernetesLoader.construct_number)
+KubernetesLoader.add_constructor("tag:yaml.org,2002:timestamp", KubernetesLoader.construct_text)
+KubernetesLoader.add_constructor("tag:yaml.org,2002:value", KubernetesLoader.construct_text)
+KubernetesLoader.add_constructor("tag:yaml.org,2002:int", KubernetesLoader.construct_number)
+KubernetesLoader.add_constructor("tag:yaml.org,2002:float", KubernetesLoader.construct_number)
 # These must come last, because a subclass copies its parent's constructors when it gets its first own one.
-_VerbatimLoader.add_constructor("tag:yaml.org,2002:int", _KubernetesLoader.construct_text)
-_VerbatimLoader.add_constructor("tag:yaml.org,2002:float", _KubernetesLoader.construct_text)
-_VerbatimLoader.add_constructor("tag:yaml.org,2002:bool", _KubernetesLoader.construct_text)
+_VerbatimLoader.add_constructor("tag:yaml.org,2002:int", KubernetesLoader.construct_text)
+_VerbatimLoader.add_constructor("tag:yaml.org,2002:float", KubernetesLoader.construct_text)
+_VerbatimLoader.add_constructor("tag:yaml.org,2002:bool", KubernetesLoader.construct_text)
 
 
-def _flatten_objects(values: list[object], where: str) -> Iterator[Json]:
+def flatten_objects(values: list[object], where: str) -> Iterator[Json]:
     """Yields the objects among the values, including those within arrays and Kubernetes Lists."""
     for value in values:
         if isinstance(value, list):
-            yield from _flatten_objects(value, where)
+            yield from flatten_objects(value, where)
         elif isinstance(value, dict) and str(value.get("kind", "")).endswith("List") and "items" in value:
             # The items of a typed list, as the API server sends it, do not repeat their kind.
             kind = str(value["kind"]).removesuffix("List")
-            for item in _flatten_objects([value["items"]], where):
+            for item in flatten_objects([value["items"]], where):
                 yield {"kind": kind, **item} if kind else item
         elif isinstance(value, dict):
             yield value

@@ -13,6 +13,7 @@ from devledger.cli.output import say
 from devledger.cluster.errors import ApiError
 
 _EXIT_API_ERROR = 1
+_EXIT_OUT_OF_MEMORY = 1
 _EXIT_BAD_INPUT = 2
 
 # The module of each command, in the order of `--help`. The module has either a function named after the command, or a
@@ -96,3 +97,9 @@ def main() -> None:
         _exit_with_error(error, _EXIT_BAD_INPUT)
     except ApiError as error:
         _exit_with_error(error, _EXIT_API_ERROR)
+    except MemoryError as error:
+        # The tracebacks keep all that the command had built, and printing needs a little memory too.
+        error.__traceback__ = None
+        error.__context__ = None
+        say("devledger: out of memory; allow it more, or give it fewer or smaller files, or a narrower question")
+        sys.exit(_EXIT_OUT_OF_MEMORY)

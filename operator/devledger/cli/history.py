@@ -88,10 +88,9 @@ def history(
         limit = _DEFAULT_TABLE_ROWS
     answer = flags.ask(History(flags.build_filter(failed=failed), limit))
 
-    document = []
-    if output.is_structured:  # A history can be long, so it is serialised only if it will be printed.
-        completeness = build_completeness_fields(answer.gaps)
-        document = [hold.to_json() | completeness for hold in answer.rows]
+    completeness = build_completeness_fields(answer.gaps)
+    # A history can be long, so each hold is serialised only as it is printed.
+    document = (hold.to_json() | completeness for hold in answer.rows)
     print_result(output, _COLUMNS, map(_build_cells, answer.rows), document, "No matching holds found.")
     if not output.is_structured and any(hold.start_estimated or hold.end_estimated for hold in answer.rows):
         say(ESTIMATED_TIME_NOTE)

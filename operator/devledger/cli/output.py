@@ -11,7 +11,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -204,6 +204,10 @@ def print_result(
         print_document(output, document)
         return
 
+    if output is Format.CSV:  # It has every column, so the rows need not be collected first.
+        _print_csv([column if isinstance(column, str) else column.header for column in columns], rows)
+        return
+
     rows = list(rows)
     headers = []
     positions = []
@@ -216,9 +220,7 @@ def print_result(
     for row in rows:
         shown_rows.append([row[position] for position in positions])
 
-    if output is Format.CSV:
-        _print_csv(headers, shown_rows)
-    elif shown_rows:
+    if shown_rows:
         max_width = _get_terminal_width() if output is Format.TABLE else None
         print(format_table(headers, shown_rows, max_width))
     elif empty_message:
@@ -226,21 +228,37 @@ def print_result(
 
 
 def _is_column_shown(column: Column, output: Format, cells: Iterable[Cell]) -> bool:
-    if output is Format.CSV:
-        return True
     if column.wide and output is Format.TABLE:
         return False
     return not column.sparse or any(cells)
 
 
 def print_document(output: Format, document: object) -> None:
-    """Prints plain data as JSON if that was asked for, and as YAML otherwise."""
-    if output is Format.JSON:
+    """Prints plain data as JSON if that was asked for, and as YAML otherwise. An iterator is printed as a list."""
+    if isinstance(document, Iterator):
+        _print_items(output, document)
+    elif output is Format.JSON:
         print(json.dumps(document, indent=2))
     else:
         from devledger.cli.yaml_text import to_yaml
 
         print(to_yaml([document], unicode=_get_stdout_encoding() == "utf-8"), end="")
+
+
+def _print_items(output: Format, items: Iterator[object]) -> None:
+    """Prints a list without ever having all of it in memory."""
+    is_empty = True
+    for item in items:
+        if output is Format.JSON:
+            indented_item = json.dumps([item], indent=2).removeprefix("[\n").removesuffix("\n]")
+            print("[" if is_empty else ",", indented_item, sep="\n", end="")
+        else:
+            print_document(output, [item])
+        is_empty = False
+    if is_empty:
+        print("[]")
+    elif output is Format.JSON:
+        print("\n]")
 
 
 def format_table(headers: Sequence[str], rows: Iterable[Sequence[Cell]], width: int | None = None) -> str:

@@ -1,8 +1,10 @@
 """The flags that `history`, `usage` and `suspects` share, and how these commands run their query."""
 
 import functools
+import glob
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -23,10 +25,11 @@ T = TypeVar("T")
 
 FailedFlag = Annotated[bool, typer.Option("--failed", help="Only pods that failed, not deleted or evicted ones.")]
 HistoriesFlag = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option(
         metavar="FILE",
-        help="Read the saved output of `kubectl get dhist,dinv -o json` instead of a cluster. `-` is standard input.",
+        help="Read the saved output of `kubectl get dhist,dinv -o json` instead of a cluster. "
+        "Repeat it, or quote a pattern such as 'saved/*.json', for several files. `-` is standard input.",
     ),
 ]
 
@@ -37,6 +40,18 @@ def parse_flag(flag: str, parse: Callable[[str], T], text: str) -> T:
         return parse(text)
     except InputError as error:
         raise InputError(f"{flag}: {error}") from None
+
+
+def list_history_files(values: Sequence[str]) -> list[str]:
+    """Returns the files that the values of `--histories` name, each once. A value that is no file may be a pattern."""
+    paths = []
+    for value in values:
+        if not value.strip():
+            raise InputError("--histories: is empty")
+        is_file = value == "-" or os.path.exists(value)
+        matches = [] if is_file else sorted(glob.glob(os.path.expanduser(value)))
+        paths += matches or [value]
+    return list(dict.fromkeys(paths))
 
 
 def parse_time_flag(flag: str, text: str | None) -> datetime | None:
@@ -111,14 +126,14 @@ class PastFlags:
         )
 
     def ask(self, question: "HistoryQuery[T]") -> "Answer[T]":
-        """Answers from the file of `--histories`, or else from the cluster, and prints where the answer came from."""
+        """Answers from the files of `--histories`, or else from the cluster, and prints where the answer came from."""
         import asyncio
         from dataclasses import replace
 
         from devledger.queries.saved import read_saved_histories
 
         if self.histories:
-            saved_past = read_saved_histories(self.histories, question.wanted)
+            saved_past = read_saved_histories(list_history_files(self.histories), question.wanted)
             answer = asyncio.run(question.answer_from_source(saved_past))
         else:
             answer = self.connection.ask(replace(question, everywhere=self.connection.all_namespaces))

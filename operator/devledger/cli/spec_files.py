@@ -12,7 +12,8 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from devledger.api import limits
-from devledger.api.documents import Loader, describe_path, parse, read_documents, read_text
+from devledger.api.documents import describe_path, parse, read_documents
+from devledger.api.dumps import Dump, contains_any
 from devledger.api.errors import InputError, describe_validation_error
 from devledger.api.merge import EffectiveSpec, merge
 from devledger.api.model import Json
@@ -166,13 +167,12 @@ def _read_file_or_folder(path: Path) -> Iterator[tuple[str, Json]]:
         is_hidden = any(part.startswith(".") for part in file_path.relative_to(path).parts)
         if is_hidden or file_path.suffix.lower() not in _MANIFEST_SUFFIXES or not file_path.is_file():
             continue
-        text = read_text(file_path, limits.DUMP_FILE_BYTES)
         # A folder may contain files that are not valid YAML, such as Helm templates. They must not fail the plan, so
         # only files that mention devledger's objects are parsed.
-        if any(word in text for word in (f"{GROUP}/v", _INVENTORY, _PROFILE)):
-            file = describe_path(file_path)
-            for document in Loader().parse_documents(text, file):
-                yield file, document
+        if contains_any(file_path, (f"{GROUP}/v", _INVENTORY, _PROFILE)):
+            dump = Dump(file_path, limits.SPEC_FILE_VALUES)
+            for document in dump:
+                yield dump.name, document
 
 
 def _extract_valid_spec(document: Json, where: str) -> Json:

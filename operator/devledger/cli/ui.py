@@ -1,5 +1,6 @@
 """`devledger ui`: serves the web UI, or exports it as one HTML file."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +9,7 @@ import typer
 from devledger.api.errors import InputError
 from devledger.cli.connection import Connection, add_pod_scope_flags
 from devledger.cli.output import say
-from devledger.cli.past import HistoriesFlag, PastFlags
+from devledger.cli.past import HistoriesFlag, PastFlags, list_history_files
 
 if TYPE_CHECKING:
     from devledger.queries.reader import Reader
@@ -20,9 +21,10 @@ def _print_address(address: str) -> None:
     say("Open this address in a browser. Anyone who has it gets your read access. Press Ctrl-C to stop.")
 
 
-def _write_export(path: Path, html: str, namespace: str | None) -> None:
+def _write_export(path: Path, pieces: Iterable[str], namespace: str | None) -> None:
     try:
-        path.write_text(html, encoding="utf-8")
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(pieces)
     except OSError as error:
         raise InputError(f"--export: {path}: {error.strerror}") from None
     content = f"has only what a tenant of {namespace} may see" if namespace else "names every pod that you may see"
@@ -51,7 +53,7 @@ def ui(
 
     from devledger.web import main
 
-    hold_filter = PastFlags(connection, since=since, until=until, histories=histories).build_filter()
+    hold_filter = PastFlags(connection, since=since, until=until).build_filter()
     period = {}
     if hold_filter.since:
         period["since"] = hold_filter.since.isoformat()
@@ -59,7 +61,8 @@ def ui(
         period["until"] = hold_filter.until.isoformat()
     if period and not export:
         raise InputError("--since and --until are for --export; the served page has a menu of periods")
-    if export and histories and export.resolve() == Path(histories).resolve():
+    history_files = list_history_files(histories or [])
+    if export and any(export.resolve() == Path(file).resolve() for file in history_files):
         raise InputError(f"--export: {export} would overwrite the file of --histories; choose another name")
 
     async def export_or_serve(page: "Page") -> None:
@@ -75,7 +78,7 @@ def ui(
             async with main.open_live_page(cluster.client, connection.scope) as page:
                 await export_or_serve(page)
 
-    if histories:
-        asyncio.run(export_or_serve(main.build_file_page(histories, connection.scope, for_export=bool(export))))
+    if history_files:
+        asyncio.run(export_or_serve(main.build_file_page(history_files, connection.scope, for_export=bool(export))))
     else:
         connection.run(present_cluster)

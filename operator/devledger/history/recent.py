@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import now
+from devledger.api.packed import PackedList
 from devledger.api.status import Assignment, Change, Device
 from devledger.history import suspects, usage
 from devledger.history.buffer import complete_since
@@ -24,7 +25,7 @@ class RecentTier:
 
     kept: Filter
     """Only the holds that match this are kept, to save memory. So a query's filter must be at least as narrow."""
-    _records: list[HoldRecord] = field(default_factory=list)
+    _records: list[HoldRecord] | PackedList[HoldRecord] = field(default_factory=list)
     _changes: list[NodeChange] = field(default_factory=list)
     _missing_periods: list[MissingPeriod] = field(default_factory=list)
     _label_keys: set[str] = field(default_factory=set)
@@ -68,7 +69,7 @@ class RecentTier:
             ended_at = record.ended_at or now()
             self._unlabelled_until[record.node] = max(ended_at, self._unlabelled_until.get(record.node, ended_at))
 
-    async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
+    async def holds(self, wanted: Filter, limit: int | None = None) -> Sequence[HoldRecord]:
         records = [record for record in self._records if wanted.admits(record)]
         records.sort(key=lambda record: (-record.started_at.timestamp(), record.node, record.pod_uid))
         return records[:limit]

@@ -4,6 +4,7 @@ A tier is a place where the past is kept. There are two: the DeviceHistories wit
 archive. Both must give the same answers for the same holds.
 """
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Protocol
 
@@ -69,7 +70,7 @@ class Ranking(Model):
 class Tier(Protocol):
     """A place where the past is kept."""
 
-    async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
+    async def holds(self, wanted: Filter, limit: int | None = None) -> Sequence[HoldRecord]:
         """Returns the matching records with all their uses, ordered by latest start, then by node and pod UID."""
 
     async def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:

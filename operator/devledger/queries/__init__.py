@@ -18,6 +18,7 @@ Where the data comes from:
     reader.py             the API server, as far as the user may read it
     census.py             the present devices and holds, from inventories or bindings
     past.py               chooses the source of the past: `archive.py`, `recent.py` or `saved.py`
+    saved_copies.py       merges the copies of a node that were saved at different times
     earlier_holds.py      the past of one device, for `who`
 
 Shared rules:

@@ -45,7 +45,7 @@ async def read_earlier_holds(
             namespace=scope.only_namespace or archive.namespace
         )
         gaps = list(find_coverage_gaps(await archive.tier.coverage(wanted)))
-        records = await archive.tier.holds(wanted)
+        records = list(await archive.tier.holds(wanted))
         held_devices = loaded.census.held_devices if loaded else []
         return EarlierHolds(Census(records=records, held_devices=held_devices, gaps=gaps), archive.source)
 
@@ -54,7 +54,7 @@ async def read_earlier_holds(
         return archived
     if loaded:
         gaps = [*find_coverage_gaps(await loaded.tier.coverage(period)), *loaded.census.gaps]
-        return EarlierHolds(replace(loaded.census, records=await loaded.tier.holds(period), gaps=gaps))
+        return EarlierHolds(replace(loaded.census, records=list(await loaded.tier.holds(period)), gaps=gaps))
     message = "You may not list devicehistories, so pods that have been deleted are missing."
     cluster.gaps.append(Gap(GapReason.FORBIDDEN, message))
     return None

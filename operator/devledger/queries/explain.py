@@ -4,7 +4,7 @@ For a pod that is on a node, or that has been refused, the answer comes from its
 own placement code runs on the inventories, so the prediction is the decision that the operator would make.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -29,7 +29,8 @@ from devledger.queries.reader import Reader
 class PlacementInputs:
     """The objects that placement is decided from. They come from the cluster or from a file."""
 
-    inventories: list[DeviceInventory]
+    inventories: Iterable[DeviceInventory]
+    """Each iteration may build them anew, so that a large file's are never all in memory."""
     nodes: dict[str, Node]
     gaps: Sequence[Gap] = ()
 
@@ -57,18 +58,21 @@ class NotPlaced:
 
 def predict(pod: Pod, dump: PlacementInputs, earlier: Sequence[Pod] = ()) -> Placed | NotPlaced:
     """Returns what the operator would decide for `pod`, after it has placed the `earlier` pods that wait too."""
-    inventory_by_node = {inventory.metadata.name: inventory for inventory in dump.inventories}
-    for inventory in inventory_by_node.values():
+    views = []
+    inventory_of_pod = None
+    for inventory in dump.inventories:
         assignments = [assignment for assignment in inventory.status.assignments if assignment.pod_uid == pod.uid]
         running = [assignment for assignment in assignments if not assignment.ended_at]
         if running:
             return _describe_assignments(inventory, running)
+        views.append(build_node_view(inventory, dump.nodes.get(inventory.metadata.name)))
+        if inventory.metadata.name == pod.node_name:
+            inventory_of_pod = inventory
 
-    views = [build_node_view(inventory, dump.nodes.get(node)) for node, inventory in inventory_by_node.items()]
     decision = decide_placements([*earlier, pod], views)[pod.uid]
     if isinstance(decision, Wait) and decision.reason is Waiting.INVALID_PIN:
         return NotPlaced(decision.reason, decision.message)
-    if refusal := find_refusal(pod, inventory_by_node.get(pod.node_name or "")):
+    if refusal := find_refusal(pod, inventory_of_pod):
         return NotPlaced(Waiting.NOT_STEERABLE, f"refused at creation: {refusal}")
 
     notes = [f"warning: {warning}" for warning in list_warnings(pod, views)]

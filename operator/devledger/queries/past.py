@@ -10,13 +10,12 @@ Each is a `Tier`, so a query is written once and works with all of them, and wit
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from devledger.api import names
 from devledger.api.errors import InputError
-from devledger.api.kinds import DeviceInventory
 from devledger.api.model import format_time
 from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
@@ -50,8 +49,6 @@ class HistorySource:
     gaps: list[Gap] = field(default_factory=list)
     namespace: str | None = None
     """If this is set, the user may ask only about this namespace."""
-    inventories: Sequence[DeviceInventory] = ()
-    """The inventories in a saved file. They stand in for the cluster when the present is shown."""
 
     @classmethod
     def from_loaded(

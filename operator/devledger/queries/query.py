@@ -8,7 +8,7 @@ history may not reach back far enough. The answer then has a `Gap` for each such
 that it is incomplete.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -51,7 +51,7 @@ class Gap:
 class Answer(Generic[T]):
     """The result of a query. The rows are complete unless there are gaps."""
 
-    rows: list[T]
+    rows: Sequence[T]
     gaps: list[Gap] = field(default_factory=list)
     found: bool = True
     """False if the device, node or pod that was asked about does not exist."""

@@ -1,58 +1,156 @@
-"""Reads the past from a file: the output of `kubectl get devicehistories`, with or without the inventories."""
+"""Reads the past from files: the output of `kubectl get devicehistories`, with or without the inventories.
 
+The files are read one object at a time, and each object is packed until all have been read. Then one node after another
+is unpacked, its copies are merged (`saved_copies.py`), and its holds go into a tier that keeps them packed too.
+"""
+
+import heapq
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from devledger.api import limits
-from devledger.api.documents import Loader, describe_path, parse, read_text
+from devledger.api.documents import describe_path, parse
+from devledger.api.dumps import Dump
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Json
+from devledger.api.packed import Packed, PackedList, PackedSequence, pack
+from devledger.api.status import Assignment, Device, HeldDevice, InventoryStatus
 from devledger.history.filters import Filter
+from devledger.history.recent import RecentTier
+from devledger.history.records import HoldRecord
+from devledger.queries.census import Census
 from devledger.queries.past import HistorySource
+from devledger.queries.query import Gap
 from devledger.queries.recent import LoadedHistories
+from devledger.queries.saved_copies import NodeCopies, Snapshot
 
 _SAVE_COMMAND = "`kubectl get devicehistories,deviceinventories -o json`"
+_MAX_FILES_NAMED = 3
 
 
-def read_saved_histories(path: str, wanted: Filter) -> HistorySource:
-    """Reads the file. Several copies of a node's history are merged, and the last copy of its inventory is used."""
-    file_name = describe_path(path)
-    text = read_text(path, limits.DUMP_FILE_BYTES)
-    documents = Loader(limits.DUMP_FILE_VALUES).parse_documents(text, file_name)
-    histories: defaultdict[str, list[DeviceHistory]] = defaultdict(list)
-    inventories: dict[str, DeviceInventory] = {}
-    for number, document in enumerate(documents, 1):
-        place = f"{file_name}: object {number}"
-        kind = _detect_kind(document)
-        if kind == "DeviceHistory":
-            history = parse(DeviceHistory, document, place)
-            histories[history.metadata.name].append(history)
-        elif kind == "DeviceInventory":
-            inventory = parse(DeviceInventory, document | {"spec": {}}, place)
-            inventories[inventory.metadata.name] = inventory
-        else:
-            raise InputError(f"{place}: is no DeviceHistory or DeviceInventory; save them with {_SAVE_COMMAND}")
-        if "" in histories or "" in inventories:
-            raise InputError(f"{place}: metadata.name: is required")
+class _PackedTier(RecentTier):
+    """A tier for very many holds. It needs far less memory, but unpacks them all for each query."""
 
-    is_empty_list = not documents and "items" in text  # What kubectl prints for a cluster without histories.
-    if not histories and not is_empty_list:
-        raise InputError(f"{file_name}: has no DeviceHistory; save them with {_SAVE_COMMAND}")
+    def __init__(self, kept: Filter) -> None:
+        super().__init__(kept, PackedList(HoldRecord))
 
-    loaded = LoadedHistories.for_filter(wanted)
-    for node in histories.keys() | inventories.keys():
-        loaded.add(node, histories[node], inventories.get(node))
-    if inventories:
-        description = f"{file_name}, as if its running holds still ran"
+    async def holds(self, wanted: Filter, limit: int | None = None) -> Sequence[HoldRecord]:
+        # The first three members put the entries in the tier's order.
+        entries = (
+            (-record.started_at.timestamp(), record.node, record.pod_uid, pack(record))
+            for record in self._records
+            if wanted.admits(record)
+        )
+        latest_first = sorted(entries) if limit is None else heapq.nsmallest(limit, entries)
+        return PackedSequence(HoldRecord, [packed for *_, packed in latest_first])
+
+
+class _PackedCensus:
+    """The devices of one node. A query needs them only to resolve an unusual name, or to rename a suspect."""
+
+    def __init__(self, node: str, census: Census) -> None:
+        self._node = node
+        self._statuses = Packed(InventoryStatus, list(census.statuses.values()))
+        self._held_names = [name for name, _ in census.held_devices]
+        self._held_devices = Packed(HeldDevice, [device for _, device in census.held_devices])
+
+    def add_to(self, census: Census) -> None:
+        for status in self._statuses:
+            census.statuses[self._node] = status
+            census.devices += [(self._node, row) for row in status.devices]
+        census.held_devices += zip(self._held_names, self._held_devices, strict=True)
+
+
+def read_saved_histories(
+    paths: Sequence[str], wanted: Filter, handle_inventory: Callable[[DeviceInventory], None] | None = None
+) -> HistorySource:
+    """Reads the files, whose order does not matter.
+
+    A caller that shows the present too gets each node's latest inventory through `handle_inventory`, one at a time.
+    """
+    copies_by_node: defaultdict[str, NodeCopies] = defaultdict(NodeCopies)
+    snapshots: list[Snapshot] = []
+    for path in paths:
+        snapshots += _read_file(path, copies_by_node)
+    files = _describe_files(paths)
+    if snapshots and not any(snapshot.has_histories for snapshot in snapshots):
+        raise InputError(f"{files}: has no DeviceHistory; save them with {_SAVE_COMMAND}")
+
+    tier = _PackedTier(wanted.replace(devices=()))
+    census_by_node: dict[str, _PackedCensus] = {}
+    gaps: list[Gap] = []
+    shows_running_holds = False
+    for node in sorted(copies_by_node):
+        loaded = LoadedHistories(tier)
+        merged = copies_by_node.pop(node).merge(snapshots, partial(_add_settled_holds, loaded, node))
+        loaded.add(node, merged.histories, merged.inventory)
+        census_by_node[node] = _PackedCensus(node, loaded.census)
+        gaps += loaded.census.gaps
+        if merged.present_inventory:
+            shows_running_holds = True
+            if handle_inventory:
+                handle_inventory(merged.present_inventory)
+
+    async def read_census(only_node: str | None) -> Census:
+        census = Census()
+        for node, packed_census in census_by_node.items():
+            if only_node in (None, node):
+                packed_census.add_to(census)
+        return census
+
+    description = f"{files}, {_describe_running_holds(len(paths), snapshots, shows_running_holds)}"
+    return HistorySource(tier, description, read_census, gaps)
+
+
+def _describe_running_holds(file_count: int, snapshots: Sequence[Snapshot], are_shown: bool) -> str:
+    if file_count > 1:
+        return "as if the latest running holds still ran" if are_shown else "with no running holds"
+    if are_shown:
+        return "as if its running holds still ran"
+    if any(snapshot.has_inventories for snapshot in snapshots):
+        return "whose latest copy has no inventories, and so no running holds"
+    return "which has no inventories, and so no running holds"
+
+
+def _add_settled_holds(loaded: LoadedHistories, node: str, holds: Sequence[Assignment], rows: Sequence[Device]) -> None:
+    loaded.census.note_held_devices(node, holds)
+    loaded.tier.add(node, [], holds, rows)
+
+
+def _read_file(path: str, copies_by_node: defaultdict[str, NodeCopies]) -> list[Snapshot]:
+    """Adds the file's objects to their nodes' copies, and returns the snapshots that the file consists of."""
+    dump = Dump(path)
+    snapshots: list[Snapshot] = []
+    previous_list_count = None
+    for number, document in enumerate(dump, 1):
+        saved = _parse_object(document, f"{dump.name}: object {number}")
+        if dump.list_count != previous_list_count or snapshots[-1].contains(saved):
+            snapshots.append(Snapshot())
+        previous_list_count = dump.list_count
+        snapshots[-1].add(saved)
+        copies_by_node[saved.metadata.name].add(saved, snapshots[-1])
+    if not snapshots and not dump.list_count:
+        raise InputError(f"{dump.name}: has no DeviceHistory; save them with {_SAVE_COMMAND}")
+    return snapshots
+
+
+def _parse_object(document: Json, where: str) -> DeviceHistory | DeviceInventory:
+    saved: DeviceHistory | DeviceInventory
+    kind = document.get("kind")
+    if kind == "DeviceHistory" or ("kind" not in document and "holds" in document):
+        saved = parse(DeviceHistory, document, where)
+    elif kind == "DeviceInventory":
+        # Only the status is used, and an invalid spec must not hide it.
+        saved = parse(DeviceInventory, document | {"spec": {}}, where)
     else:
-        description = f"{file_name}, which has no inventories, and so no running holds"
-    past = HistorySource.from_loaded(loaded, description, [])
-    return replace(past, inventories=list(inventories.values()))
+        raise InputError(f"{where}: is no DeviceHistory or DeviceInventory; save them with {_SAVE_COMMAND}")
+    if not saved.metadata.name:
+        raise InputError(f"{where}: metadata.name: is required")
+    return saved
 
 
-def _detect_kind(document: Json) -> object:
-    """Returns the document's kind. One that has none is recognised as a history by its `holds`."""
-    if "kind" not in document and "holds" in document:
-        return "DeviceHistory"
-    return document.get("kind")
+def _describe_files(paths: Sequence[str]) -> str:
+    if len(paths) > _MAX_FILES_NAMED:
+        return f"{describe_path(paths[0])} and {len(paths) - 1} more files"
+    return " and ".join(describe_path(path) for path in paths)

@@ -6,8 +6,11 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+import orjson
+
 from devledger.api.errors import InputError
 from devledger.api.model import Json, format_time, now
+from devledger.api.packed import pack_each
 from devledger.cluster.errors import ForbiddenError
 from devledger.history import owners, parsing
 from devledger.history.filters import Filter
@@ -103,11 +106,11 @@ async def answer_suspects(past: HistorySource, wanted: Filter, _: Params) -> Jso
 
 async def answer_for_export(past: HistorySource, wanted: Filter, _: Params) -> Json:
     """Returns every answer that an exported page needs, since it has no server to ask."""
-    timeline = await answer_timeline(past, wanted, {})
     usage_by_grouping = {}
     for grouping in await _list_groupings(past, wanted):
         usage_by_grouping[grouping] = await answer_usage(past, wanted, {"by": grouping})
     suspects = await answer_suspects(past, wanted, {})
+    timeline = await answer_timeline(past, wanted, {})  # It is by far the largest, so it is not held for long.
     return {"timeline": timeline, "usage": usage_by_grouping, "suspects": suspects}
 
 
@@ -130,7 +133,8 @@ def _parse_time(params: Params, name: str) -> datetime | None:
 
 
 def _to_json(answer: Answer[Any]) -> Json:
-    rows = [row.to_json() for row in answer.rows]
+    # A timeline has many rows, and their text takes far less memory than their values.
+    rows = [orjson.Fragment(row) for row in pack_each(answer.rows)]
     distinct_gaps = [gap_to_json(gap) for gap in dict.fromkeys(answer.gaps)]
     return {"rows": rows, "gaps": distinct_gaps, "source": answer.source, "now": format_time(now())}
 

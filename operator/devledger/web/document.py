@@ -7,6 +7,7 @@ its data from the API. An exported page has the data embedded as JSON.
 import re
 import secrets
 from base64 import b64encode
+from collections.abc import Iterator
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 from string import Template
@@ -18,6 +19,7 @@ from devledger.api.model import Json
 
 # A module at a data: URL cannot resolve `./dom.js`, so the `./` is removed and the import map resolves `dom.js`.
 _RELATIVE_IMPORT_PREFIX = re.compile(r'(?<= from ")\./')
+_EXPORT_PLACEHOLDER = "\0"
 
 
 class Document(NamedTuple):
@@ -37,8 +39,35 @@ def _to_data_url(file: Traversable) -> str:
     return f"data:text/javascript;charset=utf-8;base64,{b64encode(module.encode()).decode()}"
 
 
-def build_document(recorded: Json | None = None) -> Document:
-    """Returns the document with a new nonce. `recorded` is the data of an export, which may make no requests."""
+def iter_export(recorded: Json) -> Iterator[str]:
+    """Yields a document with the data embedded. It comes in pieces, because it can be as large as a dump."""
+    before_data, _, after_data = build_document(is_export=True).html.rpartition(_EXPORT_PLACEHOLDER)
+    yield before_data
+    yield from _iter_script_json(recorded)
+    yield after_data
+
+
+def _iter_script_json(value: object) -> Iterator[str]:
+    """Yields the same text as `_to_script_json`, with each element of a list as a piece of its own."""
+    if isinstance(value, dict):
+        yield "{"
+        for position, (key, member) in enumerate(value.items()):
+            separator = "," if position else ""
+            yield f"{separator}{_to_script_json(key)}:"
+            yield from _iter_script_json(member)
+        yield "}"
+    elif isinstance(value, list):
+        yield "["
+        for position, element in enumerate(value):
+            separator = "," if position else ""
+            yield separator + _to_script_json(element)
+        yield "]"
+    else:
+        yield _to_script_json(value)
+
+
+def build_document(*, is_export: bool = False) -> Document:
+    """Returns the document with a new nonce. An export may make no requests, and has a placeholder for its data."""
     page = files("devledger.web") / "page"
     modules = {file.name: _to_data_url(file) for file in page.iterdir() if file.name.endswith(".js")}
     nonce = secrets.token_urlsafe()
@@ -47,7 +76,7 @@ def build_document(recorded: Json | None = None) -> Document:
         f"script-src 'nonce-{nonce}'",
         f"style-src 'nonce-{nonce}'",
         "img-src data:",
-        "connect-src 'none'" if recorded else "connect-src 'self'",
+        "connect-src 'none'" if is_export else "connect-src 'self'",
         "base-uri 'none'",
         "form-action 'none'",
         "require-trusted-types-for 'script'",
@@ -58,6 +87,6 @@ def build_document(recorded: Json | None = None) -> Document:
         nonce=nonce,
         style=(page / "page.css").read_text("utf-8"),
         modules=_to_script_json({"imports": modules}),
-        recorded=_to_script_json(recorded),
+        recorded=_EXPORT_PLACEHOLDER if is_export else "null",
     )
     return Document(html, policy)

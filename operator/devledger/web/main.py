@@ -1,20 +1,23 @@
 """Assembles the page for a cluster or for a file of saved histories, ready to be served or exported."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
+import orjson
+
+from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.history.filters import Filter
-from devledger.queries.census import Scope, build_census
+from devledger.queries.census import Census, Scope, build_census
 from devledger.queries.past import HistorySource, run_with_history_source
 from devledger.queries.reader import Reader
 from devledger.queries.saved import read_saved_histories
 from devledger.web import answers, server, tenant
 from devledger.web.answers import Params
-from devledger.web.document import build_document
+from devledger.web.document import iter_export
 from devledger.web.fleet import NO_REVISION, LiveFleet, build_fleet, read_fleet
 from devledger.web.mirror import open_mirror
 
@@ -38,27 +41,39 @@ class Page:
             handlers[name] = partial(self._answer_view, view)
         await server.serve(handlers, port, announce)
 
-    async def export(self, period: Params) -> str:
-        """Returns the page as an HTML file that contains all data of the period."""
+    async def export(self, period: Params) -> Iterator[str]:
+        """Returns the pieces of an HTML file that contains all data of the period."""
         fleet = await self.answer_fleet({})
         past = await self._answer_view(answers.answer_for_export, period)
-        return build_document({"fleet": fleet, **past}).html
+        return iter_export({"fleet": fleet, **past})
 
     async def _answer_view(self, view: answers.View, params: Params) -> Json:
         wanted = answers.parse_filter(params, self.scope.only_namespace)
         return await self.run_past_query(wanted, lambda past: view(past, wanted, params))
 
 
-def build_file_page(path: str, scope: Scope, *, for_export: bool = False) -> Page:
-    """Returns a page that shows a file of saved histories and inventories."""
-    namespace = scope.only_namespace
-    past = read_saved_histories(path, Filter(namespace=namespace))
-    if for_export and namespace:
-        census = tenant.build_tenant_census(past.inventories, namespace)
-        past = tenant.confine_saved_past(past, namespace)
+def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = False) -> Page:
+    """Returns a page that shows files of saved histories and inventories."""
+    tenant_namespace = scope.only_namespace if for_export else None
+    tenant_census = Census(namespace=tenant_namespace)
+    nodes = []
+
+    def add_node(inventory: DeviceInventory) -> None:
+        if tenant_namespace:
+            tenant.add_tenant_holds(tenant_census, inventory)
+            return
+        for node in build_fleet(build_census([inventory]), scope)["nodes"]:
+            # Text takes far less memory than values. It is copied because orjson's buffer has much room to spare.
+            nodes.append(orjson.Fragment(bytes(memoryview(orjson.dumps(node)))))
+
+    past = read_saved_histories(paths, Filter(namespace=scope.only_namespace), add_node)
+    if tenant_namespace:
+        tenant.add_held_devices(tenant_census)
+        past = tenant.confine_saved_past(past, tenant_census, tenant_namespace)
+        fleet = build_fleet(tenant_census, scope)
     else:
-        census = build_census(past.inventories)
-    fleet = build_fleet(census, scope) | {"fromFile": True, "revision": 0, "gone": []}
+        fleet = build_fleet(Census(), scope) | {"nodes": nodes}
+    fleet |= {"fromFile": True, "revision": 0, "gone": []}
 
     async def answer_fleet(params: Params) -> Json:
         if "after" in params:  # The browser asks for changes, and a file has none.

@@ -4,7 +4,7 @@ Such an export is made to be passed to that tenant. Nothing here searches the an
 Instead, the queries are given only the sources that a tenant has, so a query that is added later is confined too.
 """
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import datetime
 
 from devledger.api.kinds import DeviceInventory
@@ -68,7 +68,7 @@ class _TenantTier:
         self._tier = tier
         self._namespace = namespace
 
-    async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
+    async def holds(self, wanted: Filter, limit: int | None = None) -> Sequence[HoldRecord]:
         return await self._tier.holds(self._confine(wanted), limit)
 
     async def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
@@ -91,9 +91,8 @@ class _TenantTier:
         return wanted.replace(namespace=self._namespace)
 
 
-def confine_saved_past(past: HistorySource, namespace: str) -> HistorySource:
-    """Returns the part of a saved file's past that a tenant of the namespace may see."""
-    census = build_tenant_census(past.inventories, namespace)
+def confine_saved_past(past: HistorySource, census: Census, namespace: str) -> HistorySource:
+    """Returns the part of a saved file's past that a tenant of the namespace may see. `census` is that tenant's."""
 
     async def get_census(_node: str | None) -> Census:
         return census
@@ -102,21 +101,21 @@ def confine_saved_past(past: HistorySource, namespace: str) -> HistorySource:
     return HistorySource(_TenantTier(past.tier, namespace), past.source, get_census, gaps, namespace)
 
 
-def build_tenant_census(inventories: Iterable[DeviceInventory], namespace: str) -> Census:
-    """Returns what the namespace's bindings would show: its running holds, and their devices without cordons."""
-    census = Census(namespace=namespace)
-    for inventory in inventories:
-        running = []
-        for assignment in inventory.status.assignments:
-            if assignment.namespace == namespace and assignment.ended_at is None:
-                running.append(assignment)
-        if running:
-            census.gaps += find_not_ready_gaps(inventory)
-            census.add_assignments(inventory.metadata.name, running)
+def add_tenant_holds(census: Census, inventory: DeviceInventory) -> None:
+    """Adds what the bindings in the census's namespace would show of this node: their running holds."""
+    running = []
+    for assignment in inventory.status.assignments:
+        if assignment.namespace == census.namespace and assignment.ended_at is None:
+            running.append(assignment)
+    if running:
+        census.gaps += find_not_ready_gaps(inventory)
+        census.add_assignments(inventory.metadata.name, running)
 
+
+def add_held_devices(census: Census) -> None:
+    """Lists the devices of the census's holds as a binding shows them, and so without their cordons."""
     listed: set[DeviceName] = set()
     for name, device in census.held_devices:
         if not device.unknown and name not in listed:
             listed.add(name)
             census.devices.append((name.node, build_reported_row(name.resource, device)))
-    return census

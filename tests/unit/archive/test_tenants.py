@@ -110,7 +110,7 @@ def build_admin_client(node_history, node_inventory, world=None):
 
 async def export_data(page):
     """Returns the data that an export embeds. The page's own code is the same for everyone."""
-    (data,) = re.findall(r'>(\{"fleet":.*?)</script>', await page.export({}), flags=re.DOTALL)
+    (data,) = re.findall(r'>(\{"fleet":.*?)</script>', "".join(await page.export({})), flags=re.DOTALL)
     return data
 
 
@@ -123,7 +123,7 @@ async def collect_answers(folder, pods, ready_reason):
     saved.write_text(json.dumps({"kind": "List", "items": items}))
     scope = Scope(OWN)
     answers = {
-        "export of a file": await export_data(build_file_page(str(saved), scope, for_export=True)),
+        "export of a file": await export_data(build_file_page([str(saved)], scope, for_export=True)),
         "export without the archive": await export_data(build_cluster_page(build_admin_client(*objects), scope)),
     }
 

@@ -2,22 +2,28 @@
 
 The file is either kubectl's output or written by hand. A hand-written file may leave out whatever does not matter for
 placement. So objects are first parsed with lenient models, and their statuses are then completed with defaults.
+
+The statuses are most of a large file, so they are kept packed, and only one at a time is unpacked.
 """
 
+import pickle
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import NamedTuple
 from unicodedata import normalize
 
 from pydantic import Field
 
-from devledger.api import limits
 from devledger.api.core import CoreModel, Node
-from devledger.api.documents import Loader, describe_path, parse, read_text
+from devledger.api.documents import parse
+from devledger.api.dumps import Dump
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
 from devledger.api.merge import merge, select_matching_profiles
 from devledger.api.model import Json, Metadata
+from devledger.api.packed import Packed
 from devledger.api.spec import GroupSpec, InventorySpec, ProfileSpec, ResourceSpec
 from devledger.api.status import InventoryStatus, ServedBy
 from devledger.devices.overview import apply_ignore
@@ -54,16 +60,46 @@ class _StatusWrapper(CoreModel):
     status: InventoryStatus
 
 
+class _ReadObject(NamedTuple):
+    """An object as it waits for the rest of the file, which may have its profiles and its Node."""
+
+    without_status: _LenientObject
+    packed_status: bytes
+
+    @classmethod
+    def pack(cls, parsed: _LenientObject) -> "_ReadObject":
+        return cls(parsed.replace(status={}), zlib.compress(pickle.dumps(parsed.status), level=1))
+
+    def unpack(self) -> _LenientObject:
+        return self.without_status.replace(status=pickle.loads(zlib.decompress(self.packed_status)))
+
+
+class _PackedInventories:
+    """Inventories that can be iterated over repeatedly. Their specs stay as they are, being too lenient to parse."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[DeviceInventory, Packed[InventoryStatus]]] = []
+        self._no_status = InventoryStatus()
+
+    def append(self, inventory: DeviceInventory) -> None:
+        packed_status = Packed(InventoryStatus, [inventory.status])
+        self._entries.append((inventory.replace(status=self._no_status), packed_status))
+
+    def __iter__(self) -> Iterator[DeviceInventory]:
+        for inventory, (status,) in self._entries:
+            yield inventory.replace(status=status)
+
+
 def read_inventory_file(path: str) -> PlacementInputs:
     """Reads the file's DeviceInventories, DeviceProfiles and Nodes. Objects of other kinds are skipped."""
-    file = describe_path(path)
-    text = read_text(path, limits.DUMP_FILE_BYTES)
-    documents = Loader(limits.DUMP_FILE_VALUES).parse_documents(text, file)
+    dump = Dump(path)
+    file = dump.name
 
     nodes: dict[str, Node] = {}
-    objects_by_kind: dict[str, dict[str, _LenientObject]] = {_INVENTORY: {}, _PROFILE: {}}
+    objects_by_kind: dict[str, dict[str, _ReadObject]] = {_INVENTORY: {}, _PROFILE: {}}
     gaps: list[Gap] = []
-    for number, document in enumerate(documents, 1):
+    number = 0
+    for number, document in enumerate(dump, 1):
         where = f"{file}: object {number}"
         kind = str(document.get("kind", _INVENTORY))
         if kind == "Node":
@@ -71,19 +107,22 @@ def read_inventory_file(path: str) -> PlacementInputs:
             nodes[node.name] = node
         elif kind in objects_by_kind:
             parsed = _parse_object(document, kind, where, gaps)
-            first_with_name = objects_by_kind[kind].setdefault(parsed.metadata.name, parsed)
-            if first_with_name != parsed:
+            earlier = objects_by_kind[kind].get(parsed.metadata.name)
+            if earlier is None:
+                objects_by_kind[kind][parsed.metadata.name] = _ReadObject.pack(parsed)
+            elif earlier.unpack() != parsed:
                 raise InputError(f"{file}: has two different objects {kind}/{parsed.metadata.name}")
         else:
             _reject_misspelt_kind(kind, where)
 
-    is_empty_list = not documents and "items" in text  # kubectl prints this for a cluster without inventories.
+    is_empty_list = number == 0 and dump.list_count > 0  # kubectl prints this for a cluster without inventories.
     if not objects_by_kind[_INVENTORY] and not is_empty_list:
         raise InputError(f"{file}: has no DeviceInventory; save them with `kubectl get deviceinventories -o yaml`")
 
-    profiles = {name: profile.spec for name, profile in objects_by_kind[_PROFILE].items()}
-    inventories = []
-    for name, parsed in objects_by_kind[_INVENTORY].items():
+    profiles = {name: profile.without_status.spec for name, profile in objects_by_kind[_PROFILE].items()}
+    inventories = _PackedInventories()
+    for name in list(objects_by_kind[_INVENTORY]):
+        parsed = objects_by_kind[_INVENTORY].pop(name).unpack()
         with _tolerate_errors_if_stored(parsed.metadata, gaps, skipped_part="that node"):
             inventories.append(_build_inventory(parsed, profiles, nodes.get(name), f"{file}: DeviceInventory/{name}"))
     return PlacementInputs(inventories, nodes, gaps)

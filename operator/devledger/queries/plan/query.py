@@ -27,6 +27,7 @@ Labels = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Preview(Answer[Effect]):
+    rows: list[Effect]
     affected_nodes: list[str] = field(default_factory=list)
     """The nodes whose effective spec would change."""
 
