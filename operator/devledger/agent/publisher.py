@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
 
+from devledger.agent.assignment_encoder import AssignmentEncoder
 from devledger.agent.loop import NodeLoop
 from devledger.agent.observers.node import Observers
 from devledger.api.model import Json, now
@@ -57,10 +58,13 @@ def find_changed_fields(published: AgentStatus, wanted: AgentStatus) -> set[str]
     return fields
 
 
-def _build_status_patch(published: AgentStatus, wanted: AgentStatus, fields: set[str]) -> Json:
+def _build_status_patch(published: AgentStatus, wanted: AgentStatus, fields: set[str], assignments: list[Json]) -> Json:
+    """`assignments` are those of `wanted`, already serialized."""
     # A merge patch replaces a list completely. Old values matter only for mappings, whose lost keys must be nulled.
     old_mappings = published.model_dump(mode="json", exclude_defaults=True, include=fields & _MAPPING_FIELDS)
-    new_values = wanted.model_dump(mode="json", exclude_defaults=True, include=fields)
+    new_values = wanted.model_dump(mode="json", exclude_defaults=True, include=fields - {"assignments"})
+    if "assignments" in fields and assignments:
+        new_values["assignments"] = assignments
     # A field that is back at its default is absent from `new_values`, so it stays null and is removed.
     nulls = {AgentStatus.model_fields[name].alias or name: None for name in fields}
     return nulls | compute_merge_patch(old_mappings, new_values)
@@ -93,6 +97,7 @@ class Publisher:
         self._inventory = observers.inventory
         self._on_published = on_published
         self._change_log = ChangeLog()
+        self._encoder = AssignmentEncoder()
         self._saved_devices = loop.snapshot.list_known_devices()
         """The devices in the state file. They are needed once, to resume the change log."""
         self._refused_since: float | None = None
@@ -183,17 +188,20 @@ class Publisher:
         snapshot = self._loop.snapshot
         inventory = self._inventory
         if self._starts_fault_burst(snapshot):
-            self._fault_burst_ends_at = snapshot.index.flaps.last_failure_at + self._loop.compute_batch_delay(
-                _BATCH_SECONDS
-            )
+            burst_seconds = self._loop.compute_batch_delay(_BATCH_SECONDS)
+            self._fault_burst_ends_at = snapshot.index.flaps.last_failure_at + burst_seconds
         if inventory.uid is None:
             return
 
         complete_status = report.build_agent_status(snapshot, self.update_change_log(snapshot))
-        wanted = report.shrink_to_fit(complete_status, _MAX_OBJECT_BYTES - inventory.bytes_without_status)
+        encoded = self._encoder.encode(complete_status.assignments)
+        # Assignments are never left out, so only the rest of the status is measured and shrunk.
+        spare_bytes = _MAX_OBJECT_BYTES - inventory.bytes_without_status - encoded.byte_count
+        rest = report.shrink_to_fit(complete_status.replace(assignments=[]), spare_bytes)
+        wanted = rest.replace(assignments=complete_status.assignments)
         fields = find_changed_fields(inventory.published, wanted)
         if fields:
-            status_patch = _build_status_patch(inventory.published, wanted, fields)
+            status_patch = _build_status_patch(inventory.published, wanted, fields, encoded.items)
             patch = {"metadata": {"uid": inventory.uid}, "status": status_patch}
             try:
                 request = self._client.patch(INVENTORIES, snapshot.seen.node, patch, subresource="status")

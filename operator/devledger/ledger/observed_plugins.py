@@ -144,10 +144,39 @@ def observe_plugins(
             resolver.inquiry.repeat_previous_questions()
             plugins[name] = previous
             continue
+        if host_unchanged and _have_only_gpus_changed_hands(previous, report, resolver):
+            resolver.inquiry.repeat_previous_questions()
+            plugins[name] = replace(previous, report=report)
+            continue
         plugin = observe_plugin(seen.node, report, previous, resolver)
         if plugin.devices or plugin.only_counted:
             plugins[name] = replace(plugin, quiet_since=quiet_since)
     return plugins
+
+
+def _have_only_gpus_changed_hands(previous: ObservedPlugin, report: PluginReport, resolver: Resolver) -> bool:
+    """Tells whether the report differs from the previous one only in who holds GPUs that are named by their UUIDs.
+
+    A hold adds nothing to what is known of such a GPU, so the devices stay as they are. This is the usual case when a
+    pod starts, and the pod's binding waits for this step.
+    """
+    if previous.report is None or replace(report, held=previous.report.held) != previous.report:
+        return False
+    for kubelet_id in {*report.held, *previous.report.held}:
+        old_hold = previous.report.held.get(kubelet_id)
+        new_hold = report.held.get(kubelet_id)
+        if old_hold is new_hold:
+            continue
+        entry = previous.by_id.get(kubelet_id)
+        if entry is None or kubelet_id not in (report.offered or ()):
+            return False
+        row = entry.device.row
+        is_on_host = row.source != REPORTED and entry.device.hardware in resolver.hardware
+        if not is_on_host or not is_gpu(row) or row.id != kubelet_id:
+            return False
+        if any(hold and hold.assignment.claim for hold in (old_hold, new_hold)):
+            return False
+    return True
 
 
 def observe_plugin(node: str, report: PluginReport, before: ObservedPlugin, resolver: Resolver) -> ObservedPlugin:

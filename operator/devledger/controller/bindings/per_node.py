@@ -8,7 +8,7 @@ not delay the other pods on the node.
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Collection, Container, Iterator
+from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -99,9 +99,14 @@ class NodeBindings:
         _forget_unreported_pods(self._absent_pods, node_name, assignments_by_pod)
         _forget_unreported_pods(self._terminated_pods, node_name, assignments_by_pod)
 
-        due_work = list(self._find_work(node_name, node, assignments_by_pod))
-        attempts = [self._attempt(_PodOnNode(node_name, pod_uid), work) for pod_uid, work in due_work]
-        await run_all(*attempts)
+        # Somebody may be waiting for a new pod's binding, so it goes before the search for all other work.
+        new_pod_work = dict(self._find_work_for_new_pods(node_name, assignments_by_pod))
+        await self._attempt_all(node_name, new_pod_work.items())
+        other_work = []
+        for pod_uid, work in self._find_work(node_name, node, assignments_by_pod):
+            if pod_uid not in new_pod_work:
+                other_work.append((pod_uid, work))
+        await self._attempt_all(node_name, other_work)
 
         for _, binding in self._caches.bindings.on_node(node_name):
             if binding.phase != Phase.RELEASED and binding.pod_uid not in assignments_by_pod:
@@ -111,6 +116,10 @@ class NodeBindings:
     async def run(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
         """Retries failed work until it is cancelled."""
         await self.retry_queue.run(self._retry, wait_for_leadership)
+
+    async def _attempt_all(self, node_name: str, due_work: Iterable[tuple[str, _Work]]) -> None:
+        attempts = [self._attempt(_PodOnNode(node_name, pod_uid), work) for pod_uid, work in due_work]
+        await run_all(*attempts)
 
     async def _attempt(self, pod: _PodOnNode, work: _Work) -> None:
         if pod in self.retry_queue:
@@ -130,6 +139,17 @@ class NodeBindings:
         due_work = list(self._find_work(pod.node_name, node, plan.group_by_pod(own_assignments)))
         attempts = [work() for pod_uid, work in due_work if pod_uid == pod.pod_uid]
         await run_all(*attempts)
+
+    def _find_work_for_new_pods(
+        self, node_name: str, assignments_by_pod: dict[str, list[Assignment]]
+    ) -> Iterator[tuple[str, _Work]]:
+        """Yields the work for each running pod that has no binding, with the pod's UID."""
+        for pod_uid, assignments in assignments_by_pod.items():
+            last = assignments[-1]
+            if last.ended_at or self._caches.bindings.get_for_pod(f"{last.namespace}/{last.pod}", pod_uid):
+                continue
+            if work := self._plan_write(node_name, assignments):
+                yield pod_uid, work
 
     def _find_work(
         self, node_name: str, node: NodeFacts | None, assignments_by_pod: dict[str, list[Assignment]]
