@@ -35,6 +35,14 @@ def assignment(pod: Json, row: Json) -> Json:
     }
 
 
+def _build_full_assignment(pod: Json, row: Json) -> Json:
+    """Has every field that the agent writes, since most of the API server's time for a patch goes by its size."""
+    metadata = pod["metadata"]
+    full = assignment(pod, row) | {"labels": metadata["labels"], "podCreatedAt": metadata["creationTimestamp"]}
+    full["devices"][0]["hardwareID"] = row["hardwareID"]
+    return full
+
+
 def binding(node: str, assigned: Json, pod: Json) -> Json:
     name, uid, device = assigned["pod"], assigned["podUID"], assigned["devices"][0]
     if "claim" in assigned:
@@ -93,10 +101,11 @@ async def _agent(client: Bare, node: str, directory: Path) -> None:
             while await news.wait():
                 news.clear()
                 for uid in pods.keys() & allocated.keys():
-                    listed.append(new := assignment(pods.pop(uid), rows[allocated[uid]]))
+                    listed.append(new := _build_full_assignment(pods.pop(uid), rows[allocated[uid]]))
                     await client.send("PATCH", f"{path}/status", {"status": {"assignments": listed}})
                     # By the next pod this one has ended, and the agent too lists it until the history has it.
                     new["endedAt"] = new["startedAt"]
+                    new.update(outcome="Deleted", endedBy="User")
 
 
 async def _operator(client: Bare) -> None:
