@@ -91,7 +91,11 @@ def copy_inventory(connection: Connection, node: str, status: InventoryStatus, n
     rows.add_label_keys(connection, _label_keys_of(assignments))
     agent_is_silent = unready_reason == InventoryReason.AGENT_SILENT
     hold_count = _copy_holds(connection, node, assignments, status.devices, agent_is_silent=agent_is_silent)
-    running_pod_uids = {assignment.pod_uid for assignment in assignments if not assignment.ended_at}
+    running_pod_uids = set()
+    for assignment in assignments:
+        # An earlier release billed KAI's reservation pods. Such a record ends here, where its users' records begin.
+        if not assignment.ended_at and not assignment.is_for_others:
+            running_pod_uids.add(assignment.pod_uid)
     if not running_pod_uids and status.devices:
         # Merging a hold adopts the hardware IDs of all listed devices. An idle node may have no hold to merge.
         NodeDeviceRows(connection, node).adopt_assigned_ids(_identified_devices((), status.devices))

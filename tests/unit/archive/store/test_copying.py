@@ -86,6 +86,15 @@ def test_an_estimated_end_is_corrected(store):
     assert ends(store) == [("train", at(5), "Succeeded", False)]
 
 
+def test_a_reservation_pod_that_was_archived_as_a_holder_stops_being_billed(store):
+    as_holder = hold("gpu-reservation")
+    store.copy_inventory(inventory(as_holder), at(1))
+    for_others = as_holder.replace(devices=[device.replace(share=0) for device in as_holder.devices])
+    store.copy_inventory(inventory(for_others), at(5))
+    store.copy_inventory(inventory(for_others), at(9))
+    assert ends(store) == [("gpu-reservation", at(5), "Unknown", True)]
+
+
 def test_a_hold_that_vanishes_ends_as_an_estimate_until_more_is_known(store):
     store.copy_inventory(inventory(hold("train")), at(1))
     store.copy_inventory(DeviceInventory(metadata=Metadata(name=NODE)), at(2))
