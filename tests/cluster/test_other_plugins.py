@@ -81,6 +81,21 @@ def test_a_pod_that_ran_while_the_agent_was_down_is_recovered_from_its_status(cl
     cluster.wait_for_binding(missed, phase="Released", device_ids="a,b")
 
 
+def test_a_pod_that_ran_while_the_agent_was_down_is_billed_although_the_kubelet_has_forgotten_it(cluster):
+    node, name = cluster.node1, "forgotten.example/card"
+    cluster.device_plugin(node, name, ids=["a", "b"])
+    cluster.wait_for_inventory(node, lambda status: any(row.resource == name for row in status.devices))
+    node.agent.stop()
+    missed = cluster.run_pod(resources={name: 2}, command="sleep 1").wait_for("Succeeded")
+    successor = cluster.run_pod(resources={name: 2}).wait_for("Running")
+    node.agent.start()
+
+    cluster.wait_for_binding(successor, phase="Bound", device_ids="a,b")
+    status = cluster.wait_for_binding(missed, phase="Released", outcome="Succeeded").status
+    # Whether the pod's status still names its devices depends on when the kubelet last wrote it.
+    assert (status.device_ids, status.omitted) in (("unknown", 1), ("a,b", 0))
+
+
 def test_without_checkpoint_or_saved_state_pod_resources_tells(cluster):
     node, name = cluster.node2, "fallback.example/card"
     cluster.device_plugin(node, name, ids=["a", "b", "c"])

@@ -24,6 +24,7 @@ One step of `advance` (advance.py), in order:
        arrivals.py          joins allocations with pods, and remembers those whose pod is not known yet
        claims.py            turns DRA claims on devledger's devices into allocations
        borrowing.py         gives holds to the pods that share a GPU through KAI Scheduler
+       unseen.py            holds for pods that ran while no agent did, and whose allocations are lost
 3. End the holds of pods that have finished or are gone (lifecycle.py).
 4. Index the node's devices (device_index.py).
        offers.py            the devices that devledger serves, and their kubelet IDs

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from devledger.api.core import Pod
 from devledger.kubelet.allocation import Allocation, AllocationKey, list_allocations_in_status
-from devledger.ledger import borrowing, claims
+from devledger.ledger import borrowing, claims, unseen
 from devledger.ledger.claims import ClaimedDevices
 from devledger.ledger.holds import KubeletKey
 from devledger.ledger.lifecycle import Ledger
@@ -88,6 +88,8 @@ def admit(
     borrowers = before.waiting_borrowers.union(pod.uid for pod in changed_pods if pod.kai_role)
     if borrowers:
         ledger, borrowers = borrowing.admit(ledger, borrowers, pods, seen.pods, now.time)
+
+    ledger = unseen.add_holds(ledger, changed_pods, seen, now.time)
 
     awaiting_pod = {}
     in_flight_ids = set(handed_out_at)

@@ -204,6 +204,10 @@ class Ledger:
             ended.append(replace(hold, in_history=True) if is_recorded else hold)
         return replace(self, ended=EndedHolds(ended))
 
+    def with_ended_hold(self, hold: Hold) -> "Ledger":
+        """Adds a hold that was never live. Its `order` must be the next one."""
+        return replace(self._with_ended_holds([hold]), last_order=hold.order)
+
     def _with_ended_holds(self, newly_ended: Sequence[Hold]) -> "Ledger":
         ended_keys = {hold.key for hold in newly_ended}
         live = {key: hold for key, hold in self.live.items() if key not in ended_keys}

@@ -1,4 +1,4 @@
-"""What a hold's times are when its pod comes back from a backup of etcd, and when the node's clock is set."""
+"""The holds of a pod that comes back from a backup of etcd, that outlives a clock step, or that no agent has seen."""
 
 from datetime import timedelta
 
@@ -9,7 +9,7 @@ from devledger.agent.observers import clock
 from devledger.api.model import now
 from devledger.history.merge import build_records
 from devledger.ledger.observations import Published, Recorded
-from tests.unit.agent.lab import CARD, NAME, cards
+from tests.unit.agent.lab import CARD, NAME, ago, cards, pod_json
 
 HOUR = 3600
 
@@ -126,3 +126,38 @@ async def test_an_end_before_the_start_is_marked(lab, time_passes):
     lab.finish("pod")
     [assignment] = lab.status().assignments
     assert (assignment.ended_at, assignment.end_estimated) == (assignment.started_at, True)
+
+
+def run_unseen(lab, name, resource, count, *, age=0, has_run=True):
+    """A pod starts and ends while the agent is down, and the kubelet's checkpoint has dropped it by now."""
+    status = {"name": "main", "state": {"terminated": {"exitCode": 0, "finishedAt": ago(-HOUR)}}}
+    if has_run:
+        status["containerID"] = "containerd://1"
+    lab.pods[name] = pod_json(name, {"main": {resource: count}}, phase="Succeeded", age=age, containerStatuses=[status])
+
+
+@pytest.mark.parametrize(
+    ("resource", "ids", "share"),
+    [("example.com/fpga", ["a", "b", "c"], 2), ("example.com/gpu-memory", [f"unit-{n}" for n in range(8)], 1)],
+)
+async def test_a_pod_whose_devices_the_kubelet_has_forgotten_is_billed_as_unknown_once(
+    lab, time_passes, resource, ids, share
+):
+    await lab.rescan()
+    lab.register(resource, ids)
+    await lab.stop()
+    run_unseen(lab, "unseen", resource, 2)
+    run_unseen(lab, "refused", resource, 2, has_run=False)
+    run_unseen(lab, "before-the-install", resource, 2, age=HOUR)
+    run_unseen(lab, "no-device", "example.com/licence", 2)
+    time_passes(2 * HOUR)
+
+    for _ in range(2):
+        await lab.start()
+        [record] = build_records(NAME, lab.status().assignments)
+        [use] = record.uses
+        assert (record.pod, record.outcome) == ("unseen", "Succeeded")
+        assert (use.id, use.share, use.estimated) == ("unknown", share, True)
+        assert abs((use.ended_at - use.started_at).total_seconds() - HOUR) <= 1
+        assert "unknown" not in lab.rows()
+        await lab.stop()
