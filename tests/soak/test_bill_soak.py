@@ -5,7 +5,6 @@ bring back a pod or a binding that was deleted, so these faults are apart from t
 """
 
 import json
-import shutil
 import time
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,6 +18,7 @@ from devledger.api.model import format_time, now
 from devledger.sandbox import installation
 from tests.support import archive
 from tests.support.cluster import resource, sim_resource
+from tests.support.etcd import copy_etcd
 from tests.support.pods import SIM_GPU, Pod
 from tests.support.waiting import eventually, until_passes
 
@@ -86,25 +86,13 @@ class Team:
             )
 
 
-def _copy_etcd(cluster, source, target):
-    sandbox = cluster.sandbox
-    etcd = sandbox.process("etcd")
-    sandbox.api_server.stop(force=True)
-    etcd.stop()
-    shutil.rmtree(sandbox.folder / target, ignore_errors=True)
-    shutil.copytree(sandbox.folder / source, sandbox.folder / target)
-    etcd.start()
-    sandbox.api_server.start()
-    eventually(cluster.api.ready, _PATIENCE_SECONDS)
-
-
 def restore_etcd(cluster, team):
     """One pod runs through the restore, and the restored cluster has never heard of another."""
     node = cluster.node1
     spanning = team.start(node)
-    _copy_etcd(cluster, "etcd", "backup")
+    copy_etcd(cluster, "etcd", "backup")
     team.finish(team.start(node))
-    _copy_etcd(cluster, "backup", "etcd")
+    copy_etcd(cluster, "backup", "etcd")
     # Kubernetes' own components keep the caches from before a restore, so its manual says to restart them.
     for process in (cluster.sandbox.process("scheduler"), cluster.sandbox.process("controller-manager"), node.kubelet):
         process.restart(force=True)
