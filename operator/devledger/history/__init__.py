@@ -10,6 +10,7 @@ Reading:
     merge        builds records from assignments
     bindings     reads a DeviceBinding as assignments
     stored       opens data that was stored before 0.2.0
+    tenures      tells which card a change from before 0.2.0 is about
     owners       derives workloads and job families from names
 
 Querying:

@@ -15,6 +15,7 @@ from devledger.history.filters import Filter
 from devledger.history.merge import build_records
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.stored import with_hardware_ids
+from devledger.history.tenures import collect_tenures, find_hardware_id_at
 from devledger.history.tier import Coverage, MissingPeriod, Ranking
 from devledger.history.trials import trial_of
 
@@ -50,12 +51,19 @@ class RecentTier:
         all_holds += assignments
         all_changes += changes
 
-        for record in build_records(node, all_holds, rows):
+        records = build_records(node, all_holds, rows)
+        for record in records:
             self._add_record(record)
 
         change_by_key = {(change.time, change.sequence): change for change in all_changes}
+        needs_tenures = any(change.device and not change.hardware_id for change in all_changes)
+        tenures = collect_tenures(records, rows) if needs_tenures else {}
         for change in change_by_key.values():
             identified = with_hardware_ids(node, change)
+            if change.device and not change.hardware_id:
+                of_name = tenures.get((change.resource, change.device), ())
+                if hardware_id := find_hardware_id_at(change.time.timestamp(), of_name):
+                    identified = identified.replace(hardware_id=hardware_id)
             self._changes.append(NodeChange(**dict(identified), node=node))
 
         self._missing_periods += _find_missing_periods(node, histories)

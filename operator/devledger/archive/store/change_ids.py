@@ -1,42 +1,18 @@
-"""Files the changes that were recorded without a hardware ID under the ID that their device's holds have.
-
-Such a change names its device, but has no serial number, and two cards may have had that name in turn. So it belongs to
-the card that had the name both before and after it. A change between two cards keeps an ID made from the name alone.
-"""
+"""Files the changes that were recorded without a hardware ID under the right one. history/tenures.py has the rule."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, func, select
 
 from devledger.archive.store.rows import DeviceKey
 from devledger.archive.store.schema import IS_INFERRED_CHANGE, RUNNING, changes, devices, uses
+from devledger.history.tenures import Tenure, find_hardware_id_at
 
 _SELECT_INFERRED_NAMES = (
     select(changes.c.resource, changes.c.device)
     .where(changes.c.node == bindparam("node"), IS_INFERRED_CHANGE)
     .distinct()
 )
-
-
-class Tenure(NamedTuple):
-    """A time in which a card is known to have had a name, in seconds since the epoch."""
-
-    since: int
-    until: int
-    hardware_id: str
-
-
-def find_hardware_id_at(time: int, tenures: Sequence[Tenure]) -> str | None:
-    """Returns the card that had the name at that time, or None if the tenures do not tell."""
-    candidates = set()
-    earlier = [tenure for tenure in tenures if tenure.since <= time]
-    if earlier:
-        candidates.add(max(earlier, key=lambda tenure: tenure.since).hardware_id)
-    later = [tenure for tenure in tenures if tenure.until >= time]
-    if later:
-        candidates.add(min(later, key=lambda tenure: tenure.until).hardware_id)
-    return candidates.pop() if len(candidates) == 1 else None
 
 
 def adopt_assigned_ids(connection: Connection, node: str, identified: Iterable[DeviceKey]) -> None:

@@ -13,6 +13,7 @@ from devledger.controller.inventories.plan import end_holds_of_lost_node, undo_n
 from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
 from devledger.history.merge import build_records
+from devledger.history.recent import RecentTier
 from devledger.ledger.changes import truncate_changes
 from tests.unit.archive.store.builders import (
     NODE,
@@ -200,19 +201,24 @@ def test_holds_keep_their_assigned_id_while_a_twin_gives_the_stick_another(store
     assert [record.pod for record in stored(store, devices=(slot,))] == ["pod-2"]
 
 
-def test_changes_without_a_hardware_id_go_to_the_card_that_had_the_name_then(store):
+async def test_changes_without_a_hardware_id_go_to_the_card_that_had_the_name_then(store):
     old = hold("old", 10, 20, devices=[stick(None, "OLD")])
     new = hold("new", 40, 50, devices=[stick(None, "NEW")])
     changes = [change(time, time, device="stick", resource="example.com/gpu") for time in (5, 15, 30, 45, 60)]
     store.copy_history(history(old, new, changes=changes))
     facts = {"resource": "example.com/gpu", "model": "M", "serial": "NEW", "source": "usb", "health": "Healthy"}
-    store.copy_inventory(inventory(devices=[Device(id="stick", hardware_id="serial:M:NEW", **facts)]), at(70))
+    rows = [Device(id="stick", hardware_id="serial:M:NEW", **facts)]
+    store.copy_inventory(inventory(devices=rows), at(70))
 
     def sequences(device):
         return [listed.sequence for listed in store.changes(Filter(devices=(device,)), 10)]
 
     assert (sequences("serial:M:OLD"), sequences("serial:M:NEW")) == ([15, 5], [60, 45])
     assert sequences("stick") == [60, 45, 30, 15, 5]
+
+    without_archive = RecentTier(Filter())
+    without_archive.add(NODE, [history(old, new, changes=changes)], rows=rows)
+    assert await without_archive.changes(Filter()) == store.changes(Filter(), 10)
 
 
 def test_two_archives_record_no_gap_however_far_one_falls_behind(store, monkeypatch):

@@ -14,9 +14,9 @@ from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Text, bindparam, case, column, func, select, table, text
 
 from devledger.api.status import Change
-from devledger.archive.store.change_ids import Tenure, find_hardware_id_at
 from devledger.archive.store.schema import AnyText
 from devledger.history.stored import DeviceFacts, HardwareGuesser, Sighting, parse_outcome, with_hardware_ids
+from devledger.history.tenures import Tenure, find_hardware_id_at
 
 revision = "0002"
 down_revision = "0001"
