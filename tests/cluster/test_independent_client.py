@@ -143,17 +143,19 @@ async def test_the_package_reads_what_devledger_writes(bare_cluster, package, ex
 
 def test_every_kind_agrees_with_the_servers_discovery(package):
     declared = [value for value in vars(kinds).values() if isinstance(value, kinds.Kind)]
-    unserved_versions = set()
+    unserved = []
     for kind in declared:
         matches = package.resources.search(api_version=kind.api_version, kind=kind.kind)
         if not matches:
-            unserved_versions.add(kind.api_version)
+            unserved.append(kind)
             continue
         (served,) = [match for match in matches if match.group_version == kind.api_version]
         namespace = "team" if served.namespaced else None
         assert kind.plural == served.name
         assert kind.path(namespace, "name") == served.path("name", namespace)
-    assert unserved_versions <= {archive.API_VERSION}  # The archive is not installed here.
+    # The archive is not installed here, and this version of Kubernetes has taint rules only in its alpha API.
+    unexpected = [kind for kind in unserved if kind.api_version != archive.API_VERSION]
+    assert unexpected == [kinds.TAINT_RULES]
 
 
 def test_the_sandboxs_client_applies_any_text_and_watches_it(bare_cluster):
