@@ -12,6 +12,7 @@ from devledger.runtime import startup
 def main() -> None:
     match sys.argv[1:2]:
         case ["agent"]:
+            startup.share_malloc_arena()
             startup.import_aiohttp_without_roots()
             startup.shrink_tls_buffers()
             from devledger.agent.main import main as run_agent

@@ -5,6 +5,8 @@ import gc
 import importlib
 import os
 
+_M_ARENA_MAX = -8  # From malloc.h.
+
 
 def import_aiohttp_without_roots() -> None:
     """Imports aiohttp while the system's root certificates are hidden from it.
@@ -35,3 +37,15 @@ def reduce_garbage_collection() -> None:
     """
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+
+
+def share_malloc_arena() -> None:
+    """Makes all threads allocate from one arena of glibc, which otherwise keeps freed memory in an arena for each.
+
+    Only one thread runs Python at a time, so they rarely contend for it.
+    """
+    import ctypes  # Imported here, because a command does not need it.
+
+    set_option = getattr(ctypes.CDLL(None), "mallopt", None)  # Other C libraries may lack it.
+    if set_option:
+        set_option(_M_ARENA_MAX, 1)
