@@ -48,7 +48,7 @@ def iter_export(recorded: Json) -> Iterator[str]:
 
 
 def _iter_script_json(value: object) -> Iterator[str]:
-    """Yields the same text as `_to_script_json`, with each element of a list as a piece of its own."""
+    """Yields the same text as `_to_script_json`, with each element of a list or an iterator as a piece of its own."""
     if isinstance(value, dict):
         yield "{"
         for position, (key, member) in enumerate(value.items()):
@@ -56,7 +56,7 @@ def _iter_script_json(value: object) -> Iterator[str]:
             yield f"{separator}{_to_script_json(key)}:"
             yield from _iter_script_json(member)
         yield "}"
-    elif isinstance(value, list):
+    elif isinstance(value, list | Iterator):
         yield "["
         for position, element in enumerate(value):
             separator = "," if position else ""

@@ -1,5 +1,6 @@
 """Assembles the page for a cluster or for a file of saved histories, ready to be served or exported."""
 
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -56,15 +57,14 @@ def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = Fa
     """Returns a page that shows files of saved histories and inventories."""
     tenant_namespace = scope.only_namespace if for_export else None
     tenant_census = Census(namespace=tenant_namespace)
-    nodes = []
+    compressed_nodes = []  # As JSON text, the nodes would take about as much memory as the files are large.
 
     def add_node(inventory: DeviceInventory) -> None:
         if tenant_namespace:
             tenant.add_tenant_holds(tenant_census, inventory)
             return
         for node in build_fleet(build_census([inventory]), scope)["nodes"]:
-            # Text takes far less memory than values. It is copied because orjson's buffer has much room to spare.
-            nodes.append(orjson.Fragment(bytes(memoryview(orjson.dumps(node)))))
+            compressed_nodes.append(zlib.compress(orjson.dumps(node)))
 
     past = read_saved_histories(paths, Filter(namespace=scope.only_namespace), add_node)
     if tenant_namespace:
@@ -72,13 +72,16 @@ def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = Fa
         past = tenant.confine_saved_past(past, tenant_census, tenant_namespace)
         fleet = build_fleet(tenant_census, scope)
     else:
-        fleet = build_fleet(Census(), scope) | {"nodes": nodes}
+        fleet = build_fleet(Census(), scope)
     fleet |= {"fromFile": True, "revision": 0, "gone": []}
 
     async def answer_fleet(params: Params) -> Json:
         if "after" in params:  # The browser asks for changes, and a file has none.
             return fleet | {"nodes": []}
-        return fleet
+        if tenant_namespace:
+            return fleet
+        nodes = (orjson.Fragment(zlib.decompress(node)) for node in compressed_nodes)
+        return fleet | {"nodes": nodes if for_export else list(nodes)}  # An export writes them one at a time.
 
     async def run_past_query(_: Filter, query: _PastQuery) -> Json:
         return await query(past)
