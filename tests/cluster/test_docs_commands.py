@@ -92,11 +92,11 @@ def test_installing_and_uninstalling(new_cluster, tmp_path):
 
     image = {"registry.example.com/devledger:0.2.0"}
     shell(quick_start + with_kubectl, tmp_path, env)
-    assert installed() == (2, image, 0)
+    assert installed() == (3, image, 0)
     shell("kubectl apply -k manifests/pins", tmp_path, env)
-    assert installed() == (2, image, 1)
+    assert installed() == (3, image, 1)
     shell(pins_off, tmp_path, env)
-    assert installed() == (2, image, 0)
+    assert installed() == (3, image, 0)
 
     shell(uninstall, tmp_path, env)
     assert installed() == (0, set(), 0)
@@ -108,4 +108,4 @@ def test_installing_and_uninstalling(new_cluster, tmp_path):
     )
     (tmp_path / "values.yaml").write_text(values)
     shell(with_helm, tmp_path, env)
-    assert installed() == (2, image, 1)
+    assert installed() == (3, image, 1)
