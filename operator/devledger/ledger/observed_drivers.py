@@ -26,7 +26,13 @@ from devledger.kubelet.allocation import Allocation
 from devledger.ledger.holds import Hold, ResolvedId
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Observations
-from devledger.ledger.observed_plugins import PLUGIN_SILENT, PLUGIN_UNHEALTHY, SILENCE_SECONDS, PluginDevice
+from devledger.ledger.observed_plugins import (
+    PLUGIN_SILENT,
+    PLUGIN_UNHEALTHY,
+    SILENCE_SECONDS,
+    PluginDevice,
+    index_by_kubelet_id,
+)
 from devledger.ledger.plugin_ids.dra import EntryKind, SliceDevice, find_unallocatable_ids
 from devledger.ledger.plugin_ids.node_devices import make_reported_device
 from devledger.ledger.plugin_ids.resolve import make_opaque_device
@@ -78,10 +84,7 @@ class ObservedDriver:
     @cached_property
     def by_id(self) -> Mapping[str, PluginDevice]:
         """The device that each kubelet ID stands for now."""
-        devices_by_id = {}
-        for device in self.devices:
-            devices_by_id.update(dict.fromkeys(device.ids, device))
-        return devices_by_id
+        return index_by_kubelet_id(self.devices)
 
     @cached_property
     def _by_device_id(self) -> Mapping[str, PluginDevice]:

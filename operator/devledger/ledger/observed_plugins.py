@@ -9,7 +9,7 @@ Of such a resource the kubelet knows only IDs, and lists only the healthy ones. 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -40,6 +40,14 @@ class PluginDevice(NamedTuple):
     """The kubelet IDs that stand for it."""
     opaque: bool = False
     """Nothing is known of it but its ID."""
+
+
+def index_by_kubelet_id(devices: Iterable[PluginDevice]) -> dict[str, PluginDevice]:
+    devices_by_id = {}
+    for device in devices:
+        for kubelet_id in device.ids:
+            devices_by_id[kubelet_id] = device
+    return devices_by_id
 
 
 @dataclass(frozen=True)
@@ -89,11 +97,7 @@ class ObservedPlugin:
 
     @cached_property
     def by_id(self) -> Mapping[str, PluginDevice]:
-        devices_by_id = {}
-        for device in self.devices:
-            for kubelet_id in device.ids:
-                devices_by_id[kubelet_id] = device
-        return devices_by_id
+        return index_by_kubelet_id(self.devices)
 
     @cached_property
     def rows(self) -> Sequence[HostDevice]:
