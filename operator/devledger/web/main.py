@@ -26,6 +26,8 @@ _PastQuery = Callable[[HistorySource], Awaitable[Json]]
 _PastQueryRunner = Callable[[Filter, _PastQuery], Awaitable[Json]]
 """Opens the part of the past that the filter needs, and runs the query on it."""
 
+_FILE_FLEET_FIELDS: Json = {"fromFile": True, "revision": 0, "gone": []}
+
 
 @dataclass(frozen=True)
 class Page:
@@ -55,38 +57,44 @@ class Page:
 
 def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = False) -> Page:
     """Returns a page that shows files of saved histories and inventories."""
-    tenant_namespace = scope.only_namespace if for_export else None
-    tenant_census = Census(namespace=tenant_namespace)
+    if for_export and scope.only_namespace:
+        return _build_tenant_file_page(paths, scope, scope.only_namespace)
+
     compressed_nodes = []  # As JSON text, the nodes would take about as much memory as the files are large.
 
     def add_node(inventory: DeviceInventory) -> None:
-        if tenant_namespace:
-            tenant.add_tenant_holds(tenant_census, inventory)
-            return
         for node in build_fleet(build_census([inventory]), scope)["nodes"]:
             compressed_nodes.append(zlib.compress(orjson.dumps(node)))
 
     past = read_saved_histories(paths, Filter(namespace=scope.only_namespace), add_node)
-    if tenant_namespace:
-        tenant.add_held_devices(tenant_census)
-        past = tenant.confine_saved_past(past, tenant_census, tenant_namespace)
-        fleet = build_fleet(tenant_census, scope)
-    else:
-        fleet = build_fleet(Census(), scope)
-    fleet |= {"fromFile": True, "revision": 0, "gone": []}
+    empty_fleet = build_fleet(Census(), scope) | _FILE_FLEET_FIELDS
 
     async def answer_fleet(params: Params) -> Json:
         if "after" in params:  # The browser asks for changes, and a file has none.
-            return fleet | {"nodes": []}
-        if tenant_namespace:
-            return fleet
+            return empty_fleet
         nodes = (orjson.Fragment(zlib.decompress(node)) for node in compressed_nodes)
-        return fleet | {"nodes": nodes if for_export else list(nodes)}  # An export writes them one at a time.
+        return empty_fleet | {"nodes": nodes if for_export else list(nodes)}  # An export writes them one at a time.
 
-    async def run_past_query(_: Filter, query: _PastQuery) -> Json:
-        return await query(past)
+    return Page(answer_fleet, partial(_query_saved_past, past), scope)
 
-    return Page(answer_fleet, run_past_query, scope)
+
+def _build_tenant_file_page(paths: Sequence[str], scope: Scope, namespace: str) -> Page:
+    """Returns a page for an export, with only the part of the files that a tenant of the namespace may see."""
+    census = Census(namespace=namespace)
+    past = read_saved_histories(paths, Filter(namespace=namespace), partial(tenant.add_tenant_holds, census))
+    tenant.add_held_devices(census)
+    tenant_past = tenant.confine_saved_past(past, census, namespace)
+    fleet = build_fleet(census, scope) | _FILE_FLEET_FIELDS
+
+    async def answer_fleet(_: Params) -> Json:
+        return fleet
+
+    return Page(answer_fleet, partial(_query_saved_past, tenant_past), scope)
+
+
+async def _query_saved_past(past: HistorySource, _: Filter, query: _PastQuery) -> Json:
+    """The files are read already, so the filter has nothing to open."""
+    return await query(past)
 
 
 def build_cluster_page(client: Client, scope: Scope) -> Page:
