@@ -194,7 +194,7 @@ def test_the_cluster_is_content_with_it_and_doctor_and_cleanup_see_to_one_that_i
     assert stored["spec"]["caBundle"]
 
     cluster.operator.stop()  # It would withdraw the APIService.
-    assert sandbox.archive.stop() == 0
+    sandbox.archive.stop(force=True)
     installation.probe_archive(cluster.api)
 
     def doctor_names_the_remedy():
@@ -316,11 +316,11 @@ def test_it_runs_beside_real_nodes_and_forgets_what_is_past_the_retention(cluste
     eventually(lambda: exit_codes() == {"long": None})
 
 
-def test_it_takes_its_api_service_along_when_its_namespace_is_deleted(new_cluster):
+def test_it_takes_its_api_service_along_when_it_is_stopped_while_no_operator_runs(new_cluster):
     cluster = new_cluster(nodes=0, devledger=False, archive=True)
     cluster.api.patch("namespaces", names.DEFAULT_NAMESPACE, {"metadata": {"labels": {WARN: "restricted"}}})
     tried = cluster.sandbox.kubectl("apply", "--server-side", "--force-conflicts", "--dry-run=server", "-k", MANIFESTS)
     assert (tried.returncode, tried.stderr) == (0, "")
-    cluster.delete("namespaces", names.DEFAULT_NAMESPACE)
+    assert cluster.get("apiservices", api.API_SERVICE)
     assert cluster.sandbox.archive.stop() == 0
     assert cluster.get("apiservices", api.API_SERVICE) is None

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import yaml
 
-from devledger.api import archive
 from devledger.sandbox import installation, programs
 from tests.support.commands import UV, succeed
 from tools.manifests import ROOT
@@ -67,7 +66,6 @@ class Release:
         # A sandbox can only start the checkout's own archive. That one gets a scratch database, and is then replaced.
         sandbox.start_archive()
         sandbox.archive.stop()
-        cluster.delete("apiservices", archive.API_SERVICE)  # The release's manifests list their own.
         rendered = cluster.kubectl("kustomize", self.checkout / "manifests/archive").stdout
         objects = [
             body for body in yaml.safe_load_all(rendered) if body["kind"] not in _KINDS_THAT_THE_SANDBOX_REPLACES

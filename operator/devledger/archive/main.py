@@ -57,7 +57,7 @@ class Archive:
                 if self._options.retain_claim:
                     tasks.create_task(retain_volume(self._client, self._options.namespace, self._options.retain_claim))
         except asyncio.CancelledError:
-            await self._registration.leave_if_namespace_is_deleted()
+            await self._registration.withdraw()
             raise
 
     def _get_ca_bundle(self) -> bytes | None:

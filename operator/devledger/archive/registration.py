@@ -5,7 +5,7 @@ and three things remove this one:
 
 - The operator withdraws it while it is unavailable (see `controller/archive_api.py`).
 - The archive's ClusterRole owns it, so the garbage collector deletes it after an uninstall.
-- The archive deletes it when it is stopped because its own namespace is being deleted.
+- The archive withdraws it when it is stopped, since the operator may be stopped at the same time.
 
 A running archive may be out of the API server's reach, for example behind a firewall. Its APIService is then withdrawn
 without ever having been available, and it waits longer each time before it tries again.
@@ -32,7 +32,7 @@ _CHECK_SECONDS = 5
 _STARTUP_CHECK_SECONDS = 0.1
 _FIRST_PAUSE_SECONDS = 90  # Kubernetes retries the deletion of a namespace at least once a minute.
 _LONGEST_PAUSE_SECONDS = 3600
-_LEAVE_SECONDS = 5
+_WITHDRAW_SECONDS = 5
 
 
 class Registration:
@@ -62,14 +62,12 @@ class Registration:
             await retry_until_done("registering the archive's API").copy(sleep=self._clock.sleep)(self._reconcile)
             await self._clock.sleep(_CHECK_SECONDS)
 
-    async def leave_if_namespace_is_deleted(self) -> None:
-        """The operator is being stopped too in that case, and the APIService would block that very deletion."""
+    async def withdraw(self) -> None:
+        """Removes the APIService as the archive stops. If that fails, the operator removes it later."""
         with suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(_LEAVE_SECONDS):
-                namespace = await self._client.get(kinds.NAMESPACES, self._namespace)
-                if namespace and "deletionTimestamp" in namespace["metadata"]:
-                    await self._client.delete(kinds.API_SERVICES, archive.API_SERVICE)
-                    log.info("removed the APIService, since %s is being deleted", self._namespace)
+            async with asyncio.timeout(_WITHDRAW_SECONDS):
+                await self._client.delete(kinds.API_SERVICES, archive.API_SERVICE)
+                log.info("withdrew the APIService %s", archive.API_SERVICE)
 
     async def _reconcile(self) -> None:
         api_service = await self._client.get(kinds.API_SERVICES, archive.API_SERVICE)
