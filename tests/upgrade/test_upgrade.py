@@ -8,7 +8,9 @@ import pytest
 from devledger.api import names
 from devledger.sandbox import installation
 from devledger.sandbox.nodes import STATE_DIR
+from tests.support import dra
 from tests.support.archive import database, every
+from tests.support.stage import GATES_OF_1_36
 from tests.support.waiting import eventually, until_passes
 from tests.upgrade.release import MissingHistoryError, Release
 from tests.upgrade.scene import SPARE, Scene
@@ -269,3 +271,26 @@ def test_a_rolling_upgrade_loses_and_disrupts_nothing(release, database_url, new
     check_hardware_ids(scene)
     check_command_line(scene)
     check_that_a_real_failure_is_noticed(cluster)
+
+
+@pytest.mark.long
+def test_a_class_that_has_a_vendors_name_keeps_it_under_running_pods(release, new_cluster):
+    """The release named its class for `amd.com/gpu` `gpu.amd.com`, and users' templates refer to that name."""
+    cluster = new_cluster(**release.options, nodes=1, feature_gates=dict.fromkeys(GATES_OF_1_36, True))
+    name = "amd.com/gpu"
+    dra.serve(cluster, cluster.node1, dra.dra_resource(name))
+    class_uid = cluster.get("deviceclasses", "gpu.amd.com")["metadata"]["uid"]
+    template = dra.template(cluster, dra.request(of=name))
+    holder = cluster.run_pod(claims=template)
+    held_cards = holder.cards()
+
+    upgrade_manifests(cluster)
+    upgrade_program(cluster, release, cluster.operator)
+    upgrade_program(cluster, release, cluster.node1.agent)
+
+    cluster.wait_for_binding(holder, phase="Bound", device_ids=held_cards[0])
+    pinned = cluster.run_pod(resources={name: 1}, annotations={names.USE_ANNOTATION: "SIM-7"})
+    dra.nudged_until(cluster, pinned, pinned.has_started)  # The kubelet may not have registered the new agent yet.
+    assert pinned.cards() == ["SIM-7"]
+    assert cluster.run_pod(claims=template).cards() not in (held_cards, ["SIM-7"])
+    assert [stored["metadata"]["uid"] for stored in cluster.list("deviceclasses")] == [class_uid]
