@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Metadata, Model, OpenEnum, Time
 from devledger.api.profile import ProfileStatus
 from devledger.api.spec import InventorySpec, ProfileSpec
@@ -90,6 +91,14 @@ class BindingStatus(Model):
     """How many of the pod's kubelet IDs are left out of `devices` for lack of space."""
     devices: list[BoundDevice] = Field(default_factory=list)
     """The devices that the kubelet gave the pod."""
+    errors: list[DeviceError] = Field(default_factory=list)
+    """The errors of the devices while the pod held them, oldest first."""
+    health_changes: list[HealthChange] = Field(default_factory=list)
+    """When the devices became unhealthy, vanished or recovered while the pod held them, oldest first."""
+    kernel_log: LogCoverage | None = None
+    """For how much of the hold the agent has read the kernel log. It is absent if the agent has read none of it. Unless
+    it is `Complete`, the devices may have had errors that `errors` lacks.
+    """
 
 
 class DeviceBinding(Model):

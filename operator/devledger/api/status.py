@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Model, OpenEnum, Time, make_lenient_validator
 from devledger.api.reasons import ConditionType
 from devledger.api.spec import Attributes, Expectation, OnChange, TopologyChoice
@@ -59,12 +60,13 @@ class ChangeType(OpenEnum):
     RECOVERED = "DeviceRecovered"
     CHANGED = "DeviceChanged"
     REPLACED = "DeviceReplaced"
+    ERROR = "DeviceError"
 
 
 class Source(Model):
     name: str
     """The source's name. It is a kind of group, such as `usb`, or one of `checkpoint`, `podResources`, `devicePlugin`,
-    `dra`, `draDriver` and `state`.
+    `dra`, `draDriver`, `kernelLog` and `state`.
     """
     state: SourceState
     """Whether the source works. `Absent` is normal on a node that does not have it. While it is `Failed`, its last good
@@ -304,6 +306,14 @@ class Assignment(Model):
     """
     borrowed: bool = False
     """If true, the kubelet gave the devices to reservation pods of KAI Scheduler, and this pod uses a share of them."""
+    errors: list[DeviceError] = Field(default_factory=list)
+    """The errors of the devices while the pod held them, oldest first."""
+    health_changes: list[HealthChange] = Field(default_factory=list)
+    """When the devices became unhealthy, vanished or recovered while the pod held them, oldest first."""
+    kernel_log: LogCoverage | None = None
+    """For how much of the hold the agent has read the kernel log. It is absent if the agent has read none of it. Unless
+    it is `Complete`, the devices may have had errors that `errors` lacks.
+    """
 
     @property
     def is_for_others(self) -> bool:
@@ -347,9 +357,11 @@ class Change(Model):
     sequence: int
     """A number that increases by one with each change."""
     time: Time
-    """When the agent noticed the change."""
+    """When the agent noticed the change. For `DeviceError`, when the error occurred."""
     type: ChangeType
-    """What happened."""
+    """What happened. `DeviceError` is always an error of the hardware, never one of an application."""
+    code: str | None = None
+    """For `DeviceError`, the kind of error, such as `Xid 48`."""
     device: str
     """The device's ID."""
     hardware_id: str | None = None

@@ -8,6 +8,7 @@ Recording:
 Reading:
     records      the read model, `HoldRecord`
     merge        builds records from assignments
+    errors       joins the device errors of a pod's assignments
     bindings     reads a DeviceBinding as assignments
     stored       opens data that was stored before 0.2.0
     tenures      tells which card a change from before 0.2.0 is about

@@ -12,6 +12,7 @@ from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, PastHold
 from devledger.api.model import Model
 from devledger.api.status import Assignment, Change, EndedBy
+from devledger.history.errors import count_errors
 
 # An object may have 1.5 MiB. A limit on entries is not enough, because one hold may have very many devices.
 _MAX_HOLDS_BYTES = 1_000_000
@@ -114,7 +115,9 @@ def _count_fitting(entries: Sequence[Model], max_entries: int, max_bytes: int) -
 
 
 def _is_correction(hold: Assignment, recorded: Assignment) -> bool:
-    """Returns whether the hold has the true end in place of an estimate, or shows that a deleted pod had failed."""
+    """Returns whether the hold has the true end, shows that a deleted pod had failed, or has errors that came late."""
+    if hold.ended_at == recorded.ended_at and count_errors(hold) > count_errors(recorded):
+        return True
     if recorded.end_estimated and not hold.end_estimated:
         return True
     return hold.failed and recorded.ended_by is EndedBy.USER

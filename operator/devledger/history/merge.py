@@ -13,10 +13,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from devledger.api import limits
+from devledger.api.device_errors import LogCoverage
 from devledger.api.status import Assignment, Device, HeldDevice
 from devledger.devices.dra import memory_mib
 from devledger.history import outcomes
 from devledger.history.buffer import identify_hold
+from devledger.history.errors import join_trouble, merge_errors, merge_health_changes
 from devledger.history.outcomes import Outcome
 from devledger.history.owners import workload_of
 from devledger.history.records import UNKNOWN, DeviceUse, Holding, HoldRecord
@@ -85,6 +87,8 @@ def merge_records(older: HoldRecord, newer: HoldRecord) -> HoldRecord:
         start_estimated=first.start_estimated,
         restarts=max(main.restarts, other.restarts),  # A record that lacks some containers lacks their restarts too.
         containers=containers,
+        errors=merge_errors([main, other]),
+        health_changes=merge_health_changes([main, other]),
     )
 
 
@@ -94,7 +98,10 @@ def close_record(record: HoldRecord, at: datetime) -> HoldRecord:
     for use in record.uses:
         uses.append(use if use.ended_at else use.replace(ended_at=max(at, use.started_at), estimated=True))
     ended_at = max(at, record.started_at)
-    return record.replace(uses=uses, ended_at=ended_at, end_estimated=True, **outcomes.UNKNOWN._asdict())
+    kernel_log = LogCoverage.PARTIAL if record.kernel_log else None  # Nobody has reported the hold's last errors.
+    return record.replace(
+        uses=uses, ended_at=ended_at, end_estimated=True, kernel_log=kernel_log, **outcomes.UNKNOWN._asdict()
+    )
 
 
 def _has_more_reliable_end(older: Assignment | HoldRecord, newer: Assignment | HoldRecord) -> bool:
@@ -215,6 +222,7 @@ def _build_record(devices: _NodeDevices, assignments: Sequence[Assignment]) -> H
         labels=decisive.labels,
         pod_created_at=decisive.pod_created_at,
         uses=uses,
+        **join_trouble(assignments)._asdict(),
     )
 
 

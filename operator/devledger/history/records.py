@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
+from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Model, Time
 from devledger.api.status import Change, EndedBy
 from devledger.history.outcomes import Outcome
@@ -77,6 +78,12 @@ class HoldRecord(Model):
     pod_created_at: Time | None = None
     """Absent in the oldest stored holds. Then `labels` are not known, and `owner` may not be."""
     uses: list[DeviceUse]
+    errors: list[DeviceError] = Field(default_factory=list)
+    """The errors of the devices while the pod held them, oldest first."""
+    health_changes: list[HealthChange] = Field(default_factory=list)
+    """When the devices became unhealthy, vanished or recovered while the pod held them, oldest first."""
+    kernel_log: LogCoverage | None = None
+    """For how much of the hold the kernel log was read. Absent if for none. `errors` may lack some unless complete."""
 
     @property
     def predates_labels(self) -> bool:

@@ -20,11 +20,11 @@ from devledger.api.status import Change, ChangeType, Device, InventoryStatus, So
 from devledger.devices.identity import REPORTED, is_gpu
 
 # Most entries of `status.sources` are a way of finding devices on a host, like `nvml`, and their rows name them. No row
-# names the entries below: the agent's readers of the kubelet and of DRA, its state file, its own device plugin
-# and its own DRA driver.
+# names the entries below: the agent's readers of the kubelet and of DRA, its state file, its own device plugin,
+# its own DRA driver and its reader of the kernel log.
 _SOURCES_OF_OTHER_PLUGINS_DEVICES = ("checkpoint", "podResources")
 _SOURCES_OF_DRA_DRIVERS_DEVICES = ("dra",)
-_SOURCES_THAT_LIST_NO_DEVICES = ("state", "devicePlugin", "draDriver")
+_SOURCES_THAT_LIST_NO_DEVICES = ("state", "devicePlugin", "draDriver", "kernelLog")
 
 _DEFAULT_ON_CHANGE_AFTER = "5s"
 
@@ -130,7 +130,7 @@ class NodeFacts:
             if change.type in RECOVERY_CHANGES:
                 # If nothing later dates the fault, the device already had it when it arrived or came back.
                 return earliest_fault_time or row.missing_since or change.time
-            if change.type is not ChangeType.CHANGED:
+            if change.type not in (ChangeType.CHANGED, ChangeType.ERROR):
                 earliest_fault_time = change.time
 
         if earliest_fault_time:

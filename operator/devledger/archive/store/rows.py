@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, RowMapping, Table, bindparam, func, select
 
+from devledger.api.model import Model
 from devledger.archive.store.schema import devices, escape, holds, label_keys, labels, to_datetime, to_seconds, uses
 from devledger.history.records import DeviceUse, HoldRecord
 from devledger.history.stored import DeviceFacts
@@ -119,11 +120,21 @@ def _parse_record(row: RowMapping, hold_uses: list[Values], hold_labels: dict[st
         "pod_created_at": to_datetime(row["pod_created_at"]),
         "containers": json.loads(row["containers"]),
         "restarts": row["restarts"] or 0,
+        "errors": _decode_list(row["errors"]),
+        "health_changes": _decode_list(row["health_changes"]),
         "devices": list(dict.fromkeys(use["id"] for use in hold_uses)),
         "uses": hold_uses,
         "labels": hold_labels,
     }
     return HoldRecord.model_validate(fields)
+
+
+def _encode_list(entries: Sequence[Model]) -> str | None:
+    return json.dumps([entry.to_json() for entry in entries]) if entries else None
+
+
+def _decode_list(stored: str | None) -> Any:
+    return json.loads(stored) if stored else []
 
 
 def delete_records(connection: Connection, hold_ids: Sequence[int]) -> None:
@@ -154,6 +165,8 @@ def build_rows(records: Iterable[ArchivedRecord], first_id: int, device_ids: Dev
             "ended_at": to_seconds(record.ended_at),
             "pod_created_at": to_seconds(record.pod_created_at) if record.pod_created_at else None,
             "containers": json.dumps(record.containers),
+            "errors": _encode_list(record.errors),
+            "health_changes": _encode_list(record.health_changes),
             "digest": digest,
             "vanished": vanished,
         }

@@ -120,6 +120,9 @@ holds = Table(
     Column("containers", AnyText, nullable=False),  # A JSON list.
     Column("ended_by", AnyText),
     Column("restarts", BigInteger),  # NULL in the rows that were stored before restarts were counted.
+    Column("errors", AnyText),  # A JSON list, or NULL if there were none.
+    Column("health_changes", AnyText),  # Likewise.
+    Column("kernel_log", AnyText),
 )
 _period = holds.c.started_at, holds.c.ended_at
 _has_workload = holds.c.workload.is_not(None)
@@ -205,6 +208,7 @@ changes = Table(
     Column("hardware_id", AnyText),
     Column("replaced", AnyText),
     Column("replaced_hardware_id", AnyText),
+    Column("code", AnyText),
     Column("inferred", Boolean),  # As in `devices`.
     Index("changes_by_time", "time"),
 )

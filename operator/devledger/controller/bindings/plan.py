@@ -13,6 +13,7 @@ from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, ChangeType, PinVerdict
 from devledger.cluster.events import Event
 from devledger.controller.bindings.digests import NO_NODE, BindingDigest, hash_content
+from devledger.history.errors import join_trouble
 from devledger.history.merge import count_restarts, pick_decisive
 from devledger.history.outcomes import ending_of
 from devledger.placement.nodes import identify_omitted_ids
@@ -127,6 +128,7 @@ def _join_distinct(values: Iterable[str]) -> str:
 
 def build_binding(node_name: str, assignments: Sequence[Assignment]) -> DesiredBinding:
     """Builds the binding of one pod from all its assignments. Their order does not affect the result."""
+    trouble = join_trouble(assignments)
     assignments = _drop_superseded(assignments)
     released = all(assignment.ended_at for assignment in assignments)
     most_degraded = _find_most_degraded(assignments, released=released)
@@ -162,6 +164,7 @@ def build_binding(node_name: str, assignments: Sequence[Assignment]) -> DesiredB
         restarts=count_restarts(assignments),
         omitted=_count_omitted(assignments),
         devices=devices,
+        **trouble._asdict(),
     )
     first = assignments[0]
     spec = BindingSpec(pod_name=first.pod, pod_uid=first.pod_uid, node_name=node_name)

@@ -1,7 +1,7 @@
-"""Adds hardware IDs to devices and changes, and typed outcomes to holds.
+"""Adds hardware IDs to devices and changes, and typed outcomes and device errors to holds.
 
-The stored rows get both from the functions that read stored histories, so the two tiers agree. That also corrects the
-holds that were marked as failed although the cluster or the node had ended them.
+The stored rows get IDs and outcomes from the functions that read stored histories, so the two tiers agree. That also
+corrects the holds that were marked as failed although the cluster or the node had ended them.
 
 Those functions may change after this migration is released. A test therefore compares all that it writes into the
 archives of the release before it with recorded values.
@@ -59,9 +59,11 @@ def upgrade() -> None:
     op.add_column("lapses", Column("node_joined_at", BigInteger))
     op.add_column("holds", Column("ended_by", _TEXT))
     op.add_column("holds", Column("restarts", BigInteger))
+    for name in ("errors", "health_changes", "kernel_log"):
+        op.add_column("holds", Column(name, _TEXT))
     op.add_column("uses", Column("containers", _TEXT))
     op.add_column("devices", Column("hardware_id", _TEXT))
-    for name in ("hardware_id", "replaced", "replaced_hardware_id"):
+    for name in ("hardware_id", "replaced", "replaced_hardware_id", "code"):
         op.add_column("changes", Column(name, _TEXT))
     for name in ("devices", "changes"):
         op.add_column(name, Column("inferred", Boolean))
