@@ -33,6 +33,7 @@ from devledger.archive.store.schema import (
     to_datetime,
     to_seconds,
 )
+from devledger.history.errors import count_errors
 from devledger.history.merge import build_records, close_record, merge_records
 from devledger.history.outcomes import Outcome
 from devledger.history.stored import DeviceFacts, with_hardware_ids
@@ -180,7 +181,7 @@ def _compute_digest(assignments: Sequence[Assignment]) -> int | None:
             f"{assignment.container} {assignment.resource} {assignment.claim} {len(assignment.devices)} "
             f"{assignment.outcome} {assignment.end_estimated} "
             f"{to_seconds(assignment.started_at)} {to_seconds(assignment.ended_at)} "
-            f"{assignment.ended_by} {assignment.failed}"
+            f"{assignment.ended_by} {assignment.failed} {count_errors(assignment)}"
         )
     text = ascii(sorted(descriptions))
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
