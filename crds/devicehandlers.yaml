@@ -69,6 +69,7 @@ spec:
                   - DeviceRecovered
                   - DeviceChanged
                   - DeviceReplaced
+                  - DeviceError
                   type: string
                 maxItems: 16
                 type: array

@@ -227,6 +227,93 @@ spec:
                   - resource
                   type: object
                 type: array
+              errors:
+                description: The errors of the devices while the pod held them, oldest first.
+                items:
+                  description: An error of a device while a pod held it. Repeats of one error are counted in one entry.
+                  properties:
+                    device:
+                      description: The device's ID.
+                      type: string
+                    hardwareID:
+                      type: string
+                      description: The device's `hardwareID`.
+                    code:
+                      description: The kind of error, such as `Xid 48`.
+                      type: string
+                    cause:
+                      enum:
+                      - Hardware
+                      - Application
+                      - Unknown
+                      type: string
+                      description: Whether the error is the fault of the hardware or of an application, if its code tells.
+                    time:
+                      description: When the error first occurred.
+                      format: date-time
+                      type: string
+                    lastTime:
+                      format: date-time
+                      type: string
+                      description: When the error last occurred. It is absent if that is the same as `time`.
+                    count:
+                      description: How many times the error occurred.
+                      type: integer
+                    process:
+                      enum:
+                      - Own
+                      - Other
+                      - Unknown
+                      type: string
+                      description: 'Whose process the driver named: one of this pod''s (`Own`), or one from outside it (`Other`).'
+                    message:
+                      description: A human-readable description of the error. It never names a process.
+                      type: string
+                  required:
+                  - device
+                  - code
+                  - cause
+                  - time
+                  type: object
+                type: array
+              healthChanges:
+                description: When the devices became unhealthy, vanished or recovered while the pod held them, oldest first.
+                items:
+                  description: A held device has become unhealthy, has vanished, or has recovered.
+                  properties:
+                    device:
+                      description: The device's ID.
+                      type: string
+                    hardwareID:
+                      type: string
+                      description: The device's `hardwareID`.
+                    time:
+                      description: When the agent noticed the change.
+                      format: date-time
+                      type: string
+                    health:
+                      enum:
+                      - Healthy
+                      - Unhealthy
+                      - Removed
+                      type: string
+                      description: The device's state from then on.
+                    message:
+                      description: What is wrong with the device.
+                      type: string
+                  required:
+                  - device
+                  - time
+                  - health
+                  type: object
+                type: array
+              kernelLog:
+                enum:
+                - Complete
+                - Partial
+                type: string
+                description: For how much of the hold the agent has read the kernel log. It is absent if the agent has read
+                  none of it. Unless it is `Complete`, the devices may have had errors that `errors` lacks.
             required:
             - phase
             type: object
@@ -461,6 +548,7 @@ spec:
                   - DeviceRecovered
                   - DeviceChanged
                   - DeviceReplaced
+                  - DeviceError
                   type: string
                 maxItems: 16
                 type: array
@@ -907,6 +995,93 @@ spec:
                   description: If true, the kubelet gave the devices to reservation pods of KAI Scheduler, and this pod uses
                     a share of them.
                   type: boolean
+                errors:
+                  description: The errors of the devices while the pod held them, oldest first.
+                  items:
+                    description: An error of a device while a pod held it. Repeats of one error are counted in one entry.
+                    properties:
+                      device:
+                        description: The device's ID.
+                        type: string
+                      hardwareID:
+                        type: string
+                        description: The device's `hardwareID`.
+                      code:
+                        description: The kind of error, such as `Xid 48`.
+                        type: string
+                      cause:
+                        enum:
+                        - Hardware
+                        - Application
+                        - Unknown
+                        type: string
+                        description: Whether the error is the fault of the hardware or of an application, if its code tells.
+                      time:
+                        description: When the error first occurred.
+                        format: date-time
+                        type: string
+                      lastTime:
+                        format: date-time
+                        type: string
+                        description: When the error last occurred. It is absent if that is the same as `time`.
+                      count:
+                        description: How many times the error occurred.
+                        type: integer
+                      process:
+                        enum:
+                        - Own
+                        - Other
+                        - Unknown
+                        type: string
+                        description: 'Whose process the driver named: one of this pod''s (`Own`), or one from outside it (`Other`).'
+                      message:
+                        description: A human-readable description of the error. It never names a process.
+                        type: string
+                    required:
+                    - device
+                    - code
+                    - cause
+                    - time
+                    type: object
+                  type: array
+                healthChanges:
+                  description: When the devices became unhealthy, vanished or recovered while the pod held them, oldest first.
+                  items:
+                    description: A held device has become unhealthy, has vanished, or has recovered.
+                    properties:
+                      device:
+                        description: The device's ID.
+                        type: string
+                      hardwareID:
+                        type: string
+                        description: The device's `hardwareID`.
+                      time:
+                        description: When the agent noticed the change.
+                        format: date-time
+                        type: string
+                      health:
+                        enum:
+                        - Healthy
+                        - Unhealthy
+                        - Removed
+                        type: string
+                        description: The device's state from then on.
+                      message:
+                        description: What is wrong with the device.
+                        type: string
+                    required:
+                    - device
+                    - time
+                    - health
+                    type: object
+                  type: array
+                kernelLog:
+                  enum:
+                  - Complete
+                  - Partial
+                  type: string
+                  description: For how much of the hold the agent has read the kernel log. It is absent if the agent has read
+                    none of it. Unless it is `Complete`, the devices may have had errors that `errors` lacks.
                 sequence:
                   type: integer
                   description: A number that increases by one with each added or corrected hold, and by two where holds were
@@ -935,7 +1110,7 @@ spec:
                   description: A number that increases by one with each change.
                   type: integer
                 time:
-                  description: When the agent noticed the change.
+                  description: When the agent noticed the change. For `DeviceError`, when the error occurred.
                   format: date-time
                   type: string
                 type:
@@ -946,8 +1121,12 @@ spec:
                   - DeviceRecovered
                   - DeviceChanged
                   - DeviceReplaced
+                  - DeviceError
                   type: string
-                  description: What happened.
+                  description: What happened. `DeviceError` is always an error of the hardware, never one of an application.
+                code:
+                  type: string
+                  description: For `DeviceError`, the kind of error, such as `Xid 48`.
                 device:
                   description: The device's ID.
                   type: string
@@ -1663,7 +1842,7 @@ spec:
                   properties:
                     name:
                       description: The source's name. It is a kind of group, such as `usb`, or one of `checkpoint`, `podResources`,
-                        `devicePlugin`, `dra`, `draDriver` and `state`.
+                        `devicePlugin`, `dra`, `draDriver`, `kernelLog` and `state`.
                       type: string
                     state:
                       enum:
@@ -2323,6 +2502,96 @@ spec:
                       description: If true, the kubelet gave the devices to reservation pods of KAI Scheduler, and this pod
                         uses a share of them.
                       type: boolean
+                    errors:
+                      description: The errors of the devices while the pod held them, oldest first.
+                      items:
+                        description: An error of a device while a pod held it. Repeats of one error are counted in one entry.
+                        properties:
+                          device:
+                            description: The device's ID.
+                            type: string
+                          hardwareID:
+                            type: string
+                            description: The device's `hardwareID`.
+                          code:
+                            description: The kind of error, such as `Xid 48`.
+                            type: string
+                          cause:
+                            enum:
+                            - Hardware
+                            - Application
+                            - Unknown
+                            type: string
+                            description: Whether the error is the fault of the hardware or of an application, if its code
+                              tells.
+                          time:
+                            description: When the error first occurred.
+                            format: date-time
+                            type: string
+                          lastTime:
+                            format: date-time
+                            type: string
+                            description: When the error last occurred. It is absent if that is the same as `time`.
+                          count:
+                            description: How many times the error occurred.
+                            type: integer
+                          process:
+                            enum:
+                            - Own
+                            - Other
+                            - Unknown
+                            type: string
+                            description: 'Whose process the driver named: one of this pod''s (`Own`), or one from outside
+                              it (`Other`).'
+                          message:
+                            description: A human-readable description of the error. It never names a process.
+                            type: string
+                        required:
+                        - device
+                        - code
+                        - cause
+                        - time
+                        type: object
+                      type: array
+                    healthChanges:
+                      description: When the devices became unhealthy, vanished or recovered while the pod held them, oldest
+                        first.
+                      items:
+                        description: A held device has become unhealthy, has vanished, or has recovered.
+                        properties:
+                          device:
+                            description: The device's ID.
+                            type: string
+                          hardwareID:
+                            type: string
+                            description: The device's `hardwareID`.
+                          time:
+                            description: When the agent noticed the change.
+                            format: date-time
+                            type: string
+                          health:
+                            enum:
+                            - Healthy
+                            - Unhealthy
+                            - Removed
+                            type: string
+                            description: The device's state from then on.
+                          message:
+                            description: What is wrong with the device.
+                            type: string
+                        required:
+                        - device
+                        - time
+                        - health
+                        type: object
+                      type: array
+                    kernelLog:
+                      enum:
+                      - Complete
+                      - Partial
+                      type: string
+                      description: For how much of the hold the agent has read the kernel log. It is absent if the agent has
+                        read none of it. Unless it is `Complete`, the devices may have had errors that `errors` lacks.
                   required:
                   - namespace
                   - pod
@@ -2378,7 +2647,7 @@ spec:
                       description: A number that increases by one with each change.
                       type: integer
                     time:
-                      description: When the agent noticed the change.
+                      description: When the agent noticed the change. For `DeviceError`, when the error occurred.
                       format: date-time
                       type: string
                     type:
@@ -2389,8 +2658,12 @@ spec:
                       - DeviceRecovered
                       - DeviceChanged
                       - DeviceReplaced
+                      - DeviceError
                       type: string
-                      description: What happened.
+                      description: What happened. `DeviceError` is always an error of the hardware, never one of an application.
+                    code:
+                      type: string
+                      description: For `DeviceError`, the kind of error, such as `Xid 48`.
                     device:
                       description: The device's ID.
                       type: string
