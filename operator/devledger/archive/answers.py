@@ -30,6 +30,7 @@ from devledger.history.trials import Suspect
 from devledger.history.usage import UsageTotal
 from devledger.queries.free import Capacity
 from devledger.queries.past import find_coverage_gaps
+from devledger.queries.usage_gaps import find_usage_gaps
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
@@ -82,8 +83,10 @@ class Answers:
         return _build_page(rows, question, ChangePlace.of, [])
 
     async def list_usage(self, question: Question) -> Page[UsageTotal]:
-        totals = await self._read_store(lambda: self._store.usage(question.wanted, question.group_by, question.now))
-        return Page(totals, warnings=await self._build_warnings(question))
+        report = await self._read_store(lambda: self._store.usage(question.wanted, question.usage, question.now))
+        warnings = [gap.message for gap in find_usage_gaps(report)]
+        warnings += await self._build_warnings(question)
+        return Page(report.totals, warnings=warnings, list_fields=report.model_dump(mode="json", exclude={"totals"}))
 
     async def list_suspects(self, question: Question) -> Page[Suspect]:
         ranking = await self._read_store(lambda: rank(self._store.trials(question.wanted)), self._large_query_thread)

@@ -1,7 +1,8 @@
 """Parses the query parameters of a list request into a `Question`.
 
 kubectl sends `fieldSelector`, `labelSelector`, `limit` and `continue`. devledger's own commands can say more: they send
-a complete `Filter` as JSON in `filter`, and `by`, `select` and `now`. A request may combine the two forms.
+a complete `Filter` as JSON in `filter`, and `by`, `select`, `unheld`, `splitBy` and `now`. A request may combine the
+two forms.
 """
 
 import base64
@@ -20,6 +21,7 @@ from devledger.devices import selector
 from devledger.devices.selector import Selector
 from devledger.history.filters import Filter
 from devledger.history.parsing import parse_label_selector, parse_moment
+from devledger.history.usage import DEFAULT_GROUPINGS, UsageOptions
 
 Place = TypeVar("Place", bound=tuple[object, ...])
 
@@ -28,6 +30,9 @@ CHANGE_FIELDS = ("node", "device", "resource", "model", "since", "until")
 """What a field selector on changes may name."""
 HOLD_FIELDS = (*CHANGE_FIELDS, "metadata.namespace", "pod", "owner", "failed")
 """What a field selector on holds may name."""
+USAGE_FIELDS = (*HOLD_FIELDS, "by", "select", "unheld")
+"""What a field selector on usage may name."""
+_LIST_FIELDS = ("by", "select")  # A comma ends a term, so the entries of these lists may be terms of their own.
 
 # `NAME=VALUE` or `NAME==VALUE`, up to the next comma. A backslash in the value escapes the next character.
 _FIELD_TERM = re.compile(r"(?P<name>[\w.]+)==?(?P<value>(\\.|[^\\,])*)(,|$)")
@@ -40,8 +45,8 @@ class Question:
     """What one list request asks for."""
 
     wanted: Filter
-    group_by: str
-    """How usage is grouped."""
+    usage: UsageOptions
+    """How usage is added up."""
     selector: Selector
     """Which devices count, in the lists of what is free."""
     now: datetime
@@ -92,15 +97,33 @@ def parse_question(query: Mapping[str, str], selectable_fields: Collection[str],
         fields = _parse_field_selector(query.get("fieldSelector", ""), selectable_fields)
         wanted = _apply_fields(wanted, fields, now)
     with _errors_naming("select"):
-        device_selector = selector.parse(query.get("select", ""))
+        device_selector = selector.parse(",".join([query.get("select", ""), fields.get("select", "")]))
     return Question(
         wanted=wanted,
-        group_by=fields.get("by") or query.get("by", "namespace"),
+        usage=_parse_usage_options({**query, **fields}, device_selector),
         selector=device_selector,
         now=now,
         limit=limit,
         continue_token=query.get("continue"),
     )
+
+
+def _parse_usage_options(parameters: Mapping[str, str], device_selector: Selector) -> UsageOptions:
+    if parameters.get("unheld", "false") not in ("true", "false"):
+        raise InputError("unheld: must be true or false")
+    split_by = _split_list(parameters["splitBy"]) if "splitBy" in parameters else None
+    with _errors_naming("by"):
+        return UsageOptions(
+            by=_split_list(parameters.get("by", "")) or DEFAULT_GROUPINGS,
+            selector=device_selector,
+            unheld=parameters.get("unheld") == "true",
+            split_by=split_by,
+        )
+
+
+def _split_list(text: str) -> tuple[str, ...]:
+    """Returns the distinct entries of a list that is written with commas."""
+    return tuple(dict.fromkeys(entry for entry in text.split(",") if entry))
 
 
 @contextmanager
@@ -128,17 +151,20 @@ def _parse_field_selector(text: str, selectable_fields: Collection[str]) -> dict
     position = 0
     while position < len(text):
         term = _FIELD_TERM.match(text, position)
-        if term is None or term["name"] not in selectable_fields or term["name"] in fields:
+        given_once = fields.keys() - _LIST_FIELDS
+        if term is None or term["name"] not in selectable_fields or term["name"] in given_once:
             rest = text[position : position + _QUOTED_CHARACTERS]
             usage = f"FIELD=VALUE, once each, for {', '.join(selectable_fields)}" if selectable_fields else "none"
             raise InputError(f'cannot select by "{rest}"; this list takes {usage}')
-        fields[term["name"]] = _ESCAPED_CHARACTER.sub(r"\1", term["value"])
+        name = term["name"]
+        value = _ESCAPED_CHARACTER.sub(r"\1", term["value"])
+        fields[name] = f"{fields[name]},{value}" if name in fields else value
         position = term.end()
     return fields
 
 
 def _apply_fields(wanted: Filter, fields: Mapping[str, str], now: datetime) -> Filter:
-    """Returns the filter with the field selector's terms in it. The term `by` selects nothing, and is left out."""
+    """Returns the filter with the field selector's terms in it. The terms that only usage has are left out."""
     updates: dict[str, object] = {}
     for name, value in fields.items():
         match name:

@@ -6,10 +6,11 @@ from devledger.api import names
 from devledger.api.model import Metadata
 from devledger.api.wording import format_short_list
 from devledger.archive.answers import Answers
-from devledger.archive.question import CHANGE_FIELDS, HOLD_FIELDS
+from devledger.archive.question import CHANGE_FIELDS, HOLD_FIELDS, USAGE_FIELDS
 from devledger.archive.wire import Resource
 from devledger.cluster import kinds
 from devledger.history.records import HoldRecord
+from devledger.history.usage import UsageTotal
 
 _DEVICES_SHOWN = 8
 
@@ -22,6 +23,21 @@ def _build_metadata(prefix: str, *identity: object) -> Metadata:
 def _build_hold_metadata(hold: HoldRecord) -> Metadata:
     metadata = _build_metadata(hold.pod, hold.node, hold.pod_uid)
     return metadata.replace(namespace=hold.namespace, labels=hold.labels, creation_timestamp=hold.started_at)
+
+
+def _build_usage_metadata(total: UsageTotal) -> Metadata:
+    _, *further_keys = total.keys.values()
+    if total.unheld:
+        return _build_metadata("unheld", total.keys)
+    return _build_metadata(total.key, *further_keys)
+
+
+def _format_keys(total: UsageTotal) -> str:
+    """Joins the values of all groupings, since a kind's table has the same columns for every request."""
+    values = [value or "<none>" for value in total.keys.values()]
+    if total.unheld:
+        values.append("<unheld>")
+    return ",".join(values)
 
 
 def _format_devices(hold: HoldRecord) -> str:
@@ -56,10 +72,10 @@ def build_resources(answers: Answers) -> list[Resource[Any]]:
         Resource(
             kind=kinds.USAGES,
             answer=answers.list_usage,
-            selectable_fields=(*HOLD_FIELDS, "by"),
-            build_metadata=lambda total: _build_metadata(total.key),
+            selectable_fields=USAGE_FIELDS,
+            build_metadata=_build_usage_metadata,
             columns={
-                "Key": lambda total: total.key,
+                "Key": _format_keys,
                 "Device-Hours": lambda total: f"{total.device_hours:.2f}",
                 "Estimated": lambda total: f"{total.estimated_hours:.2f}",
             },

@@ -45,6 +45,12 @@ class Filter(Model):
     created_since: Time | None = None
     """The pod must have been created at or after this time. If its creation is not known, the hold's start counts."""
 
+    @property
+    def selects_pods(self) -> bool:
+        """Whether the filter asks anything of a hold's pod, as opposed to its device, node and time."""
+        has_name = self.namespace is not None or self.pod is not None
+        return has_name or bool(self.owners or self.labels or self.failed or self.created_since)
+
     def admits(self, record: HoldRecord) -> bool:
         """Returns whether the pod matches, and at least one of its uses does."""
         created_at = record.pod_created_at or record.started_at

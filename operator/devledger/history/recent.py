@@ -9,15 +9,17 @@ from devledger.api.kinds import DeviceHistory
 from devledger.api.model import now
 from devledger.api.packed import PackedList
 from devledger.api.status import Assignment, Change, Device
-from devledger.history import suspects, usage
+from devledger.history import suspects
 from devledger.history.buffer import complete_since
 from devledger.history.filters import Filter
 from devledger.history.merge import build_records
+from devledger.history.recent_usage import sum_device_hours
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.stored import with_hardware_ids
 from devledger.history.tenures import collect_tenures, find_hardware_id_at
 from devledger.history.tier import Coverage, MissingPeriod, Ranking
 from devledger.history.trials import trial_of
+from devledger.history.usage import UsageOptions, UsageReport
 
 
 @dataclass
@@ -82,8 +84,8 @@ class RecentTier:
         records.sort(key=lambda record: (-record.started_at.timestamp(), record.node, record.pod_uid))
         return records[:limit]
 
-    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[usage.UsageTotal]:
-        return usage.sum_device_hours(self._records, wanted, by, now)
+    async def usage(self, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
+        return sum_device_hours(self._records, wanted, options, now)
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         changes = [change for change in self._changes if wanted.admits_change(change)]

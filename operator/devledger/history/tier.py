@@ -15,7 +15,7 @@ from devledger.api.model import Model, Time
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.trials import Suspect
-from devledger.history.usage import UsageTotal
+from devledger.history.usage import UsageOptions, UsageReport
 
 
 class MissingPeriod(Model):
@@ -73,8 +73,8 @@ class Tier(Protocol):
     async def holds(self, wanted: Filter, limit: int | None = None) -> Sequence[HoldRecord]:
         """Returns the matching records with all their uses, ordered by latest start, then by node and pod UID."""
 
-    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
-        """Returns the device-hours in each group, as `usage.sum_device_hours` defines them."""
+    async def usage(self, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
+        """Returns the device-hours in each group, as `recent_usage.py` defines them. Nothing after `now` counts."""
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         """Returns the matching hardware changes, the latest first."""

@@ -22,7 +22,7 @@ from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage, Ranking
-from devledger.history.usage import UsageTotal
+from devledger.history.usage import UsageOptions, UsageReport
 from devledger.queries.reader import Reader
 
 M = TypeVar("M", bound=Model)
@@ -80,8 +80,16 @@ class ArchiveClient:
     async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
         return await self._read_rows(HoldRecord, kinds.HOLDS, wanted, limit)
 
-    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
-        return await self._read_rows(UsageTotal, kinds.USAGES, wanted, None, by=by, now=format_time(now))
+    async def usage(self, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
+        options.check_filter(wanted)
+        parameters = {"by": ",".join(options.by), "select": str(options.selector), "now": format_time(now)}
+        if options.unheld:
+            parameters["unheld"] = "true"
+        if options.split_by is not None:
+            parameters["splitBy"] = ",".join(options.split_by)
+        (page,) = [page async for page in self._read_filtered_pages(kinds.USAGES, wanted, parameters)]
+        with _translate_errors():
+            return UsageReport.model_validate(page | {"totals": page["items"]})
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         return await self._read_rows(NodeChange, kinds.CHANGES, wanted, limit)
@@ -126,12 +134,10 @@ class ArchiveClient:
         async for page in pages:
             yield page
 
-    async def _read_rows(
-        self, model: type[M], kind: kinds.Kind, wanted: Filter, limit: int | None, **parameters: str
-    ) -> list[M]:
+    async def _read_rows(self, model: type[M], kind: kinds.Kind, wanted: Filter, limit: int | None) -> list[M]:
         page_size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
         rows: list[M] = []
-        async for page in self._read_filtered_pages(kind, wanted, parameters | {"limit": str(page_size)}):
+        async for page in self._read_filtered_pages(kind, wanted, {"limit": str(page_size)}):
             with _translate_errors():
                 rows += [model.model_validate(item) for item in page["items"]]
             if limit is not None and len(rows) >= limit:

@@ -33,6 +33,7 @@ class GapReason(StrEnum):
     ARCHIVE_DOWN = "ArchiveDown"
     ARCHIVE_BEHIND = "ArchiveBehind"
     UNLISTED = "Unlisted"
+    PRESENCE_UNKNOWN = "PresenceUnknown"
 
 
 @dataclass(frozen=True, slots=True)

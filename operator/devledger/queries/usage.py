@@ -5,9 +5,10 @@ from datetime import datetime
 
 from devledger.api.model import now
 from devledger.history.filters import Filter
-from devledger.history.usage import BY_LABEL, UsageTotal
+from devledger.history.usage import UsageOptions, UsageTotal
 from devledger.queries.past import HistoryQuery, HistorySource
 from devledger.queries.query import Answer
+from devledger.queries.usage_gaps import find_usage_gaps
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,7 @@ class Usage(HistoryQuery[UsageTotal]):
     """Running holds count until this time."""
 
     async def _query_tier(self, past: HistorySource, wanted: Filter) -> Answer[UsageTotal]:
-        totals = await past.tier.usage(wanted, self.by, self.now)
-        label_keys = []
-        if self.by.startswith(BY_LABEL):
-            label_keys.append(self.by.removeprefix(BY_LABEL))
-        rows = [total for total in totals if total.device_hours]
-        return Answer(rows, await past.find_gaps(wanted, label_keys))
+        options = UsageOptions(by=(self.by,))
+        report = await past.tier.usage(wanted, options, self.now)
+        rows = [total for total in report.totals if total.device_hours]
+        return Answer(rows, [*await past.find_gaps(wanted, options.label_keys), *find_usage_gaps(report)])

@@ -16,7 +16,7 @@ from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tenants import redact_for_tenant
 from devledger.history.tier import Coverage, Ranking, Tier
-from devledger.history.usage import UsageTotal
+from devledger.history.usage import UsageOptions, UsageReport
 from devledger.queries.census import Census, DeviceName, build_reported_row, find_not_ready_gaps
 from devledger.queries.past import HistorySource
 from devledger.queries.query import GapReason
@@ -71,8 +71,8 @@ class _TenantTier:
     async def holds(self, wanted: Filter, limit: int | None = None) -> Sequence[HoldRecord]:
         return await self._tier.holds(self._confine(wanted), limit)
 
-    async def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
-        return await self._tier.usage(self._confine(wanted), by, now)
+    async def usage(self, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
+        return await self._tier.usage(self._confine(wanted), options, now)
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         raise ForbiddenError(f"an export of {self._namespace} has no hardware changes")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from devledger.api.kinds import DeviceHistory, PastHold
 from devledger.history.filters import Filter
 from devledger.history.recent import RecentTier
+from devledger.history.usage import UsageOptions
 from tests.unit.history.builders import UUID, held, hour
 
 NOW, MEMORY = 12, 8
@@ -70,7 +71,7 @@ async def test_usage_is_what_counting_each_hour_gives(fleet, by, since, length, 
         history = DeviceHistory(metadata={}, holds=[PastHold(**dict(hold)) for hold in holds if hold.ended_at])
         tier.add(node, [history], [hold for hold in holds if not hold.ended_at or hold.pod in still_listed])
 
-    totals = await tier.usage(wanted, by, hour(NOW))
+    totals = (await tier.usage(wanted, UsageOptions(by=(by,)), hour(NOW))).totals
 
     expected = brute_force(fleet, by, since, since + length)
     assert {total.key: total.device_hours for total in totals if total.device_hours} == pytest.approx(expected)

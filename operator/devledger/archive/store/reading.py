@@ -15,14 +15,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    Double,
-    FromClause,
     Select,
     bindparam,
-    case,
     func,
-    literal_column,
-    or_,
     select,
     tuple_,
 )
@@ -38,15 +33,12 @@ from devledger.archive.store.schema import (
     labels,
     lapses,
     to_datetime,
-    to_seconds,
     uses,
 )
-from devledger.archive.store.selecting import Condition
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage, MissingPeriod
 from devledger.history.trials import MAX_TRIALS, Card, Trial
-from devledger.history.usage import BY_LABEL, LastUse, Tally, UsageTotal
 
 _Query = Select[*tuple[Any, ...]]
 
@@ -166,98 +158,12 @@ def read_changes(connection: Connection, wanted: Filter, limit: int, after: Chan
     return page
 
 
-def _all_pod_conditions(wanted: Filter) -> list[Condition]:
-    """Returns all that the filter asks of a hold's pod, with the index ranges joined into one condition."""
-    conditions = []
-    index_ranges = selecting.index_ranges(wanted)
-    if index_ranges:
-        conditions.append(or_(*index_ranges))
-    conditions += selecting.pod_conditions(wanted)
-    return conditions
-
-
-def _exact_seconds(time: datetime) -> float:
-    """Returns an integer where that loses nothing, since a database computes faster with integers."""
-    return time.timestamp() if time.microsecond else to_seconds(time)
-
-
-def _build_sum_columns(dialect: str, wanted: Filter, now: datetime) -> list[ColumnElement[float]]:
-    """Returns the columns `total` and `estimated`: the device-seconds in the period, and the estimated part of them."""
-    least, greatest = (func.min, func.max) if dialect == "sqlite" else (func.least, func.greatest)
-    start: ColumnElement[Any] = uses.c.started_at
-    if wanted.since:
-        start = greatest(start, _exact_seconds(wanted.since))
-    end: ColumnElement[Any] = uses.c.ended_at
-    if not wanted.until or wanted.until > now:  # Otherwise `until` cuts the running uses short anyway.
-        end = case((end == RUNNING, _exact_seconds(now)), else_=end)
-    if wanted.until:
-        end = least(end, _exact_seconds(wanted.until))
-
-    device_seconds = greatest(end - start, 0) * uses.c.share
-    total = func.sum(device_seconds, type_=Double)
-    estimated = func.coalesce(total.filter(uses.c.estimated), 0)
-    return [total.label("total"), estimated.label("estimated")]
-
-
-def _build_usage_query(dialect: str, wanted: Filter, by: str, now: datetime) -> _Query:
-    """Returns a query for `key`, `total` and `estimated`. The key is a namespace, a label's value or a device's row."""
-    source: FromClause = uses
-    conditions = _all_pod_conditions(wanted)
-    if conditions or by == "namespace":
-        source = uses.join(holds, holds.c.id == uses.c.hold_id)
-        conditions += selecting.period_conditions(holds, wanted)
-
-    key: ColumnElement[Any]
-    if by.startswith(BY_LABEL):
-        is_wanted_label = (labels.c.hold_id == uses.c.hold_id) & (labels.c.key == by.removeprefix(BY_LABEL))
-        source = source.outerjoin(labels, is_wanted_label)
-        key = labels.c.value
-    elif by == "namespace":
-        key = holds.c.namespace
-    else:
-        # Adding 0 hides the index on this column. To save a sort, SQLite would otherwise read all uses through it.
-        key = uses.c.device_id + literal_column("0")
-
-    return (
-        select(key.label("key"), *_build_sum_columns(dialect, wanted, now))
-        .select_from(source)
-        .where(*conditions, *selecting.use_conditions(wanted))
-        .group_by(key)
-    )
-
-
-def read_usage(connection: Connection, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
-    """Returns the device-hours of each group, the largest first."""
-    query = _build_usage_query(connection.dialect.name, wanted, by, now)
-    if by == "device":
-        return _add_up_by_hardware_id(connection, query)
-
-    if by != "namespace" and not by.startswith(BY_LABEL):
-        # The sums are by row of `devices`, and `by` names the column of that table which has the group.
-        sums = query.subquery()
-        query = select(devices.c[by], sums.c.total, sums.c.estimated).where(devices.c.id == sums.c.key)
-    tally = Tally()
-    for group, total, estimated in connection.execute(query):
-        tally.add(group or "", total, estimated)
-    return tally.totals()
-
-
-def _add_up_by_hardware_id(connection: Connection, sums_by_device_row: _Query) -> list[UsageTotal]:
-    """Joins the rows of a device that was renamed or moved. Its last use tells under which name it is shown."""
-    sums = sums_by_device_row.add_columns(func.max(uses.c.started_at).label("last_start")).subquery()
-    tally = Tally()
-    for row in connection.execute(select(devices, sums).where(devices.c.id == sums.c.key)):
-        last_use = LastUse(row.last_start, row.node, row.resource, row.device)
-        tally.add(row.hardware_id, row.total, row.estimated, last_use)
-    return tally.totals()
-
-
 def read_trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:
     """Yields the ended holds, the latest end first. They are streamed, since there may be too many to keep as rows."""
     trial_columns = [holds.c[name] for name in Trial._fields if name != "cards"]
     query = (
         select(holds.c.id, *trial_columns)
-        .where(*_all_pod_conditions(wanted), *selecting.has_use_conditions(wanted), holds.c.ended_at < RUNNING)
+        .where(*selecting.all_pod_conditions(wanted), *selecting.has_use_conditions(wanted), holds.c.ended_at < RUNNING)
         .order_by(holds.c.ended_at.desc())
         .limit(MAX_TRIALS + 1)  # The extra one tells the ranking that it has not read everything.
     )
@@ -297,4 +203,4 @@ def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Cove
 
 def read_label_keys(connection: Connection, wanted: Filter) -> list[str]:
     query = select(labels.c.key).distinct().join_from(holds, labels, labels.c.hold_id == holds.c.id)
-    return list(connection.scalars(query.where(*_all_pod_conditions(wanted))))
+    return list(connection.scalars(query.where(*selecting.all_pod_conditions(wanted))))

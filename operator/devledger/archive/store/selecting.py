@@ -118,6 +118,16 @@ def pod_conditions(wanted: Filter, *, has_index_range: bool = True) -> Iterator[
         yield func.coalesce(holds.c.pod_created_at, holds.c.started_at) >= _ceil_seconds(wanted.created_since)
 
 
+def all_pod_conditions(wanted: Filter) -> list[Condition]:
+    """Returns all that the filter asks of a hold's pod, with the index ranges joined into one condition."""
+    conditions = []
+    ranges = index_ranges(wanted)
+    if ranges:
+        conditions.append(or_(*ranges))
+    conditions += pod_conditions(wanted)
+    return conditions
+
+
 def _names_a_wanted_device(columns: list[ColumnElement[str]], wanted: Filter) -> Condition:
     alternatives = [_is_one_of_by_index(column, *wanted.devices) for column in columns]
     return or_(*alternatives)

@@ -5,9 +5,8 @@ from datetime import datetime
 
 from sqlalchemy import select
 
-from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceHistory, DeviceInventory
-from devledger.archive.store import copying, reading, retention
+from devledger.archive.store import billing, copying, reading, retention
 from devledger.archive.store.copying import CopyResult
 from devledger.archive.store.database import Database
 from devledger.archive.store.reading import ChangePlace, HoldPlace
@@ -17,7 +16,7 @@ from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage
 from devledger.history.trials import Trial
-from devledger.history.usage import BY_LABEL, GROUPINGS, UsageTotal
+from devledger.history.usage import UsageOptions, UsageReport
 
 
 class Store:
@@ -79,11 +78,9 @@ class Store:
         with self._database.reading() as connection:
             return reading.read_changes(connection, wanted, limit, after)
 
-    def usage(self, wanted: Filter, by: str, now: datetime) -> list[UsageTotal]:
-        if by not in GROUPINGS and not by.startswith(BY_LABEL):
-            raise InputError(f"usage is by {', '.join(GROUPINGS)} or {BY_LABEL}KEY")
+    def usage(self, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
         with self._database.reading() as connection:
-            return reading.read_usage(connection, wanted, by, now)
+            return billing.read_usage(connection, wanted, options, now)
 
     def trials(self, wanted: Filter) -> Iterator[Trial]:
         """Yields the input of `suspects.rank`. The transaction lasts until the iterator ends or is dropped."""

@@ -12,10 +12,11 @@ from devledger.api.status import HeldDevice
 from devledger.archive.store.reading import ChangePlace, HoldPlace
 from devledger.history.filters import Filter, LabelTerm
 from devledger.history.merge import build_records
+from devledger.history.recent_usage import sum_device_hours
 from devledger.history.records import NodeChange
 from devledger.history.stored import with_hardware_ids
 from devledger.history.trials import trial_of
-from devledger.history.usage import GROUPINGS, sum_device_hours
+from devledger.history.usage import GROUPINGS, UsageOptions
 from tests.unit.archive.store.builders import at, change, history, hold, inventory, stored
 
 UUID = "GPU-0b1c2d3e-0000-4000-8000-000000000001"
@@ -109,11 +110,6 @@ def _pages(ask, place, wanted, size):
     return every
 
 
-def _hours(answer):
-    fields = "device_hours", "estimated_hours"
-    return {(each.key, each.hardware_id, each.gone, field): getattr(each, field) for each in answer for field in fields}
-
-
 def test_every_answer_is_that_of_the_pure_functions(store):
     every, changed = _fleet(store)
 
@@ -123,7 +119,8 @@ def test_every_answer_is_that_of_the_pure_functions(store):
         admitted = list(filter(wanted.admits, every))
         assert _pages(store.holds, HoldPlace, wanted, size) == admitted
         assert _pages(store.changes, ChangePlace, wanted, size) == list(filter(wanted.admits_change, changed))
-        assert _hours(store.usage(wanted, by, now)) == pytest.approx(_hours(sum_device_hours(every, wanted, by, now)))
+        options = UsageOptions(by=(by,))
+        assert store.usage(wanted, options, now) == sum_device_hours(every, wanted, options, now)
         trials = list(store.trials(wanted))
         assert Counter(trials) == Counter(trial_of(each) for each in admitted if each.ended_at)
         assert trials == sorted(trials, key=lambda trial: -trial.ended_at)
@@ -134,10 +131,10 @@ def test_every_answer_is_that_of_the_pure_functions(store):
 def test_usage_has_the_largest_first(store):
     held = ("b", 1), ("c", 2), ("a", 1)
     store.copy_history(history(*(hold(name, 0, 3600 * hours, namespace=name) for name, hours in held)))
-    answer = store.usage(Filter(), "namespace", at(0))
+    answer = store.usage(Filter(), UsageOptions(), at(7200)).totals
     assert [(each.key, each.device_hours) for each in answer] == [("c", 2), ("a", 1), ("b", 1)]
     with pytest.raises(InputError, match="usage is by namespace"):
-        store.usage(Filter(), "serial", at(0))
+        UsageOptions(by=("serial",))
 
 
 def test_holds_that_end_or_begin_between_two_pages_move_no_other(store):

@@ -13,6 +13,7 @@ from devledger.archive.store.database import StoreError
 from devledger.archive.store.store import Store
 from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
+from devledger.history.usage import UsageOptions
 from tests.support.certificates import issue
 from tests.support.postgres import running_pgbouncer, running_postgres
 from tests.unit.archive.store.builders import at, history, numbered, stored
@@ -37,7 +38,7 @@ def test_archives_migrate_copy_and_answer_through_pgbouncer_in_transaction_mode(
                 copied += store.copy_history(version).holds
                 assert len(list(store.trials(wanted))) >= len(version.holds)
             assert len(stored(store)) == 25 + 12
-            (total,) = store.usage(wanted, "node", at(99))
+            (total,) = store.usage(wanted, UsageOptions(by=("node",)), at(99)).totals
             assert total.device_hours == pytest.approx(12 / 3600, abs=1e-4)
             assert store.prune(at(-10)) == 0
             return copied

@@ -14,6 +14,7 @@ from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
 from devledger.history.merge import build_records
 from devledger.history.recent import RecentTier
+from devledger.history.usage import UsageOptions
 from devledger.ledger.changes import truncate_changes
 from tests.unit.archive.store.builders import (
     NODE,
@@ -183,7 +184,9 @@ def test_retention_forgets_in_batches_and_says_from_when_answers_are_whole(store
     assert lapses(store, node=NODE) == [(None, None, at(50))]
     assert [each.pod for each in stored(store)] == ["long", "running"]
     assert [each.sequence for each in store.changes(Filter(), 10)] == [2]
-    assert [each.key for each in store.usage(Filter(), "device", at(60))] == [f"{NODE}/GPU-0"]
+    assert [each.key for each in store.usage(Filter(), UsageOptions(by=("device",)), at(60)).totals] == [
+        f"{NODE}/GPU-0"
+    ]
 
 
 def stick(hardware_id, serial="S"):

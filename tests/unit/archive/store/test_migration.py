@@ -14,6 +14,7 @@ from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.status import Device, HeldDevice
 from devledger.archive.store.store import Store
 from devledger.history.filters import Filter
+from devledger.history.usage import UsageOptions
 from devledger.queries.recent import LoadedHistories
 from tests.unit.archive.store.builders import at, history, hold, inventory, stored
 from tools.manifests import ROOT
@@ -54,7 +55,7 @@ def migrated(url):
 def hours(store, by):
     row = released_answer("devledger usage -A --by namespace")[0]
     wanted = Filter(since=row["since"], until=row["until"])
-    return store.usage(wanted, by, datetime.fromisoformat(row["until"]))
+    return store.usage(wanted, UsageOptions(by=(by,)), datetime.fromisoformat(row["until"])).totals
 
 
 def test_every_hold_keeps_all_that_the_release_told_of_it(migrated):
