@@ -20,13 +20,14 @@ from devledger.agent.observers.node import Observers
 from devledger.agent.settings import AgentSettings
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, PastHold
-from devledger.api.model import Json, Metadata
+from devledger.api.model import Json, Metadata, now
 from devledger.api.status import Assignment, Change
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import HISTORIES
 from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import Cache, Watch
 from devledger.history.buffer import count_for_one_write, identify_hold, with_changes, with_holds
+from devledger.history.label_keys import with_copied_labels
 from devledger.history.rollback import undo_rollback, was_rolled_back
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Recorded
@@ -59,6 +60,7 @@ class HistoryWriter:
         self._observers = observers
         self._options = options
         self._node_name = options.node_name
+        self._started_at = now()
         self._published_changes: Sequence[Change] = ()
         """The changes that the inventory shows."""
         self._queued_changes: list[Change] = []
@@ -149,6 +151,13 @@ class HistoryWriter:
             times.append(ledger.complete_since)
         return node.created_at if min(times, default=node.created_at) >= node.created_at else None
 
+    def _iter_holds_ended_before_start(self, ledger: Ledger) -> Iterator[Assignment]:
+        """Yields the unrecorded holds that may have ended before this process started, and so have older labels."""
+        for hold in ledger.unrecorded:
+            assignment = hold.assignment
+            if assignment.end_estimated or (assignment.ended_at and assignment.ended_at <= self._started_at):
+                yield assignment
+
     def _repair_if_rolled_back(self, stored: DeviceHistory, ledger: Ledger) -> DeviceHistory:
         last_seen = self._copy.parse()
         if last_seen is None or not was_rolled_back(stored, last_seen):
@@ -179,6 +188,8 @@ class HistoryWriter:
             sequence=last_seen.sequence,
             complete_since=ledger.complete_since,
             node_joined_at=last_seen.node_joined_at,
+            copied_labels=last_seen.copied_labels,
+            labels_added_after=last_seen.labels_added_after,
         )
         recorded_changes = self._published_changes
         if self._queued_changes:
@@ -200,9 +211,9 @@ class HistoryWriter:
         after = before
         if stored and _identify_version(stored) != self._copied_version:
             after = self._repair_if_rolled_back(before, ledger)
+        after = with_copied_labels(after, self._options.copy_label, self._iter_holds_ended_before_start(ledger))
         after = with_holds(after, (hold.assignment for hold in new_holds), ledger.lost_until)
         after = with_changes(after, new_changes)
-        after = after.replace(copied_labels=self._options.copy_label)
         if stored is None:
             stored = await self._client.create(HISTORIES, after.to_json())
         elif (after.holds, after.changes, after.sequence) != (before.holds, before.changes, before.sequence):

@@ -37,7 +37,7 @@ class AgentSettings(Settings):
     history_period: Seconds = 60
     """The time between two writes of the node's DeviceHistory, but in a burst."""
     copy_label: CopiedLabels = COPIED_LABELS
-    """A pod label to keep with its holds. May be repeated. By default app, app.kubernetes.io/name and a Job's name."""
+    """A pod label to keep with its holds, beside the default ones. KEY- leaves one of those out. May be repeated."""
     kai_namespace: str = kai.RESERVATION_NAMESPACE
     """The namespace of KAI Scheduler's reservation pods. They are not billed, so no tenant may create pods there."""
     listen: Address = ":9410"

@@ -132,6 +132,8 @@ class DeviceHistory(Model):
     """The node's most recent hardware changes, oldest first."""
     copied_labels: list[str] = Field(default_factory=list)
     """The keys of the pod labels that are copied into new holds."""
+    labels_added_after: dict[str, Time] = Field(default_factory=dict)
+    """For each of `copiedLabels` that was added later, the end of the last hold that was recorded without it."""
     complete_since: Time | None = None
     """Every hold that ended after this time is listed. Earlier ones may be missing."""
     node_joined_at: Time | None = None

@@ -19,7 +19,7 @@ class OperatorSettings(Settings):
     sweep_period: Seconds = 60
     """How often, like 60s, the agents' Leases are read and anything missed is repaired."""
     copy_label: CopiedLabels = COPIED_LABELS
-    """A pod label to copy to its binding. May be repeated. By default app, app.kubernetes.io/name and a Job's name."""
+    """A pod label to copy to its binding, beside the default ones. KEY- leaves one of those out. May be repeated."""
     disruption_budget: str = "10%"
     """How many nodes may be tainted or evicted from at once: a number, or a percentage (at least one node)."""
     pins: bool = False

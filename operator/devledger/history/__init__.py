@@ -3,6 +3,7 @@
 Recording:
     outcomes     decides how a hold ended
     buffer       adds ended holds and hardware changes to a node's DeviceHistory
+    label_keys   tracks since when a node's holds keep each pod label
     rollback     repairs a DeviceHistory that was restored from a backup
 
 Reading:

@@ -12,8 +12,19 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from devledger.api import durations, names
 from devledger.api.errors import find_first_error
 
-# The labels that are copied from a pod to its binding by default.
-COPIED_LABELS = ["app", "app.kubernetes.io/name", "job-name", "batch.kubernetes.io/job-name"]
+# The labels that are copied from a pod to its binding and its holds by default.
+COPIED_LABELS = [
+    "app",
+    "app.kubernetes.io/name",
+    "job-name",
+    "batch.kubernetes.io/job-name",
+    "team",
+    "project",
+    # A user sets the first of Kueue's labels, often on the Job alone. Kueue sets the others on each pod that it admits.
+    "kueue.x-k8s.io/queue-name",
+    "kueue.x-k8s.io/local-queue-name",
+    "kueue.x-k8s.io/cluster-queue-name",
+]
 # Argo CD and Flux would take a binding with one of these labels for an object of their own, and prune it.
 _TRACKING_LABELS = re.compile(r"app\.kubernetes\.io/instance|(.+\.)?(argoproj|fluxcd)\.io/.+")
 
@@ -51,10 +62,17 @@ def _reject_tracking_labels(labels: list[str]) -> list[str]:
     return labels
 
 
+def _apply_to_default_labels(words: list[str]) -> list[str]:
+    """Returns the default labels with the given keys added. `KEY-` removes a key, as in `kubectl label`."""
+    removed = {word.removesuffix("-") for word in words if word.endswith("-")}
+    added = [word for word in words if not word.endswith("-")]
+    return [key for key in dict.fromkeys(COPIED_LABELS + added) if key not in removed]
+
+
 Seconds = Annotated[float, BeforeValidator(_parse_seconds), Field(gt=0)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_parse_words)]
 Address = Annotated[str, AfterValidator(_validate_address)]
-CopiedLabels = Annotated[Words, AfterValidator(_reject_tracking_labels)]
+CopiedLabels = Annotated[Words, AfterValidator(_apply_to_default_labels), AfterValidator(_reject_tracking_labels)]
 
 
 class Settings(BaseSettings):

@@ -7,7 +7,7 @@ import pytest
 from devledger.agent.settings import AgentSettings
 from devledger.controller.settings import OperatorSettings
 from devledger.runtime.logs import JsonLines
-from devledger.runtime.settings import load, split_address
+from devledger.runtime.settings import COPIED_LABELS, load, split_address
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +50,14 @@ def test_a_wrong_setting_exits_2_with_one_line(monkeypatch, capsys, settings, fl
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith(f"devledger: --{flag} ({variable}): ")
     assert cause in line
+
+
+@pytest.mark.parametrize("settings", [AgentSettings, OperatorSettings])
+def test_a_copied_label_is_added_to_the_default_ones_and_a_minus_removes_one(settings):
+    assert {"team", "project", "kueue.x-k8s.io/queue-name"} < set(load(settings, "devledger", []).copy_label)
+    flags = ["--copy-label=cost-center", "--copy-label=team", "--copy-label=project-"]
+    kept_defaults = [key for key in COPIED_LABELS if key != "project"]
+    assert load(settings, "devledger", flags).copy_label == [*kept_defaults, "cost-center"]
 
 
 @pytest.mark.parametrize(("address", "parts"), [(":80", (None, 80)), ("a:1", ("a", 1)), ("[::1]:80", ("::1", 80))])
