@@ -1170,6 +1170,13 @@ spec:
             items:
               type: string
             type: array
+          labelsAddedAfter:
+            additionalProperties:
+              format: date-time
+              type: string
+            description: For each of `copiedLabels` that was added later, the end of the last hold that was recorded without
+              it.
+            type: object
           completeSince:
             format: date-time
             type: string
