@@ -52,3 +52,8 @@ class Survey:
 
     A device is known here by its hashed ID. The value is that hashed ID, or the plain one if the device has kept it.
     """
+    shared_usb_serials: Mapping[str, str] = field(default_factory=dict)
+    """The serial numbers that two USB devices have had at once, each with the port of the one that was there first.
+
+    A serial number is written as the ID that it would give. The port is empty if both devices appeared together.
+    """

@@ -119,6 +119,8 @@ class ScanContext(Memo):
         """The latest readings, by the name of their source."""
         self.contested_ids: dict[str, Mapping[str, str]] = {}
         """Starts as the last survey's `contested_ids`, and `naming` adds to it."""
+        self.shared_usb_serials: dict[str, str] = {}
+        """Starts as the last survey's `shared_usb_serials`, and `usb.identity` adds to it."""
         self.container_runtime = ""
         """The Node's `containerRuntimeVersion`. It is empty while that is unknown."""
 

@@ -103,6 +103,7 @@ class Surveyor:
             needed=tuple(needed),
             detected=detected,
             contested_ids={name: entries for name, entries in self.scan.contested_ids.items() if name in self._desired},
+            shared_usb_serials=dict(list(self.scan.shared_usb_serials.items())[-limits.DEVICES_PER_NODE :]),
         )
         if drop_unused:
             self.scan.drop_unused()
@@ -139,6 +140,7 @@ class Surveyor:
         self.scan.container_runtime = container_runtime
         self.scan.previous_devices = self.last_survey.devices
         self.scan.contested_ids = dict(self.last_survey.contested_ids)
+        self.scan.shared_usb_serials = dict(self.last_survey.shared_usb_serials)
         self.scan.readings = readings
         if spec is not self._spec:
             self._desired = {resource.name: self._build_resource(spec, resource) for resource in spec.resources}

@@ -36,6 +36,23 @@ def test_twins_are_named_by_port_and_neither_is_taken_for_the_other(machine, gro
     assert machine.serve(group).devices == seen.devices[1:]
 
 
+@either_way
+@pytest.mark.parametrize("replugged", [0, 1], ids=["the first", "the second"])
+def test_one_of_two_sticks_with_one_serial_is_the_same_when_it_comes_back_alone(machine, group, replugged):
+    ports = ["1-1.2", "1-1.3"]
+    for number, port in enumerate(ports):
+        machine.plug(port, serial="A10KZP45", interfaces=[[f"ttyUSB{number}"]])
+        together = machine.serve(group).devices
+    for port in ports:
+        machine.unplug(port)
+    assert machine.serve(group).devices == ()
+
+    machine.plug(ports[replugged], serial="A10KZP45")
+    (alone,) = machine.serve(group).devices
+    before = together[replugged]
+    assert (alone.row.id, alone.row.hardware_id) == (before.row.id, before.row.hardware_id)
+
+
 def test_stick_with_a_serial_is_the_same_hardware_in_any_port_and_any_kind_of_group(machine):
     machine.plug("1-1", serial="A")
     (before,) = machine.serve(STICK).devices

@@ -1,8 +1,9 @@
 """Gives a USB device its default ID and its `hardware`.
 
 A device with a unique serial number is known by that, so it stays the same device in another port. One without a serial
-number, or with one that another device has too, is known by its port. These strings are stored on disk, so their format
-must not change.
+number, or with one that another device has too, is known by its port. A serial number that was once shared is
+remembered, so that neither device changes its ID while the other is unplugged. These strings are stored on disk, so
+their format must not change.
 """
 
 from devledger.api.names import sanitize_id
@@ -34,23 +35,31 @@ def _choose_id_and_hardware(scan: ScanContext, device: UsbDevice) -> tuple[str, 
         return port_id, f"usb:@{device.port}"
 
     serial_id = _format_serial_id(device)
-    hardware_by_serial = f"usb:{serial_id}"
-    hardware_by_serial_and_port = f"usb:{serial_id}@{device.port}"
-    previous_hardware_in_port = set()
-    for previous in scan.previous_devices:
-        if previous.row.port == device.port:
-            previous_hardware_in_port.add(previous.hardware.partition("#")[0])
-    same_serial = [other for other in list_devices(scan) if other.serial and _format_serial_id(other) == serial_id]
+    if _is_serial_shared(scan, serial_id) and serial_id not in scan.shared_usb_serials:
+        scan.shared_usb_serials[serial_id] = _find_port_of_first_device(scan, serial_id)
+    if serial_id not in scan.shared_usb_serials:
+        return serial_id, f"usb:{serial_id}"
 
-    # Of two devices with one serial number, the one that was there first keeps its `hardware`. The other never inherits
-    # it, even after the first has been unplugged.
-    if hardware_by_serial_and_port in previous_hardware_in_port:
-        return port_id, hardware_by_serial_and_port
-    if len(same_serial) <= 1:
-        return serial_id, hardware_by_serial
-    if hardware_by_serial in previous_hardware_in_port:
-        return port_id, hardware_by_serial
-    return port_id, hardware_by_serial_and_port
+    # The device that was there first keeps its `hardware`. The other never inherits it, even while it is alone.
+    if device.port == scan.shared_usb_serials[serial_id]:
+        return port_id, f"usb:{serial_id}"
+    return port_id, f"usb:{serial_id}@{device.port}"
+
+
+def _is_serial_shared(scan: ScanContext, serial_id: str) -> bool:
+    """Tells whether two devices have the serial number now, or the last survey had to tell one by its port."""
+    same_serial = [other for other in list_devices(scan) if other.serial and _format_serial_id(other) == serial_id]
+    if len(same_serial) > 1:
+        return True
+    return any(previous.hardware.startswith(f"usb:{serial_id}@") for previous in scan.previous_devices)
+
+
+def _find_port_of_first_device(scan: ScanContext, serial_id: str) -> str:
+    """Returns the port of the device that the last survey knew by the serial number alone, or an empty string."""
+    for previous in scan.previous_devices:
+        if previous.hardware.partition("#")[0] == f"usb:{serial_id}":
+            return previous.row.port or ""
+    return ""
 
 
 def _format_serial_id(device: UsbDevice) -> str:
