@@ -47,11 +47,11 @@ def intel_gpu(pci_address, health):
     return entry(name, {"model": "Iris Xe", "pciId": "0x46a6", "pciAddress": pci_address, "health": health})
 
 
-def resource_slice(driver, node, entries, generation=1):
+def resource_slice(driver, node, entries, generation=1, written_at=None):
     pool = {"name": node, "generation": generation, "resourceSliceCount": 1}
     return {
         "apiVersion": "resource.k8s.io/v1",
         "kind": "ResourceSlice",
-        "metadata": {"name": f"{node}-{driver}"},
+        "metadata": {"name": f"{node}-{driver}", "managedFields": [{"manager": driver, "time": written_at}]},
         "spec": {"driver": driver, "nodeName": node, "pool": pool, "devices": list(entries)},
     }

@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from devledger.agent.observers.clock import ClockObserver
 from devledger.agent.observers.node import Observers
 from devledger.api.model import now
 from devledger.cluster.kinds import PODS
@@ -33,7 +32,6 @@ class NodeLoop:
         self.started = asyncio.Event()
         """Set once the snapshot comes from live observations, and no longer only from the state file."""
         self._observers = observers
-        self._wall_clock = ClockObserver(observers.inbox)
         self._subscribers: list[asyncio.Event] = []
 
     async def run(self) -> None:
@@ -45,7 +43,6 @@ class NodeLoop:
 
     def step(self) -> NodeSnapshot:
         """Brings the snapshot up to date and returns it. It stays the same object if there is nothing new."""
-        self._wall_clock.check()
         observations = self._observers.observe(self.snapshot)
         if observations is None:
             return self.snapshot

@@ -25,6 +25,7 @@ One step of `advance` (advance.py), in order:
        claims.py            turns DRA claims on devledger's devices into allocations
        borrowing.py         gives holds to the pods that share a GPU through KAI Scheduler
        unseen.py            holds for pods that ran while no agent did, and whose allocations are lost
+       slice_names.py       marks a claim's device as unknown if its name may have changed since the pod's start
 3. End the holds of pods that have finished or are gone (lifecycle.py).
 4. Index the node's devices (device_index.py).
        offers.py            the devices that devledger serves, and their kubelet IDs

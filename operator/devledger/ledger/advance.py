@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from devledger.api.core import Pod
-from devledger.ledger import admin_access, arrivals, crowding, findings, offers, pool
+from devledger.ledger import admin_access, arrivals, crowding, findings, offers, pool, slice_names
 from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.device_index import index_devices
 from devledger.ledger.holds import Hold
@@ -20,6 +20,7 @@ from devledger.ledger.observations import (
     Published,
     Recorded,
     Restarted,
+    TimesInDoubt,
 )
 from devledger.ledger.observed_drivers import follow_restarts
 from devledger.ledger.offers import DeviceKey
@@ -63,7 +64,11 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
     new_arrivals, ledger = arrivals.admit(
         before.arrivals, initial_ledger, before.index.offers, seen, pods, before.seen.pods.by_uid, now
     )
-    node = replace(before, ledger=ledger, arrivals=new_arrivals)
+    names = before.slice_names
+    if seen.slices is not before.seen.slices:
+        names = slice_names.update_names(names, seen.slices)
+    ledger = slice_names.mark_ambiguous_devices(ledger, names)
+    node = replace(before, ledger=ledger, arrivals=new_arrivals, slice_names=names)
 
     # Only live holds are evaluated. One that begins and ends in this same step must learn its devices before it ends.
     if any(hold.order > step.last_order_before for hold in ledger.list_holds_to_end(seen.pods)):
@@ -128,6 +133,8 @@ def _apply_events(ledger: Ledger, seen: Observations, now: Moment) -> Ledger:
                 ledger = ledger.mark_recorded(written)
             case ClockStepped(seconds):
                 ledger = ledger.with_clock_step(seconds)
+            case TimesInDoubt(after_order):
+                ledger = ledger.with_estimated_starts(after_order)
             case Published():
                 ledger = ledger.forget_deleted()
             case Restarted(order):

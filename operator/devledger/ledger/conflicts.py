@@ -81,7 +81,7 @@ class Conflicts:
         """Another DRA driver has renamed a held device, and the scheduler has allocated the new name as well."""
         if hold.via_dra or not hold.assignment.claim:
             return
-        name_by_device = {held.device.key: held.kubelet_id for held in hold.resolved}
+        name_by_device = {held.device.key: held.kubelet_id for held in hold.resolved if not held.unknown}
         for other in self.holds:
             for held in other.resolved:
                 own_name = name_by_device.get(held.device.key, held.kubelet_id)

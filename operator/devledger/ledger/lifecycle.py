@@ -153,6 +153,15 @@ class Ledger:
         """Notes on each live hold that the node's clock was set forward by this much, or back if it is negative."""
         return self.update(hold.with_clock_step(seconds) for hold in self.live.values())
 
+    def with_estimated_starts(self, after_order: int) -> "Ledger":
+        """Marks the start of each hold with a higher `order` as an estimate, unless the history has the hold."""
+        all_holds = []
+        for hold in (*self.ended, *self.live.values()):
+            is_in_doubt = hold.order > after_order and not hold.in_history
+            all_holds.append(hold.with_assignment(start_estimated=True) if is_in_doubt else hold)
+        marked = Ledger.from_holds(all_holds)
+        return replace(self, live=marked.live, ended=marked.ended)
+
     def _with_new_hold(self, allocation: Allocation, pod: Pod, started_at: datetime, *, estimated: bool) -> "Ledger":
         hold = holds.begin(allocation, pod, self.last_order + 1, started_at, estimated=estimated)
         return replace(self, live={**self.live, hold.key: hold}, last_order=hold.order)
@@ -268,7 +277,8 @@ def _merge_published(live_hold: Hold, published: Assignment) -> Hold:
     """Takes the whole of a published assignment that has ended, and only the start of one that has not."""
     if published.ended_at:
         return replace(live_hold, assignment=published)
-    return live_hold.with_assignment(started_at=published.started_at, start_estimated=published.start_estimated)
+    estimated = published.start_estimated or live_hold.clock_step_seconds != 0
+    return live_hold.with_assignment(started_at=published.started_at, start_estimated=estimated)
 
 
 def _sort_by_end(ended: Iterable[Hold]) -> EndedHolds:

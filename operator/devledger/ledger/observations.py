@@ -32,6 +32,14 @@ class Moment(NamedTuple):
     """Monotonic seconds, which timeouts use, since a node's wall clock may jump after a boot."""
 
 
+class Boot(NamedTuple):
+    """The node's present boot. The same `id` with another `time` means that the wall clock has been set."""
+
+    id: str
+    time: float
+    """When the node booted, in seconds since the epoch."""
+
+
 @dataclass(frozen=True)
 class Questions:
     """What a step needs to know about the host beyond the survey. inquiry.py explains the mechanism."""
@@ -164,6 +172,13 @@ class ClockStepped(NamedTuple):
     """How far it was set forward, or back if this is negative."""
 
 
+class TimesInDoubt(NamedTuple):
+    """The clock was set while no agent ran, so a pod's times from that outage may be by the old clock or the new."""
+
+    after_order: int
+    """The holds with a higher `order` are affected."""
+
+
 class PodDeleted(NamedTuple):
     last: Pod
     """The pod's last known state."""
@@ -186,7 +201,7 @@ class Published(NamedTuple):
     """The inventory has been written, without the recorded holds of deleted pods."""
 
 
-News = Allocated | HandedOut | Restarted | ClockStepped | PodDeleted | Adopted | Recorded | Published
+News = Allocated | HandedOut | Restarted | ClockStepped | TimesInDoubt | PodDeleted | Adopted | Recorded | Published
 
 
 @dataclass(frozen=True)
@@ -223,6 +238,8 @@ class Observations:
     cordons: Cordons = field(default_factory=dict)
     sources: tuple[Source, ...] = ()
     """The health of the agent's own parts, which observe, serve and save."""
+    boot: Boot | None = None
+    """The boot as of the last `ClockStepped`. It is saved with the holds, so that no step is applied to them twice."""
     news: tuple[News, ...] = ()
     """The events since the last snapshot, oldest first."""
 

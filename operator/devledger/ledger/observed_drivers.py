@@ -34,7 +34,7 @@ from devledger.ledger.observed_plugins import (
     index_by_kubelet_id,
 )
 from devledger.ledger.plugin_ids.dra import EntryKind, SliceDevice, find_unallocatable_ids
-from devledger.ledger.plugin_ids.node_devices import make_reported_device
+from devledger.ledger.plugin_ids.node_devices import make_reported_device, make_unknown_device
 from devledger.ledger.plugin_ids.resolve import make_opaque_device
 from devledger.ledger.plugin_ids.slice_joiner import SliceJoiner, format_address_id, is_entire_device
 
@@ -103,6 +103,12 @@ class ObservedDriver:
         entries = self.report.entries if self.report else {}
         resolved = []
         for shown in hold.assignment.devices:
+            if shown.unknown:
+                device = make_unknown_device(hold.assignment.resource)
+                resolved.append(
+                    ResolvedId(shown.kubelet_id, device, opaque=True, unknown=True, memory_mib=shown.memory_mib)
+                )
+                continue
             observed = self._by_device_id[self.held_device_ids[shown.kubelet_id, shown.id]]
             device = observed.device
             if _is_passed_through(shown, entries.get(shown.kubelet_id)):
@@ -192,7 +198,7 @@ def _observe_driver(seen: Observations, report: DriverReport, before: ObservedDr
         device_id = _find_present_id(shown, report, offered, id_by_name)
         held_device_ids[shown.kubelet_id, shown.id] = device_id
         holders_by_name[shown.kubelet_id].add(device_id)
-        if device_id not in offered:
+        if device_id not in offered and not shown.unknown:
             devices[device_id] = _recall_held_device(shown, report, previous_by_id.get(device_id), joiner)
 
     # The scheduler goes by names. A device may be idle while its name is in a claim that got another device.

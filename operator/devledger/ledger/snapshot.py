@@ -16,6 +16,7 @@ from devledger.ledger.device_index import DeviceIndex
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Observations, Questions
 from devledger.ledger.pool import PoolEntry
+from devledger.ledger.slice_names import SliceNames
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class NodeSnapshot:
     ledger: Ledger = field(default_factory=Ledger)
     arrivals: Arrivals = field(default_factory=Arrivals)
     index: DeviceIndex = field(default_factory=DeviceIndex)
+    slice_names: SliceNames = field(default_factory=dict)
     conflicts: Conflicts = field(default_factory=Conflicts)
     listings: Mapping[str, Sequence[Listing]] = field(default_factory=dict)
     """What the kubelet is to see of each resource that is served as a device plugin."""

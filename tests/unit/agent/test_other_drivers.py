@@ -38,9 +38,10 @@ class Driver:
     def __init__(self, lab, name):
         self.lab, self.name, self.entries, self.claims = lab, name, [], {}
 
-    def publish(self, *entries):
+    def publish(self, *entries, written_at=None):
         self.entries = entries
-        self.lab.observers.claims.slices.put(self.name, resource_slice(self.name, NAME, entries))
+        published = resource_slice(self.name, NAME, entries, written_at=written_at)
+        self.lab.observers.claims.slices.put(self.name, published)
         self.lab.refresh()
 
     def start_pod(self, name, *devices, admin=()):
@@ -99,6 +100,38 @@ async def nvidia(lab, built_nvml, request):
         await lab.restart()
     driver.publish(nvidia_gpu("gpu-0", 0), nvidia_gpu("gpu-1", 1))
     return driver
+
+
+@pytest.mark.parametrize(
+    ("gpu_of_name", "written_seconds_ago", "expected"),
+    [(0, 30, "unknown"), (0, 90, uuid(0)), (1, 30, uuid(1))],
+    ids=["renamed after the start", "renamed before the start", "written but not renamed"],
+)
+async def test_a_pod_that_started_in_an_outage_gets_a_gpu_only_if_its_name_is_beyond_doubt(
+    lab, nvidia, gpu_of_name, written_seconds_ago, expected
+):
+    await lab.restart()
+    await lab.restart()  # This agent never saw a slice, and must still pass the names on.
+    entries = nvidia_gpu("gpu-0", 1 - gpu_of_name), nvidia_gpu("gpu-1", gpu_of_name)
+    nvidia.publish(*entries, written_at=ago(written_seconds_ago))
+    nvidia.start_pod("train", "gpu-1")
+    for _ in range(2):
+        [assignment] = lab.status().assignments
+        [held] = assignment.devices
+        assert (held.id, held.unknown, held.kubelet_id) == (expected, expected == "unknown", f"{NAME}/gpu-1")
+        assert "unknown" not in lab.rows()
+        await nvidia.restart_agent()
+
+    nvidia.restart_container("train")
+    assert lab.status().assignments[-1].devices[0].id == uuid(gpu_of_name)
+
+
+async def test_two_pods_on_unknown_gpus_do_not_count_as_sharing_one(lab, nvidia):
+    await lab.restart()
+    nvidia.publish(nvidia_gpu("gpu-0", 1), nvidia_gpu("gpu-1", 0), written_at=ago(30))
+    nvidia.start_pod("first", "gpu-0")
+    nvidia.start_pod("second", "gpu-1")
+    assert [(hold.devices[0].id, hold.reason) for hold in lab.status().assignments] == [("unknown", None)] * 2
 
 
 @pytest.mark.parametrize("keep_state", [True, False])

@@ -9,7 +9,7 @@ from devledger.agent.observers import clock
 from devledger.api.model import now
 from devledger.history.merge import build_records
 from devledger.ledger.observations import Published, Recorded
-from tests.unit.agent.lab import CARD, NAME, ago, cards, pod_json
+from tests.unit.agent.lab import CARD, NAME, ago, cards, pod_json, sticks
 
 HOUR = 3600
 
@@ -28,6 +28,19 @@ def time_passes(monkeypatch):
             shifts["boot"] += seconds
 
     return move
+
+
+async def test_a_usb_serial_that_was_shared_stays_so_after_a_restart(lab):
+    lab.machine.plug("1-1", serial="A10KZP45")
+    lab.machine.plug("1-2", serial="A10KZP45", interfaces=[["ttyUSB1"]])
+    await lab.apply(sticks())
+    lab.machine.unplug("1-1")
+    lab.machine.unplug("1-2")
+    await lab.restart()
+    await lab.stop()
+    lab.machine.plug("1-2", serial="A10KZP45")
+    await lab.start()
+    assert [device.row.id for device in lab.node.seen.survey.devices] == ["usb-10c4-ea60-port-1-2"]
 
 
 def record_and_publish(lab):
@@ -117,10 +130,38 @@ async def test_a_hold_that_begins_after_the_step_is_exact(lab, time_passes):
     assert (assignment.start_estimated, assignment.end_estimated) == (False, False)
 
 
-async def test_an_end_before_the_start_is_marked(lab, time_passes):
+@pytest.mark.parametrize("step_seconds", [1800, -1800])
+async def test_a_hold_keeps_its_true_duration_when_the_clock_is_set_between_two_agents(lab, time_passes, step_seconds):
+    await lab.apply(cards())
+    lab.admit("pod", CARD, ["SIM-1"], age=9)
+    await lab.stop()
+    time_passes(step_seconds, is_step=True)
+    await lab.start()
+    await lab.restart()
+    lab.finish("pod")
+    [assignment] = lab.status().assignments
+    assert 9 <= (assignment.ended_at - assignment.started_at).total_seconds() < 60
+    assert (assignment.start_estimated, assignment.end_estimated) == (True, True)
+
+
+async def test_a_reboot_is_no_clock_step(lab, time_passes, monkeypatch):
     await lab.apply(cards())
     lab.admit("pod", CARD, ["SIM-1"])
     await lab.stop()
+    monkeypatch.setattr(clock, "_read_boot_id", lambda: "the next boot")
+    time_passes(1800, is_step=True)
+    await lab.start()
+    lab.finish("pod")
+    [assignment] = lab.status().assignments
+    assert (assignment.ended_at - assignment.started_at).total_seconds() >= 1800
+    assert (assignment.start_estimated, assignment.end_estimated) == (False, False)
+
+
+async def test_an_end_before_the_start_is_marked(lab, time_passes, monkeypatch):
+    await lab.apply(cards())
+    lab.admit("pod", CARD, ["SIM-1"])
+    await lab.stop()
+    monkeypatch.setattr(clock, "_read_boot_id", lambda: "the next boot")
     time_passes(-1800, is_step=True)
     await lab.start()
     lab.finish("pod")

@@ -1,6 +1,7 @@
 """Parses ResourceSlices, DeviceTaintRules, ResourceClaims, and a pod's references to its claims."""
 
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 
 from pydantic import AliasPath, Field
 
@@ -123,13 +124,21 @@ def _parse_slice_device(pool: str, device: Json, *, is_local: bool) -> SliceDevi
     )
 
 
+def _find_last_write(metadata: Json) -> datetime | None:
+    times = [entry.get("time") for entry in metadata.get("managedFields", ())]
+    times.append(metadata.get("creationTimestamp"))
+    return max((datetime.fromisoformat(time) for time in times if time), default=None)
+
+
 def parse_slice(obj: Json) -> Slice:
     spec = obj["spec"]
     pool = spec["pool"]
+    written_at = _find_last_write(obj.get("metadata", {}))
     devices = {}
     for device in spec.get("devices") or ():
         is_local = bool(spec.get("nodeName") or device.get("nodeName"))
-        devices[f"{pool['name']}/{device['name']}"] = _parse_slice_device(pool["name"], device, is_local=is_local)
+        entry = _parse_slice_device(pool["name"], device, is_local=is_local)
+        devices[f"{pool['name']}/{entry.name}"] = entry._replace(written_at=written_at)
     totals = {}
     for counter_set in spec.get("sharedCounters") or ():
         totals.update(_parse_counters(pool["name"], counter_set["name"], counter_set["counters"]))

@@ -13,6 +13,7 @@ from pydantic import AliasPath, Field
 
 from devledger.agent.observers.allocations import AllocationObserver
 from devledger.agent.observers.claims import ClaimObserver
+from devledger.agent.observers.clock import ClockObserver
 from devledger.agent.observers.cordons import CordonObserver
 from devledger.agent.observers.host import HostObserver
 from devledger.agent.observers.inbox import Inbox
@@ -61,6 +62,7 @@ class Observers:
     def __init__(self, options: AgentSettings, client: Client, host: Host, saved: Observations) -> None:
         inbox = Inbox()
         self.inbox = inbox
+        self.clock = ClockObserver(inbox, saved.boot)
         self.host = HostObserver(host, saved, inbox, xids=options.watch_xids)
         self.pod_resources = PodResources(options.kubelet_root)
         self.allocations = AllocationObserver(options.device_plugin_dir, self.pod_resources, inbox)
@@ -129,6 +131,7 @@ class Observers:
 
         Without the spec, a device that the agent serves would look like another plugin's.
         """
+        self.clock.check()
         if self.node:
             self.host.watcher.set_container_runtime(self.node.container_runtime)
         spec_is_listed = all(self.watches[kind].synced.is_set() for kind in _SPEC_KINDS)
@@ -159,6 +162,7 @@ class Observers:
             reservations=self.inventory.reservations,
             cordons=self.cordons.cordons,
             sources=self.inbox.sources,
+            boot=self.clock.boot,
             news=self.inbox.take_news(),
         )
         return self.add_answers(observations, previous.questions, previous)

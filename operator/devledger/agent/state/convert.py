@@ -26,10 +26,11 @@ from devledger.ledger.flapping import Flaps
 from devledger.ledger.holds import Hold
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.missing import Missing
-from devledger.ledger.observations import Observations
+from devledger.ledger.observations import Boot, Observations
 from devledger.ledger.observed_drivers import ObservedDriver, is_driver
 from devledger.ledger.observed_plugins import ObservedPlugin, PluginDevice
 from devledger.ledger.offers import Offer, Offers
+from devledger.ledger.slice_names import Meaning, SliceNames
 from devledger.ledger.snapshot import NodeSnapshot
 
 
@@ -45,6 +46,8 @@ def get_stored_parts(snapshot: NodeSnapshot) -> object:
         index.missing,
         index.flaps.flapping,
         snapshot.ledger,
+        snapshot.slice_names,
+        snapshot.seen.boot,
     )
 
 
@@ -91,6 +94,10 @@ def _to_stored_model(part: object) -> Model:
             return layout.Cordon.model_validate(part)
         case Source():
             return layout.Source.model_validate(part)
+        case Meaning():
+            return layout.Meaning.model_validate(part)
+        case Boot():
+            return layout.Boot.model_validate(part)
         case ResourceSpec() | EffectiveSpec():
             return part
     raise TypeError(f"the state file has no place for {type(part).__name__}")
@@ -115,7 +122,12 @@ def _build_document(snapshot: NodeSnapshot) -> Json:
         "node": snapshot.seen.node,
         "configuration": vars(snapshot.seen.configuration),
         "readings": readings,
-        "survey": {"devices": survey.devices, "resources": survey.resources, "contestedIDs": survey.contested_ids},
+        "survey": {
+            "devices": survey.devices,
+            "resources": survey.resources,
+            "contestedIDs": survey.contested_ids,
+            "sharedUsbSerials": survey.shared_usb_serials,
+        },
         "served": served,
         "others": other_plugins_devices,
         "missing": [missing._asdict() for missing in index.missing],
@@ -126,6 +138,8 @@ def _build_document(snapshot: NodeSnapshot) -> Json:
         "completeSince": ledger.complete_since,
         "lostUntil": ledger.lost_until,
         "forgottenUntil": ledger.forgotten_until,
+        "sliceNames": snapshot.slice_names,
+        "boot": snapshot.seen.boot,
     }
 
 
@@ -225,6 +239,13 @@ def _restore_index(state: layout.State) -> DeviceIndex:
     return DeviceIndex(_restore_offers(state), plugins, missing, flaps=flaps, drivers=drivers)
 
 
+def _restore_slice_names(state: layout.State) -> SliceNames:
+    names = {}
+    for driver, meanings in state.slice_names.items():
+        names[driver] = {kubelet_id: Meaning(**vars(meaning)) for kubelet_id, meaning in meanings.items()}
+    return names
+
+
 def restore_snapshot(state: layout.State) -> NodeSnapshot:
     """Builds the snapshot that a parsed state file describes."""
     configuration = _restore_configuration(state.configuration)
@@ -233,6 +254,7 @@ def restore_snapshot(state: layout.State) -> NodeSnapshot:
         resources=tuple(_restore_resources(state.survey.resources)),
         readings=tuple(_restore_reading(reading) for reading in state.readings),
         contested_ids=state.survey.contested_ids,
+        shared_usb_serials=state.survey.shared_usb_serials,
     )
     cordons = {device_id: CordonNote(**vars(cordon)) for device_id, cordon in state.cordons.items()}
     ledger = replace(
@@ -242,5 +264,6 @@ def restore_snapshot(state: layout.State) -> NodeSnapshot:
         lost_until=state.lost_until,
         forgotten_until=state.forgotten_until,
     )
-    observations = Observations(state.node, configuration, survey, cordons=cordons)
-    return NodeSnapshot(observations, ledger, index=_restore_index(state))
+    boot = Boot(state.boot.id, state.boot.time) if state.boot else None
+    observations = Observations(state.node, configuration, survey, cordons=cordons, boot=boot)
+    return NodeSnapshot(observations, ledger, index=_restore_index(state), slice_names=_restore_slice_names(state))

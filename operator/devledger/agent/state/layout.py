@@ -104,6 +104,7 @@ class Survey(Stored):
     devices: tuple[Device, ...] = ()
     resources: tuple[Json, ...] = ()
     contested_ids: dict[str, dict[str, str]] = Field(default_factory=dict)
+    shared_usb_serials: dict[str, str] = Field(default_factory=dict)
 
 
 class Served(Stored):
@@ -196,6 +197,18 @@ class Hold(Stored):
     clock_step_seconds: int = 0
 
 
+class Meaning(Stored):
+    """The device that a name in another DRA driver's slices stands for."""
+
+    device: str
+    renamed_by: Time | None = None
+
+
+class Boot(Stored):
+    id: str
+    time: float
+
+
 class State(Stored):
     version: Literal[2]
     node: str
@@ -213,3 +226,6 @@ class State(Stored):
     complete_since: Time | None = None
     lost_until: Time | None = None
     forgotten_until: Time | None = None
+    slice_names: dict[str, dict[str, Meaning]] = Field(default_factory=dict)
+    """By driver, and then by kubelet ID."""
+    boot: Boot | None = None

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -41,6 +42,8 @@ class SliceDevice(NamedTuple):
     notes: tuple[str, ...] = ()
     """The taints that have no effect."""
     counters: tuple[CounterUse, ...] = ()
+    written_at: datetime | None = None
+    """When its slice was last written, by the API server's clock."""
 
 
 class Slice(NamedTuple):
