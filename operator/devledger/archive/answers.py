@@ -54,7 +54,7 @@ def _is_wanted(device: FreeDevice, wanted: Filter) -> bool:
     return (
         wanted.node in (None, device.node)
         and wanted.resource in (None, device.resource)
-        and wanted.model in (None, device.model)
+        and wanted.admits_model(device.model)
     )
 
 

@@ -3,12 +3,25 @@
 The in-memory tier calls the methods here. The archive translates a filter to SQL, which must select the same rows.
 """
 
+import fnmatch
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Literal
 
 from devledger.api import selectors
 from devledger.api.model import Model, Time
 from devledger.history.records import DeviceUse, HoldRecord, NodeChange
+
+
+def is_pattern(model: str) -> bool:
+    return "*" in model or "?" in model
+
+
+@lru_cache(maxsize=16)
+def _compile_pattern(pattern: str) -> re.Pattern[str]:
+    """A bracket stands for itself, since the names of PCI devices have brackets."""
+    return re.compile(fnmatch.translate(pattern.replace("[", "[[]")), re.IGNORECASE | re.ASCII)
 
 
 class LabelTerm(Model):
@@ -23,12 +36,13 @@ class LabelTerm(Model):
 
 
 class Filter(Model):
-    """A record matches if it meets every field that is set. Strings must be exactly equal, including their case."""
+    """A record matches if it meets every field that is set. Names must be exactly equal, including their case."""
 
     devices: tuple[str, ...] = ()
     """One of these must be a device's ID, its hardware ID, its parent's ID or its serial number."""
     resource: str | None = None
     model: str | None = None
+    """A name, or a pattern with `*` or `?`. A pattern ignores the case of ASCII letters."""
     node: str | None = None
     namespace: str | None = None
     pod: str | None = None
@@ -70,10 +84,17 @@ class Filter(Model):
         return (
             (not self.devices or not {use.id, use.hardware_id, use.parent, use.serial}.isdisjoint(self.devices))
             and self.resource in (None, use.resource)
-            and self.model in (None, use.model)
+            and self.admits_model(use.model)
             and (self.since is None or use.ended_at is None or use.ended_at >= self.since)
             and (self.until is None or use.started_at < self.until)
         )
+
+    def admits_model(self, model: str | None) -> bool:
+        if self.model in (None, model):
+            return True
+        if model is None or self.model is None or not is_pattern(self.model):
+            return False
+        return _compile_pattern(self.model).match(model) is not None
 
     def admits_change(self, change: NodeChange) -> bool:
         """Returns whether a hardware change matches. The fields that are about pods are ignored."""
@@ -82,7 +103,7 @@ class Filter(Model):
             self.node in (None, change.node)
             and (not self.devices or not names.isdisjoint(self.devices))
             and self.resource in (None, change.resource)
-            and self.model in (None, change.model)
+            and self.admits_model(change.model)
             and (self.since is None or change.time >= self.since)
             and (self.until is None or change.time < self.until)
         )

@@ -10,21 +10,24 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Select, Table, exists, func, or_, select
+from sqlalchemy import ColumnElement, Select, Table, Text, exists, func, or_, select
 
 from devledger.archive.store.schema import (
     INDEXED_CHARACTERS,
     changes,
     devices,
+    escape,
     holds,
     indexed_prefix,
     indexed_prefix_of,
     labels,
     uses,
 )
-from devledger.history.filters import Filter, LabelTerm
+from devledger.history.filters import Filter, LabelTerm, is_pattern
 
 Condition = ColumnElement[bool]
+
+_LIKE_BY_PATTERN_CHARACTER = str.maketrans({"*": "%", "?": "_", "%": "/%", "_": "/_", "/": "//"})
 
 
 class _NameMatch(NamedTuple):
@@ -53,6 +56,17 @@ def _equality_conditions(table: Table, **text_by_column: str | None) -> Iterator
     for column_name, text in text_by_column.items():
         if text is not None:
             yield table.c[column_name] == text
+
+
+def _kind_conditions(table: Table, wanted: Filter) -> Iterator[Condition]:
+    """Yields the conditions on the resource and the model of a row of `devices` or `changes`."""
+    yield from _equality_conditions(table, resource=wanted.resource)
+    if wanted.model is None or not is_pattern(wanted.model):
+        yield from _equality_conditions(table, model=wanted.model)
+        return
+    # On these columns, `lower` changes only ASCII letters in both databases. So does that of `bytes`.
+    pattern = escape(wanted.model).encode().lower().decode().translate(_LIKE_BY_PATTERN_CHARACTER)
+    yield func.lower(table.c.model, type_=Text).like(pattern, escape="/")
 
 
 def period_conditions(table: Table, wanted: Filter) -> Iterator[Condition]:
@@ -135,8 +149,8 @@ def _names_a_wanted_device(columns: list[ColumnElement[str]], wanted: Filter) ->
 
 def select_device_ids(wanted: Filter) -> Select[int]:
     """Returns a query for the primary keys of the rows of `devices` that the filter admits."""
-    conditions = _equality_conditions(devices, node=wanted.node, resource=wanted.resource, model=wanted.model)
-    query = select(devices.c.id).where(*conditions)
+    on_node = _equality_conditions(devices, node=wanted.node)
+    query = select(devices.c.id).where(*on_node, *_kind_conditions(devices, wanted))
     if wanted.devices:
         columns: list[ColumnElement[str]] = [
             devices.c.device,
@@ -154,7 +168,7 @@ def use_conditions(wanted: Filter) -> Iterator[Condition]:
     if wanted.devices:
         yield uses.c.device_id.in_(select_device_ids(wanted))
         return
-    device_conditions = list(_equality_conditions(devices, resource=wanted.resource, model=wanted.model))
+    device_conditions = list(_kind_conditions(devices, wanted))
     if device_conditions:
         yield exists().where(devices.c.id == uses.c.device_id, *device_conditions).correlate(uses)
 
@@ -171,7 +185,8 @@ def has_use_conditions(wanted: Filter) -> Iterator[Condition]:
 
 def change_conditions(wanted: Filter) -> Iterator[Condition]:
     """Yields what the filter asks of a row of `changes`. A replacement is found under both of its devices."""
-    yield from _equality_conditions(changes, node=wanted.node, resource=wanted.resource, model=wanted.model)
+    yield from _equality_conditions(changes, node=wanted.node)
+    yield from _kind_conditions(changes, wanted)
     if wanted.devices:
         new_device: list[ColumnElement[str]] = [changes.c.device, changes.c.hardware_id]
         old_device: list[ColumnElement[str]] = [changes.c.replaced, changes.c.replaced_hardware_id]
