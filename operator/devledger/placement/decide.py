@@ -9,7 +9,6 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from devledger.api import names
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.reasons import Waiting
@@ -21,6 +20,7 @@ from devledger.placement.demand import PlannedAllocation
 from devledger.placement.fleet import Cohort, Fleet, Vacancy
 from devledger.placement.node_fit import NodeFit, PodToPlace
 from devledger.placement.nodes import NO_RESOURCE, NodeView, Pool
+from devledger.placement.other_gates import list_gates_ahead
 from devledger.placement.pins import Pin, read_pod_pin
 from devledger.placement.resource_fit import ResourceFit
 from devledger.placement.waiting import decide_wait
@@ -110,7 +110,7 @@ def _decide(pod: Pod, fleet: Fleet, excluded_nodes: Mapping[str, str]) -> Decisi
         pin = read_pod_pin(pod)
     except InputError as error:
         return Wait(Waiting.INVALID_PIN, str(error))
-    other_gates = [gate.name for gate in pod.gates if gate.name != names.SCHEDULING_GATE]
+    other_gates = list_gates_ahead(pod)
     if other_gates:
         message = f"devices are picked once the pod's other gates are gone: {format_short_list(other_gates)}"
         return Wait(Waiting.OTHER_GATES, message)

@@ -72,6 +72,8 @@ class PinScheduler:
         self._destinations: dict[str, plan.Destination] = {}
         self._ungated_since: dict[str, float] = {}
         """By UID, when each pod was first seen without its gate."""
+        self._queued_since: dict[str, float] = {}
+        """By UID, when each pod was first seen with only Volcano's gate left."""
 
         self._planned_views: dict[str, CachedView] = {}
         """By node, the views on which the latest plan was based."""
@@ -126,7 +128,8 @@ class PinScheduler:
         now = self._clock.monotonic()
         unbound = {pod.uid: pod for pod in self._pods.list_in_queue_order() if not pod.node_name}
         self._apply_time_limits(unbound, now)
-        pods_to_plan = plan.select_pods_to_plan(unbound.values(), self._ungated_since, self._claims.refusals, now)
+        handed_over_since = self._queued_since | self._ungated_since
+        pods_to_plan = plan.select_pods_to_plan(unbound.values(), handed_over_since, self._claims.refusals, now)
         stored_reservations = self._collect_stored_reservations()
 
         planned = await self._plan(pods_to_plan, stored_reservations)
@@ -141,7 +144,7 @@ class PinScheduler:
         await self._write_reservations(changes)
 
         self._destinations = plan.track_destinations(self._destinations, pods_to_plan, planned.decisions, now)
-        has_ungated_pod = any(pod.uid in self._ungated_since for pod in pods_to_plan)
+        has_ungated_pod = any(pod.uid in handed_over_since for pod in pods_to_plan)
         self._has_running_timers = bool(self._destinations or self._exclusions or has_ungated_pod)
 
         pod_writes = [self._reconcile_pod(pod, planned.decisions.get(pod.uid)) for pod in unbound.values()]
@@ -159,6 +162,7 @@ class PinScheduler:
         for pod, node in plan.find_passed_over(unbound, self._destinations, now):
             self._exclusions.exclude_passed_over(pod, node, now)
         self._ungated_since = plan.track_ungated(self._ungated_since, unbound.values(), now)
+        self._queued_since = plan.track_queued(self._queued_since, unbound.values(), now)
 
     def _collect_stored_reservations(self) -> dict[str, list[Reservation]]:
         """Returns the reservations by node. Only the few inventories that have any are unpacked."""

@@ -15,6 +15,7 @@ from devledger.placement import decide
 from devledger.placement.claims import Claim, build_claim
 from devledger.placement.decision import Decision, Send, Wait
 from devledger.placement.nodes import NodeView
+from devledger.placement.other_gates import VOLCANO_GATE, waits_in_volcano_queue
 
 _MAX_CONTEST_SECONDS = 15
 """How long a gate stays in place because rivals could take the reserved devices.
@@ -123,6 +124,18 @@ def track_ungated(previous: Mapping[str, float], pods: Iterable[Pod], now: float
         if not pod.gates and not uses_only_claim(pod):
             ungated_since[pod.uid] = previous.get(pod.uid, now)
     return ungated_since
+
+
+def track_queued(previous: Mapping[str, float], pods: Iterable[Pod], now: float) -> dict[str, float]:
+    """Returns, by UID, since when each pod whose gate was lifted has been waiting for Volcano to lift its own.
+
+    A queue may be full for hours, so such a pod keeps its devices no longer than one that its scheduler ignores.
+    """
+    queued_since = {}
+    for pod in pods:
+        if waits_in_volcano_queue(pod) and not uses_only_claim(pod):
+            queued_since[pod.uid] = previous.get(pod.uid, now)
+    return queued_since
 
 
 def select_pods_to_plan(
@@ -256,6 +269,8 @@ def explain_pending(pod: Pod, decision: Decision | None, seconds_with_scheduler:
     """
     if isinstance(decision, Wait):
         explanation = decision
+    elif waits_in_volcano_queue(pod):
+        explanation = Wait(Waiting.OTHER_GATES, f"the pod waits for Volcano to lift its gate {VOLCANO_GATE}")
     elif pod.gates:
         return None
     else:
