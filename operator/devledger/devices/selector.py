@@ -14,11 +14,12 @@ import string
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 from functools import cached_property
 
 from devledger.api import limits
 from devledger.api.errors import InputError
+from devledger.api.quantities import quantity
 from devledger.api.status import Device
 from devledger.devices.dra import MEMORY_ATTRIBUTE
 
@@ -60,18 +61,7 @@ _TERM = re.compile(r"(?P<key>[^\s=!<>|*?\"']+)\s*(?P<operator>[=!<>]+)\s*(?P<ope
 _FURTHER_TERM = re.compile(r"[\s;&|][\w.]+\s*(!?=|[<>])")
 _QUOTED = re.compile(r"""(["']).*\1""")
 _BOUND = re.compile(r"-?[0-9]{1,19}(\.[0-9]+)?")
-_QUANTITY = re.compile(r"(?P<number>[0-9]{1,18}(\.[0-9]{1,9})?)(?P<unit>[kMGT]|[KMGT]i)?")
-_BYTES_PER_UNIT = {
-    None: 1,
-    "k": 10**3,
-    "M": 10**6,
-    "G": 10**9,
-    "T": 10**12,
-    "Ki": 2**10,
-    "Mi": 2**20,
-    "Gi": 2**30,
-    "Ti": 2**40,
-}
+_NANOBYTES_PER_BYTE = 10**9  # Kubernetes keeps nine decimal places of a quantity.
 # CEL can lower only ASCII letters, so values are lowered in the same way here.
 _LOWER_ASCII = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _MAX_TEXTS_COMPARED = 200  # There may be very many serial numbers, and one is as near to a glob as another.
@@ -96,6 +86,28 @@ def collect_columns(rows: Sequence[Device]) -> dict[str, Column]:
     field_columns = zip(*field_values_by_row, strict=True)
     column_by_key.update(zip(_FIELDS, field_columns, strict=True))
     return column_by_key
+
+
+def is_standard_key(key: str) -> bool:
+    """Whether a term's key is a field or the memory, as opposed to an attribute that a source or a spec adds."""
+    return key in _FIELDS or key == MEMORY_ATTRIBUTE
+
+
+def guess_intended_key(unknown_key: str, known_keys: Collection[str]) -> str | None:
+    """Returns the one of the devices' `known_keys` of which `unknown_key` is probably a misspelling."""
+    if is_standard_key(unknown_key):
+        return None
+    keys_by_lower_case = {key.lower(): key for key in sorted(known_keys)}
+    if MEMORY_ATTRIBUTE in known_keys:
+        keys_by_lower_case["memory"] = "memory"
+    word = unknown_key.lower()
+    if close_matches := get_close_matches(word, keys_by_lower_case, n=1, cutoff=0.8):
+        return keys_by_lower_case[close_matches[0]]
+    # In a short word, two swapped letters fall below the cutoff.
+    for lower_case, key in keys_by_lower_case.items():
+        if sorted(lower_case) == sorted(word):
+            return key
+    return None
 
 
 def list_case_variants(character: str) -> str:
@@ -288,15 +300,21 @@ def _parse_number(value: Value) -> float | None:
     return float(value) if re.fullmatch(NUMBER_PATTERN, str(value)) else None
 
 
-def parse_mebibytes(quantity: str) -> Decimal:
+def parse_mebibytes(text: str) -> Decimal:
     """Parses a Kubernetes quantity of memory, such as 80G or 20Gi, into mebibytes."""
-    parts = _QUANTITY.fullmatch(quantity)
-    if parts is None:
-        raise InputError(f"{quantity[:80]!a} is not an amount of memory; write one like 80G, 20Gi or 512Mi")
-    unit = parts["unit"]
-    amount_mib = Decimal(parts["number"]) * _BYTES_PER_UNIT[unit] / 2**20
-    if not unit and 0 < amount_mib < 1:
-        raise InputError(f"{quantity} means bytes; add a unit, as in {quantity}Mi or {quantity}Gi")
+    not_an_amount = InputError(f"{text[:80]!a} is not an amount of memory; write one like 80G, 20Gi or 512Mi")
+    try:
+        nanobytes = quantity(text, _NANOBYTES_PER_BYTE)
+    except ValueError:
+        raise not_an_amount from None
+    if nanobytes < 0:
+        raise not_an_amount
+
+    amount_mib = Decimal(nanobytes) / _NANOBYTES_PER_BYTE / 2**20
+    if 0 < amount_mib < 1 and re.fullmatch(NUMBER_PATTERN, text):
+        raise InputError(f"{text} means bytes; add a unit, as in {text}Mi or {text}Gi")
+    if 0 < amount_mib < 1 and text.endswith("m"):
+        raise InputError(f"{text[:80]} means thousandths of a byte; write M or Mi for megabytes")
     if math.ceil(amount_mib) >= 2**40:
-        raise InputError(f"{quantity} is more memory than any device has")
+        raise InputError(f"{text[:80]} is more memory than any device has")
     return amount_mib.normalize()

@@ -12,6 +12,7 @@ Start at `decide.decide_placements`. The modules, from the inputs to the result:
         spelling          finds misspelled annotation keys
         demand            what the containers request of one resource, and devices for all of them together
         node_constraints  the pod's node selector, affinity and tolerations
+        other_gates       the gates of queues that the pod has to pass first
     What the nodes have
         nodes             a compact view of one node's inventory
         device_table      the device attributes that selectors read
@@ -32,5 +33,6 @@ Start at `decide.decide_placements`. The modules, from the inputs to the result:
         claims            expresses a pin as a ResourceClaim
     For other callers
         admission         the pods that the webhook refuses or warns about
+        selector_keys     finds the keys of a selector that no device has
         on_node           a pin as an agent evaluates it, with one node's devices
 """

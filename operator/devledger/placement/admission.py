@@ -8,6 +8,7 @@ from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
 from devledger.api.wording import format_short_list
+from devledger.placement import selector_keys
 from devledger.placement.directory import Directory
 from devledger.placement.nodes import NodeView, build_node_view
 from devledger.placement.pins import Pin, read_pod_pin
@@ -41,10 +42,18 @@ def find_refusal(pod: Pod, inventory: DeviceInventory | None) -> str | None:
     return None
 
 
+def find_refusal_in_fleet(pod: Pod, nodes: Sequence[NodeView]) -> str | None:
+    """Returns a reason to refuse the pod that shows only beside all `nodes` of the cluster, or None."""
+    for unknown_key in selector_keys.find_unknown_keys(pod, read_pod_pin(pod) or Pin(), nodes):
+        if unknown_key.is_refused:
+            return unknown_key.message
+    return None
+
+
 def list_warnings(pod: Pod, nodes: Sequence[NodeView] | None) -> list[str]:
     """Returns a warning for each likely mistake in a pod that is not refused.
 
-    `nodes` must be all nodes of the cluster. If it is None, the IDs in the pin are not checked.
+    `nodes` must be all nodes of the cluster. If it is None, the IDs and keys in the pin are not checked.
     """
     messages = []
     pin_words = ", ".join(key.removeprefix(f"{names.GROUP}/") for key in names.PIN_ANNOTATIONS)
@@ -58,6 +67,8 @@ def list_warnings(pod: Pod, nodes: Sequence[NodeView] | None) -> list[str]:
             messages.append(
                 f"the pod avoids {format_short_list(unknown)}, which no node has; compare with `devledger devices`"
             )
+    if pin and nodes is not None:
+        messages += [unknown_key.message for unknown_key in selector_keys.find_unknown_keys(pod, pin, nodes)]
     return messages
 
 

@@ -29,6 +29,11 @@ class DeviceTable(NamedTuple):
             return self.serials
         return self.other_columns.get(key)
 
+    def list_keys(self) -> set[str]:
+        """Returns the keys for which at least one device has a value."""
+        columns_by_key = {"id": self.ids, "serial": self.serials, **self.other_columns}
+        return {key for key, column in columns_by_key.items() if column.count(None) < len(column)}
+
 
 def build_device_table(devices: Sequence[Device], ids: Column) -> DeviceTable:
     """Builds the table. It reuses the caller's tuple of `ids`, so that a node keeps only one copy of them."""
