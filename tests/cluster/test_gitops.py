@@ -73,7 +73,8 @@ def test_applying_the_webhook_again_keeps_the_operators_certificate(simulated_cl
     before = eventually(authority)
     # As the sandbox routes it, so that the webhook keeps working.
     installed = next(each for each in installation.render(cluster.sandbox.state) if "webhooks" in each)
-    installed["webhooks"][0]["clientConfig"]["service"]["port"] = cluster.sandbox.state.ports["webhook"]
+    for webhook in installed["webhooks"]:
+        webhook["clientConfig"]["service"]["port"] = cluster.sandbox.state.ports["webhook"]
 
     applied = cluster.api.apply(installed, force=False)
 

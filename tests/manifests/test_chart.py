@@ -253,7 +253,9 @@ def test_the_archive_has_a_volume_or_a_secret_with_its_url(chart, values, claime
 
 def test_the_webhook_is_found_under_the_names_that_the_operator_uses(chart):
     objects = chart({"pins": {"enabled": True}})
-    (webhook,) = objects[f"MutatingWebhookConfiguration/{names.WEBHOOK_CONFIGURATION}"]["webhooks"]
+    webhooks = objects[f"MutatingWebhookConfiguration/{names.WEBHOOK_CONFIGURATION}"]["webhooks"]
     service = {"name": names.WEBHOOK_SERVICE, "namespace": names.DEFAULT_NAMESPACE, "port": 443}
-    assert webhook["clientConfig"] == {"service": service | {"path": f"/{names.WEBHOOK_PATH}"}}
+    assert [webhook["clientConfig"] for webhook in webhooks] == [
+        {"service": service | {"path": f"/{path}"}} for path in (names.WEBHOOK_PATH, names.NODE_BINDING_WEBHOOK_PATH)
+    ]
     assert f"Service/{names.WEBHOOK_SERVICE}" in objects

@@ -88,6 +88,7 @@ class MemoryClient(Client):
         self.writes = []
         """The writes that the client was asked for and did not refuse, in order."""
         self._may_write = lambda: True
+        self.server_version = (1, 34)
         self._clock = clock or Clock()
         self._objects = {}
         self._events = []
@@ -181,6 +182,9 @@ class MemoryClient(Client):
             self._check_preconditions(self._existing(pods, name, namespace), {"uid": uid})
             self.writes.append(Write("evict", pods.plural, name))
             self.remove(pods, name, namespace)
+
+    async def read_server_version(self):
+        return self.server_version
 
     async def read_server_time(self):
         return self._clock.now()

@@ -134,6 +134,14 @@ k.matches('^(?i:devledger[.]io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia[.]com/num
   k == 'hami.io/gpu-scheduler-policy' && {{ . }}.metadata.annotations[k].lowerAscii().contains('mutex'))
 {{- end }}
 
+{{/* CEL: whether a Binding of a pod to a node has a label or an annotation that is part of a pin. */}}
+{{- define "devledger.bindingHasPin" -}}
+object.metadata.?labels.orValue({}).exists(k,
+  k == 'devledger.io/pinned' || k in {{ include "devledger.ordinalKeys" . }}) ||
+object.metadata.?annotations.orValue({}).exists(k,
+  {{ include "devledger.isPinKey" . }} || k == 'hami.io/gpu-scheduler-policy')
+{{- end }}
+
 {{/* The claim of the archive's SQLite database. */}}
 {{- define "devledger.archiveClaim" -}}
 {{ .Values.archive.volume.existingClaim | default "devledger-archive" }}

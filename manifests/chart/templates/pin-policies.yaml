@@ -44,6 +44,7 @@ spec:
 {{ include "devledger.enforce" "devledger-pins" }}
 ---
 # When a scheduler binds a pod to a node, the API server copies the Binding's annotations and labels to the pod.
+# The webhook node-bindings.devledger.io has already removed those that would change nothing.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -57,10 +58,9 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding, bindings]}
   validations:
     - expression: |-
-        !('devledger.io/pinned' in object.metadata.?labels.orValue({})) &&
-        !{{ include "devledger.ordinalKeys" . }}.exists(k, k in object.metadata.?labels.orValue({})) &&
-        !object.metadata.?annotations.orValue({}).exists(k,
-          {{ include "devledger.isPinKey" . }} || k == 'hami.io/gpu-scheduler-policy')
+        !(
+          {{- include "devledger.bindingHasPin" . | nindent 10 }}
+        )
       reason: Forbidden
       message: a pin cannot be added, changed or removed by binding the pod to a node
 ---

@@ -38,4 +38,19 @@ webhooks:
           {{- include "devledger.pinKeys" "object" | nindent 10 }}
           .exists(k, !object.metadata.annotations[k].matches(
             k in ['devledger.io/exclusive', 'nvidia.com/numa-bind'] ? r'(?i)^\s*(false)?\s*$' : r'^[\s,]*$'))
+  # Volcano binds a pod with a copy of its annotations. This removes from the Binding the parts of a pin that the pod
+  # already has, so that the policy devledger-pins-scheduling refuses only a change.
+  - name: node-bindings.devledger.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service: {name: devledger-webhook, namespace: {{ quote .Release.Namespace }}, path: /node-binding, port: 443}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding, bindings], scope: Namespaced}
+    matchConditions:
+      - name: has-a-pin
+        expression: |-
+          {{- include "devledger.bindingHasPin" . | nindent 10 }}
 {{- end }}

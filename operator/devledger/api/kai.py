@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 RESERVATION_NAMESPACE = "kai-resource-reservation"
 SCHEDULER_NAME = "kai-scheduler"
+QUEUE_LABEL = "kai.scheduler/queue"
 CONTAINER_ANNOTATION = "gpu-fraction-container-name"
 
 _GROUP_LABEL = "runai-gpu-group"

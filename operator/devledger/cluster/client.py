@@ -40,6 +40,9 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=
 _CONNECTION_ERRORS = (aiohttp.ClientError, OSError, TimeoutError, orjson.JSONDecodeError)
 """What a request raises if no complete answer arrives."""
 
+_VERSION = Kind("v1", "Info", "version")
+"""Not a real kind. Requests for the server's version are counted under it."""
+
 
 def _is_failure(status: int) -> bool:
     """Tells whether an HTTP status is a failure. A redirect is one, since credentials must not follow it."""
@@ -205,6 +208,14 @@ class Client:
             "deleteOptions": {"preconditions": {"uid": uid}},
         }
         await self._request("evict", "POST", pods, pods.path(namespace, name, "eviction"), body=eviction)
+
+    async def read_server_version(self) -> tuple[int, int]:
+        """Returns the major and minor version of Kubernetes whose behaviour the API server has."""
+        version = await self._request("get", "GET", _VERSION, "/version")
+        # A server can emulate an earlier version than its own. Some providers add a suffix, as in "35+".
+        major = version.get("emulationMajor") or version["major"]
+        minor = version.get("emulationMinor") or version["minor"]
+        return int(major), int(minor.removesuffix("+"))
 
     async def read_server_time(self) -> datetime:
         """Returns the API server's time of day, from the Date header that every answer has, even a refusal."""

@@ -158,6 +158,18 @@ class KopfApp:
             patch.update(compute_merge_patch(dict(body), admitted_pod))
             warnings.extend(pod_warnings)
 
+        # A scheduler binds a pod through its subresource, or through the older resource `bindings`.
+        @kopf.on.mutate(
+            "v1", "pods", subresource="binding", id=names.NODE_BINDING_WEBHOOK_PATH, registry=self._registry
+        )
+        @kopf.on.mutate("v1", "bindings", id=names.NODE_BINDING_WEBHOOK_PATH, registry=self._registry)
+        async def admit_node_binding(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
+            try:
+                admitted_binding = await webhook.admit_node_binding(dict(body))
+            except ApiError as refusal:
+                raise kopf.AdmissionError(str(refusal), code=refusal.status) from None
+            patch.update(compute_merge_patch(dict(body), admitted_binding))
+
         async def serve(review: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
             await certificate.loaded.wait()
             host, port = split_address(self._options.webhook_listen)

@@ -195,14 +195,12 @@ def check_webhook(configuration: WebhookConfiguration | None, pods: Iterable[Pod
             message = f"is not installed, so no node is picked for the pinned pods {format_short_list(pinned)}"
             yield _build_warning(subject, message, "Run `kubectl apply -k manifests/pins`.")
         return
-    for hook in configuration.webhooks:
-        if not hook.ca_bundle:
-            remedy = "The operator sets it when it runs with --pins. Make your GitOps tool ignore that field."
-            yield _build_problem(subject, "has no caBundle, so no pinned pod can be created", remedy)
-        if hook.failure_policy != "Fail":
-            yield _build_problem(
-                subject, "lets pinned pods through while the operator is down", "Set failurePolicy to Fail."
-            )
+    if not all(hook.ca_bundle for hook in configuration.webhooks):
+        remedy = "The operator sets it when it runs with --pins. Make your GitOps tool ignore that field."
+        yield _build_problem(subject, "has no caBundle, so no pinned pod can be created", remedy)
+    if any(hook.failure_policy != "Fail" for hook in configuration.webhooks):
+        remedy = "Set failurePolicy to Fail."
+        yield _build_problem(subject, "lets pinned pods through while the operator is down", remedy)
 
 
 def _has_pin(pod: Pod) -> bool:

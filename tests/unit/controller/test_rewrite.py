@@ -147,5 +147,5 @@ def of_class(name):
     ],
 )
 def test_a_quota_on_the_resources_name_needs_one_as_strict_on_its_class(quotas, refused):
-    why = quota.find_refusal(pod(priorityClassName="high"), {GPU: "sim-gpu.example.com"}, quotas)
+    why = quota.find_refusal(pod(priorityClassName="high"), [GPU], quotas, classes={}, server_version=(1, 34))
     assert why.endswith(f'{LINE}: "2"') if refused else why is None

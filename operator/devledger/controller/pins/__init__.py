@@ -11,6 +11,7 @@ scheduler" alone is the pod's Kubernetes scheduler, which still binds every pod.
         webhook          reads what admission needs from the cluster
         rewrite          chooses between a claim and a gate, and edits the pod (pure)
         quota            refuses a claim that would get around a ResourceQuota (pure)
+        queues           refuses a claim that Kueue or KAI Scheduler would never admit (pure)
     While the pod waits
         pin_scheduler    the loop that writes claims, reservations, gates and Pending bindings
         plan             what that loop is to write (pure)
@@ -18,6 +19,8 @@ scheduler" alone is the pod's Kubernetes scheduler, which still binds every pod.
         node_capacity    whether a node has the CPU and memory for a pod (pure)
         node_exclusions  the nodes that a pod is kept off for a while (pure)
         claims           creates and replaces a pod's ResourceClaim
+    When the scheduler binds the pod
+        node_binding     lets Kubernetes' Binding repeat the pod's pin, as Volcano's does (pure)
     Caches
         pods             the pinned pods that have not started, and their rivals: any pod that may take their devices
         views            each node as placement sees it

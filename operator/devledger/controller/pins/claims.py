@@ -16,6 +16,7 @@ from devledger.cluster.client import Client
 from devledger.cluster.errors import BadRequestError, ForbiddenError, InvalidError, NotFoundError
 from devledger.cluster.kinds import CLAIMS
 from devledger.controller.device_classes import MANAGED_BY_LABEL, fetch_class_names, list_class_names
+from devledger.controller.pins import queues
 from devledger.devices import dra
 from devledger.placement.claims import Claim
 from devledger.runtime.clock import Clock
@@ -123,7 +124,7 @@ def _build_claim_object(pod: Pod, claim: Claim, spec_hash: str, class_names: Map
     owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid, "controller": True}
     metadata = {
         "name": pod.pin_claim,
-        "labels": MANAGED_BY_LABEL,
+        "labels": MANAGED_BY_LABEL | queues.build_claim_labels(pod),
         "annotations": {_SPEC_HASH_ANNOTATION: spec_hash},
         "ownerReferences": [owner],
     }

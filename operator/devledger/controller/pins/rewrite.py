@@ -14,6 +14,7 @@ from devledger.api.core import PIN_CLAIM, Pod, read_claimed_limits, with_limits,
 from devledger.api.errors import InputError
 from devledger.api.model import Json
 from devledger.api.wording import format_short_list
+from devledger.controller.pins import queues
 from devledger.placement.claims import check_claim_size, list_requests_by_container
 from devledger.placement.decide import predict_placement
 from devledger.placement.decision import Send
@@ -92,7 +93,7 @@ def choose_claimed_resources(pod: Pod, pin: Pin, nodes: Sequence[NodeView]) -> C
     """Chooses the resources that the pod gets through a claim. Raises `InputError` if the pod could never run.
 
     The choice cannot be changed once the pod exists. If only some nodes serve a resource through DRA, the pod follows
-    the node on which it comes closest to running.
+    the node on which it comes closest to running, unless Kueue would not admit it with a claim.
     """
     serving = _survey_nodes(pod, nodes)
     if pin.memory_mib and serving.any_node_has_them and not serving.shared_by_memory:
@@ -114,7 +115,7 @@ def choose_claimed_resources(pod: Pod, pin: Pin, nodes: Sequence[NodeView]) -> C
     if served_both_ways:
         usable_nodes = "those"
         fewer_claimed = claimed - served_both_ways
-        if _rate_closeness_to_running(pod, fewer_claimed, nodes) > _rate_closeness_to_running(pod, claimed, nodes):
+        if _is_better_off(pod, fewer_claimed, claimed, nodes):
             claimed = fewer_claimed
             usable_nodes = "the others"
         warning = (
@@ -122,9 +123,16 @@ def choose_claimed_resources(pod: Pod, pin: Pin, nodes: Sequence[NodeView]) -> C
             f"and this pinned pod can run only on {usable_nodes}"
         )
 
-    if refusal := check_claim_size(pod, claimed):
+    if refusal := check_claim_size(pod, claimed) or queues.find_refusal(pod, claimed):
         raise InputError(refusal)
     return ClaimChoice(claimed, warning)
+
+
+def _is_better_off(pod: Pod, fewer_claimed: frozenset[str], claimed: frozenset[str], nodes: Sequence[NodeView]) -> bool:
+    """Whether the pod is more likely to run if it gets only `fewer_claimed` by a claim, and not all of `claimed`."""
+    if queues.is_copied_into_kueue_workload(pod):
+        return True
+    return _rate_closeness_to_running(pod, fewer_claimed, nodes) > _rate_closeness_to_running(pod, claimed, nodes)
 
 
 def _rate_closeness_to_running(pod: Pod, claimed: frozenset[str], nodes: Sequence[NodeView]) -> int:

@@ -1,4 +1,4 @@
-"""Admits the pods that carry a pin.
+"""Admits the pods that carry a pin, and the requests that bind them to a node.
 
 Admission only reads from the cluster. So a dry run, or a pod that a later admission step refuses, leaves nothing
 behind.
@@ -15,13 +15,13 @@ from devledger.api.errors import InputError, describe_validation_error
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ApiError, ForbiddenError, InvalidError, ServerUnavailableError
-from devledger.cluster.kinds import INVENTORIES, QUOTAS
-from devledger.controller.device_classes import fetch_class_names
+from devledger.cluster.errors import ApiError, ForbiddenError, InvalidError, NotFoundError, ServerUnavailableError
+from devledger.cluster.kinds import DEVICE_CLASSES, INVENTORIES, PODS, QUOTAS
 from devledger.controller.inventories.packed import PackedInventories
-from devledger.controller.pins import quota, rewrite
+from devledger.controller.pins import node_binding, quota, rewrite
 from devledger.controller.pins.views import NodeViewCache
-from devledger.placement import admission
+from devledger.devices.dra_classes import index_classes
+from devledger.placement import admission, selector_keys
 from devledger.placement.pins import Pin, read_pod_pin
 
 
@@ -45,6 +45,17 @@ class Webhook:
         except InputError as error:
             raise ForbiddenError(str(error)) from None
 
+    async def admit_node_binding(self, binding: Json) -> Json:
+        """Returns Kubernetes' Binding of a pod to a node, without the parts of a pin that the pod already has."""
+        metadata = binding["metadata"]
+        try:
+            pod = await self._client.get(PODS, metadata["name"], metadata["namespace"])
+        except ApiError as error:
+            raise ServerUnavailableError(f"cannot read the pod: {error}") from None
+        if pod is None:
+            raise NotFoundError(f'pods "{metadata["name"]}" not found')  # This is what the API server would answer.
+        return node_binding.remove_repeated_pin(binding, pod)
+
     async def _admit(self, obj: Json, pod: Pod) -> tuple[Json, list[str]]:
         inventory = await self._read_inventory(pod.node_name) if pod.node_name else None
         if refusal := admission.find_refusal(pod, inventory):
@@ -63,6 +74,8 @@ class Webhook:
         nodes = [cached.view for cached in cached_views.values()]
 
         def examine_nodes() -> tuple[rewrite.ClaimChoice, list[str]]:
+            if refusal := admission.find_refusal_in_fleet(pod, nodes):
+                raise InputError(refusal)
             return rewrite.choose_claimed_resources(pod, pin, nodes), admission.list_warnings(pod, nodes)
 
         choice, warnings = await asyncio.to_thread(examine_nodes)  # In a large fleet, this would block other tasks.
@@ -74,7 +87,7 @@ class Webhook:
 
     def _needs_node_views(self, pod: Pod, pin: Pin) -> bool:
         """Whether the pod's admission depends on the nodes. Most pods just get a gate, without a walk of the fleet."""
-        if pin.avoid or pin.memory_mib:
+        if pin.avoid or pin.memory_mib or selector_keys.may_have_unknown_key(pin):
             return True
         return not pod.resources.isdisjoint(self._inventories.list_dra_resources())
 
@@ -98,10 +111,11 @@ class Webhook:
         if not quotas:
             return
         try:
-            class_names = await fetch_class_names(self._client, claimed)
+            classes = index_classes([device_class async for device_class in self._client.items(DEVICE_CLASSES)])
+            server_version = await self._client.read_server_version()
         except ApiError as error:
-            raise ServerUnavailableError(f"cannot read the DeviceClasses: {error}") from None
-        if refusal := quota.find_refusal(pod, class_names, quotas):
+            raise ServerUnavailableError(f"cannot tell whether a quota counts the pod's claim: {error}") from None
+        if refusal := quota.find_refusal(pod, claimed, quotas, classes, server_version):
             raise InputError(refusal)
 
     async def _list_quotas(self, namespace: str) -> list[Json]:
