@@ -46,6 +46,7 @@ spec:
       message: only devledger lifts the gate devledger.io/pin; the pod's DeviceBinding says why it waits
 ---
 # When a scheduler binds a pod to a node, the API server copies the Binding's annotations and labels to the pod.
+# The webhook node-bindings.devledger.io has already removed those that would change nothing.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -59,10 +60,12 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding, bindings]}
   validations:
     - expression: |-
-        !('devledger.io/pinned' in object.metadata.?labels.orValue({})) &&
-        !['apps.kubernetes.io/pod-index', 'batch.kubernetes.io/job-completion-index'].exists(k, k in object.metadata.?labels.orValue({})) &&
-        !object.metadata.?annotations.orValue({}).exists(k,
-          k.matches('^(?i:devledger[.]io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia[.]com/numa-bind$') || k == 'hami.io/gpu-scheduler-policy')
+        !(
+          object.metadata.?labels.orValue({}).exists(k,
+            k == 'devledger.io/pinned' || k in ['apps.kubernetes.io/pod-index', 'batch.kubernetes.io/job-completion-index']) ||
+          object.metadata.?annotations.orValue({}).exists(k,
+            k.matches('^(?i:devledger[.]io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia[.]com/numa-bind$') || k == 'hami.io/gpu-scheduler-policy')
+        )
       reason: Forbidden
       message: a pin cannot be added, changed or removed by binding the pod to a node
 ---

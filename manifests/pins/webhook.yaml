@@ -41,3 +41,21 @@ webhooks:
             k == 'hami.io/gpu-scheduler-policy' && object.metadata.annotations[k].lowerAscii().contains('mutex'))
           .exists(k, !object.metadata.annotations[k].matches(
             k in ['devledger.io/exclusive', 'nvidia.com/numa-bind'] ? r'(?i)^\s*(false)?\s*$' : r'^[\s,]*$'))
+  # Volcano binds a pod with a copy of its annotations. This removes from the Binding the parts of a pin that the pod
+  # already has, so that the policy devledger-pins-scheduling refuses only a change.
+  - name: node-bindings.devledger.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service: {name: devledger-webhook, namespace: "devledger-system", path: /node-binding, port: 443}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding, bindings], scope: Namespaced}
+    matchConditions:
+      - name: has-a-pin
+        expression: |-
+          object.metadata.?labels.orValue({}).exists(k,
+            k == 'devledger.io/pinned' || k in ['apps.kubernetes.io/pod-index', 'batch.kubernetes.io/job-completion-index']) ||
+          object.metadata.?annotations.orValue({}).exists(k,
+            k.matches('^(?i:devledger[.]io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia[.]com/numa-bind$') || k == 'hami.io/gpu-scheduler-policy')
