@@ -278,6 +278,8 @@ class Assignment(Model):
     """A human-readable description of how the hold ended. Programs should read `endedBy`, `failed` and `exitCode`."""
     ended_by: EndedBy | None = None
     """Who ended the hold: the workload itself, a user or controller that deleted the pod, the cluster, or the node."""
+    preempted_by: str | None = None
+    """The pinned pod for which devledger preempted this one: its name in the same namespace, and otherwise its UID."""
     failed: bool = False
     """Whether the workload failed. It is false for a pod that the cluster evicted or refused, or that was lost with its
     node.

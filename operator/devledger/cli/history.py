@@ -42,6 +42,8 @@ _COLUMNS: Columns = (
 
 
 def _format_outcome(hold: "HoldRecord") -> str:
+    if hold.preempted_by:
+        return f"{hold.outcome} by {hold.preempted_by}"
     if hold.outcome:
         return hold.outcome
     return "Ended" if hold.ended_at else "Running"

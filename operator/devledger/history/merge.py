@@ -213,6 +213,7 @@ def _build_record(devices: _NodeDevices, assignments: Sequence[Assignment]) -> H
         ended_at=decisive.ended_at,
         outcome=ending.outcome if ending else None,
         ended_by=ending.ended_by if ending else None,
+        preempted_by=decisive.preempted_by,
         exit_code=ending.exit_code if ending else decisive.exit_code,
         failed=ending.failed if ending else False,
         restarts=count_restarts(assignments),

@@ -35,7 +35,11 @@ class Ending(NamedTuple):
     ended_by: EndedBy
     failed: bool = False
     exit_code: int | None = None
+    preempted_by: str | None = None
 
+
+PREEMPTION_TARGET = "devledger.io/PreemptionTarget"
+"""The condition that the operator gives a pod before it evicts it for a pinned pod. Its message is `preempted_by`."""
 
 REALLOCATED = Ending(Outcome.REALLOCATED, EndedBy.CLUSTER)
 NODE_LOST = Ending(Outcome.NODE_LOST, EndedBy.NODE)
@@ -73,6 +77,10 @@ def ending_of(pod: Pod, holders: Collection[str]) -> Ending:
         return _ending_by_the_kubelet(pod, pod.reason, holders)
 
     if _was_deleted_while_running(pod):
+        preemptor = _find_preemptor(pod)
+        if preemptor:
+            exit_code = _earlier_exit_code(pod, holders)
+            return Ending(Outcome.PREEMPTED, EndedBy.CLUSTER, exit_code=exit_code, preempted_by=preemptor)
         disruption = _disruption_of(pod)
         if disruption:
             return Ending(disruption, EndedBy.CLUSTER, exit_code=_earlier_exit_code(pod, holders))
@@ -148,6 +156,15 @@ def _disruption_of(pod: Pod) -> Outcome | None:
         if condition.type == KUEUE_TERMINATION_TARGET and condition.reason != _KUEUE_DELETION:
             return Outcome.PREEMPTED if condition.reason == _KUEUE_PREEMPTION else Outcome.EVICTED
     return None
+
+
+def _find_preemptor(pod: Pod) -> str | None:
+    """Returns the pinned pod for which the operator evicted this one. Its mark alone does not mean that it did."""
+    conditions = {condition.type: condition for condition in pod.conditions if condition.status == "True"}
+    if PREEMPTION_TARGET not in conditions or DISRUPTION_TARGET not in conditions:
+        return None
+    was_evicted = conditions[DISRUPTION_TARGET].reason == "EvictionByEvictionAPI"
+    return conditions[PREEMPTION_TARGET].message if was_evicted else None
 
 
 def _ending_by_the_kubelet(pod: Pod, reason: str, holders: Collection[str]) -> Ending:

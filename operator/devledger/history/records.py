@@ -64,6 +64,8 @@ class HoldRecord(Model):
     """How it ended, in words for people. Absent while it runs."""
     ended_by: EndedBy | None = None
     """Absent while it runs."""
+    preempted_by: str | None = None
+    """The pinned pod for which devledger preempted this one: its name in the same namespace, and otherwise its UID."""
     exit_code: int | None = None
     """The exit code of a container with a device, from its last run that was not stopped from outside."""
     failed: bool = False

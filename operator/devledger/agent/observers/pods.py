@@ -11,13 +11,14 @@ from devledger.api import kai
 from devledger.api.core import DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET, Pod
 from devledger.api.model import Json
 from devledger.api.names import PINNED_LABEL
+from devledger.history.outcomes import PREEMPTION_TARGET
 from devledger.kubelet.allocation import is_static
 from devledger.ledger.observations import PodDeleted
 from devledger.placement.pins import ORDINAL_KEYS
 
 _MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _LAST_APPLIED_SUFFIX = "last-applied-configuration"
-_KEPT_CONDITIONS = (DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET)
+_KEPT_CONDITIONS = (DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET, PREEMPTION_TARGET)
 
 
 class PodObserver:

@@ -171,6 +171,7 @@ class Assignment(Stored):
     owner: str | None = None
     outcome: str | None = None
     ended_by: str | None = None
+    preempted_by: str | None = None
     failed: bool = False
     exit_code: int | None = None
     restarts: int = 0
