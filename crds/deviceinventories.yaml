@@ -1268,6 +1268,10 @@ spec:
                       type: string
                       description: 'Who ended the hold: the workload itself, a user or controller that deleted the pod, the
                         cluster, or the node.'
+                    preemptedBy:
+                      type: string
+                      description: 'The pinned pod for which devledger preempted this one: its name in the same namespace,
+                        and otherwise its UID.'
                     failed:
                       description: Whether the workload failed. It is false for a pod that the cluster evicted or refused,
                         or that was lost with its node.
