@@ -242,6 +242,7 @@ class Pod(CoreModel):
 
     phase: str = Field(default="Pending", validation_alias=_path("status", "phase"))
     reason: str | None = Field(default=None, validation_alias=_path("status", "reason"))
+    nominated_node: str | None = Field(default=None, validation_alias=_path("status", "nominatedNodeName"))
     started_at: Time | None = Field(default=None, validation_alias=_path("status", "startTime"))
     conditions: list[PodCondition] = Field(default_factory=list, validation_alias=_path("status", "conditions"))
     claim_statuses: list[PodClaim] = Field(
