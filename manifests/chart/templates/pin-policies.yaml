@@ -91,6 +91,59 @@ spec:
 ---
 {{ include "devledger.enforce" "devledger-operator-pods" }}
 ---
+# Unchecked, the right to write a pod's status is the right to fail any pod, or to redirect the traffic of its Services.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-nominations
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+  matchConditions:
+    - name: operator
+      expression: {{ include "devledger.callerIs" (list . "operator") | quote }}
+  validations:
+    - expression: oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name in ['devledger.io/pin', 'devledger.io/stand-in'])
+      reason: Forbidden
+      message: the operator may write the status only of a pod that has one of its gates
+    - expression: |-
+        {{- include "devledger.unchanged" (list "metadata.labels" "metadata.annotations" "metadata.finalizers") | nindent 8 }} &&
+        [dyn(object).status, dyn(oldObject).status].all(status, status.all(field,
+          field in ['nominatedNodeName', 'message'] || dyn(object).status[?field] == dyn(oldObject).status[?field]))
+      reason: Forbidden
+      message: in a pod's status the operator may change only nominatedNodeName and message
+---
+{{ include "devledger.enforce" "devledger-operator-nominations" }}
+---
+# Unchecked, the right to create pods in this namespace is the right to run anything as root on any node.
+# The policy devledger-operator-pods keeps the operator from lifting a stand-in's gate.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-stand-ins
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, DELETE], resources: [pods]}
+  matchConditions:
+    - name: operator
+      expression: {{ include "devledger.callerIs" (list . "operator") | quote }}
+  validations:
+    - expression: |-
+        dyn(request.operation == 'DELETE' ? oldObject : object).spec.?schedulingGates.orValue([]).exists(g,
+          g.name == 'devledger.io/stand-in')
+      reason: Forbidden
+      message: the operator may create and delete only pods with the gate devledger.io/stand-in, which never run
+---
+{{ include "devledger.enforce" "devledger-operator-stand-ins" }}
+---
 # Unchecked, the right to make claims reaches any driver's devices, and that to delete them any workload's.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

@@ -44,7 +44,7 @@ from devledger.controller.metrics import collect_fleet_metrics
 from devledger.controller.node_cache import NodeCache
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.pin_scheduler import PinScheduler
-from devledger.controller.pins.pods import PinnedPods, Rivals
+from devledger.controller.pins.pods import PinnedPods
 from devledger.controller.pins.views import NodeViewCache
 from devledger.controller.pins.webhook import Webhook
 from devledger.controller.profiles.apply import ProfileStatusWriter
@@ -129,14 +129,12 @@ class Operator:
         self._profiles = ProfileStatusWriter(fenced_client, caches, options.watch_timeout)
         self._device_classes = DeviceClasses(fenced_client, inventories)
         self._archive_api = ArchiveApiGuard(fenced_client)
-        rivals = Rivals(client, options.watch_timeout, self._pinned_pods.notify_change)
         claim_writer = ClaimWriter(fenced_client, options.sweep_period)
         self._pin_scheduler = PinScheduler(
             fenced_client,
             caches,
             views,
             self._pinned_pods,
-            rivals,
             binding_writer,
             claim_writer,
             self._garbage_collector,

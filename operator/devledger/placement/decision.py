@@ -38,7 +38,7 @@ class Wait:
     reason: Waiting
     message: str
     awaited: list[AwaitedDevices] = field(default_factory=list, compare=False)
-    """The DRA devices to keep for the pod, so that it is their next holder."""
+    """The devices to keep for the pod, so that it is their next holder."""
 
 
 Decision = Send | Release | Wait

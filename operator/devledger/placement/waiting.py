@@ -18,7 +18,8 @@ from devledger.placement.resource_fit import MISMATCH_REASONS, RANKED_REASONS
 from devledger.placement.rollouts import describe_deadlock
 
 _MAX_AWAITED_NODES = 4
-"""On how many nodes DRA devices are kept for one waiting pod."""
+"""On how many nodes DRA devices are kept for one waiting pod. A device plugin's are kept on one node only, because the
+pod has to be nominated to it."""
 
 _TEMPORARY_REASONS = (
     Waiting.EXCLUSIVE_CONFLICT,
@@ -144,10 +145,10 @@ class _AwaitableNode(NamedTuple):
 
 
 def _choose_awaited_devices(pod_to_place: PodToPlace, node_fits: Sequence[NodeFit]) -> list[AwaitedDevices]:
-    """Chooses the DRA devices to keep for the pod, on the few most promising nodes where it will fit in time."""
+    """Chooses the devices to keep for the pod, on the few most promising nodes where it will fit in time."""
     candidates = []
     for node_fit in node_fits:
-        if not any(fit.pool.via_dra for fit in node_fit.resource_fits) or not node_fit.fits_once_holders_end():
+        if not any(fit.pool.served for fit in node_fit.resource_fits) or not node_fit.fits_once_holders_end():
             continue
         rank = node_fit.rank()
         eligible_nodes = filter(pod_to_place.is_eligible, node_fit.cohort.nodes)
@@ -158,9 +159,11 @@ def _choose_awaited_devices(pod_to_place: PodToPlace, node_fits: Sequence[NodeFi
     awaited = []
     for _, view, node_fit in candidates[:_MAX_AWAITED_NODES]:
         for fit in node_fit.resource_fits:
-            if fit.pool.via_dra:
+            if fit.pool.served:
                 ids = [view.ids[fit.resource][position] for position in fit.find_positions_worth_waiting_for()]
                 awaited.append(AwaitedDevices(view.name, fit.resource, ids))
+        if any(fit.pool.served and not fit.pool.via_dra for fit in node_fit.resource_fits):
+            break
     return awaited
 
 

@@ -39,6 +39,8 @@ class Request:
     """By device ID, how many of the replicas that the kubelet does not offer are held by other pods."""
     reserved: Counter[str] = field(default_factory=Counter)
     """How many replicas of each device are kept for other pods."""
+    awaited: Collection[str] = ()
+    """The IDs of the devices that pinned pods wait for."""
     own: Sequence[str] = ()
     """The IDs of the devices that are reserved for this container."""
     allowed: Collection[str] | None = None
@@ -84,6 +86,7 @@ def build_request(
         held={held.kubelet_id for held in held_by_others},
         holders=Counter(held.device.row.id for held in held_by_others if held.kubelet_id not in rows),
         reserved=reserved_for_others,
+        awaited=_collect_awaited_ids(node, resource),
         own=own_reservation,
         allowed=allowed,
         exclusive=bool(pin and pin.exclusive),
@@ -113,6 +116,14 @@ def _split_reservations(node: NodeSnapshot, resource: str, pod: Pod | None) -> t
             own_reservations.append(reservation)
     own_ids = own_reservations[0].ids if own_reservations else ()
     return own_ids, reserved_for_others
+
+
+def _collect_awaited_ids(node: NodeSnapshot, resource: str) -> set[str]:
+    awaited_ids: set[str] = set()
+    for reservation in node.seen.reservations:
+        if reservation.resource == resource and not reservation.container:
+            awaited_ids.update(reservation.ids)
+    return awaited_ids
 
 
 def _find_next_container(node: NodeSnapshot, resource: str, pod: Pod) -> str | None:
@@ -184,10 +195,12 @@ def _list_candidate_sets(request: Request, free_ids: Mapping[str, list[str]]) ->
 
     # The devices that are reserved for this container.
     yield [device_id for device_id in permitted if device_id in request.own]
-    # Those with a replica that no other pod holds or has reserved.
-    yield [device_id for device_id in permitted if count_unheld(device_id) > request.reserved[device_id]]
-    # Those with a replica that is not reserved, although its last holder may not have ended yet.
-    yield [device_id for device_id in permitted if len(free_ids[device_id]) > request.reserved[device_id]]
+    not_awaited = [device_id for device_id in permitted if device_id not in request.awaited]
+    for device_ids in (not_awaited, permitted):
+        # Those with a replica that no other pod holds or has reserved.
+        yield [device_id for device_id in device_ids if count_unheld(device_id) > request.reserved[device_id]]
+        # Those with a replica that is not reserved, although its last holder may not have ended yet.
+        yield [device_id for device_id in device_ids if len(free_ids[device_id]) > request.reserved[device_id]]
     yield permitted
 
 

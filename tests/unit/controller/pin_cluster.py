@@ -18,7 +18,7 @@ from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.pin_scheduler import PinScheduler
-from devledger.controller.pins.pods import PinnedPods, Rivals
+from devledger.controller.pins.pods import PinnedPods
 from devledger.controller.pins.views import NodeViewCache
 from devledger.controller.pins.webhook import Webhook
 from tests.support.clock import ManualClock
@@ -74,12 +74,9 @@ class PinCluster:
         views = NodeViewCache(caches, collector)
         self.webhook = Webhook(self.client, self._inventories, views, self.listed)
         self._binding_watch = Watch(self.client, BINDINGS, digests, idle_timeout=_IDLE_TIMEOUT)
-        rivals = Rivals(self.client, _IDLE_TIMEOUT, self._pods.notify_change, self.clock)
         bindings = BindingWriter(self.client, digests)
         claims = ClaimWriter(self.client, SWEEP_SECONDS, self.clock)
-        self._scheduler = PinScheduler(
-            self.client, caches, views, self._pods, rivals, bindings, claims, collector, self.clock
-        )
+        self._scheduler = PinScheduler(self.client, caches, views, self._pods, bindings, claims, collector, self.clock)
         for stored in self.client.every(INVENTORIES):
             self._inventories.put(stored)
 
@@ -168,6 +165,9 @@ class PinCluster:
         (requirement,) = term["matchFields"]
         assert requirement["operator"] == "In"
         return requirement["values"][0]
+
+    def nominated_node(self, name="pod"):
+        return self.pod(name)["status"].get("nominatedNodeName")
 
     def reserved(self, node="node-1"):
         """Returns the device IDs that the node's inventory reserves, by pod."""

@@ -6,7 +6,7 @@ from devledger.controller.pins import plan
 from devledger.controller.pins.pods import PinnedPods
 from devledger.placement.decision import Release, Send, Wait
 from devledger.placement.nodes import build_node_view
-from tests.unit.placement.builders import GPU, cards, hold, inventory, node, pod, sims
+from tests.unit.placement.builders import GPU, hold, inventory, pod, sims
 
 KEPT = Reservation(pod_uid="pod", container="main", resource=GPU, ids=["SIM-0"])
 SEND, BUSY = Send("a", [KEPT], ["SIM-0"]), Wait(Waiting.DEVICE_BUSY, "1/1 DeviceBusy")
@@ -110,21 +110,6 @@ def test_free_devices_are_not_kept_for_ever_for_a_claim_that_is_not_filled(waiti
 
 
 @pytest.mark.parametrize(
-    ("reserved", "rivals", "seconds", "goes"),
-    [
-        ([KEPT], [], 0, True),
-        ([], [], 60, False),
-        ([KEPT], None, 0, False),
-        ([KEPT], [pod(2, "rival")], 15, False),
-        ([KEPT], [pod(2, "rival")], 16, True),
-    ],
-)
-def test_a_gate_is_lifted_once_the_reservation_stands_and_rivals_have_had_their_time(reserved, rivals, seconds, goes):
-    view = build_node_view(inventory("a", cards(2), reserved=reserved), node("a"))
-    assert plan.may_lift_gate(plan.Destination(SEND, 100), view, rivals, set(), 100 + seconds) == goes
-
-
-@pytest.mark.parametrize(
     ("waiting", "decision", "since"),
     [(GATED, SEND, 1), (GATED, Send("b", [KEPT], ["SIM-0"]), 9), (GATED, BUSY, None), (pod(), SEND, None)],
 )
@@ -169,7 +154,8 @@ def test_what_a_waiting_pod_is_told(waiting, decision, explanation):
     [
         (pod(), SEND, 5, f"{SILENT}; a keeps SIM-0 for the pod, for 60 s"),
         (pod(), None, 61, f"{SILENT}; no device is kept for the pod"),
-        (GATED, SEND, 9, None),
+        (GATED, SEND, 4, None),
+        (GATED, SEND, 5, "a keeps SIM-0 for the pod, which waits for other pods there to start or to end"),
         (CLAIMING, SEND, 5, SILENT),
         (refused(CLAIMING), SEND, 4, None),
         (refused(CLAIMING), SEND, 5, "no CPU"),

@@ -33,7 +33,7 @@ async def test_the_device_is_reserved_before_the_pod_is_sent_to_its_node(operato
     await operator.create_pod(manifest(use="node-2/SIM-1"))
     assert operator.reserved("node-2") == {"pod": ["SIM-1"]}
     assert operator.node_sent_to() == "node-2"
-    assert [write.plural for write in operator.client.writes] == ["deviceinventories", "pods"]
+    assert [write.plural for write in operator.client.writes] == ["deviceinventories", "pods", "pods"]
 
 
 async def test_a_pod_says_why_it_waits_and_goes_once_its_device_is_free(operator):
@@ -46,13 +46,14 @@ async def test_a_pod_says_why_it_waits_and_goes_once_its_device_is_free(operator
     assert operator.node_sent_to() == "node-1"
 
 
-async def test_nothing_is_written_again_while_a_pod_waits_for_the_same_reason(operator):
+async def test_neither_binding_nor_reservation_is_written_again_while_a_pod_waits_for_the_same_reason(operator):
     await operator.add_node(held=[hold("SIM-0")])
     await operator.create_pod(manifest(use="SIM-0"))
     operator.client.writes.clear()
     await operator.report_holds("node-1", hold("SIM-0", pod="another"))
-    await operator.pass_time(600)
     assert operator.client.writes == []
+    await operator.pass_time(600)
+    assert [write.plural for write in operator.client.writes] == ["pods"]  # This renews its nomination.
 
 
 @pytest.mark.parametrize(("priority_of_second", "winner"), [(0, "first"), (1, "second")])
@@ -103,14 +104,14 @@ async def test_a_replica_writes_nothing_until_it_leads(operator):
 
 async def test_a_new_operator_finishes_what_the_old_one_began(operator):
     await operator.add_node()
-    operator.client.fail("patch", PODS, ServerUnavailableError("down"))
+    operator.client.fail("patch", PODS, ServerUnavailableError("down"), times=3)
     await operator.create_pod(manifest(use="SIM-0,SIM-1"))
     assert (operator.reserved(), operator.is_gated()) == ({"pod": ["SIM-0"]}, True)
     operator.client.writes.clear()
 
     await operator.restart_operator()
     assert operator.node_sent_to() == "node-1"
-    assert [write.plural for write in operator.client.writes] == ["pods"]
+    assert [write.plural for write in operator.client.writes] == ["pods", "pods"]
 
 
 async def test_a_node_without_the_cpu_is_passed_over(operator):
@@ -161,37 +162,6 @@ async def test_with_all_nodes_full_a_pod_goes_where_it_may_preempt(operator):
         await fill_cpu(operator, node, priority=priority)
     await operator.create_pod(manifest(use="SIM-0", cpu="1", spec={"priority": 5}))
     assert operator.node_sent_to() == "node-2"
-
-
-async def test_the_gate_stays_for_fifteen_seconds_while_an_unpinned_pod_could_take_the_device(operator):
-    await operator.add_node()
-    await operator.create_pod(manifest("rival", devices=2))
-    await operator.create_pod(manifest(use="SIM-0"))
-    await operator.pass_time(15)
-    assert operator.is_gated()
-    await operator.pass_time(1)
-    assert operator.node_sent_to() == "node-1"
-
-
-async def test_the_gate_is_lifted_as_soon_as_the_unpinned_pod_has_gone_elsewhere(operator):
-    await operator.add_node()
-    await operator.create_pod(manifest("rival", devices=2))
-    await operator.create_pod(manifest(use="SIM-0"))
-    assert operator.is_gated()
-    await operator.change_pod("rival", {"spec": {"nodeName": "elsewhere"}})
-    assert operator.node_sent_to() == "node-1"
-
-
-async def test_unpinned_pods_are_noticed_again_after_a_quiet_time(operator):
-    await operator.add_node(devices=3)
-    await operator.create_pod(manifest("early", use="SIM-0"))
-    await operator.delete_pod("early")
-    await operator.pass_time(121)
-    await operator.create_pod(manifest("rival", devices=3))
-    await operator.create_pod(manifest(use="SIM-0"))
-    assert operator.is_gated()
-    await operator.delete_pod("rival")
-    assert operator.node_sent_to() == "node-1"
 
 
 async def test_a_silent_scheduler_is_reported_and_in_the_end_costs_the_reservation(operator):

@@ -33,6 +33,8 @@ def ask(available, size, required="", **fields):
         ("0a 1a", 1, {"reserved": Counter("0")}, "1a"),
         ("0a 0b 1a", 1, {"reserved": Counter("0")}, "0a"),
         ("0a", 1, {"reserved": Counter("0")}, "0a"),
+        ("0a 1a", 1, {"awaited": {"0"}}, "1a"),
+        ("0a 1a", 1, {"awaited": {"1"}, "reserved": Counter("0")}, "1a"),
         ("0a 1a", 1, {"held": {"0a"}}, "1a"),
         ("0b 1a 1b", 1, {"holders": {"0": 1}, "exclusive": True}, "1a"),
         ("0a 1a 5a 6a", 2, {"required": "5a"}, "5a 6a"),

@@ -15,13 +15,15 @@ scheduler" alone is the pod's Kubernetes scheduler, which still binds every pod.
     While the pod waits
         pin_scheduler    the loop that writes claims, reservations, gates and Pending bindings
         plan             what that loop is to write (pure)
-        scheduling_gate  the patch that lifts a gate, and when that is safe (pure)
+        scheduling_gate  the patch that lifts a gate (pure)
+        nominations      makes the scheduler keep room on a node for a gated pod
+        node_traffic     whether pods that start or end on a node are in the way of lifting a gate
         node_capacity    whether a node has the CPU and memory for a pod (pure)
         node_exclusions  the nodes that a pod is kept off for a while (pure)
         claims           creates and replaces a pod's ResourceClaim
     When the scheduler binds the pod
         node_binding     lets Kubernetes' Binding repeat the pod's pin, as Volcano's does (pure)
     Caches
-        pods             the pinned pods that have not started, and their rivals: any pod that may take their devices
+        pods             the pinned pods that have not started
         views            each node as placement sees it
 """

@@ -4,7 +4,7 @@ The work is done in rounds. Each round looks at all pinned pods that have no nod
 
 1. Plan: decide for each pod, and check that the nodes that were picked have the CPU and memory.
 2. Create or replace the claims.
-3. Write the reservations into the inventories.
+3. Write the reservations into the inventories, and nominate the gated pods to the nodes of their reservations.
 4. Lift the gates of the pods whose reservations are stored, and write a `Pending` binding for each pod that waits.
 
 Writing a reservation changes an inventory, which starts the next round. That round sees the reservation stored, and
@@ -33,7 +33,9 @@ from devledger.controller.pins import plan, scheduling_gate
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.node_capacity import NodeCapacity, PodLoad, measure_node_capacity
 from devledger.controller.pins.node_exclusions import NodeExclusions
-from devledger.controller.pins.pods import PinnedPods, Rivals
+from devledger.controller.pins.node_traffic import NodeTraffic
+from devledger.controller.pins.nominations import Nominator, choose_nominations
+from devledger.controller.pins.pods import PinnedPods
 from devledger.controller.pins.views import CachedView, NodeViewCache
 from devledger.placement.decision import Decision, Release, Send, Wait
 from devledger.runtime.clock import Clock
@@ -52,7 +54,6 @@ class PinScheduler:
         caches: Caches,
         views: NodeViewCache,
         pods: PinnedPods,
-        rivals: Rivals,
         bindings: BindingWriter,
         claims: ClaimWriter,
         collector: GarbageCollector,
@@ -62,12 +63,13 @@ class PinScheduler:
         self._caches = caches
         self._views = views
         self._pods = pods
-        self._rivals = rivals
         self._bindings = bindings
         self._claims = claims
         self._python_gc = collector
         self._clock = clock or Clock()
 
+        self._nominator = Nominator(client, pods, self._clock)
+        self._traffic = NodeTraffic(client, self._clock)
         self._exclusions = NodeExclusions()
         self._destinations: dict[str, plan.Destination] = {}
         self._ungated_since: dict[str, float] = {}
@@ -90,7 +92,6 @@ class PinScheduler:
         `wait_for_leadership` returns once this replica may write.
         """
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._rivals.run())
             await self._pods.watch.synced.wait()
             while True:
                 await retry_until_done("placing pinned pods")(self._run_round_and_log, wait_for_leadership)
@@ -143,10 +144,15 @@ class PinScheduler:
         )
         await self._write_reservations(changes)
 
+        reservations = plan.list_planned_reservations(planned.decisions, reserving_uids)
+        nominations = choose_nominations(pods_to_plan, reservations, self._planned_views)
+        await self._write_independently(self._nominator.list_writes(unbound.values(), nominations))
+
         self._destinations = plan.track_destinations(self._destinations, pods_to_plan, planned.decisions, now)
         has_ungated_pod = any(pod.uid in handed_over_since for pod in pods_to_plan)
         self._has_running_timers = bool(self._destinations or self._exclusions or has_ungated_pod)
 
+        self._traffic.start_round(self._destinations)
         pod_writes = [self._reconcile_pod(pod, planned.decisions.get(pod.uid)) for pod in unbound.values()]
         await self._write_independently(pod_writes)
 
@@ -278,31 +284,27 @@ class PinScheduler:
             decision = Wait(Waiting.CLAIM_REFUSED, claim_refusal)
         elif isinstance(decision, Wait) and self._exclusions.has_run_out_of_nodes(pod, decision):
             decision = Wait(Waiting.UNSCHEDULABLE, plan.find_scheduler_refusal(pod) or decision.message)
-        elif isinstance(decision, Send | Release) and scheduling_gate.is_gated(pod) and self._may_lift_gate(pod):
+        elif isinstance(decision, Send | Release) and scheduling_gate.is_gated(pod) and await self._may_lift_gate(pod):
             patch_refusal = await self._lift_gate(pod, decision)
             if patch_refusal is None:
                 return
             decision = patch_refusal
         await self._report_pending(pod, decision)
 
-    def _may_lift_gate(self, pod: Pod) -> bool:
+    async def _may_lift_gate(self, pod: Pod) -> bool:
         destination = self._destinations.get(pod.uid)
         if destination is None or not destination.send.reservations:
             return True  # No device is reserved for the pod, so there is nothing to wait for.
 
-        rivals = self._rivals.list_pods()
         planned_view = self._planned_views[destination.send.node]
-        inventory = planned_view.inventory
-        view = planned_view.view
-        if self._caches.inventories.items.get(view.name) is not inventory:
-            return False  # The inventory has changed since the plan. The next round checks the reservation against it.
-
-        status, _ = inventory.unpack()
-        uids_with_devices = {assignment.pod_uid for assignment in status.assignments}
-        for cached in self._planned_views.values():
-            for reservation in cached.view.reservations:
-                uids_with_devices.add(reservation.pod_uid)
-        return plan.may_lift_gate(destination, view, rivals, uids_with_devices, self._clock.monotonic())
+        if not all(reservation in planned_view.view.reservations for reservation in destination.send.reservations):
+            return False  # The agent cannot know of the reservation yet.
+        if not await self._traffic.is_clear(pod, planned_view):
+            return False
+        # If the inventory has changed since the plan, the next round checks the reservation against it. The same goes
+        # for a pod that has changed, for example by its nomination.
+        is_same_inventory = self._caches.inventories.items.get(destination.send.node) is planned_view.inventory
+        return is_same_inventory and self._pods.by_uid.get(pod.uid) is pod
 
     async def _lift_gate(self, pod: Pod, decision: Send | Release) -> Wait | None:
         """Patches the pod. Returns a reason to report if an admission policy forbids the patch."""

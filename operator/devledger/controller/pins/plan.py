@@ -3,7 +3,7 @@
 This module does no I/O. `now` is a monotonic time in seconds.
 """
 
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from devledger.api.core import Pod
@@ -17,14 +17,11 @@ from devledger.placement.decision import Decision, Send, Wait
 from devledger.placement.nodes import NodeView
 from devledger.placement.other_gates import VOLCANO_GATE, waits_in_volcano_queue
 
-_MAX_CONTEST_SECONDS = 15
-"""How long a gate stays in place because rivals could take the reserved devices.
-
-This limit and the next allow for the scheduler, which backs off for up to 10 s and hears of a node's new capacity only
-every 10 s.
-"""
 _MAX_UNSCHEDULABLE_SECONDS = 20
-"""How long free devices are kept for a pod that the scheduler refuses."""
+"""How long free devices are kept for a pod that the scheduler refuses.
+
+This limit allows for the scheduler, which backs off for up to 10 s and hears of a node's new capacity only every 10 s.
+"""
 _MAX_UNANSWERED_SECONDS = 60
 """How long they are kept for a pod about which the scheduler says nothing."""
 _USUAL_SCHEDULING_SECONDS = 5
@@ -199,7 +196,7 @@ def compute_reservation_changes(
             if uid not in decisions and _is_needed_by_bound_pod(reservation, node, pods_by_uid.get(uid)):
                 wanted[node].append(reservation)
 
-    for node, reservation in _list_planned_reservations(decisions, reserving_uids):
+    for node, reservation in list_planned_reservations(decisions, reserving_uids):
         wanted.setdefault(node, []).append(reservation)
 
     changes = {}
@@ -214,7 +211,7 @@ def _is_needed_by_bound_pod(reservation: Reservation, node: str, pod: Pod | None
     return pod is not None and pod.node_name == node and reservation.resource not in pod.claimed
 
 
-def _list_planned_reservations(
+def list_planned_reservations(
     decisions: Mapping[str, Decision], reserving_uids: Container[str]
 ) -> Iterator[tuple[str, Reservation]]:
     """Yields each reservation that the decisions call for, with its node.
@@ -242,26 +239,6 @@ def _are_same_reservations(first: Sequence[Reservation], second: Sequence[Reserv
     return sorted(map(repr, first)) == sorted(map(repr, second))
 
 
-def may_lift_gate(
-    destination: Destination,
-    view: NodeView,
-    rivals: Iterable[Pod] | None,
-    uids_with_devices: Collection[str],
-    now: float,
-) -> bool:
-    """Whether the pod's reservations are stored, and no rival is about to take the reserved devices.
-
-    `rivals` is None until they are known. `uids_with_devices` are the pods that already have devices or a reservation.
-    """
-    if not all(reservation in view.reservations for reservation in destination.send.reservations):
-        return False  # The agent cannot know of the reservation yet.
-    if now - destination.since > _MAX_CONTEST_SECONDS:
-        return True
-    if rivals is None:
-        return False
-    return not scheduling_gate.is_contested(destination.send, view, rivals, uids_with_devices)
-
-
 def explain_pending(pod: Pod, decision: Decision | None, seconds_with_scheduler: float) -> Wait | None:
     """Returns what the pod's `Pending` binding is to say, or None if there is nothing to report.
 
@@ -271,6 +248,10 @@ def explain_pending(pod: Pod, decision: Decision | None, seconds_with_scheduler:
         explanation = decision
     elif waits_in_volcano_queue(pod):
         explanation = Wait(Waiting.OTHER_GATES, f"the pod waits for Volcano to lift its gate {VOLCANO_GATE}")
+    elif pod.gates and isinstance(decision, Send) and seconds_with_scheduler >= _USUAL_SCHEDULING_SECONDS:
+        devices = format_short_list(decision.devices)
+        message = f"{decision.node} keeps {devices} for the pod, which waits for other pods there to start or to end"
+        explanation = Wait(Waiting.UNSCHEDULABLE, message)
     elif pod.gates:
         return None
     else:

@@ -1,22 +1,18 @@
-"""Caches the pods that the pin scheduler has to know of: pinned pods that have not started, and their rivals."""
+"""Caches the pods that the pin scheduler has to know of: the pinned pods that have not started."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from devledger.api import names
 from devledger.api.core import Pod
 from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import PODS
-from devledger.cluster.watch import Cache, Watch, key_of, version_of
+from devledger.cluster.watch import Watch, key_of, version_of
 from devledger.controller.pins.node_capacity import Amounts, compute_pod_requests
-from devledger.runtime.clock import Clock
-from devledger.runtime.process import wait_and_clear
 
 _PENDING_SELECTOR = "status.phase=Pending"
 """To a watch with this selector, a pod that starts looks deleted."""
-
-_RIVALS_IDLE_SECONDS = 120
 
 
 class PinnedPods:
@@ -107,67 +103,3 @@ class PinnedPods:
             self._first_versions[pod.uid] = old_first_version if pod.uid == old_uid else int(pod.resource_version)
         if pod != old_pod:
             self.round_due.set()
-
-
-class Rivals:
-    """The pods that are on their way to a device, and so might take one that is reserved for a pinned pod.
-
-    Every pod of the cluster passes through the watch on Pending pods. So the watch starts only when `list_pods` is
-    called, and stops when that has not been called for a while.
-    """
-
-    def __init__(
-        self, client: Client, idle_timeout: float, on_change: Callable[[], None], clock: Clock | None = None
-    ) -> None:
-        self._client = client
-        self._idle_timeout = idle_timeout
-        self._on_change = on_change
-        self._clock = clock or Clock()
-        self._cache = Cache(_parse_rival, lambda *_: on_change())
-        self._watch: Watch | None = None
-        self._needed = asyncio.Event()
-        self._last_needed_at = 0.0
-
-    def list_pods(self) -> list[Pod] | None:
-        """Returns the rivals, or None while the watch has not caught up. `on_change` is called when it has."""
-        self._last_needed_at = self._clock.monotonic()
-        self._needed.set()
-        if self._watch is None or not self._watch.connected:
-            return None
-        return [pod for pod in self._cache.items.values() if pod is not None]
-
-    async def run(self) -> None:
-        """Starts and stops the watch as it is needed, until cancelled."""
-        while True:
-            await wait_and_clear(self._needed, None)
-            self._watch = Watch(
-                self._client,
-                PODS,
-                self._cache,
-                idle_timeout=self._idle_timeout,
-                fields=_PENDING_SELECTOR,
-                on_listed=self._on_change,
-            )
-            async with asyncio.TaskGroup() as tasks:
-                watch_task = tasks.create_task(self._watch.run())
-                await self._wait_until_not_needed()
-                self._needed.clear()
-                self._watch = None
-                watch_task.cancel()
-            self._cache.items.clear()
-
-    async def _wait_until_not_needed(self) -> None:
-        while True:
-            seconds_left = self._last_needed_at + _RIVALS_IDLE_SECONDS - self._clock.monotonic()
-            if seconds_left <= 0:
-                return
-            await self._clock.sleep(seconds_left)
-
-
-def _parse_rival(obj: Json) -> Pod | None:
-    """Returns None for a pod that is about to take no device."""
-    pod = Pod.model_validate(obj)
-    if pod.gates or pod.deleted_at or not pod.resources:
-        return None
-    # Without these fields the pod takes less memory, and a change to them does not start a round.
-    return pod.replace(annotations={}, labels={}, conditions=[], statuses=[], init_statuses=[], resource_version="")
