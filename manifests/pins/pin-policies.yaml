@@ -100,6 +100,57 @@ spec:
       reason: Forbidden
       message: on a pod the operator may change only its own gate, the affinity and activeDeadlineSeconds
 ---
+# Unchecked, the right to write a pod's status is the right to fail any pod, or to redirect the traffic of its Services.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-nominations
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+  matchConditions:
+    - name: operator
+      expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator'"
+  validations:
+    - expression: oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name in ['devledger.io/pin', 'devledger.io/stand-in'])
+      reason: Forbidden
+      message: the operator may write the status only of a pod that has one of its gates
+    - expression: |-
+        object.?metadata.?labels == oldObject.?metadata.?labels &&
+        object.?metadata.?annotations == oldObject.?metadata.?annotations &&
+        object.?metadata.?finalizers == oldObject.?metadata.?finalizers &&
+        [dyn(object).status, dyn(oldObject).status].all(status, status.all(field,
+          field in ['nominatedNodeName', 'message'] || dyn(object).status[?field] == dyn(oldObject).status[?field]))
+      reason: Forbidden
+      message: in a pod's status the operator may change only nominatedNodeName and message
+---
+# Unchecked, the right to create pods in this namespace is the right to run anything as root on any node.
+# The policy devledger-operator-pods keeps the operator from lifting a stand-in's gate.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-stand-ins
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, DELETE], resources: [pods]}
+  matchConditions:
+    - name: operator
+      expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator'"
+  validations:
+    - expression: |-
+        dyn(request.operation == 'DELETE' ? oldObject : object).spec.?schedulingGates.orValue([]).exists(g,
+          g.name == 'devledger.io/stand-in')
+      reason: Forbidden
+      message: the operator may create and delete only pods with the gate devledger.io/stand-in, which never run
+---
 # Unchecked, the right to make claims reaches any driver's devices, and that to delete them any workload's.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -199,6 +250,26 @@ metadata:
     app.kubernetes.io/name: devledger
 spec:
   policyName: devledger-operator-pods
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-operator-nominations
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-operator-nominations
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-operator-stand-ins
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-operator-stand-ins
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -1,5 +1,5 @@
 # Written by `make generate`. Do not edit.
-# The policies devledger-operator-pods, -claims and -webhook narrow these rights.
+# The policies devledger-operator-pods, -nominations, -stand-ins, -claims and -webhook narrow these rights.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -7,7 +7,7 @@ metadata:
   labels:
     app.kubernetes.io/name: devledger
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods, pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, create, delete]}
   - apiGroups: [admissionregistration.k8s.io]
@@ -33,6 +33,7 @@ metadata:
   labels:
     app.kubernetes.io/name: devledger
 rules:
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [devledger-webhook-tls], verbs: [get, update]}
 ---
