@@ -4,6 +4,7 @@
     settings.py   the flags
     observers/    keep the agent's inputs current
     loop.py       turns the inputs into the next snapshot of the node
+    recovery.py   finds out what ran on the node while no agent did
 
 These read the snapshot:
 

@@ -19,16 +19,16 @@ from devledger.agent.loop import NodeLoop
 from devledger.agent.observers.node import Observers
 from devledger.agent.settings import AgentSettings
 from devledger.api import limits
-from devledger.api.kinds import DeviceHistory, PastHold
+from devledger.api.kinds import DeviceHistory, Outage, PastHold
 from devledger.api.model import Json, Metadata, now
 from devledger.api.status import Assignment, Change
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import HISTORIES
 from devledger.cluster.retry import retry_until_done
 from devledger.cluster.watch import Cache, Watch
-from devledger.history.buffer import count_for_one_write, identify_hold, with_changes, with_holds
+from devledger.history.buffer import count_for_one_write, identify_hold, with_changes, with_holds, with_outages
 from devledger.history.label_keys import with_copied_labels
-from devledger.history.rollback import undo_rollback, was_rolled_back
+from devledger.history.rollback import repair_without_copy, undo_rollback, was_rolled_back
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Recorded
 from devledger.ledger.shown import select_newest_ended
@@ -49,6 +49,15 @@ def _has_holds_at_risk(ledger: Ledger) -> bool:
     return bool(not_in_inventory) or len(unrecorded) >= limits.ENDED_ASSIGNMENTS // 2
 
 
+def _list_recorded(ledger: Ledger) -> list[Assignment]:
+    return [hold.assignment for hold in ledger.ended if hold.in_history and hold.has_devices]
+
+
+def _get_entries(history: DeviceHistory) -> tuple[object, ...]:
+    """Returns the parts of a history whose change is worth a write."""
+    return history.holds, history.changes, history.outages, history.sequence
+
+
 def _identify_version(history: Json) -> str:
     return f"{history['metadata']['uid']}/{history['metadata']['resourceVersion']}"
 
@@ -65,6 +74,10 @@ class HistoryWriter:
         """The changes that the inventory shows."""
         self._queued_changes: list[Change] = []
         """The published changes that are not in the history yet."""
+        self._queued_outages: Sequence[Outage] = ()
+        self.outages_recorded = asyncio.Event()
+        """Set once the history has the outages that `run` was given."""
+        self._started_without_state = loop.snapshot.ledger.complete_since is None
         self._copy = HistoryCopy(options.state_dir, self._node_name)
         self._copied_version: str | None = None
         """The version of the history that `_copy` has. It is None until this process has read or written one."""
@@ -95,7 +108,10 @@ class HistoryWriter:
         self._published_changes = published
         self._wakeup.set()
 
-    async def run(self) -> None:
+    async def run(self, outages: Sequence[Outage] = ()) -> None:
+        self._queued_outages = outages
+        if not outages:
+            self.outages_recorded.set()
         self._copy.load()
         await self._loop.started.wait()
         async with asyncio.TaskGroup() as tasks:
@@ -118,7 +134,7 @@ class HistoryWriter:
         period = self._options.history_period
         if self._is_history_missing() or len(self._queued_changes) >= limits.HISTORY_CHANGES // 2:
             yield _IMMEDIATELY
-        if self._has_unseen_version():
+        if self._has_unseen_version() or self._queued_outages:
             yield _IMMEDIATELY
         if ledger.unrecorded:
             yield _IMMEDIATELY if _has_holds_at_risk(ledger) else self._holds_added_at + period
@@ -160,7 +176,11 @@ class HistoryWriter:
 
     def _repair_if_rolled_back(self, stored: DeviceHistory, ledger: Ledger) -> DeviceHistory:
         last_seen = self._copy.parse()
-        if last_seen is None or not was_rolled_back(stored, last_seen):
+        if last_seen is None:
+            # An agent that has lost its state too knows nothing of the time before its own start.
+            unknown_until = ledger.complete_since if self._started_without_state else ledger.forgotten_until
+            return repair_without_copy(stored, _list_recorded(ledger), unknown_until)
+        if not was_rolled_back(stored, last_seen):
             return stored
         log.warning("the node's history was set back, as by a restore from a backup; writing the later entries again")
         return undo_rollback(stored, last_seen, (hold.assignment for hold in ledger.live.values()))
@@ -175,7 +195,7 @@ class HistoryWriter:
             last_seen = DeviceHistory(metadata=Metadata(), node_joined_at=self._find_join_time(ledger))
         sequence_by_hold = {identify_hold(hold): hold.sequence for hold in last_seen.holds}
 
-        remembered = [hold.assignment for hold in ledger.ended if hold.in_history and hold.has_devices]
+        remembered = _list_recorded(ledger)
         numbered_holds = []
         for assignment in remembered:
             sequence = sequence_by_hold.get(identify_hold(assignment))
@@ -187,6 +207,7 @@ class HistoryWriter:
             holds=numbered_holds,
             sequence=last_seen.sequence,
             complete_since=ledger.complete_since,
+            outages=last_seen.outages,
             node_joined_at=last_seen.node_joined_at,
             copied_labels=last_seen.copied_labels,
             labels_added_after=last_seen.labels_added_after,
@@ -214,9 +235,10 @@ class HistoryWriter:
         after = with_copied_labels(after, self._options.copy_label, self._iter_holds_ended_before_start(ledger))
         after = with_holds(after, (hold.assignment for hold in new_holds), ledger.lost_until)
         after = with_changes(after, new_changes)
+        after = with_outages(after, self._queued_outages)
         if stored is None:
             stored = await self._client.create(HISTORIES, after.to_json())
-        elif (after.holds, after.changes, after.sequence) != (before.holds, before.changes, before.sequence):
+        elif _get_entries(after) != _get_entries(before):
             stored = await self._client.replace(HISTORIES, stored | after.to_json() | {"metadata": stored["metadata"]})
 
         if after.holds != before.holds:
@@ -227,6 +249,8 @@ class HistoryWriter:
         if self._existing.items.get(self._node_name) == watched_version:  # Otherwise the watch may be ahead.
             self._existing.put(self._node_name, stored)
         self._queued_changes = [change for change in self._queued_changes if change not in new_changes]
+        self._queued_outages = ()
+        self.outages_recorded.set()
         await self._copy.save(after.replace(metadata=Metadata(name=self._node_name)))
         await self._mark_recorded({hold.order: hold.assignment for hold in new_holds})
 

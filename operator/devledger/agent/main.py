@@ -14,6 +14,7 @@ from devledger.agent.loop import NodeLoop
 from devledger.agent.metrics_access import MetricsAccess
 from devledger.agent.observers.node import Observers
 from devledger.agent.publisher import Publisher
+from devledger.agent.recovery import Recovery
 from devledger.agent.settings import AgentSettings
 from devledger.agent.state import file, saver
 from devledger.api import names
@@ -38,6 +39,7 @@ class Agent:
         self.observers = Observers(options, client, host, saved.seen)
         self.loop = NodeLoop(self.observers, saved)
         self.allocator = Allocator(self.loop, host, self.observers.pod_resources)
+        self.recovery = Recovery(client, self.loop, self.observers, options)
         self.history = HistoryWriter(client, self.loop, self.observers, options)
         self.publisher = Publisher(client, self.loop, self.observers, self.history.queue_published_changes)
 
@@ -84,6 +86,18 @@ class Agent:
             yield from metrics.collect(self.loop.snapshot, self.allocator.refusals)
         yield probes.build_api_request_counter(self._client.requests)
 
+    async def record_history(self) -> None:
+        """Writes the history, once it is known what was missed before this start.
+
+        The order matters. The ledger forgets the holds that the history has, and recovery needs them. And the last
+        run's note is replaced only once its outages are recorded, so that an agent which dies earlier loses none.
+        """
+        outages = await self.recovery.recover()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.history.run(outages))
+            await self.history.outages_recorded.wait()
+            await self.recovery.keep_last_run_current()
+
     async def run(self) -> None:
         options = self._options
         check_token = MetricsAccess(self._client).check_token
@@ -95,7 +109,7 @@ class Agent:
                 tasks.create_task(frontend.run(self.loop.snapshots(), self.allocator))
             tasks.create_task(self.publisher.run())
             tasks.create_task(saver.run(self.loop, options.state_dir, self.observers.inbox))
-            tasks.create_task(self.history.run())
+            tasks.create_task(self.record_history())
             tasks.create_task(
                 heartbeat.run(self._client, self.observers, self.publisher, options.namespace, options.lease_period)
             )

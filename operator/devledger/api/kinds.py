@@ -118,6 +118,15 @@ class PastHold(Assignment):
     """
 
 
+class Outage(Model):
+    """A period in which pods may have started and ended on the node without getting a hold."""
+
+    since: Time
+    """None of the missing holds began earlier."""
+    until: Time
+    """None of the missing holds ended later."""
+
+
 class DeviceHistory(Model):
     """The pods that have held one node's devices, kept after they are gone. It is named after the node."""
 
@@ -136,6 +145,8 @@ class DeviceHistory(Model):
     """For each of `copiedLabels` that was added later, the end of the last hold that was recorded without it."""
     complete_since: Time | None = None
     """Every hold that ended after this time is listed. Earlier ones may be missing."""
+    outages: list[Outage] = Field(default_factory=list)
+    """The exceptions to `completeSince`, oldest first: periods in which no agent ran, or whose record was lost."""
     node_joined_at: Time | None = None
     """When a Node of this name first joined the cluster, if that is known. No hold began earlier."""
     node_gone_at: Time | None = None

@@ -160,6 +160,11 @@ class Watch:
         self._active_at = time.monotonic()
 
     @property
+    def version(self) -> int | None:
+        """The resourceVersion up to which the store has every change, or None while a list is due."""
+        return int(self._resume_version) if self._resume_version else None
+
+    @property
     def is_stuck(self) -> bool:
         """Whether there has been neither an event nor a new attempt for too long.
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from devledger.api import limits
-from devledger.api.kinds import DeviceHistory, PastHold
+from devledger.api.kinds import DeviceHistory, Outage, PastHold
 from devledger.api.model import Model
 from devledger.api.status import Assignment, Change, EndedBy
 from devledger.history.errors import count_errors
@@ -88,6 +88,21 @@ def with_changes(history: DeviceHistory, changes: Iterable[Change]) -> DeviceHis
     kept_count = _count_fitting(newest_first, limits.HISTORY_CHANGES, _MAX_CHANGES_BYTES)
     kept = newest_first[:kept_count]
     return history.replace(changes=kept[::-1])
+
+
+def with_outages(history: DeviceHistory, outages: Iterable[Outage]) -> DeviceHistory:
+    """Returns the history with the outages added. Those that overlap are joined, and so are the oldest of too many."""
+    joined: list[Outage] = []
+    for outage in sorted((*history.outages, *outages), key=lambda outage: outage.since):
+        if joined and outage.since <= joined[-1].until:
+            joined[-1] = joined[-1].replace(until=max(joined[-1].until, outage.until))
+        else:
+            joined.append(outage)
+    if len(joined) > limits.HISTORY_OUTAGES:
+        since = joined[0].since
+        joined = joined[-limits.HISTORY_OUTAGES :]
+        joined[0] = joined[0].replace(since=since)
+    return history.replace(outages=joined)
 
 
 def find_last_activity(history: DeviceHistory) -> datetime | None:

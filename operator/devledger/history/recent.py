@@ -69,6 +69,7 @@ class RecentTier:
             self._changes.append(NodeChange(**dict(identified), node=node))
 
         self._missing_periods += _find_missing_periods(node, histories)
+        self._missing_periods += _list_outages(node, histories)
 
     def _add_record(self, record: HoldRecord) -> None:
         if self.kept.admits(record):
@@ -108,6 +109,14 @@ class RecentTier:
             copied_labels=sorted(self._label_keys),
             bare_until=max(unlabelled_ends, default=None),
         )
+
+
+def _list_outages(node: str, histories: Sequence[DeviceHistory]) -> list[MissingPeriod]:
+    """Returns each outage once, although several copies of the history may have it."""
+    spans: set[tuple[datetime, datetime]] = set()
+    for history in histories:
+        spans.update((outage.since, outage.until) for outage in history.outages)
+    return [MissingPeriod(node=node, since=since, until=until, is_outage=True) for since, until in sorted(spans)]
 
 
 def _find_missing_periods(node: str, histories: Sequence[DeviceHistory]) -> Iterator[MissingPeriod]:

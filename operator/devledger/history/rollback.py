@@ -5,12 +5,23 @@ cluster shows that, so the agent compares the stored history with the last versi
 """
 
 from collections.abc import Collection, Iterable
+from datetime import datetime
+from typing import TypeVar
 
 from devledger.api import limits
-from devledger.api.kinds import DeviceHistory, PastHold
+from devledger.api.kinds import DeviceHistory, Outage, PastHold
 from devledger.api.status import Assignment
-from devledger.history.buffer import complete_since, identify_hold, with_changes, with_holds
+from devledger.history.buffer import (
+    complete_since,
+    find_last_activity,
+    identify_hold,
+    with_changes,
+    with_holds,
+    with_outages,
+)
 from devledger.history.outcomes import Outcome
+
+HoldT = TypeVar("HoldT", bound=Assignment)
 
 
 def was_rolled_back(stored: DeviceHistory, last_seen: DeviceHistory) -> bool:
@@ -18,6 +29,8 @@ def was_rolled_back(stored: DeviceHistory, last_seen: DeviceHistory) -> bool:
     if (stored.sequence or 0) < (last_seen.sequence or 0):
         return True
     if _list_change_keys(stored)[-1:] < _list_change_keys(last_seen)[-1:]:
+        return True
+    if with_outages(stored, last_seen.outages).outages != stored.outages:
         return True
     # The sequence is not enough, since the operator may have added a lost node's holds after the restore.
     # Those are also the only holds that it ever takes back.
@@ -39,10 +52,26 @@ def undo_rollback(stored: DeviceHistory, last_seen: DeviceHistory, running: Iter
         # The holds that have been dropped since the backup must not push newer ones out.
         added_holds = _find_unaccounted(added_holds, history)
     history = with_holds(history, added_holds, gap_until=complete_since(stored))
-    return with_changes(history, stored.changes)
+    return with_changes(with_outages(history, stored.outages), stored.changes)
 
 
-def _find_unaccounted(holds: Iterable[PastHold], history: DeviceHistory) -> list[PastHold]:
+def repair_without_copy(
+    stored: DeviceHistory, recorded: Iterable[Assignment], unknown_until: datetime | None
+) -> DeviceHistory:
+    """Repairs a history that may have been set back, for an agent that has lost its last version of it.
+
+    `recorded` are the ended holds that the agent remembers having written. It no longer knows of those that ended up to
+    `unknown_until`. If the history stops before then, the rest becomes an outage. No missing hold began before the
+    backup was taken, because the inventory in that backup has the holds that were running.
+    """
+    last_activity = find_last_activity(stored)
+    history = with_holds(stored, _find_unaccounted(recorded, stored))
+    if last_activity and unknown_until and last_activity < unknown_until:
+        history = with_outages(history, [Outage(since=last_activity, until=unknown_until)])
+    return history
+
+
+def _find_unaccounted(holds: Iterable[HoldT], history: DeviceHistory) -> list[HoldT]:
     """Returns the holds that the history does not list, although it claims to be complete at their ends."""
     listed_keys = {identify_hold(hold) for hold in history.holds}
     start = complete_since(history)

@@ -31,13 +31,18 @@ class MissingPeriod(Model):
     until: Time
     node_joined_at: Time | None = None
     """When the node first joined the cluster, if that is known. None of the missing holds began earlier."""
+    is_outage: bool = False
+    """Whether the missing holds also began in the period, as those of a history's `outages` did."""
 
     def affects_filter(self, wanted: Filter) -> bool:
         """Returns whether holds that match the filter may be missing because of this period.
 
-        A period after `wanted.until` counts too, because a hold that ended in it may have started before.
+        A period after `wanted.until` counts too, unless it is an outage, because a hold that ended in it may have
+        started before.
         """
         if self.node_joined_at and wanted.until and wanted.until <= self.node_joined_at:
+            return False
+        if self.is_outage and self.since and wanted.until and wanted.until <= self.since:
             return False
         on_node = self.node in (None, names.EXPIRED_HISTORIES) or wanted.node in (None, self.node)
         return on_node and (wanted.since is None or self.until >= wanted.since)

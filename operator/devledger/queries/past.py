@@ -148,6 +148,13 @@ def _describe_missing_periods(periods: Iterable[MissingPeriod]) -> Iterator[Gap]
             )
             yield Gap(GapReason.HISTORY_SHORT, message, complete_since=period.until)
             continue
+        if period.is_outage and period.since:
+            message = (
+                f"The history of {period.node} has no record from {format_time(period.since)} to "
+                f"{format_time(period.until)}. Pods that started and ended in that time may be missing."
+            )
+            yield Gap(GapReason.HISTORY_SHORT, message, period.node, complete_since=period.until)
+            continue
         subject = f"The history of {period.node}" if period.node else "The history"
         when = f"between {format_time(period.since)} and then" if period.since else "before then"
         message = f"{subject} is complete from {format_time(period.until)}. Pods that ended {when} may be missing."

@@ -65,6 +65,7 @@ class Lab:
         self.settings.device_plugin_dir.mkdir()
         self.spec, self.pods, self.entries, self.registered, self.capacity = {}, {}, [], {}, {}
         self.cordons = {}
+        self.client = None
         self.container_runtime = "containerd://2.1.4"
         self.inventory = {"uid": "inventory", "status": {}}
         self._versions = itertools.count(1)
@@ -76,7 +77,7 @@ class Lab:
 
     async def start(self, *, api=True):
         """Without `api`, nothing has been listed yet, and the agent has only its saved state."""
-        self.agent = agent = Agent(self.settings, client=None)
+        self.agent = agent = Agent(self.settings, self.client)
         self.observers, self.allocator = agent.observers, agent.allocator
         watcher = self.observers.host.watcher
         saving = saver.run(agent.loop, self.settings.state_dir, self.observers.inbox)

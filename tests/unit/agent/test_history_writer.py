@@ -2,14 +2,20 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
 from devledger.agent import history_copy
 from devledger.agent.history import HistoryWriter
+from devledger.api.model import now
 from devledger.cluster.kinds import HISTORIES
+from devledger.ledger.observations import Published
 from tests.support.memory_client import MemoryClient
 from tests.unit.agent.lab import CARD, NAME, ago, cards
+
+HOUR = timedelta(hours=1)
 
 
 @pytest.fixture
@@ -66,6 +72,40 @@ async def test_the_holds_that_a_restored_history_lacks_are_written_again(lab, ap
             await until(lambda: len(list_recorded(api)) == 2)
     assert list_recorded(api) == [("before", 1), ("after", 2)]
     assert api.stored(HISTORIES, NAME)["completeSince"] == backup["completeSince"]
+
+
+def lose_copy(lab):
+    (lab.settings.state_dir / history_copy.FILE_NAME).unlink()
+
+
+async def test_without_its_copy_the_agent_restores_the_holds_that_it_has_and_marks_the_rest(lab, api):
+    await lab.apply(cards())
+    lab.agent.loop.snapshot = replace(lab.node, ledger=replace(lab.node.ledger, complete_since=now() - HOUR))
+    async with writing(lab, api):
+        backup = api.stored(HISTORIES, NAME)
+        await run_and_delete(lab, "forgotten")
+        lab.agent.loop.tell(Published())
+        await run_and_delete(lab, "remembered")
+        forgotten_end = api.stored(HISTORIES, NAME)["holds"][0]["endedAt"]
+    api.put(HISTORIES, backup)
+    lose_copy(lab)
+    async with writing(lab, api):
+        await until(lambda: list_recorded(api))
+    assert list_recorded(api) == [("remembered", 1)]
+    assert api.stored(HISTORIES, NAME)["outages"] == [{"since": backup["completeSince"], "until": forgotten_end}]
+
+
+async def test_a_lost_copy_alone_changes_nothing(lab, api):
+    await lab.apply(cards())
+    async with writing(lab, api):
+        await run_and_delete(lab, "forgotten")
+        lab.agent.loop.tell(Published())
+        await run_and_delete(lab, "remembered")
+    before = api.stored(HISTORIES, NAME)
+    lose_copy(lab)
+    async with writing(lab, api):
+        await until((lab.settings.state_dir / history_copy.FILE_NAME).exists)
+    assert api.stored(HISTORIES, NAME) == before
 
 
 @pytest.mark.parametrize("content", [b"{", b'{"metadata": {"name": "other"}, "sequence": 9}'])

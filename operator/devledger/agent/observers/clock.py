@@ -33,15 +33,15 @@ class ClockObserver:
         boot_id = _read_boot_id()
         self.boot = saved if saved and saved.id == boot_id else Boot(boot_id, _read_boot_time())
         """The boot as of the last report."""
-        self.was_set_during_outage = self.check()
+        self.seconds_set_during_outage = self.check()
 
-    def check(self) -> bool:
-        """Tells the inbox if the clock has been set since the last such report, and returns whether it has."""
+    def check(self) -> int:
+        """Tells the inbox if the clock has been set since the last such report, and returns by how many seconds."""
         boot_time = _read_boot_time()
         step_seconds = round(boot_time - self.boot.time)
         if abs(step_seconds) < _MIN_STEP_SECONDS:
-            return False
+            return 0
         log.warning("the node's clock was set by %+d s; the times of running holds are estimates", step_seconds)
         self.boot = self.boot._replace(time=boot_time)
         self._inbox.tell(ClockStepped(step_seconds))
-        return True
+        return step_seconds

@@ -71,6 +71,8 @@ def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
         lapse = _narrow_lapse(connection, lapse, cursor, history)
     if lapse:
         rows.insert(connection, lapses, [_with_times_in_seconds(dict(lapse))])
+    if history.outages:
+        _copy_outages(connection, history)
 
     new_holds = cursor.select_uncopied(history)
     rows.add_label_keys(connection, _label_keys_of(new_holds).union(history.copied_labels))
@@ -117,6 +119,23 @@ def close_running(connection: Connection, node: str, now: datetime, except_pod_u
     rows.delete_records(connection, vanished_ids)
     rows.insert_records(connection, closed, NodeDeviceRows(connection, node).row_ids)
     return len(closed)
+
+
+def _copy_outages(connection: Connection, history: DeviceHistory) -> None:
+    """Stores the history's new outages. A full history joins its oldest ones, which makes no new one."""
+    node = history.metadata.name
+    query = select(lapses.c.since, lapses.c.until).where(lapses.c.node == node, lapses.c.is_outage)
+    stored = connection.execute(query).all()
+    stored_starts = {row.since for row in stored}
+    stored_ends = {row.until for row in stored}
+    horizon = retention.read_horizon(connection)
+    new_rows: list[rows.Values] = []
+    for outage in history.outages:
+        since, until = to_seconds(outage.since), to_seconds(outage.until)
+        is_stored = until in stored_ends and (since in stored_starts or since <= horizon)
+        if until > horizon and not is_stored:
+            new_rows.append({"node": node, "since": since, "until": until, "is_outage": True})
+    rows.insert(connection, lapses, new_rows)
 
 
 def _narrow_lapse(

@@ -192,10 +192,14 @@ def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Cove
         query = query.where(lapses.c.node.is_(None) | lapses.c.node.in_([wanted.node, names.EXPIRED_HISTORIES]))
     if wanted.until:
         query = query.where(lapses.c.node_joined_at.is_(None) | (lapses.c.node_joined_at < wanted.until.timestamp()))
+        query = query.where(lapses.c.is_outage.is_not(True) | (lapses.c.since < wanted.until.timestamp()))
     if wanted.since:
         query = query.where(lapses.c.until >= wanted.since.timestamp())
+    periods = []
+    for row in connection.execute(query).mappings():
+        periods.append(MissingPeriod.model_validate({**row, "is_outage": bool(row["is_outage"])}))
     return Coverage(
-        lapses=[MissingPeriod.model_validate(row) for row in connection.execute(query).mappings()],
+        lapses=periods,
         copied_labels=sorted(connection.scalars(select(label_keys))),
         bare_until=now if last_bare_end == RUNNING else to_datetime(last_bare_end),
     )

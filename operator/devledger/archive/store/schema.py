@@ -239,5 +239,6 @@ lapses = Table(
     Column("since", BigInteger),
     Column("until", BigInteger, nullable=False),
     Column("node_joined_at", BigInteger),
+    Column("is_outage", Boolean),
     Index("lapses_by_node", "node", "until"),
 )

@@ -2,10 +2,38 @@
 
 import pytest
 
-from devledger.api import names
+from devledger.api import limits, names
+from devledger.api.kinds import Outage
+from devledger.history.buffer import with_outages
 from devledger.history.filters import Filter
 from devledger.history.recent import RecentTier
 from tests.unit.archive.store.builders import NODE, at, history, hold, lapses
+
+
+@pytest.mark.parametrize(
+    ("since", "until", "is_marked"), [(0, 100, False), (0, 101, True), (105, 106, True), (111, 200, False)]
+)
+async def test_an_outage_marks_only_the_periods_that_overlap_it_in_both_tiers(store, since, until, is_marked):
+    with_outage = history(hold("train", 120, 130), outages=[Outage(since=at(100), until=at(110))])
+    wanted = Filter(since=at(since), until=at(until))
+    store.copy_history(with_outage)
+    store.copy_history(with_outage)
+    recent = RecentTier(wanted)
+    recent.add(NODE, [with_outage, with_outage])
+    archived = store.coverage(wanted, at(200)).lapses
+    assert [(period.since, period.until) for period in archived] == ([(at(100), at(110))] if is_marked else [])
+    assert archived == (await recent.coverage(wanted)).lapses
+
+
+def test_the_archive_keeps_outages_apart_that_a_full_history_has_joined(store):
+    outages = [Outage(since=at(10 * number), until=at(10 * number + 1)) for number in range(limits.HISTORY_OUTAGES + 1)]
+    full = with_outages(history(), outages[:-1])
+    overfull = with_outages(full, outages[-1:])
+    assert overfull.outages == [Outage(since=at(0), until=at(11)), *outages[2:]]
+    store.copy_history(full)
+    store.copy_history(overfull)
+    assert len(lapses(store, since=at(0))) == len(outages)
+    assert lapses(store, since=at(3), until=at(8)) == []
 
 
 @pytest.mark.parametrize(
