@@ -1185,6 +1185,25 @@ spec:
             format: date-time
             type: string
             description: Every hold that ended after this time is listed. Earlier ones may be missing.
+          outages:
+            description: 'The exceptions to `completeSince`, oldest first: periods in which no agent ran, or whose record
+              was lost.'
+            items:
+              description: A period in which pods may have started and ended on the node without getting a hold.
+              properties:
+                since:
+                  description: None of the missing holds began earlier.
+                  format: date-time
+                  type: string
+                until:
+                  description: None of the missing holds ended later.
+                  format: date-time
+                  type: string
+              required:
+              - since
+              - until
+              type: object
+            type: array
           nodeJoinedAt:
             format: date-time
             type: string
