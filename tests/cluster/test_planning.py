@@ -53,7 +53,7 @@ def test_the_agents_do_what_the_plan_said(simulated_cluster):
         (cards(path="/dev/sim[0-5]", group={"id": "{node}-{number}"}), "Ready"),
         (cards(only_one, path="/dev/sim[0-5]", group={"id": "{node}-{number}"}, name="example.com/other"), "Ready"),
     ):
-        foreseen, answer = offered(cluster), plan(cluster, edit)
+        foreseen, answer = offered(cluster), plan(cluster, edit, flags=["--allow-loss"])
         for each in answer["effects"]:
             device = each["node"], each.get("resource"), each.get("device")
             foreseen -= {device}
@@ -68,6 +68,28 @@ def test_the_agents_do_what_the_plan_said(simulated_cluster):
             problems = cluster.inventory("node-1").status.problems
             said = [each["message"] for each in answer["effects"] if each["node"] == "node-1"]
             assert said == [f"{each.field}: {each.message}" for each in problems]
+
+
+def test_a_plan_fails_for_idle_cards_that_it_loses_and_tells_of_the_wait_after_a_move_to_dra(simulated_cluster):
+    cluster = simulated_cluster
+    cluster.apply(cards({"nodeSelector": {"kubernetes.io/hostname": "node-1"}}))
+    cluster.wait_for_allocatable(cluster.node1, 8)
+    cluster.wait_for_inventory(cluster.node1, lambda status: status.resources)
+
+    typo = cards({"nodeSelector": {"kubernetes.io/hostnmae": "node-1"}})
+    refused = cluster.devledger("plan", "-f-", stdin=yaml.safe_dump(typo), check=False)
+    assert (refused.returncode, "pass --allow-loss" in refused.stderr) == (1, True)
+    assert refused.stdout.count("the nodeSelector of DeviceProfile/cards no longer matches the node") == 8
+    assert plan(cluster, typo, flags=["--allow-loss"])["passes"]
+
+    pod = cluster.run_pod("train", resources={SIM_GPU: 1})
+    cluster.wait_for_binding(pod, phase="Bound")
+    assert not plan(cluster, typo, flags=["--allow-loss"])["passes"]
+
+    moved = plan(cluster, cards({"nodeSelector": {"kubernetes.io/hostname": "node-1"}}, via="DRA"))
+    (delay,) = moved["effects"]
+    assert (delay["outcome"], delay["node"], delay["holders"]) == ("Delayed", "node-1", [f"{pod.namespace}/train"])
+    assert moved["passes"]
 
 
 @pytest.mark.long

@@ -67,7 +67,8 @@ def _format_summary(preview: "Preview", passes: bool) -> str:
     nodes = format_count(len(preview.affected_nodes), "node")
     devices = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("gained", "lost", "renamed"))
     verdict = "passes" if passes else "fails"
-    return f"{nodes} affected. Devices: {devices}. The plan {verdict}."
+    delay = " Pods with a plain limit will wait." if counts["delayed"] else ""
+    return f"{nodes} affected. Devices: {devices}.{delay} The plan {verdict}."
 
 
 @add_connection_flags()
@@ -90,13 +91,16 @@ def plan(
         bool, typer.Option("--prune", help="Preview the deletion of every spec not in the files.")
     ] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Also fail if any effect cannot be predicted.")] = False,
+    allow_loss: Annotated[
+        bool, typer.Option("--allow-loss", help="Do not fail for the loss of devices that no pod holds.")
+    ] = False,
     allow_path: Annotated[
         list[str] | None,
         typer.Option(metavar="PREFIX", help="A prefix that the agents' --allow-path permits. Repeatable."),
     ] = None,
     output: OutputFlag = Format.TABLE,
 ) -> None:
-    """Show what an edit of specs would do. Exits 1 if it loses a held device, breaks an `expect` or is invalid."""
+    """Show what an edit of specs would do. Exits 1 if it loses a device, breaks an `expect` or is invalid."""
     from devledger.cli.spec_files import read_edit
     from devledger.queries.plan.query import Plan
 
@@ -108,7 +112,7 @@ def plan(
     for value in allow_path or ():
         allowed_paths += [prefix for prefix in value.split(",") if prefix]
 
-    preview = connection.run(Plan(edit.profiles, edit.inventories, prune, allowed_paths).answer)
+    preview = connection.run(Plan(edit.profiles, edit.inventories, prune, allowed_paths, allow_loss).answer)
     unknowns = _collect_unknowns(preview)
     passes = _is_passing(preview, strict=strict)
     document = {
@@ -122,6 +126,8 @@ def plan(
     print_result(output, _COLUMNS, map(_build_cells, preview.rows), document)
     for unknown in unknowns:
         say(_format_unknown(unknown))
+    if any(effect.blocks and effect.loses_idle_device for effect in preview.rows):
+        say("If you mean to give up the devices that no pod holds, pass --allow-loss.")
     say(_format_summary(preview, passes))
     if not passes:
         raise typer.Exit(1)

@@ -25,7 +25,7 @@ _UNKNOWN_TEXT = "?"
 
 
 class EditOutcome(StrEnum):
-    """The kinds of effect, from the most severe to the least. A node's effects are listed in this order."""
+    """The kinds of effect. A node's effects are listed in this order, which puts the most severe first."""
 
     INVALID = "Invalid"
     EXPECT_FAILS = "ExpectFails"
@@ -33,6 +33,8 @@ class EditOutcome(StrEnum):
     RENAMED = "Renamed"
     CHANGED = "Changed"
     GAINED = "Gained"
+    DELAYED = "Delayed"
+    """Pods with a plain limit would wait for the resource, whose devices are otherwise unchanged."""
 
 
 class Effect(Model):
@@ -52,6 +54,11 @@ class Effect(Model):
     """Whether this effect fails the plan."""
     problem: Problem | None = Field(default=None, exclude=True)
     """The problem behind a node's `Invalid` effect. It is not printed, since `message` says the same."""
+
+    @property
+    def loses_idle_device(self) -> bool:
+        """Whether this is a loss that the user can allow. That of a device which a pod holds always fails the plan."""
+        return self.outcome is EditOutcome.LOST and not self.holders
 
 
 class Forecast(NamedTuple):
@@ -213,7 +220,7 @@ def _describe_transitions(
         )
         if before and (not after or row.resource in no_longer_served):
             message = _explain_loss(transition, resource_stays=row.resource in edited_spec.origins)
-            blocks = row.resource in served_before and bool(holders)
+            blocks = row.resource in served_before
             yield effect.replace(outcome=EditOutcome.LOST, message=message, blocks=blocks)
         elif after and (not before or row.resource in newly_served):
             aliases = ", ".join(_format_value(alias) for alias in after.same_as)

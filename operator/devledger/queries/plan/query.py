@@ -16,6 +16,7 @@ from devledger.cluster import kinds
 from devledger.ledger.configuration import Configuration, configure
 from devledger.queries.census import build_census
 from devledger.queries.plan.forecast import EditOutcome, Effect, forecast_node
+from devledger.queries.plan.move_to_dra import VersionedNode, list_delays
 from devledger.queries.plan.trial import try_edit
 from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
@@ -42,11 +43,12 @@ class Plan:
     """Whether the edit also deletes every spec that it does not contain."""
     allowed_paths: Sequence[str] = ()
     """The prefixes that the agents' `--allow-path` permits."""
+    allow_loss: bool = False
+    """Whether the edit may take away devices that no pod holds."""
 
     async def answer(self, cluster: Reader) -> Preview:
-        labels_by_node: dict[str, Labels] = {}
-        async for item in cluster.items(kinds.NODES):
-            labels_by_node[item["metadata"]["name"]] = item["metadata"].get("labels", {})
+        nodes = {node.name: node async for node in cluster.read(VersionedNode, kinds.NODES)}
+        labels_by_node = {name: node.labels for name, node in nodes.items()}
         current_profiles: dict[str, Json] = {}
         async for item in cluster.items(kinds.PROFILES):
             current_profiles[item["metadata"]["name"]] = item.get("spec") or {}
@@ -61,7 +63,8 @@ class Plan:
             edited_spec = self.inventories.get(node, None if self.prune else current_spec)
             current = _configure_node(current_spec, current_profiles, labels_by_node[node])
             edit = _configure_node(edited_spec, edited_profiles, labels_by_node[node])
-            self._add_node_effects(preview, inventory or DeviceInventory(metadata=Metadata(name=node)), current, edit)
+            inventory = inventory or DeviceInventory(metadata=Metadata(name=node))
+            self._add_node_effects(preview, nodes[node], inventory, current, edit)
 
         # Each inventory is evaluated as it arrives, so that those of a large cluster are never in memory together.
         async for item in cluster.items(kinds.INVENTORIES):
@@ -78,7 +81,12 @@ class Plan:
         return preview
 
     def _add_node_effects(
-        self, preview: Preview, inventory: DeviceInventory, current: Configuration, edit: Configuration
+        self,
+        preview: Preview,
+        node_object: VersionedNode,
+        inventory: DeviceInventory,
+        current: Configuration,
+        edit: Configuration,
     ) -> None:
         node = inventory.metadata.name
         status = inventory.status
@@ -94,14 +102,27 @@ class Plan:
             is_in_edited_object = problem is not None and self._is_in_edited_object(problem, node)
             exists_already = problem is not None and (problem.field, problem.message) in existing_problems
             if is_in_edited_object or (is_affected and not exists_already):
-                preview.rows.append(effect)
+                preview.rows.append(self._review_loss(effect, node_object, current.spec))
 
         if is_affected:
             preview.affected_nodes.append(node)
+            preview.rows.extend(list_delays(node_object, status, edit.spec))
             preview.gaps.extend(Gap(GapReason.UNLISTED, caveat, node) for caveat in forecast.caveats)
             preview.gaps.extend(build_census([inventory]).gaps)
             if status.fingerprint is None:
                 preview.gaps.append(Gap(GapReason.NOT_READY, "no agent has reported any devices", node))
+
+    def _review_loss(self, effect: Effect, node: VersionedNode, current_spec: EffectiveSpec) -> Effect:
+        """Applies `allow_loss` to a `Lost` effect, and names an edited `nodeSelector` if that is its cause."""
+        if effect.outcome is not EditOutcome.LOST:
+            return effect
+        if self.allow_loss and effect.loses_idle_device:
+            effect = effect.replace(blocks=False)
+        origin = current_spec.origins.get(effect.resource or "", "")
+        for name, spec in self.profiles.items():
+            if spec and origin.startswith(f"DeviceProfile/{name}: ") and not _selects_node(spec, node.labels):
+                return effect.replace(message=f"the nodeSelector of DeviceProfile/{name} no longer matches the node")
+        return effect
 
     def _is_in_edited_object(self, problem: Problem, node: str) -> bool:
         """Decides by the problem's field, which starts with the profile's name unless it is in the node's own spec."""
