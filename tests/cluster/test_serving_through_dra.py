@@ -1,5 +1,6 @@
 """`via: DRA` on real kubelets. Only node-1's has the gates that a plain limit and shares need."""
 
+import json
 import shutil
 import signal
 
@@ -7,7 +8,7 @@ from devledger.api import names
 from tests.support import dra
 from tests.support.cluster import resource, sim_resource
 from tests.support.dra import DRA_GPU, dra_resource, request, sims
-from tests.support.pods import container
+from tests.support.pods import container, pod_manifest
 from tests.support.waiting import consistently, eventually
 
 IDS, MEMORY = names.ids_variable(DRA_GPU), names.memory_variable(DRA_GPU)
@@ -170,6 +171,11 @@ def test_a_held_card_is_not_given_again_when_its_way_of_serving_or_its_name_chan
     dra.wait_for_published(cluster, node, sims(0, 1))
     assert name in eventually(lambda: problems(cluster, node, "PluginRemembered"))[0]
     consistently(lambda: name in cluster.get("nodes", node)["status"]["capacity"], 1)
+    plain = json.dumps(pod_manifest("plain", resources={name: 1}))
+    explained = cluster.devledger("explain", "-f-", stdin=plain, check=False)
+    assert explained.stdout.startswith("Unschedulable: node-2 has free devices, but Kubernetes 1.34 sends no plain")
+    (row,) = json.loads(cluster.devledger("free", "--select", f"resource={name}", "-ojson").stdout)
+    assert (row["free"], row["freeOnlyByClaim"]) == (1, 1)
 
     renamed = {"id": "card{number}"}
     dra.serve(cluster, node, dra_resource(name, group=renamed, **two), ids=[other, f"card{held[-1]}"])

@@ -85,6 +85,8 @@ class Problem(Model):
     """The resource that the problem concerns, if it is about serving through DRA."""
     message: str
     """What is wrong, and what to do."""
+    blocks_plain_limits: bool = False
+    """Whether a pod without a pin or a claim gets no device of the resource on this node while the problem lasts."""
 
 
 class ResourceStatus(Model):

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from devledger.queries.free import Capacity
 
 _MAX_CORDONS_SHOWN = 5
+_ONLY_BY_CLAIM_NOTE = (
+    "Only a claim or a pinned pod can get the devices under ONLY-BY-CLAIM, and a pod with a plain limit waits. "
+    "`devledger doctor` says why."
+)
 _COLUMNS: Columns = (
     "RESOURCE",
     "MODEL",
@@ -29,6 +33,7 @@ _COLUMNS: Columns = (
     "USED",
     "UNAVAILABLE",
     "FREE",
+    Column("ONLY-BY-CLAIM", sparse=True),
     "MOST-ON-A-NODE",
     Column("DEVICES", wide=True),
     Column("IDLE-DEVICES", wide=True),
@@ -50,6 +55,7 @@ def _build_cells(row: "Capacity") -> tuple[Cell, ...]:
         row.used,
         row.unavailable,
         row.free,
+        row.free_only_by_claim,
         row.most_on_a_node,
         row.devices,
         row.idle_devices,
@@ -93,4 +99,6 @@ def free(connection: Connection, select: SelectFlag = None, output: OutputFlag =
     print_result(output, _COLUMNS, map(_build_cells, answer.rows), document, empty_message)
     if not output.is_structured:
         _report_cordons(answer.rows)
+        if any(row.free_only_by_claim for row in answer.rows):
+            say(_ONLY_BY_CLAIM_NOTE)
     warn_about_gaps(answer.gaps)

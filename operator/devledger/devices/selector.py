@@ -45,6 +45,8 @@ _FIELDS = {
     "pciBusID": "pci_bus_id",
 }
 _get_field_values = operator.attrgetter(*_FIELDS.values())  # One call reads all of them, which matters in large fleets.
+STANDARD_KEYS = frozenset((*_FIELDS, MEMORY_ATTRIBUTE))
+"""The keys of the fields and the memory. Any other key is that of an attribute which a source or a spec adds."""
 _KEY_BY_LOWER_CASE = {key.lower(): key for key in (*_FIELDS, "memory", MEMORY_ATTRIBUTE)}
 # A slice uses these two names itself, in place of any attribute of the row that has one of them.
 _ADVICE_BY_RESERVED_KEY = {
@@ -88,14 +90,9 @@ def collect_columns(rows: Sequence[Device]) -> dict[str, Column]:
     return column_by_key
 
 
-def is_standard_key(key: str) -> bool:
-    """Whether a term's key is a field or the memory, as opposed to an attribute that a source or a spec adds."""
-    return key in _FIELDS or key == MEMORY_ATTRIBUTE
-
-
 def guess_intended_key(unknown_key: str, known_keys: Collection[str]) -> str | None:
     """Returns the one of the devices' `known_keys` of which `unknown_key` is probably a misspelling."""
-    if is_standard_key(unknown_key):
+    if unknown_key in STANDARD_KEYS:
         return None
     keys_by_lower_case = {key.lower(): key for key in sorted(known_keys)}
     if MEMORY_ATTRIBUTE in known_keys:

@@ -23,6 +23,7 @@ class _Diagnosis(NamedTuple):
 
     reason: str
     message: str
+    blocks_plain_limits: bool = False
 
 
 def list_problems(node: NodeSnapshot) -> Iterator[Problem]:
@@ -31,12 +32,12 @@ def list_problems(node: NodeSnapshot) -> Iterator[Problem]:
             continue
         origin = node.seen.configuration.spec.origins.get(resource.name)
         field = origin and f"{origin}.via"
-        for reason, message in (*_check_cluster(node, resource.name), *_check_devices(node, resource)):
-            yield Problem(reason=reason, field=field, resource=resource.name, message=message)
+        for diagnosis in (*_check_cluster(node, resource.name), *_check_devices(node, resource)):
+            yield Problem(field=field, resource=resource.name, **diagnosis._asdict())
     if node.seen.uses:
         pod_names = {uid: f"{pod.namespace}/{pod.name}" for uid, pod in node.seen.pods.by_uid.items()}
-        for reason, message in (*_check_claims(node, pod_names), *_check_containers(node, pod_names)):
-            yield Problem(reason=reason, message=message)
+        for diagnosis in (*_check_claims(node, pod_names), *_check_containers(node, pod_names)):
+            yield Problem(**diagnosis._asdict())
 
 
 def _check_cluster(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
@@ -68,7 +69,8 @@ def _check_plain_limits(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
     elif classes and classes[class_name].extended_resource != name:
         cause = f"a plain limit of {name} finds no device, since the class {class_name} lacks that extendedResourceName"
         alternatives = "add it if the class is your own; or write a claim of that class"
-        yield _Diagnosis("FeatureGateOff", f"{cause}: turn on {_LIMITS_GATE} {_IN_ALL_COMPONENTS}; {alternatives}")
+        message = f"{cause}: turn on {_LIMITS_GATE} {_IN_ALL_COMPONENTS}; {alternatives}"
+        yield _Diagnosis("FeatureGateOff", message, blocks_plain_limits=True)
     elif rivals:
         cause = f"a plain limit of {name} may go to another driver, since {rivals} has that extendedResourceName too"
         remedy = f"remove it there, rename the resource, or write a claim of the class {class_name}"
@@ -78,9 +80,10 @@ def _check_plain_limits(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
         if name in node.seen.kubelet.registered:
             # If it left the Node while the kubelet remembers the plugin, the kubelet would reject its pods.
             outlook = "that ends five minutes after the device plugin's last holder has"
-            yield _Diagnosis("PluginRemembered", f"{cause}; {outlook}")
+            yield _Diagnosis("PluginRemembered", f"{cause}; {outlook}", blocks_plain_limits=True)
         else:
-            yield _Diagnosis("StaleAllocatable", f"{cause}; devledger's operator is about to remove it")
+            outlook = "devledger's operator is about to remove it"
+            yield _Diagnosis("StaleAllocatable", f"{cause}; {outlook}", blocks_plain_limits=True)
 
 
 def _check_devices(node: NodeSnapshot, resource: ResourceSpec) -> Iterator[_Diagnosis]:

@@ -1,15 +1,15 @@
 """Finds the keys of a pin's selectors that no device has.
 
-A device that lacks a key meets every `!=` term about it. So `modle!=*A100*` would exclude nothing, and the pod could run
-on an A100 without anybody noticing. Such a term is refused if its key looks like a misspelling. Any other unknown key
-gets a warning, since a node that joins later may have it.
+A device that lacks a key meets every `!=` term about it. So `modle!=*A100*` would exclude nothing, and the pod could
+run on an A100 without anybody noticing. Such a term is refused if its key looks like a misspelling. Any other unknown
+key gets a warning, since a node that joins later may have it.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from devledger.api.core import Pod
-from devledger.devices.selector import Term, guess_intended_key, is_standard_key
+from devledger.devices.selector import STANDARD_KEYS, Term, guess_intended_key
 from devledger.placement.nodes import NodeView
 from devledger.placement.pins import Pin
 
@@ -44,7 +44,7 @@ def _list_doubtful_terms(pin: Pin) -> Iterator[tuple[str, Term]]:
     """Yields terms with their annotation. It skips those that can neither be misspelled nor pass unnoticed."""
     for selector_annotation in pin.selector_annotations:
         for term in selector_annotation.selector.terms:
-            if term.operator == "!=" or not is_standard_key(term.key):
+            if term.operator == "!=" or term.key not in STANDARD_KEYS:
                 yield selector_annotation.annotation, term
 
 

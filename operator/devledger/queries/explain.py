@@ -4,7 +4,7 @@ For a pod that is on a node, or that has been refused, the answer comes from its
 own placement code runs on the inventories, so the prediction is the decision that the operator would make.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -16,11 +16,12 @@ from devledger.api.status import Assignment, HeldDevice
 from devledger.api.wording import format_short_list
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
-from devledger.placement.admission import find_refusal, list_warnings
+from devledger.placement.admission import find_refusal, find_refusal_in_fleet, list_warnings
 from devledger.placement.decide import decide_placements, is_scheduled_by_hami, predict_placement
 from devledger.placement.decision import Release, Send, Wait
 from devledger.placement.nodes import NodeView, build_node_view, describe_closure, is_closed
 from devledger.placement.pins import Pin, read_pod_pin
+from devledger.queries.plain_limits import find_plain_limit_obstacle
 from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 
@@ -60,6 +61,7 @@ def predict(pod: Pod, dump: PlacementInputs, earlier: Sequence[Pod] = ()) -> Pla
     """Returns what the operator would decide for `pod`, after it has placed the `earlier` pods that wait too."""
     views = []
     inventory_of_pod = None
+    plain_limit_obstacles = {}
     for inventory in dump.inventories:
         assignments = [assignment for assignment in inventory.status.assignments if assignment.pod_uid == pod.uid]
         running = [assignment for assignment in assignments if not assignment.ended_at]
@@ -68,12 +70,14 @@ def predict(pod: Pod, dump: PlacementInputs, earlier: Sequence[Pod] = ()) -> Pla
         views.append(build_node_view(inventory, dump.nodes.get(inventory.metadata.name)))
         if inventory.metadata.name == pod.node_name:
             inventory_of_pod = inventory
+        if obstacle := find_plain_limit_obstacle(inventory.status, pod.resources):
+            plain_limit_obstacles[inventory.metadata.name] = obstacle
 
     decision = decide_placements([*earlier, pod], views)[pod.uid]
     if isinstance(decision, Wait) and decision.reason is Waiting.INVALID_PIN:
         return NotPlaced(decision.reason, decision.message)
-    if refusal := find_refusal(pod, inventory_of_pod):
-        return NotPlaced(Waiting.NOT_STEERABLE, f"refused at creation: {refusal}")
+    if refusal := _predict_refusal(pod, inventory_of_pod, views):
+        return refusal
 
     notes = [f"warning: {warning}" for warning in list_warnings(pod, views)]
     if isinstance(decision, Release):  # The operator would leave the choice of the node to the scheduler.
@@ -86,6 +90,8 @@ def predict(pod: Pod, dump: PlacementInputs, earlier: Sequence[Pod] = ()) -> Pla
         exceptions = f", but not {format_short_list(decision.avoid_nodes)}" if decision.avoid_nodes else ""
         notes.append(f"The gate is lifted at once, and the scheduler may pick any node{exceptions}.")
         decision = predict_placement(pod, views)
+    if isinstance(decision, Send) and decision.node in plain_limit_obstacles and not read_pod_pin(pod):
+        decision = _place_plain_limit_elsewhere(pod, views, decision.node, plain_limit_obstacles)
     if isinstance(decision, Wait):
         return NotPlaced(decision.reason, decision.message)
 
@@ -93,6 +99,27 @@ def predict(pod: Pod, dump: PlacementInputs, earlier: Sequence[Pod] = ()) -> Pla
     notes += _list_caveats(pod, decision, view, dump)
     pin = read_pod_pin(pod) or Pin()
     return Placed(decision.node, decision.devices, notes, memory_mib=pin.memory_mib)
+
+
+def _predict_refusal(pod: Pod, inventory_of_pod: DeviceInventory | None, views: Sequence[NodeView]) -> NotPlaced | None:
+    """Returns why the webhook would refuse the pod, or None."""
+    if refusal := find_refusal(pod, inventory_of_pod):
+        return NotPlaced(Waiting.NOT_STEERABLE, f"refused at creation: {refusal}")
+    if pod.created_at:
+        return None  # The pod has been admitted, so the operator places it whatever keys the devices have by now.
+    if refusal := find_refusal_in_fleet(pod, views):
+        return NotPlaced(Waiting.INVALID_PIN, f"refused at creation: {refusal}")
+    return None
+
+
+def _place_plain_limit_elsewhere(
+    pod: Pod, views: Sequence[NodeView], first_choice: str, obstacles: Mapping[str, str]
+) -> Send | Wait:
+    """Places a pod without a pin on a node that has none of the `obstacles`, or says why its `first_choice` fails."""
+    decision = predict_placement(pod, [view for view in views if view.name not in obstacles])
+    if isinstance(decision, Send):
+        return decision
+    return Wait(Waiting.UNSCHEDULABLE, f"{first_choice} has free devices, but {obstacles[first_choice]}")
 
 
 def _describe_assignments(inventory: DeviceInventory, assignments: Sequence[Assignment]) -> Placed:

@@ -24,6 +24,7 @@ from devledger.cluster import kinds
 from devledger.devices.selector import MATCH_ALL, RESOURCE, Selector, Value, collect_facts
 from devledger.placement.nodes import DeviceState, Pool, build_node_view
 from devledger.queries.census import count_held_ids, find_abridged_gaps, find_not_ready_gaps
+from devledger.queries.plain_limits import find_plain_limit_obstacle
 from devledger.queries.query import Answer, Gap, GapReason, list_gap_reasons, select_gaps_of_nodes
 from devledger.queries.reader import Reader
 from devledger.queries.reservations import list_reserved_devices
@@ -47,6 +48,7 @@ class _Tally:
     capacity: int = 0
     used: int = 0
     free: int = 0
+    free_only_by_claim: int = 0
     devices: int = 0
     idle_devices: int = 0
     memory_mib: int = 0
@@ -91,6 +93,8 @@ class Capacity(Model):
     most_on_a_node: int
     devices: int
     idle_devices: int
+    free_only_by_claim: int | None = None
+    """How many of the free replicas only a claim or a pinned pod can get at present, if there are any."""
     memory_mib: int | None = None
     """This field and the next three are set only under `shareMemory`."""
     memory_used_mib: int | None = None
@@ -168,6 +172,8 @@ class _CapacityCounter:
                 _limit_free(tallies, room)
 
             for model, tally in tallies.items():
+                if find_plain_limit_obstacle(status, [resource]):
+                    tally.free_only_by_claim = tally.free
                 if is_closed or not _is_offered(status, resource):
                     tally.memory_free_mib = 0
                     tally.largest_share_mib = 0
@@ -366,6 +372,7 @@ def _add_up_nodes(resource: str, model: str, tally_by_node: Mapping[str, _Tally]
         used=used,
         unavailable=capacity - used - free,
         free=free,
+        free_only_by_claim=sum(tally.free_only_by_claim for tally in tallies) or None,
         most_on_a_node=max(tally.free for tally in tallies),
         devices=sum(tally.devices for tally in tallies),
         idle_devices=sum(tally.idle_devices for tally in tallies),

@@ -138,3 +138,11 @@ def test_a_pods_memory_is_compared_with_the_nodes_as_kubernetes_reads_both(memor
     pod = {"spec": {"containers": [{"resources": {"requests": {"memory": memory}}}]}}
     capacity = measure_node_capacity({"status": {"allocatable": {"memory": "2113412344Ki"}}}, [])
     assert capacity.find_shortages(compute_pod_requests(pod)) == ([] if fits else ["memory"])
+
+
+async def test_the_webhook_refuses_a_misspelled_key_and_warns_of_an_unknown_one(operator):
+    await operator.add_node()
+    with pytest.raises(ForbiddenError, match="did you mean index"):
+        await operator.webhook.admit(manifest(select="idnex!=0"))
+    _, (warning,) = await operator.webhook.admit(manifest(select="rack!=7"))
+    assert "no device has rack" in warning

@@ -3,9 +3,11 @@
 import pytest
 
 from devledger.api.errors import InputError
+from devledger.cli.select_flag import parse_select_flags
 from devledger.devices.selector import parse_mebibytes
 from devledger.placement.admission import find_refusal_in_fleet, list_warnings
 from devledger.placement.nodes import build_node_view
+from devledger.queries.explain import PlacementInputs, predict
 from tests.unit.placement.builders import cards, inventory, mixed_cards, pinned, pod
 
 FLEET = [
@@ -68,3 +70,14 @@ def test_an_amount_of_device_memory_takes_every_suffix_of_kubernetes(text, byte_
 def test_an_amount_that_cannot_be_meant_is_refused(text, words):
     with pytest.raises(InputError, match=words):
         parse_mebibytes(text)
+
+
+def test_explain_refuses_a_misspelled_key_as_the_webhook_would():
+    answer = predict(pinned(select="modle!=*A100*"), PlacementInputs([inventory("node-1", mixed_cards())], {}))
+    assert (answer.reason, answer.message.endswith("did you mean model?")) == ("InvalidPin", True)
+
+
+@pytest.mark.parametrize(("selector", "is_warned"), [("modle!=*A100*", True), ("model!=*A100*, rack!=7", False)])
+def test_the_select_flag_warns_of_a_misspelled_field(capsys, selector, is_warned):
+    parse_select_flags([selector])
+    assert ("did you mean" in capsys.readouterr().err) == is_warned
