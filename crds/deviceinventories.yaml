@@ -687,6 +687,10 @@ spec:
                     message:
                       description: What is wrong, and what to do.
                       type: string
+                    blocksPlainLimits:
+                      description: Whether a pod without a pin or a claim gets no device of the resource on this node while
+                        the problem lasts.
+                      type: boolean
                   required:
                   - reason
                   - message
