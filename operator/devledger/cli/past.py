@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, tzinfo
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -54,13 +54,13 @@ def list_history_files(values: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def parse_time_flag(flag: str, text: str | None) -> datetime | None:
+def parse_time_flag(flag: str, text: str | None, zone: tzinfo = UTC) -> datetime | None:
     from devledger.api.model import now
     from devledger.history import parsing
 
     if text is None:
         return None
-    return parse_flag(flag, functools.partial(parsing.parse_moment, now=now()), text)
+    return parse_flag(flag, functools.partial(parsing.parse_moment, now=now(), zone=zone), text)
 
 
 def build_completeness_fields(gaps: list["Gap"]) -> dict[str, object]:
@@ -82,7 +82,9 @@ class PastFlags:
     device: Annotated[str | None, typer.Option(metavar="ID", help=DEVICE_HELP)] = None
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this node's devices.")] = None
     resource: Annotated[str | None, typer.Option(metavar="NAME", help="Only this resource's devices.")] = None
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only devices of this model.")] = None
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only devices of this model, or of a pattern like '*H100*'.")
+    ] = None
     pod: Annotated[str | None, typer.Option(metavar="NAME", help="Only pods with this name or UID.")] = None
     owner: Annotated[
         str | None, typer.Option(metavar="KIND/NAME", help="Only the pods of this owner, such as Job/train.")
@@ -92,12 +94,21 @@ class PastFlags:
     ] = None
     since: Annotated[
         str | None,
-        typer.Option(metavar="WHEN", help="Start of the period: an age such as 7d, a date or a time (default UTC)."),
+        typer.Option(metavar="WHEN", help="Start of the period: an age such as 7d, a month, a date or a time."),
     ] = None
     until: Annotated[
         str | None, typer.Option(metavar="WHEN", help="End of the period (exclusive), in the same forms as --since.")
     ] = None
+    timezone: Annotated[
+        str | None,
+        typer.Option(metavar="ZONE", help="The zone of --since and --until, like Europe/Berlin. The default is UTC."),
+    ] = None
     histories: HistoriesFlag = None
+
+    def parse_zone(self) -> tzinfo:
+        from devledger.history import parsing
+
+        return parse_flag("--timezone", parsing.parse_zone, self.timezone) if self.timezone else UTC
 
     def build_filter(self, *, failed: bool = False) -> "Filter":
         from devledger.history import owners, parsing
@@ -107,8 +118,9 @@ class PastFlags:
         for flag, text in vars(self).items():
             if isinstance(text, str) and not text.strip() and flag != "selector":
                 raise InputError(f"--{flag}: is empty")
-        since = parse_time_flag("--since", self.since)
-        until = parse_time_flag("--until", self.until)
+        zone = self.parse_zone()
+        since = parse_time_flag("--since", self.since, zone)
+        until = parse_time_flag("--until", self.until, zone)
         if since and until and since >= until:
             raise InputError(f"--since: {format_time_cell(since)} is not before --until, {format_time_cell(until)}")
         return Filter(

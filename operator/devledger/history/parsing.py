@@ -1,10 +1,13 @@
-"""Parses the parts of a filter as people type them: times, label keys and label selectors.
+"""Parses the parts of a filter as people type them: times, time zones, label keys and label selectors.
 
 An error quotes the text. The caller adds which flag or parameter the text came from.
 """
 
+import difflib
 import re
-from datetime import UTC, datetime, timedelta
+import zoneinfo
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta, tzinfo
 
 from devledger.api import durations
 from devledger.api.errors import InputError
@@ -24,10 +27,10 @@ _TERM = re.compile(rf"\s*({_ABSENCE}|(?P<key>{_LABEL_KEY})({_EQUALITY}|{_MEMBERS
 _COMMA_OUTSIDE_PARENTHESES = r",(?![^(]*\))"
 
 
-def parse_moment(text: str, now: datetime) -> datetime:
+def parse_moment(text: str, now: datetime, zone: tzinfo = UTC) -> datetime:
     """Parses a time. A duration means that long before `now`, and a month or a day means its start.
 
-    A time without a zone is in UTC.
+    A date or time that has no zone of its own is in `zone`.
     """
     text = text.strip()
     if re.fullmatch(durations.PATTERN, text):
@@ -40,9 +43,31 @@ def parse_moment(text: str, now: datetime) -> datetime:
     except ValueError:
         examples = "12h or 7d, 2026-03-01, or 2026-03-01T22:00:00Z"
         raise InputError(f'"{text}" is not a duration, a date or a time; write it like {examples}') from None
-    time = time.replace(tzinfo=time.tzinfo or UTC, microsecond=0)
+    time = time.replace(tzinfo=time.tzinfo or zone, microsecond=0)
+    # Some zones change their clocks at midnight. A day still has one first moment, which is the one that Python takes.
+    is_start_of_day = time.time() == datetime.min.time()
+    if not is_start_of_day and time.utcoffset() != time.replace(fold=1).utcoffset():
+        raise InputError(f'the clocks of {zone} skip or repeat "{text}"; add its offset, as in {time.isoformat()}')
     clamped = min(max(time, _EARLIEST), _LATEST)
     return clamped.astimezone(UTC)
+
+
+def parse_zone(text: str) -> tzinfo:
+    """Parses the name of a time zone in any case, or a fixed offset such as +01:00."""
+    text = text.strip()
+    with suppress(ValueError):
+        return datetime.strptime(text, "%z").tzinfo or UTC
+    with suppress(zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        return zoneinfo.ZoneInfo(text)
+
+    name_by_lower_case = {name.lower(): name for name in zoneinfo.available_timezones()}
+    if text.lower() in name_by_lower_case:
+        return zoneinfo.ZoneInfo(name_by_lower_case[text.lower()])
+    # The names under Etc/ are never suggested, because Etc/GMT+2 is two hours behind UTC.
+    places = [name for name in name_by_lower_case if "/" in name and not name.startswith("etc/")]
+    nearest = difflib.get_close_matches(text.lower()[:100], places, n=1)
+    example = name_by_lower_case[nearest[0]] if nearest else "Europe/Berlin"
+    raise InputError(f'"{text}" is not a time zone; write it like {example}, or as an offset like +01:00')
 
 
 def parse_label_key(text: str) -> str:

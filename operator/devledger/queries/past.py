@@ -12,6 +12,7 @@ Each is a `Tier`, so a query is written once and works with all of them, and wit
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Generic, TypeVar
 
 from devledger.api import names
@@ -49,6 +50,8 @@ class HistorySource:
     gaps: list[Gap] = field(default_factory=list)
     namespace: str | None = None
     """If this is set, the user may ask only about this namespace."""
+    saved_at: datetime | None = None
+    """For saved files, the latest time in them. They tell nothing of the time after it."""
 
     @classmethod
     def from_loaded(
@@ -253,8 +256,9 @@ class HistoryQuery(ABC, Generic[T]):
             answer = await self._query_tier(past, wanted)
         else:
             answer = Answer([], past.gaps, found=False)
-        why_empty = _OWNER_HINT if self.wanted.owners and not answer.rows else None
-        return replace(answer, source=past.source, why_empty=why_empty)
+        if self.wanted.owners and not answer.rows and not answer.why_empty:
+            answer = replace(answer, why_empty=_OWNER_HINT)
+        return replace(answer, source=past.source)
 
     @abstractmethod
     async def _query_tier(self, past: HistorySource, wanted: Filter) -> Answer[T]:

@@ -34,6 +34,7 @@ class GapReason(StrEnum):
     ARCHIVE_BEHIND = "ArchiveBehind"
     UNLISTED = "Unlisted"
     PRESENCE_UNKNOWN = "PresenceUnknown"
+    UNPRICED = "Unpriced"
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,9 @@
 
 The files are read one object at a time, and each object is packed until all have been read. Then one node after another
 is unpacked, its copies are merged (`saved_copies.py`), and its holds go into a tier that keeps them packed too.
+
+kubectl does not write down when it saved a file, so the latest time in the file stands for that. On a quiet cluster it
+may be long before. Leases are renewed all the time, so a file may include some just to be dated by them.
 """
 
 import heapq
@@ -9,11 +12,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from pydantic import AliasPath, Field
+
+from devledger.api.core import CoreModel
 from devledger.api.documents import describe_path, parse
 from devledger.api.dumps import Dump
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceHistory, DeviceInventory
-from devledger.api.model import Json
+from devledger.api.model import Json, Time, format_time
 from devledger.api.packed import Packed, PackedList, PackedSequence, pack
 from devledger.api.status import Assignment, Device, HeldDevice, InventoryStatus
 from devledger.history.filters import Filter
@@ -21,12 +27,16 @@ from devledger.history.recent import RecentTier
 from devledger.history.records import HoldRecord
 from devledger.queries.census import Census
 from devledger.queries.past import HistorySource
-from devledger.queries.query import Gap
+from devledger.queries.query import Gap, GapReason
 from devledger.queries.recent import LoadedHistories
-from devledger.queries.saved_copies import NodeCopies, Snapshot
+from devledger.queries.saved_copies import NodeCopies, Snapshot, find_saved_at
 
 _SAVE_COMMAND = "`kubectl get devicehistories,deviceinventories -o json`"
 _MAX_FILES_NAMED = 3
+
+
+class _Lease(CoreModel):
+    renewed_at: Time | None = Field(default=None, validation_alias=AliasPath("spec", "renewTime"))
 
 
 class _PackedTier(RecentTier):
@@ -81,9 +91,11 @@ def read_saved_histories(
     census_by_node: dict[str, _PackedCensus] = {}
     gaps: list[Gap] = []
     shows_running_holds = False
+    has_cut_holds = False
     for node in sorted(copies_by_node):
         loaded = LoadedHistories(tier)
-        merged = copies_by_node.pop(node).merge(snapshots, partial(_add_settled_holds, loaded, node))
+        merged = copies_by_node.pop(node).merge(snapshots, partial(_add_settled_holds, loaded, node), wanted.until)
+        has_cut_holds = has_cut_holds or merged.has_cut_holds
         loaded.add(node, merged.histories, merged.inventory)
         census_by_node[node] = _PackedCensus(node, loaded.census)
         gaps += loaded.census.gaps
@@ -99,15 +111,19 @@ def read_saved_histories(
                 packed_census.add_to(census)
         return census
 
+    saved_at = find_saved_at(snapshots)
+    if has_cut_holds and saved_at:
+        message = f"Nothing after {format_time(saved_at)} was saved, so the holds that were running end by then."
+        gaps.append(Gap(GapReason.HISTORY_SHORT, message))
     description = f"{files}, {_describe_running_holds(len(paths), snapshots, shows_running_holds)}"
-    return HistorySource(tier, description, read_census, gaps)
+    return HistorySource(tier, description, read_census, gaps, saved_at=saved_at)
 
 
 def _describe_running_holds(file_count: int, snapshots: Sequence[Snapshot], are_shown: bool) -> str:
-    if file_count > 1:
-        return "as if the latest running holds still ran" if are_shown else "with no running holds"
     if are_shown:
-        return "as if its running holds still ran"
+        return "with the holds that were running"
+    if file_count > 1:
+        return "with no running holds"
     if any(snapshot.has_inventories for snapshot in snapshots):
         return "whose latest copy has no inventories, and so no running holds"
     return "which has no inventories, and so no running holds"
@@ -124,10 +140,18 @@ def _read_file(path: str, copies_by_node: defaultdict[str, NodeCopies]) -> list[
     snapshots: list[Snapshot] = []
     previous_list_count = None
     for number, document in enumerate(dump, 1):
-        saved = _parse_object(document, f"{dump.name}: object {number}")
-        if dump.list_count != previous_list_count or snapshots[-1].contains(saved):
+        where = f"{dump.name}: object {number}"
+        if dump.list_count != previous_list_count:
             snapshots.append(Snapshot())
         previous_list_count = dump.list_count
+        if document.get("kind") == "Lease":
+            renewed_at = parse(_Lease, document, where).renewed_at
+            snapshots[-1].note_time(renewed_at and renewed_at.replace(microsecond=0))
+            continue
+
+        saved = _parse_object(document, where)
+        if snapshots[-1].contains(saved):
+            snapshots.append(Snapshot())
         snapshots[-1].add(saved)
         copies_by_node[saved.metadata.name].add(saved, snapshots[-1])
     if not snapshots and not dump.list_count:

@@ -3,8 +3,9 @@
 The later fact wins. kubectl does not write down when it saved a file, and the order of the files means nothing, so the
 copies are ordered by the times in them and by their resource versions.
 
-Only the latest copy can say that a pod still runs. A pod that runs in an earlier one gets the end that some copy has
-recorded. If none has, it gets an estimated end at the time when it was last seen running.
+A pod that runs in one copy gets the end that some copy has recorded. If none has, it gets an estimated end at the time
+when it was last seen running. For a pod in the latest copy that is the latest time in all the files, so an answer is
+the same on whichever day it is asked for.
 
 Many copies of a busy node are too large to unpack at once. So they are unpacked one after another, and a pod is handed
 over as *settled* as soon as no copy that is left has it.
@@ -57,8 +58,11 @@ class Snapshot:
     def add(self, saved: DeviceHistory | DeviceInventory) -> None:
         self._get_nodes_of_kind(saved).add(saved.metadata.name)
         for time in _iter_times(saved):
-            if time and time > self.time:
-                self.time = time
+            self.note_time(time)
+
+    def note_time(self, time: datetime | None) -> None:
+        if time and time > self.time:
+            self.time = time
 
     def supersedes(self, other: "Snapshot") -> bool:
         """Returns whether this is a later copy of the other's objects, and not one of other nodes or another kind."""
@@ -87,6 +91,11 @@ def _iter_times(saved: DeviceHistory | DeviceInventory) -> Iterator[datetime | N
         yield hold.ended_at or hold.started_at
     for change in changes:
         yield change.time
+
+
+def find_saved_at(snapshots: Iterable[Snapshot]) -> datetime | None:
+    """Returns the latest time in any of the snapshots, or None if they have no time at all."""
+    return max((snapshot.time for snapshot in snapshots if snapshot.time != _NO_TIME), default=None)
 
 
 class _Copy(Generic[SavedT]):
@@ -121,6 +130,8 @@ class MergedNode(NamedTuple):
     """The latest inventory, with the assignments and changes of the earlier ones added."""
     present_inventory: DeviceInventory | None = None
     """The latest inventory without the pods that have ended since. None if a later snapshot does not have the node."""
+    has_cut_holds: bool = False
+    """Whether holds that still ran in the latest copy were given an end."""
 
 
 @dataclass
@@ -141,8 +152,13 @@ class NodeCopies:
             self._inventories.append(_Copy(saved, snapshot))
             self._unsettled_pods.update(assignment.pod_uid for assignment in saved.status.assignments)
 
-    def merge(self, snapshots: Iterable[Snapshot], handle_settled: SettledHoldsHandler) -> MergedNode:
-        """Can be called once. `snapshots` are those of all files, including the ones that do not have this node."""
+    def merge(
+        self, snapshots: Sequence[Snapshot], handle_settled: SettledHoldsHandler, until: datetime | None
+    ) -> MergedNode:
+        """Can be called once. `snapshots` are those of all files, including the ones that do not have this node.
+
+        `until` is the end of the period that is asked about. A pod that was seen running after it needs no estimate.
+        """
         if not self._inventories:
             return MergedNode(self._unpack_histories(handle_settled, rows=()))
 
@@ -161,12 +177,18 @@ class NodeCopies:
         assignment_by_key: dict[tuple[object, ...], Assignment] = {}
         change_by_key: dict[tuple[datetime, int], Change] = {}
         lost_at_by_pod = _find_lost_pods(recorded.values())
+        has_cut_holds = False
         for copy in copies:
             inventory = copy.unpack()
+            is_present = copy is copies[-1] and not is_outdated
+            saved_at = find_saved_at(snapshots) if is_present else None
+            last_seen = _find_last_seen(inventory.status, saved_at or copy.snapshot.time)
+            outlasts_period = is_present and until is not None and until <= last_seen
             uncontradicted = _drop_contradicted(inventory.status, recorded, lost_at_by_pod)
             for assignment in uncontradicted:
-                if assignment.ended_at is None and (is_outdated or copy is not copies[-1]):
-                    assignment = _end_when_last_seen(assignment, inventory.status, copy.snapshot)
+                if assignment.ended_at is None and not outlasts_period:
+                    assignment = _end_when_last_seen(assignment, last_seen)
+                    has_cut_holds = is_present
                 assignment_by_key[identify_hold(assignment)] = assignment
             for change in inventory.status.changes:
                 change_by_key[change.time, change.sequence] = change
@@ -175,7 +197,7 @@ class NodeCopies:
         status = latest.status
         merged = status.replace(assignments=list(assignment_by_key.values()), changes=list(change_by_key.values()))
         present = None if is_outdated else latest.replace(status=status.replace(assignments=uncontradicted))
-        return MergedNode(histories, latest.replace(status=merged), present)
+        return MergedNode(histories, latest.replace(status=merged), present, has_cut_holds)
 
     def _unpack_histories(self, handle_settled: SettledHoldsHandler, rows: Sequence[Device]) -> list[DeviceHistory]:
         """Returns the copies, oldest first. The last one has all the holds that were not settled."""
@@ -261,10 +283,14 @@ def _has_returned_since(status: InventoryStatus, lost_at: datetime) -> bool:
     return ready.last_transition_time > lost_at
 
 
-def _end_when_last_seen(assignment: Assignment, status: InventoryStatus, snapshot: Snapshot) -> Assignment:
-    last_seen = snapshot.time
+def _find_last_seen(status: InventoryStatus, saved_at: datetime) -> datetime:
+    """Returns the last time at which the inventory's running holds are known to have run."""
     ready = status.condition(ConditionType.READY)
     if ready and status.unready_reason and ready.last_transition_time:
-        last_seen = ready.last_transition_time  # The inventory may not have been written since.
+        return ready.last_transition_time  # The inventory may not have been written since.
+    return saved_at
+
+
+def _end_when_last_seen(assignment: Assignment, last_seen: datetime) -> Assignment:
     ended_at = max(last_seen, assignment.started_at)
     return assignment.replace(ended_at=ended_at, end_estimated=True, **outcomes.UNKNOWN._asdict())

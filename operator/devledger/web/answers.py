@@ -16,7 +16,7 @@ from devledger.history import owners, parsing
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord
 from devledger.history.tier import Coverage, MissingPeriod
-from devledger.history.usage import BY_LABEL, GROUPINGS
+from devledger.history.usage import BY_LABEL, GROUPINGS, UsageOptions
 from devledger.queries.history import Changes, History
 from devledger.queries.past import HistorySource
 from devledger.queries.query import Answer, Gap, GapReason
@@ -96,7 +96,7 @@ async def answer_usage(past: HistorySource, wanted: Filter, params: Params) -> J
     grouping = params.get("by", "")
     if grouping not in GROUPINGS and not grouping.startswith(BY_LABEL):
         raise InputError(f'Usage cannot be grouped by "{grouping}".')
-    answer = await Usage(wanted, grouping).answer_from_source(past)
+    answer = await Usage(wanted, UsageOptions(by=(grouping,))).answer_from_source(past)
     return _to_json(answer) | {"groupings": await _list_groupings(past, wanted)}
 
 

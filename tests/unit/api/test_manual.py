@@ -45,6 +45,7 @@ LIMIT_ROWS = {
     "Values in a dump": limits.DUMP_FILE_VALUES,
     "Levels of nesting, including through YAML aliases": limits.FILE_DEPTH,
     "Data that YAML aliases repeat, at 16 bytes for each value plus its text": limits.ALIAS_BYTES,
+    "Entries in a price file": limits.PRICES,
     "Plugin containers and config files in a file for `import-gdp`": limits.GDP_SETTINGS,
 }
 """Each limit, under the first cell of its row in reference/limits.md."""

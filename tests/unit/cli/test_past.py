@@ -30,6 +30,11 @@ def inventory(node, holds):
     return {"kind": "DeviceInventory", "metadata": {"name": node}, "status": status}
 
 
+def lease(renewed_at_hour):
+    renewed_at = format_time(hour(renewed_at_hour)).replace("Z", ".123456Z")
+    return {"kind": "Lease", "metadata": {"name": "agent-node-1"}, "spec": {"renewTime": renewed_at}}
+
+
 FLEET = [history("node-1", HOLDS), history("node-2", [held("SIM-1", pod="other", start=1, end=2)])]
 
 
@@ -70,11 +75,13 @@ def test_each_flag_narrows_the_history(flags, pods):
 
 
 def test_running_holds_count_and_none_counts_twice():
-    objects = [history("node-1", HOLDS), inventory("node-1", [HOLDS[1], held("SIM-3", pod="now", start=7, end=None)])]
+    running = held("SIM-3", pod="now", start=7, end=None)
+    objects = [history("node-1", HOLDS), inventory("node-1", [HOLDS[1], running]), lease(10)]
     assert [row["pod"] for row in rows("history", objects=objects)] == ["now", "small", "train", "web-1"]
     period = "--since", "2026-03-01T02:30", "--until", "2026-03-01T09:00"
     assert rows("usage", *period, objects=objects)[0] == {
         "key": "team-a",
+        "keys": {"namespace": "team-a", "resource": GPU},
         "deviceHours": 1.5 + 2 * 0.5 + 2,
         "since": "2026-03-01T02:30:00Z",
         "until": "2026-03-01T09:00:00Z",

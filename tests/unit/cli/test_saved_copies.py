@@ -15,7 +15,7 @@ from devledger.api.model import format_time
 from devledger.api.status import InventoryStatus
 from devledger.controller.inventories.plan import end_holds_of_lost_node
 from tests.support.commands import run
-from tests.unit.cli.test_past import history, inventory
+from tests.unit.cli.test_past import history, inventory, lease
 from tests.unit.history.builders import held, hour
 
 RUNNING = held("SIM-1", start=1, end=None)
@@ -37,7 +37,10 @@ EARLY = [history("node-1", [BEFORE]), node([RUNNING], version=9)]
 SILENT = [history("node-1", [BEFORE, LOST]), node([RUNNING], version=10, ready="Unknown", since=3.1)]
 LAST_SEEN = ("Unknown", format_time(hour(2)), True)
 NODE_LOST = ("NodeLost", format_time(hour(3)), True)
-STILL_RUNNING = (None, None, False)
+
+
+def ended_when_saved(saved_at_hour):
+    return "Unknown", format_time(hour(saved_at_hour)), True
 
 
 def as_list(objects):
@@ -60,7 +63,7 @@ CASES = {
     ),
     "lost, and back with its node": (
         [EARLY, SILENT, [history("node-1", [BEFORE]), node([RUNNING], version=11, since=5)]],
-        STILL_RUNNING,
+        ended_when_saved(5),
     ),
     "ended": (
         [EARLY, [history("node-1", [held("SIM-1", start=1, end=7)]), node([], version=10)]],
@@ -74,9 +77,15 @@ CASES = {
         [[history("node-2", []), *EARLY], [history("node-2", [AFTER]), node([], version=10, name="node-2")]],
         LAST_SEEN,
     ),
-    "in the later copy too": ([EARLY, [history("node-1", [AFTER]), node([RUNNING], version=10)]], STILL_RUNNING),
-    "a file for each node": ([EARLY, [history("node-2", [AFTER]), node([], version=10, name="node-2")]], STILL_RUNNING),
-    "a file for each kind": ([[history("node-1", [AFTER])], [node([RUNNING], version=9)]], STILL_RUNNING),
+    "in the later copy too": ([EARLY, [history("node-1", [AFTER]), node([RUNNING], version=10)]], ended_when_saved(41)),
+    "a file for each node": (
+        [EARLY, [history("node-2", [AFTER]), node([], version=10, name="node-2")]],
+        ended_when_saved(41),
+    ),
+    "a single file": ([EARLY], LAST_SEEN),
+    "a Lease dates the file": ([[*EARLY, lease(50)]], ended_when_saved(50)),
+    "its node was silent when the file was saved": ([[history("node-1", [AFTER]), SILENT[1]]], ended_when_saved(3.1)),
+    "a file for each kind": ([[history("node-1", [AFTER])], [node([RUNNING], version=9)]], ended_when_saved(41)),
 }
 
 
@@ -89,6 +98,20 @@ def test_the_later_fact_wins_in_any_order(tmp_path, copies, end):
             flags += ["--histories", file]
         assert find_end_of_pod(*flags) == end
         assert find_end_of_pod("--histories", "-", stdin="\n".join(map(as_list, ordered))) == end
+
+
+@pytest.mark.parametrize(
+    ("until", "bill"),
+    [
+        ("2026-12", (49, 49, ["HistoryShort"])),
+        ("2026-03-04", (49, 49, ["HistoryShort"])),
+        ("2026-03-02", (23, None, None)),
+    ],
+)
+def test_a_running_hold_is_billed_until_the_file_was_saved_and_is_exact_before_that(until, bill):
+    flags = "--pod", "train", "--since", "2026-03", "--until", until, "--histories", "-", "-o", "json"
+    (row,) = json.loads(run("usage", *flags, stdin=as_list([*EARLY, lease(50)])).stdout)
+    assert (row["deviceHours"], row.get("estimatedHours"), row.get("incomplete")) == bill
 
 
 def test_copies_that_were_joined_into_one_list_are_told_apart():

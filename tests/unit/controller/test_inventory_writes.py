@@ -9,6 +9,7 @@ from devledger.api.model import format_time
 from devledger.cluster.errors import ForbiddenError, NoAnswerError
 from devledger.cluster.kinds import HISTORIES, INVENTORIES, LEASES, NODES
 from devledger.history.filters import Filter
+from devledger.history.usage import UsageOptions
 from devledger.queries.reader import Reader
 from devledger.queries.usage import Usage
 from tests.support.clock import START, settle
@@ -228,7 +229,7 @@ async def test_histories_without_a_node_are_marked_and_deleted_after_30_days(wor
 
 
 async def bill(world, **wanted):
-    answer = await Usage(Filter(**wanted), "namespace", now=world.clock.now()).answer(Reader(world.api))
+    answer = await Usage(Filter(**wanted), UsageOptions(), now=world.clock.now()).answer(Reader(world.api))
     return sum(total.device_hours for total in answer.rows), [gap.reason for gap in answer.gaps]
 
 

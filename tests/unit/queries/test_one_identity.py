@@ -7,6 +7,7 @@ from devledger.api.model import Metadata
 from devledger.api.status import Change, Device, InventoryStatus
 from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
+from devledger.history.usage import UsageOptions
 from devledger.queries.devices import Devices
 from devledger.queries.history import Changes, History
 from devledger.queries.suspects import Suspects
@@ -42,7 +43,7 @@ def inventory(node, *cards, holds=()):
 
 
 def hours_by_device(*histories, inventories=()):
-    rows = ask(Usage(Filter(), "device", now=hour(1000)), inventories, histories).rows
+    rows = ask(Usage(Filter(), UsageOptions(by=("device",)), now=hour(1000)), inventories, histories).rows
     return [(total.key, total.device_hours, total.gone) for total in rows]
 
 
