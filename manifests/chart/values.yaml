@@ -18,6 +18,8 @@ installCRDs: true
 # Let pods choose their devices. This adds a webhook, which only pods with a pin reach.
 pins:
   enabled: false
+  # How long the devices of a pinned StatefulSet or Deployment are kept for its next pod after the last one has ended.
+  keepPeriod: 60s
 
 log:
   level: info

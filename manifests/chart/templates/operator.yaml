@@ -50,6 +50,9 @@ spec:
             {{- end }}
             {{- if .Values.pins.enabled }}
             - --pins
+            {{- with .Values.pins.keepPeriod }}
+            - --keep-period={{ . }}
+            {{- end }}
             {{- end }}
             {{- range $operator.extraArgs }}
             - {{ quote . }}

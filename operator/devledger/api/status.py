@@ -470,6 +470,33 @@ class Reservation(Model):
     """Whether the pod will have the devices to itself."""
 
 
+class KeptDevices(Model):
+    namespace: str
+    """The workload's namespace."""
+    workload: str
+    """The StatefulSet or Deployment that the devices are kept for, as `KIND/NAME`."""
+    pod: str
+    """The name of the workload's pod that holds the devices, or that held them last."""
+    pod_uid: str
+    """That pod's UID."""
+    priority: int = 0
+    """That pod's priority. A pod of a higher priority may take the devices."""
+    priority_class: str | None = None
+    """That pod's PriorityClass."""
+    resource: str
+    """The resource that the devices belong to."""
+    ids: list[str]
+    """The IDs of the kept devices, once for each replica."""
+    exclusive: bool = False
+    """Whether the pod has the devices to itself."""
+    memory_mib: int | None = None
+    """The pod's share of each device's memory."""
+    until: Time | None = None
+    """When the devices are given up, unless the workload's next pod has taken them. Absent until the pod is deleted or
+    has ended.
+    """
+
+
 class InventoryStatus(AgentStatus):
     conditions: list[Condition] = Field(default_factory=list)
     """`Ready` is true while the agent reports and the spec is in force. `AsExpected` is true while the node has the
@@ -483,6 +510,8 @@ class InventoryStatus(AgentStatus):
     """For each reaction that is ahead of `handledSequence`, the `sequence` of the last change that it has handled."""
     reservations: list[Reservation] = Field(default_factory=list)
     """The devices that are reserved for pinned pods on their way to this node."""
+    kept: list[KeptDevices] = Field(default_factory=list)
+    """The devices that stay with a pinned StatefulSet or Deployment while its pod is replaced."""
     last_eviction_time: Time | None = None
     """Only objects stored before 0.2.0 have it. `evictedFor` tells when a pod was last evicted."""
     evicted_for: dict[str, Time] = Field(default_factory=dict)

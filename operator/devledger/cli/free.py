@@ -43,6 +43,7 @@ _COLUMNS: Columns = (
     Column("LARGEST-SHARE", sparse=True),
     Column("INCOMPLETE", sparse=True),
     Column("CORDONED", sparse=True),
+    Column("KEPT", sparse=True),
 )
 
 
@@ -65,6 +66,7 @@ def _build_cells(row: "Capacity") -> tuple[Cell, ...]:
         format_memory(row.largest_share_mib),
         ",".join(row.incomplete),
         len(row.cordoned),
+        row.kept,
     )
 
 

@@ -39,6 +39,7 @@ def _build_columns(*, includes_past: bool) -> Columns:
         Column("OWNER", wide=True),
         Column("SHARE", sparse=True),
         Column("LEFT", sparse=True),
+        Column("KEPT-UNTIL", sparse=True),
     )
 
 
@@ -56,6 +57,7 @@ def _build_cells(user: "DeviceUser") -> tuple[Cell, ...]:
         user.owner,
         format_memory(user.memory_mib),
         format_memory(user.memory_left_mib),
+        format_time_cell(user.kept_until),
     )
 
 

@@ -24,6 +24,8 @@ class OperatorSettings(Settings):
     """How many nodes may be tainted or evicted from at once: a number, or a percentage (at least one node)."""
     pins: bool = False
     """Serves the webhook and places pinned pods."""
+    keep_period: Seconds = 60
+    """How long, like 60s, a pinned workload's devices are kept for its next pod after the last one has ended."""
     webhook_listen: Address = Field(default=":9443", min_length=1)
     """HOST:PORT of the webhook."""
     certificate_lifetime: Seconds = 365 * 86400

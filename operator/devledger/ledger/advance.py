@@ -1,6 +1,6 @@
 """`advance`, the step from one snapshot of a node to the next. The package's docstring walks through it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -196,7 +196,10 @@ def _compute_offers(node: NodeSnapshot) -> NodeSnapshot:
     for hold in node.ledger.live.values():
         if hold.assignment.exclusive and not hold.breach:
             exclusive.update((hold.assignment.resource, device_id) for device_id in hold.assignment.replicas)
-    pool_entries = pool.list_entries(served, reservations, closed=closed, exclusive=exclusive) if served.via_dra else ()
+    pool_entries: Sequence[pool.PoolEntry] = ()
+    if served.via_dra:
+        kept = node.list_kept_devices()
+        pool_entries = pool.list_entries(served, reservations, kept, closed=closed, exclusive=exclusive)
 
     # The pool marks a reserved device with its pod. A device plugin cannot, so it lists one replica of the device.
     for reservation in reservations:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from devledger.api.core import Pod
 from devledger.api.spec import ResourceSpec
-from devledger.api.status import Assignment, Reservation, Source
+from devledger.api.status import Assignment, KeptDevices, Reservation, Source
 from devledger.devices.cordons import Cordons
 from devledger.devices.device import HostDevice
 from devledger.devices.dra_classes import ClassFacts
@@ -235,6 +235,8 @@ class Observations:
     taint_rules: tuple[TaintRule, ...] = ()
     reservations: tuple[Reservation, ...] = ()
     """The devices that the operator has set aside for pinned pods."""
+    kept: tuple[KeptDevices, ...] = ()
+    """The devices that it keeps for pinned workloads."""
     cordons: Cordons = field(default_factory=dict)
     sources: tuple[Source, ...] = ()
     """The health of the agent's own parts, which observe, serve and save."""

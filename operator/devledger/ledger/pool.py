@@ -21,7 +21,8 @@ class PoolEntry(NamedTuple):
 
 def list_entries(
     offers: Offers,
-    reservations: Iterable[Reservation],
+    reservations: Sequence[Reservation],
+    kept: Iterable[tuple[DeviceKey, str]],
     *,
     closed: Collection[DeviceKey],
     exclusive: Collection[DeviceKey],
@@ -32,10 +33,7 @@ def list_entries(
     `exclusive` are the devices whose holder does not share. They are left out, because a claim that the user wrote
     may not say so.
     """
-    reserved_for: dict[DeviceKey, str] = {}
-    for reservation in reservations:
-        for device_id in reservation.ids:
-            reserved_for.setdefault((reservation.resource, device_id), reservation.pod_uid)
+    reserved_for = _choose_next_holders(reservations, kept)
 
     islands_by_spec: dict[int, dict[int | None, int]] = {}  # Keyed by `id()`, since many offers share one spec.
     entries = []
@@ -50,6 +48,23 @@ def list_entries(
         island = islands_by_spec[id(offer.resource)].get(row.index)
         entries.append(PoolEntry(offer, island, reserved_for.get(key)))
     return entries
+
+
+def _choose_next_holders(
+    reservations: Sequence[Reservation], kept: Iterable[tuple[DeviceKey, str]]
+) -> dict[DeviceKey, str]:
+    """Returns the UID of the only pod that may get each device.
+
+    A pod that is on its way to the device comes first, then the workload that keeps it, and then a pod that waits for
+    it. A kept device names the pod that had it, so nobody gets it until the operator reserves it for the next one.
+    """
+    next_holders: dict[DeviceKey, str] = {}
+    waiters: dict[DeviceKey, str] = {}
+    for reservation in reservations:
+        uid_by_device = next_holders if reservation.container else waiters
+        for device_id in reservation.ids:
+            uid_by_device.setdefault((reservation.resource, device_id), reservation.pod_uid)
+    return waiters | dict(kept) | next_holders
 
 
 def _map_indexes_to_islands(resource: ResourceSpec) -> dict[int | None, int]:

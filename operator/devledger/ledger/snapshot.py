@@ -15,6 +15,7 @@ from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.device_index import DeviceIndex
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Observations, Questions
+from devledger.ledger.offers import DeviceKey
 from devledger.ledger.pool import PoolEntry
 from devledger.ledger.slice_names import SliceNames
 
@@ -75,6 +76,23 @@ class NodeSnapshot:
             if not self._has_hold(reservation.pod_uid, reservation.container, reservation.resource):
                 reservations.append(reservation)
         return reservations
+
+    def list_kept_devices(self) -> list[tuple[DeviceKey, str]]:
+        """Returns each replica that other pods are to stay off for a workload, with the UID of the pod that had it.
+
+        A shared device is left out while that pod runs, because other pods are welcome to the rest of it.
+        """
+        if not self.seen.kept:
+            return []
+        shared = {offer.device.key for offer in self.index.offers.current if offer.max_holders > 1}
+        holder_uids = {hold.assignment.pod_uid for hold in self.ledger.live.values()}
+        kept_devices: list[tuple[DeviceKey, str]] = []
+        for keep in self.seen.kept:
+            is_being_replaced = keep.until is not None or keep.pod_uid not in holder_uids
+            for device_id in keep.ids:
+                if is_being_replaced or (keep.resource, device_id) not in shared:
+                    kept_devices.append(((keep.resource, device_id), keep.pod_uid))
+        return kept_devices
 
     def _has_hold(self, pod_uid: str, container: str, resource: str) -> bool:
         if AllocationKey(pod_uid, container, resource, claim=None) in self.ledger.keys:

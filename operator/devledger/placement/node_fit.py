@@ -7,6 +7,7 @@ from devledger.api.core import Pod
 from devledger.api.reasons import Waiting
 from devledger.placement.demand import compute_demands
 from devledger.placement.fleet import Cohort, Fleet, ObstacleFinder
+from devledger.placement.kept_devices import open_kept_replicas
 from devledger.placement.nodes import NodeView
 from devledger.placement.pins import Pin
 from devledger.placement.resource_fit import ResourceFit
@@ -98,7 +99,7 @@ class PodToPlace:
         fits = []
         for demand in self.demands:
             resource = demand.resource
-            pool = cohort.get_pool(resource)
+            pool = open_kept_replicas(cohort.get_pool(resource), view, resource, self.pod)
             matches = view.match_devices(resource, self.rule.get_selector(resource))
             if only_numa_node is not None:
                 for position, state in enumerate(pool.device_states):

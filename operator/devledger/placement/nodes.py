@@ -21,13 +21,14 @@ from devledger.api.cordon import describe_cordon_note
 from devledger.api.core import Node
 from devledger.api.kinds import DeviceInventory
 from devledger.api.reasons import ConditionType, InventoryReason
-from devledger.api.status import Assignment, Device, Health, InventoryStatus, Reservation, ServedBy, Via
+from devledger.api.status import Assignment, Device, Health, InventoryStatus, KeptDevices, Reservation, ServedBy, Via
 from devledger.api.wording import format_short_list
 from devledger.devices.dra import memory_mib
 from devledger.devices.identity import REPORTED, is_gpu
 from devledger.devices.selector import Column, Selector
 from devledger.placement.device_table import DeviceTable, build_device_table
 from devledger.placement.topology import Layout, build_layout
+from devledger.placement.workloads import identify_keep
 
 NO_RESOURCE = ""
 """The key in `NodeView.ids` of the devices that no plugin offers."""
@@ -42,6 +43,16 @@ _REASONS_THAT_KEEP_SERVING = (
     InventoryReason.STATUS_TOO_LARGE,
 )
 """An inventory that is not Ready for one of these reasons still has an agent that hands out devices."""
+
+
+class KeptReplica(NamedTuple):
+    """A replica that nobody holds, and that is kept for a workload whose pod is being replaced."""
+
+    successor_key: str
+    """The key of `workloads.identify_successors`."""
+    priority: int
+    exclusive: bool
+    memory_mib: int | None
 
 
 class DeviceState(NamedTuple):
@@ -70,6 +81,17 @@ class DeviceState(NamedTuple):
     """The MiB that the holders have taken."""
     cordoned: bool = False
     """A DeviceCordon or a DeviceTaintRule keeps new pods off the device."""
+    kept: tuple[KeptReplica, ...] = ()
+    """They are not among `holders`, because some pods may take them. See `kept_devices`."""
+    inherited: bool = False
+    """The device is kept for the pod that is being placed."""
+
+    @property
+    def unused_replicas(self) -> int:
+        """The replicas that are neither held nor kept."""
+        if any(replica.exclusive for replica in self.kept):
+            return 0
+        return max(0, self.replicas - self.holders - len(self.kept))
 
     @property
     def is_advertised(self) -> bool:
@@ -78,13 +100,13 @@ class DeviceState(NamedTuple):
 
     @property
     def spare(self) -> int:
-        """The replicas that nobody holds, regardless of the device's health and of exclusive holders."""
+        """The replicas that are neither held nor kept, regardless of the device's health and of exclusive holders."""
         if self.withheld:
             return 0
         if self.memory:
             # A pod that names no amount of memory takes all of it, so it needs the device to itself.
-            return 0 if self.holders else 1
-        return max(0, self.replicas - self.holders)
+            return 0 if self.holders or self.kept else 1
+        return self.unused_replicas
 
     @property
     def free(self) -> int:
@@ -98,7 +120,10 @@ class DeviceState(NamedTuple):
         """The MiB that nobody has a share of."""
         if self.withheld:
             return 0
-        return max(0, self.memory - self.memory_held)
+        memory_left = self.memory - self.memory_held
+        for replica in self.kept:
+            memory_left -= self.memory if replica.exclusive else replica.memory_mib or self.memory
+        return max(0, memory_left)
 
     def count_spare_for_share(self, share_mib: int | None) -> int:
         """Counts how many more holders the device has room for, if each takes `share_mib` of its memory."""
@@ -107,11 +132,11 @@ class DeviceState(NamedTuple):
         shares_left = self.memory_left // share_mib
         if self.replicas == 1:
             return shares_left  # Without replicas, only the memory limits the number of holders.
-        return min(shares_left, max(0, self.replicas - self.holders))
+        return min(shares_left, self.unused_replicas)
 
     def without_holders(self) -> "DeviceState":
-        """Returns the device as it will be once all its holders have ended."""
-        return self._replace(holders=0, exclusive=False, memory_held=0)
+        """Returns the device as it will be once all its holders have ended, and it is no longer kept."""
+        return self._replace(holders=0, exclusive=False, memory_held=0, kept=())
 
 
 class Pool(NamedTuple):
@@ -209,6 +234,8 @@ class NodeView:
     replaceable_holds: tuple[ReplaceableHold, ...] = ()
     cordons: tuple[tuple[str, str], ...] = ()
     """The ID of each cordoned or tainted device, with a description of its cordon or taints."""
+    kept: tuple[KeptDevices, ...] = ()
+    """What is kept for workloads, including the devices that their pods still hold."""
 
     def get_column(self, resource: str, key: str) -> Column:
         """Returns the value of one attribute for each device of `resource`, with None where a device lacks it."""
@@ -225,8 +252,13 @@ class NodeView:
         return matches
 
     def count_free_replicas(self, resource: str) -> int:
-        """Counts the replicas that the kubelet could hand out. The kubelet knows nothing of reservations."""
-        return self.pools[resource].free if resource in self.pools else 0
+        """Counts the replicas that the kubelet could hand out. The kubelet knows nothing of reservations or keeps."""
+        pool = self.pools.get(resource)
+        if pool is None:
+            return 0
+        if self.kept:
+            pool = pool._replace(device_states=tuple(state._replace(kept=()) for state in pool.device_states))
+        return pool.free
 
     def build_pools_with_reservations(self, reservations: Iterable[Reservation]) -> dict[str, Pool]:
         """Returns the pools with `reservations` counted as holders."""
@@ -317,6 +349,7 @@ def build_node_view(inventory: DeviceInventory, node: Node | None) -> NodeView:
         tables=tables,
         replaceable_holds=tuple(_find_replaceable_holds(status)),
         cordons=tuple(cordons.items()),
+        kept=tuple(status.kept),
     )
 
 
@@ -344,6 +377,24 @@ def _collect_holds(status: InventoryStatus) -> _HoldsByDevice:
             hold = _Hold(assignment.pod_uid, identify_omitted_ids(assignment), replicas, assignment.exclusive)
             holds[assignment.resource, device_id].add(hold)
     return holds
+
+
+def list_vacant_keeps(status: InventoryStatus) -> list[KeptDevices]:
+    """Returns the keeps whose pod no longer holds its devices."""
+    if not status.kept:
+        return []
+    holder_uids = {assignment.pod_uid for assignment in status.assignments if not assignment.ended_at}
+    return [keep for keep in status.kept if keep.pod_uid not in holder_uids]
+
+
+def _collect_kept_replicas(status: InventoryStatus, resource: str) -> dict[str, list[KeptReplica]]:
+    replicas_by_id: dict[str, list[KeptReplica]] = {}
+    for keep in list_vacant_keeps(status):
+        if keep.resource == resource:
+            replica = KeptReplica(identify_keep(keep), keep.priority, keep.exclusive, keep.memory_mib)
+            for device_id in keep.ids:
+                replicas_by_id.setdefault(device_id, []).append(replica)
+    return replicas_by_id
 
 
 def _find_outstanding_reservations(status: InventoryStatus) -> tuple[Reservation, ...]:
@@ -400,10 +451,14 @@ def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Dev
         via_dra = True
         share_memory = settings[0].share_memory
 
+    kept_replicas = _collect_kept_replicas(inventory.status, resource)
     states = []
     for device in devices:
         device_holds = holds.get((resource, device.id), set())
-        states.append(_build_device_state(device, device_holds, served=served, share_memory=share_memory))
+        state = _build_device_state(device, device_holds, served=served, share_memory=share_memory)
+        if device.id in kept_replicas:
+            state = state._replace(kept=tuple(kept_replicas[device.id]))
+        states.append(state)
     topology = next((entry.topology for entry in settings if entry.topology), None)
     pool = Pool(
         served=served,

@@ -241,6 +241,8 @@ class ResourceFit:
             # Replicas are spread over the devices with the fewest holders. Memory shares are packed instead, as the
             # scheduler does it, which leaves entire devices for the pods that need them.
             holders = 0 if self.share_mib else state.holders
+            if state.inherited:
+                holders = -1  # A workload's next pod prefers the devices of its last one to any others.
             candidates[FreeDevice(self.ids[position], state.index, state.numa_node, holders)] = replicas
         return candidates
 
@@ -252,7 +254,7 @@ class ResourceFit:
         if not self.rule.pin.exclusive:
             return free
         permits_exclusive_use = state.replicas == 1 or self.pool.allow_exclusive
-        return 1 if free > 0 and not state.holders and permits_exclusive_use else 0
+        return 1 if free > 0 and not state.holders and not state.kept and permits_exclusive_use else 0
 
     def _count_free_once_holders_end(self, state: DeviceState) -> int:
         return self._count_free(state.without_holders())

@@ -160,11 +160,14 @@ def _describe_unavailable_devices(fit: ResourceFit) -> Iterator[str]:
                 ignored.append(fit.ids[position])
 
     withheld = []
+    kept = []
     awaited_by_others = []
     for position in fit.allowed:
         state = states[position]
         if state.withheld and not state.cordoned:
             withheld.append(fit.ids[position])
+        if state.kept:
+            kept.append(fit.ids[position])
         if state.waiters:
             awaited_by_others.append(fit.ids[position])
 
@@ -172,6 +175,8 @@ def _describe_unavailable_devices(fit: ResourceFit) -> Iterator[str]:
         yield f"ignored by the spec: {format_short_list(ignored)}"
     if withheld:
         yield f"withheld for now: {format_short_list(withheld)}"
+    if kept:  # The workload is not named, because it may be in another namespace.
+        yield f"kept for a workload whose pod is being replaced: {format_short_list(kept)}"
     if awaited_by_others:
         yield f"an earlier pod waits for: {format_short_list(awaited_by_others)}"
 

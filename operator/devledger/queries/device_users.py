@@ -14,7 +14,7 @@ from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Metadata, Model, Time
 from devledger.api.status import EndedBy
 from devledger.history.records import UNKNOWN, Holding
-from devledger.placement.nodes import build_node_view
+from devledger.placement.nodes import build_node_view, list_vacant_keeps
 from devledger.queries.census import Census, DeviceName
 from devledger.queries.matching import Matches
 from devledger.queries.pod_access import SecuredPod, find_unrequested_access
@@ -34,8 +34,8 @@ class DeviceUser(Model):
     pod_uid: str
     containers: list[str]
     state: str
-    """`Holds`, how the hold ended, `MayHold`, `MayHaveHeld`, `Reserved`, `Awaits`, `AdminAccess`, `Privileged` or
-    `HostPath`.
+    """`Holds`, how the hold ended, `MayHold`, `MayHaveHeld`, `Reserved`, `Awaits`, `Kept`, `AdminAccess`,
+    `Privileged` or `HostPath`.
     """
     resource: str | None = None
     started_at: Time | None = None
@@ -50,6 +50,8 @@ class DeviceUser(Model):
     """The pod's share of the device's memory."""
     memory_left_mib: int | None = None
     """Under `shareMemory`, the device's memory that no pod has a share of at present."""
+    kept_until: Time | None = None
+    """For `Kept`, when the device is given up unless the next pod of the `owner` has taken it."""
     complete_since: Time | None = None
     """The time from which the node's history is complete, if that is later than the start of the period."""
     incomplete: list[GapReason] = Field(default_factory=list)
@@ -119,6 +121,27 @@ def find_future_holders(matches: Matches, census: Census, pods: Iterable[Pod]) -
                     state="Reserved" if reservation.containers else "Awaits",
                     resource=reservation.resource,
                 )
+
+
+def find_keepers(matches: Matches, census: Census) -> Iterator[DeviceUser]:
+    """Yields the ended pods for whose workloads a matched device is kept."""
+    for node in sorted({name.node for name in matches} & census.statuses.keys()):
+        for keep in list_vacant_keeps(census.statuses[node]):
+            for device_id in dict.fromkeys(keep.ids):
+                if DeviceName(node, keep.resource, device_id) in matches:
+                    yield DeviceUser(
+                        node=node,
+                        device=device_id,
+                        namespace=keep.namespace,
+                        pod=keep.pod,
+                        pod_uid=keep.pod_uid,
+                        containers=[],
+                        state="Kept",
+                        resource=keep.resource,
+                        owner=keep.workload,
+                        memory_mib=keep.memory_mib,
+                        kept_until=keep.until,
+                    )
 
 
 def find_admins(matches: Matches, census: Census) -> Iterator[DeviceUser]:

@@ -48,6 +48,7 @@ class _Tally:
     capacity: int = 0
     used: int = 0
     free: int = 0
+    kept: int = 0
     free_only_by_claim: int = 0
     devices: int = 0
     idle_devices: int = 0
@@ -95,6 +96,8 @@ class Capacity(Model):
     idle_devices: int
     free_only_by_claim: int | None = None
     """How many of the free replicas only a claim or a pinned pod can get at present, if there are any."""
+    kept: int = 0
+    """How many of the `unavailable` replicas are kept for workloads whose pods are being replaced."""
     memory_mib: int | None = None
     """This field and the next three are set only under `shareMemory`."""
     memory_used_mib: int | None = None
@@ -255,7 +258,9 @@ def _add_device(tally: _Tally, device: DeviceState, *, is_available: bool) -> No
     replicas = _count_replicas(device)
     free = device.free if is_available else 0
     tally.capacity += replicas
-    tally.used += replicas if device.exclusive else min(device.holders, replicas)
+    used = replicas if device.exclusive else min(device.holders, replicas)
+    tally.used += used
+    tally.kept += min(len(device.kept), replicas - used)
     tally.free += free
     tally.devices += 1
     if free == replicas:
@@ -376,6 +381,7 @@ def _add_up_nodes(resource: str, model: str, tally_by_node: Mapping[str, _Tally]
         most_on_a_node=max(tally.free for tally in tallies),
         devices=sum(tally.devices for tally in tallies),
         idle_devices=sum(tally.idle_devices for tally in tallies),
+        kept=sum(tally.kept for tally in tallies),
         memory_mib=memory or None,
         memory_used_mib=sum(tally.memory_used_mib for tally in tallies) if memory else None,
         memory_free_mib=sum(tally.memory_free_mib for tally in tallies) if memory else None,

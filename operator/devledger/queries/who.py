@@ -18,6 +18,7 @@ from devledger.queries.device_users import (
     find_admins,
     find_bystanders,
     find_future_holders,
+    find_keepers,
     find_possible_holders,
 )
 from devledger.queries.earlier_holds import EarlierHolds, merge_past_into_census, read_earlier_holds
@@ -88,7 +89,8 @@ class Who:
         # The sort is stable: running holds come first, then the ended ones with the latest first, and ties go by name.
         users.sort(key=lambda user: -user.ended_at.timestamp() if user.ended_at else float("-inf"))
         present = _select_present_matches(matches, census)
-        for user in (*find_future_holders(present, census, pods), *find_admins(present, census)):
+        future_holders = find_future_holders(present, census, pods)
+        for user in (*find_keepers(present, census), *future_holders, *find_admins(present, census)):
             if self.scope.only_namespace in (None, user.namespace):
                 users.append(user)
         users += list(find_bystanders(pods, present, users))

@@ -114,6 +114,9 @@ def _split_reservations(node: NodeSnapshot, resource: str, pod: Pod | None) -> t
             reserved_for_others.update(reservation.ids)
         elif reservation.container == container:
             own_reservations.append(reservation)
+    for (kept_resource, device_id), _last_pod_uid in node.list_kept_devices():
+        if kept_resource == resource:
+            reserved_for_others[device_id] += 1
     own_ids = own_reservations[0].ids if own_reservations else ()
     return own_ids, reserved_for_others
 

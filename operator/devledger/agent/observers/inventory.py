@@ -11,7 +11,7 @@ import orjson
 
 from devledger.agent.observers.inbox import Inbox
 from devledger.api.model import Json
-from devledger.api.status import AgentStatus, InventoryStatus, Reservation
+from devledger.api.status import AgentStatus, InventoryStatus, KeptDevices, Reservation
 from devledger.cluster.watch import version_of
 from devledger.ledger.observations import Adopted
 
@@ -31,6 +31,7 @@ class InventoryObserver:
         self.spec_and_generation: tuple[Json, int] | None = None
         """The last spec stays in force while the inventory is deleted."""
         self.reservations: tuple[Reservation, ...] = ()
+        self.kept: tuple[KeptDevices, ...] = ()
         self.handled_sequence = 0
         self.bytes_without_status = 0
         self.published = AgentStatus()
@@ -52,7 +53,7 @@ class InventoryObserver:
         metadata = obj["metadata"]
         status = obj.get("status") or {}
         version = version_of(obj)
-        previous_inputs = (self.spec_and_generation, self.reservations)
+        previous_inputs = (self.spec_and_generation, self.reservations, self.kept)
 
         if metadata["uid"] != self.uid:
             self._adopt(obj)
@@ -62,10 +63,11 @@ class InventoryObserver:
 
         self.spec_and_generation = (obj.get("spec") or {}, metadata["generation"])
         self.reservations = tuple(Reservation.model_validate(entry) for entry in status.get("reservations", ()))
+        self.kept = tuple(KeptDevices.model_validate(entry) for entry in status.get("kept", ()))
         self.handled_sequence = status.get("handledSequence", 0)
         self.bytes_without_status = len(orjson.dumps(obj | {"status": None}))
         # The operator's conditions and `handledSequence` are no reason for a new snapshot.
-        if previous_inputs != (self.spec_and_generation, self.reservations):
+        if previous_inputs != (self.spec_and_generation, self.reservations, self.kept):
             self._inbox.wake_loop()
 
     def drop(self, key: str, last: Json | None) -> None:

@@ -160,6 +160,7 @@ class Observers:
             slices=self.claims.devices,
             taint_rules=self.taint_rules.rules,
             reservations=self.inventory.reservations,
+            kept=self.inventory.kept,
             cordons=self.cordons.cordons,
             sources=self.inbox.sources,
             boot=self.clock.boot,

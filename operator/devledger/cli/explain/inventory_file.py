@@ -194,6 +194,7 @@ def _complete_status(status: Json, resources: list[ResourceSpec]) -> Json:
         "conditions": _complete_rows(status.get("conditions"), _complete_condition),
         "assignments": _complete_rows(status.get("assignments"), _complete_assignment),
         "reservations": status.get("reservations") or [],
+        "kept": status.get("kept") or [],
     }
 
 

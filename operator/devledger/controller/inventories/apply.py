@@ -79,6 +79,8 @@ class InventoryWriter:
         patch = plan.build_status_patch(node, inventory.generation, self.clock.now())
         if node.status.reservations and not self.pins_enabled:
             patch["reservations"] = None  # With pins turned off, nothing else would ever remove them.
+        if node.status.kept and not self.pins_enabled:
+            patch["kept"] = None
         if patch:
             await self.caches.patch_status(node, patch)
 

@@ -56,6 +56,7 @@ class PackedInventory:
     generation: int
     written_only_by_devledger: bool
     has_reservations: bool
+    has_keeps: bool
     evicted_for: tuple[tuple[str, datetime | None], ...]
     """Each resource for which a pod was evicted here, with the time of the last such eviction."""
     resources: tuple[str, ...]
@@ -123,6 +124,7 @@ def _pack(inventory: Json) -> PackedInventory:
         generation=metadata["generation"],
         written_only_by_devledger=_is_written_only_by_devledger(inventory),
         has_reservations=bool(status.get("reservations")),
+        has_keeps=bool(status.get("kept")),
         evicted_for=evicted_for,
         resources=_list_resources(status),
         conditions=tuple(_summarize_condition(condition) for condition in status.get("conditions", ())),

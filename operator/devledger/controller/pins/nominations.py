@@ -23,6 +23,7 @@ from devledger.controller.pins.pods import PinnedPods
 from devledger.controller.pins.scheduling_gate import is_gated
 from devledger.controller.pins.views import CachedView
 from devledger.placement.demand import compute_demands
+from devledger.placement.kept_devices import stays_with_workloads
 from devledger.placement.nodes import NodeView
 from devledger.runtime.clock import Clock
 
@@ -53,7 +54,7 @@ def choose_nominations(
             continue
         if reservation.container:
             node_by_sent_uid[pod.uid] = node
-        else:
+        elif not stays_with_workloads(reservation, views[node].view, pod):  # That wait may have no end.
             node_by_waiting_uid[pod.uid] = node
 
     nominations = {}
