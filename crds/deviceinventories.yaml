@@ -1642,6 +1642,56 @@ spec:
                   - ids
                   type: object
                 type: array
+              kept:
+                description: The devices that stay with a pinned StatefulSet or Deployment while its pod is replaced.
+                items:
+                  properties:
+                    namespace:
+                      description: The workload's namespace.
+                      type: string
+                    workload:
+                      description: The StatefulSet or Deployment that the devices are kept for, as `KIND/NAME`.
+                      type: string
+                    pod:
+                      description: The name of the workload's pod that holds the devices, or that held them last.
+                      type: string
+                    podUID:
+                      description: That pod's UID.
+                      type: string
+                    priority:
+                      description: That pod's priority. A pod of a higher priority may take the devices.
+                      type: integer
+                    priorityClass:
+                      type: string
+                      description: That pod's PriorityClass.
+                    resource:
+                      description: The resource that the devices belong to.
+                      type: string
+                    ids:
+                      description: The IDs of the kept devices, once for each replica.
+                      items:
+                        type: string
+                      type: array
+                    exclusive:
+                      description: Whether the pod has the devices to itself.
+                      type: boolean
+                    memoryMiB:
+                      type: integer
+                      description: The pod's share of each device's memory.
+                    until:
+                      format: date-time
+                      type: string
+                      description: When the devices are given up, unless the workload's next pod has taken them. Absent until
+                        the pod is deleted or has ended.
+                  required:
+                  - namespace
+                  - workload
+                  - pod
+                  - podUID
+                  - resource
+                  - ids
+                  type: object
+                type: array
               lastEvictionTime:
                 format: date-time
                 type: string

@@ -35,12 +35,13 @@ spec:
         object.?status.?conditions == oldObject.?status.?conditions &&
         object.?status.?handledSequence == oldObject.?status.?handledSequence &&
         object.?status.?reservations == oldObject.?status.?reservations &&
+        object.?status.?kept == oldObject.?status.?kept &&
         object.?status.?lastEvictionTime == oldObject.?status.?lastEvictionTime &&
         object.?status.?expected == oldObject.?status.?expected &&
         object.?status.?cursors == oldObject.?status.?cursors &&
         object.?status.?evictedFor == oldObject.?status.?evictedFor
       reason: Forbidden
-      message: only the operator writes conditions, handledSequence, cursors, reservations, lastEvictionTime, evictedFor and expected
+      message: only the operator writes conditions, handledSequence, cursors, reservations, kept, lastEvictionTime, evictedFor and expected
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

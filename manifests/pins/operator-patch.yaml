@@ -3,6 +3,9 @@
   path: /spec/template/spec/containers/0/args/-
   value: --pins
 - op: add
+  path: /spec/template/spec/containers/0/args/-
+  value: --keep-period=60s
+- op: add
   path: /spec/template/spec/containers/0/ports/-
   value:
     name: webhook
