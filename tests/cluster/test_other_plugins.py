@@ -96,6 +96,27 @@ def test_a_pod_that_ran_while_the_agent_was_down_is_billed_although_the_kubelet_
     assert (status.device_ids, status.omitted) in (("unknown", 1), ("a,b", 0))
 
 
+def test_a_pod_that_was_also_deleted_while_the_agent_was_down_reaches_the_history_without_a_gap(cluster):
+    node, name = cluster.node1, "deleted.example/card"
+    cluster.device_plugin(node, name, ids=["a"])
+    cluster.wait_for_inventory(node, lambda status: any(row.resource == name for row in status.devices))
+    before = eventually(lambda: cluster.get("devicehistories", node))
+    eventually(node.path("/var/lib/devledger/last-run.json").exists)
+    node.agent.stop()
+    missed = cluster.run_pod(resources={name: 1}, command="sleep 1").wait_for("Succeeded")
+    missed.delete()
+    cluster.run_pod(resources={name: 1}).wait_for("Running")  # The kubelet's checkpoint drops the first pod.
+    node.agent.start()
+
+    def find_holds():
+        holds = cluster.get("devicehistories", node).get("holds", ())
+        return [hold for hold in holds if hold["podUID"] == missed.uid]
+
+    [hold] = eventually(find_holds, 60)
+    assert (hold["outcome"], hold.get("endEstimated")) == ("Succeeded", None)
+    assert cluster.get("devicehistories", node).get("outages") == before.get("outages")
+
+
 def test_without_checkpoint_or_saved_state_pod_resources_tells(cluster):
     node, name = cluster.node2, "fallback.example/card"
     cluster.device_plugin(node, name, ids=["a", "b", "c"])

@@ -46,14 +46,16 @@ from devledger.ledger.observations import (
     Recorded,
 )
 from devledger.ledger.snapshot import NodeSnapshot
+from devledger.ledger.twins import Twins
 from devledger.queries.free import compute_capacities
-from devledger.serving import prepare_check
+from devledger.serving import prepare_check, prestart_check
 from tests.support.nvml import uuid
 from tests.support.vendor_slices import NVIDIA, XID, address, nvidia_gpu, nvidia_vfio, resource_slice
 from tests.unit.ledger.builders import EITHER_WAY, at, found, pod, resource
 
 FOREIGN, FOREIGN_IDS = "vendor.example/fpga", frozenset({"fpga-a", "fpga-b"})
 PICK = st.integers(0, 11)
+VIA = st.sampled_from(["DevicePlugin", "DRA"])
 QUICK = settings(
     max_examples=120, stateful_step_count=25, deadline=None, phases=[Phase.generate], report_multiple_bugs=False
 )
@@ -554,9 +556,140 @@ class NodeWithVendorDriver(Node):
         assert counted == (len(busy), len(set(self.allocatable().values()) - busy))
 
 
+@dataclass
+class TwinHold:
+    pod: str
+    resource: str
+    kubelet_id: str
+    hardware: str
+    claimed: bool
+    started: bool = False
+
+
+class NodeWithTwins(RuleBasedStateMachine):
+    """Two served resources list the same unshared cards. The kubelet and the scheduler count each one by itself."""
+
+    observe, publish, step = Node.observe, Node.publish, Node.step
+    on_offer, in_slices = Node.on_offer, Node.in_slices
+
+    @initialize(first_via=VIA, second_via=VIA)
+    def boot(self, first_via, second_via):
+        self.spec = resource(numbers=[0, 1], via=first_via)
+        self.twin_spec = resource("example.com/twin", "twin-{number}", numbers=[0, 1], via=second_via)
+        self.seconds, self.unplugged, self.cordons = 0, set(), {}
+        self.live, self.pods, self.checkpoint, self.claims, self.prepared = [], {}, {}, {}, {}
+        self.snapshot = NodeSnapshot(Observations("node"))
+        self.observe(watch_caught_up=False)
+
+    def add_neighbours(self, seen):
+        devices = []
+        for pair in zip(found(self.spec), found(self.twin_spec), strict=True):
+            for device, twin in (pair, reversed(pair)):
+                devices.append(device.replace_in_row(same_as=[f"{twin.row.resource}={twin.row.id}"]))
+        devices.sort(key=lambda device: device.key)
+        return replace(seen, survey=Survey(tuple(devices), (self.spec, self.twin_spec)))
+
+    def list_free_keys(self):
+        taken = {(hold.resource, hold.kubelet_id) for hold in self.live}
+        return sorted(key for key in {*self.on_offer(), *self.in_slices()} - taken if key[0] != FOREIGN)
+
+    @precondition(lambda self: self.list_free_keys())
+    @rule(picks=st.lists(PICK, min_size=1, max_size=3))
+    def pods_arrive_before_any_twin_can_be_withheld(self, picks):
+        news = []
+        for number, pick in enumerate(picks):
+            if free_keys := self.list_free_keys():
+                news += self.allocate(f"pod-{self.seconds}-{number}", free_keys[pick % len(free_keys)])
+        self.observe(*news)
+
+    def allocate(self, name, key):
+        resource_name, kubelet_id = key
+        self.pods[name] = pod(name, phase="Pending", startTime=at(self.seconds))
+        claim, offer = self.in_slices().get(key) or (None, self.snapshot.index.offers.by_id[key])
+        self.live.append(TwinHold(name, resource_name, kubelet_id, offer.device.hardware, claimed=bool(claim)))
+        if claim:
+            self.claims[name] = claim.replace(uid=name, name=name)
+            return []
+        self.checkpoint[name] = Allocation(name, "main", resource_name, (kubelet_id,))
+        return [HandedOut(resource_name, (kubelet_id,)), Allocated(self.checkpoint[name])]
+
+    def must_wait(self, hold):
+        """Asks as the kubelet does before it starts the container."""
+        if hold.claimed:
+            return bool(prepare_check.find_objection(self.snapshot, hold.pod))
+        return bool(prestart_check.find_objection(self.snapshot, hold.resource, (hold.kubelet_id,), starting=()))
+
+    @precondition(lambda self: any(not hold.started for hold in self.live))
+    @rule(pick=PICK)
+    def the_kubelet_tries_to_start_a_container(self, pick):
+        waiting = [hold for hold in self.live if not hold.started]
+        hold = waiting[pick % len(waiting)]
+        if self.must_wait(hold):
+            return
+        hold.started = True
+        if hold.claimed:
+            self.prepared[hold.pod] = self.claims[hold.pod]
+        statuses = [{"name": "main", "containerID": "containerd://1"}]
+        started_at = self.pods[hold.pod].started_at
+        self.pods[hold.pod] = pod(hold.pod, phase="Running", startTime=started_at, containerStatuses=statuses)
+        self.observe()
+
+    @precondition(lambda self: self.live)
+    @rule(pick=PICK)
+    def a_pod_is_deleted(self, pick):
+        name = self.live.pop(pick % len(self.live)).pod
+        for by_pod in (self.checkpoint, self.claims, self.prepared):
+            by_pod.pop(name, None)
+        self.observe(PodDeleted(self.pods.pop(name)))
+
+    @rule(keeps_state=st.booleans())
+    def the_agent_restarts(self, keeps_state):
+        saved = layout.State.model_validate_json(convert.Encoder().encode(self.snapshot))
+        self.snapshot = convert.restore_snapshot(saved) if keeps_state else NodeSnapshot(Observations("node"))
+        adopted = Adopted(tuple(self.status.assignments))
+        self.observe(adopted, *map(Allocated, self.checkpoint.values()), watch_caught_up=False)
+
+    @invariant()
+    def of_each_cards_holders_just_one_may_run_and_the_others_are_marked(self):
+        marked = {hold.pod for hold in self.status.assignments if not hold.ended_at and "DeviceFull" in hold.reasons}
+        for hardware in {hold.hardware for hold in self.live}:
+            holders = [hold for hold in self.live if hold.hardware == hardware]
+            allowed = [hold for hold in holders if hold.started or not self.must_wait(hold)]
+            assert len(allowed) == 1
+            assert [hold for hold in holders if hold.pod not in marked] == allowed
+
+    @invariant()
+    def an_idle_card_is_on_offer_twice_and_a_held_one_not_at_all(self):
+        offers = [
+            self.in_slices()[key][1] if key in self.in_slices() else self.snapshot.index.offers.by_id[key]
+            for key in self.list_free_keys()
+        ]
+        idle = {device.hardware for device in found(self.spec)} - {hold.hardware for hold in self.live}
+        assert Counter(offer.device.hardware for offer in offers) == Counter(dict.fromkeys(idle, 2))
+
+
 @pytest.mark.parametrize("machine", [Node, NodeWithVendorDriver])
 def test_whatever_happens_to_a_node_its_answers_are_right_or_marked(machine):
     run_state_machine_as_test(machine, settings=QUICK)
+
+
+def test_whatever_happens_to_twins_only_one_pod_runs_on_their_card():
+    run_state_machine_as_test(NodeWithTwins, settings=settings(QUICK, max_examples=30))
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("withhold", lambda twins: twins.offers),
+        ("list_obstacles", lambda *_: ()),
+        ("_goes_first", lambda *_: True),
+    ],
+    ids=["a twin stays on offer", "the later pod does not wait", "both pods wait"],
+)
+def test_the_check_finds_a_fault_in_the_handling_of_twins(monkeypatch, name, fault):
+    monkeypatch.setattr(Twins, name, fault)
+    with pytest.raises(AssertionError):
+        run_state_machine_as_test(NodeWithTwins, settings=QUICK)
 
 
 def test_the_check_finds_a_hold_that_follows_its_name(monkeypatch):
