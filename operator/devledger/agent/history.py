@@ -75,8 +75,7 @@ class HistoryWriter:
         self._queued_changes: list[Change] = []
         """The published changes that are not in the history yet."""
         self._queued_outages: Sequence[Outage] = ()
-        self.outages_recorded = asyncio.Event()
-        """Set once the history has the outages that `run` was given."""
+        self._outages_recorded = asyncio.Event()
         self._started_without_state = loop.snapshot.ledger.complete_since is None
         self._copy = HistoryCopy(options.state_dir, self._node_name)
         self._copied_version: str | None = None
@@ -108,10 +107,15 @@ class HistoryWriter:
         self._published_changes = published
         self._wakeup.set()
 
-    async def run(self, outages: Sequence[Outage] = ()) -> None:
-        self._queued_outages = outages
-        if not outages:
-            self.outages_recorded.set()
+    async def record_outages(self, outages: Sequence[Outage]) -> None:
+        """Returns once the history has these outages. Only one task may call this."""
+        if outages:
+            self._queued_outages = outages
+            self._outages_recorded.clear()
+            self._wakeup.set()
+            await self._outages_recorded.wait()
+
+    async def run(self) -> None:
         self._copy.load()
         await self._loop.started.wait()
         async with asyncio.TaskGroup() as tasks:
@@ -227,6 +231,7 @@ class HistoryWriter:
         )
         new_holds = ledger.unrecorded[:hold_count]
         new_changes = self._queued_changes[:change_count]
+        new_outages = self._queued_outages
 
         before = DeviceHistory.model_validate(stored) if stored else self._rebuild_history(ledger)
         after = before
@@ -235,7 +240,7 @@ class HistoryWriter:
         after = with_copied_labels(after, self._options.copy_label, self._iter_holds_ended_before_start(ledger))
         after = with_holds(after, (hold.assignment for hold in new_holds), ledger.lost_until)
         after = with_changes(after, new_changes)
-        after = with_outages(after, self._queued_outages)
+        after = with_outages(after, new_outages)
         if stored is None:
             stored = await self._client.create(HISTORIES, after.to_json())
         elif _get_entries(after) != _get_entries(before):
@@ -249,8 +254,9 @@ class HistoryWriter:
         if self._existing.items.get(self._node_name) == watched_version:  # Otherwise the watch may be ahead.
             self._existing.put(self._node_name, stored)
         self._queued_changes = [change for change in self._queued_changes if change not in new_changes]
-        self._queued_outages = ()
-        self.outages_recorded.set()
+        if new_outages:
+            self._queued_outages = ()
+            self._outages_recorded.set()
         await self._copy.save(after.replace(metadata=Metadata(name=self._node_name)))
         await self._mark_recorded({hold.order: hold.assignment for hold in new_holds})
 

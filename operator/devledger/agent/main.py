@@ -92,11 +92,11 @@ class Agent:
         The order matters. The ledger forgets the holds that the history has, and recovery needs them. And the last
         run's note is replaced only once its outages are recorded, so that an agent which dies earlier loses none.
         """
-        outages = await self.recovery.recover()
+        outages = await self.recovery.recover_from_restart()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.history.run(outages))
-            await self.history.outages_recorded.wait()
-            await self.recovery.keep_last_run_current()
+            tasks.create_task(self.history.run())
+            await self.history.record_outages(outages)
+            await self.recovery.run(self.history.record_outages)
 
     async def run(self) -> None:
         options = self._options

@@ -12,7 +12,8 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing, suppress
-from typing import Generic, Protocol, TypeVar
+from datetime import UTC, datetime
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from devledger.api import names
 from devledger.api.model import Json
@@ -58,6 +59,14 @@ def version_of(obj: Json) -> int:
 def seconds_until_stuck(idle_timeout: float) -> float:
     """Returns how long a watch may be inactive. That is ample time to reach its idle timeout and to reconnect."""
     return 2 * idle_timeout + 60
+
+
+class Position(NamedTuple):
+    """How far a watch has got."""
+
+    version: int
+    time: datetime
+    """When it received that resourceVersion."""
 
 
 class Store(Protocol):
@@ -136,6 +145,11 @@ class Watch:
         """Set together with `synced`, and also once an `optional` kind turns out to be forbidden."""
         self.absent = asyncio.Event()
         """Set once the cluster turns out not to serve an `optional` kind."""
+        self.listed = asyncio.Event()
+        """Set after each list. The one task that waits for it clears it."""
+        self.list_count = 0
+        self.broken_at: Position | None = None
+        """Where the watch first failed to resume, and so may have skipped events. Whoever recovers them clears it."""
         self.connected = False
         """False while the store may be stale."""
         self.connection_changed_at = time.monotonic()
@@ -154,6 +168,7 @@ class Watch:
         self._store_settled = settled
         self._resume_version: str | None = None
         """The resourceVersion to watch from, or None if a list is due."""
+        self._version_received_at = datetime.now(UTC)
         self._retry_now = asyncio.Event()
         self._attempt_answered = asyncio.Event()
         self._server_asked_to_wait = False
@@ -218,6 +233,8 @@ class Watch:
         # The kind is gone, or the resourceVersion is too old or too new.
         cannot_resume = isinstance(error, (NotFoundError, ExpiredError, ServerTimeoutError))
         if is_outage or cannot_resume:
+            if self.version and not self.broken_at:
+                self.broken_at = Position(self.version, self._version_received_at)
             self._resume_version = None
 
         is_denied = isinstance(error, (UnauthorizedError, ForbiddenError))
@@ -264,7 +281,9 @@ class Watch:
         for key in unlisted_keys:
             self._store.drop(key, None)
             await self._wait_for_store()
-        self._resume_version = list_version
+        self._advance_to(list_version)
+        self.list_count += 1
+        self.listed.set()
         self._set_connected(True)
         self.synced.set()
         self.synced_or_forbidden.set()
@@ -286,7 +305,12 @@ class Watch:
                 elif event_type != "BOOKMARK":
                     self._put(key_of(obj), obj)
                 await self._wait_for_store()
-                self._resume_version = obj["metadata"]["resourceVersion"]
+                self._advance_to(obj["metadata"]["resourceVersion"])
+
+    def _advance_to(self, version: str) -> None:
+        if version != self._resume_version:
+            self._resume_version = version
+            self._version_received_at = datetime.now(UTC)
 
 
 async def _wait_at_most(event: asyncio.Event, seconds: float) -> None:

@@ -10,6 +10,8 @@ from datetime import datetime, timedelta
 # The characters of a generated suffix or hash: no vowels, and none of the digits that look like one.
 _GENERATED_CHARACTER = "[bcdfghjklmnpqrstvwxz2456789]"
 _REPLICA_SET_OF_DEPLOYMENT = re.compile(f"ReplicaSet/(?P<deployment>.+)-{_GENERATED_CHARACTER}{{5,10}}")
+_TEMPLATE_HASH_LENGTHS = range(5, 11)
+_MAX_NAME_LENGTH = 253
 _JOB_OF_CRON_JOB = re.compile(r"Job/(?P<cron_job>.+)-(?P<minute>[0-9]{8})")
 _MAX_CRON_JOB_DELAY = timedelta(days=30)
 _GENERATED_SUFFIX = re.compile(f"-{_GENERATED_CHARACTER}{{5}}$")
@@ -33,12 +35,19 @@ def expand_owner(text: str) -> tuple[str, ...]:
     """
     typed_kind, slash, name = text.rpartition("/")
     if not slash:
-        return tuple(f"{kind}/{name}" for kind in _KUBECTL_NAMES_BY_KIND)
+        return (*(f"{kind}/{name}" for kind in _KUBECTL_NAMES_BY_KIND), *_list_shortened_deployments(name))
     kubectl_name = typed_kind.lower().removesuffix(".apps").removesuffix(".batch")
     for kind, kubectl_names in _KUBECTL_NAMES_BY_KIND.items():
         if kubectl_name in kubectl_names:
-            return (f"{kind}/{name}",)
+            shortened = _list_shortened_deployments(name) if kind == "Deployment" else []
+            return (f"{kind}/{name}", *shortened)
     return (text,)
+
+
+def _list_shortened_deployments(name: str) -> list[str]:
+    """A ReplicaSet's name has only as much of a long Deployment's name as leaves room for a dash and the hash."""
+    lengths = [_MAX_NAME_LENGTH - len("-") - hash_length for hash_length in _TEMPLATE_HASH_LENGTHS]
+    return [f"Deployment/{name[:length]}" for length in lengths if length < len(name)]
 
 
 def strip_generated_suffix(pod: str) -> str:

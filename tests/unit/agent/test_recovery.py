@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -164,6 +165,39 @@ async def test_the_downtime_is_an_outage_only_if_a_pod_can_have_been_missed(
     async with recording(lab) as history:
         assert len(history.outages) == is_outage
         assert (api.stored(HISTORIES, NAME) == before) is not is_outage
+
+
+@pytest.mark.parametrize("events_have_expired", [False, True])
+async def test_a_pod_that_came_and_went_while_the_watch_was_broken_is_recorded_or_marked(
+    lab, api, events_have_expired, monkeypatch
+):
+    lab.register(FPGA, ["a", "b"])
+    watch = api.watch
+    is_cut_off = asyncio.Event()
+
+    async def watch_until_cut_off(kind, *arguments, **options):
+        if kind is PODS and not is_cut_off.is_set():
+            await is_cut_off.wait()
+            raise ExpiredError("too old resource version")
+        async for event in watch(kind, *arguments, **options):
+            yield event
+
+    async def refuse(*_arguments, **_options):
+        raise ExpiredError("too old resource version")
+        yield
+
+    monkeypatch.setattr(api, "watch", watch_until_cut_off)
+    if events_have_expired:
+        monkeypatch.setattr(api, "with_watch_lifetime", lambda _: SimpleNamespace(watch=refuse))
+    async with recording(lab):
+        come_and_go(api, {FPGA: 1})
+        write_checkpoint(lab)
+        is_cut_off.set()
+        await until(lambda: api.stored(HISTORIES, NAME).keys() & {"holds", "outages"})
+        await until(lambda: not lab.observers.watches[PODS].broken_at)
+    history = DeviceHistory.model_validate(api.stored(HISTORIES, NAME))
+    recorded = [hold.pod for hold in history.holds], len(history.outages)
+    assert recorded == (([], 1) if events_have_expired else (["unseen"], 0))
 
 
 async def test_after_an_agent_that_left_no_note_the_outage_begins_at_its_last_write(lab, api):

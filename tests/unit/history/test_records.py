@@ -137,6 +137,15 @@ def test_an_owner_is_spelt_as_for_kubectl():
     assert {"Job/train", "CronJob/train"} < set(expand_owner("train"))
 
 
+@pytest.mark.parametrize("template_hash", ["5d4f8b7c9", "5d4f8b7c9x"])
+def test_a_deployment_is_found_although_its_replica_sets_have_only_a_part_of_its_name(template_hash):
+    name = "w" * 253
+    replica_set = f"{name[: 252 - len(template_hash)]}-{template_hash}"
+    workload = workload_of(f"ReplicaSet/{replica_set}", hour(0))
+    assert workload in expand_owner(f"deploy/{name}")
+    assert workload in expand_owner(name)
+
+
 def test_names_that_recur_are_one_family():
     assert {family_of(f"Job/train{end}") for end in ("", "17", "-17", "-2026-03-01", "-bxkpq", "-a1b2c")} == {
         "Job/train"

@@ -5,4 +5,5 @@ migrations.py  upgrades a file of an earlier version
 convert.py     converts between a snapshot and the stored format
 file.py        reads and replaces the file
 saver.py       decides when to write
+last_run.py    a second, small file that tells until when the node's pods were watched
 """
