@@ -38,6 +38,7 @@ LIMIT_ROWS = {
     "`problems` in an inventory": limits.PROBLEMS,
     "Holds in a node's history": limits.HISTORY_HOLDS,
     "Changes in a node's history": limits.HISTORY_CHANGES,
+    "Outages in a node's history": limits.HISTORY_OUTAGES,
     "Ended holds that are waiting to be written to the history": limits.UNRECORDED_HOLDS,
     "Size of a spec file": limits.SPEC_FILE_BYTES,
     "Size of a dump": limits.DUMP_FILE_BYTES,
