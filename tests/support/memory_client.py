@@ -177,9 +177,11 @@ class MemoryClient(Client):
                 self.writes.append(Write("delete", kind.plural, name))
                 self.remove(kind, name, namespace)
 
-    async def evict(self, pods, name, namespace, uid):
-        async with self._serving("evict", pods):
+    async def evict(self, pods, name, namespace, uid, *, dry_run=False):
+        async with self._serving("try-evict" if dry_run else "evict", pods):
             self._check_preconditions(self._existing(pods, name, namespace), {"uid": uid})
+            if dry_run:
+                return
             self.writes.append(Write("evict", pods.plural, name))
             self.remove(pods, name, namespace)
 

@@ -91,6 +91,7 @@ spec:
 ---
 {{ include "devledger.enforce" "devledger-operator-pods" }}
 ---
+{{- $gated := "oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name in ['devledger.io/pin', 'devledger.io/stand-in'])" }}
 # Unchecked, the right to write a pod's status is the right to fail any pod, or to redirect the traffic of its Services.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -106,10 +107,9 @@ spec:
   matchConditions:
     - name: operator
       expression: {{ include "devledger.callerIs" (list . "operator") | quote }}
+    - name: gated
+      expression: {{ $gated | quote }}
   validations:
-    - expression: oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name in ['devledger.io/pin', 'devledger.io/stand-in'])
-      reason: Forbidden
-      message: the operator may write the status only of a pod that has one of its gates
     - expression: |-
         {{- include "devledger.unchanged" (list "metadata.labels" "metadata.annotations" "metadata.finalizers") | nindent 8 }} &&
         [dyn(object).status, dyn(oldObject).status].all(status, status.all(field,
@@ -118,6 +118,35 @@ spec:
       message: in a pod's status the operator may change only nominatedNodeName and message
 ---
 {{ include "devledger.enforce" "devledger-operator-nominations" }}
+---
+# The same right, on any other pod. The operator marks a pod before it preempts it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-victims
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+  matchConditions:
+    - name: operator
+      expression: {{ include "devledger.callerIs" (list . "operator") | quote }}
+    - name: not-gated
+      expression: {{ printf "!%s" $gated | quote }}
+  validations:
+    - expression: |-
+        {{- include "devledger.unchanged" (list "metadata.labels" "metadata.annotations" "metadata.finalizers") | nindent 8 }} &&
+        [dyn(object).status, dyn(oldObject).status].all(status, status.all(field,
+          field == 'conditions' || dyn(object).status[?field] == dyn(oldObject).status[?field])) &&
+        object.status.?conditions.orValue([]).filter(c, c.type != 'devledger.io/PreemptionTarget') ==
+        oldObject.status.?conditions.orValue([]).filter(c, c.type != 'devledger.io/PreemptionTarget')
+      reason: Forbidden
+      message: in the status of a pod without its gates the operator may change only the condition devledger.io/PreemptionTarget
+---
+{{ include "devledger.enforce" "devledger-operator-victims" }}
 ---
 # Unchecked, the right to create pods in this namespace is the right to run anything as root on any node.
 # The policy devledger-operator-pods keeps the operator from lifting a stand-in's gate.

@@ -118,7 +118,7 @@ spec:
     - expression: |-
         {{- include "devledger.unchanged" (list "metadata.annotations" "metadata.finalizers" "metadata.ownerReferences" "spec.unschedulable" "spec.podCIDR" "spec.podCIDRs" "spec.providerID" "spec.externalID" "spec.configSource") | nindent 8 }} &&
         variables.labels.all(one, variables.labels.all(other,
-          one.all(k, k.startsWith('model.devledger.io/') || k in other && other[k] == one[k]))) &&
+          one.all(k, k.matches('^(model|excluded|invited)[.]devledger[.]io/') || k in other && other[k] == one[k]))) &&
         object.spec.?taints.orValue([]).filter(t, t.key != variables.key) ==
         oldObject.spec.?taints.orValue([]).filter(t, t.key != variables.key)
       reason: Forbidden

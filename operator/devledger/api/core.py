@@ -138,6 +138,11 @@ class NodeTerm(CoreModel):
     match_fields: list[Requirement] = Field(default_factory=list)
 
 
+class PreferredTerm(CoreModel):
+    weight: int
+    preference: NodeTerm = Field(default_factory=NodeTerm)
+
+
 class Toleration(CoreModel):
     key: str = ""
     operator: str = "Equal"
@@ -225,6 +230,7 @@ class Pod(CoreModel):
     scheduler_name: str = Field(default="default-scheduler", validation_alias=_path("spec", "schedulerName"))
     priority: int = Field(default=0, validation_alias=_path("spec", "priority"))
     priority_class: str | None = Field(default=None, validation_alias=_path("spec", "priorityClassName"))
+    preemption_policy: str | None = Field(default=None, validation_alias=_path("spec", "preemptionPolicy"))
     restart_policy: str = Field(default="Always", validation_alias=_path("spec", "restartPolicy"))
     deadline_seconds: int | None = Field(default=None, validation_alias=_path("spec", "activeDeadlineSeconds"))
     init_containers: list[Container] = Field(default_factory=list, validation_alias=_path("spec", "initContainers"))
@@ -238,6 +244,10 @@ class Pod(CoreModel):
         validation_alias=_path(
             "spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution", "nodeSelectorTerms"
         ),
+    )
+    preferred_terms: tuple[PreferredTerm, ...] = Field(
+        default=(),
+        validation_alias=_path("spec", "affinity", "nodeAffinity", "preferredDuringSchedulingIgnoredDuringExecution"),
     )
 
     phase: str = Field(default="Pending", validation_alias=_path("status", "phase"))
@@ -364,6 +374,7 @@ class Node(CoreModel):
     name: str = Field(validation_alias=_path("metadata", "name"))
     uid: str = Field(default="", validation_alias=_path("metadata", "uid"))
     labels: dict[str, str] = Field(default_factory=dict, validation_alias=_path("metadata", "labels"))
+    created_at: Time | None = Field(default=None, validation_alias=_path("metadata", "creationTimestamp"))
     taints: list[Taint] = Field(default_factory=list, validation_alias=_path("spec", "taints"))
     unschedulable: bool = Field(default=False, validation_alias=_path("spec", "unschedulable"))
     capacity: DeviceCounts = Field(default_factory=dict, validation_alias=_path("status", "capacity"))

@@ -199,15 +199,16 @@ class Client:
             body = {"preconditions": preconditions or {}}
             await self._request("delete", "DELETE", kind, kind.path(namespace, name), body=body)
 
-    async def evict(self, pods: Kind, name: str, namespace: str, uid: str) -> None:
+    async def evict(self, pods: Kind, name: str, namespace: str, uid: str, *, dry_run: bool = False) -> None:
         """Evicts the pod with this UID. It raises TooManyRequestsError if a PodDisruptionBudget forbids that."""
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"name": name, "namespace": namespace},
-            "deleteOptions": {"preconditions": {"uid": uid}},
+            "deleteOptions": {"preconditions": {"uid": uid}, "dryRun": ["All"] if dry_run else []},
         }
-        await self._request("evict", "POST", pods, pods.path(namespace, name, "eviction"), body=eviction)
+        verb = "try-evict" if dry_run else "evict"  # Evictions are counted by this verb.
+        await self._request(verb, "POST", pods, pods.path(namespace, name, "eviction"), body=eviction)
 
     async def read_server_version(self) -> tuple[int, int]:
         """Returns the major and minor version of Kubernetes whose behaviour the API server has."""

@@ -24,9 +24,11 @@ Start at `decide.decide_placements`. The modules, from the inputs to the result:
         selection         chooses devices for one container
         resource_fit      whether a pod fits one resource on one node, and why not
         node_fit          the same for all of a pod's resources
+        survey            sorts the nodes by whether a pin needs steering on them
     The result
         decision          Send, Release or Wait
         decide            a decision for each waiting pod
+        hand_off          the affinity with which a pod is left to its scheduler
         waiting           the reason why a pod waits, and the devices to keep for it
         wait_messages     the text that explains that reason
         rollouts          finds a rolling update that waits for its own old pod

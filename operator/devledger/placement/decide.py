@@ -1,40 +1,54 @@
 """Decides where each waiting pod goes, or why it waits.
 
-The pods are taken one after another. Each is tried against the nodes that it may go to, the fullest first, and is sent
-to the first on which it fits. What it takes is recorded in the `Fleet`, so that later pods do not get it too. If it
-fits nowhere, `waiting` works out why.
+The pods are taken one after another. Each is tried against the nodes that it may go to, the best first, and is sent to
+the first on which it fits. What it takes is recorded in the `Fleet`, so that later pods do not get it too. If it fits
+nowhere, `waiting` works out why.
+
+A gated pod is handed off to its scheduler instead wherever it can do without steering, because the scheduler knows
+far more than devices, and because an autoscaler does not see a gated pod.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from devledger.api.core import Pod
 from devledger.api.errors import InputError
 from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
 from devledger.api.wording import format_short_list
+from devledger.placement import hand_off
 from devledger.placement.admission import describe_conflict_with_own_claims
-from devledger.placement.decision import Decision, Release, Send, Wait
+from devledger.placement.decision import AwaitedDevices, Decision, Release, Send, Wait
 from devledger.placement.demand import PlannedAllocation
 from devledger.placement.fleet import Cohort, Fleet, Vacancy
+from devledger.placement.node_constraints import HOSTNAME_LABEL, weigh_preferences
 from devledger.placement.node_fit import NodeFit, PodToPlace
-from devledger.placement.nodes import NO_RESOURCE, NodeView, Pool
+from devledger.placement.nodes import NodeView, Pool
 from devledger.placement.other_gates import list_gates_ahead
 from devledger.placement.pins import Pin, read_pod_pin
 from devledger.placement.resource_fit import ResourceFit
-from devledger.placement.waiting import decide_wait
+from devledger.placement.survey import NodeSurvey
+from devledger.placement.waiting import decide_wait, keep_promised_devices
 
 
 def decide_placements(
-    pods: Sequence[Pod], nodes: Sequence[NodeView], excluded_nodes: Mapping[str, Mapping[str, str]] | None = None
+    pods: Sequence[Pod],
+    nodes: Sequence[NodeView],
+    excluded_nodes: Mapping[str, Mapping[str, str]] | None = None,
+    surveys: Mapping[str, NodeSurvey] | None = None,
+    promised_devices: Mapping[str, Sequence[AwaitedDevices]] | None = None,
 ) -> dict[str, Decision]:
     """Returns a decision for each pod, by UID. Each pod sees what the pods before it take or wait for.
 
     `excluded_nodes` has, by pod UID and node, what else keeps a pod off a node, in words that follow the node's name.
+    Only a pod that has one of the `surveys` is handed off. `promised_devices` are those that preemptions free.
     A pod whose reservations are still valid is sent to them again, so a plan that was interrupted can be repeated.
     """
     excluded_nodes = excluded_nodes or {}
+    surveys = surveys or {}
+    promised_devices = promised_devices or {}
     earlier_sends = {}
     for uid, send in _recover_earlier_sends(pods, nodes).items():
         if send.node not in excluded_nodes.get(uid, ()):
@@ -44,7 +58,12 @@ def decide_placements(
     fleet = _build_fleet(pods, nodes, replanned_uids)
     decisions: dict[str, Decision] = {}
     for pod in pods:
-        decisions[pod.uid] = earlier_sends.get(pod.uid) or _decide(pod, fleet, excluded_nodes.get(pod.uid, {}))
+        decision: Decision | None = earlier_sends.get(pod.uid)
+        if decision is None:
+            decision = _decide(pod, fleet, excluded_nodes.get(pod.uid, {}), surveys.get(pod.uid))
+        if isinstance(decision, Wait):
+            keep_promised_devices(fleet, promised_devices.get(pod.uid, ()))
+        decisions[pod.uid] = decision
     return decisions
 
 
@@ -105,7 +124,7 @@ def _build_fleet(pods: Sequence[Pod], nodes: Sequence[NodeView], replanned_uids:
     return Fleet(nodes, pins, resources, replanned_uids)
 
 
-def _decide(pod: Pod, fleet: Fleet, excluded_nodes: Mapping[str, str]) -> Decision:
+def _decide(pod: Pod, fleet: Fleet, excluded_nodes: Mapping[str, str], survey: NodeSurvey | None) -> Decision:
     try:
         pin = read_pod_pin(pod)
     except InputError as error:
@@ -116,73 +135,122 @@ def _decide(pod: Pod, fleet: Fleet, excluded_nodes: Mapping[str, str]) -> Decisi
         return Wait(Waiting.OTHER_GATES, message)
     if pin and pod.written_claims:
         return Wait(Waiting.NOT_STEERABLE, describe_conflict_with_own_claims(pin))
-    if is_scheduled_by_hami(pod):
-        return Release([])
-    pod_to_place = PodToPlace(pod, pin or Pin(), fleet, excluded_nodes)
-    return _try_release(pod_to_place) or _search(pod_to_place)
+    if is_scheduled_by_hami(pod) or not (pod.resources or (pin and pin.uses)):
+        return Release()
+    pod_to_place = PodToPlace(hand_off.without_label_requirements(pod), pin or Pin(), fleet, excluded_nodes)
+    if survey is None:
+        return _search(pod_to_place)
+    if hand_off.is_handed_off(pod):
+        may_steer = hand_off.can_be_invited(pod) and hand_off.is_beyond_its_scheduler(pod)
+        return _follow_handed_off_pod(pod_to_place, survey, survey.mixed if may_steer else ())
+    if pod.claimed:
+        # On a uniform node the pod queues like any other. No device is kept for it there, unless it names that device.
+        return _search(pod_to_place, None if survey.names_devices else survey.mixed)
+    return _try_hand_off(pod_to_place, survey) or _search(pod_to_place)
 
 
-def _try_release(pod_to_place: PodToPlace) -> Release | None:
-    """Releases a pod that needs no node picked: it requests no device, or only avoids devices of other plugins.
+def _try_hand_off(pod_to_place: PodToPlace, survey: NodeSurvey) -> Release | None:
+    """Leaves a gated pod to its scheduler, unless it is better off on a node where it needs steering."""
+    pod = pod_to_place.pod
+    if not pod.gates:
+        return None
+    if survey.names_devices:
+        return _try_hand_off_to_hosts(pod_to_place, survey)
+    if not hand_off.has_room_for_invitation(pod):
+        return None
 
-    Releasing is better than picking where it is possible, because an autoscaler does not see a gated pod.
+    release = Release(survey.exclusion_label)
+    if not _is_allowed_on_any(pod_to_place, survey.mixed):
+        return release
+    if not _is_allowed_on_any(pod_to_place, survey.uniform):
+        return None
+    best_fit = _try_nodes(pod_to_place, favoured_nodes=survey.uniform).best_fit
+    return None if best_fit and best_fit.view.name in survey.mixed else release
+
+
+def _try_hand_off_to_hosts(pod_to_place: PodToPlace, survey: NodeSurvey) -> Release | None:
+    """Hands off a pod whose `use` list names devices of another plugin. One of devledger's is reserved instead."""
+    if survey.is_served or survey.mixed or not survey.uniform:
+        return None
+    hostnames = []
+    for view in pod_to_place.fleet.nodes:
+        if view.name in survey.uniform:
+            hostnames.append(view.node.labels.get(HOSTNAME_LABEL, view.name) if view.node else view.name)
+    return Release(survey.exclusion_label, tuple(hostnames))
+
+
+def _is_allowed_on_any(pod_to_place: PodToPlace, nodes: Collection[str]) -> bool:
+    """Whether the pod may go to one of the nodes, regardless of their devices and of their free CPU and memory."""
+    if not nodes:
+        return False
+    find_obstacle = pod_to_place.fleet.make_obstacle_finder(pod_to_place.pod)
+    return any(view.name in nodes and not find_obstacle(view) for view in pod_to_place.fleet.nodes)
+
+
+def _follow_handed_off_pod(pod_to_place: PodToPlace, survey: NodeSurvey, steerable_nodes: Collection[str]) -> Decision:
+    """Steers the pod to one of the `steerable_nodes` if it fits there, and otherwise finds out why it waits."""
+    search = _try_nodes(pod_to_place, favoured_nodes=steerable_nodes, preferences_first=False)
+    if search.best_fit is None:
+        return decide_wait(pod_to_place, search.failed_fits, search.ineligible, steerable_nodes)
+    if search.best_fit.view.name in steerable_nodes:
+        return _send(pod_to_place, search.best_fit)
+    return Release(survey.exclusion_label)
+
+
+def _search(pod_to_place: PodToPlace, steerable_nodes: Container[str] | None = None) -> Send | Wait:
+    search = _try_nodes(pod_to_place)
+    if search.best_fit:
+        return _send(pod_to_place, search.best_fit)
+    return decide_wait(pod_to_place, search.failed_fits, search.ineligible, steerable_nodes)
+
+
+class _SearchResult(NamedTuple):
+    best_fit: NodeFit | None
+    failed_fits: list[NodeFit]
+    """If the pod fits nowhere, there is one for each cohort that it may go to."""
+    ineligible: list[Cohort]
+
+
+def _try_nodes(
+    pod_to_place: PodToPlace, favoured_nodes: Container[str] = (), *, preferences_first: bool = True
+) -> _SearchResult:
+    """Finds the best node on which the pod fits.
+
+    The pod's preferred affinity and `favoured_nodes` decide first. Then the fullest node wins, which keeps emptier
+    nodes free for larger pods.
     """
-    pin = pod_to_place.pin
-    if pin.uses:
-        return None
-    if not pod_to_place.demands:
-        return Release([])
-    only_avoids = bool(pin.avoid) and pin == Pin(avoid=pin.avoid)
-    if not only_avoids:
-        return None
-
-    for cohort in pod_to_place.fleet.list_cohorts():
-        if _serves_any(cohort.pools, pod_to_place.resources) and pod_to_place.find_eligible_node(cohort):
-            return None  # The pod can be steered on this node, so its devices are picked.
-    nodes_to_avoid = [view for view in pod_to_place.fleet.nodes if _has_avoided_device(pod_to_place, view)]
-    # Releasing bars the pod from these nodes for good, because its affinity cannot be widened again. If devledger
-    # serves the resource on one of them, the pod could use that node's other devices once it is eligible.
-    if any(_serves_any(view.pools, pod_to_place.resources) for view in nodes_to_avoid):
-        return None
-    return Release([view.name for view in nodes_to_avoid])
-
-
-def _serves_any(pools: Mapping[str, Pool], resources: Sequence[str]) -> bool:
-    return any(resource in pools and pools[resource].served for resource in resources)
-
-
-def _has_avoided_device(pod_to_place: PodToPlace, view: NodeView) -> bool:
-    for resource in (*pod_to_place.resources, NO_RESOURCE):
-        if resource not in view.ids:
-            continue
-        for device_entries in pod_to_place.fleet.directory.get_device_entries(view, resource):
-            if device_entries and not pod_to_place.pin.avoid.isdisjoint(device_entries):
-                return True
-    return False
-
-
-def _search(pod_to_place: PodToPlace) -> Send | Wait:
-    """Sends the pod to the fullest node on which it fits, which keeps emptier nodes free for larger pods."""
     eligible = []
     ineligible = []
     for cohort in pod_to_place.fleet.list_cohorts():
-        view = pod_to_place.find_eligible_node(cohort)
+        view = _find_preferred_node(pod_to_place, cohort)
         if view:
             eligible.append((cohort, view))
         else:
             ineligible.append(cohort)
 
-    def fullest_first(candidate: tuple[Cohort, NodeView]) -> tuple[Vacancy, str]:
+    def best_first(candidate: tuple[Cohort, NodeView]) -> tuple[tuple[int, int], Vacancy, str]:
         cohort, view = candidate
-        return cohort.measure_vacancy(pod_to_place.resources), view.name
+        dislike = -weigh_preferences(pod_to_place.pod, view.name, view.node)
+        is_other_node = view.name not in favoured_nodes
+        rank = (dislike, is_other_node) if preferences_first else (is_other_node, dislike)
+        return rank, cohort.measure_vacancy(pod_to_place.resources), view.name
 
-    node_fits = []
-    for cohort, view in sorted(eligible, key=fullest_first):
+    failed_fits: list[NodeFit] = []
+    for cohort, view in sorted(eligible, key=best_first):
         node_fit = pod_to_place.try_cohort(cohort, view)
         if not node_fit.reason and not pod_to_place.rule.mistake:
-            return _send(pod_to_place, node_fit)
-        node_fits.append(node_fit)
-    return decide_wait(pod_to_place, node_fits, ineligible)
+            return _SearchResult(node_fit, failed_fits, ineligible)
+        failed_fits.append(node_fit)
+    return _SearchResult(None, failed_fits, ineligible)
+
+
+def _find_preferred_node(pod_to_place: PodToPlace, cohort: Cohort) -> NodeView | None:
+    """Returns the node of the cohort that the pod likes best, among those that it may go to."""
+    pod = pod_to_place.pod
+    if not pod.preferred_terms:
+        return pod_to_place.find_eligible_node(cohort)
+    eligible_nodes = filter(pod_to_place.is_eligible, cohort.nodes)
+    return max(eligible_nodes, key=lambda view: weigh_preferences(pod, view.name, view.node), default=None)
 
 
 def _send(pod_to_place: PodToPlace, node_fit: NodeFit) -> Send:

@@ -20,9 +20,12 @@ class Send:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """The pod's gate is lifted at once, and a scheduler picks any node but these."""
+    """The pod is handed off: its gate is lifted at once, and its scheduler picks the node."""
 
-    avoid_nodes: list[str]
+    exclusion_label: str | None = None
+    """The pod is kept off the nodes that have this label. Without one, its affinity stays as it is."""
+    hostnames: tuple[str, ...] = ()
+    """If there are any, the pod may go only to these hosts."""
 
 
 class AwaitedDevices(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from devledger.api.core import Node, NodeTerm, Pod, Taint, Toleration
 from devledger.api.selectors import meets_requirement
 
-_HOSTNAME_LABEL = "kubernetes.io/hostname"
+HOSTNAME_LABEL = "kubernetes.io/hostname"
 
 
 def find_obstacle(pod: Pod, node_name: str, node: Node | None) -> str | None:
@@ -17,7 +17,7 @@ def find_obstacle(pod: Pod, node_name: str, node: Node | None) -> str | None:
         return "is not the pod's nodeName"
 
     labels_complete = node is not None
-    labels = node.labels if node else {_HOSTNAME_LABEL: node_name}
+    labels = node.labels if node else {HOSTNAME_LABEL: node_name}
     for key, value in pod.node_selector.items():
         if (labels_complete or key in labels) and labels.get(key) != value:
             return "does not match the pod's nodeSelector"
@@ -27,6 +27,16 @@ def find_obstacle(pod: Pod, node_name: str, node: Node | None) -> str | None:
     if node is None:
         return None
     return _find_taint_obstacle(pod, node)
+
+
+def weigh_preferences(pod: Pod, node_name: str, node: Node | None) -> int:
+    """Returns the sum of the weights of those terms of the pod's preferred node affinity that the node matches."""
+    labels = node.labels if node else {HOSTNAME_LABEL: node_name}
+    weight = 0
+    for term in pod.preferred_terms:
+        if _matches_term(term.preference, node_name, labels, labels_complete=True):
+            weight += term.weight
+    return weight
 
 
 def _matches_term(term: NodeTerm, node_name: str, labels: Mapping[str, str], labels_complete: bool) -> bool:

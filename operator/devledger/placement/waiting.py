@@ -4,14 +4,16 @@ The reason is that of the node on which the pod comes closest to fitting. But th
 if the devices are on a node that the pod may not go to, or no node has a healthy one, the reason says that instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import partial
 from itertools import islice
+from operator import is_
 from typing import NamedTuple
 
 from devledger.api.reasons import Waiting
 from devledger.placement import wait_messages
 from devledger.placement.decision import AwaitedDevices, Wait
-from devledger.placement.fleet import Cohort
+from devledger.placement.fleet import Cohort, Fleet
 from devledger.placement.node_fit import NodeFit, PodToPlace, pick_most_promising
 from devledger.placement.nodes import NodeView, Pool
 from devledger.placement.resource_fit import MISMATCH_REASONS, RANKED_REASONS
@@ -21,7 +23,7 @@ _MAX_AWAITED_NODES = 4
 """On how many nodes DRA devices are kept for one waiting pod. A device plugin's are kept on one node only, because the
 pod has to be nominated to it."""
 
-_TEMPORARY_REASONS = (
+TEMPORARY_REASONS = (
     Waiting.EXCLUSIVE_CONFLICT,
     Waiting.DEVICE_BUSY,
     Waiting.INSUFFICIENT_MEMORY,
@@ -30,10 +32,16 @@ _TEMPORARY_REASONS = (
 """These may go away when a holder ends."""
 
 
-def decide_wait(pod_to_place: PodToPlace, node_fits: Sequence[NodeFit], ineligible: Sequence[Cohort]) -> Wait:
+def decide_wait(
+    pod_to_place: PodToPlace,
+    node_fits: Sequence[NodeFit],
+    ineligible: Sequence[Cohort],
+    steerable_nodes: Container[str] | None = None,
+) -> Wait:
     """Explains why the pod waits, and marks the devices that it waits for in the fleet.
 
     `node_fits` has the failed attempt for each cohort that the pod may go to, and `ineligible` has the other cohorts.
+    If `steerable_nodes` is given, devices are kept for the pod only there. Its scheduler decides about the others.
     """
     fits_with_resources = [
         node_fit for node_fit in node_fits if _has_all_resources(node_fit.cohort, pod_to_place.resources)
@@ -52,17 +60,19 @@ def decide_wait(pod_to_place: PodToPlace, node_fits: Sequence[NodeFit], ineligib
     wait = None
     if reason in MISMATCH_REASONS:
         wait = _blame_ineligible_node(pod_to_place, ineligible)
-    if wait is None and reason not in _TEMPORARY_REASONS and not pod_to_place.pin.uses:
+    if wait is None and reason not in TEMPORARY_REASONS and not pod_to_place.pin.uses:
         wait = _blame_lack_of_devices(pod_to_place, fits_with_resources, reason)
     if wait:
         return wait
 
     closest = pick_most_promising(node_fit for node_fit in fits_with_resources if node_fit.reason is reason)
     message = wait_messages.describe_misfit(pod_to_place, closest, reason)
-    blocked_by_holders = [node_fit for node_fit in fits_with_resources if node_fit.reason in _TEMPORARY_REASONS]
+    blocked_by_holders = [node_fit for node_fit in fits_with_resources if node_fit.reason in TEMPORARY_REASONS]
     if not blocked_by_holders:
         return Wait(reason, message)
 
+    if steerable_nodes is not None:
+        blocked_by_holders = [node_fit for node_fit in blocked_by_holders if node_fit.view.name in steerable_nodes]
     awaited = _choose_awaited_devices(pod_to_place, blocked_by_holders)
     for node_fit in blocked_by_holders:
         _keep_later_pods_off(pod_to_place, node_fit)
@@ -186,6 +196,22 @@ def _keep_later_pods_off(pod_to_place: PodToPlace, node_fit: NodeFit) -> None:
             changed_pools[fit.resource] = pool
     if changed_pools and node_fit.fits_once_holders_end():
         pod_to_place.fleet.split_cohort(node_fit.cohort, pod_to_place.is_eligible, changed_pools)
+
+
+def keep_promised_devices(fleet: Fleet, promised: Sequence[AwaitedDevices]) -> None:
+    """Counts a preemptor as a holder of the devices that its victims have left already, for the rest of the plan."""
+    for node, resource, ids in promised:
+        for cohort in fleet.list_cohorts():
+            view = next((view for view in cohort.nodes if view.name == node), None)
+            if view is None or resource not in cohort.pools:
+                continue
+            pool = cohort.pools[resource]
+            replicas_by_position = {}
+            for position, state in enumerate(pool.device_states):
+                if view.ids[resource][position] in ids and not state.waiters and (state.free or state.memory_left):
+                    replicas_by_position[position] = 1
+            changed_pool = pool.with_holders(replicas_by_position, exclusive=False, waiting=True)
+            fleet.split_cohort(cohort, partial(is_, view), {resource: changed_pool})
 
 
 def _describe_stuck_rollout(pod_to_place: PodToPlace) -> str | None:

@@ -13,7 +13,6 @@ from devledger.api.core import Node, Pod
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
 from devledger.api.reasons import DegradedReason, Waiting
 from devledger.api.status import Assignment, HeldDevice
-from devledger.api.wording import format_short_list
 from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
 from devledger.placement.admission import find_refusal, find_refusal_in_fleet, list_warnings
@@ -21,6 +20,7 @@ from devledger.placement.decide import decide_placements, is_scheduled_by_hami, 
 from devledger.placement.decision import Release, Send, Wait
 from devledger.placement.nodes import NodeView, build_node_view, describe_closure, is_closed
 from devledger.placement.pins import Pin, read_pod_pin
+from devledger.placement.survey import survey_nodes
 from devledger.queries.plain_limits import find_plain_limit_obstacle
 from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
@@ -85,11 +85,7 @@ def predict(pod: Pod, dump: PlacementInputs, earlier: Sequence[Pod] = ()) -> Pla
             return Placed(
                 None, notes=["HAMi's scheduler picks the devices, and devledger verifies the pin afterwards."]
             )
-        if not pod.resources:
-            return Placed(pod.node_name, notes=["The pod asks no device plugin for a device."])
-        exceptions = f", but not {format_short_list(decision.avoid_nodes)}" if decision.avoid_nodes else ""
-        notes.append(f"The gate is lifted at once, and the scheduler may pick any node{exceptions}.")
-        decision = predict_placement(pod, views)
+        return Placed(pod.node_name, notes=["The pod asks no device plugin for a device."])
     if isinstance(decision, Send) and decision.node in plain_limit_obstacles and not read_pod_pin(pod):
         decision = _place_plain_limit_elsewhere(pod, views, decision.node, plain_limit_obstacles)
     if isinstance(decision, Wait):
@@ -165,6 +161,8 @@ def _list_caveats(pod: Pod, decision: Send, view: NodeView, dump: PlacementInput
         yield "The pod has no pin, so the scheduler may pick another node."
     elif any(view.pools[resource].via_dra for resource in pod.resources & view.pools.keys()):
         yield "Under DRA the scheduler makes the final choice among the devices that the pin allows."
+    elif _is_left_to_scheduler(pod, view):
+        yield f"Any device of {view.name} satisfies the pin, so the scheduler picks among all such nodes."
 
     foreign_resources = pod.resources - {reservation.resource for reservation in decision.reservations}
     if foreign_resources:
@@ -177,6 +175,13 @@ def _list_caveats(pod: Pod, decision: Send, view: NodeView, dump: PlacementInput
     node = decision.node
     if (pod.node_selector or pod.node_terms) and node not in dump.nodes:
         yield f"Without the Node {node}, its labels were not checked against the pod's selector and affinity."
+
+
+def _is_left_to_scheduler(pod: Pod, view: NodeView) -> bool:
+    survey = survey_nodes([pod], [view]).get(pod.uid)
+    if survey is None or view.name not in survey.uniform:
+        return False
+    return not (survey.names_devices and survey.is_served)
 
 
 def describe_reported_placement(pod: Pod, binding: DeviceBinding | None) -> Placed | NotPlaced | None:

@@ -139,7 +139,7 @@ def test_a_pod_that_the_scheduler_keeps_refusing_or_overlooks_gives_way(waiting,
     [
         (GATED, BUSY, BUSY),
         (GATED, SEND, None),
-        (pod(), Release([]), None),
+        (pod(), Release(), None),
         (refused(pod()), SEND, Wait(Waiting.UNSCHEDULABLE, "no CPU")),
         (refused(pod()), None, Wait(Waiting.UNSCHEDULABLE, "no CPU")),
         (refused(pod({})), None, None),

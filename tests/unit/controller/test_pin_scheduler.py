@@ -84,14 +84,6 @@ async def test_the_device_of_a_deleted_pod_goes_to_the_next(operator):
     assert operator.reserved() == {"second": ["SIM-0"]}
 
 
-async def test_a_pod_that_only_avoids_another_plugins_device_is_kept_off_its_node(operator):
-    await operator.add_node(foreign=[GPU])
-    await operator.create_pod(manifest(avoid="SIM-0"))
-    assert not operator.is_gated()
-    assert "'operator': 'NotIn', 'values': ['node-1']" in str(operator.pod()["spec"]["affinity"])
-    assert operator.reserved() == {}
-
-
 async def test_a_replica_writes_nothing_until_it_leads(operator):
     await operator.add_node()
     operator.leading.clear()
@@ -212,5 +204,5 @@ async def test_a_reservation_that_cannot_be_written_holds_up_only_its_own_pod(op
     await operator.create_pod(manifest("stuck", use="node-1/SIM-0"))
     await operator.create_pod(manifest("other", use="node-2/SIM-0,node-2/SIM-1"))
     await operator.pass_time(30)
-    assert (operator.node_sent_to("stuck"), operator.node_sent_to("other")) == (None, "node-2")
+    assert (operator.is_gated("stuck"), operator.is_gated("other")) == (True, False)
     assert caplog.messages == ["placing pinned pods: no right"]

@@ -143,7 +143,7 @@ def test_another_plugins_node_is_used_only_where_any_choice_keeps_the_pin(wanted
 
 
 def test_a_pod_without_devices_is_not_held_up_by_a_selector():
-    assert decide(hami({}, use_gputype="H100"), inventory()) == Release([])
+    assert decide(hami({}, use_gputype="H100"), inventory()) == Release()
 
 
 @pytest.mark.parametrize(

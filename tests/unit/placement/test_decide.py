@@ -173,13 +173,8 @@ def test_another_plugins_node_is_used_where_every_device_is_allowed():
     assert (decision.node, decision.reservations) == ("b", [])
 
 
-def test_avoiding_another_plugins_device_keeps_the_pod_off_its_node_even_when_all_are_busy():
-    assert decide(pod(avoid="a-1"), foreign("a"), foreign("b", held=[hold("b-0", "b-1")])) == Release(["a"])
-    assert decide(pod(avoid="a-1")) == Release([])
-
-
 def test_hamis_scheduler_gets_its_pod_at_once():
-    assert decide(pod(use=ANY, schedulerName="hami-scheduler"), foreign()) == Release([])
+    assert decide(pod(use=ANY, schedulerName="hami-scheduler"), foreign()) == Release()
 
 
 def test_the_older_pod_gets_the_device():

@@ -2,10 +2,12 @@
 
 The work is done in rounds. Each round looks at all pinned pods that have no node yet, and takes these steps:
 
-1. Plan: decide for each pod, and check that the nodes that were picked have the CPU and memory.
+1. Plan: decide for each pod, check that the nodes that were picked have the CPU and memory, and choose victims.
 2. Create or replace the claims.
-3. Write the reservations into the inventories, and nominate the gated pods to the nodes of their reservations.
-4. Lift the gates of the pods whose reservations are stored, and write a `Pending` binding for each pod that waits.
+3. Label the nodes that pods are kept off, so that those pods can be handed off to their scheduler.
+4. Write the reservations into the inventories, and nominate the gated pods to the nodes of their reservations.
+5. Evict the pods that are preempted.
+6. Lift the gates of the pods whose reservations or labels are stored, and write a `Pending` binding for the others.
 
 Writing a reservation changes an inventory, which starts the next round. That round sees the reservation stored, and
 lifts the gate. Everything that a round must know is in the pods and the inventories, so another replica can take over
@@ -15,6 +17,7 @@ between any two writes.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 
 from devledger.api.core import Pod
 from devledger.api.reasons import Waiting
@@ -29,15 +32,18 @@ from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.plan import Step, build_pending_binding, choose_step
 from devledger.controller.caches import Caches
 from devledger.controller.garbage_collector import GarbageCollector
-from devledger.controller.pins import plan, scheduling_gate
+from devledger.controller.pins import plan, preemptions, scheduling_gate
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.node_capacity import NodeCapacity, PodLoad, measure_node_capacity
 from devledger.controller.pins.node_exclusions import NodeExclusions
+from devledger.controller.pins.node_labeller import NodeLabeller
 from devledger.controller.pins.node_traffic import NodeTraffic
 from devledger.controller.pins.nominations import Nominator, choose_nominations
 from devledger.controller.pins.pods import PinnedPods
 from devledger.controller.pins.views import CachedView, NodeViewCache
+from devledger.placement import hand_off
 from devledger.placement.decision import Decision, Release, Send, Wait
+from devledger.placement.survey import NodeSurvey, survey_nodes
 from devledger.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
@@ -70,6 +76,8 @@ class PinScheduler:
 
         self._nominator = Nominator(client, pods, self._clock)
         self._traffic = NodeTraffic(client, self._clock)
+        self._labeller = NodeLabeller(client, caches, self._clock)
+        self._preemptions = preemptions.Preemptions(client, caches, self._clock)
         self._exclusions = NodeExclusions()
         self._destinations: dict[str, plan.Destination] = {}
         self._ungated_since: dict[str, float] = {}
@@ -79,6 +87,8 @@ class PinScheduler:
 
         self._planned_views: dict[str, CachedView] = {}
         """By node, the views on which the latest plan was based."""
+        self._surveys: dict[str, NodeSurvey] = {}
+        """By UID, how the latest plan has sorted the nodes for each pod."""
         self._planning_seconds = 0.0
         """How long the latest round spent on planning."""
         self._write_errors: set[str] = set()
@@ -110,6 +120,8 @@ class PinScheduler:
             return _TIMER_CHECK_SECONDS
         if self._write_errors:
             return _RETRY_SECONDS
+        if self._preemptions.has_retries:
+            return min(period, preemptions.RETRY_SECONDS)
         return period
 
     async def _run_round_and_log(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
@@ -134,9 +146,14 @@ class PinScheduler:
         stored_reservations = self._collect_stored_reservations()
 
         planned = await self._plan(pods_to_plan, stored_reservations)
+        decisions = await self._preemptions.plan(
+            pods_to_plan, planned.decisions, self._surveys, self._planned_views, stored_reservations
+        )
+        planned = planned._replace(decisions=decisions)
 
         claim_writes = [self._claims.ensure(unbound[uid], claim) for uid, claim in planned.claims.items()]
         await self._write_independently(claim_writes)
+        await self._write_independently(self._labeller.list_exclusion_writes(pods_to_plan, decisions, self._surveys))
 
         reserving_uids = planned.reserving_uids - self._claims.refusals.keys()
         changes = plan.compute_reservation_changes(
@@ -147,14 +164,28 @@ class PinScheduler:
         reservations = plan.list_planned_reservations(planned.decisions, reserving_uids)
         nominations = choose_nominations(pods_to_plan, reservations, self._planned_views)
         await self._write_independently(self._nominator.list_writes(unbound.values(), nominations))
+        await self._preemptions.evict(unbound)
+        if self._preemptions.has_work_left:
+            self._pods.round_due.set()
 
         self._destinations = plan.track_destinations(self._destinations, pods_to_plan, planned.decisions, now)
-        has_ungated_pod = any(pod.uid in handed_over_since for pod in pods_to_plan)
+        has_ungated_pod = any(plan.has_time_limit(pod, handed_over_since, now) for pod in pods_to_plan)
         self._has_running_timers = bool(self._destinations or self._exclusions or has_ungated_pod)
 
         self._traffic.start_round(self._destinations)
         pod_writes = [self._reconcile_pod(pod, planned.decisions.get(pod.uid)) for pod in unbound.values()]
         await self._write_independently(pod_writes)
+        await self._update_invitations(unbound)
+
+    async def _update_invitations(self, unbound: Mapping[str, Pod]) -> None:
+        """Opens its node to each pod that was handed off and has devices reserved. That is like lifting a gate."""
+        node_by_invited_uid = {}
+        for uid, destination in self._destinations.items():
+            pod = unbound[uid]
+            node = destination.send.node
+            if hand_off.can_be_invited(pod) and (self._labeller.is_invited(pod, node) or await self._may_go(pod)):
+                node_by_invited_uid[uid] = node
+        await self._write_independently(self._labeller.list_invitation_writes(unbound.values(), node_by_invited_uid))
 
     async def _reread_stale_objects(self) -> None:
         await self._pods.reread_stale()
@@ -186,6 +217,7 @@ class PinScheduler:
         is full, it is excluded, and all pods are planned again.
         """
         self._planning_seconds = 0
+        self._surveys = {}
         if not pods:
             return plan.Plan(decisions={}, claims={}, reserving_uids=set())
 
@@ -196,13 +228,22 @@ class PinScheduler:
         views = [cached.view for cached in self._planned_views.values()]
         claim_depends_on_decision = self._claims.list_recently_checked()
         capacities: dict[str, NodeCapacity] = {}
+        started_at = self._clock.monotonic()
+        with self._python_gc.paused():
+            self._surveys = await asyncio.to_thread(survey_nodes, pods, views)
+        self._planning_seconds += self._clock.monotonic() - started_at
+        make_plan = partial(
+            plan.make_plan,
+            surveys=self._labeller.select_surveys(pods, self._surveys),
+            promised_devices=self._preemptions.list_promised_devices(),
+        )
 
         for _ in range(_MAX_PLANS_PER_ROUND):
             started_at = self._clock.monotonic()
             with self._python_gc.paused():
                 excluded_nodes = self._exclusions.copy_reasons()
                 planned = await asyncio.to_thread(
-                    plan.make_plan, pods, views, excluded_nodes, claim_depends_on_decision, uids_with_reservations
+                    make_plan, pods, views, excluded_nodes, claim_depends_on_decision, uids_with_reservations
                 )
             self._planning_seconds += self._clock.monotonic() - started_at
             outdated_uids = await self._update_exclusions(pods, planned, capacities)
@@ -284,14 +325,22 @@ class PinScheduler:
             decision = Wait(Waiting.CLAIM_REFUSED, claim_refusal)
         elif isinstance(decision, Wait) and self._exclusions.has_run_out_of_nodes(pod, decision):
             decision = Wait(Waiting.UNSCHEDULABLE, plan.find_scheduler_refusal(pod) or decision.message)
-        elif isinstance(decision, Send | Release) and scheduling_gate.is_gated(pod) and await self._may_lift_gate(pod):
+        elif isinstance(decision, Send | Release) and await self._may_lift_gate(pod, decision):
             patch_refusal = await self._lift_gate(pod, decision)
             if patch_refusal is None:
                 return
             decision = patch_refusal
         await self._report_pending(pod, decision)
 
-    async def _may_lift_gate(self, pod: Pod) -> bool:
+    async def _may_lift_gate(self, pod: Pod, decision: Send | Release) -> bool:
+        if not scheduling_gate.is_gated(pod):
+            return False
+        if isinstance(decision, Release):
+            return decision.exclusion_label not in self._labeller.incomplete_labels
+        return await self._may_go(pod)
+
+    async def _may_go(self, pod: Pod) -> bool:
+        """Whether the pod's reservations are stored, and nothing on its node is in the way."""
         destination = self._destinations.get(pod.uid)
         if destination is None or not destination.send.reservations:
             return True  # No device is reserved for the pod, so there is nothing to wait for.

@@ -11,11 +11,12 @@ from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
 from devledger.api.wording import format_short_list
 from devledger.controller.pins import scheduling_gate
-from devledger.placement import decide
+from devledger.placement import decide, hand_off
 from devledger.placement.claims import Claim, build_claim
-from devledger.placement.decision import Decision, Send, Wait
+from devledger.placement.decision import AwaitedDevices, Decision, Send, Wait
 from devledger.placement.nodes import NodeView
 from devledger.placement.other_gates import VOLCANO_GATE, waits_in_volcano_queue
+from devledger.placement.survey import NodeSurvey
 
 _MAX_UNSCHEDULABLE_SECONDS = 20
 """How long free devices are kept for a pod that the scheduler refuses.
@@ -57,8 +58,12 @@ def uses_only_claim(pod: Pod) -> bool:
 
 
 def is_movable(pod: Pod) -> bool:
-    """Whether the pod can still be sent to another node. Lifting the gate ties a pod to its node for good."""
-    return uses_only_claim(pod) or scheduling_gate.is_gated(pod)
+    """Whether the pod can still be sent to another node. One that was sent as its gate was lifted cannot."""
+    return _is_movable_without_gate(pod) or scheduling_gate.is_gated(pod)
+
+
+def _is_movable_without_gate(pod: Pod) -> bool:
+    return uses_only_claim(pod) or hand_off.can_be_invited(pod)
 
 
 def make_plan(
@@ -67,13 +72,15 @@ def make_plan(
     excluded_nodes: Mapping[str, Mapping[str, str]],
     claim_depends_on_decision: Mapping[str, bool],
     uids_with_reservations: Container[str],
+    surveys: Mapping[str, NodeSurvey] | None = None,
+    promised_devices: Mapping[str, Sequence[AwaitedDevices]] | None = None,
 ) -> Plan:
     """Decides for each pod, builds the claims that need it, and picks the pods for which devices are reserved.
 
     `claim_depends_on_decision` says, by UID, whether a pod's claim changes with the devices that are chosen for it. It
     lacks the pods whose claim has not been checked lately.
     """
-    decisions = decide.decide_placements(pods, views, excluded_nodes)
+    decisions = decide.decide_placements(pods, views, excluded_nodes, surveys, promised_devices)
     claims = {}
     reserving_uids = set()
     for pod in pods:
@@ -141,15 +148,24 @@ def select_pods_to_plan(
     """Returns the pods that get a decision in this round, in the order in which they are served.
 
     A pod that its scheduler has refused or ignored for long is left out, so that it keeps no device from others. A pod
-    whose claim was refused goes last, for the same reason.
+    whose claim was refused goes last, for the same reason. One that was handed off may wait for as long as it takes.
     """
     pods_to_plan = []
     for pod in pods:
         seconds_ungated = now - ungated_since.get(pod.uid, now)
         max_seconds = _MAX_UNSCHEDULABLE_SECONDS if find_scheduler_refusal(pod) else _MAX_UNANSWERED_SECONDS
-        if seconds_ungated <= max_seconds:
+        if seconds_ungated <= max_seconds or hand_off.is_handed_off(pod):
             pods_to_plan.append(pod)
     return sorted(pods_to_plan, key=lambda pod: pod.uid in uids_with_refused_claim)
+
+
+def has_time_limit(pod: Pod, handed_over_since: Mapping[str, float], now: float) -> bool:
+    """Whether time alone will change what is done or said about a planned pod that is its scheduler's to place."""
+    if pod.uid not in handed_over_since:
+        return False
+    if hand_off.is_handed_off(pod):
+        return now - handed_over_since[pod.uid] <= _USUAL_SCHEDULING_SECONDS
+    return True
 
 
 def track_destinations(
@@ -171,13 +187,13 @@ def track_destinations(
 def find_passed_over(
     pods_by_uid: Mapping[str, Pod], destinations: Mapping[str, Destination], now: float
 ) -> Iterator[tuple[Pod, str]]:
-    """Yields each pod with a claim that is not scheduled although its devices have long been free, with their node.
+    """Yields each movable pod that is not scheduled although its devices have long been free, with their node.
 
     Something other than the devices keeps such a pod off that node.
     """
     for uid, destination in destinations.items():
         pod = pods_by_uid.get(uid)
-        if pod and uses_only_claim(pod) and now - destination.since > _MAX_UNSCHEDULABLE_SECONDS:
+        if pod and _is_movable_without_gate(pod) and now - destination.since > _MAX_UNSCHEDULABLE_SECONDS:
             yield pod, destination.send.node
 
 
@@ -255,10 +271,10 @@ def explain_pending(pod: Pod, decision: Decision | None, seconds_with_scheduler:
     elif pod.gates:
         return None
     else:
-        message = _describe_scheduling_delay(pod, decision, seconds_with_scheduler)
-        if not message:
+        delay = _describe_scheduling_delay(pod, decision, seconds_with_scheduler)
+        if not delay:
             return None
-        explanation = Wait(Waiting.UNSCHEDULABLE, message)
+        explanation = Wait(Waiting.UNSCHEDULABLE, delay)
 
     # A pod that requests no device never gets a later binding to replace this one, so it would keep an outdated reason.
     is_temporary = explanation.reason in (Waiting.OTHER_GATES, Waiting.UNSCHEDULABLE)
@@ -270,13 +286,13 @@ def explain_pending(pod: Pod, decision: Decision | None, seconds_with_scheduler:
 def _describe_scheduling_delay(pod: Pod, decision: Decision | None, seconds_with_scheduler: float) -> str | None:
     refusal = find_scheduler_refusal(pod)
     if seconds_with_scheduler < _USUAL_SCHEDULING_SECONDS:
-        # The scheduler sees a pod with a claim from the start, so its refusal may date from when the device was busy.
-        return None if uses_only_claim(pod) else refusal
+        # The scheduler has seen a movable pod for longer, so its refusal may date from when the device was busy.
+        return None if uses_only_claim(pod) or hand_off.is_handed_off(pod) else refusal
     if refusal:
         return refusal
 
     no_answer = f'the scheduler "{pod.scheduler_name}" has not answered; check that it exists and runs'
-    if uses_only_claim(pod):
+    if uses_only_claim(pod) or hand_off.is_handed_off(pod):
         return no_answer
     if isinstance(decision, Send) and decision.reservations:
         devices = format_short_list(decision.devices)

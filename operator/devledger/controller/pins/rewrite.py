@@ -15,11 +15,12 @@ from devledger.api.errors import InputError
 from devledger.api.model import Json
 from devledger.api.wording import format_short_list
 from devledger.controller.pins import queues
+from devledger.placement import hand_off
 from devledger.placement.claims import check_claim_size, list_requests_by_container
 from devledger.placement.decide import predict_placement
 from devledger.placement.decision import Send
 from devledger.placement.nodes import NodeView
-from devledger.placement.pins import Pin
+from devledger.placement.pins import Pin, read_pod_pin
 from devledger.placement.resource_fit import RANKED_REASONS
 
 _PINNED_LABELS = {names.PINNED_LABEL: "true"}
@@ -156,6 +157,9 @@ def rewrite_pinned_pod(obj: Json, pod: Pod, claimed: Collection[str], claim_suff
 
     metadata = obj["metadata"] | {"labels": pod.labels | _PINNED_LABELS}
     spec = obj["spec"] | {"schedulingGates": gates}
+    pin = read_pod_pin(pod)
+    if pin and not pin.uses and not claimed and not pod.node_name:
+        spec = hand_off.repeat_node_terms(spec)
     obj = obj | {"metadata": metadata, "spec": spec}
     if claimed:
         obj = _replace_limits_with_claim(obj, pod, claimed, claim_suffix)
