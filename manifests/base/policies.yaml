@@ -128,7 +128,7 @@ spec:
         object.?spec.?externalID == oldObject.?spec.?externalID &&
         object.?spec.?configSource == oldObject.?spec.?configSource &&
         variables.labels.all(one, variables.labels.all(other,
-          one.all(k, k.startsWith('model.devledger.io/') || k in other && other[k] == one[k]))) &&
+          one.all(k, k.matches('^(model|excluded|invited)[.]devledger[.]io/') || k in other && other[k] == one[k]))) &&
         object.spec.?taints.orValue([]).filter(t, t.key != variables.key) ==
         oldObject.spec.?taints.orValue([]).filter(t, t.key != variables.key)
       reason: Forbidden

@@ -115,10 +115,9 @@ spec:
   matchConditions:
     - name: operator
       expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator'"
+    - name: gated
+      expression: "oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name in ['devledger.io/pin', 'devledger.io/stand-in'])"
   validations:
-    - expression: oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name in ['devledger.io/pin', 'devledger.io/stand-in'])
-      reason: Forbidden
-      message: the operator may write the status only of a pod that has one of its gates
     - expression: |-
         object.?metadata.?labels == oldObject.?metadata.?labels &&
         object.?metadata.?annotations == oldObject.?metadata.?annotations &&
@@ -127,6 +126,35 @@ spec:
           field in ['nominatedNodeName', 'message'] || dyn(object).status[?field] == dyn(oldObject).status[?field]))
       reason: Forbidden
       message: in a pod's status the operator may change only nominatedNodeName and message
+---
+# The same right, on any other pod. The operator marks a pod before it preempts it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: devledger-operator-victims
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+  matchConditions:
+    - name: operator
+      expression: "request.userInfo.username == 'system:serviceaccount:devledger-system:devledger-operator'"
+    - name: not-gated
+      expression: "!oldObject.spec.?schedulingGates.orValue([]).exists(g, g.name in ['devledger.io/pin', 'devledger.io/stand-in'])"
+  validations:
+    - expression: |-
+        object.?metadata.?labels == oldObject.?metadata.?labels &&
+        object.?metadata.?annotations == oldObject.?metadata.?annotations &&
+        object.?metadata.?finalizers == oldObject.?metadata.?finalizers &&
+        [dyn(object).status, dyn(oldObject).status].all(status, status.all(field,
+          field == 'conditions' || dyn(object).status[?field] == dyn(oldObject).status[?field])) &&
+        object.status.?conditions.orValue([]).filter(c, c.type != 'devledger.io/PreemptionTarget') ==
+        oldObject.status.?conditions.orValue([]).filter(c, c.type != 'devledger.io/PreemptionTarget')
+      reason: Forbidden
+      message: in the status of a pod without its gates the operator may change only the condition devledger.io/PreemptionTarget
 ---
 # Unchecked, the right to create pods in this namespace is the right to run anything as root on any node.
 # The policy devledger-operator-pods keeps the operator from lifting a stand-in's gate.
@@ -260,6 +288,16 @@ metadata:
     app.kubernetes.io/name: devledger
 spec:
   policyName: devledger-operator-nominations
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: devledger-operator-victims
+  labels:
+    app.kubernetes.io/name: devledger
+spec:
+  policyName: devledger-operator-victims
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -1,5 +1,5 @@
 # Written by `make generate`. Do not edit.
-# The policies devledger-operator-pods, -nominations, -stand-ins, -claims and -webhook narrow these rights.
+# The policies devledger-operator-pods, -nominations, -victims, -stand-ins, -claims and -webhook narrow these rights.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -9,6 +9,10 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods, pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
+  # To choose the pods that a pinned pod preempts, and to check that it can then run.
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, create, delete]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
