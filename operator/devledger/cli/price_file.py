@@ -1,6 +1,7 @@
 """Reads the file of `--prices`. Its numbers are read as text, so that 0.10 never passes through a float."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Annotated
 
@@ -16,15 +17,17 @@ from devledger.history.prices import DEFAULT_DECIMALS, Price, PriceList
 
 _AMOUNT = re.compile(r"\+?([0-9]{1,12}(\.[0-9]{0,18})?|\.[0-9]{1,18})([eE][-+]?0?[0-9])?")
 _MAX_CURRENCY_LENGTH = 20
+_CURRENCY_CATEGORIES = ("Lu", "Ll", "Lo", "Lm", "Mn", "Mc", "Sc", "Zs")
+"""Unicode's letters with their marks, currency signs and spaces."""
 _EXPECTED_CONTENT = "write one mapping with `currency` and `prices`"
 
 
 def _require_text(value: object, example: str) -> str:
     if value is None:
         raise ValueError(f"is empty; write it like {example}")
-    if not isinstance(value, str):
+    if isinstance(value, dict | list):
         raise ValueError(f"must be a single value, like {example}")
-    return value.strip()
+    return str(value).strip()
 
 
 def _parse_amount(value: object) -> Decimal:
@@ -44,9 +47,10 @@ def _parse_selector(value: object) -> Selector:
 
 
 def _parse_currency(value: object) -> str:
-    text = _require_text(value, "USD")
-    has_digit = any(character.isdigit() for character in text)
-    if not 0 < len(text) <= _MAX_CURRENCY_LENGTH or has_digit or not text.isprintable():
+    """Accepts a code such as USD, a sign, or the words for a unit of one's own, such as "GPU credits"."""
+    text = unicodedata.normalize("NFKC", _require_text(value, "USD"))
+    is_name = all(unicodedata.category(character) in _CURRENCY_CATEGORIES for character in text)
+    if not is_name or not 0 < len(text) <= _MAX_CURRENCY_LENGTH:
         raise ValueError(f"{text[:40]!r} is not the name of a currency; write it like USD")
     return text
 

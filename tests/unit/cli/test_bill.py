@@ -151,7 +151,8 @@ def test_a_price_that_can_never_apply_is_pointed_out(bill, first, second, is_sha
         ('"model=*H100*"', "", "prices[1].select: is empty"),
         ('"model=*H100*"', "model=A, memory>=80G", "prices[1]: its selector has a comma, so put it in quotes"),
         ("currency: USD", "", "currency: is required"),
-        ("USD", "1.5", "currency: '1.5' is not the name of a currency"),
+        (PRICES, '{"currency": "USD", "prices": [{"perHour": NaN}]}', "prices[0].perHour: 'nan' is not a price"),
+        ("USD", "USD.", "currency: 'USD.' is not the name of a currency"),
         ("USD", "USD\ndecimals: 30", "decimals: must be less than or equal to 9"),
         (PRICES, "", "is empty"),
         (PRICES, f"{PRICES}---\n{PRICES}", "has a list or several documents"),
@@ -203,9 +204,9 @@ def test_an_empty_bill_that_may_be_incomplete_says_so_on_standard_output(bill):
 
 def test_no_cell_of_a_bill_runs_as_a_formula(bill):
     holds = [held({"id": "A", "model": "\t=1+1"}, labels={"team": "@SUM(1)"})]
-    done = bill("--by", "label:team,model", "-o", "csv", prices="{currency: =A, prices: [perHour: 1]}", holds=holds)
+    done = bill("--by", "label:team,model", "-o", "csv", prices="{currency: €, prices: [perHour: 1]}", holds=holds)
     (row,) = csv.DictReader(io.StringIO(done.stdout))
-    assert (row["LABEL:TEAM"], row["MODEL"], row["CURRENCY"]) == ("'@SUM(1)", "\\t=1+1", "'=A")
+    assert (row["LABEL:TEAM"], row["MODEL"], row["CURRENCY"]) == ("'@SUM(1)", "\\t=1+1", "€")
 
 
 @pytest.fixture
