@@ -1,4 +1,4 @@
-"""`devledger sandbox`: starts and stops a throwaway cluster."""
+"""`devledger sandbox`: starts and stops a throwaway cluster, and gives its devices errors."""
 
 import contextlib
 import re
@@ -17,7 +17,9 @@ from devledger.cli.output import format_count
 from devledger.sandbox.errors import SandboxError
 
 if TYPE_CHECKING:
+    from devledger.api.status import Device
     from devledger.sandbox.cluster import Sandbox
+    from devledger.sandbox.nodes import Node
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run a throwaway cluster with devledger in it.")
 
@@ -163,6 +165,40 @@ def env(folder: FolderFlag = None) -> None:
             typer.echo(f'export PATH={bin_folder}:"$PATH"')
         else:
             typer.echo(f"export {name}={shlex.quote(value)}")
+
+
+def _find_device(sandbox: "Sandbox", name: str) -> tuple["Node", "Device"]:
+    """Returns the node and the inventory's row of a device that is named by its ID, or as NODE/ID."""
+    from devledger.api.kinds import DeviceInventory
+
+    row_by_node = {}
+    for node in sandbox.nodes:
+        inventory = sandbox.api.get("deviceinventories", node.name)
+        rows = DeviceInventory.model_validate(inventory).status.devices if inventory else []
+        for row in rows:
+            if name in (row.id, f"{node.name}/{row.id}"):
+                row_by_node[node.name] = row
+    if not row_by_node:
+        raise InputError(f'ID: no device has the ID "{name}"; `devledger devices` lists them')
+    node_name, *other_nodes = row_by_node
+    if other_nodes:
+        raise InputError(f'ID: several nodes have a device "{name}"; name one, as in {node_name}/{name}')
+    return sandbox.node(node_name), row_by_node[node_name]
+
+
+@app.command()
+def xid(
+    device: Annotated[str, typer.Argument(metavar="ID", help="A device's ID, or NODE/ID.")],
+    number: Annotated[int, typer.Argument(metavar="XID", min=1, max=999, help="Such as 48 or 31.")],
+    folder: FolderFlag = None,
+) -> None:
+    """Log an Xid error for a device in its node's kernel log, as NVIDIA's driver would."""
+    from devledger.sandbox.lifecycle import attach
+
+    with _exit_on_sandbox_error():
+        node, row = _find_device(attach(_resolve_folder(folder)), device)
+        node.kernel_log.log_xid(row, number)
+    typer.echo(f"Logged Xid {number} for {row.id} on {node.name}.", err=True)
 
 
 @app.command()

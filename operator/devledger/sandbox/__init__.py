@@ -10,6 +10,7 @@ For a user of the sandbox:
                     handles on a running sandbox and its parts
     api             requests to its API server, through the `kubernetes` package (`dynamic_client`)
     inside          what a container saw of its devices
+    kernel_log      a node's own kernel log, in which a device can be given an error
     demo            the guided tour
 
 The steps of a start:

@@ -89,6 +89,8 @@ def _write_kubelet_config(state: State, node: Node) -> None:
 def make_folders(state: State, node: Node) -> None:
     for folder in ("/dev", "/sys", "/var/log", DEVICE_PLUGIN_DIR, STATE_DIR, state.options.kubelet_root):
         (node.folder / "root" / folder.lstrip("/")).mkdir(parents=True, exist_ok=True)
+    if not node.real:
+        node.kernel_log.path.touch()
 
 
 def start_runtime(state: State, node: Node, cni_plugins: Path, image: Path) -> None:
@@ -105,15 +107,15 @@ def start_runtime(state: State, node: Node, cni_plugins: Path, image: Path) -> N
 
 
 def _check_isolation(node: Node) -> None:
-    """Refuses to go on unless the node has its own copies of the sysctls, and its own cgroup namespace.
+    """Refuses to go on unless the node has its own copies of the sysctls, its own cgroups and its own kernel log.
 
-    Without those, a kubelet would set the host to panic on a kernel oops, and rearrange the host's cgroups.
+    Without those, a kubelet would set the host to panic on a kernel oops, rearrange its cgroups, and read its log.
     """
     process = Path(f"/proc/{node.namespaces.pid}")
     mount_points = {line.split()[1] for line in (process / "mounts").read_text().splitlines()}
     has_own_sysctls = all(f"/proc/sys/{name}" in mount_points for name in SHIELDED_SYSCTLS)
     has_own_cgroups = (process / "ns/cgroup").readlink() != Path("/proc/self/ns/cgroup").readlink()
-    if not (has_own_sysctls and has_own_cgroups):
+    if not (has_own_sysctls and has_own_cgroups and node.kernel_log.path.is_file()):
         raise SandboxError(f"{node.name} is not shielded from the host, so no kubelet was started; use --simulated")
 
 

@@ -31,7 +31,6 @@ _STANDARD_DEVICES = {
     "full": (1, 7),
     "random": (1, 8),
     "urandom": (1, 9),
-    "kmsg": (1, 11),
     "tty": (5, 0),
 }
 
@@ -66,6 +65,7 @@ def _set_up_dev() -> None:
     for name, numbers in _STANDARD_DEVICES.items():
         os.mknod(f"/dev/{name}", stat.S_IFCHR, os.makedev(*numbers))
         os.chmod(f"/dev/{name}", 0o666)
+    Path("/dev/kmsg").touch()  # The kubelet and the agent must not read the host's kernel log.
     links = {"fd": "/proc/self/fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2", "ptmx": "pts/ptmx"}
     for name, target in links.items():
         os.symlink(target, f"/dev/{name}")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from devledger.api.model import Json
-from devledger.sandbox import control
+from devledger.sandbox import control, kernel_log
 from devledger.sandbox.control import Launch
 from devledger.sandbox.errors import SandboxError
 from devledger.sandbox.inside import Inside, parse_report
@@ -79,6 +79,10 @@ class Node:
         if self.real and not path.startswith(("/var/lib", "/var/log")):
             return Path(f"/proc/{self.namespaces.pid}/root{path}")
         return self.folder / "root" / path.lstrip("/")
+
+    @property
+    def kernel_log(self) -> kernel_log.KernelLog:
+        return kernel_log.KernelLog(self.path(kernel_log.PATH))
 
     def inner_path(self, path: str) -> str:
         """Returns the path by which a process from `launch` or `spawn` reaches a file of the node."""
@@ -152,6 +156,8 @@ class Node:
             original_number, _ = self.card_numbers(minor)
             if not self.path(path).exists() or self.device_number(path) != original_number:
                 self.add_device(path, minor)
+        if self.kernel_log.path.is_file() and self.kernel_log.path.stat().st_size:
+            self.kernel_log.reload_driver()
 
     def container_log(self, pod: Json, container: str) -> str:
         """Returns what the container's latest run has printed. It reads the disk, so no kubelet needs to be up."""
