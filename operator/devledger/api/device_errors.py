@@ -13,6 +13,7 @@ class ErrorCause(OpenEnum):
 
 class ErrorProcess(OpenEnum):
     OWN = "Own"
+    PRESUMED_OWN = "PresumedOwn"
     OTHER = "Other"
     UNKNOWN = "Unknown"
 
@@ -46,7 +47,9 @@ class DeviceError(Model):
     count: int = 1
     """How many times the error occurred."""
     process: ErrorProcess = ErrorProcess.UNKNOWN
-    """Whose process the driver named: one of this pod's (`Own`), or one from outside it (`Other`)."""
+    """Whose process the driver named: one of this pod's (`Own`), or one from outside it (`Other`). `PresumedOwn` is
+    an application's error whose process is not known, on a device that no other pod held.
+    """
     message: str = ""
     """A human-readable description of the error. It never names a process."""
 

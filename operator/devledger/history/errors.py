@@ -4,10 +4,15 @@ Containers that share a device each have a copy of its errors, and a later versi
 earlier one with higher counts. So entries are matched up, and never added together.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple, Protocol
 
-from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
+from devledger.api.device_errors import DeviceError, ErrorCause, HealthChange, LogCoverage
+
+_ErrorKey = tuple[str, str, ErrorCause]
+"""A device's ID, and the code and the cause of an error."""
 
 
 class HasTrouble(Protocol):
@@ -39,14 +44,24 @@ def join_trouble(parts: Sequence[HasTrouble]) -> Trouble:
 
 
 def merge_errors(parts: Iterable[HasTrouble]) -> list[DeviceError]:
-    """Returns each error once, with its highest count, oldest first."""
-    error_by_key: dict[tuple[object, ...], DeviceError] = {}
-    for part in parts:
-        for error in part.errors:
-            key = error.time, error.device, error.code, error.cause, error.process
-            if key not in error_by_key or error.count > error_by_key[key].count:
-                error_by_key[key] = error
-    return [error_by_key[key] for key in sorted(error_by_key)]
+    """Returns each error of the parts once, oldest first."""
+    return merge_error_lists(part.errors for part in parts)
+
+
+def merge_error_lists(versions: Iterable[Sequence[DeviceError]]) -> list[DeviceError]:
+    """Takes each error of a device from the version that has counted it most often, or else from the first version.
+
+    Neither its time nor its process identifies an error. An agent that reads it again may judge both differently.
+    """
+    best_entries: dict[_ErrorKey, list[DeviceError]] = {}
+    for version in versions:
+        entries_by_key: defaultdict[_ErrorKey, list[DeviceError]] = defaultdict(list)
+        for error in version:
+            entries_by_key[error.device, error.code, error.cause].append(error)
+        for key, entries in entries_by_key.items():
+            if _sum_counts(entries) > _sum_counts(best_entries.get(key, ())):
+                best_entries[key] = entries
+    return sorted(chain.from_iterable(best_entries.values()), key=lambda error: error.time)
 
 
 def merge_health_changes(parts: Iterable[HasTrouble]) -> list[HealthChange]:
@@ -59,4 +74,8 @@ def merge_health_changes(parts: Iterable[HasTrouble]) -> list[HealthChange]:
 
 
 def count_errors(part: HasTrouble) -> int:
-    return sum(error.count for error in part.errors)
+    return _sum_counts(part.errors)
+
+
+def _sum_counts(errors: Iterable[DeviceError]) -> int:
+    return sum(error.count for error in errors)

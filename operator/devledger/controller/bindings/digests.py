@@ -46,6 +46,8 @@ class BindingDigest:
 
     Either the watch lags behind one of the operator's writes, or the server has been restored from a backup.
     """
+    error_keys: tuple[str, ...] = ()
+    """The result of `identify_error` for each of the binding's errors. Each of them has had its Event."""
     pod_checked_at: float = _LONG_AGO
     """When the pod was last fetched to see whether it has ended, in monotonic seconds."""
     assignments_hash: int | None = None
@@ -54,6 +56,11 @@ class BindingDigest:
 
 def hash_content(spec: Json, status: Json) -> int:
     return hash(orjson.dumps((spec, status), option=orjson.OPT_SORT_KEYS))
+
+
+def identify_error(error: Json) -> str:
+    """Returns what tells an entry of a binding's `errors` from the others. A repeat of the error does not change it."""
+    return "/".join(error.get(field, "") for field in ("device", "code", "cause", "process"))
 
 
 def _intern(text: str | None) -> str | None:
@@ -150,4 +157,5 @@ class BindingDigests:
             device_labels=tuple(device_labels),
             copied_labels_hash=hash(tuple(copied_values)),
             owned_by_pod=pod_uid in owner_uids,
+            error_keys=tuple(identify_error(error) for error in status.get("errors", ())),
         )

@@ -7,12 +7,13 @@ from enum import Enum, auto
 
 from devledger.api import names
 from devledger.api.core import Pod
+from devledger.api.device_errors import DeviceError, ErrorCause, ErrorProcess
 from devledger.api.kinds import BindingSpec, BindingStatus, BoundDevice, Phase
 from devledger.api.model import Json, format_time
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, ChangeType, PinVerdict
 from devledger.cluster.events import Event
-from devledger.controller.bindings.digests import NO_NODE, BindingDigest, hash_content
+from devledger.controller.bindings.digests import NO_NODE, BindingDigest, hash_content, identify_error
 from devledger.history.errors import join_trouble
 from devledger.history.merge import count_restarts, pick_decisive
 from devledger.history.outcomes import ending_of
@@ -22,6 +23,10 @@ _SEVERITY_RANKS = {reason.value: rank for rank, reason in enumerate(DegradedReas
 """The most severe reason has the lowest rank."""
 _REASONS_KEPT_AFTER_RELEASE = (DegradedReason.WRONG_DEVICE, DegradedReason.PIN_VIOLATED)
 _PIN_VERDICTS_WORST_FIRST = (PinVerdict.VIOLATED, PinVerdict.UNVERIFIABLE, PinVerdict.SATISFIED)
+_APPLICATION_ERRORS = {
+    ErrorProcess.OWN: "an error in a process of this pod",
+    ErrorProcess.OTHER: "an error in a process outside this pod",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -257,3 +262,17 @@ def build_events(before: BindingDigest, status: BindingStatus) -> Iterator[Event
         yield Event(status.reason, status.message or "", occasion, warning=True)
     if before.phase == Phase.DEGRADED and status.phase == Phase.BOUND:
         yield Event(ChangeType.RECOVERED, f"{status.device_ids}: {before.reason} is over", occasion)
+    for error in status.errors:
+        error_key = identify_error(error.to_json())
+        if error_key not in before.error_keys:  # The binding counts the repeats, so a storm posts one Event.
+            yield Event(ChangeType.ERROR, _describe_error(error), occasion=error_key, warning=True)
+
+
+def _describe_error(error: DeviceError) -> str:
+    if error.cause is ErrorCause.HARDWARE:
+        kind = "a hardware error"
+    elif error.cause is ErrorCause.APPLICATION:
+        kind = _APPLICATION_ERRORS.get(error.process, "an error in an application")
+    else:
+        kind = "an error of unknown cause"
+    return f"{error.device} had {kind} at {format_time(error.time)}, {error.code}: {error.message}"
