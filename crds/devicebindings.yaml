@@ -261,10 +261,13 @@ spec:
                     process:
                       enum:
                       - Own
+                      - PresumedOwn
                       - Other
                       - Unknown
                       type: string
-                      description: 'Whose process the driver named: one of this pod''s (`Own`), or one from outside it (`Other`).'
+                      description: 'Whose process the driver named: one of this pod''s (`Own`), or one from outside it (`Other`).
+                        `PresumedOwn` is an application''s error whose process is not known, on a device that no other pod
+                        held.'
                     message:
                       description: A human-readable description of the error. It never names a process.
                       type: string
