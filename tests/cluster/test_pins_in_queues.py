@@ -46,6 +46,7 @@ def test_a_binding_may_repeat_a_pods_annotations_but_may_not_change_its_pin(simu
         "nvidia.com/use-gputype": "A100",
         "nvidia.com/numa-bind": "false",
         "hami.io/gpu-scheduler-policy": "binpack",
+        "apps.kubernetes.io/pod-index": "0",
     }
     pod = cluster.run_pod(resources={SIM_GPU: 1}, annotations=annotations, spec=VOLCANO)
     eventually(lambda: not list_gates(pod.get()))

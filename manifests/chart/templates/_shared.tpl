@@ -134,12 +134,13 @@ k.matches('^(?i:devledger[.]io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia[.]com/num
   k == 'hami.io/gpu-scheduler-policy' && {{ . }}.metadata.annotations[k].lowerAscii().contains('mutex'))
 {{- end }}
 
-{{/* CEL: whether a Binding of a pod to a node has a label or an annotation that is part of a pin. */}}
+{{/* CEL: whether a Binding of a pod to a node has a label or an annotation that is part of a pin.
+An Indexed Job's own annotation is left out, since Volcano copies it for every such pod and the pod's label overrides it. */}}
 {{- define "devledger.bindingHasPin" -}}
 object.metadata.?labels.orValue({}).exists(k,
   k == 'devledger.io/pinned' || k in {{ include "devledger.ordinalKeys" . }}) ||
 object.metadata.?annotations.orValue({}).exists(k,
-  {{ include "devledger.isPinKey" . }} || k == 'hami.io/gpu-scheduler-policy')
+  {{ include "devledger.isPinKey" . }} || k in ['hami.io/gpu-scheduler-policy', 'apps.kubernetes.io/pod-index'])
 {{- end }}
 
 {{/* The claim of the archive's SQLite database. */}}

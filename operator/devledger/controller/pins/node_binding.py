@@ -16,7 +16,8 @@ from devledger.placement.pins import ORDINAL_KEYS
 
 # These are the keys of the chart's template `devledger.bindingHasPin`.
 _PIN_ANNOTATION = re.compile(
-    r"^(?i:devledger\.io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia\.com/numa-bind$|^hami\.io/gpu-scheduler-policy$"
+    r"^(?i:devledger\.io)/|/(no-?)?use-(.*uuid|gputype)$"
+    r"|^(nvidia\.com/numa-bind|hami\.io/gpu-scheduler-policy|apps\.kubernetes\.io/pod-index)$"
 )
 _PIN_LABELS = (names.PINNED_LABEL, *ORDINAL_KEYS)
 
