@@ -64,7 +64,7 @@ spec:
           object.metadata.?labels.orValue({}).exists(k,
             k == 'devledger.io/pinned' || k in ['apps.kubernetes.io/pod-index', 'batch.kubernetes.io/job-completion-index']) ||
           object.metadata.?annotations.orValue({}).exists(k,
-            k.matches('^(?i:devledger[.]io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia[.]com/numa-bind$') || k == 'hami.io/gpu-scheduler-policy')
+            k.matches('^(?i:devledger[.]io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia[.]com/numa-bind$') || k in ['hami.io/gpu-scheduler-policy', 'apps.kubernetes.io/pod-index'])
         )
       reason: Forbidden
       message: a pin cannot be added, changed or removed by binding the pod to a node
