@@ -237,9 +237,11 @@ class HeldDevice(Model):
     """The container's share of the device's memory. It is absent unless the container has only a share."""
     device_memory_mib: int | None = None
     """The device's total memory. It is set only together with `memoryMiB`."""
+    device_replicas: int | None = None
+    """How many replicas the device had when the hold began. It is absent if the device had only one."""
     share: float | None = None
     """The fraction of the device that the container is billed for, where KAI Scheduler or Alibaba Cloud's plugin
-    divides it. It is 0 for a pod that only reserves the device for others.
+    divides it, or a claim takes more than one replica. It is 0 for a pod that only reserves the device for others.
     """
     unknown: bool = False
     """If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is `unknown`."""

@@ -18,7 +18,13 @@ Reading:
 Querying:
     filters      selects records, and `parsing` reads the parts of a filter from a user's text
     tier         the interface that the in-memory tier (`recent`) and the archive both implement
-    usage        adds up device-hours
+
+Billing:
+    usage        a bill's question and answer, and the tally that adds it up in `ticks`; start here
+    shares       what fraction of a device a container has, and which pods are exempt
+    sharing      divides a device among the pods that hold it at the same time
+    presence     when each device was in its node, for the unheld hours
+    recent_usage the in-memory tier's bill
 
 Finding a bad device:
     suspects     ranks the devices; start here

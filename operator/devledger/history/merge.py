@@ -5,6 +5,7 @@ inventory while it runs, from the inventory again once it has ended, and from th
 best version of each, and joins those of a pod into one record, with a `DeviceUse` for each stretch of time on a device.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,13 +16,13 @@ from typing import NamedTuple
 from devledger.api import limits
 from devledger.api.device_errors import LogCoverage
 from devledger.api.status import Assignment, Device, HeldDevice
-from devledger.devices.dra import memory_mib
 from devledger.history import outcomes
 from devledger.history.buffer import identify_hold
 from devledger.history.errors import join_trouble, merge_errors, merge_health_changes
 from devledger.history.outcomes import Outcome
 from devledger.history.owners import workload_of
 from devledger.history.records import UNKNOWN, DeviceUse, Holding, HoldRecord
+from devledger.history.shares import find_share
 from devledger.history.stored import DeviceFacts, HardwareGuesser, Sighting, ending_of_assignment
 
 _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
@@ -128,14 +129,20 @@ def _is_same_use(use: DeviceUse, other: DeviceUse) -> bool:
 
 
 def _with_share_from(other: HoldRecord, use: DeviceUse, record: HoldRecord) -> DeviceUse:
-    """Returns `use`, which is of `record`, with the fraction of the device that the other record has for it.
+    """Returns `use`, which is of `record`, with the other record's share of the device if that is better known.
 
-    The oldest stored shares lack the device's total memory, so only a record that was built with the inventory at hand
-    has the fraction.
+    The oldest stored shares lack the device's total memory or its replica count, which a record from the inventory may
+    have. And a record that lacks some of the pod's containers lacks their shares too.
     """
     for other_use in other.uses:
-        if other_use.share < 1 and other_use.memory_mib == use.memory_mib and _is_same_use(use, other_use):
-            return use.replace(share=other_use.share, estimated=record.start_estimated or record.end_estimated)
+        if not _is_same_use(use, other_use):
+            continue
+        if set(Holding(other, other_use).containers) > set(Holding(record, use).containers):
+            return use.replace(share=other_use.share, claims=other_use.claims, memory_mib=other_use.memory_mib)
+        lacks_share = use.share == 1 and use.estimated
+        if lacks_share and other_use.share < 1 and other_use.memory_mib == use.memory_mib:
+            times_estimated = record.start_estimated or record.end_estimated
+            return use.replace(share=other_use.share, claims=other_use.claims, estimated=times_estimated)
     return use
 
 
@@ -265,6 +272,7 @@ def _replicas_of(devices: _NodeDevices, assignment: Assignment) -> Iterator[_Rep
     # The oldest stored holds, which have no `podCreatedAt`, were cut to this length without a count of the rest.
     is_full = len(listed_ids) == limits.IDS_SHOWN_PER_ASSIGNMENT
     may_be_cut = is_full and not assignment.omitted and assignment.pod_created_at is None
+    claim = None if assignment.borrowed else assignment.claim  # A borrowed hold repeats another namespace's claim.
 
     def use_of(device: HeldDevice | Device, share: float, memory: int | None, *, estimated: bool) -> DeviceUse:
         return DeviceUse(
@@ -275,38 +283,34 @@ def _replicas_of(devices: _NodeDevices, assignment: Assignment) -> Iterator[_Rep
             serial=device.serial,
             parent=device.parent,
             share=share,
+            claims={claim: share} if claim else {},
             memory_mib=memory,
             started_at=assignment.started_at,
             ended_at=assignment.ended_at,
             estimated=estimated or times_estimated or may_be_cut,
         )
 
+    omitted_replicas = dict(assignment.omitted_devices)
     for device in assignment.devices:
-        share = _memory_share(devices, assignment.resource, device)
-        use = use_of(device, share or 1, device.memory_mib, estimated=device.unknown or share is None)
+        share = find_share(assignment, device, devices.row_by_name.get((assignment.resource, device.id)))
+        fraction = share.fraction
+        if device.device_replicas and not device.memory_mib:  # The first listed replica stands for the omitted ones.
+            fraction = min(fraction * (1 + omitted_replicas.pop(device.id, 0)), 1)
+        use = use_of(device, fraction, device.memory_mib, estimated=device.unknown or share.estimated)
         yield _Replica(device.kubelet_id, use)
 
-    for device_id in assignment.omitted_devices:
+    for device_id, replica_count in omitted_replicas.items():
         if device_id not in listed_ids:
+            # Devices of one resource nearly always have the same number of replicas.
+            like_listed = HeldDevice(id=device_id, kubelet_id="", device_replicas=assignment.devices[0].device_replicas)
+            fraction = min(find_share(assignment, like_listed, None).fraction * replica_count, 1)
             row = devices.row_by_name.get((assignment.resource, device_id))
-            yield _Replica("", use_of(row or HeldDevice(id=device_id, kubelet_id=""), 1, None, estimated=False))
+            yield _Replica("", use_of(row or like_listed, fraction, None, estimated=False))
 
     if assignment.unattributed_id_count:
         yield _Replica(
             "", use_of(HeldDevice(id=UNKNOWN, kubelet_id=""), assignment.unattributed_id_count, None, estimated=True)
         )
-
-
-def _memory_share(devices: _NodeDevices, resource: str, device: HeldDevice) -> float | None:
-    """Returns the fraction of the device that a container has, or None where the device's memory is not known."""
-    if device.share:
-        return device.share
-    if not device.memory_mib:
-        return 1
-    total = device.device_memory_mib
-    if not total and (row := devices.row_by_name.get((resource, device.id))):
-        total = memory_mib(row)
-    return device.memory_mib / total if total else None
 
 
 def _count_unnamed_devices(assignments: Sequence[Assignment]) -> int:
@@ -361,13 +365,18 @@ class _Stretch:
         """Returns one use with the replicas' shares added up. A known device counts as at most one."""
         if len(self.replicas) + len(self.with_unnamed_devices) == 1:
             return self.span
-        share = sum(use.share for use in self.replicas.values())
+        share = math.fsum(use.share for use in self.replicas.values())
         if self.with_unnamed_devices:
-            return self.span.replace(share=share + _count_unnamed_devices(self.with_unnamed_devices), memory_mib=None)
+            share += _count_unnamed_devices(self.with_unnamed_devices)
+            return self.span.replace(share=share, claims={}, memory_mib=None)
         if self.span.id != UNKNOWN:
             share = min(share, 1)
+        claims: dict[str, float] = {}
+        for use in self.replicas.values():
+            for claim, claim_share in use.claims.items():
+                claims[claim] = min(claims.get(claim, 0) + claim_share, share)
         memories = [use.memory_mib or 0 for use in self.replicas.values()]
-        return self.span.replace(share=share, memory_mib=sum(memories) if all(memories) else None)
+        return self.span.replace(share=share, claims=claims, memory_mib=sum(memories) if all(memories) else None)
 
 
 def _build_uses(devices: _NodeDevices, assignments: Iterable[Assignment], containers: list[str]) -> list[DeviceUse]:

@@ -13,7 +13,7 @@ from devledger.history import suspects
 from devledger.history.buffer import complete_since
 from devledger.history.filters import Filter
 from devledger.history.merge import build_records
-from devledger.history.recent_usage import sum_device_hours
+from devledger.history.recent_usage import UsageBook
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.stored import with_hardware_ids
 from devledger.history.tenures import collect_tenures, find_hardware_id_at
@@ -29,6 +29,7 @@ class RecentTier:
     kept: Filter
     """Only the holds that match this are kept, to save memory. So a query's filter must be at least as narrow."""
     _records: list[HoldRecord] | PackedList[HoldRecord] = field(default_factory=list)
+    _book: UsageBook = field(default_factory=UsageBook)
     _changes: list[NodeChange] = field(default_factory=list)
     _missing_periods: list[MissingPeriod] = field(default_factory=list)
     _label_keys: set[str] = field(default_factory=set)
@@ -54,8 +55,11 @@ class RecentTier:
         all_changes += changes
 
         records = build_records(node, all_holds, rows)
+        # A device may be held through several resources, and its unheld hours depend on all of them.
+        kept = self.kept.replace(resource=None, model=None)
         for record in records:
-            self._add_record(record)
+            self._add_record(record, kept)
+        self._book.add(node, records, rows, histories[-1].node_gone_at if histories else None)
 
         change_by_key = {(change.time, change.sequence): change for change in all_changes}
         needs_tenures = any(change.device and not change.hardware_id for change in all_changes)
@@ -71,8 +75,8 @@ class RecentTier:
         self._missing_periods += _find_missing_periods(node, histories)
         self._missing_periods += _list_outages(node, histories)
 
-    def _add_record(self, record: HoldRecord) -> None:
-        if self.kept.admits(record):
+    def _add_record(self, record: HoldRecord, kept: Filter) -> None:
+        if kept.admits(record):
             self._records.append(record)
         # The coverage describes all of a node's holds, including those that are not kept.
         self._label_keys.update(record.labels)
@@ -86,7 +90,7 @@ class RecentTier:
         return records[:limit]
 
     async def usage(self, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
-        return sum_device_hours(self._records, wanted, options, now)
+        return self._book.sum_device_hours(self._records, self._changes, self._missing_periods, wanted, options, now)
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
         changes = [change for change in self._changes if wanted.admits_change(change)]

@@ -27,7 +27,12 @@ class DeviceUse(Model):
     parent: str | None = None
     """The ID of a MIG device's GPU."""
     share: float = 1
-    """How many devices it counts as: one, or the pod's fraction of the memory. Under `UNKNOWN`, perhaps several."""
+    """How many devices it counts as: one, or the pod's fraction of the replicas or of the memory.
+
+    Under `UNKNOWN`, it may be several. The pod is billed for less while `sharing.py` divides the device further.
+    """
+    claims: dict[str, float] = Field(default_factory=dict)
+    """The part of `share` that comes from each ResourceClaim, which other pods of the namespace may share."""
     memory_mib: int | None = None
     """The pod's share of the device's memory, where it had only a share."""
     containers: list[str] | None = None

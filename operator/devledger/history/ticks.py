@@ -17,5 +17,5 @@ Ticks = Annotated[int, PlainSerializer(str, when_used="json")]
 
 
 def to_rate(share: float) -> int:
-    """Converts a fraction of a device to ticks for each second."""
-    return round(share * WHOLE_DEVICE)
+    """Converts a fraction of a device to ticks for each second. It rounds a half up, as both databases can."""
+    return int(share * WHOLE_DEVICE + 0.5)

@@ -8,7 +8,8 @@ answer to the last digit.
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import cached_property
 from typing import NamedTuple
 
 from pydantic import Field
@@ -64,6 +65,11 @@ class UsageOptions:
     def tested_facts(self) -> set[str]:
         """The device facts that the selector or the split looks at."""
         return {term.key for term in self.selector.terms}.union(self.split_by or ())
+
+    @cached_property
+    def needs_details(self) -> bool:
+        """Whether a tested fact is one that only a device's row has."""
+        return not self.tested_facts.issubset(RECORDED_FACTS)
 
     def check_filter(self, wanted: Filter) -> None:
         """Raises `InputError` if the filter cannot be combined with these options."""
@@ -203,6 +209,7 @@ class Tally:
         self._sums: defaultdict[_Group, _Sums] = defaultdict(_Sums)
         self._last_uses: dict[str, _LastUse] = {}
         self._has_undescribed_devices = False
+        self._presence_unknown_until: dict[str, int] = {}
 
     def add(
         self, pod_values: Mapping[str, str] | None, device: BilledDevice, ticks: int, estimated_ticks: int = 0
@@ -227,6 +234,11 @@ class Tally:
         use = _LastUse(used_at, device.node, str(device.facts["resource"]), str(device.facts["id"]))
         self._last_uses[device.hardware_id] = max(use, self._last_uses.get(device.hardware_id, use))
 
+    def note_unknown_presence(self, node: str, until: int | None) -> None:
+        """Notes that the node may lack unheld hours before that time, if there is one."""
+        if until is not None:
+            self._presence_unknown_until[node] = max(until, self._presence_unknown_until.get(node, until))
+
     def build_report(self) -> UsageReport:
         name_by_hardware_id = self._name_devices()
         totals = []
@@ -248,7 +260,10 @@ class Tally:
             )
             totals.append(total)
         totals.sort(key=_order_of_totals)
-        return UsageReport(totals=totals, has_undescribed_devices=self._has_undescribed_devices)
+        unknown_until = {node: datetime.fromtimestamp(time, UTC) for node, time in self._presence_unknown_until.items()}
+        return UsageReport(
+            totals=totals, has_undescribed_devices=self._has_undescribed_devices, presence_unknown_until=unknown_until
+        )
 
     def _name_devices(self) -> dict[str, _DeviceName]:
         """Returns the name of each device by its hardware ID.

@@ -66,6 +66,8 @@ class Allocation:
     """How many IDs are left out of `ids`, for a resource whose IDs are only counted."""
     memory_mib: Mapping[str, int] = field(default_factory=dict, hash=False)
     """For each ID, the container's share of a device whose memory a DRA driver divides."""
+    shares: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """For each ID whose claim takes more of a shared device than one replica, the fraction that it takes."""
 
     @property
     def key(self) -> AllocationKey:

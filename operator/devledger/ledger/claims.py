@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from devledger.devices import dra
 from devledger.kubelet.allocation import Allocation
 from devledger.kubelet.claim import Claim, ClaimUse
 from devledger.ledger.holds import KubeletKey
@@ -37,10 +38,14 @@ def list_claim_allocations(use: ClaimUse, offers: Offers, *, admin: bool = False
     They have the devices that the claim holds or, with `admin`, those to which it has admin access.
     """
     memory_by_holder: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    large_shares: dict[str, float] = {}
     for share in use.claim.shares:
         if share.admin != admin:
             continue
-        resource = offers.by_name[share.device].resource.name
+        offer = offers.by_name[share.device]
+        resource = offer.resource.name
+        if offer.device.row.replicas and share.part > dra.replica_share(offer.device.row.replicas):
+            large_shares[use.claim.kubelet_id(share)] = share.part / dra.FULL_SHARE
         containers = {container for container, request in use.users if request in (None, share.request)}
         if not containers:
             containers = {""}  # The pod holds the device although none of its containers uses it.
@@ -50,7 +55,9 @@ def list_claim_allocations(use: ClaimUse, offers: Offers, *, admin: bool = False
     for (container, resource), memory_by_id in sorted(memory_by_holder.items()):
         kubelet_ids = tuple(sorted(memory_by_id))
         memory_shares = {kubelet_id: mib for kubelet_id, mib in memory_by_id.items() if mib}
-        yield Allocation(use.pod_uid, container, resource, kubelet_ids, use.claim.name, memory_mib=memory_shares)
+        yield Allocation(
+            use.pod_uid, container, resource, kubelet_ids, use.claim.name, memory_mib=memory_shares, shares=large_shares
+        )
 
 
 def list_live_uses(seen: Observations) -> list[ClaimUse]:

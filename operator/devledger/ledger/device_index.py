@@ -79,12 +79,14 @@ class DeviceIndex:
                 return chosen_by_hami
 
         memory_by_shown_id = {device.kubelet_id: device.memory_mib for device in hold.assignment.devices}
+        share_by_shown_id = {device.kubelet_id: device.share for device in hold.assignment.devices}
         plugin = self.plugins.get(resource)
         resolved = []
         for kubelet_id in hold.kubelet_ids:
             memory_mib = memory_by_shown_id.get(kubelet_id)
             if offer := self.offers.by_id.get(hold.get_offer_key(kubelet_id)):
-                resolved.append(ResolvedId(kubelet_id, offer.device, memory_mib=memory_mib))
+                share = share_by_shown_id.get(kubelet_id)
+                resolved.append(ResolvedId(kubelet_id, offer.device, memory_mib=memory_mib, share=share))
                 continue
             if plugin:
                 if observed := plugin.by_id.get(kubelet_id):

@@ -20,6 +20,7 @@ from devledger.api.status import Assignment, CordonNote, Health, HeldDevice, Pin
 from devledger.api.wording import format_short_list
 from devledger.devices import dra
 from devledger.devices.device import HostDevice
+from devledger.devices.partitions import name_billed_model
 from devledger.ledger import borrowing
 from devledger.ledger.device_index import DeviceIndex
 from devledger.ledger.holds import Finding, Hold, ResolvedId
@@ -95,17 +96,31 @@ def _with_shown_devices(hold: Hold, slice_devices: Mapping[str, SliceDevice]) ->
     """Lists as many of `hold.resolved` in the assignment as it has room for, and counts the rest."""
     device_ids = [held.device.row.id for held in hold.resolved]
     shown_positions = set(choose_positions_to_show(device_ids, limits.IDS_SHOWN_PER_ASSIGNMENT))
+    shown_before = {device.kubelet_id: device for device in hold.assignment.devices}
     shown = []
     omitted_devices: Counter[str] = Counter()
     for position, held in enumerate(hold.resolved):
         if position in shown_positions:
-            shown.append(_build_held_device(held, slice_devices.get(held.kubelet_id)))
+            replicas = _choose_replica_count(held, shown_before.get(held.kubelet_id))
+            shown.append(_build_held_device(held, slice_devices.get(held.kubelet_id), replicas))
         elif not held.opaque:
             omitted_devices[held.device.row.id] += 1
     return hold.with_assignment(devices=shown, omitted=hold.size - len(shown), omitted_devices=dict(omitted_devices))
 
 
-def _build_held_device(held: ResolvedId, slice_device: SliceDevice | None) -> HeldDevice:
+def _choose_replica_count(held: ResolvedId, shown_before: HeldDevice | None) -> int | None:
+    """Returns how many replicas the device had when the hold was first traced to it.
+
+    The count applies to the entire hold, so it must not follow an edit of the plugin's settings, or a plugin that is
+    away and seems to have only the held replicas. A hold from before 0.2.0 has no hardware ID, and gets its count here.
+    """
+    row = held.device.row
+    if shown_before and shown_before.hardware_id and shown_before.id == row.id:
+        return shown_before.device_replicas
+    return row.replicas
+
+
+def _build_held_device(held: ResolvedId, slice_device: SliceDevice | None, replicas: int | None) -> HeldDevice:
     row = held.device.row
     memory_in_slice = slice_device.memory_mib if slice_device else None
     total_memory_mib = memory_in_slice or dra.memory_mib(row)
@@ -113,7 +128,7 @@ def _build_held_device(held: ResolvedId, slice_device: SliceDevice | None) -> He
         id=row.id,
         hardware_id=row.hardware_id,
         kubelet_id=held.kubelet_id,
-        model=row.model,
+        model=name_billed_model(row),
         serial=row.serial,
         health=row.health,
         paths=row.paths,
@@ -121,6 +136,7 @@ def _build_held_device(held: ResolvedId, slice_device: SliceDevice | None) -> He
         parent=row.parent,
         memory_mib=held.memory_mib,
         device_memory_mib=total_memory_mib if held.memory_mib else None,
+        device_replicas=replicas,
         share=held.share,
         unknown=held.unknown,
     )

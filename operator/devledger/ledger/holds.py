@@ -38,7 +38,7 @@ class ResolvedId(NamedTuple):
     memory_mib: int | None = None
     """The container's share of the device's memory, where that is divided."""
     share: float | None = None
-    """The fraction of the device that the container is billed for, where another scheduler says so."""
+    """The fraction of the device that the container is billed for, where its claim or another scheduler says so."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +164,8 @@ def begin(allocation: Allocation, pod: Pod, order: int, started_at: datetime, *,
     devices = []
     for kubelet_id in allocation.ids[: limits.IDS_SHOWN_PER_ASSIGNMENT]:
         memory_mib = allocation.memory_mib.get(kubelet_id)
-        devices.append(HeldDevice(id=kubelet_id, kubelet_id=kubelet_id, memory_mib=memory_mib))
+        share = allocation.shares.get(kubelet_id)
+        devices.append(HeldDevice(id=kubelet_id, kubelet_id=kubelet_id, memory_mib=memory_mib, share=share))
     assignment = Assignment(
         namespace=pod.namespace,
         pod=pod.name,

@@ -12,7 +12,7 @@ from devledger.devices.ids import plugin_hash
 from devledger.history.bindings import assignments_of
 from devledger.history.filters import Filter
 from devledger.history.merge import build_records
-from devledger.history.recent_usage import sum_device_hours
+from devledger.history.recent_usage import UsageBook
 from devledger.history.usage import UsageOptions
 from devledger.placement.nodes import build_node_view
 from tests.support.nvml import Nvml, uuid
@@ -211,7 +211,7 @@ async def test_kais_users_are_billed_for_their_shares_and_its_reservation_pod_is
         await lab.restart(keep_state=keep_state)
 
     records = build_records(NAME, lab.status().assignments)
-    [total] = sum_device_hours(records, Filter(), UsageOptions(), now()).totals
+    [total] = UsageBook().sum_device_hours(records, [], [], Filter(), UsageOptions(), now()).totals
     assert (total.key, total.device_hours) == ("default", pytest.approx(0.75, abs=0.02))
 
 

@@ -23,7 +23,7 @@ def spans(one):
     ("holds", "expected"),
     [
         ([held("A", "B"), held("A", container="init")], [("A", 1, False), ("B", 1, False)]),
-        ([held({"id": "A", "kubeletID": "A::0"}, {"id": "A", "kubeletID": "A::1"})], [("A", 1, False)]),
+        ([held({"id": "A", "kubeletID": "A::0"}, {"id": "A", "kubeletID": "A::1"})], [("A", 1, True)]),
         ([held("0"), held("0", resource="example.com/nic")], [("0", 1, False), ("0", 1, False)]),
         ([held(UUID), held(UUID, resource="example.com/shared")], [(UUID, 1, False)]),
         ([held(HALF), held(HALF, container="same-claim")], [("A", 0.5, False)]),

@@ -1,6 +1,7 @@
 """Device-hours, held to a count of each hour in turn."""
 
 from collections import Counter
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -42,17 +43,25 @@ def key(by, node, hold, device):
     return (keys | {"device": device if device == UUID else f"{node}/{device}"})[by] or ""
 
 
+def list_demands(fleet, node, device, moment):
+    """Returns a hold of each pod that has the device, with its memory share, or None if it has no such share."""
+    demands = []
+    for pod_node, holds in fleet:
+        running = [hold for hold in holds if hold.started_at <= moment < (hold.ended_at or hour(NOW))]
+        memory = {part.kubelet_id: part.memory_mib for hold in running for part in hold.devices if part.id == device}
+        if pod_node == node and memory:
+            demands.append((holds[0], min(sum(memory.values()) / MEMORY, 1) if all(memory.values()) else None))
+    return demands
+
+
 def brute_force(fleet, by, since, until):
     hours = Counter()
-    for moment in map(hour, range(since, min(until, NOW))):
-        for node, holds in fleet:
-            running = [hold for hold in holds if hold.started_at <= moment < (hold.ended_at or hour(NOW))]
-            for device in MODELS:
-                parts = {
-                    it.kubelet_id: it.memory_mib or MEMORY for one in running for it in one.devices if it.id == device
-                }
-                hours[key(by, node, holds[0], device)] += min(sum(parts.values()) / MEMORY, 1)
-    return +hours
+    for moment, node, device in product(map(hour, range(since, min(until, NOW))), NODES, MODELS):
+        demands = list_demands(fleet, node, device, moment)
+        shares = [share or 1 / len(demands) for _, share in demands]
+        for (hold, _), share in zip(demands, shares, strict=True):
+            hours[key(by, node, hold, device)] += share / max(sum(shares), 1)
+    return hours
 
 
 @settings(max_examples=150)

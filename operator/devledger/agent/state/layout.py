@@ -149,6 +149,7 @@ class HeldDevice(Stored):
     parent: str | None = None
     memory_mib: int | None = None
     device_memory_mib: int | None = None
+    device_replicas: int | None = None
     share: float | None = None
     unknown: bool = False
 

@@ -7,7 +7,10 @@ rows         converts between a `HoldRecord` and its rows
 devices      keeps the rows of one node's devices and their hardware IDs
 copying      writes what a DeviceHistory or a DeviceInventory says
 cursor       decides which holds of a history are new, and whether any were missed
+adjusting    keeps what is taken off the uses of shared devices
+listing      keeps which devices each inventory has listed, and their details
 retention    deletes old rows
 selecting    turns a `Filter` into SQL conditions
 reading      the queries
+billing      the query for usage, with `tick_sums` and `unheld`
 """

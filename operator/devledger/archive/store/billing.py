@@ -1,55 +1,102 @@
 """Adds up device time in SQL, as `history/recent_usage.py` defines it.
 
-The database groups the uses by just the columns that the question tells apart, so few rows reach the `Tally`.
+A bill is the sum of the uses and of their adjustments. The database groups each of the two tables by just the columns
+that the question tells apart, so few rows reach the `Tally`. `unheld.py` adds the time that no pod had.
 """
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, FromClause, func, select
+from sqlalchemy import ColumnElement, Connection, FromClause, Select, Table, func, literal_column, select
 
-from devledger.archive.store import selecting
-from devledger.archive.store.schema import devices, holds, labels, uses
+from devledger.archive.store import rows, selecting, unheld
+from devledger.archive.store.schema import adjustments, devices, holds, labels, uses
+from devledger.archive.store.tick_sums import TickSums
 from devledger.history.filters import Filter
-from devledger.history.ticks import to_rate
-from devledger.history.usage import BY_LABEL, BilledDevice, Period, Tally, UsageOptions, UsageReport
+from devledger.history.presence import describe_device
+from devledger.history.stored import DeviceFacts
+from devledger.history.usage import BY_LABEL, RECORDED_FACTS, Period, Tally, UsageOptions, UsageReport
+
+_COLUMNS_OF_ONE_DEVICE = ("node", "hardware_id", "resource", "device")
 
 
 def read_usage(connection: Connection, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
     options.check_filter(wanted)
     period = Period.of_bill(wanted, now)
-    least, greatest = (func.min, func.max) if connection.dialect.name == "sqlite" else (func.least, func.greatest)
-    seconds = greatest(least(uses.c.ended_at, period.end) - greatest(uses.c.started_at, period.start), 0)
-    source: FromClause = uses.join(holds, holds.c.id == uses.c.hold_id).join(devices, devices.c.id == uses.c.device_id)
-    pod_columns: list[ColumnElement[Any]] = []
-    for grouping in options.pod_groupings:
+    tally = Tally(options)
+    for table in (uses, adjustments):
+        _add_table(connection, tally, table, wanted, options, period)
+    if options.unheld:
+        unheld.add_unheld_time(connection, tally, wanted, period)
+    return tally.build_report()
+
+
+def _add_table(
+    connection: Connection, tally: Tally, table: Table, wanted: Filter, options: UsageOptions, period: Period
+) -> None:
+    sums = TickSums(connection.dialect.name, table, period)
+    query = _build_query(table, sums, wanted, options).execution_options(yield_per=rows.BATCH_SIZE)
+    column_by_grouping = {grouping: f"pod_{number}" for number, grouping in enumerate(options.pod_groupings)}
+    with connection.execute(query) as result:
+        names = list(result.keys())
+        for values in result:
+            row = dict(zip(names, values, strict=True))
+            pod_values = {grouping: row[column] or "" for grouping, column in column_by_grouping.items()}
+            facts = DeviceFacts(
+                row.get("resource", ""), row.get("device", ""), row.get("model"), row.get("serial"), row.get("parent")
+            )
+            device = describe_device(row.get("node", ""), row.get("hardware_id", ""), facts, row.get("details"))
+            tally.add(pod_values, device, *sums.read_ticks(row))
+            if "last_start" in row:
+                tally.note_name(device, row["last_start"])
+
+
+def _list_device_columns(options: UsageOptions) -> Iterator[str]:
+    """Yields the names of the columns of `devices` that the question looks at."""
+    if "device" in options.by:
+        yield from _COLUMNS_OF_ONE_DEVICE
+    yield from (grouping for grouping in options.by if grouping in ("node", "model", "resource"))
+    for fact in sorted(options.tested_facts):
+        if fact not in RECORDED_FACTS:
+            yield "details"
+        else:
+            yield "device" if fact == "id" else fact
+
+
+def _build_query(table: Table, sums: TickSums, wanted: Filter, options: UsageOptions) -> Select[*tuple[Any, ...]]:
+    """Returns a query for the sums, the pod groupings as `pod_0` and so on, and the needed columns of `devices`."""
+    source: FromClause = table
+    conditions = selecting.all_pod_conditions(wanted)
+    if conditions or "namespace" in options.by:
+        source = source.join(holds, holds.c.id == table.c.hold_id)
+        conditions += selecting.period_conditions(holds, wanted)
+    conditions += selecting.use_conditions(wanted, table)
+
+    keys: list[ColumnElement[Any]] = []
+    for number, grouping in enumerate(options.pod_groupings):
         if grouping == "namespace":
-            pod_columns.append(holds.c.namespace)
+            value = holds.c.namespace
         else:
             label = labels.alias()
-            is_wanted = (label.c.hold_id == uses.c.hold_id) & (label.c.key == grouping.removeprefix(BY_LABEL))
-            source = source.outerjoin(label, is_wanted)
-            pod_columns.append(label.c.value)
-    keys = [*pod_columns, *devices.c, uses.c.share, uses.c.estimated]
-    query = (
-        select(*keys, func.sum(seconds).label("seconds"), func.max(uses.c.started_at).label("last_start"))
-        .select_from(source)
-        .where(*selecting.all_pod_conditions(wanted), *selecting.use_conditions(wanted))
-        .group_by(*keys)
-    )
-    tally = Tally(options)
-    for row in connection.execute(query):
-        facts = {
-            "id": row.device,
-            "resource": row.resource,
-            "model": row.model,
-            "serial": row.serial,
-            "parent": row.parent,
-        }
-        known_facts = {key: value for key, value in facts.items() if value is not None}
-        device = BilledDevice(row.node, row.hardware_id, known_facts, described=False)
-        pod_values = {grouping: value or "" for grouping, value in zip(options.pod_groupings, row, strict=False)}
-        ticks = int(row.seconds) * to_rate(row.share)
-        tally.add(pod_values, device, ticks, ticks if row.estimated else 0)
-        tally.note_name(device, row.last_start)
-    return tally.build_report()
+            is_wanted_label = (label.c.hold_id == table.c.hold_id) & (label.c.key == grouping.removeprefix(BY_LABEL))
+            source = source.outerjoin(label, is_wanted_label)
+            value = label.c.value
+        keys.append(value.label(f"pod_{number}"))
+
+    device_columns = [devices.c[name] for name in dict.fromkeys(_list_device_columns(options))]
+    # Adding 0 hides the indexes on this column. SQLite would otherwise read all uses through one, to save a sort.
+    device_id = table.c.device_id + literal_column("0")
+    if keys and "device" not in options.by:
+        if device_columns:
+            source = source.join(devices, devices.c.id == device_id)
+        keys += device_columns
+        return select(*keys, *sums.columns).select_from(source).where(*conditions).group_by(*keys)
+
+    # There is a row for each device anyway, or there are few rows, so the devices are looked up after the grouping.
+    keys.append(device_id.label("device_row"))
+    by_device = select(*keys, *sums.columns).select_from(source).where(*conditions).group_by(*keys)
+    if "device" in options.by and table is uses:
+        by_device = by_device.add_columns(func.max(uses.c.started_at).label("last_start"))
+    grouped = by_device.subquery()
+    return select(grouped, *device_columns).where(devices.c.id == grouped.c.device_row)

@@ -18,7 +18,7 @@ from sqlalchemy import Connection, bindparam, select
 from devledger.api.kinds import DeviceHistory
 from devledger.api.reasons import InventoryReason
 from devledger.api.status import Assignment, Change, ChangeType, Device, InventoryStatus
-from devledger.archive.store import change_ids, retention, rows
+from devledger.archive.store import adjusting, change_ids, listing, retention, rows
 from devledger.archive.store.cursor import Cursor
 from devledger.archive.store.devices import NodeDeviceRows
 from devledger.archive.store.rows import ArchivedRecord, DeviceKey
@@ -80,6 +80,8 @@ def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
     node_changes = _with_missed_changes_counted(connection, node, history.changes)
     change_count = _copy_changes(connection, node, node_changes)
     change_ids.adopt_assigned_ids(connection, node, _identified_devices(new_holds, ()))
+    if history.node_gone_at:
+        listing.close_listings(connection, node, history.node_gone_at)
     return CopyResult(hold_count, change_count, lapse)
 
 
@@ -99,9 +101,7 @@ def copy_inventory(connection: Connection, node: str, status: InventoryStatus, n
         # An earlier release billed KAI's reservation pods. Such a record ends here, where its users' records begin.
         if not assignment.ended_at and not assignment.is_for_others:
             running_pod_uids.add(assignment.pod_uid)
-    if not running_pod_uids and status.devices:
-        # Merging a hold adopts the hardware IDs of all listed devices. An idle node may have no hold to merge.
-        NodeDeviceRows(connection, node).adopt_assigned_ids(_identified_devices((), status.devices))
+    listing.copy_rows(connection, node, () if unready_reason == InventoryReason.NODE_NOT_FOUND else status.devices, now)
     hold_count += close_running(connection, node, now, except_pod_uids=running_pod_uids)
     change_count = _copy_changes(connection, node, status.changes)
     change_ids.adopt_assigned_ids(connection, node, _identified_devices(assignments, status.devices))
@@ -117,7 +117,9 @@ def close_running(connection: Connection, node: str, now: datetime, except_pod_u
     records = rows.read_records(connection, vanished_ids).values()
     closed = [ArchivedRecord(close_record(record, now), vanished=True) for record in records]
     rows.delete_records(connection, vanished_ids)
-    rows.insert_records(connection, closed, NodeDeviceRows(connection, node).row_ids)
+    device_ids = NodeDeviceRows(connection, node).row_ids
+    rows.insert_records(connection, closed, device_ids)
+    adjusting.adjust_for_records(connection, records, device_ids)  # The closed versions lie within these.
     return len(closed)
 
 
@@ -266,6 +268,8 @@ def _copy_holds(
     rows.delete_records(connection, replaced_ids)
     device_rows.add_missing(inserted.record for inserted in to_insert)
     rows.insert_records(connection, to_insert, device_rows.row_ids)
+    changed_records = [inserted.record for inserted in to_insert] + [stored_records[old_id] for old_id in replaced_ids]
+    adjusting.adjust_for_records(connection, changed_records, device_rows.row_ids)
     return len(to_insert)
 
 

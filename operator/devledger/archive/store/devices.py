@@ -6,7 +6,7 @@ the agent's ID when the device is next seen, so that a device's past does not br
 the agent has assigned is never replaced.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from sqlalchemy import Connection, bindparam, select
 
@@ -28,6 +28,7 @@ class NodeDeviceRows:
         self._connection = connection
         self._node = node
         self._inferred_rows: dict[int, DeviceFacts] = {}
+        self._details: dict[int, str | None] = {}
         self._assigned_ids: set[str] = set()
         """The hardware IDs that are known to come from the agent."""
         self._read_rows()
@@ -38,6 +39,7 @@ class NodeDeviceRows:
         for row in self._connection.execute(_SELECT_NODE_DEVICES, {"node": self._node}):
             facts = DeviceFacts(row.resource, row.device, row.model, row.serial, row.parent)
             self.row_ids[DeviceKey(facts, row.hardware_id)] = row.id
+            self._details[row.id] = row.details
             if row.inferred:
                 self._inferred_rows[row.id] = facts
             else:
@@ -62,12 +64,20 @@ class NodeDeviceRows:
 
     def add_missing(self, records: Iterable[HoldRecord]) -> None:
         """Inserts a row for each device of the records that has none yet. `adopt_assigned_ids` must come first."""
-        missing: dict[DeviceKey, None] = {}  # A set that keeps its order.
-        for record in records:
-            for use in record.uses:
-                key = DeviceKey.of(use)
-                if key not in self.row_ids:
-                    missing[key] = None
+        self.add_keys(DeviceKey.of(use) for record in records for use in record.uses)
+
+    def set_details(self, details_by_device: Mapping[tuple[str | None, str | None], str]) -> None:
+        """Stores the details that have changed. They are given by resource and hardware ID."""
+        changed = []
+        for key, row_id in self.row_ids.items():
+            details = details_by_device.get((key.facts.resource, key.hardware_id))
+            if details is not None and details != self._details.get(row_id):
+                changed.append({"row_id": row_id, "details": details})
+        if changed:
+            self._connection.execute(devices.update().where(devices.c.id == bindparam("row_id")), changed)
+
+    def add_keys(self, keys: Iterable[DeviceKey]) -> None:
+        missing = dict.fromkeys(key for key in keys if key not in self.row_ids)  # A set that keeps its order.
         if not missing:
             return
         new_rows = []

@@ -10,7 +10,7 @@ from datetime import datetime
 from sqlalchemy import Connection, exists, func, select, tuple_
 
 from devledger.archive.store import rows
-from devledger.archive.store.schema import RUNNING, changes, cursors, devices, holds, lapses, to_seconds, uses
+from devledger.archive.store.schema import RUNNING, changes, cursors, devices, holds, lapses, listings, to_seconds, uses
 
 _NO_HORIZON = -RUNNING
 _HORIZON_SLACK_SECONDS = 3600  # The clocks of two archives that share a database differ a little.
@@ -80,6 +80,7 @@ def _advance_horizon(connection: Connection, cutoff: int) -> None:
 
 def _delete_unused_devices_and_cursors(connection: Connection, cutoff: int) -> None:
     is_used = exists().where(uses.c.device_id == devices.c.id)
-    connection.execute(devices.delete().where(~is_used))
+    connection.execute(listings.delete().where(listings.c.until < cutoff))
+    connection.execute(devices.delete().where(~is_used, devices.c.id.not_in(select(listings.c.device_id))))
     last_activity = func.coalesce(cursors.c.last_end, cursors.c.complete_since)
     connection.execute(cursors.delete().where(last_activity < cutoff))

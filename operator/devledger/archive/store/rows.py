@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, RowMapping, Table, bindparam, func, select
 
 from devledger.api.model import Model
-from devledger.archive.store.schema import devices, escape, holds, label_keys, labels, to_datetime, to_seconds, uses
+from devledger.archive.store.schema import (
+    adjustments,
+    devices,
+    escape,
+    holds,
+    label_keys,
+    labels,
+    to_datetime,
+    to_seconds,
+    uses,
+)
 from devledger.history.records import DeviceUse, HoldRecord
 from devledger.history.stored import DeviceFacts
 
@@ -69,6 +79,7 @@ _SELECT_LABEL_KEYS = select(label_keys)
 _DELETE_RECORDS = (
     holds.delete().where(holds.c.id.in_(HOLD_IDS)),
     uses.delete().where(uses.c.hold_id.in_(HOLD_IDS)),
+    adjustments.delete().where(adjustments.c.hold_id.in_(HOLD_IDS)),
     labels.delete().where(labels.c.hold_id.in_(HOLD_IDS)),
 )
 
@@ -98,6 +109,7 @@ def _read_uses(connection: Connection, batch: Values) -> defaultdict[int, list[V
             **row,
             "id": row["device"],
             "containers": json.loads(row["containers"]) if row["containers"] else None,
+            "claims": json.loads(row["claims"]) if row["claims"] else {},
             "started_at": to_datetime(row["started_at"]),
             "ended_at": to_datetime(row["ended_at"]),
         }
@@ -177,6 +189,7 @@ def build_rows(records: Iterable[ArchivedRecord], first_id: int, device_ids: Dev
                 "position": position,
                 "device_id": device_ids[DeviceKey.of(use)],
                 "containers": None if use.containers is None else json.dumps(use.containers),
+                "claims": json.dumps(use.claims) if use.claims else None,
                 "hold_started_at": hold_started_at,
                 "started_at": to_seconds(use.started_at),
                 "ended_at": to_seconds(use.ended_at),

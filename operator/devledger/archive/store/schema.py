@@ -2,7 +2,9 @@
 
     holds       one row for each `HoldRecord`, which is all that one pod held on one node
     uses        one row for each stretch of time in which a hold had a device
-    devices     the devices that `uses` refers to
+    adjustments what is taken off a use while it shares its device with others
+    devices     the devices that `uses` and `listings` refer to
+    listings    the times in which an inventory listed a device
     labels      the pod labels that were copied to each hold
     label_keys  the keys of all labels that agents have copied
     changes     hardware changes
@@ -155,6 +157,7 @@ devices = Table(
     Column("parent", AnyText),
     Column("hardware_id", AnyText),
     Column("inferred", Boolean),  # The hardware ID is the archive's own guess, which the agent's ID may replace.
+    Column("details", AnyText),  # A JSON object with the other facts of its row. NULL if no row was ever copied.
 )
 Index("devices_by_node", devices.c.node)
 Index("devices_by_device", indexed_prefix(devices.c.device))
@@ -175,9 +178,35 @@ uses = Table(
     Column("position", Integer, primary_key=True),
     Column("estimated", Boolean, nullable=False),
     Column("containers", AnyText),  # A JSON list, or NULL where they are all of the hold's.
+    Column("claims", AnyText),  # A JSON object, or NULL if the device did not come from a claim.
     Index("uses_by_device", "device_id", "hold_started_at", "ended_at"),
+    Index("uses_by_device_and_end", "device_id", "ended_at"),
     Index("uses_by_end", "ended_at", "started_at"),
     sqlite_with_rowid=False,
+)
+
+adjustments = Table(
+    "adjustments",
+    metadata,
+    Column("hold_id", BigInteger, primary_key=True),
+    Column("device_id", BigInteger, primary_key=True),
+    Column("started_at", BigInteger, primary_key=True),
+    Column("ended_at", BigInteger, nullable=False),
+    Column("rate", BigInteger, nullable=False),
+    Column("estimated_rate", BigInteger, nullable=False),
+    Index("adjustments_by_device", "device_id", "ended_at"),
+    Index("adjustments_by_end", "ended_at", "started_at"),
+    sqlite_with_rowid=False,
+)
+
+listings = Table(
+    "listings",
+    metadata,
+    Column("node", AnyText, nullable=False),
+    Column("device_id", BigInteger, nullable=False),
+    Column("since", BigInteger),  # NULL if the first inventory that was copied of the node listed the device already.
+    Column("until", BigInteger, nullable=False),
+    Index("listings_by_node", "node"),
 )
 
 labels = Table(

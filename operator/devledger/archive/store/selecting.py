@@ -162,15 +162,15 @@ def select_device_ids(wanted: Filter) -> Select[int]:
     return query.correlate(None)
 
 
-def use_conditions(wanted: Filter) -> Iterator[Condition]:
-    """Yields what the filter asks of a row of `uses`: its time and its device."""
-    yield from period_conditions(uses, wanted)
+def use_conditions(wanted: Filter, table: Table = uses) -> Iterator[Condition]:
+    """Yields what the filter asks of a row of `uses`, or of `adjustments`: its time and its device."""
+    yield from period_conditions(table, wanted)
     if wanted.devices:
-        yield uses.c.device_id.in_(select_device_ids(wanted))
+        yield table.c.device_id.in_(select_device_ids(wanted))
         return
     device_conditions = list(_kind_conditions(devices, wanted))
     if device_conditions:
-        yield exists().where(devices.c.id == uses.c.device_id, *device_conditions).correlate(uses)
+        yield exists().where(devices.c.id == table.c.device_id, *device_conditions).correlate(table)
 
 
 def has_use_conditions(wanted: Filter) -> Iterator[Condition]:

@@ -6,12 +6,12 @@ from datetime import datetime
 from sqlalchemy import select
 
 from devledger.api.kinds import DeviceHistory, DeviceInventory
-from devledger.archive.store import billing, copying, reading, retention
+from devledger.archive.store import billing, copying, listing, reading, retention
 from devledger.archive.store.copying import CopyResult
 from devledger.archive.store.database import Database
 from devledger.archive.store.reading import ChangePlace, HoldPlace
 from devledger.archive.store.rows import BATCH_SIZE
-from devledger.archive.store.schema import RUNNING, holds
+from devledger.archive.store.schema import RUNNING, holds, listings
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage
@@ -49,14 +49,16 @@ class Store:
             return copying.copy_inventory(connection, inventory.metadata.name, inventory.status, now)
 
     def close_running(self, node: str, now: datetime) -> CopyResult:
-        """Gives all running holds of a node the estimated end `now`. That is for a node whose inventory is deleted."""
+        """Gives a node's running holds and listings the estimated end `now`, once its inventory is deleted."""
         with self._database.writing() as connection:
+            listing.close_listings(connection, node, now)
             return CopyResult(copying.close_running(connection, node, now))
 
     def read_busy_nodes(self) -> set[str]:
-        """Returns the nodes for which a running hold is stored."""
+        """Returns the nodes for which a running hold or an open listing is stored."""
         with self._database.reading() as connection:
-            return set(connection.scalars(select(holds.c.node).where(holds.c.ended_at == RUNNING).distinct()))
+            with_holds = select(holds.c.node).where(holds.c.ended_at == RUNNING)
+            return set(connection.scalars(with_holds.union(select(listings.c.node).where(listings.c.until == RUNNING))))
 
     def prune(self, before: datetime, batch_size: int = BATCH_SIZE) -> int:
         """Deletes one batch of the holds and changes that ended before that time. Call it until it returns 0."""

@@ -12,7 +12,7 @@ from devledger.api.status import HeldDevice
 from devledger.archive.store.reading import ChangePlace, HoldPlace
 from devledger.history.filters import Filter, LabelTerm
 from devledger.history.merge import build_records
-from devledger.history.recent_usage import sum_device_hours
+from devledger.history.recent_usage import UsageBook
 from devledger.history.records import NodeChange
 from devledger.history.stored import with_hardware_ids
 from devledger.history.trials import trial_of
@@ -112,6 +112,9 @@ def _pages(ask, place, wanted, size):
 
 def test_every_answer_is_that_of_the_pure_functions(store):
     every, changed = _fleet(store)
+    book = UsageBook()
+    for node in {record.node for record in every}:
+        book.add(node, [record for record in every if record.node == node], rows=(), gone_at=None)
 
     @settings(max_examples=80, phases=[Phase.generate], suppress_health_check=[HealthCheck.too_slow])
     @given(FILTERS, st.sampled_from([*GROUPINGS, "label:team", f"label:{ODD[4]}"]), st.integers(9, 50), _TIMES)
@@ -120,7 +123,7 @@ def test_every_answer_is_that_of_the_pure_functions(store):
         assert _pages(store.holds, HoldPlace, wanted, size) == admitted
         assert _pages(store.changes, ChangePlace, wanted, size) == list(filter(wanted.admits_change, changed))
         options = UsageOptions(by=(by,))
-        assert store.usage(wanted, options, now) == sum_device_hours(every, wanted, options, now)
+        assert store.usage(wanted, options, now) == book.sum_device_hours(every, [], [], wanted, options, now)
         trials = list(store.trials(wanted))
         assert Counter(trials) == Counter(trial_of(each) for each in admitted if each.ended_at)
         assert trials == sorted(trials, key=lambda trial: -trial.ended_at)
@@ -130,7 +133,7 @@ def test_every_answer_is_that_of_the_pure_functions(store):
 
 def test_usage_has_the_largest_first(store):
     held = ("b", 1), ("c", 2), ("a", 1)
-    store.copy_history(history(*(hold(name, 0, 3600 * hours, namespace=name) for name, hours in held)))
+    store.copy_history(history(*(hold(name, 0, 3600 * hours, f"GPU-{name}", namespace=name) for name, hours in held)))
     answer = store.usage(Filter(), UsageOptions(), at(7200)).totals
     assert [(each.key, each.device_hours) for each in answer] == [("c", 2), ("a", 1), ("b", 1)]
     with pytest.raises(InputError, match="usage is by namespace"):

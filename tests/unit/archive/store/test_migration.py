@@ -123,14 +123,18 @@ def test_a_stored_replacement_is_found_under_both_cards(url):
             assert [change.message for change in store.changes(Filter(devices=(card,)), 10)] == [message]
 
 
-def test_the_releases_histories_read_as_its_migrated_archive_does_and_add_nothing_to_it(migrated):
+def test_the_releases_histories_read_as_its_migrated_archive_does_and_add_no_hold_to_it(migrated):
     inventories = {found.metadata.name: found for found in released_objects(DeviceInventory, "deviceinventories")}
     reading = LoadedHistories.for_filter(Filter())
     before, gaps_before = stored(migrated), migrated.coverage(Filter(), datetime.now().astimezone()).lapses
     for node_history in released_objects(DeviceHistory, "devicehistories"):
         reading.add(node_history.metadata.name, [node_history], inventories[node_history.metadata.name])
         migrated.copy_history(node_history)
-    assert asyncio.run(reading.tier.holds(Filter())) == before == stored(migrated)
+    after = stored(migrated)
+    assert asyncio.run(reading.tier.holds(Filter())) == after
+    # Only a history has the kubelet IDs, which show that a pod had replicas of a number that nobody recorded.
+    (with_replicas,) = (record for record in after if record not in before)
+    assert (with_replicas.pod, [use.estimated for use in with_replicas.uses]) == ("replicas", [True, True])
     assert migrated.coverage(Filter(), datetime.now().astimezone()).lapses == gaps_before
 
 

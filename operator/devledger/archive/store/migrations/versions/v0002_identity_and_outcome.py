@@ -1,7 +1,8 @@
 """Adds hardware IDs to devices and changes, and typed outcomes and device errors to holds.
 
 The stored rows get IDs and outcomes from the functions that read stored histories, so the two tiers agree. That also
-corrects the holds that were marked as failed although the cluster or the node had ended them.
+corrects the holds that were marked as failed although the cluster or the node had ended them. Devices
+that several stored holds had at the same time are divided among them.
 
 Those functions may change after this migration is released. A test therefore compares all that it writes into the
 archives of the release before it with recorded values.
@@ -14,6 +15,7 @@ from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Text, bindparam, case, column, func, select, table, text
 
 from devledger.api.status import Change
+from devledger.archive.store.adjusting import adjust_all
 from devledger.archive.store.schema import AnyText
 from devledger.history.stored import DeviceFacts, HardwareGuesser, Sighting, parse_outcome, with_hardware_ids
 from devledger.history.tenures import Tenure, find_hardware_id_at
@@ -63,11 +65,13 @@ def upgrade() -> None:
     for name in ("errors", "health_changes", "kernel_log"):
         op.add_column("holds", Column(name, _TEXT))
     op.add_column("uses", Column("containers", _TEXT))
+    op.add_column("uses", Column("claims", _TEXT))
     op.add_column("devices", Column("hardware_id", _TEXT))
     for name in ("hardware_id", "replaced", "replaced_hardware_id", "code"):
         op.add_column("changes", Column(name, _TEXT))
     for name in ("devices", "changes"):
         op.add_column(name, Column("inferred", Boolean))
+    op.add_column("devices", Column("details", _TEXT))
 
     connection = op.get_bind()
     _set_typed_outcomes(connection)
@@ -85,6 +89,29 @@ def upgrade() -> None:
         op.create_index(f"changes_by_{name}", "changes", [prefix], sqlite_where=is_set, postgresql_where=is_set)
     is_inferred = column("inferred", Boolean).is_(True)
     op.create_index("inferred_changes", "changes", ["node"], sqlite_where=is_inferred, postgresql_where=is_inferred)
+
+    _create_billing_tables()
+    adjust_all(connection)
+
+
+def _create_billing_tables() -> None:
+    op.create_index("uses_by_device_and_end", "uses", ["device_id", "ended_at"])
+    op.create_table(
+        "adjustments",
+        *(Column(name, BigInteger, primary_key=True) for name in ("hold_id", "device_id", "started_at")),
+        *(Column(name, BigInteger, nullable=False) for name in ("ended_at", "rate", "estimated_rate")),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("adjustments_by_device", "adjustments", ["device_id", "ended_at"])
+    op.create_index("adjustments_by_end", "adjustments", ["ended_at", "started_at"])
+    op.create_table(
+        "listings",
+        Column("node", _TEXT, nullable=False),
+        Column("device_id", BigInteger, nullable=False),
+        Column("since", BigInteger),
+        Column("until", BigInteger, nullable=False),
+    )
+    op.create_index("listings_by_node", "listings", ["node"])
 
 
 def _set_typed_outcomes(connection: Connection) -> None:
