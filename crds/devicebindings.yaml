@@ -202,10 +202,15 @@ spec:
                     deviceMemoryMiB:
                       type: integer
                       description: The device's total memory. It is set only together with `memoryMiB`.
+                    deviceReplicas:
+                      type: integer
+                      description: How many replicas the device had when the hold began. It is absent if the device had only
+                        one.
                     share:
                       type: number
                       description: The fraction of the device that the container is billed for, where KAI Scheduler or Alibaba
-                        Cloud's plugin divides it. It is 0 for a pod that only reserves the device for others.
+                        Cloud's plugin divides it, or a claim takes more than one replica. It is 0 for a pod that only reserves
+                        the device for others.
                     unknown:
                       description: If true, `kubeletID` is a placeholder that cannot be traced to a device, and `id` is `unknown`.
                       type: boolean
