@@ -25,6 +25,7 @@ from benchmarks.scenarios import (
     latency,
     opaque,
     page,
+    preemption,
     suspects,
     writes,
 )
@@ -50,6 +51,7 @@ _ON_THEIR_OWN = {
 _ON_A_DRA_NODE = {"dra-pins": dra.measure_pins, "dra-freshness": dra.measure_freshness, "dra-agent": dra.measure_agent}
 _NAMED_ON_THEIR_OWN: dict[str, Callable[[Size], Awaitable[list[Figure]]]] = {
     "dra-fleet": partial(fleet.measure, via_dra=True),
+    "preemption": preemption.measure,
     "hardware": hardware.measure,
     "commands": commands.measure,
     "input-files": input_files.measure,

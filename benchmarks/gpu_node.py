@@ -24,7 +24,6 @@ _REPLICAS = 32
 _FIRST_MINOR = 200
 _QUIET_SECONDS = 0.6  # With few devices, the agent holds a write back for less than that.
 _PATIENCE = 50
-_SHARED_GPUS = {"name": objects.GPU, "groups": [{"nvml": {}, "count": _REPLICAS}]}
 
 
 def install_gpus(node: Node) -> list[str]:
@@ -111,18 +110,19 @@ class GpuNode:
 
 
 @asynccontextmanager
-async def gpu_node(*, via_dra: bool = False) -> AsyncIterator[GpuNode]:
+async def gpu_node(*, via_dra: bool = False, replicas: int = _REPLICAS) -> AsyncIterator[GpuNode]:
     options = Options(nodes=1, kind="real", feature_gates=WITH_DRA) if via_dra else Options(nodes=1)
     async with staged(options) as stage:
         shared = GpuNode(stage, node := stage.sandbox.nodes[0], install_gpus(node))
         progress(f"the node is {stage.sandbox.kind}: {stage.sandbox.state.why}")
-        shared.serve("gpus", _SHARED_GPUS | ({"via": "DRA"} if via_dra else {}))
+        gpus = {"name": objects.GPU, "groups": [{"nvml": {}, "count": replicas}]}
+        shared.serve("gpus", gpus | ({"via": "DRA"} if via_dra else {}))
         await asyncio.gather(stage.start_operator(), shared.start_agent(in_pod=True))
         if via_dra:
             for kind in ("resourceslices", "deviceclasses"):
                 await until(kind, partial(stage.sandbox.api.items, kind))
         else:
-            await wait_for_allocatable(stage, shared.node, objects.GPU, objects.GPUS_A_NODE * _REPLICAS)
+            await wait_for_allocatable(stage, shared.node, objects.GPU, objects.GPUS_A_NODE * replicas)
         async with (
             stage.admin.watching(bare.PODS, shared.pods.on_event),
             stage.admin.watching(bare.BINDINGS, shared.bindings.on_event),
