@@ -79,6 +79,8 @@ class BindingStatus(Model):
     """A human-readable description of how the pod ended. Programs should read `endedBy`, `failed` and `exitCode`."""
     ended_by: EndedBy | None = None
     """Who ended the pod: the workload itself, a user or controller that deleted it, the cluster, or the node."""
+    preempted_by: str | None = None
+    """The pinned pod for which devledger preempted this one: its name in the same namespace, and otherwise its UID."""
     failed: bool = False
     """Whether the workload failed."""
     exit_code: int | None = None

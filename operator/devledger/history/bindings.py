@@ -50,6 +50,7 @@ def assignments_of(binding: DeviceBinding, pod: Pod | None = None) -> list[Assig
             reason=status.reason,
             outcome=status.outcome,
             ended_by=status.ended_by,
+            preempted_by=status.preempted_by,
             failed=status.failed,
             exit_code=status.exit_code,
             errors=status.errors,

@@ -28,7 +28,7 @@ from devledger.ledger.observations import Observations
 from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.shown import choose_positions_to_show
-from devledger.placement import on_node
+from devledger.placement import hand_off, on_node
 from devledger.placement.pins import Pin, read_pod_pin
 
 # `DegradedReason` lists the most severe reason first.
@@ -205,9 +205,9 @@ def find_ids_allowed_by_pin(
     pin: Pin, pod: Pod, resource: str, node: str, devices: Sequence[HostDevice]
 ) -> frozenset[str]:
     """Returns the IDs of the resource's devices that the pin allows on this node."""
-    # The operator names a pod's node in its affinity, or makes its claim, once it has checked the pin on every node.
+    # The operator narrows a pod's affinity, or makes its claim, once it has checked the pin on every node.
     node_was_chosen = PINNED_LABEL in pod.labels and any(term.match_fields for term in pod.node_terms)
-    placed = bool(pod.claimed) or node_was_chosen
+    placed = bool(pod.claimed) or node_was_chosen or (PINNED_LABEL in pod.labels and hand_off.is_handed_off(pod))
     rows = (device.row for device in devices)
     return on_node.find_allowed_ids(pin, node, rows, pod.resources | {resource}, placed=placed)[resource]
 

@@ -42,6 +42,8 @@ class Wait:
     message: str
     awaited: list[AwaitedDevices] = field(default_factory=list, compare=False)
     """The devices to keep for the pod, so that it is their next holder."""
+    busy: list[AwaitedDevices] = field(default_factory=list, compare=False)
+    """The allowed devices that other pods hold, on the node that the message is about."""
 
 
 Decision = Send | Release | Wait

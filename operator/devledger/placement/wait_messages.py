@@ -11,7 +11,9 @@ from collections.abc import Iterator, Sequence
 
 from devledger.api import names
 from devledger.api.reasons import Waiting
+from devledger.api.status import InventoryStatus
 from devledger.api.wording import format_short_list
+from devledger.placement.decision import AwaitedDevices
 from devledger.placement.demand import Demand, find_allocation
 from devledger.placement.node_fit import NodeFit, PodToPlace
 from devledger.placement.nodes import NodeView
@@ -27,6 +29,11 @@ _DEVICE_STATES = {
     Waiting.EXCLUSIVE_CONFLICT: "in conflict over exclusive use",
     Waiting.DEVICE_BUSY: "busy",
     Waiting.INSUFFICIENT_MEMORY: "short of memory",
+}
+_GENERAL_HEADLINES = {
+    Waiting.CARD_UUID_MISMATCH: "too few devices are allowed on ",
+    Waiting.NOT_STEERABLE: "the pin cannot be enforced on ",
+    Waiting.NUMA_NOT_FIT: "no suitable set of devices is free on ",
 }
 
 
@@ -72,14 +79,29 @@ def _write_headline(pod_to_place: PodToPlace, node_fit: NodeFit, reason: Waiting
             continue
         if reason is Waiting.CARD_TYPE_MISMATCH:
             return f"{_describe_selector_mismatch(pod_to_place, node_fit.view, fit)}; "
-        asks_for_particular_devices = fit.has_use_list or fit.has_selector
-        if reason not in _DEVICE_STATES or not asks_for_particular_devices:
+        if reason not in _DEVICE_STATES:
             continue
         ids = [device_id for device_id, against in fit.find_device_reasons(reason) if against is reason]
         if ids:
             verb = "is" if len(ids) == 1 else "are"
             return f"{format_short_list(ids)} {verb} {_DEVICE_STATES[reason]} on "
-    return ""
+    return _GENERAL_HEADLINES.get(reason, "too few devices are free on ")
+
+
+def describe_holders(status: InventoryStatus, devices: Sequence[AwaitedDevices], namespace: str | None) -> str:
+    """Returns the end of a message, which names the pods that hold these devices of one node. It may be empty.
+
+    With `namespace`, only the pods of that namespace are named, since a tenant may read the message.
+    """
+    ids_by_resource = {resource: ids for _, resource, ids in devices}
+    holders = set()
+    for assignment in status.assignments:
+        held_ids = {device.id for device in assignment.devices} | assignment.omitted_devices.keys()
+        if assignment.ended_at or held_ids.isdisjoint(ids_by_resource.get(assignment.resource, ())):
+            continue
+        if namespace in (None, assignment.namespace):
+            holders.add(f"{assignment.namespace}/{assignment.pod}")
+    return f"; held by {format_short_list(sorted(holders))}" if holders else ""
 
 
 def _describe_selector_mismatch(pod_to_place: PodToPlace, view: NodeView, fit: ResourceFit) -> str:

@@ -78,7 +78,16 @@ def decide_wait(
         _keep_later_pods_off(pod_to_place, node_fit)
     if stuck_rollout := _describe_stuck_rollout(pod_to_place):
         message += f"; {stuck_rollout}"
-    return Wait(reason, message, awaited)
+    return Wait(reason, message, awaited, _list_busy_devices(closest))
+
+
+def _list_busy_devices(node_fit: NodeFit) -> list[AwaitedDevices]:
+    busy = []
+    for fit in node_fit.resource_fits:
+        ids = [fit.ids[position] for position in fit.allowed if fit.pool.device_states[position].holders]
+        if ids and fit.find_reason() in TEMPORARY_REASONS:
+            busy.append(AwaitedDevices(node_fit.view.name, fit.resource, ids))
+    return busy
 
 
 def _has_all_resources(cohort: Cohort, resources: Sequence[str]) -> bool:

@@ -22,6 +22,7 @@ from devledger.placement.nodes import NodeView, build_node_view, describe_closur
 from devledger.placement.pins import Pin, read_pod_pin
 from devledger.placement.survey import survey_nodes
 from devledger.queries.plain_limits import find_plain_limit_obstacle
+from devledger.placement.wait_messages import describe_holders
 from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 
@@ -89,12 +90,20 @@ def predict(pod: Pod, dump: PlacementInputs, earlier: Sequence[Pod] = ()) -> Pla
     if isinstance(decision, Send) and decision.node in plain_limit_obstacles and not read_pod_pin(pod):
         decision = _place_plain_limit_elsewhere(pod, views, decision.node, plain_limit_obstacles)
     if isinstance(decision, Wait):
-        return NotPlaced(decision.reason, decision.message)
+        return NotPlaced(decision.reason, decision.message + _name_holders(decision, dump))
 
     view = next(view for view in views if view.name == decision.node)
     notes += _list_caveats(pod, decision, view, dump)
     pin = read_pod_pin(pod) or Pin()
     return Placed(decision.node, decision.devices, notes, memory_mib=pin.memory_mib)
+
+
+def _name_holders(wait: Wait, dump: PlacementInputs) -> str:
+    """Names the pods of any namespace, because whoever may read the inventories sees all of them there."""
+    if not wait.busy:
+        return ""
+    inventory = next(inventory for inventory in dump.inventories if inventory.metadata.name == wait.busy[0].node)
+    return describe_holders(inventory.status, wait.busy, namespace=None)
 
 
 def _predict_refusal(pod: Pod, inventory_of_pod: DeviceInventory | None, views: Sequence[NodeView]) -> NotPlaced | None:

@@ -10,7 +10,7 @@ priority. After a restart, a pod's awaited devices lead to the node on which its
 import asyncio
 import logging
 from collections.abc import Collection, Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from devledger.api.core import NodeTerm, Pod
@@ -337,7 +337,7 @@ def _build_fleet(this_round: _Round) -> Fleet:
 def _revise_wait(wait: Wait, attempt: _Attempt) -> Wait:
     if attempt.preemption:
         message = f"{wait.message}; the pods that are in its way on {attempt.preemption.node} are ending"
-        return Wait(wait.reason, message, attempt.preemption.devices or wait.awaited)
+        return replace(wait, message=message, awaited=attempt.preemption.devices or wait.awaited, busy=[])
     if attempt.hindrance:
-        return Wait(wait.reason, f"{wait.message}; no pod is preempted: {attempt.hindrance.message}", wait.awaited)
+        return replace(wait, message=f"{wait.message}; no pod is preempted: {attempt.hindrance.message}", busy=[])
     return wait
