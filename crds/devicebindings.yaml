@@ -142,6 +142,10 @@ spec:
                 type: string
                 description: 'Who ended the pod: the workload itself, a user or controller that deleted it, the cluster, or
                   the node.'
+              preemptedBy:
+                type: string
+                description: 'The pinned pod for which devledger preempted this one: its name in the same namespace, and otherwise
+                  its UID.'
               failed:
                 description: Whether the workload failed.
                 type: boolean
