@@ -43,6 +43,7 @@ from devledger.controller.leader import Leadership
 from devledger.controller.metrics import collect_fleet_metrics
 from devledger.controller.node_cache import NodeCache
 from devledger.controller.pins.claims import ClaimWriter
+from devledger.controller.pins.keeper import Keeper
 from devledger.controller.pins.pin_scheduler import PinScheduler
 from devledger.controller.pins.pods import PinnedPods
 from devledger.controller.pins.views import NodeViewCache
@@ -83,6 +84,7 @@ class Operator:
         caches = Caches(nodes.items, inventories, binding_digests, AgentLiveness(), cordons)
         self._caches = caches
         self._pinned_pods = PinnedPods(client, options.watch_timeout)
+        self._keeper = Keeper(fenced_client, options, inventories, self._pinned_pods, self._queue_metrics)
         self._leases = LeaseReader(client, options.namespace, caches, queue_in_background)
         self._watches = [
             Watch(client, kinds.NODES, nodes, idle_timeout=options.watch_timeout),
@@ -135,6 +137,7 @@ class Operator:
             caches,
             views,
             self._pinned_pods,
+            self._keeper,
             binding_writer,
             claim_writer,
             self._garbage_collector,
@@ -148,6 +151,8 @@ class Operator:
         """Wakes every loop that depends on this node. What the first lists bring is never urgent."""
         self._pinned_pods.notify_change()
         self._cordons.queue_node(node_name)
+        if self._options.pins:
+            self._keeper.notify_inventory_change(node_name)
         if node_name != NO_NODE:
             self._node_queue.add(node_name, urgent=urgent and self._caches_loaded.is_set())
 
@@ -155,7 +160,7 @@ class Operator:
         """Returns why the process should be restarted, or None if it is healthy."""
         watches = list(self._watches)
         if self._options.pins:
-            watches.append(self._pinned_pods.watch)
+            watches += [self._pinned_pods.watch, *self._keeper.watches]
         for watch in watches:
             if watch.is_stuck:
                 return f"the watch on {watch.kind.plural} is stuck"
@@ -210,7 +215,8 @@ class Operator:
         tasks.create_task(self._kopf.run(claim_signals))
         if self._options.pins:
             tasks.create_task(self._certificate.run())
-            tasks.create_task(self._pinned_pods.watch.run())
+            for watch in (self._pinned_pods.watch, *self._keeper.watches):
+                tasks.create_task(watch.run())
         for watch in self._watches:
             tasks.create_task(watch.run())
 
@@ -229,6 +235,7 @@ class Operator:
         tasks.create_task(self._device_classes.run(wait_for_leadership, sweep_period))
         tasks.create_task(self._archive_api.run(wait_for_leadership))
         if self._options.pins:
+            tasks.create_task(self._keeper.run(wait_for_leadership))
             tasks.create_task(self._pin_scheduler.run(wait_for_leadership, sweep_period))
 
 

@@ -13,6 +13,7 @@ Start at `decide.decide_placements`. The modules, from the inputs to the result:
         demand            what the containers request of one resource, and devices for all of them together
         node_constraints  the pod's node selector, affinity and tolerations
         other_gates       the gates of queues that the pod has to pass first
+        workloads         the StatefulSet or Deployment whose devices the pod may take over
     What the nodes have
         nodes             a compact view of one node's inventory
         device_table      the device attributes that selectors read
@@ -21,6 +22,7 @@ Start at `decide.decide_placements`. The modules, from the inputs to the result:
     Matching the two
         directory         resolves the IDs in a pin to devices
         rule              which devices a pin allows for each resource
+        kept_devices      which of the devices that are kept for workloads a pod may take
         selection         chooses devices for one container
         resource_fit      whether a pod fits one resource on one node, and why not
         node_fit          the same for all of a pod's resources

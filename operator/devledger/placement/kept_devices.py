@@ -4,12 +4,13 @@ A node's view counts every kept replica as taken. Two kinds of pod may take one 
 pod, and any pod of a higher priority, which could have preempted the last one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from devledger.api.core import Pod
 from devledger.api.status import Reservation
+from devledger.placement.decision import Send
 from devledger.placement.nodes import NodeView, Pool
-from devledger.placement.workloads import identify_pod
+from devledger.placement.workloads import identify_keep, identify_pod
 
 
 def open_kept_replicas(pool: Pool, view: NodeView, resource: str, pod: Pod) -> Pool:
@@ -28,9 +29,17 @@ def open_kept_replicas(pool: Pool, view: NodeView, resource: str, pod: Pod) -> P
     return pool._replace(device_states=tuple(states))
 
 
-def includes_kept_device(reservations: Iterable[Reservation], view: NodeView) -> bool:
-    for reservation in reservations:
-        for keep in view.kept:
+def is_successor(pod: Pod, view: NodeView) -> bool:
+    """Whether the pod replaces one that is ending on the node, or has ended there."""
+    return any(keep.until and identify_keep(keep) == identify_pod(pod) for keep in view.kept)
+
+
+def takes_kept_device(send: Send, views_by_node: Mapping[str, NodeView]) -> bool:
+    """Whether the pod gets a device that a workload keeps. `views_by_node` may lack the nodes that keep nothing."""
+    if send.node not in views_by_node:
+        return False
+    for reservation in send.reservations:
+        for keep in views_by_node[send.node].kept:
             if keep.resource == reservation.resource and not set(keep.ids).isdisjoint(reservation.ids):
                 return True
     return False

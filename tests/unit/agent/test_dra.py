@@ -319,6 +319,22 @@ async def test_a_device_is_kept_for_the_first_pod_that_has_reserved_it_until_tha
 
 
 @pytest.mark.parametrize(
+    ("count", "until", "container", "next_holder"),
+    [(1, None, "", "a"), (1, None, "main", "b"), (2, None, "", "b"), (2, "2026-01-01T00:00:00Z", "", "a")],
+)
+async def test_a_workloads_device_stays_tainted_for_it_unless_it_is_shared_or_reserved(
+    lab, count, until, container, next_holder
+):
+    await lab.apply(through_dra(cards(count=count)))
+    await running(lab, "a", ("card", "SIM-1"))
+    device = {"resource": CARD, "ids": ["SIM-1"]}
+    keep = {"namespace": "default", "workload": "StatefulSet/a", "pod": "a", "podUID": uid("a"), "until": until}
+    lab.put_inventory(kept=[keep | device], reservations=[{"podUID": uid("b"), "container": container} | device])
+    lab.refresh()
+    assert [entry.reserved_for for entry in lab.node.pool] == [None, uid(next_holder), None]
+
+
+@pytest.mark.parametrize(
     ("count", "on_1_34", "sizes"), [(1, True, [32, 33]), (2, False, [32, 33]), (2, True, [53, 54, 54])]
 )
 async def test_a_pool_is_cut_into_slices_that_may_have_taints_and_suit_the_scheduler(lab, count, on_1_34, sizes):

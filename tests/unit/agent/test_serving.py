@@ -288,3 +288,14 @@ async def test_the_pod_being_admitted_is_steered_by_pins_and_reservations(lab, a
     )
     lab.put(pod_json("job", {"main": {CARD: 1}}, annotations))
     assert await lab.allocator.prefer(CARD, ["SIM-2", "SIM-1", "SIM-0"], [], 1) == [expected]
+
+
+async def test_other_pods_are_steered_away_from_kept_and_awaited_devices(lab):
+    await lab.apply(cards())
+    keep = {"namespace": "default", "workload": "StatefulSet/db", "pod": "db-0", "podUID": uid("db-0")}
+    lab.put_inventory(
+        kept=[keep | {"resource": CARD, "ids": ["SIM-0"]}],
+        reservations=[{"podUID": uid("waiting"), "container": "", "resource": CARD, "ids": ["SIM-1"]}],
+    )
+    lab.put(pod_json("job", {"main": {CARD: 1}}))
+    assert await lab.allocator.prefer(CARD, ["SIM-2", "SIM-1", "SIM-0"], [], 1) == ["SIM-2"]

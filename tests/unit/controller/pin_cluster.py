@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 from devledger.api import names
 from devledger.cluster.kinds import BINDINGS, CLAIMS, INVENTORIES, NODES, PODS
+from devledger.cluster.queue import QueueMetrics
 from devledger.cluster.watch import Watch
 from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.digests import BindingDigests
@@ -17,10 +18,12 @@ from devledger.controller.garbage_collector import GarbageCollector
 from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins.claims import ClaimWriter
+from devledger.controller.pins.keeper import Keeper
 from devledger.controller.pins.pin_scheduler import PinScheduler
 from devledger.controller.pins.pods import PinnedPods
 from devledger.controller.pins.views import NodeViewCache
 from devledger.controller.pins.webhook import Webhook
+from devledger.controller.settings import OperatorSettings
 from tests.support.clock import ManualClock
 from tests.support.memory_client import MemoryClient, merge_patch
 from tests.unit.placement.builders import GPU, cards, inventory
@@ -67,7 +70,9 @@ class PinCluster:
 
     def _build_operator(self):
         self._pods = PinnedPods(self.client, _IDLE_TIMEOUT)
-        self._inventories = PackedInventories(self.client, lambda *_: self._pods.notify_change())
+        self._inventories = PackedInventories(self.client, self._on_inventory_changed)
+        options = OperatorSettings(namespace=names.DEFAULT_NAMESPACE)
+        self._keeper = Keeper(self.client, options, self._inventories, self._pods, QueueMetrics(), self.clock)
         digests = BindingDigests([], lambda _: self._pods.notify_change())
         caches = Caches({}, self._inventories, digests, AgentLiveness())
         collector = GarbageCollector()
@@ -76,9 +81,15 @@ class PinCluster:
         self._binding_watch = Watch(self.client, BINDINGS, digests, idle_timeout=_IDLE_TIMEOUT)
         bindings = BindingWriter(self.client, digests)
         claims = ClaimWriter(self.client, SWEEP_SECONDS, self.clock)
-        self._scheduler = PinScheduler(self.client, caches, views, self._pods, bindings, claims, collector, self.clock)
+        self._scheduler = PinScheduler(
+            self.client, caches, views, self._pods, self._keeper, bindings, claims, collector, self.clock
+        )
         for stored in self.client.every(INVENTORIES):
             self._inventories.put(stored)
+
+    def _on_inventory_changed(self, node, _urgent):
+        self._pods.notify_change()
+        self._keeper.notify_inventory_change(node)
 
     @asynccontextmanager
     async def running(self):
@@ -93,6 +104,8 @@ class PinCluster:
         loops = [
             self._pods.watch.run(),
             self._binding_watch.run(),
+            *(watch.run() for watch in self._keeper.watches),
+            self._keeper.run(self.leading.wait),
             self._scheduler.run(self.leading.wait, SWEEP_SECONDS),
         ]
         self._tasks = [asyncio.create_task(loop) for loop in loops]

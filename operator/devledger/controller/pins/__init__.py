@@ -27,6 +27,10 @@ scheduler" alone is the pod's Kubernetes scheduler, which still binds every pod.
         victims          chooses the pods to preempt on one node (pure)
         neighbours       whether other pods keep the pod off a node (pure)
         evictions        marks and evicts the victims
+    While a workload's pod is replaced
+        keeper           the loop that keeps the workload's devices for its next pod
+        keeps            which devices are kept, and until when (pure)
+        stand_ins        the pods that keep the room with the scheduler (pure)
     When the scheduler binds the pod
         node_binding     lets Kubernetes' Binding repeat the pod's pin, as Volcano's does (pure)
     Caches

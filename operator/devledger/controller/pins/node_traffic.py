@@ -5,6 +5,7 @@ The inventory and the scheduler disagree about such pods for a moment, and a gat
 - A pod that was bound before the reservation was written may be getting a reserved device right now. The pinned pod
   would then be scheduled as soon as any other device became free, would get that one, and would have to be replaced.
 - A pod that is leaving still counts for the scheduler, which would refuse the pinned pod, or preempt others for it.
+- The same goes for a nominated pod that waits for such a pod's devices.
 
 A pod that is bound later needs no check. The nomination leaves it only the room that is to spare, and the agent steers
 it to other devices.
@@ -26,12 +27,20 @@ _MAX_ARRIVAL_SECONDS = 10
 
 
 def is_room_taken(pod: Pod, view: NodeView, others: Iterable[Pod]) -> bool:
-    """Whether `others`, which the scheduler counts and the inventory does not, leave too little room for `pod`."""
+    """Whether `others` leave too little room for `pod` and the node's other pods with reservations.
+
+    `others` are pods that the scheduler counts and the inventory does not.
+    """
     taken: Counter[str] = Counter()
     for other in others:
         taken += count_plugin_replicas(other)
-    for resource, count in count_plugin_replicas(pod).items():
-        if taken[resource] and taken[resource] + count > view.count_free_replicas(resource):
+    # A device that is reserved for several containers of one pod counts once.
+    reserved = set()
+    for reservation in view.reservations:
+        reserved.update((reservation.resource, reservation.pod_uid, device_id) for device_id in reservation.ids)
+    needed = Counter(resource for resource, _pod_uid, _device_id in reserved)
+    for resource in count_plugin_replicas(pod):
+        if taken[resource] and taken[resource] + needed[resource] > view.count_free_replicas(resource):
             return True
     return False
 
@@ -50,10 +59,10 @@ class NodeTraffic:
         self._unsettled_by_node = {}
         self._deadlines = {uid: deadlines for uid, deadlines in self._deadlines.items() if uid in sent_uids}
 
-    async def is_clear(self, pod: Pod, destination: CachedView, stand_ins: Sequence[Pod] = ()) -> bool:
+    async def is_clear(self, pod: Pod, destination: CachedView, nominated: Sequence[Pod]) -> bool:
         """Whether the scheduler has room for the pod on the node, and no pod may be taking its devices.
 
-        `stand_ins` are the pods that keep room on the node for workloads.
+        `nominated` are the gated pods that are nominated to the node, including stand-ins.
         """
         view = destination.view
         if view.name not in self._unsettled_by_node:
@@ -65,8 +74,9 @@ class NodeTraffic:
         deadlines = self._deadlines.setdefault(pod.uid, dict.fromkeys(arriving_uids, now + _MAX_ARRIVAL_SECONDS))
         if any(now < deadlines.get(uid, now) for uid in arriving_uids):
             return False
-        counted_stand_ins = [stand_in for stand_in in stand_ins if stand_in.priority >= pod.priority]
-        return not is_room_taken(pod, view, [*unsettled, *counted_stand_ins])
+        reserving_uids = {reservation.pod_uid for reservation in view.reservations}
+        waiting = [other for other in nominated if other.uid not in reserving_uids and other.priority >= pod.priority]
+        return not is_room_taken(pod, view, [*unsettled, *waiting])
 
     async def _list_unsettled_pods(self, destination: CachedView) -> list[Pod]:
         """Lists the pods that are starting or ending on the node, and have neither devices nor a reservation."""

@@ -23,7 +23,7 @@ from devledger.controller.pins.pods import PinnedPods
 from devledger.controller.pins.scheduling_gate import is_gated
 from devledger.controller.pins.views import CachedView
 from devledger.placement.demand import compute_demands
-from devledger.placement.kept_devices import stays_with_workloads
+from devledger.placement.kept_devices import is_successor, stays_with_workloads
 from devledger.placement.nodes import NodeView
 from devledger.runtime.clock import Clock
 
@@ -67,7 +67,11 @@ def choose_nominations(
     waiting_pods: defaultdict[str, list[Pod]] = defaultdict(list)
     for uid, node in node_by_waiting_uid.items():
         pod = pods_by_uid[uid]
-        if is_gated(pod) and not _would_block(pod, sent_pods[node], waiting_pods[node], views[node].view):
+        view = views[node].view
+        if not is_gated(pod):
+            continue
+        # A workload's next pod never gives way, because its last one may end at any moment.
+        if is_successor(pod, view) or not _would_block(pod, sent_pods[node], waiting_pods[node], view):
             waiting_pods[node].append(pod)
             nominations[uid] = node
     return nominations

@@ -34,6 +34,7 @@ from devledger.controller.caches import Caches
 from devledger.controller.garbage_collector import GarbageCollector
 from devledger.controller.pins import plan, preemptions, scheduling_gate
 from devledger.controller.pins.claims import ClaimWriter
+from devledger.controller.pins.keeper import Keeper
 from devledger.controller.pins.node_capacity import NodeCapacity, PodLoad, measure_node_capacity
 from devledger.controller.pins.node_exclusions import NodeExclusions
 from devledger.controller.pins.node_labeller import NodeLabeller
@@ -60,6 +61,7 @@ class PinScheduler:
         caches: Caches,
         views: NodeViewCache,
         pods: PinnedPods,
+        keeper: Keeper,
         bindings: BindingWriter,
         claims: ClaimWriter,
         collector: GarbageCollector,
@@ -69,6 +71,7 @@ class PinScheduler:
         self._caches = caches
         self._views = views
         self._pods = pods
+        self._keeper = keeper
         self._bindings = bindings
         self._claims = claims
         self._python_gc = collector
@@ -164,6 +167,7 @@ class PinScheduler:
         reservations = plan.list_planned_reservations(planned.decisions, reserving_uids)
         nominations = choose_nominations(pods_to_plan, reservations, self._planned_views)
         await self._write_independently(self._nominator.list_writes(unbound.values(), nominations))
+        self._keeper.notify_nominations()
         await self._preemptions.evict(unbound)
         if self._preemptions.has_work_left:
             self._pods.round_due.set()
@@ -348,7 +352,8 @@ class PinScheduler:
         planned_view = self._planned_views[destination.send.node]
         if not all(reservation in planned_view.view.reservations for reservation in destination.send.reservations):
             return False  # The agent cannot know of the reservation yet.
-        if not await self._traffic.is_clear(pod, planned_view):
+        nominated = self._keeper.list_nominated_pods(destination.send.node)
+        if not await self._traffic.is_clear(pod, planned_view, nominated):
             return False
         # If the inventory has changed since the plan, the next round checks the reservation against it. The same goes
         # for a pod that has changed, for example by its nomination.

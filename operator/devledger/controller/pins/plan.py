@@ -14,6 +14,7 @@ from devledger.controller.pins import scheduling_gate
 from devledger.placement import decide, hand_off
 from devledger.placement.claims import Claim, build_claim
 from devledger.placement.decision import AwaitedDevices, Decision, Send, Wait
+from devledger.placement.kept_devices import takes_kept_device
 from devledger.placement.nodes import NodeView
 from devledger.placement.other_gates import VOLCANO_GATE, waits_in_volcano_queue
 from devledger.placement.survey import NodeSurvey
@@ -83,6 +84,7 @@ def make_plan(
     decisions = decide.decide_placements(pods, views, excluded_nodes, surveys, promised_devices)
     claims = {}
     reserving_uids = set()
+    views_with_keeps = {view.name: view for view in views if view.kept}
     for pod in pods:
         decision = decisions[pod.uid]
         claim = None
@@ -91,6 +93,8 @@ def make_plan(
             claims[pod.uid] = claim
         if pod.uid in uids_with_reservations or _needs_reservation(pod, decision, claim):
             reserving_uids.add(pod.uid)
+        elif isinstance(decision, Send) and takes_kept_device(decision, views_with_keeps):
+            reserving_uids.add(pod.uid)  # Only a reservation changes whose claim tolerates the device's taint.
     return Plan(decisions, claims, reserving_uids)
 
 
