@@ -99,11 +99,16 @@ class Answers:
 
     async def list_gaps(self, question: Question) -> Page[MissingPeriod]:
         own_label_keys = []
+        all_own_holds = None
         if question.wanted.created_since:
             all_own_holds = Filter(namespace=question.wanted.namespace, created_since=question.wanted.created_since)
             own_label_keys = await self._read_store(lambda: self._store.label_keys(all_own_holds))
         coverage = await self._read_coverage(question, own_label_keys)
-        return Page(coverage.lapses, list_fields=coverage.model_dump(mode="json", exclude={"lapses"}))
+        list_fields = coverage.model_dump(mode="json", exclude={"lapses"})
+        if question.asks_for_names:
+            known_names = await self._read_store(lambda: self._store.names(all_own_holds))
+            list_fields["names"] = known_names.to_json()
+        return Page(coverage.lapses, list_fields=list_fields)
 
     async def list_status(self, _question: Question) -> Page[ArchiveStatus]:
         """Returns the archive's one status. Unlike the other lists, it also answers while the database is down."""

@@ -1,8 +1,8 @@
 """Parses the query parameters of a list request into a `Question`.
 
 kubectl sends `fieldSelector`, `labelSelector`, `limit` and `continue`. devledger's own commands can say more: they send
-a complete `Filter` as JSON in `filter`, and `by`, `select`, `unheld`, `splitBy` and `now`. A request may combine the
-two forms.
+a complete `Filter` as JSON in `filter`, and `by`, `select`, `unheld`, `splitBy`, `names` and `now`. A request may
+combine the two forms.
 """
 
 import base64
@@ -54,6 +54,8 @@ class Question:
     limit: int | None
     continue_token: str | None
     """Where the previous page ended."""
+    asks_for_names: bool = False
+    """Whether the list of gaps is to have the `KnownNames` too."""
 
     @property
     def page_size(self) -> int:
@@ -105,6 +107,7 @@ def parse_question(query: Mapping[str, str], selectable_fields: Collection[str],
         now=now,
         limit=limit,
         continue_token=query.get("continue"),
+        asks_for_names=query.get("names") == "true",
     )
 
 

@@ -17,6 +17,8 @@ Reading:
 
 Querying:
     filters      selects records, and `parsing` reads the parts of a filter from a user's text
+    known_names  the names that a filter can ask for
+    prices       turns device time into money
     tier         the interface that the in-memory tier (`recent`) and the archive both implement
 
 Billing:

@@ -1,7 +1,7 @@
 """Tracks since when a node's holds keep each pod label.
 
-A hold without a label is ambiguous: either its pod had none, or the agent did not copy that label at the time. A bill by
-the label is right only in the first case. So a node's history lists the keys that its agent copies, and for each key
+A hold without a label is ambiguous: either its pod had none, or the agent did not copy that label at the time. A bill
+by the label is right only in the first case. So a node's history lists the keys that its agent copies, and for each key
 that was added later, the end of the last hold that was recorded without it.
 
 Only the ends of holds matter, because a restarted agent copies the labels of the running pods again.
@@ -44,12 +44,14 @@ class LabelKeys(Model):
 
     def merge_later(self, later: "LabelKeys") -> "LabelKeys":
         """Returns the later state of the same node, together with what only this one remembers."""
+        last_end = _find_latest([self.last_end, later.last_end])
+        if not later.keys:
+            return self.replace(last_end=last_end)
         added_after = {}
         for key in later.keys:
             until = _find_latest([self.find_unrecorded_until(key), later.find_unrecorded_until(key)])
             if until:
                 added_after[key] = until
-        last_end = _find_latest([self.last_end, later.last_end])
         return LabelKeys(keys=later.keys, added_after=added_after, last_end=last_end)
 
 

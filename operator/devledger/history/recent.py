@@ -7,11 +7,14 @@ from itertools import pairwise
 
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import now
+from devledger.api.names import EXPIRED_HISTORIES
 from devledger.api.packed import PackedList
 from devledger.api.status import Assignment, Change, Device
 from devledger.history import suspects
 from devledger.history.buffer import complete_since
 from devledger.history.filters import Filter
+from devledger.history.known_names import KnownNames, NameCollector
+from devledger.history.label_keys import LabelKeys, find_unrecorded_labels
 from devledger.history.merge import build_records
 from devledger.history.recent_usage import UsageBook
 from devledger.history.records import HoldRecord, NodeChange
@@ -33,6 +36,8 @@ class RecentTier:
     _changes: list[NodeChange] = field(default_factory=list)
     _missing_periods: list[MissingPeriod] = field(default_factory=list)
     _label_keys: set[str] = field(default_factory=set)
+    _label_keys_by_node: dict[str, LabelKeys] = field(default_factory=dict)
+    _names: NameCollector = field(default_factory=NameCollector)
     _unlabelled_until: dict[str, datetime] = field(default_factory=dict)
     """By node, the last end of a hold that was stored before holds kept their pod's labels."""
 
@@ -51,8 +56,12 @@ class RecentTier:
             all_holds += history.holds
             all_changes += history.changes
             self._label_keys.update(history.copied_labels)
+            earlier_keys = self._label_keys_by_node.get(node, LabelKeys())
+            self._label_keys_by_node[node] = earlier_keys.merge_later(LabelKeys.from_history(history))
         all_holds += assignments
         all_changes += changes
+        if node != EXPIRED_HISTORIES:
+            self._names.add_node(node, rows)
 
         records = build_records(node, all_holds, rows)
         # A device may be held through several resources, and its unheld hours depend on all of them.
@@ -80,6 +89,7 @@ class RecentTier:
             self._records.append(record)
         # The coverage describes all of a node's holds, including those that are not kept.
         self._label_keys.update(record.labels)
+        self._names.add_record(record)
         if record.predates_labels:
             ended_at = record.ended_at or now()
             self._unlabelled_until[record.node] = max(ended_at, self._unlabelled_until.get(record.node, ended_at))
@@ -108,11 +118,16 @@ class RecentTier:
 
     async def coverage(self, wanted: Filter) -> Coverage:
         unlabelled_ends = [end for node, end in self._unlabelled_until.items() if wanted.node in (None, node)]
+        keys_of_nodes = [keys for node, keys in self._label_keys_by_node.items() if wanted.node in (None, node)]
         return Coverage(
             lapses=[period for period in self._missing_periods if period.affects_filter(wanted)],
             copied_labels=sorted(self._label_keys),
+            unrecorded_labels=find_unrecorded_labels(keys_of_nodes, self._label_keys, wanted.since),
             bare_until=max(unlabelled_ends, default=None),
         )
+
+    async def names(self, namespace: str | None) -> KnownNames:
+        return self._names.build()
 
 
 def _list_outages(node: str, histories: Sequence[DeviceHistory]) -> list[MissingPeriod]:

@@ -13,4 +13,6 @@ def redact_for_tenant(coverage: Coverage, own_label_keys: Iterable[str]) -> Cove
     lapses = []
     if coverage.lapses:
         lapses.append(MissingPeriod(until=max(lapse.until for lapse in coverage.lapses)))
-    return coverage.replace(lapses=lapses, copied_labels=sorted(own_label_keys))
+    own_keys = sorted(own_label_keys)
+    unrecorded_labels = {key: until for key, until in coverage.unrecorded_labels.items() if key in own_keys}
+    return coverage.replace(lapses=lapses, copied_labels=own_keys, unrecorded_labels=unrecorded_labels)

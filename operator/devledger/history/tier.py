@@ -13,6 +13,7 @@ from pydantic import Field
 from devledger.api import names
 from devledger.api.model import Model, Time
 from devledger.history.filters import Filter
+from devledger.history.known_names import KnownNames
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.trials import Suspect
 from devledger.history.usage import UsageOptions, UsageReport
@@ -55,6 +56,8 @@ class Coverage(Model):
     """The periods from which holds that match the filter may be missing."""
     copied_labels: list[str] = Field(default_factory=list)
     """The keys of every label that some node's holds keep, or have kept."""
+    unrecorded_labels: dict[str, Time] = Field(default_factory=dict)
+    """For those of the keys that some holds of the period were recorded without, the end of the last such hold."""
     bare_until: Time | None = None
     """The last end of a hold that was stored before holds kept labels, or the present time if one still runs."""
     behind: bool = False
@@ -89,3 +92,6 @@ class Tier(Protocol):
 
     async def coverage(self, wanted: Filter) -> Coverage:
         """Returns what may be missing from the other methods' answers for this filter."""
+
+    async def names(self, namespace: str | None) -> KnownNames:
+        """Returns all names that the user may see. A tenant gets those of its own holds, which are in `namespace`."""

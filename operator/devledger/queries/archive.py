@@ -20,6 +20,7 @@ from devledger.api.model import Json, Model, format_time
 from devledger.cluster import kinds
 from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError
 from devledger.history.filters import Filter
+from devledger.history.known_names import KnownNames
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage, Ranking
 from devledger.history.usage import UsageOptions, UsageReport
@@ -102,6 +103,12 @@ class ArchiveClient:
     async def coverage(self, wanted: Filter) -> Coverage:
         (page,) = [page async for page in self._read_filtered_pages(kinds.ARCHIVE_GAPS, wanted, {})]
         return Coverage.model_validate(page | {"lapses": page["items"]})
+
+    async def names(self, namespace: str | None) -> KnownNames:
+        pages = self._read_filtered_pages(kinds.ARCHIVE_GAPS, Filter(namespace=namespace), {"names": "true"})
+        (page,) = [page async for page in pages]
+        with _translate_errors():
+            return KnownNames.model_validate(page.get("names"))
 
     async def read_status(self) -> archive.ArchiveStatus:
         (page,) = [page async for page in self.read_pages(kinds.ARCHIVE_STATUSES, None, {})]

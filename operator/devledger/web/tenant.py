@@ -13,6 +13,7 @@ from devledger.cluster.client import Client
 from devledger.cluster.errors import ForbiddenError
 from devledger.cluster.kinds import Kind
 from devledger.history.filters import Filter
+from devledger.history.known_names import KnownNames, NameCollector
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tenants import redact_for_tenant
 from devledger.history.tier import Coverage, Ranking, Tier
@@ -86,6 +87,12 @@ class _TenantTier:
             own_label_keys.update(record.labels)
         coverage = await self._tier.coverage(self._confine(wanted))
         return redact_for_tenant(coverage, own_label_keys)
+
+    async def names(self, namespace: str | None) -> KnownNames:
+        collector = NameCollector()
+        for record in await self.holds(Filter()):
+            collector.add_record(record)
+        return collector.build(self._namespace)
 
     def _confine(self, wanted: Filter) -> Filter:
         return wanted.replace(namespace=self._namespace)

@@ -12,5 +12,6 @@ listing      keeps which devices each inventory has listed, and their details
 retention    deletes old rows
 selecting    turns a `Filter` into SQL conditions
 reading      the queries
+known_names  the namespaces, nodes, resources and models that there are holds of
 billing      the query for usage, with `tick_sums` and `unheld`
 """

@@ -9,7 +9,7 @@ with the record, so that a repeat is recognised without reading the record.
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from hashlib import blake2b
 
@@ -34,6 +34,7 @@ from devledger.archive.store.schema import (
     to_seconds,
 )
 from devledger.history.errors import count_errors
+from devledger.history.label_keys import LabelKeys
 from devledger.history.merge import build_records, close_record, merge_records
 from devledger.history.outcomes import Outcome
 from devledger.history.stored import DeviceFacts, with_hardware_ids
@@ -66,7 +67,9 @@ def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
     lapse = None
     if not cursor.is_ahead_of(next_cursor):
         lapse = cursor.find_lapse(history, next_cursor)
-        _write_cursor(connection, node, next_cursor)
+        # A history that was recreated has forgotten which labels the earlier holds lack.
+        label_keys = cursor.label_keys.merge_later(next_cursor.label_keys)
+        _write_cursor(connection, node, replace(next_cursor, label_keys=label_keys))
     if lapse:
         lapse = _narrow_lapse(connection, lapse, cursor, history)
     if lapse:
@@ -164,11 +167,12 @@ def _read_cursor(connection: Connection, node: str) -> Cursor:
         complete_since=to_datetime(row.complete_since),
         last_end=to_datetime(row.last_end),
         last_pod_uid=row.last_pod_uid,
+        label_keys=LabelKeys.model_validate_json(row.label_keys or "{}"),
     )
 
 
 def _write_cursor(connection: Connection, node: str, cursor: Cursor) -> None:
-    values = _with_times_in_seconds(vars(cursor))
+    values = _with_times_in_seconds(vars(cursor)) | {"label_keys": cursor.label_keys.model_dump_json()}
     updated = connection.execute(_UPDATE_CURSOR, values | {"of": node})
     if not updated.rowcount:
         rows.insert(connection, cursors, [values | {"node": node}])

@@ -5,12 +5,13 @@ buffer is full. The archive stores a `Cursor` for each node, and compares it wit
 Nothing here touches the database.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, PastHold
 from devledger.history.buffer import complete_since
+from devledger.history.label_keys import LabelKeys
 from devledger.history.tier import MissingPeriod
 
 
@@ -33,6 +34,7 @@ class Cursor:
     """The latest end of any of its holds."""
     last_pod_uid: str | None = None
     """The pod of the hold that was added last. The history drops that hold only after all others that it had then."""
+    label_keys: LabelKeys = field(default_factory=LabelKeys)
 
     @classmethod
     def after(cls, history: DeviceHistory) -> "Cursor":
@@ -42,7 +44,8 @@ class Cursor:
             last_end = max(_end_of(hold) for hold in history.holds)
             # Reversed, so that among holds without a number the last in the list wins.
             last_pod_uid = max(reversed(history.holds), key=lambda hold: hold.sequence or 0).pod_uid
-        return cls(history.metadata.uid, history.sequence, complete_since(history), last_end, last_pod_uid)
+        label_keys = LabelKeys.from_history(history)
+        return cls(history.metadata.uid, history.sequence, complete_since(history), last_end, last_pod_uid, label_keys)
 
     def select_uncopied(self, history: DeviceHistory) -> list[PastHold]:
         """Returns the holds that may be new, together with the other holds of their pods."""

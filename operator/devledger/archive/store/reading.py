@@ -27,6 +27,7 @@ from devledger.archive.store import rows, selecting
 from devledger.archive.store.schema import (
     RUNNING,
     changes,
+    cursors,
     devices,
     holds,
     label_keys,
@@ -36,6 +37,7 @@ from devledger.archive.store.schema import (
     uses,
 )
 from devledger.history.filters import Filter
+from devledger.history.label_keys import LabelKeys, find_unrecorded_labels
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage, MissingPeriod
 from devledger.history.trials import MAX_TRIALS, Card, Trial
@@ -198,11 +200,20 @@ def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Cove
     periods = []
     for row in connection.execute(query).mappings():
         periods.append(MissingPeriod.model_validate({**row, "is_outage": bool(row["is_outage"])}))
+    copied_labels = sorted(connection.scalars(select(label_keys)))
     return Coverage(
         lapses=periods,
-        copied_labels=sorted(connection.scalars(select(label_keys))),
+        copied_labels=copied_labels,
+        unrecorded_labels=find_unrecorded_labels(_read_keys_of_nodes(connection, wanted), copied_labels, wanted.since),
         bare_until=now if last_bare_end == RUNNING else to_datetime(last_bare_end),
     )
+
+
+def _read_keys_of_nodes(connection: Connection, wanted: Filter) -> list[LabelKeys]:
+    query = select(cursors.c.label_keys).where(cursors.c.label_keys.is_not(None))
+    if wanted.node is not None:
+        query = query.where(cursors.c.node == wanted.node)
+    return [LabelKeys.model_validate_json(stored) for stored in connection.scalars(query)]
 
 
 def read_label_keys(connection: Connection, wanted: Filter) -> list[str]:

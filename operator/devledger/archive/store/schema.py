@@ -259,6 +259,7 @@ cursors = Table(
     Column("complete_since", BigInteger),
     Column("last_end", BigInteger),
     Column("last_pod_uid", AnyText),
+    Column("label_keys", AnyText),  # The node's `LabelKeys` as JSON.
 )
 
 lapses = Table(

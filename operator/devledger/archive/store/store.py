@@ -9,10 +9,12 @@ from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.archive.store import billing, copying, listing, reading, retention
 from devledger.archive.store.copying import CopyResult
 from devledger.archive.store.database import Database
+from devledger.archive.store.known_names import read_names
 from devledger.archive.store.reading import ChangePlace, HoldPlace
 from devledger.archive.store.rows import BATCH_SIZE
 from devledger.archive.store.schema import RUNNING, holds, listings
 from devledger.history.filters import Filter
+from devledger.history.known_names import KnownNames
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage
 from devledger.history.trials import Trial
@@ -92,6 +94,11 @@ class Store:
     def coverage(self, wanted: Filter, now: datetime) -> Coverage:
         with self._database.reading() as connection:
             return reading.read_coverage(connection, wanted, now)
+
+    def names(self, own_holds: Filter | None) -> KnownNames:
+        """Returns all names, or for a tenant only the names in the holds that `own_holds` admits."""
+        with self._database.reading() as connection:
+            return read_names(connection, own_holds)
 
     def label_keys(self, wanted: Filter) -> list[str]:
         """Returns the keys of all labels of the pods that the filter admits."""

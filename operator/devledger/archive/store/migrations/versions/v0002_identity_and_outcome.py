@@ -60,6 +60,7 @@ _changes = table(
 def upgrade() -> None:
     op.add_column("lapses", Column("node_joined_at", BigInteger))
     op.add_column("lapses", Column("is_outage", Boolean))
+    op.add_column("cursors", Column("label_keys", _TEXT))
     op.add_column("holds", Column("ended_by", _TEXT))
     op.add_column("holds", Column("restarts", BigInteger))
     for name in ("errors", "health_changes", "kernel_log"):
