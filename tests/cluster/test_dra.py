@@ -2,6 +2,7 @@
 
 import json
 
+from devledger.api.model import format_time, now
 from tests.support.cluster import resource
 from tests.support.dra import API, taint_rule
 from tests.support.pods import container
@@ -108,3 +109,20 @@ def test_a_hold_outlasts_a_renaming_and_taints_count_but_admin_access_does_not(c
     rows = json.loads(cluster.devledger("free", "-o", "json").stdout)
     [row] = [row for row in rows if row["resource"] == driver.name]
     assert (row["capacity"], row["used"], row["free"]) == (8, 1, 5)
+
+
+def test_a_device_that_is_renamed_after_its_pod_started_in_one_outage_is_unknown(cluster):
+    node = cluster.node1
+    driver = cluster.dra_driver(node)
+    cluster.wait_for_inventory(node, lambda status: any(row.resource == driver.name for row in status.devices))
+    node.agent.stop()
+    holder = cluster.run_pod(claims=driver.claim(index=0)).wait_for("Running")
+    eventually(lambda: format_time(now()) > holder.status["startTime"])  # Both times are in whole seconds.
+
+    [published] = cluster.list("resourceslices", fields=f"spec.driver={driver.name}")
+    devices = published["spec"]["devices"]
+    devices[0]["attributes"]["uuid"] = {"string": driver.uuids["card-2"]}
+    devices[2]["attributes"]["uuid"] = {"string": driver.uuids["card-0"]}
+    cluster.patch("resourceslices", published["metadata"]["name"], {"spec": {"devices": devices}})
+    node.agent.start()
+    cluster.wait_for_binding(holder, phase="Bound", device_ids="unknown")
