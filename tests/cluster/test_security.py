@@ -74,6 +74,9 @@ def test_on_its_own_node_an_agent_writes_neither_the_spec_nor_the_operators_fiel
     here.wait_for_condition("node-1")
     reservation = {"podUID": "1", "container": "main", "resource": SIM_GPU, "ids": ["SIM-0"]}
     fields = {"conditions": None, "handledSequence": 999, "reservations": [reservation], "lastEvictionTime": NOW}
+    fields["kept"] = [
+        {"namespace": "a", "workload": "StatefulSet/b", "pod": "b-0", "podUID": "1", "resource": SIM_GPU, "ids": []}
+    ]
 
     for field, value in fields.items():
         with refused("only the operator writes"):
@@ -206,6 +209,30 @@ def test_the_operators_rights_for_pins_reach_no_further_than_pins(here):
         operator.create(resource("Secret", "other", "v1"), SYSTEM)
     with refused("cannot list"):
         operator.items("secrets", SYSTEM)
+
+
+def test_the_operator_nominates_only_gated_pods_and_creates_only_pods_that_never_run(here):
+    operator = operator_of(here)
+    plain = here.run_pod(spec={"schedulerName": "none"}, namespace=SYSTEM)
+    gated = here.run_pod(resources={SIM_GPU: 1}, annotations={names.USE_ANNOTATION: "SIM-55"})
+
+    with refused("only of a pod that has one of its gates"):
+        operator.patch("pods", plain.name, {"status": {"nominatedNodeName": "node-1"}}, SYSTEM, subresource="status")
+    for status in ({"phase": "Failed"}, {"conditions": None}):
+        with refused("only nominatedNodeName and message"):
+            operator.patch("pods", gated.name, {"status": status}, gated.namespace, subresource="status")
+    with refused("only pods with the gate"):
+        operator.create(pod_manifest(), SYSTEM)
+    with refused("only pods with the gate"):
+        operator.delete("pods", plain.name, SYSTEM)
+
+    stand_in = pod_manifest("stand-in", spec={"schedulingGates": [{"name": "devledger.io/stand-in"}]})
+    with refused("cannot create"):
+        operator.create(stand_in, here.namespace)
+    operator.create(stand_in, SYSTEM)
+    with refused("only its own gate"):
+        operator.patch("pods", "stand-in", {"spec": {"schedulingGates": None}}, SYSTEM)
+    operator.delete("pods", "stand-in", SYSTEM)
 
 
 def test_a_pods_owner_cannot_edit_its_pin_or_lift_the_gate(here):
