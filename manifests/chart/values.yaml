@@ -40,6 +40,9 @@ agent:
   stateDir: /var/lib/devledger
   # Host directories besides /dev from which a spec may give paths to pods.
   allowPaths: []
+  # Read Xids and other errors of devices from the kernel log, and mount the host's /proc to tell whose process had one.
+  # Only a privileged container can open the log, so this is off without nvml.enabled.
+  kernelLog: true
   nvml:
     # NVML opens /dev/nvidia*, which a container may do only if it is privileged or holds the GPUs itself.
     # With false the agent is unprivileged and has no capabilities. Other plugins' GPUs are still listed, by ID alone.
@@ -51,8 +54,6 @@ agent:
     driverRoots: []
     # The host's lasting CDI specs. It is made if it is missing, so name another where /etc is read-only, as on Talos.
     cdiDir: /etc/cdi
-    # Mark a GPU unhealthy on a hardware Xid. This keeps NVML open, which blocks GPU resets and MIG changes.
-    watchXids: false
   priorityClassName: system-node-critical
   maxUnavailable: 10%
   nodeSelector:

@@ -179,11 +179,6 @@ def test_gpus_fail_and_recover_under_a_running_agent(simulated_cluster, install_
     assert sorted(gpu_rows(cluster.inventory(node).status)) == [uuid(0), uuid(1), uuid(2), uuid(9)]
     assert node.agent.pid == agent
 
-    node.agent.restart(["--watch-xids"])
-    eventually(lambda: gpus.xids_watched)
-    gpus.raise_xid(1, 79)
-    assert "Xid 79" in cluster.wait_for_binding(pod, phase="Degraded").status.message
-
 
 def test_a_container_has_the_library_variable_and_nodes_of_a_cdi_spec_either_way(cluster, install_gpus):
     node = cluster.node1

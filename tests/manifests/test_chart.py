@@ -16,7 +16,7 @@ EVERYTHING = {
     "archive": {"retention": "90d", "volume": {"size": "1Ti", "storageClassName": "fast", "retain": True}},
     "agent": {
         "allowPaths": ["/opt/vc"],
-        "nvml": {"hostPaths": ["/opt/driver"], "driverRoots": ["/opt/driver"], "watchXids": True},
+        "nvml": {"hostPaths": ["/opt/driver"], "driverRoots": ["/opt/driver"]},
         "seLinuxOptions": {"type": "spc_t"},
         "podLabels": {"team": "infra"},
         "podAnnotations": {"note": "a: b"},
@@ -116,6 +116,20 @@ def test_another_namespace_is_used_throughout(chart):
     assert names.DEFAULT_NAMESPACE not in yaml.dump(chart(EVERYTHING, namespace="elsewhere"))
 
 
+@pytest.mark.parametrize(
+    ("agent", "reads_log", "proc_mounts"),
+    [
+        ({}, True, {"/proc"}),
+        ({"kernelLog": False}, False, {"/proc/driver"}),
+        ({"nvml": {"enabled": False}}, False, set()),
+    ],
+)
+def test_the_kernel_log_is_read_wherever_the_agent_may_open_it(chart, agent, reads_log, proc_mounts):
+    objects = chart({"agent": agent})
+    assert ("--kernel-log=" not in pod(objects, "agent")["containers"][0]["args"]) == reads_log
+    assert {path for path in host_mounts(objects) if path.startswith("/proc")} == proc_mounts
+
+
 def test_without_nvml_the_agent_has_no_privilege_and_few_mounts(chart):
     objects = chart(preset("unprivileged"))
     assert pod(objects, "agent")["containers"][0]["securityContext"] == {
@@ -138,10 +152,10 @@ def test_without_nvml_the_agent_has_no_privilege_and_few_mounts(chart):
 @pytest.mark.parametrize(
     ("nvml", "allowed", "expected"),
     [
-        ({}, ["/opt/vc"], {"/usr", "/run/nvidia", "/opt/vc", "/etc/cdi", "/proc/driver"}),
+        ({}, ["/opt/vc"], {"/usr", "/run/nvidia", "/opt/vc", "/etc/cdi", "/proc"}),
         ({"hostPaths": ["/"]}, ["/opt/vc"], {"/"}),
         ({"enabled": False}, ["/opt/vc/", "/opt/vc/lib", "/opt/vcs", "/sys/class"], {"/opt/vc", "/opt/vcs"}),
-        ({"hostPaths": ["/usr"]}, ["/usr/share", "/mnt/a: b", "/etc"], {"/usr", "/mnt/a: b", "/etc", "/proc/driver"}),
+        ({"hostPaths": ["/usr"]}, ["/usr/share", "/mnt/a: b", "/etc"], {"/usr", "/mnt/a: b", "/etc", "/proc"}),
     ],
 )
 def test_further_host_directories_are_mounted_once_and_read_only(chart, nvml, allowed, expected):

@@ -21,7 +21,6 @@ typedef void *handle;
 
 static struct { int device; char field[32], value[128]; } lines[4096];
 static int line_count;
-static long xids_read;
 
 static FILE *open_beside(const char *name, const char *mode) {
     Dl_info library;
@@ -176,36 +175,3 @@ int nvmlDeviceGetNvLinkRemoteDeviceType(handle h, unsigned link, unsigned *out) 
 
 struct pci { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; };
 int nvmlDeviceGetPciInfo_v3(handle h, struct pci *out) { return text(DEVICE(h), "bus_id", out->bus_id, 32); }
-
-/* Xids are the lines "DEVICE XID INSTANCE" that are added to nvml.xids once the event set exists. */
-int nvmlEventSetCreate(handle *out) {
-    FILE *xids = open_beside("nvml.xids", "a");
-    fseek(xids, 0, SEEK_END);
-    xids_read = ftell(xids);
-    fclose(xids);
-    *out = HANDLE(0);
-    return SUCCESS;
-}
-
-int nvmlDeviceRegisterEvents(handle h, unsigned long long types, handle set) {
-    unsigned unused;
-    return number(DEVICE(h), "events", &unused);
-}
-
-struct event { handle device; unsigned long long type, data; unsigned gpu_instance, compute_instance; };
-int nvmlEventSetWait_v2(handle set, struct event *out, unsigned milliseconds) {
-    for (unsigned waited = 0; waited < milliseconds; waited += 20, usleep(20000)) {
-        int device;
-        FILE *xids = open_beside("nvml.xids", "r");
-        fseek(xids, xids_read, SEEK_SET);
-        int fields = fscanf(xids, "%d %llu %u", &device, &out->data, &out->gpu_instance);
-        if (fields == 3) xids_read = ftell(xids);
-        fclose(xids);
-        if (fields == 3) {
-            out->device = HANDLE(device);
-            out->type = 8;
-            return SUCCESS;
-        }
-    }
-    return TIMEOUT;
-}

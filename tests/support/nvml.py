@@ -57,7 +57,6 @@ def healthy_gpu(index):
         "remap_failed": 0,
         "recovery_action": 0,
         "uncorrected_errors": 0,
-        "events": WORKS,
     }
 
 
@@ -132,14 +131,6 @@ class Nvml:
             directory = self.root / "sys/bus/pci/devices" / gpu["bus_id"][4:].lower()
             directory.mkdir(parents=True, exist_ok=True)
             (directory / "numa_node").write_text(f"{index // per_node}\n")
-
-    @property
-    def xids_watched(self):
-        return (self.directory / "nvml.xids").exists()
-
-    def raise_xid(self, index, xid, gpu_instance=0xFFFFFFFF):
-        with open(self.directory / "nvml.xids", "a") as xids:
-            xids.write(f"{index} {xid} {gpu_instance}\n")
 
     def users(self):
         """The processes that have opened the library and still run."""

@@ -1,6 +1,7 @@
 {{- $agent := .Values.agent }}
 {{- $podResources := print $agent.kubeletRoot "/pod-resources" | clean }}
 {{- $registry := print $agent.kubeletRoot "/plugins_registry" | clean }}
+{{- $readsKernelLog := and $agent.kernelLog $agent.nvml.enabled }}
 {{- /* Further host directories to read. One that lies inside another needs no mount of its own. */}}
 {{- $covered := list "/dev" "/sys" }}
 {{- $hostPaths := list }}
@@ -15,6 +16,9 @@
 {{- $records := dict "/run/udev" "/run/udev" }}
 {{- if $agent.nvml.enabled }}
   {{- $records = merge $records (dict "/etc/cdi" $agent.nvml.cdiDir "/run/cdi" "/run/cdi" "/proc/driver" "/proc/driver") }}
+{{- end }}
+{{- if $readsKernelLog }}
+  {{- $records = set (unset $records "/proc/driver") "/proc" "/proc" }}
 {{- end }}
 {{- range $place := keys $records }}
   {{- range $hostPaths }}
@@ -72,9 +76,9 @@ spec:
             {{- range $agent.nvml.driverRoots }}
             - {{ print "--driver-root=" . | quote }}
             {{- end }}
-            {{- if $agent.nvml.watchXids }}
-            - --watch-xids
             {{- end }}
+            {{- if not $readsKernelLog }}
+            - --kernel-log=
             {{- end }}
             {{- range $agent.extraArgs }}
             - {{ quote . }}
@@ -91,7 +95,7 @@ spec:
           securityContext:
             readOnlyRootFilesystem: true
             {{- if $agent.nvml.enabled }}
-            # Only for NVML, which opens /dev/nvidia*: no capability or mount gets past the device cgroup.
+            # Only to open /dev/nvidia* for NVML, and /dev/kmsg: no capability or mount gets past the device cgroup.
             # The chart's value agent.nvml.enabled=false removes this.
             privileged: true
             {{- else }}
@@ -122,6 +126,7 @@ spec:
         - {name: host-{{ $index }}, hostPath: {path: {{ quote $path }}, type: {{ ternary "DirectoryOrCreate" "Directory" (hasPrefix "/run/" $path) }}}}
         {{- end }}
         # udev's records; with NVML also NVIDIA's CDI specs, and the numbers of MIG devices' nodes.
+        # With agent.kernelLog, /proc tells which pod the process in an Xid belongs to.
         {{- range $place, $path := $records }}
         - {name: host{{ replace "/" "-" $place }}, hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}}
         {{- end }}

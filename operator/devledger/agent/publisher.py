@@ -146,6 +146,7 @@ class Publisher:
             self._change_log = self._change_log.resume_from(inventory.status_to_resume, known_devices)
             inventory.status_to_resume = None
             self._saved_devices = []
+        self._change_log = self._change_log.record_errors(snapshot.errors.changes)
         live_holds = snapshot.ledger.live.values()
         self._change_log = self._change_log.record_changes(rows.present, live_holds, inventory.handled_sequence, now())
         return self._change_log

@@ -30,8 +30,8 @@ class AgentSettings(Settings):
     """A further prefix from which a spec may serve, beside /dev. May be repeated."""
     driver_root: Words = Field(default_factory=list)
     """A further host directory in which NVIDIA's driver may be installed. May be repeated."""
-    watch_xids: bool = False
-    """Marks a GPU unhealthy on a hardware Xid. This holds NVML open, which blocks GPU resets and MIG changes."""
+    kernel_log: str | None = None
+    """The file from which to read the errors of devices. By default /dev/kmsg below --host-root. Empty turns it off."""
     lease_period: Seconds = 60
     """How often the agent renews its Lease, like 60s. Three missed make the inventory AgentSilent."""
     history_period: Seconds = 60

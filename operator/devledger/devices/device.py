@@ -26,6 +26,8 @@ class Attachment:
     read_only: bool = False
     number: str | None = None
     """A device node's `major:minor`. A container keeps the number that the node had when it started."""
+    is_block: bool = False
+    """Whether `number` is that of a block device. Character devices are numbered separately."""
     optional: bool = False
     """Whether this is a control path that a container gets only if it exists."""
     root: str = ""
@@ -59,6 +61,8 @@ class HostDevice:
 
     Two devices share a level if they have the same text at that position. An empty text matches no other device.
     """
+    shows_damage: bool = False
+    """Whether the driver reports anything that a reset of the device would clear."""
 
     @property
     def key(self) -> tuple[str | None, str]:

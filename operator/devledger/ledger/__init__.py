@@ -41,8 +41,9 @@ One step of `advance` (advance.py), in order:
        findings.py          its devices, their faults, and whether the pod's pin is satisfied
        conflicts.py         whether another pod has the same device
        crowding.py          whether a shared device has room for its claim
-6. Forget the ended holds that nobody needs any more (lifecycle.py).
-7. Compute what the kubelet may hand out (offers.py) and what the scheduler may allocate (pool.py).
+6. Put the kernel log's errors on their holds (device_errors/). If one makes a device unhealthy, repeat 4 and 5.
+7. Forget the ended holds that nobody needs any more (lifecycle.py).
+8. Compute what the kubelet may hand out (offers.py) and what the scheduler may allocate (pool.py).
 
 What is derived from a snapshot afterwards:
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from devledger.api.core import Pod
 from devledger.ledger import admin_access, arrivals, crowding, findings, offers, pool, slice_names
 from devledger.ledger.conflicts import Conflicts
+from devledger.ledger.device_errors import health, journal
 from devledger.ledger.device_index import index_devices
 from devledger.ledger.holds import Hold
 from devledger.ledger.inquiry import Inquiry
@@ -59,6 +60,9 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
 
     initial_ledger = _reset_files_of_restarted_containers(before.ledger, before.seen.pods.by_uid, pods)
     initial_ledger = _apply_events(initial_ledger, seen, now)
+    if seen.kernel_log is not before.seen.kernel_log:
+        covered = [health.with_log_coverage(hold, seen.kernel_log) for hold in initial_ledger.live.values()]
+        initial_ledger = initial_ledger.update(covered)
     step = _Step(seen, pods, resolver, now, initial_ledger.last_order)
 
     new_arrivals, ledger = arrivals.admit(
@@ -80,6 +84,8 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
     node = _evaluate_holds(replace(node, ledger=ledger), step)
     if node.index.drivers:
         node = _follow_restarts_under_other_drivers(node, step)
+    node = _record_errors(node, before.ledger, step)
+    node = _note_health_changes(node, before.ledger, now)
 
     events = _list_hold_events(initial_ledger, node.ledger)
     ledger = node.ledger
@@ -146,11 +152,16 @@ def _apply_events(ledger: Ledger, seen: Observations, now: Moment) -> Ledger:
 def _evaluate_holds(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
     """Indexes the devices as they are now, and gives each live hold its devices and its findings."""
     seen = step.seen
-    index = index_devices(node.index, node.seen, seen, node.ledger, node.arrivals, step.resolver, step.now)
+    index = index_devices(
+        node.index, node.seen, seen, node.ledger, node.arrivals, step.resolver, node.errors.marks, step.now
+    )
 
     described = []
     for key, hold in node.ledger.live.items():
-        described.append(findings.describe_hold(hold, step.pods.get(key.pod_uid), index, seen, step.resolver))
+        current = findings.describe_hold(hold, step.pods.get(key.pod_uid), index, seen, step.resolver)
+        if current is not hold:
+            current = health.with_log_coverage(current, seen.kernel_log)
+        described.append(current)
 
     conflicts = _find_conflicts(described, seen, step.now)
     full_device_findings = crowding.find_claims_without_room(seen, index.offers)
@@ -179,6 +190,24 @@ def _follow_restarts_under_other_drivers(node: NodeSnapshot, step: _Step) -> Nod
     return replace(node, ledger=follow_restarts(node.ledger, node.index.drivers, step.seen, step.now.time))
 
 
+def _record_errors(node: NodeSnapshot, previous_ledger: Ledger, step: _Step) -> NodeSnapshot:
+    """Applies the kernel log's errors. That needs the holds' devices, and may in turn change their health."""
+    errors, ledger = journal.record_errors(
+        node.errors, previous_ledger, node.ledger, node.index.rows, step.seen, step.pods, step.now.time
+    )
+    updated = replace(node, errors=errors, ledger=ledger)
+    return updated if errors.marks == node.errors.marks else _evaluate_holds(updated, step)
+
+
+def _note_health_changes(node: NodeSnapshot, previous_ledger: Ledger, now: Moment) -> NodeSnapshot:
+    """This comes after the errors, since a device may look healthy until they are applied."""
+    noted = []
+    for key, hold in node.ledger.live.items():
+        if hold is not previous_ledger.live.get(key):
+            noted.append(health.with_health_changes(hold, now.time))
+    return replace(node, ledger=node.ledger.update(noted))
+
+
 def _find_conflicts(live_holds: list[Hold], seen: Observations, now: Moment) -> Conflicts:
     still_allocated = {arrivals.with_api_pod_uid(allocation, seen.pods).key for allocation in seen.kubelet.current}
     # Claims are not in the checkpoint, but a claim is freed only after its pods have ended.
@@ -190,6 +219,7 @@ def _compute_offers(node: NodeSnapshot) -> NodeSnapshot:
     """Returns the snapshot with the devices that the kubelet and the scheduler are to see."""
     served = node.index.offers
     closed = node.index.rows.closed
+    marked = node.index.rows.marked
     reservations = node.list_due_reservations()
 
     exclusive: set[DeviceKey] = set()
@@ -199,13 +229,13 @@ def _compute_offers(node: NodeSnapshot) -> NodeSnapshot:
     pool_entries: Sequence[pool.PoolEntry] = ()
     if served.via_dra:
         kept = node.list_kept_devices()
-        pool_entries = pool.list_entries(served, reservations, kept, closed=closed, exclusive=exclusive)
+        pool_entries = pool.list_entries(served, reservations, kept, closed=closed | marked, exclusive=exclusive)
 
     # The pool marks a reserved device with its pod. A device plugin cannot, so it lists one replica of the device.
     for reservation in reservations:
         if reservation.exclusive and reservation.container:
             exclusive.update((reservation.resource, device_id) for device_id in reservation.ids)
-    listings = offers.build_listings(served, closed=closed, exclusive=exclusive)
+    listings = offers.build_listings(served, closed=closed, exclusive=exclusive, marked=marked)
     return replace(node, listings=listings, pool=pool_entries)
 
 

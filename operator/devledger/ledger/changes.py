@@ -6,8 +6,8 @@ later change, up to a limit.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 
 from devledger.api import limits
 from devledger.api.status import Change, ChangeType, InventoryStatus
@@ -15,6 +15,9 @@ from devledger.devices.device import HostDevice
 from devledger.devices.fingerprint import Difference, find_differences, hash_facts, serialize_facts
 from devledger.devices.identity import hardware_id_in_inventory
 from devledger.ledger.holds import Hold
+
+# An agent that reads an error again after a restart may date it slightly differently.
+_SAME_ERROR_WITHIN = timedelta(seconds=5)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class ChangeLog:
     """The devices as last seen. It is None before the node's first report, which does not count as a change."""
     facts: Sequence[str] = ()
     """For each of `devices`, the text that goes into the fingerprint."""
+    errors: Sequence[Change] = ()
+    """The hardware errors as last seen, without sequence numbers."""
+    resumed: Sequence[Change] = ()
+    """The changes that the inventory had when the log was resumed."""
 
     @property
     def fingerprint(self) -> str:
@@ -53,7 +60,22 @@ class ChangeLog:
         for change in status.changes:
             sequence = max(sequence, change.sequence)
         facts = [serialize_facts(device.row) for device in devices]
-        return ChangeLog(status.changes, sequence, devices if status.fingerprint else None, facts)
+        return ChangeLog(
+            status.changes, sequence, devices if status.fingerprint else None, facts, self.errors, status.changes
+        )
+
+    def record_errors(self, errors: Sequence[Change]) -> "ChangeLog":
+        """Returns the log with those of the node's latest hardware errors that it has not had yet."""
+        if errors is self.errors:
+            return self
+        changes = list(self.changes)
+        sequence = self.sequence
+        already_seen = set(map(id, self.errors))
+        for error in errors:
+            if id(error) not in already_seen and not _was_published(error, self.resumed):
+                sequence += 1
+                changes.append(error.replace(sequence=sequence))
+        return replace(self, changes=changes, sequence=sequence, errors=errors)
 
     def record_changes(
         self, devices: Sequence[HostDevice], live: Iterable[Hold], handled: int, now: datetime
@@ -76,7 +98,18 @@ class ChangeLog:
         unhandled_count = sum(change.sequence > handled for change in changes)
         count_to_keep = max(unhandled_count, limits.CHANGES)
         kept = truncate_changes(changes[-count_to_keep:], limits.UNHANDLED_CHANGES)
-        return ChangeLog(kept, self.sequence + len(new_changes), listed, facts)
+        return replace(self, changes=kept, sequence=self.sequence + len(new_changes), devices=listed, facts=facts)
+
+
+def _was_published(error: Change, published: Sequence[Change]) -> bool:
+    """Tells whether an earlier run of the agent has published the error, even if the inventory has dropped it since."""
+    if published and published[0].sequence > 1 and error.time <= published[0].time:
+        return True
+    for change in published:
+        is_same_kind = (change.type, change.device, change.code) == (error.type, error.device, error.code)
+        if is_same_kind and abs(change.time - error.time) <= _SAME_ERROR_WITHIN:
+            return True
+    return False
 
 
 def truncate_changes(changes: Sequence[Change], limit: int) -> list[Change]:

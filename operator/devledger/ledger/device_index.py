@@ -7,6 +7,7 @@ from devledger.api.core import Pod
 from devledger.devices.device import HostDevice
 from devledger.devices.identity import with_hardware_id
 from devledger.ledger.arrivals import Arrivals
+from devledger.ledger.device_errors.faults import Mark
 from devledger.ledger.flapping import Flaps
 from devledger.ledger.holds import Hold, ResolvedId
 from devledger.ledger.lifecycle import Ledger
@@ -100,7 +101,7 @@ class DeviceIndex:
         return self._apply_stand_ins(resolved)
 
     def _apply_stand_ins(self, resolved: Sequence[ResolvedId]) -> tuple[ResolvedId, ...]:
-        if self.rows.stand_ins:
+        if self.rows.stand_ins or self.rows.marks:
             return tuple(held._replace(device=self.rows.get_shown_device(held.device)) for held in resolved)
         return tuple(resolved)
 
@@ -120,6 +121,7 @@ def index_devices(
     ledger: Ledger,
     arrivals: Arrivals,
     resolver: Resolver,
+    marks: Sequence[Mark],
     now: Moment,
 ) -> DeviceIndex:
     """Returns the index for `seen`. `before` is the index that was made from `seen_before`."""
@@ -156,6 +158,7 @@ def index_devices(
         missing=missing,
         ignore=seen.configuration.spec.ignore,
         cordons=seen.cordons,
+        marks=marks,
         taints=find_rule_taints(seen, offers, drivers),
     )
     flaps = before.flaps.update(before.rows.merged, rows.merged, _find_edited_resources(seen_before, seen), now.clock)

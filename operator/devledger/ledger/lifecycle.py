@@ -13,6 +13,7 @@ from functools import cached_property
 from devledger.api.core import Pod
 from devledger.api.status import Assignment
 from devledger.history import outcomes
+from devledger.history.errors import merge_errors
 from devledger.kubelet.allocation import Allocation, AllocationKey
 from devledger.ledger import holds, shown
 from devledger.ledger.ended_holds import EndedHolds
@@ -149,6 +150,16 @@ class Ledger:
         changed = {hold.key: hold for hold in live_holds if self.live[hold.key] is not hold}
         return replace(self, live={**self.live, **changed}) if changed else self
 
+    def with_corrected_holds(self, corrected: Sequence[Hold]) -> "Ledger":
+        """Replaces live or ended holds with these versions of them. The history must record an ended one again."""
+        ledger = self.update(hold for hold in corrected if hold.assignment.ended_at is None)
+        ended_by_order = {hold.order: hold for hold in corrected if hold.assignment.ended_at}
+        ended = []
+        for hold in self.ended:
+            version = ended_by_order.get(hold.order, hold)
+            ended.append(hold if version is hold else replace(version, in_history=False))
+        return ledger if tuple(ended) == self.ended else replace(ledger, ended=EndedHolds(ended))
+
     def with_clock_step(self, seconds: int) -> "Ledger":
         """Notes on each live hold that the node's clock was set forward by this much, or back if it is negative."""
         return self.update(hold.with_clock_step(seconds) for hold in self.live.values())
@@ -274,11 +285,16 @@ def _are_versions_of_one_hold(hold: Hold, other: Hold) -> bool:
 
 
 def _merge_published(live_hold: Hold, published: Assignment) -> Hold:
-    """Takes the whole of a published assignment that has ended, and only the start of one that has not."""
+    """Takes the whole of a published assignment that has ended, and the start and the errors of one that has not."""
     if published.ended_at:
         return replace(live_hold, assignment=published)
     estimated = published.start_estimated or live_hold.clock_step_seconds != 0
-    return live_hold.with_assignment(started_at=published.started_at, start_estimated=estimated)
+    return live_hold.with_assignment(
+        started_at=published.started_at,
+        start_estimated=estimated,
+        errors=merge_errors([published, live_hold.assignment]),
+        health_changes=max(published.health_changes, live_hold.assignment.health_changes, key=len),
+    )
 
 
 def _sort_by_end(ended: Iterable[Hold]) -> EndedHolds:

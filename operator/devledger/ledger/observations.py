@@ -16,6 +16,7 @@ from devledger.api.status import Assignment, KeptDevices, Reservation, Source
 from devledger.devices.cordons import Cordons
 from devledger.devices.device import HostDevice
 from devledger.devices.dra_classes import ClassFacts
+from devledger.devices.logged_errors import LogEntry, LogStatus
 from devledger.devices.survey import Survey
 from devledger.kubelet.allocation import Allocation, Registered
 from devledger.kubelet.claim import Claim, ClaimUse
@@ -179,6 +180,12 @@ class TimesInDoubt(NamedTuple):
     """The holds with a higher `order` are affected."""
 
 
+class ErrorsLogged(NamedTuple):
+    """The kernel has logged errors, which may be of any device."""
+
+    entries: tuple[LogEntry, ...]
+
+
 class PodDeleted(NamedTuple):
     last: Pod
     """The pod's last known state."""
@@ -201,7 +208,18 @@ class Published(NamedTuple):
     """The inventory has been written, without the recorded holds of deleted pods."""
 
 
-News = Allocated | HandedOut | Restarted | ClockStepped | TimesInDoubt | PodDeleted | Adopted | Recorded | Published
+News = (
+    Allocated
+    | HandedOut
+    | Restarted
+    | ClockStepped
+    | TimesInDoubt
+    | ErrorsLogged
+    | PodDeleted
+    | Adopted
+    | Recorded
+    | Published
+)
 
 
 @dataclass(frozen=True)
@@ -242,6 +260,8 @@ class Observations:
     """The health of the agent's own parts, which observe, serve and save."""
     boot: Boot | None = None
     """The boot as of the last `ClockStepped`. It is saved with the holds, so that no step is applied to them twice."""
+    kernel_log: LogStatus = field(default_factory=LogStatus)
+    """How far the kernel log has been read. The errors up to there are in `news`, or were in an earlier step's."""
     news: tuple[News, ...] = ()
     """The events since the last snapshot, oldest first."""
 

@@ -177,11 +177,15 @@ def update_offers(
 
 
 def build_listings(
-    offers: Offers, *, closed: Collection[DeviceKey], exclusive: Collection[DeviceKey]
+    offers: Offers,
+    *,
+    closed: Collection[DeviceKey],
+    exclusive: Collection[DeviceKey],
+    marked: Collection[DeviceKey] = (),
 ) -> Mapping[str, Sequence[Listing]]:
     """Returns what the kubelet is to see of each resource that is served as a device plugin.
 
-    It sees no ID of a `closed` device, and at most one of an `exclusive` device.
+    It sees no ID of a `closed` device, and at most one of an `exclusive` device. A `marked` one is unhealthy.
     """
     plugin_offers = offers.current
     if offers.via_dra:
@@ -195,6 +199,8 @@ def build_listings(
         elif exclusive and offer.device.key in exclusive:
             count = min(count, 1)
         listing = offer.full_listing if count == len(offer.ids) else _build_partial_listing(offer, count, offers.held)
+        if marked and offer.device.key in marked:
+            listing = listing._replace(healthy=False)
         listings[offer.resource.name].append(listing)
     return listings
 

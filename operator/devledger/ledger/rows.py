@@ -14,6 +14,7 @@ from devledger.devices.cordons import Cordoned, Cordons
 from devledger.devices.device import HostDevice
 from devledger.devices.identity import hardware_id_in_inventory
 from devledger.devices.overview import apply_ignore
+from devledger.ledger.device_errors.faults import Mark, apply_marks
 from devledger.ledger.missing import Missing
 from devledger.ledger.offers import DeviceKey, Offer
 
@@ -42,6 +43,8 @@ class Rows:
     """By hardware ID, the rows to show for devices that change too fast to be shown as they are. See flapping.py."""
     taints: Mapping[DeviceKey, Sequence[str]] = field(default_factory=dict)
     """The taints that DeviceTaintRules put on each device."""
+    marks: Sequence[Mark] = ()
+    """The hardware errors that make devices unhealthy, whoever serves them."""
 
     @cached_property
     def merged(self) -> Sequence[HostDevice]:
@@ -69,7 +72,7 @@ class Rows:
 
     @property
     def devices(self) -> Sequence[HostDevice]:
-        """One device for each row, sorted, with stand-ins, cordons, taints and `ignore` applied."""
+        """One device for each row, sorted, with stand-ins, marks, cordons, taints and `ignore` applied."""
         return self._finished.devices
 
     @property
@@ -90,16 +93,25 @@ class Rows:
             keys.update(device.key for device in self.devices if device.row.ignored or device.row.cordoned)
         return frozenset(keys)
 
+    @cached_property
+    def marked(self) -> frozenset[DeviceKey]:
+        """The devices that are unhealthy because of a hardware error."""
+        if not self.marks:
+            return frozenset()
+        return frozenset(device.key for device in self.merged if apply_marks(device, self.marks) is not device)
+
     def get_shown_device(self, device: HostDevice) -> HostDevice:
-        """Returns the device's stand-in if it has one, and otherwise the device itself."""
+        """Returns the device's stand-in if it has one, and otherwise the device with any mark."""
         for stand_in in self.stand_ins.get(hardware_id_in_inventory(device.row), ()):
             if stand_in.key == device.key:
                 return stand_in
-        return device
+        return apply_marks(device, self.marks)
 
     @cached_property
     def _finished(self) -> _FinishedRows:
         devices = self._apply_stand_ins(self.merged) if self.stand_ins else self.merged
+        if self.marks:
+            devices = [apply_marks(device, self.marks) for device in devices]
         if self.cordons:
             devices = [self.cordoned.marked(device) for device in devices]
         if self.taints:

@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 
 from devledger.api import limits
+from devledger.api.device_errors import LogCoverage
 from devledger.api.status import Assignment
+from devledger.ledger.device_errors.on_holds import keep_most_telling
 from devledger.ledger.holds import Hold
 from devledger.ledger.offers import DeviceKey
 
@@ -24,6 +26,9 @@ def list_assignments(
     assignments = [_abridge(assignment, id_limit, listed_devices) for assignment in assignments]
     if sum(len(assignment.omitted_devices) for assignment in assignments) > _MAX_OMITTED_DEVICES:
         assignments = [assignment.replace(omitted_devices={}) for assignment in assignments]
+    if sum(len(assignment.errors) for assignment in assignments) > limits.ERRORS_SHOWN_PER_NODE:
+        error_limit = max(limits.ERRORS_SHOWN_PER_NODE // len(assignments), 1)
+        assignments = [_abridge_errors(assignment, error_limit) for assignment in assignments]
     assignments.extend(ended)
     return sorted(assignments, key=_make_sort_key)
 
@@ -50,6 +55,8 @@ def select_newest_ended(ended: Sequence[Hold]) -> list[Hold]:
     for pod_holds in holds_by_pod.values():
         for hold in pod_holds:
             id_count += len(hold.assignment.devices) + len(hold.assignment.omitted_devices)
+            # Each of these takes about as much room as an ID does.
+            id_count += len(hold.assignment.errors) + len(hold.assignment.health_changes)
         if len(newest) + len(pod_holds) > limits.ENDED_ASSIGNMENTS or id_count > limits.IDS_SHOWN_PER_NODE:
             break
         newest += pod_holds
@@ -100,6 +107,12 @@ def _abridge(assignment: Assignment, id_limit: int, listed_devices: Collection[D
         omitted=assignment.omitted + dropped_counts.total(),
         omitted_devices=dict(omitted_devices + Counter(assignment.omitted_devices)),
     )
+
+
+def _abridge_errors(assignment: Assignment, error_limit: int) -> Assignment:
+    if len(assignment.errors) <= error_limit:
+        return assignment
+    return assignment.replace(errors=keep_most_telling(assignment.errors, error_limit), kernel_log=LogCoverage.PARTIAL)
 
 
 def _make_sort_key(assignment: Assignment) -> tuple[datetime, str, str, str, str]:

@@ -12,6 +12,7 @@ from devledger.devices.device import HostDevice
 from devledger.kubelet.allocation import AllocationKey, Listing
 from devledger.ledger.arrivals import Arrivals
 from devledger.ledger.conflicts import Conflicts
+from devledger.ledger.device_errors.journal import ErrorJournal
 from devledger.ledger.device_index import DeviceIndex
 from devledger.ledger.lifecycle import Ledger
 from devledger.ledger.observations import Observations, Questions
@@ -28,6 +29,7 @@ class NodeSnapshot:
     arrivals: Arrivals = field(default_factory=Arrivals)
     index: DeviceIndex = field(default_factory=DeviceIndex)
     slice_names: SliceNames = field(default_factory=dict)
+    errors: ErrorJournal = field(default_factory=ErrorJournal)
     conflicts: Conflicts = field(default_factory=Conflicts)
     listings: Mapping[str, Sequence[Listing]] = field(default_factory=dict)
     """What the kubelet is to see of each resource that is served as a device plugin."""
@@ -44,8 +46,11 @@ class NodeSnapshot:
         return self.conflicts.has_contested_ids or self.index.settling
 
     def is_due(self, seen: Observations) -> bool:
-        """Tells whether a step with these observations could change anything. Missing devices expire with time."""
-        return seen != self.seen or self.settling or bool(self.index.missing)
+        """Tells whether a step with these observations could change anything.
+
+        Missing devices and faults expire with time.
+        """
+        return seen != self.seen or self.settling or bool(self.index.missing or self.errors.faults)
 
     def list_known_devices(self) -> list[HostDevice]:
         """Returns every device that it knows of, including those without a row."""

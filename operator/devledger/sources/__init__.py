@@ -21,6 +21,7 @@ Keeping the survey current:
     watcher         Decides when to scan, with inotify events from `directories` and readings from `readers`.
 
 Entry points for other packages:
+    kernel_log/     For the agent, which reads the errors of devices there.
     watcher         For the agent, with `files` for other plugins' devices and `control` for allocations.
     preview         For `devledger discover`.
 """

@@ -9,12 +9,12 @@ from devledger.sources.udev.source import Udev
 from devledger.sources.usb.source import Usb
 
 
-def create_sources(*, xids: bool = False) -> tuple[Source, ...]:
-    """Creates the sources, in the order in which an inventory lists them. `xids` is `--watch-xids`."""
+def create_sources() -> tuple[Source, ...]:
+    """Creates the sources, in the order in which an inventory lists them."""
     return (
         Paths(),
         Usb(),
-        Nvidia(xids=xids),
+        Nvidia(),
         Pci(),
         Drm(),
         Udev(),

@@ -1,15 +1,15 @@
-"""Keeps the reading of each source current. Each has its own tasks, so that one that fails or hangs delays no other."""
+"""Keeps the reading of each source current. Each has its own task, so that one that fails or hangs delays no other."""
 
 import asyncio
 import dataclasses
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
 from devledger.api import status
 from devledger.devices.survey import Reading
 from devledger.runtime.process import wait_and_clear
 from devledger.sources.host import Host
-from devledger.sources.source import Amendment, Source
+from devledger.sources.source import Source
 
 # udev, sysfs and a driver may finish a moment after a device's file appears.
 SETTLE_SECONDS = 0.5
@@ -48,7 +48,6 @@ class SourceReader:
         self._on_change = on_change
         self._reading_requested = asyncio.Event()
         self._first_reading_done = asyncio.Event()
-        self._amendments_during_read: list[Amendment] = []
 
     def request_reading(self) -> None:
         """Asks for a reading before the period is over."""
@@ -64,31 +63,16 @@ class SourceReader:
         """Runs until it is cancelled. For a source that has no readings, it returns at once."""
         await self._read()
         self._first_reading_done.set()
-        async with asyncio.TaskGroup() as tasks:
-            if amendments := self.source.watch_events(self._host):
-                tasks.create_task(self._apply_amendments(amendments))
-            while self.reading:
-                if await wait_and_clear(self._reading_requested, get_period_seconds()):
-                    await asyncio.sleep(SETTLE_SECONDS)
-                    self._reading_requested.clear()
-                await self._read()
+        while self.reading:
+            if await wait_and_clear(self._reading_requested, get_period_seconds()):
+                await asyncio.sleep(SETTLE_SECONDS)
+                self._reading_requested.clear()
+            await self._read()
 
     async def _read(self) -> None:
-        self._amendments_during_read.clear()
         reading = await read_source(self.source, self._host, self.reading)
-        if reading is None:
-            return
-        # The new reading builds on the one from before these events, and would otherwise undo them.
-        for amend in self._amendments_during_read:
-            reading = amend(reading)
-        self._publish(reading)
-
-    async def _apply_amendments(self, amendments: AsyncIterator[Amendment]) -> None:
-        async for amend in amendments:
-            assert self.reading
-            self._amendments_during_read.append(amend)
-            self._publish(amend(self.reading))
-            self.request_reading()
+        if reading is not None:
+            self._publish(reading)
 
     def _publish(self, reading: Reading) -> None:
         if reading != self.reading:

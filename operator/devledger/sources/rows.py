@@ -31,6 +31,7 @@ def make_attachment(
         permissions=permissions,
         read_only=read_only,
         number=file.device_number,
+        is_block=stat.S_ISBLK(file.status.mode),
     )
 
 

@@ -1,7 +1,7 @@
 """The interface that every source implements, and the types that it works with during a scan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -12,9 +12,6 @@ from devledger.devices.device import HostDevice
 from devledger.devices.survey import ConditionalProblem, Reading
 from devledger.sources.host import Host
 from devledger.sources.memo import Memo
-
-Amendment = Callable[[Reading], Reading]
-"""Applies an event to a reading. It may be applied again, to a reading that was under way when the event came."""
 
 CONTAINER_RUNTIME = "containerRuntime"
 """The key under which the memo tracks the steps that depend on the node's container runtime."""
@@ -65,10 +62,6 @@ class Source(ABC):
     def is_affected_by_file(self, name: str) -> bool:
         """Says whether `read` should be called early when a file of this name appears or disappears."""
         return False
-
-    def watch_events(self, host: Host) -> AsyncIterator[Amendment] | None:
-        """Returns what the source learns between readings. Each item is applied at once, and a new reading follows."""
-        return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,9 +59,7 @@ class _RetiredResource:
 class HostWatcher:
     """Surveys a host while `run` runs, and calls `changed` after every scan."""
 
-    def __init__(
-        self, host: Host, spec: EffectiveSpec, last: Survey, changed: Callable[[], None], *, xids: bool = False
-    ) -> None:
+    def __init__(self, host: Host, spec: EffectiveSpec, last: Survey, changed: Callable[[], None]) -> None:
         self.host = host
         self.survey = last
         """The latest survey. It stays the same object while nothing changes, as does each device and resource in it."""
@@ -75,7 +73,7 @@ class HostWatcher:
         self._desired_spec = spec
         self._desired_runtime = ""
         self._surveyed_runtime = ""
-        self._sources = create_sources(xids=xids)
+        self._sources = create_sources()
         self._surveyor = Surveyor(host, self._sources, last)
         self._retired: list[_RetiredResource] = []
         self._pending = _PendingWork()
@@ -96,10 +94,14 @@ class HostWatcher:
         if spec.period_seconds != self._desired_spec.period_seconds:
             # Wake the tasks that are waiting out the old period.
             self._check_requested.set()
-            for reader in self._readers:
-                reader.request_reading()
+            self.request_readings()
         self._desired_spec = spec
         self.rescan()
+
+    def request_readings(self) -> None:
+        """Asks each source for a reading before the period is over."""
+        for reader in self._readers:
+            reader.request_reading()
 
     def set_container_runtime(self, version: str) -> None:
         """Takes the Node's `containerRuntimeVersion`. It decides how a container gets an NVIDIA GPU."""

@@ -32,6 +32,9 @@ LIMIT_ROWS = {
     "Devices of a pinned pod under DRA": limits.DEVICES_PER_CLAIM,
     "IDs shown for one container's resource": limits.IDS_SHOWN_PER_ASSIGNMENT,
     "IDs shown for a node's running pods, and separately for its ended pods": limits.IDS_SHOWN_PER_NODE,
+    "Kinds of [error](device-errors.md) on one hold": limits.ERRORS_PER_HOLD,
+    "Kinds of error shown for a node's running pods": limits.ERRORS_SHOWN_PER_NODE,
+    "`healthChanges` of one hold": limits.HEALTH_CHANGES_PER_HOLD,
     "Ended assignments in an inventory": limits.ENDED_ASSIGNMENTS,
     "Handled `changes` in an inventory": limits.CHANGES,
     "Unhandled `changes` in an inventory": limits.UNHANDLED_CHANGES,
@@ -65,6 +68,7 @@ _KUBELET_PROTOCOL_WORDS = """
     PreStartContainer RegisteredDevices ResourceName
 """
 _OTHER_VALUES = """
+    Removed UntilQuiet UntilReset
     Cluster User Workload BackoffLimitExceeded DeadlineExceeded
     Absent CloudEvents Device DevicePlugin Devledger GenericDevicePlugin Healthy LabelsRemoved MiB Other Readable
     TaintRemoved Unhealthy

@@ -27,7 +27,7 @@ class OnHost:
 
     def __init__(self, host, devices):
         self._devices = devices
-        self._observer = HostObserver(host, Observations("lab-1"), Inbox(), xids=False)
+        self._observer = HostObserver(host, Observations("lab-1"), Inbox())
 
     def resolve(self, resource, kubelet_id, devices=(), mounts=(), siblings=1):
         its = hold(ids=map(str, range(siblings)), device_paths=tuple(devices), mount_paths=tuple(mounts))

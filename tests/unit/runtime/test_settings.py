@@ -20,9 +20,9 @@ def _only_a_node_name(monkeypatch):
 def test_a_flag_overrules_its_variable(monkeypatch):
     monkeypatch.setenv("DEVLEDGER_LEASE_PERIOD", "1m30s")
     monkeypatch.setenv("DEVLEDGER_DRIVER_ROOT", "/opt/a, /opt/b")
-    flags = ["--node-name", "lab-2", "--allow-path", "/run/a", "--allow-path", "/run/b", "--watch-xids"]
+    flags = ["--node-name", "lab-2", "--allow-path", "/run/a", "--allow-path", "/run/b", "--kernel-log="]
     settings = load(AgentSettings, "agent", flags)
-    assert (settings.node_name, settings.lease_period, settings.watch_xids) == ("lab-2", 90, True)
+    assert (settings.node_name, settings.lease_period, settings.kernel_log) == ("lab-2", 90, "")
     assert (settings.allow_path, settings.driver_root) == (["/run/a", "/run/b"], ["/opt/a", "/opt/b"])
 
 

@@ -4,6 +4,7 @@ node.py         combines all observers into one `Observations`
 inbox.py        wakes the loop, and holds events and source states for it
 host.py         the host's devices
 allocations.py  the kubelet's checkpoint and PodResources API
+kernel_log.py   the errors that the kernel logs for devices
 pods.py         the node's pods that ask for devices
 jobs.py         why the Job controller deleted a pod
 claims.py       ResourceClaims and ResourceSlices

@@ -16,8 +16,8 @@ from devledger.sources.watcher import HostWatcher
 
 
 class HostObserver:
-    def __init__(self, host: Host, saved: Observations, inbox: Inbox, *, xids: bool) -> None:
-        self.watcher = HostWatcher(host, saved.configuration.spec, saved.survey, inbox.wake_loop, xids=xids)
+    def __init__(self, host: Host, saved: Observations, inbox: Inbox) -> None:
+        self.watcher = HostWatcher(host, saved.configuration.spec, saved.survey, inbox.wake_loop)
         self._host = host
         self._configurations = [saved.configuration]
         """The configuration of the latest survey, followed by those that were requested since."""

@@ -12,7 +12,7 @@ from devledger.ledger.observations import News
 
 log = logging.getLogger(__name__)
 
-_SOURCE_ORDER = ("checkpoint", "podResources", "dra", "devicePlugin", "draDriver", "state")
+_SOURCE_ORDER = ("checkpoint", "podResources", "dra", "devicePlugin", "draDriver", "kernelLog", "state")
 
 
 class Inbox:

@@ -19,6 +19,7 @@ from devledger.agent.observers.host import HostObserver
 from devledger.agent.observers.inbox import Inbox
 from devledger.agent.observers.inventory import InventoryObserver
 from devledger.agent.observers.jobs import JobObserver
+from devledger.agent.observers.kernel_log import KernelLogObserver
 from devledger.agent.observers.pods import PodObserver
 from devledger.agent.observers.taint_rules import TaintRuleObserver
 from devledger.agent.settings import AgentSettings
@@ -63,7 +64,8 @@ class Observers:
         inbox = Inbox()
         self.inbox = inbox
         self.clock = ClockObserver(inbox, saved.boot)
-        self.host = HostObserver(host, saved, inbox, xids=options.watch_xids)
+        self.host = HostObserver(host, saved, inbox)
+        self.kernel_log = KernelLogObserver(options, saved.kernel_log, self.clock.boot.id, inbox)
         self.pod_resources = PodResources(options.kubelet_root)
         self.allocations = AllocationObserver(options.device_plugin_dir, self.pod_resources, inbox)
         self.claims = ClaimObserver(inbox)
@@ -119,6 +121,7 @@ class Observers:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.cordons.run())
             tasks.create_task(self.host.watcher.run())
+            tasks.create_task(self.kernel_log.run())
             tasks.create_task(self.allocations.run())
             tasks.create_task(self.claims.run(self._client, self.watches[kinds.SLICES].synced))
             tasks.create_task(self.taint_rules.run())
@@ -143,12 +146,14 @@ class Observers:
         if self.cordons.awaiting_list or not (scanned_with_spec or scanned_with_latest):
             return None
 
+        pods = self._observe_pods()
+        kernel_log = self.kernel_log.observe(drain=bool(previous.ledger.list_holds_to_end(pods)))
         observations = Observations(
             node=self._name,
             configuration=self.host.configuration,
             survey=self.host.watcher.survey,
             kubelet=self.allocations.seen,
-            pods=self._observe_pods(),
+            pods=pods,
             job_failures=self.jobs.failure_reasons,
             copied_labels=self._copied_labels,
             capacity=self.node.capacity if self.node else None,
@@ -164,6 +169,7 @@ class Observers:
             cordons=self.cordons.cordons,
             sources=self.inbox.sources,
             boot=self.clock.boot,
+            kernel_log=kernel_log,
             news=self.inbox.take_news(),
         )
         return self.add_answers(observations, previous.questions, previous)
@@ -186,6 +192,8 @@ class Observers:
         """Starts the look-ups that a new snapshot calls for."""
         if after.index.drivers or after.index.offers.via_dra:
             self.taint_rules.needed.set()
+        if after.errors.marks != before.errors.marks:
+            self.host.watcher.request_readings()  # The damage that a reading shows now is what a reset will clear.
         if after.seen.pods.listed:
             self.claims.follow_up(after.seen.pods)
             self.allocations.follow_up(after)

@@ -12,15 +12,20 @@ import orjson
 from pydantic import ValidationError
 
 from devledger.agent.state import layout
+from devledger.api.device_errors import ErrorCause
 from devledger.api.merge import EffectiveSpec
 from devledger.api.model import Json, Model
 from devledger.api.reasons import DegradedReason
 from devledger.api.spec import ResourceSpec
-from devledger.api.status import Assignment, CordonNote, Device, Problem, Source
+from devledger.api.status import Assignment, Change, ChangeType, CordonNote, Device, Problem, Source
 from devledger.devices.device import Attachment, HostDevice
 from devledger.devices.identity import with_hardware_id
+from devledger.devices.logged_errors import Effect, LogCursor, LogStatus
 from devledger.devices.survey import Reading, Survey
 from devledger.ledger.configuration import Configuration
+from devledger.ledger.device_errors.faults import Fault
+from devledger.ledger.device_errors.journal import ErrorJournal
+from devledger.ledger.device_errors.on_holds import TracedError
 from devledger.ledger.device_index import DeviceIndex
 from devledger.ledger.flapping import Flaps
 from devledger.ledger.holds import Hold
@@ -46,6 +51,8 @@ def get_stored_parts(snapshot: NodeSnapshot) -> object:
         index.missing,
         index.flaps.flapping,
         snapshot.ledger,
+        snapshot.seen.kernel_log.cursor,
+        snapshot.errors,
         snapshot.slice_names,
         snapshot.seen.boot,
     )
@@ -88,6 +95,10 @@ def _to_stored_model(part: object) -> Model:
             return layout.Device.model_validate(part)
         case Hold():
             return layout.Hold.model_validate(part)
+        case ErrorJournal():
+            return layout.ErrorJournal.model_validate(part)
+        case LogCursor():
+            return layout.LogCursor.model_validate(part)
         case Problem():
             return layout.Problem.model_validate(part)
         case CordonNote():
@@ -134,6 +145,8 @@ def _build_document(snapshot: NodeSnapshot) -> Json:
         "flapping": index.flaps.flapping,
         "cordons": snapshot.seen.cordons,
         "holds": [hold for hold in (*ledger.ended, *ledger.live.values()) if hold.has_devices],
+        "logCursor": snapshot.seen.kernel_log.cursor,
+        "errors": snapshot.errors,
         "retired": sorted(ledger.retired),
         "completeSince": ledger.complete_since,
         "lostUntil": ledger.lost_until,
@@ -246,6 +259,13 @@ def _restore_slice_names(state: layout.State) -> SliceNames:
     return names
 
 
+def _restore_errors(stored: layout.ErrorJournal) -> ErrorJournal:
+    recent = [TracedError(**vars(error))._replace(cause=ErrorCause(error.cause)) for error in stored.recent]
+    faults = [Fault(**vars(fault))._replace(effect=Effect(fault.effect)) for fault in stored.faults]
+    changes = [Change(sequence=0, type=ChangeType.ERROR, **vars(change)) for change in stored.changes]
+    return ErrorJournal(tuple(recent), stored.forgotten_until, tuple(faults), tuple(changes))
+
+
 def restore_snapshot(state: layout.State) -> NodeSnapshot:
     """Builds the snapshot that a parsed state file describes."""
     configuration = _restore_configuration(state.configuration)
@@ -265,5 +285,12 @@ def restore_snapshot(state: layout.State) -> NodeSnapshot:
         forgotten_until=state.forgotten_until,
     )
     boot = Boot(state.boot.id, state.boot.time) if state.boot else None
-    observations = Observations(state.node, configuration, survey, cordons=cordons, boot=boot)
-    return NodeSnapshot(observations, ledger, index=_restore_index(state), slice_names=_restore_slice_names(state))
+    kernel_log = LogStatus(LogCursor(**vars(state.log_cursor)) if state.log_cursor else None)
+    observations = Observations(state.node, configuration, survey, cordons=cordons, kernel_log=kernel_log, boot=boot)
+    return NodeSnapshot(
+        observations,
+        ledger,
+        index=_restore_index(state),
+        errors=_restore_errors(state.errors),
+        slice_names=_restore_slice_names(state),
+    )

@@ -54,6 +54,7 @@ class Attachment(Stored):
     permissions: str = "mrw"
     read_only: bool = False
     number: str | None = None
+    is_block: bool = False
     optional: bool = False
     root: str = ""
 
@@ -69,6 +70,7 @@ class Device(Stored):
     values: tuple[tuple[str, str], ...] = ()
     cdi_name: str | None = None
     places: tuple[str, ...] = ()
+    shows_damage: bool = False
 
 
 class Problem(Stored):
@@ -154,6 +156,26 @@ class HeldDevice(Stored):
     unknown: bool = False
 
 
+class DeviceError(Stored):
+    device: str
+    hardware_id: str | None = None
+    code: str
+    cause: str
+    time: Time
+    last_time: Time | None = None
+    count: int = 1
+    process: str = "Unknown"
+    message: str = ""
+
+
+class HealthChange(Stored):
+    device: str
+    hardware_id: str | None = None
+    time: Time
+    health: str
+    message: str = ""
+
+
 class Assignment(Stored):
     namespace: str
     pod: str
@@ -184,6 +206,9 @@ class Assignment(Stored):
     omitted_devices: dict[str, int] = Field(default_factory=dict)
     amount: int = 0
     borrowed: bool = False
+    errors: tuple[DeviceError, ...] = ()
+    health_changes: tuple[HealthChange, ...] = ()
+    kernel_log: str | None = None
 
 
 class Hold(Stored):
@@ -211,6 +236,56 @@ class Boot(Stored):
     time: float
 
 
+class LogCursor(Stored):
+    boot_id: str
+    complete_since: Time
+    sequence: int | None = None
+    read_until: float = 0
+    drift: float = 0
+
+
+class TracedError(Stored):
+    device: str
+    hardware_id: str
+    code: str
+    cause: str
+    description: str
+    time: Time
+    last_time: Time
+    repeats: int
+    culprit: str | None = None
+
+
+class Fault(Stored):
+    device: str
+    hardware_id: str
+    code: str
+    description: str = ""
+    effect: Literal["None", "UntilQuiet", "UntilReset"]
+    is_xid: bool
+    last_time: Time
+    boot_id: str
+    may_be_reset: bool = False
+
+
+class ErrorChange(Stored):
+    time: Time
+    code: str
+    device: str
+    hardware_id: str | None = None
+    resource: str | None = None
+    model: str | None = None
+    holders: tuple[str, ...] = ()
+    message: str
+
+
+class ErrorJournal(Stored):
+    recent: tuple[TracedError, ...] = ()
+    forgotten_until: Time | None = None
+    faults: tuple[Fault, ...] = ()
+    changes: tuple[ErrorChange, ...] = ()
+
+
 class State(Stored):
     version: Literal[2]
     node: str
@@ -224,6 +299,8 @@ class State(Stored):
     cordons: dict[str, Cordon] = Field(default_factory=dict)
     """The cordons, by device ID."""
     holds: tuple[Hold, ...] = ()
+    log_cursor: LogCursor | None = None
+    errors: ErrorJournal = ErrorJournal()
     retired: tuple[str, ...] = ()
     complete_since: Time | None = None
     lost_until: Time | None = None

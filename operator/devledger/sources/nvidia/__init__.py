@@ -5,7 +5,6 @@
     driver      Finds NVML's library on the host.
     rows        Turns NVML's answers into devices, and `links` works out which GPUs are near each other.
     unlisted    Finds the GPUs that are on the PCI bus although NVML does not list them.
-    xids        Watches for Xid errors, and `faults` decides how long one keeps a GPU unhealthy.
     injection   Decides how a container gets a GPU, whose device nodes `nodes` finds.
     cdi         Finds each GPU's CDI name, in those of the specs from `cdi_specs` that agree with the host.
     runtimes    Tells whether the container runtime is sure to act on such a name.

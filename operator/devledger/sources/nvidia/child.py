@@ -2,7 +2,6 @@
 
     N           Describe the GPUs from index N on.
     N+links     The same, and also how each GPU is connected to those before it.
-    xids        Report Xid errors for as long as the parent lives.
 
 It prints one JSON object on a line after each step, so that its parent knows how far it came if a call hangs or
 crashes. The first message has `count` and `driver`, or `error` and `absent`. The messages about a GPU have the fields
@@ -38,7 +37,6 @@ import pynvml  # noqa: E402
 
 # An alarm ends the child if one step takes this long. That cleans up a child that hangs after its parent was killed.
 _WATCHDOG_SECONDS = 120
-_XID_WAIT_MS = 1000
 _RECOVERY_ACTION_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
 _P2P_OVER_NVLINK = 2  # NVML_P2P_CAPS_INDEX_NVLINK
 _MAX_NVLINKS = 36
@@ -205,38 +203,6 @@ def _report_gpu(index: int, earlier_gpus: dict[int, object] | None) -> None:
     _send(**properties, lost=nvml.lost, failed_check=nvml.failed_check, done=True)
 
 
-def _get_handle_address(handle: Any) -> int | None:
-    """Returns a value by which GPU handles can be compared, which ctypes pointers cannot."""
-    return ctypes.cast(handle, ctypes.c_void_p).value
-
-
-def _watch_xids(gpu_count: int) -> None:
-    """Sends which GPUs cannot be watched, and then one message for each Xid."""
-    nvml = _NvmlCaller()
-    parent_pid = os.getppid()
-    event_set = pynvml.nvmlEventSetCreate()
-    uuids_by_handle = {}
-    refusals = []
-    for index in range(gpu_count):
-        try:
-            gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
-            # The UUID is read in advance, since a GPU that has fallen off the bus no longer tells it.
-            uuids_by_handle[_get_handle_address(gpu)] = nvml.call(pynvml.nvmlDeviceGetUUID, gpu)
-            pynvml.nvmlDeviceRegisterEvents(gpu, pynvml.nvmlEventTypeXidCriticalError, event_set)
-        except pynvml.NVMLError as error:
-            refusals.append(f"GPU {index}: {error}")
-    _send(refused=refusals)
-
-    while os.getppid() == parent_pid:
-        signal.alarm(_WATCHDOG_SECONDS)
-        try:
-            event = pynvml.nvmlEventSetWait_v2(event_set, _XID_WAIT_MS)
-        except pynvml.NVMLError_Timeout:
-            continue
-        uuid = uuids_by_handle.get(_get_handle_address(event.device))
-        _send(uuid=uuid, xid=event.eventData, instance=event.gpuInstanceId)
-
-
 def _run_task(library: str, task: str) -> None:
     # A driver that crashes at every probe would otherwise fill the disk with core files.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -246,9 +212,6 @@ def _run_task(library: str, task: str) -> None:
         pynvml.nvmlInit()
         gpu_count = pynvml.nvmlDeviceGetCount()
         _send(count=gpu_count, driver=_NvmlCaller().call(pynvml.nvmlSystemGetDriverVersion))
-        if task == "xids":
-            _watch_xids(gpu_count)
-            return
     except (OSError, pynvml.NVMLError) as error:
         _send(error=str(error), absent=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
         return

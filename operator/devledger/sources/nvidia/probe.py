@@ -26,7 +26,7 @@ class Probe:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
 
-    async def read_message(self, timeout: float | None) -> Json:
+    async def read_message(self, timeout: float) -> Json:
         """Returns the child's next message. Raises `ProbeError` if the child ends or the timeout passes first."""
         assert self._process.stdout
         try:

@@ -9,7 +9,6 @@ the previous one, and forgets a GPU only when it has left the PCI bus or another
 
 import asyncio
 from collections.abc import Sequence
-from datetime import datetime
 from typing import NamedTuple, cast
 
 from devledger.api.model import Json
@@ -18,7 +17,7 @@ from devledger.devices.device import BOUND_TO_VFIO, GPU_LOST, HostDevice
 from devledger.devices.survey import Reading
 from devledger.sources import numa
 from devledger.sources.host import Host, describe_os_error
-from devledger.sources.nvidia import faults, links, unlisted
+from devledger.sources.nvidia import links, unlisted
 from devledger.sources.nvidia.driver import LIBRARY_NAME, find_library
 from devledger.sources.nvidia.probe import Probe, ProbeError, start_probe
 from devledger.sources.nvidia.rows import Diagnosis, GpuAnswers, describe_gpu
@@ -45,7 +44,7 @@ class _NvmlAnswers(NamedTuple):
     gpus: list[GpuAnswers]
 
 
-async def read_gpus(host: Host, last: Reading | None, at: datetime, timeout: float, *, with_links: bool) -> Reading:
+async def read_gpus(host: Host, last: Reading | None, timeout: float, *, with_links: bool) -> Reading:
     """Returns a new reading. `timeout` is how long NVML may stay silent about one GPU.
 
     Without `with_links`, NVML is asked how the GPUs are connected only if that is not known yet.
@@ -75,14 +74,12 @@ async def read_gpus(host: Host, last: Reading | None, at: datetime, timeout: flo
     for address in {device.row.pci_bus_id for device in devices if device.row.pci_bus_id}:
         if address in previously_on_bus or host.exists(f"{numa.PCI_DEVICES}/{address}"):
             on_bus.append(address)
-    reading = Reading(
+    return Reading(
         source=source_status,
         devices=tuple(device.replace(variables=VISIBLE_DEVICES_VARIABLES) for device in devices),
         problems=tuple(problems),
         memory={"onBus": [*sorted(on_bus)]},
     )
-    remaining_faults = faults.drop_cleared_faults(faults.load_faults(previous), gpus, at)
-    return faults.apply_faults(reading, remaining_faults)
 
 
 def _has_left_bus(host: Host, address: str) -> bool:

@@ -93,6 +93,11 @@ class GpuAnswers(Model):
             return Diagnosis("ResetRequired", f"the driver cannot use this GPU any more; {remedy}")
         if self.failed_check:
             return Diagnosis("ProbeFailed", f"NVML cannot check this GPU: {self.failed_check}; reset the GPU")
+        # A single error whose row waits to be remapped is contained: the GPU keeps new work away from that row.
+        contained_errors = 1 if self.remap_pending else 0
+        if self.uncorrected_errors > contained_errors:
+            message = f"it has had uncorrected memory errors ({self.uncorrected_errors}); reset the GPU"
+            return Diagnosis("UncorrectedMemoryErrors", message)
         return None
 
     @property
@@ -162,7 +167,7 @@ def describe_gpu(host: Host, uuid: str, gpu: GpuAnswers, driver: str | None) -> 
         )
         instance = None if mig.gpu_instance is None else (mig.gpu_instance, mig.compute_instance or 0)
         devices.append(HostDevice(row=mig_row, hardware=gpu_hardware(mig.uuid), instance=instance))
-    return devices
+    return [device.replace(shows_damage=gpu.shows_damage) for device in devices]
 
 
 def _build_gpu_attributes(gpu: GpuAnswers, driver_version: str | None) -> Attributes:

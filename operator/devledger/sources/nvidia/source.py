@@ -1,26 +1,22 @@
 """Matches an `nvml` group, which selects GPUs or MIG devices from the latest reading. A scan never calls NVML."""
 
 import dataclasses
-import functools
-from collections.abc import AsyncIterator, Callable, Iterator
-from datetime import datetime
+from collections.abc import Iterator
 
-from devledger.api.model import Json, now
+from devledger.api.model import Json
 from devledger.api.status import Health, Problem
 from devledger.devices.device import HostDevice
 from devledger.devices.survey import ConditionalProblem, Reading
 from devledger.sources.host import Host
-from devledger.sources.nvidia import faults, injection
+from devledger.sources.nvidia import injection
 from devledger.sources.nvidia.nodes import find_driver_node
 from devledger.sources.nvidia.reading import ANSWER_SECONDS, read_gpus
 from devledger.sources.nvidia.rows import get_mig_profile, is_mig_enabled, is_on_wsl
-from devledger.sources.nvidia.xids import WatchStatus, watch_xids
 from devledger.sources.pci import bus as pci_bus
 from devledger.sources.selection import select_by_globs
-from devledger.sources.source import Amendment, Group, Match, ScanContext, Source
+from devledger.sources.source import Group, Match, ScanContext, Source
 
 _NOT_FOUND_MESSAGE = "the node has {resource}, but NVML was not found; name the driver's directory with --driver-root"
-_NOT_WATCHED_REASON = "XidsNotWatched"
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,39 +24,16 @@ class Nvidia(Source):
     name = "nvml"
     needed = ConditionalProblem("nvidia.com/", Problem(reason="NvmlNotFound", message=_NOT_FOUND_MESSAGE))
 
-    xids: bool = False
-    """Whether to watch for Xid errors."""
-    clock: Callable[[], datetime] = now
     timeout: float = ANSWER_SECONDS
     """How many seconds NVML may stay silent about one GPU."""
-    _xid_watch_error: str | None = None
     _refresh_links: bool = False
     """Asking about every pair of GPUs takes time, so each reading repeats it only once a spec has used the answers."""
 
     async def read(self, host: Host, last: Reading | None) -> Reading:
-        reading = await read_gpus(host, last, self.clock(), self.timeout, with_links=self._refresh_links)
-        return self._update_xid_watch_problem(reading)
+        return await read_gpus(host, last, self.timeout, with_links=self._refresh_links)
 
     def is_affected_by_file(self, name: str) -> bool:
         return name.startswith("nvidia") or name == "dxg"
-
-    def watch_events(self, host: Host) -> AsyncIterator[Amendment] | None:
-        return self._watch_xids(host) if self.xids else None
-
-    async def _watch_xids(self, host: Host) -> AsyncIterator[Amendment]:
-        async for event in watch_xids(host):
-            if isinstance(event, WatchStatus):
-                self._xid_watch_error = event.error
-                yield self._update_xid_watch_problem
-            else:
-                yield functools.partial(faults.record_xid, xid=event, at=self.clock())
-
-    def _update_xid_watch_problem(self, reading: Reading) -> Reading:
-        problems = [problem for problem in reading.problems if problem.reason != _NOT_WATCHED_REASON]
-        if self._xid_watch_error and reading.devices:
-            message = f"Xids may go unseen: NVML {self._xid_watch_error}"
-            problems.append(Problem(reason=_NOT_WATCHED_REASON, message=message))
-        return dataclasses.replace(reading, problems=tuple(problems))
 
     def suggest(self, scan: ScanContext) -> Iterator[tuple[str, Json]]:
         """Suggests the resource names that NVIDIA's own plugin uses, so that pods need no change."""
