@@ -75,7 +75,7 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             readOnlyRootFilesystem: true
-            # Only for NVML, which opens /dev/nvidia*: no capability or mount gets past the device cgroup.
+            # Only to open /dev/nvidia* for NVML, and /dev/kmsg: no capability or mount gets past the device cgroup.
             # The chart's value agent.nvml.enabled=false removes this.
             privileged: true
           volumeMounts:
@@ -90,7 +90,7 @@ spec:
               # A driver container mounts its root after the agent has started, and unmounts it to upgrade.
               mountPropagation: HostToContainer
             - {name: host-etc-cdi, mountPath: /host/etc/cdi, readOnly: true}
-            - {name: host-proc-driver, mountPath: /host/proc/driver, readOnly: true}
+            - {name: host-proc, mountPath: /host/proc, readOnly: true}
             - {name: host-run-cdi, mountPath: /host/run/cdi, readOnly: true}
             - {name: host-run-udev, mountPath: /host/run/udev, readOnly: true}
             - {name: dev, mountPath: /host/dev, readOnly: true}
@@ -106,8 +106,9 @@ spec:
         # From the chart's agent.nvml.hostPaths, where NVML's library is found, or its agent.allowPaths.
         - {name: host-1, hostPath: {path: "/usr", type: Directory}}
         # udev's records; with NVML also NVIDIA's CDI specs, and the numbers of MIG devices' nodes.
+        # With agent.kernelLog, /proc tells which pod the process in an Xid belongs to.
         - {name: host-etc-cdi, hostPath: {path: "/etc/cdi", type: DirectoryOrCreate}}
-        - {name: host-proc-driver, hostPath: {path: "/proc/driver", type: DirectoryOrCreate}}
+        - {name: host-proc, hostPath: {path: "/proc", type: DirectoryOrCreate}}
         - {name: host-run-cdi, hostPath: {path: "/run/cdi", type: DirectoryOrCreate}}
         - {name: host-run-udev, hostPath: {path: "/run/udev", type: DirectoryOrCreate}}
         # Which devices exist, and when one comes or goes.
