@@ -6,6 +6,7 @@ import typer
 
 from devledger.api import names
 from devledger.cli.connection import Connection, add_pod_scope_flags
+from devledger.cli.name_check import report_unknown_name
 from devledger.cli.output import Format, OutputFlag, print_result, say, warn_about_gaps
 from devledger.cluster.errors import ConflictError
 
@@ -106,6 +107,8 @@ def cleanup(
     rows = [(leftover.kind, leftover.namespace, leftover.name, leftover.state) for leftover in leftovers]
     document = [leftover.to_json() for leftover in leftovers]
     print_result(output, ("KIND", "NAMESPACE", "NAME", "STATE"), rows, document, "Nothing is left.")
+    if not any(leftover.namespace for leftover in leftovers):
+        report_unknown_name(connection)
     for state, advice in _ADVICE_BY_STATE.items():
         if any(leftover.state == state for leftover in leftovers):
             say(advice)

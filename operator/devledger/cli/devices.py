@@ -6,6 +6,7 @@ import typer
 
 from devledger.api.model import Json
 from devledger.cli.connection import Connection, add_pod_scope_flags
+from devledger.cli.name_check import report_unknown_name
 from devledger.cli.output import (
     Cell,
     Column,
@@ -114,5 +115,6 @@ def devices(
     empty_message = f"No devices found: {answer.why_empty}." if answer.why_empty else "No devices found."
     print_result(output, _COLUMNS, map(_build_cells, answer.rows), document, empty_message)
     warn_about_gaps(answer.gaps)
-    if not answer.found:
+    has_unknown_name = not answer.rows and report_unknown_name(connection, node)
+    if has_unknown_name or not answer.found:
         raise typer.Exit(1)

@@ -14,7 +14,7 @@ import typer
 from devledger.api.errors import InputError
 from devledger.cli.connection import Command, Connection, add_pod_scope_flags
 from devledger.cli.device_argument import DEVICE_HELP, exit_with_unknown_device
-from devledger.cli.output import build_incomplete_field, format_time_cell, say
+from devledger.cli.output import build_incomplete_field, exit_with_failure, format_time_cell, say, warn_about_gaps
 
 if TYPE_CHECKING:
     from devledger.history.filters import Filter
@@ -143,17 +143,21 @@ class PastFlags:
         from dataclasses import replace
 
         from devledger.queries.saved import read_saved_histories
+        from devledger.queries.unknown_names import WithNameCheck
 
         if self.histories:
             saved_past = read_saved_histories(list_history_files(self.histories), question.wanted)
-            answer = asyncio.run(question.answer_from_source(saved_past))
+            answer = asyncio.run(WithNameCheck(question).answer_from_source(saved_past))
         else:
-            answer = self.connection.ask(replace(question, everywhere=self.connection.all_namespaces))
+            answer = self.connection.ask(WithNameCheck(replace(question, everywhere=self.connection.all_namespaces)))
         say(f"From {answer.source}.")
+        if not answer.found and answer.why_empty:
+            warn_about_gaps(answer.gaps)
+            exit_with_failure(answer.why_empty)
         if not answer.found:
             exit_with_unknown_device(self.device or "", answer.gaps)
         if answer.why_empty:
-            say(answer.why_empty)
+            say(f"devledger: {answer.why_empty}")
         return answer
 
 

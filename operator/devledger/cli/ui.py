@@ -8,6 +8,7 @@ import typer
 
 from devledger.api.errors import InputError
 from devledger.cli.connection import Connection, add_pod_scope_flags
+from devledger.cli.name_check import report_unknown_name
 from devledger.cli.output import say
 from devledger.cli.past import HistoriesFlag, PastFlags, list_history_files
 
@@ -51,6 +52,7 @@ def ui(
     """Serve a read-only page of the fleet, its timeline, usage and suspects, and print its address."""
     import asyncio
 
+    from devledger.queries.unknown_names import find_unknown_name
     from devledger.web import main
 
     hold_filter = PastFlags(connection, since=since, until=until).build_filter()
@@ -78,7 +80,15 @@ def ui(
             async with main.open_live_page(cluster.client, connection.scope) as page:
                 await export_or_serve(page)
 
+    async def present_files() -> None:
+        page = main.build_file_page(history_files, connection.scope, for_export=bool(export))
+        unknown = page.saved_tier and find_unknown_name(hold_filter, await page.saved_tier.names(None))
+        if unknown:
+            say(f"devledger: {unknown.message}")
+        await export_or_serve(page)
+
     if history_files:
-        asyncio.run(export_or_serve(main.build_file_page(history_files, connection.scope, for_export=bool(export))))
+        asyncio.run(present_files())
     else:
+        report_unknown_name(connection)
         connection.run(present_cluster)

@@ -6,6 +6,7 @@ import typer
 
 from devledger.cli.connection import Connection, add_pod_scope_flags
 from devledger.cli.device_argument import DeviceArgument, exit_with_unknown_device, parse_device_argument
+from devledger.cli.name_check import report_unknown_name
 from devledger.cli.output import (
     ESTIMATED_TIME_NOTE,
     Cell,
@@ -90,6 +91,9 @@ def who(
         say(f"From {answer.source}.")
     if not answer.found:
         exit_with_unknown_device(device, answer.gaps)
+
+    if not answer.rows and report_unknown_name(connection) and not since:  # A deleted namespace still has a past.
+        raise typer.Exit(1)
 
     columns = _build_columns(includes_past=bool(since))
     document = [user.to_json() for user in answer.rows]

@@ -23,6 +23,7 @@ Where the data comes from:
 
 Shared rules:
     matching.py           which devices a name that the user typed stands for
+    unknown_names.py      which name in a filter does not exist, and which names do
     pod_access.py         which devices a pod's security settings let it open
     reservations.py       which devices are reserved for pods that do not hold them yet
 """

@@ -33,8 +33,8 @@ T = TypeVar("T")
 
 _HOLDS_SAMPLED = 20  # How many of a name's latest holds are read to find the hardware behind it.
 _OWNER_HINT = (
-    "A hold records only its pod's controller, and that controller's Deployment or CronJob. "
-    "For any other owner, ask for its Job or StatefulSet, or use -l."
+    "a hold records only its pod's controller, and that controller's Deployment or CronJob; "
+    "for any other owner, ask for its Job or StatefulSet, or use -l"
 )
 
 
@@ -172,10 +172,14 @@ def _find_not_recorded_gaps(coverage: Coverage, wanted: Filter, labels: set[str]
         lacking = "have no labels" if labels else "may have no owner"
         message = f"An earlier release recorded holds until {format_time(unlabelled_until)}, and those {lacking}."
         yield Gap(GapReason.NOT_RECORDED, message, complete_since=unlabelled_until)
+    for key in sorted(labels.intersection(coverage.unrecorded_labels)):
+        until = coverage.unrecorded_labels[key]
+        message = f'Holds that ended until {format_time(until)} may lack the label "{key}", which was not copied then.'
+        yield Gap(GapReason.NOT_RECORDED, message, complete_since=until)
     for key in sorted(labels.difference(coverage.copied_labels)):
         yield Gap(
             GapReason.NOT_RECORDED,
-            f'No hold has the label "{key}". Agents record only the labels given with --copy-label.',
+            f'No hold has the label "{key}". To record it, add it to the chart\'s operator.copyLabels.',
         )
 
 
@@ -256,7 +260,7 @@ class HistoryQuery(ABC, Generic[T]):
             answer = await self._query_tier(past, wanted)
         else:
             answer = Answer([], past.gaps, found=False)
-        if self.wanted.owners and not answer.rows and not answer.why_empty:
+        if self.wanted.owners and answer.found and not answer.rows and not answer.why_empty:
             answer = replace(answer, why_empty=_OWNER_HINT)
         return replace(answer, source=past.source)
 

@@ -44,5 +44,4 @@ class Usage(HistoryQuery[UsageTotal]):
             facts_of_devices += [part.facts for part in total.parts]
         if not facts_of_devices:
             return None
-        mismatch = selector.explain_mismatch(facts_of_devices, "device of the period")
-        return mismatch and f"--select: {mismatch}."
+        return selector.explain_mismatch(facts_of_devices, "device of the period")

@@ -12,6 +12,7 @@ from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.history.filters import Filter
+from devledger.history.tier import Tier
 from devledger.queries.census import Census, Scope, build_census
 from devledger.queries.past import HistorySource, run_with_history_source
 from devledger.queries.reader import Reader
@@ -36,6 +37,8 @@ class Page:
     answer_fleet: server.ApiHandler
     run_past_query: _PastQueryRunner
     scope: Scope
+    saved_tier: Tier | None = None
+    """If the page shows files, all that is in them. It is for the command's own messages, and never for the page."""
 
     async def serve(self, port: int, announce: Callable[[str], None]) -> None:
         """Serves the page until the task is cancelled. `announce` is called with the page's URL."""
@@ -75,7 +78,7 @@ def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = Fa
         nodes = (orjson.Fragment(zlib.decompress(node)) for node in compressed_nodes)
         return empty_fleet | {"nodes": nodes if for_export else list(nodes)}  # An export writes them one at a time.
 
-    return Page(answer_fleet, partial(_query_saved_past, past), scope)
+    return Page(answer_fleet, partial(_query_saved_past, past), scope, past.tier)
 
 
 def _build_tenant_file_page(paths: Sequence[str], scope: Scope, namespace: str) -> Page:
@@ -89,7 +92,7 @@ def _build_tenant_file_page(paths: Sequence[str], scope: Scope, namespace: str) 
     async def answer_fleet(_: Params) -> Json:
         return fleet
 
-    return Page(answer_fleet, partial(_query_saved_past, tenant_past), scope)
+    return Page(answer_fleet, partial(_query_saved_past, tenant_past), scope, past.tier)
 
 
 async def _query_saved_past(past: HistorySource, _: Filter, query: _PastQuery) -> Json:

@@ -60,6 +60,8 @@ def rows(*arguments, **options):
         ("--device SIM-1 --since 2026-03-01T05:00", ""),
         ("--node node-2", "other"),
         ("--model A100", "web-1"),
+        ("--model *a1*", "web-1"),
+        ("-n team-b --model A100", ""),
         (f"--resource {GPU} -n team-b", "small"),
         ("--pod uid-train", "train"),
         ("--owner Job/train", "train"),
@@ -130,6 +132,44 @@ def test_copies_of_a_history_add_up_and_a_hole_between_them_is_told():
 def test_what_cannot_be_known_is_said(arguments, told):
     vague = history("node-3", [held({"id": "unknown", "unknown": True}, pod="vague")])
     assert told in ask(*arguments.split(), objects=[*FLEET, vague]).stderr
+
+
+@pytest.mark.parametrize("command", ["history", "usage", "suspects"])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-n teamb", 'no namespace with holds matches "teamb"; these exist: team-b, team-a'),
+        ("--node node2", 'no node matches "node2"; these exist: node-2, node-1'),
+        ("--node node2 --device SIM-1", 'no node matches "node2"; these exist: node-2, node-1'),
+        ("--resource gpu", f'no resource matches "gpu"; these exist: {GPU}'),
+        ("--model *H100* --node node-2", 'no model matches "*H100*"; these exist: A100'),
+    ],
+)
+def test_a_name_that_does_not_exist_gets_those_that_do(command, flags, message):
+    done = ask(command, *flags.split(), "-o", "json")
+    assert (done.returncode, done.stdout, done.stderr.splitlines()[-1]) == (1, "", f"devledger: {message}")
+
+
+def test_an_export_of_a_misspelt_namespace_is_pointed_out_but_not_in_the_file(tmp_path):
+    done = ask("ui", "-n", "teamb", "--export", tmp_path / "page.html")
+    assert "these exist: team-b, team-a" in done.stderr
+    assert "team-b" not in (tmp_path / "page.html").read_text()
+
+
+def test_a_label_that_was_added_during_the_period_marks_the_bill():
+    holds = [held("SIM-1", pod="before", end=2), held("SIM-1", pod="after", start=3, end=4, labels={"unit": "a"})]
+    added = {"copiedLabels": ["app", "unit"], "labelsAddedAfter": {"unit": format_time(hour(2))}}
+
+    def list_marks(*flags):
+        bill = rows("usage", "--since", "2026-03", *flags, objects=[history("node-1", holds) | added])
+        return {(*row.get("incomplete", ()), row.get("completeSince")) for row in bill}
+
+    marked = {("NotRecorded", format_time(hour(2)))}
+    assert list_marks("--by", "model,label:unit") == list_marks("-l", "unit=a") == marked
+    assert (
+        list_marks("--by", "label:app") == {(None,)}
+    assert list_marks("--by", "label:unit", "--since", "2026-03-01T02:00") == {(None,)}
+    )
 
 
 def test_the_released_versions_histories_answer_and_say_what_they_lack():
