@@ -109,7 +109,7 @@ def _read_layers(path: Path) -> list[_SpecLayer]:
 def _parse_layer(document: Json, file: str, *, is_only_document: bool) -> _SpecLayer:
     kind = document.get("kind", _BARE_SPEC)
     if kind == _BARE_SPEC and "spec" not in document:
-        return _SpecLayer(kind, "", file, parse(ProfileSpec, _drop_nulls(document), file))
+        return _SpecLayer(kind, "", file, parse(ProfileSpec, _normalize(document), file))
     name = _get_name(document)
     where = file if is_only_document or kind == _BARE_SPEC else f"{file}: {kind}/{name}"
     spec = parse(_get_spec_model(kind), _extract_spec(document, where), where)
@@ -215,16 +215,21 @@ def _extract_spec(document: Json, where: str) -> object:
     for key in document:
         if key not in _TOP_LEVEL_FIELDS:
             raise InputError(f"{where}: {key}: unknown field; a spec's fields go under `spec`")
-    spec = _drop_nulls(document.get("spec"))
+    spec = _normalize(document.get("spec"))
     return {} if spec is None else spec
 
 
-def _drop_nulls(value: object) -> object:
-    """Drops null fields, as the API server does. For example, `ignore:` is null when its entries are commented out."""
+def _normalize(value: object) -> object:
+    """Returns a spec as the API server stores it after `kubectl apply`: without null fields, and with 2 for 2.0.
+
+    For example, `ignore:` is null when its entries are commented out.
+    """
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     if isinstance(value, dict):
-        return {key: _drop_nulls(item) for key, item in value.items() if item is not None}
+        return {key: _normalize(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_drop_nulls(item) for item in value]
+        return [_normalize(item) for item in value]
     return value
 
 

@@ -44,3 +44,9 @@ def test_bad_input_is_one_line_and_status_2(text, flags, words):
     done = commands.run("plan", "-f", "-", *flags, stdin=text)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert words in done.stderr
+
+
+def test_a_whole_number_may_have_a_decimal_point_as_for_kubectl(tmp_path):
+    file = tmp_path / "lab.yaml"
+    file.write_text("{kind: DeviceProfile, metadata: {name: lab}, spec: {expect: [count: 2.0]}}")
+    assert repr(read_edit([file], [], may_be_empty=False).profiles) == "{'lab': {'expect': [{'count': 2}]}}"
