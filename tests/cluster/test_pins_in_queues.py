@@ -120,3 +120,24 @@ def test_under_dra_a_pinned_pod_passes_its_queue_or_is_refused_with_the_remedy(q
     claim_name = of_kai.created["spec"]["resourceClaims"][0]["resourceClaimName"]
     claim = eventually(lambda: cluster.get("resourceclaims", claim_name))
     assert claim["metadata"]["labels"]["kai.scheduler/queue"] == "a"
+
+
+def test_a_pod_that_needs_no_steering_passes_its_queue_or_shows_to_an_autoscaler(queued_cluster):
+    cluster = queued_cluster
+    cluster.serve_cards()
+    one = {SIM_GPU: 1}
+    any_card = {names.SELECT_ANNOTATION: "model=*A100*"}
+    of_volcano = cluster.run_pod(resources=one, annotations=any_card | VOLCANO_OPT_IN, spec=VOLCANO)
+    # devledger's webhook edits a pod's own node affinity, and is called a second time after Kueue's.
+    on_linux = {"matchExpressions": [{"key": "kubernetes.io/os", "operator": "In", "values": ["linux"]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_linux]}}}
+    of_kueue = cluster.run_pod(resources=one, annotations=any_card, labels=KUEUE_QUEUE, spec={"affinity": affinity})
+    too_demanding = cluster.run_pod(resources=one, annotations={names.SELECT_ANNOTATION: "model=*H100*"})
+
+    queues.lift_volcano_gate(cluster, of_volcano)
+    queues.bind_as_volcano(cluster, of_volcano, "node-1")
+    queues.admit_as_kueue(cluster, of_kueue, ON_NODE_2)
+    assert [get_pinned_cards(cluster, pod)[0] for pod in (of_volcano, of_kueue)] == ["node-1", "node-2"]
+
+    eventually(lambda: queues.is_seen_by_autoscalers(too_demanding.get()))
+    assert queues.is_accepted_by_karpenter(too_demanding.get())

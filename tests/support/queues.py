@@ -1,11 +1,12 @@
-"""Replays what Volcano, Kueue and KAI Scheduler send to the API server. None of them runs in the sandbox.
+"""Replays what Volcano, Kueue and KAI Scheduler send to the API server, and says which pods an autoscaler acts on.
 
-The requests follow these sources:
+None of these programs runs in the sandbox. This module follows their sources:
 
     Volcano ed72c7c8   pkg/webhooks/admission/pods/mutate/mutate_pod.go, pkg/scheduler/gate/schedulinggate.go,
                        pkg/scheduler/cache/util.go and cache.go
     Kueue ff69552e     pkg/controller/jobs/pod/pod_webhook.go and pod_controller.go, pkg/podset/podset.go
     KAI 72de64fc       pkg/binder/binding/binder.go
+    Karpenter 22664681 pkg/utils/pod/scheduling.go, pkg/controllers/provisioning/provisioner.go
 """
 
 import base64
@@ -131,3 +132,23 @@ def bind(cluster, pod, node, *, path=None, **metadata):
 def bind_as_volcano(cluster, pod, node, added_annotations=None):
     """Binds with a copy of all the pod's annotations, and those that Volcano's plugins have added."""
     bind(cluster, pod, node, annotations=pod.get()["metadata"]["annotations"] | (added_annotations or {}))
+
+
+def is_seen_by_autoscalers(pod_object):
+    """Whether the scheduler has found no node for the pod, and is not making room for it."""
+    status = pod_object["status"]
+    reasons = [entry.get("reason") for entry in status.get("conditions", ()) if entry["type"] == "PodScheduled"]
+    return reasons == ["Unschedulable"] and not status.get("nominatedNodeName")
+
+
+def is_accepted_by_karpenter(pod_object):
+    """Whether Karpenter can launch a node for the pod's required affinity, from a NodePool without custom labels."""
+    required = pod_object["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    has_term_for_new_node = False
+    for term in required["nodeSelectorTerms"]:
+        requirements = term.get("matchExpressions", ())
+        if term.get("matchFields") or any(entry["key"] == "kubernetes.io/hostname" for entry in requirements):
+            return False
+        if all(entry["operator"] in ("NotIn", "DoesNotExist") for entry in requirements):
+            has_term_for_new_node = True
+    return has_term_for_new_node
