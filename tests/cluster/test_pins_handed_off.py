@@ -55,7 +55,12 @@ def test_preferred_affinity_and_topology_spread_choose_the_same_nodes_with_and_w
     def list_nodes(pin, group):
         preferring = pods.run(pin, prefer(cluster.node2)).node.name
         selector = {"matchLabels": {"group": group}}
-        spread = {"maxSkew": 1, "topologyKey": HOSTNAME, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}
+        spread = {
+            "maxSkew": 1,
+            "topologyKey": HOSTNAME,
+            "whenUnsatisfiable": "DoNotSchedule",
+            "labelSelector": selector,
+        }
         spec = prefer(cluster.node1) | {"topologySpreadConstraints": [spread]}
         spreading = [pods.run(pin, spec, labels={"group": group}) for _ in range(4)]
         return preferring, sorted(pod.node.name for pod in spreading)

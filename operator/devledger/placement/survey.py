@@ -46,6 +46,10 @@ class NodeSurvey:
     is_served: bool = False
     """On some uniform node, devledger serves one of the resources."""
 
+    @property
+    def suitable(self) -> set[str]:
+        return self.uniform | self.mixed
+
 
 def survey_nodes(pods: Sequence[Pod], nodes: Sequence[NodeView]) -> dict[str, NodeSurvey]:
     """Returns a survey for each pod, by UID. Pods without a valid pin, or without devices, get none."""

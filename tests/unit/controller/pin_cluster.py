@@ -17,6 +17,7 @@ from devledger.controller.caches import Caches
 from devledger.controller.garbage_collector import GarbageCollector
 from devledger.controller.inventories.liveness import AgentLiveness
 from devledger.controller.inventories.packed import PackedInventories
+from devledger.controller.node_cache import NodeCache
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.keeper import Keeper
 from devledger.controller.pins.pin_scheduler import PinScheduler
@@ -74,7 +75,9 @@ class PinCluster:
         options = OperatorSettings(namespace=names.DEFAULT_NAMESPACE)
         self._keeper = Keeper(self.client, options, self._inventories, self._pods, QueueMetrics(), self.clock)
         digests = BindingDigests([], lambda _: self._pods.notify_change())
-        caches = Caches({}, self._inventories, digests, AgentLiveness())
+        nodes = NodeCache(lambda *_: self._pods.notify_change())
+        self._node_watch = Watch(self.client, NODES, nodes, idle_timeout=_IDLE_TIMEOUT)
+        caches = Caches(nodes.items, self._inventories, digests, AgentLiveness())
         collector = GarbageCollector()
         views = NodeViewCache(caches, collector)
         self.webhook = Webhook(self.client, self._inventories, views, self.listed)
@@ -104,6 +107,7 @@ class PinCluster:
         loops = [
             self._pods.watch.run(),
             self._binding_watch.run(),
+            self._node_watch.run(),
             *(watch.run() for watch in self._keeper.watches),
             self._keeper.run(self.leading.wait),
             self._scheduler.run(self.leading.wait, SWEEP_SECONDS),
@@ -135,8 +139,14 @@ class PinCluster:
     # What others do in the cluster.
 
     async def add_node(self, name="node-1", *, devices=2, cpu="4", **inventory_fields):
-        self.client.put(NODES, {"metadata": {"name": name}, "status": {"allocatable": {"cpu": cpu}}})
-        status = inventory(name, cards(devices), **inventory_fields).status.to_json()
+        """`devices` is a number of cards, or their rows."""
+        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name}}
+        self.client.put(NODES, {"metadata": metadata, "status": {"allocatable": {"cpu": cpu}}})
+        await self.report_devices(name, devices, **inventory_fields)
+
+    async def report_devices(self, name, devices, **inventory_fields):
+        rows = cards(devices) if isinstance(devices, int) else devices
+        status = inventory(name, rows, **inventory_fields).status.to_json()
         self._inventories.put(self.client.put(INVENTORIES, {"metadata": {"name": name}, "status": status}))
         await self.settle()
 

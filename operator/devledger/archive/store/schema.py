@@ -125,6 +125,7 @@ holds = Table(
     Column("errors", AnyText),  # A JSON list, or NULL if there were none.
     Column("health_changes", AnyText),  # Likewise.
     Column("kernel_log", AnyText),
+    Column("preempted_by", AnyText),
 )
 _period = holds.c.started_at, holds.c.ended_at
 _has_workload = holds.c.workload.is_not(None)

@@ -19,13 +19,14 @@ scheduler" alone is the pod's Kubernetes scheduler, which still binds every pod.
         nominations      makes the scheduler keep room on a node for a gated pod
         node_traffic     whether pods that start or end on a node are in the way of lifting a gate
         node_capacity    whether a node has the CPU and memory for a pod (pure)
+        neighbours       whether other pods keep a pod off a node (pure)
+        neighbour_check  reads the pods that this needs
         node_exclusions  the nodes that a pod is kept off for a while (pure)
         node_labeller    the Node labels that keep a pod off wrong devices once it is handed off to the scheduler
         claims           creates and replaces a pod's ResourceClaim
     When pods of a lower priority hold its devices
         preemptions      reads the nodes on which the pod might preempt
         victims          chooses the pods to preempt on one node (pure)
-        neighbours       whether other pods keep the pod off a node (pure)
         evictions        marks and evicts the victims
     While a workload's pod is replaced
         keeper           the loop that keeps the workload's devices for its next pod

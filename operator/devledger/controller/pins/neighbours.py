@@ -1,12 +1,12 @@
 """Checks a pod against the other pods, as the scheduler does: host ports, pod affinity and topology spread.
 
-The operator needs this only before it preempts, so that it evicts nobody for a pod that the scheduler would then
-refuse. Namespaces' labels are not read, so a `namespaceSelector` is taken in the way that forbids the most. This module
-does no I/O, and takes pods as the API server sends them.
+The operator needs this before a step that it cannot undo: tying a pod to a node, or evicting others for it. Namespaces'
+labels are not read, so a `namespaceSelector` is taken in the way that forbids the most. This module does no I/O, and
+takes pods as the API server sends them.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from devledger.api.core import Node, Pod
@@ -39,13 +39,28 @@ def matches_selector(selector: Json | None, pod: Json) -> bool:
 
 
 def _list_required_terms(pod: Json, kind: str) -> list[Json]:
-    affinity = pod["spec"].get("affinity", {}).get(kind, {})
+    affinity = pod.get("spec", {}).get("affinity", {}).get(kind, {})
     return list(affinity.get("requiredDuringSchedulingIgnoredDuringExecution", ()))
 
 
 def _list_hard_spreads(pod: Json) -> list[Json]:
-    constraints = pod["spec"].get("topologySpreadConstraints", ())
+    constraints = pod.get("spec", {}).get("topologySpreadConstraints", ())
     return [constraint for constraint in constraints if constraint["whenUnsatisfiable"] == "DoNotSchedule"]
+
+
+def has_rules(pod: Json) -> bool:
+    """Whether the pod itself asks for anything that `find_conflict` checks."""
+    return bool(list_peer_queries(pod)) or any(_list_host_ports(pod))
+
+
+def list_staying(pods: Iterable[Json]) -> list[Json]:
+    """Returns, once each, the pods that have a node, and have neither ended nor been deleted."""
+    staying = {}
+    for pod in pods:
+        has_ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+        if pod["spec"].get("nodeName") and not has_ended and not pod["metadata"].get("deletionTimestamp"):
+            staying[pod["metadata"]["uid"]] = pod
+    return list(staying.values())
 
 
 def list_peer_queries(pod: Json) -> set[PeerQuery]:
@@ -63,10 +78,13 @@ def list_peer_queries(pod: Json) -> set[PeerQuery]:
     return queries
 
 
-def find_conflict(pod: Json, node: Node, others: Sequence[Json], nodes: Mapping[str, Node]) -> str | None:
+def find_conflict(
+    pod: Json, node: Node, others: Sequence[Json], nodes: Mapping[str, Node], suitable_nodes: Container[str]
+) -> str | None:
     """Returns what keeps the pod off the node, in words that follow the node's name.
 
-    `others` are the pods that stay on the node, and those of `list_peer_queries`.
+    `others` are the pods that stay on the node, and those of `list_peer_queries`. The pod is spread only over the
+    `suitable_nodes`, which have devices that its pin allows.
     """
     others = [other for other in others if other["spec"].get("nodeName") in nodes]
     for other in others:
@@ -81,8 +99,10 @@ def find_conflict(pod: Json, node: Node, others: Sequence[Json], nodes: Mapping[
 
     if not _has_partners(pod, node, others, nodes):
         return "does not match the pod's pod affinity"
-    if any(_exceeds_skew(constraint, pod, node, others, nodes) for constraint in _list_hard_spreads(pod)):
-        return "does not match the pod's topology spread constraints"
+    for constraint in _list_hard_spreads(pod):
+        suitable = {name: candidate for name, candidate in nodes.items() if name in suitable_nodes}
+        if _exceeds_skew(constraint, pod, node, others, suitable):
+            return "does not match the pod's topology spread constraints"
     return None
 
 
@@ -110,9 +130,9 @@ def _has_partners(pod: Json, node: Node, others: Sequence[Json], nodes: Mapping[
 
 
 def _list_host_ports(pod: Json) -> Iterator[tuple[int, str, str]]:
-    spec = pod["spec"]
+    spec = pod.get("spec", {})
     sidecars = [container for container in spec.get("initContainers", ()) if container.get("restartPolicy") == "Always"]
-    for container in sidecars + spec["containers"]:
+    for container in sidecars + spec.get("containers", []):
         for port in container.get("ports", ()):
             if port.get("hostPort"):
                 yield port["hostPort"], port.get("protocol", "TCP"), port.get("hostIP") or _ANY_ADDRESS
@@ -146,12 +166,9 @@ def _exceeds_skew(constraint: Json, pod: Json, node: Node, others: Sequence[Json
     key = constraint["topologyKey"]
     if key not in node.labels:
         return True
-    parsed = Pod.model_validate(pod)
+    parsed = hand_off.without_label_requirements(Pod.model_validate(pod))
     if constraint.get("nodeAffinityPolicy") == "Ignore":
         parsed = parsed.replace(node_selector={}, node_terms=[])
-    elif parsed.gates:
-        return False  # Lifting the gate narrows the pod's affinity to the node, whose domain is then the only one.
-    parsed = hand_off.without_label_requirements(parsed)
 
     domain_by_node = {}
     for name, candidate in nodes.items():

@@ -1,8 +1,8 @@
 """Remembers the nodes that a pod is kept off for a while, for reasons that no inventory shows.
 
-Placement knows only devices. The node that it picks may lack the CPU or memory for the pod, or the scheduler may not
-choose it. The node is then excluded for that pod, and the next plan picks another. This module does no I/O: `now` is a
-monotonic time in seconds.
+Placement knows only devices. The node that it picks may lack the CPU or memory for the pod, other pods may keep it off
+that node, or the scheduler may not choose it. The node is then excluded for that pod, and the next plan picks another.
+This module does no I/O: `now` is a monotonic time in seconds.
 """
 
 from collections.abc import Container
@@ -78,6 +78,10 @@ class NodeExclusions:
         if not exclusions.preemptible_node and not capacity.find_shortages(requests, preempting_below=pod.priority):
             exclusions.preemptible_node = node
         return True
+
+    def exclude_for_neighbours(self, pod: Pod, node: str, conflict: str, now: float) -> None:
+        """Excludes a node that other pods keep the pod off."""
+        self._exclude(pod, node, conflict, now + _FULL_NODE_SECONDS)
 
     def exclude_passed_over(self, pod: Pod, node: str, now: float) -> None:
         """Excludes a node that the scheduler has not chosen for the pod, although its devices were free."""

@@ -6,14 +6,13 @@ write changes a Node, which starts the next round. That round sees the label in 
 
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable, Mapping
-from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import islice
 
 from devledger.api import names
 from devledger.api.core import Node, Pod
 from devledger.cluster.client import Client
-from devledger.cluster.errors import NotFoundError
+from devledger.cluster.errors import ApiError, NotFoundError
 from devledger.cluster.kinds import NODES
 from devledger.controller.caches import Caches
 from devledger.placement import hand_off
@@ -55,6 +54,8 @@ class NodeLabeller:
     def __init__(self, client: Client, caches: Caches, clock: Clock) -> None:
         self.incomplete_labels: set[str] = set()
         """The exclusion labels that some node still lacked in the latest round."""
+        self._refused_labels: set[str] = set()
+        """Those of them that the API server has refused to write in that round."""
         self._client = client
         self._caches = caches
         self._clock = clock
@@ -93,6 +94,7 @@ class NodeLabeller:
         time_of_day = self._clock.now()
         changes = _LabelChanges(dict)
         self.incomplete_labels = set()
+        self._refused_labels = set()
         for label, survey in surveys_by_label.items():
             for name, node in self._caches.nodes.items():
                 is_excluded = should_exclude(survey, node, time_of_day)
@@ -129,6 +131,10 @@ class NodeLabeller:
         bindings = self._caches.bindings.on_node(node)
         return any(hand_off.build_invitation_label(binding.pod_uid) == label for _, binding in bindings)
 
+    def is_failing(self, release: Release) -> bool:
+        """Whether a label that the release needs could not be written in the latest round."""
+        return release.exclusion_label in self._refused_labels
+
     def is_invited(self, pod: Pod, node_name: str) -> bool:
         node = self._caches.nodes.get(node_name)
         return node is not None and hand_off.build_invitation_label(pod.uid) in node.labels
@@ -156,5 +162,10 @@ class NodeLabeller:
         return [self._patch(node, labels) for node, labels in islice(changes.items(), _MAX_NODES_PER_ROUND)]
 
     async def _patch(self, node: str, labels: Mapping[str, str | None]) -> None:
-        with suppress(NotFoundError):
+        try:
             await self._client.patch(NODES, node, {"metadata": {"labels": labels}})
+        except NotFoundError:
+            return
+        except ApiError:
+            self._refused_labels.update(labels)
+            raise

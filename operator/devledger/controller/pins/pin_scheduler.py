@@ -20,6 +20,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 from devledger.api.core import Pod
+from devledger.api.model import Json
 from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
 from devledger.cluster.client import Client
@@ -32,7 +33,7 @@ from devledger.controller.bindings.apply import BindingWriter
 from devledger.controller.bindings.plan import Step, build_pending_binding, choose_step
 from devledger.controller.caches import Caches
 from devledger.controller.garbage_collector import GarbageCollector
-from devledger.controller.pins import plan, preemptions, scheduling_gate
+from devledger.controller.pins import neighbour_check, plan, preemptions, scheduling_gate
 from devledger.controller.pins.claims import ClaimWriter
 from devledger.controller.pins.keeper import Keeper
 from devledger.controller.pins.node_capacity import NodeCapacity, PodLoad, measure_node_capacity
@@ -45,6 +46,7 @@ from devledger.controller.pins.views import CachedView, NodeViewCache
 from devledger.placement import hand_off
 from devledger.placement.decision import Decision, Release, Send, Wait
 from devledger.placement.survey import NodeSurvey, survey_nodes
+from devledger.placement.wait_messages import describe_holders
 from devledger.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
@@ -265,9 +267,11 @@ class PinScheduler:
 
         `capacities` caches, by node, what has been read in this round.
         """
-        outdated_uids = set()
+        outdated_uids = await self._exclude_nodes_for_neighbours(pods, planned)
         arriving_by_node: dict[str, list[PodLoad]] = {}
         for pod in pods:
+            if pod.uid in outdated_uids:
+                continue
             decision = planned.decisions[pod.uid]
             if self._exclusions.allow_fallback_node(pod, decision):
                 outdated_uids.add(pod.uid)
@@ -290,6 +294,37 @@ class PinScheduler:
                     outdated_uids.add(pod.uid)
                     continue
             arriving.append(PodLoad(pod.priority, requests))
+        return outdated_uids
+
+    async def _exclude_nodes_for_neighbours(self, pods: Sequence[Pod], planned: plan.Plan) -> set[str]:
+        """Checks the gated pods that have rules about other pods, and returns those that must go elsewhere."""
+        arriving: dict[str, list[Json]] = {}
+        unchecked = []
+        for pod in pods:
+            decision = planned.decisions[pod.uid]
+            manifest = self._pods.manifests_by_uid.get(pod.uid)
+            if manifest is None or not isinstance(decision, Send):
+                continue
+            destination = self._destinations.get(pod.uid)
+            is_settled = (destination and destination.send == decision) or self._exclusions.is_settled(
+                pod, decision.node
+            )
+            if scheduling_gate.is_gated(pod) and pod.uid in self._surveys and not is_settled:
+                unchecked.append((pod, manifest, decision.node))
+            else:
+                arriving.setdefault(decision.node, []).append(manifest)
+
+        outdated_uids = set()
+        for pod, manifest, node in unchecked:
+            suitable_nodes = self._surveys[pod.uid].suitable
+            conflict = await neighbour_check.find_conflict(
+                self._client, manifest, node, self._caches.nodes, suitable_nodes, arriving
+            )
+            if conflict:
+                self._exclusions.exclude_for_neighbours(pod, node, conflict, self._clock.monotonic())
+                outdated_uids.add(pod.uid)
+            else:
+                arriving.setdefault(node, []).append(manifest)
         return outdated_uids
 
     async def _read_capacity(self, node: str) -> NodeCapacity:
@@ -334,6 +369,8 @@ class PinScheduler:
             if patch_refusal is None:
                 return
             decision = patch_refusal
+        elif isinstance(decision, Release) and pod.gates and self._labeller.is_failing(decision):
+            decision = Wait(Waiting.UNSCHEDULABLE, "its gate stays until the nodes that do not suit it are labelled")
         await self._report_pending(pod, decision)
 
     async def _may_lift_gate(self, pod: Pod, decision: Send | Release) -> bool:
@@ -378,12 +415,22 @@ class PinScheduler:
         explanation = plan.explain_pending(pod, decision, self._measure_seconds_with_scheduler(pod))
         if explanation is None:
             return
-        wanted = build_pending_binding(pod, explanation.reason, explanation.message)
+        wanted = build_pending_binding(
+            pod, explanation.reason, explanation.message + self._name_holders(pod, explanation)
+        )
         if choose_step(self._caches.bindings.items.get(wanted.key), wanted) is Step.NONE:
             return
         pod_exists = await self._bindings.ensure(wanted)
         if not pod_exists:
             await self._pods.reread(pod)
+
+    def _name_holders(self, pod: Pod, wait: Wait) -> str:
+        """Names the holders in the pod's own namespace, if its pin names devices. Any others change too often."""
+        survey = self._surveys.get(pod.uid)
+        if not wait.busy or survey is None or not survey.names_devices:
+            return ""
+        status, _ = self._planned_views[wait.busy[0].node].inventory.unpack()
+        return describe_holders(status, wait.busy, pod.namespace)
 
     def _measure_seconds_with_scheduler(self, pod: Pod) -> float:
         """Returns for how long the pod has had its destination, or has been without its gate."""

@@ -9,6 +9,7 @@ from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import PODS
 from devledger.cluster.watch import Watch, key_of, version_of
+from devledger.controller.pins import neighbours
 from devledger.controller.pins.node_capacity import Amounts, compute_pod_requests
 
 _PENDING_SELECTOR = "status.phase=Pending"
@@ -25,6 +26,8 @@ class PinnedPods:
         self.by_uid: dict[str, Pod] = {}
         self.requests_by_uid: dict[str, Amounts] = {}
         """The CPU and memory that each pod requests, which the `Pod` model leaves out."""
+        self.manifests_by_uid: dict[str, Json] = {}
+        """The entire object, for each pod that has rules about its neighbours."""
         self.round_due = asyncio.Event()
         """Set when something has changed that may affect where the pods go."""
         self.watch = Watch(
@@ -95,9 +98,12 @@ class PinnedPods:
         old_pod = self.by_uid.pop(old_uid, None)
         old_first_version = self._first_versions.pop(old_uid, 0)
         self.requests_by_uid.pop(old_uid, None)
+        self.manifests_by_uid.pop(old_uid, None)
 
         if obj and pod and pod.phase == "Pending" and not pod.deleted_at:
             self.requests_by_uid[pod.uid] = compute_pod_requests(obj)
+            if neighbours.has_rules(obj):
+                self.manifests_by_uid[pod.uid] = obj
             self._uids_by_key[key] = pod.uid
             self.by_uid[pod.uid] = pod
             self._first_versions[pod.uid] = old_first_version if pod.uid == old_uid else int(pod.resource_version)

@@ -21,8 +21,9 @@ from devledger.cluster.errors import ApiError, TooManyRequestsError
 from devledger.cluster.kinds import DISRUPTION_BUDGETS, NODES, PODS, PRIORITY_CLASSES, VOLUME_CLAIMS, VOLUMES
 from devledger.controller.caches import Caches
 from devledger.controller.inventories.packed import PackedInventory
-from devledger.controller.pins import neighbours, victims
+from devledger.controller.pins import victims
 from devledger.controller.pins.evictions import evict_victims
+from devledger.controller.pins.neighbour_check import read_peers
 from devledger.controller.pins.victims import Hindrance, NodeScene, Preemption, Preemptor
 from devledger.controller.pins.views import CachedView
 from devledger.placement import hand_off
@@ -56,7 +57,7 @@ def list_candidate_nodes(pod: Pod, decision: Decision | None, survey: NodeSurvey
         return survey.mixed if hand_off.can_be_invited(pod) and hand_off.is_beyond_its_scheduler(pod) else ()
     if pod.claimed and not survey.names_devices:
         return survey.mixed  # On the other nodes, the pod fares as it would without its pin.
-    return survey.mixed | survey.uniform if survey.uniform else survey.mixed
+    return survey.suitable
 
 
 class _LowestPriority(NamedTuple):
@@ -83,6 +84,7 @@ class _Round:
     views: Mapping[str, CachedView]
     pods: Sequence[Pod]
     """The pods that have a valid pin."""
+    surveys: Mapping[str, NodeSurvey]
     scenes: dict[str, NodeScene] = field(default_factory=dict)
     promised: list[AwaitedDevices] = field(default_factory=list)
     fleet: Fleet | None = None
@@ -121,7 +123,7 @@ class Preemptions:
     ) -> dict[str, Decision]:
         """Returns the decisions, in which each preemptor awaits the devices of its victims. Nobody is evicted yet."""
         self.has_work_left = False
-        this_round = _Round(views, [pod for pod in pods if pod.uid in surveys])
+        this_round = _Round(views, [pod for pod in pods if pod.uid in surveys], surveys)
         attempts = {}
         revised = dict(decisions)
         for pod in pods:
@@ -243,9 +245,7 @@ class Preemptions:
         volume_terms = await self._read_volume_terms(manifest)
         if volume_terms is None:
             return [Hindrance("a PersistentVolumeClaim of the pod does not exist")]
-        peers = []
-        for query in neighbours.list_peer_queries(manifest):
-            peers += [peer async for peer in self._client.items(PODS, query.namespace, labels=query.labels)]
+        peers = await read_peers(self._client, manifest)
         namespaces: set[str] = set()
         for scene in scenes:
             namespaces.update(holder.pod.namespace for holder in victims.list_holders(scene))
@@ -258,7 +258,7 @@ class Preemptions:
             this_round.fleet = this_round.fleet or _build_fleet(this_round)
             unnarrowed_pod = hand_off.without_label_requirements(pod)
             pod_to_place = PodToPlace(unnarrowed_pod, read_pod_pin(pod) or Pin(), this_round.fleet, excluded_nodes={})
-            preemptor = Preemptor(pod_to_place, manifest, peers, volume_terms)
+            preemptor = Preemptor(pod_to_place, manifest, peers, volume_terms, this_round.surveys[pod.uid].suitable)
             return [victims.choose_victims(preemptor, scene, nodes, budgets, this_round.promised) for scene in scenes]
 
         return await asyncio.to_thread(choose)  # In a large fleet, this would block other tasks.

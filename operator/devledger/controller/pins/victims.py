@@ -8,7 +8,7 @@ server, so an agent cannot have a pod of another node evicted. Pods are as the A
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -39,6 +39,8 @@ class Preemptor(NamedTuple):
     """The pods that `neighbours.list_peer_queries` asks for."""
     volume_terms: Sequence[list[NodeTerm]] = ()
     """The node affinity of each of its persistent volumes."""
+    suitable_nodes: Container[str] = ()
+    """The nodes that have devices which its pin allows."""
 
 
 class NodeScene(NamedTuple):
@@ -277,16 +279,12 @@ def _find_other_obstacle(
             return "cannot reach one of the pod's volumes"
 
     victim_uids = _collect_uids(victims)
-    remaining = {}
-    for other in (*preemptor.peers, *scene.pods):
-        metadata = other["metadata"]
-        has_ended = other.get("status", {}).get("phase") in ("Succeeded", "Failed")
-        if metadata["uid"] not in victim_uids and not metadata.get("deletionTimestamp") and not has_ended:
-            remaining[metadata["uid"]] = other
-    on_node = [other for other in remaining.values() if other["spec"].get("nodeName") == scene.name]
+    staying = neighbours.list_staying([*preemptor.peers, *scene.pods])
+    remaining = [other for other in staying if other["metadata"]["uid"] not in victim_uids]
+    on_node = [other for other in remaining if other["spec"]["nodeName"] == scene.name]
 
     # If pods of a lower priority have the CPU or memory, the scheduler preempts them once the devices are free.
     capacity = measure_node_capacity(scene.manifest, on_node)
     if shortages := capacity.find_shortages(compute_pod_requests(preemptor.manifest), preempting_below=pod.priority):
         return f"has too little {' and '.join(shortages)} left"
-    return neighbours.find_conflict(preemptor.manifest, node, list(remaining.values()), nodes)
+    return neighbours.find_conflict(preemptor.manifest, node, remaining, nodes, preemptor.suitable_nodes)
