@@ -13,7 +13,7 @@ from sqlalchemy import Connection, text
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import Metadata, now
 from devledger.api.status import Assignment, EndedBy, HeldDevice
-from devledger.archive.store import rows, schema
+from devledger.archive.store import adjusting, rows, schema
 from devledger.archive.store.database import Database
 from devledger.history.buffer import with_holds
 
@@ -22,7 +22,19 @@ HOLDS_A_YEAR = 10_000_000
 PODS_A_JOB = 4
 END = now()
 _RESOURCE, _MODEL = "nvidia.com/gpu", "NVIDIA H100 80GB HBM3"
+_OTHER_MODELS = ("NVIDIA A100-SXM4-80GB", "NVIDIA L40S")
 _PRIME = 4294967291
+_BLOCK, _CARDS_A_BLOCK = 40, 52
+"""Each block of so many holds takes the next so many cards."""
+_SHARING = range(4, 8)
+"""The positions in a block of the holds that share a card. They are the pods of one Job."""
+_HOLD_COLUMNS = (
+    "id, started_at, ended_at, pod_created_at, exit_code, digest, failed, start_estimated, end_estimated, vanished, "
+    "node, namespace, pod, pod_uid, owner, workload, outcome, containers, ended_by, restarts"
+)
+_USE_COLUMNS = (
+    "hold_id, device_id, hold_started_at, started_at, ended_at, share, memory_mib, position, estimated, claims"
+)
 
 _NUMBERS = {
     "sqlite": "(WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < {0}) SELECT n FROM up)",
@@ -61,14 +73,35 @@ def card(number: int) -> str:
     return f"GPU-{uuid.UUID(bytes=hashlib.sha256(str(number).encode()).digest()[:16])}"
 
 
+def _place_of(number: int) -> int:
+    """Returns the first card of a hold, counted from its block's first. Those of four cards are on one node."""
+    position = number % _BLOCK
+    if position % 10 == 0:
+        return position // 10 * 4
+    if position in _SHARING:
+        return 16
+    return 17 + [other for other in range(_BLOCK) if other % 10 and other not in _SHARING].index(position)
+
+
 def _statements(count: int, numbers: str) -> Iterator[str]:
-    """Of ten holds, one has four cards, one fails and one is a Deployment's. Each lasts up to two hours."""
+    """Of ten holds, one has four cards, one shares a card, one fails and one is a Deployment's.
+
+    Each lasts up to 78 minutes, which is less than the blocks take to go round the fleet. The four sharing holds of a
+    block have one card, in turn through one claim and as memory shares that add up to more than the card. So all of
+    them need adjustments, which replicas would not.
+    """
     start = f"{schema.to_seconds(END) - 7200} - ({count} - n) * {365 * 86400} / {HOLDS_A_YEAR}"
-    end = f"{start} + 60 + n * 7919 % 7140"
-    job, node = _mixed(f"n / {PODS_A_JOB}"), f"{_mixed('n')} / {CARDS} % {NODES}"
+    end = f"{start} + 60 + n * 7919 % 4600"
+    places = " ".join(f"WHEN {position} THEN {_place_of(position)}" for position in range(_BLOCK))
+    first_card = f"(n / {_BLOCK} * {_CARDS_A_BLOCK} + CASE n % {_BLOCK} {places} END) % {NODES * CARDS}"
+    is_sharing = f"n % {_BLOCK} BETWEEN {_SHARING[0]} AND {_SHARING[-1]}"
+    has_claim = f"{is_sharing} AND n / {_BLOCK} % 2 = 0"
+    has_memory = f"{is_sharing} AND n / {_BLOCK} % 2 = 1"
+    job, node = _mixed(f"n / {PODS_A_JOB}"), f"{first_card} / {CARDS}"
     team = f"n / {PODS_A_JOB} % 47"
     yield f"""
-        INSERT INTO holds SELECT n, {start}, {end}, {start} - 5, CASE WHEN n % 10 = 3 THEN 1 ELSE 0 END, n * {_PRIME},
+        INSERT INTO holds ({_HOLD_COLUMNS})
+        SELECT n, {start}, {end}, {start} - 5, CASE WHEN n % 10 = 3 THEN 1 ELSE 0 END, n * {_PRIME},
             n % 10 = 3, false, false, false, 'gpu-node-' || ({node}), 'team-' || ({team}),
             'train-' || {job} || '-' || (n % {PODS_A_JOB}),
             {_mixed("n", 40503 * 40507)} || '-4000-8000-0000-' || {_mixed("n")},
@@ -77,20 +110,24 @@ def _statements(count: int, numbers: str) -> Iterator[str]:
             CASE WHEN n % 10 = 3 THEN 'Failed: Error, exit code 1' ELSE 'Succeeded' END, '["main"]', 'Workload', 0
         FROM {numbers}"""
     yield f"""
-        INSERT INTO uses SELECT n, 1 + ({node}) * {CARDS} + ({_mixed("n")} + place) % {CARDS},
-            {start}, {start}, {end}, 1, NULL, place, false, NULL
+        INSERT INTO uses ({_USE_COLUMNS})
+        SELECT n, 1 + {first_card} + place, {start}, {start}, {end}, CASE WHEN {has_memory} THEN 0.375 ELSE 1 END,
+            CASE WHEN {has_memory} THEN 30720 END, place, false, CASE WHEN {has_claim} THEN '{{"shared": 1}}' END
         FROM {numbers} CROSS JOIN (SELECT 0 AS place UNION SELECT 1 UNION SELECT 2 UNION SELECT 3) AS places
         WHERE place <= CASE WHEN n % 10 = 0 THEN 3 ELSE 0 END"""
     yield f"INSERT INTO labels SELECT n, 0, 'project', 'project-' || (n / {PODS_A_JOB} % 199) FROM {numbers}"
 
 
+def _model_of(node: int) -> str:
+    return _MODEL if node < NODES // 2 else _OTHER_MODELS[node % len(_OTHER_MODELS)]
+
+
 def _add_cards(connection: Connection) -> None:
-    facts = {"resource": _RESOURCE, "model": _MODEL}
-    every = range(NODES * CARDS)
-    cards = [
-        {"id": each + 1, "node": f"gpu-node-{each // CARDS}", "device": card(each), "hardware_id": card(each)} | facts
-        for each in every
-    ]
+    cards = []
+    for number in range(NODES * CARDS):
+        node = number // CARDS
+        names = {"id": number + 1, "node": f"gpu-node-{node}", "device": card(number), "hardware_id": card(number)}
+        cards.append(names | {"resource": _RESOURCE, "model": _model_of(node)})
     rows.insert(connection, schema.devices, cards)
     rows.add_label_keys(connection, ["project"])
 
@@ -113,6 +150,10 @@ def fill(url: str, count: int) -> None:
             connection.execute(text(statement))
         for index in indexes:
             index.create(connection)
+    with database.engine.begin() as connection:
+        if kind == "postgresql":
+            connection.execute(text("ANALYZE"))
+        adjusting.adjust_all(connection)
     if kind == "postgresql":  # As its autovacuum would have.
         with database.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
             connection.execute(text("VACUUM ANALYZE"))
@@ -120,20 +161,24 @@ def fill(url: str, count: int) -> None:
     database.close()
 
 
-def new_holds(node: int, first: int, count: int) -> list[Assignment]:
-    """Like those of `fill`, all on one node."""
+def new_holds(node: int, first: int, count: int, after: int = -1000) -> list[Assignment]:
+    """Like those of `fill`, all on one node. One begins each second, from so many seconds after `END` on."""
 
     def new(number: int) -> Assignment:
-        held = (card(node * CARDS + (number + place) % CARDS) for place in range(1 if number % 10 else 4))
+        is_sharing = number % _BLOCK in _SHARING
+        first_card = number - number % PODS_A_JOB if is_sharing else number
+        held = (card(node * CARDS + (first_card + place) % CARDS) for place in range(1 if number % 10 else 4))
+        start = END + timedelta(seconds=after + first_card - first)
         return Assignment(
             namespace=f"team-{number // PODS_A_JOB % 47}",
             pod=pod(number),
             pod_uid=f"{_digits(number, 40503 * 40507)}-4000-8000-0000-{_digits(number)}",
             container="main",
             resource=_RESOURCE,
-            devices=[HeldDevice(id=each, hardware_id=each, kubelet_id=each, model=_MODEL) for each in held],
-            started_at=(start := END + timedelta(seconds=number - first - count - 600)),
-            ended_at=start + timedelta(seconds=600),
+            claim="shared" if is_sharing else None,
+            devices=[HeldDevice(id=each, hardware_id=each, kubelet_id=each, model=_model_of(node)) for each in held],
+            started_at=start,
+            ended_at=start + timedelta(seconds=1 + number - first_card),
             owner=owner(number),
             outcome="Succeeded",
             ended_by=EndedBy.WORKLOAD,

@@ -5,6 +5,7 @@ import math
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from datetime import timedelta
@@ -17,6 +18,7 @@ from benchmarks.bare import BenchmarkError
 from benchmarks.figures import Figure, milliseconds, progress
 from benchmarks.sightings import until
 from benchmarks.stage import staged
+from devledger.api.status import Assignment
 from devledger.archive.store import rows, schema
 from devledger.archive.store.database import Database
 from devledger.archive.store.devices import NodeDeviceRows
@@ -25,7 +27,9 @@ from devledger.cluster import kinds
 from devledger.history.buffer import with_holds
 from devledger.history.filters import Filter
 from devledger.history.merge import build_records
+from devledger.history.ticks import WHOLE_DEVICE
 from devledger.history.trials import MAX_TRIALS
+from devledger.history.usage import UsageOptions
 from devledger.sandbox.options import Options
 from tests.support.postgres import running_postgres
 
@@ -35,16 +39,23 @@ _TURNS = 3
 _MONTH = past.END - timedelta(days=33), past.END - timedelta(days=3)
 _SERVER = {"shared_buffers": "1GB", "max_wal_size": "4GB", "wal_level": "minimal", "max_wal_senders": "0"}
 
-# These know that no hold of the month still runs, and leave out the estimated hours.
-_HOURS = "sum(({least}(u.ended_at, {until}) - {greatest}(u.started_at, {since})) * u.share) / 3600"
+# These know that no hold of the month still runs, add up floats, and leave out the estimated hours. They read the
+# archive's own adjustments, which is far quicker than dividing the shared cards in SQL. Each runs for both tables.
+_HOURS = "sum(({least}(u.ended_at, {until}) - {greatest}(u.started_at, {since})) * {share}) / 3600"
 _IN_MONTH = "u.ended_at >= {since} AND u.started_at < {until}"
+_WITH_HOLDS = "JOIN holds h ON h.id = u.hold_id AND h.ended_at >= {since} AND h.started_at < {until}"
+_WITH_LABELS = "LEFT JOIN labels l ON l.hold_id = u.hold_id AND l.key = 'project'"
+_WITH_DEVICES = "JOIN devices d ON d.id = u.device_id + 0"
+_SHARE_BY_TABLE = {"uses": "u.share", "adjustments": f"CAST(u.rate AS double precision) / {WHOLE_DEVICE}"}
 _BY_HAND = {
-    "namespace": f"SELECT h.namespace, {_HOURS} FROM uses u JOIN holds h ON h.id = u.hold_id "
-    f"WHERE {_IN_MONTH} AND h.ended_at >= {{since}} AND h.started_at < {{until}} GROUP BY 1",
-    "device": f"SELECT device, hours FROM (SELECT device_id + 0 AS id, {_HOURS} AS hours FROM uses u "
+    "namespace": f"SELECT h.namespace, {_HOURS} FROM {{table}} u {_WITH_HOLDS} WHERE {_IN_MONTH} GROUP BY 1",
+    "device": f"SELECT device, hours FROM (SELECT device_id + 0 AS id, {_HOURS} AS hours FROM {{table}} u "
     f"WHERE {_IN_MONTH} GROUP BY 1) AS used JOIN devices USING (id)",
-    "label:project": f"SELECT l.value, {_HOURS} FROM uses u LEFT JOIN labels l ON l.hold_id = u.hold_id "
-    f"AND l.key = 'project' WHERE {_IN_MONTH} GROUP BY 1",
+    "label:project": f"SELECT l.value, {_HOURS} FROM {{table}} u {_WITH_LABELS} WHERE {_IN_MONTH} GROUP BY 1",
+    "namespace,resource": f"SELECT h.namespace, d.resource, {_HOURS} FROM {{table}} u {_WITH_HOLDS} {_WITH_DEVICES} "
+    f"WHERE {_IN_MONTH} GROUP BY 1, 2",
+    "label:project,model": f"SELECT l.value, d.model, {_HOURS} FROM {{table}} u {_WITH_LABELS} {_WITH_DEVICES} "
+    f"WHERE {_IN_MONTH} GROUP BY 1, 2",
 }
 
 
@@ -85,13 +96,20 @@ def _usage(store: Store, database: Database) -> Iterator[Figure]:
     least, greatest = ("min", "max") if database.engine.name == "sqlite" else ("least", "greatest")
     words = {"least": least, "greatest": greatest, "since": schema.to_seconds(start), "until": schema.to_seconds(end)}
 
-    def by_hand(query: str) -> dict[str, float]:
+    def by_hand(query: str) -> dict[tuple[str, ...], float]:
+        hours: defaultdict[tuple[str, ...], float] = defaultdict(float)
         with database.reading() as connection:
-            return dict(connection.exec_driver_sql(query.format(**words)).all())
+            for table, share in _SHARE_BY_TABLE.items():
+                for *keys, total in connection.exec_driver_sql(query.format(table=table, share=share, **words)):
+                    hours[tuple(keys)] += total
+        return hours
 
     for by, query in _BY_HAND.items():
-        ask, rival = partial(store.usage, Filter(since=start, until=end), by, past.END), partial(by_hand, query)
-        ours, theirs = {each.key: each.device_hours for each in ask()}, rival()
+        split_by = ("model",) if "model" in by else None  # As for an invoice with a price for each model.
+        options = UsageOptions(by=tuple(by.split(",")), split_by=split_by)
+        ask, rival = partial(store.usage, Filter(since=start, until=end), options, past.END), partial(by_hand, query)
+        ours = {tuple(total.keys.values()): total.device_hours for total in ask().totals}
+        theirs = rival()
         if ours.keys() != theirs.keys() or not all(math.isclose(ours[key], theirs[key]) for key in ours):
             raise BenchmarkError(f"usage by {by} differs from that of the hand-written SQL")
         took, floor = _medians([ask, rival] for _ in range(3))
@@ -102,7 +120,9 @@ def _usage(store: Store, database: Database) -> Iterator[Figure]:
 def _bare_insert(database: Database, node: int, first: int, size: int) -> Callable[[], None]:
     """The driver's `executemany` of finished rows, into the same tables and indexes, and a commit."""
     name = f"gpu-node-{node}"
-    entries = [rows.ArchivedRecord(record, first) for record in build_records(name, past.new_holds(node, first, size))]
+    entries = [
+        rows.ArchivedRecord(record, first) for record in build_records(name, past.new_holds(node, first, size, first))
+    ]
     with database.reading() as reading:
         new = rows.build_rows(entries, rows.next_id(reading, schema.holds), NodeDeviceRows(reading, name).row_ids)
     mark = "?" if database.engine.name == "sqlite" else "%s"
@@ -128,14 +148,19 @@ def _bare_insert(database: Database, node: int, first: int, size: int) -> Callab
 def _copying(store: Store, database: Database, holds: int) -> Iterator[Figure]:
     """Of full histories that have got so many holds since they were last copied."""
     numbers, nodes = count(holds + 1, 1000), range(_HISTORIES)
-    histories = [past.history(node, past.new_holds(node, next(numbers), 500)) for node in nodes]
+
+    def make_holds(node: int, size: int) -> list[Assignment]:
+        first = next(numbers)
+        return past.new_holds(node, first, size, after=first)  # No two calls have holds at the same time.
+
+    histories = [past.history(node, make_holds(node, 500)) for node in nodes]
     for history in histories:
         store.copy_history(history)
     for size in 250, 25:
         took = took_bare = 0.0
         # In long turns, so that each pays for its own checkpoints.
         for _ in range(_TURNS):
-            histories = [with_holds(histories[node], past.new_holds(node, next(numbers), size)) for node in nodes]
+            histories = [with_holds(histories[node], make_holds(node, size)) for node in nodes]
             took += sum(_timed(partial(store.copy_history, history)) for history in histories)
             took_bare += sum(_timed(_bare_insert(database, node, next(numbers), size)) for node in nodes)
         rate, floor = (size * _HISTORIES * _TURNS / seconds for seconds in (took, took_bare))
@@ -189,8 +214,12 @@ async def _of_the_process(url: str, holds: int) -> list[Figure]:
             for _ in range(10):
                 query["continue"] = (await admin.send("GET", kinds.HOLDS.path(), None, **query))["metadata"]["continue"]
 
+        start, end = _MONTH
+        month_filter = Filter(since=start, until=end).model_dump_json(exclude_defaults=True)
         month = admin.send("GET", kinds.USAGES.path(), fieldSelector="since=30d,by=device")
-        await asyncio.gather(copy(), page(), month)
+        invoice = admin.send("GET", kinds.USAGES.path(), by="label:project,model", splitBy="model", filter=month_filter)
+        await asyncio.gather(copy(), page(), month, invoice)
+        await admin.send("GET", kinds.USAGES.path(), by="namespace,device", splitBy="model", filter=month_filter)
         started = time.monotonic()
         await admin.send("GET", kinds.SUSPECTS.path())
         took, peak = time.monotonic() - started, usage.peak_mib(usage.pid_of(process))

@@ -83,10 +83,17 @@ class Answers:
         return _build_page(rows, question, ChangePlace.of, [])
 
     async def list_usage(self, question: Question) -> Page[UsageTotal]:
-        report = await self._read_store(lambda: self._store.usage(question.wanted, question.usage, question.now))
+        options = question.usage
+        may_be_large = "device" in options.by or options.unheld
+        executor = self._large_query_thread if may_be_large else None
+        tally = await self._read_store(
+            lambda: self._store.tally_usage(question.wanted, options, question.now), executor
+        )
+        report = tally.build_empty_report()
         warnings = [gap.message for gap in find_usage_gaps(report)]
         warnings += await self._build_warnings(question)
-        return Page(report.totals, warnings=warnings, list_fields=report.model_dump(mode="json", exclude={"totals"}))
+        list_fields = report.model_dump(mode="json", exclude={"totals"})
+        return Page(tally.iter_totals(), warnings=warnings, list_fields=list_fields)
 
     async def list_suspects(self, question: Question) -> Page[Suspect]:
         ranking = await self._read_store(lambda: rank(self._store.trials(question.wanted)), self._large_query_thread)

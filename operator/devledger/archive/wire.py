@@ -1,9 +1,11 @@
 """Builds responses in the formats that Kubernetes' clients expect: discovery, lists, tables and failures."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from http import HTTPStatus
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import orjson
@@ -19,13 +21,15 @@ CellValue = str | float | datetime | None
 
 _META_API_VERSION = "meta.k8s.io/v1"
 _MAX_WARNINGS = 10
+_ENTRIES_PER_CHUNK = 2000
 
 
 @dataclass(frozen=True)
 class Page(Generic[M]):
     """The answer to one list request."""
 
-    rows: Sequence[M]
+    rows: Iterable[M]
+    """They are read once, and a long list is sent while it is being read."""
     continue_token: str | None = None
     """The token that asks for the next page, if there is one."""
     warnings: Sequence[str] = ()
@@ -106,24 +110,44 @@ def build_list_response(
     resource: Resource[M], page: Page[M], request: web.BaseRequest, namespace: str | None
 ) -> web.Response:
     """Returns the page as a list of objects, or as a `Table` if the client asks for one, as `kubectl get` does."""
-    objects = [_build_object(resource, row, namespace) for row in page.rows]
-    body: Json = {"metadata": {}}
+    head: Json = {"metadata": {}}
     if page.continue_token:
-        body["metadata"]["continue"] = page.continue_token
+        head["metadata"]["continue"] = page.continue_token
 
     if "as=Table" in request.headers.get("Accept", ""):
-        if request.query.get("includeObject") != "Object":
-            objects = [_reduce_to_metadata(obj) for obj in objects]
-        body |= _build_table(resource, page.rows, objects)
+        head |= {"apiVersion": _META_API_VERSION, "kind": "Table", "columnDefinitions": _define_columns(resource)}
+        with_objects = request.query.get("includeObject") == "Object"
+        table_rows = (_build_table_row(resource, row, namespace, with_object=with_objects) for row in page.rows)
+        response = _build_response_with_list(head, "rows", table_rows)
     else:
-        body |= {"apiVersion": resource.kind.api_version, "kind": f"{resource.kind.kind}List", "items": objects}
-        body |= page.list_fields
+        head |= {"apiVersion": resource.kind.api_version, "kind": f"{resource.kind.kind}List"} | page.list_fields
+        objects = (_build_object(resource, row, namespace) for row in page.rows)
+        response = _build_response_with_list(head, "items", objects)
 
-    response = build_response(body)
     for warning in page.warnings[:_MAX_WARNINGS]:
         quoted = orjson.dumps(warning).decode()
         response.headers.add("Warning", f"299 - {quoted}")  # kubectl prints only warnings with the code 299.
     return response
+
+
+def _build_response_with_list(head: Json, name: str, entries: Iterator[Json]) -> web.Response:
+    """Returns the object `head` with the entries under that name. A long list is never all in memory."""
+    first_entries = list(islice(entries, _ENTRIES_PER_CHUNK))
+    document = head | {name: first_entries}
+    if len(first_entries) < _ENTRIES_PER_CHUNK:
+        return build_response(document)
+
+    async def encode_in_chunks() -> AsyncIterator[bytes]:
+        yield orjson.dumps(document).removesuffix(b"]}")
+        while True:
+            await asyncio.sleep(0)  # The copier and other requests get their turn.
+            chunk = list(islice(entries, _ENTRIES_PER_CHUNK))
+            if not chunk:
+                break
+            yield b"," + orjson.dumps(chunk).removeprefix(b"[").removesuffix(b"]")
+        yield b"]}"
+
+    return web.Response(body=encode_in_chunks(), content_type="application/json")
 
 
 def _build_object(resource: Resource[M], row: M, namespace: str | None) -> Json:
@@ -137,17 +161,18 @@ def _reduce_to_metadata(obj: Json) -> Json:
     return {"apiVersion": _META_API_VERSION, "kind": "PartialObjectMetadata", "metadata": obj["metadata"]}
 
 
-def _build_table(resource: Resource[M], rows: Sequence[M], objects: Sequence[Json]) -> Json:
+def _define_columns(resource: Resource[M]) -> list[Json]:
     definitions = []
     for name in resource.columns:
         priority = 1 if name in resource.wide_columns else 0
         definitions.append({"name": name, "type": "string", "format": "", "description": "", "priority": priority})
+    return definitions
 
-    table_rows = []
-    for row, obj in zip(rows, objects, strict=True):
-        cells = [_format_cell(value_of(row)) for value_of in resource.columns.values()]
-        table_rows.append({"cells": cells, "object": obj})
-    return {"apiVersion": _META_API_VERSION, "kind": "Table", "columnDefinitions": definitions, "rows": table_rows}
+
+def _build_table_row(resource: Resource[M], row: M, namespace: str | None, *, with_object: bool) -> Json:
+    obj = _build_object(resource, row, namespace)
+    cells = [_format_cell(value_of(row)) for value_of in resource.columns.values()]
+    return {"cells": cells, "object": obj if with_object else _reduce_to_metadata(obj)}
 
 
 def _format_cell(value: CellValue) -> str:

@@ -5,9 +5,10 @@ applies the device selector, groups the time, and names the rows. All sums are i
 answer to the last digit.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple
@@ -192,18 +193,21 @@ class _PartKey(NamedTuple):
     described: bool
 
 
-@dataclass
+@dataclass(slots=True)
 class _Sums:
     ticks: int = 0
     estimated_ticks: int = 0
-    ticks_by_part: Counter[_PartKey] = field(default_factory=Counter)
+    ticks_by_part: dict[_PartKey, int] | None = None
 
 
 class Tally:
-    """Accumulates device time by group."""
+    """Accumulates device time by group. It takes a small part of the memory that its rows do, and builds them last."""
 
-    def __init__(self, options: UsageOptions) -> None:
+    def __init__(self, options: UsageOptions, max_rows: int | None = None) -> None:
         self._options = options
+        self._max_rows = max_rows
+        self._part_keys: dict[_PartKey, _PartKey] = {}
+        """Each distinct key once, for all groups to share."""
         self._split_by = sorted(set(options.split_by or ()))
         self._splits_by_recorded_facts = set(self._split_by).issubset(RECORDED_FACTS)
         self._sums: defaultdict[_Group, _Sums] = defaultdict(_Sums)
@@ -221,13 +225,18 @@ class Tally:
         if not is_selected:
             return
 
-        values = tuple(_get_value(grouping, pod_values or {}, device) for grouping in self._options.by)
+        values = tuple(sys.intern(_get_value(grouping, pod_values or {}, device)) for grouping in self._options.by)
         sums = self._sums[_Group(pod_values is None, values)]
+        if self._max_rows and len(self._sums) > self._max_rows:
+            raise InputError(f"usage has more than {self._max_rows:,} rows; group it by fewer keys, or ask for a part")
         sums.ticks += ticks
         sums.estimated_ticks += estimated_ticks
         if self._options.split_by is not None:
             facts = tuple((key, device.facts[key]) for key in self._split_by if key in device.facts)
-            sums.ticks_by_part[_PartKey(facts, device.described or self._splits_by_recorded_facts)] += ticks
+            part = _PartKey(facts, device.described or self._splits_by_recorded_facts)
+            part = self._part_keys.setdefault(part, part)
+            sums.ticks_by_part = sums.ticks_by_part or {}
+            sums.ticks_by_part[part] = sums.ticks_by_part.get(part, 0) + ticks
 
     def note_name(self, device: BilledDevice, used_at: int) -> None:
         """Notes a time at which the device had its name. A bill by device must do so for each device that it adds."""
@@ -240,15 +249,29 @@ class Tally:
             self._presence_unknown_until[node] = max(until, self._presence_unknown_until.get(node, until))
 
     def build_report(self) -> UsageReport:
+        return self.build_empty_report().replace(totals=list(self.iter_totals()))
+
+    def build_empty_report(self) -> UsageReport:
+        """Returns the report without its rows, for a caller that takes those from `iter_totals`."""
+        unknown_until = {node: datetime.fromtimestamp(time, UTC) for node, time in self._presence_unknown_until.items()}
+        return UsageReport(
+            totals=[], has_undescribed_devices=self._has_undescribed_devices, presence_unknown_until=unknown_until
+        )
+
+    def iter_totals(self) -> Iterator[UsageTotal]:
         name_by_hardware_id = self._name_devices()
-        totals = []
-        for group, sums in self._sums.items():
+        # Sorting is stable, and three passes need less memory than one with a tuple for each row.
+        groups = sorted(self._sums)
+        groups.sort(key=lambda group: self._sums[group].ticks, reverse=True)
+        groups.sort(key=lambda group: group.unheld)
+        for group in groups:
+            sums = self._sums[group]
             keys = dict(zip(self._options.by, group.values, strict=True))
             hardware_id = keys.get("device")
             gone = False
             if hardware_id is not None:
                 keys["device"], gone = name_by_hardware_id[hardware_id]
-            total = UsageTotal(
+            yield UsageTotal(
                 key=keys[self._options.by[0]],
                 keys=keys,
                 unheld=group.unheld,
@@ -256,14 +279,8 @@ class Tally:
                 gone=gone,
                 device_hours=sums.ticks / TICKS_PER_HOUR,
                 estimated_hours=sums.estimated_ticks / TICKS_PER_HOUR,
-                parts=_build_parts(sums.ticks_by_part),
+                parts=_build_parts(sums.ticks_by_part or {}),
             )
-            totals.append(total)
-        totals.sort(key=_order_of_totals)
-        unknown_until = {node: datetime.fromtimestamp(time, UTC) for node, time in self._presence_unknown_until.items()}
-        return UsageReport(
-            totals=totals, has_undescribed_devices=self._has_undescribed_devices, presence_unknown_until=unknown_until
-        )
 
     def _name_devices(self) -> dict[str, _DeviceName]:
         """Returns the name of each device by its hardware ID.
@@ -302,7 +319,3 @@ def _build_parts(ticks_by_part: Mapping[_PartKey, int]) -> list[UsagePart]:
         if ticks_by_part[part]:
             parts.append(UsagePart(facts=dict(part.facts), described=part.described, ticks=ticks_by_part[part]))
     return parts
-
-
-def _order_of_totals(total: UsageTotal) -> tuple[bool, float, Sequence[str]]:
-    return total.unheld, -total.device_hours, list(total.keys.values())

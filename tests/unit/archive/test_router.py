@@ -3,10 +3,12 @@
 import json
 
 import pytest
+from aiohttp.test_utils import RawTestServer, TestClient
 
 from devledger.api import archive
 from devledger.api.model import format_time
-from devledger.archive import question
+from devledger.archive import question, wire
+from devledger.archive.store import billing
 from devledger.cluster import kinds
 from devledger.cluster.errors import ServerUnavailableError
 from tests.unit.archive.store.builders import NODE, at, history, hold, inventory, numbered
@@ -142,6 +144,47 @@ async def test_a_running_hold_counts_up_to_the_present(world):
     await world.clock.run_for(7200, step=7200)
     assert (await world.list(kinds.USAGES)).values("deviceHours") == [2]
     assert (await world.list(kinds.USAGES, fieldSelector="since=1h")).values("deviceHours") == [1]
+
+
+@pytest.mark.parametrize(
+    ("query", "keys"),
+    [
+        ({}, {"namespace": "team-a", "resource": "example.com/gpu"}),
+        ({"fieldSelector": "by=node"}, {"node": NODE}),
+        ({"fieldSelector": "by=label:team,by=node"}, {"label:team": "", "node": NODE}),
+        ({"fieldSelector": r"by=node\,namespace,select=id\=GPU-0"}, {"node": NODE, "namespace": "team-a"}),
+    ],
+)
+async def test_usage_is_grouped_by_each_key_that_is_given(teams, query, keys):
+    usage = await teams.list(kinds.USAGES, "team-a", **query)
+    assert (usage.values("keys"), usage.values("key")) == ([keys], list(keys.values())[:1])
+
+
+async def test_a_tenant_pays_its_part_of_a_shared_device_and_is_told_nothing_of_the_rest(world):
+    world.create_namespace("team-a")
+    await world.put(history(hold("ours", 10, 82), hold("theirs", 10, 82, namespace="team-b")))
+    await world.start()
+    usage = await world.list(kinds.USAGES, "team-a")
+    assert (usage.values("deviceHours"), (await world.list(kinds.USAGES)).values("deviceHours")) == ([0.01], [0.01] * 2)
+    assert "team-b" not in json.dumps(usage)
+    assert (await world.list(kinds.USAGES, "team-a", fieldSelector="unheld=true")).status == 400
+
+
+@pytest.mark.parametrize(("headers", "name"), [({}, "items"), (TABLE, "rows")])
+@pytest.mark.parametrize("chunk_size", [1, 2])
+async def test_a_list_that_is_sent_in_chunks_is_the_same(teams, monkeypatch, headers, name, chunk_size):
+    at_once = (await teams.list(kinds.USAGES, headers=headers)).body
+    monkeypatch.setattr(wire, "_ENTRIES_PER_CHUNK", chunk_size)
+    async with TestClient(RawTestServer(teams.router.handle)) as client:
+        response = await client.get(kinds.USAGES.path(), headers=headers)
+        assert (response.headers["Transfer-Encoding"], await response.json()) == ("chunked", at_once)
+    assert len(at_once[name]) == 2
+
+
+async def test_a_bill_with_more_rows_than_the_archive_has_room_for_is_refused(teams, monkeypatch):
+    monkeypatch.setattr(billing, "MAX_USAGE_ROWS", 1)
+    reply = await teams.list(kinds.USAGES)
+    assert (reply.status, "group it by fewer keys" in reply.body["message"]) == (400, True)
 
 
 async def test_kubectl_gets_a_table(teams):

@@ -16,20 +16,23 @@ from devledger.archive.store.tick_sums import TickSums
 from devledger.history.filters import Filter
 from devledger.history.presence import describe_device
 from devledger.history.stored import DeviceFacts
-from devledger.history.usage import BY_LABEL, RECORDED_FACTS, Period, Tally, UsageOptions, UsageReport
+from devledger.history.usage import BY_LABEL, RECORDED_FACTS, Period, Tally, UsageOptions
+
+MAX_USAGE_ROWS = 120_000
+"""A larger bill is refused, since its sums would not fit the archive's memory."""
 
 _COLUMNS_OF_ONE_DEVICE = ("node", "hardware_id", "resource", "device")
 
 
-def read_usage(connection: Connection, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
+def tally_usage(connection: Connection, wanted: Filter, options: UsageOptions, now: datetime) -> Tally:
     options.check_filter(wanted)
     period = Period.of_bill(wanted, now)
-    tally = Tally(options)
+    tally = Tally(options, MAX_USAGE_ROWS)
     for table in (uses, adjustments):
         _add_table(connection, tally, table, wanted, options, period)
     if options.unheld:
         unheld.add_unheld_time(connection, tally, wanted, period)
-    return tally.build_report()
+    return tally
 
 
 def _add_table(

@@ -18,7 +18,7 @@ from devledger.history.known_names import KnownNames
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage
 from devledger.history.trials import Trial
-from devledger.history.usage import UsageOptions, UsageReport
+from devledger.history.usage import Tally, UsageOptions, UsageReport
 
 
 class Store:
@@ -83,8 +83,12 @@ class Store:
             return reading.read_changes(connection, wanted, limit, after)
 
     def usage(self, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
+        return self.tally_usage(wanted, options, now).build_report()
+
+    def tally_usage(self, wanted: Filter, options: UsageOptions, now: datetime) -> Tally:
+        """Returns the sums behind `usage`, from which a caller can take the rows one at a time."""
         with self._database.reading() as connection:
-            return billing.read_usage(connection, wanted, options, now)
+            return billing.tally_usage(connection, wanted, options, now)
 
     def trials(self, wanted: Filter) -> Iterator[Trial]:
         """Yields the input of `suspects.rank`. The transaction lasts until the iterator ends or is dropped."""
