@@ -68,8 +68,8 @@ class Workload:
         self.cluster.patch(f"{self.name}s", self.name, {"spec": {"replicas": 0}})
 
 
-def start_backlog(cluster, gpu):
-    return [cluster.run_pod(resources={gpu: 1}, labels={"app": "backlog"}, on=cluster.node1) for _ in range(BACKLOG)]
+def start_backlog(cluster, gpu, count=BACKLOG, **spec):
+    return [cluster.run_pod(resources={gpu: 1}, on=cluster.node1, spec=spec) for _ in range(count)]
 
 
 def list_scheduled(backlog):
@@ -95,7 +95,7 @@ def replace_pods_under_a_backlog(cluster, via, rounds):
         # The node's other card changes hands at the same time.
         running.delete(grace=1, wait=False)
         backlog.remove(running)
-        backlog.append(cluster.run_pod(resources={gpu: 1}, labels={"app": "backlog"}, on=cluster.node1))
+        backlog.extend(start_backlog(cluster, gpu, 1))
         for workload in workloads:
             workload.wait_for_next_pod()
         if number % 10 == 5:
@@ -135,6 +135,50 @@ def test_a_workload_keeps_its_card_until_the_period_after_its_last_pod(cluster, 
 @pytest.mark.parametrize("via", ["DevicePlugin", "DRA"])
 def test_workloads_keep_their_cards_through_twenty_restarts_and_rollouts(cluster, via):
     replace_pods_under_a_backlog(cluster, via, rounds=20)
+
+
+@pytest.mark.long
+def test_after_a_forced_deletion_the_next_pod_preempts_the_pod_that_has_taken_its_card(cluster):
+    cluster.serve_cards(cluster.node1, path="/dev/sim0", offered=1)
+    cluster.create(resource("PriorityClass", cluster.namespace, "scheduling.k8s.io/v1", value=-1))
+    workload = Workload(cluster, "StatefulSet", SIM_GPU, "SIM-0")
+    workload.wait_for_next_pod()
+    backlog = start_backlog(cluster, SIM_GPU, priorityClassName=cluster.namespace)
+
+    workload.pod.delete(grace=0)
+    workload.wait_for_next_pod()
+    assert len([pod for pod in backlog if pod.phase == "Pending"]) >= BACKLOG - 1
+
+
+@pytest.mark.long
+def test_under_dra_a_card_is_kept_although_its_pod_is_deleted_while_no_operator_runs(cluster):
+    gpu = serve_three_cards(cluster, "DRA")
+    workload = Workload(cluster, "StatefulSet", gpu, "SIM-0")
+    workload.wait_for_next_pod()
+    eventually(lambda: dra.published(cluster, cluster.node1)["SIM-0"].get("taints"))
+    backlog = start_backlog(cluster, gpu)
+    eventually(lambda: len(list_scheduled(backlog)) == 2)
+
+    cluster.operator.stop()
+    workload.pod.delete()
+    consistently(lambda: len(list_scheduled(backlog)) == 2)
+    cluster.operator.start()
+    workload.wait_for_next_pod()
+
+
+@pytest.mark.long
+@pytest.mark.real_node
+def test_without_device_taints_the_inventory_says_that_no_card_can_be_kept_and_a_restart_still_works(new_cluster):
+    cluster = new_cluster(kind="real", nodes=1)
+    gpu = serve_three_cards(cluster, "DRA")
+    workload = Workload(cluster, "StatefulSet", gpu, "SIM-0")
+    workload.wait_for_next_pod()
+    cluster.wait_for_inventory(
+        cluster.node1, lambda status: any("DRADeviceTaints" in problem.message for problem in status.problems)
+    )
+
+    workload.restart()
+    workload.wait_for_next_pod()
 
 
 def test_a_waiting_pod_is_the_next_holder_of_a_card_whose_holder_ends_without_notice(simulated_cluster):

@@ -216,7 +216,7 @@ def test_the_operator_nominates_only_gated_pods_and_creates_only_pods_that_never
     plain = here.run_pod(spec={"schedulerName": "none"}, namespace=SYSTEM)
     gated = here.run_pod(resources={SIM_GPU: 1}, annotations={names.USE_ANNOTATION: "SIM-55"})
 
-    with refused("only of a pod that has one of its gates"):
+    with refused("a pod without its gates"):
         operator.patch("pods", plain.name, {"status": {"nominatedNodeName": "node-1"}}, SYSTEM, subresource="status")
     for status in ({"phase": "Failed"}, {"conditions": None}):
         with refused("only nominatedNodeName and message"):

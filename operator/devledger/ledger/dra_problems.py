@@ -55,7 +55,7 @@ def _check_cluster(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:
             yield _Diagnosis("FeatureGateOff", f"each device of {name} takes one holder only; {remedy}")
     if TAINTS_GATE in support.gates_off:
         remedy = f"turn on {TAINTS_GATE} in the API server, the scheduler and the controller manager"
-        yield _Diagnosis("FeatureGateOff", f"no device of {name} can be kept for a pinned pod that waits; {remedy}")
+        yield _Diagnosis("FeatureGateOff", f"no device of {name} can be kept for a pinned pod or workload; {remedy}")
 
 
 def _check_plain_limits(node: NodeSnapshot, name: str) -> Iterator[_Diagnosis]:

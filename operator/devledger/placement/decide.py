@@ -23,6 +23,7 @@ from devledger.placement.admission import describe_conflict_with_own_claims
 from devledger.placement.decision import AwaitedDevices, Decision, Release, Send, Wait
 from devledger.placement.demand import PlannedAllocation
 from devledger.placement.fleet import Cohort, Fleet, Vacancy
+from devledger.placement.kept_devices import is_successor
 from devledger.placement.node_constraints import HOSTNAME_LABEL, weigh_preferences
 from devledger.placement.node_fit import NodeFit, PodToPlace
 from devledger.placement.nodes import NodeView, Pool
@@ -216,8 +217,8 @@ def _try_nodes(
 ) -> _SearchResult:
     """Finds the best node on which the pod fits.
 
-    The pod's preferred affinity and `favoured_nodes` decide first. Then the fullest node wins, which keeps emptier
-    nodes free for larger pods.
+    A node that keeps devices for the pod's workload comes first. Next, the pod's preferred affinity and
+    `favoured_nodes` decide. Then the fullest node wins, which keeps emptier nodes free for larger pods.
     """
     eligible = []
     ineligible = []
@@ -228,12 +229,13 @@ def _try_nodes(
         else:
             ineligible.append(cohort)
 
-    def best_first(candidate: tuple[Cohort, NodeView]) -> tuple[tuple[int, int], Vacancy, str]:
+    def best_first(candidate: tuple[Cohort, NodeView]) -> tuple[bool, tuple[int, int], Vacancy, str]:
         cohort, view = candidate
         dislike = -weigh_preferences(pod_to_place.pod, view.name, view.node)
         is_other_node = view.name not in favoured_nodes
         rank = (dislike, is_other_node) if preferences_first else (is_other_node, dislike)
-        return rank, cohort.measure_vacancy(pod_to_place.resources), view.name
+        keeps_nothing = not (view.kept and is_successor(pod_to_place.pod, view))
+        return keeps_nothing, rank, cohort.measure_vacancy(pod_to_place.resources), view.name
 
     failed_fits: list[NodeFit] = []
     for cohort, view in sorted(eligible, key=best_first):

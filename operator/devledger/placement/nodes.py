@@ -89,7 +89,7 @@ class DeviceState(NamedTuple):
     @property
     def unused_replicas(self) -> int:
         """The replicas that are neither held nor kept."""
-        if any(replica.exclusive for replica in self.kept):
+        if self.kept and any(replica.exclusive for replica in self.kept):
             return 0
         return max(0, self.replicas - self.holders - len(self.kept))
 
@@ -153,6 +153,8 @@ class Pool(NamedTuple):
     """The replicas of another plugin that are held, but cannot be tied to a listed device."""
     via_dra: bool = False
     share_memory: bool = False
+    nominated: int = 0
+    """How much room the scheduler leaves for the pods and stand-ins that wait for these devices, in replicas."""
 
     @property
     def free(self) -> int:
@@ -163,6 +165,15 @@ class Pool(NamedTuple):
             if not (state.ignored and self.served):
                 free += state.free
         return max(0, free)
+
+    @property
+    def schedulable(self) -> int:
+        """The replicas that the scheduler would give to new pods that are not steered."""
+        if not self.nominated:
+            return self.free
+        # `free` leaves out the idle devices that those pods wait for, which are part of their room.
+        idle = sum(len(state.kept) + state.waiters for state in self.device_states)
+        return max(0, min(self.free, self.free + idle - self.nominated))
 
     @property
     def held(self) -> int:
@@ -467,6 +478,7 @@ def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Dev
         device_states=tuple(states),
         via_dra=via_dra,
         share_memory=share_memory,
+        nominated=0 if via_dra else _count_nominated_replicas(inventory.status, resource),
     )
     if served or not status:
         return _intern_pool(pool)
@@ -478,6 +490,20 @@ def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Dev
         unlisted=max(0, (status.capacity or 0) - listed_replicas),
         held_unattributed=max(0, (status.allocated or 0) - listed_holders),
     )
+
+
+def _count_nominated_replicas(status: InventoryStatus, resource: str) -> int:
+    """Counts what stand-ins and waiting pods ask for. A pod that waits only for kept devices takes no more room."""
+    count = 0
+    kept_ids: set[str] = set()
+    for keep in status.kept:
+        if keep.resource == resource:
+            kept_ids.update(keep.ids)
+            count += len(keep.ids) if keep.until else 0
+    for reservation in status.reservations:
+        if reservation.resource == resource and not kept_ids.issuperset(reservation.ids):
+            count += reservation.awaited_replicas
+    return count
 
 
 def _looks_served(device: Device) -> bool:

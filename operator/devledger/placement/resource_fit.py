@@ -303,9 +303,10 @@ class ResourceFit:
             return Waiting.DEVICE_UNHEALTHY
         if sum(state.replicas for state in allowed if state.healthy) + usable_unlisted < needed:
             return Waiting.DEVICE_CORDONED
-        if pool.free >= needed:
+        if pool.schedulable >= needed:
             return None
-        if pool.served and sum(state.spare for state in allowed if state.healthy) >= needed:
+        is_blocked_by_holders = pool.free < needed
+        if is_blocked_by_holders and pool.served and sum(state.spare for state in allowed if state.healthy) >= needed:
             return Waiting.EXCLUSIVE_CONFLICT
         return Waiting.DEVICE_BUSY
 

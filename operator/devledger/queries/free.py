@@ -336,7 +336,7 @@ def _compute_room(status: InventoryStatus, resource: str, pool: Pool, node: Sche
         # The scheduler only counts, so the holder of a failed or cordoned device takes up the room of a healthy one.
         held += sum(device.holders for device in pool.device_states if not device.healthy)
         held -= _count_claims_on_unusable_devices(status, resource)
-    return max(0, min(upper_bounds) - held)
+    return max(0, min(upper_bounds) - held - pool.nominated)
 
 
 def _count_claims_on_unusable_devices(status: InventoryStatus, resource: str) -> int:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from devledger.cluster.kinds import INVENTORIES
 from tests.unit.controller.pin_cluster import PinCluster, manifest
 from tests.unit.placement.builders import hold
 
@@ -82,3 +83,10 @@ async def test_the_gate_stays_while_the_scheduler_still_counts_the_last_holder(o
     await operator.delete_pod("holder")
     await operator.pass_time(1)
     assert operator.node_sent_to() == "node-1"
+
+
+async def test_the_inventory_tells_how_much_room_a_waiting_pod_takes(operator):
+    await operator.add_node(devices=3, held=[hold("SIM-0", "SIM-1")])
+    await operator.create_pod(manifest(devices=2, use="SIM-0,SIM-1,SIM-2"))
+    (reservation,) = operator.client.stored(INVENTORIES, "node-1")["status"]["reservations"]
+    assert reservation["awaitedReplicas"] == 2

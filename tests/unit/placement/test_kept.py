@@ -52,6 +52,11 @@ def test_the_next_pod_prefers_the_device_of_the_last_one():
     assert decide(owned("db-1", use="SIM-0,SIM-1"), keeping(inventory(), "SIM-1")).devices == ["SIM-1"]
 
 
+def test_the_next_pod_prefers_the_node_of_the_last_one_to_a_fuller_one():
+    fuller = inventory("node-1", held=[hold("SIM-2", "SIM-3")])
+    assert decide(owned("db-1", use="SIM-1"), fuller, keeping(inventory("node-2"), "SIM-1")).node == "node-2"
+
+
 def test_one_next_pod_does_not_open_the_workloads_other_devices_to_later_pods():
     state = keeping(inventory(), "SIM-0", "SIM-1", workload="Deployment/web")
     first, second = (owned(name, "ReplicaSet/web-5f6", use="SIM-0,SIM-1") for name in ("first", "second"))
@@ -74,7 +79,7 @@ def test_of_a_shared_device_only_the_last_pods_part_is_kept(state, pins, fits):
     assert isinstance(decide(pinned(use="SIM-1", **pins), state), Send) == fits
 
 
-@pytest.mark.parametrize(("held", "counts"), [([], (0, 1, 7, 1)), ([hold("SIM-1", pod="old-1")], (1, 0, 7, 0))])
+@pytest.mark.parametrize(("held", "counts"), [([], (0, 1, 7, 1)), ([hold("SIM-1", pod="old-1")], (1, 1, 6, 0))])
 def test_free_counts_a_device_as_kept_once_its_pod_has_ended(held, counts):
     (row,) = compute_capacities([keeping(inventory(held=held, capacity=8), "SIM-1")], {}).rows
     assert (row.used, row.unavailable, row.free, row.kept) == counts
@@ -86,3 +91,12 @@ def test_free_counts_a_device_as_kept_once_its_pod_has_ended(held, counts):
 def test_who_names_the_workload_only_within_the_namespace_that_was_asked_for(scope, rows):
     answer = Who("SIM-1", scope=scope).answer_from_census(build_census([keeping(inventory(), "SIM-1")]))
     assert [(row.pod, row.state, row.owner, row.kept_until) for row in answer.rows] == rows
+
+
+@pytest.mark.parametrize(("awaited_replicas", "free"), [(0, 2), (1, 1), (2, 0)])
+def test_free_and_explain_count_the_room_that_the_scheduler_leaves_for_a_waiting_pod(awaited_replicas, free):
+    waiting = {"podUID": "a", "container": "", "resource": GPU, "ids": ["SIM-0", "SIM-1"]}
+    reserved = [waiting | {"awaitedReplicas": awaited_replicas}]
+    state = inventory(devices=cards(4), held=[hold("SIM-0", "SIM-1")], reserved=reserved, capacity=4)
+    assert compute_capacities([state], {}).rows[0].free == free
+    assert getattr(decide(pinned(free + 1), state), "reason", None) == "DeviceBusy"
