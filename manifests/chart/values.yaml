@@ -75,7 +75,7 @@ operator:
   replicas: 2
   # How many nodes may be tainted or have pods evicted at one time: a number or a percentage.
   disruptionBudget: 10%
-  # Pod labels to copy to bindings and to the history. Empty keeps devledger's own list.
+  # Pod labels to copy to bindings and to the history, beside the default ones. KEY- leaves one of those out.
   copyLabels: []
   priorityClassName: system-cluster-critical
   nodeSelector:
