@@ -69,7 +69,7 @@ def test_preferred_affinity_and_topology_spread_choose_the_same_nodes_with_and_w
     assert list_nodes(None, "plain") == list_nodes(ANY_CARD, "pinned") == expected
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["DevicePlugin", pytest.param("DRA", marks=pytest.mark.long)])
 def test_priority_and_preemption_have_the_same_effect_with_and_without_a_pin(cluster, method):
     pods = Plain(cluster, method, serve_models(cluster, cluster.node1, method, "H100"))
     patient = {value: create_priority(cluster, value, preemptionPolicy="Never") for value in (10, 20)}

@@ -7,6 +7,8 @@ REPLICAS_PER_DEVICE = 10_000
 KUBELET_IDS_PER_RESOURCE = 40_000
 GLOB_MATCHES = 1024
 ID_LENGTH = 253
+EXCLUSION_LABELS = 64
+"""How many different pins may have labels on Nodes at once. Otherwise any tenant could fill every Node with labels."""
 PIN_LENGTH = 16_384
 SELECTOR_LENGTH = 1024
 SELECTOR_TERMS = 16

@@ -92,15 +92,15 @@ def _narrow_terms(terms: Sequence[NodeTerm], addition: NodeTerm) -> list[NodeTer
 
 
 def is_handed_off(pod: Pod) -> bool:
-    return _refers_to_label(pod, names.EXCLUDED_LABEL_PREFIX)
+    return refers_to_label(pod, names.EXCLUDED_LABEL_PREFIX)
 
 
 def can_be_invited(pod: Pod) -> bool:
     """Whether the pod is handed off, and can still be steered to a node that excludes others with its pin."""
-    return _refers_to_label(pod, build_invitation_label(pod.uid))
+    return refers_to_label(pod, build_invitation_label(pod.uid))
 
 
-def _refers_to_label(pod: Pod, key_prefix: str) -> bool:
+def refers_to_label(pod: Pod, key_prefix: str) -> bool:
     if any(gate.name == names.SCHEDULING_GATE for gate in pod.gates):
         return False  # Its author has copied the affinity from another pod.
     for term in pod.node_terms:

@@ -39,6 +39,7 @@ LIMIT_ROWS = {
     "Handled `changes` in an inventory": limits.CHANGES,
     "Unhandled `changes` in an inventory": limits.UNHANDLED_CHANGES,
     "`problems` in an inventory": limits.PROBLEMS,
+    "Different pins that have labels on Nodes at once": limits.EXCLUSION_LABELS,
     "Holds in a node's history": limits.HISTORY_HOLDS,
     "Changes in a node's history": limits.HISTORY_CHANGES,
     "Outages in a node's history": limits.HISTORY_OUTAGES,
@@ -59,7 +60,7 @@ _KUBERNETES_WORDS = """
     DisruptionTarget DoesNotExist Equal EvictionByEvictionAPI ExecCredential Fail IfAvailable NamespaceTerminating
     NoExecute NoSchedule NotIn NotTerminating PartialObjectMetadata PodScheduled PreemptionByScheduler PriorityClass
     ContainerStatusUnknown DeletionByPodGC FailureTarget OOMKilled TerminationByKubelet TerminationTarget
-    WorkloadDeleted WorkloadEvictedDueToPreempted
+    AlwaysAllow DoNotSchedule WorkloadDeleted WorkloadEvictedDueToPreempted
     ReplicaSet StatefulSet ToBeDeletedByClusterAutoscaler UnexpectedAdmissionError
 """
 _KUBELET_PROTOCOL_WORDS = """

@@ -2,12 +2,11 @@
 
 import pytest
 
-from devledger.api import names
+from devledger.api import limits, names
 from devledger.api.core import Node, Pod
 from devledger.api.model import format_time
 from devledger.cluster.errors import ForbiddenError
-from devledger.cluster.kinds import NODES
-from devledger.controller.pins.node_labeller import MAX_EXCLUSION_LABELS
+from devledger.cluster.kinds import BINDINGS, NODES
 from devledger.placement.node_constraints import find_obstacle
 from tests.unit.controller.pin_cluster import PinCluster, manifest
 from tests.unit.placement.builders import GPU, cards, hold, mixed_cards
@@ -76,6 +75,23 @@ async def test_an_old_node_without_the_resource_gets_no_label_and_one_that_offer
     assert list_open_nodes(operator) == ["cpu-only"]
 
 
+async def test_a_node_that_stops_suiting_a_pin_still_matches_the_affinity_of_the_pod_that_runs_there(operator):
+    await operator.add_node(devices=H100S)
+    await operator.create_pod(manifest("running", select=H100))
+    await operator.change_pod("running", {"spec": {"nodeName": "node-1"}, "status": {"phase": "Running"}})
+    binding = {
+        "metadata": {"name": "running", "namespace": "default"},
+        "spec": {"podName": "running", "podUID": "running", "nodeName": "node-1"},
+        "status": {"phase": "Bound", "pin": "Satisfied"},
+    }
+    operator.client.put(BINDINGS, binding)
+    await operator.report_devices("node-1", A100S)
+    await operator.create_pod(manifest("later", select=H100))
+    for _ in range(4):
+        await operator.pass_time(300)
+    assert (list_open_nodes(operator, "running"), list_open_nodes(operator, "later")) == (["node-1"], [])
+
+
 async def test_a_label_is_removed_ten_minutes_after_its_last_pod(operator):
     await operator.add_node(devices=A100S)
     await operator.create_pod(manifest(select=H100))
@@ -91,13 +107,13 @@ async def test_a_label_is_removed_ten_minutes_after_its_last_pod(operator):
 async def test_pins_beyond_the_limit_on_labels_are_steered(operator):
     await operator.add_node(devices=A100S)
     operator.leading.clear()
-    for number in range(MAX_EXCLUSION_LABELS + 1):
+    for number in range(limits.EXCLUSION_LABELS + 1):
         await operator.create_pod(manifest(f"pod-{number}", select=f"model=H{number}"))
     operator.leading.set()
     for _ in range(5):
         await operator.settle()
-    assert len(list_labels(operator, "node-1")) == MAX_EXCLUSION_LABELS
-    assert operator.is_gated(f"pod-{MAX_EXCLUSION_LABELS}")
+    assert len(list_labels(operator, "node-1")) == limits.EXCLUSION_LABELS
+    assert operator.is_gated(f"pod-{limits.EXCLUSION_LABELS}")
 
 
 async def test_a_mixed_node_is_opened_to_one_handed_off_pod_for_each_device_that_suits(operator):

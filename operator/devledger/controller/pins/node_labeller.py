@@ -9,19 +9,17 @@ from collections.abc import Awaitable, Iterable, Mapping
 from datetime import datetime, timedelta
 from itertools import islice
 
-from devledger.api import names
+from devledger.api import limits, names
 from devledger.api.core import Node, Pod
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ApiError, NotFoundError
-from devledger.cluster.kinds import NODES
+from devledger.cluster.kinds import NODES, PODS
 from devledger.controller.caches import Caches
 from devledger.placement import hand_off
 from devledger.placement.decision import Decision, Release
 from devledger.placement.survey import NodeSurvey
 from devledger.runtime.clock import Clock
 
-MAX_EXCLUSION_LABELS = 64
-"""How many different pins may have labels at once. Without a limit, any tenant could fill every Node with labels."""
 _MAX_NODES_PER_ROUND = 500
 """Labelling a large fleet for one pod must not hold up the others."""
 _IDLE_SECONDS = 600
@@ -45,7 +43,7 @@ def should_exclude(survey: NodeSurvey, node: Node, time_of_day: datetime) -> boo
     if all(node.capacity.get(resource) for resource in survey.resources):
         return True
     if all(resource in node.capacity for resource in survey.resources):
-        return None  # Its plugin is restarting. If its kubelet restarts too, the label would fail the pods that run.
+        return None  # Its plugin is restarting, and will most likely offer the same devices again.
     is_joining = node.created_at is not None and time_of_day - node.created_at < _JOINING_TIME
     return True if is_joining else None
 
@@ -72,7 +70,7 @@ class NodeLabeller:
             if survey is None:
                 continue
             if pod.gates and not pod.claimed and not survey.names_devices and survey.exclusion_label not in labels:
-                if len(labels) >= MAX_EXCLUSION_LABELS:
+                if len(labels) >= limits.EXCLUSION_LABELS:
                     continue
                 labels.add(survey.exclusion_label)
             selected[pod.uid] = survey
@@ -163,9 +161,27 @@ class NodeLabeller:
 
     async def _patch(self, node: str, labels: Mapping[str, str | None]) -> None:
         try:
-            await self._client.patch(NODES, node, {"metadata": {"labels": labels}})
+            invitations = await self._invite_running_pods(node, labels)
+            await self._client.patch(NODES, node, {"metadata": {"labels": {**labels, **invitations}}})
         except NotFoundError:
             return
         except ApiError:
             self._refused_labels.update(labels)
             raise
+
+    async def _invite_running_pods(self, node: str, labels: Mapping[str, str | None]) -> dict[str, str]:
+        """Returns invitations for the pods that came to the node before these labels excluded them from it.
+
+        A kubelet that restarts fails every pod whose affinity the node no longer matches.
+        """
+        added = [
+            key for key, value in labels.items() if value is not None and key.startswith(names.EXCLUDED_LABEL_PREFIX)
+        ]
+        if not added or not any(binding.pin for _, binding in self._caches.bindings.on_node(node)):
+            return {}
+        invitations = {}
+        async for manifest in self._client.items(PODS, fields=f"spec.nodeName={node}", labels=names.PINNED_LABEL):
+            pod = Pod.model_validate(manifest)
+            if not pod.ended and any(hand_off.refers_to_label(pod, key) for key in added):
+                invitations[hand_off.build_invitation_label(pod.uid)] = ""
+        return invitations
