@@ -193,8 +193,8 @@ def test_another_plugins_devices_are_pinned_by_node_or_not_at_all(cluster):
         cluster.wait_for_binding(pod, phase="Bound", pin="Satisfied")
     # No node is left for it, and an autoscaler must see that.
     homeless = cluster.run_pod(resources=wanted, annotations={AVOID: "b"})
-    cluster.wait_for_binding(homeless, phase="Pending", reason="Unschedulable")
-    assert not gates(homeless)
+    cluster.wait_for_binding(homeless, phase="Pending", reason="DeviceBusy")
+    eventually(lambda: [condition.get("reason") for condition in homeless.status["conditions"]] == ["Unschedulable"])
     with pytest.raises(RefusedError, match="cannot keep the pin of a pod with nodeName"):
         cluster.run_pod(resources=wanted, node_name=cluster.node1, annotations={USE: "a"})
     assert gates(unsteerable) == [names.SCHEDULING_GATE]
