@@ -6,6 +6,7 @@ import pytest
 
 from devledger.api import names
 from tests.support.cluster import resource
+from tests.support.pods import pod_manifest
 from tests.support.serving import METHODS, create_priority, serve_models
 from tests.support.waiting import eventually
 
@@ -61,6 +62,26 @@ def test_a_pinned_pod_preempts_only_the_holders_of_its_cards_and_they_are_told_b
         assert (record["outcome"], record["endedBy"], record["preemptedBy"]) == ("Preempted", "Cluster", preemptor)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("method", METHODS)
+def test_a_workload_that_keeps_its_card_loses_it_to_a_higher_priority_and_gets_it_back(cluster, method):
+    name = serve_models(cluster, cluster.node1, method, "A100")
+    pinned = {"resources": {name: 1}, "annotations": {USE: "SIM-0"}}
+    pod = pod_manifest(**pinned, labels={"app": "db"}, spec={"restartPolicy": "Always"})
+    template = {key: pod[key] for key in ("metadata", "spec")}
+    spec = {"selector": {"matchLabels": {"app": "db"}}, "template": template}
+    cluster.create(resource("StatefulSet", "db", "apps/v1", spec=spec))
+    (victim,) = eventually(cluster.pods)
+    cluster.wait_for_binding(victim.wait_for("Running"), phase="Bound")
+
+    urgent = cluster.run_pod(**pinned, spec=create_priority(cluster, 1000))
+    assert urgent.cards() == ["SIM-0"]
+    (successor,) = eventually(lambda: cluster.pods("app=db"))
+    wait_for_message(cluster, successor, f"held by {cluster.namespace}/{urgent.name}")
+    urgent.delete()
+    assert successor.cards() == ["SIM-0"]
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_nobody_is_evicted_against_a_policy_or_a_budget_or_for_a_pod_that_could_not_run(cluster, method):
     name = serve_models(cluster, cluster.node1, method, "A100", "A100")
@@ -81,7 +102,9 @@ def test_nobody_is_evicted_against_a_policy_or_a_budget_or_for_a_pod_that_could_
     huge.delete()
 
     term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "absent"}}}
-    lonely = run(spec=urgent | {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}})
+    lonely = run(
+        spec=urgent | {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}
+    )
     wait_for_message(cluster, lonely, "no pod is preempted: node-1 does not match the pod's pod affinity")
     lonely.delete()
 

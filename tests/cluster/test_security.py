@@ -218,6 +218,9 @@ def test_the_operator_nominates_only_gated_pods_and_creates_only_pods_that_never
 
     with refused("a pod without its gates"):
         operator.patch("pods", plain.name, {"status": {"nominatedNodeName": "node-1"}}, SYSTEM, subresource="status")
+    with refused("only the condition devledger.io/PreemptionTarget"):
+        ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
+        operator.patch("pods", plain.name, ready, SYSTEM, subresource="status")
     for status in ({"phase": "Failed"}, {"conditions": None}):
         with refused("only nominatedNodeName and message"):
             operator.patch("pods", gated.name, {"status": status}, gated.namespace, subresource="status")

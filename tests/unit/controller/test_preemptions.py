@@ -120,10 +120,14 @@ async def test_a_refused_dry_run_evicts_nobody_and_is_tried_again(operator):
 
 async def test_a_pod_whose_eviction_fails_loses_its_mark_and_the_preemptor_learns_no_foreign_text(operator):
     await add_full_node(operator, "a", 0)
-    operator.client.fail("evict", PODS, ForbiddenError("secret-pod is protected"))
+    operator.client.fail("evict", PODS, ForbiddenError("secret-pod is protected"), times=100)
     await operator.create_pod(manifest(use="SIM-0", spec=URGENT))
     assert list_marked(operator) == []
     assert operator.why_pending().endswith("the API server has refused an eviction; the operator's log says why")
+
+    operator.client.writes.clear()
+    await operator.pass_time(10)
+    assert "devicebindings" not in [write.plural for write in operator.client.writes]
 
 
 async def test_a_forged_inventory_gets_no_pod_of_another_node_evicted(operator):

@@ -9,6 +9,7 @@ priority. After a restart, a pod's awaited devices lead to the node on which its
 
 import asyncio
 import logging
+import math
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -74,6 +75,8 @@ class _Attempt:
     outranks_nobody: bool
     preemption: Preemption | None = None
     hindrance: Hindrance | None = None
+    refusal: Hindrance | None = None
+    """Why the API server has refused the latest evictions."""
     retry_at_by_node: dict[str, float] = field(default_factory=dict)
 
 
@@ -179,15 +182,23 @@ class Preemptions:
         attempt.preemption = None
         if not attempt.retry_at_by_node:
             attempt.hindrance = None
+            if not scenes:
+                attempt.refusal = None
         if not scenes:
             return
+        # The more nodes there are, the later each is read again, so a pod that cannot preempt causes a bounded load.
+        batches = math.ceil(len(candidates) / _MAX_NODES_PER_ROUND)
         for scene in scenes:
-            attempt.retry_at_by_node[scene.name] = now + RETRY_SECONDS
+            attempt.retry_at_by_node[scene.name] = now + batches * RETRY_SECONDS
         results = await self._choose_on_each_node(pod, scenes, this_round)
         preemptions = [result for result in results if isinstance(result, Preemption)]
         hindrances = [result for result in results if isinstance(result, Hindrance)]
         attempt.preemption = min(preemptions, key=Preemption.measure_cost, default=None)
         attempt.hindrance = hindrances[0] if hindrances else attempt.hindrance
+        if attempt.preemption:
+            attempt.retry_at_by_node[attempt.preemption.node] = now + RETRY_SECONDS
+        else:
+            attempt.refusal = None
 
     def _is_known(self, node: str, this_round: _Round) -> bool:
         lowest = self._lowest_priorities.get(node)
@@ -291,18 +302,19 @@ class Preemptions:
                 await evict_victims(self._client, pod, preemption, self._clock)
             except TooManyRequestsError:
                 attempt.preemption = None
-                attempt.hindrance = victims.FORBIDDEN_BY_BUDGET
+                attempt.refusal = victims.FORBIDDEN_BY_BUDGET
             except ApiError as error:  # Its text may name another namespace's pod, so only the log has it.
                 log.warning("cannot preempt for %s/%s: %s", pod.namespace, pod.name, error)
                 attempt.preemption = None
-                attempt.hindrance = Hindrance("the API server has refused an eviction; the operator's log says why")
+                attempt.refusal = Hindrance("the API server has refused an eviction; the operator's log says why")
             else:
                 attempt.preemption = preemption._replace(victims=())
+                attempt.refusal = None
+            self.has_work_left = True
             # The pods and budgets that other preemptions were chosen from have changed.
             for other in self._attempts.values():
                 if other.preemption and other.preemption.victims:
                     other.retry_at_by_node.clear()
-                    self.has_work_left = True
             return
 
     def _are_devices_kept(self, uid: str, preemption: Preemption) -> bool:
@@ -335,9 +347,16 @@ def _build_fleet(this_round: _Round) -> Fleet:
 
 
 def _revise_wait(wait: Wait, attempt: _Attempt) -> Wait:
-    if attempt.preemption:
-        message = f"{wait.message}; the pods that are in its way on {attempt.preemption.node} are ending"
-        return replace(wait, message=message, awaited=attempt.preemption.devices or wait.awaited, busy=[])
-    if attempt.hindrance:
-        return replace(wait, message=f"{wait.message}; no pod is preempted: {attempt.hindrance.message}", busy=[])
-    return wait
+    """Makes the pod await its victims' devices, and adds to its message how the preemption stands."""
+    preemption = attempt.preemption
+    if preemption and preemption.devices:
+        wait = replace(wait, awaited=preemption.devices)
+    if preemption and not preemption.victims:
+        news = f"the pods that are in its way on {preemption.node} are ending"
+    elif attempt.refusal:
+        news = f"no pod is preempted: {attempt.refusal.message}"
+    elif attempt.hindrance and not preemption:
+        news = f"no pod is preempted: {attempt.hindrance.message}"
+    else:
+        return wait
+    return replace(wait, message=f"{wait.message}; {news}", busy=[])
