@@ -14,7 +14,7 @@ from devledger.api.model import Metadata
 from devledger.api.status import EndedBy, HeldDevice
 from devledger.devices.identity import hardware_id
 from devledger.history.outcomes import Ending
-from devledger.history.trials import Card, Trial
+from devledger.history.trials import Card, Trial, sort_trials
 
 RESOURCE = "example.com/gpu"
 MODEL = "Simulated A100"
@@ -91,7 +91,7 @@ class Fleet:
             pods = list(self._job(self._random.choice(tasks), held / wanted))
             held += sum(len(pod.cards) for pod in pods)
             self.trials += pods
-        self.trials.sort(key=lambda trial: -trial.ended_at)
+        self.trials = sort_trials(self.trials)
 
     def _word(self, letters: str, length: int) -> str:
         return "".join(self._random.choices(letters, k=length))
@@ -146,6 +146,7 @@ class Fleet:
         """As the nodes' agents would have written them. A card may have several holders at once."""
         holds: defaultdict[str, list[PastHold]] = defaultdict(list)
         for number, trial in enumerate(reversed(self.trials)):
+            assert trial.ended_at is not None
             began, ended = (datetime.fromtimestamp(moment, UTC) for moment in (trial.started_at, trial.ended_at))
             hold = PastHold(
                 namespace=trial.namespace,

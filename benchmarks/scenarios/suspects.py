@@ -1,4 +1,4 @@
-"""How often `suspects` finds the bad card of a simulated fleet, beside a plain failure rate. It needs no cluster."""
+"""How often `suspects` finds the bad card in 11 shapes of fleet, beside a plain failure rate. It needs no cluster."""
 
 import math
 import time
@@ -10,7 +10,7 @@ from benchmarks.failing_fleet import Fleet, Shape
 from benchmarks.figures import Figure, progress
 from benchmarks.stage import Size
 from devledger.history.suspects import rank
-from devledger.history.trials import MAX_TRIALS, Suspect
+from devledger.history.trials import MAX_TRIALS, Scope, Suspect
 
 SHAPES = {
     "names that recur": Shape(),
@@ -25,7 +25,7 @@ SHAPES = {
     "an outage at the end": Shape(outage=True),
     "two bad cards": Shape(bad=2),
 }
-_SEEDS = range(1_000_000, 1_000_050)
+_SEEDS = range(2_000_000, 2_000_050)
 """None of them was used in choosing the method's constants."""
 
 Method = Callable[[list[Suspect]], list[Suspect]]
@@ -49,6 +49,7 @@ class Shares(NamedTuple):
 
 def by_plain_rate(rows: list[Suspect]) -> list[Suspect]:
     """Flags a card that fails twice as often as the average."""
+    rows = [row for row in rows if row.scope is Scope.DEVICE]
     bar = 2 * sum(row.failed for row in rows) / sum(row.holds for row in rows)
     ranked = sorted(rows, key=lambda row: -row.failed / row.holds)
     return [row.replace(suspect=row.failed / row.holds >= bar) for row in ranked]

@@ -25,7 +25,7 @@ from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.suspects import rank
 from devledger.history.tenants import redact_for_tenant
-from devledger.history.tier import Coverage, MissingPeriod
+from devledger.history.tier import Coverage, MissingPeriod, Ranking
 from devledger.history.trials import Suspect
 from devledger.history.usage import UsageTotal
 from devledger.queries.free import Capacity
@@ -96,7 +96,11 @@ class Answers:
         return Page(tally.iter_totals(), warnings=warnings, list_fields=list_fields)
 
     async def list_suspects(self, question: Question) -> Page[Suspect]:
-        ranking = await self._read_store(lambda: rank(self._store.trials(question.wanted)), self._large_query_thread)
+        def rank_stored_holds() -> Ranking:
+            error_changes = self._store.error_changes(question.wanted)
+            return rank(self._store.trials(question.wanted), error_changes)
+
+        ranking = await self._read_store(rank_stored_holds, self._large_query_thread)
         warnings = []
         if ranking.cut_at:
             warnings.append(f"Only holds that ended after {format_time(ranking.cut_at)} were read.")

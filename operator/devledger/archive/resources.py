@@ -84,10 +84,10 @@ def build_resources(answers: Answers) -> list[Resource[Any]]:
             kind=kinds.SUSPECTS,
             answer=answers.list_suspects,
             selectable_fields=HOLD_FIELDS,
-            build_metadata=lambda suspect: _build_metadata(suspect.device, suspect.hardware_id),
+            build_metadata=lambda suspect: _build_metadata(suspect.device or suspect.node, suspect.hardware_id),
             columns={
                 "Node": lambda suspect: suspect.node,
-                "Device": lambda suspect: f"{suspect.device} (gone)" if suspect.gone else suspect.device,
+                "Device": lambda suspect: f"{suspect.label} (gone)" if suspect.gone else suspect.label,
                 "Holds": lambda suspect: suspect.holds,
                 "Failed": lambda suspect: suspect.failed,
                 "Suspect": lambda suspect: suspect.verdict,

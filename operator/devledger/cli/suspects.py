@@ -1,4 +1,4 @@
-"""`devledger suspects`: finds the devices that make jobs fail."""
+"""`devledger suspects`: finds the devices and nodes that make jobs fail."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -34,13 +34,14 @@ _COLUMNS: Columns = (
     Column("MODEL", wide=True),
     Column("SERIAL", wide=True),
     Column("EVIDENCE", wide=True),
+    Column("SCOPE", wide=True),
 )
 
 
-def _build_cells(row: "Suspect") -> tuple[Cell, ...]:
+def _build_cells(row: "Suspect", output: Format) -> tuple[Cell, ...]:
     return (
         row.node,
-        row.device,
+        row.device if output is Format.CSV else row.label,
         row.holds,
         row.failed,
         row.verdict,
@@ -50,11 +51,19 @@ def _build_cells(row: "Suspect") -> tuple[Cell, ...]:
         row.model,
         row.serial,
         row.evidence,
+        row.scope,
     )
 
 
 def _print_evidence(rows: Iterable["Suspect"]) -> None:
+    from devledger.history.trials import Scope
+
     for row in rows:
+        if row.scope is Scope.NODE:
+            print(make_printable(f"The node {row.node}: {row.evidence}"))
+            if row.suspect:
+                print(make_printable(f"To keep new pods off it, run `kubectl cordon {row.node}`."))
+            continue
         print(make_printable(f"{row.device} on {row.node}: {row.evidence}"))
         if row.gone:
             print(make_printable(f"That device is gone from {row.node}. Its hardware ID is {row.hardware_id}."))
@@ -62,7 +71,7 @@ def _print_evidence(rows: Iterable["Suspect"]) -> None:
 
 @add_past_flags
 def suspects(flags: PastFlags, output: OutputFlag = Format.TABLE) -> None:
-    """List the devices on which jobs fail unusually often, most suspicious first."""
+    """List the devices and nodes on which jobs fail unusually often, most suspicious first."""
     from devledger.queries.suspects import Suspects
 
     answer = flags.ask(Suspects(flags.build_filter()))
@@ -77,7 +86,7 @@ def suspects(flags: PastFlags, output: OutputFlag = Format.TABLE) -> None:
     print_result(
         output,
         _COLUMNS,
-        map(_build_cells, shown_rows),
+        (_build_cells(row, output) for row in shown_rows),
         document,
         "No ended holds found, so there is nothing to evaluate.",
     )
@@ -92,5 +101,6 @@ def suspects(flags: PastFlags, output: OutputFlag = Format.TABLE) -> None:
         else:
             print("No device is a suspect.")
         if len(rows) > len(shown_rows):
-            say(f"-o wide lists all {len(rows)} devices, each with its evidence.")
+            device_count = sum(bool(row.device) for row in rows)
+            say(f"-o wide lists all {device_count} devices, each with its evidence.")
     warn_about_gaps(answer.gaps)

@@ -28,10 +28,12 @@ Billing:
     presence     when each device was in its node, for the unheld hours
     recent_usage the in-memory tier's bill
 
-Finding a bad device:
-    suspects     ranks the devices; start here
+Finding a bad device or node:
+    suspects     ranks the hardware; start here
     trials       the ranking's input and output
-    attempts     turns holds into independent observations
-    evidence     scores one device, with the help of `job_model` and `likelihood`
+    hardware     the devices and nodes, with the counts of their holds
+    runs         turns holds into runs: it judges restarts, merges gangs and drops retries
+    expectation  estimates how likely each run was to fail on sound hardware
+    evidence     scores one device or node
     explanation  puts a score into words
 """

@@ -1,190 +1,106 @@
-"""Scores the evidence that one device is bad.
+"""Scores the evidence that one device or node is bad, from its failed runs and from its hardware errors.
 
-The score is a log Bayes factor: how much more probable the device's results are if it is bad than if it is healthy.
-A score above 0 favours "bad". `likelihood.py` defines both hypotheses.
+Bad hardware spoils a fraction of the runs that would otherwise have succeeded. That fraction is its *severity*:
 
-A high failure rate alone proves little, because of confounders. So a device must stand out in two comparisons, and
-its score is the lower of the two:
+    P(success) = (1 - the run's failure chance on sound hardware) * (1 - severity)
 
-1. With the rest of the fleet. The base rate is that of attempts of the same size on other devices, or that of other
-   devices during the same time if it is higher. This controls for large jobs and for outages.
-2. With the same jobs on other devices (`job_model.py`). This controls for workloads that fail often by themselves.
-
-A device may have gone bad only recently, and a long healthy past would hide that. So the first comparison also tries
-change points: windows of the last 8, 16, 32, ... attempts. Each window is penalised by its prior probability, and the
-one with the highest score is used for both comparisons.
-
-Jobs and families that fail wherever they run are called broken, and their attempts count against no device.
+The score is a log Bayes factor: how much more probable the runs' results are if the hardware is bad than if it is
+sound. Neither the severity is known, nor since when it has been bad. So the factor is averaged over several severities,
+and over several windows: all of its runs, and only its last 8, 12, 18 and so on.
 """
 
 import math
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
-from devledger.history.attempts import Attempt, group_attempts
-from devledger.history.job_model import JobModel
-from devledger.history.likelihood import SEVERITIES, Counts, estimate_failure_rate, log_likelihood, log_mean_exp
+from devledger.history.runs import Run
+from devledger.history.trials import HardwareError
 
+_SEVERITIES = (0.3, 0.5, 0.85)
 _SHORTEST_WINDOW = 8
-_ALWAYS_BAD_PRIOR = 0.8
-"""The prior probability that a bad device was bad from its first attempt. The recent windows share the rest equally."""
+_ALWAYS_BAD_PRIOR = 0.5
+"""The prior probability that bad hardware was bad from its first run.
 
-_BROKEN_MIN_FAILURES = 3
-_BROKEN_MIN_FAILURE_RATE = 0.9
+Otherwise it went bad at any later run alike, so the recent windows share the rest in proportion to their lengths.
+"""
+
+_SAME_OCCASION_SECONDS = 3600
+"""One fault often logs several errors. Those that follow each other within this time are one occasion."""
+_REPEAT_SECONDS = 30 * 86400
 
 
-class Assessment(NamedTuple):
-    """The score of one device, with the observations that it rests on."""
+class Evidence(NamedTuple):
+    """The score of one device or node, with the runs that it rests on."""
 
     score: float
-    window_length: int
-    """How many of the device's latest attempts were used."""
-    is_recent_window: bool
-    """Whether those are fewer than all of its attempts."""
-    failures: list[Attempt]
-    """The failed attempts in the window."""
-    other_devices: Counts
-    """The attempts without this device during the window or, if there were none, at any time."""
-    broken_job_failures: int
-    """How many of the device's failures were left out because their jobs fail everywhere."""
+    runs: Sequence[Run]
+    """The runs of the window that fits best."""
+    is_recent: bool
+    """Whether that window leaves out earlier runs."""
+
+    @property
+    def failures(self) -> list[Run]:
+        return [run for run in self.runs if run.failed]
 
 
-class Evidence:
-    """An index of a fleet's attempts, from which any of its devices can be assessed."""
+def evaluate_runs(runs: Sequence[Run]) -> Evidence:
+    """Scores the runs of one device or node, which must come with the earliest first."""
+    score_by_length = {}
+    for length, prior in _list_windows(len(runs)).items():
+        score_by_length[length] = math.log(prior) + _compute_log_bayes_factor(runs[len(runs) - length :])
+    score = _log_sum_exp(list(score_by_length.values()))
 
-    def __init__(self, attempts: Sequence[Attempt]) -> None:
-        """`attempts` must be in the order of their ends."""
-        # Only retried jobs are grouped. Most jobs have one attempt, and a list for each would be most of the memory.
-        attempt_count_by_job = Counter(attempt.job for attempt in attempts)
-        retried = (attempt for attempt in attempts if attempt_count_by_job[attempt.job] > 1)
-        by_retried_job = group_attempts(retried, attrgetter("job"))
-        by_family = group_attempts(attempts, attrgetter("family"))
-        broken_jobs = _find_broken(by_retried_job)
-        broken_families = _find_broken(by_family)
-
-        self._attempts: list[Attempt] = []
-        """The attempts that are not of broken jobs."""
-        self._indexes_by_device: defaultdict[int, list[int]] = defaultdict(list)
-        """Where each device's attempts are in `_attempts`."""
-        self._failures_before = array("L", [0])  # A list would need an int object for each entry.
-        """Prefix sums of the failures in `_attempts`, which give the counts of any range in constant time."""
-        self._broken_job_failures: Counter[int] = Counter()
-        for attempt in attempts:
-            if attempt.job not in broken_jobs and attempt.family not in broken_families:
-                self._add(attempt)
-            elif attempt.failed:
-                self._broken_job_failures.update(attempt.devices)
-
-        self._fleet_counts = self._count_range(0, len(self._attempts))
-        self._counts_by_size = _count_by_size(self._attempts)
-        fleet_failure_rate = estimate_failure_rate(self._fleet_counts)
-        self._job_model = JobModel(by_family, by_retried_job, len(attempt_count_by_job), fleet_failure_rate)
-
-    def assess(self, device: int) -> Assessment:
-        """Returns the assessment of the device with this number."""
-        attempts = [self._attempts[index] for index in self._indexes_by_device[device]]
-        best = max(self._compare_with_fleet(device, attempts), key=attrgetter("score"))
-        if best.other_devices.total == 0:
-            # Nothing ran without the device, so nothing shows that another one would have done better.
-            return best._replace(score=min(best.score, 0))
-        if best.score <= 0:
-            # The cheap comparison has cleared the device, so the expensive one is skipped.
-            return best
-
-        log_prior = _window_log_prior(best.window_length, len(attempts))
-        same_jobs_score = log_prior + self._job_model.log_bayes_factor(attempts[-best.window_length :])
-        return best._replace(score=min(best.score, same_jobs_score))
-
-    def _add(self, attempt: Attempt) -> None:
-        index = len(self._attempts)
-        self._attempts.append(attempt)
-        for device in attempt.devices:
-            self._indexes_by_device[device].append(index)
-        self._failures_before.append(self._failures_before[-1] + attempt.failed)
-
-    def _count_range(self, start: int, stop: int) -> Counts:
-        """Returns the counts of `self._attempts[start:stop]`."""
-        failed = self._failures_before[stop] - self._failures_before[start]
-        return Counts(failed, stop - start - failed)
-
-    def _compare_with_fleet(self, device: int, attempts: Sequence[Attempt]) -> Iterator[Assessment]:
-        """Yields an assessment of all the device's attempts, and one of each recent window."""
-        indexes = self._indexes_by_device[device]
-        others_overall = self._fleet_counts.subtract(Counts.of(attempts))
-        rate_for_sizes = self._estimate_rate_for_sizes(attempts, others_overall)
-
-        for length in (len(attempts), *_recent_window_lengths(len(attempts))):
-            failures = [attempt for attempt in attempts[-length:] if attempt.failed]
-            counts = Counts(len(failures), length - len(failures))
-
-            # When jobs fail on all devices for a while, the base rate rises with them, and no device is blamed.
-            others_meanwhile = others_overall
-            if attempts:
-                others_meanwhile = self._count_range(indexes[-length], indexes[-1] + 1).subtract(counts)
-            base_rate = max(rate_for_sizes, estimate_failure_rate(others_meanwhile, rate_for_sizes))
-
-            if_bad = log_mean_exp([log_likelihood(counts, base_rate, severity) for severity in SEVERITIES])
-            log_bayes_factor = if_bad - log_likelihood(counts, base_rate)
-            yield Assessment(
-                score=_window_log_prior(length, len(attempts)) + log_bayes_factor,
-                window_length=length,
-                is_recent_window=length < len(attempts),
-                failures=failures,
-                other_devices=others_meanwhile if others_meanwhile.total else others_overall,
-                broken_job_failures=self._broken_job_failures[device],
-            )
-
-    def _estimate_rate_for_sizes(self, attempts: Sequence[Attempt], others_overall: Counts) -> float:
-        """Returns the failure rate that other devices would have with the same mix of attempt sizes.
-
-        The rate is stratified by size because an attempt with more devices has more ways to fail.
-        """
-        overall_rate = estimate_failure_rate(others_overall)
-        if not attempts:
-            return overall_rate
-        expected_failures = 0.0
-        for size_class, counts in _count_by_size(attempts).items():
-            others_of_size = self._counts_by_size[size_class].subtract(counts)
-            expected_failures += counts.total * estimate_failure_rate(others_of_size, overall_rate)
-        return expected_failures / len(attempts)
+    # With no sign of a fault, the shortest window fits best only because it says least.
+    length = max(score_by_length, key=score_by_length.__getitem__) if score > 0 else len(runs)
+    return Evidence(score, runs[len(runs) - length :], is_recent=length < len(runs))
 
 
-def _count_by_size(attempts: Sequence[Attempt]) -> dict[int, Counts]:
-    by_size = group_attempts(attempts, attrgetter("size_class"))
-    return {size_class: Counts.of(group) for size_class, group in by_size.items()}
-
-
-def _find_broken(groups: Mapping[int, Sequence[Attempt]]) -> set[int]:
-    """Returns the jobs or families that fail wherever they run.
-
-    A group does not count if one device took part in all of its failures, because that device may be the cause.
-    """
-    broken = set()
-    for key, attempts in groups.items():
-        devices_of_failures = [attempt.devices for attempt in attempts if attempt.failed]
-        if len(devices_of_failures) < max(_BROKEN_MIN_FAILURES, _BROKEN_MIN_FAILURE_RATE * len(attempts)):
-            continue
-        in_every_failure = set(devices_of_failures[0]).intersection(*devices_of_failures)
-        if not in_every_failure:
-            broken.add(key)
-    return broken
-
-
-def _recent_window_lengths(attempt_count: int) -> list[int]:
-    """Returns 8, 16, 32 and so on, up to half of a device's attempts."""
-    lengths = []
+def _list_windows(run_count: int) -> dict[int, float]:
+    """Maps the length of each window to the prior probability that bad hardware has been bad for just that long."""
+    recent_lengths = []
     length = _SHORTEST_WINDOW
-    while 2 * length <= attempt_count:
-        lengths.append(length)
-        length *= 2
-    return lengths
+    while length < run_count:
+        recent_lengths.append(length)
+        length += length // 2
+    if not recent_lengths:
+        return {run_count: 1}
+    priors = {run_count: _ALWAYS_BAD_PRIOR}
+    for length in recent_lengths:
+        priors[length] = (1 - _ALWAYS_BAD_PRIOR) * length / sum(recent_lengths)
+    return priors
 
 
-def _window_log_prior(length: int, attempt_count: int) -> float:
-    """Returns the log prior probability that a bad device has been bad for exactly its last `length` attempts."""
-    if length == attempt_count:
-        return math.log(_ALWAYS_BAD_PRIOR)
-    return math.log((1 - _ALWAYS_BAD_PRIOR) / len(_recent_window_lengths(attempt_count)))
+def _compute_log_bayes_factor(runs: Sequence[Run]) -> float:
+    chances_of_failed_runs = [run.failure_chance for run in runs if run.failed]
+    unspoilt_count = len(runs) - len(chances_of_failed_runs)
+    log_ratios = []
+    for severity in _SEVERITIES:
+        log_ratio = unspoilt_count * math.log(1 - severity)
+        for chance in chances_of_failed_runs:
+            chance_if_bad = chance + (1 - chance) * severity
+            log_ratio += math.log(chance_if_bad / chance)
+        log_ratios.append(log_ratio)
+    return _log_sum_exp(log_ratios) - math.log(len(_SEVERITIES))
+
+
+def _log_sum_exp(log_values: Sequence[float]) -> float:
+    """Returns the logarithm of the sum of values that are given as logarithms, without overflow."""
+    largest = max(log_values)
+    return largest + math.log(sum(math.exp(log_value - largest) for log_value in log_values))
+
+
+def list_error_occasions(errors: Iterable[HardwareError]) -> list[float]:
+    """Returns the time at which each burst of errors began, the earliest first."""
+    occasions = []
+    previous_time = -math.inf
+    for error in sorted(errors):
+        if error.time - previous_time > _SAME_OCCASION_SECONDS:
+            occasions.append(error.time)
+        previous_time = error.time
+    return occasions
+
+
+def has_repeated_errors(errors: Iterable[HardwareError]) -> bool:
+    """Returns whether hardware errors occurred on two occasions within 30 days."""
+    return any(later - earlier <= _REPEAT_SECONDS for earlier, later in pairwise(list_error_occasions(errors)))

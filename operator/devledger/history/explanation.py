@@ -1,79 +1,96 @@
-"""Holds what the ranking has concluded about one device, and puts it into words for `Suspect.evidence`."""
+"""Holds what the ranking has concluded about one device or node, and puts it into words for `Suspect.evidence`."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
 
-from devledger.history.attempts import DeviceStats
-from devledger.history.evidence import Assessment
+from devledger.api.model import format_time
+from devledger.history.evidence import Evidence, has_repeated_errors, list_error_occasions
+from devledger.history.hardware import Hardware
 
 
-@dataclass(slots=True)
-class Finding:
-    """What the ranking has concluded about one device so far."""
+class Finding(NamedTuple):
+    """What the ranking has concluded about one device or node."""
 
-    device: DeviceStats
-    assessment: Assessment | None = None
-    """The assessment from the last round in which the device took part."""
+    hardware: Hardware
+    evidence: Evidence
+    explained_runs: Mapping[str, int]
+    """By the name of a suspect, how many runs were set aside because they also had that suspect."""
+    other_runs: int
+    """How many of the fleet's runs did not have it."""
+    other_failures: int
     is_suspect: bool = False
-    tied_with: Sequence[DeviceStats] = ()
-    """Devices that nearly always ran with this one. One of the group is bad, and the holds do not show which."""
-    failures_explained_by: tuple[str, ...] = ()
-    """For each of its failures that another device explains, the name of that device."""
+    tied_with: Sequence[Hardware] = ()
+    """What nearly always ran with it. One of the group is bad, and the holds do not show which."""
 
 
-def explain(finding: Finding, assessment: Assessment) -> str:
+def explain(finding: Finding) -> str:
     """Returns sentences that give the counts, the conclusion, and the holds that were left out."""
-    sentences = [_describe_counts(assessment)]
-    if conclusion := _describe_conclusion(finding, assessment):
-        sentences.append(conclusion)
-    if exclusions := _list_exclusions(finding, assessment):
-        sentences.append(f"Set aside: {'; '.join(exclusions)}.")
-    return " ".join(sentences)
+    sentences = [
+        _describe_errors(finding.hardware),
+        _describe_failures(finding),
+        _describe_conclusion(finding),
+        _describe_exclusions(finding),
+    ]
+    return " ".join(sentence for sentence in sentences if sentence)
 
 
-def _describe_counts(assessment: Assessment) -> str:
-    if not assessment.failures:
+def _describe_errors(hardware: Hardware) -> str | None:
+    if not hardware.errors:
+        return None
+    codes = ", ".join(sorted({error.code for error in hardware.errors}))
+    occasions = _pluralise(len(list_error_occasions(hardware.errors)), "occasion")
+    last_time = format_time(datetime.fromtimestamp(max(hardware.errors).time, UTC))
+    return f"It logged hardware errors ({codes}) on {occasions}, last at {last_time}."
+
+
+def _describe_failures(finding: Finding) -> str:
+    evidence = finding.evidence
+    failures = evidence.failures
+    if not failures:
         return "No failure counts against it."
 
-    runs = _pluralise(assessment.window_length, "run")
-    if assessment.is_recent_window:
+    runs = _pluralise(len(evidence.runs), "run")
+    if evidence.is_recent:
         runs = f"its last {runs}"
-    jobs = _pluralise(len({attempt.job for attempt in assessment.failures}), "job")
-    on_this_device = f"{len(assessment.failures)} of {runs} failed, from {jobs}"
+    how = "failed or kept restarting" if any(run.restarts for run in failures) else "failed"
+    jobs = _pluralise(len({run.job for run in failures}), "job")
+    counts = f"{len(failures):,} of {runs} {how}, from {jobs}"
+    if finding.other_runs == 0:
+        return f"{counts}; nothing ran without it."
+    expected_failures = sum(run.failure_chance for run in evidence.runs)
+    elsewhere = f"Without it, {finding.other_failures:,} of {_pluralise(finding.other_runs, 'run')} failed."
+    return f"{counts}, where those workloads' other runs predict {expected_failures:.1f}. {elsewhere}"
 
-    others = assessment.other_devices
-    if others.total == 0:
-        return f"{on_this_device}; nothing ran without it."
-    return f"{on_this_device}; on other devices {others.failed / others.total:.0%} did."
 
-
-def _describe_conclusion(finding: Finding, assessment: Assessment) -> str | None:
+def _describe_conclusion(finding: Finding) -> str | None:
+    if has_repeated_errors(finding.hardware.errors):
+        return "Repeated hardware errors make it a suspect, however its jobs ended."
+    if finding.is_suspect and finding.hardware.is_node:
+        return "Neither chance nor the jobs themselves explain that, and the failures point to no single device."
     if finding.is_suspect:
         return "Neither chance nor the jobs themselves explain that."
     if finding.tied_with:
-        names = ", ".join(device.name for device in finding.tied_with)
-        return f"It ran with {names} too often to tell which of them is bad: run jobs on each alone."
-    if not assessment.failures or assessment.other_devices.total == 0:
+        names = ", ".join(hardware.name for hardware in finding.tied_with)
+        return f"It ran with {names} too often to tell which of them is bad: run jobs on each device alone."
+    if not finding.evidence.failures or finding.other_runs == 0:
         return None
-    if assessment.score > 0:
+    if finding.evidence.score > 0:
         return "Chance or the jobs themselves can explain that."
     return "That is nothing unusual."
 
 
-def _list_exclusions(finding: Finding, assessment: Assessment) -> list[str]:
-    device = finding.device
+def _describe_exclusions(finding: Finding) -> str | None:
+    hardware = finding.hardware
     exclusions = []
-    for name, count in Counter(finding.failures_explained_by).items():
-        exclusions.append(f"{_pluralise(count, 'failure')} beside {name}")
-    if assessment.broken_job_failures:
-        exclusions.append(f"{_pluralise(assessment.broken_job_failures, 'failure')} of jobs that fail everywhere")
-    if device.repeated_failures:
-        exclusions.append(f"{_pluralise(device.repeated_failures, 'repeated failure')} of jobs that never succeeded")
-    if device.inconclusive_holds:
-        exclusions.append(f"{_pluralise(device.inconclusive_holds, 'hold')} that neither failed nor succeeded")
-    return exclusions
+    for name, count in finding.explained_runs.items():
+        exclusions.append(f"{_pluralise(count, 'run')} that also had {name}")
+    if hardware.retries:
+        exclusions.append(f"{_pluralise(hardware.retries, 'run')} that retried a failure")
+    if hardware.interrupted_holds:
+        exclusions.append(f"{_pluralise(hardware.interrupted_holds, 'hold')} cut short by the cluster or the node")
+    return f"Set aside: {'; '.join(exclusions)}." if exclusions else None
 
 
 def _pluralise(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"

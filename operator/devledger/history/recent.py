@@ -9,7 +9,7 @@ from devledger.api.kinds import DeviceHistory
 from devledger.api.model import now
 from devledger.api.names import EXPIRED_HISTORIES
 from devledger.api.packed import PackedList
-from devledger.api.status import Assignment, Change, Device
+from devledger.api.status import Assignment, Change, ChangeType, Device
 from devledger.history import suspects
 from devledger.history.buffer import complete_since
 from devledger.history.filters import Filter
@@ -21,7 +21,7 @@ from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.stored import with_hardware_ids
 from devledger.history.tenures import collect_tenures, find_hardware_id_at
 from devledger.history.tier import Coverage, MissingPeriod, Ranking
-from devledger.history.trials import trial_of
+from devledger.history.trials import admits_error_changes, sort_trials, trial_of
 from devledger.history.usage import UsageOptions, UsageReport
 
 
@@ -108,13 +108,10 @@ class RecentTier:
         return changes[:limit]
 
     async def suspects(self, wanted: Filter) -> Ranking:
-        trials = []
-        for record in self._records:
-            trial = trial_of(record) if wanted.admits(record) else None
-            if trial:
-                trials.append(trial)
-        trials.sort(key=lambda trial: -trial.ended_at)
-        return suspects.rank(trials, most=None)
+        trials = [trial_of(record) for record in self._records if wanted.admits(record)]
+        changes = await self.changes(wanted) if admits_error_changes(wanted) else []
+        error_changes = [change for change in changes if change.type == ChangeType.ERROR]
+        return suspects.rank(sort_trials(trials), error_changes, most=None)
 
     async def coverage(self, wanted: Filter) -> Coverage:
         unlabelled_ends = [end for node, end in self._unlabelled_until.items() if wanted.node in (None, node)]

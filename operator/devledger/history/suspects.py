@@ -1,154 +1,225 @@
-"""Ranks devices by the evidence that they make jobs fail.
+"""Ranks devices and nodes by the evidence that they make jobs fail.
 
-`attempts.py` turns the holds into observations, and `evidence.py` gives each device a score. This module decides which
-scores make a suspect.
+1. `runs.py` turns the holds into runs.
+2. `expectation.py` estimates how likely each run was to fail on sound hardware.
+3. `evidence.py` scores each device and each node by how far its failures exceed that.
+4. This module decides which scores make a suspect.
 
-A job with several devices fails if one of them is bad, so the healthy neighbours of a bad device score high too. The
-search is therefore greedy, and runs in rounds. Each round flags the devices with the highest scores and removes their
-attempts. The next round scores the other devices again, now that those failures are explained away.
+A run fails if any of its hardware is bad, so the neighbours of a bad card score high too, and so does its node. The
+search is therefore greedy. It accuses whatever has the highest score, sets its runs aside, and scores the others again.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import islice
+from operator import attrgetter
 
-from devledger.history.attempts import Attempt, read_trials
-from devledger.history.evidence import Assessment, Evidence
+from devledger.history.evidence import Evidence, evaluate_runs, has_repeated_errors, list_error_occasions
+from devledger.history.expectation import estimate_failure_chances
 from devledger.history.explanation import Finding, explain
+from devledger.history.hardware import Hardware, HardwareRegister
+from devledger.history.records import NodeChange
+from devledger.history.runs import Run, read_runs
 from devledger.history.tier import Ranking
-from devledger.history.trials import MAX_TRIALS, Suspect, Trial
+from devledger.history.trials import MAX_TRIALS, Card, Scope, Suspect, Trial
 
-_BAYES_FACTOR_PER_DEVICE = 5
+_BAYES_FACTOR_PER_DEVICE = 20
 """A suspect's Bayes factor must reach this number times the number of devices.
 
-That corrects for multiple comparisons: the larger the fleet, the likelier it is that some healthy device had bad luck.
+That corrects for multiple comparisons. The more devices there are, and the more often their scores change, the likelier
+it is that some sound device looks bad at some time.
 """
+_BAYES_FACTOR_PER_DEVICE_FOR_SERVICES = 1
+"""The same if only services failed. A card has few of their pods in a month, so its score rarely changes."""
 _MIN_FAILURES = 3
-_TIE_MARGIN = math.log(2)
-"""Devices that failed together are tied unless the Bayes factor of one is at least twice that of the other."""
-_MAX_ROUNDS = 12
+_TIE_MARGIN = math.log(3)
+"""Candidates that failed together are tied unless the Bayes factor of one is at least three times that of the other."""
 
 
-def rank(trials: Iterable[Trial], most: int | None = MAX_TRIALS) -> Ranking:
-    """Ranks the devices of the first `most` trials. `trials` must come with the latest end first, and are read once."""
+def rank(trials: Iterable[Trial], error_changes: Iterable[NodeChange] = (), most: int | None = MAX_TRIALS) -> Ranking:
+    """Ranks the hardware of the first `most` trials, which are read once.
+
+    `trials` must come in the order of `sort_trials`. `error_changes` are changes of the type `DeviceError`.
+    """
     remaining_trials = iter(trials)
-    devices, attempts = read_trials(islice(remaining_trials, most))
-    findings = [Finding(device) for device in devices]
-    _find_suspects(findings, attempts)
-    rows = sorted(_build_rows(findings), key=_worst_first)
+    register = HardwareRegister()
+    runs = read_runs(islice(remaining_trials, most), register)
+    for change in error_changes:
+        register.add_error(change)
+    estimate_failure_chances(runs)
+    rows = _build_rows(_Search(register, runs).judge_all())
+    rows.sort(key=_worst_first)
 
     first_unread = next(remaining_trials, None)
-    return Ranking(devices=rows, cut_at=_to_datetime(first_unread.ended_at) if first_unread else None)
+    cut_at = _to_datetime(first_unread.ended_at or first_unread.started_at) if first_unread else None
+    return Ranking(devices=rows, cut_at=cut_at)
 
 
-def _find_suspects(findings: Sequence[Finding], attempts: list[Attempt]) -> None:
-    """Fills in the findings, which are indexed by device number."""
-    threshold = math.log(_BAYES_FACTOR_PER_DEVICE * max(len(findings), 1))
-    candidates = list(range(len(findings)))
-    for _ in range(_MAX_ROUNDS):
-        assessments = _assess_devices(candidates, attempts)
-        for number, assessment in assessments.items():
-            findings[number].assessment = assessment
+class _Search:
+    """The greedy search among one fleet's devices and nodes."""
 
-        flagged = _flag_devices(findings, assessments, threshold)
-        if not flagged:
-            return
-        _note_explained_failures(findings, attempts, flagged)
-        candidates = [number for number in candidates if number not in flagged]
-        attempts = [attempt for attempt in attempts if flagged.isdisjoint(attempt.devices)]
+    def __init__(self, register: HardwareRegister, runs: Sequence[Run]) -> None:
+        self._device_count = len(register.devices)
+        self._run_count = len(runs)
+        self._failure_count = sum(run.failed for run in runs)
+        self._findings: dict[Hardware, Finding] = {}
 
+        self._devices_by_node: defaultdict[str, list[Hardware]] = defaultdict(list)
+        for device in register.devices.values():
+            self._devices_by_node[device.node].append(device)
+        # Nothing could tell a node from its only device.
+        nodes = [node for node in register.nodes.values() if len(self._devices_by_node[node.node]) > 1]
 
-def _assess_devices(numbers: Iterable[int], attempts: Sequence[Attempt]) -> dict[int, Assessment]:
-    """Assesses the devices. The index is large, and is freed on return, before the next round builds its own."""
-    evidence = Evidence(attempts)
-    return {number: evidence.assess(number) for number in numbers}
+        self._runs_on: dict[Hardware, list[Run]] = {hardware: [] for hardware in (*register.devices.values(), *nodes)}
+        for run in runs:
+            for hardware in run.hardware:
+                if hardware in self._runs_on:
+                    self._runs_on[hardware].append(run)
 
+    def judge_all(self) -> Iterator[Finding]:
+        """Yields a finding for each device, the most recently held first, and then for each node."""
+        self._accuse([hardware for hardware in self._runs_on if has_repeated_errors(hardware.errors)], tied=False)
 
-def _flag_devices(findings: Sequence[Finding], assessments: Mapping[int, Assessment], threshold: float) -> set[int]:
-    """Marks the devices that this round finds to be suspect or tied, and returns their numbers."""
-    flagged: set[int] = set()
-    for number in sorted(assessments, key=lambda number: -assessments[number].score):
-        assessment = assessments[number]
-        if assessment.score < threshold:
-            break
-        if len(assessment.failures) < _MIN_FAILURES:
-            continue
+        candidates = self._select_convincing(self._runs_on)
+        while candidates:
+            self._accuse_best(candidates)
+            candidates = self._select_convincing(candidates)
 
-        shared_failures: Counter[int] = Counter()
-        for attempt in assessment.failures:
-            shared_failures.update(attempt.devices)
-        if not flagged.isdisjoint(shared_failures):
-            # It failed together with a device that was just flagged. The next round assesses it without those attempts.
-            continue
+        for hardware in self._runs_on:
+            yield self._findings.get(hardware) or self._describe(hardware)
 
-        group = _find_tied_devices(assessment, shared_failures, assessments)
-        for member in group:
-            findings[member].tied_with = [findings[other].device for other in group if other != member]
-            findings[member].is_suspect = len(group) == 1
-        flagged.update(group)
-    return flagged
+    def _evaluate(self, hardware: Hardware, without: Container[Run] = ()) -> Evidence:
+        """Scores the runs on the hardware that no suspect explains."""
+        runs = [run for run in self._runs_on[hardware] if run.explained_by is None and run not in without]
+        evidence = evaluate_runs(runs)
+        if len(runs) == self._run_count:
+            # Nothing ran without it, so nothing shows that other hardware would have done better.
+            return evidence._replace(score=min(evidence.score, 0))
+        return evidence
 
+    def _compute_threshold(self, evidence: Evidence) -> float:
+        if all(run.is_service for run in evidence.failures):
+            return math.log(_BAYES_FACTOR_PER_DEVICE_FOR_SERVICES * self._device_count)
+        return math.log(_BAYES_FACTOR_PER_DEVICE * self._device_count)
 
-def _find_tied_devices(
-    leader: Assessment, shared_failures: Mapping[int, int], assessments: Mapping[int, Assessment]
-) -> list[int]:
-    """Returns the devices that took part in most of the leader's failures and score about as high, itself included."""
-    tied = []
-    for number, shared_count in shared_failures.items():
-        shares_most_failures = 2 * shared_count > len(leader.failures)
-        if shares_most_failures and number in assessments and assessments[number].score > leader.score - _TIE_MARGIN:
-            tied.append(number)
-    return sorted(tied)
+    def _select_convincing(self, candidates: Iterable[Hardware]) -> dict[Hardware, Evidence]:
+        """Returns the candidates against which the evidence is strong enough for an accusation."""
+        convincing = {}
+        for hardware in candidates:
+            evidence = self._evaluate(hardware)
+            if len(evidence.failures) >= _MIN_FAILURES and evidence.score >= self._compute_threshold(evidence):
+                convincing[hardware] = evidence
+        return convincing
 
+    def _accuse_best(self, candidates: Mapping[Hardware, Evidence]) -> None:
+        best = max(candidates, key=lambda hardware: candidates[hardware].score)
+        if best.is_node:
+            devices, their_score = self._explain_by_devices(best, self._compute_threshold(candidates[best]))
+            if len(devices) > 1 and their_score > candidates[best].score:
+                best = devices[0]
 
-def _note_explained_failures(findings: Sequence[Finding], attempts: Iterable[Attempt], flagged: set[int]) -> None:
-    """Records, for each other device in a failure of a flagged device, which device explains that failure."""
-    for attempt in attempts:
-        if not attempt.failed:
-            continue
-        culprits = flagged.intersection(attempt.devices)
-        if not culprits:
-            continue
-        for number in set(attempt.devices) - culprits:
-            findings[number].failures_explained_by += (findings[min(culprits)].device.name,)
+        tied = self._find_tied(best)
+        for node in tied:
+            if node.is_node and set(tied) == {node, *self._devices_by_node[node.node]}:
+                # Pods take all of its devices at once. Whichever part is bad, it is in this node.
+                tied = [node]
+        self._accuse(tied, tied=len(tied) > 1)
+
+    def _explain_by_devices(self, node: Hardware, threshold: float) -> tuple[list[Hardware], float]:
+        """Returns the devices that would be accused if their node could not be, and their joint score.
+
+        Two bad cards make their node score higher than either of them does. Each further culprit makes an explanation
+        less likely from the start, so each after the first costs the threshold.
+        """
+        culprits: list[Hardware] = []
+        explained_runs: set[Run] = set()
+        joint_score = threshold
+        while True:
+            scores = {
+                device: self._evaluate(device, explained_runs).score for device in self._devices_by_node[node.node]
+            }
+            best = max(scores, key=scores.__getitem__)
+            if scores[best] < threshold:
+                return culprits, joint_score
+            culprits.append(best)
+            explained_runs.update(self._runs_on[best])
+            joint_score += scores[best] - threshold
+
+    def _find_tied(self, leader: Hardware) -> list[Hardware]:
+        """Returns the leader, and whatever else took part in most of its failures and scores about as high."""
+        evidence = self._evaluate(leader)
+        failures = evidence.failures
+        shared_failures: Counter[Hardware] = Counter()
+        for run in failures:
+            shared_failures.update(run.hardware)
+
+        tied = []
+        for hardware, shared_count in shared_failures.items():
+            if hardware not in self._runs_on or 2 * shared_count <= len(failures):
+                continue
+            if abs(self._evaluate(hardware).score - evidence.score) < _TIE_MARGIN:
+                tied.append(hardware)
+        return sorted(tied, key=attrgetter("name"))
+
+    def _accuse(self, culprits: Sequence[Hardware], *, tied: bool) -> None:
+        """Records the findings of the culprits, and sets their runs aside."""
+        for culprit in culprits:
+            tied_with = [other for other in culprits if other is not culprit] if tied else []
+            self._findings[culprit] = self._describe(culprit)._replace(is_suspect=not tied, tied_with=tied_with)
+        for culprit in culprits:
+            for run in self._runs_on[culprit]:
+                run.explained_by = run.explained_by or culprit
+
+    def _describe(self, hardware: Hardware) -> Finding:
+        runs = self._runs_on[hardware]
+        return Finding(
+            hardware,
+            self._evaluate(hardware),
+            explained_runs=Counter(run.explained_by.name for run in runs if run.explained_by),
+            other_runs=self._run_count - len(runs),
+            other_failures=self._failure_count - sum(run.failed for run in runs),
+        )
 
 
 def _build_rows(findings: Iterable[Finding]) -> list[Suspect]:
-    """Returns a row for each finding. The most recently held device must come first.
+    """Returns the rows of the findings, in which the most recently held device must come first.
 
     Of several devices that were last held under the same name, all but the latest have been replaced, and are gone.
     """
     rows = []
     names_seen = set()
     for finding in findings:
-        device = finding.device
-        name = device.node, device.card.resource, device.id
-        rows.append(_build_row(finding, gone=name in names_seen))
+        hardware = finding.hardware
+        name = hardware.node, hardware.card and hardware.card.resource, hardware.device_id
+        is_accused = finding.is_suspect or finding.tied_with
+        if is_accused or (hardware.ended_holds and not hardware.is_node):
+            rows.append(_build_row(finding, gone=name in names_seen))
         names_seen.add(name)
     return rows
 
 
 def _build_row(finding: Finding, *, gone: bool) -> Suspect:
-    device, assessment = finding.device, finding.assessment
-    assert assessment  # The first round assesses every device.
-    card = device.card
+    hardware = finding.hardware
+    card = hardware.card or Card(id="", hardware_id="", resource="")
     return Suspect(
-        node=device.node,
-        device=device.id,
-        hardware_id=device.hardware_id,
-        gone=gone,
+        scope=Scope.NODE if hardware.is_node else Scope.DEVICE,
+        node=hardware.node,
+        device=hardware.device_id,
+        hardware_id=hardware.hardware_id,
         resource=card.resource,
+        gone=gone,
         model=card.model and card.model.partition(" MIG ")[0],  # A MIG device's model is its GPU's, plus a profile.
         serial=card.serial,
-        holds=device.holds,
-        failed=device.failed_holds,
+        holds=hardware.ended_holds,
+        failed=hardware.failed_holds,
+        hardware_errors=len(list_error_occasions(hardware.errors)),
         suspect=finding.is_suspect,
         undecided=bool(finding.tied_with),
-        score=round(assessment.score, 1),
-        evidence=explain(finding, assessment),
-        last_failed_at=None if device.last_failed_at is None else _to_datetime(device.last_failed_at),
+        score=round(finding.evidence.score, 1),
+        evidence=explain(finding),
+        last_failed_at=None if hardware.last_failed_at is None else _to_datetime(hardware.last_failed_at),
     )
 
 

@@ -88,7 +88,7 @@ class Tier(Protocol):
         """Returns the matching hardware changes, the latest first."""
 
     async def suspects(self, wanted: Filter) -> Ranking:
-        """Returns the result of `suspects.rank` for the matching records that have ended."""
+        """Returns the result of `suspects.rank` for the matching records and hardware errors."""
 
     async def coverage(self, wanted: Filter) -> Coverage:
         """Returns what may be missing from the other methods' answers for this filter."""

@@ -1,14 +1,15 @@
-"""The query behind `devledger suspects`: the devices on which pods fail more often than on others.
+"""The query behind `devledger suspects`: the devices and nodes on which pods fail unusually often.
 
 The tier computes the ranking. This module picks the rows that the user asked for, and brings their names up to date.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from devledger.api.model import format_time
 from devledger.api.status import Device, InventoryStatus
 from devledger.history.filters import Filter
-from devledger.history.trials import MAX_TRIALS, Suspect
+from devledger.history.trials import MAX_TRIALS, Scope, Suspect
 from devledger.queries.past import HistoryQuery, HistorySource
 from devledger.queries.query import Answer, Gap, GapReason
 
@@ -34,14 +35,30 @@ class Suspects(HistoryQuery[Suspect]):
             )
 
         rows = []
-        for row in ranking.devices:
-            if not _is_asked_for(row, wanted):
-                continue
-            if row.suspect or row.undecided:  # Somebody will act on this name, so it must be the device's present one.
+        for row in _select_asked_for(ranking.devices, wanted):
+            # Somebody will act on an accused device's name, so it must be the present one.
+            if row.scope is Scope.DEVICE and (row.suspect or row.undecided):
                 census = await past.read_census(row.node)
                 row = _update_from_inventory(row, census.statuses.get(row.node))
             rows.append(row)
         return Answer(rows, gaps)
+
+
+def _select_asked_for(rows: Sequence[Suspect], wanted: Filter) -> list[Suspect]:
+    """Returns the rows of the wanted devices, and those of their nodes. A bad node's devices are not suspects."""
+    device_rows = [row for row in rows if row.scope is Scope.DEVICE and _is_asked_for(row, wanted)]
+    hardware_ids = {row.hardware_id for row in device_rows}
+    nodes = {row.node for row in device_rows}
+
+    selected = []
+    for row in rows:
+        if row.scope is Scope.DEVICE:
+            is_selected = row.hardware_id in hardware_ids
+        else:
+            is_selected = row.node in nodes or not wanted.devices
+        if is_selected:
+            selected.append(row)
+    return selected
 
 
 def _is_asked_for(row: Suspect, wanted: Filter) -> bool:

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import (
     ColumnElement,
     Connection,
+    Row,
+    RowMapping,
     Select,
     bindparam,
     func,
@@ -23,6 +25,8 @@ from sqlalchemy import (
 )
 
 from devledger.api import names
+from devledger.api.device_errors import DeviceError
+from devledger.api.status import ChangeType
 from devledger.archive.store import rows, selecting
 from devledger.archive.store.schema import (
     RUNNING,
@@ -40,7 +44,14 @@ from devledger.history.filters import Filter
 from devledger.history.label_keys import LabelKeys, find_unrecorded_labels
 from devledger.history.records import HoldRecord, NodeChange
 from devledger.history.tier import Coverage, MissingPeriod
-from devledger.history.trials import MAX_TRIALS, Card, Trial
+from devledger.history.trials import (
+    MAX_ERROR_CHANGES,
+    MAX_TRIALS,
+    Card,
+    Trial,
+    admits_error_changes,
+    select_hardware_errors,
+)
 
 _Query = Select[*tuple[Any, ...]]
 
@@ -153,19 +164,32 @@ def read_changes(connection: Connection, wanted: Filter, limit: int, after: Chan
         follows_on_same_node = (node == after.node) & (sequence < after.sequence)
         query = query.where(time <= after.time, (time < after.time) | (node > after.node) | follows_on_same_node)
     query = query.order_by(time.desc(), node, sequence.desc()).limit(limit)
+    return [_parse_change(row) for row in connection.execute(query).mappings()]
 
-    page = []
-    for row in connection.execute(query).mappings():
-        page.append(NodeChange.model_validate({**row, "holders": json.loads(row["holders"])}))
-    return page
+
+def _parse_change(row: RowMapping) -> NodeChange:
+    return NodeChange.model_validate({**row, "holders": json.loads(row["holders"])})
+
+
+def read_error_changes(connection: Connection, wanted: Filter) -> list[NodeChange]:
+    """Returns the latest hardware errors that a ranking with this filter may use."""
+    if not admits_error_changes(wanted):
+        return []
+    query = (
+        select(changes)
+        .where(*selecting.change_conditions(wanted), changes.c.type == ChangeType.ERROR.value)
+        .order_by(changes.c.time.desc())
+        .limit(MAX_ERROR_CHANGES)
+    )
+    return [_parse_change(row) for row in connection.execute(query).mappings()]
 
 
 def read_trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:
-    """Yields the ended holds, the latest end first. They are streamed, since there may be too many to keep as rows."""
+    """Yields the running holds, then the latest end first. They are streamed, since there may be too many to keep."""
     trial_columns = [holds.c[name] for name in Trial._fields if name != "cards"]
     query = (
         select(holds.c.id, *trial_columns)
-        .where(*selecting.all_pod_conditions(wanted), *selecting.has_use_conditions(wanted), holds.c.ended_at < RUNNING)
+        .where(*selecting.all_pod_conditions(wanted), *selecting.has_use_conditions(wanted))
         .order_by(holds.c.ended_at.desc())
         .limit(MAX_TRIALS + 1)  # The extra one tells the ranking that it has not read everything.
     )
@@ -180,8 +204,26 @@ def read_trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:
             cards_by_hold: defaultdict[int, list[Card]] = defaultdict(list)
             for hold_id, device_id in connection.execute(_SELECT_USED_DEVICES, {"ids": hold_ids}).all():
                 cards_by_hold[hold_id].append(read_card(device_id))
-            for hold_id, *fields in batch:
-                yield Trial._make((*fields, tuple(cards_by_hold[hold_id])))
+            for row in batch:
+                yield _parse_trial(row, cards_by_hold[row.id])
+
+
+def _parse_trial(row: Row[*tuple[Any, ...]], cards: list[Card]) -> Trial:
+    errors = [DeviceError.model_validate(error) for error in json.loads(row.errors)] if row.errors else []
+    return Trial(
+        node=row.node,
+        namespace=row.namespace,
+        pod=row.pod,
+        owner=row.owner,
+        started_at=row.started_at,
+        ended_at=None if row.ended_at == RUNNING else row.ended_at,
+        ended_by=row.ended_by,
+        failed=row.failed,
+        exit_code=row.exit_code,
+        cards=tuple(cards),
+        restarts=row.restarts or 0,
+        errors=select_hardware_errors(errors),
+    )
 
 
 def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Coverage:

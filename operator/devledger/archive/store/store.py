@@ -95,6 +95,11 @@ class Store:
         with self._database.reading() as connection:
             yield from reading.read_trials(connection, wanted)
 
+    def error_changes(self, wanted: Filter) -> list[NodeChange]:
+        """Returns the other input of `suspects.rank`."""
+        with self._database.reading() as connection:
+            return reading.read_error_changes(connection, wanted)
+
     def coverage(self, wanted: Filter, now: datetime) -> Coverage:
         with self._database.reading() as connection:
             return reading.read_coverage(connection, wanted, now)

@@ -1,4 +1,4 @@
-/** Which device makes jobs fail, and on what evidence. */
+/** Which device or node makes jobs fail, and on what evidence. */
 
 import { glyph, h } from "./dom.js";
 import { UUID, counted, moment, number, percent, shortID } from "./format.js";
@@ -9,27 +9,37 @@ import { period } from "./period.js";
 /** For a command that the reader may paste, of an ID that any plugin may have chosen. @param {string} word */
 const quoted = (word) => (/^[\w./:=-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
-function accusation({ node, device, hardwareID, gone, model, serial, holds, failed, evidence, lastFailedAt, suspect }) {
-  const [kind, symbol, verdict] = suspect ? ["failed", "✕", "Suspect"] : ["undecided", "?", "Undecided"];
-  const command = `devledger cordon ${quoted(UUID.test(device) ? shortID(device) : `${node}/${device}`)} --reason TEXT`;
+/** What to do about a suspect device. */
+function deviceAdvice({ node, device, hardwareID, gone }) {
+  const link = (href) => h("a", { href }, "See everything that ran on it");
   // Another device may have the name of one that is gone, and the command would cordon that one.
-  const advice = gone
-    ? `. This device is gone from ${node}.`
-    : [", or take it out of service with ", h("code", {}, command)];
-  const timeline = gone ? deviceAddress(hardwareID) : deviceAddress(device, node);
+  if (gone) return [link(deviceAddress(hardwareID)), `. This device is gone from ${node}.`];
+  const command = `devledger cordon ${quoted(UUID.test(device) ? shortID(device) : `${node}/${device}`)} --reason TEXT`;
+  return [link(deviceAddress(device, node)), ", or take it out of service with ", h("code", {}, command)];
+}
+
+/** What to do about a suspect node. */
+function nodeAdvice({ node }) {
+  return ["Keep new pods off it with ", h("code", {}, `kubectl cordon ${quoted(node)}`)];
+}
+
+function accusation(row) {
+  const { scope, node, device, hardwareID, model, serial, holds, failed, evidence, lastFailedAt, suspect } = row;
+  const [kind, symbol, verdict] = suspect ? ["failed", "✕", "Suspect"] : ["undecided", "?", "Undecided"];
+  const isNode = scope === "node";
   return h(
     `article.suspect.card.${kind}`,
-    { "data-key": hardwareID },
-    h("h2", {}, h("span.id", {}, device), h("span.badge", {}, glyph(symbol), verdict)),
+    { "data-key": hardwareID || node },
+    h("h2", {}, h("span.id", {}, isNode ? `${node} (whole node)` : device), h("span.badge", {}, glyph(symbol), verdict)),
     h("p", {}, prose(evidence)),
     facts({
       Node: nodeLink(node),
       Model: model,
       Serial: serial,
-      Failed: `${number(failed)} of ${counted(holds, "hold")}`,
+      Failed: `${number(failed)} of ${counted(holds, "ended hold")}`,
       "Last failure": lastFailedAt && moment(lastFailedAt),
     }),
-    h("p", {}, h("a", { href: timeline }, "See everything that ran on it"), advice),
+    h("p", {}, isNode ? nodeAdvice(row) : deviceAdvice(row)),
   );
 }
 
@@ -69,6 +79,6 @@ export function suspectsView({ source, redraw }) {
     ];
   }
 
-  const head = () => heading("Suspects", "Devices that make jobs fail, worst first.", period(source, "30d").control);
+  const head = () => heading("Suspects", "Hardware that makes jobs fail, worst first.", period(source, "30d").control);
   return { ask: () => source.ask("suspects", period(source, "30d").asked), head, body };
 }

@@ -15,7 +15,7 @@ from devledger.history.merge import build_records
 from devledger.history.recent_usage import UsageBook
 from devledger.history.records import NodeChange
 from devledger.history.stored import with_hardware_ids
-from devledger.history.trials import trial_of
+from devledger.history.trials import sort_trials, trial_of
 from devledger.history.usage import GROUPINGS, UsageOptions
 from tests.unit.archive.store.builders import at, change, history, hold, inventory, stored
 
@@ -125,8 +125,8 @@ def test_every_answer_is_that_of_the_pure_functions(store):
         options = UsageOptions(by=(by,))
         assert store.usage(wanted, options, now) == book.sum_device_hours(every, [], [], wanted, options, now)
         trials = list(store.trials(wanted))
-        assert Counter(trials) == Counter(trial_of(each) for each in admitted if each.ended_at)
-        assert trials == sorted(trials, key=lambda trial: -trial.ended_at)
+        assert Counter(trials) == Counter(map(trial_of, admitted))
+        assert trials == sort_trials(trials)
 
     check()
 
