@@ -29,7 +29,7 @@ from devledger.history.tier import Coverage, MissingPeriod, Ranking
 from devledger.history.trials import Suspect
 from devledger.history.usage import UsageTotal
 from devledger.queries.free import Capacity
-from devledger.queries.past import find_coverage_gaps
+from devledger.queries.past import find_coverage_gaps, find_not_recorded_gaps
 from devledger.queries.usage_gaps import find_usage_gaps
 
 T = TypeVar("T")
@@ -56,6 +56,13 @@ def _is_wanted(device: FreeDevice, wanted: Filter) -> bool:
         and wanted.resource in (None, device.resource)
         and wanted.admits_model(device.model)
     )
+
+
+def _select_own_holds(question: Question) -> Filter | None:
+    """Returns a filter for all holds of the tenant who asks, or None if the question is not a tenant's."""
+    if question.wanted.created_since is None:
+        return None
+    return Filter(namespace=question.wanted.namespace, created_since=question.wanted.created_since)
 
 
 class Answers:
@@ -109,15 +116,10 @@ class Answers:
         return Page(ranking.devices, warnings=warnings, list_fields=list_fields)
 
     async def list_gaps(self, question: Question) -> Page[MissingPeriod]:
-        own_label_keys = []
-        all_own_holds = None
-        if question.wanted.created_since:
-            all_own_holds = Filter(namespace=question.wanted.namespace, created_since=question.wanted.created_since)
-            own_label_keys = await self._read_store(lambda: self._store.label_keys(all_own_holds))
-        coverage = await self._read_coverage(question, own_label_keys)
+        coverage = await self._read_coverage(question, await self._read_own_label_keys(question))
         list_fields = coverage.model_dump(mode="json", exclude={"lapses"})
         if question.asks_for_names:
-            known_names = await self._read_store(lambda: self._store.names(all_own_holds))
+            known_names = await self._read_store(lambda: self._store.names(_select_own_holds(question)))
             list_fields["names"] = known_names.to_json()
         return Page(coverage.lapses, list_fields=list_fields)
 
@@ -158,6 +160,12 @@ class Answers:
             raise StoreError(self._copier.problem or "the database is being opened")
         return await asyncio.get_running_loop().run_in_executor(executor or self._query_threads, read)
 
+    async def _read_own_label_keys(self, question: Question) -> list[str]:
+        own_holds = _select_own_holds(question)
+        if own_holds is None:
+            return []
+        return await self._read_store(lambda: self._store.label_keys(own_holds))
+
     async def _read_coverage(self, question: Question, own_label_keys: Sequence[str] = ()) -> Coverage:
         """Returns what the answer to this question may lack. A tenant is told of no label keys but its own."""
         wanted = question.wanted
@@ -182,9 +190,12 @@ class Answers:
 
     async def _build_warnings(self, question: Question) -> list[str]:
         """Returns the first few messages of each reason for which the answer may be incomplete."""
-        coverage = await self._read_coverage(question)
+        needed_labels = {term.key for term in question.wanted.labels}.union(question.usage.label_keys)
+        own_label_keys = await self._read_own_label_keys(question) if needed_labels else []
+        coverage = await self._read_coverage(question, own_label_keys)
+        all_gaps = [*find_coverage_gaps(coverage), *find_not_recorded_gaps(coverage, question.wanted, needed_labels)]
         warnings = []
-        for _reason, gaps in groupby(find_coverage_gaps(coverage), key=lambda gap: gap.reason):
+        for _reason, gaps in groupby(all_gaps, key=lambda gap: gap.reason):
             for gap in islice(gaps, _WARNINGS_PER_REASON):
                 warnings.append(gap.message)
         return warnings

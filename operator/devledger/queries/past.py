@@ -86,7 +86,7 @@ class HistorySource:
         gaps = [gap for gap in self.gaps if gap.node is None or wanted.node in (None, gap.node)]
         gaps += find_coverage_gaps(coverage)
         label_keys = {term.key for term in wanted.labels}.union(labels)
-        gaps += _find_not_recorded_gaps(coverage, wanted, label_keys)
+        gaps += find_not_recorded_gaps(coverage, wanted, label_keys)
         if wanted.devices and UNKNOWN not in wanted.devices:
             # A pod whose device is unknown may have had the one that was asked about.
             for record in await self.tier.holds(wanted.replace(devices=(UNKNOWN,)), 1):
@@ -164,7 +164,7 @@ def _describe_missing_periods(periods: Iterable[MissingPeriod]) -> Iterator[Gap]
         yield Gap(GapReason.HISTORY_SHORT, message, period.node, complete_since=period.until)
 
 
-def _find_not_recorded_gaps(coverage: Coverage, wanted: Filter, labels: set[str]) -> Iterator[Gap]:
+def find_not_recorded_gaps(coverage: Coverage, wanted: Filter, labels: set[str]) -> Iterator[Gap]:
     """Yields gaps for the labels and owners that the query needs, but that some holds were recorded without."""
     unlabelled_until = coverage.bare_until
     needs_metadata = labels or wanted.owners

@@ -136,6 +136,7 @@ async def collect_answers(folder, pods, ready_reason):
         client = build_admin_client(*objects, world)
         answers["export with the archive"] = await export_data(build_cluster_page(client, scope))
         replies = [await world.list(kind, OWN) for kind in TENANT_KINDS]
+        replies.append(await world.list(kinds.ARCHIVE_GAPS, OWN, names="true"))
         replies += [await world.list(kinds.USAGES, OWN, by=by) for by in ("label:team", "device", "node")]
         replies += [await world.list(kinds.HOLDS, OWN, fieldSelector=f"device={card}") for card in CARDS]
         assert {reply.status for reply in replies} == {200}
