@@ -73,6 +73,11 @@ def merge_health_changes(parts: Iterable[HasTrouble]) -> list[HealthChange]:
     return sorted(change_by_key.values(), key=lambda change: change.time)
 
 
+def coverage_of_unreported_end(running: HasTrouble) -> LogCoverage | None:
+    """Returns the `kernel_log` of a hold whose end no agent has reported. Its last errors are not known either."""
+    return LogCoverage.PARTIAL if running.kernel_log else None
+
+
 def count_errors(part: HasTrouble) -> int:
     return _sum_counts(part.errors)
 

@@ -14,11 +14,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from devledger.api import limits
-from devledger.api.device_errors import LogCoverage
 from devledger.api.status import Assignment, Device, HeldDevice
 from devledger.history import outcomes
 from devledger.history.buffer import identify_hold
-from devledger.history.errors import join_trouble, merge_errors, merge_health_changes
+from devledger.history.errors import coverage_of_unreported_end, join_trouble, merge_errors, merge_health_changes
 from devledger.history.outcomes import Outcome
 from devledger.history.owners import workload_of
 from devledger.history.records import UNKNOWN, DeviceUse, Holding, HoldRecord
@@ -99,7 +98,7 @@ def close_record(record: HoldRecord, at: datetime) -> HoldRecord:
     for use in record.uses:
         uses.append(use if use.ended_at else use.replace(ended_at=max(at, use.started_at), estimated=True))
     ended_at = max(at, record.started_at)
-    kernel_log = LogCoverage.PARTIAL if record.kernel_log else None  # Nobody has reported the hold's last errors.
+    kernel_log = coverage_of_unreported_end(record)
     return record.replace(
         uses=uses, ended_at=ended_at, end_estimated=True, kernel_log=kernel_log, **outcomes.UNKNOWN._asdict()
     )

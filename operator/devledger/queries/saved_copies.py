@@ -25,6 +25,7 @@ from devledger.api.reasons import ConditionType
 from devledger.api.status import Assignment, Change, Device, InventoryStatus
 from devledger.history import outcomes
 from devledger.history.buffer import complete_since, identify_hold
+from devledger.history.errors import coverage_of_unreported_end
 from devledger.history.outcomes import Outcome
 from devledger.history.stored import DeviceFacts
 
@@ -293,4 +294,7 @@ def _find_last_seen(status: InventoryStatus, saved_at: datetime) -> datetime:
 
 def _end_when_last_seen(assignment: Assignment, last_seen: datetime) -> Assignment:
     ended_at = max(last_seen, assignment.started_at)
-    return assignment.replace(ended_at=ended_at, end_estimated=True, **outcomes.UNKNOWN._asdict())
+    kernel_log = coverage_of_unreported_end(assignment)
+    return assignment.replace(
+        ended_at=ended_at, end_estimated=True, kernel_log=kernel_log, **outcomes.UNKNOWN._asdict()
+    )

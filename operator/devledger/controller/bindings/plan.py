@@ -196,6 +196,7 @@ def build_release_patch(pod: Pod, now: datetime) -> Json:
         "preemptedBy": ending.preempted_by,
         "failed": ending.failed or None,
         "exitCode": ending.exit_code,
+        "kernelLog": None,  # The pod's last errors are not known. The agent's report sets this again.
         "reason": None,
         "message": None,
     }

@@ -16,6 +16,7 @@ from devledger.api.status import Assignment, InventoryStatus, SourceState
 from devledger.controller.conditions import make_condition
 from devledger.history import outcomes
 from devledger.history.buffer import identify_hold
+from devledger.history.errors import coverage_of_unreported_end
 from devledger.history.outcomes import Outcome
 from devledger.reactions.expectations import Tally, tally_expectations
 from devledger.reactions.facts import Distrust, NodeFacts
@@ -176,7 +177,8 @@ def end_holds_of_lost_node(status: InventoryStatus, renewed_at: datetime | None)
         if hold.ended_at:
             holds.append(hold)
         else:
-            holds.append(hold.replace(ended_at=last_alive_at, end_estimated=True, **outcomes.NODE_LOST._asdict()))
+            lost = hold.replace(ended_at=last_alive_at, end_estimated=True, **outcomes.NODE_LOST._asdict())
+            holds.append(lost.replace(kernel_log=coverage_of_unreported_end(hold)))
     return holds
 
 
