@@ -26,6 +26,7 @@ from benchmarks.scenarios import (
     opaque,
     page,
     preemption,
+    storm,
     suspects,
     writes,
 )
@@ -49,6 +50,7 @@ _ON_THEIR_OWN = {
 }
 # These run only when they are named.
 _ON_A_DRA_NODE = {"dra-pins": dra.measure_pins, "dra-freshness": dra.measure_freshness, "dra-agent": dra.measure_agent}
+_NAMED_ON_A_NEW_NODE = {"storm": storm.measure}
 _NAMED_ON_THEIR_OWN: dict[str, Callable[[Size], Awaitable[list[Figure]]]] = {
     "dra-fleet": partial(fleet.measure, via_dra=True),
     "preemption": preemption.measure,
@@ -71,7 +73,7 @@ async def _run(chosen: Collection[str], size: Size, figures: list[Figure]) -> No
                     if name in chosen:
                         progress(name)
                         figures += await measure_on(shared, size)
-    for name, measure_on in _ON_A_NEW_NODE.items():
+    for name, measure_on in (_ON_A_NEW_NODE | _NAMED_ON_A_NEW_NODE).items():
         if name in chosen:
             progress(name)
             async with gpu_node() as new:
@@ -91,7 +93,7 @@ def main() -> None:
     parser.add_argument(
         "--only",
         action="append",
-        choices=[*names, *_ON_A_DRA_NODE, *_NAMED_ON_THEIR_OWN],
+        choices=[*names, *_ON_A_DRA_NODE, *_NAMED_ON_A_NEW_NODE, *_NAMED_ON_THEIR_OWN],
         help="a scenario to run; may be repeated. docs/reference/performance.md tells which run only if named",
     )
     parser.add_argument("--idle-minutes", type=int, default=1, help="for how long idle CPU is measured")

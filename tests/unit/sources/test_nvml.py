@@ -89,6 +89,8 @@ def test_library_is_found_through_the_loader_s_path(probe, tmp_path, built_nvml,
         ({"recovery_action": LOST}, "GpuLost"),
         ({"recovery_action": 1}, "ResetRequired"),
         ({"remap_failed": 1}, "RowRemapFailed"),
+        ({"uncorrected_errors": 12}, "UncorrectedMemoryErrors"),
+        ({"uncorrected_errors": 2, "remap_pending": 1}, "UncorrectedMemoryErrors"),
     ],
 )
 def test_one_failing_gpu_is_unhealthy_under_its_uuid_and_recovers(machine, nvml, probe, fault, reason):
@@ -104,7 +106,10 @@ def test_one_failing_gpu_is_unhealthy_under_its_uuid_and_recovers(machine, nvml,
 
 @pytest.mark.parametrize(
     ("sign", "reason"),
-    [({"remap_pending": 1, "recovery_action": 4}, "RowRemapPending"), ({"recovery_action": 4}, "ResetAdvised")],
+    [
+        ({"remap_pending": 1, "recovery_action": 4, "uncorrected_errors": 1}, "RowRemapPending"),
+        ({"recovery_action": 4}, "ResetAdvised"),
+    ],
 )
 def test_gpu_whose_reset_can_wait_stays_as_it_is_and_is_reported(machine, nvml, probe, sign, reason):
     before = probe()
