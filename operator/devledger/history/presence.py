@@ -75,12 +75,26 @@ class Lapse(NamedTuple):
     node_joined_at: int | None
 
 
+class PartitionUse(NamedTuple):
+    """A pod's time on a partition of a GPU."""
+
+    hardware_id: str
+    resource: str
+    parent: str
+    start: int
+    end: int
+
+
 class NodeEvidence(NamedTuple):
     listings: Sequence[Listing]
     events: Sequence[HardwareEvent]
     """Oldest first."""
     lapses: Sequence[Lapse]
     """The periods in which holds of the node may be missing. One lacks `since`, if its history was ever read."""
+    partition_uses: Sequence[PartitionUse]
+    """At least those of the GPUs that are listed in the same resource, which a DRA driver divides on demand."""
+    other_devices: Mapping[str, BilledDevice]
+    """By hardware ID, what else is known of the devices that only the events name."""
     has_first_events: bool = True
     """False if old events were deleted on purpose, and only within `lapses`."""
 
@@ -94,6 +108,8 @@ class PresentDevice(NamedTuple):
 class NodePresence(NamedTuple):
     devices: dict[str, PresentDevice]
     """By hardware ID, the devices whose presence is known. Their `periods` may be empty."""
+    transient_ids: set[str]
+    """The hardware IDs of the partitions that exist only while they are held. Their GPU is absent meanwhile."""
     unknown_until: int | None
     """The end of the last time within the bill's period for which some presence is not known."""
 
@@ -109,16 +125,14 @@ def find_presence(node: str, evidence: NodeEvidence, period: Period) -> NodePres
     device_by_id, steps_by_id = _collect_steps(node, evidence)
     unknown_periods = _list_unknown_periods(evidence)
     known_periods = _subtract(period, unknown_periods)
-    unknown_ends = [
-        min(unknown.end, period.end) for unknown in unknown_periods if period.count_common_seconds(*unknown)
-    ]
-    join_times = [lapse.node_joined_at for lapse in evidence.lapses if lapse.node_joined_at]
-    if join_times and period.end <= min(join_times):
-        unknown_ends = []
+    unknown_ends = _list_unknown_ends(unknown_periods, evidence.lapses, period)
+    divided_periods, transient_ids = _find_divided_periods(evidence)
 
     listed_ids = {listing.hardware_id for listing in evidence.listings if listing.until == NEVER}
     devices = {}
     for hardware_id, device in device_by_id.items():
+        if hardware_id in transient_ids:
+            continue
         stays = _list_stays(steps_by_id[hardware_id])
         seems_present = bool(stays) and stays[-1].end == NEVER
         if seems_present != (hardware_id in listed_ids):  # Its last arrival or departure was not recorded.
@@ -127,8 +141,30 @@ def find_presence(node: str, evidence: NodeEvidence, period: Period) -> NodePres
                 unknown_ends.append(period.end)
             if seems_present:
                 stays.pop()
-        devices[hardware_id] = PresentDevice(device, _intersect(stays, known_periods))
-    return NodePresence(devices, max(unknown_ends, default=None))
+        undivided = _subtract(period, divided_periods[device.facts["resource"], device.facts["id"]])
+        devices[hardware_id] = PresentDevice(device, _intersect(_intersect(stays, known_periods), undivided))
+    return NodePresence(devices, transient_ids, max(unknown_ends, default=None))
+
+
+def _list_unknown_ends(unknown_periods: Iterable[Period], lapses: Iterable[Lapse], period: Period) -> list[int]:
+    """Returns where each unknown time ends within the bill's period. Nothing is unknown before the node joined."""
+    join_times = [lapse.node_joined_at for lapse in lapses if lapse.node_joined_at]
+    if join_times and period.end <= min(join_times):
+        return []
+    return [min(unknown.end, period.end) for unknown in unknown_periods if period.count_common_seconds(*unknown)]
+
+
+def _find_divided_periods(evidence: NodeEvidence) -> tuple[Mapping[tuple[Value, Value], list[Period]], set[str]]:
+    """Returns when GPUs were divided on demand, by resource and ID, and the hardware IDs of those partitions."""
+    listed_names = {(listing.facts.resource, listing.facts.id) for listing in evidence.listings}
+    listed_ids = {listing.hardware_id for listing in evidence.listings}
+    periods_by_gpu: defaultdict[tuple[Value, Value], list[Period]] = defaultdict(list)
+    partition_ids = set()
+    for use in evidence.partition_uses:
+        if (use.resource, use.parent) in listed_names and use.hardware_id not in listed_ids:
+            periods_by_gpu[use.resource, use.parent].append(Period(use.start, use.end))
+            partition_ids.add(use.hardware_id)
+    return periods_by_gpu, partition_ids
 
 
 def _collect_steps(
@@ -139,16 +175,18 @@ def _collect_steps(
     steps_by_id: defaultdict[str, list[tuple[int, _Step]]] = defaultdict(list)
 
     def note(event: HardwareEvent, hardware_id: str | None, device_id: str, model: str | None, step: _Step) -> None:
-        if hardware_id and event.resource:
-            steps_by_id[hardware_id].append((event.time, step))
-            if step is not _Step.RECOVERED:
-                facts = DeviceFacts(event.resource, device_id, model, None, None)
-                device_by_id[hardware_id] = describe_device(node, hardware_id, facts, None)
+        if not hardware_id:
+            return
+        steps_by_id[hardware_id].append((event.time, step))
+        if event.resource and step is not _Step.RECOVERED:
+            from_event = describe_device(
+                node, hardware_id, DeviceFacts(event.resource, device_id, model, None, None), None
+            )
+            device_by_id[hardware_id] = evidence.other_devices.get(hardware_id, from_event)
 
     for event in evidence.events:
         if event.type in (ChangeType.ADDED, ChangeType.REPLACED):
-            # A replacement does not record the old device's model. A card is nearly always replaced by its like.
-            note(event, event.replaced_hardware_id, event.replaced or "", event.model, _Step.LEFT)
+            note(event, event.replaced_hardware_id, event.replaced or "", None, _Step.LEFT)
             note(event, event.hardware_id, event.device, event.model, _Step.ARRIVED)
         elif event.type == ChangeType.REMOVED:
             note(event, event.hardware_id, event.device, event.model, _Step.LEFT)

@@ -14,7 +14,7 @@ from devledger.api.status import Device
 from devledger.devices.partitions import name_billed_model, select_fleet_rows
 from devledger.history import presence
 from devledger.history.filters import Filter
-from devledger.history.presence import NEVER, HardwareEvent, Lapse, Listing, NodeEvidence, NodePresence
+from devledger.history.presence import NEVER, HardwareEvent, Lapse, Listing, NodeEvidence, NodePresence, PartitionUse
 from devledger.history.records import UNKNOWN, DeviceUse, HoldRecord, NodeChange
 from devledger.history.sharing import Adjustment, Demand, compute_adjustments
 from devledger.history.stored import DeviceFacts
@@ -49,8 +49,10 @@ def _to_seconds(time: datetime | None) -> int:
 
 
 def _identify_row(node: str, row: Device) -> str:
+    if row.hardware_id:
+        return row.hardware_id
     inferred_id, _ = DeviceFacts.of(row.resource, row).inferred_hardware_ids(node)
-    return row.hardware_id or inferred_id
+    return inferred_id
 
 
 class UsageBook:
@@ -61,6 +63,9 @@ class UsageBook:
         self._details: dict[_DeviceKey, str] = {}
         self._listings_by_node: dict[str, list[Listing]] = {}
         self._gone_at_by_node: dict[str, int] = {}
+        self._unlisted_by_node: defaultdict[str, dict[str, DeviceFacts]] = defaultdict(dict)
+        """By hardware ID, the facts of the devices that were held or are missing, and so have no listing."""
+        self._partition_uses_by_node: defaultdict[str, list[PartitionUse]] = defaultdict(list)
         self._open_node = ""
         self._open_demands: defaultdict[str, list[Demand[_UseKey]]] = defaultdict(list)
         """By hardware ID, the uses of the node that is being added."""
@@ -70,19 +75,30 @@ class UsageBook:
         if node != self._open_node:
             self._divide_open_node()
             self._open_node = node
-        for record in records:
-            for position, use in enumerate(record.uses):
-                if use.id != UNKNOWN:
-                    self._open_demands[use.hardware_id].append(_build_demand(record, position, use))
-
         if gone_at:
             self._gone_at_by_node[node] = _to_seconds(gone_at)
         if not self._listings_by_node.get(node):
             self._note_rows(node, rows)
 
+        listed_ids = {listing.hardware_id for listing in self._listings_by_node[node]}
+        listed_names = {(listing.facts.resource, listing.facts.id) for listing in self._listings_by_node[node]}
+        for record in records:
+            for position, use in enumerate(record.uses):
+                if use.id == UNKNOWN:
+                    continue
+                demand = _build_demand(record, position, use)
+                self._open_demands[use.hardware_id].append(demand)
+                if rows and use.hardware_id not in listed_ids:
+                    self._unlisted_by_node[node][use.hardware_id] = DeviceFacts.of(use.resource, use)
+                if use.parent and (use.resource, use.parent) in listed_names:
+                    partition_use = PartitionUse(use.hardware_id, use.resource, use.parent, demand.start, demand.end)
+                    self._partition_uses_by_node[node].append(partition_use)
+
     def _note_rows(self, node: str, rows: Sequence[Device]) -> None:
         for row in rows:
             self._details[_DeviceKey(node, row.resource or "", _identify_row(node, row))] = presence.encode_details(row)
+            if row.missing_since and row.resource:
+                self._unlisted_by_node[node][_identify_row(node, row)] = DeviceFacts.of(row.resource, row)
         listings: dict[str, Listing] = {}
         for row in select_fleet_rows(rows):
             hardware_id = _identify_row(node, row)
@@ -163,6 +179,8 @@ class UsageBook:
     ) -> None:
         """Adds the record's time within its devices' presence to `ticks_by_device`, by node and hardware ID."""
         for position, use in enumerate(record.uses):
+            if use.hardware_id in node_presence.transient_ids:
+                continue
             present = node_presence.devices.get(use.hardware_id)
             if present is None:
                 if period.count_common_seconds(_to_seconds(use.started_at), _to_seconds(use.ended_at)):
@@ -178,7 +196,7 @@ class UsageBook:
         events_by_node: defaultdict[str, list[HardwareEvent]] = defaultdict(list)
         for change in changes:
             fields = {name: getattr(change, name) for name in HardwareEvent._fields}
-            events_by_node[change.node].append(HardwareEvent(**fields | {"time": _to_seconds(change.time)}))
+            events_by_node[change.node].append(HardwareEvent(**fields)._replace(time=_to_seconds(change.time)))
         lapses_by_node: defaultdict[str | None, list[Lapse]] = defaultdict(list)
         for missing in missing_periods:
             since = _to_seconds(missing.since) if missing.since else None
@@ -195,7 +213,12 @@ class UsageBook:
                 listings = [listing._replace(until=gone_at) for listing in listings]
             elif gone_at:  # The inventory went with its node, and with it the list of the devices that were idle.
                 lapses = [*lapses, Lapse(None, gone_at, None)]
-            evidence = NodeEvidence(listings, sorted(events_by_node[node]), lapses)
+            other_devices = {}
+            for hardware_id, facts in self._unlisted_by_node[node].items():
+                details = self._details.get(_DeviceKey(node, facts.resource, hardware_id))
+                other_devices[hardware_id] = presence.describe_device(node, hardware_id, facts, details)
+            events = sorted(events_by_node[node])
+            evidence = NodeEvidence(listings, events, lapses, self._partition_uses_by_node[node], other_devices)
             presence_by_node[node] = presence.find_presence(node, evidence, period)
         return presence_by_node
 

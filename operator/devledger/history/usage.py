@@ -76,7 +76,7 @@ class UsageOptions:
         """Raises `InputError` if the filter cannot be combined with these options."""
         if self.unheld and wanted.selects_pods:
             raise InputError(
-                "unheld hours belong to no pod, so they need all namespaces, and no filter on pods, owners or labels"
+                "unheld hours belong to no pod, so they need all namespaces (-A), and no filter on pods or labels"
             )
 
 

@@ -23,6 +23,7 @@ _DEVICE_IDS = bindparam("devices", expanding=True, type_=uses.c.device_id.type)
 _SELECT_USES = (
     select(
         uses.c.hold_id,
+        uses.c.position,
         uses.c.device_id,
         uses.c.started_at,
         uses.c.ended_at,
@@ -49,6 +50,7 @@ _DELETE_ADJUSTMENTS = (
 
 class _UseRef(NamedTuple):
     hold_id: int
+    position: int
     device_id: int
 
 
@@ -102,9 +104,9 @@ def _stream_demands(connection: Connection, row_ids: Collection[int]) -> Iterato
 
 
 def _build_demand(row: Row[*tuple[Any, ...]], window: Period) -> Demand[_UseRef]:
-    hold_id, device_id, started_at, ended_at, pod_uid, namespace, share, memory_mib, claims, estimated = row
+    hold_id, position, device_id, started_at, ended_at, pod_uid, namespace, share, memory_mib, claims, estimated = row
     return Demand(
-        ref=_UseRef(hold_id, device_id),
+        ref=_UseRef(hold_id, position, device_id),
         start=max(started_at, window.start),
         end=min(ended_at, window.end),
         pod_uid=pod_uid,
@@ -120,8 +122,7 @@ def _compute_rows(demands_by_device: Iterable[Iterable[Demand[_UseRef]]]) -> Ite
     for demands in demands_by_device:
         for adjustment in compute_adjustments(demands):
             yield {
-                "hold_id": adjustment.ref.hold_id,
-                "device_id": adjustment.ref.device_id,
+                **adjustment.ref._asdict(),
                 "started_at": adjustment.start,
                 "ended_at": adjustment.end,
                 "rate": adjustment.rate,

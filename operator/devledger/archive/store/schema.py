@@ -190,8 +190,9 @@ adjustments = Table(
     "adjustments",
     metadata,
     Column("hold_id", BigInteger, primary_key=True),
-    Column("device_id", BigInteger, primary_key=True),
+    Column("position", BigInteger, primary_key=True),  # That of the use.
     Column("started_at", BigInteger, primary_key=True),
+    Column("device_id", BigInteger, nullable=False),
     Column("ended_at", BigInteger, nullable=False),
     Column("rate", BigInteger, nullable=False),
     Column("estimated_rate", BigInteger, nullable=False),

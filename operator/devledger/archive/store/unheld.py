@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, bindparam, func, literal_column, select
+from sqlalchemy import Connection, bindparam, exists, func, literal_column, select
 
 from devledger.archive.store import selecting
 from devledger.archive.store.schema import RUNNING, adjustments, changes, devices, lapses, listings, uses
 from devledger.archive.store.tick_sums import TickSums
 from devledger.history import presence
 from devledger.history.filters import Filter
-from devledger.history.presence import HardwareEvent, Lapse, Listing, NodeEvidence, PresentDevice
+from devledger.history.presence import HardwareEvent, Lapse, Listing, NodeEvidence, PartitionUse, PresentDevice
 from devledger.history.stored import DeviceFacts
 from devledger.history.usage import Period, Tally
 
@@ -28,6 +28,15 @@ _SELECT_LISTINGS = (
     select(devices, listings.c.since, listings.c.until)
     .join_from(listings, devices, devices.c.id == listings.c.device_id)
     .where(listings.c.node == bindparam("node"))
+)
+_IS_UNLISTED_PARTITION = devices.c.parent.is_not(None) & ~exists().where(
+    listings.c.node == devices.c.node, listings.c.device_id == devices.c.id
+)
+_SELECT_PARTITION_USES = (
+    select(devices.c.hardware_id, devices.c.resource, devices.c.parent, uses.c.started_at, uses.c.ended_at)
+    .join_from(devices, uses, uses.c.device_id == devices.c.id)
+    .where(devices.c.node == bindparam("node"), _IS_UNLISTED_PARTITION)
+    .where(uses.c.ended_at > bindparam("start"), uses.c.started_at < bindparam("end"))
 )
 
 
@@ -43,11 +52,11 @@ class _BilledTime:
 
 def add_unheld_time(connection: Connection, tally: Tally, wanted: Filter, period: Period) -> None:
     billed_by_node = _read_billed_time(connection, wanted, period)
-    for node, evidence in _read_evidence(connection, wanted, billed_by_node.keys()):
+    for node, evidence in _read_evidence(connection, wanted, period, billed_by_node.keys()):
         node_presence = presence.find_presence(node, evidence, period)
         tally.note_unknown_presence(node, node_presence.unknown_until)
         billed_by_hardware = billed_by_node.get(node, {})
-        for hardware_id in billed_by_hardware.keys() - node_presence.devices.keys():
+        for hardware_id in billed_by_hardware.keys() - node_presence.devices.keys() - node_presence.transient_ids:
             tally.note_unknown_presence(node, billed_by_hardware[hardware_id].last_end)
         for hardware_id, present in node_presence.devices.items():
             if presence.is_wanted(present.device, wanted):
@@ -96,7 +105,7 @@ def _count_ticks_while_present(connection: Connection, present: PresentDevice, b
 
 
 def _read_evidence(
-    connection: Connection, wanted: Filter, billed_nodes: Collection[str]
+    connection: Connection, wanted: Filter, period: Period, billed_nodes: Collection[str]
 ) -> Iterator[tuple[str, NodeEvidence]]:
     """Yields the nodes one at a time, so that the changes of a whole fleet are never in memory."""
     lapses_by_node: defaultdict[str | None, list[Lapse]] = defaultdict(list)
@@ -104,12 +113,23 @@ def _read_evidence(
         lapses_by_node[node].append(Lapse(*fields))
     pruned_periods = lapses_by_node[None]
 
+    dividing_nodes = set(connection.scalars(select(devices.c.node).distinct().where(_IS_UNLISTED_PARTITION)))
     nodes = {*billed_nodes, *connection.scalars(select(listings.c.node).distinct())}
     for node in sorted(nodes):
         if wanted.node in (None, node):
-            events = [HardwareEvent(*row) for row in connection.execute(_SELECT_EVENTS, {"node": node})]
-            node_lapses = lapses_by_node[node] + pruned_periods
-            yield node, NodeEvidence(_read_listings(connection, node), events, node_lapses, not pruned_periods)
+            parameters = {"node": node, **period._asdict()}
+            partition_rows = (
+                connection.execute(_SELECT_PARTITION_USES, parameters).all() if node in dividing_nodes else []
+            )
+            evidence = NodeEvidence(
+                listings=_read_listings(connection, node),
+                events=[HardwareEvent(*row) for row in connection.execute(_SELECT_EVENTS, {"node": node})],
+                lapses=lapses_by_node[node] + pruned_periods,
+                partition_uses=[PartitionUse(*row) for row in partition_rows],
+                other_devices={},  # A device that left before any inventory was copied is known only by its changes.
+                has_first_events=not pruned_periods,
+            )
+            yield node, evidence
 
 
 def _read_listings(connection: Connection, node: str) -> list[Listing]:

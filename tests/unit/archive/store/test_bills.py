@@ -185,6 +185,34 @@ def test_a_device_that_is_held_while_it_is_gone_keeps_its_unheld_hours(store):
     assert hours == {"team-a": (3, 0), "": (2, 0)}
 
 
+async def ask_both_tiers(store, node_history, node_inventory, until):
+    store.copy_history(node_history)
+    store.copy_inventory(node_inventory, at(until))
+    loaded = LoadedHistories.for_filter(Filter())
+    loaded.add(NODE, [node_history], node_inventory)
+    hours, report = bill(store, "device", until, unheld=True)
+    assert await loaded.tier.usage(Filter(since=at(0)), UsageOptions(("device",), unheld=True), at(until)) == report
+    return {key.removeprefix(f"{NODE}/"): total for key, (total, _) in hours.items()}, report.presence_unknown_until
+
+
+async def test_a_gpu_that_is_divided_on_demand_is_not_unheld_while_its_partitions_are_held(store):
+    rows, holds = [build_row("gpu", type="gpu")], []
+    for name, start in (("mig-a", 0), ("mig-b", HOUR)):
+        rows.append(build_row(name, source="kubelet", parent="gpu"))
+        partition = HeldDevice(id=name, kubelet_id=name, hardware_id=f"{NODE}/{name}", parent="gpu")
+        holds.append(hold(name, start, start + 2 * HOUR, devices=[partition]))
+    answer = await ask_both_tiers(store, history(*holds, whole_from=0), inventory(devices=rows), 10 * HOUR)
+    assert answer == ({"gpu": 7, "mig-a": 2, "mig-b": 2}, {})
+
+
+async def test_a_replacement_ends_the_old_cards_unheld_hours_and_begins_the_new_ones(store):
+    names = {"device": "new", "hardware_id": f"{NODE}/new", "replaced": "old", "replaced_hardware_id": f"{NODE}/old"}
+    replacement = change(1, 3 * HOUR, type="DeviceReplaced", resource="example.com/gpu", **names)
+    node_history = with_changes(history(whole_from=0), [replacement])
+    answer = await ask_both_tiers(store, node_history, inventory(devices=[build_row("new")]), 10 * HOUR)
+    assert answer == ({"old": 3, "new": 7}, {})
+
+
 def test_a_selector_on_a_fact_that_no_row_has_told_says_that_devices_are_left_out(store):
     store.copy_history(history(hold("a", 0, HOUR)))
     for text, is_unknown in [("memory>=1G", True), ("memory>=1G, model=H100", False), ("model=H100", False)]:

@@ -92,6 +92,14 @@ def test_the_bill_is_the_same(migrated):
     assert {total.key: total.device_hours for total in hours(migrated, "namespace")} == pytest.approx(before)
 
 
+def test_stored_holds_that_had_one_device_at_the_same_time_divide_it(url):
+    load(url, "UPDATE uses SET device_id = (SELECT min(id) FROM devices), started_at = 3600, ended_at = 7200")
+    with closing(Store(url)) as store:
+        store.migrate()
+        (total,) = store.usage(Filter(), UsageOptions(by=("device",)), datetime.now(UTC)).totals
+    assert (total.device_hours, total.estimated_hours) == (1, 1)
+
+
 def test_a_card_that_moved_is_one_device_and_two_that_were_swapped_are_two(migrated):
     before = {row["key"]: row["deviceHours"] for row in released_answer("devledger usage -A --by device")}
     after = {total.key: total for total in hours(migrated, "device")}
@@ -130,9 +138,10 @@ def test_the_releases_histories_read_as_its_migrated_archive_does_and_add_no_hol
     for node_history in released_objects(DeviceHistory, "devicehistories"):
         reading.add(node_history.metadata.name, [node_history], inventories[node_history.metadata.name])
         migrated.copy_history(node_history)
+        migrated.copy_inventory(inventories[node_history.metadata.name], datetime.now(UTC))
     after = stored(migrated)
     assert asyncio.run(reading.tier.holds(Filter())) == after
-    # Only a history has the kubelet IDs, which show that a pod had replicas of a number that nobody recorded.
+    # The stored rows lack the kubelet IDs, which show that a pod had replicas of a number that nobody recorded.
     (with_replicas,) = (record for record in after if record not in before)
     assert (with_replicas.pod, [use.estimated for use in with_replicas.uses]) == ("replicas", [True, True])
     assert migrated.coverage(Filter(), datetime.now().astimezone()).lapses == gaps_before

@@ -99,8 +99,8 @@ def _create_billing_tables() -> None:
     op.create_index("uses_by_device_and_end", "uses", ["device_id", "ended_at"])
     op.create_table(
         "adjustments",
-        *(Column(name, BigInteger, primary_key=True) for name in ("hold_id", "device_id", "started_at")),
-        *(Column(name, BigInteger, nullable=False) for name in ("ended_at", "rate", "estimated_rate")),
+        *(Column(name, BigInteger, primary_key=True) for name in ("hold_id", "position", "started_at")),
+        *(Column(name, BigInteger, nullable=False) for name in ("device_id", "ended_at", "rate", "estimated_rate")),
         sqlite_with_rowid=False,
     )
     op.create_index("adjustments_by_device", "adjustments", ["device_id", "ended_at"])
