@@ -55,7 +55,7 @@ def _find_unknown_device_name(wanted: Filter, known: KnownNames) -> UnknownName 
 
 
 def _find_namespace_without_holds(wanted: Filter, known: KnownNames) -> UnknownName | None:
-    """A tenant's own namespace needs no check, since the tenant has been let into it."""
+    """Such a namespace may well exist. A tenant's own needs no check, since the tenant has been let into it."""
     if not wanted.namespace or known.only_namespace or wanted.namespace in known.namespaces:
         return None
     message = _describe_unknown_name("namespace with holds", wanted.namespace, known.namespaces)
@@ -63,29 +63,24 @@ def _find_namespace_without_holds(wanted: Filter, known: KnownNames) -> UnknownN
 
 
 def find_unknown_name(wanted: Filter, known: KnownNames) -> UnknownName | None:
-    """Returns a name of the filter that is not among the known ones, which are all that there are."""
-    unknown_namespace = _find_namespace_without_holds(wanted, known)
-    if unknown_namespace:
-        return unknown_namespace._replace(is_certain=True)
-    return _find_unknown_device_name(wanted, known)
+    """Returns a name of the filter that is not among the known ones."""
+    return _find_unknown_device_name(wanted, known) or _find_namespace_without_holds(wanted, known)
 
 
 async def find_unknown_name_in_cluster(
     cluster: Reader, wanted: Filter, past_names: KnownNames | None = None
 ) -> UnknownName | None:
     """Like `find_unknown_name`, but a name also exists if the cluster has it at present, perhaps without any hold."""
-    if past_names and (past_names.only_namespace or not find_unknown_name(wanted, past_names)):
+    if past_names and past_names.only_namespace:
         return find_unknown_name(wanted, past_names)
 
     collector = NameCollector()
     if past_names:
         collector.add_names(past_names)
-    existing_namespaces = None
     if wanted.namespace and wanted.namespace not in collector.namespaces:
         existing_namespaces = await _list_namespaces(cluster)
-    if wanted.namespace and existing_namespaces:
         collector.namespaces.update(existing_namespaces)
-        if wanted.namespace not in collector.namespaces:
+        if existing_namespaces and wanted.namespace not in existing_namespaces:
             message = _describe_unknown_name("namespace", wanted.namespace, collector.build().namespaces)
             return UnknownName(message, is_certain=True)
     if not find_unknown_name(wanted, collector.build()):
@@ -98,17 +93,17 @@ async def find_unknown_name_in_cluster(
         census = Census()
     _add_names_of_census(collector, census)
     known = collector.build(None if past_names else census.namespace)
-    unknown = _find_unknown_device_name(wanted, known) or _find_namespace_without_holds(wanted, known)
+    unknown = find_unknown_name(wanted, known)
     has_read_inventories = bool(census.statuses)
     return unknown and unknown._replace(is_certain=unknown.is_certain and has_read_inventories)
 
 
-async def _list_namespaces(cluster: Reader) -> list[str] | None:
-    """Returns None if the user may not list them."""
+async def _list_namespaces(cluster: Reader) -> list[str]:
+    """The result is empty only if the user may not list them."""
     try:
         return [namespace["metadata"]["name"] async for namespace in cluster.items(kinds.NAMESPACES)]
     except ForbiddenError:
-        return None
+        return []
 
 
 def _add_names_of_census(collector: NameCollector, census: Census) -> None:

@@ -138,7 +138,6 @@ def test_what_cannot_be_known_is_said(arguments, told):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-n teamb", 'no namespace with holds matches "teamb"; these exist: team-b, team-a'),
         ("--node node2", 'no node matches "node2"; these exist: node-2, node-1'),
         ("--node node2 --device SIM-1", 'no node matches "node2"; these exist: node-2, node-1'),
         ("--resource gpu", f'no resource matches "gpu"; these exist: {GPU}'),
@@ -148,6 +147,12 @@ def test_what_cannot_be_known_is_said(arguments, told):
 def test_a_name_that_does_not_exist_gets_those_that_do(command, flags, message):
     done = ask(command, *flags.split(), "-o", "json")
     assert (done.returncode, done.stdout, done.stderr.splitlines()[-1]) == (1, "", f"devledger: {message}")
+
+
+def test_a_namespace_that_no_file_has_gets_those_that_do_and_its_empty_answer_since_it_may_exist():
+    done = ask("usage", "-n", "teamb", "--since", "2026-03", "-o", "json")
+    assert (done.returncode, done.stdout) == (0, "[]\n")
+    assert 'no namespace with holds matches "teamb"; these exist: team-b, team-a' in done.stderr
 
 
 def test_an_export_of_a_misspelt_namespace_is_pointed_out_but_not_in_the_file(tmp_path):
