@@ -44,6 +44,17 @@ class CordonPhase(OpenEnum):
     NOT_ENFORCED = "NotEnforced"
 
 
+class EnforcedBy(OpenEnum):
+    AGENT = "Agent"
+    DEVICE_TAINT_RULE = "DeviceTaintRule"
+    BLOCKER_POD = "BlockerPod"
+
+
+class WaitingFor(OpenEnum):
+    HOLDER = "Holder"
+    PLUGIN = "Plugin"
+
+
 class HolderState(OpenEnum):
     HOLDS = "Holds"
     BLOCKED = "Blocked"
@@ -90,8 +101,18 @@ class CordonStatus(Model):
     """The generation of the spec that this status describes."""
     phase: CordonPhase | None = None
     """The state of the cordon. Only `Draining` and `Cordoned` mean that no new pod gets the device. `Pending` means
-    that the node's agent has not applied it yet.
+    that the cordon has not taken effect yet.
     """
+    enforced_by: EnforcedBy | None = None
+    """How the device is kept from new pods, or will be while the phase is `Pending`: by devledger's own agent, by a
+    rule for another DRA driver, or by a pod that holds another device plugin's device.
+    """
+    waiting_for: WaitingFor | None = None
+    """Why `Pending` may last. `Holder` means that a pod still holds the device, and `Plugin` that its plugin or driver
+    does not offer it at present.
+    """
+    blockers: list[str] = Field(default_factory=list)
+    """The names of the blocker pods that hold the device, in devledger's namespace."""
     message: str | None = None
     """A human-readable explanation of the phase, and what to do."""
     since: Time | None = None

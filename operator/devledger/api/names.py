@@ -44,6 +44,12 @@ PINNED_LABEL = f"{GROUP}/pinned"
 SCHEDULING_GATE = f"{GROUP}/pin"
 # On the Jobs and cordons that a DeviceHandler has made.
 HANDLER_LABEL = f"{GROUP}/handler"
+# On the pods by which the operator keeps a cordoned device from another plugin's pods. Its value is the pod's role.
+BLOCKER_LABEL = f"{GROUP}/blocker"
+# The PriorityClass of blocker pods. It also owns them and the DeviceTaintRules, so that they go with an uninstall.
+BLOCKER_CLASS = "devledger-blocker"
+# The key of the taint that a DeviceTaintRule puts on another DRA driver's cordoned device.
+CORDON_TAINT_KEY = f"{GROUP}/cordoned"
 
 WEBHOOK_CONFIGURATION = "devledger-pins"
 WEBHOOK_SERVICE = "devledger-webhook"

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from devledger.api.blocking import Blocking
 from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Model, OpenEnum, Time, make_lenient_validator
 from devledger.api.reasons import ConditionType
@@ -434,6 +435,8 @@ class AgentStatus(Model):
     """Which containers hold which devices. An ended assignment stays while its pod exists, up to the newest 200."""
     admin_access: list[AdminAccess] = Field(default_factory=list)
     """The running containers whose claims have `adminAccess` to devices. They do not count as holders."""
+    blocking: list[Blocking] = Field(default_factory=list)
+    """The resources of other plugins and DRA drivers that have a cordoned device or a blocker pod."""
     changes: list[Change] = Field(default_factory=list)
     """The last 20 changes of the fingerprint, and every earlier one that the operator has yet to handle."""
     expect: list[Annotated[Expectation, BeforeValidator(_parse_expectation_leniently)]] = Field(default_factory=list)

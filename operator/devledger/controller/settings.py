@@ -22,6 +22,8 @@ class OperatorSettings(Settings):
     """A pod label to copy to its binding, beside the default ones. KEY- leaves one of those out. May be repeated."""
     disruption_budget: str = "10%"
     """How many nodes may be tainted or evicted from at once: a number, or a percentage (at least one node)."""
+    blocker_image: str = ""
+    """The image, with `sleep`, of the pods that hold another plugin's cordoned devices. By default its own."""
     pins: bool = False
     """Serves the webhook and places pinned pods."""
     keep_period: Seconds = 60
