@@ -106,7 +106,27 @@ spec:
                 - NotEnforced
                 type: string
                 description: The state of the cordon. Only `Draining` and `Cordoned` mean that no new pod gets the device.
-                  `Pending` means that the node's agent has not applied it yet.
+                  `Pending` means that the cordon has not taken effect yet.
+              enforcedBy:
+                enum:
+                - Agent
+                - DeviceTaintRule
+                - BlockerPod
+                type: string
+                description: 'How the device is kept from new pods, or will be while the phase is `Pending`: by devledger''s
+                  own agent, by a rule for another DRA driver, or by a pod that holds another device plugin''s device.'
+              waitingFor:
+                enum:
+                - Holder
+                - Plugin
+                type: string
+                description: Why `Pending` may last. `Holder` means that a pod still holds the device, and `Plugin` that its
+                  plugin or driver does not offer it at present.
+              blockers:
+                description: The names of the blocker pods that hold the device, in devledger's namespace.
+                items:
+                  type: string
+                type: array
               message:
                 type: string
                 description: A human-readable explanation of the phase, and what to do.

@@ -1464,6 +1464,71 @@ spec:
                   - devices
                   type: object
                 type: array
+              blocking:
+                description: The resources of other plugins and DRA drivers that have a cordoned device or a blocker pod.
+                items:
+                  properties:
+                    resource:
+                      description: The name of the other plugin's resource, or of the other DRA driver.
+                      type: string
+                    cordoned:
+                      description: The IDs under which cordoned devices are offered at present. A time-sliced device has one
+                        for each replica.
+                      items:
+                        properties:
+                          kubeletID:
+                            description: An ID under which the device is offered. A DRA driver's has the form `POOL/DEVICE`.
+                            type: string
+                          device:
+                            description: The ID of the physical device.
+                            type: string
+                          holderUID:
+                            type: string
+                            description: The UID of the pod that holds this ID of a device plugin. That may be a blocker pod.
+                          tainted:
+                            description: Whether the agent has seen the operator's DeviceTaintRule for this ID of a DRA driver.
+                            type: boolean
+                        required:
+                        - kubeletID
+                        - device
+                        type: object
+                      type: array
+                    blockers:
+                      description: What the blocker pods hold. They are not among `assignments`, since they do not use their
+                        devices.
+                      items:
+                        properties:
+                          podUID:
+                            description: The blocker pod's UID.
+                            type: string
+                          device:
+                            description: The ID of the physical device that the kubelet gave it.
+                            type: string
+                          offered:
+                            description: Whether the plugin still offers what the pod holds. It does not offer an unhealthy
+                              device.
+                            type: boolean
+                        required:
+                        - podUID
+                        - device
+                        type: object
+                      type: array
+                    freeOthers:
+                      description: How many IDs of devices without a cordon the device plugin offers, and no pod holds.
+                      type: integer
+                    placeholders:
+                      description: If true, the plugin's IDs do not decide which device a pod gets, so holding one would keep
+                        no device.
+                      type: boolean
+                    wronglyTainted:
+                      description: The IDs that the operator's DeviceTaintRules select, although their devices have no cordon.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - resource
+                  type: object
+                type: array
               changes:
                 description: The last 20 changes of the fingerprint, and every earlier one that the operator has yet to handle.
                 items:

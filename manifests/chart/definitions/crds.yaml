@@ -443,7 +443,27 @@ spec:
                 - NotEnforced
                 type: string
                 description: The state of the cordon. Only `Draining` and `Cordoned` mean that no new pod gets the device.
-                  `Pending` means that the node's agent has not applied it yet.
+                  `Pending` means that the cordon has not taken effect yet.
+              enforcedBy:
+                enum:
+                - Agent
+                - DeviceTaintRule
+                - BlockerPod
+                type: string
+                description: 'How the device is kept from new pods, or will be while the phase is `Pending`: by devledger''s
+                  own agent, by a rule for another DRA driver, or by a pod that holds another device plugin''s device.'
+              waitingFor:
+                enum:
+                - Holder
+                - Plugin
+                type: string
+                description: Why `Pending` may last. `Holder` means that a pod still holds the device, and `Plugin` that its
+                  plugin or driver does not offer it at present.
+              blockers:
+                description: The names of the blocker pods that hold the device, in devledger's namespace.
+                items:
+                  type: string
+                type: array
               message:
                 type: string
                 description: A human-readable explanation of the phase, and what to do.
@@ -2702,6 +2722,71 @@ spec:
                   - resource
                   - claim
                   - devices
+                  type: object
+                type: array
+              blocking:
+                description: The resources of other plugins and DRA drivers that have a cordoned device or a blocker pod.
+                items:
+                  properties:
+                    resource:
+                      description: The name of the other plugin's resource, or of the other DRA driver.
+                      type: string
+                    cordoned:
+                      description: The IDs under which cordoned devices are offered at present. A time-sliced device has one
+                        for each replica.
+                      items:
+                        properties:
+                          kubeletID:
+                            description: An ID under which the device is offered. A DRA driver's has the form `POOL/DEVICE`.
+                            type: string
+                          device:
+                            description: The ID of the physical device.
+                            type: string
+                          holderUID:
+                            type: string
+                            description: The UID of the pod that holds this ID of a device plugin. That may be a blocker pod.
+                          tainted:
+                            description: Whether the agent has seen the operator's DeviceTaintRule for this ID of a DRA driver.
+                            type: boolean
+                        required:
+                        - kubeletID
+                        - device
+                        type: object
+                      type: array
+                    blockers:
+                      description: What the blocker pods hold. They are not among `assignments`, since they do not use their
+                        devices.
+                      items:
+                        properties:
+                          podUID:
+                            description: The blocker pod's UID.
+                            type: string
+                          device:
+                            description: The ID of the physical device that the kubelet gave it.
+                            type: string
+                          offered:
+                            description: Whether the plugin still offers what the pod holds. It does not offer an unhealthy
+                              device.
+                            type: boolean
+                        required:
+                        - podUID
+                        - device
+                        type: object
+                      type: array
+                    freeOthers:
+                      description: How many IDs of devices without a cordon the device plugin offers, and no pod holds.
+                      type: integer
+                    placeholders:
+                      description: If true, the plugin's IDs do not decide which device a pod gets, so holding one would keep
+                        no device.
+                      type: boolean
+                    wronglyTainted:
+                      description: The IDs that the operator's DeviceTaintRules select, although their devices have no cordon.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - resource
                   type: object
                 type: array
               changes:
