@@ -5,8 +5,11 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from devledger.api.model import format_time
+from devledger.api.wording import format_short_list
 from devledger.history.evidence import Evidence, has_repeated_errors, list_error_occasions
 from devledger.history.hardware import Hardware
+
+_NAMES_SHOWN = 8
 
 
 class Finding(NamedTuple):
@@ -20,8 +23,8 @@ class Finding(NamedTuple):
     """How many of the fleet's runs did not have it."""
     other_failures: int
     is_suspect: bool = False
-    tied_with: Sequence[Hardware] = ()
-    """What nearly always ran with it. One of the group is bad, and the holds do not show which."""
+    tied_group: Sequence[Hardware] = ()
+    """It and what nearly always ran with it. One of the group is bad, and the holds do not show which."""
 
 
 def explain(finding: Finding) -> str:
@@ -70,9 +73,10 @@ def _describe_conclusion(finding: Finding) -> str | None:
         return "Neither chance nor the jobs themselves explain that, and the failures point to no single device."
     if finding.is_suspect:
         return "Neither chance nor the jobs themselves explain that."
-    if finding.tied_with:
-        names = ", ".join(hardware.name for hardware in finding.tied_with)
-        return f"It ran with {names} too often to tell which of them is bad: run jobs on each device alone."
+    if finding.tied_group:
+        others = [hardware.name for hardware in finding.tied_group if hardware is not finding.hardware]
+        names = format_short_list(others, _NAMES_SHOWN)
+        return f"It ran with {names} too often to tell which of them is bad: run jobs on each alone."
     if not finding.evidence.failures or finding.other_runs == 0:
         return None
     if finding.evidence.score > 0:

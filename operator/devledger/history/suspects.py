@@ -31,8 +31,10 @@ _BAYES_FACTOR_PER_DEVICE = 20
 That corrects for multiple comparisons. The more devices there are, and the more often their scores change, the likelier
 it is that some sound device looks bad at some time.
 """
-_BAYES_FACTOR_PER_DEVICE_FOR_SERVICES = 1
+_BAYES_FACTOR_PER_DEVICE_FOR_SERVICES = 0.5
 """The same if only services failed. A card has few of their pods in a month, so its score rarely changes."""
+_LOWEST_BAYES_FACTOR = 30
+"""The least that is needed, however small the fleet is."""
 _MIN_FAILURES = 3
 _TIE_MARGIN = math.log(3)
 """Candidates that failed together are tied unless the Bayes factor of one is at least three times that of the other."""
@@ -80,11 +82,12 @@ class _Search:
 
     def judge_all(self) -> Iterator[Finding]:
         """Yields a finding for each device, the most recently held first, and then for each node."""
-        self._accuse([hardware for hardware in self._runs_on if has_repeated_errors(hardware.errors)], tied=False)
+        self._accuse([hardware for hardware in self._runs_on if has_repeated_errors(hardware.errors)])
 
         candidates = self._select_convincing(self._runs_on)
         while candidates:
-            self._accuse_best(candidates)
+            culprits = self._find_tied(self._pick_leader(candidates))
+            self._accuse(culprits, are_tied=len(culprits) > 1)
             candidates = self._select_convincing(candidates)
 
         for hardware in self._runs_on:
@@ -100,52 +103,43 @@ class _Search:
         return evidence
 
     def _compute_threshold(self, evidence: Evidence) -> float:
-        if all(run.is_service for run in evidence.failures):
-            return math.log(_BAYES_FACTOR_PER_DEVICE_FOR_SERVICES * self._device_count)
-        return math.log(_BAYES_FACTOR_PER_DEVICE * self._device_count)
+        only_services_failed = all(run.is_service for run in evidence.failures)
+        per_device = _BAYES_FACTOR_PER_DEVICE_FOR_SERVICES if only_services_failed else _BAYES_FACTOR_PER_DEVICE
+        return math.log(max(per_device * self._device_count, _LOWEST_BAYES_FACTOR))
 
-    def _select_convincing(self, candidates: Iterable[Hardware]) -> dict[Hardware, Evidence]:
+    def _select_convincing(
+        self, candidates: Iterable[Hardware], without: Container[Run] = ()
+    ) -> dict[Hardware, Evidence]:
         """Returns the candidates against which the evidence is strong enough for an accusation."""
         convincing = {}
         for hardware in candidates:
-            evidence = self._evaluate(hardware)
+            evidence = self._evaluate(hardware, without)
             if len(evidence.failures) >= _MIN_FAILURES and evidence.score >= self._compute_threshold(evidence):
                 convincing[hardware] = evidence
         return convincing
 
-    def _accuse_best(self, candidates: Mapping[Hardware, Evidence]) -> None:
-        best = max(candidates, key=lambda hardware: candidates[hardware].score)
-        if best.is_node:
-            devices, their_score = self._explain_by_devices(best, self._compute_threshold(candidates[best]))
-            if len(devices) > 1 and their_score > candidates[best].score:
-                best = devices[0]
+    def _pick_leader(self, candidates: Mapping[Hardware, Evidence]) -> Hardware:
+        """Returns the candidate with the highest score, unless that is a node and a few of its devices fit better.
 
-        tied = self._find_tied(best)
-        for node in tied:
-            if node.is_node and set(tied) == {node, *self._devices_by_node[node.node]}:
-                # Pods take all of its devices at once. Whichever part is bad, it is in this node.
-                tied = [node]
-        self._accuse(tied, tied=len(tied) > 1)
-
-    def _explain_by_devices(self, node: Hardware, threshold: float) -> tuple[list[Hardware], float]:
-        """Returns the devices that would be accused if their node could not be, and their joint score.
-
-        Two bad cards make their node score higher than either of them does. Each further culprit makes an explanation
-        less likely from the start, so each after the first costs the threshold.
+        Two bad cards make their node score higher than either of them does, so the node is compared with both together.
         """
+        leader = _pick_highest(candidates)
+        if not leader.is_node:
+            return leader
+
         culprits: list[Hardware] = []
         explained_runs: set[Run] = set()
-        joint_score = threshold
-        while True:
-            scores = {
-                device: self._evaluate(device, explained_runs).score for device in self._devices_by_node[node.node]
-            }
-            best = max(scores, key=scores.__getitem__)
-            if scores[best] < threshold:
-                return culprits, joint_score
-            culprits.append(best)
-            explained_runs.update(self._runs_on[best])
-            joint_score += scores[best] - threshold
+        joint_score = 0.0
+        devices = self._select_convincing(self._devices_by_node[leader.node])
+        while devices:
+            culprit = _pick_highest(devices)
+            joint_score += devices[culprit].score
+            if culprits:  # Each further bad device makes this explanation less likely from the start.
+                joint_score -= self._compute_threshold(devices[culprit])
+            culprits.append(culprit)
+            explained_runs.update(self._runs_on[culprit])
+            devices = self._select_convincing(devices, without=explained_runs)
+        return culprits[0] if joint_score > candidates[leader].score else leader
 
     def _find_tied(self, leader: Hardware) -> list[Hardware]:
         """Returns the leader, and whatever else took part in most of its failures and scores about as high."""
@@ -155,19 +149,23 @@ class _Search:
         for run in failures:
             shared_failures.update(run.hardware)
 
-        tied = []
+        tied = set()
         for hardware, shared_count in shared_failures.items():
-            if hardware not in self._runs_on or 2 * shared_count <= len(failures):
-                continue
-            if abs(self._evaluate(hardware).score - evidence.score) < _TIE_MARGIN:
-                tied.append(hardware)
+            shares_most_failures = hardware in self._runs_on and 2 * shared_count > len(failures)
+            if shares_most_failures and abs(self._evaluate(hardware).score - evidence.score) < _TIE_MARGIN:
+                tied.add(hardware)
+
+        # Where pods take all of a node's devices at once, the node stands for them. The bad part is in it either way.
+        for node in [hardware for hardware in tied if hardware.is_node]:
+            if tied.issuperset(self._devices_by_node[node.node]):
+                tied.difference_update(self._devices_by_node[node.node])
         return sorted(tied, key=attrgetter("name"))
 
-    def _accuse(self, culprits: Sequence[Hardware], *, tied: bool) -> None:
+    def _accuse(self, culprits: Sequence[Hardware], *, are_tied: bool = False) -> None:
         """Records the findings of the culprits, and sets their runs aside."""
+        tied_group = culprits if are_tied else ()
         for culprit in culprits:
-            tied_with = [other for other in culprits if other is not culprit] if tied else []
-            self._findings[culprit] = self._describe(culprit)._replace(is_suspect=not tied, tied_with=tied_with)
+            self._findings[culprit] = self._describe(culprit)._replace(is_suspect=not are_tied, tied_group=tied_group)
         for culprit in culprits:
             for run in self._runs_on[culprit]:
                 run.explained_by = run.explained_by or culprit
@@ -183,6 +181,10 @@ class _Search:
         )
 
 
+def _pick_highest(candidates: Mapping[Hardware, Evidence]) -> Hardware:
+    return max(candidates, key=lambda hardware: candidates[hardware].score)
+
+
 def _build_rows(findings: Iterable[Finding]) -> list[Suspect]:
     """Returns the rows of the findings, in which the most recently held device must come first.
 
@@ -193,7 +195,7 @@ def _build_rows(findings: Iterable[Finding]) -> list[Suspect]:
     for finding in findings:
         hardware = finding.hardware
         name = hardware.node, hardware.card and hardware.card.resource, hardware.device_id
-        is_accused = finding.is_suspect or finding.tied_with
+        is_accused = finding.is_suspect or finding.tied_group
         if is_accused or (hardware.ended_holds and not hardware.is_node):
             rows.append(_build_row(finding, gone=name in names_seen))
         names_seen.add(name)
@@ -216,7 +218,7 @@ def _build_row(finding: Finding, *, gone: bool) -> Suspect:
         failed=hardware.failed_holds,
         hardware_errors=len(list_error_occasions(hardware.errors)),
         suspect=finding.is_suspect,
-        undecided=bool(finding.tied_with),
+        undecided=bool(finding.tied_group),
         score=round(finding.evidence.score, 1),
         evidence=explain(finding),
         last_failed_at=None if hardware.last_failed_at is None else _to_datetime(hardware.last_failed_at),
