@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from devledger.api.model import now
 from devledger.api.status import Change
 from tests.support import commands
+from tests.support.suspects import build_fleet_with_bad_node
 from tests.web import scene
 from tests.web.browser import chromium, serving, tab
 from tools.manifests import ROOT
@@ -62,6 +63,7 @@ def files(saved, tmp_path_factory):
         "scene": saved,
         "odd": scene.save(folder / "odd.json", odd_objects()),
         "replaced": scene.save(folder / "replaced.json", objects_with_replacement()),
+        "bad-node": scene.save(folder / "bad-node.json", build_fleet_with_bad_node()),
         "empty": scene.save(folder / "empty.json", []),
         "released": ROOT / "tests/upgrade/released/31d9ff5/devicehistories.json",
     }
@@ -153,6 +155,13 @@ def test_usage_and_suspects(page, address):
     expect(page.get_by_role("article")).to_contain_text(f"devledger cordon {scene.BAD[:12]}")
     page.get_by_role("link", name="See everything that ran on it").click()
     expect(page.locator("h1")).to_have_text(scene.BAD)
+
+
+def test_a_bad_node_is_a_suspect_of_its_own_with_the_command_for_a_node(page, files):
+    page.goto(f"{files['bad-node']}#/suspects")
+    suspect = page.get_by_role("article")
+    expect(suspect.get_by_role("heading")).to_contain_text("node-2 (whole node)")
+    expect(suspect.locator("code")).to_have_text("kubectl cordon node-2")
 
 
 def test_a_replaced_suspect_has_no_cordon_command_and_both_cards_show_the_replacement(page, files):
