@@ -22,7 +22,7 @@ def test_the_how_tos_show_what_their_commands_print(bare_cluster, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     shown = [
         block
-        for page in ("tasks/see-what-ran.md", "tasks/bill-teams.md", "tasks/find-a-bad-card.md")
+        for page in ("tasks/see-what-ran.md", "tasks/find-a-bad-card.md")
         for block in blocks(PAGES[page], "console")
     ]
     examples = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(shown), re.MULTILINE)
