@@ -171,10 +171,8 @@ def test_a_label_that_was_added_during_the_period_marks_the_bill():
 
     marked = {("NotRecorded", format_time(hour(2)))}
     assert list_marks("--by", "model,label:unit") == list_marks("-l", "unit=a") == marked
-    assert (
-        list_marks("--by", "label:app") == {(None,)}
+    assert list_marks("--by", "label:app") == {(None,)}
     assert list_marks("--by", "label:unit", "--since", "2026-03-01T02:00") == {(None,)}
-    )
 
 
 def test_the_released_versions_histories_answer_and_say_what_they_lack():
