@@ -28,6 +28,7 @@ from benchmarks.scenarios import (
     preemption,
     storm,
     suspects,
+    suspects_at_work,
     writes,
 )
 from benchmarks.stage import Size
@@ -59,6 +60,7 @@ _NAMED_ON_THEIR_OWN: dict[str, Callable[[Size], Awaitable[list[Figure]]]] = {
     "input-files": input_files.measure,
     "input-files-yaml": input_files.measure_yaml,
     "suspects": suspects.measure,
+    "suspects-at-work": suspects_at_work.measure,
     "page": page.measure,
     "archive-sqlite": lambda size: archive.measure(size.holds, "sqlite"),
     "archive-postgresql": lambda size: archive.measure(size.holds, "postgresql"),
