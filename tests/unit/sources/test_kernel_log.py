@@ -132,11 +132,12 @@ def test_only_a_known_hardware_error_of_another_driver_makes_a_device_unhealthy(
         ("c226:128", Place(number="226:128")),
         ("b259:0", Place(number="259:0", is_block=True)),
         ("+usb:1-2.4:1.0", Place(usb_port="1-2.4")),
+        ("c189:5", Place(usb_port="1-2")),
         ("+usb-serial:ttyUSB0", Place(name="ttyUSB0")),
     ],
 )
 def test_the_kernel_s_name_for_a_device_becomes_a_place(device, place):
-    assert meaning_of("driver name: failed", device=device).place == place
+    assert meaning_of("usb 1-2: failed", device=device).place == place
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,14 @@ class ErrorJournal:
     def marks(self) -> tuple[Mark, ...]:
         return list_marks(self.faults)
 
+    @cached_property
+    def latest_time(self) -> datetime | None:
+        """The time of the latest error, if there has been any."""
+        times = [error.last_time for error in self.recent]
+        if self.forgotten_until:
+            times.append(self.forgotten_until)
+        return max(times, default=None)
+
 
 def record_errors(
     journal: ErrorJournal,
@@ -66,17 +74,17 @@ def record_errors(
     for event in seen.news:
         if isinstance(event, ErrorsLogged):
             entries.extend(event.entries)
-    has_new_holds = ledger.last_order > ledger_before.last_order or any(isinstance(news, Adopted) for news in seen.news)
-    if not entries and not journal.faults and not (has_new_holds and journal.recent):
+    has_late_holds = _has_late_holds(journal, ledger_before, ledger, seen)
+    if not entries and not journal.faults and not has_late_holds:
         return journal, ledger
 
     # A GPU that is listed only through its partitions, or in no resource, is only in the survey.
     devices = [*rows.merged, *seen.survey.devices, *seen.survey.detected]
-    holders = Holders((*ledger.ended, *ledger.live.values()) if entries or has_new_holds else ())
+    holders = Holders((*ledger.ended, *ledger.live.values()) if entries or has_late_holds else ())
     reader = _EntryReader(journal, devices, holders, seen, pods, now)
     for entry in entries:
         reader.add(entry)
-    if reader.errors or has_new_holds:
+    if reader.errors or has_late_holds:
         ledger = _put_errors_on_holds(ledger_before, ledger, holders, journal, reader.errors)
 
     updated = replace(
@@ -85,6 +93,21 @@ def record_errors(
         changes=tuple(reader.changes[-_MAX_CHANGES:]),
     )
     return (journal if updated == journal else updated), ledger
+
+
+def _has_late_holds(journal: ErrorJournal, ledger_before: Ledger, ledger: Ledger, seen: Observations) -> bool:
+    """Tells whether the step has learnt of a hold that began before the latest error. Most new holds did not."""
+    if journal.latest_time is None:
+        return False
+    if any(isinstance(event, Adopted) for event in seen.news):
+        return True
+    return any(hold.assignment.started_at <= journal.latest_time for hold in _list_new_holds(ledger_before, ledger))
+
+
+def _list_new_holds(ledger_before: Ledger, ledger: Ledger) -> list[Hold]:
+    if ledger.last_order == ledger_before.last_order:
+        return []
+    return [hold for hold in (*ledger.ended, *ledger.live.values()) if hold.order > ledger_before.last_order]
 
 
 class _EntryReader:
@@ -198,12 +221,7 @@ def _put_errors_on_holds(
     ledger_before: Ledger, ledger: Ledger, holders: Holders, journal: ErrorJournal, new_errors: Iterable[TracedError]
 ) -> Ledger:
     new_by_hold = on_holds.group_by_hold(new_errors, holders)
-    recent_by_hold = {}
-    if ledger.last_order > ledger_before.last_order:
-        new_holds = [hold for hold in (*ledger.ended, *ledger.live.values()) if hold.order > ledger_before.last_order]
-        earliest_start = min(hold.assignment.started_at for hold in new_holds)
-        recent = [error for error in journal.recent if error.last_time >= earliest_start]
-        recent_by_hold = on_holds.group_by_hold(recent, holders)
+    recent_by_hold = on_holds.group_by_hold(journal.recent, holders) if _list_new_holds(ledger_before, ledger) else {}
     previous_by_order = {hold.order: hold for hold in (*ledger_before.ended, *ledger_before.live.values())}
 
     updated = []

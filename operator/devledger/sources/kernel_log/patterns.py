@@ -29,6 +29,8 @@ _DRIVER_LOADED = "NVRM: loading NVIDIA UNIX"
 
 _DEVICE_NUMBER = re.compile(r"(?P<type>[bc])(?P<number>[0-9]+:[0-9]+)")
 _DEVICE_NAME = re.compile(r"\+(?P<subsystem>[^:]+):(?P<name>.+)")
+_USB_BUS_NODES = "c189:"
+_USB_PORT = re.compile(r"usb (?P<port>[0-9]+-[0-9.]+): ")
 # The kernel puts the names of the driver and the device in front of a driver's message.
 _DRIVER_PREFIX = r"\S* \S+: (?:AER: |amdgpu: )?"
 _PCIE_ERROR = "PCIe Bus Error: severity="
@@ -76,7 +78,7 @@ def interpret(record: Record) -> ErrorLine | GpuNamed | DriverLoaded | None:
         return None
     if record.text.startswith("NVRM: "):
         return _interpret_nvidia(record)
-    place = _parse_device(record.device)
+    place = _parse_device(record)
     if place is None:
         return None
     for pattern, kind in _DRIVER_PATTERNS:
@@ -108,7 +110,7 @@ def _interpret_xid(record: Record, match: re.Match[str]) -> ErrorLine | None:
     if kind is None:
         return None
     instance = int(match["instance"]) if match["instance"] else None
-    place = _parse_device(record.device) or Place(pci_address=_format_address(match), gpu_instance=instance)
+    place = _parse_device(record) or Place(pci_address=_format_address(match), gpu_instance=instance)
     return ErrorLine(kind, place, pid=int(match["pid"] or 0) or None)
 
 
@@ -117,9 +119,12 @@ def _format_address(match: re.Match[str]) -> str:
     return f"{int(match['domain'], 16):04x}:{match['slot'].lower()}.{match['function'] or 0}"
 
 
-def _parse_device(device: str | None) -> Place | None:
+def _parse_device(record: Record) -> Place | None:
+    device = record.device
     if device is None:
         return None
+    if device.startswith(_USB_BUS_NODES) and (match := _USB_PORT.match(record.text)):
+        return Place(usb_port=match["port"])  # A pod may have the device's serial port, and not its node on the bus.
     if match := _DEVICE_NUMBER.fullmatch(device):
         return Place(number=match["number"], is_block=match["type"] == "b")
     match = _DEVICE_NAME.fullmatch(device)
