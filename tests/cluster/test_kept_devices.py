@@ -56,8 +56,8 @@ class Workload:
             self.cluster.node1, lambda status: self.pod.uid in [keep.pod_uid for keep in status.kept]
         )
 
-    def restart(self):
-        self.pod.delete(wait=False)
+    def restart(self, grace=None):
+        self.pod.delete(grace=grace, wait=False)
 
     def roll_out(self):
         self.rollouts += 1
@@ -137,15 +137,32 @@ def test_workloads_keep_their_cards_through_twenty_restarts_and_rollouts(cluster
     replace_pods_under_a_backlog(cluster, via, rounds=20)
 
 
+def test_a_forced_deletion_keeps_the_card_and_a_dry_run_keeps_nothing(simulated_cluster):
+    cluster = simulated_cluster
+    cluster.serve_cards(cluster.node1, path="/dev/sim0", offered=1)
+    workload = Workload(cluster, "StatefulSet", SIM_GPU, "SIM-0")
+    workload.wait_for_next_pod()
+    backlog = start_backlog(cluster, SIM_GPU)
+
+    cluster.kubectl("delete", "pod", workload.pod.name, "--dry-run=server")
+    assert cluster.list("pods", names.DEFAULT_NAMESPACE, labels=STAND_IN) == []
+    workload.restart(grace=0)
+    workload.wait_for_next_pod()
+    assert list_scheduled(backlog) == []
+
+
 @pytest.mark.long
-def test_after_a_forced_deletion_the_next_pod_preempts_the_pod_that_has_taken_its_card(cluster):
+def test_a_card_that_was_lost_while_no_operator_ran_is_taken_back_from_a_lower_priority(cluster):
     cluster.serve_cards(cluster.node1, path="/dev/sim0", offered=1)
     cluster.create(resource("PriorityClass", cluster.namespace, "scheduling.k8s.io/v1", value=-1))
     workload = Workload(cluster, "StatefulSet", SIM_GPU, "SIM-0")
     workload.wait_for_next_pod()
     backlog = start_backlog(cluster, SIM_GPU, priorityClassName=cluster.namespace)
 
-    workload.pod.delete(grace=0)
+    cluster.operator.stop()
+    workload.pod.delete()
+    eventually(lambda: list_scheduled(backlog))
+    cluster.operator.start()
     workload.wait_for_next_pod()
     assert len([pod for pod in backlog if pod.phase == "Pending"]) >= BACKLOG - 1
 

@@ -269,7 +269,8 @@ def test_the_webhook_is_found_under_the_names_that_the_operator_uses(chart):
     objects = chart({"pins": {"enabled": True}})
     webhooks = objects[f"MutatingWebhookConfiguration/{names.WEBHOOK_CONFIGURATION}"]["webhooks"]
     service = {"name": names.WEBHOOK_SERVICE, "namespace": names.DEFAULT_NAMESPACE, "port": 443}
+    paths = (names.WEBHOOK_PATH, names.NODE_BINDING_WEBHOOK_PATH, names.DELETION_WEBHOOK_PATH)
     assert [webhook["clientConfig"] for webhook in webhooks] == [
-        {"service": service | {"path": f"/{path}"}} for path in (names.WEBHOOK_PATH, names.NODE_BINDING_WEBHOOK_PATH)
+        {"service": service | {"path": f"/{path}"}} for path in paths
     ]
     assert f"Service/{names.WEBHOOK_SERVICE}" in objects

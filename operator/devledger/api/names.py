@@ -55,6 +55,7 @@ WEBHOOK_CONFIGURATION = "devledger-pins"
 WEBHOOK_SERVICE = "devledger-webhook"
 WEBHOOK_SECRET = "devledger-webhook-tls"
 WEBHOOK_PATH = "pin"
+DELETION_WEBHOOK_PATH = "deletion"
 NODE_BINDING_WEBHOOK_PATH = "node-binding"
 
 # The cluster autoscaler leaves taints under this prefix out of its node templates, so it cannot block a scale-up.

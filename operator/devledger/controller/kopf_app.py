@@ -11,7 +11,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, MutableSequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, MutableSequence
 from typing import Any, cast
 
 import aiohttp
@@ -109,6 +109,7 @@ class KopfApp:
         inventories: PackedInventories,
         certificate: Certificate,
         webhook: Webhook,
+        on_pod_deletion: Callable[[Json], Awaitable[None]],
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self.webhook_is_listening = False
@@ -124,6 +125,7 @@ class KopfApp:
         self._register_inventory_handler()
         if options.pins:
             self._register_webhook(webhook, certificate)
+            self._register_deletion_webhook(on_pod_deletion)
 
     @property
     def is_stuck(self) -> bool:
@@ -147,6 +149,20 @@ class KopfApp:
             else:
                 comes_from_list = event["type"] is None
                 self._inventories.put(inventory, urgent=not comes_from_list)
+
+    def _register_deletion_webhook(self, on_pod_deletion: Callable[[Json], Awaitable[None]]) -> None:
+        @kopf.on.validate("v1", "pods", id=names.DELETION_WEBHOOK_PATH, operations=["DELETE"], registry=self._registry)
+        async def admit_deletion(body: kopf.Body, dryrun: bool, **_: Any) -> None:
+            try:
+                if not dryrun:
+                    await on_pod_deletion(dict(body))
+            except Exception as error:  # kopf would answer any error by refusing the deletion.
+                log.warning(
+                    "cannot keep the devices of %s/%s ahead of its deletion: %s",
+                    body.meta.namespace,
+                    body.meta.name,
+                    error,
+                )
 
     def _register_webhook(self, webhook: Webhook, certificate: Certificate) -> None:
         @kopf.on.mutate("v1", "pods", id=names.WEBHOOK_PATH, operations=["CREATE"], registry=self._registry)

@@ -4,7 +4,8 @@ Watches fill the caches, and each change puts the name of a node into a work que
 it. One task group owns every task, so the failure of any task ends the process.
 
 Every replica watches and serves the webhook, so a standby can take over without loading anything. The parts that write
-share a fenced client, which sends a write only while this replica holds the leader Lease.
+share a fenced client, which sends a write only while this replica holds the leader Lease. The one exception is the
+stand-in pod that the webhook creates before a pinned workload's pod is deleted.
 """
 
 import asyncio
@@ -96,7 +97,8 @@ class Operator:
         views = NodeViewCache(caches, self._garbage_collector)
         webhook = Webhook(client, inventories, views, self._caches_loaded)
         self._certificate = Certificate(client, WEBHOOK, options.namespace, options.certificate_lifetime, scratch)
-        self._kopf = KopfApp(options, client, inventories, self._certificate, webhook)
+        on_pod_deletion = partial(self._keeper.prepare_for_deletion, client)
+        self._kopf = KopfApp(options, client, inventories, self._certificate, webhook, on_pod_deletion)
 
         # The built-in reactions to changes of devices, and the users' own handlers.
         reactions: list[Reaction] = [EventReaction(), TaintReaction(), EvictReaction()]

@@ -167,6 +167,11 @@ class PinCluster:
         self.client.put(PODS, merge_patch(self.pod(name), patch))
         await self.settle()
 
+    async def announce_deletion(self, name):
+        """Calls the webhook as the API server does before it deletes a pod."""
+        await self._keeper.prepare_for_deletion(self.client, self.pod(name))
+        await self.settle()
+
     async def delete_pod(self, name):
         self.client.remove(PODS, name, NAMESPACE)
         await self.settle()

@@ -82,6 +82,25 @@ async def test_another_pinned_pod_gets_the_device_after_the_period_which_a_resta
     assert (operator.node_sent_to(), list_stand_ins(operator), list_keeping_uids(operator)) == ("node-1", [], [])
 
 
+async def test_any_replica_nominates_the_stand_in_before_the_pod_is_deleted(operator):
+    operator.leading.clear()
+    await operator.announce_deletion("db-0")
+    (stand_in,) = list_stand_ins(operator)
+    assert stand_in["status"]["nominatedNodeName"] == "node-1"
+
+    operator.leading.set()
+    await operator.pass_time(5)
+    await end_replica(operator)
+    await operator.pass_time(30)
+    assert list_stand_ins(operator) == [stand_in]
+
+
+async def test_the_stand_in_goes_if_the_pod_is_not_deleted_after_all(operator):
+    await operator.announce_deletion("db-0")
+    await operator.pass_time(10)
+    assert (list_keeping_uids(operator), list_stand_ins(operator)) == (["old"], [])
+
+
 async def test_the_stand_in_goes_when_another_pod_has_taken_the_device(operator):
     await start_deleting(operator)
     await end_replica(operator, hold("SIM-0", pod="urgent"))

@@ -90,7 +90,7 @@ class Replica:
         inventory_writer = InventoryWriter(fenced, caches, self._leases, histories, options.pins, clock)
         reactions = Runner(fenced, [], caches, options.disruption_budget, meter)
         self.reconciler = NodeReconciler(caches, self._bindings, inventory_writer, reactions)
-        kopf = KopfApp(OperatorSettings(), client, inventories, None, None, clock)
+        kopf = KopfApp(OperatorSettings(), client, inventories, None, None, None, clock)
         self._sweep = Sweep(
             caches, kopf, self._leases, histories, self.reconciler, self.queue, self.leadership, collector, clock
         )

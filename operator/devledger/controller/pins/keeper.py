@@ -1,14 +1,17 @@
 """Keeps a workload's devices while its pod is replaced, by writing the keeps and the stand-in pods of each node.
 
-A pod can end within a second of its deletion, and its stand-in must be nominated by then. So this loop has a queue of
-its own, and never waits for the pin scheduler, whose rounds take longer in a large fleet. All that it must know is in
-the pods and the inventories, so another replica can take over between any two writes.
+A pod can end within moments of its deletion, and its stand-in must be nominated by then. So the webhook creates the
+stand-in before the API server carries out the deletion. Any replica may do that, because creating it twice is harmless.
+
+The leader's loop does everything else: the keeps, the stand-ins of pods that end in other ways, and removing both.
+That loop never waits for the pin scheduler, whose rounds take longer in a large fleet. All that it must know is in the
+pods and the inventories, so another replica can take over between any two writes.
 """
 
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -25,7 +28,7 @@ from devledger.controller.inventories.packed import PackedInventories
 from devledger.controller.pins.keeps import WorkloadPod, parse_workload_pod, plan_keeps
 from devledger.controller.pins.pods import PinnedPods
 from devledger.controller.pins.scheduling_gate import is_gated
-from devledger.controller.pins.stand_ins import STAND_IN, build_stand_in, choose_stand_ins
+from devledger.controller.pins.stand_ins import STAND_IN, build_stand_in, choose_stand_ins, name_stand_in
 from devledger.controller.settings import OperatorSettings
 from devledger.placement.workloads import identify_pod
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
@@ -35,6 +38,8 @@ log = logging.getLogger(__name__)
 _ON_A_NODE_SELECTOR = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 """To a watch with this selector, a pod that ends looks deleted. The scheduler stops counting it at the same moment."""
 _EXPIRY_CHECK_SECONDS = 1
+_MAX_DELETION_DELAY = timedelta(seconds=10)
+"""How long a stand-in stays although its pod is not being deleted. A later admission step may refuse the deletion."""
 
 
 class _StandIn(NamedTuple):
@@ -70,7 +75,7 @@ class Keeper:
         self._pods_by_node: defaultdict[str, dict[str, WorkloadPod]] = defaultdict(dict)
         """By node, and then by UID."""
         self._next_expiry: dict[str, datetime] = {}
-        """By node, the earliest `until` of its keeps. Only the nodes on which a pod is being replaced are here."""
+        """By node, when its next keep or stand-in expires. Only the nodes on which a pod is being replaced are here."""
 
         self._stand_ins = Cache(_parse_stand_in, self._on_stand_in_changed)
         workload_pods = Cache(parse_workload_pod, self._on_workload_pod_changed)
@@ -99,6 +104,23 @@ class Keeper:
         """Reports that a successor may have been nominated, or may have lost its nomination."""
         for node in self._next_expiry:
             self._queue.add(node)
+
+    async def prepare_for_deletion(self, client: Client, obj: Json) -> None:
+        """Nominates a stand-in for a pod that is about to be deleted. `client` must not be fenced.
+
+        Anybody can call the webhook, so `obj` only says which of the cached pods is meant.
+        """
+        node = obj["spec"]["nodeName"]
+        pod = self._pods_by_node.get(node, {}).get(obj["metadata"]["uid"])
+        inventory = self._inventories.items.get(node)
+        if pod is None or inventory is None:
+            return
+        status, _ = inventory.unpack()
+        now = self._clock.now()
+        keeps = plan_keeps(status, {pod.uid: pod._replace(deleted_at=now)}, now, self._period)
+        own_keeps = [keep for keep in keeps if keep.pod_uid == pod.uid]
+        for name, stand_in_keeps in choose_stand_ins(own_keeps, status, successor_keys=()).items():
+            await self._create(client, node, build_stand_in(name, node, stand_in_keeps, pod))
 
     async def run(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
         """Runs until cancelled. `wait_for_leadership` returns once this replica may write."""
@@ -134,33 +156,53 @@ class Keeper:
         pods = dict(self._pods_by_node.get(node, {}))
         keeps = plan_keeps(status, pods, self._clock.now(), self._period)
 
-        self._next_expiry.pop(node, None)
-        if expiries := [keep.until for keep in keeps if keep.until]:
+        early_stand_ins = self._find_early_stand_ins(node, pods)
+        expiries = [keep.until for keep in keeps if keep.until] + list(early_stand_ins.values())
+        if expiries:
             self._next_expiry[node] = min(expiries)
+        else:
+            self._next_expiry.pop(node, None)
 
-        writes = [self._reconcile_stand_ins(node, status, keeps, pods)]
+        wanted = {}
+        if expiries:
+            wanted = choose_stand_ins(keeps, status, self._list_successor_keys(node, status, keeps, pods))
+        writes = [self._reconcile_stand_ins(node, wanted, early_stand_ins, pods)]
         if inventory and not parse_error and keeps != status.kept:
             entries = [keep.to_json() for keep in keeps]
             writes.append(self._inventories.patch_status(node, inventory.uid, {"kept": entries or None}))
         await run_all(*writes)
 
+    def _find_early_stand_ins(self, node: str, pods: Mapping[str, WorkloadPod]) -> dict[str, datetime]:
+        """Returns the new stand-ins whose pod's deletion has yet to be seen, each with the time at which it expires."""
+        names_of_staying_pods = {name_stand_in(pod.uid) for pod in pods.values() if not pod.deleted_at}
+        expiry_by_name = {}
+        for stand_in in self._list_stand_ins(node):
+            if stand_in.name in names_of_staying_pods and stand_in.created_at:
+                expiry = stand_in.created_at + _MAX_DELETION_DELAY
+                if self._clock.now() < expiry:
+                    expiry_by_name[stand_in.name] = expiry
+        return expiry_by_name
+
     async def _reconcile_stand_ins(
-        self, node: str, status: InventoryStatus, keeps: Sequence[KeptDevices], pods: Mapping[str, WorkloadPod]
+        self,
+        node: str,
+        wanted: Mapping[str, Sequence[KeptDevices]],
+        early_names: Collection[str],
+        pods: Mapping[str, WorkloadPod],
     ) -> None:
-        wanted = {}
-        if node in self._next_expiry:
-            wanted = choose_stand_ins(keeps, status, self._list_successor_keys(node, status, keeps, pods))
         existing = {pod.name: pod for pod in self._list_stand_ins(node)}
 
         writes = []
         for name, own_keeps in wanted.items():
             if name not in existing:
-                writes.append(self._create(node, build_stand_in(name, node, own_keeps, pods.get(own_keeps[0].pod_uid))))
+                stand_in = build_stand_in(name, node, own_keeps, pods.get(own_keeps[0].pod_uid))
+                writes.append(self._create(self._client, node, stand_in))
             elif existing[name].nominated_node != node:
-                writes.append(self._nominate(name, node))
+                writes.append(self._nominate(self._client, name, node))
         await run_all(*writes)
         # Deleting comes last, so that the room is never uncovered when one stand-in takes over from another.
-        await run_all(*(self._delete(name) for name in existing.keys() - wanted.keys()))
+        unwanted_names = existing.keys() - wanted.keys() - set(early_names)
+        await run_all(*map(self._delete, unwanted_names))
 
     def _list_successor_keys(
         self, node: str, status: InventoryStatus, keeps: Sequence[KeptDevices], pods: Mapping[str, WorkloadPod]
@@ -178,25 +220,25 @@ class Keeper:
             if pod.uid not in pods and (is_with_scheduler or node in (pod.node_name, pod.nominated_node)):
                 yield identify_pod(pod) or ""
 
-    async def _create(self, node: str, stand_in: Json) -> None:
+    async def _create(self, client: Client, node: str, stand_in: Json) -> None:
         name = stand_in["metadata"]["name"]
         # With this owner, the garbage collector deletes the stand-in if the pins part is removed meanwhile.
-        if webhook := await self._client.get(WEBHOOKS, names.WEBHOOK_CONFIGURATION):
+        if webhook := await client.get(WEBHOOKS, names.WEBHOOK_CONFIGURATION):
             owner = {"apiVersion": WEBHOOKS.api_version, "kind": WEBHOOKS.kind, "name": names.WEBHOOK_CONFIGURATION}
             stand_in["metadata"]["ownerReferences"] = [owner | {"uid": webhook["metadata"]["uid"]}]
         try:
-            await self._client.create(PODS, stand_in, self._namespace)
+            await client.create(PODS, stand_in, self._namespace)
         except ConflictError:
-            pass  # An earlier attempt has created it, and the watch has yet to tell.
+            pass  # The webhook or an earlier attempt has created it, and the watch has yet to tell.
         except (ForbiddenError, InvalidError) as error:
             # Retrying would hold up the node's keeps, which are of use without a stand-in too.
             log.warning("other pods may take a device that is kept on %s; its stand-in is refused: %s", node, error)
             return
-        await self._nominate(name, node)
+        await self._nominate(client, name, node)
 
-    async def _nominate(self, name: str, node: str) -> None:
+    async def _nominate(self, client: Client, name: str, node: str) -> None:
         patch = {"status": {"nominatedNodeName": node}}
-        response = await self._client.patch(PODS, name, patch, self._namespace, subresource="status")
+        response = await client.patch(PODS, name, patch, self._namespace, subresource="status")
         self._stand_ins.put(key_of(response), response)
 
     async def _delete(self, name: str) -> None:

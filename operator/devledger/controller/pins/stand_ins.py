@@ -23,6 +23,10 @@ STAND_IN = f"{names.GROUP}/stand-in"
 """The name of a stand-in's gate, and the key of its label."""
 
 
+def name_stand_in(pod_uid: str) -> str:
+    return names.build_hashed_name("stand-in", pod_uid)
+
+
 def choose_stand_ins(
     keeps: Sequence[KeptDevices], status: InventoryStatus, successor_keys: Iterable[str]
 ) -> dict[str, list[KeptDevices]]:
@@ -43,7 +47,7 @@ def choose_stand_ins(
         if successors[key]:
             successors[key] -= 1
         else:
-            stand_ins[names.build_hashed_name("stand-in", uid)] = pod_keeps
+            stand_ins[name_stand_in(uid)] = pod_keeps
     return stand_ins
 
 
