@@ -59,3 +59,21 @@ webhooks:
             k == 'devledger.io/pinned' || k in ['apps.kubernetes.io/pod-index', 'batch.kubernetes.io/job-completion-index']) ||
           object.metadata.?annotations.orValue({}).exists(k,
             k.matches('^(?i:devledger[.]io)/|/(no-?)?use-(.*uuid|gputype)$|^nvidia[.]com/numa-bind$') || k in ['hami.io/gpu-scheduler-policy', 'apps.kubernetes.io/pod-index'])
+  # A pod can end within moments of its deletion. This gives the operator the time to keep its devices for its workload
+  # first. It never refuses or changes anything, and a deletion goes ahead if no operator answers.
+  - name: deletions.devledger.io
+    admissionReviewVersions: [v1]
+    sideEffects: NoneOnDryRun
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service: {name: devledger-webhook, namespace: "devledger-system", path: /deletion, port: 443}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods], scope: Namespaced}
+    objectSelector:
+      matchLabels: {devledger.io/pinned: "true"}
+    matchConditions:
+      - name: runs-for-a-workload
+        expression: |-
+          has(oldObject.spec.nodeName) && !has(oldObject.metadata.deletionTimestamp) &&
+          oldObject.metadata.?ownerReferences.orValue([]).exists(o, o.kind in ['StatefulSet', 'ReplicaSet'])
