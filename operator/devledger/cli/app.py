@@ -22,6 +22,7 @@ _MODULE_BY_COMMAND = {
     "devices": "devices",
     "free": "free",
     "who": "who",
+    "why": "why",
     "history": "history",
     "usage": "usage",
     "suspects": "suspects",

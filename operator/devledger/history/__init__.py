@@ -28,6 +28,9 @@ Billing:
     presence     when each device was in its node, for the unheld hours
     recent_usage the in-memory tier's bill
 
+Explaining a failure:
+    why/         tells whether the hardware, the workload or the cluster is at fault
+
 Finding a bad device or node:
     suspects     ranks the hardware; start here
     trials       the ranking's input and output

@@ -13,6 +13,7 @@ Queries about the present:
 
 Queries about the past:
     history.py, usage.py, suspects.py
+    why.py                who is at fault for the failure of a pod or a Job
 
 Where the data comes from:
     reader.py             the API server, as far as the user may read it

@@ -213,18 +213,24 @@ async def run_with_archive(
 
 
 async def run_with_history_source(
-    cluster: Reader, wanted: Filter, work: Callable[[HistorySource], Awaitable[T]], *, everywhere: bool = False
+    cluster: Reader,
+    wanted: Filter,
+    work: Callable[[HistorySource], Awaitable[T]],
+    *,
+    everywhere: bool = False,
+    ranks_fleet: bool = False,
 ) -> T:
     """Runs `work` against the best source that is available. `work` may ask about `wanted`, or anything narrower.
 
     If a source fails midway, `work` starts again with the next one, so it must be safe to repeat. A tenant gets its own
-    namespace unless `everywhere` is set.
+    namespace unless `everywhere` is set. With `ranks_fleet`, `work` may also ask about the other namespaces that the
+    user may read.
     """
     result = await run_with_archive(cluster, wanted, work, everywhere=everywhere)
     if result is not None:
         return result
     try:
-        loaded = await load_from_nodes(cluster, wanted)
+        loaded = await load_from_nodes(cluster, wanted.replace(namespace=None) if ranks_fleet else wanted)
         past = HistorySource.from_loaded(loaded, "the nodes' DeviceHistories", cluster.gaps)
     except ForbiddenError:
         namespace = wanted.namespace or (None if everywhere else cluster.client.namespace)
