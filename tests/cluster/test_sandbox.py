@@ -151,6 +151,8 @@ def test_the_demo_tells_its_whole_story_each_time_and_down_leaves_nothing(folder
         for expected in ("SIM-5", "CardUuidMismatch", "Released", "Degraded", "/dev/simctl", "sandbox down"):
             assert expected in shown
         assert re.findall(r"(\S+) +\d+ +\d+ +yes", shown) == ["V100-2"]
+        assert "Job/sweep in research: Hardware" in shown
+        assert "devledger cordon node-2/V100-2 --reason" in shown
         assert "devledger ui --kubeconfig" in shown
     running = lifecycle.attach(folder)
     if running.state.isolated:

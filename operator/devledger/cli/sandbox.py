@@ -1,4 +1,4 @@
-"""`devledger sandbox`: starts and stops a throwaway cluster, and gives its devices errors."""
+"""`devledger sandbox`: starts and stops a throwaway cluster, and fails, pulls and plugs its devices."""
 
 import contextlib
 import re
@@ -27,6 +27,7 @@ FolderFlag = Annotated[
     Path | None,
     typer.Option("--dir", metavar="DIR", help="The sandbox's folder. By default ~/.cache/devledger/sandbox."),
 ]
+SandboxDeviceArgument = Annotated[str, typer.Argument(metavar="ID", help="A device's ID, or NODE/ID.")]
 SimulatedFlag = Annotated[
     bool, typer.Option("--simulated", help="Use simulated nodes, which need no root and run no containers.")
 ]
@@ -188,7 +189,7 @@ def _find_device(sandbox: "Sandbox", name: str) -> tuple["Node", "Device"]:
 
 @app.command()
 def xid(
-    device: Annotated[str, typer.Argument(metavar="ID", help="A device's ID, or NODE/ID.")],
+    device: SandboxDeviceArgument,
     number: Annotated[int, typer.Argument(metavar="XID", min=1, max=999, help="Such as 48 or 31.")],
     folder: FolderFlag = None,
 ) -> None:
@@ -199,6 +200,61 @@ def xid(
         node, row = _find_device(attach(_resolve_folder(folder)), device)
         node.kernel_log.log_xid(row, number)
     typer.echo(f"Logged Xid {number} for {row.id} on {node.name}.", err=True)
+
+
+@app.command()
+def fail(device: SandboxDeviceArgument, folder: FolderFlag = None) -> None:
+    """Give a device a memory error, which makes it unhealthy and kills the containers that have it."""
+    from devledger.sandbox import hardware
+    from devledger.sandbox.lifecycle import attach
+
+    with _exit_on_sandbox_error():
+        sandbox = attach(_resolve_folder(folder))
+        node, row = _find_device(sandbox, device)
+        killed_pods = hardware.fail(sandbox, node, row)
+    typer.echo(f"{row.id} on {node.name} has failed with Xid {hardware.MEMORY_ERROR_XID}.", err=True)
+    for pod in killed_pods:
+        typer.echo(f"That killed the container of {pod}.", err=True)
+
+
+@app.command()
+def pull(device: SandboxDeviceArgument, folder: FolderFlag = None) -> None:
+    """Pull a device out of its node."""
+    from devledger.sandbox import hardware
+    from devledger.sandbox.lifecycle import attach
+
+    with _exit_on_sandbox_error():
+        node, row = _find_device(attach(_resolve_folder(folder)), device)
+        hardware.pull(node, row)
+    typer.echo(f"Pulled {row.id} out of {node.name}.", err=True)
+
+
+def _find_pulled_device(sandbox: "Sandbox", name: str) -> tuple["Node", str]:
+    """Returns the node and the ID of a pulled device that is named by its ID, or as NODE/ID."""
+    from devledger.sandbox import hardware
+
+    pulled = {}
+    for node in sandbox.nodes:
+        for device_id in hardware.list_pulled(node):
+            pulled[f"{node.name}/{device_id}"] = node, device_id
+    matches = [full_name for full_name, (_, device_id) in pulled.items() if name in (full_name, device_id)]
+    if not matches:
+        raise InputError(f'ID: "{name}" has not been pulled; these have: {", ".join(pulled) or "none"}')
+    if len(matches) > 1:
+        raise InputError(f'ID: several nodes have a pulled device "{name}"; name one, as in {matches[0]}')
+    return pulled[matches[0]]
+
+
+@app.command()
+def plug(device: SandboxDeviceArgument, folder: FolderFlag = None) -> None:
+    """Plug a pulled device in again. It is healthy then, even if it had failed."""
+    from devledger.sandbox import hardware
+    from devledger.sandbox.lifecycle import attach
+
+    with _exit_on_sandbox_error():
+        node, device_id = _find_pulled_device(attach(_resolve_folder(folder)), device)
+        hardware.plug(node, device_id)
+    typer.echo(f"Plugged {device_id} into {node.name}.", err=True)
 
 
 @app.command()

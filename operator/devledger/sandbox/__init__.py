@@ -11,6 +11,7 @@ For a user of the sandbox:
     api             requests to its API server, through the `kubernetes` package (`dynamic_client`)
     inside          what a container saw of its devices
     kernel_log      a node's own kernel log, in which a device can be given an error
+    hardware        fails a device, pulls it, and plugs it in again
     demo            the guided tour
 
 The steps of a start:

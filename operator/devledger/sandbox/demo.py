@@ -224,6 +224,8 @@ class Demo:
         self._show_devledger("history", *scope_flags)
         self._heading("Is it the Job, bad luck, or a card?")
         self._show_devledger("suspects", *scope_flags)
+        self._heading("The Job's owner asks the same about this one Job, and is told what to do next.")
+        self._show_devledger("why", "Job/sweep", "-n", _RESEARCH_NAMESPACE)
         self._heading("All of this is on a page, with a timeline for each card. This command prints its address:")
         program = self._sandbox.folder / "bin/devledger"
         self._show(shlex.join([str(program), "ui", "--kubeconfig", str(self._sandbox.kubeconfig)]))

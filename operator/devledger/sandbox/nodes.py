@@ -1,6 +1,7 @@
 """A handle on one node: its processes, its files and its simulated cards."""
 
 import os
+import shutil
 import stat
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,8 @@ CARDS = 8
 CDI_DIR = "/run/cdi"
 DEVICE_PLUGIN_DIR = "/var/lib/kubelet/device-plugins"
 STATE_DIR = "/var/lib/devledger"
+SHELF = "/dev/.pulled"
+"""Where the files of pulled devices wait to be plugged in again."""
 
 # Linux keeps this major number for local experiments, so no driver answers to it.
 _MAJOR = 120
@@ -148,6 +151,7 @@ class Node:
     def reset_cards(self) -> None:
         """Brings /dev/sim0 to /dev/sim7 and /dev/simctl back to their original state, touching only what differs."""
         wanted = {f"/dev/sim{index}": index for index in range(CARDS)} | {"/dev/simctl": _CONTROL_MINOR}
+        shutil.rmtree(self.path(SHELF), ignore_errors=True)
         dev = self.path("/dev")
         for file in dev.glob("sim*"):
             if f"/dev/{file.name}" not in wanted and not file.is_dir():
