@@ -114,7 +114,7 @@ def test_real_pods_are_billed_alike_from_each_source_and_for_their_tenant(new_cl
         assert f'Holds that ended until {format_time(vision_hold.ended_at)} may lack the label "unit"' in by_unit.stderr
 
         misspelt = cluster.devledger(*invoice, *flags, "-n", "visoin", check=False)
-        assert (misspelt.returncode, misspelt.stdout) == (1, "")
+        assert misspelt.returncode == (0 if flags else 1)  # Only a cluster knows which namespaces exist.
         assert 'matches "visoin"; these exist: vision, ' in misspelt.stderr
         (matched,) = read_csv(cluster.devledger(*invoice, *flags, "--model", "*h100*").stdout)
         assert matched["MODEL"] == H100

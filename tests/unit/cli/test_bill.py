@@ -8,7 +8,7 @@ import zoneinfo
 import pytest
 
 from tests.support.commands import run
-from tests.unit.cli.test_past import ask, history, rows
+from tests.unit.cli.test_past import ask, history, inventory, lease, rows
 from tests.unit.history.builders import GPU, held
 
 H100 = {"id": "GPU-0", "model": "NVIDIA H100 80GB"}
@@ -113,6 +113,37 @@ def test_a_device_gets_no_later_price_while_an_earlier_one_might_match(bill):
     done = bill("-o", "json", prices="{currency: USD, prices: [{select: memory>=80G, perHour: 3}, {perHour: 1}]}")
     assert [(row.get("cost"), row["incomplete"]) for row in json.loads(done.stdout)] == [(None, ["Unpriced"])] * 2
     assert "A device that no inventory lists can be priced only by" in done.stderr
+
+
+def bill_listed_card(tmp_path, selector, *flags):
+    """Bills a card that an inventory lists, and that was held for 10 of the 20 hours until the file was saved."""
+    card = H100 | {"hardwareID": "GPU-0"}
+    node = inventory("node-1", [])
+    row = card | {"resource": GPU, "source": "nvml", "health": "Healthy", "attributes": {"memoryMiB": 81559}}
+    node["status"] |= {"fingerprint": "f", "devices": [row]}
+    prices = tmp_path / "prices.json"
+    prices.write_text(json.dumps({"currency": "USD", "prices": [{"select": selector, "perHour": 3}, {"perHour": 1}]}))
+    objects = [*fleet(held(card, start=0, end=10)), node, lease(20)]
+    return ask("usage", "--since", "2026-03", "--prices", prices, "-o", "json", *flags, objects=objects)
+
+
+@pytest.mark.parametrize(
+    ("selector", "cost", "is_misspelt"),
+    [("memory>=80G", "30.00", False), ("memory>=90G", "10.00", False), ("modle=*H100*", "10.00", True)],
+)
+def test_a_price_may_go_by_an_inventorys_facts_and_a_misspelt_one_is_pointed_out(tmp_path, selector, cost, is_misspelt):
+    done = bill_listed_card(tmp_path, selector)
+    assert [row["cost"] for row in json.loads(done.stdout)] == [cost]
+    assert ("A price selects by modle, which no billed device has" in done.stderr) == is_misspelt
+
+
+def test_unheld_hours_are_priced_and_end_when_the_file_was_saved(tmp_path):
+    done = bill_listed_card(tmp_path, "model=*H100*", "--unheld")
+    assert [(row.get("unheld"), row["cost"], row["incomplete"]) for row in json.loads(done.stdout)] == [
+        (None, "30.00", ["PresenceUnknown"]),
+        (True, "30.00", ["PresenceUnknown"]),
+    ]
+    assert "Unheld hours after 2026-03-01T20:00:00Z are missing" in done.stderr
 
 
 @pytest.mark.parametrize(
