@@ -140,6 +140,15 @@ HARDWARE = {
         "A",
         "The first pod to fail was train-0",
     ),
+    "replacements that cannot join the waiting peer": (
+        case(
+            pod(**broken(END - 3)),
+            pod("train-1", "Z", "node-2", end=END + 310, ending=DELETED),
+            *[pod(f"new-{n}", "BCD"[n], start=END + 100 * n + 9, end=END + 100 * n + 20) for n in range(3)],
+        ),
+        "A",
+        "The first pod to fail was train-0",
+    ),
     "a failure and then a success": (
         case(pod(**broken(END - 3)), pod("again", "B", start=END + 10, end=2 * END, ending=SUCCEEDED)),
         "A",
@@ -242,6 +251,14 @@ UNKNOWN = {
             *[pod(f"peer-{n}", "Z", start=100 * n, end=100 * n + 92, ending=DELETED) for n in range(3)],
         ),
         "C",
+        "do not rule out",
+    ),
+    "quick retries beside one waiting peer": (
+        case(
+            pod("peer", "Z", end=310, ending=DELETED),
+            *[pod(f"new-{n}", "ABC"[n], start=100 * n, end=100 * n + 9) for n in range(3)],
+        ),
+        "A",
         "do not rule out",
     ),
     "a gang whose peers fail later": (case(*gang(5, 605, 605)), "A", "The first pod to fail was train-0"),

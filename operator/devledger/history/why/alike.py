@@ -46,6 +46,8 @@ def _failed_together_at_start_up(failure: Failure, other: Failure) -> bool:
         return False
     if failure.hold.kernel_log is not LogCoverage.COMPLETE:
         return False  # An error that nobody saw may have taken all of them down at once.
+    if other.hold.started_at > failure.time or failure.hold.started_at > other.time:
+        return False
     age = failure.time - failure.hold.started_at
     other_age = other.time - other.hold.started_at
     return age <= _START_UP and abs(age - other_age) <= _SAME_AGE

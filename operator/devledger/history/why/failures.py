@@ -108,7 +108,7 @@ def was_peer_at(hold: HoldRecord, other: HoldRecord, time: datetime) -> bool:
     return hold.started_at < time and (hold.ended_at is None or time <= hold.ended_at)
 
 
-def may_follow_from(failure: Failure, earlier: Failure) -> bool:
+def _may_follow_from(failure: Failure, earlier: Failure) -> bool:
     """Returns whether the pod may have failed only because a peer did."""
     if failure.time is None or earlier.time is None:
         return False
@@ -116,14 +116,21 @@ def may_follow_from(failure: Failure, earlier: Failure) -> bool:
     return is_in_time and was_peer_at(failure.hold, earlier.hold, earlier.time)
 
 
-def trace_incident(failures: Sequence[Failure]) -> list[Failure]:
-    """Returns the latest failure with those that may have led to it, the earliest first."""
+def trace_incident(failures: Sequence[Failure], holds: Sequence[HoldRecord]) -> list[Failure]:
+    """Returns the latest failure with those that may have led to it, the earliest first.
+
+    A Job replaces a failed pod while its peers still wait for it. The replacement cannot join them, and fails too. So
+    two failures also belong together if one pod ran through both, and then went down.
+    """
     *earlier_failures, latest = failures
+    peers = list_fallen_peers(latest, holds)
+    oldest_peer = min(peers, key=lambda peer: peer.started_at, default=None)
     incident = [latest]
     for earlier in reversed(earlier_failures):
         if latest.earliest_time - earlier.earliest_time > PEER_TIMEOUT:
             break
-        if any(may_follow_from(failure, earlier) for failure in reversed(incident)):
+        is_bridged = oldest_peer and earlier.time and was_peer_at(oldest_peer, earlier.hold, earlier.time)
+        if is_bridged or any(_may_follow_from(failure, earlier) for failure in reversed(incident)):
             incident.append(earlier)
     return incident[::-1]
 
@@ -134,8 +141,10 @@ def list_fallen_peers(failure: Failure, holds: Sequence[HoldRecord]) -> list[Hol
         return []
     peers = []
     for hold in holds:
-        ended_soon = hold.ended_at is not None and hold.ended_at <= failure.time + PEER_TIMEOUT
-        if ended_soon and hold.outcome != Outcome.SUCCEEDED and was_peer_at(hold, failure.hold, failure.time):
+        if hold.ended_at is None or hold.outcome == Outcome.SUCCEEDED:
+            continue
+        ended_soon = -CLOCK_TOLERANCE <= hold.ended_at - failure.time <= PEER_TIMEOUT
+        if ended_soon and was_peer_at(hold, failure.hold, min(failure.time, hold.ended_at)):
             peers.append(hold)
     return peers
 

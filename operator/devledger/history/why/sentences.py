@@ -62,7 +62,7 @@ def _describe_end(hold: HoldRecord) -> str:
     if hold.ended_by is EndedBy.NODE:
         return "was lost with its node"
     if hold.ended_by is EndedBy.UNKNOWN:
-        return "disappeared while the node's agent could not see it"
+        return "disappeared unobserved"
     if cause:
         return f"was refused ({cause})"
     return f"was {(hold.outcome or 'ended').lower()}"
@@ -74,7 +74,7 @@ def _describe_restarts(failure: Failure) -> str:
     if failure.kind is FailureKind.OUT_OF_MEMORY:
         ending = "was killed for lack of memory"
     elif failure.kind is FailureKind.DISRUPTION:
-        ending = "was lost, as at a reboot"
+        ending = "was lost with its node"
     elif failure.exit_code is None:
         ending = "ended"
     else:

@@ -45,7 +45,7 @@ def diagnose(case: Case) -> Diagnosis:
     if not own_failures:
         return _build_diagnosis(case, _judge_without_failure(case), None)
 
-    incident = trace_incident(own_failures)
+    incident = trace_incident(own_failures, case.own_holds)
     first = _pick_first(incident)
     # A question about one pod is answered from its own devices, since its owner's other pods may be unrelated to it.
     peers = list_fallen_peers(first, case.own_holds)
@@ -199,7 +199,7 @@ def _describe_signs(signs: Sequence[Sign], failure: Failure) -> Iterator[str]:
 
 def _describe_peers(case: Case, first: Failure, peers: Sequence[HoldRecord]) -> Iterator[str]:
     departed = find_peer_that_left_before(first, case.holds)
-    if departed:
+    if departed and departed not in peers:
         yield sentences.describe_departed_peer(departed, first)
     if peers:
         yield sentences.describe_fallen_peers(peers, first)
