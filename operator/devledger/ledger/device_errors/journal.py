@@ -221,7 +221,11 @@ def _put_errors_on_holds(
     ledger_before: Ledger, ledger: Ledger, holders: Holders, journal: ErrorJournal, new_errors: Iterable[TracedError]
 ) -> Ledger:
     new_by_hold = on_holds.group_by_hold(new_errors, holders)
-    recent_by_hold = on_holds.group_by_hold(journal.recent, holders) if _list_new_holds(ledger_before, ledger) else {}
+    recent_by_hold = {}
+    if new_holds := _list_new_holds(ledger_before, ledger):
+        earliest_start = min(hold.assignment.started_at for hold in new_holds)
+        recent = [error for error in journal.recent if error.last_time >= earliest_start]
+        recent_by_hold = on_holds.group_by_hold(recent, holders)
     previous_by_order = {hold.order: hold for hold in (*ledger_before.ended, *ledger_before.live.values())}
 
     updated = []
