@@ -76,7 +76,7 @@ def test_a_workload_that_keeps_its_card_loses_it_to_a_higher_priority_and_gets_i
 
     urgent = cluster.run_pod(**pinned, spec=create_priority(cluster, 1000))
     assert urgent.cards() == ["SIM-0"]
-    (successor,) = eventually(lambda: cluster.pods("app=db"))
+    (successor,) = eventually(lambda: [pod for pod in cluster.pods("app=db") if pod.uid != victim.uid])
     wait_for_message(cluster, successor, f"held by {cluster.namespace}/{urgent.name}")
     urgent.delete()
     assert successor.cards() == ["SIM-0"]

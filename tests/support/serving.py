@@ -1,9 +1,12 @@
 """Serves simulated cards by either method, for the tests that must hold for both."""
 
+import json
+
 from devledger.sandbox.nodes import CARDS
 from tests.support import dra
 from tests.support.cluster import resource, sim_resource
-from tests.support.pods import SIM_GPU
+from tests.support.pods import SIM_GPU, pod_manifest
+from tests.support.waiting import eventually
 
 METHODS = ["DevicePlugin", "DRA"]
 
@@ -27,4 +30,11 @@ def create_priority(cluster, value, **fields):
     """Creates a PriorityClass, and returns the part of a pod's spec that uses it."""
     name = f"{cluster.namespace}-{value}"
     cluster.create(resource("PriorityClass", name, "scheduling.k8s.io/v1", value=value, **fields))
-    return {"priorityClassName": name}
+    spec = {"priorityClassName": name}
+
+    def is_known_to_admission():
+        manifest = json.dumps(pod_manifest(spec=spec))
+        return cluster.kubectl("create", "--dry-run=server", "-f", "-", stdin=manifest, check=False).returncode == 0
+
+    eventually(is_known_to_admission)
+    return spec
