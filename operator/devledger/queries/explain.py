@@ -21,8 +21,8 @@ from devledger.placement.decision import Release, Send, Wait
 from devledger.placement.nodes import NodeView, build_node_view, describe_closure, is_closed
 from devledger.placement.pins import Pin, read_pod_pin
 from devledger.placement.survey import survey_nodes
-from devledger.queries.plain_limits import find_plain_limit_obstacle
 from devledger.placement.wait_messages import describe_holders
+from devledger.queries.plain_limits import find_plain_limit_obstacle
 from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 

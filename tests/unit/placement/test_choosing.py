@@ -229,13 +229,14 @@ def test_shares_never_add_up_to_more_than_a_device_has(wishes):
             assert left[device] >= 0
 
 
-def test_busy_devices_are_awaited_only_under_dra_and_only_where_waiting_helps():
+def test_busy_devices_are_awaited_only_where_waiting_helps():
     def awaited(wanted, **way):
         nodes = (inventory(name, cards(2), [hold(*sims(0, 1))], **way) for name in "edcba")
         return decide(wanted, *nodes).awaited
 
     assert awaited(pod(use="SIM-1"), via="DRA") == [(name, GPU, ["SIM-1"]) for name in "abcd"]
-    assert awaited(pod(use="SIM-1")) == awaited(pinned(use="SIM-1", memory="1Gi"), via="DRA") == []
+    assert awaited(pod(use="SIM-1")) == [("a", GPU, ["SIM-1"])]
+    assert awaited(pinned(use="SIM-1", memory="1Gi"), via="DRA") == []
 
 
 def test_an_excluded_node_is_passed_over_even_with_a_reservation():

@@ -23,7 +23,7 @@ def test_a_pod_gets_another_device_that_its_pin_allows(way):
     assert decide(pinned(use="SIM-0,SIM-1"), inventory(devices=devices, **way)).devices == ["SIM-1"]
     busy = decide(pinned(use="SIM-0,SIM-1"), inventory(devices=devices, held=[hold("SIM-1")], **way))
     assert (busy.reason, WORDS in busy.message) == ("DeviceBusy", True)
-    assert [ids for _, _, ids in busy.awaited] == [["SIM-1"]] * bool(way)
+    assert [ids for _, _, ids in busy.awaited] == [["SIM-1"]]
 
 
 def test_a_cordon_voids_a_reservation():
