@@ -61,7 +61,7 @@ _KUBERNETES_WORDS = """
     NoExecute NoSchedule NotIn NotTerminating PartialObjectMetadata PodScheduled PreemptionByScheduler PriorityClass
     ContainerStatusUnknown DeletionByPodGC FailureTarget OOMKilled TerminationByKubelet TerminationTarget
     AlwaysAllow DoNotSchedule WorkloadDeleted WorkloadEvictedDueToPreempted
-    ReplicaSet StatefulSet ToBeDeletedByClusterAutoscaler UnexpectedAdmissionError
+    ReplicaSet RuntimeDefault StatefulSet ToBeDeletedByClusterAutoscaler UnexpectedAdmissionError
 """
 _KUBELET_PROTOCOL_WORDS = """
     AllocResp ContainerName DRAPlugin DeviceIDs GetDevicePluginOptions GetInfo GetPreferredAllocation ListAndWatch

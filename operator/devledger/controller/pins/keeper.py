@@ -207,10 +207,10 @@ class Keeper:
     def _list_successor_keys(
         self, node: str, status: InventoryStatus, keeps: Sequence[KeptDevices], pods: Mapping[str, WorkloadPod]
     ) -> Iterator[str]:
-        """Yields the key of each pod without a keep for which the scheduler counts room on the node."""
-        uids_with_keeps = {keep.pod_uid for keep in keeps}
+        """Yields the key of each pod that has no devices yet, and for which the scheduler counts room on the node."""
+        settled_uids = {keep.pod_uid for keep in keeps} | {assignment.pod_uid for assignment in status.assignments}
         for workload_pod in pods.values():
-            if workload_pod.uid not in uids_with_keeps and not workload_pod.deleted_at:
+            if workload_pod.uid not in settled_uids and not workload_pod.deleted_at:
                 yield workload_pod.successor_key
 
         reserving_uids = {reservation.pod_uid for reservation in status.reservations if reservation.container}

@@ -35,7 +35,7 @@ def is_room_taken(pod: Pod, view: NodeView, others: Iterable[Pod]) -> bool:
     for other in others:
         taken += count_plugin_replicas(other)
     # A device that is reserved for several containers of one pod counts once.
-    reserved = set()
+    reserved: set[tuple[str, str, str]] = set()
     for reservation in view.reservations:
         reserved.update((reservation.resource, reservation.pod_uid, device_id) for device_id in reservation.ids)
     needed = Counter(resource for resource, _pod_uid, _device_id in reserved)
