@@ -197,7 +197,26 @@ class _PartKey(NamedTuple):
 class _Sums:
     ticks: int = 0
     estimated_ticks: int = 0
-    ticks_by_part: dict[_PartKey, int] | None = None
+    first_part: _PartKey | None = None
+    ticks_of_other_parts: dict[_PartKey, int] | None = None
+    """Most groups have one part, and so need no dictionary. The first part has the ticks that are not in here."""
+
+    def add_to_part(self, part: _PartKey, ticks: int) -> None:
+        self.first_part = self.first_part or part
+        if part != self.first_part:
+            self.ticks_of_other_parts = self.ticks_of_other_parts or {}
+            self.ticks_of_other_parts[part] = self.ticks_of_other_parts.get(part, 0) + ticks
+
+    def build_parts(self) -> list[UsagePart]:
+        if self.first_part is None:
+            return []
+        ticks_by_part = dict(self.ticks_of_other_parts or {})
+        ticks_by_part[self.first_part] = self.ticks - sum(ticks_by_part.values())
+        parts = []
+        for part in sorted(ticks_by_part, key=repr):  # A fact may be a number for one device and a text for another.
+            if ticks_by_part[part]:
+                parts.append(UsagePart(facts=dict(part.facts), described=part.described, ticks=ticks_by_part[part]))
+        return parts
 
 
 class Tally:
@@ -234,14 +253,13 @@ class Tally:
         if self._options.split_by is not None:
             facts = tuple((key, device.facts[key]) for key in self._split_by if key in device.facts)
             part = _PartKey(facts, device.described or self._splits_by_recorded_facts)
-            part = self._part_keys.setdefault(part, part)
-            sums.ticks_by_part = sums.ticks_by_part or {}
-            sums.ticks_by_part[part] = sums.ticks_by_part.get(part, 0) + ticks
+            sums.add_to_part(self._part_keys.setdefault(part, part), ticks)
 
     def note_name(self, device: BilledDevice, used_at: int) -> None:
         """Notes a time at which the device had its name. A bill by device must do so for each device that it adds."""
-        use = _LastUse(used_at, device.node, str(device.facts["resource"]), str(device.facts["id"]))
-        self._last_uses[device.hardware_id] = max(use, self._last_uses.get(device.hardware_id, use))
+        resource, device_id = str(device.facts["resource"]), str(device.facts["id"])
+        use = _LastUse(used_at, sys.intern(device.node), sys.intern(resource), sys.intern(device_id))
+        self._last_uses[sys.intern(device.hardware_id)] = max(use, self._last_uses.get(device.hardware_id, use))
 
     def note_unknown_presence(self, node: str, until: int | None) -> None:
         """Notes that the node may lack unheld hours before that time, if there is one."""
@@ -259,7 +277,7 @@ class Tally:
         )
 
     def iter_totals(self) -> Iterator[UsageTotal]:
-        name_by_hardware_id = self._name_devices()
+        name_by_hardware_id = self._name_devices() if "device" in self._options.by else {}
         # Sorting is stable, and three passes need less memory than one with a tuple for each row.
         groups = sorted(self._sums)
         groups.sort(key=lambda group: self._sums[group].ticks, reverse=True)
@@ -279,7 +297,7 @@ class Tally:
                 gone=gone,
                 device_hours=sums.ticks / TICKS_PER_HOUR,
                 estimated_hours=sums.estimated_ticks / TICKS_PER_HOUR,
-                parts=_build_parts(sums.ticks_by_part or {}),
+                parts=sums.build_parts(),
             )
 
     def _name_devices(self) -> dict[str, _DeviceName]:
@@ -311,11 +329,3 @@ def _get_value(grouping: str, pod_values: Mapping[str, str], device: BilledDevic
         case "model" | "resource":
             return str(device.facts.get(grouping, ""))
     return pod_values.get(grouping, "")
-
-
-def _build_parts(ticks_by_part: Mapping[_PartKey, int]) -> list[UsagePart]:
-    parts = []
-    for part in sorted(ticks_by_part, key=repr):  # A fact may be a number for one device and a text for another.
-        if ticks_by_part[part]:
-            parts.append(UsagePart(facts=dict(part.facts), described=part.described, ticks=ticks_by_part[part]))
-    return parts

@@ -18,9 +18,10 @@ from devledger.history.presence import describe_device
 from devledger.history.stored import DeviceFacts
 from devledger.history.usage import BY_LABEL, RECORDED_FACTS, Period, Tally, UsageOptions
 
-MAX_USAGE_ROWS = 120_000
+MAX_USAGE_ROWS = 100_000
 """A larger bill is refused, since its sums would not fit the archive's memory."""
 
+_COLUMNS_WITH_FEW_VALUES = {"model", "resource"}
 _COLUMNS_OF_ONE_DEVICE = ("node", "hardware_id", "resource", "device")
 
 
@@ -39,7 +40,10 @@ def _add_table(
     connection: Connection, tally: Tally, table: Table, wanted: Filter, options: UsageOptions, period: Period
 ) -> None:
     sums = TickSums(connection.dialect.name, table, period)
-    query = _build_query(table, sums, wanted, options).execution_options(yield_per=rows.BATCH_SIZE)
+    query = _build_query(table, sums, wanted, options)
+    if options.pod_groupings and not _COLUMNS_WITH_FEW_VALUES.issuperset(_list_device_columns(options)):
+        # Only an answer that may be very long is streamed, because PostgreSQL runs no such query in parallel.
+        query = query.execution_options(yield_per=rows.BATCH_SIZE)
     column_by_grouping = {grouping: f"pod_{number}" for number, grouping in enumerate(options.pod_groupings)}
     with connection.execute(query) as result:
         names = list(result.keys())

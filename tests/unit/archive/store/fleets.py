@@ -3,6 +3,8 @@
 import random
 from collections import Counter, defaultdict
 from fractions import Fraction
+from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 from devledger.api.status import Assignment, Device, HeldDevice
@@ -148,19 +150,28 @@ class Fleet:
                     store.copy_history(self.build_history(node, max(time - 20, 0)))
             store.copy_history(self.build_history(node, END))
 
-    def count_seconds(self, by, seconds, *, unheld=False):
-        """Returns the device-seconds by whether they are unheld and by the groupings' values."""
+    @cached_property
+    def _seconds_by_holder(self):
+        """By node, card and pod's name, the billed seconds. The name None has the unheld ones."""
         totals = Counter()
-        for node in NODES:
-            for card in CARDS.values():
-                pods = [pod for pod in self.pods if (pod.node, pod.card) == (node, card)]
-                card_values = tuple(describe_card(node, card).get(grouping, "") for grouping in by)
-                for second in seconds:
-                    shares = _divide([pod for pod in pods if second in pod.seconds])
-                    for pod, share in shares:
-                        totals[False, tuple(map(pod.get_key, by))] += share
-                    if unheld and second in card.present:
-                        totals[True, card_values] += 1 - sum(share for _, share in shares)
+        for node, card in product(NODES, CARDS.values()):
+            pods = [pod for pod in self.pods if (pod.node, pod.card) == (node, card)]
+            for second in card.present:
+                shares = _divide([pod for pod in pods if second in pod.seconds])
+                for pod, share in shares:
+                    totals[node, card, pod.assignment.pod] += share
+                totals[node, card, None] += 1 - sum(share for _, share in shares)
+        return totals
+
+    def count_seconds(self, by):
+        """Returns the device-seconds by whether they are unheld and by the groupings' values."""
+        pod_by_name = {pod.assignment.pod: pod for pod in self.pods}
+        totals = Counter()
+        for (node, card, name), seconds in self._seconds_by_holder.items():
+            if name:
+                totals[False, tuple(map(pod_by_name[name].get_key, by))] += seconds
+            else:
+                totals[True, tuple(describe_card(node, card).get(grouping, "") for grouping in by)] += seconds
         return +totals
 
 
