@@ -29,6 +29,7 @@ from benchmarks.scenarios import (
     storm,
     suspects,
     suspects_at_work,
+    suspects_memory,
     writes,
 )
 from benchmarks.stage import Size
@@ -61,6 +62,7 @@ _NAMED_ON_THEIR_OWN: dict[str, Callable[[Size], Awaitable[list[Figure]]]] = {
     "input-files-yaml": input_files.measure_yaml,
     "suspects": suspects.measure,
     "suspects-at-work": suspects_at_work.measure,
+    "suspects-memory": suspects_memory.measure,
     "page": page.measure,
     "archive-sqlite": lambda size: archive.measure(size.holds, "sqlite"),
     "archive-postgresql": lambda size: archive.measure(size.holds, "postgresql"),

@@ -83,7 +83,7 @@ def _place_of(number: int) -> int:
     return 17 + [other for other in range(_BLOCK) if other % 10 and other not in _SHARING].index(position)
 
 
-def _statements(count: int, numbers: str) -> Iterator[str]:
+def _statements(count: int, numbers: str, nodes: int) -> Iterator[str]:
     """Of ten holds, one has four cards, one shares a card, one fails and one is a Deployment's.
 
     Each lasts up to 78 minutes, which is less than the blocks take to go round the fleet. The four sharing holds of a
@@ -93,7 +93,7 @@ def _statements(count: int, numbers: str) -> Iterator[str]:
     start = f"{schema.to_seconds(END) - 7200} - ({count} - n) * {365 * 86400} / {HOLDS_A_YEAR}"
     end = f"{start} + 60 + n * 7919 % 4600"
     places = " ".join(f"WHEN {position} THEN {_place_of(position)}" for position in range(_BLOCK))
-    first_card = f"(n / {_BLOCK} * {_CARDS_A_BLOCK} + CASE n % {_BLOCK} {places} END) % {NODES * CARDS}"
+    first_card = f"(n / {_BLOCK} * {_CARDS_A_BLOCK} + CASE n % {_BLOCK} {places} END) % {nodes * CARDS}"
     is_sharing = f"n % {_BLOCK} BETWEEN {_SHARING[0]} AND {_SHARING[-1]}"
     has_claim = f"{is_sharing} AND n / {_BLOCK} % 2 = 0"
     has_memory = f"{is_sharing} AND n / {_BLOCK} % 2 = 1"
@@ -122,9 +122,9 @@ def _model_of(node: int) -> str:
     return _MODEL if node < NODES // 2 else _OTHER_MODELS[node % len(_OTHER_MODELS)]
 
 
-def _add_cards(connection: Connection) -> None:
+def _add_cards(connection: Connection, nodes: int) -> None:
     cards = []
-    for number in range(NODES * CARDS):
+    for number in range(nodes * CARDS):
         node = number // CARDS
         names = {"id": number + 1, "node": f"gpu-node-{node}", "device": card(number), "hardware_id": card(number)}
         cards.append(names | {"resource": _RESOURCE, "model": _model_of(node)})
@@ -132,7 +132,7 @@ def _add_cards(connection: Connection) -> None:
     rows.add_label_keys(connection, ["project"])
 
 
-def fill(url: str, count: int) -> None:
+def fill(url: str, count: int, nodes: int = NODES) -> None:
     """The indexes are built last, so they are denser than those of an archive that has grown hold by hold."""
     database = Database(url)
     database.migrate()
@@ -141,12 +141,12 @@ def fill(url: str, count: int) -> None:
     with database.engine.begin() as connection:
         for setting in _IN_A_HURRY[kind]:
             connection.execute(text(setting))
-        _add_cards(connection)
+        _add_cards(connection, nodes)
         for index in indexes:
             index.drop(connection)
         if kind == "postgresql":  # It then keeps no log of them.
             connection.execute(text("TRUNCATE holds, uses, labels"))
-        for statement in _statements(count, _NUMBERS[kind].format(count)):
+        for statement in _statements(count, _NUMBERS[kind].format(count), nodes):
             connection.execute(text(statement))
         for index in indexes:
             index.create(connection)

@@ -15,6 +15,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 from operator import attrgetter
+from typing import NamedTuple
 
 from devledger.history.evidence import Evidence, evaluate_runs, has_repeated_errors, list_error_occasions
 from devledger.history.expectation import estimate_failure_chances
@@ -40,23 +41,46 @@ _TIE_MARGIN = math.log(3)
 """Candidates that failed together are tied unless the Bayes factor of one is at least three times that of the other."""
 
 
+class _Verdict(NamedTuple):
+    """What a row needs of a finding. Unlike the finding, it keeps no runs in memory."""
+
+    hardware: Hardware
+    is_suspect: bool
+    is_undecided: bool
+    score: float
+    evidence: str
+
+
 def rank(trials: Iterable[Trial], error_changes: Iterable[NodeChange] = (), most: int | None = MAX_TRIALS) -> Ranking:
     """Ranks the hardware of the first `most` trials, which are read once.
 
     `trials` must come in the order of `sort_trials`. `error_changes` are changes of the type `DeviceError`.
     """
     remaining_trials = iter(trials)
-    register = HardwareRegister()
-    runs = read_runs(islice(remaining_trials, most), register)
-    for change in error_changes:
-        register.add_error(change)
-    estimate_failure_chances(runs)
-    rows = _build_rows(_Search(register, runs).judge_all())
+    verdicts = _judge_hardware(islice(remaining_trials, most), error_changes)
+    rows = _build_rows(verdicts)
     rows.sort(key=_worst_first)
 
     first_unread = next(remaining_trials, None)
     cut_at = _to_datetime(first_unread.ended_at or first_unread.started_at) if first_unread else None
     return Ranking(devices=rows, cut_at=cut_at)
+
+
+def _judge_hardware(trials: Iterable[Trial], error_changes: Iterable[NodeChange]) -> list[_Verdict]:
+    """Returns a verdict on each device and node. The runs are freed on return, before the rows need memory."""
+    register = HardwareRegister()
+    runs = read_runs(trials, register)
+    for change in error_changes:
+        register.add_error(change)
+    estimate_failure_chances(runs)
+
+    verdicts = []
+    for finding in _Search(register, runs).judge_all():
+        is_undecided = bool(finding.tied_group)
+        verdicts.append(
+            _Verdict(finding.hardware, finding.is_suspect, is_undecided, finding.evidence.score, explain(finding))
+        )
+    return verdicts
 
 
 class _Search:
@@ -185,25 +209,25 @@ def _pick_highest(candidates: Mapping[Hardware, Evidence]) -> Hardware:
     return max(candidates, key=lambda hardware: candidates[hardware].score)
 
 
-def _build_rows(findings: Iterable[Finding]) -> list[Suspect]:
-    """Returns the rows of the findings, in which the most recently held device must come first.
+def _build_rows(verdicts: Iterable[_Verdict]) -> list[Suspect]:
+    """Returns the rows of the verdicts, in which the most recently held device must come first.
 
     Of several devices that were last held under the same name, all but the latest have been replaced, and are gone.
     """
     rows = []
     names_seen = set()
-    for finding in findings:
-        hardware = finding.hardware
+    for verdict in verdicts:
+        hardware = verdict.hardware
         name = hardware.node, hardware.card and hardware.card.resource, hardware.device_id
-        is_accused = finding.is_suspect or finding.tied_group
+        is_accused = verdict.is_suspect or verdict.is_undecided
         if is_accused or (hardware.ended_holds and not hardware.is_node):
-            rows.append(_build_row(finding, gone=name in names_seen))
+            rows.append(_build_row(verdict, gone=name in names_seen))
         names_seen.add(name)
     return rows
 
 
-def _build_row(finding: Finding, *, gone: bool) -> Suspect:
-    hardware = finding.hardware
+def _build_row(verdict: _Verdict, *, gone: bool) -> Suspect:
+    hardware = verdict.hardware
     card = hardware.card or Card(id="", hardware_id="", resource="")
     return Suspect(
         scope=Scope.NODE if hardware.is_node else Scope.DEVICE,
@@ -217,10 +241,10 @@ def _build_row(finding: Finding, *, gone: bool) -> Suspect:
         holds=hardware.ended_holds,
         failed=hardware.failed_holds,
         hardware_errors=len(list_error_occasions(hardware.errors)),
-        suspect=finding.is_suspect,
-        undecided=bool(finding.tied_group),
-        score=round(finding.evidence.score, 1),
-        evidence=explain(finding),
+        suspect=verdict.is_suspect,
+        undecided=verdict.is_undecided,
+        score=round(verdict.score, 1),
+        evidence=verdict.evidence,
         last_failed_at=None if hardware.last_failed_at is None else _to_datetime(hardware.last_failed_at),
     )
 

@@ -116,7 +116,7 @@ class Suspect(Model):
     node: str
     """The node itself, or the node on which the device was last held."""
     device: str
-    """The ID under which the device was last held. In a node's row, this and the next two texts are empty."""
+    """The ID under which the device was last held. A node's row has an empty ID, hardware ID and resource."""
     hardware_id: str
     resource: str
     gone: bool = False
