@@ -36,7 +36,7 @@ def _collect_binding_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
     info: dict[_Labels, int] = {}
     memory_bytes: Counter[_Labels] = Counter()
     degraded: dict[_Labels, int] = {}
-    for hold in snapshot.ledger.live.values():
+    for hold in snapshot.ledger.in_use:
         assignment = hold.assignment
         for held in hold.resolved:
             device_id = held.device.row.id
@@ -70,7 +70,7 @@ def _collect_binding_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
 def _collect_device_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
     node = snapshot.seen.node
     holder_uids: defaultdict[_Labels, set[str]] = defaultdict(set)
-    for hold in snapshot.ledger.live.values():
+    for hold in snapshot.ledger.in_use:
         for held in hold.resolved:
             holder_uids[node, hold.assignment.resource, held.device.row.id].add(hold.assignment.pod_uid)
 

@@ -147,7 +147,7 @@ class Publisher:
             inventory.status_to_resume = None
             self._saved_devices = []
         self._change_log = self._change_log.record_errors(snapshot.errors.changes)
-        live_holds = snapshot.ledger.live.values()
+        live_holds = snapshot.ledger.in_use
         self._change_log = self._change_log.record_changes(rows.present, live_holds, inventory.handled_sequence, now())
         return self._change_log
 
@@ -161,13 +161,16 @@ class Publisher:
             (assignment.pod_uid, assignment.container, assignment.resource, assignment.claim)
             for assignment in self._inventory.published.assignments
         }
+        published_blocker_uids = set()
+        for entry in self._inventory.published.blocking:
+            published_blocker_uids.update(blocker.pod_uid for blocker in entry.blockers)
         started_at = time.monotonic()
         batch_delay = self._loop.compute_batch_delay(_BATCH_SECONDS)
         while True:
             snapshot = self._loop.snapshot
             new_pod_uids = set()
             for key, hold in snapshot.ledger.live.items():
-                if key not in published_keys and hold.has_devices:
+                if key not in published_keys and key.pod_uid not in published_blocker_uids and hold.has_devices:
                     new_pod_uids.add(hold.assignment.pod_uid)
 
             if any(_is_partly_allocated(snapshot, uid) for uid in new_pod_uids):

@@ -144,7 +144,8 @@ class Recovery:
             return []
 
         inbox = Inbox()
-        pods = PodObserver(inbox, JobObserver(inbox), self._options.copy_label, self._options.kai_namespace)
+        options = self._options
+        pods = PodObserver(inbox, JobObserver(inbox), options.copy_label, options.kai_namespace, options.namespace)
         on_node = f"spec.nodeName={self._options.node_name}"
         client = self._client.with_watch_lifetime(_REPLAY_SECONDS)
         stream = client.watch(PODS, str(since_version), on_node, idle_timeout=2 * _REPLAY_TIMEOUT_SECONDS)

@@ -52,5 +52,6 @@ What is derived from a snapshot afterwards:
     changes.py           the status's log of hardware changes
     dra_problems.py      the status's problems that concern DRA
     admin_access.py      the status's list of containers with admin access
+    blocking.py          the status's report of cordoned devices that others serve, and of their blocker pods
     portions.py          which devices the environment variables of a DRA container name
 """

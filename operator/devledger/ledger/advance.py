@@ -246,7 +246,7 @@ def _list_hold_events(before: Ledger, after: Ledger) -> list[HoldEvent]:
         already_ended = {hold.order for hold in before.ended}
         newly_ended = [hold for hold in after.ended if hold.order not in already_ended]
     events = []
-    for hold in (*newly_ended, *after.live.values()):
+    for hold in (*newly_ended, *after.in_use):
         if hold.order > before.last_order and hold.has_devices:
             events.append(HoldEvent("bind", hold))
     for hold in newly_ended:

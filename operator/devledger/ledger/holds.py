@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from devledger.api import limits
 from devledger.api.core import Pod
+from devledger.api.names import BLOCKER_CLASS
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, EndedBy, HeldDevice
 from devledger.devices.device import HostDevice
@@ -20,6 +21,9 @@ KubeletKey = tuple[str, str]
 
 Finding = tuple[DegradedReason, str]
 """Something that is wrong with a hold: the reason, and a message for the user."""
+
+BLOCKER_OWNER = f"PriorityClass/{BLOCKER_CLASS}"
+"""The controller of a blocker pod. The agent's pod observer removes it from any pod outside devledger's namespace."""
 
 # A clock that jumps further ahead than this had no real date before, as on a board without a battery.
 _MAX_CORRECTED_CLOCK_STEP = timedelta(days=1)
@@ -104,6 +108,11 @@ class Hold:
     def has_devices(self) -> bool:
         """False where the IDs only measure a share of a device that another hold names."""
         return bool(self.assignment.devices)
+
+    @property
+    def is_blocker(self) -> bool:
+        """Whether its pod only keeps a cordoned device from other pods. See blocking.py."""
+        return self.assignment.owner == BLOCKER_OWNER
 
     @property
     def device_moved(self) -> bool:

@@ -65,6 +65,11 @@ class Ledger:
                 holds_by_id[hold.get_offer_key(kubelet_id)] = hold
         return holds_by_id
 
+    @cached_property
+    def in_use(self) -> Sequence[Hold]:
+        """The live holds, without those of blocker pods."""
+        return [hold for hold in self.live.values() if not hold.is_blocker]
+
     @property
     def unrecorded(self) -> Sequence[Hold]:
         """The ended holds that the history has yet to get, oldest first."""
@@ -231,7 +236,10 @@ class Ledger:
     def _with_ended_holds(self, newly_ended: Sequence[Hold]) -> "Ledger":
         ended_keys = {hold.key for hold in newly_ended}
         live = {key: hold for key, hold in self.live.items() if key not in ended_keys}
-        return replace(self, live=live, ended=_sort_by_end((*self.ended, *newly_ended)))
+        # Nobody needs the ended hold of a blocker pod, so it is forgotten at once.
+        of_users = [hold for hold in newly_ended if not hold.is_blocker]
+        retired = self.retired.union(hold.assignment.pod_uid for hold in newly_ended if hold.is_blocker)
+        return replace(self, live=live, ended=_sort_by_end((*self.ended, *of_users)), retired=retired)
 
     # Forgetting holds
 

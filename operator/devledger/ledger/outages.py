@@ -10,6 +10,7 @@ from enum import Flag, auto
 
 from devledger.api.core import Pod
 from devledger.api.kinds import Outage
+from devledger.ledger.holds import BLOCKER_OWNER
 from devledger.ledger.snapshot import NodeSnapshot
 
 
@@ -51,7 +52,8 @@ def select_pods_that_ran_unseen(pods: Iterable[Pod], since: datetime, complete_s
     unseen_pods = []
     for pod in pods:
         has_run = any(status.container_id for status in pod.all_statuses)
-        if has_run and pod.started_at and pod.started_at >= earliest_start:
+        is_blocker = str(pod.controller) == BLOCKER_OWNER
+        if has_run and not is_blocker and pod.started_at and pod.started_at >= earliest_start:
             unseen_pods.append(pod)
     return unseen_pods
 

@@ -7,7 +7,7 @@ from devledger.api import limits
 from devledger.api.reasons import InventoryReason
 from devledger.api.status import AgentStatus, Device, Problem, ResourceStatus, ServedBy, Source, Via
 from devledger.devices import overview
-from devledger.ledger import admin_access, dra_problems, shown
+from devledger.ledger import admin_access, blocking, dra_problems, shown
 from devledger.ledger.changes import ChangeLog, truncate_changes
 from devledger.ledger.holds import KubeletKey
 from devledger.ledger.snapshot import NodeSnapshot
@@ -18,7 +18,7 @@ _SHORT_ATTRIBUTE_LENGTH = 64
 def build_agent_status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
     """Returns the status. `log` must be up to date with this snapshot."""
     configuration = node.seen.configuration
-    live_holds = node.ledger.live.values()
+    live_holds = node.ledger.in_use
     rows = _list_rows(node)
     listed_devices = {(row.resource, row.id) for row in rows}
     devices_in_use: set[tuple[str, str]] = set()
@@ -40,6 +40,7 @@ def build_agent_status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
         detected=_list_detected_devices(node),
         assignments=shown.list_assignments(live_holds, node.ledger.ended.shown_assignments, listed_devices),
         admin_access=list(admin_access.list_admin_access(node)),
+        blocking=blocking.list_blocking(node),
         changes=list(log.changes),
         expect=configuration.spec.expect,
         on_change=configuration.spec.on_change,
@@ -98,7 +99,7 @@ def _count_allocated(node: NodeSnapshot) -> Counter[str]:
     """Counts the allocated IDs of each resource. An ID that several containers have counts once."""
     counts: Counter[str] = Counter()
     held_ids: set[KubeletKey] = set()
-    for hold in node.ledger.live.values():
+    for hold in node.ledger.in_use:
         resource = hold.assignment.resource
         if resource in node.index.drivers:  # A driver may have several names for one device.
             held_ids.update((resource, device.id) for device in hold.assignment.devices)

@@ -74,7 +74,7 @@ class Observers:
         self._driver = DraDriverState()
         self._copied_labels = tuple(options.copy_label)
         self.jobs = JobObserver(inbox)
-        self.pods = PodObserver(inbox, self.jobs, self._copied_labels, options.kai_namespace)
+        self.pods = PodObserver(inbox, self.jobs, self._copied_labels, options.kai_namespace, options.namespace)
         self.inventory = InventoryObserver(inbox)
         self.nodes = Cache(OwnNode.model_validate, inbox.wake_loop)
         self.profiles = Cache(_parse_profile, inbox.wake_loop)

@@ -13,6 +13,7 @@ from devledger.api.model import Json
 from devledger.api.names import PINNED_LABEL
 from devledger.history.outcomes import PREEMPTION_TARGET
 from devledger.kubelet.allocation import is_static
+from devledger.ledger.holds import BLOCKER_OWNER
 from devledger.ledger.observations import PodDeleted
 from devledger.placement.pins import ORDINAL_KEYS
 
@@ -24,7 +25,9 @@ _KEPT_CONDITIONS = (DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET, PREEMPTION_TARG
 class PodObserver:
     """The `Store` of the watch on the node's pods."""
 
-    def __init__(self, inbox: Inbox, jobs: JobObserver, copied_labels: Collection[str], kai_namespace: str) -> None:
+    def __init__(
+        self, inbox: Inbox, jobs: JobObserver, copied_labels: Collection[str], kai_namespace: str, own_namespace: str
+    ) -> None:
         self.by_uid: dict[str, Pod] = {}
         self.mirrors: dict[str, str] = {}
         """Maps the kubelet's UID of a static pod to the UID of its mirror pod in the API server."""
@@ -33,6 +36,7 @@ class PodObserver:
         self._jobs = jobs
         self._kept_labels = (PINNED_LABEL, *ORDINAL_KEYS, *copied_labels)
         self._kai_namespace = kai_namespace
+        self._own_namespace = own_namespace
 
     def _parse_pod(self, obj: Json) -> Pod:
         pod = Pod.model_validate(obj)
@@ -46,6 +50,8 @@ class PodObserver:
         in_kai_namespace = pod.namespace == self._kai_namespace
         if kai_role := kai.read_role(pod.labels, pod.annotations, in_reservation_namespace=in_kai_namespace):
             pod = pod.replace(kai_role=kai_role)
+        if pod.namespace != self._own_namespace and str(pod.controller) == BLOCKER_OWNER:
+            pod = pod.replace(owners=[])  # A tenant can name any owner, and must not pass for a blocker, which is free.
         annotations = {key: text for key, text in pod.annotations.items() if not key.endswith(_LAST_APPLIED_SUFFIX)}
         return pod.replace(
             annotations=annotations,

@@ -50,6 +50,8 @@ class Holders:
         self._by_hardware: defaultdict[str | None, list[Holder]] = defaultdict(list)
         self._by_parent: defaultdict[str | None, list[Holder]] = defaultdict(list)
         for hold in holds:
+            if hold.is_blocker:
+                continue
             # A live hold's assignment may have no room for all of its devices.
             rows = [held.device.row for held in hold.resolved] or hold.assignment.devices
             for row in {row.id: row for row in rows}.values():

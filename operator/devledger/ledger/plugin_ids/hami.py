@@ -9,7 +9,7 @@ A `;` ends the slot of one container, and a `:` ends one share of a device. A sh
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from devledger.api.core import Container, Pod
@@ -91,8 +91,8 @@ def _is_allocation_annotation(key: str, resource: str) -> bool:
     return _ANNOTATION_KEY.fullmatch(key) is not None
 
 
-def _has_placeholders(hold: Hold) -> bool:
-    return hold.assignment.resource == volcano.RESOURCE or all(map(_GPU_PLACEHOLDER.fullmatch, hold.kubelet_ids))
+def are_placeholders(resource: str, kubelet_ids: Iterable[str]) -> bool:
+    return resource == volcano.RESOURCE or all(map(_GPU_PLACEHOLDER.fullmatch, kubelet_ids))
 
 
 def _list_candidate_slots(hold: Hold, pod: Pod | None, *, has_placeholders: bool) -> Iterator[Slot]:
@@ -115,7 +115,7 @@ def resolve(hold: Hold, pod: Pod | None, devices: Sequence[HostDevice]) -> tuple
     Anyone can write the annotation, so it counts only if the node has all the devices that it names.
     """
     resource, kubelet_ids = hold.assignment.resource, hold.kubelet_ids
-    has_placeholders = _has_placeholders(hold)
+    has_placeholders = are_placeholders(resource, kubelet_ids)
     for slot in _list_candidate_slots(hold, pod, has_placeholders=has_placeholders):
         if len(slot) != len(kubelet_ids) or not all(map(_NUMBERED_ID.fullmatch, kubelet_ids)):
             continue
