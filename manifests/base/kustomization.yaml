@@ -10,6 +10,7 @@ resources:
   - rbac.yaml
   - user-roles.yaml
   - policies.yaml
+  - operator-pods.yaml
   - operator.yaml
   - agent.yaml
   - ../archive # Remove this line to install without the archive.

@@ -170,7 +170,7 @@ class MemoryClient(Client):
                 raise InvalidError(f"{name}: metadata.uid: field is immutable")
             return self._update("patch", kind, before, after, subresource)
 
-    async def delete(self, kind, name, namespace=None, preconditions=None):
+    async def delete(self, kind, name, namespace=None, preconditions=None, *, grace_seconds=None):
         with suppress(NotFoundError):
             async with self._serving("delete", kind):
                 self._check_preconditions(self._existing(kind, name, namespace), preconditions or {})

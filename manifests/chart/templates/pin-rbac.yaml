@@ -1,5 +1,5 @@
 {{- if .Values.pins.enabled }}
-# The policies devledger-operator-pods, -nominations, -victims, -stand-ins, -claims and -webhook narrow these rights.
+# The policies devledger-operator-pods, -nominations, -victims, -claims and -webhook narrow these rights.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -29,7 +29,6 @@ metadata:
   labels:
     {{- include "devledger.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [devledger-webhook-tls], verbs: [get, update]}
 ---

@@ -124,9 +124,10 @@ class CordonStatus(Model):
     def settled(self) -> bool:
         """Whether waiting longer would change nothing.
 
-        The phase alone does not tell, because another plugin's device is drained in the phase `NotEnforced`.
+        The phase alone does not tell, because another plugin's device is drained in the phases `Pending` and
+        `NotEnforced`, and because a device that its plugin does not offer stays `Pending` until it is repaired.
         """
-        if self.phase in (CordonPhase.PENDING, CordonPhase.DRAINING):
+        if self.phase in (CordonPhase.PENDING, CordonPhase.DRAINING) and self.waiting_for is not WaitingFor.PLUGIN:
             return False
         return not any(holder.state in EVICTION_REQUESTED_STATES for holder in self.holders)
 

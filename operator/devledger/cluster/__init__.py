@@ -15,7 +15,7 @@ Reading and writing:
     events          posts Kubernetes Events
 
 Building a controller:
-    watch           keeps a local store in step with the server
+    watch           keeps a local store in step with the server; `versioned_watch` first finds the kind's version
     queue           a deduplicating work queue
     retry           the backoff that all of them share
     certificate     the serving certificate of the webhook and of the archive

@@ -192,11 +192,19 @@ class Client:
         return await self._request("patch", "PATCH", kind, path, self._field_manager_query, body, headers)
 
     async def delete(
-        self, kind: Kind, name: str, namespace: str | None = None, preconditions: Json | None = None
+        self,
+        kind: Kind,
+        name: str,
+        namespace: str | None = None,
+        preconditions: Json | None = None,
+        *,
+        grace_seconds: int | None = None,
     ) -> None:
         """Deletes an object. One that is already gone counts as deleted."""
         with suppress(NotFoundError):
-            body = {"preconditions": preconditions or {}}
+            body: Json = {"preconditions": preconditions or {}}
+            if grace_seconds is not None:
+                body["gracePeriodSeconds"] = grace_seconds
             await self._request("delete", "DELETE", kind, kind.path(namespace, name), body=body)
 
     async def evict(self, pods: Kind, name: str, namespace: str, uid: str, *, dry_run: bool = False) -> None:

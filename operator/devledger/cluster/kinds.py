@@ -1,6 +1,6 @@
 """The kinds that devledger reads or writes, and their paths on the API server."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from devledger.api import archive, names
@@ -67,3 +67,10 @@ DISRUPTION_BUDGETS = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudg
 PRIORITY_CLASSES = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses")
 CRDS = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
 WEBHOOKS = Kind("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "mutatingwebhookconfigurations")
+
+TAINT_RULE_VERSIONS = (
+    TAINT_RULES,
+    replace(TAINT_RULES, api_version="resource.k8s.io/v1beta2"),
+    replace(TAINT_RULES, api_version="resource.k8s.io/v1alpha3"),
+)
+"""The kind has a different version in nearly every Kubernetes release. The newest comes first."""

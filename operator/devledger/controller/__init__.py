@@ -7,6 +7,7 @@ difference.
 - `caches.py` is what the operator remembers of the cluster. `kopf_app.py` and `node_cache.py` help to fill it.
 - `reconciler.py` reconciles one node, and `sweep.py` periodically repairs what the watches have missed.
 - `bindings/`, `inventories/`, `cordons/`, `profiles/`, `handlers/` and `device_classes.py` each maintain one kind.
+- `blocking/` enforces a cordon where another plugin or driver serves the device.
 - `conditions.py` builds the conditions of all those kinds.
 - `pins/` places the pods that ask for particular devices.
 - `leader.py` elects the replica that writes, `metrics.py` describes the fleet, and `garbage_collector.py` tunes

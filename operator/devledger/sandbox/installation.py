@@ -158,7 +158,9 @@ def start_operator(state: State, api: Api, operator: Component) -> None:
     scratch = state.folder / operator.name
     scratch.mkdir(exist_ok=True)
     webhook = f"127.0.0.1:{state.ports[f'{operator.name}-webhook']}"
-    env = _build_environment(operator, identity=operator.name, pins=str(options.pins).lower(), webhook_listen=webhook)
+    env = _build_environment(
+        operator, identity=operator.name, pins=str(options.pins).lower(), webhook_listen=webhook, blocker_image=IMAGE
+    )
     launch = Launch(
         command=[*_DEVLEDGER, "operator", *options.operator_flags],
         env=env | {"TMPDIR": str(scratch)} | options.operator_env,

@@ -59,7 +59,7 @@ class Enforcer:
         return self._nodes_to_recheck | self._blockers.list_nodes_with_timers()
 
     async def enforce(self, node_name: str, node: NodeFacts | None, coverage: Coverage) -> dict[str, Verdict]:
-        """Returns the verdicts by each cordon's UID."""
+        """Returns the verdicts by each cordon's name."""
         if node is None or node.node is None:  # Whatever is left of a node that is gone is removed.
             node = NodeFacts(node_name, "", InventoryStatus(), None)
             coverage = ()
@@ -67,8 +67,8 @@ class Enforcer:
         rows_by_cordon = {}
         device_ids_by_cordon = {}
         for cordon, covered_rows in coverage:
-            rows_by_cordon[cordon.metadata.uid] = _select_rows_of_others(node.status, covered_rows)
-            device_ids_by_cordon[cordon.metadata.uid] = {cordon.spec.device, *(row.id for row in covered_rows)}
+            rows_by_cordon[cordon.metadata.name] = _select_rows_of_others(node.status, covered_rows)
+            device_ids_by_cordon[cordon.metadata.uid or ""] = {cordon.spec.device, *(row.id for row in covered_rows)}
 
         rows_by_resource: dict[str, dict[str, Device]] = {}
         for rows in rows_by_cordon.values():
@@ -79,10 +79,10 @@ class Enforcer:
 
         verdicts_by_cordon = {}
         for cordon, _ in coverage:
-            rows = rows_by_cordon[cordon.metadata.uid]
+            rows = rows_by_cordon[cordon.metadata.name]
             verdict = combine_verdicts([verdicts[row.resource or "", row.id] for row in rows])
             blockers = {*verdict.blockers, *self._list_unreported_blockers(node, cordon)}
-            verdicts_by_cordon[cordon.metadata.uid] = verdict._replace(blockers=tuple(sorted(blockers)))
+            verdicts_by_cordon[cordon.metadata.name] = verdict._replace(blockers=tuple(sorted(blockers)))
         return verdicts_by_cordon
 
     async def _enforce_by_blockers(

@@ -71,7 +71,7 @@ def parse_blocking_pod(obj: Json) -> BlockingPod:
         gated=bool(pod.gates),
         nominated=pod.nominated_node is not None,
         bound=pod.node_name is not None,
-        ending=pod.deleted_at is not None or (has_exited and pod.restart_policy == "Never"),
+        ending=pod.deleted_at is not None or (has_exited and pod.restart_policy != "Always"),
         ended=pod.ended,
         problem=problem,
         cordon_uid=pod.labels.get(CORDON_LABEL),

@@ -1,6 +1,7 @@
 """Reports on each DeviceCordon, and drains its device if the cordon asks for that.
 
-The node's agent enforces a cordon, by withholding the device from new pods. The operator does the rest.
+The node's agent enforces a cordon, by withholding the device from new pods. Where another plugin or driver serves the
+device, `controller/blocking/` does that. This package does the rest.
 
 - `store.py` caches the cordons by node.
 - `plan.py` computes a cordon's holders, their Events and its status.

@@ -23,8 +23,11 @@ from devledger.cluster.errors import (
 from devledger.cluster.kinds import CORDONS, PODS
 from devledger.cluster.patches import compute_merge_patch
 from devledger.cluster.queue import QueueMetrics, WorkQueue, run_all
+from devledger.controller.blocking.enforcer import Enforcer
+from devledger.controller.blocking.verdict import LEFT_TO_AGENT, Verdict
 from devledger.controller.caches import Caches
 from devledger.controller.cordons import plan
+from devledger.controller.settings import OperatorSettings
 from devledger.reactions.evict import evict_pod
 from devledger.reactions.facts import NodeFacts
 from devledger.runtime.clock import SYSTEM_CLOCK, Clock
@@ -38,37 +41,51 @@ _WAITING_STATES = (HolderState.BLOCKED, HolderState.UNCONFIRMED)
 
 class CordonWriter:
     def __init__(
-        self, client: Client, caches: Caches, queue_metrics: QueueMetrics, clock: Clock = SYSTEM_CLOCK
+        self,
+        client: Client,
+        options: OperatorSettings,
+        caches: Caches,
+        queue_metrics: QueueMetrics,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self._client = client
         self._clock = clock
         self._caches = caches
         self._queue = WorkQueue[str]("reconciling the cordons of", queue_metrics, workers=8)
+        self._enforcer = Enforcer(client, options, self._queue.add, clock)
         self._nodes_to_retry: set[str] = set()
         """The nodes where a holder waits for a PodDisruptionBudget or a binding. No watch announces either."""
 
     def queue_node(self, node_name: str) -> None:
-        """Has the node's cordons reconciled, if it has any."""
-        if self._caches.cordons.on_node(node_name):
+        """Has the node's cordons reconciled, if it has any, or still has the blockers or rules of one."""
+        if self._caches.cordons.on_node(node_name) or self._enforcer.has_objects_on(node_name):
             self._queue.add(node_name)
 
     async def run(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
         """Works through the queue until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._enforcer.run_watches())
+            await self._enforcer.wait_until_synced()
             tasks.create_task(self._queue.run(self._reconcile_node, wait_for_leadership))
             while True:
                 await self._clock.sleep(_RETRY_SECONDS)
+                self._nodes_to_retry |= self._enforcer.list_nodes_to_recheck()
                 while self._nodes_to_retry:
                     self._queue.add(self._nodes_to_retry.pop(), urgent=False)
 
     async def _reconcile_node(self, node_name: str) -> None:
         node = await self._caches.facts(node_name)
-        reconciles = [self._reconcile_cordon(cordon, node) for cordon in self._caches.cordons.on_node(node_name)]
+        cordons = self._caches.cordons.on_node(node_name)
+        coverage = [(cordon, plan.find_covered_devices(cordon, node)) for cordon in cordons] if node else []
+        verdicts = await self._enforcer.enforce(node_name, node, coverage)
+        reconciles = []
+        for cordon in cordons:
+            reconciles.append(self._reconcile_cordon(cordon, node, verdicts.get(cordon.metadata.name, LEFT_TO_AGENT)))
         await run_all(*reconciles)
 
-    async def _reconcile_cordon(self, cordon: DeviceCordon, node: NodeFacts | None) -> None:
+    async def _reconcile_cordon(self, cordon: DeviceCordon, node: NodeFacts | None, verdict: Verdict) -> None:
         holders = []
-        for holder in plan.find_holders(cordon, node):
+        for holder in plan.find_holders(cordon, node, verdict):
             # The Event comes first. Once the status lists the holder, nothing would show that an Event is still due.
             await self._notify(cordon, holder)
             if holder.state is HolderState.BLOCKED:  # The plan gives this state to every pod that is due for eviction.
@@ -77,7 +94,7 @@ class CordonWriter:
                 holders.append(holder)
         if any(holder.state in _WAITING_STATES for holder in holders):
             self._nodes_to_retry.add(cordon.spec.node)
-        await self._write_status(cordon, plan.compute_status(cordon, node, holders))
+        await self._write_status(cordon, plan.compute_status(cordon, node, holders, verdict))
 
     async def _notify(self, cordon: DeviceCordon, holder: CordonHolder) -> None:
         event = plan.build_due_event(cordon, holder)

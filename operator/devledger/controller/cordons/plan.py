@@ -13,13 +13,16 @@ from devledger.api.cordon import (
     CordonPhase,
     CordonStatus,
     DeviceCordon,
+    EnforcedBy,
     HolderState,
+    WaitingFor,
     describe_cordon_note,
 )
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, Device, ServedBy
 from devledger.api.wording import format_short_list
 from devledger.cluster.events import Event
+from devledger.controller.blocking.verdict import LEFT_TO_AGENT, Verdict
 from devledger.devices.cordons import covers
 from devledger.reactions.expectations import find_replacement
 from devledger.reactions.facts import NodeFacts
@@ -33,7 +36,7 @@ class _PhaseAndMessage(NamedTuple):
     message: str
 
 
-def _find_covered_devices(cordon: DeviceCordon, node: NodeFacts) -> list[Device]:
+def find_covered_devices(cordon: DeviceCordon, node: NodeFacts) -> list[Device]:
     devices = node.status.devices + node.status.detected
     return [device for device in devices if covers(cordon.spec.device, cordon.spec.hardware_id, device)]
 
@@ -53,19 +56,25 @@ def _find_live_holds(devices: Sequence[Device], node: NodeFacts) -> list[Assignm
     return live_holds
 
 
-def find_holders(cordon: DeviceCordon, node: NodeFacts | None) -> list[CordonHolder]:
+def find_holders(cordon: DeviceCordon, node: NodeFacts | None, verdict: Verdict = LEFT_TO_AGENT) -> list[CordonHolder]:
     """Returns the pods that hold the device, sorted by namespace and name.
 
     A pod that is due for eviction is returned as `Blocked`. The caller changes that once the eviction is accepted.
     """
     if node is None:
         return []
-    devices = _find_covered_devices(cordon, node)
-    # Evictions wait until the agent withholds the device. Before that, a pod's replacement could get it again.
-    may_evict = cordon.spec.drain and all(device.cordoned for device in devices)
+    devices = find_covered_devices(cordon, node)
+    # Evictions wait until the cordon has got as far as it can. Before that, a pod's replacement could get the device.
+    is_taking_effect = verdict.phase is CordonPhase.PENDING and verdict.waiting_for is None
+    may_evict = cordon.spec.drain and all(device.cordoned for device in devices) and not is_taking_effect
+    # A blocker takes the device from a pod that has beaten it. Otherwise whatever let that pod in lets the next one in.
+    has_blocker = verdict.enforced_by is EnforcedBy.BLOCKER_POD and verdict.phase is not CordonPhase.NOT_ENFORCED
+    open_resources = [] if has_blocker else _list_resources_of_other_plugins(node)
     evicted_uids = {holder.pod_uid for holder in cordon.status.holders if holder.state is HolderState.EVICTED}
     holders_by_pod = {}
     for hold in _find_live_holds(devices, node):
+        if hold.pod_uid in verdict.test_pod_uids:
+            continue
         message = None
         if cordon.spec.drain and hold.pod_uid in evicted_uids:
             state = HolderState.EVICTED
@@ -73,7 +82,7 @@ def find_holders(cordon: DeviceCordon, node: NodeFacts | None) -> list[CordonHol
             # Only a binding proves that the pod is on this node. No pod is evicted on an agent's report alone.
             state = HolderState.UNCONFIRMED
             message = _NO_BINDING_MESSAGE
-        elif DegradedReason.DEVICE_CORDONED in hold.reasons and hold.resource in _list_resources_of_other_plugins(node):
+        elif DegradedReason.DEVICE_CORDONED in hold.reasons and hold.resource in open_resources:
             state = HolderState.HOLDS
             message = _GOT_DEVICE_LATE_MESSAGE
         elif may_evict:
@@ -106,43 +115,46 @@ def build_due_event(cordon: DeviceCordon, holder: CordonHolder) -> Event | None:
     return Event(DegradedReason.DEVICE_CORDONED, message, occasion, warning=True)
 
 
-def compute_status(cordon: DeviceCordon, node: NodeFacts | None, holders: list[CordonHolder]) -> CordonStatus:
-    phase, message = _compute_phase(cordon, node, holders)
+def compute_status(
+    cordon: DeviceCordon, node: NodeFacts | None, holders: list[CordonHolder], verdict: Verdict = LEFT_TO_AGENT
+) -> CordonStatus:
+    phase, message = _compute_phase(cordon, node, holders, verdict)
+    # Until the agent has taken note of the cordon, the verdict does not tell who has to enforce it.
+    is_noted = phase in (CordonPhase.CORDONED, CordonPhase.DRAINING) or verdict.enforced_by is not EnforcedBy.AGENT
     return CordonStatus(
         observed_generation=cordon.metadata.generation,
         phase=phase,
+        enforced_by=verdict.enforced_by if is_noted and phase is not CordonPhase.NOT_ENFORCED else None,
+        waiting_for=verdict.waiting_for if phase is CordonPhase.PENDING else None,
+        blockers=list(verdict.blockers),
         message=message,
         since=cordon.metadata.creation_timestamp,
         holders=holders,
     )
 
 
-def _compute_phase(cordon: DeviceCordon, node: NodeFacts | None, holders: Sequence[CordonHolder]) -> _PhaseAndMessage:
+def _compute_phase(
+    cordon: DeviceCordon, node: NodeFacts | None, holders: Sequence[CordonHolder], verdict: Verdict
+) -> _PhaseAndMessage:
     spec = cordon.spec
     if node is None or node.node is None:
         message = f"there is no node {spec.node}; the cordon applies if one joins with the device"
         return _PhaseAndMessage(CordonPhase.NOT_FOUND, message)
 
-    devices = _find_covered_devices(cordon, node)
-    is_enforced = bool(devices) and all(device.cordoned for device in devices)
-    if node.untrusted and not is_enforced:
+    devices = find_covered_devices(cordon, node)
+    is_noted = bool(devices) and all(device.cordoned for device in devices)
+    if node.untrusted and not (is_noted and verdict.phase is CordonPhase.CORDONED):
         message = f"{spec.node} is {node.untrusted.reason}: {node.untrusted.message}"
         return _PhaseAndMessage(CordonPhase.NOT_ENFORCED, message)
     if not devices:
         message = f"{spec.node} has no device whose full ID is {spec.device}; the cordon applies if one appears"
         return _PhaseAndMessage(CordonPhase.NOT_FOUND, message)
-    if not is_enforced:
+    if not is_noted:
         advice = "if this lasts, check that the agent may watch devicecordons"
         return _PhaseAndMessage(CordonPhase.PENDING, f"waiting for the agent of {spec.node}; {advice}")
 
-    covered_resources = {device.resource for device in devices}
-    foreign_resources = [name for name in _list_resources_of_other_plugins(node) if name in covered_resources]
-    if foreign_resources:
-        message = (
-            f"another plugin serves {format_short_list(foreign_resources)} and can still give the device to a pod; "
-            f"exclude it in that plugin, let devledger serve the resource, or run `kubectl cordon {spec.node}`"
-        )
-        return _PhaseAndMessage(CordonPhase.NOT_ENFORCED, message)
+    if verdict.phase is not CordonPhase.CORDONED:
+        return _PhaseAndMessage(verdict.phase, _describe_unblocked_device(devices[0], node, holders, verdict))
 
     caveat = ""
     if node.untrusted:
@@ -177,3 +189,13 @@ def _describe_cordoned_device(device: Device, node: NodeFacts, holders: Sequence
     if device.missing_since:
         return "it has been pulled"
     return "no pod holds it, and none gets it"
+
+
+def _describe_unblocked_device(
+    device: Device, node: NodeFacts, holders: Sequence[CordonHolder], verdict: Verdict
+) -> str:
+    if verdict.waiting_for is WaitingFor.HOLDER and holders:
+        return f"still held by {_format_pods(holders)}; {verdict.message}"
+    if verdict.waiting_for is WaitingFor.PLUGIN and device.missing_since and not holders:
+        return f"{_describe_cordoned_device(device, node, holders)}; {verdict.message}"
+    return verdict.message
