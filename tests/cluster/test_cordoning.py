@@ -140,9 +140,13 @@ def test_a_cordon_says_when_it_is_not_in_force(simulated_cluster):
     cluster.device_plugin(cluster.node1, name, ids=["card-a"])
     holder = cluster.run_pod(resources={name: 1})
     cluster.wait_for_binding(holder, phase="Bound")
+    is_blocker = f"object.metadata.namespace == '{names.DEFAULT_NAMESPACE}'"
+    cluster.refuse("no-blockers", "", "pods", "CREATE", when=is_blocker)
+    trial = ["run", "trial", "--image=none", "--dry-run=server", f"--namespace={names.DEFAULT_NAMESPACE}"]
+    eventually(lambda: "no-blockers" in cluster.kubectl(*trial, check=False).stderr)
 
     done = cluster.devledger("cordon", "card-a", "--reason", "fan", "--drain", check=False)
-    assert (done.returncode, f"is NotEnforced: another plugin serves {name}" in done.stderr) == (1, True)
+    assert (done.returncode, "is NotEnforced: a blocker pod is refused: " in done.stderr) == (1, True)
     eventually(lambda: holder.get() is None)
     late = cluster.run_pod(resources={name: 1})
     cluster.wait_for_binding(late, phase="Degraded", reason="DeviceCordoned")

@@ -113,6 +113,7 @@ class Baseline:
                 lambda status: (
                     status.observed_generation == generation
                     and not status.profiles
+                    and not status.blocking
                     # A restarted agent counts the checkpoint's deleted pods as holders for a few seconds.
                     and not any(row.cordoned or row.withheld for row in status.devices)
                     and not {plugin.resource for _, plugin in cluster.plugins}

@@ -161,7 +161,7 @@ class Publisher:
             (assignment.pod_uid, assignment.container, assignment.resource, assignment.claim)
             for assignment in self._inventory.published.assignments
         }
-        published_blocker_uids = set()
+        published_blocker_uids: set[str] = set()
         for entry in self._inventory.published.blocking:
             published_blocker_uids.update(blocker.pod_uid for blocker in entry.blockers)
         started_at = time.monotonic()

@@ -32,6 +32,12 @@ DeviceCounts = Annotated[dict[str, int], BeforeValidator(_parse_extended_resourc
 """A resource list with only its extended resources, as integers. CPU, memory and the like are dropped."""
 
 
+def _list_unavailable_resources(resources: object) -> object:
+    if not isinstance(resources, dict):
+        return resources
+    return tuple(name for name, amount in resources.items() if amount == "0" and names.is_extended_resource(name))
+
+
 def _path(first_key: str, *further_keys: str) -> AliasPath:
     """Names the place of a field in the JSON object."""
     return AliasPath(first_key, *further_keys)
@@ -378,3 +384,7 @@ class Node(CoreModel):
     taints: list[Taint] = Field(default_factory=list, validation_alias=_path("spec", "taints"))
     unschedulable: bool = Field(default=False, validation_alias=_path("spec", "unschedulable"))
     capacity: DeviceCounts = Field(default_factory=dict, validation_alias=_path("status", "capacity"))
+    unavailable_resources: Annotated[tuple[str, ...], BeforeValidator(_list_unavailable_resources)] = Field(
+        default=(), validation_alias=_path("status", "allocatable")
+    )
+    """The extended resources of which nothing is allocatable, as while their plugin is away."""

@@ -121,6 +121,15 @@ def _print_drain_progress(previous: "CordonStatus | None", current: "CordonStatu
             _print_progress(f"pod {holder.namespace}/{holder.pod} is evicted and terminating")
 
 
+def _print_wait_for_holder(previous: "CordonStatus | None", current: "CordonStatus") -> None:
+    """Says why the command waits, since a blocker pod cannot take a device until its holder has ended."""
+    from devledger.api.cordon import WaitingFor
+
+    was_waiting = previous is not None and previous.waiting_for is WaitingFor.HOLDER
+    if current.waiting_for is WaitingFor.HOLDER and not was_waiting:
+        _print_progress(f"waiting: {current.message}")
+
+
 async def _wait_until_settled(client: "Client", name: str, timeout_seconds: float) -> "CordonStatus | None":
     """Watches a cordon until it is settled or the time is up.
 
@@ -147,6 +156,7 @@ async def _wait_until_settled(client: "Client", name: str, timeout_seconds: floa
                     continue
                 if update.spec.drain:
                     _print_drain_progress(latest_status, update.status)
+                _print_wait_for_holder(latest_status, update.status)
                 latest_status = update.status
                 if latest_status.settled:
                     break
@@ -195,6 +205,8 @@ def cordon(
         outcome = f"{target} is {status.phase}: {status.message}"
         if status.phase is CordonPhase.CORDONED:
             _print_progress(outcome)
+        elif status.phase is CordonPhase.PENDING and status.settled:
+            exit_with_failure(f"{outcome}; the cordon remains")
         elif status.settled:
             exit_with_failure(outcome)
         else:

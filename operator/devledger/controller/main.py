@@ -129,7 +129,7 @@ class Operator:
         )
 
         # The loops that run beside the reconciler.
-        self._cordons = CordonWriter(fenced_client, caches, self._queue_metrics)
+        self._cordons = CordonWriter(fenced_client, options, caches, self._queue_metrics)
         self._profiles = ProfileStatusWriter(fenced_client, caches, options.watch_timeout)
         self._device_classes = DeviceClasses(fenced_client, inventories)
         self._archive_api = ArchiveApiGuard(fenced_client)

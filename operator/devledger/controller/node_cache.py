@@ -15,8 +15,9 @@ from devledger.cluster.watch import Cache
 
 def _hash_used_fields(node: Json) -> int:
     metadata = node["metadata"]
-    capacity = node.get("status", {}).get("capacity")
-    return hash(orjson.dumps((metadata["uid"], metadata.get("labels"), node.get("spec"), capacity)))
+    status = node.get("status", {})
+    amounts = (status.get("capacity"), status.get("allocatable"))
+    return hash(orjson.dumps((metadata["uid"], metadata.get("labels"), node.get("spec"), amounts)))
 
 
 class NodeCache(Cache[Node]):

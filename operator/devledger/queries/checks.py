@@ -310,7 +310,8 @@ def check_cordons(cordons: Iterable[DeviceCordon], at: datetime) -> Iterator[Fin
     for cordon in cordons:
         name, status = cordon.metadata.name, cordon.status
         is_pending = status.phase in (None, CordonPhase.PENDING)
-        is_stuck = is_pending and _is_overdue(cordon.metadata.creation_timestamp, at)
+        # A cordon that waits for a holder or for a repair works as it should, however long that takes.
+        is_stuck = is_pending and not status.waiting_for and _is_overdue(cordon.metadata.creation_timestamp, at)
         if status.phase in _NOT_IN_FORCE or is_stuck:
             message = f"is not in force: {status.message or 'the operator has not processed it'}"
             yield _build_warning(f"devicecordon/{name}", message, f"Fix that, or run `kubectl delete dcordon {name}`.")

@@ -94,7 +94,7 @@ class Replica:
         self._sweep = Sweep(
             caches, kopf, self._leases, histories, self.reconciler, self.queue, self.leadership, collector, clock
         )
-        self._cordons = CordonWriter(fenced, caches, meter, clock)
+        self._cordons = CordonWriter(fenced, options, caches, meter, clock)
         self._profiles = ProfileStatusWriter(fenced, caches, 60, clock)
         self._device_classes = DeviceClasses(fenced, inventories, clock)
 

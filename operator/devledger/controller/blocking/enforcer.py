@@ -180,7 +180,7 @@ def _build_scene(
     offered = sum(listed.capacity or 0 for listed in status.resources if listed.name == resource)
     listed_replicas = sum(row.replicas or 1 for row in status.devices if row.resource == resource)
     # If a plugin hangs up, the kubelet's checkpoint keeps its IDs, and only the Node shows that none is offered.
-    allocatable = node.node.allocatable.get(resource, 0) if node.node else 0
+    is_allocatable = node.node is not None and resource not in node.node.unavailable_resources
     return Scene(
         node=node.name,
         report=_find_report(status, resource),
@@ -190,7 +190,7 @@ def _build_scene(
         confirmed_blockers=confirmed_blockers,
         assigned_uids={hold.pod_uid for hold in status.assignments},
         replicas=max(offered, listed_replicas),
-        plugin_is_offering=offered > 0 and allocatable > 0,
+        plugin_is_offering=offered > 0 and is_allocatable,
         was_just_beaten=was_just_beaten,
         obstacle=f"{node.name} is {node.untrusted.reason}" if node.untrusted else None,
     )
