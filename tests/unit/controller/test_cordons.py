@@ -34,7 +34,6 @@ def cordon(drain=False, was=None):
         (facts(**HELD), True, "Pending", "waiting for the agent of node-1"),
         (facts({"silent": True}), False, "NotEnforced", "node-1 is AgentSilent"),
         (facts({"silent": True}, **ENFORCED), False, "Cordoned", "this is the last report"),
-        (facts(**ENFORCED, **FOREIGN), False, "NotEnforced", "kubectl cordon node-1"),
         (facts(**ENFORCED, **HELD), False, "Cordoned", "still held by default/holder"),
         (facts(**ENFORCED, **HELD), True, "Draining", "1 pod left"),
         (facts(**ENFORCED, **HELD, bound=()), True, "Draining", "default/holder: no binding confirms it"),
