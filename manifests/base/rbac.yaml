@@ -35,7 +35,7 @@ rules:
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 ---
-# The policies devledger-operator-* narrow its writes to Nodes, inventories and DeviceClasses.
+# The policies devledger-operator-* narrow its writes to Nodes, inventories, DeviceClasses and DeviceTaintRules.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -56,6 +56,9 @@ rules:
   - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, create, update, patch, delete]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, create, update, delete]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
+  # To enforce a cordon beside another DRA driver or device plugin.
+  - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch, create, delete]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], resourceNames: [devledger-blocker], verbs: [get]}
   # To withdraw the API of an archive that is down, or that has been removed.
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1alpha1.history.devledger.io], verbs: [get, delete]}
 ---
@@ -104,6 +107,9 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get]}
   - {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs], verbs: [create]}
+  # For blocker pods and stand-ins. The policies in operator-pods.yaml narrow these rights.
+  - {apiGroups: [""], resources: [pods], verbs: [create, patch, delete]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

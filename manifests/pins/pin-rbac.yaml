@@ -1,5 +1,5 @@
 # Written by `make generate`. Do not edit.
-# The policies devledger-operator-pods, -nominations, -victims, -stand-ins, -claims and -webhook narrow these rights.
+# The policies devledger-operator-pods, -nominations, -victims, -claims and -webhook narrow these rights.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -37,7 +37,6 @@ metadata:
   labels:
     app.kubernetes.io/name: devledger
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [devledger-webhook-tls], verbs: [get, update]}
 ---
