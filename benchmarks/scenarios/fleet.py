@@ -1,6 +1,6 @@
 """The operator in a fleet that grows tenfold. Every GPU has a pod and a binding, and every Lease is renewed.
 
-It has ten handlers throughout.
+It has ten handlers throughout. Beside another plugin, one node in 25 also has a cordon with a blocker pod.
 """
 
 import asyncio
@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Sequence
 
-from benchmarks import bare, objects, usage
+from benchmarks import bare, cordons, objects, usage
 from benchmarks.bare import BenchmarkError
 from benchmarks.figures import Figure, milliseconds, progress
 from benchmarks.generated import GeneratedNodes
@@ -24,6 +24,7 @@ STATED_NODES = 5000
 """The size for which the targets are stated."""
 _GROWTH = 10
 _CHANGES = 50
+_NODES_PER_CORDON = 25
 _HANDLERS = [f"handler-{number}" for number in range(10)]
 _QUIET_LOOKS = 25  # A page that follows a shorter pause belongs to a sweep that is under way.
 
@@ -156,6 +157,12 @@ async def measure(size: Size, *, via_dra: bool = False) -> list[Figure]:
 
         progress(f"growing to {size.nodes:,} nodes")
         await nodes.add(size.nodes - few, busy=True)
+        cordon_count = 0 if via_dra else size.nodes // _NODES_PER_CORDON
+        if cordon_count:
+            progress(f"cordoning a GPU on each of {cordon_count:,} nodes")
+            await cordons.add_cordons(stage, nodes, nodes.names[few : few + cordon_count])
+            await stage.start_operator()
+            await cordons.wait_until_in_force(stage)
         restarts = await _restarts(stage, size.nodes)
         change, report = await _one_change(stage, nodes, 1)
         idle = []
@@ -175,7 +182,8 @@ async def measure(size: Size, *, via_dra: bool = False) -> list[Figure]:
     bindings = size.nodes * objects.GPUS_A_NODE
     return [
         Figure(
-            f"{size.nodes:,} nodes{' on DRA' * via_dra}, {bindings:,} bindings, {len(_HANDLERS)} handlers: peak",
+            f"{size.nodes:,} nodes{' on DRA' * via_dra}, {bindings:,} bindings, {len(_HANDLERS)} handlers, "
+            f"{cordon_count} cordons: peak",
             f"{most:.0f} MiB",
             "",
             "< 250 MiB",

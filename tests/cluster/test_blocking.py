@@ -1,14 +1,18 @@
 """A cordon keeps a card from the pods of another vendor's device plugin or DRA driver, on real kubelets."""
 
+import json
+
 import pytest
 
 from devledger.api import names
 from devledger.api.cordon import DeviceCordon
 from devledger.controller.blocking import handover
 from devledger.controller.blocking.image import BlockerImage
+from devledger.sandbox.api import RefusedError
 from devledger.sandbox.image import IMAGE
-from tests.support import plugins
+from tests.support import dra, plugins
 from tests.support.cluster import resource
+from tests.support.memory_client import merge_patch
 from tests.support.pods import Pod, pod_manifest
 from tests.support.waiting import consistently, eventually, until_passes
 
@@ -96,6 +100,9 @@ def test_a_blocker_keeps_a_free_card_costs_no_good_one_and_leaves_no_trace(clust
     assert SYSTEM not in {hold.namespace for hold in status.assignments}
     assert (status.summary.in_use, cluster.list("devicebindings", SYSTEM)) == (2, [])
     assert SYSTEM not in cluster.devledger("usage", "-A", "-o", "json").stdout
+    [capacity] = json.loads(cluster.devledger("free", "--select", f"resource={CARD}", "-o", "json").stdout)
+    assert (capacity["used"], capacity["free"]) == (2, 0)
+    assert "blocker" not in cluster.devledger("doctor", check=False).stdout
     assert "blocker" not in str(cluster.get("devicehistories", node)) + node.agent.fetch("/metrics")[1]
 
     cluster.devledger("uncordon", "card-b")
@@ -164,6 +171,19 @@ def test_a_rule_keeps_a_drivers_card_under_any_name(cluster):
     template["devices"]["requests"][0]["exactly"]["tolerations"] = [handover.CLAIM_TOLERATION]
     cluster.create(resource("ResourceClaim", "test", "resource.k8s.io/v1", spec=template))
     assert cluster.run_pod(claims={"test": {"resourceClaimName": "test"}}).cards() == ["SIM-4"]
+
+    operator = cluster.api_as(cluster.api.issue_token(SYSTEM, "devledger-operator"))
+    [rule] = cluster.list("devicetaintrules")
+    rule["metadata"] = {"name": "wider", "labels": rule["metadata"]["labels"]}
+    for spec in ({"taint": {"effect": "NoExecute"}}, {"deviceSelector": {"device": None}}):
+        with pytest.raises(RefusedError, match="NoSchedule on one device"):
+            operator.request(
+                "POST", f"{operator.path('devicetaintrules')}?dryRun=All", merge_patch(rule, {"spec": spec})
+            )
+    foreign_rule = dra.taint_rule(cluster, driver="none.example.com")
+    with pytest.raises(RefusedError, match="that have its label"):
+        operator.delete("devicetaintrules", foreign_rule["metadata"]["name"])
+    cluster.delete("devicetaintrules", foreign_rule["metadata"]["name"])
 
     cluster.devledger("uncordon", bad_card)
     eventually(lambda: list_tainted_names() == [])

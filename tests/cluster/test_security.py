@@ -3,8 +3,12 @@
 import pytest
 
 from devledger.api import names
+from devledger.controller.blocking.image import BlockerImage
+from devledger.controller.blocking.pods import build_blocker
 from devledger.sandbox.api import RefusedError
+from devledger.sandbox.image import IMAGE
 from tests.support.cluster import resource, sim_resource
+from tests.support.memory_client import merge_patch
 from tests.support.pods import SIM_GPU, pod_manifest
 from tests.support.waiting import consistently, eventually
 
@@ -211,7 +215,44 @@ def test_the_operators_rights_for_pins_reach_no_further_than_pins(here):
         operator.items("secrets", SYSTEM)
 
 
-def test_the_operator_nominates_only_gated_pods_and_creates_only_pods_that_never_run(here):
+def blocker_manifest(**container):
+    owner = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "name": names.BLOCKER_CLASS, "uid": "1"}
+    blocker = build_blocker("node-1", SIM_GPU, BlockerImage(IMAGE), owner)
+    blocker["spec"]["containers"] = [merge_patch(blocker["spec"]["containers"][0], container)]
+    return blocker | {"apiVersion": "v1", "kind": "Pod"}
+
+
+def test_a_blocker_pod_of_the_operator_can_only_sleep(here):
+    def try_to_create(pod, namespace=SYSTEM):
+        return operator.request("POST", f"/api/v1/namespaces/{namespace}/pods?dryRun=All", pod)
+
+    operator = operator_of(here)
+    assert try_to_create(blocker_manifest())["spec"]["preemptionPolicy"] == "Never"
+    with refused("cannot create"):
+        try_to_create(blocker_manifest(), here.namespace)
+    for spec in (
+        {"volumes": [{"name": "scratch", "emptyDir": {}}]},
+        {"hostNetwork": True},
+        {"nodeName": "node-1"},
+        {"automountServiceAccountToken": True},
+        {"priorityClassName": "system-node-critical"},
+    ):
+        with refused("no volume, token, host namespace"):
+            try_to_create(merge_patch(blocker_manifest(), {"spec": spec}))
+    from_secret = {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "some", "key": "key"}}}
+    for container in (
+        {"command": ["true"]},
+        {"livenessProbe": {"exec": {"command": ["true"]}}},
+        {"env": [from_secret]},
+    ):
+        with refused("which only sleeps"):
+            try_to_create(blocker_manifest(**container))
+    for context in ({"runAsNonRoot": None}, {"capabilities": {"add": ["CHOWN"]}}, {"allowPrivilegeEscalation": True}):
+        with refused("may have no privileges"):
+            try_to_create(blocker_manifest(securityContext=context))
+
+
+def test_the_operator_nominates_only_gated_pods_and_creates_only_stand_ins_and_blockers(here):
     operator = operator_of(here)
     plain = here.run_pod(spec={"schedulerName": "none"}, namespace=SYSTEM)
     gated = here.run_pod(resources={SIM_GPU: 1}, annotations={names.USE_ANNOTATION: "SIM-55"})
@@ -225,7 +266,7 @@ def test_the_operator_nominates_only_gated_pods_and_creates_only_pods_that_never
         with refused("only nominatedNodeName and message"):
             operator.patch("pods", gated.name, {"status": status}, gated.namespace, subresource="status")
     with refused("only pods with the gate"):
-        operator.create(pod_manifest(), SYSTEM)
+        operator.create(merge_patch(blocker_manifest(), {"metadata": {"labels": None}}), SYSTEM)
     with refused("only pods with the gate"):
         operator.delete("pods", plain.name, SYSTEM)
 

@@ -1,4 +1,4 @@
-"""Writes the pods that `blocker_plan.py` chooses, and gives an attempt up if it keeps good devices idle for too long."""
+"""Writes the pods that `blocker_plan.py` chooses, and gives up an attempt that keeps good devices idle for long."""
 
 import logging
 from collections import defaultdict

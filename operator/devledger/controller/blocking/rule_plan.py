@@ -77,7 +77,9 @@ def choose_rules(
     return wanted
 
 
-def judge_device(node: str, report: Blocking, row: Device, rule_names: Collection[str], obstacle: str | None) -> Verdict:
+def judge_device(
+    node: str, report: Blocking, row: Device, rule_names: Collection[str], obstacle: str | None
+) -> Verdict:
     """`rule_names` are those of the rules that exist, and `obstacle` says why no further one can be made."""
     in_force = Verdict(enforced_by=EnforcedBy.DEVICE_TAINT_RULE)
     offers = [offer for offer in report.cordoned if offer.device == row.id]
