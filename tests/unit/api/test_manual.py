@@ -60,7 +60,7 @@ _KUBERNETES_WORDS = """
     DisruptionTarget DoesNotExist Equal EvictionByEvictionAPI ExecCredential Fail IfAvailable NamespaceTerminating
     NoExecute NoSchedule NotIn NotTerminating PartialObjectMetadata PodScheduled PreemptionByScheduler PriorityClass
     ContainerStatusUnknown DeletionByPodGC FailureTarget OOMKilled TerminationByKubelet TerminationTarget
-    AlwaysAllow DoNotSchedule WorkloadDeleted WorkloadEvictedDueToPreempted
+    AlwaysAllow DoNotSchedule IfNotPresent WorkloadDeleted WorkloadEvictedDueToPreempted
     ReplicaSet RuntimeDefault StatefulSet ToBeDeletedByClusterAutoscaler UnexpectedAdmissionError
 """
 _KUBELET_PROTOCOL_WORDS = """

@@ -269,6 +269,14 @@ async def test_a_rule_outlasts_a_restart_of_the_driver_and_follows_the_device_to
     assert await report_driver(world, wrongly_tainted=["a/pool/gpu-1"]) == []
 
 
+async def test_a_refused_rule_shows_in_the_status_and_is_tried_again(world, operator):
+    world.api.fail("create", TAINT_RULES, ForbiddenError("denied by a policy"), times=2)
+    assert await report_driver(world, "gpu-0") == []
+    assert (read_status(world)["phase"], "denied by a policy" in read_status(world)["message"]) == ("NotEnforced", True)
+    await world.run_for(130)
+    assert len(world.api.every(TAINT_RULES)) == 1
+
+
 async def test_a_cluster_without_taint_rules_says_what_it_lacks(world, operator, monkeypatch):
     await world.stop(operator)
     list_pages = world.api.pages

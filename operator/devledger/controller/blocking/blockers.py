@@ -70,8 +70,10 @@ class BlockerWriter:
             if pod.uid in holder_uids:
                 self._deleted_tests[node].append(pod)
 
-    def list_nodes_with_timers(self) -> set[str]:
-        return {key.node for key in (*self._attempt_deadlines, *self._pauses)}
+    def list_nodes_with_expired_timers(self) -> set[str]:
+        now = self._clock.monotonic()
+        nodes = {key.node for key, deadline in self._attempt_deadlines.items() if deadline <= now}
+        return nodes | {key.node for key, pause in self._pauses.items() if pause.until <= now}
 
     def list_resources_with_timers(self, node: str) -> set[str]:
         return {key.resource for key in (*self._attempt_deadlines, *self._pauses) if key.node == node}

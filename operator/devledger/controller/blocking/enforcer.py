@@ -26,6 +26,7 @@ from devledger.runtime.clock import Clock
 
 _CLOSED_AFTER_DEFEAT = timedelta(seconds=30)
 """For how long after a pod has beaten the blockers the barrier stands, in case that pod ends soon."""
+_RULE_RETRY_SECONDS = 60
 
 Coverage = Sequence[tuple[DeviceCordon, Sequence[Device]]]
 """Each cordon of a node, with the rows that it covers."""
@@ -39,7 +40,8 @@ class Enforcer:
         self._blockers = BlockerWriter(client, options, on_change, clock)
         self._rules = RuleWriter(client, options.watch_timeout, on_change)
         self._clock = clock
-        self._nodes_to_recheck: set[str] = set()
+        self._recheck_times: dict[str, float] = {}
+        """By node, when its plan may change although no watch announces anything."""
 
     async def run_watches(self) -> None:
         """Runs until it is cancelled."""
@@ -55,15 +57,17 @@ class Enforcer:
         return bool(self._blockers.list_pods(node_name) or self._rules.get_rules(node_name))
 
     def list_nodes_to_recheck(self) -> set[str]:
-        """Returns the nodes whose plan may change although no watch announces anything."""
-        return self._nodes_to_recheck | self._blockers.list_nodes_with_timers()
+        """Returns the nodes on which a time limit has passed."""
+        now = self._clock.monotonic()
+        due_nodes = {node_name for node_name, recheck_time in self._recheck_times.items() if recheck_time <= now}
+        return due_nodes | self._blockers.list_nodes_with_expired_timers()
 
     async def enforce(self, node_name: str, node: NodeFacts | None, coverage: Coverage) -> dict[str, Verdict]:
         """Returns the verdicts by each cordon's name."""
         if node is None or node.node is None:  # Whatever is left of a node that is gone is removed.
             node = NodeFacts(node_name, "", InventoryStatus(), None)
             coverage = ()
-        self._nodes_to_recheck.discard(node_name)
+        self._recheck_times.pop(node_name, None)
         rows_by_cordon = {}
         device_ids_by_cordon = {}
         for cordon, covered_rows in coverage:
@@ -107,7 +111,7 @@ class Enforcer:
             rows = list(rows_by_resource.get(resource, {}).values())
             scene = _build_scene(node, resource, rows, coverage, device_ids_by_cordon, pods, self._clock.now())
             if scene.was_just_beaten:
-                self._nodes_to_recheck.add(node.name)
+                self._recheck_times[node.name] = self._clock.monotonic()
             standing = await self._blockers.reconcile(scene)
             for row in rows:
                 verdicts[resource, row.id] = blocker_plan.judge_device(standing, row)
@@ -125,7 +129,7 @@ class Enforcer:
             if names.is_extended_resource(driver):
                 continue
             if obstacle:
-                self._nodes_to_recheck.add(node.name)
+                self._recheck_times.setdefault(node.name, self._clock.monotonic() + _RULE_RETRY_SECONDS)
             report = _find_report(node.status, driver)
             for row in rows.values():
                 verdicts[driver, row.id] = rule_plan.judge_device(node.name, report, row, rule_names, obstacle)
