@@ -146,7 +146,7 @@ def _blame_suspect(hold: HoldRecord, suspect: Suspect, evidence: list[str]) -> _
         return _Judgement(Verdict.HARDWARE, summary, hold.devices, evidence, [advice.suggest_node_cordon(hold.node)])
     devices = _list_held_ids(hold, suspect)
     summary = f"The hardware is probably at fault: jobs fail unusually often on {devices[0]} on {hold.node}."
-    next_steps = [] if suspect.gone else [advice.suggest_cordon(hold, devices[0], "Suspect")]
+    next_steps = [] if suspect.gone else [advice.suggest_cordon(hold, devices[0], "jobs fail on it")]
     return _Judgement(Verdict.HARDWARE, summary, devices, evidence, next_steps)
 
 
