@@ -23,6 +23,7 @@ def main() -> None:
 
             run_operator(sys.argv[2:])
         case ["archive"]:
+            startup.share_malloc_arena()
             from devledger.archive.main import main as run_archive
 
             run_archive(sys.argv[2:])
