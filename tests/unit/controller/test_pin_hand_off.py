@@ -68,7 +68,7 @@ async def test_a_node_that_joins_is_closed_to_the_pod_until_it_reports_devices_t
 
 
 async def test_an_old_node_without_the_resource_gets_no_label_and_one_that_offers_it_unreported_does(operator):
-    for name, capacity in (("cpu-only", {}), ("unreported", {GPU: "8"})):
+    for name, capacity in (("cpu-only", {}), ("unreported", {GPU: "8"}), ("plugin-has-left", {GPU: "0"})):
         metadata = {"name": name, "labels": {}, "creationTimestamp": "2001-01-01T00:00:00Z"}
         operator.client.put(NODES, {"metadata": metadata, "status": {"capacity": capacity}})
     await operator.create_pod(manifest(select=H100))

@@ -40,10 +40,8 @@ def should_exclude(survey: NodeSurvey, node: Node, time_of_day: datetime) -> boo
     if survey.names_devices:
         return None  # The pod's affinity lists its nodes.
     # The node's devices are unknown. The label has to be there before a plugin offers them to the scheduler.
-    if all(node.capacity.get(resource) for resource in survey.resources):
-        return True
     if all(resource in node.capacity for resource in survey.resources):
-        return None  # Its plugin is restarting, and will most likely offer the same devices again.
+        return True  # A capacity of 0 means that a plugin has left, and may come back with any devices.
     is_joining = node.created_at is not None and time_of_day - node.created_at < _JOINING_TIME
     return True if is_joining else None
 
