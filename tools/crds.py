@@ -117,7 +117,7 @@ DEFINITIONS = (
         kinds.CORDONS,
         "dcordon",
         status_subresource=True,
-        selectable=(".spec.node", ".spec.device"),
+        selectable=(".spec.node", ".spec.device", ".status.roaming"),
         columns=(
             _column("Node", ".spec.node"),
             _column("Device", ".spec.device"),
@@ -125,6 +125,7 @@ DEFINITIONS = (
             _column("Reason", ".spec.reason"),
             _column("By", ".spec.by"),
             AGE,
+            _column("Found-On", ".status.foundOn[0]", wide=True),
             _column("Message", ".status.message", wide=True),
         ),
     ),

@@ -55,7 +55,7 @@ def _list_recorded(ledger: Ledger) -> list[Assignment]:
 
 def _get_entries(history: DeviceHistory) -> tuple[object, ...]:
     """Returns the parts of a history whose change is worth a write."""
-    return history.holds, history.changes, history.outages, history.sequence
+    return history.holds, history.changes, history.cordon_log, history.outages, history.sequence
 
 
 def _identify_version(history: Json) -> str:
@@ -211,6 +211,7 @@ class HistoryWriter:
             holds=numbered_holds,
             sequence=last_seen.sequence,
             complete_since=ledger.complete_since,
+            cordon_log=last_seen.cordon_log,
             outages=last_seen.outages,
             node_joined_at=last_seen.node_joined_at,
             copied_labels=last_seen.copied_labels,

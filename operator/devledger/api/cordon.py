@@ -10,22 +10,30 @@ from pydantic import Field
 
 from devledger.api import limits, names
 from devledger.api.model import Metadata, Model, OpenEnum, Time, format_time
-from devledger.api.status import CordonNote
+from devledger.api.status import CordonFacts, CordonNote
 
 
-def build_cordon_name(node: str, device: str, by: str) -> str:
+def build_cordon_name(node: str, device: str, by: str, hardware_id: str | None = None) -> str:
     """Builds a cordon's name, which is unique for each device and author.
 
-    Asking twice therefore adds nothing, and nobody overwrites another person's reason.
+    Asking twice therefore adds nothing, and nobody overwrites another person's reason. With `hardware_id`, the name
+    also differs from that of a cordon on an earlier device with this ID.
     """
     start = re.sub(r"[^a-z0-9]+", "-", f"{node}-{device}".lower())
-    return names.build_hashed_name(start.rstrip("-"), f"{node}/{device}/{by}")
+    identity = f"{node}/{device}/{by}"
+    if hardware_id and hardware_id != device:
+        identity += f"/{hardware_id}"
+    return names.build_hashed_name(start.rstrip("-"), identity)
 
 
 def describe_cordon_note(note: CordonNote | None) -> str:
-    """Describes a cordon, like `cordoned by alice since 2026-01-01T00:00:00Z (RMA-123)`."""
+    """Describes a device's cordons, like `cordoned by alice since 2026-01-01T00:00:00Z (RMA-123)`."""
     if note is None:
         return "cordoned"
+    return ", and ".join(_describe_cordon(cordon) for cordon in (note, *note.others))
+
+
+def _describe_cordon(note: CordonFacts) -> str:
     parts = ["cordoned"]
     if note.by:
         parts.append(f"by {note.by}")
@@ -68,11 +76,11 @@ EVICTION_REQUESTED_STATES = (HolderState.BLOCKED, HolderState.EVICTED)
 
 class CordonSpec(Model):
     node: str = Field(min_length=1, max_length=253)
-    """The node that has the device."""
+    """The node that has the device when the cordon is made."""
     device: str = Field(min_length=1, max_length=limits.ID_LENGTH)
     """The device's complete ID."""
     hardware_id: str | None = Field(default=None, min_length=1, max_length=limits.ID_LENGTH)
-    """The device's `hardwareID`. If set, the cordon still covers the device after a spec has renamed it."""
+    """The device's `hardwareID`. If set, the cordon follows the device through a rename, and to another node."""
     reason: str = Field(default="", max_length=1024)
     """Why the device is cordoned, such as a ticket number."""
     by: str = Field(default="", max_length=253)
@@ -119,6 +127,12 @@ class CordonStatus(Model):
     """When the cordon was created."""
     holders: list[CordonHolder] = Field(default_factory=list)
     """The pods that still hold the device."""
+    roaming: bool = False
+    """If true, the device may have left `spec.node`, and every node withholds it when it arrives."""
+    found_on: list[str] = Field(default_factory=list)
+    """The nodes that list the device while the cordon roams. The rest of the status describes the first."""
+    shared_with: list[str] = Field(default_factory=list)
+    """Other nodes that have a different device with the same `hardwareID`. The cordon never applies there."""
 
     @property
     def settled(self) -> bool:
@@ -140,6 +154,16 @@ class DeviceCordon(Model):
     """Which device to cordon, and why."""
     status: CordonStatus = Field(default_factory=CordonStatus)
     """Whether the cordon is in force, and how far a drain has progressed."""
+
+    @property
+    def node(self) -> str:
+        """The node that has the device, as far as that is known."""
+        return self.status.found_on[0] if self.status.found_on else self.spec.node
+
+    @property
+    def nodes(self) -> list[str]:
+        """The cordon's own node, and those to which it has followed the device."""
+        return list(dict.fromkeys([self.spec.node, *self.status.found_on]))
 
     @property
     def note(self) -> CordonNote:

@@ -3,15 +3,18 @@
 from enum import StrEnum
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, WithJsonSchema
 
 from devledger.api import limits
 from devledger.api.model import Metadata, Model, Time
 from devledger.api.reasons import ConditionType
 from devledger.api.spec import Duration, SpecModel, Text, cel_rules, matches_pattern
-from devledger.api.status import ChangeType, Condition
+from devledger.api.status import CORDON_CHANGES, ChangeType, Condition
 
 URL_PATTERN = r"https?://[!-~]+"
+
+_DELIVERED_TYPES = [change_type.value for change_type in ChangeType if change_type not in CORDON_CHANGES]
+_DeliveredType = Annotated[ChangeType, WithJsonSchema({"type": "string", "enum": _DELIVERED_TYPES})]
 
 
 class HandlerReason(StrEnum):
@@ -62,7 +65,7 @@ class HandlerSpec(SpecModel):
         )
     )
 
-    changes: list[ChangeType] = Field(default_factory=list, max_length=16)
+    changes: list[_DeliveredType] = Field(default_factory=list, max_length=16)
     """The types of change to react to. If there are none, the handler gets all changes, and `cordon` acts only on
     faults.
     """

@@ -6,7 +6,7 @@ from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Metadata, Model, OpenEnum, Time
 from devledger.api.profile import ProfileStatus
 from devledger.api.spec import InventorySpec, ProfileSpec
-from devledger.api.status import Assignment, Change, EndedBy, HeldDevice, InventoryStatus, PinVerdict
+from devledger.api.status import Assignment, Change, ChangeType, EndedBy, HeldDevice, InventoryStatus, PinVerdict
 
 
 class DeviceInventory(Model):
@@ -129,6 +129,33 @@ class Outage(Model):
     """None of the missing holds ended later."""
 
 
+class CordonEvent(Model):
+    """A cordon was made, edited or lifted, or its device was tested."""
+
+    time: Time
+    """When it happened."""
+    type: ChangeType
+    """`DeviceCordoned`, `DeviceTested` or `DeviceUncordoned`."""
+    device: str
+    """The device's ID."""
+    hardware_id: str | None = None
+    """The device's `hardwareID`."""
+    resource: str | None = None
+    """The device's resource."""
+    model: str | None = None
+    """The device's model."""
+    cordon_uid: str
+    """The UID of the DeviceCordon."""
+    reason: str = ""
+    """Why the device was cordoned."""
+    by: str = ""
+    """Who asked for the cordon."""
+    job: str | None = None
+    """For a test, the name of its Job."""
+    message: str | None = None
+    """A test's result, or a remark on the cordon, in words for people."""
+
+
 class DeviceHistory(Model):
     """The pods that have held one node's devices, kept after they are gone. It is named after the node."""
 
@@ -141,6 +168,8 @@ class DeviceHistory(Model):
     """The highest `sequence` that any hold has had."""
     changes: list[Change] = Field(default_factory=list)
     """The node's most recent hardware changes, oldest first."""
+    cordon_log: list[CordonEvent] = Field(default_factory=list)
+    """The last 100 events of the cordons on this node, oldest first. The operator writes them."""
     copied_labels: list[str] = Field(default_factory=list)
     """The keys of the pod labels that are copied into new holds."""
     labels_added_after: dict[str, Time] = Field(default_factory=dict)

@@ -62,6 +62,13 @@ class ChangeType(OpenEnum):
     CHANGED = "DeviceChanged"
     REPLACED = "DeviceReplaced"
     ERROR = "DeviceError"
+    CORDONED = "DeviceCordoned"
+    TESTED = "DeviceTested"
+    UNCORDONED = "DeviceUncordoned"
+
+
+CORDON_CHANGES = (ChangeType.CORDONED, ChangeType.TESTED, ChangeType.UNCORDONED)
+"""The changes that come from a history's `cordonLog`. No inventory has them, so no reaction or handler gets them."""
 
 
 class Source(Model):
@@ -124,7 +131,7 @@ class DeviceGroup(Model):
     """How many of these devices are healthy."""
 
 
-class CordonNote(Model):
+class CordonFacts(Model):
     name: str
     """The name of the DeviceCordon."""
     reason: str = ""
@@ -133,8 +140,15 @@ class CordonNote(Model):
     """Who asked for the cordon."""
     since: Time | None = None
     """When the cordon was created."""
+
+
+class CordonNote(CordonFacts):
     hardware_id: str | None = None
     """The `hardwareID` of the device that the cordon was created for."""
+    from_node: str | None = None
+    """If the cordon has followed the device here, the node on which it was made."""
+    others: list[CordonFacts] = Field(default_factory=list)
+    """The device's later cordons, oldest first."""
 
 
 class Device(Model):
@@ -210,7 +224,7 @@ class Device(Model):
     cordoned: bool = False
     """If true, a DeviceCordon keeps the device out of service. It stays listed even after it is physically removed."""
     cordon: CordonNote | None = None
-    """The oldest of the device's cordons."""
+    """The oldest of the device's cordons, with the others."""
     taints: list[str] = Field(default_factory=list)
     """The taints by which DeviceTaintRules keep new claims off the device, each with the name of its rule."""
 
@@ -362,7 +376,7 @@ class AdminAccess(Model):
 
 class Change(Model):
     sequence: int
-    """A number that increases by one with each change."""
+    """A number that increases by one with each change. It is negative for an entry of a history's `cordonLog`."""
     time: Time
     """When the agent noticed the change. For `DeviceError`, when the error occurred."""
     type: ChangeType

@@ -67,6 +67,7 @@ async def _find_target(cluster: "Reader", device: str, *, cordoned: bool) -> "Co
 async def _apply_cordon(client: "Client", target: "CordonTarget", reason: str, drain: bool | None) -> "DeviceCordon":
     """Creates or updates the user's own cordon of the device. If `drain` is None, a cordon keeps its setting."""
     from devledger.api.cordon import CordonSpec, DeviceCordon, build_cordon_name, describe_cordon_note
+    from devledger.cluster.errors import ConflictError
     from devledger.cluster.kinds import CORDONS, SELF_REVIEWS
 
     self_review = await client.create(SELF_REVIEWS, {"metadata": {}})
@@ -75,7 +76,15 @@ async def _apply_cordon(client: "Client", target: "CordonTarget", reason: str, d
 
     own_cordon = None
     for existing in target.cordons:
-        if existing.metadata.name == name:
+        first_spec = existing.spec
+        own_names = (
+            build_cordon_name(first_spec.node, first_spec.device, username),
+            build_cordon_name(first_spec.node, first_spec.device, username, first_spec.hardware_id),
+        )
+        is_of_device_itself = first_spec.device == target.row.id or (
+            first_spec.hardware_id is not None and first_spec.hardware_id == target.row.hardware_id
+        )
+        if existing.metadata.name in own_names and is_of_device_itself:
             own_cordon = existing
         else:
             say(f"{existing.spec.device} is also {describe_cordon_note(existing.note)}.")
@@ -91,9 +100,18 @@ async def _apply_cordon(client: "Client", target: "CordonTarget", reason: str, d
     )
 
     if own_cordon is None:
-        written = await client.create(CORDONS, {"metadata": {"name": name}, "spec": spec.to_json()})
+        try:
+            written = await client.create(CORDONS, {"metadata": {"name": name}, "spec": spec.to_json()})
+        except ConflictError:  # The user has cordoned an earlier device of this ID.
+            name = build_cordon_name(target.node, target.row.id, username, spec.hardware_id)
+            written = await client.create(CORDONS, {"metadata": {"name": name}, "spec": spec.to_json()})
         _print_progress(f"devicecordon/{name} created")
-    elif own_cordon.spec != spec:
+        return DeviceCordon.model_validate(written)
+
+    # The device may have been renamed or moved, but a cordon keeps the node and the ID that it was made with.
+    name = own_cordon.metadata.name
+    spec = spec.replace(node=own_cordon.spec.node, device=own_cordon.spec.device)
+    if own_cordon.spec != spec:
         # The patch includes the fields that have their default value, so that it also resets those.
         written = await client.patch(CORDONS, name, {"spec": spec.model_dump()})
         _print_progress(f"devicecordon/{name} configured")
@@ -226,9 +244,9 @@ def uncordon(connection: Connection, device: DeviceArgument) -> None:
         cordons = target.cordons if target else []
         for existing in cordons:
             await cluster.client.delete(CORDONS, existing.metadata.name)
-            _print_progress(
-                f"{existing.spec.node}/{existing.spec.device} is no longer {describe_cordon_note(existing.note)}"
-            )
+            has_moved = target and existing.spec.node != target.node
+            name = target if has_moved else f"{existing.spec.node}/{existing.spec.device}"
+            _print_progress(f"{name} is no longer {describe_cordon_note(existing.note)}")
         if target and target.cordoned_parent:
             exit_with_failure(
                 f"{target} stays out of service with its card; run `devledger uncordon {target.cordoned_parent}`"

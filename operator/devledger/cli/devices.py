@@ -65,7 +65,7 @@ def _format_health(device: "Device") -> str:
 
 def _build_cells(row: "ListedDevice") -> tuple[Cell, ...]:
     device = row.device
-    cordon = device.cordon
+    cordons = [device.cordon, *device.cordon.others] if device.cordon else []
     return (
         row.node,
         device.id,
@@ -85,9 +85,9 @@ def _build_cells(row: "ListedDevice") -> tuple[Cell, ...]:
         # The island is given as text, because a sparse column would take the number 0 for an empty cell.
         None if row.island is None else str(row.island),
         device.pci_bus_id,
-        cordon.reason if cordon else None,
-        cordon.by if cordon else None,
-        format_time_cell(cordon.since) if cordon else None,
+        "; ".join(cordon.reason for cordon in cordons) or None,
+        "; ".join(cordon.by for cordon in cordons) or None,
+        format_time_cell(cordons[0].since) if cordons else None,
         device.hardware_id,
     )
 

@@ -75,6 +75,23 @@ def is_unique(device_id: str) -> bool:
     return _VENDOR_ID.fullmatch(device_id) is not None
 
 
+def is_serial(hardware_id: str) -> bool:
+    """Returns whether a hardware ID comes from a serial number, which clones may share."""
+    return hardware_id.startswith(_SERIAL_PREFIX)
+
+
+def is_portable(hardware_id: str) -> bool:
+    """Returns whether a hardware ID stays the same when its device moves to another node."""
+    return is_serial(hardware_id) or is_unique(hardware_id) or _DRIVER_UUID.fullmatch(hardware_id) is not None
+
+
+def read_serial(hardware_id: str) -> str | None:
+    """Returns the serial number in a hardware ID, for a device of which nothing else is known."""
+    if not is_serial(hardware_id):
+        return None
+    return _USB_INTERFACE.sub("", hardware_id.rpartition(":")[2], count=1)
+
+
 def display_name(node: str, device_id: str) -> str:
     """Returns the name under which the commands show a device and take it."""
     return device_id if is_unique(device_id) else f"{node}/{device_id}"

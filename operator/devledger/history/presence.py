@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from devledger.api.status import ChangeType, Device
+from devledger.api.status import CORDON_CHANGES, ChangeType, Device
 from devledger.devices.selector import Value, collect_facts
 from devledger.history.filters import Filter
 from devledger.history.stored import DeviceFacts
@@ -231,6 +231,8 @@ def _list_unknown_periods(evidence: NodeEvidence) -> list[Period]:
     previous_time = 0
     next_sequence = 1 if evidence.has_first_events else None
     for event in evidence.events:
+        if event.type in CORDON_CHANGES:  # The operator writes these, and they have no place in the agent's sequence.
+            continue
         follows_missing_events = next_sequence is not None and event.sequence > next_sequence
         if event.lost or follows_missing_events:
             periods.append(Period(previous_time, event.time))

@@ -12,6 +12,7 @@ from devledger.api.packed import PackedList
 from devledger.api.status import Assignment, Change, ChangeType, Device
 from devledger.history import suspects
 from devledger.history.buffer import complete_since
+from devledger.history.cordon_log import list_cordon_changes
 from devledger.history.filters import Filter
 from devledger.history.known_names import KnownNames, NameCollector
 from devledger.history.label_keys import LabelKeys, find_unrecorded_labels
@@ -55,6 +56,7 @@ class RecentTier:
         for history in histories:
             all_holds += history.holds
             all_changes += history.changes
+            all_changes += list_cordon_changes(history)
             self._label_keys.update(history.copied_labels)
             earlier_keys = self._label_keys_by_node.get(node, LabelKeys())
             self._label_keys_by_node[node] = earlier_keys.merge_later(LabelKeys.from_history(history))

@@ -19,6 +19,7 @@ from devledger.history.buffer import (
     with_holds,
     with_outages,
 )
+from devledger.history.cordon_log import with_cordon_events
 from devledger.history.outcomes import Outcome
 
 HoldT = TypeVar("HoldT", bound=Assignment)
@@ -31,6 +32,8 @@ def was_rolled_back(stored: DeviceHistory, last_seen: DeviceHistory) -> bool:
     if _list_change_keys(stored)[-1:] < _list_change_keys(last_seen)[-1:]:
         return True
     if with_outages(stored, last_seen.outages).outages != stored.outages:
+        return True
+    if _lacks_latest_cordon_event(stored, last_seen):
         return True
     # The sequence is not enough, since the operator may have added a lost node's holds after the restore.
     # Those are also the only holds that it ever takes back.
@@ -52,6 +55,7 @@ def undo_rollback(stored: DeviceHistory, last_seen: DeviceHistory, running: Iter
         # The holds that have been dropped since the backup must not push newer ones out.
         added_holds = _find_unaccounted(added_holds, history)
     history = with_holds(history, added_holds, gap_until=complete_since(stored))
+    history = with_cordon_events(history, stored.cordon_log)
     return with_changes(with_outages(history, stored.outages), stored.changes)
 
 
@@ -86,6 +90,11 @@ def _find_unaccounted(holds: Iterable[HoldT], history: DeviceHistory) -> list[Ho
 def _without_wrongly_lost(holds: Iterable[PastHold], running_keys: Collection[object]) -> list[PastHold]:
     """Leaves out the holds that were given up with their node, but still run."""
     return [hold for hold in holds if hold.outcome != Outcome.NODE_LOST or identify_hold(hold) not in running_keys]
+
+
+def _lacks_latest_cordon_event(stored: DeviceHistory, last_seen: DeviceHistory) -> bool:
+    restored = with_cordon_events(stored, last_seen.cordon_log[-1:])
+    return restored.cordon_log != stored.cordon_log
 
 
 def _list_change_keys(history: DeviceHistory) -> list[tuple[object, ...]]:

@@ -68,7 +68,8 @@ class Rows:
     @cached_property
     def cordoned(self) -> Cordoned:
         """Tells which cordon applies to a device."""
-        return Cordoned(self.cordons, (*self.surveyed, *self.merged) if self.cordons else ())
+        known = (*self.surveyed, *self.merged) if self.cordons else ()
+        return Cordoned(self.cordons, (device.row for device in known))
 
     @property
     def devices(self) -> Sequence[HostDevice]:

@@ -10,16 +10,19 @@ from typing import NamedTuple
 from devledger.api.cordon import DeviceCordon
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
+from devledger.api.reasons import InventoryReason
 from devledger.api.status import Device, Health
 from devledger.api.wording import format_short_list
 from devledger.cluster import kinds
-from devledger.devices.identity import REPORTED, hardware_id_in_inventory
+from devledger.devices.cordons import find_name_on_node, select_covered_rows
+from devledger.devices.identity import REPORTED, hardware_id_in_inventory, is_portable, read_serial
 from devledger.queries.census import Census, DeviceName, build_census
 from devledger.queries.matching import match_devices
 from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 
 _MAX_CANDIDATES_IN_ERROR = 20
+_STALE_REASONS = (InventoryReason.AGENT_SILENT, InventoryReason.NODE_NOT_FOUND)
 
 
 class CordonTarget(NamedTuple):
@@ -62,6 +65,7 @@ class FindCordonTarget:
 
         if self.cordoned and len(targets) > 1:
             targets = [target for target in targets if target.cordons or target.cordoned_parent]
+        targets = [target for target in targets if not _has_moved(target, targets, census)]
         if len(targets) > 1:
             candidates = format_short_list([str(target) for target in targets], _MAX_CANDIDATES_IN_ERROR)
             raise InputError(f'"{self.device}" matches {len(targets)} devices; name one of {candidates}')
@@ -70,12 +74,37 @@ class FindCordonTarget:
         return Answer(targets, gaps)
 
 
+def _rank_by_presence(target: CordonTarget, census: Census) -> tuple[bool, bool, float]:
+    """Orders the places of one device, with the one where it most likely is last."""
+    status = census.statuses.get(target.node)
+    is_listed = status is not None and target.row in (*status.devices, *status.detected)
+    missing_since = target.row.missing_since
+    is_present = is_listed and not missing_since
+    is_confirmed = is_present and status is not None and status.unready_reason not in _STALE_REASONS
+    return is_confirmed, is_present, missing_since.timestamp() if missing_since else 0
+
+
+def _has_moved(target: CordonTarget, targets: Sequence[CordonTarget], census: Census) -> bool:
+    """Returns whether the target is only an earlier place of another one, which has all of its cordons too."""
+    hardware_id = target.row.hardware_id
+    if not hardware_id or not is_portable(hardware_id):
+        return False
+    for other in targets:
+        is_same_device = other.row.hardware_id == hardware_id and all(
+            cordon in other.cordons for cordon in target.cordons
+        )
+        if is_same_device and _rank_by_presence(other, census) > _rank_by_presence(target, census):
+            return True
+    return False
+
+
 def _find_shared_id_gaps(target: CordonTarget, census: Census) -> Iterator[Gap]:
     """Warns of other devices that the cordon would cover. An ID is unique only in a resource, and a cordon has none."""
     for node, row in census.devices:
         if (node, row.id) != (target.node, target.row.id):
             continue
-        if hardware_id_in_inventory(row) != hardware_id_in_inventory(target.row):
+        hardware_ids = {hardware_id_in_inventory(row), hardware_id_in_inventory(target.row)}
+        if len(hardware_ids) > 1 and not all(map(is_portable, hardware_ids)):
             message = f"{target} is the ID of a device of {target.row.resource} and one of {row.resource}."
             yield Gap(GapReason.UNKNOWN_DEVICE, f"{message} A cordon covers both.", node)
 
@@ -91,7 +120,7 @@ def _find_targets(query: str, census: Census, cordons: Sequence[DeviceCordon]) -
             continue
         aliases = _collect_aliases(node, row, matched_rows)
         covered_ids.update((node, alias) for alias in aliases)
-        targets.append(_build_target(node, row, aliases, matched_rows, cordons))
+        targets.append(_build_target(node, row, aliases, matched_rows, cordons, census))
     return sorted(targets, key=str)
 
 
@@ -109,13 +138,23 @@ def _build_unlisted_rows(census: Census, cordons: Sequence[DeviceCordon]) -> lis
 
     A cordon may outlive its device and its node, and a partition may be listed without its card.
     """
-    hardware_ids = {(cordon.spec.node, cordon.spec.device): cordon.spec.hardware_id for cordon in cordons}
     parents = {(node, row.parent) for node, row in census.devices if row.parent}
     listed = {(node, row.id) for node, row in census.devices}
+    unlisted: set[tuple[str, str, str | None]] = set()
+    for cordon in cordons:
+        spec = cordon.spec
+        status = census.statuses.get(spec.node)
+        is_name_listed = (spec.node, spec.device) in listed
+        # The name may have gone to a replacement, which the cordon does not cover.
+        if not (is_name_listed and status and select_covered_rows(cordon, spec.node, status.devices + status.detected)):
+            unlisted.add((spec.node, spec.device, spec.hardware_id))
+            parents.discard((spec.node, spec.device))
+    unlisted.update((node, parent, None) for node, parent in parents - listed)
+
     rows = []
-    for node, device_id in sorted(parents.union(hardware_ids) - listed):
-        hardware_id = hardware_ids.get((node, device_id))
-        rows.append((node, Device(id=device_id, hardware_id=hardware_id, source=REPORTED, health=Health.UNKNOWN)))
+    for node, device_id, hardware_id in sorted(unlisted, key=str):
+        row = Device(id=device_id, hardware_id=hardware_id, source=REPORTED, health=Health.UNKNOWN)
+        rows.append((node, row.replace(serial=read_serial(hardware_id or ""))))
     return rows
 
 
@@ -132,20 +171,33 @@ def _collect_aliases(node: str, row: Device, matched_rows: Sequence[tuple[str, D
     return aliases
 
 
+def _is_namesake(other: Device, row: Device) -> bool:
+    return other.id == row.id and other.hardware_id != row.hardware_id
+
+
 def _build_target(
     node: str,
     row: Device,
     aliases: set[str],
     matched_rows: Sequence[tuple[str, Device]],
     cordons: Sequence[DeviceCordon],
+    census: Census,
 ) -> CordonTarget:
-    node_cordons = [cordon for cordon in cordons if cordon.spec.node == node]
+    node_cordons = [cordon for cordon in cordons if find_name_on_node(cordon, node)]
     if not node_cordons:
         return CordonTarget(node, row, [], None)
     partition_ids = {other.id for other_node, other in matched_rows if other_node == node and other.parent in aliases}
     device_ids = aliases | partition_ids
-    device_cordons = [cordon for cordon in node_cordons if cordon.spec.device in device_ids]
+    status = census.statuses.get(node)
+    node_rows = status.devices + status.detected if status else []
+    node_rows += [other for other_node, other in matched_rows if other_node == node and other not in node_rows]
+    own_rows = [other for other in node_rows if other.id in device_ids and not _is_namesake(other, row)]
+
+    device_cordons = []
     cordoned_parent = None
-    if any(cordon.spec.device == row.parent for cordon in node_cordons):
-        cordoned_parent = f"{node}/{row.parent}"
+    for cordon in node_cordons:
+        if row.parent and row.parent in (find_name_on_node(cordon, node), cordon.spec.hardware_id):
+            cordoned_parent = f"{node}/{row.parent}"
+        elif any(covered in own_rows for covered in select_covered_rows(cordon, node, node_rows)):
+            device_cordons.append(cordon)
     return CordonTarget(node, row, device_cordons, cordoned_parent)

@@ -84,6 +84,8 @@ def _iter_times(saved: DeviceHistory | DeviceInventory) -> Iterator[datetime | N
         holds, changes = saved.holds, saved.changes
         yield saved.complete_since
         yield saved.node_gone_at
+        for event in saved.cordon_log:
+            yield event.time
     else:
         holds, changes = saved.status.assignments, saved.status.changes
         for condition in saved.status.conditions:

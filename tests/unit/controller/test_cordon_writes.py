@@ -94,7 +94,7 @@ async def test_a_pod_on_another_node_is_not_evicted_on_the_agents_report(world):
     await cordon(world, drain=True)
     await world.run_for(10)
     assert status(world)["holders"][0]["state"] == "Unconfirmed"
-    assert world.take_writes() == ["patch devicecordons/rma"]
+    assert world.take_writes() == ["patch devicecordons/rma", "create devicehistories/node-1"]
 
 
 async def test_after_a_conflict_the_status_follows_the_edit_that_caused_it(world):

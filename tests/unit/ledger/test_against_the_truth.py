@@ -247,7 +247,7 @@ class Node(RuleBasedStateMachine):
 
     def toggle_cordon(self, device):
         if not self.cordons.pop(device, None):
-            self.cordons[device] = CordonNote(name=device, since=at(self.seconds))
+            self.cordons[device] = [CordonNote(name=device, since=at(self.seconds))]
         for hold in self.live:
             hold.late &= hold.kubelet_id in self.cordons
         self.observe()

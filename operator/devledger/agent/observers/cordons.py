@@ -1,4 +1,8 @@
-"""Watches the node's DeviceCordons. `run` ends when it is cancelled."""
+"""Watches the node's DeviceCordons, and the roaming ones of other nodes. `run` ends when it is cancelled.
+
+A cordon roams only while its device may be out of its node, so the second watch has few objects and few events. Because
+of it, the agent knows of a cordoned card before somebody puts that card into this node.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -12,19 +16,24 @@ from devledger.api.status import CordonNote
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import CORDONS
 from devledger.cluster.watch import Cache, Watch
+from devledger.devices.cordons import Cordons, find_name_on_node
 from devledger.ledger.observations import Observations
 
 _PATIENCE_SECONDS = 2
 
 
-class _DeviceAndNote(NamedTuple):
-    device_id: str
+class _NamedNote(NamedTuple):
+    name: str | None
+    """The name by which the cordon applies to this node, if it does."""
     note: CordonNote
 
 
-def _parse_cordon(obj: Json) -> _DeviceAndNote:
-    cordon = DeviceCordon.model_validate(obj | {"status": {}})
-    return _DeviceAndNote(cordon.spec.device, cordon.note)
+def _select_roaming(cordons: Cordons) -> dict[str, _NamedNote]:
+    """Returns the cordons that have come from other nodes, by their names."""
+    roaming = {}
+    for name, notes in cordons.items():
+        roaming.update({note.name: _NamedNote(name, note) for note in notes if note.from_node})
+    return roaming
 
 
 class CordonObserver:
@@ -32,12 +41,15 @@ class CordonObserver:
 
     def __init__(self, client: Client, options: AgentSettings, saved: Observations, inbox: Inbox) -> None:
         self.cordons = saved.cordons
-        """The oldest cordon of each cordoned device, by device ID."""
         self.awaiting_list = False
         """While this is set no device may be offered, since a cordon may have been made while the agent was down."""
-        self.store = Cache(_parse_cordon, self._update_cordons)
+        self.store = Cache(self._parse_cordon, self._update_cordons)
+        self.roaming_store = Cache(self._parse_cordon, self._update_cordons)
+        self._node_name = options.node_name
         self._inbox = inbox
         self._is_listed = False
+        self._saved_roaming = _select_roaming(saved.cordons)
+        """The roaming cordons from the state file, until the present ones are listed."""
         # An agent with a saved spec must serve even without the API server, so it waits for the list only briefly.
         # Any other agent needs the API server for its spec anyway.
         has_saved_spec = saved.configuration.generation is not None
@@ -51,18 +63,42 @@ class CordonObserver:
             optional=True,
             on_listed=self.on_listed,
         )
+        self._roaming_watch = Watch(
+            client,
+            CORDONS,
+            self.roaming_store,
+            idle_timeout=options.watch_timeout,
+            fields=f"status.roaming=true,spec.node!={options.node_name}",
+            optional=True,
+            on_listed=self.on_roaming_listed,
+        )
 
     def on_listed(self) -> None:
         self._is_listed = True
         self._update_cordons()
 
+    def on_roaming_listed(self) -> None:
+        self._saved_roaming = {}
+        self._update_cordons()
+
+    def _parse_cordon(self, obj: Json) -> _NamedNote:
+        """Only two fields of the status are parsed, so that its other changes cost nothing further."""
+        status = {key: value for key, value in obj.get("status", {}).items() if key in ("roaming", "sharedWith")}
+        cordon = DeviceCordon.model_validate(obj | {"status": status})
+        note = cordon.note
+        if cordon.spec.node != self._node_name:
+            note = note.replace(from_node=cordon.spec.node)
+        return _NamedNote(find_name_on_node(cordon, self._node_name), note)
+
     def _update_cordons(self, *_: object) -> None:
         if not self._is_listed:
             return
-        oldest_first = sorted(self.store.items.values(), key=lambda cordon: (cordon.note.since, cordon.note.name))
-        cordons: dict[str, CordonNote] = {}
-        for device_id, note in oldest_first:
-            cordons.setdefault(device_id, note)
+        listed = self._saved_roaming | self.roaming_store.items | self.store.items
+        cordons: dict[str, list[CordonNote]] = {}
+        for cordon_name in sorted(listed):
+            name, note = listed[cordon_name]
+            if name:
+                cordons.setdefault(name, []).append(note)
         self.cordons = cordons
         self._inbox.wake_loop()
 
@@ -70,8 +106,11 @@ class CordonObserver:
         self.awaiting_list = True
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch.run())
+            tasks.create_task(self._roaming_watch.run())
             # Halfway through an upgrade the kind may be unknown or forbidden, which must not stop the agent.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._watch.synced_or_forbidden.wait(), self._list_timeout)
+                # An older definition of the kind refuses this watch's selector, so the wait for it is always brief.
+                await asyncio.wait_for(self._roaming_watch.synced_or_forbidden.wait(), _PATIENCE_SECONDS)
             self.awaiting_list = False
             self._inbox.wake_loop()

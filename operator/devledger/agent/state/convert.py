@@ -276,7 +276,9 @@ def restore_snapshot(state: layout.State) -> NodeSnapshot:
         contested_ids=state.survey.contested_ids,
         shared_usb_serials=state.survey.shared_usb_serials,
     )
-    cordons = {device_id: CordonNote(**vars(cordon)) for device_id, cordon in state.cordons.items()}
+    cordons = {}
+    for device_id, stored_cordons in state.cordons.items():
+        cordons[device_id] = [CordonNote(**vars(cordon)) for cordon in stored_cordons]
     ledger = replace(
         Ledger.from_holds([_restore_hold(hold) for hold in state.holds]),
         retired=frozenset(state.retired),

@@ -137,6 +137,7 @@ class Cordon(Stored):
     by: str = ""
     since: Time | None = None
     hardware_id: str | None = None
+    from_node: str | None = None
 
 
 class HeldDevice(Stored):
@@ -296,8 +297,8 @@ class State(Stored):
     others: tuple[Other, ...] = ()
     missing: tuple[Missing, ...] = ()
     flapping: tuple[Device, ...] = ()
-    cordons: dict[str, Cordon] = Field(default_factory=dict)
-    """The cordons, by device ID."""
+    cordons: dict[str, list[Cordon]] = Field(default_factory=dict)
+    """The cordons, by device ID. Those that roam from other nodes are under their hardware ID."""
     holds: tuple[Hold, ...] = ()
     log_cursor: LogCursor | None = None
     errors: ErrorJournal = ErrorJournal()

@@ -15,7 +15,7 @@ def migrate(state: Json) -> Json:
 def _from_version_1(state: Json) -> Json:
     """Version 1 kept NVML's reading apart from the others, and a hold's owner and outcome beside its assignment.
 
-    The faults that Xids had caused were part of NVML's reading.
+    The faults that Xids had caused were part of NVML's reading, and only the oldest cordon of a device was kept.
     """
     readings = state.get("readings", [])
     if state.get("gpus"):
@@ -30,7 +30,14 @@ def _from_version_1(state: Json) -> Json:
     for reading in readings:
         for xid in reading.pop("xids", ()):
             faults += _convert_xid(xid, reading.get("devices", ()))
-    return state | {"version": 2, "readings": readings, "holds": holds, "errors": {"faults": faults}}
+    cordons = {device_id: [cordon] for device_id, cordon in state.get("cordons", {}).items()}
+    return state | {
+        "version": 2,
+        "readings": readings,
+        "holds": holds,
+        "errors": {"faults": faults},
+        "cordons": cordons,
+    }
 
 
 def _convert_xid(xid: Json, devices: list[Json]) -> list[Json]:

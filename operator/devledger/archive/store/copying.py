@@ -33,6 +33,7 @@ from devledger.archive.store.schema import (
     to_datetime,
     to_seconds,
 )
+from devledger.history.cordon_log import list_cordon_changes
 from devledger.history.errors import count_errors
 from devledger.history.label_keys import LabelKeys
 from devledger.history.merge import build_records, close_record, merge_records
@@ -81,7 +82,7 @@ def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
     rows.add_label_keys(connection, _label_keys_of(new_holds).union(history.copied_labels))
     hold_count = _copy_holds(connection, node, new_holds)
     node_changes = _with_missed_changes_counted(connection, node, history.changes)
-    change_count = _copy_changes(connection, node, node_changes)
+    change_count = _copy_changes(connection, node, [*node_changes, *list_cordon_changes(history)])
     change_ids.adopt_assigned_ids(connection, node, _identified_devices(new_holds, ()))
     if history.node_gone_at:
         listing.close_listings(connection, node, history.node_gone_at)
@@ -308,6 +309,7 @@ def _with_missed_changes_counted(connection: Connection, node: str, listed: Sequ
     last_stored_sequence = connection.scalar(
         select(changes.c.sequence)
         .where(changes.c.node == node, changes.c.time <= to_seconds(first.time), changes.c.sequence < first.sequence)
+        .where(changes.c.sequence >= 0)  # The others are from the log of cordons.
         .order_by(changes.c.time.desc(), changes.c.sequence.desc())
         .limit(1)
     )

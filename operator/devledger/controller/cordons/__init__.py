@@ -6,4 +6,6 @@ device, `controller/blocking/` does that. This package does the rest.
 - `store.py` caches the cordons by node.
 - `plan.py` computes a cordon's holders, their Events and its status.
 - `apply.py` posts the Events, evicts the holders and writes the status.
+- `follow.py` and `follow_plan.py` let a cordon follow its device to another node.
+- `log.py` and `log_plan.py` write cordons, tests and liftings into the nodes' histories.
 """

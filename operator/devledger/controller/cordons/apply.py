@@ -27,6 +27,8 @@ from devledger.controller.blocking.enforcer import Enforcer
 from devledger.controller.blocking.verdict import LEFT_TO_AGENT, Verdict
 from devledger.controller.caches import Caches
 from devledger.controller.cordons import plan
+from devledger.controller.cordons.follow import CordonFollower
+from devledger.controller.cordons.log import CordonLogWriter
 from devledger.controller.settings import OperatorSettings
 from devledger.reactions.evict import evict_pod
 from devledger.reactions.facts import NodeFacts
@@ -53,17 +55,23 @@ class CordonWriter:
         self._caches = caches
         self._queue = WorkQueue[str]("reconciling the cordons of", queue_metrics, workers=8)
         self._enforcer = Enforcer(client, options, self._queue.add, clock)
+        self._follower = CordonFollower(client, caches, queue_metrics, clock)
+        self._log = CordonLogWriter(client, caches, queue_metrics, clock)
         self._nodes_to_retry: set[str] = set()
         """The nodes where a holder waits for a PodDisruptionBudget or a binding. No watch announces either."""
 
     def queue_node(self, node_name: str) -> None:
         """Has the node's cordons reconciled, if it has any, or still has the blockers or rules of one."""
+        self._follower.notify_node_change(node_name)
+        self._log.notify_node_change(node_name)
         if self._caches.cordons.on_node(node_name) or self._enforcer.has_objects_on(node_name):
             self._queue.add(node_name)
 
     async def run(self, wait_for_leadership: Callable[[], Awaitable[None]]) -> None:
         """Works through the queue until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follower.run(wait_for_leadership))
+            tasks.create_task(self._log.run(wait_for_leadership))
             tasks.create_task(self._enforcer.run_watches())
             await self._enforcer.wait_until_synced()
             tasks.create_task(self._queue.run(self._reconcile_node, wait_for_leadership))
@@ -80,7 +88,9 @@ class CordonWriter:
         verdicts = await self._enforcer.enforce(node_name, node, coverage)
         reconciles = []
         for cordon in cordons:
-            reconciles.append(self._reconcile_cordon(cordon, node, verdicts.get(cordon.metadata.name, LEFT_TO_AGENT)))
+            if cordon.node == node_name:  # A cordon is enforced on each of its nodes, but its status describes one.
+                verdict = verdicts.get(cordon.metadata.name, LEFT_TO_AGENT)
+                reconciles.append(self._reconcile_cordon(cordon, node, verdict))
         await run_all(*reconciles)
 
     async def _reconcile_cordon(self, cordon: DeviceCordon, node: NodeFacts | None, verdict: Verdict) -> None:
@@ -93,7 +103,7 @@ class CordonWriter:
             else:
                 holders.append(holder)
         if any(holder.state in _WAITING_STATES for holder in holders):
-            self._nodes_to_retry.add(cordon.spec.node)
+            self._nodes_to_retry.add(cordon.node)
         await self._write_status(cordon, plan.compute_status(cordon, node, holders, verdict))
 
     async def _notify(self, cordon: DeviceCordon, holder: CordonHolder) -> None:

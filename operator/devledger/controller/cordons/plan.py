@@ -23,7 +23,7 @@ from devledger.api.status import Assignment, Device, ServedBy
 from devledger.api.wording import format_short_list
 from devledger.cluster.events import Event
 from devledger.controller.blocking.verdict import LEFT_TO_AGENT, Verdict
-from devledger.devices.cordons import covers
+from devledger.devices.cordons import select_covered_rows
 from devledger.reactions.expectations import find_replacement
 from devledger.reactions.facts import NodeFacts
 
@@ -37,8 +37,7 @@ class _PhaseAndMessage(NamedTuple):
 
 
 def find_covered_devices(cordon: DeviceCordon, node: NodeFacts) -> list[Device]:
-    devices = node.status.devices + node.status.detected
-    return [device for device in devices if covers(cordon.spec.device, cordon.spec.hardware_id, device)]
+    return select_covered_rows(cordon, node.name, node.status.devices + node.status.detected)
 
 
 def _list_resources_of_other_plugins(node: NodeFacts) -> list[str]:
@@ -127,10 +126,22 @@ def compute_status(
         enforced_by=verdict.enforced_by if is_noted and phase is not CordonPhase.NOT_ENFORCED else None,
         waiting_for=verdict.waiting_for if phase is CordonPhase.PENDING else None,
         blockers=list(verdict.blockers),
-        message=message,
+        message=message + _describe_whereabouts(cordon),
         since=cordon.metadata.creation_timestamp,
         holders=holders,
+        roaming=cordon.status.roaming,
+        found_on=cordon.status.found_on,
+        shared_with=cordon.status.shared_with,
     )
+
+
+def _describe_whereabouts(cordon: DeviceCordon) -> str:
+    if cordon.node != cordon.spec.node:
+        return f"; the cordon has followed it to {cordon.node}"
+    if cordon.status.shared_with:
+        nodes = format_short_list(cordon.status.shared_with)
+        return f"; a device in {nodes} has the same hardware ID, and is not cordoned"
+    return ""
 
 
 def _compute_phase(
@@ -138,27 +149,27 @@ def _compute_phase(
 ) -> _PhaseAndMessage:
     spec = cordon.spec
     if node is None or node.node is None:
-        message = f"there is no node {spec.node}; the cordon applies if one joins with the device"
+        message = f"there is no node {cordon.node}; the cordon applies if one joins with the device"
         return _PhaseAndMessage(CordonPhase.NOT_FOUND, message)
 
     devices = find_covered_devices(cordon, node)
     is_noted = bool(devices) and all(device.cordoned for device in devices)
     if node.untrusted and not (is_noted and verdict.phase is CordonPhase.CORDONED):
-        message = f"{spec.node} is {node.untrusted.reason}: {node.untrusted.message}"
+        message = f"{node.name} is {node.untrusted.reason}: {node.untrusted.message}"
         return _PhaseAndMessage(CordonPhase.NOT_ENFORCED, message)
     if not devices:
-        message = f"{spec.node} has no device whose full ID is {spec.device}; the cordon applies if one appears"
+        message = f"{node.name} has no device whose full ID is {spec.device}; the cordon applies if one appears"
         return _PhaseAndMessage(CordonPhase.NOT_FOUND, message)
     if not is_noted:
         advice = "if this lasts, check that the agent may watch devicecordons"
-        return _PhaseAndMessage(CordonPhase.PENDING, f"waiting for the agent of {spec.node}; {advice}")
+        return _PhaseAndMessage(CordonPhase.PENDING, f"waiting for the agent of {node.name}; {advice}")
 
     if verdict.phase is not CordonPhase.CORDONED:
         return _PhaseAndMessage(verdict.phase, _describe_unblocked_device(devices[0], node, holders, verdict))
 
     caveat = ""
     if node.untrusted:
-        caveat = f"; this is the last report, since {spec.node} is {node.untrusted.reason}"
+        caveat = f"; this is the last report, since {node.name} is {node.untrusted.reason}"
     if spec.drain and holders:
         return _PhaseAndMessage(CordonPhase.DRAINING, _describe_drain(holders) + caveat)
     return _PhaseAndMessage(CordonPhase.CORDONED, _describe_cordoned_device(devices[0], node, holders) + caveat)

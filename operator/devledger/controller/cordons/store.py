@@ -1,4 +1,4 @@
-"""The cache of every DeviceCordon, indexed by node."""
+"""The cache of every DeviceCordon, indexed by each node that it applies to."""
 
 from collections.abc import Callable, Collection
 
@@ -24,8 +24,9 @@ class CordonStore:
             follower.put(key, obj)
         self._remove(key)
         self._cordons[key] = cordon
-        self._keys_by_node.setdefault(cordon.spec.node, set()).add(key)
-        self._on_change(cordon.spec.node)
+        for node_name in cordon.nodes:
+            self._keys_by_node.setdefault(node_name, set()).add(key)
+            self._on_change(node_name)
 
     def drop(self, key: str, last: Json | None) -> None:
         for follower in self.followers:
@@ -35,8 +36,14 @@ class CordonStore:
     def keys(self) -> Collection[str]:
         return self._cordons.keys()
 
+    def get(self, name: str) -> DeviceCordon | None:
+        return self._cordons.get(name)
+
+    def list_all(self) -> Collection[DeviceCordon]:
+        return self._cordons.values()
+
     def on_node(self, node_name: str) -> list[DeviceCordon]:
-        """Returns the node's cordons, sorted by name."""
+        """Returns the node's cordons and those that have followed their device to it, sorted by name."""
         keys = self._keys_by_node.get(node_name, ())
         return [self._cordons[key] for key in sorted(keys)]
 
@@ -44,8 +51,8 @@ class CordonStore:
         cordon = self._cordons.pop(key, None)
         if cordon is None:
             return
-        node_name = cordon.spec.node
-        self._keys_by_node[node_name].remove(key)
-        if not self._keys_by_node[node_name]:
-            del self._keys_by_node[node_name]
-        self._on_change(node_name)
+        for node_name in cordon.nodes:
+            self._keys_by_node[node_name].remove(key)
+            if not self._keys_by_node[node_name]:
+                del self._keys_by_node[node_name]
+            self._on_change(node_name)

@@ -63,6 +63,8 @@ class PackedInventory:
     """The resources that the node has, and those that it is expected to have."""
     conditions: tuple[ConditionSummary, ...]
     uptake: Uptake
+    hardware_digests: bytes
+    """The digests of the node's hardware IDs, joined. They tell which few inventories to unpack to find a device."""
     compressed_status: bytes
 
     def unpack(self) -> UnpackedStatus:
@@ -108,6 +110,19 @@ def _list_resources(status: Json) -> tuple[str, ...]:
     return tuple(resources)
 
 
+def digest_hardware_id(hardware_id: str) -> bytes:
+    return zlib.crc32(hardware_id.encode(errors="replace")).to_bytes(4)
+
+
+def _digest_hardware(status: Json) -> bytes:
+    """A partition stands for its card too, which may have no row of its own."""
+    hardware_ids = set()
+    for row in (*status.get("devices", ()), *status.get("detected", ())):
+        hardware_ids.add(row.get("hardwareID"))
+        hardware_ids.add(row.get("parent"))
+    return b"".join(digest_hardware_id(hardware_id) for hardware_id in hardware_ids if hardware_id)
+
+
 def _summarize_condition(condition: Json) -> ConditionSummary:
     reason = condition.get("reason", "")
     return ConditionSummary(sys.intern(condition["type"]), sys.intern(condition["status"]), sys.intern(reason))
@@ -129,6 +144,7 @@ def _pack(inventory: Json) -> PackedInventory:
         resources=_list_resources(status),
         conditions=tuple(_summarize_condition(condition) for condition in status.get("conditions", ())),
         uptake=extract_uptake(inventory),
+        hardware_digests=_digest_hardware(status),
         compressed_status=zlib.compress(orjson.dumps(status), _FASTEST_COMPRESSION),
     )
 

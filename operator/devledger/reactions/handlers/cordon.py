@@ -12,6 +12,7 @@ from devledger.api.status import Change, Health
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ConflictError
 from devledger.cluster.kinds import CORDONS
+from devledger.devices.cordons import select_covered_rows
 from devledger.reactions.budget import Charge
 from devledger.reactions.facts import FAULT_CHANGES, NodeFacts
 from devledger.reactions.handlers.channel import Channel
@@ -75,11 +76,12 @@ class CordonChannel(Channel):
     tracker: CordonTracker
 
     def wants(self, node: NodeFacts, change: Change) -> bool:
-        if any(cordon.spec.device == change.device for cordon in node.cordons):
-            return False
+        rows = find_changed_rows(node, change)
+        for cordon in node.cordons:
+            if any(row in rows for row in select_covered_rows(cordon, node.name, node.status.devices)):
+                return False
         if self.tracker.was_uncordoned_after(node, change):  # An old change must not overrule a person's decision.
             return False
-        rows = find_changed_rows(node, change)
         if change.type in FAULT_CHANGES:
             # The device may have recovered while the change waited for the budget. And a device that was removed by
             # an edit of the spec has no row, and has not failed.
@@ -106,7 +108,7 @@ class CordonChannel(Channel):
             reason=reason,
             by=f"handler/{self.handler_name}",
         )
-        name = build_cordon_name(spec.node, spec.device, spec.by)
+        name = build_cordon_name(spec.node, spec.device, spec.by, spec.hardware_id)
         metadata = {
             "name": name,
             "labels": {names.HANDLER_LABEL: self.handler_name},

@@ -53,11 +53,17 @@ export function badge(device) {
   return h(`span.badge.${state.name}`, {}, glyph(state.symbol), state.label);
 }
 
+/** The device's cordons, oldest first. @param {Device} device */
+const cordonsOf = ({ cordon }) => (cordon ? [cordon, ...(cordon.others ?? [])] : []);
+
+const describeCordon = ({ reason, by, since }) => [reason, by, since && moment(since)].filter(Boolean).join(" · ");
+
 /** @type {(device: Device, node: string, tabStop: boolean) => HTMLElement} */
 export function cell(device, node, tabStop) {
   const state = stateOf(device);
   const share = shareOf(device);
-  const why = device.cordon?.reason || (state.name === "unhealthy" && device.reason);
+  const reasons = cordonsOf(device).map(({ reason }) => reason);
+  const why = reasons.filter(Boolean).join("; ") || (state.name === "unhealthy" && device.reason);
   const text = { shared: share?.text, held: device.holders[0]?.pod }[state.name] ?? state.label;
   const said = [device.id, device.model, state.label, why, device.message, share?.text, ...podsOf(device)].filter(
     Boolean,
@@ -78,7 +84,7 @@ export function cell(device, node, tabStop) {
 
 /** All that is known of it now. @type {(device: Device, node: string) => HTMLElement} */
 export function portrait(device, node) {
-  const { cordon, holders } = device;
+  const { holders } = device;
   const holder = ({ namespace, pod }) => h("a.item", { href: link("timeline", { namespace, pod }) }, pod);
   const known = facts({
     Now: badge(device),
@@ -88,7 +94,7 @@ export function portrait(device, node) {
     Resource: device.resource,
     Health: [device.health, device.reason, device.message].filter(Boolean).join(" · "),
     "Missing since": device.missingSince && moment(device.missingSince),
-    Cordon: cordon && [cordon.reason, cordon.by, cordon.since && moment(cordon.since)].filter(Boolean).join(" · "),
+    Cordon: cordonsOf(device).map(describeCordon).join("; "),
     "Held by": holders.length > 0 && holders.map(holder),
     Shares: shareOf(device)?.text,
   });
