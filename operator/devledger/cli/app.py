@@ -23,6 +23,7 @@ _MODULE_BY_COMMAND = {
     "free": "free",
     "who": "who",
     "why": "why",
+    "describe": "describe",
     "history": "history",
     "usage": "usage",
     "suspects": "suspects",

@@ -59,6 +59,17 @@ OutputFlag = Annotated[
     ),
 ]
 
+
+class TextFormat(StrEnum):
+    """The formats of a command that tells a story, and so has no table."""
+
+    TEXT = "text"
+    JSON = "json"
+    YAML = "yaml"
+
+
+TextOutputFlag = Annotated[TextFormat, typer.Option("--output", "-o", case_sensitive=False, help="The output format.")]
+
 Cell = str | float | None
 
 

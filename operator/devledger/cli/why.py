@@ -1,24 +1,26 @@
 """`devledger why`: tells whether the hardware, the workload or the cluster made a pod fail."""
 
 import shlex
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from devledger.api.errors import InputError
 from devledger.cli.connection import Connection, add_connection_flags
-from devledger.cli.output import Format, exit_with_failure, make_printable, print_document, say, warn_about_gaps
+from devledger.cli.output import (
+    Format,
+    TextFormat,
+    TextOutputFlag,
+    exit_with_failure,
+    make_printable,
+    print_document,
+    say,
+    warn_about_gaps,
+)
 from devledger.cli.past import HistoriesFlag, build_completeness_fields, list_history_files, parse_time_flag
 
 if TYPE_CHECKING:
     from devledger.history.why.case import Diagnosis, NextStep
-
-
-class _Output(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    YAML = "yaml"
 
 
 def _parse_name(argument: str) -> str:
@@ -61,9 +63,7 @@ def why(
         typer.Option(metavar="WHEN", help="The latest run that started before an age such as 2d, a date or a time."),
     ] = None,
     histories: HistoriesFlag = None,
-    output: Annotated[
-        _Output, typer.Option("--output", "-o", case_sensitive=False, help="The output format.")
-    ] = _Output.TEXT,
+    output: TextOutputFlag = TextFormat.TEXT,
 ) -> None:
     """Tell whether a device, the workload or the cluster made a pod or a Job fail."""
     import asyncio
@@ -87,7 +87,7 @@ def why(
     (diagnosis,) = answer.rows
     next_steps = [_add_source_flags(step, connection, histories or []) for step in diagnosis.next_steps]
     diagnosis = diagnosis.replace(next_steps=next_steps)
-    if output is _Output.TEXT:
+    if output is TextFormat.TEXT:
         _print_diagnosis(diagnosis)
     else:
         print_document(Format(output), diagnosis.to_json() | build_completeness_fields(answer.gaps))

@@ -3,6 +3,7 @@
 Recording:
     outcomes     decides how a hold ended
     buffer       adds ended holds and hardware changes to a node's DeviceHistory
+    cordon_log   keeps the cordons and tests in a DeviceHistory, and reads them as changes
     label_keys   tracks since when a node's holds keep each pod label
     rollback     repairs a DeviceHistory that was restored from a backup
 
@@ -30,6 +31,7 @@ Billing:
 
 Explaining a failure:
     why/         tells whether the hardware, the workload or the cluster is at fault
+    life         tells one device's whole life
 
 Finding a bad device or node:
     suspects     ranks the hardware; start here

@@ -14,6 +14,7 @@ Queries about the present:
 Queries about the past:
     history.py, usage.py, suspects.py
     why.py                who is at fault for the failure of a pod or a Job
+    describe.py           the whole life of one device; `device_identity.py` finds that device
 
 Where the data comes from:
     reader.py             the API server, as far as the user may read it
