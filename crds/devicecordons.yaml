@@ -38,6 +38,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Found-On
+      type: string
+      jsonPath: .status.foundOn[0]
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.message
@@ -45,6 +49,7 @@ spec:
     selectableFields:
     - jsonPath: .spec.node
     - jsonPath: .spec.device
+    - jsonPath: .status.roaming
     subresources:
       status: {}
     schema:
@@ -60,7 +65,7 @@ spec:
           spec:
             properties:
               node:
-                description: The node that has the device.
+                description: The node that has the device when the cordon is made.
                 maxLength: 253
                 minLength: 1
                 type: string
@@ -73,8 +78,8 @@ spec:
                 maxLength: 253
                 minLength: 1
                 type: string
-                description: The device's `hardwareID`. If set, the cordon still covers the device after a spec has renamed
-                  it.
+                description: The device's `hardwareID`. If set, the cordon follows the device through a rename, and to another
+                  node.
               reason:
                 description: Why the device is cordoned, such as a ticket number.
                 maxLength: 1024
@@ -165,6 +170,20 @@ spec:
                   - podUID
                   - state
                   type: object
+                type: array
+              roaming:
+                description: If true, the device may have left `spec.node`, and every node withholds it when it arrives.
+                type: boolean
+              foundOn:
+                description: The nodes that list the device while the cordon roams. The rest of the status describes the first.
+                items:
+                  type: string
+                type: array
+              sharedWith:
+                description: Other nodes that have a different device with the same `hardwareID`. The cordon never applies
+                  there.
+                items:
+                  type: string
                 type: array
             type: object
             description: Whether the cordon is in force, and how far a drain has progressed.

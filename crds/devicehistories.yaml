@@ -338,7 +338,8 @@ spec:
             items:
               properties:
                 sequence:
-                  description: A number that increases by one with each change.
+                  description: A number that increases by one with each change. It is negative for an entry of a history's
+                    `cordonLog`.
                   type: integer
                 time:
                   description: When the agent noticed the change. For `DeviceError`, when the error occurred.
@@ -353,6 +354,9 @@ spec:
                   - DeviceChanged
                   - DeviceReplaced
                   - DeviceError
+                  - DeviceCordoned
+                  - DeviceTested
+                  - DeviceUncordoned
                   type: string
                   description: What happened. `DeviceError` is always an error of the hardware, never one of an application.
                 code:
@@ -394,6 +398,63 @@ spec:
               - type
               - device
               - message
+              type: object
+            type: array
+          cordonLog:
+            description: The last 100 events of the cordons on this node, oldest first. The operator writes them.
+            items:
+              description: A cordon was made, edited or lifted, or its device was tested.
+              properties:
+                time:
+                  description: When it happened.
+                  format: date-time
+                  type: string
+                type:
+                  enum:
+                  - DeviceAdded
+                  - DeviceRemoved
+                  - DeviceUnhealthy
+                  - DeviceRecovered
+                  - DeviceChanged
+                  - DeviceReplaced
+                  - DeviceError
+                  - DeviceCordoned
+                  - DeviceTested
+                  - DeviceUncordoned
+                  type: string
+                  description: '`DeviceCordoned`, `DeviceTested` or `DeviceUncordoned`.'
+                device:
+                  description: The device's ID.
+                  type: string
+                hardwareID:
+                  type: string
+                  description: The device's `hardwareID`.
+                resource:
+                  type: string
+                  description: The device's resource.
+                model:
+                  type: string
+                  description: The device's model.
+                cordonUID:
+                  description: The UID of the DeviceCordon.
+                  type: string
+                reason:
+                  description: Why the device was cordoned.
+                  type: string
+                by:
+                  description: Who asked for the cordon.
+                  type: string
+                job:
+                  type: string
+                  description: For a test, the name of its Job.
+                message:
+                  type: string
+                  description: A test's result, or a remark on the cordon, in words for people.
+              required:
+              - time
+              - type
+              - device
+              - cordonUID
               type: object
             type: array
           copiedLabels:

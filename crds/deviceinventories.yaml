@@ -964,10 +964,34 @@ spec:
                         hardwareID:
                           type: string
                           description: The `hardwareID` of the device that the cordon was created for.
+                        fromNode:
+                          type: string
+                          description: If the cordon has followed the device here, the node on which it was made.
+                        others:
+                          description: The device's later cordons, oldest first.
+                          items:
+                            properties:
+                              name:
+                                description: The name of the DeviceCordon.
+                                type: string
+                              reason:
+                                description: Why the device was cordoned.
+                                type: string
+                              by:
+                                description: Who asked for the cordon.
+                                type: string
+                              since:
+                                format: date-time
+                                type: string
+                                description: When the cordon was created.
+                            required:
+                            - name
+                            type: object
+                          type: array
                       required:
                       - name
                       type: object
-                      description: The oldest of the device's cordons.
+                      description: The oldest of the device's cordons, with the others.
                     taints:
                       description: The taints by which DeviceTaintRules keep new claims off the device, each with the name
                         of its rule.
@@ -1127,10 +1151,34 @@ spec:
                         hardwareID:
                           type: string
                           description: The `hardwareID` of the device that the cordon was created for.
+                        fromNode:
+                          type: string
+                          description: If the cordon has followed the device here, the node on which it was made.
+                        others:
+                          description: The device's later cordons, oldest first.
+                          items:
+                            properties:
+                              name:
+                                description: The name of the DeviceCordon.
+                                type: string
+                              reason:
+                                description: Why the device was cordoned.
+                                type: string
+                              by:
+                                description: Who asked for the cordon.
+                                type: string
+                              since:
+                                format: date-time
+                                type: string
+                                description: When the cordon was created.
+                            required:
+                            - name
+                            type: object
+                          type: array
                       required:
                       - name
                       type: object
-                      description: The oldest of the device's cordons.
+                      description: The oldest of the device's cordons, with the others.
                     taints:
                       description: The taints by which DeviceTaintRules keep new claims off the device, each with the name
                         of its rule.
@@ -1534,7 +1582,8 @@ spec:
                 items:
                   properties:
                     sequence:
-                      description: A number that increases by one with each change.
+                      description: A number that increases by one with each change. It is negative for an entry of a history's
+                        `cordonLog`.
                       type: integer
                     time:
                       description: When the agent noticed the change. For `DeviceError`, when the error occurred.
@@ -1549,6 +1598,9 @@ spec:
                       - DeviceChanged
                       - DeviceReplaced
                       - DeviceError
+                      - DeviceCordoned
+                      - DeviceTested
+                      - DeviceUncordoned
                       type: string
                       description: What happened. `DeviceError` is always an error of the hardware, never one of an application.
                     code:

@@ -375,6 +375,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Found-On
+      type: string
+      jsonPath: .status.foundOn[0]
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.message
@@ -382,6 +386,7 @@ spec:
     selectableFields:
     - jsonPath: .spec.node
     - jsonPath: .spec.device
+    - jsonPath: .status.roaming
     subresources:
       status: {}
     schema:
@@ -397,7 +402,7 @@ spec:
           spec:
             properties:
               node:
-                description: The node that has the device.
+                description: The node that has the device when the cordon is made.
                 maxLength: 253
                 minLength: 1
                 type: string
@@ -410,8 +415,8 @@ spec:
                 maxLength: 253
                 minLength: 1
                 type: string
-                description: The device's `hardwareID`. If set, the cordon still covers the device after a spec has renamed
-                  it.
+                description: The device's `hardwareID`. If set, the cordon follows the device through a rename, and to another
+                  node.
               reason:
                 description: Why the device is cordoned, such as a ticket number.
                 maxLength: 1024
@@ -502,6 +507,20 @@ spec:
                   - podUID
                   - state
                   type: object
+                type: array
+              roaming:
+                description: If true, the device may have left `spec.node`, and every node withholds it when it arrives.
+                type: boolean
+              foundOn:
+                description: The nodes that list the device while the cordon roams. The rest of the status describes the first.
+                items:
+                  type: string
+                type: array
+              sharedWith:
+                description: Other nodes that have a different device with the same `hardwareID`. The cordon never applies
+                  there.
+                items:
+                  type: string
                 type: array
             type: object
             description: Whether the cordon is in force, and how far a drain has progressed.
@@ -1151,7 +1170,8 @@ spec:
             items:
               properties:
                 sequence:
-                  description: A number that increases by one with each change.
+                  description: A number that increases by one with each change. It is negative for an entry of a history's
+                    `cordonLog`.
                   type: integer
                 time:
                   description: When the agent noticed the change. For `DeviceError`, when the error occurred.
@@ -1166,6 +1186,9 @@ spec:
                   - DeviceChanged
                   - DeviceReplaced
                   - DeviceError
+                  - DeviceCordoned
+                  - DeviceTested
+                  - DeviceUncordoned
                   type: string
                   description: What happened. `DeviceError` is always an error of the hardware, never one of an application.
                 code:
@@ -1207,6 +1230,63 @@ spec:
               - type
               - device
               - message
+              type: object
+            type: array
+          cordonLog:
+            description: The last 100 events of the cordons on this node, oldest first. The operator writes them.
+            items:
+              description: A cordon was made, edited or lifted, or its device was tested.
+              properties:
+                time:
+                  description: When it happened.
+                  format: date-time
+                  type: string
+                type:
+                  enum:
+                  - DeviceAdded
+                  - DeviceRemoved
+                  - DeviceUnhealthy
+                  - DeviceRecovered
+                  - DeviceChanged
+                  - DeviceReplaced
+                  - DeviceError
+                  - DeviceCordoned
+                  - DeviceTested
+                  - DeviceUncordoned
+                  type: string
+                  description: '`DeviceCordoned`, `DeviceTested` or `DeviceUncordoned`.'
+                device:
+                  description: The device's ID.
+                  type: string
+                hardwareID:
+                  type: string
+                  description: The device's `hardwareID`.
+                resource:
+                  type: string
+                  description: The device's resource.
+                model:
+                  type: string
+                  description: The device's model.
+                cordonUID:
+                  description: The UID of the DeviceCordon.
+                  type: string
+                reason:
+                  description: Why the device was cordoned.
+                  type: string
+                by:
+                  description: Who asked for the cordon.
+                  type: string
+                job:
+                  type: string
+                  description: For a test, the name of its Job.
+                message:
+                  type: string
+                  description: A test's result, or a remark on the cordon, in words for people.
+              required:
+              - time
+              - type
+              - device
+              - cordonUID
               type: object
             type: array
           copiedLabels:
@@ -2224,10 +2304,34 @@ spec:
                         hardwareID:
                           type: string
                           description: The `hardwareID` of the device that the cordon was created for.
+                        fromNode:
+                          type: string
+                          description: If the cordon has followed the device here, the node on which it was made.
+                        others:
+                          description: The device's later cordons, oldest first.
+                          items:
+                            properties:
+                              name:
+                                description: The name of the DeviceCordon.
+                                type: string
+                              reason:
+                                description: Why the device was cordoned.
+                                type: string
+                              by:
+                                description: Who asked for the cordon.
+                                type: string
+                              since:
+                                format: date-time
+                                type: string
+                                description: When the cordon was created.
+                            required:
+                            - name
+                            type: object
+                          type: array
                       required:
                       - name
                       type: object
-                      description: The oldest of the device's cordons.
+                      description: The oldest of the device's cordons, with the others.
                     taints:
                       description: The taints by which DeviceTaintRules keep new claims off the device, each with the name
                         of its rule.
@@ -2387,10 +2491,34 @@ spec:
                         hardwareID:
                           type: string
                           description: The `hardwareID` of the device that the cordon was created for.
+                        fromNode:
+                          type: string
+                          description: If the cordon has followed the device here, the node on which it was made.
+                        others:
+                          description: The device's later cordons, oldest first.
+                          items:
+                            properties:
+                              name:
+                                description: The name of the DeviceCordon.
+                                type: string
+                              reason:
+                                description: Why the device was cordoned.
+                                type: string
+                              by:
+                                description: Who asked for the cordon.
+                                type: string
+                              since:
+                                format: date-time
+                                type: string
+                                description: When the cordon was created.
+                            required:
+                            - name
+                            type: object
+                          type: array
                       required:
                       - name
                       type: object
-                      description: The oldest of the device's cordons.
+                      description: The oldest of the device's cordons, with the others.
                     taints:
                       description: The taints by which DeviceTaintRules keep new claims off the device, each with the name
                         of its rule.
@@ -2794,7 +2922,8 @@ spec:
                 items:
                   properties:
                     sequence:
-                      description: A number that increases by one with each change.
+                      description: A number that increases by one with each change. It is negative for an entry of a history's
+                        `cordonLog`.
                       type: integer
                     time:
                       description: When the agent noticed the change. For `DeviceError`, when the error occurred.
@@ -2809,6 +2938,9 @@ spec:
                       - DeviceChanged
                       - DeviceReplaced
                       - DeviceError
+                      - DeviceCordoned
+                      - DeviceTested
+                      - DeviceUncordoned
                       type: string
                       description: What happened. `DeviceError` is always an error of the hardware, never one of an application.
                     code:
