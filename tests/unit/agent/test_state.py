@@ -45,6 +45,7 @@ def test_a_version_1_file_is_migrated_with_every_value(tmp_path, path):
 
     # Where version 1 has these, for the comparison.
     again["gpus"], *again["readings"] = again["readings"] or [None]
+    again["cordons"] = {device: cordon for device, (cordon,) in again["cordons"].items()}
     for hold in again["holds"]:
         hold |= {name: hold["assignment"].get(name) for name in ("owner", "outcome")}
     for state in (saved, again):
