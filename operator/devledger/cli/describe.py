@@ -38,6 +38,13 @@ def _describe_holds(totals: "HoldTotals") -> str:
     return f"{totals.count:,} ({outcomes}), for {totals.hours:,.1f} hours, in {format_short_list(totals.namespaces)}"
 
 
+def _shorten_message(message: str, life: "DeviceLife") -> str:
+    """Leaves out the device's ID at the start, unless the device has had several."""
+    device_ids = {place.id for place in life.places}
+    first_word, _, rest = message.partition(" ")
+    return rest if device_ids == {first_word.removesuffix(":")} else message
+
+
 def _print_life(life: "DeviceLife") -> None:
     from devledger.api.cordon import describe_cordon_note
 
@@ -62,7 +69,9 @@ def _print_life(life: "DeviceLife") -> None:
     print(format_table(("NODE", "DEVICE", "SLOT", "FIRST-SEEN", "LAST-SEEN"), places))
 
     print()
-    events = [(format_time_cell(event.time), event.type, event.node, event.message) for event in life.events]
+    events = []
+    for event in life.events:
+        events.append((format_time_cell(event.time), event.type, event.node, _shorten_message(event.message, life)))
     if events:
         print(format_table(("TIME", "EVENT", "NODE", "MESSAGE"), events))
     else:

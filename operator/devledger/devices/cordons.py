@@ -23,6 +23,11 @@ def get_hardware_id(cordon: DeviceCordon) -> str | None:
     return spec.hardware_id or (spec.device if is_unique(spec.device) else None)
 
 
+def follows_renames(note: CordonNote | None) -> bool:
+    """Returns whether the row with this note is sure to stay cordoned under another ID."""
+    return note is not None and note.hardware_id is not None
+
+
 def is_same_hardware(hardware_id: str, row: Device) -> bool:
     """Returns whether the row is of this device, or of a partition of it."""
     return hardware_id in (row.hardware_id, row.parent)

@@ -65,6 +65,9 @@ class FindCordonTarget:
 
         if self.cordoned and len(targets) > 1:
             targets = [target for target in targets if target.cordons or target.cordoned_parent]
+        elif len(targets) > 1:
+            rows = [(target.node, target.row) for target in targets]
+            targets = [target for target in targets if not _has_lost_its_name(target.node, target.row, rows, census)]
         targets = [target for target in targets if not _has_moved(target, targets, census)]
         if len(targets) > 1:
             candidates = format_short_list([str(target) for target in targets], _MAX_CANDIDATES_IN_ERROR)
@@ -116,12 +119,20 @@ def _find_targets(query: str, census: Census, cordons: Sequence[DeviceCordon]) -
     targets = []
     covered_ids: set[tuple[str, str]] = set()
     for node, row in matched_rows:
-        if (node, row.id) in covered_ids or (node, row.parent) in matched_ids:
+        is_covered = (node, row.id) in covered_ids and not _has_lost_its_name(node, row, matched_rows, census)
+        if is_covered or (node, row.parent) in matched_ids:
             continue
         aliases = _collect_aliases(node, row, matched_rows)
         covered_ids.update((node, alias) for alias in aliases)
         targets.append(_build_target(node, row, aliases, matched_rows, cordons, census))
     return sorted(targets, key=str)
+
+
+def _has_lost_its_name(node: str, row: Device, matched_rows: Sequence[tuple[str, Device]], census: Census) -> bool:
+    """Returns whether the row is of a cordoned device that is gone, and whose ID a replacement has taken."""
+    if (node, row) in census.devices:
+        return False
+    return any(other_node == node and _is_namesake(other, row) for other_node, other in matched_rows)
 
 
 def _match_rows(query: str, census: Census, cordons: Sequence[DeviceCordon]) -> list[tuple[str, Device]]:

@@ -63,7 +63,9 @@ def locate_device(
     exempt_nodes = sorted(shared_with)[:MAX_NODES]
 
     reached = [node for node in claimants if node.name not in shared_with]
-    is_away = not is_at_home or (status.roaming and bool(reached))
+    # A UUID that turns up elsewhere has moved, although its old node may not have been missed yet.
+    may_be_clone = is_serial(hardware_id) and not status.roaming
+    is_away = not is_at_home or (bool(reached) and not may_be_clone)
     if not is_away or not can_roam(hardware_id, exempt_nodes):
         return Whereabouts(False, [], exempt_nodes)
 

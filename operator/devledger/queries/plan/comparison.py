@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from devledger.api.spec import GroupSpec
 from devledger.api.status import Device
+from devledger.devices.cordons import follows_renames
 from devledger.devices.identity import is_gpu
 
 
@@ -156,7 +157,7 @@ class SurveyComparison:
         if row.resource != surveyed.resource:
             changes |= {"resource": surveyed.resource, "replicas": surveyed.replicas, "same_as": surveyed.same_as}
         keeps_id = changes.get("id", row.id) == row.id
-        return row.replace(**changes, cordoned=row.cordoned and keeps_id)
+        return row.replace(**changes, cordoned=row.cordoned and (keeps_id or follows_renames(row.cordon)))
 
 
 def _can_evaluate_group(group: GroupSpec, row: Device, old_groups: Sequence[GroupSpec]) -> bool:

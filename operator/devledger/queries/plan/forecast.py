@@ -11,6 +11,7 @@ from devledger.api.merge import EffectiveSpec
 from devledger.api.model import Model
 from devledger.api.spec import Expectation
 from devledger.api.status import Device, InventoryStatus, Problem, ServedBy
+from devledger.devices.cordons import follows_renames
 from devledger.devices.identity import is_gpu
 from devledger.devices.overview import apply_ignore
 from devledger.ledger.configuration import Configuration
@@ -264,7 +265,8 @@ def _explain_loss(transition: DeviceTransition, *, resource_stays: bool) -> str:
 
 def _list_differences(before: Device, after: Device) -> Iterator[str]:
     if before.id != after.id:
-        cordon_note = ", but its cordon names the old ID" if before.cordoned else ""
+        loses_cordon = before.cordoned and not follows_renames(before.cordon)
+        cordon_note = ", but its cordon names the old ID" if loses_cordon else ""
         yield f"ID becomes {_format_value(after.id)}{cordon_note}"
     if before.replicas != after.replicas:
         yield f"count {before.replicas or 1} becomes {after.replicas or 1}"
