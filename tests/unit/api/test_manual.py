@@ -41,6 +41,7 @@ LIMIT_ROWS = {
     "`problems` in an inventory": limits.PROBLEMS,
     "Different pins that have labels on Nodes at once": limits.EXCLUSION_LABELS,
     "Holds in a node's history": limits.HISTORY_HOLDS,
+    "Cordons, tests and liftings in a node's history": limits.HISTORY_CORDON_EVENTS,
     "Changes in a node's history": limits.HISTORY_CHANGES,
     "Outages in a node's history": limits.HISTORY_OUTAGES,
     "Ended holds that are waiting to be written to the history": limits.UNRECORDED_HOLDS,
