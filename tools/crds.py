@@ -142,6 +142,7 @@ DEFINITIONS = (
             _column("Failed", ".status.failed", "integer"),
             _column("Dropped", ".status.dropped", "integer"),
             _column("Waiting", ".status.waiting", "integer"),
+            _column("Held-Back", ".status.heldBack", "integer"),
             AGE,
             _column("Last-Error", ".status.lastError"),
         ),

@@ -31,9 +31,9 @@ spec:
       messageExpression: "'the agent of ' + variables.node + ' may write only ' + variables.own"
     - expression: |-
         request.resource.resource != 'deviceinventories' ||
-        {{- include "devledger.unchanged" (list "status.conditions" "status.handledSequence" "status.reservations" "status.kept" "status.lastEvictionTime" "status.expected" "status.cursors" "status.evictedFor") | nindent 8 }}
+        {{- include "devledger.unchanged" (list "status.conditions" "status.handledSequence" "status.reservations" "status.kept" "status.lastEvictionTime" "status.expected" "status.cursors" "status.evictedFor" "status.heldBack" "status.suspects") | nindent 8 }}
       reason: Forbidden
-      message: only the operator writes conditions, handledSequence, cursors, reservations, kept, lastEvictionTime, evictedFor and expected
+      message: only the operator writes conditions, handledSequence, cursors, reservations, kept, lastEvictionTime, evictedFor, heldBack, suspects and expected
 ---
 {{ include "devledger.enforce" "devledger-agent" }}
 ---

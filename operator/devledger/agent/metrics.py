@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from prometheus_client.core import Metric
 
-from devledger.api.status import Assignment, Health, SourceState
+from devledger.api.model import now
+from devledger.api.status import Assignment, Device, Health, SourceState
+from devledger.devices.absence import find_time_gone
 from devledger.devices.device import HostDevice
 from devledger.ledger import report
 from devledger.ledger.snapshot import NodeSnapshot
@@ -67,6 +69,11 @@ def _collect_binding_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
     )
 
 
+def _is_cordoned_and_gone(row: Device) -> bool:
+    gone_at = find_time_gone(row, row.cordon) if row.cordon else None
+    return gone_at is not None and gone_at <= now()
+
+
 def _collect_device_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
     node = snapshot.seen.node
     holder_uids: defaultdict[_Labels, set[str]] = defaultdict(set)
@@ -80,7 +87,7 @@ def _collect_device_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
     for labels, device in devices.items():
         row = device.row
         info[*labels, row.model or "", *_get_dcgm_labels(device)] = 1
-        if row.health is not Health.UNKNOWN and not row.ignored:
+        if row.health is not Health.UNKNOWN and not row.ignored and not _is_cordoned_and_gone(row):
             healthy[labels] = row.health is Health.HEALTHY
 
     yield gauge(
@@ -88,7 +95,7 @@ def _collect_device_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
     )
     yield gauge(
         "devledger_device_healthy",
-        "1 for a healthy device and 0 for an unhealthy one. Absent where it is ignored or its health is unknown.",
+        "1 for a healthy device and 0 for an unhealthy one. Absent if it is ignored, of unknown health, or pulled.",
         "node resource device",
         healthy,
     )

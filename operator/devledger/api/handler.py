@@ -22,6 +22,8 @@ class HandlerReason(StrEnum):
     INVALID_SPEC = "InvalidSpec"
     BROKEN_REFERENCE = "BrokenReference"
     FAILING = "Failing"
+    BUDGET_EXCEEDED = "DisruptionBudgetExceeded"
+    RANKING_FAILED = "RankingFailed"
 
 
 class SecretKey(SpecModel):
@@ -66,15 +68,17 @@ class HandlerSpec(SpecModel):
     )
 
     changes: list[_DeliveredType] = Field(default_factory=list, max_length=16)
-    """The types of change to react to. If there are none, the handler gets all changes, and `cordon` acts only on
-    faults.
+    """The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`, and `cordon` acts
+    only on faults.
     """
     select: str = Field(default="", max_length=limits.SELECTOR_LENGTH)
     """A selector that the device must match, like `model=*H100*`."""
     node_selector: dict[str, Annotated[str, Field(max_length=63)]] = Field(default_factory=dict, max_length=64)
     """The labels that the node must have."""
     lasting: Duration | None = Field(default=None, alias="for")
-    """How long to wait before reacting. A change that is undone within this time is skipped."""
+    """How long to wait before reacting. A change that is undone within this time is skipped. Without it, only the
+    cordon of a vanished device waits, for `onChange.after`.
+    """
     give_up_after: Duration = "24h"
     """How long to keep retrying a change. The default is 24h."""
     webhook: WebhookSpec | None = None
@@ -111,7 +115,9 @@ class HandlerStatus(Model):
     dropped: int = 0
     """How many messages, Jobs and cordons the handler has given up on."""
     waiting: int = 0
-    """How many nodes have changes that wait for another attempt."""
+    """How many nodes have changes that wait for another attempt, or for the disruption budget."""
+    held_back: int = 0
+    """How many devices wait to be cordoned until the disruption budget has room."""
     last_error: str = ""
     """Why the handler is not ready."""
     last_dropped: str | None = None

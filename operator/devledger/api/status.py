@@ -62,6 +62,7 @@ class ChangeType(OpenEnum):
     CHANGED = "DeviceChanged"
     REPLACED = "DeviceReplaced"
     ERROR = "DeviceError"
+    SUSPECT = "DeviceSuspect"
     CORDONED = "DeviceCordoned"
     TESTED = "DeviceTested"
     UNCORDONED = "DeviceUncordoned"
@@ -116,6 +117,8 @@ class ResourceStatus(Model):
     """Whether a pod may have a shared device to itself."""
     on_change: Annotated[OnChange | None, make_lenient_validator(OnChange)] = None
     """The `onChange` that is set on this resource itself."""
+    last_run_failed: list[str] = Field(default_factory=list)
+    """The served devices whose last run failed, the oldest failure first. They are chosen last among equals."""
 
 
 class DeviceGroup(Model):
@@ -520,6 +523,23 @@ class KeptDevices(Model):
     """
 
 
+class NamedSuspect(Model):
+    hardware_id: str
+    """The device's `hardwareID`."""
+    device: str
+    """The device's ID."""
+    resource: str
+    """The resource under which pods had the device."""
+    model: str | None = None
+    """The device's model."""
+    time: Time
+    """When the device was first named."""
+    after_sequence: int
+    """The `sequence` of the node's last change at that time. The device's `DeviceSuspect` has a higher one."""
+    message: str
+    """The evidence against the device."""
+
+
 class InventoryStatus(AgentStatus):
     conditions: list[Condition] = Field(default_factory=list)
     """`Ready` is true while the agent reports and the spec is in force. `AsExpected` is true while the node has the
@@ -538,9 +558,13 @@ class InventoryStatus(AgentStatus):
     last_eviction_time: Time | None = None
     """Only objects stored before 0.2.0 have it. `evictedFor` tells when a pod was last evicted."""
     evicted_for: dict[str, Time] = Field(default_factory=dict)
-    """For each resource, when a pod was last evicted from this node. The node counts only against the disruption budget
-    of that resource.
+    """For each device, as `RESOURCE=ID`, when a pod was last evicted for it. The device then counts against the
+    disruption budget of that resource for an hour.
     """
+    held_back: dict[str, list[str]] = Field(default_factory=dict)
+    """What waits for the disruption budget, as `taint` or `evict`, each with the IDs of the failed devices."""
+    suspects: list[NamedSuspect] = Field(default_factory=list)
+    """The devices that have been named as suspects while a handler asked for `DeviceSuspect`."""
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

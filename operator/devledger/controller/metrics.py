@@ -44,18 +44,30 @@ def _collect_inventory_metrics(caches: Caches) -> Iterator[Metric]:
 
 
 def _collect_budget_metrics(budget: Budget) -> Iterator[Metric]:
-    nodes_by_resource = budget.list_nodes_by_resource()
-    disrupted_nodes: set[str] = set()
-    for nodes in nodes_by_resource.values():
-        disrupted_nodes.update(nodes)
-    yield gauge("devledger_disruption_budget", "Nodes that may be disrupted for one resource.", "", {(): budget.size})
-    yield gauge("devledger_disruption_used", "Nodes that are disrupted.", "", {(): len(disrupted_nodes)})
+    tainted_nodes: set[str] = set()
+    node_counts: dict[tuple[str, ...], int] = {}
+    device_counts: dict[tuple[str, ...], int] = {}
+    device_limits: dict[tuple[str, ...], int] = {}
+    for limit, charges in budget.collect_charges().items():
+        if limit.counts_devices:
+            device_counts[(limit.resource,)] = len(charges)
+            device_limits[(limit.resource,)] = budget.compute_size(limit)
+        else:
+            node_counts[(limit.resource,)] = len(charges)
+            tainted_nodes.update(charge.node for charge in charges)
+
     yield gauge(
-        "devledger_disruption_resource_used",
-        "Nodes that count against one resource's budget.",
-        "resource",
-        {(resource,): len(nodes) for resource, nodes in nodes_by_resource.items()},
+        "devledger_disruption_budget", "Nodes of one resource that may be tainted.", "", {(): budget.node_limit}
     )
+    yield gauge("devledger_disruption_used", "Nodes that are tainted.", "", {(): len(tainted_nodes)})
+    yield gauge("devledger_disruption_resource_used", "Tainted nodes that have the resource.", "resource", node_counts)
+    yield gauge(
+        "devledger_disruption_device_budget",
+        "Devices that may be disrupted by evictions and handlers' cordons. Absent while none is.",
+        "resource",
+        device_limits,
+    )
+    yield gauge("devledger_disruption_devices_used", "Devices that count against that.", "resource", device_counts)
     yield gauge(
         "devledger_disruption_blocked",
         "1 for a failed device whose taint, eviction or cordon the budget holds back.",

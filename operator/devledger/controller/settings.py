@@ -21,7 +21,9 @@ class OperatorSettings(Settings):
     copy_label: CopiedLabels = COPIED_LABELS
     """A pod label to copy to its binding, beside the default ones. KEY- leaves one of those out. May be repeated."""
     disruption_budget: str = "10%"
-    """How many nodes may be tainted or evicted from at once: a number, or a percentage (at least one node)."""
+    """How many nodes may be tainted, and how many devices evicted from or cordoned: a number, or a percentage."""
+    suspect_period: Seconds = 900
+    """How often, like 15m, the devices are ranked while a handler asks for DeviceSuspect."""
     blocker_image: str = ""
     """The image, with `sleep`, of the pods that hold another plugin's cordoned devices. By default its own."""
     pins: bool = False
@@ -39,5 +41,5 @@ class OperatorSettings(Settings):
     @classmethod
     def _check_number_or_percentage(cls, budget: str) -> str:
         if not re.fullmatch(r"[0-9]{1,9}|([0-9]{1,2}|100)%", budget):
-            raise ValueError(f'"{budget}" is neither a number of nodes nor a percentage, like 10%')
+            raise ValueError(f'"{budget}" is neither a number nor a percentage, like 10%')
         return budget

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from devledger.api import limits
-from devledger.api.status import Change, ChangeType, InventoryStatus
+from devledger.api.status import Change, ChangeType, InventoryStatus, NamedSuspect
+from devledger.devices.cordons import is_same_hardware
 from devledger.devices.device import HostDevice
 from devledger.devices.fingerprint import Difference, find_differences, hash_facts, serialize_facts
 from devledger.devices.identity import hardware_id_in_inventory
@@ -77,6 +78,43 @@ class ChangeLog:
                 changes.append(error.replace(sequence=sequence))
         return replace(self, changes=changes, sequence=sequence, errors=errors)
 
+    def record_suspects(self, suspects: Sequence[NamedSuspect], live: Iterable[Hold], now: datetime) -> "ChangeLog":
+        """Returns the log with a `DeviceSuspect` for each device that the operator has named, and that has had none."""
+        new_suspects = [suspect for suspect in suspects if not self._has_logged(suspect)]
+        if not new_suspects:
+            return self
+        holds = list(live)
+        changes = list(self.changes)
+        sequence = max(self.sequence, *(suspect.after_sequence for suspect in new_suspects))
+        for suspect in new_suspects:
+            sequence += 1
+            change = Change(
+                sequence=sequence,
+                time=now,
+                type=ChangeType.SUSPECT,
+                device=suspect.device,
+                hardware_id=suspect.hardware_id,
+                resource=suspect.resource,
+                model=suspect.model,
+                holders=_list_holders(suspect.hardware_id, holds),
+                message=suspect.message,
+            )
+            changes.append(change)
+        return replace(self, changes=changes, sequence=sequence)
+
+    def _has_logged(self, suspect: NamedSuspect) -> bool:
+        """The log alone tells, so that a restart repeats nothing.
+
+        A suspect is logged as soon as it is seen. So if changes since its naming have been dropped, it was among them.
+        """
+        later_changes = [change for change in self.changes if change.sequence > suspect.after_sequence]
+        if later_changes and (later_changes[0].sequence > suspect.after_sequence + 1 or later_changes[0].lost):
+            return True
+        for change in later_changes:
+            if change.type is ChangeType.SUSPECT and change.hardware_id == suspect.hardware_id:
+                return True
+        return False
+
     def record_changes(
         self, devices: Sequence[HostDevice], live: Iterable[Hold], handled: int, now: datetime
     ) -> "ChangeLog":
@@ -99,6 +137,15 @@ class ChangeLog:
         count_to_keep = max(unhandled_count, limits.CHANGES)
         kept = truncate_changes(changes[-count_to_keep:], limits.UNHANDLED_CHANGES)
         return replace(self, changes=kept, sequence=self.sequence + len(new_changes), devices=listed, facts=facts)
+
+
+def _list_holders(hardware_id: str, live: Iterable[Hold]) -> list[str]:
+    """Returns the pods that hold the device or one of its partitions."""
+    holders = set()
+    for hold in live:
+        if any(is_same_hardware(hardware_id, held.device.row) for held in hold.resolved):
+            holders.add(f"{hold.assignment.namespace}/{hold.assignment.pod}")
+    return sorted(holders)
 
 
 def _was_published(error: Change, published: Sequence[Change]) -> bool:

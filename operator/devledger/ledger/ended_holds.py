@@ -4,7 +4,7 @@ A busy node remembers hundreds of ended holds, and most steps change none of the
 to the next ledger, so its cached properties are computed only when a hold ends, is recorded or is forgotten.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from devledger.api import limits
@@ -47,6 +47,19 @@ class EndedHolds(tuple[Hold, ...]):
     def shown_assignments(self) -> Sequence[Assignment]:
         """The assignments that the inventory shows."""
         return [hold.assignment for hold in self._newest if hold.has_devices and not shown.is_past(hold)]
+
+    @cached_property
+    def last_run_failed(self) -> Mapping[str, Sequence[str]]:
+        """By resource, the IDs of the devices whose last run failed, the oldest failure first."""
+        failed_pod_uids = {hold.assignment.pod_uid for hold in self if hold.assignment.failed}
+        failed_ids_by_resource: dict[str, dict[str, None]] = {}  # The inner dict is an ordered set.
+        for hold in self:
+            failed_ids = failed_ids_by_resource.setdefault(hold.assignment.resource, {})
+            for device_id in hold.assignment.replicas:
+                failed_ids.pop(device_id, None)
+                if hold.assignment.pod_uid in failed_pod_uids:
+                    failed_ids[device_id] = None
+        return {resource: list(failed_ids) for resource, failed_ids in failed_ids_by_resource.items()}
 
     @cached_property
     def _newest(self) -> Sequence[Hold]:

@@ -5,19 +5,19 @@ device stays for as long as its cordon, which explains its absence.
 """
 
 from collections.abc import Iterable, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
 from devledger.api.reasons import DegradedReason
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Health
+from devledger.devices.absence import LISTED_FOR
 from devledger.devices.cordons import Cordoned
 from devledger.devices.device import HostDevice
 from devledger.devices.identity import REPORTED
 from devledger.devices.survey import Survey
 from devledger.ledger.observations import Observations
 
-LISTED_FOR = timedelta(days=1)
 _MAX_UNCORDONED = 128  # Something that makes and removes device files all day must not fill the inventory.
 
 

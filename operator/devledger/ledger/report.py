@@ -78,6 +78,7 @@ def list_resource_statuses(node: NodeSnapshot) -> Iterator[ResourceStatus]:
             topology=spec.topology if spec else None,
             allow_exclusive=bool(spec and spec.allow_exclusive),
             on_change=spec.on_change if spec else None,
+            last_run_failed=list(node.ledger.ended.last_run_failed.get(name, ())) if served else [],
         )
 
 

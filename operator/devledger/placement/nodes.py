@@ -27,6 +27,7 @@ from devledger.devices.dra import memory_mib
 from devledger.devices.identity import REPORTED, is_gpu
 from devledger.devices.selector import Column, Selector
 from devledger.placement.device_table import DeviceTable, build_device_table
+from devledger.placement.selection import rank_failures
 from devledger.placement.topology import Layout, build_layout
 from devledger.placement.workloads import identify_keep
 
@@ -85,6 +86,8 @@ class DeviceState(NamedTuple):
     """They are not among `holders`, because some pods may take them. See `kept_devices`."""
     inherited: bool = False
     """The device is kept for the pod that is being placed."""
+    failure_rank: int = 0
+    """Above zero if the device's last run failed. See `selection.rank_failures`."""
 
     @property
     def unused_replicas(self) -> int:
@@ -463,12 +466,15 @@ def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Dev
         share_memory = settings[0].share_memory
 
     kept_replicas = _collect_kept_replicas(inventory.status, resource)
+    failure_ranks = rank_failures(status.last_run_failed) if status else {}
     states = []
     for device in devices:
         device_holds = holds.get((resource, device.id), set())
         state = _build_device_state(device, device_holds, served=served, share_memory=share_memory)
         if device.id in kept_replicas:
             state = state._replace(kept=tuple(kept_replicas[device.id]))
+        if device.id in failure_ranks:
+            state = state._replace(failure_rank=failure_ranks[device.id])
         states.append(state)
     topology = next((entry.topology for entry in settings if entry.topology), None)
     pool = Pool(

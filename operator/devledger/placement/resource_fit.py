@@ -243,7 +243,9 @@ class ResourceFit:
             holders = 0 if self.share_mib else state.holders
             if state.inherited:
                 holders = -1  # A workload's next pod prefers the devices of its last one to any others.
-            candidates[FreeDevice(self.ids[position], state.index, state.numa_node, holders)] = replicas
+            candidates[FreeDevice(self.ids[position], state.index, state.numa_node, holders, state.failure_rank)] = (
+                replicas
+            )
         return candidates
 
     def _count_free(self, state: DeviceState) -> int:

@@ -7,8 +7,8 @@ With a topology, a container gets its devices in the first of these ways that wo
 3. all devices of the topology;
 4. if it requests one device, a device that is in no island.
 
-Without a topology, one NUMA node is preferred. Ties go to the devices with the fewest holders, then to the lowest
-index.
+Without a topology, one NUMA node is preferred. Ties go to the devices with the fewest holders, then to those
+whose last run did not fail, so that a Job's retry gets another device, and then to the lowest index.
 """
 
 from collections import defaultdict
@@ -34,9 +34,19 @@ class FreeDevice(NamedTuple):
     numa_node: int | None = None
     holders: int = 0
     """How many holders already share the device."""
+    failure_rank: int = 0
+    """The result of `rank_failures`, or 0 if the device's last run did not fail."""
 
 
 _IndexOrder = tuple[bool, int, str]
+
+
+def rank_failures(last_run_failed: Sequence[str]) -> dict[str, int]:
+    """Numbers the IDs of the devices whose last run failed from 1, given the oldest failure first.
+
+    The latest failure gets the highest rank. Retries thus go round the devices even if all of them have failed.
+    """
+    return {device_id: rank for rank, device_id in enumerate(last_run_failed, 1)}
 
 
 def choose_devices(
@@ -64,7 +74,10 @@ def find_acceptable_sets(
     if size > len(candidates):
         return
     required_ids = set(must_include)
-    ranked = sorted(candidates, key=lambda device: (device.id not in required_ids, device.holders, _by_index(device)))
+    ranked = sorted(
+        candidates,
+        key=lambda device: (device.id not in required_ids, device.holders, device.failure_rank, _by_index(device)),
+    )
 
     groups = [ranked]
     if layout and together is Together.NUMA:
@@ -107,10 +120,11 @@ def _by_index(device: FreeDevice) -> _IndexOrder:
     return device.index is None, device.index or 0, device.id
 
 
-def _by_preference(devices: Sequence[FreeDevice]) -> tuple[int, list[_IndexOrder]]:
-    """Sorts sets of devices by their number of holders, then by their indexes."""
+def _by_preference(devices: Sequence[FreeDevice]) -> tuple[int, int, list[_IndexOrder]]:
+    """Sorts sets of devices by their number of holders, then by their failures, then by their indexes."""
     holders = sum(device.holders for device in devices)
-    return holders, sorted(map(_by_index, devices))
+    failures = sum(device.failure_rank for device in devices)
+    return holders, failures, sorted(map(_by_index, devices))
 
 
 def _propose_by_numa_node(ranked: list[FreeDevice], size: int) -> Iterator[list[FreeDevice]]:

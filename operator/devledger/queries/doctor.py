@@ -19,6 +19,7 @@ from devledger.history.filters import Filter
 from devledger.queries import checks
 from devledger.queries.archive import ArchiveClient, ArchiveDownError, is_archive_installed
 from devledger.queries.archive_setup import check_retained_volumes, diagnose_unregistered_archive
+from devledger.queries.budget import check_budget
 from devledger.queries.checks import Finding, Level
 from devledger.queries.handlers import check_handlers
 from devledger.queries.pod_access import SecuredPod
@@ -83,6 +84,7 @@ class _CheckRunner:
         )
         findings += await self._run("Cordons", self._check_cordons, "all cordons are in force")
         findings += await self._run("Handlers", self._check_handlers, "no handler is failing")
+        findings += await self._run("Budget", self._check_budget, "it holds back no taint and no eviction")
         return findings
 
     async def _run(
@@ -220,6 +222,9 @@ class _CheckRunner:
             return []
         cordons = [cordon async for cordon in self._cluster.read(DeviceCordon, kinds.CORDONS)]
         return checks.check_cordons(cordons, now())
+
+    async def _check_budget(self) -> Iterable[Finding]:
+        return check_budget(await self._read_inventories())
 
     async def _check_handlers(self) -> Iterable[Finding]:
         return await check_handlers(self._cluster, self._namespace)

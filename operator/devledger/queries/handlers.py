@@ -7,6 +7,7 @@ from devledger.api.handler import DeviceHandler, HandlerReason
 from devledger.api.model import now
 from devledger.cluster.errors import ForbiddenError, NotFoundError
 from devledger.cluster.kinds import HANDLERS
+from devledger.queries.budget import BUDGET_REMEDY
 from devledger.queries.checks import Finding, Level
 from devledger.queries.reader import Reader
 
@@ -16,6 +17,8 @@ _REMEDIES: dict[str, str] = {
     HandlerReason.INVALID_SPEC: "Correct that field.",
     HandlerReason.BROKEN_REFERENCE: "Create or correct the object that the message names, in the handler's namespace.",
     HandlerReason.FAILING: "Fix the cause, and test the handler with `devledger handler test {name}`.",
+    HandlerReason.BUDGET_EXCEEDED: BUDGET_REMEDY,
+    HandlerReason.RANKING_FAILED: "Check that `devledger suspects` works. A large fleet needs the archive.",
 }
 
 

@@ -14,7 +14,9 @@ entry of `status.assignments`: the devices of one resource that a container has.
     evict.py         the reaction that evicts the pods that hold a failed device
     handlers/        the reactions that users define as DeviceHandlers
     runner.py        applies the actions
-    budget.py        limits how many nodes are disrupted at once
+    budget.py        limits how many nodes and devices are disrupted at once
+    charges.py       reads from the cluster what counts against the budget
+    held_back.py     writes what the budget holds back to the inventories
     cursors.py       records how far each reaction has come in a node's changes
     state.py         what the runner needs of the operator's caches
     timed_queue.py   a work queue that can also add a name later

@@ -1,48 +1,45 @@
-"""The disruption budget, which keeps one bad driver from taking every node out of service.
+"""The disruption budget, which keeps one bad driver from taking the entire fleet out of service.
 
-Each resource has a budget of its own, counted in nodes. A node counts against the budget of:
+Each resource has two limits, which are spent separately:
 
-- all its resources, while it has devledger's taint;
-- one resource, for an hour after a pod was evicted for a device of that resource;
-- one resource, while a handler's cordon of a device of that resource exists.
+- Nodes. A node counts against all its resources while it has devledger's taint.
+- Devices. A device counts for an hour after a pod was evicted for it, and while a handler's cordon covers it.
 
-All three are read from the cluster, so a new leader knows what has been spent. What this leader has just granted is
-also kept in memory, because the caches may not show it yet. A node that counts already may be disrupted further.
+`charges.py` reads these from the cluster. What this leader has just granted is also kept in memory, because the caches
+may not show it yet. A node or device that counts already may be disrupted further.
 """
 
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import timedelta
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from devledger.api.model import format_time
+from devledger.api.model import Json, format_time
 from devledger.api.reasons import InventoryReason
 from devledger.cluster import events
 from devledger.cluster.client import Client
+from devledger.reactions.charges import EVICTION_WINDOW, NO_RESOURCE, Charge, StoredCharges
 from devledger.reactions.event import refer_to_inventory
 from devledger.reactions.facts import NodeFacts
-from devledger.reactions.reaction import Action, Disruption
+from devledger.reactions.reaction import Action, Disruption, DisruptionKind
 from devledger.reactions.state import ClusterState
-from devledger.reactions.taint import is_tainted
 from devledger.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
 
-_EVICTION_WINDOW = timedelta(hours=1)
-"""For how long a node counts against the budget after an eviction."""
-_NO_RESOURCE = ""
-"""The name of the budget that devices in no resource share."""
+_MIN_NODES = 1
+_MIN_DEVICES = 3
 _UNLISTED_DEVICE = ""
 """Stands in for the ID of a missing device that the inventory does not list."""
 
 
-class Charge(NamedTuple):
-    """Says that a node counts against the budget of a resource."""
+class Limit(NamedTuple):
+    """One of the two limits of a resource."""
 
-    node: str
     resource: str
+    counts_devices: bool
+    """Otherwise it counts tainted nodes."""
 
 
 class BlockedDisruption(NamedTuple):
@@ -53,73 +50,96 @@ class BlockedDisruption(NamedTuple):
     reaction: str
 
 
-class _RequestKey(NamedTuple):
-    reaction: str
-    node: str
-
-
 @dataclass(slots=True)
 class _Request:
     """The outcome of what one reaction last asked to disrupt on one node."""
 
-    granted_resources: set[str]
-    """The resources whose budget the request has spent, which the caches may not show yet."""
-    blocked_devices: set[str]
+    granted: set[Charge] = field(default_factory=set)
+    """What the request has spent, which the caches may not show yet."""
+    blocked_devices: set[str] = field(default_factory=set)
     """The devices whose disruptions are held back."""
-    warned_fingerprint: str | None
+    warned_fingerprint: str | None = None
     """The node's fingerprint at the last warning. The warning is repeated only once the hardware has changed."""
 
 
-def compute_budget_size(setting: str, node_count: int) -> int:
-    """Turns `--disruption-budget` into a number of nodes. A percentage above zero allows at least one node."""
+def compute_budget_size(setting: str, total: int, minimum: int) -> int:
+    """Applies `--disruption-budget` to a total of nodes or devices. A percentage above zero allows the minimum."""
     if not setting.endswith("%"):
         return int(setting)
     percent = int(setting.removesuffix("%"))
     if percent == 0:
         return 0
-    return max(1, node_count * percent // 100)
+    return max(minimum, total * percent // 100)
 
 
-def _charged_resource(disruption: Disruption) -> str:
-    return disruption.resource or _NO_RESOURCE
+def _find_limit(disruption: Disruption) -> Limit:
+    return Limit(disruption.resource or NO_RESOURCE, counts_devices=disruption.kind is not DisruptionKind.TAINT)
+
+
+def _build_charges(node_name: str, disruption: Disruption) -> set[Charge]:
+    limit = _find_limit(disruption)
+    if limit.counts_devices:
+        return {Charge(node_name, limit.resource, device) for device in disruption.devices}
+    return {Charge(node_name, limit.resource)}
 
 
 class Budget:
     def __init__(self, client: Client, state: ClusterState, setting: str, clock: Clock) -> None:
-        self.list_cordon_charges: Callable[[], Iterable[Charge]] = lambda: ()
-        """Lists what the handlers' cordons spend. The handlers' controller sets this, since it follows the cordons."""
+        self.stored_charges = StoredCharges(state)
+        self.blocked_listeners: list[Callable[[str, str], None]] = []
+        """Each gets the names of a reaction and a node whenever what is held back for the two has changed."""
         self._client = client
         self._state = state
         self._setting = setting
         self._clock = clock
-        self._requests: dict[_RequestKey, _Request] = {}
+        self._requests_by_node: dict[str, dict[str, _Request]] = {}
+        """The inner keys are the names of reactions."""
+
+    def compute_size(self, limit: Limit) -> int:
+        """Returns how many devices or nodes may count against the limit."""
+        if limit.counts_devices:
+            return compute_budget_size(self._setting, self.stored_charges.count_devices(limit.resource), _MIN_DEVICES)
+        return self.node_limit
 
     @property
-    def size(self) -> int:
-        """How many nodes may count against the budget of each resource."""
-        return compute_budget_size(self._setting, len(self._state.nodes))
+    def node_limit(self) -> int:
+        """How many nodes of each resource may be tainted."""
+        return compute_budget_size(self._setting, len(self._state.nodes), _MIN_NODES)
 
-    def list_nodes_by_resource(self) -> dict[str, set[str]]:
-        """Returns, for each resource, the names of the nodes that count against its budget."""
-        nodes_by_resource = defaultdict(set)
-        for charge in self._list_charges():
-            nodes_by_resource[charge.resource].add(charge.node)
-        return nodes_by_resource
+    def collect_charges(self) -> defaultdict[Limit, set[Charge]]:
+        """Returns what counts against each limit."""
+        charges = list(self.stored_charges.list_charges(self._clock.now()))
+        for requests in self._requests_by_node.values():
+            for request in requests.values():
+                charges.extend(request.granted)
+        charges_by_limit = defaultdict(set)
+        for charge in charges:
+            charges_by_limit[Limit(charge.resource, counts_devices=charge.device is not None)].add(charge)
+        return charges_by_limit
 
-    def list_blocked(self) -> Iterator[BlockedDisruption]:
-        """Lists the disruptions that are held back."""
-        for key, request in self._requests.items():
-            for device in request.blocked_devices:
-                yield BlockedDisruption(key.node, device, key.reaction)
+    def list_blocked(self, node_name: str | None = None) -> Iterator[BlockedDisruption]:
+        """Lists the disruptions that are held back on one node, or on all."""
+        for name in [node_name] if node_name else self._requests_by_node:
+            for reaction_name, request in self._requests_by_node.get(name, {}).items():
+                for device in sorted(request.blocked_devices):
+                    yield BlockedDisruption(name, device, reaction_name)
 
     def forget_request(self, reaction_name: str, node_name: str) -> None:
         """Drops what the reaction was granted or refused on the node. What it did in the cluster still counts."""
-        self._requests.pop(_RequestKey(reaction_name, node_name), None)
+        requests = self._requests_by_node.get(node_name, {})
+        request = requests.pop(reaction_name, None)
+        if not requests:
+            self._requests_by_node.pop(node_name, None)
+        if request and request.blocked_devices:
+            self._announce_blocked(reaction_name, node_name)
 
-    async def admit(self, reaction_name: str, node: NodeFacts, actions: Sequence[Action]) -> list[Action]:
+    async def admit(
+        self, reaction_name: str, node: NodeFacts, actions: Sequence[Action], queued_behind: Sequence[Action] = ()
+    ) -> list[Action]:
         """Returns the actions that may go ahead, and charges the budget for them.
 
         This replaces the reaction's previous request for the node. An action that disrupts nothing is always admitted.
+        `queued_behind` are the actions that must wait if one of these does, and so count as held back with it.
         """
         disruptions = [action.disruption for action in actions if action.disruption]
         if not disruptions:
@@ -127,89 +147,83 @@ class Budget:
             return list(actions)
 
         # Nothing is awaited between counting and recording, so two nodes cannot both take the last place.
-        wanted_resources = {_charged_resource(disruption) for disruption in disruptions}
-        granted_resources = self._select_affordable(node.name, wanted_resources)
-        request = self._record_request(_RequestKey(reaction_name, node.name), disruptions, granted_resources)
+        granted = self._select_affordable(node.name, disruptions)
+        refused = [disruption for disruption in disruptions if disruption not in granted]
+        blocked = list(refused)
+        if refused:
+            blocked += [action.disruption for action in queued_behind if action.disruption]
+        request = self._record_request(reaction_name, node.name, granted, blocked)
 
-        if request.blocked_devices and request.warned_fingerprint != node.status.fingerprint:
-            await self._warn_of_exhaustion(node, wanted_resources - granted_resources)
+        if refused and request.warned_fingerprint != node.status.fingerprint:
+            await self._warn_of_exhaustion(node, _find_limit(refused[0]))
             request.warned_fingerprint = node.status.fingerprint
+        await self._record_evictions(node, granted)
+        return [action for action in actions if not action.disruption or action.disruption in granted]
 
-        evicting_resources = {_charged_resource(disruption) for disruption in disruptions if disruption.evicts}
-        await self._record_evictions(node, evicting_resources & granted_resources)
+    def _select_affordable(self, node_name: str, disruptions: Sequence[Disruption]) -> list[Disruption]:
+        """Returns the disruptions whose limit has room, or counts them already.
 
-        admitted = []
-        for action in actions:
-            if not action.disruption or _charged_resource(action.disruption) in granted_resources:
-                admitted.append(action)
-        return admitted
-
-    def _list_charges(self) -> Iterator[Charge]:
-        yield from self._list_eviction_charges()
-        for node_name, node in self._state.nodes.items():
-            if node.taints and is_tainted(node):  # Most nodes have no taints, and the first test is much cheaper.
-                yield from self._charge_every_resource(node_name)
-        yield from self.list_cordon_charges()
-        for key, request in self._requests.items():
-            for resource in request.granted_resources:
-                yield Charge(key.node, resource)
-
-    def _list_eviction_charges(self) -> Iterator[Charge]:
-        """Skips the expired entries of `evictedFor`. Nothing removes those, since each resource has at most one."""
-        window_start = self._clock.now() - _EVICTION_WINDOW
-        for node_name, inventory in self._state.inventories.items.items():
-            for resource, eviction_time in inventory.evicted_for:
-                if eviction_time and eviction_time > window_start:
-                    yield Charge(node_name, resource)
-
-    def _charge_every_resource(self, node_name: str) -> Iterator[Charge]:
-        yield Charge(node_name, _NO_RESOURCE)
-        if inventory := self._state.inventories.items.get(node_name):
-            for resource in inventory.resources:
-                yield Charge(node_name, resource)
-
-    def _select_affordable(self, node_name: str, resources: set[str]) -> set[str]:
-        """Returns the resources whose budget has room for the node, or counts it already."""
-        nodes_by_resource = self.list_nodes_by_resource()
-        affordable = set()
-        for resource in resources:
-            disrupted_nodes = nodes_by_resource.get(resource, set())
-            if node_name in disrupted_nodes or len(disrupted_nodes) < self.size:
-                affordable.add(resource)
+        One free place is enough to evict a pod with several failed devices. It might never fit otherwise.
+        """
+        charges_by_limit = self.collect_charges()
+        size_by_limit = {limit: self.compute_size(limit) for limit in set(map(_find_limit, disruptions))}
+        affordable = []
+        for disruption in disruptions:
+            limit = _find_limit(disruption)
+            spent = charges_by_limit[limit]
+            wanted = _build_charges(node_name, disruption)
+            if wanted <= spent or len(spent) < size_by_limit[limit]:
+                spent.update(wanted)
+                affordable.append(disruption)
         return affordable
 
     def _record_request(
-        self, key: _RequestKey, disruptions: Sequence[Disruption], granted_resources: set[str]
+        self, reaction_name: str, node_name: str, granted: Iterable[Disruption], blocked: Iterable[Disruption]
     ) -> _Request:
+        request = self._requests_by_node.setdefault(node_name, {}).setdefault(reaction_name, _Request())
+        request.granted = set()
+        for disruption in granted:
+            request.granted.update(_build_charges(node_name, disruption))
+
         blocked_devices: set[str] = set()
-        for disruption in disruptions:
-            if _charged_resource(disruption) not in granted_resources:
-                blocked_devices.update(disruption.devices or [_UNLISTED_DEVICE])
-        previous = self._requests.get(key)
-        warned_fingerprint = previous.warned_fingerprint if previous else None
-        request = _Request(granted_resources, blocked_devices, warned_fingerprint)
-        self._requests[key] = request
+        for disruption in blocked:
+            blocked_devices.update(disruption.devices or [_UNLISTED_DEVICE])
+        if blocked_devices != request.blocked_devices:
+            request.blocked_devices = blocked_devices
+            self._announce_blocked(reaction_name, node_name)
         return request
 
-    async def _record_evictions(self, node: NodeFacts, resources: set[str]) -> None:
+    def _announce_blocked(self, reaction_name: str, node_name: str) -> None:
+        for listener in self.blocked_listeners:
+            listener(reaction_name, node_name)
+
+    async def _record_evictions(self, node: NodeFacts, granted: Iterable[Disruption]) -> None:
         """Writes the time to the inventory before the evictions, so that a leader's crash cannot leave one uncounted.
 
         A time is renewed only after half the window, so an eviction that is tried again and again costs few writes.
+        The same write removes the entries that have expired.
         """
         present = self._clock.now()
-        new_times = {}
-        for resource in resources:
-            recorded_time = node.status.evicted_for.get(resource)
-            if recorded_time is None or present - recorded_time > _EVICTION_WINDOW / 2:
-                new_times[resource] = format_time(present)
+        new_times: Json = {}
+        for disruption in granted:
+            if disruption.kind is not DisruptionKind.EVICTION:
+                continue
+            for charge in _build_charges(node.name, disruption):
+                recorded_time = node.status.evicted_for.get(charge.eviction_key)
+                if recorded_time is None or present - recorded_time > EVICTION_WINDOW / 2:
+                    new_times[charge.eviction_key] = format_time(present)
         if new_times:
-            await self._state.patch_status(node, {"evictedFor": new_times})
+            expired = {key: None for key, time in node.status.evicted_for.items() if present - time > EVICTION_WINDOW}
+            await self._state.patch_status(node, {"evictedFor": expired | new_times})
 
-    async def _warn_of_exhaustion(self, node: NodeFacts, resources: set[str]) -> None:
-        message = f"not tainting, evicting or cordoning here: the budget of {self.size} disrupted nodes is used up"
-        resource_names = sorted(resources - {_NO_RESOURCE})
-        if resource_names:
-            message += f" for {', '.join(resource_names)}"
+    async def _warn_of_exhaustion(self, node: NodeFacts, limit: Limit) -> None:
+        size = self.compute_size(limit)
+        if limit.counts_devices:
+            message = f"not evicting or cordoning here: the budget of {size} disrupted devices is used up"
+        else:
+            message = f"not tainting this node: the budget of {size} tainted nodes is used up"
+        if limit.resource != NO_RESOURCE:
+            message += f" for {limit.resource}"
         log.warning("%s: %s", node.name, message)
         # The Event's name follows from the node's last change, so there is at most one such Event for each change.
         last_sequence = max((change.sequence for change in node.status.changes), default=None)

@@ -39,5 +39,5 @@ def refer_to_inventory(node: NodeFacts) -> events.Subject:
 
 def _build_event(change: Change) -> events.Event:
     """The Event's name follows from the change's sequence number, so posting it again adds no second Event."""
-    is_warning = change.type in (*FAULT_CHANGES, ChangeType.ERROR) or change.lost > 0
+    is_warning = change.type in (*FAULT_CHANGES, ChangeType.ERROR, ChangeType.SUSPECT) or change.lost > 0
     return events.Event(change.type, change.message, str(change.sequence), is_warning)

@@ -16,7 +16,7 @@ from devledger.cluster.errors import ConflictError, NamespaceTerminatingError, N
 from devledger.cluster.kinds import PODS
 from devledger.devices.identity import REPORTED
 from devledger.reactions.facts import IMMEDIATELY, NodeFacts
-from devledger.reactions.reaction import Action, Disruption
+from devledger.reactions.reaction import Action, Disruption, DisruptionKind
 
 log = logging.getLogger(__name__)
 
@@ -120,5 +120,5 @@ def _find_earliest_fault_start(node: NodeFacts, failed_rows: Sequence[Device]) -
 def _plan_eviction(node: NodeFacts, hold: Assignment, failed_rows: Sequence[Device]) -> EvictPod:
     due = node.compute_due_time(hold.resource, _find_earliest_fault_start(node, failed_rows))
     failed_ids = tuple(row.id for row in failed_rows)
-    disruption = Disruption(failed_ids, evicts=True, resource=hold.resource)
+    disruption = Disruption(DisruptionKind.EVICTION, failed_ids, hold.resource)
     return EvictPod(hold.namespace, hold.pod, hold.pod_uid, hold.message or "", disruption=disruption, due=due)

@@ -130,7 +130,7 @@ class NodeFacts:
             if change.type in RECOVERY_CHANGES:
                 # If nothing later dates the fault, the device already had it when it arrived or came back.
                 return earliest_fault_time or row.missing_since or change.time
-            if change.type not in (ChangeType.CHANGED, ChangeType.ERROR):
+            if change.type not in (ChangeType.CHANGED, ChangeType.ERROR, ChangeType.SUSPECT):
                 earliest_fault_time = change.time
 
         if earliest_fault_time:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from enum import Enum, auto
 from typing import ClassVar, Protocol
 
 from devledger.api.status import Change
@@ -11,18 +12,19 @@ from devledger.cluster.client import Client
 from devledger.reactions.facts import NodeFacts
 
 
+class DisruptionKind(Enum):
+    TAINT = auto()
+    EVICTION = auto()
+    CORDON = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Disruption:
     """Describes how an action disrupts a node, which makes the action count against the disruption budget."""
 
+    kind: DisruptionKind
     devices: tuple[str, ...]
     """The IDs of the failed devices that call for the action. A device that the inventory does not list is left out."""
-    evicts: bool = False
-    """Whether the action is an eviction.
-
-    A taint or a cordon stays in the cluster, where it can be counted. An eviction leaves nothing behind, so the
-    budget records its time in the node's inventory.
-    """
     resource: str | None = None
     """The resource whose budget the action spends. Devices that are in no resource share one budget."""
 

@@ -22,6 +22,7 @@ from devledger.cluster.queue import QueueMetrics, run_all
 from devledger.reactions.budget import Budget
 from devledger.reactions.cursors import Cursors
 from devledger.reactions.facts import NodeFacts
+from devledger.reactions.held_back import HeldBackWriter
 from devledger.reactions.reaction import Action, Reaction, RetryLaterError
 from devledger.reactions.state import ClusterState
 from devledger.reactions.timed_queue import TimedQueue
@@ -66,6 +67,7 @@ class Runner:
         self._clock = clock or Clock()
         self.budget = Budget(client, state, budget_setting, self._clock)
         self.cursors = Cursors(state, queue_metrics, self._clock)
+        self._held_back = HeldBackWriter(state, self.budget, queue_metrics, self._clock)
         self._client = client
         self._state = state
         self._queue_metrics = queue_metrics
@@ -113,6 +115,7 @@ class Runner:
             if new_changes or node.name in lane.unfinished or lane.reaction.plan(node, new_changes):
                 lane.queue.add(node.name)
         self.cursors.schedule_save(node)
+        self._held_back.schedule_save(node)
 
     def requeue_unfinished(self) -> None:
         """Queues all unfinished work again. Each sweep calls this.
@@ -130,6 +133,7 @@ class Runner:
         task_by_queue: dict[TimedQueue, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.cursors.save_queue.run(self.cursors.save, wait_for_leadership))
+            tasks.create_task(self._held_back.save_queue.run(self._held_back.save, wait_for_leadership))
             while True:
                 await self._lanes_changed.wait()
                 self._lanes_changed.clear()
@@ -240,7 +244,8 @@ class Runner:
             if action not in due_actions:
                 self.budget.forget_request(reaction_name, node.name)
                 return False
-            if not await self.budget.admit(reaction_name, node, [action]):
+            due_actions.remove(action)
+            if not await self.budget.admit(reaction_name, node, [action], queued_behind=due_actions):
                 return False
             if not await self._apply(lane, node.name, action):
                 return False

@@ -9,11 +9,12 @@ from typing import Protocol
 
 from devledger.api.core import Node
 from devledger.api.model import Json
+from devledger.api.status import InventoryStatus
 from devledger.reactions.facts import NodeFacts
 
 
 class InventoryDigest(Protocol):
-    """The fields of a cached inventory that can be read without parsing its status."""
+    """A cached inventory. Its properties can be read without parsing its status."""
 
     @property
     def resources(self) -> Sequence[str]:
@@ -21,7 +22,14 @@ class InventoryDigest(Protocol):
 
     @property
     def evicted_for(self) -> Sequence[tuple[str, datetime | None]]:
-        """Each resource with the time of the last eviction for it. The time is None where it cannot be parsed."""
+        """The entries of `status.evictedFor`. A time is None where it cannot be parsed."""
+
+    @property
+    def device_counts(self) -> Mapping[str, int]:
+        """How many devices of each resource the node has. Ignored and vanished ones do not count."""
+
+    def unpack(self) -> tuple[InventoryStatus, str | None]:
+        """Parses the status, which is slow. The second value is the error if that fails."""
 
 
 class InventoryCache(Protocol):

@@ -18,7 +18,7 @@ from devledger.cluster.client import Client
 from devledger.cluster.kinds import NODES
 from devledger.reactions.expectations import Tally, find_shortfall_start, tally_expectations
 from devledger.reactions.facts import IMMEDIATELY, NodeFacts
-from devledger.reactions.reaction import Action, Disruption
+from devledger.reactions.reaction import Action, Disruption, DisruptionKind
 
 log = logging.getLogger(__name__)
 
@@ -134,5 +134,5 @@ def _plan_taint(node: NodeFacts, shortfalls: Sequence[_Shortfall], false_since: 
     failed_ids: set[str] = set()
     for shortfall in shortfalls:
         failed_ids.update(row.id for row in shortfall.tally.failed_rows)
-    disruption = Disruption(tuple(sorted(failed_ids)), resource=resource)
+    disruption = Disruption(DisruptionKind.TAINT, tuple(sorted(failed_ids)), resource)
     return SetTaint(node.name, tainted=True, disruption=disruption, due=earliest_due)

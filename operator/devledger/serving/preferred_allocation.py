@@ -16,7 +16,7 @@ from devledger.ledger import findings
 from devledger.ledger.holds import ResolvedId
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.placement.pins import Pin, read_pod_pin
-from devledger.placement.selection import FreeDevice, choose_devices
+from devledger.placement.selection import FreeDevice, choose_devices, rank_failures
 from devledger.placement.topology import Together
 
 
@@ -47,6 +47,8 @@ class Request:
     """The IDs of the devices that the pod's pin allows, or None for a pod without a pin."""
     exclusive: bool = False
     together: Together | None = None
+    failure_ranks: Mapping[str, int] = field(default_factory=dict)
+    """By device ID, the ranks of the devices whose last run failed."""
 
 
 def read_valid_pin(pod: Pod) -> Pin | None:
@@ -91,6 +93,7 @@ def build_request(
         allowed=allowed,
         exclusive=bool(pin and pin.exclusive),
         together=pin.together if pin else None,
+        failure_ranks=rank_failures(node.ledger.ended.last_run_failed.get(resource, ())),
     )
 
 
@@ -163,7 +166,9 @@ def prefer(request: Request) -> list[str]:
         candidates = []
         for device_id in dict.fromkeys((*reused_rows, *device_ids)):
             row = row_by_device[device_id]
-            candidates.append(FreeDevice(device_id, row.index, row.numa_node, request.holders.get(device_id, 0)))
+            holders = request.holders.get(device_id, 0)
+            failure_rank = request.failure_ranks.get(device_id, 0)
+            candidates.append(FreeDevice(device_id, row.index, row.numa_node, holders, failure_rank))
         # The topology is only a preference here, because a pod that needs it has a reservation.
         for topology in (request.topology, None):
             if chosen := choose_devices(candidates, device_count, topology, reused_rows, request.together):

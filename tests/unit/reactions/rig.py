@@ -41,6 +41,14 @@ async def settle():
         await asyncio.sleep(0)
 
 
+def nodes_charged(runner):
+    """Returns, for each resource, the nodes that count against its budget or have a device that does."""
+    nodes_by_resource = {}
+    for limit, charges in runner.budget.collect_charges().items():
+        nodes_by_resource.setdefault(limit.resource, set()).update(charge.node for charge in charges)
+    return nodes_by_resource
+
+
 class _InventoryStore:
     """Feeds the cache from a watch, as kopf does in the operator."""
 
@@ -70,7 +78,9 @@ class Replica:
         self._caches = Caches(nodes.items, inventories, bindings, AgentLiveness(), cordons)
         reactions = [EventReaction(), TaintReaction(), EvictReaction()]
         self.runner = Runner(client, reactions, self._caches, budget, meter, clock)
-        self.handlers = HandlerController(client, OperatorSettings(), self._caches, self.runner, self, meter, clock)
+        self.handlers = HandlerController(
+            client, OperatorSettings(), self._caches, self.runner, self, meter, clock, cluster.find_suspects
+        )
         stores = {
             kinds.NODES: nodes,
             kinds.INVENTORIES: _InventoryStore(inventories),
@@ -116,6 +126,15 @@ class Cluster:
     def __init__(self):
         self.clock = ManualClock()
         self.client = MemoryClient(self.clock)
+        self.ranking = []
+        """The suspects that the operator's child would print, or its error."""
+        self.ranking_count = 0
+
+    async def find_suspects(self):
+        self.ranking_count += 1
+        if isinstance(self.ranking, Exception):
+            raise self.ranking
+        return self.ranking
 
     @asynccontextmanager
     async def operator(self, budget="100%"):

@@ -102,7 +102,11 @@ async def test_an_eviction_is_recorded_for_its_resource_and_in_no_other_field(cl
     async with cluster.operator():
         await cluster.break_card("a")
     status = cluster.status_of("a")
-    assert (cluster.pod_names(), status.evicted_for, status.last_eviction_time) == (["on-b"], {GPU: START}, None)
+    assert (cluster.pod_names(), status.evicted_for, status.last_eviction_time) == (
+        ["on-b"],
+        {f"{GPU}=SIM-0": START},
+        None,
+    )
 
 
 async def test_an_eviction_that_a_pod_disruption_budget_forbids_is_tried_again_at_the_next_sweep(cluster, caplog):
@@ -149,7 +153,7 @@ async def test_an_eviction_spends_the_budget_for_an_hour_also_under_a_new_leader
         assert list(operator.runner.budget.list_blocked()) == [("b", "SIM-0", "evict")]
         [warning] = cluster.events("DisruptionBudgetExceeded")
         assert warning["involvedObject"]["name"] == "b"
-        assert warning["message"].endswith(f"the budget of 1 disrupted nodes is used up for {GPU}")
+        assert warning["message"].endswith(f"the budget of 1 disrupted devices is used up for {GPU}")
 
         await cluster.pass_time(1)
         await operator.sweep()
@@ -165,7 +169,7 @@ async def test_the_time_of_an_earlier_eviction_is_renewed_only_after_half_an_hou
             await cluster.break_card("a")
             assert pod not in cluster.pod_names()
             await cluster.mend_card("a")
-            recorded_minutes.append((cluster.status_of("a").evicted_for[GPU] - START).total_seconds() / 60)
+            recorded_minutes.append((cluster.status_of("a").evicted_for[f"{GPU}=SIM-0"] - START).total_seconds() / 60)
             await cluster.pass_time(20 * 60)
     assert recorded_minutes == [0, 0, 40]
 

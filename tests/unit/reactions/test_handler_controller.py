@@ -9,7 +9,7 @@ from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
 from tests.unit.placement.builders import GPU
 from tests.unit.reactions.builders import failed
-from tests.unit.reactions.rig import HOME, SWEEP_SECONDS, Cluster
+from tests.unit.reactions.rig import HOME, SWEEP_SECONDS, Cluster, nodes_charged
 
 JOB = {"fromCronJob": "diagnose"}
 FAULTS = ["DeviceUnhealthy"]
@@ -280,7 +280,7 @@ async def test_a_cordon_spends_the_budget_also_under_a_new_leader_until_somebody
         await cluster.break_card("a")
     async with cluster.operator(budget="1") as operator:
         await cluster.break_card("b")
-        assert (cordoned_nodes(cluster), operator.runner.budget.list_nodes_by_resource()) == (["a"], {GPU: {"a"}})
+        assert (cordoned_nodes(cluster), nodes_charged(operator.runner)) == (["a"], {GPU: {"a"}})
         assert list(operator.runner.budget.list_blocked()) == [("b", "SIM-0", "handler/look/cordon")]
         uncordon(cluster)
         await cluster.pass_time(1)

@@ -104,7 +104,10 @@ def test_what_cordons():
     assert (wanted(node), wanted(node, faults_only=False)) == ([1, 5], [1, 4, 5])
     by_hand = {"metadata": {}, "spec": {"node": "node-1", "device": "SIM-0"}}
     tracker.put("it", by_hand)
-    assert (wanted(replace(node, cordons=[DeviceCordon.model_validate(by_hand)])), list(tracker.list_charges())) == (
+    assert (
+        wanted(replace(node, cordons=[DeviceCordon.model_validate(by_hand)])),
+        list(tracker.list_handler_cordons()),
+    ) == (
         [],
         [],
     )

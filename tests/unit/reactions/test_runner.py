@@ -14,12 +14,12 @@ from devledger.cluster.kinds import EVENTS
 from devledger.cluster.queue import QueueMetrics
 from devledger.controller.inventories.packed import PackedInventories
 from devledger.reactions.budget import compute_budget_size
-from devledger.reactions.reaction import Action, Disruption, RetryLaterError
+from devledger.reactions.reaction import Action, Disruption, DisruptionKind, RetryLaterError
 from devledger.reactions.runner import Runner
 from tests.support.clock import START, ManualClock
 from tests.support.memory_client import MemoryClient, merge_patch
 from tests.unit.reactions.builders import facts
-from tests.unit.reactions.rig import settle
+from tests.unit.reactions.rig import nodes_charged, settle
 
 GPU, STICK = "example.com/gpu", "example.com/stick"
 
@@ -83,7 +83,7 @@ class Evicting(Noting):
     follows_changes, resource = False, GPU
 
     def plan(self, node, new):
-        disruption = Disruption(("SIM-0",), evicts=True, resource=self.resource)
+        disruption = Disruption(DisruptionKind.EVICTION, ("SIM-0",), self.resource)
         return [Note(node.name, self, disruption=disruption, due=self.due)]
 
 
@@ -105,11 +105,11 @@ async def running(runner):
 
 
 @pytest.mark.parametrize(
-    ("setting", "nodes", "budget"),
-    [("10%", 3, 1), ("10%", 29, 2), ("100%", 7, 7), ("0%", 50, 0), ("0", 50, 0), ("4", 2, 4)],
+    ("setting", "total", "budget"),
+    [("10%", 3, 3), ("10%", 49, 4), ("100%", 7, 7), ("0%", 50, 0), ("0", 50, 0), ("4", 2, 4), ("1", 50, 1)],
 )
-def test_the_disruption_budget(setting, nodes, budget):
-    assert compute_budget_size(setting, nodes) == budget
+def test_the_disruption_budget(setting, total, budget):
+    assert compute_budget_size(setting, total, minimum=3) == budget
 
 
 async def test_the_cursor_waits_for_the_slowest_and_a_new_leader_repeats_nothing_for_the_others():
@@ -157,23 +157,23 @@ async def test_an_action_spends_nothing_before_it_is_due_and_is_then_applied_una
     state, reaction, clock = State(facts()), Evicting(due=START + timedelta(seconds=3)), ManualClock()
     runner = Runner(None, [reaction], state, "1", QueueMetrics(), clock)
     await runner.react(reaction, "node-1")
-    assert (reaction.noted, runner.budget.list_nodes_by_resource(), state.writes) == ([], {}, 0)
+    assert (reaction.noted, nodes_charged(runner), state.writes) == ([], {}, 0)
     async with running(runner):
         clock.advance(2)
         await settle()
         assert reaction.noted == []
         clock.advance(1)
         await reaction.has_noted.wait()
-    assert runner.budget.list_nodes_by_resource() == {GPU: {"node-1"}}
+    assert nodes_charged(runner) == {GPU: {"node-1"}}
 
 
 async def test_disruptions_stay_within_the_budget_and_are_done_once():
-    state, reaction = State(having("a", GPU, tainted=True), having("b", GPU), having("c", GPU)), Evicting()
+    state, reaction = State(having("a", GPU), having("b", GPU), having("c", GPU)), Evicting()
     client = MemoryClient()
     runner = Runner(client, [reaction], state, "2", QueueMetrics())
-    for name in "bcabca":
+    for name in "bacbca":
         await runner.react(reaction, name)
-    assert (reaction.noted, runner.budget.list_nodes_by_resource()[GPU]) == (["b", "a"], {"a", "b"})
+    assert (reaction.noted, nodes_charged(runner)[GPU]) == (["b", "a"], {"a", "b"})
     warned = [(event["involvedObject"]["name"], event["reason"]) for event in client.every(EVENTS)]
     assert (list(runner.budget.list_blocked()), warned) == (
         [("c", "SIM-0", "note")],
@@ -191,7 +191,7 @@ async def test_evicting_for_a_stick_leaves_the_budget_of_gpus_also_under_a_new_l
     for name, resource in (("a", STICK), ("b", STICK), ("b", GPU), ("c", GPU), ("a", GPU)):
         runner, reaction.resource = Runner(MemoryClient(), [reaction], state, "1", QueueMetrics()), resource
         await runner.react(reaction, name)
-    assert (reaction.noted, runner.budget.list_nodes_by_resource()) == (["a", "b"], {STICK: {"a"}, GPU: {"b"}})
+    assert (reaction.noted, nodes_charged(runner)) == (["a", "b"], {STICK: {"a"}, GPU: {"b"}})
 
 
 @pytest.mark.parametrize(
@@ -199,8 +199,8 @@ async def test_evicting_for_a_stick_leaves_the_budget_of_gpus_also_under_a_new_l
     [
         ({"tainted": True}, {"", GPU}),
         ({"tainted": True, "expect": [{"resource": STICK, "count": 1}]}, {"", GPU, STICK}),
-        ({"evictedFor": {"": 59, GPU: 59}}, {"", GPU}),
-        ({"evictedFor": {GPU: 61}}, set()),
+        ({"evictedFor": {"=SIM-0": 59, f"{GPU}=SIM-0": 59}}, {"", GPU}),
+        ({"evictedFor": {f"{GPU}=SIM-0": 61}}, set()),
         ({"evictedFor": {STICK: 5, GPU: 61}}, {STICK}),
         ({"lastEvictionTime": 5}, set()),
     ],
@@ -212,4 +212,4 @@ def test_whose_budget_a_node_counts_against(fields, counts):
         return format_time(now() - timedelta(minutes=value)) if type(value) is int else value
 
     runner = Runner(None, [], State(having("a", GPU, **times(fields))), "1", QueueMetrics())
-    assert runner.budget.list_nodes_by_resource() == {resource: {"a"} for resource in counts}
+    assert nodes_charged(runner) == {resource: {"a"} for resource in counts}

@@ -35,7 +35,7 @@ def test_a_flag_overrules_its_variable(monkeypatch):
         (AgentSettings, "host-root", "/no/such/directory", "does not point to a directory"),
         (AgentSettings, "listen", "9410", "is not HOST:PORT"),
         (OperatorSettings, "webhook-listen", ":65536", "is not HOST:PORT"),
-        (OperatorSettings, "disruption-budget", "101%", "neither a number of nodes nor a percentage"),
+        (OperatorSettings, "disruption-budget", "101%", "neither a number nor a percentage"),
         (OperatorSettings, "copy-label", "app.kubernetes.io/instance", "would prune the bindings"),
         (OperatorSettings, "copy-label", "kustomize.toolkit.fluxcd.io/name", "would prune the bindings"),
     ],

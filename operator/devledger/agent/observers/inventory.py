@@ -11,7 +11,7 @@ import orjson
 
 from devledger.agent.observers.inbox import Inbox
 from devledger.api.model import Json
-from devledger.api.status import AgentStatus, InventoryStatus, KeptDevices, Reservation
+from devledger.api.status import AgentStatus, InventoryStatus, KeptDevices, NamedSuspect, Reservation
 from devledger.cluster.watch import version_of
 from devledger.ledger.observations import Adopted
 
@@ -32,6 +32,7 @@ class InventoryObserver:
         """The last spec stays in force while the inventory is deleted."""
         self.reservations: tuple[Reservation, ...] = ()
         self.kept: tuple[KeptDevices, ...] = ()
+        self.suspects: tuple[NamedSuspect, ...] = ()
         self.handled_sequence = 0
         self.bytes_without_status = 0
         self.published = AgentStatus()
@@ -39,7 +40,7 @@ class InventoryObserver:
         self.status_to_resume: InventoryStatus | None = None
         """The status of an inventory that this process sees for the first time. The change log continues from it."""
         self.revision = 0
-        """Increases whenever someone else has changed `published`."""
+        """Increases whenever someone else has changed `published` or `suspects`."""
         self._inbox = inbox
         self._key = ""
         self._resource_version = 0
@@ -66,6 +67,11 @@ class InventoryObserver:
         self.kept = tuple(KeptDevices.model_validate(entry) for entry in status.get("kept", ()))
         self.handled_sequence = status.get("handledSequence", 0)
         self.bytes_without_status = len(orjson.dumps(obj | {"status": None}))
+        suspects = tuple(NamedSuspect.model_validate(entry) for entry in status.get("suspects", ()))
+        if suspects != self.suspects:
+            self.suspects = suspects
+            self.revision += 1
+            self._inbox.wake_loop()
         # The operator's conditions and `handledSequence` are no reason for a new snapshot.
         if previous_inputs != (self.spec_and_generation, self.reservations, self.kept):
             self._inbox.wake_loop()

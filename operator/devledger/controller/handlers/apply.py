@@ -8,6 +8,7 @@ The `run` method owns every task, and ends when it is cancelled.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 
 from prometheus_client.core import Metric
 
@@ -22,6 +23,7 @@ from devledger.cluster.watch import Watch
 from devledger.controller.caches import Caches
 from devledger.controller.handlers.plan import HandlerHealth, WaitingNode, plan_status
 from devledger.controller.handlers.registry import HandlerRegistry, RegisteredHandler
+from devledger.controller.handlers.suspects import FindSuspects, SuspectFinder, find_suspects_in_child
 from devledger.controller.leader import Leadership
 from devledger.controller.settings import OperatorSettings
 from devledger.reactions.handlers import webhook
@@ -49,6 +51,7 @@ class HandlerController:
         leadership: Leadership,
         queue_metrics: QueueMetrics,
         clock: Clock | None = None,
+        find_suspects: FindSuspects | None = None,
     ) -> None:
         self._client = client
         self._clock = clock or Clock()
@@ -56,10 +59,14 @@ class HandlerController:
         self._runner = runner
         self._queue = TimedQueue("writing the status of the handler", queue_metrics, self._clock)
         self._session = webhook.open_session()
+        find_suspects = find_suspects or partial(find_suspects_in_child, options.kubeconfig)
+        self._suspect_finder = SuspectFinder(caches, find_suspects, self._schedule_reconcile_of_all, self._clock)
+        self._suspect_period = options.suspect_period
 
         cordon_tracker = CordonTracker(self._find_position)
         caches.cordons.followers.append(cordon_tracker)
-        runner.budget.list_cordon_charges = cordon_tracker.list_charges
+        runner.budget.stored_charges.list_handler_cordons = cordon_tracker.list_handler_cordons
+        runner.budget.blocked_listeners.append(self._on_blocked_changed)
 
         self._registry = HandlerRegistry(
             runner=runner,
@@ -88,6 +95,7 @@ class HandlerController:
         """Reconciles a handler when it changes, and checks the references of all handlers every `period` seconds."""
         async with self._session, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._queue.run(self._reconcile, wait_for_leadership))
+            tasks.create_task(self._suspect_finder.run(wait_for_leadership, self._suspect_period))
             while True:
                 await self._clock.sleep(period)
                 for key, registered in self._registry.handlers.items():
@@ -120,7 +128,23 @@ class HandlerController:
     def _schedule_reconcile(self, key: str) -> None:
         self._queue.add_within(key, _STATUS_DELAY_SECONDS)
 
+    def _schedule_reconcile_of_all(self) -> None:
+        for key in self._registry.handlers:
+            self._schedule_reconcile(key)
+
+    def _update_demand_for_suspects(self) -> None:
+        if any(registered.asks_for_suspects for registered in self._registry.handlers.values()):
+            self._suspect_finder.is_wanted.set()
+        else:
+            self._suspect_finder.is_wanted.clear()
+
+    def _on_blocked_changed(self, reaction_name: str, _node_name: str) -> None:
+        for key, registered in self._registry.handlers.items():
+            if any(delivery.name == reaction_name for delivery in registered.deliveries):
+                self._schedule_reconcile(key)
+
     async def _reconcile(self, key: str) -> None:
+        self._update_demand_for_suspects()
         registered = self._registry.handlers.get(key)
         if registered is None:
             return
@@ -192,6 +216,8 @@ class HandlerController:
                 give_up_errors.append(delivery.give_up_error)
             if not delivery.has_finished_a_message:
                 untried_actions.append(delivery.action_name)
+        reaction_names = {delivery.name for delivery in registered.deliveries}
+        held_back = [blocked for blocked in self._runner.budget.list_blocked() if blocked.reaction in reaction_names]
         return HandlerHealth(
             spec_error=registered.spec_error,
             reference_error=registered.reference_error,
@@ -199,6 +225,8 @@ class HandlerController:
             give_up_errors=give_up_errors,
             untried_actions=untried_actions,
             last_dropped=registered.outcomes.last_dropped,
+            held_back=held_back,
+            ranking_error=self._suspect_finder.error if registered.asks_for_suspects else None,
         )
 
     async def _write_status(self, handler: DeviceHandler, status: HandlerStatus) -> DeviceHandler:

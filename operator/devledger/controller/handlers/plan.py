@@ -8,7 +8,9 @@ from typing import NamedTuple
 from devledger.api.handler import DeviceHandler, HandlerReason, HandlerStatus
 from devledger.api.reasons import ConditionType
 from devledger.api.status import Condition
+from devledger.api.wording import format_short_list
 from devledger.controller.conditions import make_condition
+from devledger.reactions.budget import BlockedDisruption
 from devledger.reactions.handlers.delivery import Outcome
 
 _MAX_MESSAGE_LENGTH = 1024
@@ -35,6 +37,10 @@ class HandlerHealth:
     untried_actions: Collection[str] = ()
     """The names of the actions that have not yet delivered or given up any message on this replica."""
     last_dropped: str | None = None
+    held_back: Sequence[BlockedDisruption] = ()
+    """The cordons that wait for the disruption budget."""
+    ranking_error: str | None = None
+    """Why the suspects could not be found, if the handler asks for them."""
 
 
 class _Fault(NamedTuple):
@@ -51,10 +57,12 @@ def plan_status(
     if new_counts.get(Outcome.DROPPED) and health.last_dropped:
         status = status.replace(last_dropped=health.last_dropped[:_MAX_MESSAGE_LENGTH], last_dropped_time=now)
     waiting_node_names = {node.name for node in health.waiting_nodes}
+    waiting_node_names.update(blocked.node for blocked in health.held_back)
     return status.replace(
         conditions=[ready],
         last_error=ready.message,
         waiting=len(waiting_node_names),
+        held_back=len(health.held_back),
         delivered=status.delivered + new_counts.get(Outcome.DELIVERED, 0),
         failed=status.failed + new_counts.get(Outcome.FAILED, 0),
         dropped=status.dropped + new_counts.get(Outcome.DROPPED, 0),
@@ -83,6 +91,11 @@ def _find_fault(handler: DeviceHandler, health: HandlerHealth) -> _Fault | None:
         return _Fault(HandlerReason.FAILING, health.waiting_nodes[0].error)
     if health.give_up_errors:
         return _Fault(HandlerReason.FAILING, health.give_up_errors[0])
+    if health.held_back:
+        devices = format_short_list(sorted(f"{blocked.node}/{blocked.device}" for blocked in health.held_back))
+        return _Fault(HandlerReason.BUDGET_EXCEEDED, f"cordon: the disruption budget holds back {devices}")
+    if health.ranking_error:
+        return _Fault(HandlerReason.RANKING_FAILED, health.ranking_error)
     return _find_inherited_fault(handler, health)
 
 

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from devledger.api.errors import InputError, describe_validation_error
 from devledger.api.handler import DeviceHandler
 from devledger.api.model import Json
+from devledger.api.status import ChangeType
 from devledger.devices import selector
 from devledger.reactions.handlers.channel import Channel
 from devledger.reactions.handlers.cordon import CordonChannel, CordonTracker
@@ -42,6 +43,10 @@ class RegisteredHandler:
     references_checked: bool = False
     """Whether `reference_error` was determined since the last sweep and the last edit of the spec."""
 
+    @property
+    def asks_for_suspects(self) -> bool:
+        return ChangeType.SUSPECT in self.handler.spec.changes
+
 
 def _parse_handler(obj: Json) -> tuple[DeviceHandler, str | None]:
     """Returns the handler, and what is wrong with it if it cannot be parsed.
@@ -67,7 +72,7 @@ class HandlerRegistry:
     """Returns the position of a node's last change, or None if the node has no inventory."""
     is_leader: Callable[[], bool]
     on_change: Callable[[str], None]
-    """Gets the key of a handler whose status may need to be written."""
+    """Gets the key of a handler that has changed or gone, or whose status may need to be written."""
     clock: Clock
     handlers: dict[str, RegisteredHandler] = field(default_factory=dict)
 
@@ -92,6 +97,7 @@ class HandlerRegistry:
     def drop(self, key: str, last: Json | None) -> None:
         if registered := self.handlers.pop(key, None):
             self._replace_deliveries(registered, [])
+            self.on_change(key)
 
     def keys(self) -> Collection[str]:
         return self.handlers.keys()
@@ -145,7 +151,9 @@ class HandlerRegistry:
         if spec.job:
             channels["job"] = JobChannel(spec.job.from_cron_job, metadata)
         if spec.cordon:
-            channels["cordon"] = CordonChannel(metadata.name, faults_only=not spec.changes, tracker=self.cordon_tracker)
+            channels["cordon"] = CordonChannel(
+                metadata.name, faults_only=not spec.changes, tracker=self.cordon_tracker, clock=self.clock
+            )
         return channels
 
     def _replace_deliveries(self, registered: RegisteredHandler, deliveries: list[Delivery]) -> None:

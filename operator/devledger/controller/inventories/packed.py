@@ -10,7 +10,8 @@ older version is never stored. It marks the inventory as stale, and the next rea
 import asyncio
 import sys
 import zlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -58,7 +59,11 @@ class PackedInventory:
     has_reservations: bool
     has_keeps: bool
     evicted_for: tuple[tuple[str, datetime | None], ...]
-    """Each resource for which a pod was evicted here, with the time of the last such eviction."""
+    """Each device for which a pod was evicted here, as RESOURCE=ID, with the time of the last such eviction."""
+    device_counts: Mapping[str, int]
+    """How many devices of each resource are present. Nodes with equal counts share this object."""
+    suspect_ids: tuple[str, ...]
+    """The hardware IDs in `status.suspects`."""
     resources: tuple[str, ...]
     """The resources that the node has, and those that it is expected to have."""
     conditions: tuple[ConditionSummary, ...]
@@ -123,6 +128,19 @@ def _digest_hardware(status: Json) -> bytes:
     return b"".join(digest_hardware_id(hardware_id) for hardware_id in hardware_ids if hardware_id)
 
 
+def _count_devices(status: Json) -> Mapping[str, int]:
+    counts: Counter[str] = Counter()
+    for row in status.get("devices", ()):
+        if not row.get("ignored") and not row.get("missingSince"):
+            counts[row.get("resource", "")] += 1
+    return _intern_counts(tuple(counts.items()))
+
+
+@lru_cache(maxsize=256)
+def _intern_counts(counts: tuple[tuple[str, int], ...]) -> Mapping[str, int]:
+    return dict(counts)
+
+
 def _summarize_condition(condition: Json) -> ConditionSummary:
     reason = condition.get("reason", "")
     return ConditionSummary(sys.intern(condition["type"]), sys.intern(condition["status"]), sys.intern(reason))
@@ -131,7 +149,7 @@ def _summarize_condition(condition: Json) -> ConditionSummary:
 def _pack(inventory: Json) -> PackedInventory:
     metadata = inventory["metadata"]
     status = inventory.get("status", {})
-    evicted_for = tuple((resource, _parse_time(text)) for resource, text in status.get("evictedFor", {}).items())
+    evicted_for = tuple((key, _parse_time(text)) for key, text in status.get("evictedFor", {}).items())
     return PackedInventory(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -141,6 +159,8 @@ def _pack(inventory: Json) -> PackedInventory:
         has_reservations=bool(status.get("reservations")),
         has_keeps=bool(status.get("kept")),
         evicted_for=evicted_for,
+        device_counts=_count_devices(status),
+        suspect_ids=tuple(suspect["hardwareID"] for suspect in status.get("suspects", ())),
         resources=_list_resources(status),
         conditions=tuple(_summarize_condition(condition) for condition in status.get("conditions", ())),
         uptake=extract_uptake(inventory),

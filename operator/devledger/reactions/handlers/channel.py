@@ -1,6 +1,7 @@
 """The interface of a handler's action. A channel carries out one message: as a webhook, a Job or a cordon."""
 
 from abc import ABC, abstractmethod
+from datetime import datetime
 from enum import Enum, auto
 from typing import ClassVar
 
@@ -47,6 +48,10 @@ class Channel(ABC):
 
     def find_obstacle(self, node: NodeFacts, change: Change) -> str | None:
         """Returns why the channel must not act on the change yet. The change waits, and counts as a failed attempt."""
+        return None
+
+    def compute_default_due_time(self, node: NodeFacts, change: Change) -> datetime | None:
+        """Returns when the channel may act on the change if the handler has no `for`. None means immediately."""
         return None
 
     def describe_disruption(self, change: Change) -> Disruption | None:

@@ -169,12 +169,15 @@ class Delivery:
             obstacle = self.channel.find_obstacle(node, change)
             if not obstacle:  # A message that cannot go out spends no budget.
                 disruption = self.channel.describe_disruption(change)
+        due = self.change_filter.compute_due_time(change)
+        if self.change_filter.spec.lasting is None:
+            due = self.channel.compute_default_due_time(node, change)
         return DeliverMessage(
             Message.from_change(node, change),
             self,
             obstacle,
             sequence=change.sequence,
-            due=self.change_filter.compute_due_time(change),
+            due=due,
             disruption=disruption,
         )
 

@@ -102,6 +102,8 @@ class ChangeFilter:
             return True
         if self.spec.changes and change.type not in self.spec.changes:
             return False
+        if change.type is ChangeType.SUSPECT and not self.spec.changes:  # A handler must ask for it by name.
+            return False
         return self._selects_device(node, change) and not self._is_undone_in_time(node, change)
 
     def _selects_device(self, node: NodeFacts, change: Change) -> bool:
