@@ -38,6 +38,9 @@ spec:
     - name: Waiting
       type: integer
       jsonPath: .status.waiting
+    - name: Held-Back
+      type: integer
+      jsonPath: .status.heldBack
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -59,8 +62,8 @@ spec:
           spec:
             properties:
               changes:
-                description: The types of change to react to. If there are none, the handler gets all changes, and `cordon`
-                  acts only on faults.
+                description: The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`,
+                  and `cordon` acts only on faults.
                 items:
                   enum:
                   - DeviceAdded
@@ -70,6 +73,7 @@ spec:
                   - DeviceChanged
                   - DeviceReplaced
                   - DeviceError
+                  - DeviceSuspect
                   type: string
                 maxItems: 16
                 type: array
@@ -92,7 +96,8 @@ spec:
                 - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                 not:
                   pattern: a duration, like 30s or 5m
-                description: How long to wait before reacting. A change that is undone within this time is skipped.
+                description: How long to wait before reacting. A change that is undone within this time is skipped. Without
+                  it, only the cordon of a vanished device waits, for `onChange.after`.
               giveUpAfter:
                 description: How long to keep retrying a change. The default is 24h.
                 maxLength: 32
@@ -251,7 +256,10 @@ spec:
                 description: How many messages, Jobs and cordons the handler has given up on.
                 type: integer
               waiting:
-                description: How many nodes have changes that wait for another attempt.
+                description: How many nodes have changes that wait for another attempt, or for the disruption budget.
+                type: integer
+              heldBack:
+                description: How many devices wait to be cordoned until the disruption budget has room.
                 type: integer
               lastError:
                 description: Why the handler is not ready.

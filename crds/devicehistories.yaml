@@ -354,6 +354,7 @@ spec:
                   - DeviceChanged
                   - DeviceReplaced
                   - DeviceError
+                  - DeviceSuspect
                   - DeviceCordoned
                   - DeviceTested
                   - DeviceUncordoned
@@ -418,6 +419,7 @@ spec:
                   - DeviceChanged
                   - DeviceReplaced
                   - DeviceError
+                  - DeviceSuspect
                   - DeviceCordoned
                   - DeviceTested
                   - DeviceUncordoned

@@ -789,6 +789,12 @@ spec:
                             5s.
                       type: object
                       description: The `onChange` that is set on this resource itself.
+                    lastRunFailed:
+                      description: The served devices whose last run failed, the oldest failure first. They are chosen last
+                        among equals.
+                      items:
+                        type: string
+                      type: array
                   required:
                   - name
                   - servedBy
@@ -1598,6 +1604,7 @@ spec:
                       - DeviceChanged
                       - DeviceReplaced
                       - DeviceError
+                      - DeviceSuspect
                       - DeviceCordoned
                       - DeviceTested
                       - DeviceUncordoned
@@ -1828,9 +1835,53 @@ spec:
                 additionalProperties:
                   format: date-time
                   type: string
-                description: For each resource, when a pod was last evicted from this node. The node counts only against the
-                  disruption budget of that resource.
+                description: For each device, as `RESOURCE=ID`, when a pod was last evicted for it. The device then counts
+                  against the disruption budget of that resource for an hour.
                 type: object
+              heldBack:
+                additionalProperties:
+                  items:
+                    type: string
+                  type: array
+                description: What waits for the disruption budget, as `taint` or `evict`, each with the IDs of the failed
+                  devices.
+                type: object
+              suspects:
+                description: The devices that have been named as suspects while a handler asked for `DeviceSuspect`.
+                items:
+                  properties:
+                    hardwareID:
+                      description: The device's `hardwareID`.
+                      type: string
+                    device:
+                      description: The device's ID.
+                      type: string
+                    resource:
+                      description: The resource under which pods had the device.
+                      type: string
+                    model:
+                      type: string
+                      description: The device's model.
+                    time:
+                      description: When the device was first named.
+                      format: date-time
+                      type: string
+                    afterSequence:
+                      description: The `sequence` of the node's last change at that time. The device's `DeviceSuspect` has
+                        a higher one.
+                      type: integer
+                    message:
+                      description: The evidence against the device.
+                      type: string
+                  required:
+                  - hardwareID
+                  - device
+                  - resource
+                  - time
+                  - afterSequence
+                  - message
+                  type: object
+                type: array
             type: object
             description: What the node's agent observes, and what the operator concludes from that.
         type: object

@@ -39,9 +39,11 @@ spec:
         object.?status.?lastEvictionTime == oldObject.?status.?lastEvictionTime &&
         object.?status.?expected == oldObject.?status.?expected &&
         object.?status.?cursors == oldObject.?status.?cursors &&
-        object.?status.?evictedFor == oldObject.?status.?evictedFor
+        object.?status.?evictedFor == oldObject.?status.?evictedFor &&
+        object.?status.?heldBack == oldObject.?status.?heldBack &&
+        object.?status.?suspects == oldObject.?status.?suspects
       reason: Forbidden
-      message: only the operator writes conditions, handledSequence, cursors, reservations, kept, lastEvictionTime, evictedFor and expected
+      message: only the operator writes conditions, handledSequence, cursors, reservations, kept, lastEvictionTime, evictedFor, heldBack, suspects and expected
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

@@ -568,6 +568,9 @@ spec:
     - name: Waiting
       type: integer
       jsonPath: .status.waiting
+    - name: Held-Back
+      type: integer
+      jsonPath: .status.heldBack
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -589,8 +592,8 @@ spec:
           spec:
             properties:
               changes:
-                description: The types of change to react to. If there are none, the handler gets all changes, and `cordon`
-                  acts only on faults.
+                description: The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`,
+                  and `cordon` acts only on faults.
                 items:
                   enum:
                   - DeviceAdded
@@ -600,6 +603,7 @@ spec:
                   - DeviceChanged
                   - DeviceReplaced
                   - DeviceError
+                  - DeviceSuspect
                   type: string
                 maxItems: 16
                 type: array
@@ -622,7 +626,8 @@ spec:
                 - pattern: ^(?:([0-9]{1,6}(ms|s|m|h)){1,4})$
                 not:
                   pattern: a duration, like 30s or 5m
-                description: How long to wait before reacting. A change that is undone within this time is skipped.
+                description: How long to wait before reacting. A change that is undone within this time is skipped. Without
+                  it, only the cordon of a vanished device waits, for `onChange.after`.
               giveUpAfter:
                 description: How long to keep retrying a change. The default is 24h.
                 maxLength: 32
@@ -781,7 +786,10 @@ spec:
                 description: How many messages, Jobs and cordons the handler has given up on.
                 type: integer
               waiting:
-                description: How many nodes have changes that wait for another attempt.
+                description: How many nodes have changes that wait for another attempt, or for the disruption budget.
+                type: integer
+              heldBack:
+                description: How many devices wait to be cordoned until the disruption budget has room.
                 type: integer
               lastError:
                 description: Why the handler is not ready.
@@ -1186,6 +1194,7 @@ spec:
                   - DeviceChanged
                   - DeviceReplaced
                   - DeviceError
+                  - DeviceSuspect
                   - DeviceCordoned
                   - DeviceTested
                   - DeviceUncordoned
@@ -1250,6 +1259,7 @@ spec:
                   - DeviceChanged
                   - DeviceReplaced
                   - DeviceError
+                  - DeviceSuspect
                   - DeviceCordoned
                   - DeviceTested
                   - DeviceUncordoned
@@ -2129,6 +2139,12 @@ spec:
                             5s.
                       type: object
                       description: The `onChange` that is set on this resource itself.
+                    lastRunFailed:
+                      description: The served devices whose last run failed, the oldest failure first. They are chosen last
+                        among equals.
+                      items:
+                        type: string
+                      type: array
                   required:
                   - name
                   - servedBy
@@ -2938,6 +2954,7 @@ spec:
                       - DeviceChanged
                       - DeviceReplaced
                       - DeviceError
+                      - DeviceSuspect
                       - DeviceCordoned
                       - DeviceTested
                       - DeviceUncordoned
@@ -3168,9 +3185,53 @@ spec:
                 additionalProperties:
                   format: date-time
                   type: string
-                description: For each resource, when a pod was last evicted from this node. The node counts only against the
-                  disruption budget of that resource.
+                description: For each device, as `RESOURCE=ID`, when a pod was last evicted for it. The device then counts
+                  against the disruption budget of that resource for an hour.
                 type: object
+              heldBack:
+                additionalProperties:
+                  items:
+                    type: string
+                  type: array
+                description: What waits for the disruption budget, as `taint` or `evict`, each with the IDs of the failed
+                  devices.
+                type: object
+              suspects:
+                description: The devices that have been named as suspects while a handler asked for `DeviceSuspect`.
+                items:
+                  properties:
+                    hardwareID:
+                      description: The device's `hardwareID`.
+                      type: string
+                    device:
+                      description: The device's ID.
+                      type: string
+                    resource:
+                      description: The resource under which pods had the device.
+                      type: string
+                    model:
+                      type: string
+                      description: The device's model.
+                    time:
+                      description: When the device was first named.
+                      format: date-time
+                      type: string
+                    afterSequence:
+                      description: The `sequence` of the node's last change at that time. The device's `DeviceSuspect` has
+                        a higher one.
+                      type: integer
+                    message:
+                      description: The evidence against the device.
+                      type: string
+                  required:
+                  - hardwareID
+                  - device
+                  - resource
+                  - time
+                  - afterSequence
+                  - message
+                  type: object
+                type: array
             type: object
             description: What the node's agent observes, and what the operator concludes from that.
         type: object
