@@ -17,7 +17,8 @@ def _hash_used_fields(node: Json) -> int:
     metadata = node["metadata"]
     status = node.get("status", {})
     amounts = (status.get("capacity"), status.get("allocatable"))
-    return hash(orjson.dumps((metadata["uid"], metadata.get("labels"), node.get("spec"), amounts)))
+    identity = (metadata["uid"], metadata.get("creationTimestamp"))
+    return hash(orjson.dumps((identity, metadata.get("labels"), node.get("spec"), amounts)))
 
 
 class NodeCache(Cache[Node]):

@@ -8,6 +8,8 @@ from devledger.controller.node_cache import NodeCache
 NODE = {"metadata": {"name": "a", "uid": "1"}, "spec": {}, "status": {"capacity": {"example.com/gpu": "8"}}}
 CHANGES = {
     "uid": ("metadata", "uid", "2"),
+    "created_at": ("metadata", "creationTimestamp", "2026-01-01T00:00:00Z"),
+    "unavailable_resources": ("status", "allocatable", {"example.com/gpu": "0"}),
     "labels": ("metadata", "labels", {"zone": "north"}),
     "taints": ("spec", "taints", [{"key": "lab", "effect": "NoSchedule"}]),
     "unschedulable": ("spec", "unschedulable", True),
