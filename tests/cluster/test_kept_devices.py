@@ -198,14 +198,20 @@ def test_without_device_taints_the_inventory_says_that_no_card_can_be_kept_and_a
     workload.wait_for_next_pod()
 
 
-def test_a_waiting_pod_is_the_next_holder_of_a_card_whose_holder_ends_without_notice(simulated_cluster):
+def test_a_waiting_pod_keeps_no_other_card_idle_and_is_the_next_holder_of_its_own(simulated_cluster):
     cluster = simulated_cluster
-    cluster.serve_cards(cluster.node1, path="/dev/sim0", offered=1)
-    holder = cluster.run_pod(resources={SIM_GPU: 1}).wait_for("Running")
+    cluster.serve_cards(cluster.node1, path="/dev/sim[01]", offered=2)
+    holder = cluster.run_pod(resources={SIM_GPU: 1})
+    assert holder.cards() == ["SIM-0"]
+    neighbour = cluster.run_pod(resources={SIM_GPU: 1}).wait_for("Running")
     backlog = start_backlog(cluster, SIM_GPU)
     pinned = cluster.run_pod(resources={SIM_GPU: 1}, annotations={names.USE_ANNOTATION: "SIM-0"})
     eventually(lambda: pinned.status.get("nominatedNodeName") == "node-1")
 
+    neighbour.delete(grace=0)
+    eventually(lambda: list_scheduled(backlog))
+    eventually(lambda: pinned.status.get("nominatedNodeName") == "node-1")
+
     holder.delete(grace=0)
     assert pinned.cards() == ["SIM-0"]
-    assert list_scheduled(backlog) == []
+    assert len(list_scheduled(backlog)) == 1

@@ -490,10 +490,6 @@ class Reservation(Model):
     """The IDs of the reserved devices."""
     exclusive: bool = False
     """Whether the pod will have the devices to itself."""
-    awaited_replicas: int = 0
-    """For a gated pod that only waits for a device plugin's devices, how many replicas it asks for. The scheduler
-    leaves that much room for it.
-    """
 
 
 class KeptDevices(Model):

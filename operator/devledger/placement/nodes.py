@@ -157,7 +157,7 @@ class Pool(NamedTuple):
     via_dra: bool = False
     share_memory: bool = False
     nominated: int = 0
-    """How much room the scheduler leaves for the pods and stand-ins that wait for these devices, in replicas."""
+    """How much room the scheduler leaves for workloads whose pods are being replaced, in replicas."""
 
     @property
     def free(self) -> int:
@@ -174,8 +174,8 @@ class Pool(NamedTuple):
         """The replicas that the scheduler would give to new pods that are not steered."""
         if not self.nominated:
             return self.free
-        # `free` leaves out the idle devices that those pods wait for, which are part of their room.
-        idle = sum(len(state.kept) + state.waiters for state in self.device_states)
+        # `free` leaves out the kept devices that are idle already, which are part of that room.
+        idle = sum(len(state.kept) for state in self.device_states)
         return max(0, min(self.free, self.free + idle - self.nominated))
 
     @property
@@ -499,17 +499,8 @@ def _build_pool(inventory: DeviceInventory, resource: str, devices: Sequence[Dev
 
 
 def _count_nominated_replicas(status: InventoryStatus, resource: str) -> int:
-    """Counts what stand-ins and waiting pods ask for. A pod that waits only for kept devices takes no more room."""
-    count = 0
-    kept_ids: set[str] = set()
-    for keep in status.kept:
-        if keep.resource == resource:
-            kept_ids.update(keep.ids)
-            count += len(keep.ids) if keep.until else 0
-    for reservation in status.reservations:
-        if reservation.resource == resource and not kept_ids.issuperset(reservation.ids):
-            count += reservation.awaited_replicas
-    return count
+    """Counts what the stand-ins or the next pods of workloads ask for, while their last pods are being replaced."""
+    return sum(len(keep.ids) for keep in status.kept if keep.resource == resource and keep.until)
 
 
 def _looks_served(device: Device) -> bool:

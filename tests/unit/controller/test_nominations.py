@@ -2,7 +2,6 @@
 
 import pytest
 
-from devledger.cluster.kinds import INVENTORIES
 from tests.unit.controller.pin_cluster import PinCluster, manifest
 from tests.unit.placement.builders import hold
 
@@ -24,7 +23,7 @@ async def test_a_backlog_does_not_hold_up_the_gate_of_a_nominated_pod(operator):
 
 async def test_only_the_first_pod_that_waits_for_a_device_is_nominated_and_to_one_node(operator):
     for node in ("node-1", "node-2"):
-        await operator.add_node(node, held=[hold("SIM-0")])
+        await operator.add_node(node, devices=1, held=[hold("SIM-0")])
     for name in ("first", "second"):
         await operator.create_pod(manifest(name, use="SIM-0"))
     assert (operator.nominated_node("first"), operator.nominated_node("second")) == ("node-1", None)
@@ -32,26 +31,37 @@ async def test_only_the_first_pod_that_waits_for_a_device_is_nominated_and_to_on
 
 
 async def test_a_waiting_pod_loses_its_nomination_to_a_higher_priority(operator):
-    await operator.add_node(held=[hold("SIM-0")])
+    await operator.add_node(devices=1, held=[hold("SIM-0")])
     await operator.create_pod(manifest("low", use="SIM-0"))
     await operator.create_pod(manifest("high", use="SIM-0", spec={"priority": 5}))
     assert (operator.nominated_node("low"), operator.nominated_node("high")) == (None, "node-1")
 
 
-@pytest.mark.parametrize(("devices", "priority", "nominated"), [(2, 0, None), (3, 0, "node-1"), (2, 5, "node-1")])
-async def test_a_waiting_pod_gives_way_while_it_would_block_a_pod_whose_device_is_free(
-    operator, devices, priority, nominated
-):
-    await operator.add_node(devices=devices, held=[hold("SIM-0")])
+async def test_a_waiting_pod_is_nominated_only_while_no_other_device_is_free(operator):
+    await operator.add_node(held=[hold("SIM-0")])
+    await operator.create_pod(manifest(use="SIM-0"))
+    assert operator.nominated_node() is None
+    await operator.report_holds("node-1", hold("SIM-0", "SIM-1"))
+    assert operator.nominated_node() == "node-1"
+    await operator.report_holds("node-1", hold("SIM-0"))
+    assert operator.nominated_node() is None
+
+
+async def test_a_pod_that_waits_for_two_devices_keeps_the_one_that_is_free(operator):
+    await operator.add_node(held=[hold("SIM-0")])
+    await operator.create_pod(manifest(devices=2, use="SIM-0,SIM-1"))
+    assert operator.nominated_node() == "node-1"
+
+
+async def test_a_waiting_pod_gives_way_to_a_pod_whose_device_is_free(operator):
+    await operator.add_node(held=[hold("SIM-0")])
     await operator.create_pod(manifest("waiting", use="SIM-0"))
-    await operator.create_pod(manifest(use="SIM-1", spec={"priority": priority}))
-    assert (operator.node_sent_to(), operator.nominated_node("waiting")) == ("node-1", nominated)
-    await operator.change_pod("pod", {"spec": ON_THE_NODE})
-    assert operator.nominated_node("waiting") == "node-1"
+    await operator.create_pod(manifest(use="SIM-1"))
+    assert (operator.node_sent_to(), operator.nominated_node("waiting")) == ("node-1", None)
 
 
 async def test_a_nomination_is_renewed_for_a_scheduler_that_has_restarted(operator):
-    await operator.add_node(held=[hold("SIM-0")])
+    await operator.add_node(devices=1, held=[hold("SIM-0")])
     await operator.create_pod(manifest(use="SIM-0"))
     await operator.restart_operator()
     version = operator.pod()["metadata"]["resourceVersion"]
@@ -83,10 +93,3 @@ async def test_the_gate_stays_while_the_scheduler_still_counts_the_last_holder(o
     await operator.delete_pod("holder")
     await operator.pass_time(1)
     assert operator.node_sent_to() == "node-1"
-
-
-async def test_the_inventory_tells_how_much_room_a_waiting_pod_takes(operator):
-    await operator.add_node(devices=3, held=[hold("SIM-0", "SIM-1")])
-    await operator.create_pod(manifest(devices=2, use="SIM-0,SIM-1,SIM-2"))
-    (reservation,) = operator.client.stored(INVENTORIES, "node-1")["status"]["reservations"]
-    assert reservation["awaitedReplicas"] == 2

@@ -93,10 +93,8 @@ def test_who_names_the_workload_only_within_the_namespace_that_was_asked_for(sco
     assert [(row.pod, row.state, row.owner, row.kept_until) for row in answer.rows] == rows
 
 
-@pytest.mark.parametrize(("awaited_replicas", "free"), [(0, 2), (1, 1), (2, 0)])
-def test_free_and_explain_count_the_room_that_the_scheduler_leaves_for_a_waiting_pod(awaited_replicas, free):
-    waiting = {"podUID": "a", "container": "", "resource": GPU, "ids": ["SIM-0", "SIM-1"]}
-    reserved = [waiting | {"awaitedReplicas": awaited_replicas}]
+def test_a_waiting_pod_takes_no_free_device_from_others():
+    reserved = [{"podUID": "a", "container": "", "resource": GPU, "ids": ["SIM-0", "SIM-1"]}]
     state = inventory(devices=cards(4), held=[hold("SIM-0", "SIM-1")], reserved=reserved, capacity=4)
-    assert compute_capacities([state], {}).rows[0].free == free
-    assert getattr(decide(pinned(free + 1), state), "reason", None) == "DeviceBusy"
+    assert compute_capacities([state], {}).rows[0].free == 2
+    assert decide(pinned(2), state).devices == ["SIM-2", "SIM-3"]

@@ -5,13 +5,15 @@ The scheduler only counts a device plugin's devices, so a reservation means noth
 priority. That is how it keeps the room that a preemption has made, and it does so for a gated pod too. So the
 nomination keeps the right number of devices free, and the agent makes sure that they are the reserved ones.
 
-A pod is nominated while it is on its way to a node, and while it waits for busy devices there. A pod that waits counts
-beside the holders of its devices, because a holder may end without notice. It thus takes up the room that it would
-have taken without its pin. Once the gate is lifted, the nomination is the scheduler's to change.
+A pod is nominated while it is on its way to a node. One that waits for busy devices is nominated too, because a holder
+may end without notice. But a nominated pod counts beside that holder, and would keep a free device idle. So it is
+nominated only while no other device of the node is free. Whichever device comes free next is then looked at before any
+pod gets it, and the nomination is withdrawn if it is not an awaited one. Once the gate is lifted, the nomination is the
+scheduler's to change.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Container, Iterable, Mapping, Sequence
 
 from devledger.api.core import Pod
 from devledger.api.model import Json, format_time
@@ -39,57 +41,43 @@ def count_plugin_replicas(pod: Pod) -> Counter[str]:
 
 
 def choose_nominations(
-    pods: Sequence[Pod], reservations: Iterable[tuple[str, Reservation]], views: Mapping[str, CachedView]
+    pods: Sequence[Pod],
+    reservations: Iterable[tuple[str, Reservation]],
+    views: Mapping[str, CachedView],
+    preemptor_uids: Container[str],
 ) -> dict[str, str]:
     """Returns, by UID, the node to which each gated pod is to be nominated. It does no I/O.
 
-    `pods` are in the order of the queue, and `reservations` are those of the plan, each with its node.
+    `reservations` are those of the plan, each with its node.
     """
     pods_by_uid = {pod.uid: pod for pod in pods}
-    node_by_sent_uid = {}
+    nominations = {}
     node_by_waiting_uid = {}
+    awaited_by_node: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
     for node, reservation in reservations:
         pod = pods_by_uid[reservation.pod_uid]
-        if reservation.resource in pod.claimed:
+        if reservation.resource in pod.claimed or not is_gated(pod):
             continue
         if reservation.container:
-            node_by_sent_uid[pod.uid] = node
+            nominations[pod.uid] = node
         elif not stays_with_workloads(reservation, views[node].view, pod):  # That wait may have no end.
             node_by_waiting_uid[pod.uid] = node
+            awaited_by_node[node].update((reservation.resource, device_id) for device_id in reservation.ids)
 
-    nominations = {}
-    sent_pods: defaultdict[str, list[Pod]] = defaultdict(list)
-    for uid, node in node_by_sent_uid.items():
-        sent_pods[node].append(pods_by_uid[uid])
-        if is_gated(pods_by_uid[uid]):
-            nominations[uid] = node
-
-    waiting_pods: defaultdict[str, list[Pod]] = defaultdict(list)
     for uid, node in node_by_waiting_uid.items():
         pod = pods_by_uid[uid]
         view = views[node].view
-        if not is_gated(pod):
-            continue
-        # A workload's next pod never gives way, because its last one may end at any moment.
-        if is_successor(pod, view) or not _would_block(pod, sent_pods[node], waiting_pods[node], view):
-            waiting_pods[node].append(pod)
+        holders_are_ending = uid in preemptor_uids or is_successor(pod, view)
+        if holders_are_ending or not _has_other_free_device(view, count_plugin_replicas(pod), awaited_by_node[node]):
             nominations[uid] = node
     return nominations
 
 
-def _would_block(waiting_pod: Pod, sent_pods: Sequence[Pod], earlier_pods: Sequence[Pod], view: NodeView) -> bool:
-    """Whether nominating a waiting pod would leave no room for the pods whose own devices are free.
-
-    The waiting pod then gives way until the scheduler has placed them. `earlier_pods` wait too, and are nominated.
-    """
-    needed: Counter[str] = Counter()
-    for pod in (*sent_pods, *earlier_pods, waiting_pod):
-        needed += count_plugin_replicas(pod)
-    for pod in sent_pods:
-        if pod.priority > waiting_pod.priority:
-            continue  # The scheduler ignores the nomination when it places this pod.
-        for resource in pod.resources & waiting_pod.resources:
-            if needed[resource] > view.count_free_replicas(resource):
+def _has_other_free_device(view: NodeView, resources: Iterable[str], awaited: Container[tuple[str, str]]) -> bool:
+    """Whether a device of one of the resources is free, and no pod waits for it. `awaited` has resources with IDs."""
+    for resource in resources:
+        for device_id, state in zip(view.ids[resource], view.pools[resource].device_states, strict=True):
+            if state.free and not state.ignored and (resource, device_id) not in awaited:
                 return True
     return False
 

@@ -167,7 +167,8 @@ class PinScheduler:
         await self._write_reservations(changes)
 
         reservations = plan.list_planned_reservations(planned.decisions, reserving_uids)
-        nominations = choose_nominations(pods_to_plan, reservations, self._planned_views)
+        preemptor_uids = self._preemptions.list_promised_devices().keys()
+        nominations = choose_nominations(pods_to_plan, reservations, self._planned_views, preemptor_uids)
         await self._write_independently(self._nominator.list_writes(unbound.values(), nominations))
         self._keeper.notify_nominations()
         await self._preemptions.evict(unbound)

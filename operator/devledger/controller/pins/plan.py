@@ -11,7 +11,6 @@ from devledger.api.reasons import Waiting
 from devledger.api.status import Reservation
 from devledger.api.wording import format_short_list
 from devledger.controller.pins import scheduling_gate
-from devledger.controller.pins.nominations import count_plugin_replicas
 from devledger.placement import decide, hand_off
 from devledger.placement.claims import Claim, build_claim
 from devledger.placement.decision import AwaitedDevices, Decision, Send, Wait
@@ -218,9 +217,6 @@ def compute_reservation_changes(
                 wanted[node].append(reservation)
 
     for node, reservation in list_planned_reservations(decisions, reserving_uids):
-        pod = pods_by_uid.get(reservation.pod_uid)
-        if pod and not reservation.container and scheduling_gate.is_gated(pod):
-            reservation = reservation.replace(awaited_replicas=count_plugin_replicas(pod)[reservation.resource])
         wanted.setdefault(node, []).append(reservation)
 
     changes = {}
