@@ -3116,10 +3116,6 @@ spec:
                     exclusive:
                       description: Whether the pod will have the devices to itself.
                       type: boolean
-                    awaitedReplicas:
-                      description: For a gated pod that only waits for a device plugin's devices, how many replicas it asks
-                        for. The scheduler leaves that much room for it.
-                      type: integer
                   required:
                   - podUID
                   - container
