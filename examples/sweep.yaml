@@ -1,4 +1,4 @@
-# Nine runs, each on whichever card is free. The command plays the fault: it fails where it gets V100-2.
+# Fifteen runs, each on whichever card is free. The command plays the fault: it fails where it gets V100-2.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -6,7 +6,7 @@ metadata:
   namespace: research
 spec:
   completionMode: Indexed
-  completions: 9
+  completions: 15
   parallelism: 3
   backoffLimitPerIndex: 0
   template:

@@ -32,8 +32,8 @@ _RESEARCH_NAMESPACE = "research"
 _OLD_RESOURCE = "example.com/old-gpu"
 _OLD_CARDS = {f"/dev/sim-v100-{index}": 30 + index for index in range(3)}
 _BAD_CARD = "V100-2"
-_FAILURES_NEEDED = 3
-"""How many pods must fail on the bad card before `devledger suspects` names it."""
+_FAILURES_NEEDED = 5
+"""How many pods must fail on the bad card for it to stand out among all the sandbox's cards, as `why` ranks them."""
 _MAX_JOB_RUNS = 3
 
 
