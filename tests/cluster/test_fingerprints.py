@@ -25,7 +25,7 @@ def tainted(cluster):
 
 
 def forget_evictions(cluster, node):
-    """The node would count against the budget for an hour."""
+    """The device would count against the budget for an hour."""
     cluster.patch("deviceinventories", node, {"status": {"evictedFor": None}}, subresource="status")
 
 
@@ -171,7 +171,7 @@ def test_a_blip_disrupts_nothing_and_a_lasting_fault_is_acted_on_by_the_next_ope
 def test_only_the_holder_of_a_failed_card_is_evicted_and_a_spec_edit_evicts_nobody(any_cluster):
     cluster, node = any_cluster, any_cluster.node1
     cluster.serve_cards(node, onChange={"evict": True, "after": "0s"})
-    evicted_earlier = cluster.inventory(node).status.evicted_for.keys() - ONE.keys()
+    evicted_earlier = cluster.inventory(node).status.evicted_for.keys()
     unlucky, other = (cluster.run_pod(resources=ONE).wait_for("Running") for _ in range(2))
     index = index_of(unlucky)
     edited = {"onChange": {"evict": True, "after": "0s"}, "ignore": other.cards()}
@@ -182,6 +182,6 @@ def test_only_the_holder_of_a_failed_card_is_evicted_and_a_spec_edit_evicts_nobo
     assert other.phase == "Running"
     assert "deletionTimestamp" not in other.get()["metadata"]
     assert cluster.binding(other).status.phase == "Bound"
-    assert set(cluster.inventory(node).status.evicted_for) == {*evicted_earlier, *ONE}
+    assert set(cluster.inventory(node).status.evicted_for) == {*evicted_earlier, f"{SIM_GPU}=SIM-{index}"}
     forget_evictions(cluster, node)
     cluster.operator.restart()

@@ -172,16 +172,18 @@ def test_cordons_spend_the_budget_and_what_is_uncordoned_stays_so(cluster):
     before = cluster.inventory(cluster.node1).status.handled_sequence
     remove(cluster, cluster.node1, 5)
     eventually(lambda: cordoned() == [("node-1", "SIM-5")])
-    for index in (5, 6):
+    for index in (3, 4, 5, 6):
         remove(cluster, cluster.node2, index)
-    eventually(lambda: cluster.events(cluster.node2, "DisruptionBudgetExceeded"))
-    assert cluster.operator.metric("devledger_disruption_resource_used", resource=SIM_GPU) == 1
+    wait_for_handler(cluster, "fence", "DisruptionBudgetExceeded", waiting=1, held_back=2)
+    assert cluster.events(cluster.node2, "DisruptionBudgetExceeded")
+    assert cluster.operator.metric("devledger_disruption_devices_used", resource=SIM_GPU) == 3
     cluster.node2.restore_card(5)
     cluster.wait_for_inventory(cluster.node2, lambda status: status.changes[-1].type == "DeviceAdded")
-    assert cordoned() == [("node-1", "SIM-5")]
+    assert sorted(cordoned()) == [("node-1", "SIM-5"), ("node-2", "SIM-3"), ("node-2", "SIM-4")]
 
-    cluster.delete("devicecordons", None)
-    eventually(lambda: not cluster.operator.metric("devledger_disruption_resource_used") or cordoned())
+    for cordon in cluster.list("devicecordons"):
+        cluster.delete("devicecordons", cordon["metadata"]["name"])
+    eventually(lambda: cordoned() == [("node-2", "SIM-6")])
     cluster.patch("deviceinventories", cluster.node1, {"status": {"handledSequence": before}}, subresource="status")
     for node in cluster.nodes:
         wait_until_handled(cluster, node)

@@ -33,6 +33,18 @@ rules:
 ---
 {{ include "devledger.grant" (list . "ClusterRole" "devledger-archive" "archive") }}
 ---
+# The operator asks the archive for the suspects while a handler asks for DeviceSuspect.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-operator-suspects
+  labels:
+    {{- include "devledger.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [history.devledger.io], resources: [devicesuspects, archivegaps], verbs: [list]}
+---
+{{ include "devledger.grant" (list . "ClusterRole" "devledger-operator-suspects" "operator") }}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -1,11 +1,12 @@
 """Chooses the devices that the scheduler is to see in the node's ResourceSlices."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Health, Reservation
 from devledger.ledger.offers import DeviceKey, Offer, Offers
+from devledger.placement.selection import rank_failures
 from devledger.placement.topology import build_layout
 
 
@@ -17,6 +18,8 @@ class PoolEntry(NamedTuple):
     """The number of its group of directly linked devices, if its resource has a topology."""
     reserved_for: str | None = None
     """The UID of the only pod that may get it, if it is reserved."""
+    failure_rank: int = 0
+    """Above zero if its last run failed. `mark_failures` sets it."""
 
 
 def list_entries(
@@ -48,6 +51,16 @@ def list_entries(
         island = islands_by_spec[id(offer.resource)].get(row.index)
         entries.append(PoolEntry(offer, island, reserved_for.get(key)))
     return entries
+
+
+def mark_failures(entries: Sequence[PoolEntry], last_run_failed: Mapping[str, Sequence[str]]) -> list[PoolEntry]:
+    """Returns the entries with their `failure_rank`. `last_run_failed` is that of the ledger's ended holds."""
+    ranks_by_resource = {resource: rank_failures(device_ids) for resource, device_ids in last_run_failed.items()}
+    marked = []
+    for entry in entries:
+        rank = ranks_by_resource.get(entry.offer.resource.name, {}).get(entry.offer.device.row.id)
+        marked.append(entry._replace(failure_rank=rank) if rank else entry)
+    return marked
 
 
 def _choose_next_holders(

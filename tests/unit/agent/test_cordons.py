@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from devledger.agent import metrics
 from devledger.agent.state import file
 from devledger.api.model import now
 from devledger.kubelet.plugin import RefusalError
@@ -143,3 +144,16 @@ async def test_through_dra_an_earlier_claim_keeps_working_and_a_later_share_is_r
     lab.keep_specs()
     assert [json.loads(each.read_text())["devices"] for each in lab.settings.cdi_dir.glob("*.json")]
     assert lab.shown("joining")[2] == "DeviceCordoned"
+
+
+async def test_a_cordoned_card_that_is_pulled_loses_the_series_that_alerts(lab):
+    def read_health():
+        [family] = [family for family in metrics.collect(lab.node, {}) if family.name == "devledger_device_healthy"]
+        return {sample.labels["device"]: sample.value for sample in family.samples}
+
+    await lab.apply(cards())
+    lab.cordon("SIM-1")
+    for path in ("/dev/sim1", "/dev/sim2"):
+        lab.machine.at(path).unlink()
+    await lab.rescan()
+    assert read_health() == {"SIM-0": 1, "SIM-2": 0}

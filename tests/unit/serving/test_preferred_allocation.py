@@ -23,6 +23,11 @@ def ask(available, size, required="", **fields):
     ("available", "size", "fields", "expected"),
     [
         ("2a 1a 3a", 1, {}, "1a"),
+        ("0a 1a", 1, {"failure_ranks": {"0": 1}}, "1a"),
+        ("0a 1a", 1, {"failure_ranks": {"1": 1, "0": 2}}, "1a"),
+        ("0a 1a 4a 5a", 2, {"failure_ranks": {"0": 1}}, "4a 5a"),
+        ("0a 1b", 1, {"failure_ranks": {"0": 1}, "holders": {"1": 1}}, "0a"),
+        ("0a 1a", 1, {"failure_ranks": {"0": 1}, "allowed": {"0"}}, "0a"),
         ("0a 0b 1a 1b", 2, {}, "0a 1a"),
         ("0a 0b", 2, {}, "0a 0b"),
         ("3a 4a 5a", 2, {}, "4a 5a"),

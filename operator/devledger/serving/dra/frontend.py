@@ -16,6 +16,7 @@ from devledger.kubelet.cdi import CdiDirectory
 from devledger.kubelet.claim import PreparedDevice
 from devledger.kubelet.dra_plugin import DraPlugin
 from devledger.ledger.observations import DraDriverState
+from devledger.ledger.pool import mark_failures
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.runtime.process import wait_and_clear
 from devledger.serving.allocator import Allocator
@@ -130,7 +131,8 @@ class DraFrontend:
         # A pod that reaches the kubelet before the driver is registered waits for over a minute, so no slices are
         # published until then.
         if self._is_registered and snapshot.seen.kubelet_version:
-            self._publisher.publish(snapshot.pool, on_1_34=snapshot.seen.may_run_kubernetes_1_34)
+            pool = mark_failures(snapshot.pool, snapshot.ledger.ended.last_run_failed)
+            self._publisher.publish(pool, on_1_34=snapshot.seen.may_run_kubernetes_1_34)
         self._report_state()
 
     async def _keep_listening(self, directory_watch: DirectoryWatch) -> None:

@@ -21,7 +21,8 @@ _GATE_BY_FIELD = {"allowMultipleAllocations": SHARING_GATE, "taints": TAINTS_GAT
 def build_devices_by_slice(pool: Sequence[PoolEntry], node: str, *, on_1_34: bool) -> dict[str, list[Json]]:
     """Returns the devices that each slice should have, by the slice's name.
 
-    The devices are sorted, because the scheduler takes the first ones that fit.
+    The devices are sorted, because the scheduler takes the first ones that fit. Those whose last run failed come
+    last.
     """
     devices = [_build_device(entry, node) for entry in sorted(pool, key=_rank_entry)]
     needs_padding = on_1_34 and any(entry.offer.max_holders > 1 for entry in pool)
@@ -41,9 +42,9 @@ def build_devices_by_slice(pool: Sequence[PoolEntry], node: str, *, on_1_34: boo
     return devices_by_slice
 
 
-def _rank_entry(entry: PoolEntry) -> tuple[str, int, tuple[str, ...]]:
+def _rank_entry(entry: PoolEntry) -> tuple[str, int, int, tuple[str, ...]]:
     offer = entry.offer
-    return offer.resource.name, offer.device.row.index or 0, offer.ids
+    return offer.resource.name, entry.failure_rank, offer.device.row.index or 0, offer.ids
 
 
 def _build_device(entry: PoolEntry, node: str) -> Json:
