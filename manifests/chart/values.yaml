@@ -73,7 +73,7 @@ agent:
 
 operator:
   replicas: 2
-  # How many nodes may be tainted or have pods evicted at one time: a number or a percentage.
+  # How many nodes may be tainted, and how many devices may have evictions or handlers' cordons: a number or a percentage.
   disruptionBudget: 10%
   # Pod labels to copy to bindings and to the history, beside the default ones. KEY- leaves one of those out.
   copyLabels: []

@@ -89,6 +89,25 @@ class Baseline:
             installation.renew_agent_token(self._api, node)
             node.agent.restart(force=True)
 
+    def _find_nodes_with_failed_runs(self):
+        """Their agents would give the next test's pods other cards than the first ones."""
+        nodes = set()
+        for node in self._sandbox.nodes:
+            inventory = self._api.get("deviceinventories", node.name) if node.agent.name in self._processes else None
+            resources = (inventory or {}).get("status", {}).get("resources", ())
+            if any(resource.get("lastRunFailed") for resource in resources):
+                nodes.add(node)
+        return nodes
+
+    def _reset_agent(self, cluster, node, *, has_failed_runs):
+        if has_failed_runs:  # The new agent would adopt the failed holds that the inventory still shows.
+            generation = cluster.inventory(node).metadata.generation
+            cluster.wait_for_inventory(node, lambda status: status.observed_generation == generation)
+        node.agent.stop()
+        node.path(f"{STATE_DIR}/state.json").unlink(missing_ok=True)
+        node.path(f"{STATE_DIR}/history.json").unlink(missing_ok=True)
+        node.agent.start()
+
     def _remove_specs(self):
         self._api.delete("deviceprofiles", None)
         self._api.delete("devicecordons", None)
@@ -143,15 +162,13 @@ class Baseline:
             driver.socket.unlink()
         for made in reversed(cluster.made):
             self._api.delete(made["kind"], made["metadata"]["name"], made["metadata"].get("namespace"), grace=0)
+        nodes_with_failures = self._find_nodes_with_failed_runs()
         self._remove_specs()
         for node in sandbox.nodes:
             self._restore_node(node)
-        for node in {node for node, _ in cluster.plugins if node.agent.name in self._processes}:
+        for node in nodes_with_failures | {node for node, _ in cluster.plugins if node.agent.name in self._processes}:
             # An agent remembers the devices of a plugin that has left, and reports its silence a minute later.
-            node.agent.stop()
-            node.path(f"{STATE_DIR}/state.json").unlink(missing_ok=True)
-            node.path(f"{STATE_DIR}/history.json").unlink(missing_ok=True)
-            node.agent.start()
+            self._reset_agent(cluster, node, has_failed_runs=node in nodes_with_failures)
             disturbed.append(node.agent)
         for component in disturbed:
             component.wait_until_ready()

@@ -7,6 +7,7 @@ ids.py          device IDs and the IDs that the kubelet sees
 fingerprint.py  whether a node's hardware has changed, and how
 overview.py     `ignore`, and the counts in an inventory
 cordons.py      which devices a cordon covers
+absence.py      when a cordoned device that has vanished counts as gone
 logged_errors.py  the errors that the kernel has logged for devices
 dra.py          the names that devledger's DRA driver uses
 selector.py     device selectors; selector_cel.py translates them to CEL, and globs.py matches their globs

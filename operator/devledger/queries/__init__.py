@@ -7,7 +7,7 @@ Queries about the present:
     free.py               free capacity; `free_in_namespace.py` gets it from the archive for a tenant
     explain.py            where a pod would be placed, or why it cannot be
     cordons.py            which device a user means to cordon or uncordon
-    doctor.py             an installation's health, with `checks.py`, `handlers.py` and `remedies.py`
+    doctor.py             an installation's health, with `checks.py`, `budget.py`, `handlers.py` and `remedies.py`
     leftovers.py          what an uninstall leaves behind
     plan/                 what an edit of the configuration would change
 

@@ -25,7 +25,7 @@ REMEDIES: Mapping[str, str] = {
         "Run `devledger devices --node {name}` to see the node's devices. Repair the missing one, or lower `expect`."
     ),
     InventoryReason.BUDGET_EXCEEDED: (
-        "Find out why so many nodes are failing at once, or raise the operator's --disruption-budget."
+        "Find out why so many devices are failing at once, or raise the operator's --disruption-budget."
     ),
     "DeviceInTwoResources": "List the device in only one resource, so that the scheduler counts it once.",
     "MixedDevices": "Pair the group's paths as the message says. Otherwise a pod gets parts of two devices.",
