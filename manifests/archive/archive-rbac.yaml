@@ -28,6 +28,16 @@ rules:
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [devledger-archive], verbs: [get]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [patch]}
 ---
+# The operator asks the archive for the suspects while a handler asks for DeviceSuspect.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: devledger-operator-suspects
+  labels:
+    app.kubernetes.io/name: devledger
+rules:
+  - {apiGroups: [history.devledger.io], resources: [devicesuspects, archivegaps], verbs: [list]}
+---
 # Part of the stock roles view, edit and admin. Bound in one namespace, it shows nothing of another's pods.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -50,6 +60,16 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: devledger-archive}
 subjects:
   - {kind: ServiceAccount, name: devledger-archive, namespace: "devledger-system"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: devledger-operator-suspects
+  labels:
+    app.kubernetes.io/name: devledger
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: devledger-operator-suspects}
+subjects:
+  - {kind: ServiceAccount, name: devledger-operator, namespace: "devledger-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
