@@ -4,7 +4,7 @@ import pytest
 
 from devledger.api import names
 from devledger.api.model import format_time
-from devledger.cluster.errors import ForbiddenError, NotFoundError
+from devledger.cluster.errors import ApiError, ForbiddenError, NotFoundError
 from devledger.cluster.kinds import CORDONS, NODES, PODS, PRIORITY_CLASSES, TAINT_RULES
 from devledger.controller.blocking import handover
 from devledger.controller.blocking.image import BlockerImage, find_blocker_image
@@ -199,6 +199,14 @@ async def test_a_refused_blocker_shows_in_the_status_and_is_tried_again(world, p
     assert (read_status(world)["phase"], "exceeded quota" in read_status(world)["message"]) == ("NotEnforced", True)
     await world.run_for(20)
     assert len(plugin.list_pods("blocker")) == 3
+
+
+async def test_a_broken_webhook_does_not_leave_the_phase_cordoned_when_the_blocker_is_gone(world, plugin):
+    await plugin.block()
+    world.api.fail("create", PODS, ApiError("failed calling webhook"), times=100)
+    world.api.remove(PODS, read_status(world)["blockers"][0], SYSTEM)
+    await settle()
+    assert (read_status(world)["phase"], "webhook" in read_status(world)["message"]) == ("NotEnforced", True)
 
 
 async def test_placeholders_are_not_enforced(world, plugin):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from devledger.api import names
 from devledger.api.model import Json
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
+from devledger.cluster.errors import ApiError, ConflictError, NotLeaderError, ServerUnavailableError
 from devledger.cluster.kinds import PODS
 from devledger.cluster.queue import run_all
 from devledger.cluster.watch import Cache, Watch, key_of
@@ -114,7 +114,9 @@ class BlockerWriter:
 
         try:
             await self._apply(scene, plan)
-        except (ForbiddenError, InvalidError, NotFoundError, NoBlockerImageError) as error:
+        except (ServerUnavailableError, NotLeaderError):
+            raise  # These say nothing about the pods. The queue retries the node.
+        except (ApiError, NoBlockerImageError) as error:  # A broken webhook must not leave the phase as it was.
             if scene.obstacle:
                 raise  # Even deleting is refused.
             self._attempt_deadlines.pop(key, None)

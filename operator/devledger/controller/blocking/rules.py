@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from devledger.api.blocking import Blocking
 from devledger.cluster.client import Client
-from devledger.cluster.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
+from devledger.cluster.errors import ApiError, ConflictError, NotLeaderError, ServerUnavailableError
 from devledger.cluster.kinds import TAINT_RULE_VERSIONS, Kind
 from devledger.cluster.versioned_watch import VersionedWatch
 from devledger.cluster.watch import Cache
@@ -57,7 +57,9 @@ class RuleWriter:
         try:
             for name in sorted(wanted.keys() - existing.keys()):
                 await self._create(kind, wanted[name])
-        except (ForbiddenError, InvalidError, NotFoundError) as error:
+        except (ServerUnavailableError, NotLeaderError):
+            raise  # These say nothing about the rule. The queue retries the node.
+        except ApiError as error:
             obstacle = f"its DeviceTaintRule is refused: {error}"
         for name in sorted(existing.keys() - wanted.keys()):
             await self._client.delete(kind, name)
