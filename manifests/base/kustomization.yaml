@@ -11,6 +11,7 @@ resources:
   - user-roles.yaml
   - policies.yaml
   - operator-pods.yaml
+  - retest-policies.yaml
   - operator.yaml
   - agent.yaml
   - ../archive # Remove this line to install without the archive.

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from devledger.api import limits, names
 from devledger.api.model import Metadata, Model, OpenEnum, Time, format_time
+from devledger.api.retest import RetestRequest, RetestRun
 from devledger.api.status import CordonFacts, CordonNote
 
 
@@ -48,6 +49,7 @@ class CordonPhase(OpenEnum):
     PENDING = "Pending"
     DRAINING = "Draining"
     CORDONED = "Cordoned"
+    TESTING = "Testing"
     NOT_FOUND = "NotFound"
     NOT_ENFORCED = "NotEnforced"
 
@@ -87,6 +89,8 @@ class CordonSpec(Model):
     """Who asked for the cordon. Only a user who may impersonate others can write a name other than their own."""
     drain: bool = False
     """Evicts the pods that hold the device, as far as their PodDisruptionBudgets allow."""
+    test: RetestRequest | None = None
+    """Tests the device once it is healthy and has no holder, and deletes the cordon after enough passes."""
 
 
 class CordonHolder(Model):
@@ -108,8 +112,8 @@ class CordonStatus(Model):
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
     phase: CordonPhase | None = None
-    """The state of the cordon. Only `Draining` and `Cordoned` mean that no new pod gets the device. `Pending` means
-    that the cordon has not taken effect yet.
+    """The state of the cordon. Only `Draining`, `Cordoned` and `Testing` mean that no new pod gets the device, other
+    than a test's. `Pending` means that the cordon has not taken effect yet.
     """
     enforced_by: EnforcedBy | None = None
     """How the device is kept from new pods, or will be while the phase is `Pending`: by devledger's own agent, by a
@@ -127,6 +131,8 @@ class CordonStatus(Model):
     """When the cordon was created."""
     holders: list[CordonHolder] = Field(default_factory=list)
     """The pods that still hold the device."""
+    tests: list[RetestRun] = Field(default_factory=list)
+    """The latest runs of the device's tests, oldest first."""
     roaming: bool = False
     """If true, the device may have left `spec.node`, and every node withholds it when it arrives."""
     found_on: list[str] = Field(default_factory=list)

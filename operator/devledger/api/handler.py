@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, WithJsonSchema
 from devledger.api import limits
 from devledger.api.model import Metadata, Model, Time
 from devledger.api.reasons import ConditionType
+from devledger.api.retest import RetestSpec
 from devledger.api.spec import Duration, SpecModel, Text, cel_rules, matches_pattern
 from devledger.api.status import CORDON_CHANGES, ChangeType, Condition
 
@@ -63,7 +64,8 @@ class JobSpec(SpecModel):
 class HandlerSpec(SpecModel):
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
-            ("has(self.webhook) || has(self.job) || has(self.cordon) && self.cordon", "set webhook, job or cordon")
+            ("has(self.webhook) || has(self.job) || has(self.cordon) && self.cordon", "set webhook, job or cordon"),
+            ("!has(self.retest) || has(self.cordon) && self.cordon", "retest needs cordon: true"),
         )
     )
 
@@ -87,6 +89,10 @@ class HandlerSpec(SpecModel):
     """Starts a Job on the node."""
     cordon: bool = False
     """Cordons the device, within the disruption budget."""
+    retest: RetestSpec | None = None
+    """Tests each device that this handler has cordoned once it is healthy, and lifts that cordon if it passes. A device
+    that the handler cordons for the third time in 30 days is not tested.
+    """
 
 
 class TestResult(Model):

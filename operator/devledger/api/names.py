@@ -50,6 +50,10 @@ BLOCKER_LABEL = f"{GROUP}/blocker"
 BLOCKER_CLASS = "devledger-blocker"
 # The key of the taint that a DeviceTaintRule puts on another DRA driver's cordoned device.
 CORDON_TAINT_KEY = f"{GROUP}/cordoned"
+# On the Job and the pod that test a cordoned device. Its value is the cordon's name.
+RETEST_ANNOTATION = f"{GROUP}/tests-cordon"
+# The agent records a test pod as owned by this kind, and no pod of another namespace.
+RETEST_OWNER_KIND = "DeviceCordon"
 
 WEBHOOK_CONFIGURATION = "devledger-pins"
 WEBHOOK_SERVICE = "devledger-webhook"
@@ -63,6 +67,7 @@ TAINT_KEY = "status-taint.cluster-autoscaler.kubernetes.io/devledger"
 
 MAX_NAME_LENGTH = 63
 _LABEL_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
+_RETEST_ALIAS_PREFIX = re.compile(rf"test-[0-9a-f]{{10}}\.{re.escape(GROUP)}\.(?=[^/]+/)")
 
 
 def sanitize_id(text: str) -> str:
@@ -95,6 +100,26 @@ def ids_variable(resource: str) -> str:
 def memory_variable(resource: str) -> str:
     """Returns the environment variable in which a container finds its share of each device's memory."""
     return _build_variable_name(resource, "MEMORY_MIB")
+
+
+def build_retest_alias(resource: str, device_id: str) -> str:
+    """Returns the resource under which devledger's device plugin offers a cordoned device to its test pod."""
+    return f"{build_hashed_name('test', device_id)}.{GROUP}.{resource}"
+
+
+def is_retest_alias(resource: str) -> bool:
+    return _RETEST_ALIAS_PREFIX.match(resource) is not None
+
+
+def resolve_retest_alias(resource: str) -> str:
+    """Returns the resource that an alias stands for. Any other name stays as it is."""
+    prefix = _RETEST_ALIAS_PREFIX.match(resource)
+    return resource[prefix.end() :] if prefix else resource
+
+
+def is_retest_owner(owner: str | None) -> bool:
+    """Whether a hold with this owner, as KIND/NAME, is the test of a cordoned device."""
+    return owner is not None and owner.startswith(f"{RETEST_OWNER_KIND}/")
 
 
 def is_extended_resource(name: str) -> bool:

@@ -4,6 +4,7 @@
 and the command watches its status to report their progress.
 """
 
+import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -25,6 +26,8 @@ _MAX_REASON_LENGTH = 1024
 _WATCH_IDLE_TIMEOUT_SECONDS = 60
 _DEFAULT_TIMEOUT_SECONDS = 30
 _DEFAULT_DRAIN_TIMEOUT_SECONDS = 600
+_DEFAULT_TEST_TIMEOUT_SECONDS = 2 * 3600
+_CRON_JOB_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,50}[a-z0-9])?")
 
 
 def _print_progress(line: str) -> None:
@@ -221,7 +224,7 @@ def cordon(
         if status is None:
             exit_with_failure("timed out waiting for the operator; the cordon remains; run `devledger doctor`")
         outcome = f"{target} is {status.phase}: {status.message}"
-        if status.phase is CordonPhase.CORDONED:
+        if status.phase in (CordonPhase.CORDONED, CordonPhase.TESTING):
             _print_progress(outcome)
         elif status.phase is CordonPhase.PENDING and status.settled:
             exit_with_failure(f"{outcome}; the cordon remains")
@@ -233,11 +236,81 @@ def cordon(
     connection.run(cordon_and_wait)
 
 
+async def _wait_for_test(
+    cluster: "Reader", target: "CordonTarget", cron_job: str, passes: int, timeout_seconds: float | None
+) -> None:
+    """Asks for a test, and returns once the target's cordons are gone. With a timeout of 0 it returns at once."""
+    import asyncio
+
+    from devledger.cli import retest
+
+    request = await retest.request_test(cluster.client, target.cordons, cron_job, passes)
+    _print_progress(f"{target} returns to service once {cron_job} has passed")
+    if timeout_seconds == 0:
+        return
+    try:
+        async with asyncio.timeout(timeout_seconds or _DEFAULT_TEST_TIMEOUT_SECONDS):
+            for existing in sorted(target.cordons, key=lambda existing: existing.metadata.name):
+                await retest.wait_until_lifted(cluster.client, existing, request, _print_progress)
+    except retest.CordonRemainsError as error:
+        exit_with_failure(f"{target} stays cordoned: {error}")
+    except TimeoutError:
+        exit_with_failure(f"timed out, but the operator continues; {target} is still cordoned")
+
+
+async def _uncordon_after_test(
+    cluster: "Reader", device: str, cron_job: str, passes: int, timeout_seconds: float | None
+) -> None:
+    from devledger.api.cordon import describe_cordon_note
+
+    target = await _find_target(cluster, device, cordoned=True)
+    if target and target.cordoned_parent:
+        exit_with_failure(f"{target} is out of service with its card; test {target.cordoned_parent} instead")
+    if not (target and target.cordons):
+        exit_with_failure(f"{target or device} is not cordoned, so it was not tested; run `devledger cordon` first")
+    await _wait_for_test(cluster, target, cron_job, passes, timeout_seconds)
+    if timeout_seconds == 0:
+        return
+
+    target = await _find_target(cluster, str(target), cordoned=True) or target._replace(cordons=[])
+    if target.cordons:
+        exit_with_failure(f"{target} is still {describe_cordon_note(target.cordons[0].note)}")
+    if target.cordoned_parent:
+        exit_with_failure(f"{target} stays out of service with its card, {target.cordoned_parent}")
+    _print_progress(f"{target} is back in service")
+
+
 @add_connection_flags()
-def uncordon(connection: Connection, device: DeviceArgument) -> None:
+def uncordon(
+    connection: Connection,
+    device: DeviceArgument,
+    after_test: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CRONJOB",
+            help="First run this suspended CronJob of devledger's namespace on the device. It must pass.",
+        ),
+    ] = None,
+    passes: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=10, help="How many runs must pass. By default 1.")
+    ] = None,
+    timeout: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="How long to wait for the test. By default 2h. 0s returns at once."),
+    ] = None,
+) -> None:
     """Put a device back into service: delete all its cordons, whoever made them."""
     from devledger.api.cordon import describe_cordon_note
     from devledger.cluster.kinds import CORDONS
+
+    timeout_seconds = _parse_timeout(timeout)
+    if after_test is not None:
+        if not _CRON_JOB_NAME.fullmatch(after_test):
+            raise InputError("--after-test: must be the name of a CronJob, without its namespace")
+        connection.run(lambda cluster: _uncordon_after_test(cluster, device, after_test, passes or 1, timeout_seconds))
+        return
+    if passes is not None or timeout is not None:
+        raise InputError("--passes and --timeout need --after-test")
 
     async def delete_cordons(cluster: "Reader") -> None:
         target = await _find_target(cluster, device, cordoned=True)

@@ -60,6 +60,7 @@ CLUSTER_ROLES = Kind("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterrole
 STORAGE_CLASSES = Kind("storage.k8s.io/v1", "StorageClass", "storageclasses")
 LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases")
 CLAIMS = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims")
+CLAIM_TEMPLATES = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates")
 DEVICE_CLASSES = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
 SLICES = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
 TAINT_RULES = Kind("resource.k8s.io/v1", "DeviceTaintRule", "devicetaintrules")

@@ -8,6 +8,7 @@ difference.
 - `reconciler.py` reconciles one node, and `sweep.py` periodically repairs what the watches have missed.
 - `bindings/`, `inventories/`, `cordons/`, `profiles/`, `handlers/` and `device_classes.py` each maintain one kind.
 - `blocking/` enforces a cordon where another plugin or driver serves the device.
+- `retests/` runs a test on a cordoned device, and lifts the cordon if it passes.
 - `conditions.py` builds the conditions of all those kinds.
 - `pins/` places the pods that ask for particular devices.
 - `leader.py` elects the replica that writes, `metrics.py` describes the fleet, and `garbage_collector.py` tunes

@@ -18,6 +18,8 @@ KEPT_TAINT = f"{DRIVER}/kept-for"
 
 Its effect is `NoSchedule`, and its value is the pod's UID.
 """
+KEPT_FOR_TEST = "test"
+"""The taint's value on a cordoned device that is kept for its test pod."""
 
 SHARE = "share"
 """A capacity of every device, of the size `FULL_SHARE`. A claim that asks for all of it has the device to itself.

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import now
-from devledger.api.names import EXPIRED_HISTORIES
+from devledger.api.names import EXPIRED_HISTORIES, is_retest_owner
 from devledger.api.packed import PackedList
 from devledger.api.status import Assignment, Change, ChangeType, Device
 from devledger.history import suspects
@@ -110,7 +110,8 @@ class RecentTier:
         return changes[:limit]
 
     async def suspects(self, wanted: Filter) -> Ranking:
-        trials = [trial_of(record) for record in self._records if wanted.admits(record)]
+        workloads = [record for record in self._records if not is_retest_owner(record.owner)]
+        trials = [trial_of(record) for record in workloads if wanted.admits(record)]
         changes = await self.changes(wanted) if admits_error_changes(wanted) else []
         error_changes = [change for change in changes if change.type == ChangeType.ERROR]
         return suspects.rank(sort_trials(trials), error_changes, most=None)

@@ -6,6 +6,7 @@
 import re
 from typing import NamedTuple
 
+from devledger.api.names import is_retest_owner
 from devledger.api.status import Assignment, Device, HeldDevice
 from devledger.devices.dra import memory_mib
 
@@ -23,7 +24,7 @@ def is_billed(assignment: Assignment) -> bool:
     An exempt hold has a share of 0, so it takes nothing from the device's other holders, and its time counts as unheld.
     Admin access needs no rule here, because it is never an assignment.
     """
-    return not assignment.is_for_others
+    return not assignment.is_for_others and not is_retest_owner(assignment.owner)
 
 
 def find_share(assignment: Assignment, device: HeldDevice, row: Device | None) -> Share:

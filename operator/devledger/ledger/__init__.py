@@ -44,6 +44,7 @@ One step of `advance` (advance.py), in order:
 6. Put the kernel log's errors on their holds (device_errors/). If one makes a device unhealthy, repeat 4 and 5.
 7. Forget the ended holds that nobody needs any more (lifecycle.py).
 8. Compute what the kubelet may hand out (offers.py) and what the scheduler may allocate (pool.py).
+       retests.py           the cordoned devices that are offered to their test pods
 
 What is derived from a snapshot afterwards:
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from devledger.api.core import Pod
-from devledger.ledger import admin_access, arrivals, crowding, findings, offers, pool, slice_names
+from devledger.ledger import admin_access, arrivals, crowding, findings, offers, pool, retests, slice_names
 from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.device_errors import health, journal
 from devledger.ledger.device_index import index_devices
@@ -230,13 +230,15 @@ def _compute_offers(node: NodeSnapshot) -> NodeSnapshot:
     if served.via_dra:
         kept = node.list_kept_devices()
         pool_entries = pool.list_entries(served, reservations, kept, closed=closed | marked, exclusive=exclusive)
+        pool_entries = [*pool_entries, *retests.list_pool_entries(node.index, node.seen.under_test)]
 
     # The pool marks a reserved device with its pod. A device plugin cannot, so it lists one replica of the device.
     for reservation in reservations:
         if reservation.exclusive and reservation.container:
             exclusive.update((reservation.resource, device_id) for device_id in reservation.ids)
     listings = offers.build_listings(served, closed=closed, exclusive=exclusive, marked=marked)
-    return replace(node, listings=listings, pool=pool_entries)
+    alias_listings = retests.build_alias_listings(node.index, node.seen.under_test)
+    return replace(node, listings=listings, alias_listings=alias_listings, pool=pool_entries)
 
 
 def _list_hold_events(before: Ledger, after: Ledger) -> list[HoldEvent]:

@@ -268,7 +268,7 @@ def list_cordon_findings(hold: Hold, pod: Pod | None, index: DeviceIndex, *, new
     `new` says that the agent has only just learnt of the hold.
     """
     assignment = hold.assignment
-    if not index.rows.cordons:
+    if not index.rows.cordons or hold.is_test:
         return
     if assignment.resource in index.offers.resources and not hold.via_dra and not assignment.borrowed:
         return  # devledger's device plugin hands out no cordoned device, so this hold came before the cordon.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from devledger.api import limits
 from devledger.api.core import Pod
-from devledger.api.names import BLOCKER_CLASS
+from devledger.api.names import BLOCKER_CLASS, is_retest_owner
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, EndedBy, HeldDevice
 from devledger.devices.device import HostDevice
@@ -113,6 +113,11 @@ class Hold:
     def is_blocker(self) -> bool:
         """Whether its pod only keeps a cordoned device from other pods. See blocking.py."""
         return self.assignment.owner == BLOCKER_OWNER
+
+    @property
+    def is_test(self) -> bool:
+        """Whether its pod tests a cordoned device. See retests.py."""
+        return is_retest_owner(self.assignment.owner)
 
     @property
     def device_moved(self) -> bool:

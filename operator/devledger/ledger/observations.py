@@ -256,6 +256,8 @@ class Observations:
     kept: tuple[KeptDevices, ...] = ()
     """The devices that it keeps for pinned workloads."""
     cordons: Cordons = field(default_factory=dict)
+    under_test: frozenset[tuple[str, str]] = frozenset()
+    """The resource and the ID of each cordoned device whose test is running."""
     sources: tuple[Source, ...] = ()
     """The health of the agent's own parts, which observe, serve and save."""
     boot: Boot | None = None

@@ -33,6 +33,8 @@ class NodeSnapshot:
     conflicts: Conflicts = field(default_factory=Conflicts)
     listings: Mapping[str, Sequence[Listing]] = field(default_factory=dict)
     """What the kubelet is to see of each resource that is served as a device plugin."""
+    alias_listings: Mapping[str, Sequence[Listing]] = field(default_factory=dict)
+    """The same for the alias of each device under test. See retests.py."""
     pool: Sequence[PoolEntry] = ()
     """What the scheduler is to see of the resources that are served through DRA."""
     questions: Questions = field(default_factory=Questions)

@@ -13,6 +13,7 @@ from typing import Protocol
 
 from devledger.api.cordon import describe_cordon_note
 from devledger.api.core import Pod
+from devledger.api.names import is_retest_alias, resolve_retest_alias
 from devledger.api.reasons import DegradedReason
 from devledger.kubelet.channel import KubeletError
 from devledger.kubelet.claim import Claim, Share
@@ -93,6 +94,8 @@ class Allocator:
 
     async def prefer(self, resource: str, available: list[str], required: list[str], size: int) -> list[str]:
         """Chooses the kubelet IDs for a container."""
+        if is_retest_alias(resource):
+            return available[:size]  # An alias has only one ID.
         pod = await self._identify_pod_if_pins_matter(resource)
         request = preferred_allocation.build_request(self._node.snapshot, resource, pod, available, required, size)
         return preferred_allocation.prefer(request)
@@ -121,6 +124,8 @@ class Allocator:
 
     def prepare(self, resource: str, ids: list[str]) -> Grant:
         """Returns the files and variables for the kubelet IDs that the kubelet has settled on."""
+        is_for_test = is_retest_alias(resource)  # `check` finds out whether the pod really is a test.
+        resource = resolve_retest_alias(resource)
         self._node.tell(HandedOut(resource, tuple(ids)))
         index = self._node.snapshot.index
         if not all((resource, kubelet_id) in index.offers.by_id for kubelet_id in ids):
@@ -134,13 +139,16 @@ class Allocator:
             offers.append(index.offers.by_id[resource, kubelet_id])
         for offer in offers:
             # The kubelet may have chosen from a list of devices that is older than a cordon.
-            if cordon_note := index.rows.cordoned.note(offer.device):
+            cordon_note = index.rows.cordoned.note(offer.device)
+            if cordon_note and not is_for_test:
                 message = f"{offer.device.row.id} is {describe_cordon_note(cordon_note)}"
                 self._refuse_on_objection((DegradedReason.DEVICE_CORDONED, message))
         return grants.build_grant(self._host, offers, grants.build_variables(offers, memory_mib={}))
 
     async def check(self, resource: str, ids: list[str]) -> None:
         """Raises RefusalError if a container with these IDs must not start. The kubelet tries it again later."""
+        is_for_test = is_retest_alias(resource)
+        resource = resolve_retest_alias(resource)
         sorted_ids = tuple(sorted(ids))
         self._node.catch_up()
         node = await self._node.until(
@@ -153,10 +161,13 @@ class Allocator:
                 del self._allowed_to_start_at[key]
         objection = prestart_check.find_objection(node, resource, sorted_ids, starting=self._allowed_to_start_at)
         self._refuse_on_objection(objection)
+        holds = prestart_check.find_calling_holds(node, resource, sorted_ids)
+        if is_for_test and not (holds and all(hold.is_test for hold in holds)):
+            self._refuse_on_objection((DegradedReason.DEVICE_CORDONED, "only its test may have a cordoned device"))
 
         for kubelet_id in sorted_ids:
             self._allowed_to_start_at[resource, kubelet_id] = now
-        for hold in prestart_check.find_calling_holds(node, resource, sorted_ids):
+        for hold in holds:
             if DegradedReason.DEVICE_MOVED in hold.assignment.reasons:
                 self._node.tell(Restarted(hold.order))
 

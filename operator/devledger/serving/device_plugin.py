@@ -52,10 +52,11 @@ class DevicePluginFrontend:
             tasks.create_task(self._directory_watch.run())
             tasks.create_task(self._audit_registrations())
             async for node in snapshots:
-                for resource in self._plugins.keys() - node.listings.keys():
+                listings_by_resource = {**node.listings, **node.alias_listings}
+                for resource in self._plugins.keys() - listings_by_resource.keys():
                     self._plugins.pop(resource).retire()
                     await plugin_tasks.pop(resource)  # Its socket must be gone before the resource may come back.
-                for resource, listings in node.listings.items():
+                for resource, listings in listings_by_resource.items():
                     if resource not in self._plugins:
                         self._plugins[resource] = Plugin(resource, self._directory, allocator)
                         plugin_tasks[resource] = tasks.create_task(self._plugins[resource].run())

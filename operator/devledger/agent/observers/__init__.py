@@ -6,6 +6,7 @@ host.py         the host's devices
 allocations.py  the kubelet's checkpoint and PodResources API
 kernel_log.py   the errors that the kernel logs for devices
 pods.py         the node's pods that ask for devices
+aliases.py      the resources under which test pods get cordoned devices
 jobs.py         why the Job controller deleted a pod
 claims.py       ResourceClaims and ResourceSlices
 inventory.py    the node's DeviceInventory

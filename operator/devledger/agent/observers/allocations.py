@@ -12,8 +12,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from devledger.agent.observers import aliases
 from devledger.agent.observers.inbox import Inbox
 from devledger.api.core import Pod
+from devledger.api.names import is_retest_alias
 from devledger.api.status import SourceState
 from devledger.kubelet import checkpoint
 from devledger.kubelet.allocation import Offered, Registered
@@ -61,6 +63,11 @@ def _extract_numa_nodes(offered: Offered) -> dict[str, dict[str, int]]:
         if numa_nodes:
             by_resource[resource] = numa_nodes
     return by_resource
+
+
+def _drop_aliases(registered: Mapping[str, Registered]) -> Mapping[str, Registered]:
+    """The alias of a device under test would look like another plugin's resource."""
+    return {name: registration for name, registration in registered.items() if not is_retest_alias(name)}
 
 
 class AllocationObserver:
@@ -119,7 +126,7 @@ class AllocationObserver:
             return
         self._checkpoint = latest
 
-        allocations = latest.allocations if latest else ()
+        allocations = tuple(map(aliases.resolve_in_allocation, latest.allocations)) if latest else ()
         old_allocations = set(self.seen.current)
         if old_allocations != set(allocations):  # The kubelet writes them in no fixed order.
             for allocation in allocations:
@@ -177,9 +184,10 @@ class AllocationObserver:
         """Returns each resource's kubelet IDs: from the checkpoint if there is one, and otherwise from `offered`."""
         if self._checkpoint:
             emptied = dict.fromkeys(self._resources_without_plugin, Registered())
-            return {**self._checkpoint.registered, **emptied}
+            return _drop_aliases({**self._checkpoint.registered, **emptied})
         # An empty answer may come from a kubelet that has just restarted, so known resources stay.
-        return {name: Registered.from_ids(offered.get(name, ())) for name in {*self.seen.registered, *offered}}
+        resources = {*self.seen.registered, *offered}
+        return _drop_aliases({name: Registered.from_ids(offered.get(name, ())) for name in resources})
 
     async def _probe(self) -> None:
         """Checks that PodResources answers, and reads the allocatable devices unless there are too many."""
@@ -202,7 +210,9 @@ class AllocationObserver:
         # If the checkpoint has changed during the call, the reply may be older than the checkpoint.
         if self._checkpoint and self._checkpoint.registered == registered:
             self._resources_without_plugin = {
-                name for name, registration in registered.items() if registration.ids and not offered.get(name)
+                name
+                for name, registration in _drop_aliases(registered).items()
+                if registration.ids and not offered.get(name)
             }
         numa_nodes = _extract_numa_nodes(offered)
         self._update_seen(replace(self.seen, registered=self._compute_registered(offered), numa=numa_nodes))
@@ -227,7 +237,7 @@ class AllocationObserver:
                 if listed_pod:
                     self._looked_up_uids.add(pod.uid)
                     known_keys = {allocation.key for allocation in self.seen.current}
-                    for allocation in listed_pod.allocations(pod.uid):
+                    for allocation in map(aliases.resolve_in_allocation, listed_pod.allocations(pod.uid)):
                         if allocation.key not in known_keys:
                             self._inbox.tell(Allocated(allocation))
                 await asyncio.sleep(_LOOKUP_PAUSE_SECONDS)

@@ -12,6 +12,7 @@ from devledger.agent.observers.inbox import Inbox
 from devledger.agent.settings import AgentSettings
 from devledger.api.cordon import DeviceCordon
 from devledger.api.model import Json
+from devledger.api.retest import find_running
 from devledger.api.status import CordonNote
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import CORDONS
@@ -20,12 +21,15 @@ from devledger.devices.cordons import Cordons, find_name_on_node
 from devledger.ledger.observations import Observations
 
 _PATIENCE_SECONDS = 2
+_PARSED_STATUS_FIELDS = ("roaming", "sharedWith", "foundOn", "tests")
 
 
 class _NamedNote(NamedTuple):
     name: str | None
     """The name by which the cordon applies to this node, if it does."""
     note: CordonNote
+    under_test: tuple[str, str] | None = None
+    """The resource and the ID of the device, while a test runs on it in this node."""
 
 
 def _select_roaming(cordons: Cordons) -> dict[str, _NamedNote]:
@@ -41,6 +45,7 @@ class CordonObserver:
 
     def __init__(self, client: Client, options: AgentSettings, saved: Observations, inbox: Inbox) -> None:
         self.cordons = saved.cordons
+        self.under_test = saved.under_test
         self.awaiting_list = False
         """While this is set no device may be offered, since a cordon may have been made while the agent was down."""
         self.store = Cache(self._parse_cordon, self._update_cordons)
@@ -82,13 +87,15 @@ class CordonObserver:
         self._update_cordons()
 
     def _parse_cordon(self, obj: Json) -> _NamedNote:
-        """Only two fields of the status are parsed, so that its other changes cost nothing further."""
-        status = {key: value for key, value in obj.get("status", {}).items() if key in ("roaming", "sharedWith")}
+        """Only a few fields of the status are parsed, so that its other changes cost nothing further."""
+        status = {key: value for key, value in obj.get("status", {}).items() if key in _PARSED_STATUS_FIELDS}
         cordon = DeviceCordon.model_validate(obj | {"status": status})
         note = cordon.note
         if cordon.spec.node != self._node_name:
             note = note.replace(from_node=cordon.spec.node)
-        return _NamedNote(find_name_on_node(cordon, self._node_name), note)
+        run = find_running(cordon.status.tests)
+        under_test = (run.resource, run.device) if run and cordon.node == self._node_name else None
+        return _NamedNote(find_name_on_node(cordon, self._node_name), note, under_test)
 
     def _update_cordons(self, *_: object) -> None:
         if not self._is_listed:
@@ -96,10 +103,11 @@ class CordonObserver:
         listed = self._saved_roaming | self.roaming_store.items | self.store.items
         cordons: dict[str, list[CordonNote]] = {}
         for cordon_name in sorted(listed):
-            name, note = listed[cordon_name]
+            name, note, _under_test = listed[cordon_name]
             if name:
                 cordons.setdefault(name, []).append(note)
         self.cordons = cordons
+        self.under_test = frozenset(cordon.under_test for cordon in listed.values() if cordon.under_test)
         self._inbox.wake_loop()
 
     async def run(self) -> None:

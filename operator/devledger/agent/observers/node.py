@@ -167,6 +167,7 @@ class Observers:
             reservations=self.inventory.reservations,
             kept=self.inventory.kept,
             cordons=self.cordons.cordons,
+            under_test=self.cordons.under_test,
             sources=self.inbox.sources,
             boot=self.clock.boot,
             kernel_log=kernel_log,

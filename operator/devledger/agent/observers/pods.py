@@ -5,12 +5,13 @@ Each pod is cut down to what the ledger reads. That saves memory, and an update 
 
 from collections.abc import Collection
 
+from devledger.agent.observers import aliases
 from devledger.agent.observers.inbox import Inbox
 from devledger.agent.observers.jobs import JobObserver
 from devledger.api import kai
-from devledger.api.core import DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET, Pod
+from devledger.api.core import DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET, Owner, Pod
 from devledger.api.model import Json
-from devledger.api.names import PINNED_LABEL
+from devledger.api.names import PINNED_LABEL, RETEST_ANNOTATION, RETEST_OWNER_KIND, is_retest_owner
 from devledger.history.outcomes import PREEMPTION_TARGET
 from devledger.kubelet.allocation import is_static
 from devledger.ledger.holds import BLOCKER_OWNER
@@ -39,7 +40,7 @@ class PodObserver:
         self._own_namespace = own_namespace
 
     def _parse_pod(self, obj: Json) -> Pod:
-        pod = Pod.model_validate(obj)
+        pod = self._vet_owner(aliases.resolve_in_pod(Pod.model_validate(obj)))
         previous = self.by_uid.get(pod.uid)
         if previous and previous.ended:  # A deletion after the pod's end is not what ended it.
             pod = pod.replace(deleted_at=previous.deleted_at, grace_seconds=previous.grace_seconds)
@@ -50,8 +51,6 @@ class PodObserver:
         in_kai_namespace = pod.namespace == self._kai_namespace
         if kai_role := kai.read_role(pod.labels, pod.annotations, in_reservation_namespace=in_kai_namespace):
             pod = pod.replace(kai_role=kai_role)
-        if pod.namespace != self._own_namespace and str(pod.controller) == BLOCKER_OWNER:
-            pod = pod.replace(owners=[])  # A tenant can name any owner, and must not pass for a blocker, which is free.
         annotations = {key: text for key, text in pod.annotations.items() if not key.endswith(_LAST_APPLIED_SUFFIX)}
         return pod.replace(
             annotations=annotations,
@@ -60,6 +59,18 @@ class PodObserver:
             tolerations=[],
             resource_version="",
         )
+
+    def _vet_owner(self, pod: Pod) -> Pod:
+        """A hold's owner marks blockers and tests, which are free and get cordoned devices.
+
+        A tenant can write any owner or annotation, so only a pod of devledger's own namespace can be either.
+        """
+        if pod.namespace != self._own_namespace:
+            owner = str(pod.controller)
+            return pod.replace(owners=[]) if owner == BLOCKER_OWNER or is_retest_owner(owner) else pod
+        if cordon_name := pod.annotations.get(RETEST_ANNOTATION):
+            return pod.replace(owners=[Owner(kind=RETEST_OWNER_KIND, name=cordon_name, controller=True)])
+        return pod
 
     def put(self, key: str, obj: Json) -> None:
         previous_uid = self._uid_by_key.get(key)

@@ -205,7 +205,8 @@ def read_trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:
             for hold_id, device_id in connection.execute(_SELECT_USED_DEVICES, {"ids": hold_ids}).all():
                 cards_by_hold[hold_id].append(read_card(device_id))
             for row in batch:
-                yield _parse_trial(row, cards_by_hold[row.id])
+                if not names.is_retest_owner(row.owner):
+                    yield _parse_trial(row, cards_by_hold[row.id])
 
 
 def _parse_trial(row: Row[*tuple[Any, ...]], cards: list[Card]) -> Trial:

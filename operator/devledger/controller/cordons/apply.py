@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from devledger.api.cordon import CordonHolder, CordonStatus, DeviceCordon, HolderState
+from devledger.api.retest import find_running
 from devledger.cluster import events
 from devledger.cluster.client import Client
 from devledger.cluster.errors import (
@@ -29,6 +30,7 @@ from devledger.controller.caches import Caches
 from devledger.controller.cordons import plan
 from devledger.controller.cordons.follow import CordonFollower
 from devledger.controller.cordons.log import CordonLogWriter
+from devledger.controller.retests.tester import Tester
 from devledger.controller.settings import OperatorSettings
 from devledger.reactions.evict import evict_pod
 from devledger.reactions.facts import NodeFacts
@@ -57,8 +59,9 @@ class CordonWriter:
         self._enforcer = Enforcer(client, options, self._queue.add, clock)
         self._follower = CordonFollower(client, caches, queue_metrics, clock)
         self._log = CordonLogWriter(client, caches, queue_metrics, clock)
+        self._tester = Tester(client, options, self._log, clock)
         self._nodes_to_retry: set[str] = set()
-        """The nodes where a holder waits for a PodDisruptionBudget or a binding. No watch announces either."""
+        """The nodes where a test runs, or a holder waits for a PodDisruptionBudget or a binding. No watch tells."""
 
     def queue_node(self, node_name: str) -> None:
         """Has the node's cordons reconciled, if it has any, or still has the blockers or rules of one."""
@@ -102,9 +105,10 @@ class CordonWriter:
                 holders.append(await self._try_to_evict(cordon, holder))
             else:
                 holders.append(holder)
-        if any(holder.state in _WAITING_STATES for holder in holders):
+        status = await self._tester.advance(cordon, node, plan.compute_status(cordon, node, holders, verdict))
+        if find_running(status.tests) or any(holder.state in _WAITING_STATES for holder in holders):
             self._nodes_to_retry.add(cordon.node)
-        await self._write_status(cordon, plan.compute_status(cordon, node, holders, verdict))
+        await self._write_status(cordon, status)
 
     async def _notify(self, cordon: DeviceCordon, holder: CordonHolder) -> None:
         event = plan.build_due_event(cordon, holder)

@@ -18,6 +18,7 @@ from devledger.api.cordon import (
     WaitingFor,
     describe_cordon_note,
 )
+from devledger.api.names import is_retest_owner
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, Device, ServedBy
 from devledger.api.wording import format_short_list
@@ -72,7 +73,7 @@ def find_holders(cordon: DeviceCordon, node: NodeFacts | None, verdict: Verdict 
     evicted_uids = {holder.pod_uid for holder in cordon.status.holders if holder.state is HolderState.EVICTED}
     holders_by_pod = {}
     for hold in _find_live_holds(devices, node):
-        if hold.pod_uid in verdict.test_pod_uids:
+        if hold.pod_uid in verdict.test_pod_uids or is_retest_owner(hold.owner):
             continue
         message = None
         if cordon.spec.drain and hold.pod_uid in evicted_uids:

@@ -152,7 +152,12 @@ class HandlerRegistry:
             channels["job"] = JobChannel(spec.job.from_cron_job, metadata)
         if spec.cordon:
             channels["cordon"] = CordonChannel(
-                metadata.name, faults_only=not spec.changes, tracker=self.cordon_tracker, clock=self.clock
+                metadata.name,
+                faults_only=not spec.changes,
+                tracker=self.cordon_tracker,
+                clock=self.clock,
+                retest=spec.retest,
+                namespace=metadata.namespace,
             )
         return channels
 

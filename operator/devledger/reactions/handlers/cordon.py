@@ -8,16 +8,17 @@ from datetime import datetime
 from devledger.api import names
 from devledger.api.cordon import CordonSpec, DeviceCordon, build_cordon_name
 from devledger.api.model import Json
+from devledger.api.retest import RetestRequest, RetestSpec
 from devledger.api.status import Change, Health
 from devledger.cluster.client import Client
 from devledger.cluster.errors import ConflictError
-from devledger.cluster.kinds import CORDONS, NODES
+from devledger.cluster.kinds import CORDONS, CRON_JOBS, NODES
 from devledger.devices.absence import LISTED_FOR
 from devledger.devices.cordons import select_covered_rows
 from devledger.devices.identity import is_portable
 from devledger.reactions.charges import HandlerCordon
 from devledger.reactions.facts import FAULT_CHANGES, NodeFacts
-from devledger.reactions.handlers.channel import Channel, DeliveryError
+from devledger.reactions.handlers.channel import Channel, DeliveryError, read_referenced_object
 from devledger.reactions.handlers.message import Message
 from devledger.reactions.handlers.selection import ChangePosition, find_changed_rows
 from devledger.reactions.reaction import Disruption, DisruptionKind
@@ -84,6 +85,9 @@ class CordonChannel(Channel):
     """Set where the handler names no `changes`. It would otherwise cordon every device that is added or recovers."""
     tracker: CordonTracker
     clock: Clock = SYSTEM_CLOCK
+    retest: RetestSpec | None = None
+    namespace: str | None = None
+    """The handler's namespace, which has the CronJob of `retest`."""
 
     def wants(self, node: NodeFacts, change: Change) -> bool:
         rows = find_changed_rows(node, change)
@@ -117,6 +121,10 @@ class CordonChannel(Channel):
     def describe_disruption(self, change: Change) -> Disruption:
         return Disruption(DisruptionKind.CORDON, (change.device,), change.resource)
 
+    async def check_references(self, client: Client) -> None:
+        if self.retest:
+            await read_referenced_object(client, CRON_JOBS, self.retest.from_cron_job, self.namespace)
+
     async def deliver(self, client: Client, message: Message) -> str:
         if message.test:
             return "not tried, since a sample has no device"
@@ -128,6 +136,9 @@ class CordonChannel(Channel):
             reason=reason,
             by=f"handler/{self.handler_name}",
         )
+        if self.retest:  # The operator tells a handler's own request by this ID.
+            request = RetestRequest(id=spec.by, from_cron_job=self.retest.from_cron_job, passes=self.retest.passes)
+            spec = spec.replace(test=request)
         name = build_cordon_name(spec.node, spec.device, spec.by, spec.hardware_id)
         metadata: Json = {
             "name": name,

@@ -52,8 +52,8 @@ def build_job(template: Json, handler: Metadata, message: Message) -> Json:
     """Returns the Job for one message, from a CronJob's `jobTemplate`."""
     spec = copy.deepcopy(template["spec"])
     pod_spec = spec["template"]["spec"]
-    _restrict_to_node(pod_spec, message.node)
-    _add_variables(pod_spec, _build_variables(message))
+    restrict_to_node(pod_spec, message.node)
+    add_variables(pod_spec, _build_variables(message))
     ttl_seconds = spec.get("ttlSecondsAfterFinished", _DEFAULT_TTL_SECONDS)
     spec["ttlSecondsAfterFinished"] = max(ttl_seconds, _MIN_TTL_SECONDS)
     return {"metadata": _build_metadata(template.get("metadata", {}), handler, message), "spec": spec}
@@ -71,7 +71,7 @@ def _build_metadata(template_metadata: Json, handler: Metadata, message: Message
     }
 
 
-def _restrict_to_node(pod_spec: Json, node_name: str) -> None:
+def restrict_to_node(pod_spec: Json, node_name: str) -> None:
     """Uses node affinity, as a DaemonSet does, and not `nodeName`.
 
     The pod then goes through the scheduler, so it waits on a full node instead of failing, and may ask for devices.
@@ -84,8 +84,8 @@ def _restrict_to_node(pod_spec: Json, node_name: str) -> None:
     pod_spec["tolerations"] = [{"operator": "Exists"}]  # A node with a failed device may have any taint.
 
 
-def _build_variables(message: Message) -> list[Json]:
-    values = {
+def _build_variables(message: Message) -> dict[str, str]:
+    return {
         "DEVLEDGER_ID": message.id,
         "DEVLEDGER_NODE": message.node,
         "DEVLEDGER_TIME": format_time(message.time),
@@ -97,7 +97,6 @@ def _build_variables(message: Message) -> list[Json]:
         "DEVLEDGER_HOLDERS": ",".join(message.holders),
         "DEVLEDGER_MESSAGE": message.message,
     }
-    return [{"name": name, "value": _escape_value(value)} for name, value in values.items()]
 
 
 def _escape_value(value: str) -> str:
@@ -105,10 +104,10 @@ def _escape_value(value: str) -> str:
     return value.replace("$", "$$").replace("\0", "")
 
 
-def _add_variables(pod_spec: Json, variables: list[Json]) -> None:
+def add_variables(pod_spec: Json, values: dict[str, str]) -> None:
     """Puts the variables first in each container, so that the template's own can refer to them as $(NAME)."""
-    added_names = {variable["name"] for variable in variables}
+    variables = [{"name": name, "value": _escape_value(value)} for name, value in values.items()]
     containers = [*pod_spec.get("initContainers", ()), *pod_spec["containers"]]
     for container in containers:
-        kept_variables = [variable for variable in container.get("env", ()) if variable["name"] not in added_names]
+        kept_variables = [variable for variable in container.get("env", ()) if variable["name"] not in values]
         container["env"] = variables + kept_variables
