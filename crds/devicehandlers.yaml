@@ -205,10 +205,30 @@ spec:
               cordon:
                 description: Cordons the device, within the disruption budget.
                 type: boolean
+              retest:
+                properties:
+                  fromCronJob:
+                    description: The name of a suspended CronJob in devledger's namespace. Its `jobTemplate` is run on the
+                      cordoned device.
+                    maxLength: 52
+                    minLength: 1
+                    type: string
+                  passes:
+                    description: How many runs in a row must pass. The default is 1.
+                    maximum: 10
+                    minimum: 1
+                    type: integer
+                required:
+                - fromCronJob
+                type: object
+                description: Tests each device that this handler has cordoned once it is healthy, and lifts that cordon if
+                  it passes. A device that the handler cordons for the third time in 30 days is not tested.
             type: object
             x-kubernetes-validations:
             - message: set webhook, job or cordon
               rule: has(self.webhook) || has(self.job) || has(self.cordon) && self.cordon
+            - message: 'retest needs cordon: true'
+              rule: '!has(self.retest) || has(self.cordon) && self.cordon'
             description: Which changes to react to, and how. Anyone who can write it can run the namespace's CronJobs on any
               node.
           status:

@@ -192,8 +192,12 @@ spec:
     resourceRules:
       - {apiGroups: [devledger.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [devicecordons]}
   matchConditions:
+    # Whoever may edit cordons could delete this one, so they may also ask for its test.
     - name: spec-is-written
-      expression: request.operation == 'CREATE' || dyn(object).spec != dyn(oldObject).spec
+      expression: |-
+        request.operation == 'CREATE' ||
+        [dyn(object).spec, dyn(oldObject).spec].exists(spec, spec.exists(field,
+          field != 'test' && dyn(object).spec[?field] != dyn(oldObject).spec[?field]))
   variables:
     - name: by
       expression: dyn(object).spec.?by.orValue('')

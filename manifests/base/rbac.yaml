@@ -50,12 +50,12 @@ rules:
   - {apiGroups: [devledger.io], resources: [deviceinventories], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [devledger.io], resources: [deviceinventories/status], verbs: [patch]}
   - {apiGroups: [devledger.io], resources: [deviceprofiles], verbs: [list, watch]}
-  - {apiGroups: [devledger.io], resources: [devicecordons], verbs: [list, watch, create]}
+  - {apiGroups: [devledger.io], resources: [devicecordons], verbs: [list, watch, create, delete]}
   - {apiGroups: [devledger.io], resources: [deviceprofiles/status, devicecordons/status], verbs: [patch]}
   - {apiGroups: [devledger.io], resources: [devicebindings], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [devledger.io], resources: [devicehistories], verbs: [get, list, create, update, patch, delete]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, create, update, delete]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list]}
   # To enforce a cordon beside another DRA driver or device plugin.
   - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch, create, delete]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], resourceNames: [devledger-blocker], verbs: [get]}
@@ -106,7 +106,9 @@ rules:
   - {apiGroups: [devledger.io], resources: [devicehandlers/status], verbs: [patch]}
   - {apiGroups: [""], resources: [secrets], verbs: [get]}
   - {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [create]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, create, patch]}
+  # For the tests of cordoned devices. The policies in retest-policies.yaml narrow these rights.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get, create]}
   # For blocker pods and stand-ins. The policies in operator-pods.yaml narrow these rights.
   - {apiGroups: [""], resources: [pods], verbs: [create, patch, delete]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}

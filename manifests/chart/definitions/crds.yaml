@@ -429,6 +429,30 @@ spec:
               drain:
                 description: Evicts the pods that hold the device, as far as their PodDisruptionBudgets allow.
                 type: boolean
+              test:
+                properties:
+                  id:
+                    description: Identifies the request, so a new ID asks for the test again. If several cordons of a device
+                      have one ID, they share the runs, and are lifted together.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  fromCronJob:
+                    description: The name of a suspended CronJob in devledger's namespace. Its `jobTemplate` is run on the
+                      cordoned device.
+                    maxLength: 52
+                    minLength: 1
+                    type: string
+                  passes:
+                    description: How many runs in a row must pass. The default is 1.
+                    maximum: 10
+                    minimum: 1
+                    type: integer
+                required:
+                - id
+                - fromCronJob
+                type: object
+                description: Tests the device once it is healthy and has no holder, and deletes the cordon after enough passes.
             required:
             - node
             - device
@@ -444,11 +468,12 @@ spec:
                 - Pending
                 - Draining
                 - Cordoned
+                - Testing
                 - NotFound
                 - NotEnforced
                 type: string
-                description: The state of the cordon. Only `Draining` and `Cordoned` mean that no new pod gets the device.
-                  `Pending` means that the cordon has not taken effect yet.
+                description: The state of the cordon. Only `Draining`, `Cordoned` and `Testing` mean that no new pod gets
+                  the device, other than a test's. `Pending` means that the cordon has not taken effect yet.
               enforcedBy:
                 enum:
                 - Agent
@@ -506,6 +531,61 @@ spec:
                   - pod
                   - podUID
                   - state
+                  type: object
+                type: array
+              tests:
+                description: The latest runs of the device's tests, oldest first.
+                items:
+                  properties:
+                    request:
+                      description: The `id` of the request that this run belongs to.
+                      type: string
+                    cronJob:
+                      description: The CronJob whose template is run.
+                      type: string
+                    job:
+                      description: The name of the Job, in devledger's namespace. It does not exist if the run ended before
+                        it could be created.
+                      type: string
+                    device:
+                      description: The ID that the pod's binding must name.
+                      type: string
+                    resource:
+                      description: The device's resource, or its DRA driver.
+                      type: string
+                    result:
+                      enum:
+                      - Running
+                      - Passed
+                      - Failed
+                      - TimedOut
+                      - NotStarted
+                      - WrongDevice
+                      - Cancelled
+                      - Skipped
+                      type: string
+                      description: '`Running` until the run ends. Any result other than `Passed` then ends the request, and
+                        keeps the cordon.'
+                    message:
+                      description: A human-readable explanation of the result.
+                      type: string
+                    startedAt:
+                      description: When the operator began the run.
+                      format: date-time
+                      type: string
+                    finishedAt:
+                      format: date-time
+                      type: string
+                      description: When the operator saw its end.
+                  required:
+                  - request
+                  - cronJob
+                  - job
+                  - device
+                  - resource
+                  - result
+                  - message
+                  - startedAt
                   type: object
                 type: array
               roaming:
@@ -735,10 +815,30 @@ spec:
               cordon:
                 description: Cordons the device, within the disruption budget.
                 type: boolean
+              retest:
+                properties:
+                  fromCronJob:
+                    description: The name of a suspended CronJob in devledger's namespace. Its `jobTemplate` is run on the
+                      cordoned device.
+                    maxLength: 52
+                    minLength: 1
+                    type: string
+                  passes:
+                    description: How many runs in a row must pass. The default is 1.
+                    maximum: 10
+                    minimum: 1
+                    type: integer
+                required:
+                - fromCronJob
+                type: object
+                description: Tests each device that this handler has cordoned once it is healthy, and lifts that cordon if
+                  it passes. A device that the handler cordons for the third time in 30 days is not tested.
             type: object
             x-kubernetes-validations:
             - message: set webhook, job or cordon
               rule: has(self.webhook) || has(self.job) || has(self.cordon) && self.cordon
+            - message: 'retest needs cordon: true'
+              rule: '!has(self.retest) || has(self.cordon) && self.cordon'
             description: Which changes to react to, and how. Anyone who can write it can run the namespace's CronJobs on any
               node.
           status:
