@@ -19,7 +19,7 @@ from devledger.api import names
 from devledger.api.core import DeviceCounts, Node, PodCondition
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Model
-from devledger.api.status import CordonNote, Device, Health, InventoryStatus
+from devledger.api.status import CordonNote, Device, Health, InventoryStatus, Via
 from devledger.cluster import kinds
 from devledger.devices.selector import MATCH_ALL, RESOURCE, Selector, Value, collect_facts
 from devledger.placement.nodes import DeviceState, Pool, build_node_view
@@ -222,9 +222,16 @@ def _collect_held_aliases(status: InventoryStatus) -> set[str]:
 
 
 def _collect_awaited_devices(node_name: str, status: InventoryStatus) -> set[tuple[str, str]]:
-    """Returns the resource and ID of each device that a pod waits in line for. No new pod would get such a device."""
-    reserved_devices = list_reserved_devices(node_name, status, {})
-    return {(reserved.resource, reserved.device) for reserved in reserved_devices if not reserved.containers}
+    """Returns the resource and ID of each DRA device that a pod waits in line for. No new pod would get such a device.
+
+    A device plugin's free device stays open to pods without a pin, although a pod waits for it.
+    """
+    dra_resources = {resource.name for resource in status.resources if resource.via is Via.DRA}
+    awaited = set()
+    for reserved in list_reserved_devices(node_name, status, {}):
+        if not reserved.containers and reserved.resource in dra_resources:
+            awaited.add((reserved.resource, reserved.device))
+    return awaited
 
 
 def _count_replicas(device: DeviceState) -> int:

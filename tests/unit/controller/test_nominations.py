@@ -37,7 +37,7 @@ async def test_a_waiting_pod_loses_its_nomination_to_a_higher_priority(operator)
     assert (operator.nominated_node("low"), operator.nominated_node("high")) == (None, "node-1")
 
 
-async def test_a_waiting_pod_is_nominated_only_while_no_other_device_is_free(operator):
+async def test_a_waiting_pod_is_nominated_only_while_no_device_is_free(operator):
     await operator.add_node(held=[hold("SIM-0")])
     await operator.create_pod(manifest(use="SIM-0"))
     assert operator.nominated_node() is None
@@ -47,10 +47,10 @@ async def test_a_waiting_pod_is_nominated_only_while_no_other_device_is_free(ope
     assert operator.nominated_node() is None
 
 
-async def test_a_pod_that_waits_for_two_devices_keeps_the_one_that_is_free(operator):
+async def test_a_pod_that_waits_for_two_devices_leaves_the_free_one_to_pods_without_a_pin(operator):
     await operator.add_node(held=[hold("SIM-0")])
     await operator.create_pod(manifest(devices=2, use="SIM-0,SIM-1"))
-    assert operator.nominated_node() == "node-1"
+    assert operator.nominated_node() is None
 
 
 async def test_a_waiting_pod_gives_way_to_a_pod_whose_device_is_free(operator):

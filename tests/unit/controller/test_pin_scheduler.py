@@ -51,9 +51,8 @@ async def test_neither_binding_nor_reservation_is_written_again_while_a_pod_wait
     await operator.create_pod(manifest(use="SIM-0"))
     operator.client.writes.clear()
     await operator.report_holds("node-1", hold("SIM-0"), hold("SIM-1", pod="another"))
-    assert [write for write in operator.client.writes if write.plural != "pods"] == []  # Its nomination may change.
     await operator.pass_time(600)
-    assert [write.plural for write in operator.client.writes] == ["pods"]  # This renews its nomination.
+    assert {write.plural for write in operator.client.writes} == {"pods"}  # The node is full, so it is nominated.
 
 
 @pytest.mark.parametrize(("priority_of_second", "winner"), [(0, "first"), (1, "second")])

@@ -94,7 +94,7 @@ def test_who_names_the_workload_only_within_the_namespace_that_was_asked_for(sco
 
 
 def test_a_waiting_pod_takes_no_free_device_from_others():
-    reserved = [{"podUID": "a", "container": "", "resource": GPU, "ids": ["SIM-0", "SIM-1"]}]
+    reserved = [{"podUID": "a", "container": "", "resource": GPU, "ids": ["SIM-0", "SIM-1", "SIM-2"]}]
     state = inventory(devices=cards(4), held=[hold("SIM-0", "SIM-1")], reserved=reserved, capacity=4)
     assert compute_capacities([state], {}).rows[0].free == 2
     assert decide(pinned(2), state).devices == ["SIM-2", "SIM-3"]

@@ -7,12 +7,12 @@ nomination keeps the right number of devices free, and the agent makes sure that
 
 A pod is nominated while it is on its way to a node. One that waits for busy devices is nominated too, because a holder
 may end without notice. But a nominated pod counts beside that holder, and would keep a free device idle. So it is
-nominated only while no other device of the node is free. Whichever device comes free next is then looked at before any
-pod gets it, and the nomination is withdrawn if it is not an awaited one. Once the gate is lifted, the nomination is the
+nominated only while no device of the node is free. Whichever device comes free next is then looked at before any pod
+gets it, and the nomination is withdrawn unless the pod can run. Once the gate is lifted, the nomination is the
 scheduler's to change.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Awaitable, Container, Iterable, Mapping, Sequence
 
 from devledger.api.core import Pod
@@ -52,34 +52,20 @@ def choose_nominations(
     """
     pods_by_uid = {pod.uid: pod for pod in pods}
     nominations = {}
-    node_by_waiting_uid = {}
-    awaited_by_node: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
     for node, reservation in reservations:
         pod = pods_by_uid[reservation.pod_uid]
         if reservation.resource in pod.claimed or not is_gated(pod):
             continue
-        if reservation.container:
-            nominations[pod.uid] = node
-        elif not stays_with_workloads(reservation, views[node].view, pod):  # That wait may have no end.
-            node_by_waiting_uid[pod.uid] = node
-            awaited_by_node[node].update((reservation.resource, device_id) for device_id in reservation.ids)
-
-    for uid, node in node_by_waiting_uid.items():
-        pod = pods_by_uid[uid]
         view = views[node].view
-        holders_are_ending = uid in preemptor_uids or is_successor(pod, view)
-        if holders_are_ending or not _has_other_free_device(view, count_plugin_replicas(pod), awaited_by_node[node]):
-            nominations[uid] = node
+        is_due_soon = bool(reservation.container) or pod.uid in preemptor_uids or is_successor(pod, view)
+        may_wait_for_ever = not reservation.container and stays_with_workloads(reservation, view, pod)
+        if not may_wait_for_ever and (is_due_soon or _is_full(view, count_plugin_replicas(pod))):
+            nominations[pod.uid] = node
     return nominations
 
 
-def _has_other_free_device(view: NodeView, resources: Iterable[str], awaited: Container[tuple[str, str]]) -> bool:
-    """Whether a device of one of the resources is free, and no pod waits for it. `awaited` has resources with IDs."""
-    for resource in resources:
-        for device_id, state in zip(view.ids[resource], view.pools[resource].device_states, strict=True):
-            if state.free and not state.ignored and (resource, device_id) not in awaited:
-                return True
-    return False
+def _is_full(view: NodeView, resources: Iterable[str]) -> bool:
+    return not any(view.pools[resource].free for resource in resources)
 
 
 class Nominator:
