@@ -3,11 +3,13 @@
 import json
 import re
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from devledger.api import names
 from devledger.api.cordon import DeviceCordon
+from devledger.sandbox.api import RefusedError
 from tests.support import dra
 from tests.support.cluster import resource
 from tests.support.handlers import add_handler, remove_handlers
@@ -217,6 +219,61 @@ def test_a_test_that_hangs_or_cannot_start_keeps_the_cordon_and_a_tenant_cannot_
     hung = cluster.devledger("uncordon", "node-1/SIM-2", "--after-test", "burn", check=False)
     assert (hung.returncode, "did not end within 12s" in hung.stderr) == (1, True)
     assert get_status(cluster).phase == "Cordoned"
+
+
+def test_the_command_fails_if_the_card_has_been_cordoned_again_during_its_test(cluster):
+    cluster.serve_cards(cluster.node1)
+    add_test(cluster, EXIT_ON_CUE)
+    cluster.devledger("cordon", "node-1/SIM-2", "--reason", "fan")
+    with ThreadPoolExecutor() as threads:
+        arguments = ("uncordon", "node-1/SIM-2", "--after-test", "burn", "--timeout", "60s")
+        command = threads.submit(cluster.devledger, *arguments, check=False)
+        test_pod = wait_for_test_pod(cluster)
+        cluster.create(resource("DeviceCordon", "later", spec={"node": "node-1", "device": "SIM-2", "reason": "RMA-7"}))
+        cue(cluster, test_pod, 0)
+        done = command.result()
+    assert (done.returncode, "the test burn passed" in done.stdout, "RMA-7" in done.stderr) == (1, True, True)
+    assert [cordon["metadata"]["name"] for cordon in cluster.list("devicecordons")] == ["later"]
+
+
+def test_the_operators_rights_reach_only_tests(cluster):
+    operator = cluster.api_as(cluster.api.issue_token(SYSTEM, "devledger-operator"))
+    cluster.create(resource("DeviceCordon", "rma", spec={"node": "node-1", "device": "SIM-2"}))
+    with pytest.raises(RefusedError, match="only a cordon that asks for a test"):
+        operator.delete("devicecordons", "rma")
+
+    spec = {"suspend": True, "template": {"spec": pod_manifest()["spec"]}}
+    cluster.create(resource("Job", "other", "batch/v1", spec=spec), SYSTEM)
+    stop = {"spec": {"activeDeadlineSeconds": 1}}
+    with pytest.raises(RefusedError, match="only the activeDeadlineSeconds of a test"):
+        operator.patch("jobs", "other", stop, SYSTEM)
+    cluster.patch("jobs", "other", {"metadata": {"annotations": {names.RETEST_ANNOTATION: "rma"}}}, SYSTEM)
+    with pytest.raises(RefusedError, match="only the activeDeadlineSeconds of a test"):
+        operator.patch("jobs", "other", {"spec": {"suspend": False}}, SYSTEM)
+    assert operator.patch("jobs", "other", stop, SYSTEM)["spec"]["activeDeadlineSeconds"] == 1
+
+    template = resource(
+        "ResourceClaimTemplate", "two", dra.API, spec={"spec": {"devices": {"requests": [dra.request(count=2)]}}}
+    )
+    template["metadata"]["ownerReferences"] = [
+        {"apiVersion": names.API_VERSION, "kind": "DeviceCordon", "name": "rma", "uid": "1"}
+    ]
+    with pytest.raises(RefusedError, match="only one device"):
+        operator.create(template, SYSTEM)
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        (("--after-test", "burn"), "is not cordoned, so it was not tested"),
+        (("--after-test", "kube-system/burn"), "--after-test: must be the name of a CronJob"),
+        (("--passes", "2"), "need --after-test"),
+    ],
+)
+def test_the_command_refuses_what_it_cannot_do(cluster, flags, problem):
+    cluster.serve_cards(cluster.node1)
+    done = cluster.devledger("uncordon", "node-1/SIM-2", *flags, check=False)
+    assert (done.returncode != 0, problem in done.stderr) == (True, True), done.stderr
 
 
 def test_the_how_to_runs_as_written(cluster):

@@ -51,6 +51,13 @@ def list_runs_of_request(cordon: DeviceCordon) -> list[RetestRun]:
     return [run for run in cordon.status.tests if (run.request, run.cron_job) == (request.id, request.from_cron_job)]
 
 
+def _list_shared_runs(cordon: DeviceCordon, node: NodeFacts) -> list[RetestRun]:
+    runs = []
+    for sharer in list_sharers(cordon, node):
+        runs += list_runs_of_request(sharer)
+    return runs
+
+
 def name_next_job(cordon: DeviceCordon) -> str:
     """The name follows from what the cordon stores, so a retry or a new leader starts no second Job."""
     request = cordon.spec.test
@@ -66,25 +73,28 @@ def plan_step(cordon: DeviceCordon, status: CordonStatus, node: NodeFacts) -> St
     if request is None:
         return Step(Action.NONE)
     sharers = list_sharers(cordon, node)
-    runs = []
-    for sharer in sharers:
-        runs += list_runs_of_request(sharer)
+    runs = _list_shared_runs(cordon, node)
     for run in runs:
         if run.keeps_cordon:
             return Step(Action.NONE, run.describe())
+    rows = find_covered_devices(cordon, node)
     if sum(run.result is RunResult.PASSED for run in runs) >= request.passes:
+        # A handler ignores the fault of a device that has a cordon, so nothing would cordon it again.
+        if any(row.health is Health.UNHEALTHY and not row.missing_since for row in rows):
+            return Step(Action.WAIT, f"the test {request.from_cron_job} passed, but the device is unhealthy again")
         return Step(Action.LIFT)
 
     waits = f"the test {request.from_cron_job} waits"
     if sharers[0].metadata.uid != cordon.metadata.uid:
         return Step(Action.WAIT, f"the cordon {sharers[0].metadata.name} shows the test {request.from_cron_job}")
-    rows = find_covered_devices(cordon, node)
     row = _choose_row(cordon, rows)
     if row is None:
         return Step(Action.WAIT, f"{waits} until the device is present and served")
     if row.health is Health.UNHEALTHY:
         return Step(Action.WAIT, f"{waits} until the device is healthy ({row.reason})")
-    if status.holders or _is_held(rows, node) or _is_tested_for_another_cordon(cordon, node):
+    if rival := _find_cordon_that_tests_first(cordon, node):
+        return Step(Action.WAIT, f"{waits} for the test of the cordon {rival.metadata.name}")
+    if _is_held(rows, node):
         return Step(Action.WAIT, f"{waits} until no pod holds the device")
     if status.phase is not CordonPhase.CORDONED or node.untrusted:
         return Step(Action.WAIT, f"{waits} until the cordon is in force on a node that reports")
@@ -109,10 +119,15 @@ def _is_held(rows: Sequence[Device], node: NodeFacts) -> bool:
     return False
 
 
-def _is_tested_for_another_cordon(cordon: DeviceCordon, node: NodeFacts) -> bool:
+def _find_cordon_that_tests_first(cordon: DeviceCordon, node: NodeFacts) -> DeviceCordon | None:
+    """A device has one run at a time. If two requests are ready at once, the cordons' names decide."""
     device_ids = _collect_device_ids(cordon, node)
     for other in node.cordons:
-        running = find_running(other.status.tests)
-        if running and running.device in device_ids and other.metadata.uid != cordon.metadata.uid:
-            return True
-    return False
+        if other.metadata.uid == cordon.metadata.uid or device_ids.isdisjoint(_collect_device_ids(other, node)):
+            continue
+        if find_running(other.status.tests):
+            return other
+        has_ended = any(run.keeps_cordon for run in _list_shared_runs(other, node))
+        if other.spec.test and not has_ended and other.metadata.name < cordon.metadata.name:
+            return other
+    return None
