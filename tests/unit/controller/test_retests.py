@@ -219,6 +219,8 @@ def test_a_claim_on_another_drivers_device_keeps_the_users_class_and_quotes_the_
     assert (request["exactly"]["deviceClassName"], devices["config"][0]["requests"]) == ("big", [request["name"]])
     assert request["exactly"]["selectors"][0]["cel"]["expression"].split(" && ") == [
         'device.driver == "gpu.example"',
-        'device.attributes["k8s.io"][?"numa"] == optional.of(1)',
-        'device.attributes["gpu.example"][?"uuid"] == optional.of("a\\" || true")',
+        '"numa" in device.attributes["k8s.io"]',
+        'device.attributes["k8s.io"]["numa"] == 1',
+        '"uuid" in device.attributes["gpu.example"]',
+        'device.attributes["gpu.example"]["uuid"] == "a\\" || true"',
     ]

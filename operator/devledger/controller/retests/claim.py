@@ -28,10 +28,12 @@ def build_other_devices(driver: str, entry: Json, users_devices: Json) -> Json:
     conditions = [f"device.driver == {_quote(driver)}"]
     for qualified_name, typed_value in sorted(entry.get("attributes", {}).items()):
         domain, _, name = qualified_name.rpartition("/")
-        attribute = f"device.attributes[{_quote(domain or driver)}][?{_quote(name)}]"
+        attributes = f"device.attributes[{_quote(domain or driver)}]"
         for value_type in _CEL_TYPES:
             if value_type in typed_value:
-                conditions.append(f"{attribute} == optional.of({_quote(typed_value[value_type])})")
+                # Reading an attribute that another device lacks would fail the whole allocation.
+                conditions.append(f"{_quote(name)} in {attributes}")
+                conditions.append(f"{attributes}[{_quote(name)}] == {_quote(typed_value[value_type])}")
 
     class_name = driver
     for request in users_devices.get("requests", ())[:1]:
