@@ -30,6 +30,10 @@ log = logging.getLogger(__name__)
 
 _MIN_NODES = 1
 _MIN_DEVICES = 3
+_EXHAUSTION_VALID_SECONDS = 1
+"""For how long a limit that was found used up refuses without a new count. A count reads the entire fleet, and in a
+false alarm every node asks at every sweep.
+"""
 _UNLISTED_DEVICE = ""
 """Stands in for the ID of a missing device that the inventory does not list."""
 
@@ -48,6 +52,14 @@ class BlockedDisruption(NamedTuple):
     node: str
     device: str
     reaction: str
+
+
+class _Exhaustion(NamedTuple):
+    """Says that a limit was found used up."""
+
+    spent: set[Charge]
+    valid_until: float
+    """On the monotonic clock."""
 
 
 @dataclass(slots=True)
@@ -94,6 +106,7 @@ class Budget:
         self._clock = clock
         self._requests_by_node: dict[str, dict[str, _Request]] = {}
         """The inner keys are the names of reactions."""
+        self._exhaustion_by_limit: dict[Limit, _Exhaustion] = {}
 
     def compute_size(self, limit: Limit) -> int:
         """Returns how many devices or nodes may count against the limit."""
@@ -124,12 +137,18 @@ class Budget:
                 for device in sorted(request.blocked_devices):
                     yield BlockedDisruption(name, device, reaction_name)
 
+    def forget_exhaustion(self) -> None:
+        """Has the next request count anew, so that it sees any room that has been made."""
+        self._exhaustion_by_limit.clear()
+
     def forget_request(self, reaction_name: str, node_name: str) -> None:
         """Drops what the reaction was granted or refused on the node. What it did in the cluster still counts."""
         requests = self._requests_by_node.get(node_name, {})
         request = requests.pop(reaction_name, None)
         if not requests:
             self._requests_by_node.pop(node_name, None)
+        if request and request.granted:
+            self.forget_exhaustion()
         if request and request.blocked_devices:
             self._announce_blocked(reaction_name, node_name)
 
@@ -165,6 +184,9 @@ class Budget:
 
         One free place is enough to evict a pod with several failed devices. It might never fit otherwise.
         """
+        if all(self._is_known_to_exceed(node_name, disruption) for disruption in disruptions):
+            return []
+        self.forget_exhaustion()
         charges_by_limit = self.collect_charges()
         size_by_limit = {limit: self.compute_size(limit) for limit in set(map(_find_limit, disruptions))}
         affordable = []
@@ -175,7 +197,16 @@ class Budget:
             if wanted <= spent or len(spent) < size_by_limit[limit]:
                 spent.update(wanted)
                 affordable.append(disruption)
+            else:
+                valid_until = self._clock.monotonic() + _EXHAUSTION_VALID_SECONDS
+                self._exhaustion_by_limit[limit] = _Exhaustion(spent, valid_until)
         return affordable
+
+    def _is_known_to_exceed(self, node_name: str, disruption: Disruption) -> bool:
+        exhaustion = self._exhaustion_by_limit.get(_find_limit(disruption))
+        if exhaustion is None or self._clock.monotonic() >= exhaustion.valid_until:
+            return False
+        return not _build_charges(node_name, disruption) <= exhaustion.spent
 
     def _record_request(
         self, reaction_name: str, node_name: str, granted: Iterable[Disruption], blocked: Iterable[Disruption]

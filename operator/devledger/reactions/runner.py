@@ -123,6 +123,7 @@ class Runner:
         That finishes work whose obstacle passes without an update of the node, such as a PodDisruptionBudget or a
         spent disruption budget. It also forgets the nodes that have gone.
         """
+        self.budget.forget_exhaustion()
         for lane in self._lanes.values():
             for node_name in lane.unfinished:
                 lane.queue.add(node_name, urgent=False)
