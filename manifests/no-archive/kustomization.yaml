@@ -2,7 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  - target: {name: devledger-(archive|hold-reader)}
+  - target: {name: devledger-(archive|hold-reader|operator-suspects)}
     patch: |-
       $patch: delete
       kind: Any
