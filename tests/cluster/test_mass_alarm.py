@@ -32,7 +32,7 @@ def fail_every_card(cluster, name):
 
 
 def test_a_tenth_of_the_cards_is_cordoned_and_the_handler_says_how_many_wait(new_cluster):
-    cluster = new_cluster(nodes=0, pins=False)
+    cluster = new_cluster(kind="simulated", nodes=1, pins=False)  # Without nodes it would have no garbage collector.
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda name: add_node(cluster, name), NODES))
         add_handler(cluster, "fence", cordon=True)
@@ -60,4 +60,5 @@ def test_a_tenth_of_the_cards_is_cordoned_and_the_handler_says_how_many_wait(new
     def list_cordoned_nodes():
         return [cordon["spec"]["node"] for cordon in cluster.list("devicecordons")]
 
-    eventually(lambda: deleted not in list_cordoned_nodes() and len(list_cordoned_nodes()) == 79, timeout=60)
+    eventually(lambda: deleted not in list_cordoned_nodes(), timeout=60)
+    eventually(lambda: len(list_cordoned_nodes()) == 79)

@@ -1,9 +1,11 @@
 """DeviceSuspect, from the stored histories through the operator's child process and the agents to a handler."""
 
+import json
 from datetime import timedelta
 
 from benchmarks.failing_fleet import Fleet, Shape
 from devledger.api.model import now
+from devledger.sandbox.nodes import STATE_DIR
 from tests.support.archive import every, install
 from tests.support.cluster import resource
 from tests.support.handlers import add_handler, wait_for_handler
@@ -17,10 +19,14 @@ def test_each_suspect_reaches_a_handler_once_with_and_without_the_archive(new_cl
     fleet = Fleet(Shape(nodes=2, holds=60, sizes=(1,), broken=0, bad=2), seed=1, start=now() - timedelta(days=40))
     for node, history in zip(cluster.nodes, fleet.histories(), strict=True):
         node.agent.stop()
+        node.path(f"{STATE_DIR}/history.json").unlink(missing_ok=True)  # Or the agent would put its own back.
         cluster.delete("devicehistories", node.name)
         cluster.create(history.to_json() | resource("DeviceHistory", node.name))
         node.agent.start()
         cluster.wait_for_condition(node)
+
+    ranking = json.loads(cluster.devledger("suspects", "-A", "-o", "json").stdout)
+    assert {(row["node"], row["device"]) for row in ranking if row["suspect"] and not row.get("gone")} == fleet.bad
 
     def list_raised():
         raised = []
@@ -31,7 +37,8 @@ def test_each_suspect_reaches_a_handler_once_with_and_without_the_archive(new_cl
 
     with Receiver() as receiver:
         add_handler(cluster, "tell", changes=["DeviceSuspect"], webhook={"url": receiver.url})
-        eventually(lambda: list_raised() == sorted(fleet.bad), timeout=60)
+        cluster.wait_for_inventory(min(fleet.bad)[0], lambda status: status.suspects)
+        eventually(lambda: list_raised() == sorted(fleet.bad))
         wait_for_handler(cluster, "tell", delivered=2)
 
         install(cluster, f"sqlite:///{tmp_path}/archive.db")
