@@ -44,10 +44,11 @@ async def test_histories_are_listed_again_only_after_the_set_of_nodes_has_change
     world.add_node()
     await world.start_operator()
     await world.run_for(3 * SWEEP_SECONDS)
-    assert world.api.requests["list", "devicehistories", 200] == 1
+    # A new leader also lists those that have an open cordon, once.
+    assert world.api.requests["list", "devicehistories", 200] == 2
     world.add_node("node-2")
     await world.run_for(3 * SWEEP_SECONDS)
-    assert world.api.requests["list", "devicehistories", 200] == 2
+    assert world.api.requests["list", "devicehistories", 200] == 3
 
 
 async def test_a_bug_in_the_bindings_of_a_node_does_not_hide_its_condition(world, monkeypatch):
