@@ -1,18 +1,21 @@
 """A test of a cordoned device: how it is asked for, and how each of its runs has ended."""
 
 from collections.abc import Iterable
+from typing import Annotated
 
 from pydantic import Field
 
 from devledger.api.model import Model, OpenEnum, Time
-from devledger.api.spec import SpecModel
+from devledger.api.spec import SpecModel, matches_pattern
 
 MAX_PASSES = 10
 MAX_LISTED_RUNS = 2 * MAX_PASSES
 
+_CronJobName = Annotated[str, *matches_pattern(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", "the name of a CronJob", 52)]
+
 
 class RetestSpec(SpecModel):
-    from_cron_job: str = Field(min_length=1, max_length=52)
+    from_cron_job: _CronJobName
     """The name of a suspended CronJob in devledger's namespace. Its `jobTemplate` is run on the cordoned device."""
     passes: int = Field(default=1, ge=1, le=MAX_PASSES)
     """How many runs in a row must pass. The default is 1."""
@@ -23,7 +26,7 @@ class RetestRequest(Model):
     """Identifies the request, so a new ID asks for the test again. If several cordons of a device have one ID, they
     share the runs, and are lifted together.
     """
-    from_cron_job: str = Field(min_length=1, max_length=52)
+    from_cron_job: _CronJobName
     """The name of a suspended CronJob in devledger's namespace. Its `jobTemplate` is run on the cordoned device."""
     passes: int = Field(default=1, ge=1, le=MAX_PASSES)
     """How many runs in a row must pass. The default is 1."""
