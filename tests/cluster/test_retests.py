@@ -279,7 +279,7 @@ def test_the_command_refuses_what_it_cannot_do(cluster, flags, problem):
 def test_the_how_to_runs_as_written(cluster):
     def mask(text):
         text = re.sub(r"gpu-burn-[0-9a-f]{10}", "JOB", text)
-        return [line for line in text.splitlines() if not line.startswith(("waiting: ", "devicecordon/"))]
+        return [line for line in text.splitlines() if not line.startswith("waiting: ")]
 
     cluster.serve_cards(cluster.node1)
     for manifest in blocks(PAGES[PAGE], "yaml"):
