@@ -441,8 +441,12 @@ spec:
                     description: The name of a suspended CronJob in devledger's namespace. Its `jobTemplate` is run on the
                       cordoned device.
                     maxLength: 52
-                    minLength: 1
                     type: string
+                    anyOf:
+                    - pattern: the name of a CronJob
+                    - pattern: ^(?:[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$
+                    not:
+                      pattern: the name of a CronJob
                   passes:
                     description: How many runs in a row must pass. The default is 1.
                     maximum: 10
@@ -821,8 +825,12 @@ spec:
                     description: The name of a suspended CronJob in devledger's namespace. Its `jobTemplate` is run on the
                       cordoned device.
                     maxLength: 52
-                    minLength: 1
                     type: string
+                    anyOf:
+                    - pattern: the name of a CronJob
+                    - pattern: ^(?:[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$
+                    not:
+                      pattern: the name of a CronJob
                   passes:
                     description: How many runs in a row must pass. The default is 1.
                     maximum: 10
