@@ -18,6 +18,7 @@ from devledger.devices.device import HostDevice
 from devledger.devices.dra_classes import ClassFacts
 from devledger.devices.logged_errors import LogEntry, LogStatus
 from devledger.devices.survey import Survey
+from devledger.devices.use import UseReading
 from devledger.kubelet.allocation import Allocation, Registered
 from devledger.kubelet.claim import Claim, ClaimUse
 from devledger.ledger.configuration import Configuration
@@ -264,6 +265,8 @@ class Observations:
     """The boot as of the last `ClockStepped`. It is saved with the holds, so that no step is applied to them twice."""
     kernel_log: LogStatus = field(default_factory=LogStatus)
     """How far the kernel log has been read. The errors up to there are in `news`, or were in an earlier step's."""
+    device_use: UseReading | None = None
+    """The latest reading of what uses the devices. It is None before the first, and where processes are not read."""
     news: tuple[News, ...] = ()
     """The events since the last snapshot, oldest first."""
 
