@@ -7,7 +7,7 @@ the answer. The docstring of a command's function is its help text. The other mo
     connection.py       kubectl's flags, and the connection to the cluster
     device_argument.py  the ID argument, and its shell completion
     past.py             the flags of the commands that ask about the past
-    bill.py             the rows and the total of `usage`; price_file.py reads its `--prices`
+    price_file.py       the file of `--prices`
     name_check.py       the message for a namespace or node that does not exist
     select_flag.py      the `--select` flag
     output.py           tables, CSV, JSON and YAML, and messages on standard error

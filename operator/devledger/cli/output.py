@@ -5,20 +5,22 @@ control characters are always escaped.
 """
 
 import codecs
-import csv
 import json
 import os
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from rich.cells import cell_len, set_cell_size
+
+from devledger.api.tables import Cell as Cell
+from devledger.api.tables import Column as Column
+from devledger.api.tables import escape_unprintable, iter_csv_lines
 
 if TYPE_CHECKING:
     from devledger.queries.query import Gap
@@ -30,7 +32,6 @@ _MIN_SHORTENED_WIDTH = 12
 _MAX_WARNINGS_PER_REASON = 3
 _MAX_NODES_PER_WARNING = 3
 _WORD = re.compile(r"[\w.-]*\w")
-_FORMULA_PREFIXES = ("=", "+", "-", "@")
 
 
 class Format(StrEnum):
@@ -70,18 +71,6 @@ class TextFormat(StrEnum):
 
 TextOutputFlag = Annotated[TextFormat, typer.Option("--output", "-o", case_sensitive=False, help="The output format.")]
 
-Cell = str | float | None
-
-
-@dataclass(frozen=True, slots=True)
-class Column:
-    header: str
-    wide: bool = False
-    """Whether the column is left out of the default table. `-o wide` and `-o csv` show it."""
-    sparse: bool = False
-    """Whether a table leaves the column out when no row has a value for it. CSV always has it."""
-
-
 Columns = Sequence[Column | str]
 """A plain header stands for a column that is always shown."""
 
@@ -92,16 +81,14 @@ def _get_stdout_encoding() -> str:
 
 def make_printable(text: str) -> str:
     """Returns the text on one line, with an escape for each character that a terminal would act on or cannot show."""
-    if not text.isprintable():
-        text = "".join(_escape_if_unprintable(character) for character in text)
+    return _escape_unencodable(escape_unprintable(text))
+
+
+def _escape_unencodable(text: str) -> str:
     if text.isascii():
         return text
     encoding = _get_stdout_encoding()
     return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _escape_if_unprintable(character: str) -> str:
-    return character if character.isprintable() else character.encode("unicode_escape").decode()
 
 
 def say(message: str) -> None:
@@ -322,17 +309,5 @@ def _get_terminal_width() -> int | None:
 
 
 def _print_csv(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(headers)
-    for row in rows:
-        writer.writerow([_format_csv_cell(cell) for cell in row])
-
-
-def _format_csv_cell(cell: Cell) -> Cell:
-    if not isinstance(cell, str):
-        return cell
-    text = make_printable(cell)
-    if text.lstrip().startswith(_FORMULA_PREFIXES):
-        # A spreadsheet would run this cell as a formula. The apostrophe makes it text.
-        return f"'{text}"
-    return text
+    for line in iter_csv_lines(headers, rows):
+        sys.stdout.write(_escape_unencodable(line))

@@ -1,66 +1,16 @@
-"""`devledger usage`: adds up the device-hours of a period, and their cost. `bill.py` prints the result."""
+"""`devledger usage`: adds up the device-hours of a period, and their cost. `queries/bill.py` lays them out."""
 
-from collections.abc import Sequence
 from datetime import UTC, datetime, tzinfo
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from devledger.api.errors import InputError
-from devledger.cli.output import Format, OutputFlag, say, warn_about_gaps
+from devledger.cli.output import Format, OutputFlag, print_result, say, warn_about_gaps
 from devledger.cli.past import FailedFlag, PastFlags, add_past_flags, parse_flag
 from devledger.cli.select_flag import SelectFlag, parse_select_flags
 
-if TYPE_CHECKING:
-    from devledger.history.prices import PriceList
-    from devledger.history.usage import UsageTotal
-
 _GROUPING_CHOICES = "namespace, device, model, node, resource or label:KEY"
-_FACTS_THAT_NAME_A_DEVICE = {"model", "resource"}
-"""A message about a missing price names the devices by these."""
-_MAX_PRICE_WARNINGS = 3
-
-
-def _parse_grouping(text: str) -> str:
-    from devledger.history.parsing import parse_label_key
-    from devledger.history.usage import BY_LABEL, GROUPINGS
-
-    if text.lower().startswith(BY_LABEL):
-        return BY_LABEL + parse_label_key(text[len(BY_LABEL) :])
-    if text.lower() not in GROUPINGS:
-        raise InputError(f'"{text}" is not {_GROUPING_CHOICES}')
-    return text.lower()
-
-
-def _parse_groupings(text: str) -> tuple[str, ...]:
-    """Returns each of the groupings that are written with commas, once."""
-    from devledger.history.usage import MAX_GROUPINGS
-
-    groupings = tuple(dict.fromkeys(_parse_grouping(word.strip()) for word in text.split(",")))
-    if len(groupings) > MAX_GROUPINGS:
-        raise InputError(f"has {len(groupings)} keys, and may have {MAX_GROUPINGS}")
-    return groupings
-
-
-def _warn_about_unused_prices(prices: "PriceList", totals: Sequence["UsageTotal"]) -> None:
-    """Points out the mistakes that would make a device silently get the price of another entry."""
-    from devledger.history.usage import RECORDED_FACTS
-
-    warnings = []
-    for index, earlier_index in prices.find_shadowed_prices():
-        warnings.append(f"prices[{index}] never applies, because prices[{earlier_index}] matches first. Swap them.")
-
-    absent_facts = prices.tested_facts.difference(RECORDED_FACTS)
-    described_parts = []
-    for total in totals:
-        described_parts += [part for part in total.parts if part.described]
-    for part in described_parts:
-        absent_facts.difference_update(part.facts)
-    if described_parts and absent_facts:
-        warnings.append(f"A price selects by {', '.join(sorted(absent_facts))}, which no billed device has.")
-
-    for warning in warnings[:_MAX_PRICE_WARNINGS]:
-        say(f"warning: {warning}")
 
 
 def _describe_period(since: datetime | None, until: datetime, zone: tzinfo) -> str:
@@ -93,9 +43,10 @@ def usage(
     output: OutputFlag = Format.TABLE,
 ) -> None:
     """Add up device-hours, and their cost. A pod that shares a device pays for its share."""
-    from devledger.cli.bill import Bill
     from devledger.cli.price_file import read_price_file
+    from devledger.history.parsing import parse_groupings
     from devledger.history.usage import DEFAULT_GROUPINGS, UsageOptions
+    from devledger.queries.bill import Bill, list_facts_to_split_by
     from devledger.queries.usage import Usage
 
     hold_filter = flags.build_filter(failed=failed)
@@ -103,22 +54,23 @@ def usage(
         raise InputError("--prices and --histories cannot both read standard input")
     price_list = None if prices is None else read_price_file(prices)
     options = UsageOptions(
-        by=parse_flag("--by", _parse_groupings, ",".join(by)) if by else DEFAULT_GROUPINGS,
+        by=parse_flag("--by", parse_groupings, ",".join(by)) if by else DEFAULT_GROUPINGS,
         selector=parse_select_flags(select),
         unheld=unheld,
-        split_by=tuple(sorted(price_list.tested_facts | _FACTS_THAT_NAME_A_DEVICE)) if price_list else None,
+        split_by=list_facts_to_split_by(price_list),
     )
     options.check_filter(hold_filter)
     question = Usage(hold_filter, options)
     answer = flags.ask(question)
 
-    until = min(hold_filter.until or question.now, question.now)
-    bill = Bill(answer.rows, answer.gaps, options, price_list, hold_filter.since, until)
-    bill.print(output)
+    bill = Bill.from_answer(question, answer, price_list)
+    rows = bill.iter_table_rows() if output.is_table else bill.iter_csv_rows()
+    document = bill.list_json_rows() if output.is_structured else None
+    print_result(output, bill.list_columns(), rows, document, "No device usage found.")
     if output is Format.TABLE:
-        say(_describe_period(hold_filter.since, until, flags.parse_zone()))
+        say(_describe_period(bill.since, bill.until, flags.parse_zone()))
     if any(total.estimated_hours for total in answer.rows):
         say("DEVICE_HOURS includes the estimated hours, whose exact start, end or share of the device is unknown.")
-    if price_list:
-        _warn_about_unused_prices(price_list, answer.rows)
+    for warning in bill.list_price_warnings():
+        say(f"warning: {warning}")
     warn_about_gaps([*answer.gaps, *bill.find_price_gaps()])

@@ -1,4 +1,4 @@
-"""Parses the parts of a filter as people type them: times, time zones, label keys and label selectors.
+"""Parses the parts of a filter as people type them: times, time zones, label keys, label selectors and groupings.
 
 An error quotes the text. The caller adds which flag or parameter the text came from.
 """
@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from devledger.api import durations
 from devledger.api.errors import InputError
 from devledger.history.filters import LabelTerm
+from devledger.history.usage import BY_LABEL, GROUPINGS, MAX_GROUPINGS
 
 # Times are clamped to this range, so that no later arithmetic or change of time zone overflows.
 _EARLIEST = datetime(1970, 1, 1, tzinfo=UTC)
@@ -100,3 +101,19 @@ def _parse_term(text: str) -> LabelTerm:
     else:
         return LabelTerm(key=term["key"], operator="Exists")
     return LabelTerm(key=term["key"], operator="NotIn" if is_negated else "In", values=tuple(values))
+
+
+def parse_groupings(text: str) -> tuple[str, ...]:
+    """Returns each of the groupings of usage that are written with commas, once."""
+    groupings = tuple(dict.fromkeys(_parse_grouping(word.strip()) for word in text.split(",")))
+    if len(groupings) > MAX_GROUPINGS:
+        raise InputError(f"has {len(groupings)} keys, and may have {MAX_GROUPINGS}")
+    return groupings
+
+
+def _parse_grouping(text: str) -> str:
+    if text.lower().startswith(BY_LABEL):
+        return BY_LABEL + parse_label_key(text[len(BY_LABEL) :])
+    if text.lower() not in GROUPINGS:
+        raise InputError(f'"{text}" is not {", ".join(GROUPINGS)} or {BY_LABEL}KEY')
+    return text.lower()

@@ -13,6 +13,7 @@ Queries about the present:
 
 Queries about the past:
     history.py, usage.py, suspects.py
+    bill.py               the rows, the costs and the total of `usage`
     why.py                who is at fault for the failure of a pod or a Job
     describe.py           the whole life of one device; `device_identity.py` finds that device
 

@@ -1,4 +1,4 @@
-"""Prints the answer of `devledger usage` as a table, CSV, JSON or YAML.
+"""Lays out the answer of `devledger usage` as the rows of a table, CSV or JSON, for the command and the web page.
 
 A table ends with a total, which is the sum of the rows as they are shown. CSV and JSON have none, because a program
 would add it to the rows.
@@ -7,21 +7,24 @@ Programs read standard output alone. So in their formats, a bill that may be inc
 even if no usage is known.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import NamedTuple
 
-from devledger.api.model import Json
+from devledger.api.model import Json, format_time
+from devledger.api.tables import Cell, Column, iter_csv_lines
 from devledger.api.wording import format_short_list
-from devledger.cli.output import Cell, Column, Format, build_incomplete_field, format_time_cell, print_result
-from devledger.cli.past import build_completeness_fields
 from devledger.history.prices import PriceList
 from devledger.history.usage import RECORDED_FACTS, UsageOptions, UsagePart, UsageTotal
-from devledger.queries.query import Gap, GapReason, find_complete_since, list_gap_reasons
+from devledger.queries.query import Answer, Gap, GapReason, find_complete_since, list_gap_reasons
+from devledger.queries.usage import Usage
 
+_FACTS_THAT_NAME_A_DEVICE = {"model", "resource"}
+"""A message about a missing price names the devices by these."""
+_MAX_PRICE_WARNINGS = 3
 _TABLE_HOUR_DECIMALS = 3
 _CSV_HOUR_DECIMALS = 6  # CSV gets more digits than a table, because its values are multiplied and added up.
 _BLANK = " "  # A table would show an empty cell as <none>.
@@ -36,6 +39,11 @@ class _Line(NamedTuple):
     unpriced: Sequence[UsagePart] = ()
 
 
+def list_facts_to_split_by(prices: PriceList | None) -> tuple[str, ...] | None:
+    """Returns the `split_by` of the `UsageOptions` whose answer can be billed at these prices."""
+    return tuple(sorted(prices.tested_facts | _FACTS_THAT_NAME_A_DEVICE)) if prices else None
+
+
 @dataclass(frozen=True)
 class Bill:
     totals: Sequence[UsageTotal]
@@ -45,26 +53,68 @@ class Bill:
     since: datetime | None
     until: datetime
 
+    @classmethod
+    def from_answer(cls, question: Usage, answer: Answer[UsageTotal], prices: PriceList | None) -> "Bill":
+        until = min(question.wanted.until or question.now, question.now)
+        return cls(answer.rows, answer.gaps, question.options, prices, question.wanted.since, until)
+
     @cached_property
     def _lines(self) -> list[_Line]:
         if self.prices is None:
             return [_Line(total) for total in self.totals]
         return [_Line(total, *self.prices.compute_cost(total.parts)) for total in self.totals]
 
-    def print(self, output: Format) -> None:
-        lines = self._lines
-        if not lines and self.gaps and not output.is_table:
-            lines = [_Line(UsageTotal(key="", keys=dict.fromkeys(self.options.by, ""), device_hours=0))]
+    @property
+    def _lines_for_programs(self) -> list[_Line]:
+        if self._lines or not self.gaps:
+            return self._lines
+        return [_Line(UsageTotal(key="", keys=dict.fromkeys(self.options.by, ""), device_hours=0))]
 
-        columns = self._build_columns()
-        cells_of_rows = [self._build_cells(line, output) for line in lines]
-        if output.is_table and lines and (self.prices or self._has_total_of_hours):
-            cells_of_rows.append(self._build_total_cells(cells_of_rows))
-        rows = []
+    def list_columns(self) -> list[Column]:
+        return list(self._build_columns().values())
+
+    def build_table(self) -> tuple[list[_Cells], _Cells | None]:
+        """Returns the cells of each of `totals`, and those of the total if the rows can be added up."""
+        cells_of_rows = [self._build_cells(line, for_csv=False) for line in self._lines]
+        has_total = cells_of_rows and (self.prices or self._has_total_of_hours)
+        return cells_of_rows, self._build_total_cells(cells_of_rows) if has_total else None
+
+    def iter_table_rows(self) -> Iterator[list[Cell]]:
+        cells_of_rows, total = self.build_table()
+        return self._put_in_column_order([*cells_of_rows, total] if total else cells_of_rows)
+
+    def iter_csv_rows(self) -> Iterator[list[Cell]]:
+        return self._put_in_column_order(self._build_cells(line, for_csv=True) for line in self._lines_for_programs)
+
+    def format_csv(self) -> str:
+        headers = [column.header for column in self.list_columns()]
+        return "".join(iter_csv_lines(headers, self.iter_csv_rows()))
+
+    def list_json_rows(self) -> list[Json]:
+        return [self._build_json_row(line) for line in self._lines_for_programs]
+
+    def _put_in_column_order(self, cells_of_rows: Iterable[_Cells]) -> Iterator[list[Cell]]:
+        names = list(self._build_columns())
         for cells in cells_of_rows:
-            rows.append([cells.get(name) for name in columns])
-        document = [self._build_json_row(line) for line in lines]
-        print_result(output, list(columns.values()), rows, document, "No device usage found.")
+            yield [cells.get(name) for name in names]
+
+    def list_price_warnings(self) -> list[str]:
+        """Points out the mistakes that would make a device silently get the price of another entry."""
+        if self.prices is None:
+            return []
+        warnings = []
+        for index, earlier_index in self.prices.find_shadowed_prices():
+            warnings.append(f"prices[{index}] never applies, because prices[{earlier_index}] matches first. Swap them.")
+
+        absent_facts = self.prices.tested_facts.difference(RECORDED_FACTS)
+        described_parts = []
+        for total in self.totals:
+            described_parts += [part for part in total.parts if part.described]
+        for part in described_parts:
+            absent_facts.difference_update(part.facts)
+        if described_parts and absent_facts:
+            warnings.append(f"A price selects by {', '.join(sorted(absent_facts))}, which no billed device has.")
+        return warnings[:_MAX_PRICE_WARNINGS]
 
     def find_price_gaps(self) -> Iterator[Gap]:
         """Yields a gap that names the devices without a price. It concerns only their rows, so it is not in `gaps`."""
@@ -106,31 +156,22 @@ class Bill:
 
     @cached_property
     def _shared_cells(self) -> _Cells:
+        complete_since = find_complete_since(self.gaps)
         return {
             "CURRENCY": self.prices.currency if self.prices else None,
-            "SINCE": format_time_cell(self.since),
-            "UNTIL": format_time_cell(self.until),
-            "COMPLETE_SINCE": format_time_cell(find_complete_since(self.gaps)),
+            "SINCE": format_time(self.since) if self.since else None,
+            "UNTIL": format_time(self.until),
+            "COMPLETE_SINCE": format_time(complete_since) if complete_since else None,
         }
-
-    @cached_property
-    def _shared_fields(self) -> Json:
-        fields: Json = {}
-        if self.prices:
-            fields["currency"] = self.prices.currency
-        if self.since:
-            fields["since"] = format_time_cell(self.since)
-        fields["until"] = format_time_cell(self.until)
-        return fields | build_completeness_fields(self.gaps)
 
     def _list_reasons(self, line: _Line) -> list[GapReason]:
         if line.unpriced:
             return sorted([*self._shared_reasons, GapReason.UNPRICED])
         return self._shared_reasons
 
-    def _build_cells(self, line: _Line, output: Format) -> _Cells:
+    def _build_cells(self, line: _Line, *, for_csv: bool) -> _Cells:
         total = line.total
-        decimals = _CSV_HOUR_DECIMALS if output is Format.CSV else _TABLE_HOUR_DECIMALS
+        decimals = _CSV_HOUR_DECIMALS if for_csv else _TABLE_HOUR_DECIMALS
         cells: _Cells = {
             **total.keys,
             **self._shared_cells,
@@ -140,11 +181,11 @@ class Bill:
             "HARDWARE_ID": total.hardware_id,
             "GONE": "yes" if total.gone else None,
         }
-        if total.estimated_hours or output is Format.CSV:
+        if total.estimated_hours or for_csv:
             cells["ESTIMATED_HOURS"] = f"{total.estimated_hours:.{decimals}f}"
         if line.cost is not None:
             cells["COST"] = f"{line.cost:f}"
-        elif output.is_table:
+        elif not for_csv:
             cells["COST"] = GapReason.UNPRICED
         return cells
 
@@ -173,7 +214,14 @@ class Bill:
         row = line.total.replace(parts=[]).to_json()
         if line.cost is not None:
             row["cost"] = f"{line.cost:f}"  # Most JSON parsers would turn a number into a float.
-        return row | self._shared_fields | build_incomplete_field(self._list_reasons(line))
+        other_fields = {
+            "currency": self._shared_cells["CURRENCY"],
+            "since": self._shared_cells["SINCE"],
+            "until": self._shared_cells["UNTIL"],
+            "incomplete": [str(reason) for reason in self._list_reasons(line)],
+            "completeSince": self._shared_cells["COMPLETE_SINCE"],
+        }
+        return row | {name: value for name, value in other_fields.items() if value}
 
 
 def _add_up_column(name: str, cells_of_rows: Sequence[_Cells]) -> Cell:
