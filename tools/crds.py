@@ -99,6 +99,7 @@ DEFINITIONS = (
             _column("Pin", ".status.pin", wide=True),
             _column("Reason", ".status.reason", wide=True),
             _column("Outcome", ".status.outcome", wide=True),
+            _column("Idle", ".status.idleSince", "date", wide=True),
         ),
     ),
     Definition(

@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from devledger.api.activity import DeviceActivity
 from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Metadata, Model, OpenEnum, Time
 from devledger.api.profile import ProfileStatus
@@ -100,6 +101,22 @@ class BindingStatus(Model):
     kernel_log: LogCoverage | None = None
     """For how much of the hold the agent has read the kernel log. It is absent if the agent has read none of it. Unless
     it is `Complete`, the devices may have had errors that `errors` lacks.
+    """
+    idle_since: Time | None = None
+    """When the running pod last worked on any of its devices, if all of them are idle. If only some are idle, it is
+    absent, and `activity` names those.
+    """
+    active_seconds: int | None = None
+    """For an ended pod, the sum of `activeSeconds` over the devices in `activity`."""
+    idle_seconds: int | None = None
+    """For an ended pod, the sum of `idleSeconds` over the devices in `activity`."""
+    peak_memory_mib: int | None = None
+    """For an ended pod, the most memory that it had on any one device."""
+    energy_wh: float | None = None
+    """For an ended pod, the energy that its devices consumed, in watt-hours. It is absent unless known for them all."""
+    activity: list[DeviceActivity] = Field(default_factory=list)
+    """What the pod has done with each device that can be measured. While the pod runs, only the devices that are or
+    have been idle are listed.
     """
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from devledger.api.activity import DeviceActivity
 from devledger.api.blocking import Blocking
 from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Model, OpenEnum, Time, make_lenient_validator
@@ -63,6 +64,7 @@ class ChangeType(OpenEnum):
     REPLACED = "DeviceReplaced"
     ERROR = "DeviceError"
     SUSPECT = "DeviceSuspect"
+    IDLE = "HoldIdle"
     CORDONED = "DeviceCordoned"
     TESTED = "DeviceTested"
     UNCORDONED = "DeviceUncordoned"
@@ -337,6 +339,10 @@ class Assignment(Model):
     kernel_log: LogCoverage | None = None
     """For how much of the hold the agent has read the kernel log. It is absent if the agent has read none of it. Unless
     it is `Complete`, the devices may have had errors that `errors` lacks.
+    """
+    activity: list[DeviceActivity] = Field(default_factory=list)
+    """What the pod has done with each device that can be measured. While the pod runs, only the devices that are or
+    have been idle are listed. Containers of one pod that have the same device repeat its entry.
     """
 
     @property

@@ -11,6 +11,7 @@ Reading:
     records      the read model, `HoldRecord`
     merge        builds records from assignments
     errors       joins the device errors of a pod's assignments
+    activity     joins what a pod's assignments say of its work, idle time, memory and energy
     bindings     reads a DeviceBinding as assignments
     stored       opens data that was stored before 0.2.0
     tenures      tells which card a change from before 0.2.0 is about

@@ -34,6 +34,7 @@ def assignments_of(binding: DeviceBinding, pod: Pod | None = None) -> list[Assig
     assignments: list[Assignment] = []
     for (container, resource, claim), devices in devices_by_holder.items():
         is_first = not assignments  # The binding's counts are of the whole pod, so only one assignment carries them.
+        device_ids = {device.id for device in devices}
         assignment = Assignment(
             namespace=binding.metadata.namespace or "",
             pod=binding.spec.pod_name,
@@ -56,6 +57,7 @@ def assignments_of(binding: DeviceBinding, pod: Pod | None = None) -> list[Assig
             errors=status.errors,
             health_changes=status.health_changes,
             kernel_log=status.kernel_log,
+            activity=[entry for entry in status.activity if entry.device in device_ids],
             owner=str(pod.controller) if pod and pod.controller else None,
             labels=copied_labels,
             pod_created_at=pod.created_at if pod else binding.metadata.creation_timestamp,

@@ -14,6 +14,7 @@ from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, ChangeType, PinVerdict
 from devledger.cluster.events import Event
 from devledger.controller.bindings.digests import NO_NODE, BindingDigest, hash_content, identify_error
+from devledger.history.activity import summarise_activity
 from devledger.history.errors import join_trouble
 from devledger.history.merge import count_restarts, pick_decisive
 from devledger.history.outcomes import ending_of
@@ -171,6 +172,7 @@ def build_binding(node_name: str, assignments: Sequence[Assignment]) -> DesiredB
         omitted=_count_omitted(assignments),
         devices=devices,
         **trouble._asdict(),
+        **summarise_activity(assignments)._asdict(),
     )
     first = assignments[0]
     spec = BindingSpec(pod_name=first.pod, pod_uid=first.pod_uid, node_name=node_name)
@@ -197,6 +199,7 @@ def build_release_patch(pod: Pod, now: datetime) -> Json:
         "failed": ending.failed or None,
         "exitCode": ending.exit_code,
         "kernelLog": None,  # The pod's last errors are not known. The agent's report sets this again.
+        "idleSince": None,
         "reason": None,
         "message": None,
     }

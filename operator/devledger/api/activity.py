@@ -1,0 +1,28 @@
+"""What a pod has done with a device that it holds: for how long it worked on it, and for how long it left it idle."""
+
+from devledger.api.model import Model, Time
+
+
+class DeviceActivity(Model):
+    """One pod's use of one device. A figure that was not measured is absent."""
+
+    device: str
+    """The device's ID."""
+    idle_since: Time | None = None
+    """When the pod last worked on the device, if that is at least the agent's `--idle-after` ago. For a pod that has
+    not worked on it, when the measuring began. An ended hold keeps it if the device was idle at the end.
+    """
+    idle_seconds: int | None = None
+    """The measured time in idle periods. Such a period counts from the last work, if it lasts for `--idle-after`."""
+    counted_until: Time | None = None
+    """While the device is idle and the pod runs, the time up to which `idleSeconds` counts. It has been idle since."""
+    active_seconds: int | None = None
+    """The measured time in which the pod worked on the device, including pauses that are shorter than `--idle-after`.
+    It is 0 if no work was ever seen. Only an ended hold has it.
+    """
+    peak_memory_mib: int | None = None
+    """The most memory that the pod had on the device in any reading. Only an ended hold has it."""
+    energy_wh: float | None = None
+    """The energy that the device consumed, in watt-hours. Only an ended hold has it, and only if the pod had the device
+    to itself and its meter covers the hold.
+    """
