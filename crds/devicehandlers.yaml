@@ -74,6 +74,7 @@ spec:
                   - DeviceReplaced
                   - DeviceError
                   - DeviceSuspect
+                  - HoldIdle
                   type: string
                 maxItems: 16
                 type: array

@@ -1471,6 +1471,47 @@ spec:
                       type: string
                       description: For how much of the hold the agent has read the kernel log. It is absent if the agent has
                         read none of it. Unless it is `Complete`, the devices may have had errors that `errors` lacks.
+                    activity:
+                      description: What the pod has done with each device that can be measured. While the pod runs, only the
+                        devices that are or have been idle are listed. Containers of one pod that have the same device repeat
+                        its entry.
+                      items:
+                        description: One pod's use of one device. A figure that was not measured is absent.
+                        properties:
+                          device:
+                            description: The device's ID.
+                            type: string
+                          idleSince:
+                            format: date-time
+                            type: string
+                            description: When the pod last worked on the device, if that is at least the agent's `--idle-after`
+                              ago. For a pod that has not worked on it, when the measuring began. An ended hold keeps it if
+                              the device was idle at the end.
+                          idleSeconds:
+                            type: integer
+                            description: The measured time in idle periods. Such a period counts from the last work, if it
+                              lasts for `--idle-after`.
+                          countedUntil:
+                            format: date-time
+                            type: string
+                            description: While the device is idle and the pod runs, the time up to which `idleSeconds` counts.
+                              It has been idle since.
+                          activeSeconds:
+                            type: integer
+                            description: The measured time in which the pod worked on the device, including pauses that are
+                              shorter than `--idle-after`. It is 0 if no work was ever seen. Only an ended hold has it.
+                          peakMemoryMiB:
+                            type: integer
+                            description: The most memory that the pod had on the device in any reading. Only an ended hold
+                              has it.
+                          energyWh:
+                            type: number
+                            description: The energy that the device consumed, in watt-hours. Only an ended hold has it, and
+                              only if the pod had the device to itself and its meter covers the hold.
+                        required:
+                        - device
+                        type: object
+                      type: array
                   required:
                   - namespace
                   - pod
@@ -1605,6 +1646,7 @@ spec:
                       - DeviceReplaced
                       - DeviceError
                       - DeviceSuspect
+                      - HoldIdle
                       - DeviceCordoned
                       - DeviceTested
                       - DeviceUncordoned
