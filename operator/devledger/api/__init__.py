@@ -5,6 +5,7 @@ The CRDs and the API reference are generated from these models. A field's docstr
     kinds.py       DeviceInventory, DeviceProfile, DeviceBinding and DeviceHistory
     spec.py        the spec of an inventory or a profile; merge.py combines several into the spec in force
     status.py      the status of an inventory; profile.py has that of a profile
+    unheld.py      what an inventory says about processes that use a device without holding it
     cordon.py      DeviceCordon; blocking.py has what an agent reports to enforce one beside another plugin
     handler.py     DeviceHandler
     archive.py     the archive's aggregated API

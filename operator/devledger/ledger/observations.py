@@ -23,6 +23,9 @@ from devledger.kubelet.allocation import Allocation, Registered
 from devledger.kubelet.claim import Claim, ClaimUse
 from devledger.ledger.configuration import Configuration
 from devledger.ledger.plugin_ids.dra import SliceDevice
+from devledger.ledger.pod_directory import PodDirectory
+
+_NO_PODS = PodDirectory()
 
 
 class Moment(NamedTuple):
@@ -102,6 +105,8 @@ class NodePods:
     """False while the watch is disconnected, so that the pods may be stale."""
     watch_caught_up: bool = False
     """Whether a change to a pod has only just happened, and is not part of the backlog after an outage."""
+    directory: PodDirectory = _NO_PODS
+    """A few facts about all of the node's pods, including those that ask for no device."""
 
     def live(self) -> Sequence[Pod]:
         """Returns the pods that have not ended."""

@@ -179,7 +179,12 @@ class Observers:
         watch = self.watches[kinds.PODS]
         caught_up = watch.connected and time.monotonic() - watch.connection_changed_at > _BACKLOG_SECONDS
         return NodePods(
-            dict(self.pods.by_uid), dict(self.pods.mirrors), watch.synced.is_set(), watch.connected, caught_up
+            by_uid=dict(self.pods.by_uid),
+            mirrors=dict(self.pods.mirrors),
+            listed=watch.synced.is_set(),
+            current=watch.connected,
+            watch_caught_up=caught_up,
+            directory=self.pods.all_pods.directory,
         )
 
     def add_answers(self, observations: Observations, questions: Questions, previous: NodeSnapshot) -> Observations:

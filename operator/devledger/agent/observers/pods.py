@@ -1,11 +1,13 @@
 """Tracks the node's pods that ask for devices, or ask KAI Scheduler for a share of one.
 
-Each pod is cut down to what the ledger reads. That saves memory, and an update to any other field causes no step.
+Each pod is cut down to what the ledger reads. That saves memory, and an update to any other field causes no step. Of
+the other pods only an entry in `AllPods` is kept.
 """
 
 from collections.abc import Collection
 
 from devledger.agent.observers import aliases
+from devledger.agent.observers.all_pods import MIRROR_ANNOTATION, AllPods
 from devledger.agent.observers.inbox import Inbox
 from devledger.agent.observers.jobs import JobObserver
 from devledger.api import kai
@@ -18,7 +20,6 @@ from devledger.ledger.holds import BLOCKER_OWNER
 from devledger.ledger.observations import PodDeleted
 from devledger.placement.pins import ORDINAL_KEYS
 
-_MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _LAST_APPLIED_SUFFIX = "last-applied-configuration"
 _KEPT_CONDITIONS = (DISRUPTION_TARGET, KUEUE_TERMINATION_TARGET, PREEMPTION_TARGET)
 
@@ -32,6 +33,7 @@ class PodObserver:
         self.by_uid: dict[str, Pod] = {}
         self.mirrors: dict[str, str] = {}
         """Maps the kubelet's UID of a static pod to the UID of its mirror pod in the API server."""
+        self.all_pods = AllPods()
         self._uid_by_key: dict[str, str] = {}
         self._inbox = inbox
         self._jobs = jobs
@@ -78,6 +80,7 @@ class PodObserver:
             self.drop(key, None)  # The pod was replaced by one of the same name.
 
         pod = self._parse_pod(obj)
+        self.all_pods.put(key, obj)
         asks_for_devices = pod.claims or pod.extended_claim or pod.resources or pod.kai_role
         previous = self.by_uid.get(pod.uid)
         # A pod that loses KAI's annotations still has its GPU. After a restart only its scheduler's name tells of that.
@@ -86,21 +89,22 @@ class PodObserver:
             return
         self._uid_by_key[key] = pod.uid
         self.by_uid[pod.uid] = pod
-        kubelet_uid = pod.annotations.get(_MIRROR_ANNOTATION, pod.uid)
+        kubelet_uid = pod.annotations.get(MIRROR_ANNOTATION, pod.uid)
         if is_static(kubelet_uid):
             self.mirrors[kubelet_uid] = pod.uid
         self._jobs.see_pod(pod, gone=False)
         self._inbox.wake_loop()
 
     def drop(self, key: str, last: Json | None) -> None:
+        self.all_pods.drop(key)
         uid = self._uid_by_key.pop(key, None)
         if not uid:
             return
         pod = self._parse_pod(last) if last else self.by_uid[uid]
         del self.by_uid[uid]
-        self.mirrors.pop(pod.annotations.get(_MIRROR_ANNOTATION, ""), None)
+        self.mirrors.pop(pod.annotations.get(MIRROR_ANNOTATION, ""), None)
         self._jobs.see_pod(pod, gone=True)
         self._inbox.tell(PodDeleted(pod))
 
     def keys(self) -> Collection[str]:
-        return self._uid_by_key.keys()
+        return self.all_pods.by_key.keys()
