@@ -8,6 +8,7 @@ from devledger.api.model import Metadata, Model, OpenEnum, Time
 from devledger.api.profile import ProfileStatus
 from devledger.api.spec import InventorySpec, ProfileSpec
 from devledger.api.status import Assignment, Change, ChangeType, EndedBy, HeldDevice, InventoryStatus, PinVerdict
+from devledger.api.unheld import Disturbance
 
 
 class DeviceInventory(Model):
@@ -98,6 +99,12 @@ class BindingStatus(Model):
     """The errors of the devices while the pod held them, oldest first."""
     health_changes: list[HealthChange] = Field(default_factory=list)
     """When the devices became unhealthy, vanished or recovered while the pod held them, oldest first."""
+    disturbed_since: Time | None = None
+    """Since when a process that does not hold one of the pod's devices has been using it. It is absent while no such
+    process is known.
+    """
+    disturbances: list[Disturbance] = Field(default_factory=list)
+    """When such processes used the devices while the pod held them, oldest first."""
     kernel_log: LogCoverage | None = None
     """For how much of the hold the agent has read the kernel log. It is absent if the agent has read none of it. Unless
     it is `Complete`, the devices may have had errors that `errors` lacks.

@@ -11,6 +11,7 @@ from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Model, OpenEnum, Time, make_lenient_validator
 from devledger.api.reasons import ConditionType
 from devledger.api.spec import Attributes, Expectation, OnChange, TopologyChoice
+from devledger.api.unheld import Disturbance, UnheldUse
 
 
 class Health(OpenEnum):
@@ -65,6 +66,7 @@ class ChangeType(OpenEnum):
     ERROR = "DeviceError"
     SUSPECT = "DeviceSuspect"
     IDLE = "HoldIdle"
+    UNHELD_USE = "UnheldUse"
     CORDONED = "DeviceCordoned"
     TESTED = "DeviceTested"
     UNCORDONED = "DeviceUncordoned"
@@ -336,6 +338,8 @@ class Assignment(Model):
     """The errors of the devices while the pod held them, oldest first."""
     health_changes: list[HealthChange] = Field(default_factory=list)
     """When the devices became unhealthy, vanished or recovered while the pod held them, oldest first."""
+    disturbances: list[Disturbance] = Field(default_factory=list)
+    """When processes that did not hold the devices used them during this hold, oldest first."""
     kernel_log: LogCoverage | None = None
     """For how much of the hold the agent has read the kernel log. It is absent if the agent has read none of it. Unless
     it is `Complete`, the devices may have had errors that `errors` lacks.
@@ -406,6 +410,8 @@ class Change(Model):
     """The device's model."""
     holders: list[str] = Field(default_factory=list)
     """The pods that held the device at that time, each as NAMESPACE/NAME."""
+    unheld_use: UnheldUse | None = None
+    """For `UnheldUse`, who uses the device. Only the inventory has it, and a history has just the `message`."""
     message: str
     """A human-readable description of the change."""
     lost: int = 0
@@ -458,6 +464,10 @@ class AgentStatus(Model):
     """Which containers hold which devices. An ended assignment stays while its pod exists, up to the newest 200."""
     admin_access: list[AdminAccess] = Field(default_factory=list)
     """The running containers whose claims have `adminAccess` to devices. They do not count as holders."""
+    unheld_uses: list[UnheldUse] = Field(default_factory=list)
+    """The pods and host programs that use a device without holding it, oldest first, up to 64."""
+    unheld_uses_omitted: bool = False
+    """If true, there are more such uses than `unheldUses` has room for."""
     blocking: list[Blocking] = Field(default_factory=list)
     """The resources of other plugins and DRA drivers that have a cordoned device or a blocker pod."""
     changes: list[Change] = Field(default_factory=list)

@@ -177,6 +177,13 @@ class HealthChange(Stored):
     message: str = ""
 
 
+class Disturbance(Stored):
+    device: str
+    hardware_id: str | None = None
+    since: Time
+    until: Time | None = None
+
+
 class Assignment(Stored):
     namespace: str
     pod: str
@@ -209,6 +216,7 @@ class Assignment(Stored):
     borrowed: bool = False
     errors: tuple[DeviceError, ...] = ()
     health_changes: tuple[HealthChange, ...] = ()
+    disturbances: tuple[Disturbance, ...] = ()
     kernel_log: str | None = None
 
 
