@@ -322,6 +322,37 @@ spec:
                   - health
                   type: object
                 type: array
+              disturbedSince:
+                format: date-time
+                type: string
+                description: Since when a process that does not hold one of the pod's devices has been using it. It is absent
+                  while no such process is known.
+              disturbances:
+                description: When such processes used the devices while the pod held them, oldest first.
+                items:
+                  description: A period in which a process that did not hold a device used it. It never says whose process
+                    that was.
+                  properties:
+                    device:
+                      description: The device's ID.
+                      type: string
+                    hardwareID:
+                      type: string
+                      description: The device's `hardwareID`.
+                    since:
+                      description: When the agent first saw such a process during the hold.
+                      format: date-time
+                      type: string
+                    until:
+                      format: date-time
+                      type: string
+                      description: When the agent saw that the last such process had gone. It is absent if one is still there,
+                        or was when the hold ended.
+                  required:
+                  - device
+                  - since
+                  type: object
+                type: array
               kernelLog:
                 enum:
                 - Complete

@@ -75,6 +75,7 @@ spec:
                   - DeviceError
                   - DeviceSuspect
                   - HoldIdle
+                  - UnheldUse
                   type: string
                 maxItems: 16
                 type: array

@@ -323,6 +323,37 @@ spec:
                   - health
                   type: object
                 type: array
+              disturbedSince:
+                format: date-time
+                type: string
+                description: Since when a process that does not hold one of the pod's devices has been using it. It is absent
+                  while no such process is known.
+              disturbances:
+                description: When such processes used the devices while the pod held them, oldest first.
+                items:
+                  description: A period in which a process that did not hold a device used it. It never says whose process
+                    that was.
+                  properties:
+                    device:
+                      description: The device's ID.
+                      type: string
+                    hardwareID:
+                      type: string
+                      description: The device's `hardwareID`.
+                    since:
+                      description: When the agent first saw such a process during the hold.
+                      format: date-time
+                      type: string
+                    until:
+                      format: date-time
+                      type: string
+                      description: When the agent saw that the last such process had gone. It is absent if one is still there,
+                        or was when the hold ended.
+                  required:
+                  - device
+                  - since
+                  type: object
+                type: array
               kernelLog:
                 enum:
                 - Complete
@@ -750,6 +781,7 @@ spec:
                   - DeviceError
                   - DeviceSuspect
                   - HoldIdle
+                  - UnheldUse
                   type: string
                 maxItems: 16
                 type: array
@@ -1316,6 +1348,32 @@ spec:
                     - health
                     type: object
                   type: array
+                disturbances:
+                  description: When processes that did not hold the devices used them during this hold, oldest first.
+                  items:
+                    description: A period in which a process that did not hold a device used it. It never says whose process
+                      that was.
+                    properties:
+                      device:
+                        description: The device's ID.
+                        type: string
+                      hardwareID:
+                        type: string
+                        description: The device's `hardwareID`.
+                      since:
+                        description: When the agent first saw such a process during the hold.
+                        format: date-time
+                        type: string
+                      until:
+                        format: date-time
+                        type: string
+                        description: When the agent saw that the last such process had gone. It is absent if one is still
+                          there, or was when the hold ended.
+                    required:
+                    - device
+                    - since
+                    type: object
+                  type: array
                 kernelLog:
                   enum:
                   - Complete
@@ -1406,6 +1464,7 @@ spec:
                   - DeviceError
                   - DeviceSuspect
                   - HoldIdle
+                  - UnheldUse
                   - DeviceCordoned
                   - DeviceTested
                   - DeviceUncordoned
@@ -1437,6 +1496,62 @@ spec:
                   items:
                     type: string
                   type: array
+                unheldUse:
+                  description: For `UnheldUse`, who uses the device. Only the inventory has it, and a history has just the
+                    `message`.
+                  properties:
+                    kind:
+                      enum:
+                      - Uses
+                      - HostProcess
+                      - Leftover
+                      type: string
+                      description: '`Uses` is a running pod that does not hold the device. `HostProcess` belongs to no pod.
+                        `Leftover` has outlived its pod.'
+                    device:
+                      description: The device's ID.
+                      type: string
+                    hardwareID:
+                      type: string
+                      description: The device's `hardwareID`.
+                    resource:
+                      type: string
+                      description: The device's resource.
+                    since:
+                      description: When the agent first saw the use.
+                      format: date-time
+                      type: string
+                    namespace:
+                      type: string
+                      description: The pod's namespace. It is absent for a host process, and for a leftover whose pod the
+                        agent has never seen.
+                    pod:
+                      type: string
+                      description: The pod's name.
+                    podUID:
+                      type: string
+                      description: The pod's UID.
+                    container:
+                      type: string
+                      description: The container in which the process runs.
+                    process:
+                      description: The name of the process, as the kernel has it. A process can choose its name.
+                      type: string
+                    pid:
+                      description: The process's ID on the host. If the pod or program has several processes on the device,
+                        this is one of them.
+                      type: integer
+                    announced:
+                      description: Whether the use is also an `UnheldUse` change. It is not yet if the node has had too many
+                        of those lately.
+                      type: boolean
+                  required:
+                  - kind
+                  - device
+                  - since
+                  - process
+                  - pid
+                  type: object
                 message:
                   description: A human-readable description of the change.
                   type: string
@@ -1472,6 +1587,7 @@ spec:
                   - DeviceError
                   - DeviceSuspect
                   - HoldIdle
+                  - UnheldUse
                   - DeviceCordoned
                   - DeviceTested
                   - DeviceUncordoned
@@ -3026,6 +3142,32 @@ spec:
                         - health
                         type: object
                       type: array
+                    disturbances:
+                      description: When processes that did not hold the devices used them during this hold, oldest first.
+                      items:
+                        description: A period in which a process that did not hold a device used it. It never says whose process
+                          that was.
+                        properties:
+                          device:
+                            description: The device's ID.
+                            type: string
+                          hardwareID:
+                            type: string
+                            description: The device's `hardwareID`.
+                          since:
+                            description: When the agent first saw such a process during the hold.
+                            format: date-time
+                            type: string
+                          until:
+                            format: date-time
+                            type: string
+                            description: When the agent saw that the last such process had gone. It is absent if one is still
+                              there, or was when the hold ended.
+                        required:
+                        - device
+                        - since
+                        type: object
+                      type: array
                     kernelLog:
                       enum:
                       - Complete
@@ -3121,6 +3263,67 @@ spec:
                   - devices
                   type: object
                 type: array
+              unheldUses:
+                description: The pods and host programs that use a device without holding it, oldest first, up to 64.
+                items:
+                  description: A pod, or a program on the host, that has a process on a device which it does not hold.
+                  properties:
+                    kind:
+                      enum:
+                      - Uses
+                      - HostProcess
+                      - Leftover
+                      type: string
+                      description: '`Uses` is a running pod that does not hold the device. `HostProcess` belongs to no pod.
+                        `Leftover` has outlived its pod.'
+                    device:
+                      description: The device's ID.
+                      type: string
+                    hardwareID:
+                      type: string
+                      description: The device's `hardwareID`.
+                    resource:
+                      type: string
+                      description: The device's resource.
+                    since:
+                      description: When the agent first saw the use.
+                      format: date-time
+                      type: string
+                    namespace:
+                      type: string
+                      description: The pod's namespace. It is absent for a host process, and for a leftover whose pod the
+                        agent has never seen.
+                    pod:
+                      type: string
+                      description: The pod's name.
+                    podUID:
+                      type: string
+                      description: The pod's UID.
+                    container:
+                      type: string
+                      description: The container in which the process runs.
+                    process:
+                      description: The name of the process, as the kernel has it. A process can choose its name.
+                      type: string
+                    pid:
+                      description: The process's ID on the host. If the pod or program has several processes on the device,
+                        this is one of them.
+                      type: integer
+                    announced:
+                      description: Whether the use is also an `UnheldUse` change. It is not yet if the node has had too many
+                        of those lately.
+                      type: boolean
+                  required:
+                  - kind
+                  - device
+                  - since
+                  - process
+                  - pid
+                  type: object
+                type: array
+              unheldUsesOmitted:
+                description: If true, there are more such uses than `unheldUses` has room for.
+                type: boolean
               blocking:
                 description: The resources of other plugins and DRA drivers that have a cordoned device or a blocker pod.
                 items:
@@ -3209,6 +3412,7 @@ spec:
                       - DeviceError
                       - DeviceSuspect
                       - HoldIdle
+                      - UnheldUse
                       - DeviceCordoned
                       - DeviceTested
                       - DeviceUncordoned
@@ -3240,6 +3444,62 @@ spec:
                       items:
                         type: string
                       type: array
+                    unheldUse:
+                      description: For `UnheldUse`, who uses the device. Only the inventory has it, and a history has just
+                        the `message`.
+                      properties:
+                        kind:
+                          enum:
+                          - Uses
+                          - HostProcess
+                          - Leftover
+                          type: string
+                          description: '`Uses` is a running pod that does not hold the device. `HostProcess` belongs to no
+                            pod. `Leftover` has outlived its pod.'
+                        device:
+                          description: The device's ID.
+                          type: string
+                        hardwareID:
+                          type: string
+                          description: The device's `hardwareID`.
+                        resource:
+                          type: string
+                          description: The device's resource.
+                        since:
+                          description: When the agent first saw the use.
+                          format: date-time
+                          type: string
+                        namespace:
+                          type: string
+                          description: The pod's namespace. It is absent for a host process, and for a leftover whose pod
+                            the agent has never seen.
+                        pod:
+                          type: string
+                          description: The pod's name.
+                        podUID:
+                          type: string
+                          description: The pod's UID.
+                        container:
+                          type: string
+                          description: The container in which the process runs.
+                        process:
+                          description: The name of the process, as the kernel has it. A process can choose its name.
+                          type: string
+                        pid:
+                          description: The process's ID on the host. If the pod or program has several processes on the device,
+                            this is one of them.
+                          type: integer
+                        announced:
+                          description: Whether the use is also an `UnheldUse` change. It is not yet if the node has had too
+                            many of those lately.
+                          type: boolean
+                      required:
+                      - kind
+                      - device
+                      - since
+                      - process
+                      - pid
+                      type: object
                     message:
                       description: A human-readable description of the change.
                       type: string
