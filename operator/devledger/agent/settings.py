@@ -32,6 +32,8 @@ class AgentSettings(Settings):
     """A further host directory in which NVIDIA's driver may be installed. May be repeated."""
     kernel_log: str | None = None
     """The file from which to read the errors of devices. By default /dev/kmsg below --host-root. Empty turns it off."""
+    proc_dir: str | None = None
+    """The host's /proc, by default below --host-root. Empty turns off all inspection of processes and containers."""
     lease_period: Seconds = 60
     """How often the agent renews its Lease, like 60s. Three missed make the inventory AgentSilent."""
     history_period: Seconds = 60
@@ -42,6 +44,13 @@ class AgentSettings(Settings):
     """The namespace of KAI Scheduler's reservation pods. They are not billed, so no tenant may create pods there."""
     listen: Address = ":9410"
     """HOST:PORT for /healthz, /readyz and /metrics. Empty turns them off."""
+
+    @property
+    def proc(self) -> Path | None:
+        """The host's /proc, or None if the agent must not look at processes."""
+        if self.proc_dir is None:
+            return self.host_root / "proc"
+        return Path(self.proc_dir) if self.proc_dir else None
 
     @field_validator("allow_path", "driver_root")
     @classmethod

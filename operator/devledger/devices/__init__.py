@@ -10,6 +10,7 @@ cordons.py      which devices a cordon covers
 absence.py      when a cordoned device that has vanished counts as gone
 logged_errors.py  the errors that the kernel has logged for devices
 use.py          a reading of the processes on the devices, and of their work
+processes.py    a process of the host, with its pod and container
 dra.py          the names that devledger's DRA driver uses
 selector.py     device selectors; selector_cel.py translates them to CEL, and globs.py matches their globs
 """

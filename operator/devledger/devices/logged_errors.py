@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from devledger.api.device_errors import ErrorCause
+from devledger.devices.processes import Cgroup
 
 
 class Effect(StrEnum):
@@ -38,13 +39,6 @@ class Place(NamedTuple):
     usb_port: str | None = None
     name: str | None = None
     """The kernel's name for the device, such as `ttyUSB0`."""
-
-
-class Cgroup(NamedTuple):
-    """Where a process ran. One that is in no container has neither field."""
-
-    pod_uid: str | None = None
-    container_id: str | None = None
 
 
 class LoggedError(NamedTuple):

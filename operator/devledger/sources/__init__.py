@@ -22,6 +22,7 @@ Keeping the survey current:
 
 Entry points for other packages:
     kernel_log/     For the agent, which reads the errors of devices there.
+    processes/      For the agent, which looks at the host's processes there.
     watcher         For the agent, with `files` for other plugins' devices and `control` for allocations.
     preview         For `devledger discover`.
 """

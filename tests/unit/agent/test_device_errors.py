@@ -21,6 +21,7 @@ from devledger.history.buffer import with_holds
 from devledger.ledger.observations import Recorded
 from devledger.sandbox.kernel_log import KernelLog
 from tests.support.nvml import LOST, WORKS, Nvml, uuid
+from tests.support.proc import FakeProc
 from tests.support.vendor_slices import NVIDIA, address, nvidia_gpu
 from tests.unit.agent.lab import CARD, NAME, ago, cards
 from tests.unit.agent.test_other_drivers import Driver
@@ -266,8 +267,9 @@ async def test_on_a_shared_device_each_tenant_learns_only_whether_the_process_wa
     container_id = "ab" * 32
     running = {"name": "main", "containerID": f"containerd://{container_id}", "state": {"running": {}}}
     lab.set_status("mine", phase="Running", containerStatuses=[running])
-    lab.machine.at("/proc/4242/cgroup").write_text(f"0::/k8s.io/{container_id}\n")
-    lab.machine.at("/proc/4243/cgroup").write_text(f"0::/kubepods/pod{POD_UID}/{'cd' * 32}\n")
+    proc = FakeProc(lab.machine.at("/proc"))
+    proc.start(4242, cgroup=f"/k8s.io/{container_id}")
+    proc.start(4243, cgroup=f"/kubepods/pod{POD_UID}/{'cd' * 32}")
 
     for xid, pid in ((31, 4242), (13, 4243), (43, 4244)):
         log.xid("SIM-1", xid, pid=pid)

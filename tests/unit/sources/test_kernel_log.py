@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devledger.devices.logged_errors import Cgroup, Place
+from devledger.devices.logged_errors import Place
+from devledger.devices.processes import Cgroup
 from devledger.sources.kernel_log import file
 from devledger.sources.kernel_log.collector import Clocks, Collector
 from devledger.sources.kernel_log.file import LogFile
 from devledger.sources.kernel_log.patterns import interpret
-from devledger.sources.kernel_log.processes import read_cgroup
 from devledger.sources.kernel_log.records import parse_record
 
 XID = "NVRM: Xid (PCI:0000:3b:00): "
@@ -251,22 +251,3 @@ def test_the_process_of_an_old_error_is_not_looked_up():
     collector = new_collector(find_cgroup=lambda pid: Cgroup("whoever has that ID now"))
     collector.add([record(f"{XID}31, pid=7, name=python")], clocks(60))
     assert [error.cgroup for error in collector.take_entries(clocks(60))] == [None]
-
-
-POD, CONTAINER = "0a1b2c3d-1111-2222-3333-444455556666", "ab" * 32
-SLICE = f"kubepods-burstable-pod{POD.replace('-', '_')}.slice"
-
-
-@pytest.mark.parametrize(
-    ("cgroup", "expected"),
-    [
-        (f"4:memory:/kubepods/burstable/pod{POD}/{CONTAINER}", Cgroup(POD, CONTAINER)),
-        (f"0::/../../../{SLICE}/cri-containerd-{CONTAINER}.scope", Cgroup(POD, CONTAINER)),
-        (f"0::/kubepods/pod{POD}/{CONTAINER}/pod{POD.replace('0', 'f')}", Cgroup(POD, CONTAINER)),
-        (f"0::/k8s.io/{CONTAINER}", Cgroup(None, CONTAINER)),
-        ("0::/system.slice/nvidia-persistenced.service", Cgroup()),
-    ],
-)
-def test_a_process_s_cgroup_tells_its_pod(machine, cgroup, expected):
-    machine.at("/proc/7/cgroup").write_text(f"{cgroup}\n")
-    assert (read_cgroup(machine.root / "proc", 7), read_cgroup(machine.root / "proc", 8)) == (expected, None)

@@ -10,18 +10,18 @@ The log is read in short slices, so that other tasks never wait long. `run` ends
 import asyncio
 import math
 import time
-from functools import partial
 from pathlib import Path
 
 from devledger.agent.observers.inbox import Inbox
 from devledger.agent.settings import AgentSettings
 from devledger.api.status import SourceState
 from devledger.devices.logged_errors import ErrorKind, LogStatus, Place
+from devledger.devices.processes import Cgroup
 from devledger.ledger.observations import ErrorsLogged
 from devledger.runtime.process import wait_and_clear
 from devledger.sources.kernel_log.collector import Clocks, Collector
 from devledger.sources.kernel_log.file import LogFile
-from devledger.sources.kernel_log.processes import read_cgroup
+from devledger.sources.processes.table import ProcessTable
 
 SOURCE_NAME = "kernelLog"
 
@@ -49,8 +49,8 @@ class KernelLogObserver:
         self._is_default = options.kernel_log is None
         self._path = Path(options.kernel_log or options.host_root / "dev/kmsg")
         self._inbox = inbox
-        find_cgroup = partial(read_cgroup, options.host_root / "proc")
-        self._collector = Collector(saved.cursor, boot_id, _read_clocks(), find_cgroup)
+        self._processes = ProcessTable(options.proc)
+        self._collector = Collector(saved.cursor, boot_id, _read_clocks(), self._find_cgroup)
         self._file: LogFile | None = None
         self._status = LogStatus(saved.cursor)
         self._started = asyncio.Event()
@@ -58,6 +58,11 @@ class KernelLogObserver:
         self._errors_delivered_at = -math.inf
         self._pause_seconds = 0.0
         self._hardware_errors_in_storm: set[tuple[ErrorKind, Place]] = set()
+
+    def _find_cgroup(self, pid: int) -> Cgroup | None:
+        """The log has the host's PIDs, which mean other processes in any other PID namespace."""
+        process = self._processes.read(pid) if self._processes.can_see_host() else None
+        return process.cgroup if process else None
 
     def observe(self, *, drain: bool) -> LogStatus:
         """Returns the status that goes with the errors in the inbox. With `drain`, those are all that were logged.

@@ -18,7 +18,8 @@ from devledger.api.device_errors import DeviceError, ErrorCause, LogCoverage
 from devledger.api.status import Change, ChangeType
 from devledger.devices.device import HostDevice
 from devledger.devices.identity import hardware_id_in_inventory
-from devledger.devices.logged_errors import Cgroup, DriverLoaded, Effect, LogEntry, LoggedError, Place
+from devledger.devices.logged_errors import DriverLoaded, Effect, LogEntry, LoggedError, Place
+from devledger.devices.processes import Cgroup
 from devledger.history.errors import merge_error_lists
 from devledger.ledger.device_errors import on_holds, places
 from devledger.ledger.device_errors.faults import QUIET_PERIOD, Fault, Mark, drop_cleared, list_marks

@@ -4,6 +4,5 @@ file        Reads records from /dev/kmsg, or from a file or FIFO in its format.
 records     Parses one record.
 patterns    Tells whether a record is an error, of which kind, and of which device.
 xids        Has the kinds of NVIDIA's Xid errors.
-processes   Finds the pod of the process that an error names.
 collector   Keeps the cursor, dates the errors, and folds their repeats.
 """

@@ -18,7 +18,8 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from devledger.api.device_errors import ErrorCause
-from devledger.devices.logged_errors import Cgroup, DriverLoaded, ErrorKind, LogCursor, LogEntry, LoggedError, Place
+from devledger.devices.logged_errors import DriverLoaded, ErrorKind, LogCursor, LogEntry, LoggedError, Place
+from devledger.devices.processes import Cgroup
 from devledger.sources.kernel_log.patterns import ErrorLine, GpuNamed, interpret
 from devledger.sources.kernel_log.records import Record, parse_record
 
