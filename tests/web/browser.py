@@ -11,6 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 from yarl import URL
 
 MISSING = "the page's tests need `chromium` on the PATH"
+ZONE = "America/Los_Angeles"
+"""The browser's time zone. It is not UTC, so that a time which is counted in the wrong zone shows."""
 _OFFLINE = ("quic", "background-networking", "component-update", "sync")
 
 
@@ -18,7 +20,7 @@ _OFFLINE = ("quic", "background-networking", "component-update", "sync")
 def chromium():
     if not (program := shutil.which("chromium")):
         raise FileNotFoundError(MISSING)
-    flags = ["--disable-gpu", "--disable-lcd-text", "--no-first-run", *(f"--disable-{each}" for each in _OFFLINE)]
+    flags = ["--disable-gpu", "--disable-lcd-text", "--no-first-run", *(f"--disable-{name}" for name in _OFFLINE)]
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=flags) as browser:
         yield browser
 
@@ -48,7 +50,7 @@ def serving(*arguments):
 @contextlib.contextmanager
 def tab(browser, **options):
     """A page that must raise no error, break no policy, and ask nothing of any other origin."""
-    settings = {"viewport": {"width": 1440, "height": 900}, "locale": "en-US", "timezone_id": "UTC"}
+    settings = {"viewport": {"width": 1440, "height": 900}, "locale": "en-US", "timezone_id": ZONE}
     with browser.new_context(**settings | options) as context:
         page, errors, asked = context.new_page(), [], set()
         expect.set_options(timeout=30_000)

@@ -227,7 +227,7 @@ def test_zoom_and_pan_have_an_address_and_the_server_answers_for_that_period(pag
     assert panned != whole
 
     page.get_by_role("button", name="Only this period").click()
-    expect(page.get_by_label("Period")).to_have_value(re.compile("From .* until"))
+    expect(page.get_by_label("Period")).to_have_value("Custom period")
     expect(page.locator(".heading p")).to_have_text(re.compile(r"\d+ holds: \d+ failed, 0 running"))
     assert 0.4 < int(page.locator(".heading p").inner_text().split()[0]) / len(holds) < 0.7
 

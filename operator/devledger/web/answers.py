@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import Any
 
 import orjson
@@ -34,16 +34,36 @@ View = Callable[[HistorySource, Filter, Params], Awaitable[Json]]
 
 def parse_filter(params: Params, namespace: str | None) -> Filter:
     """Returns the filter that a request asks for. `namespace` is that of `-n`, which no request can override."""
+    asked_namespace = params.get("namespace")
+    if namespace and asked_namespace and asked_namespace != namespace:
+        raise InputError(
+            f"namespace: this page shows only {namespace}. Run `devledger ui -n {asked_namespace}` to see the other."
+        )
+    since = _parse_time(params, "since")
+    until = _parse_time(params, "until")
+    if since and until and since >= until:
+        raise InputError(f"since: the period's start, {params['since']}, is not before its end, {params['until']}.")
+    failed = params.get("failed", "false")
+    if failed not in ("true", "false"):
+        raise InputError(f'failed: "{failed}" is neither true nor false.')
     return Filter(
         devices=(params["device"],) if "device" in params else (),
         node=params.get("node"),
-        namespace=namespace or params.get("namespace"),
-        pod=params.get("pod"),
+        namespace=namespace or asked_namespace,
+        pod=params["pod"].removeprefix("pod/") if "pod" in params else None,
         owners=owners.expand_owner(params["owner"]) if "owner" in params else (),
-        failed="failed" in params,
-        since=_parse_time(params, "since"),
-        until=_parse_time(params, "until"),
+        failed=failed == "true",
+        since=since,
+        until=until,
     )
+
+
+def parse_zone(params: Params) -> tzinfo:
+    """Returns the zone in which a request's dates and times are meant."""
+    try:
+        return parsing.parse_zone(params.get("timezone", "UTC"))
+    except InputError as error:
+        raise InputError(f"timezone: {error}") from None
 
 
 async def answer_timeline(past: HistorySource, wanted: Filter, _: Params) -> Json:
@@ -129,7 +149,13 @@ def gap_to_json(gap: Gap) -> Json:
 
 
 def _parse_time(params: Params, name: str) -> datetime | None:
-    return parsing.parse_moment(params[name], now()) if name in params else None
+    if name not in params:
+        return None
+    zone = parse_zone(params)
+    try:
+        return parsing.parse_moment(params[name], now(), zone)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def _to_json(answer: Answer[Any]) -> Json:

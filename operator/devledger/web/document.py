@@ -1,6 +1,6 @@
 """Builds the page as one HTML document that loads no other file.
 
-The style sheet is inlined, and each JavaScript module becomes a data: URL in an import map. The served page requests
+The style sheets are inlined, and each JavaScript module becomes a data: URL in an import map. The served page requests
 its data from the API. An exported page has the data embedded as JSON.
 """
 
@@ -37,6 +37,13 @@ def _to_data_url(file: Traversable) -> str:
     source = _RELATIVE_IMPORT_PREFIX.sub("", file.read_text("utf-8"))
     module = f"{source}//# sourceURL={file.name}"  # Stack traces then show the file's name in place of the URL.
     return f"data:text/javascript;charset=utf-8;base64,{b64encode(module.encode()).decode()}"
+
+
+def _read_style_sheets(page: Traversable) -> str:
+    """Joins the style sheets. page.css comes first, so that the sheet of a view can override it."""
+    sheets = [file for file in page.iterdir() if file.name.endswith(".css")]
+    sheets.sort(key=lambda file: (file.name != "page.css", file.name))
+    return "".join(file.read_text("utf-8") for file in sheets)
 
 
 def iter_export(recorded: Json) -> Iterator[str]:
@@ -85,7 +92,7 @@ def build_document(*, is_export: bool = False) -> Document:
     html = Template((page / "index.html").read_text("utf-8")).substitute(
         policy=policy,
         nonce=nonce,
-        style=(page / "page.css").read_text("utf-8"),
+        style=_read_style_sheets(page),
         modules=_to_script_json({"imports": modules}),
         recorded=_EXPORT_PLACEHOLDER if is_export else "null",
     )

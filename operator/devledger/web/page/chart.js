@@ -1,7 +1,7 @@
 /** What pointer and keys do to the timeline. docs/contributing/architecture.md says why no library draws it. */
 
 import { amend, here, link, remember } from "./address.js";
-import { glyph, h, patch } from "./dom.js";
+import { glyph, h, markSelfManaged, patch } from "./dom.js";
 import { MINUTE, iso, moment, shortID } from "./format.js";
 import { changeFields, holdFields, lasted, outcomeBadge } from "./holds.js";
 import { Painter, palette } from "./paint.js";
@@ -74,6 +74,7 @@ export class Chart {
     const entries = LEGEND.map(([text], place) => h("span", {}, this.#swatches[place], text));
     const top = h("header", {}, h("div.legend", {}, entries), this.#controls);
     this.element = h("section.chart.card", {}, top, this.#axis, this.#scroller, this.#details, this.#tip);
+    markSelfManaged(this.element);
 
     this.#scroller.onscroll = () => this.#draw();
     new ResizeObserver(() => this.#draw()).observe(this.#scroller);

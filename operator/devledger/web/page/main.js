@@ -1,146 +1,138 @@
 /** Shows the view that the address names, and asks its question again when the cluster changes. */
 
-import { here, link } from "./address.js";
-import { glyph, h, patch } from "./dom.js";
-import { fleetView } from "./fleet.js";
-import { MINUTE, SECOND, moment, zone } from "./format.js";
+import { here, link, periodParams } from "./address.js";
+import { bookmarkFocus, h, patch } from "./dom.js";
+import { MINUTE, SECOND, zone } from "./format.js";
 import { liveSource, pause } from "./live.js";
-import { alarm, blank, caveats, loading } from "./notices.js";
+import { caveats, loading } from "./notices.js";
 import { recordedSource } from "./recorded.js";
-import { searchView } from "./search.js";
-import { suspectsView } from "./suspects.js";
-import { timelineView } from "./timeline.js";
-import { usageView } from "./usage.js";
+import { connectionBadge, staleAlarm, troubleNotice } from "./status.js";
+import { TABS, VIEWS } from "./views.js";
+import { findOrCreateVisit } from "./visits.js";
 
-/** @import {Answer, Source} from "./answers.js" */
-/** @import {Content} from "./dom.js" */
-
-/**
- * A view lives for as long as its address does. One without `ask` needs only the fleet.
- * @callback View
- * @param {{source: Source, redraw: () => void}} world
- * @returns {{ask?: () => Promise<Answer>, head: (answer?: Answer) => Content, body: (answer: Answer) => Content}}
- */
-
-const VIEWS = {
-  fleet: fleetView,
-  timeline: timelineView,
-  usage: usageView,
-  suspects: suspectsView,
-  search: searchView,
-};
-const TABS = { fleet: "Fleet", timeline: "Timeline", usage: "Usage", suspects: "Suspects" };
-const TROUBLES = {
-  forbidden: [
-    "You may not see this",
-    "Ask for the role `view` in your namespace, and run `devledger ui -n NAMESPACE`.",
-  ],
-  unreachable: [
-    "The cluster does not answer",
-    "The page reconnects automatically. Run `devledger doctor` to look for the cause.",
-  ],
-  invalid: ["This URL is not valid", "Choose a view above."],
-  failed: ["The request failed"],
-  ended: ["devledger ui has stopped"],
-};
-/** After an answer, the server gets this many times as long to rest. */
-const REST = 4;
+/** After an answer, the next question waits this many times as long as the answer took. */
+const REST_FACTOR = 4;
+/** These parameters say what a view is about. A change of any other keeps the scroll position. */
+const SUBJECT_PARAMS = ["name", "device", "pod", "owner", "node", "namespace", "q"];
 
 const find = (selector) => document.querySelector(selector);
+const main = find("main");
+const searchField = find(".top input");
 const recorded = JSON.parse(find("#recorded").textContent);
 const source = recorded ? recordedSource(recorded) : liveSource();
 const { fleet, exported } = source;
 
-/** @type {{name: string, view: ReturnType<View>, answer?: Answer, trouble?: object, due?: boolean, busy?: boolean}} */
+/** @type {import("./visits.js").Visit} */
 let shown;
 
-function status() {
-  if (exported) return ["still", "■", `Exported ${moment(exported.at)}`];
-  if (fleet.trouble) return ["offline", "✕", fleet.trouble.kind === "forbidden" ? "Forbidden" : "Disconnected"];
-  if (fleet.fromFile) return ["still", "■", "From a file"];
-  return fleet.loaded ? ["live", "●", "Live"] : ["still", "○", "Connecting"];
+function buildTab(name, text) {
+  const href = link(name, name === "fleet" ? {} : periodParams());
+  return h("a", { href, "aria-current": name === shown.name && "page" }, text);
 }
 
-function redraw() {
-  const { name, view, answer } = shown;
-  const trouble = fleet.trouble ?? shown.trouble;
-  const [title, advice = ""] = TROUBLES[trouble?.kind] ?? [];
-  const ready = view.ask ? answer : fleet.loaded;
-  const instead = () => (trouble ? blank(title, trouble.message, advice) : loading());
-  patch(find("main"), view.head(answer), answer && caveats(answer), ready ? view.body(answer) : instead());
-  patch(
-    find("#alarms"),
-    ready &&
-      trouble &&
-      alarm(`${title}, so this may be out of date.`, trouble.kind === "unreachable" ? advice : trouble.message),
-  );
-
-  const { since, until } = here().params;
-  const tab = ([each, text]) =>
-    h(
-      "a",
-      { href: link(each, each === "fleet" ? {} : { since, until }), "aria-current": each === name && "page" },
-      text,
-    );
-  patch(find(".top nav"), Object.entries(TABS).map(tab));
-  const [kind, symbol, word] = status();
-  patch(find("#link"), h(`span.badge.${kind}`, {}, glyph(symbol), word));
-  const about = [fleet.origin, fleet.namespace && `Only the namespace ${fleet.namespace}`];
-  patch(find("footer"), [...about, `Times are in ${zone}, and ~ marks an estimate`].filter(Boolean).join(" · "));
+function drawFrame() {
+  const tabs = Object.entries(TABS).map(([name, text]) => buildTab(name, text));
+  patch(find(".top nav"), tabs);
+  patch(find("#link"), connectionBadge(source));
+  const about = [
+    fleet.origin,
+    fleet.namespace && `Only the namespace ${fleet.namespace}`,
+    `Times are in ${zone}, and ~ marks an estimate`,
+  ];
+  patch(find("footer"), about.filter(Boolean).join(" · "));
   document.title = `${find("h1").textContent} · devledger`;
 }
 
-/** Asks once now, and once more if there was news meanwhile. */
-async function refresh() {
-  const mine = shown;
-  mine.due = true;
-  if (mine.busy || !mine.view.ask || !fleet.loaded) return;
-  for (mine.busy = true; mine.due && mine === shown;) {
-    const started = performance.now();
-    mine.due = false;
-    try {
-      Object.assign(mine, { answer: await mine.view.ask(), trouble: undefined });
-    } catch (trouble) {
-      mine.trouble = trouble;
-    }
-    redraw();
-    await pause(Math.max(SECOND, REST * (performance.now() - started)));
-  }
-  mine.busy = false;
+function redraw() {
+  const { view, answer } = shown;
+  const trouble = fleet.trouble ?? shown.trouble;
+  const isReady = view.ask ? Boolean(answer) : fleet.loaded;
+  let body;
+  if (isReady) body = view.body(answer);
+  else body = trouble ? troubleNotice(trouble) : loading();
+  patch(main, view.head(answer), answer && caveats(answer), body);
+  if (isReady || trouble) main.style.minHeight = "";
+  patch(find("#alarms"), isReady && trouble && staleAlarm(trouble));
+  drawFrame();
 }
 
-function open() {
+/** Asks the view's question now, and once more afterwards if the cluster has changed meanwhile. */
+async function refresh() {
+  const visit = shown;
+  visit.due = true;
+  if (visit.busy || !visit.view.ask || !fleet.loaded) return;
+  visit.busy = true;
+  while (visit.due && visit === shown) {
+    const startedAt = performance.now();
+    visit.due = false;
+    try {
+      visit.answer = await visit.view.ask();
+      visit.trouble = undefined;
+    } catch (trouble) {
+      // Leaving a view cancels its question, and that is no fault to show when the user comes back.
+      if (visit === shown) visit.trouble = trouble;
+    }
+    if (visit !== shown) break;
+    redraw();
+    await pause(Math.max(SECOND, REST_FACTOR * (performance.now() - startedAt)));
+  }
+  visit.busy = false;
+}
+
+function createVisit() {
   const { view, params } = here();
   const name = Object.hasOwn(VIEWS, view) ? view : "fleet";
-  const main = find("main");
-  const focusWasOn = shown && main.contains(document.activeElement);
-  shown = { name, view: VIEWS[name]({ source, redraw }) };
-  find(".top input").value = name === "search" ? (params.q ?? "") : "";
-  find(".chart")?.remove();
+  const subject = JSON.stringify([name, ...SUBJECT_PARAMS.map((param) => params[param])]);
+  return { name, subject, view: VIEWS[name]({ source, redraw }) };
+}
+
+/** Shows the present entry of the browser's history. */
+function navigate() {
+  const previous = shown;
+  const focusWasInView = main.contains(document.activeElement);
+  if (previous) previous.left = { scrollY, restoreFocus: bookmarkFocus(main) };
+  shown = findOrCreateVisit(createVisit);
+  searchField.value = shown.name === "search" ? (here().params.q ?? "") : "";
+
+  // The page keeps its height until the answer is there, or else the browser would scroll up.
+  const keepsSubject = shown.subject === previous?.subject;
+  main.style.minHeight = keepsSubject ? `${main.offsetHeight}px` : "";
   redraw();
-  scrollTo(0, 0);
-  if (focusWasOn && !main.contains(document.activeElement)) main.focus({ preventScroll: true });
+  if (shown.left) {
+    scrollTo(0, shown.left.scrollY);
+    shown.left.restoreFocus();
+  } else if (!keepsSubject) {
+    scrollTo(0, 0);
+    // A link that has been reused for the new view would lead elsewhere, so it must not keep the focus.
+    if (focusWasInView && !document.activeElement.matches("input, select")) main.focus({ preventScroll: true });
+  }
+  if (focusWasInView && !main.contains(document.activeElement)) main.focus({ preventScroll: true });
   refresh();
 }
 
-find(".skip").onclick = () => find("main").focus();
-find(".top form").onsubmit = (event) => {
-  event.preventDefault();
-  location.hash = link("search", { q: find(".top input").value.trim() });
-};
-addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.target.matches("input")) return;
-  event.preventDefault();
-  find(".top input").focus();
-});
-addEventListener("hashchange", open);
-
-open();
-source.follow(() => {
+function onClusterChange() {
   if (fleet.fromFile && !fleet.nodes.size && !location.hash) location.replace(link("timeline"));
   redraw();
   refresh();
   if (shown.answer) setTimeout(refresh, 2 * SECOND); // The archive may learn of it a little later than the page.
+}
+
+find(".skip").onclick = () => main.focus();
+find(".top form").onsubmit = (event) => {
+  event.preventDefault();
+  location.hash = link("search", { q: searchField.value.trim() });
+};
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target.matches("input, select")) return;
+  event.preventDefault();
+  searchField.focus();
 });
-// Running holds grow with no news at all.
-if (!exported) setInterval(() => document.hidden || fleet.fromFile || refresh(), MINUTE);
+history.scrollRestoration = "manual";
+addEventListener("hashchange", navigate);
+
+navigate();
+source.follow(onClusterChange);
+// Running holds get longer even if nothing changes in the cluster.
+setInterval(() => {
+  if (!exported && !fleet.fromFile && !document.hidden) refresh();
+}, MINUTE);

@@ -10,17 +10,22 @@ import { UUID, number, shortID } from "./format.js";
 export const heading = (title, subtitle, ...controls) =>
   h("div.heading", {}, h("div", {}, h("h1", {}, title), h("p", {}, subtitle)), h("div.controls", {}, controls));
 
-/** One of several values of a parameter. @type {(text: Content, changes: object, chosen: boolean) => HTMLElement} */
+/**
+ * Builds a link that sets or clears a parameter.
+ * @type {(text: string, changes: object, chosen: boolean) => HTMLElement}
+ */
 export const chip = (text, changes, chosen) =>
-  h("a.chip", { href: amended(changes), "aria-current": chosen && "true" }, text);
+  h("a.chip", { href: amended(changes), "aria-current": chosen && "true", "data-key": text }, text);
 
-/** @type {(label: string, options: [string, object][], chosen: number) => HTMLElement} */
-export const menu = (label, options, chosen) =>
-  h(
-    "select",
-    { "aria-label": label, onchange: ({ target }) => amend(options[target.selectedIndex][1]) },
-    options.map(([text], place) => h("option", { selected: place === chosen, "data-key": `${text}${chosen}` }, text)),
-  );
+/**
+ * Builds a menu. Each option is its text and the changes that it makes to the address.
+ * @type {(label: string, options: [string, object][], chosen: number) => HTMLElement}
+ */
+export function menu(label, options, chosen) {
+  const onchange = ({ target }) => amend(options[target.selectedIndex][1]);
+  const entries = options.map(([text], place) => h("option", { selected: place === chosen }, text));
+  return h("select", { "aria-label": label, "data-key": label, onchange }, entries);
+}
 
 /** To all that ran on it, in whichever node. @type {(id: string, node: string) => string} */
 export const deviceAddress = (id, node) => link("timeline", { device: id, node: UUID.test(id) ? "" : node });
@@ -48,24 +53,39 @@ export function table(label, headers, rows) {
   const cell = (content, place) => h(`td${columns[place].kind}`, { "data-label": columns[place].name }, content);
   const head = columns.map(({ name, kind }) => h(`th${kind}`, { scope: "col" }, name));
   const body = rows.map(({ key, cells }) => h("tr", { "data-key": key }, cells.map(cell)));
-  return h("table.card", { "aria-label": label }, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body));
+  return h("table.card", { "aria-label": label, "data-key": label }, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body));
 }
 
 /** Shows the start of a long list, and more of it on request. */
 export class Pager {
+  #step;
+  #redraw;
+  #limit;
+
   /** @type {(step: number, redraw: () => void) => Pager} */
   constructor(step, redraw) {
-    this.shown = step;
-    this.more = () => {
-      this.shown += step;
-      redraw();
-    };
+    this.#step = step;
+    this.#redraw = redraw;
+    this.#limit = step;
   }
 
   /** @template T @param {T[]} items @param {(start: T[]) => Content} render @returns {Content} */
   show(items, render) {
-    const left = `${number(this.shown)} of ${number(items.length)} shown`;
-    const button = h("button", { onclick: this.more }, "Show more");
-    return [render(items.slice(0, this.shown)), items.length > this.shown && h("p.more", {}, left, button)];
+    const shown = items.slice(0, this.#limit);
+    if (items.length <= this.#step) return render(shown);
+
+    // The button stays when all is shown, so that it keeps the focus.
+    const isComplete = shown.length === items.length;
+    const onclick = !isComplete && (() => this.#showMore());
+    const button = h("button", { onclick, "aria-disabled": isComplete && "true" }, "Show more");
+    const count = `${number(shown.length)} of ${number(items.length)} shown`;
+    return [render(shown), h("p.more", { "data-key": `more ${this.#step}` }, count, button)];
+  }
+
+  #showMore() {
+    const position = scrollY;
+    this.#limit += this.#step;
+    this.#redraw();
+    scrollTo(scrollX, position); // The browser might follow the button, past the new items.
   }
 }
