@@ -21,7 +21,7 @@ from devledger.agent.settings import AgentSettings
 from devledger.api import limits
 from devledger.api.kinds import DeviceHistory, Outage, PastHold
 from devledger.api.model import Json, Metadata, now
-from devledger.api.status import Assignment, Change
+from devledger.api.status import Assignment, Change, drop_transient
 from devledger.cluster.client import Client
 from devledger.cluster.kinds import HISTORIES
 from devledger.cluster.retry import retry_until_done
@@ -99,6 +99,7 @@ class HistoryWriter:
 
         Only a published change is final. A restarted agent would detect any other again, and record it twice.
         """
+        published = drop_transient(published)
         already_seen = {(change.time, change.sequence) for change in self._published_changes}
         for change in published:
             if (change.time, change.sequence) not in already_seen:

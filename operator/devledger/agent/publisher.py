@@ -149,6 +149,7 @@ class Publisher:
         self._change_log = self._change_log.record_errors(snapshot.errors.changes)
         live_holds = snapshot.ledger.in_use
         self._change_log = self._change_log.record_suspects(inventory.suspects, live_holds, now())
+        self._change_log = self._change_log.record_idle_holds(snapshot.activity, live_holds, now())
         self._change_log = self._change_log.record_changes(rows.present, live_holds, inventory.handled_sequence, now())
         return self._change_log
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import DirectoryPath, Field, field_validator
 
 from devledger.api import kai
+from devledger.ledger.observations import IDLE_AFTER_SECONDS
 from devledger.runtime.settings import COPIED_LABELS, Address, CopiedLabels, Seconds, Settings, Words
 
 
@@ -34,6 +35,8 @@ class AgentSettings(Settings):
     """The file from which to read the errors of devices. By default /dev/kmsg below --host-root. Empty turns it off."""
     proc_dir: str | None = None
     """The host's /proc, by default below --host-root. Empty turns off all inspection of processes and containers."""
+    idle_after: Seconds = IDLE_AFTER_SECONDS
+    """For how long a held device must do no work to be reported as idle, like 30m."""
     lease_period: Seconds = 60
     """How often the agent renews its Lease, like 60s. Three missed make the inventory AgentSilent."""
     history_period: Seconds = 60

@@ -8,6 +8,7 @@ The CRDs and the API reference are generated from these models. A field's docstr
     unheld.py      what an inventory says about processes that use a device without holding it
     cordon.py      DeviceCordon; blocking.py has what an agent reports to enforce one beside another plugin
     handler.py     DeviceHandler
+    activity.py    what a pod has done with a device that it holds
     archive.py     the archive's aggregated API
     core.py        the parts of Kubernetes' Pod and Node that devledger reads
     model.py       the base class of all models

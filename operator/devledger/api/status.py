@@ -1,11 +1,12 @@
 """The status of a DeviceInventory. The agent writes `AgentStatus`, and the operator the rest."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from devledger.api.activity import DeviceActivity
+from devledger.api.activity import DeviceActivity, IdleHold
 from devledger.api.blocking import Blocking
 from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Model, OpenEnum, Time, make_lenient_validator
@@ -74,6 +75,13 @@ class ChangeType(OpenEnum):
 
 CORDON_CHANGES = (ChangeType.CORDONED, ChangeType.TESTED, ChangeType.UNCORDONED)
 """The changes that come from a history's `cordonLog`. No inventory has them, so no reaction or handler gets them."""
+
+TRANSIENT_CHANGES = (ChangeType.IDLE,)
+"""The changes that tell of pods and not of hardware, so that tenants can cause any number of them.
+
+They take no room from the others: an inventory limits them apart, and no history keeps them. A handler gets them only
+if it names them.
+"""
 
 
 class Source(Model):
@@ -412,10 +420,25 @@ class Change(Model):
     """The pods that held the device at that time, each as NAMESPACE/NAME."""
     unheld_use: UnheldUse | None = None
     """For `UnheldUse`, who uses the device. Only the inventory has it, and a history has just the `message`."""
+    hold: IdleHold | None = None
+    """For `HoldIdle`, the pod and all of the devices that have become idle. `device` is the first of them."""
     message: str
     """A human-readable description of the change."""
     lost: int = 0
     """If set, this entry stands for that many changes that were dropped before the operator had handled them."""
+    skipped: int = 0
+    """How many of the sequence numbers directly before this one belong to changes that no history keeps, such as
+    `HoldIdle`. Their absence does not mean that anything was lost.
+    """
+
+    @property
+    def previous_sequence(self) -> int:
+        """The number of the last change before this entry that is not transient, or 0 if there was none."""
+        return self.sequence - (self.lost or 1) - self.skipped
+
+
+def drop_transient(changes: Iterable[Change]) -> list[Change]:
+    return [change for change in changes if change.type not in TRANSIENT_CHANGES]
 
 
 class Summary(Model):
@@ -471,7 +494,9 @@ class AgentStatus(Model):
     blocking: list[Blocking] = Field(default_factory=list)
     """The resources of other plugins and DRA drivers that have a cordoned device or a blocker pod."""
     changes: list[Change] = Field(default_factory=list)
-    """The last 20 changes of the fingerprint, and every earlier one that the operator has yet to handle."""
+    """The last 20 changes of the hardware, the last 10 that tell of pods, and every earlier one that the operator has
+    yet to handle.
+    """
     expect: list[Annotated[Expectation, BeforeValidator(_parse_expectation_leniently)]] = Field(default_factory=list)
     """The expectations in force, including those from profiles."""
     on_change: Annotated[OnChange | None, make_lenient_validator(OnChange)] = None

@@ -9,7 +9,7 @@ from devledger.api.kinds import DeviceHistory
 from devledger.api.model import now
 from devledger.api.names import EXPIRED_HISTORIES, is_retest_owner
 from devledger.api.packed import PackedList
-from devledger.api.status import Assignment, Change, ChangeType, Device
+from devledger.api.status import Assignment, Change, ChangeType, Device, drop_transient
 from devledger.history import suspects
 from devledger.history.buffer import complete_since
 from devledger.history.cordon_log import list_cordon_changes
@@ -61,7 +61,7 @@ class RecentTier:
             earlier_keys = self._label_keys_by_node.get(node, LabelKeys())
             self._label_keys_by_node[node] = earlier_keys.merge_later(LabelKeys.from_history(history))
         all_holds += assignments
-        all_changes += changes
+        all_changes += drop_transient(changes)
         if node != EXPIRED_HISTORIES:
             self._names.add_node(node, rows)
 

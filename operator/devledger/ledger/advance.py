@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from devledger.api.core import Pod
 from devledger.ledger import admin_access, arrivals, crowding, findings, offers, pool, retests, slice_names
+from devledger.ledger.activity import accounts
 from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.device_errors import health, journal
 from devledger.ledger.device_index import index_devices
@@ -63,6 +64,7 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
     if seen.kernel_log is not before.seen.kernel_log:
         covered = [health.with_log_coverage(hold, seen.kernel_log) for hold in initial_ledger.live.values()]
         initial_ledger = initial_ledger.update(covered)
+    activity = accounts.apply_events(before.activity, initial_ledger, seen, now.time)
     step = _Step(seen, pods, resolver, now, initial_ledger.last_order)
 
     new_arrivals, ledger = arrivals.admit(
@@ -86,6 +88,8 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
         node = _follow_restarts_under_other_drivers(node, step)
     node = _record_errors(node, before.ledger, step)
     node = _note_health_changes(node, before.ledger, now)
+    activity, ledger = accounts.settle(activity, node.ledger, seen, now)
+    node = replace(node, activity=activity, ledger=ledger)
 
     events = _list_hold_events(initial_ledger, node.ledger)
     ledger = node.ledger

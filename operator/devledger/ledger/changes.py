@@ -1,7 +1,7 @@
 """The log of changes to a node's hardware, which the inventory's status carries to the operator.
 
 Each change has a sequence number. The operator writes back the last one that it has handled, and the agent keeps every
-later change, up to a limit.
+later change, up to a limit. The transient changes, which tell of pods, share the numbers but have limits of their own.
 """
 
 from collections import defaultdict
@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from devledger.api import limits
-from devledger.api.status import Change, ChangeType, InventoryStatus, NamedSuspect
+from devledger.api.status import TRANSIENT_CHANGES, Change, ChangeType, InventoryStatus, NamedSuspect, drop_transient
 from devledger.devices.cordons import is_same_hardware
 from devledger.devices.device import HostDevice
 from devledger.devices.fingerprint import Difference, find_differences, hash_facts, serialize_facts
 from devledger.devices.identity import hardware_id_in_inventory
+from devledger.ledger.activity.accounts import Accounts
+from devledger.ledger.activity.notices import IdleKey, build_notices, list_published_periods
 from devledger.ledger.holds import Hold
 
 # An agent that reads an error again after a restart may date it slightly differently.
@@ -34,6 +36,8 @@ class ChangeLog:
     """The hardware errors as last seen, without sequence numbers."""
     resumed: Sequence[Change] = ()
     """The changes that the inventory had when the log was resumed."""
+    idle_periods: frozenset[IdleKey] | None = None
+    """The ongoing idle periods that have had their change. It is None before the node's first report."""
 
     @property
     def fingerprint(self) -> str:
@@ -61,22 +65,44 @@ class ChangeLog:
         for change in status.changes:
             sequence = max(sequence, change.sequence)
         facts = [serialize_facts(device.row) for device in devices]
-        return ChangeLog(
-            status.changes, sequence, devices if status.fingerprint else None, facts, self.errors, status.changes
+        idle_periods = self.idle_periods
+        if status.fingerprint:
+            idle_periods = list_published_periods(status.assignments) | (idle_periods or frozenset())
+        return replace(
+            self,
+            changes=status.changes,
+            sequence=sequence,
+            devices=devices if status.fingerprint else None,
+            facts=facts,
+            resumed=drop_transient(status.changes),
+            idle_periods=idle_periods,
         )
+
+    def append(self, new_changes: Iterable[Change]) -> "ChangeLog":
+        """Returns the log with these changes, which it numbers."""
+        changes = list(self.changes)
+        sequence = self.sequence
+        for change in new_changes:
+            sequence += 1
+            skipped = 0 if change.type in TRANSIENT_CHANGES else _count_trailing_transient(changes)
+            changes.append(change.replace(sequence=sequence, skipped=skipped))
+        return self if sequence == self.sequence else replace(self, changes=changes, sequence=sequence)
+
+    def record_idle_holds(self, accounts: Accounts, live: Sequence[Hold], now: datetime) -> "ChangeLog":
+        """Returns the log with a `HoldIdle` for each idle period that has had none."""
+        notices, idle_periods = build_notices(accounts, live, self.idle_periods, now)
+        return replace(self.append(notices), idle_periods=idle_periods)
 
     def record_errors(self, errors: Sequence[Change]) -> "ChangeLog":
         """Returns the log with those of the node's latest hardware errors that it has not had yet."""
         if errors is self.errors:
             return self
-        changes = list(self.changes)
-        sequence = self.sequence
+        new_errors = []
         already_seen = set(map(id, self.errors))
         for error in errors:
             if id(error) not in already_seen and not _was_published(error, self.resumed):
-                sequence += 1
-                changes.append(error.replace(sequence=sequence))
-        return replace(self, changes=changes, sequence=sequence, errors=errors)
+                new_errors.append(error)
+        return replace(self.append(new_errors), errors=errors)
 
     def record_suspects(self, suspects: Sequence[NamedSuspect], live: Iterable[Hold], now: datetime) -> "ChangeLog":
         """Returns the log with a `DeviceSuspect` for each device that the operator has named, and that has had none."""
@@ -84,12 +110,10 @@ class ChangeLog:
         if not new_suspects:
             return self
         holds = list(live)
-        changes = list(self.changes)
-        sequence = max(self.sequence, *(suspect.after_sequence for suspect in new_suspects))
+        changes = []
         for suspect in new_suspects:
-            sequence += 1
             change = Change(
-                sequence=sequence,
+                sequence=0,
                 time=now,
                 type=ChangeType.SUSPECT,
                 device=suspect.device,
@@ -100,15 +124,16 @@ class ChangeLog:
                 message=suspect.message,
             )
             changes.append(change)
-        return replace(self, changes=changes, sequence=sequence)
+        sequence = max(self.sequence, *(suspect.after_sequence for suspect in new_suspects))
+        return replace(self, sequence=sequence).append(changes)
 
     def _has_logged(self, suspect: NamedSuspect) -> bool:
         """The log alone tells, so that a restart repeats nothing.
 
         A suspect is logged as soon as it is seen. So if changes since its naming have been dropped, it was among them.
         """
-        later_changes = [change for change in self.changes if change.sequence > suspect.after_sequence]
-        if later_changes and (later_changes[0].sequence > suspect.after_sequence + 1 or later_changes[0].lost):
+        later_changes = [change for change in drop_transient(self.changes) if change.sequence > suspect.after_sequence]
+        if later_changes and (later_changes[0].previous_sequence > suspect.after_sequence or later_changes[0].lost):
             return True
         for change in later_changes:
             if change.type is ChangeType.SUSPECT and change.hardware_id == suspect.hardware_id:
@@ -130,13 +155,32 @@ class ChangeLog:
         new_changes: list[Change] = []
         if self.devices is not None and set(facts) != set(self.facts):
             old_devices, new_devices = _drop_unchanged_hardware(self.devices, listed)
-            new_changes = list(_build_changes(find_differences(old_devices, new_devices), live, self.sequence, now))
+            new_changes = list(_build_changes(find_differences(old_devices, new_devices), live, now))
 
-        changes = [*self.changes, *new_changes]
-        unhandled_count = sum(change.sequence > handled for change in changes)
-        count_to_keep = max(unhandled_count, limits.CHANGES)
-        kept = truncate_changes(changes[-count_to_keep:], limits.UNHANDLED_CHANGES)
-        return replace(self, changes=kept, sequence=self.sequence + len(new_changes), devices=listed, facts=facts)
+        log = self.append(new_changes)
+        return replace(log, changes=_drop_old_changes(log.changes, handled), devices=listed, facts=facts)
+
+
+def _count_trailing_transient(changes: Sequence[Change]) -> int:
+    """Counts the sequence numbers after the last change that is not transient. Not all of them need still be listed."""
+    if not changes or changes[-1].type not in TRANSIENT_CHANGES:
+        return 0
+    lasting = drop_transient(changes)
+    return changes[-1].sequence - (lasting[-1].sequence if lasting else 0)
+
+
+def _drop_old_changes(changes: Sequence[Change], handled: int) -> list[Change]:
+    """Keeps the newest changes and those that are not handled yet. The transient ones are counted apart."""
+    lasting = _select_newest(drop_transient(changes), handled, limits.CHANGES)
+    transient = [change for change in changes if change.type in TRANSIENT_CHANGES]
+    transient = _select_newest(transient, handled, limits.TRANSIENT_CHANGES)
+    kept = truncate_changes(lasting, limits.UNHANDLED_CHANGES) + transient[-limits.UNHANDLED_TRANSIENT_CHANGES :]
+    return sorted(kept, key=lambda change: change.sequence)
+
+
+def _select_newest(changes: Sequence[Change], handled: int, at_least: int) -> Sequence[Change]:
+    unhandled_count = sum(change.sequence > handled for change in changes)
+    return changes[-max(unhandled_count, at_least) :]
 
 
 def _list_holders(hardware_id: str, live: Iterable[Hold]) -> list[str]:
@@ -150,7 +194,7 @@ def _list_holders(hardware_id: str, live: Iterable[Hold]) -> list[str]:
 
 def _was_published(error: Change, published: Sequence[Change]) -> bool:
     """Tells whether an earlier run of the agent has published the error, even if the inventory has dropped it since."""
-    if published and published[0].sequence > 1 and error.time <= published[0].time:
+    if published and (published[0].previous_sequence > 0 or published[0].lost) and error.time <= published[0].time:
         return True
     for change in published:
         is_same_kind = (change.type, change.device, change.code) == (error.type, error.device, error.code)
@@ -163,6 +207,9 @@ def truncate_changes(changes: Sequence[Change], limit: int) -> list[Change]:
     """Returns at most `limit` entries: the newest changes, led by one entry that counts the dropped ones."""
     if len(changes) <= limit:
         return list(changes)
+    changes = drop_transient(changes)
+    if len(changes) <= limit:
+        return changes
     dropped = changes[: len(changes) - limit + 1]
     lost_count = sum(change.lost or 1 for change in dropped)
     summary = Change(
@@ -172,6 +219,7 @@ def truncate_changes(changes: Sequence[Change], limit: int) -> list[Change]:
         device="",
         message=f"{lost_count} changes came faster than they were handled, and are not listed",
         lost=lost_count,
+        skipped=sum(change.skipped for change in dropped),
     )
     return [summary, *changes[len(dropped) :]]
 
@@ -187,9 +235,7 @@ def _drop_unchanged_hardware(
     return changed_old, changed_new
 
 
-def _build_changes(
-    device_differences: Iterable[Difference], live: Iterable[Hold], last_sequence: int, now: datetime
-) -> Iterator[Change]:
+def _build_changes(device_differences: Iterable[Difference], live: Iterable[Hold], now: datetime) -> Iterator[Change]:
     """Yields a change for each difference.
 
     A change names the holders of the device, those of its partitions, and those of the device that it replaces.
@@ -202,13 +248,13 @@ def _build_changes(
             holders_by_hardware[hardware_id_in_inventory(held.device.row)].add(pod_name)
             holders_by_parent[held.device.row.parent].add(pod_name)
 
-    for sequence, difference in enumerate(device_differences, last_sequence + 1):
+    for difference in device_differences:
         row, replaced = difference.row, difference.replaces
         holders = holders_by_hardware[hardware_id_in_inventory(row)] | holders_by_parent[(replaced or row).id]
         if replaced:
             holders |= holders_by_hardware[hardware_id_in_inventory(replaced)]
         yield Change(
-            sequence=sequence,
+            sequence=0,
             time=now,
             type=difference.type,
             device=row.id,

@@ -124,6 +124,12 @@ class Hold:
         """Whether one of its devices has come back as a file that the container lacks."""
         return DegradedReason.DEVICE_MOVED in self.assignment.reasons
 
+    @property
+    def clock_correction(self) -> timedelta:
+        """What to subtract from a time of the node's present clock to get it by the clock of the hold's start."""
+        clock_step = timedelta(seconds=self.clock_step_seconds)
+        return clock_step if clock_step <= _MAX_CORRECTED_CLOCK_STEP else timedelta()
+
     def get_offer_key(self, kubelet_id: str) -> KubeletKey:
         """Returns the key of one of its IDs in `Offers.by_id`. A DRA ID has more parts than the device's name."""
         offered_id = get_device_name(kubelet_id) if self.via_dra else kubelet_id
@@ -199,11 +205,9 @@ def begin(allocation: Allocation, pod: Pod, order: int, started_at: datetime, *,
 def close(hold: Hold, ended_at: datetime, ending: Ending, *, estimated: bool) -> Hold:
     """Returns the hold as an ended one, without what only a live hold needs."""
     started_at = hold.assignment.started_at
-    clock_step = timedelta(seconds=hold.clock_step_seconds)
-    if clock_step:
+    if hold.clock_step_seconds:
         estimated = True
-        if clock_step <= _MAX_CORRECTED_CLOCK_STEP:
-            ended_at -= clock_step  # The end is then by the same clock as the start, so the duration is true.
+        ended_at -= hold.clock_correction  # The end is then by the same clock as the start, so the duration is true.
     if ended_at < started_at - _TIMESTAMP_PRECISION:  # The clock was set back while no agent ran.
         estimated = True
     ended_at = max(ended_at, started_at)

@@ -27,6 +27,8 @@ from devledger.ledger.pod_directory import PodDirectory
 
 _NO_PODS = PodDirectory()
 
+IDLE_AFTER_SECONDS = 30 * 60
+
 
 class Moment(NamedTuple):
     """The time of a step, by two clocks."""
@@ -201,6 +203,8 @@ class Adopted(NamedTuple):
     """The inventory has these assignments from an earlier run, whose state file may be behind or lost."""
 
     assignments: tuple[Assignment, ...]
+    silent_since: datetime | None = None
+    """When the operator noticed that the earlier run had stopped. It is None if that run has only just stopped."""
 
 
 class Recorded(NamedTuple):
@@ -272,6 +276,8 @@ class Observations:
     """How far the kernel log has been read. The errors up to there are in `news`, or were in an earlier step's."""
     device_use: UseReading | None = None
     """The latest reading of what uses the devices. It is None before the first, and where processes are not read."""
+    idle_after_seconds: float = IDLE_AFTER_SECONDS
+    """For how long a held device must do no work to be idle."""
     news: tuple[News, ...] = ()
     """The events since the last snapshot, oldest first."""
 

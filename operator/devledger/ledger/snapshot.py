@@ -10,6 +10,7 @@ from devledger.api.core import Pod
 from devledger.api.status import Reservation
 from devledger.devices.device import HostDevice
 from devledger.kubelet.allocation import AllocationKey, Listing
+from devledger.ledger.activity.accounts import Accounts
 from devledger.ledger.arrivals import Arrivals
 from devledger.ledger.conflicts import Conflicts
 from devledger.ledger.device_errors.journal import ErrorJournal
@@ -30,6 +31,7 @@ class NodeSnapshot:
     index: DeviceIndex = field(default_factory=DeviceIndex)
     slice_names: SliceNames = field(default_factory=dict)
     errors: ErrorJournal = field(default_factory=ErrorJournal)
+    activity: Accounts = field(default_factory=Accounts)
     conflicts: Conflicts = field(default_factory=Conflicts)
     listings: Mapping[str, Sequence[Listing]] = field(default_factory=dict)
     """What the kubelet is to see of each resource that is served as a device plugin."""
@@ -45,7 +47,7 @@ class NodeSnapshot:
         """Whether it may change within a few seconds although nothing new is observed."""
         if self.arrivals.in_flight_ids or self.arrivals.claimed.unserved_uses:
             return True
-        return self.conflicts.has_contested_ids or self.index.settling
+        return self.conflicts.has_contested_ids or self.index.settling or self.activity.awaits_first_reading
 
     def is_due(self, seen: Observations) -> bool:
         """Tells whether a step with these observations could change anything.

@@ -16,7 +16,7 @@ from devledger.api.core import Node
 from devledger.api.merge import merge_on_change
 from devledger.api.reasons import InventoryReason
 from devledger.api.spec import OnChange
-from devledger.api.status import Change, ChangeType, Device, InventoryStatus, SourceState
+from devledger.api.status import Change, ChangeType, Device, InventoryStatus, SourceState, drop_transient
 from devledger.devices.identity import REPORTED, is_gpu
 
 # Most entries of `status.sources` are a way of finding devices on a host, like `nvml`, and their rows name them. No row
@@ -122,7 +122,7 @@ class NodeFacts:
 
         Where the start is uncertain, a late estimate is the safe one: it delays a disruption and never hastens one.
         """
-        changes = self.status.changes
+        changes = drop_transient(self.status.changes)
         earliest_fault_time = None
         for change in reversed(changes):
             if not is_change_of(change, row):
@@ -137,7 +137,7 @@ class NodeFacts:
             return earliest_fault_time
         if row.missing_since:
             return row.missing_since
-        if changes and (changes[0].sequence > 1 or changes[0].lost):
+        if changes and (changes[0].previous_sequence > 0 or changes[0].lost):
             # The agent has dropped older changes. The fault may be among them, so it is no newer than the first kept.
             return changes[0].time
         return None

@@ -38,6 +38,8 @@ LIMIT_ROWS = {
     "Ended assignments in an inventory": limits.ENDED_ASSIGNMENTS,
     "Handled `changes` in an inventory": limits.CHANGES,
     "Unhandled `changes` in an inventory": limits.UNHANDLED_CHANGES,
+    "Handled changes that tell of pods, such as `HoldIdle`": limits.TRANSIENT_CHANGES,
+    "Unhandled changes that tell of pods": limits.UNHANDLED_TRANSIENT_CHANGES,
     "`problems` in an inventory": limits.PROBLEMS,
     "Different pins that have labels on Nodes at once": limits.EXCLUSION_LABELS,
     "Holds in a node's history": limits.HISTORY_HOLDS,

@@ -11,6 +11,7 @@ import orjson
 
 from devledger.agent.observers.inbox import Inbox
 from devledger.api.model import Json
+from devledger.api.reasons import ConditionType, InventoryReason
 from devledger.api.status import AgentStatus, InventoryStatus, KeptDevices, NamedSuspect, Reservation
 from devledger.cluster.watch import version_of
 from devledger.ledger.observations import Adopted
@@ -112,7 +113,9 @@ class InventoryObserver:
         self._resource_version = version_of(obj)
         self._status_hash = _hash_agent_status(obj)
         self.revision += 1
-        self._inbox.tell(Adopted(tuple(status.assignments)))
+        ready = status.condition(ConditionType.READY)
+        silent_since = ready.last_transition_time if ready and ready.reason == InventoryReason.AGENT_SILENT else None
+        self._inbox.tell(Adopted(tuple(status.assignments), silent_since))
 
     def _apply_status(self, obj: Json) -> None:
         self._resource_version = version_of(obj)

@@ -72,6 +72,7 @@ class Observers:
         self.cordons = CordonObserver(client, options, saved, inbox)
         self.taint_rules = TaintRuleObserver(client, inbox, options.watch_timeout)
         self._driver = DraDriverState()
+        self._idle_after_seconds = options.idle_after
         self._copied_labels = tuple(options.copy_label)
         self.jobs = JobObserver(inbox)
         self.pods = PodObserver(inbox, self.jobs, self._copied_labels, options.kai_namespace, options.namespace)
@@ -171,6 +172,7 @@ class Observers:
             sources=self.inbox.sources,
             boot=self.clock.boot,
             kernel_log=kernel_log,
+            idle_after_seconds=self._idle_after_seconds,
             news=self.inbox.take_news(),
         )
         return self.add_answers(observations, previous.questions, previous)

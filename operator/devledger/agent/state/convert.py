@@ -22,6 +22,8 @@ from devledger.devices.device import Attachment, HostDevice
 from devledger.devices.identity import with_hardware_id
 from devledger.devices.logged_errors import Effect, LogCursor, LogStatus
 from devledger.devices.survey import Reading, Survey
+from devledger.ledger.activity.accounts import Accounts
+from devledger.ledger.activity.tally import Tally
 from devledger.ledger.configuration import Configuration
 from devledger.ledger.device_errors.faults import Fault
 from devledger.ledger.device_errors.journal import ErrorJournal
@@ -40,7 +42,10 @@ from devledger.ledger.snapshot import NodeSnapshot
 
 
 def get_stored_parts(snapshot: NodeSnapshot) -> object:
-    """Returns a value that is equal for two snapshots that give the same file. It is cheaper than encoding them."""
+    """Returns a value that is equal for two snapshots that give the same file. It is cheaper than encoding them.
+
+    The tallies are the exception. They change with every reading, so they count as changed only every few minutes.
+    """
     index = snapshot.index
     return (
         snapshot.seen.configuration,
@@ -51,6 +56,7 @@ def get_stored_parts(snapshot: NodeSnapshot) -> object:
         index.missing,
         index.flaps.flapping,
         snapshot.ledger,
+        snapshot.activity.save_period,
         snapshot.seen.kernel_log.cursor,
         snapshot.errors,
         snapshot.slice_names,
@@ -95,6 +101,8 @@ def _to_stored_model(part: object) -> Model:
             return layout.Device.model_validate(part)
         case Hold():
             return layout.Hold.model_validate(part)
+        case Tally():
+            return layout.Tally.model_validate(part)
         case ErrorJournal():
             return layout.ErrorJournal.model_validate(part)
         case LogCursor():
@@ -145,6 +153,7 @@ def _build_document(snapshot: NodeSnapshot) -> Json:
         "flapping": index.flaps.flapping,
         "cordons": snapshot.seen.cordons,
         "holds": [hold for hold in (*ledger.ended, *ledger.live.values()) if hold.has_devices],
+        "tallies": {str(order): tallies for order, tallies in snapshot.activity.by_order.items()},
         "logCursor": snapshot.seen.kernel_log.cursor,
         "errors": snapshot.errors,
         "retired": sorted(ledger.retired),
@@ -259,6 +268,13 @@ def _restore_slice_names(state: layout.State) -> SliceNames:
     return names
 
 
+def _restore_activity(state: layout.State) -> Accounts:
+    by_order = {}
+    for order, tallies in state.tallies.items():
+        by_order[order] = {device_id: Tally(**vars(tally)) for device_id, tally in tallies.items()}
+    return Accounts(by_order)
+
+
 def _restore_errors(stored: layout.ErrorJournal) -> ErrorJournal:
     recent = [TracedError(**vars(error))._replace(cause=ErrorCause(error.cause)) for error in stored.recent]
     faults = [Fault(**vars(fault))._replace(effect=Effect(fault.effect)) for fault in stored.faults]
@@ -294,5 +310,6 @@ def restore_snapshot(state: layout.State) -> NodeSnapshot:
         ledger,
         index=_restore_index(state),
         errors=_restore_errors(state.errors),
+        activity=_restore_activity(state),
         slice_names=_restore_slice_names(state),
     )

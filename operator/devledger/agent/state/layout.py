@@ -184,6 +184,16 @@ class Disturbance(Stored):
     until: Time | None = None
 
 
+class DeviceActivity(Stored):
+    device: str
+    idle_since: Time | None = None
+    idle_seconds: int | None = None
+    counted_until: Time | None = None
+    active_seconds: int | None = None
+    peak_memory_mib: int | None = None
+    energy_wh: float | None = None
+
+
 class Assignment(Stored):
     namespace: str
     pod: str
@@ -218,6 +228,7 @@ class Assignment(Stored):
     health_changes: tuple[HealthChange, ...] = ()
     disturbances: tuple[Disturbance, ...] = ()
     kernel_log: str | None = None
+    activity: tuple[DeviceActivity, ...] = ()
 
 
 class Hold(Stored):
@@ -231,6 +242,22 @@ class Hold(Stored):
     pod_gone: bool = False
     in_history: bool = False
     clock_step_seconds: int = 0
+
+
+class Tally(Stored):
+    """What one live hold has done with one device so far."""
+
+    active_seconds: float = 0
+    idle_seconds: float = 0
+    quiet_seconds: float = 0
+    quiet_since: Time | None = None
+    is_idle: bool = False
+    is_stale: bool = False
+    has_worked: bool = False
+    peak_memory_mib: int | None = None
+    energy_joules: float = 0
+    metered_seconds: float = 0
+    was_shared: bool = False
 
 
 class Meaning(Stored):
@@ -308,6 +335,8 @@ class State(Stored):
     cordons: dict[str, list[Cordon]] = Field(default_factory=dict)
     """The cordons, by device ID. Those that roam from other nodes are under their hardware ID."""
     holds: tuple[Hold, ...] = ()
+    tallies: dict[int, dict[str, Tally]] = Field(default_factory=dict)
+    """By the `order` of their hold, and then by device ID."""
     log_cursor: LogCursor | None = None
     errors: ErrorJournal = ErrorJournal()
     retired: tuple[str, ...] = ()

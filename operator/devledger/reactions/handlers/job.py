@@ -85,7 +85,7 @@ def restrict_to_node(pod_spec: Json, node_name: str) -> None:
 
 
 def _build_variables(message: Message) -> dict[str, str]:
-    return {
+    variables = {
         "DEVLEDGER_ID": message.id,
         "DEVLEDGER_NODE": message.node,
         "DEVLEDGER_TIME": format_time(message.time),
@@ -97,6 +97,17 @@ def _build_variables(message: Message) -> dict[str, str]:
         "DEVLEDGER_HOLDERS": ",".join(message.holders),
         "DEVLEDGER_MESSAGE": message.message,
     }
+    if hold := message.hold:
+        variables |= {
+            "DEVLEDGER_POD_NAMESPACE": hold.namespace,
+            "DEVLEDGER_POD": hold.pod,
+            "DEVLEDGER_POD_UID": hold.pod_uid,
+            "DEVLEDGER_POD_OWNER": hold.owner or "",
+            "DEVLEDGER_POD_LABELS": ",".join(f"{key}={value}" for key, value in sorted(hold.labels.items())),
+            "DEVLEDGER_IDLE_DEVICES": ",".join(hold.devices),
+            "DEVLEDGER_IDLE_SINCE": format_time(hold.idle_since),
+        }
+    return variables
 
 
 def _escape_value(value: str) -> str:

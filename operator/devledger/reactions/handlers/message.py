@@ -3,6 +3,9 @@
 import uuid
 from typing import Self
 
+from pydantic import Field
+
+from devledger.api.activity import IdleHold
 from devledger.api.model import Model, Time, format_time, now
 from devledger.api.status import Change, ChangeType
 from devledger.reactions.facts import NodeFacts
@@ -25,6 +28,8 @@ class Message(Model):
     model: str | None
     holders: tuple[str, ...]
     """The pods that held the device, each as NAMESPACE/NAME."""
+    hold: IdleHold | None = Field(default=None, exclude_if=lambda hold: hold is None)
+    """For `HoldIdle`, the pod and its idle devices."""
     message: str
     lost: int = 0
     """Above zero, the message stands for this many changes that the agent dropped before they were handled."""
@@ -42,6 +47,16 @@ class Message(Model):
     @classmethod
     def sample(cls, test_id: str, change_type: ChangeType) -> Self:
         """Builds the message that `devledger handler test` has the operator deliver."""
+        hold = None
+        if change_type is ChangeType.IDLE:
+            hold = IdleHold(
+                namespace="sample",
+                pod="pod",
+                pod_uid="sample-uid",
+                devices=["sample-device"],
+                held_devices=1,
+                idle_since=now(),
+            )
         return cls(
             id=test_id,
             node="sample-node",
@@ -54,6 +69,7 @@ class Message(Model):
             resource="example.com/sample",
             model="Sample",
             holders=("sample/pod",),
+            hold=hold,
             message="This is a test from `devledger handler test`. No device has changed.",
             test=True,
         )

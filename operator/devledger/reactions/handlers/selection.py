@@ -7,12 +7,16 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from devledger.api import durations
+from devledger.api.activity import IdleHold
 from devledger.api.handler import HandlerSpec
 from devledger.api.selectors import has_labels
-from devledger.api.status import Change, ChangeType, Device, Health
+from devledger.api.status import TRANSIENT_CHANGES, Change, ChangeType, Device, Health
 from devledger.devices.identity import REPORTED
 from devledger.devices.selector import Selector
 from devledger.reactions.facts import FAULT_CHANGES, RECOVERY_CHANGES, RECOVERY_LEEWAY, NodeFacts, is_change_of
+
+_ONLY_BY_NAME = (ChangeType.SUSPECT, *TRANSIENT_CHANGES)
+"""The changes that a handler gets only if it names them."""
 
 
 class ChangePosition(NamedTuple):
@@ -67,6 +71,18 @@ def _list_opposite_types(change_type: ChangeType) -> tuple[ChangeType, ...]:
     return ()
 
 
+def _is_still_idle(node: NodeFacts, hold: IdleHold, reported_at: datetime) -> bool:
+    """Returns whether the pod still runs, and has not worked on any of the devices since they were reported."""
+    idle_ids = set()
+    for assignment in node.status.assignments:
+        if assignment.pod_uid != hold.pod_uid or assignment.ended_at:
+            continue
+        for entry in assignment.activity:
+            if entry.idle_since and entry.idle_since < reported_at:
+                idle_ids.add(entry.device)
+    return idle_ids.issuperset(hold.devices)
+
+
 @dataclass(frozen=True)
 class ChangeFilter:
     """Applies a handler's `changes`, `select`, `nodeSelector`, `for` and `giveUpAfter` to a node's changes."""
@@ -102,7 +118,7 @@ class ChangeFilter:
             return True
         if self.spec.changes and change.type not in self.spec.changes:
             return False
-        if change.type is ChangeType.SUSPECT and not self.spec.changes:  # A handler must ask for it by name.
+        if change.type in _ONLY_BY_NAME and not self.spec.changes:
             return False
         return self._selects_device(node, change) and not self._is_undone_in_time(node, change)
 
@@ -122,6 +138,8 @@ class ChangeFilter:
         """Returns whether an opposite change of the same device followed within the spec's `for`."""
         if not self._must_last:
             return False
+        if change.hold:
+            return not _is_still_idle(node, change.hold, change.time)
         opposite_types = _list_opposite_types(change.type)
         deadline = change.time + self._must_last
         for other in node.status.changes:
