@@ -382,7 +382,8 @@ spec:
                 description: What the pod has done with each device that can be measured. While the pod runs, only the devices
                   that are or have been idle are listed.
                 items:
-                  description: One pod's use of one device. A figure that was not measured is absent.
+                  description: One pod's use of one device. A figure that was not measured is absent. While the pod runs,
+                    the figures are those of the last time that the device became idle or stopped being so.
                   properties:
                     device:
                       description: The device's ID.
@@ -396,7 +397,7 @@ spec:
                     idleSeconds:
                       type: integer
                       description: The measured time in idle periods. Such a period counts from the last work, if it lasts
-                        for `--idle-after`.
+                        for `--idle-after` or for the entire hold.
                     countedUntil:
                       format: date-time
                       type: string
@@ -405,14 +406,14 @@ spec:
                     activeSeconds:
                       type: integer
                       description: The measured time in which the pod worked on the device, including pauses that are shorter
-                        than `--idle-after`. It is 0 if no work was ever seen. Only an ended hold has it.
+                        than `--idle-after`. Time that was not measured is neither active nor idle.
                     peakMemoryMiB:
                       type: integer
-                      description: The most memory that the pod had on the device in any reading. Only an ended hold has it.
+                      description: The most memory that the pod had on the device in any reading.
                     energyWh:
                       type: number
                       description: The energy that the device consumed, in watt-hours. Only an ended hold has it, and only
-                        if the pod had the device to itself and its meter covers the hold.
+                        if the pod had the device to itself and the readings cover nearly all of the hold.
                   required:
                   - device
                   type: object

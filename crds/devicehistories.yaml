@@ -343,7 +343,8 @@ spec:
                   description: What the pod has done with each device that can be measured. While the pod runs, only the devices
                     that are or have been idle are listed. Containers of one pod that have the same device repeat its entry.
                   items:
-                    description: One pod's use of one device. A figure that was not measured is absent.
+                    description: One pod's use of one device. A figure that was not measured is absent. While the pod runs,
+                      the figures are those of the last time that the device became idle or stopped being so.
                     properties:
                       device:
                         description: The device's ID.
@@ -357,7 +358,7 @@ spec:
                       idleSeconds:
                         type: integer
                         description: The measured time in idle periods. Such a period counts from the last work, if it lasts
-                          for `--idle-after`.
+                          for `--idle-after` or for the entire hold.
                       countedUntil:
                         format: date-time
                         type: string
@@ -366,15 +367,14 @@ spec:
                       activeSeconds:
                         type: integer
                         description: The measured time in which the pod worked on the device, including pauses that are shorter
-                          than `--idle-after`. It is 0 if no work was ever seen. Only an ended hold has it.
+                          than `--idle-after`. Time that was not measured is neither active nor idle.
                       peakMemoryMiB:
                         type: integer
-                        description: The most memory that the pod had on the device in any reading. Only an ended hold has
-                          it.
+                        description: The most memory that the pod had on the device in any reading.
                       energyWh:
                         type: number
                         description: The energy that the device consumed, in watt-hours. Only an ended hold has it, and only
-                          if the pod had the device to itself and its meter covers the hold.
+                          if the pod had the device to itself and the readings cover nearly all of the hold.
                     required:
                     - device
                     type: object
@@ -510,12 +510,57 @@ spec:
                   - process
                   - pid
                   type: object
+                hold:
+                  description: For `HoldIdle`, the pod and all of the devices that have become idle. `device` is the first
+                    of them.
+                  properties:
+                    namespace:
+                      description: The pod's namespace.
+                      type: string
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    podUID:
+                      description: The pod's UID.
+                      type: string
+                    owner:
+                      type: string
+                      description: The pod's controller, as KIND/NAME.
+                    labels:
+                      additionalProperties:
+                        type: string
+                      description: The pod labels that `--copy-label` names.
+                      type: object
+                    devices:
+                      description: The IDs of the devices that have become idle.
+                      items:
+                        type: string
+                      type: array
+                    heldDevices:
+                      description: How many devices of that resource the pod holds in all.
+                      type: integer
+                    idleSince:
+                      description: When the pod last worked on any of `devices`.
+                      format: date-time
+                      type: string
+                  required:
+                  - namespace
+                  - pod
+                  - podUID
+                  - devices
+                  - heldDevices
+                  - idleSince
+                  type: object
                 message:
                   description: A human-readable description of the change.
                   type: string
                 lost:
                   description: If set, this entry stands for that many changes that were dropped before the operator had handled
                     them.
+                  type: integer
+                skipped:
+                  description: How many of the sequence numbers directly before this one belong to changes that no history
+                    keeps, such as `HoldIdle`. Their absence does not mean that anything was lost.
                   type: integer
               required:
               - sequence

@@ -383,7 +383,8 @@ spec:
                 description: What the pod has done with each device that can be measured. While the pod runs, only the devices
                   that are or have been idle are listed.
                 items:
-                  description: One pod's use of one device. A figure that was not measured is absent.
+                  description: One pod's use of one device. A figure that was not measured is absent. While the pod runs,
+                    the figures are those of the last time that the device became idle or stopped being so.
                   properties:
                     device:
                       description: The device's ID.
@@ -397,7 +398,7 @@ spec:
                     idleSeconds:
                       type: integer
                       description: The measured time in idle periods. Such a period counts from the last work, if it lasts
-                        for `--idle-after`.
+                        for `--idle-after` or for the entire hold.
                     countedUntil:
                       format: date-time
                       type: string
@@ -406,14 +407,14 @@ spec:
                     activeSeconds:
                       type: integer
                       description: The measured time in which the pod worked on the device, including pauses that are shorter
-                        than `--idle-after`. It is 0 if no work was ever seen. Only an ended hold has it.
+                        than `--idle-after`. Time that was not measured is neither active nor idle.
                     peakMemoryMiB:
                       type: integer
-                      description: The most memory that the pod had on the device in any reading. Only an ended hold has it.
+                      description: The most memory that the pod had on the device in any reading.
                     energyWh:
                       type: number
                       description: The energy that the device consumed, in watt-hours. Only an ended hold has it, and only
-                        if the pod had the device to itself and its meter covers the hold.
+                        if the pod had the device to itself and the readings cover nearly all of the hold.
                   required:
                   - device
                   type: object
@@ -768,8 +769,8 @@ spec:
           spec:
             properties:
               changes:
-                description: The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`,
-                  and `cordon` acts only on faults.
+                description: The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`
+                  and `HoldIdle`, and `cordon` acts only on faults.
                 items:
                   enum:
                   - DeviceAdded
@@ -1385,7 +1386,8 @@ spec:
                   description: What the pod has done with each device that can be measured. While the pod runs, only the devices
                     that are or have been idle are listed. Containers of one pod that have the same device repeat its entry.
                   items:
-                    description: One pod's use of one device. A figure that was not measured is absent.
+                    description: One pod's use of one device. A figure that was not measured is absent. While the pod runs,
+                      the figures are those of the last time that the device became idle or stopped being so.
                     properties:
                       device:
                         description: The device's ID.
@@ -1399,7 +1401,7 @@ spec:
                       idleSeconds:
                         type: integer
                         description: The measured time in idle periods. Such a period counts from the last work, if it lasts
-                          for `--idle-after`.
+                          for `--idle-after` or for the entire hold.
                       countedUntil:
                         format: date-time
                         type: string
@@ -1408,15 +1410,14 @@ spec:
                       activeSeconds:
                         type: integer
                         description: The measured time in which the pod worked on the device, including pauses that are shorter
-                          than `--idle-after`. It is 0 if no work was ever seen. Only an ended hold has it.
+                          than `--idle-after`. Time that was not measured is neither active nor idle.
                       peakMemoryMiB:
                         type: integer
-                        description: The most memory that the pod had on the device in any reading. Only an ended hold has
-                          it.
+                        description: The most memory that the pod had on the device in any reading.
                       energyWh:
                         type: number
                         description: The energy that the device consumed, in watt-hours. Only an ended hold has it, and only
-                          if the pod had the device to itself and its meter covers the hold.
+                          if the pod had the device to itself and the readings cover nearly all of the hold.
                     required:
                     - device
                     type: object
@@ -1552,12 +1553,57 @@ spec:
                   - process
                   - pid
                   type: object
+                hold:
+                  description: For `HoldIdle`, the pod and all of the devices that have become idle. `device` is the first
+                    of them.
+                  properties:
+                    namespace:
+                      description: The pod's namespace.
+                      type: string
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    podUID:
+                      description: The pod's UID.
+                      type: string
+                    owner:
+                      type: string
+                      description: The pod's controller, as KIND/NAME.
+                    labels:
+                      additionalProperties:
+                        type: string
+                      description: The pod labels that `--copy-label` names.
+                      type: object
+                    devices:
+                      description: The IDs of the devices that have become idle.
+                      items:
+                        type: string
+                      type: array
+                    heldDevices:
+                      description: How many devices of that resource the pod holds in all.
+                      type: integer
+                    idleSince:
+                      description: When the pod last worked on any of `devices`.
+                      format: date-time
+                      type: string
+                  required:
+                  - namespace
+                  - pod
+                  - podUID
+                  - devices
+                  - heldDevices
+                  - idleSince
+                  type: object
                 message:
                   description: A human-readable description of the change.
                   type: string
                 lost:
                   description: If set, this entry stands for that many changes that were dropped before the operator had handled
                     them.
+                  type: integer
+                skipped:
+                  description: How many of the sequence numbers directly before this one belong to changes that no history
+                    keeps, such as `HoldIdle`. Their absence does not mean that anything was lost.
                   type: integer
               required:
               - sequence
@@ -3180,7 +3226,8 @@ spec:
                         devices that are or have been idle are listed. Containers of one pod that have the same device repeat
                         its entry.
                       items:
-                        description: One pod's use of one device. A figure that was not measured is absent.
+                        description: One pod's use of one device. A figure that was not measured is absent. While the pod
+                          runs, the figures are those of the last time that the device became idle or stopped being so.
                         properties:
                           device:
                             description: The device's ID.
@@ -3194,7 +3241,7 @@ spec:
                           idleSeconds:
                             type: integer
                             description: The measured time in idle periods. Such a period counts from the last work, if it
-                              lasts for `--idle-after`.
+                              lasts for `--idle-after` or for the entire hold.
                           countedUntil:
                             format: date-time
                             type: string
@@ -3203,15 +3250,14 @@ spec:
                           activeSeconds:
                             type: integer
                             description: The measured time in which the pod worked on the device, including pauses that are
-                              shorter than `--idle-after`. It is 0 if no work was ever seen. Only an ended hold has it.
+                              shorter than `--idle-after`. Time that was not measured is neither active nor idle.
                           peakMemoryMiB:
                             type: integer
-                            description: The most memory that the pod had on the device in any reading. Only an ended hold
-                              has it.
+                            description: The most memory that the pod had on the device in any reading.
                           energyWh:
                             type: number
                             description: The energy that the device consumed, in watt-hours. Only an ended hold has it, and
-                              only if the pod had the device to itself and its meter covers the hold.
+                              only if the pod had the device to itself and the readings cover nearly all of the hold.
                         required:
                         - device
                         type: object
@@ -3390,7 +3436,8 @@ spec:
                   type: object
                 type: array
               changes:
-                description: The last 20 changes of the fingerprint, and every earlier one that the operator has yet to handle.
+                description: The last 20 changes of the hardware, the last 10 that tell of pods, and every earlier one that
+                  the operator has yet to handle.
                 items:
                   properties:
                     sequence:
@@ -3500,12 +3547,57 @@ spec:
                       - process
                       - pid
                       type: object
+                    hold:
+                      description: For `HoldIdle`, the pod and all of the devices that have become idle. `device` is the first
+                        of them.
+                      properties:
+                        namespace:
+                          description: The pod's namespace.
+                          type: string
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        podUID:
+                          description: The pod's UID.
+                          type: string
+                        owner:
+                          type: string
+                          description: The pod's controller, as KIND/NAME.
+                        labels:
+                          additionalProperties:
+                            type: string
+                          description: The pod labels that `--copy-label` names.
+                          type: object
+                        devices:
+                          description: The IDs of the devices that have become idle.
+                          items:
+                            type: string
+                          type: array
+                        heldDevices:
+                          description: How many devices of that resource the pod holds in all.
+                          type: integer
+                        idleSince:
+                          description: When the pod last worked on any of `devices`.
+                          format: date-time
+                          type: string
+                      required:
+                      - namespace
+                      - pod
+                      - podUID
+                      - devices
+                      - heldDevices
+                      - idleSince
+                      type: object
                     message:
                       description: A human-readable description of the change.
                       type: string
                     lost:
                       description: If set, this entry stands for that many changes that were dropped before the operator had
                         handled them.
+                      type: integer
+                    skipped:
+                      description: How many of the sequence numbers directly before this one belong to changes that no history
+                        keeps, such as `HoldIdle`. Their absence does not mean that anything was lost.
                       type: integer
                   required:
                   - sequence
