@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar, overload
 
+from pydantic_core import to_json
+
 from devledger.api.model import Model
 
 M = TypeVar("M", bound=Model)
@@ -32,6 +34,16 @@ class Packed(Generic[M]):
         for line in zlib.decompress(self._data).splitlines():
             yield self._model_type.model_validate_json(line)
 
+    def iter_mentioning(self, needles: Sequence[bytes]) -> Iterator[M]:
+        """Builds only the models whose JSON contains one of the needles."""
+        lines = zlib.decompress(self._data)
+        present_needles = [needle for needle in needles if needle in lines]
+        if not present_needles:
+            return
+        for line in lines.splitlines():
+            if any(needle in line for needle in present_needles):
+                yield self._model_type.model_validate_json(line)
+
 
 class PackedList(Generic[M]):
     """A list of small models that can only be appended to and iterated over."""
@@ -50,6 +62,13 @@ class PackedList(Generic[M]):
     def __iter__(self) -> Iterator[M]:
         for batch in self._batches:
             yield from batch
+        yield from self._unpacked
+
+    def iter_candidates(self, texts: Sequence[str]) -> Iterator[M]:
+        """Yields every model that has one of the texts as a value, and perhaps others. It builds few of the rest."""
+        needles = [to_json(text) for text in texts]
+        for batch in self._batches:
+            yield from batch.iter_mentioning(needles)
         yield from self._unpacked
 
 

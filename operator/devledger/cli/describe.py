@@ -53,6 +53,7 @@ def _print_life(life: "DeviceLife") -> None:
         "Vendor": life.vendor,
         "Model": life.model,
         "Serial": life.serial,
+        "Part of": life.parent,
         "State": _describe_present_state(life),
         "Cordon": describe_cordon_note(life.cordon) if life.cordon else None,
         "Holds": _describe_holds(life.holds),

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from devledger.api.errors import InputError
 from devledger.cli.connection import Connection, add_connection_flags
 from devledger.cli.output import (
     Format,
@@ -23,14 +22,7 @@ if TYPE_CHECKING:
     from devledger.history.why.case import Diagnosis, NextStep
 
 
-def _parse_name(argument: str) -> str:
-    name = argument.strip()
-    if not all(name.split("/")) or name.count("/") > 1:
-        raise InputError(f'NAME: "{name}" is not a pod or an owner; write it like train-0 or Job/train')
-    return name
-
-
-def _add_source_flags(step: "NextStep", connection: Connection, histories: list[str]) -> "NextStep":
+def add_source_flags(step: "NextStep", connection: Connection, histories: list[str]) -> "NextStep":
     """Points a suggested command at the cluster or the files that were asked. An admin has another kubeconfig."""
     flags = []
     if connection.context:
@@ -69,11 +61,12 @@ def why(
     import asyncio
 
     from devledger.history.filters import Filter
+    from devledger.history.why.subject import parse_subject_name
     from devledger.queries.saved import read_saved_histories
     from devledger.queries.why import Why
 
     namespace = connection.scope.only_namespace or None
-    question = Why(_parse_name(name), namespace, parse_time_flag("--until", until), connection.all_namespaces)
+    question = Why(parse_subject_name(name), namespace, parse_time_flag("--until", until), connection.all_namespaces)
     if histories:
         saved_past = read_saved_histories(list_history_files(histories), Filter())
         answer = asyncio.run(question.answer_from_source(saved_past))
@@ -85,7 +78,7 @@ def why(
         exit_with_failure(answer.why_empty or "")
 
     (diagnosis,) = answer.rows
-    next_steps = [_add_source_flags(step, connection, histories or []) for step in diagnosis.next_steps]
+    next_steps = [add_source_flags(step, connection, histories or []) for step in diagnosis.next_steps]
     diagnosis = diagnosis.replace(next_steps=next_steps)
     if output is TextFormat.TEXT:
         _print_diagnosis(diagnosis)

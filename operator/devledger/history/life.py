@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
 
+from pydantic import Field
+
 from devledger.api.device_errors import DeviceError, ErrorCause, HoldHealth, LogCoverage
 from devledger.api.model import Model, Time
 from devledger.api.status import CORDON_CHANGES, ChangeType, CordonNote, Device, EndedBy, Health
@@ -72,6 +74,10 @@ class DeviceLife(Model):
     vendor: str | None = None
     model: str | None = None
     serial: str | None = None
+    parent: str | None = None
+    """For a MIG device or another partition, the ID of its card."""
+    partitions: list[str] = Field(default_factory=list)
+    """The hardware IDs of the partitions that the card has or had."""
     health: Health | None = None
     """The present health. It is absent if no node that the user may see has the device."""
     message: str | None = None
@@ -122,6 +128,8 @@ def tell_life(evidence: Evidence, now: datetime) -> DeviceLife:
         vendor=_find_first(row.vendor for row in rows),
         model=_find_first(device.model for device in described) or _find_first(change.model for change in own_changes),
         serial=_find_first(device.serial for device in described) or read_serial(evidence.hardware_id),
+        parent=_find_first(device.parent for device in described),
+        partitions=sorted(evidence.partition_ids),
         health=worst_row.health if worst_row else None,
         message=worst_row.message if worst_row else None,
         cordon=next((row.cordon for row in present_rows or rows if row.cordon), None),

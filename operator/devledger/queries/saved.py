@@ -40,16 +40,20 @@ class _Lease(CoreModel):
 
 
 class _PackedTier(RecentTier):
-    """A tier for very many holds. It needs far less memory, but unpacks them all for each query."""
+    """A tier for very many holds. It needs far less memory, but unpacks many of them for each query."""
 
     def __init__(self, kept: Filter) -> None:
-        super().__init__(kept, PackedList(HoldRecord))
+        self._packed_records = PackedList(HoldRecord)
+        super().__init__(kept, self._packed_records)
 
     async def holds(self, wanted: Filter, limit: int | None = None) -> Sequence[HoldRecord]:
+        names = (wanted.pod,) if wanted.pod else wanted.owners or wanted.devices
+        can_search = names and all(name.isprintable() for name in names)  # JSON has no form for a lone surrogate.
+        candidates = self._packed_records.iter_candidates(names) if can_search else self._packed_records
         # The first three members put the entries in the tier's order.
         entries = (
             (-record.started_at.timestamp(), record.node, record.pod_uid, pack(record))
-            for record in self._records
+            for record in candidates
             if wanted.admits(record)
         )
         latest_first = sorted(entries) if limit is None else heapq.nsmallest(limit, entries)

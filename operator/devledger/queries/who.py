@@ -37,11 +37,13 @@ class Who:
     since: datetime | None = None
     """If this is set, the pods that have held the device since then are listed too."""
     scope: Scope = field(default_factory=Scope)
+    node: str | None = None
+    """If the caller knows the device's node, no other node's inventory is read."""
 
     async def answer(self, cluster: Reader) -> Answer[DeviceUser]:
         # An ended hold leaves the inventory once the history has it. Reading the inventories first ensures that a hold
         # which moves in the meantime is seen in at least one of them.
-        census = await read_census(cluster, self.scope)
+        census = await read_census(cluster, self.scope, self.node)
         matches = match_devices(self.device, census)
         past = None
         if self.since:

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from itertools import chain
 
 from devledger.api.core import Pod
+from devledger.api.errors import InputError
 from devledger.history.merge import close_record
 from devledger.history.outcomes import ending_of
 from devledger.history.owners import workload_of
@@ -16,6 +17,14 @@ from devledger.history.records import HoldRecord
 
 _LONGEST_PAUSE = timedelta(minutes=10)
 """The Job controller replaces a failed pod within six minutes. A pod that is created later begins another run."""
+
+
+def parse_subject_name(argument: str) -> str:
+    """Returns the name of a pod or an owner that a user has typed, or raises an InputError."""
+    name = argument.strip()
+    if not all(name.split("/")) or name.count("/") > 1:
+        raise InputError(f'NAME: "{name}" is not a pod or an owner; write it like train-0 or Job/train')
+    return name
 
 
 def get_creation_time(hold: HoldRecord) -> datetime:
