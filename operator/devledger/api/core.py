@@ -238,6 +238,7 @@ class Pod(CoreModel):
     priority_class: str | None = Field(default=None, validation_alias=_path("spec", "priorityClassName"))
     preemption_policy: str | None = Field(default=None, validation_alias=_path("spec", "preemptionPolicy"))
     restart_policy: str = Field(default="Always", validation_alias=_path("spec", "restartPolicy"))
+    runtime_class: str | None = Field(default=None, validation_alias=_path("spec", "runtimeClassName"))
     deadline_seconds: int | None = Field(default=None, validation_alias=_path("spec", "activeDeadlineSeconds"))
     init_containers: list[Container] = Field(default_factory=list, validation_alias=_path("spec", "initContainers"))
     containers: list[Container] = Field(default_factory=list, validation_alias=_path("spec", "containers"))

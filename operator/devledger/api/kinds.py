@@ -71,6 +71,10 @@ class BindingStatus(Model):
     """The devices' IDs, joined with commas."""
     pin: PinVerdict | None = None
     """Whether the devices satisfy the pod's pin. It is absent if the pod has no pin."""
+    verified: bool | None = None
+    """True once the files of all the pod's devices have been seen inside its containers, and false if a container lacks
+    one. It is absent until then, and where devledger cannot look.
+    """
     bound_at: Time | None = None
     """When the pod got its devices."""
     released_at: Time | None = None

@@ -32,6 +32,7 @@ class DegradedReason(StrEnum):
     DEVICE_REMOVED = "DeviceRemoved"
     DEVICE_UNHEALTHY = "DeviceUnhealthy"
     DEVICE_MOVED = "DeviceMoved"
+    DEVICE_NOT_IN_CONTAINER = "DeviceNotInContainer"
     PIN_VIOLATED = "PinViolated"
     DEVICE_CORDONED = "DeviceCordoned"
     DEVICE_FULL = "DeviceFull"

@@ -11,6 +11,7 @@ absence.py      when a cordoned device that has vanished counts as gone
 logged_errors.py  the errors that the kernel has logged for devices
 use.py          a reading of the processes on the devices, and of their work
 processes.py    a process of the host, with its pod and container
+container_files.py  the files that a container should have, and whether it has them
 dra.py          the names that devledger's DRA driver uses
 selector.py     device selectors; selector_cel.py translates them to CEL, and globs.py matches their globs
 """

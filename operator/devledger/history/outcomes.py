@@ -46,6 +46,8 @@ NODE_LOST = Ending(Outcome.NODE_LOST, EndedBy.NODE)
 UNKNOWN = Ending(Outcome.UNKNOWN, EndedBy.UNKNOWN)
 WRONG_DEVICE = Ending(f"Failed: {DegradedReason.WRONG_DEVICE}", EndedBy.CLUSTER)
 """The operator ended a pod that got a device which its pin does not allow. Its container never started."""
+NOT_IN_CONTAINER = Ending(f"Failed: {DegradedReason.DEVICE_NOT_IN_CONTAINER}", EndedBy.CLUSTER)
+"""A container crashed that had been started without its device's files. Neither it nor the device is to blame."""
 
 DEADLINE_EXCEEDED = "DeadlineExceeded"
 """The reason of a pod or a Job that ran for longer than its `activeDeadlineSeconds`."""
@@ -103,6 +105,15 @@ def ending_in_failed_job(job_reason: str, exit_code: int | None) -> Ending | Non
         outcome = f"Failed: {BACKOFF_LIMIT_EXCEEDED}, exit code {exit_code}"
         return Ending(outcome, EndedBy.WORKLOAD, failed=True, exit_code=exit_code)
     return None
+
+
+def ending_without_files(ending: Ending, restarts: int) -> Ending:
+    """Corrects the ending of a hold whose container lacked its device's files, so that its crashes blame no device."""
+    has_failed = ending.failed and ending.exit_code != 0
+    was_deleted_while_crashing = ending.ended_by is EndedBy.USER and restarts > 0 and bool(ending.exit_code)
+    if has_failed or was_deleted_while_crashing:
+        return NOT_IN_CONTAINER._replace(exit_code=ending.exit_code)
+    return ending
 
 
 def restarts_of(pod: Pod, holders: Collection[str]) -> int:

@@ -62,6 +62,8 @@ class Allocation:
     device_paths: tuple[str, ...] = ()
     """The host paths that came with all of `ids` together, including control nodes."""
     mount_paths: tuple[str, ...] = ()
+    container_paths: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """Where in the container those of `device_paths` and `mount_paths` are that have another path there."""
     omitted: int = 0
     """How many IDs are left out of `ids`, for a resource whose IDs are only counted."""
     memory_mib: Mapping[str, int] = field(default_factory=dict, hash=False)

@@ -7,9 +7,11 @@ error, and is never taken for an empty checkpoint.
 
 import base64
 import heapq
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel, Field, StrictInt, ValidationError
@@ -55,19 +57,32 @@ class _File(BaseModel):
     data: _Data = Field(alias="Data")
 
 
+class _Paths(NamedTuple):
+    """The fields are those of an `Allocation`."""
+
+    device_paths: tuple[str, ...]
+    mount_paths: tuple[str, ...]
+    container_paths: Mapping[str, str]
+
+
 @lru_cache(maxsize=512)
-def _decode_host_paths(encoded_response: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Returns the host paths of the devices and of the mounts in a plugin's answer to Allocate.
+def _decode_paths(encoded_response: str) -> _Paths:
+    """Returns the paths of the devices and of the mounts in a plugin's answer to Allocate.
 
     The answer's environment variables are dropped, because they may hold secrets.
     """
     try:
         response = ContainerAllocateResponse.FromString(base64.b64decode(encoded_response))
     except (ValueError, DecodeError):
-        return (), ()
+        return _Paths((), (), {})
     device_paths = tuple(device.host_path for device in response.devices)
     mount_paths = tuple(mount.host_path for mount in response.mounts)
-    return device_paths, mount_paths
+    container_paths = {}
+    for files in (response.devices, response.mounts):
+        for file in files:
+            if file.container_path and file.container_path != file.host_path:
+                container_paths[file.host_path] = file.container_path
+    return _Paths(device_paths, mount_paths, container_paths)
 
 
 def _replace_long_lists_with_counts(content: bytes) -> bytes:
@@ -105,14 +120,15 @@ def _build_allocation(entry: _PodDeviceEntry, registered: Registered) -> Allocat
         return None
     is_only_counted = len(ids) > limits.KUBELET_IDS_PER_RESOURCE or registered.omitted
     kept_ids = heapq.nsmallest(limits.IDS_SHOWN_PER_ASSIGNMENT, ids) if is_only_counted else sorted(ids)
-    device_paths, mount_paths = _decode_host_paths(entry.response or "")
+    paths = _decode_paths(entry.response or "")
     return Allocation(
         pod_uid=entry.pod_uid,
         container=entry.container,
         resource=entry.resource,
         ids=tuple(kept_ids),
-        device_paths=device_paths,
-        mount_paths=mount_paths,
+        device_paths=paths.device_paths,
+        mount_paths=paths.mount_paths,
+        container_paths=paths.container_paths,
         omitted=len(ids) - len(kept_ids),
     )
 

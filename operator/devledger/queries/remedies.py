@@ -53,6 +53,9 @@ REMEDIES: Mapping[str, str] = {
     DegradedReason.DEVICE_REMOVED: "Plug the device in again, or delete the pod.",
     DegradedReason.DEVICE_UNHEALTHY: "Repair the device. `devledger devices -o wide` shows the cause.",
     DegradedReason.DEVICE_MOVED: "Delete the pod, so that its replacement gets the device under its new number.",
+    DegradedReason.DEVICE_NOT_IN_CONTAINER: (
+        "The device is not at fault. Correct the node's runtime or the pod as the message says, and replace the pod."
+    ),
     DegradedReason.PIN_VIOLATED: (
         "Delete the pod. A pin is enforced only if devledger serves the resource or picks the node."
     ),

@@ -5,6 +5,7 @@ inbox.py        wakes the loop, and holds events and source states for it
 host.py         the host's devices
 allocations.py  the kubelet's checkpoint and PodResources API
 kernel_log.py   the errors that the kernel logs for devices
+containers.py   which of their devices' files the running containers have
 pods.py         the node's pods that ask for devices
 aliases.py      the resources under which test pods get cordoned devices
 jobs.py         why the Job controller deleted a pod

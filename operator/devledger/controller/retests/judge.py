@@ -42,6 +42,8 @@ def judge_run(run: RetestRun, evidence: Evidence, now: datetime) -> Ending | Non
         return Ending(RunResult.CANCELLED, "was cancelled, since its Job was deleted")
     if binding and binding.status.devices and not _names_device(binding, run):
         return Ending(RunResult.WRONG_DEVICE, f"does not count, since its pod got {binding.status.device_ids}")
+    if binding and binding.status.verified is False:
+        return Ending(RunResult.WRONG_DEVICE, "does not count, since its container lacked the device's files")
 
     if success := _find_condition(job, _SUCCESS_CONDITIONS):
         return _judge_success(binding, now - datetime.fromisoformat(success["lastTransitionTime"]))
