@@ -40,9 +40,12 @@ agent:
   stateDir: /var/lib/devledger
   # Host directories besides /dev from which a spec may give paths to pods.
   allowPaths: []
-  # Read Xids and other errors of devices from the kernel log, and mount the host's /proc to tell whose process had one.
+  # Read Xids and other errors of devices from the kernel log.
   # Only a privileged container can open the log, so this is off without nvml.enabled.
   kernelLog: true
+  # Look at the host's processes, to verify bindings, to find strangers and idle holders, and to tell whose process had an
+  # Xid. This sets hostPID. It takes a privileged container, so it is off without nvml.enabled.
+  inspectProcesses: true
   nvml:
     # NVML opens /dev/nvidia*, which a container may do only if it is privileged or holds the GPUs itself.
     # With false the agent is unprivileged and has no capabilities. Other plugins' GPUs are still listed, by ID alone.

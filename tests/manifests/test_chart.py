@@ -117,21 +117,27 @@ def test_another_namespace_is_used_throughout(chart):
 
 
 @pytest.mark.parametrize(
-    ("agent", "reads_log", "proc_mounts"),
+    ("agent", "reads_log", "inspects_processes"),
     [
-        ({}, True, {"/proc"}),
-        ({"kernelLog": False}, False, {"/proc/driver"}),
-        ({"nvml": {"enabled": False}}, False, set()),
+        ({}, True, True),
+        ({"kernelLog": False}, False, True),
+        ({"inspectProcesses": False}, True, False),
+        ({"nvml": {"enabled": False}}, False, False),
     ],
 )
-def test_the_kernel_log_is_read_wherever_the_agent_may_open_it(chart, agent, reads_log, proc_mounts):
+def test_the_kernel_log_and_processes_are_read_only_with_privilege(chart, agent, reads_log, inspects_processes):
     objects = chart({"agent": agent})
-    assert ("--kernel-log=" not in pod(objects, "agent")["containers"][0]["args"]) == reads_log
-    assert {path for path in host_mounts(objects) if path.startswith("/proc")} == proc_mounts
+    spec = pod(objects, "agent")
+    arguments = spec["containers"][0]["args"]
+    assert ("--kernel-log=" not in arguments) == reads_log
+    assert spec.get("hostPID", False) == inspects_processes
+    assert ("--proc-dir=/proc" if inspects_processes else "--proc-dir=") in arguments
+    assert "/proc" not in host_mounts(objects)
 
 
 def test_without_nvml_the_agent_has_no_privilege_and_few_mounts(chart):
     objects = chart(preset("unprivileged"))
+    assert "hostPID" not in pod(objects, "agent")
     assert pod(objects, "agent")["containers"][0]["securityContext"] == {
         "allowPrivilegeEscalation": False,
         "capabilities": {"drop": ["ALL"]},
@@ -152,10 +158,10 @@ def test_without_nvml_the_agent_has_no_privilege_and_few_mounts(chart):
 @pytest.mark.parametrize(
     ("nvml", "allowed", "expected"),
     [
-        ({}, ["/opt/vc"], {"/usr", "/run/nvidia", "/opt/vc", "/etc/cdi", "/proc"}),
+        ({}, ["/opt/vc"], {"/usr", "/run/nvidia", "/opt/vc", "/etc/cdi", "/proc/driver"}),
         ({"hostPaths": ["/"]}, ["/opt/vc"], {"/"}),
         ({"enabled": False}, ["/opt/vc/", "/opt/vc/lib", "/opt/vcs", "/sys/class"], {"/opt/vc", "/opt/vcs"}),
-        ({"hostPaths": ["/usr"]}, ["/usr/share", "/mnt/a: b", "/etc"], {"/usr", "/mnt/a: b", "/etc", "/proc"}),
+        ({"hostPaths": ["/usr"]}, ["/usr/share", "/mnt/a: b", "/etc"], {"/usr", "/mnt/a: b", "/etc", "/proc/driver"}),
     ],
 )
 def test_further_host_directories_are_mounted_once_and_read_only(chart, nvml, allowed, expected):

@@ -1,4 +1,5 @@
-# For clusters without NVIDIA GPUs: no privilege, no capability, and of the host's files only /dev and /sys.
+# For clusters without NVIDIA GPUs: no privilege, no capability, no hostPID, and of the host's files only /dev and /sys.
 agent:
+  inspectProcesses: false
   nvml:
     enabled: false

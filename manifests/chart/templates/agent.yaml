@@ -2,6 +2,7 @@
 {{- $podResources := print $agent.kubeletRoot "/pod-resources" | clean }}
 {{- $registry := print $agent.kubeletRoot "/plugins_registry" | clean }}
 {{- $readsKernelLog := and $agent.kernelLog $agent.nvml.enabled }}
+{{- $inspectsProcesses := and $agent.inspectProcesses $agent.nvml.enabled }}
 {{- /* Further host directories to read. One that lies inside another needs no mount of its own. */}}
 {{- $covered := list "/dev" "/sys" }}
 {{- $hostPaths := list }}
@@ -16,9 +17,6 @@
 {{- $records := dict "/run/udev" "/run/udev" }}
 {{- if $agent.nvml.enabled }}
   {{- $records = merge $records (dict "/etc/cdi" $agent.nvml.cdiDir "/run/cdi" "/run/cdi" "/proc/driver" "/proc/driver") }}
-{{- end }}
-{{- if $readsKernelLog }}
-  {{- $records = set (unset $records "/proc/driver") "/proc" "/proc" }}
 {{- end }}
 {{- range $place := keys $records }}
   {{- range $hostPaths }}
@@ -44,6 +42,11 @@ spec:
       {{- include "devledger.podMetadata" (list . "agent") | nindent 6 }}
     spec:
       {{- include "devledger.podSettings" (list . "agent") | nindent 6 }}
+      {{- if $inspectsProcesses }}
+      # To see who uses a device. NVIDIA's driver leaves out every process outside the caller's PID namespace.
+      # The chart's value agent.inspectProcesses=false removes this.
+      hostPID: true
+      {{- end }}
       securityContext:
         # The kubelet's sockets and checkpoint belong to root.
         runAsUser: 0
@@ -80,6 +83,7 @@ spec:
             {{- if not $readsKernelLog }}
             - --kernel-log=
             {{- end }}
+            - --proc-dir={{ if $inspectsProcesses }}/proc{{ end }}
             {{- range $agent.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -95,7 +99,8 @@ spec:
           securityContext:
             readOnlyRootFilesystem: true
             {{- if $agent.nvml.enabled }}
-            # Only to open /dev/nvidia* for NVML, and /dev/kmsg: no capability or mount gets past the device cgroup.
+            # To open /dev/nvidia* for NVML, and /dev/kmsg: no capability or mount gets past the device cgroup.
+            # It also lets the agent look at other containers' device files.
             # The chart's value agent.nvml.enabled=false removes this.
             privileged: true
             {{- else }}
@@ -126,7 +131,6 @@ spec:
         - {name: host-{{ $index }}, hostPath: {path: {{ quote $path }}, type: {{ ternary "DirectoryOrCreate" "Directory" (hasPrefix "/run/" $path) }}}}
         {{- end }}
         # udev's records; with NVML also NVIDIA's CDI specs, and the numbers of MIG devices' nodes.
-        # With agent.kernelLog, /proc tells which pod the process in an Xid belongs to.
         {{- range $place, $path := $records }}
         - {name: host{{ replace "/" "-" $place }}, hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}}
         {{- end }}
