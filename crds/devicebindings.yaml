@@ -121,6 +121,10 @@ spec:
                 - Unverifiable
                 type: string
                 description: Whether the devices satisfy the pod's pin. It is absent if the pod has no pin.
+              verified:
+                type: boolean
+                description: True once the files of all the pod's devices have been seen inside its containers, and false
+                  if a container lacks one. It is absent until then, and where devledger cannot look.
               boundAt:
                 format: date-time
                 type: string

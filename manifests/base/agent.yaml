@@ -29,6 +29,9 @@ spec:
         kubernetes.io/os: linux
       tolerations:
       - operator: Exists
+      # To see who uses a device. NVIDIA's driver leaves out every process outside the caller's PID namespace.
+      # The chart's value agent.inspectProcesses=false removes this.
+      hostPID: true
       securityContext:
         # The kubelet's sockets and checkpoint belong to root.
         runAsUser: 0
@@ -47,6 +50,7 @@ spec:
             - --host-root=/host
             - "--kubelet-root=/var/lib/kubelet"
             - "--device-plugin-dir=/var/lib/kubelet/device-plugins"
+            - --proc-dir=/proc
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
@@ -75,7 +79,8 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             readOnlyRootFilesystem: true
-            # Only to open /dev/nvidia* for NVML, and /dev/kmsg: no capability or mount gets past the device cgroup.
+            # To open /dev/nvidia* for NVML, and /dev/kmsg: no capability or mount gets past the device cgroup.
+            # It also lets the agent look at other containers' device files.
             # The chart's value agent.nvml.enabled=false removes this.
             privileged: true
           volumeMounts:
@@ -90,7 +95,7 @@ spec:
               # A driver container mounts its root after the agent has started, and unmounts it to upgrade.
               mountPropagation: HostToContainer
             - {name: host-etc-cdi, mountPath: /host/etc/cdi, readOnly: true}
-            - {name: host-proc, mountPath: /host/proc, readOnly: true}
+            - {name: host-proc-driver, mountPath: /host/proc/driver, readOnly: true}
             - {name: host-run-cdi, mountPath: /host/run/cdi, readOnly: true}
             - {name: host-run-udev, mountPath: /host/run/udev, readOnly: true}
             - {name: dev, mountPath: /host/dev, readOnly: true}
@@ -106,9 +111,8 @@ spec:
         # From the chart's agent.nvml.hostPaths, where NVML's library is found, or its agent.allowPaths.
         - {name: host-1, hostPath: {path: "/usr", type: Directory}}
         # udev's records; with NVML also NVIDIA's CDI specs, and the numbers of MIG devices' nodes.
-        # With agent.kernelLog, /proc tells which pod the process in an Xid belongs to.
         - {name: host-etc-cdi, hostPath: {path: "/etc/cdi", type: DirectoryOrCreate}}
-        - {name: host-proc, hostPath: {path: "/proc", type: DirectoryOrCreate}}
+        - {name: host-proc-driver, hostPath: {path: "/proc/driver", type: DirectoryOrCreate}}
         - {name: host-run-cdi, hostPath: {path: "/run/cdi", type: DirectoryOrCreate}}
         - {name: host-run-udev, hostPath: {path: "/run/udev", type: DirectoryOrCreate}}
         # Which devices exist, and when one comes or goes.
