@@ -1,6 +1,7 @@
 """The page on a real API server. Each test starts its browser itself, after the sandbox, which needs an event loop."""
 
 import re
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
@@ -21,8 +22,10 @@ def test_the_page_follows_the_cluster_by_watches_and_through_an_outage(simulated
     cluster.serve_cards(cluster.node1)
     with fault_proxy(sandbox) as proxy:
         config = write_kubeconfig(tmp_path / "config", proxy.url, sandbox.authority, cluster.api.token)
-        with serving("--kubeconfig", config) as ui, chromium() as browser, tab(browser) as page:
+        with chromium() as browser, ExitStack() as stack:
             with proxy.cut():
+                ui = stack.enter_context(serving("--kubeconfig", config))
+                page = stack.enter_context(tab(browser))
                 page.goto(ui.address)
                 expect(page.locator(".blank")).to_contain_text("The cluster does not answer")
             expect(page.locator("#link")).to_contain_text("Live")
@@ -36,7 +39,7 @@ def test_the_page_follows_the_cluster_by_watches_and_through_an_outage(simulated
             hold = page.get_by_role("row").filter(has_text=f"{cluster.namespace}/train")
             expect(hold).to_contain_text("Running")
             expect(page.locator(".source")).to_contain_text("DeviceHistories")
-            assert proxy.watches() == {"deviceinventories": 1, "devicehistories": 1}
+            eventually(lambda: proxy.watches() == {"deviceinventories": 1, "devicehistories": 1})
 
             with proxy.cut():
                 expect(page.get_by_role("alert")).to_contain_text("may be out of date")

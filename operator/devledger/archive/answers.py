@@ -190,6 +190,8 @@ class Answers:
 
     async def _build_warnings(self, question: Question) -> list[str]:
         """Returns the first few messages of each reason for which the answer may be incomplete."""
+        if not question.asks_for_warnings:
+            return []
         needed_labels = {term.key for term in question.wanted.labels}.union(question.usage.label_keys)
         own_label_keys = await self._read_own_label_keys(question) if needed_labels else []
         coverage = await self._read_coverage(question, own_label_keys)

@@ -156,6 +156,11 @@ class Watch:
         """When `connected` last changed."""
         self.refusal: str | None = None
         """The server's message, if its last answer was that this identity may not watch the kind."""
+        self.error: ApiError | None = None
+        """Why the last attempt failed. It is None again once the watch is connected."""
+        self.heard_at = time.time()
+        """When the server last sent a page or an event, or accepted the watch. Unlike the monotonic clock, the wall
+        clock also runs while the machine sleeps."""
         self._client = client
         self._store = store
         self._idle_timeout = idle_timeout
@@ -239,6 +244,7 @@ class Watch:
 
         is_denied = isinstance(error, (UnauthorizedError, ForbiddenError))
         self._set_connected(False, refusal=str(error) if is_denied else None)
+        self.error = error
         self._server_asked_to_wait = bool(error.retry_after)
         self._attempt_answered.set()
         if self._optional and isinstance(error, (ForbiddenError, NotFoundError)):
@@ -252,6 +258,7 @@ class Watch:
             self.connected = connected
             self.connection_changed_at = time.monotonic()
         self.refusal = refusal
+        self.error = None
 
     def _put(self, key: str, obj: Json) -> None:
         try:
@@ -272,6 +279,7 @@ class Watch:
         pages = self._client.pages(self.kind, self._namespace, self._fields, self._labels, parameters=self._page_query)
         async for page in pages:
             self._active_at = time.monotonic()
+            self.heard_at = time.time()
             for obj in page["items"]:
                 key = key_of(obj)
                 unlisted_keys.discard(key)
@@ -298,6 +306,7 @@ class Watch:
         async with aclosing(stream) as events:
             async for event_type, obj in events:
                 self._active_at = time.monotonic()
+                self.heard_at = time.time()
                 self._set_connected(True)
                 self._attempt_answered.set()
                 if event_type == "DELETED":

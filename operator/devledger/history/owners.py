@@ -17,7 +17,7 @@ _MAX_CRON_JOB_DELAY = timedelta(days=30)
 _GENERATED_SUFFIX = re.compile(f"-{_GENERATED_CHARACTER}{{5}}$")
 # A segment between dashes that is a hash or contains a digit, or else any run of digits.
 _VARYING_PART = re.compile(f"-({_GENERATED_CHARACTER}{{5,}}|[a-z]*[0-9][a-z0-9]*)(?=-|$)|[0-9]+")
-_KUBECTL_NAMES_BY_KIND = {
+KUBECTL_NAMES_BY_KIND = {
     "Job": ("job", "jobs"),
     "CronJob": ("cronjob", "cronjobs", "cj"),
     "Deployment": ("deployment", "deployments", "deploy"),
@@ -25,6 +25,7 @@ _KUBECTL_NAMES_BY_KIND = {
     "StatefulSet": ("statefulset", "statefulsets", "sts"),
     "DaemonSet": ("daemonset", "daemonsets", "ds"),
 }
+POD_KIND_NAMES = ("pod", "pods", "po")
 
 
 def expand_owner(text: str) -> tuple[str, ...]:
@@ -35,9 +36,9 @@ def expand_owner(text: str) -> tuple[str, ...]:
     """
     typed_kind, slash, name = text.rpartition("/")
     if not slash:
-        return (*(f"{kind}/{name}" for kind in _KUBECTL_NAMES_BY_KIND), *_list_shortened_deployments(name))
+        return (*(f"{kind}/{name}" for kind in KUBECTL_NAMES_BY_KIND), *_list_shortened_deployments(name))
     kubectl_name = typed_kind.lower().removesuffix(".apps").removesuffix(".batch")
-    for kind, kubectl_names in _KUBECTL_NAMES_BY_KIND.items():
+    for kind, kubectl_names in KUBECTL_NAMES_BY_KIND.items():
         if kubectl_name in kubectl_names:
             shortened = _list_shortened_deployments(name) if kind == "Deployment" else []
             return (f"{kind}/{name}", *shortened)

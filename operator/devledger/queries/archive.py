@@ -6,17 +6,17 @@ histories.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from http import HTTPStatus
-from typing import TypeVar
 
 from pydantic import ValidationError
 
 from devledger.api import archive
 from devledger.api.errors import InputError
-from devledger.api.model import Json, Model, format_time
+from devledger.api.model import Json, format_time
+from devledger.api.packed import PackedSequence, pack_each
 from devledger.cluster import kinds
 from devledger.cluster.errors import ApiError, BadRequestError, ForbiddenError
 from devledger.history.filters import Filter
@@ -26,11 +26,10 @@ from devledger.history.tier import Coverage, Ranking
 from devledger.history.usage import UsageOptions, UsageReport
 from devledger.queries.reader import Reader
 
-M = TypeVar("M", bound=Model)
-
 _DISCOVERY = kinds.Kind(archive.API_VERSION, "APIResourceList", "")
 _DISCOVERY_SECONDS = 5
 _PAGE_SIZE = 1000
+_MOST_UNPACKED_HOLDS = 2000
 
 
 class ArchiveDownError(Exception):
@@ -78,8 +77,17 @@ class ArchiveClient:
     def __init__(self, cluster: Reader) -> None:
         self._client = cluster.client
 
-    async def holds(self, wanted: Filter, limit: int | None = None) -> list[HoldRecord]:
-        return await self._read_rows(HoldRecord, kinds.HOLDS, wanted, limit)
+    async def holds(self, wanted: Filter, limit: int | None = None) -> Sequence[HoldRecord]:
+        """A long list stays packed, because a hold of eight cards takes over 10 KiB as a model."""
+        holds: list[HoldRecord] = []
+        packed_holds: list[bytes] = []
+        with _translate_errors():
+            async for item in self._read_items(kinds.HOLDS, wanted, limit):
+                holds.append(HoldRecord.model_validate(item))
+                if len(holds) > _MOST_UNPACKED_HOLDS:
+                    packed_holds += pack_each(holds)
+                    holds = []
+        return PackedSequence(HoldRecord, packed_holds + pack_each(holds)) if packed_holds else holds
 
     async def usage(self, wanted: Filter, options: UsageOptions, now: datetime) -> UsageReport:
         options.check_filter(wanted)
@@ -93,7 +101,8 @@ class ArchiveClient:
             return UsageReport.model_validate(page | {"totals": page["items"]})
 
     async def changes(self, wanted: Filter, limit: int | None = None) -> list[NodeChange]:
-        return await self._read_rows(NodeChange, kinds.CHANGES, wanted, limit)
+        with _translate_errors():
+            return [NodeChange.model_validate(item) async for item in self._read_items(kinds.CHANGES, wanted, limit)]
 
     async def suspects(self, wanted: Filter) -> Ranking:
         (page,) = [page async for page in self._read_filtered_pages(kinds.SUSPECTS, wanted, {})]
@@ -128,7 +137,7 @@ class ArchiveClient:
 
         The cluster-wide list is tried first because only it has the past of namespaces that were deleted.
         """
-        parameters = {**parameters, "filter": wanted.model_dump_json(exclude_defaults=True)}
+        parameters = {**parameters, "warnings": "false", "filter": wanted.model_dump_json(exclude_defaults=True)}
         pages = self.read_pages(kind, None, parameters)
         try:
             first_page = await anext(pages)
@@ -141,12 +150,12 @@ class ArchiveClient:
         async for page in pages:
             yield page
 
-    async def _read_rows(self, model: type[M], kind: kinds.Kind, wanted: Filter, limit: int | None) -> list[M]:
+    async def _read_items(self, kind: kinds.Kind, wanted: Filter, limit: int | None) -> AsyncIterator[Json]:
         page_size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
-        rows: list[M] = []
+        count = 0
         async for page in self._read_filtered_pages(kind, wanted, {"limit": str(page_size)}):
-            with _translate_errors():
-                rows += [model.model_validate(item) for item in page["items"]]
-            if limit is not None and len(rows) >= limit:
-                break
-        return rows[:limit]
+            for item in page["items"]:
+                yield item
+                count += 1
+                if count == limit:
+                    return

@@ -4,7 +4,7 @@ The census normally comes from the nodes' inventories. A tenant may not read tho
 namespace. Its census comes from its DeviceBindings instead, and has only the devices that its own pods got.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -51,6 +51,8 @@ class Census:
     """If this is set, the census covers only the pods of this namespace."""
     only_counted: set[tuple[str, str]] = field(default_factory=set)
     """The pod UID and resource of each running pod with more kubelet IDs than its inventory lists. Each has a gap."""
+    simple_holds: list[tuple[str, Assignment]] = field(default_factory=list)
+    """The running holds that `build_brief_census` has made no record of, each with the name of its node."""
 
     def iter_holdings(self) -> Iterator[Holding]:
         """Yields one holding for each device of each record."""
@@ -144,6 +146,33 @@ def build_census(inventories: Iterable[DeviceInventory]) -> Census:
         census.gaps += find_not_ready_gaps(inventory)
         census.add_assignments(node, status.assignments, status.devices)
     return census
+
+
+def build_brief_census(inventory: DeviceInventory) -> Census:
+    """Returns a census that is good only for listing the devices with their holders, and is much quicker to build.
+
+    A record joins all of a pod's assignments and replicas. Most pods have nothing to join, and get no record here.
+    """
+    node, status = inventory.metadata.name, inventory.status
+    census = Census(statuses={node: status}, gaps=list(find_not_ready_gaps(inventory)))
+    census.devices = [(node, row) for row in status.devices + status.detected]
+    census.note_held_devices(node, status.assignments)
+
+    assignment_counts = Counter(assignment.pod_uid for assignment in status.assignments)
+    to_join = []
+    for assignment in status.assignments:
+        if assignment_counts[assignment.pod_uid] > 1 or not _lists_each_device_once(assignment):
+            to_join.append(assignment)
+        elif assignment.ended_at is None and not assignment.is_for_others:
+            census.simple_holds.append((node, assignment))
+    if to_join:
+        census.add_assignments(node, to_join, status.devices)
+    return census
+
+
+def _lists_each_device_once(assignment: Assignment) -> bool:
+    known_devices = {device.hardware_id or device.id for device in assignment.devices if not device.unknown}
+    return len(known_devices) == len(assignment.devices) and not assignment.omitted
 
 
 def build_reported_row(resource: str | None, device: HeldDevice) -> Device:

@@ -51,7 +51,7 @@ class Describe:
     async def answer_from_source(self, past: HistorySource, cluster: Reader | None = None) -> Answer[DeviceLife]:
         """Answers from a source that the caller has chosen. Saved files come without a `cluster`."""
         namespace = self.scope.only_namespace or past.namespace
-        census = await _read_census(past)
+        census = await _read_census(past, self.device)
         identity = await self._identify(past, census, namespace)
         if identity is None and cluster:
             # The archive keeps no paths or kubelet IDs, but a node's history may still have those of a device.
@@ -108,10 +108,10 @@ class Describe:
         raise InputError(f'"{self.device}" matches {len(identities)} devices; name one of {candidates}')
 
 
-async def _read_census(past: HistorySource) -> Census:
+async def _read_census(past: HistorySource, device: str) -> Census:
     """Returns the inventories' rows, and the names that holds give to devices. A binding does not count as a row."""
     try:
-        census = await past.read_census(None)
+        census = await past.read_census_for_device(device)
     except ForbiddenError:  # A user may be allowed to read the past alone.
         return Census()
     rows = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from devledger.api.model import Model, Time
-from devledger.api.status import Device, HeldDevice
+from devledger.api.status import Assignment, Device, HeldDevice
 from devledger.devices import dra
 from devledger.devices.selector import MATCH_ALL, Selector, collect_facts
 from devledger.history.records import Holding
@@ -41,6 +41,19 @@ class Holder(Model):
             memory_mib=use.memory_mib,
         )
 
+    @classmethod
+    def from_simple_hold(cls, assignment: Assignment, device: HeldDevice) -> "Holder":
+        """Returns what `from_holding` does for a pod that has only this assignment."""
+        return cls(
+            namespace=assignment.namespace,
+            pod=assignment.pod,
+            pod_uid=assignment.pod_uid,
+            containers=[assignment.container] if assignment.container else [],
+            started_at=assignment.started_at,
+            start_estimated=assignment.start_estimated,
+            memory_mib=device.memory_mib,
+        )
+
 
 class ListedDevice(NamedTuple):
     """One row of the answer."""
@@ -57,12 +70,12 @@ class ListedDevice(NamedTuple):
         return dra.memory_mib(self.device)
 
 
-class _RowWithHoldings(NamedTuple):
-    """A device with its running holdings, of which there may be none."""
+class _RowWithHolders(NamedTuple):
+    """A device with its present holders, of which there may be none."""
 
     node: str
     row: Device
-    holdings: list[Holding]
+    holders: list[Holder]
 
 
 @dataclass(frozen=True)
@@ -86,12 +99,19 @@ class Devices:
             if holding.use.ended_at is None and in_scope and not census.is_only_counted(holding):
                 running.append(holding)
 
+        holders = [(DeviceName.from_holding(holding), Holder.from_holding(holding)) for holding in running]
+        for node, assignment in census.simple_holds:
+            if self.scope.only_namespace in (None, assignment.namespace):
+                for device in assignment.devices:
+                    name = DeviceName(node, assignment.resource, device.id)
+                    holders.append((name, Holder.from_simple_hold(assignment, device)))
+
         gaps = [*census.gaps, *census.find_unknown_device_gaps(running)]
         candidates = []
-        for held_row in _join_rows_with_holdings(census, running):
+        for held_row in _join_rows_with_holders(census, holders):
             if self.node not in (None, held_row.node):
                 continue
-            if self.scope.only_namespace and not held_row.holdings:
+            if self.scope.only_namespace and not held_row.holders:
                 continue
             candidates.append(held_row)
             gaps += find_abridged_gaps(held_row.node, [held_row.row], self.selector)
@@ -109,36 +129,35 @@ class Devices:
         )
 
 
-def _join_rows_with_holdings(census: Census, running: Iterable[Holding]) -> list[_RowWithHoldings]:
-    """Gives each row its holdings. A device that is in two resources is held in both, whichever a pod asked for."""
+def _join_rows_with_holders(census: Census, running: Iterable[tuple[DeviceName, Holder]]) -> list[_RowWithHolders]:
+    """Gives each row its holders. A device that is in two resources is held in both, whichever a pod asked for."""
     row_by_name = {DeviceName(node, row.resource, row.id): row for node, row in census.devices}
-    by_name: defaultdict[DeviceName, list[Holding]] = defaultdict(list)
-    by_hardware: defaultdict[tuple[str, str | None], list[Holding]] = defaultdict(list)
-    for holding in running:
-        name = DeviceName.from_holding(holding)
+    by_name: defaultdict[DeviceName, list[Holder]] = defaultdict(list)
+    by_hardware: defaultdict[tuple[str, str | None], list[Holder]] = defaultdict(list)
+    for name, holder in running:
         row = row_by_name.get(name)
         if row and row.hardware_id:
-            by_hardware[name.node, row.hardware_id].append(holding)
+            by_hardware[name.node, row.hardware_id].append(holder)
         else:
-            by_name[name].append(holding)
+            by_name[name].append(holder)
 
     held_rows = []
     for node, row in census.devices:
-        holdings = by_hardware.get((node, row.hardware_id))
-        if not holdings:
-            holdings = by_name.pop(DeviceName(node, row.resource, row.id), [])
-        held_rows.append(_RowWithHoldings(node, row, holdings))
+        holders = by_hardware.get((node, row.hardware_id))
+        if not holders:
+            holders = by_name.pop(DeviceName(node, row.resource, row.id), [])
+        held_rows.append(_RowWithHolders(node, row, holders))
 
     # What is left in `by_name` has no row. A resource with very many opaque IDs lists none, but its holds name them.
     held_devices = dict(census.held_devices) if by_name else {}
-    for name, holdings in by_name.items():
+    for name, holders in by_name.items():
         device = held_devices.get(name) or HeldDevice(id=name.id, kubelet_id="")
-        held_rows.append(_RowWithHoldings(name.node, build_reported_row(name.resource, device), holdings))
+        held_rows.append(_RowWithHolders(name.node, build_reported_row(name.resource, device), holders))
     return held_rows
 
 
 def _build_listed_devices(
-    held_rows: Iterable[_RowWithHoldings], census: Census, gaps: Iterable[Gap]
+    held_rows: Iterable[_RowWithHolders], census: Census, gaps: Iterable[Gap]
 ) -> list[ListedDevice]:
     gaps_by_node: defaultdict[str | None, list[Gap]] = defaultdict(list)
     for gap in gaps:
@@ -149,11 +168,9 @@ def _build_listed_devices(
             layouts[node, resource.name] = build_layout(resource.topology)
 
     listed = []
-    for node, row, holdings in held_rows:
+    for node, row, holders in held_rows:
         layout = layouts.get((node, row.resource or ""))
         island = layout.island_of(row.index) if layout else None
         incomplete = list_gap_reasons(gaps_by_node[None] + gaps_by_node[node])
-        listed.append(
-            ListedDevice(node, row, [Holder.from_holding(holding) for holding in holdings], incomplete, island)
-        )
+        listed.append(ListedDevice(node, row, holders, incomplete, island))
     return listed

@@ -97,7 +97,7 @@ def _group_by_name(candidates: Iterable[_Candidate]) -> Matches:
 
 def _has_name(candidate: _Candidate, query: str) -> bool:
     node = candidate.name.node
-    for spelling in _list_spellings(candidate.device):
+    for spelling in list_spellings(candidate.device):
         if spelling and query in (spelling, f"{node}/{spelling}"):
             return True
         if spelling and spelling.startswith("/") and query == node + spelling:  # Such as node-1/dev/ttyUSB0.
@@ -116,7 +116,8 @@ def _has_id_prefix(candidate: _Candidate, start: str) -> bool:
     return False
 
 
-def _list_spellings(device: Device | HeldDevice | DeviceUse) -> list[str | None]:
+def list_spellings(device: Device | HeldDevice | DeviceUse) -> list[str | None]:
+    """Returns the complete names by which a user may mean the device."""
     spellings = [device.id, device.hardware_id, device.parent, device.serial]
     if isinstance(device, HeldDevice):
         spellings += [device.kubelet_id, *device.paths]

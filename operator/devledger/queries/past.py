@@ -52,6 +52,8 @@ class HistorySource:
     """If this is set, the user may ask only about this namespace."""
     saved_at: datetime | None = None
     """For saved files, the latest time in them. They tell nothing of the time after it."""
+    read_census_by_name: Callable[[str], Awaitable[Census]] | None = None
+    """Reads only the nodes with a device of some name. A caller sets this if it keeps an index of the names."""
 
     @classmethod
     def from_loaded(
@@ -61,6 +63,12 @@ class HistorySource:
             return loaded.census
 
         return cls(loaded.tier, source, get_census, [*gaps, *loaded.census.gaps], namespace)
+
+    async def read_census_for_device(self, name: str) -> Census:
+        """Returns a census with at least the nodes that `match_devices` needs for the name."""
+        if self.read_census_by_name:
+            return await self.read_census_by_name(name)
+        return await self.read_census(None)
 
     async def resolve_filter(self, wanted: Filter) -> Filter | None:
         """Returns the filter with the IDs that the user's name for a device stands for, or None if it names none."""
@@ -78,7 +86,8 @@ class HistorySource:
             by_name = Filter(devices=(name,), node=on_node, namespace=wanted.namespace)
             if latest := await self.tier.holds(by_name, _HOLDS_SAMPLED):
                 return wanted.replace(devices=(name, *_find_hardware_id_of_name(name, latest)), node=on_node)
-        return _resolve_other_name(wanted, text, await self.read_census(None))
+        census = await self.read_census(wanted.node) if wanted.node else await self.read_census_for_device(text)
+        return _resolve_other_name(wanted, text, census)
 
     async def find_gaps(self, wanted: Filter, labels: Iterable[str] = ()) -> list[Gap]:
         """Returns the gaps of an answer to the filter. `labels` are label keys that it needs beside the filter's."""

@@ -20,7 +20,7 @@ from devledger.cluster import kinds
 from devledger.cluster.errors import ForbiddenError
 from devledger.history.filters import Filter
 from devledger.history.outcomes import Outcome
-from devledger.history.owners import expand_owner, workload_of
+from devledger.history.owners import POD_KIND_NAMES, expand_owner, workload_of
 from devledger.history.records import HoldRecord
 from devledger.history.trials import Suspect
 from devledger.history.why.case import Case, Diagnosis, Verdict
@@ -30,7 +30,6 @@ from devledger.queries.past import HistorySource, run_with_history_source
 from devledger.queries.query import Answer, Gap, GapReason
 from devledger.queries.reader import Reader
 
-_POD_KINDS = ("pod", "pods", "po")
 _MOST_HOLDS = 5000
 _RANKED_BEFORE = timedelta(days=30)
 _RANKED_AFTER = timedelta(days=1)
@@ -77,11 +76,12 @@ class Why:
         own_namespace = cluster.client.namespace if cluster and not self.everywhere else None
         holds_by_subject = await self._find_subjects(past, namespace)
         subject = self._choose_subject(list(holds_by_subject), own_namespace)
-        pods = await _read_pods(cluster, subject.namespace if subject else namespace or own_namespace)
+        holds = holds_by_subject[subject] if subject else []
+        pod_namespace = subject.namespace if subject else namespace or own_namespace
+        pods = await self._read_related_pods(cluster, pod_namespace, holds)
         subject = subject or self._choose_subject(self._find_subjects_among_pods(pods), own_namespace)
 
         case = None
-        holds = holds_by_subject.get(subject, []) if subject else []
         if subject and subject.is_pod:
             case = await self._build_case_of_pod(past, cluster, subject, holds, pods)
         elif subject:
@@ -102,12 +102,12 @@ class Why:
     @property
     def _pod_name(self) -> str | None:
         kind, slash, name = self.name.rpartition("/")
-        return name if not slash or kind.lower() in _POD_KINDS else None
+        return name if not slash or kind.lower() in POD_KIND_NAMES else None
 
     @property
     def _owners(self) -> tuple[str, ...]:
         kind, _, _ = self.name.rpartition("/")
-        return () if kind.lower() in _POD_KINDS else expand_owner(self.name)
+        return () if kind.lower() in POD_KIND_NAMES else expand_owner(self.name)
 
     async def _find_subjects(self, past: HistorySource, namespace: str | None) -> dict[_Subject, list[HoldRecord]]:
         holds_by_subject: dict[_Subject, list[HoldRecord]] = {}
@@ -123,6 +123,32 @@ class Why:
                 owner = hold.owner if hold.owner in owners else hold.workload
                 holds_by_subject.setdefault(_Subject(hold.namespace, owner or "", is_pod=False), []).append(hold)
         return holds_by_subject
+
+    async def _read_related_pods(
+        self, cluster: Reader | None, namespace: str | None, holds: Sequence[HoldRecord]
+    ) -> list[Pod]:
+        """Returns the pods that the name may stand for, and the others of the same controller.
+
+        The pods only add detail, so a user who may not list them still gets an answer.
+        """
+        if cluster is None or namespace is None:
+            return []
+        owners = {*self._owners, *(hold.owner for hold in holds)}
+        pods = await self._read_pods_of_owners(cluster, namespace, owners)
+        for pod in pods:
+            if self._pod_name in (pod.name, pod.uid) and pod.controller and str(pod.controller) not in owners:
+                # The pod has failed before it got a device, so only now is its controller known.
+                return await self._read_pods_of_owners(cluster, namespace, {*owners, str(pod.controller)})
+        return pods
+
+    async def _read_pods_of_owners(self, cluster: Reader, namespace: str, owners: set[str | None]) -> list[Pod]:
+        """Keeps only the named pod and those of the owners, because a namespace may have tens of thousands."""
+        pods = []
+        with suppress(ForbiddenError):
+            async for pod in cluster.read(Pod, kinds.PODS, namespace):
+                if self._pod_name in (pod.name, pod.uid) or not owners.isdisjoint(_list_owners(pod)):
+                    pods.append(pod)
+        return pods
 
     def _find_subjects_among_pods(self, pods: Sequence[Pod]) -> list[_Subject]:
         subjects = []
@@ -204,14 +230,6 @@ def _list_owners(pod: Pod) -> list[str]:
         return []
     workload = workload_of(str(pod.controller), pod.created_at)
     return [str(pod.controller), workload] if workload else [str(pod.controller)]
-
-
-async def _read_pods(cluster: Reader | None, namespace: str | None) -> list[Pod]:
-    """The pods only add detail, so a user who may not list them still gets an answer."""
-    if cluster and namespace:
-        with suppress(ForbiddenError):
-            return [pod async for pod in cluster.read(Pod, kinds.PODS, namespace)]
-    return []
 
 
 async def _read_job(cluster: Reader | None, namespace: str, owner: str) -> _Job | None:

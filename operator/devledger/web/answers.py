@@ -1,7 +1,6 @@
 """Runs the queries behind each view of the past, and returns the JSON that page/answers.js describes."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, tzinfo
 from typing import Any
@@ -14,7 +13,6 @@ from devledger.api.packed import pack_each
 from devledger.cluster.errors import ForbiddenError
 from devledger.history import owners, parsing
 from devledger.history.filters import Filter
-from devledger.history.records import HoldRecord
 from devledger.history.tier import Coverage, MissingPeriod
 from devledger.history.usage import BY_LABEL, GROUPINGS, UsageOptions
 from devledger.queries.history import Changes, History
@@ -24,8 +22,6 @@ from devledger.queries.suspects import Suspects
 from devledger.queries.usage import Usage
 
 MAX_TIMELINE_ROWS = 20_000
-MAX_SEARCHED_HOLDS = 5_000
-"""A partial name is searched for in this many of the latest holds. A full name is searched for in all holds."""
 
 Params = Mapping[str, str]
 """The query parameters of a request."""
@@ -82,33 +78,12 @@ async def answer_timeline(past: HistorySource, wanted: Filter, _: Params) -> Jso
         oldest_shown = holds.rows[-1]
         missing_periods.append(MissingPeriod(until=oldest_shown.started_at))
 
-    return _to_json(replace(holds, gaps=holds.gaps + changes.gaps)) | {
+    return answer_to_json(replace(holds, gaps=holds.gaps + changes.gaps)) | {
         # The holders are left out because they may be of any namespace.
         "changes": [change.replace(holders=[]).to_json() for change in changes.rows],
         "lapses": [period.to_json() for period in missing_periods],
         "period": wanted.model_dump(mode="json", include={"since", "until"}),
     }
-
-
-async def answer_search(past: HistorySource, wanted: Filter, params: Params) -> Json:
-    """Returns the exact matches as `rows`, and the latest holds, in which the browser searches for partial matches."""
-    text = params.get("q", "")
-    interpretations = {"pod": text}, {"owners": owners.expand_owner(text)}, {"node": text}, {"devices": (text,)}
-    exact_matches: list[HoldRecord] = []
-    gaps: list[Gap] = []
-    for fields in interpretations:
-        # A prefix of several devices' IDs is refused as ambiguous. Here it is simply not an exact match.
-        with suppress(InputError):
-            answer = await History(wanted.replace(**fields), MAX_SEARCHED_HOLDS).answer_from_source(past)
-            exact_matches += answer.rows
-            gaps += answer.gaps
-
-    latest = await History(wanted, MAX_SEARCHED_HOLDS).answer_from_source(past)
-    if len(latest.rows) == MAX_SEARCHED_HOLDS:
-        message = f"A partial name is searched for in the last {MAX_SEARCHED_HOLDS:,} holds, and a full name in all."
-        gaps.append(Gap(GapReason.LIST_CUT, message))
-    latest_rows = [record.to_json() for record in latest.rows]
-    return _to_json(replace(latest, rows=exact_matches, gaps=gaps)) | {"latest": latest_rows}
 
 
 async def answer_usage(past: HistorySource, wanted: Filter, params: Params) -> Json:
@@ -117,11 +92,11 @@ async def answer_usage(past: HistorySource, wanted: Filter, params: Params) -> J
     if grouping not in GROUPINGS and not grouping.startswith(BY_LABEL):
         raise InputError(f'Usage cannot be grouped by "{grouping}".')
     answer = await Usage(wanted, UsageOptions(by=(grouping,))).answer_from_source(past)
-    return _to_json(answer) | {"groupings": await _list_groupings(past, wanted)}
+    return answer_to_json(answer) | {"groupings": await _list_groupings(past, wanted)}
 
 
 async def answer_suspects(past: HistorySource, wanted: Filter, _: Params) -> Json:
-    return _to_json(await Suspects(wanted).answer_from_source(past))
+    return answer_to_json(await Suspects(wanted).answer_from_source(past))
 
 
 async def answer_for_export(past: HistorySource, wanted: Filter, _: Params) -> Json:
@@ -136,7 +111,6 @@ async def answer_for_export(past: HistorySource, wanted: Filter, _: Params) -> J
 
 VIEWS: Mapping[str, View] = {
     "timeline": answer_timeline,
-    "search": answer_search,
     "usage": answer_usage,
     "suspects": answer_suspects,
 }
@@ -158,7 +132,7 @@ def _parse_time(params: Params, name: str) -> datetime | None:
         raise InputError(f"{name}: {error}") from None
 
 
-def _to_json(answer: Answer[Any]) -> Json:
+def answer_to_json(answer: Answer[Any]) -> Json:
     # A timeline has many rows, and their text takes far less memory than their values.
     rows = [orjson.Fragment(row) for row in pack_each(answer.rows)]
     distinct_gaps = [gap_to_json(gap) for gap in dict.fromkeys(answer.gaps)]

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import orjson
@@ -13,14 +13,16 @@ from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.history.filters import Filter
 from devledger.history.tier import Tier
-from devledger.queries.census import Census, Scope, build_census
+from devledger.queries.archive import ArchiveClient
+from devledger.queries.census import Census, Scope, build_brief_census
 from devledger.queries.past import HistorySource, run_with_history_source
 from devledger.queries.reader import Reader
 from devledger.queries.saved import read_saved_histories
-from devledger.web import answers, server, tenant
+from devledger.web import answers, search, server, tenant
 from devledger.web.answers import Params
 from devledger.web.document import iter_export
-from devledger.web.fleet import NO_REVISION, LiveFleet, build_fleet, read_fleet
+from devledger.web.fleet import build_fleet, read_fleet
+from devledger.web.live_fleet import NO_REVISION, LiveFleet
 from devledger.web.mirror import open_mirror
 
 _PastQuery = Callable[[HistorySource], Awaitable[Json]]
@@ -43,7 +45,7 @@ class Page:
     async def serve(self, port: int, announce: Callable[[str], None]) -> None:
         """Serves the page until the task is cancelled. `announce` is called with the page's URL."""
         handlers: dict[str, server.ApiHandler] = {"fleet": self.answer_fleet}
-        for name, view in answers.VIEWS.items():
+        for name, view in {**answers.VIEWS, "search": search.answer_search}.items():
             handlers[name] = partial(self._answer_view, view)
         await server.serve(handlers, port, announce)
 
@@ -51,7 +53,7 @@ class Page:
         """Returns the pieces of an HTML file that contains all data of the period."""
         fleet = await self.answer_fleet({})
         past = await self._answer_view(answers.answer_for_export, period)
-        return iter_export({"fleet": fleet, **past})
+        return iter_export({"fleet": fleet, "kinds": search.list_kinds_by_spelling(), **past})
 
     async def _answer_view(self, view: answers.View, params: Params) -> Json:
         wanted = answers.parse_filter(params, self.scope.only_namespace)
@@ -66,7 +68,7 @@ def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = Fa
     compressed_nodes = []  # As JSON text, the nodes would take about as much memory as the files are large.
 
     def add_node(inventory: DeviceInventory) -> None:
-        for node in build_fleet(build_census([inventory]), scope)["nodes"]:
+        for node in build_fleet(build_brief_census(inventory), scope)["nodes"]:
             compressed_nodes.append(zlib.compress(orjson.dumps(node)))
 
     past = read_saved_histories(paths, Filter(namespace=scope.only_namespace), add_node)
@@ -116,15 +118,25 @@ async def open_live_page(client: Client, scope: Scope) -> AsyncIterator[Page]:
     """Yields a live page, which watches the cluster until the block ends."""
     async with open_mirror(client) as mirror:
         live_fleet = LiveFleet(mirror, scope)
+        mirror.start_task(live_fleet.run())
+        run_past_query = _build_past_query_runner(mirror.create_reader, scope)
 
         async def answer_fleet(params: Params) -> Json:
             after = params.get("after", "")
             revision = int(after) if after.isdecimal() else NO_REVISION
-            changes = await live_fleet.read_changes_since(revision)
-            error = mirror.find_watch_error()
-            return changes | {"trouble": server.describe_error(error) if error else None}
+            return live_fleet.list_changes_since(revision)
 
-        yield Page(answer_fleet, _build_past_query_runner(mirror.create_reader, scope), scope)
+        def add_name_index(past: HistorySource) -> HistorySource:
+            # The other tiers have read their devices already, with those that only a history still names.
+            if live_fleet.device_names is None or not isinstance(past.tier, ArchiveClient):
+                return past
+            read_census = partial(live_fleet.device_names.read_census, mirror.create_reader())
+            return replace(past, read_census_by_name=read_census)
+
+        async def run_indexed_query(wanted: Filter, query: _PastQuery) -> Json:
+            return await run_past_query(wanted, lambda past: query(add_name_index(past)))
+
+        yield Page(answer_fleet, run_indexed_query, scope)
 
 
 def _build_past_query_runner(create_reader: Callable[[], Reader], scope: Scope) -> _PastQueryRunner:

@@ -8,7 +8,8 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
-from typing import NamedTuple
+from importlib.resources import files
+from string import Template
 
 import orjson
 from aiohttp import web
@@ -16,8 +17,9 @@ from aiohttp.typedefs import Handler, Middleware
 
 from devledger.api.errors import InputError
 from devledger.api.model import Json
-from devledger.cluster.errors import ApiError, ForbiddenError
+from devledger.cluster.errors import ApiError
 from devledger.web.document import build_document
+from devledger.web.troubles import classify_error, describe_error
 
 ApiHandler = Callable[[Mapping[str, str]], Awaitable[Json]]
 """Answers one path of the API, given the query parameters of the request."""
@@ -33,24 +35,20 @@ _SECURITY_HEADERS = {
 }
 
 
-class _ErrorClass(NamedTuple):
-    kind: str
-    """The name by which the page chooses its title and advice."""
-    status: HTTPStatus
-
-
-def _classify_error(error: Exception) -> _ErrorClass:
-    """Returns the class of an `InputError` or an `ApiError`."""
-    if isinstance(error, InputError):
-        return _ErrorClass("invalid", HTTPStatus.BAD_REQUEST)
-    if isinstance(error, ForbiddenError):
-        return _ErrorClass("forbidden", HTTPStatus.FORBIDDEN)
-    return _ErrorClass("unreachable", HTTPStatus.BAD_GATEWAY)
-
-
-def describe_error(error: Exception) -> Json:
-    """Returns an `InputError` or an `ApiError` in the form in which the page expects it."""
-    return {"kind": _classify_error(error).kind, "message": str(error)}
+def _build_refusal(*, has_token: bool) -> web.HTTPUnauthorized:
+    """Returns the page for a request without the right token. An old token is what a reload sends after a restart."""
+    if has_token:
+        title = "devledger ui was restarted"
+        cause = "Each start makes a new token. The one in this address is from an earlier start, or is incomplete."
+    else:
+        title = "This address has no token"
+        cause = "The token keeps other users of this machine from reading the cluster with your access."
+    page = files("devledger.web") / "page"
+    nonce = secrets.token_urlsafe()
+    template = Template((page / "refusal.html").read_text("utf-8"))
+    html = template.substitute(title=title, cause=cause, nonce=nonce, style=(page / "page.css").read_text("utf-8"))
+    policy = f"default-src 'none'; style-src 'nonce-{nonce}'; img-src data:; frame-ancestors 'none'"
+    return web.HTTPUnauthorized(text=html, content_type="text/html", headers={"Content-Security-Policy": policy})
 
 
 def _build_guard(token: str) -> Middleware:
@@ -64,7 +62,7 @@ def _build_guard(token: str) -> Middleware:
             raise web.HTTPMisdirectedRequest(text=f"This page is served only as {_HOST} or localhost.\n")
         given_token = request.query.get("token", "").encode(errors="replace")
         if not secrets.compare_digest(given_token, token.encode()):
-            raise web.HTTPUnauthorized(text="Open the full address that `devledger ui` has printed, with its token.\n")
+            raise _build_refusal(has_token=bool(given_token))
         return await handler(request)
 
     return guard
@@ -83,7 +81,7 @@ def _build_json_route(handler: ApiHandler) -> Handler:
             status = HTTPStatus.OK
         except (InputError, ApiError) as error:
             body = describe_error(error)
-            status = _classify_error(error).status
+            status = classify_error(error).status
         return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
     return answer

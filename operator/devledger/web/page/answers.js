@@ -15,8 +15,9 @@
  * @property {boolean} [fromFile]
  * @property {string} [namespace] The only one whose pods are shown.
  * @property {Trouble} [trouble] Why it may be out of date.
+ * @property {boolean} [isCatchingUp] Whether the page has not polled for a while, and is doing so now.
  *
- * @typedef {{kind: "forbidden" | "unreachable" | "invalid" | "failed" | "ended", message: string}} Trouble
+ * @typedef {{kind: string, message?: string}} Trouble status.js lists the kinds.
  *
  * @typedef {object} Use A pod's time on one device.
  * @property {string} id
@@ -33,7 +34,8 @@
  *
  * @typedef {{rows: any[], gaps: Gap[], source: string, now: string}} Answer `source` names the tier.
  * @typedef {Answer & {changes: Change[], lapses: Lapse[], period: {since?: string, until?: string}}} Timeline
- * @typedef {Answer & {latest: Hold[]}} Search `rows` are the holds that the text names whole.
+ * @typedef {Answer & {latest: Hold[], limit?: number, kinds: Record<string, string>}} Search
+ *   `rows` are the holds of which the text is a complete name. At most `limit` holds were read for each list.
  *
  * @typedef {object} Source Where the page gets its answers: the server, or the exported file itself.
  * @property {Fleet} fleet

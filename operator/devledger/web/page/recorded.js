@@ -25,10 +25,10 @@ function narrowed(whole, { node, device, namespace, pod, owner, failed }) {
 }
 
 /** @returns {Source} */
-export function recordedSource({ fleet, timeline, usage, suspects }) {
+export function recordedSource({ fleet, timeline, usage, suspects, kinds }) {
   const answers = {
     timeline: (params) => narrowed(timeline, params),
-    search: () => ({ ...timeline, rows: [], latest: timeline.rows }),
+    search: () => ({ ...timeline, rows: [], latest: timeline.rows, kinds }),
     usage: ({ by }) => usage[by] ?? Promise.reject({ kind: "invalid", message: `This file has no usage by ${by}.` }),
     suspects: () => suspects,
   };

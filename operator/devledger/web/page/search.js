@@ -1,59 +1,75 @@
-/** What a text names: devices that are there now, and holds by their pod, owner, node or device. */
+/** The results of a search: the devices that are there now, and the holds. */
 
-import { here } from "./address.js";
-import { badge, namesOf } from "./devices.js";
+import { amended, here } from "./address.js";
+import { badge, podsOf } from "./devices.js";
 import { h } from "./dom.js";
-import { counted, mention, number } from "./format.js";
-import { holdTable, keyOf } from "./holds.js";
+import { counted, number } from "./format.js";
+import { holdTable } from "./holds.js";
 import { blank } from "./notices.js";
 import { Pager, deviceLink, heading, nodeLink, table } from "./parts.js";
+import { findDevices, findHolds } from "./search_matching.js";
 
-/** @import {Hold, Search} from "./answers.js" */
+/** @import {Search} from "./answers.js" */
 
-/** @type {(answer: Search, text: string) => Hold[]} */
-function holdsNamed({ rows, latest }, text) {
-  const names = (hold) => [
-    ...[`${hold.namespace}/${hold.pod}`, hold.podUID, hold.owner, hold.workload, hold.node],
-    ...hold.uses.flatMap((use) => [`${hold.node}/${use.id}`, use.parent, use.serial]),
-  ];
-  const found = [...rows, ...latest.filter((hold) => mention(names(hold), text))];
-  const once = new Map(found.map((hold) => [keyOf(hold), hold]));
-  return [...once.values()].sort((a, b) => Date.parse(b.startedAt) - Date.parse(a.startedAt));
+const DEVICES_SHOWN = 8;
+const HOLDS_SHOWN = 50;
+const HOLDERS_SHOWN = 3;
+const NAMES_TAKEN =
+  "Search for a pod, an owner such as `Job/NAME`, a namespace or a node, " +
+  "or for a device by its ID, serial number, path or PCI address.";
+
+/** @param {import("./search_matching.js").FoundDevice} found */
+function buildDeviceRow({ node, device }) {
+  const pods = podsOf(device);
+  const holders = pods.slice(0, HOLDERS_SHOWN);
+  if (pods.length > HOLDERS_SHOWN) holders.push(`and ${number(pods.length - HOLDERS_SHOWN)} more`);
+  const cells = [deviceLink(device.id, node), nodeLink(node), device.model, device.serial, badge(device)];
+  return { key: `${node}/${device.resource}/${device.id}`, cells: [...cells, holders.join(", ")] };
 }
 
-/** @param {{node: string, device: import("./answers.js").Device}[]} found */
-function deviceTable(found) {
-  const row = ({ node, device }) => ({
-    key: `${node}/${device.resource}/${device.id}`,
-    cells: [deviceLink(device.id, node), nodeLink(node), device.model, device.serial, badge(device)],
-  });
-  return table("Devices", ["Device", "Node", "Model", "Serial", "Now"], found.map(row));
+function buildDeviceTable(devices) {
+  return table("Devices", ["Device", "Node", "Model", "Serial", "Now", "Held by"], devices.map(buildDeviceRow));
 }
 
-/** @type {import("./main.js").View} */
+/** Says how far back the server has looked, if it has not read all holds. @param {Search} answer */
+function describeLimit({ rows, latest, limit }) {
+  if (!limit || latest.length < limit) return undefined;
+  const text =
+    rows.length >= limit
+      ? `Only the latest ${number(limit)} holds of this name are listed.`
+      : `A part of a name was looked for in the latest ${number(limit)} holds, and a complete name in all.`;
+  const furtherBack = !here().params.more && h("a", { href: amended({ more: "true" }) }, "Search further back");
+  return h("p.muted", {}, text, " ", furtherBack);
+}
+
+/** @type {import("./views.js").View} */
 export function searchView({ source, redraw }) {
-  const q = here().params.q?.trim() ?? "";
-  const text = q.toLowerCase();
-  const [devicePager, holdPager] = [new Pager(8, redraw), new Pager(50, redraw)];
+  const { q = "", more } = here().params;
+  const query = q.trim();
+  const devicePager = new Pager(DEVICES_SHOWN, redraw);
+  const holdPager = new Pager(HOLDS_SHOWN, redraw);
 
-  function body(answer) {
-    const holds = holdsNamed(answer, text);
-    const devices = [...source.fleet.nodes.values()].flatMap(({ name, devices }) =>
-      devices.filter((device) => mention(namesOf(device), text)).map((device) => ({ node: name, device })),
-    );
-    const failed = number(holds.filter((hold) => hold.failed).length);
-    return [
-      devices.length > 0 && [h("h2", {}, counted(devices.length, "device")), devicePager.show(devices, deviceTable)],
-      holds.length > 0 && [
-        h("h2", {}, `${counted(holds.length, "hold")}, ${failed} failed`),
-        holdPager.show(holds, (shown) => holdTable(shown, answer.now)),
-      ],
-      !devices.length &&
-        !holds.length &&
-        blank("Nothing matches this search", "Try a pod, a Job, a device's ID or a serial."),
-    ];
+  function head() {
+    const title = query ? `Search for “${query}”` : "Search";
+    return heading(title, "Choose a device to see its life, or a failed run to see why it failed.");
   }
 
-  const head = () => heading(q ? `Search for “${q}”` : "Search", "Choose a device to see what ran on it.");
-  return { ask: () => source.ask("search", { q }), head, body };
+  /** @param {Search} answer */
+  function body(answer) {
+    const devices = findDevices(source.fleet, query);
+    const holds = findHolds(answer, query, devices);
+    const sections = [];
+    if (devices.length) {
+      sections.push(h("h2", {}, counted(devices.length, "device")), devicePager.show(devices, buildDeviceTable));
+    }
+    if (holds.length) {
+      const failedCount = holds.filter((hold) => hold.failed).length;
+      sections.push(h("h2", {}, `${counted(holds.length, "hold")}, ${number(failedCount)} failed`));
+      sections.push(holdPager.show(holds, (shown) => holdTable(shown, answer.now)));
+    }
+    if (!sections.length) sections.push(blank("Nothing matches this search", NAMES_TAKEN));
+    return [sections, describeLimit(answer)];
+  }
+
+  return { ask: () => source.ask("search", { q: query, more }), head, body };
 }
