@@ -8,7 +8,7 @@ from datetime import timedelta
 from benchmarks.objects import GPU, gpu_row
 from devledger.api import names
 from devledger.api.kinds import DeviceHistory, DeviceInventory
-from devledger.api.model import Metadata, now
+from devledger.api.model import Metadata, format_time, now
 from devledger.api.status import Assignment, Change, CordonNote, Device, Health, HeldDevice, InventoryStatus
 from devledger.history import buffer
 
@@ -98,6 +98,8 @@ def objects():
 
 
 def save(path, items):
-    """As `kubectl get dhist,dinv -o json` does."""
+    """Saves as `kubectl get dhist,dinv,leases -o json` does. Without the Lease, the file would end at its last hold."""
+    if items:
+        items = [*items, {"kind": "Lease", "spec": {"renewTime": format_time(now())}}]
     path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
     return path

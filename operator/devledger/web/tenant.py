@@ -105,7 +105,8 @@ def confine_saved_past(past: HistorySource, census: Census, namespace: str) -> H
         return census
 
     gaps = [gap for gap in past.gaps if gap.reason in _GAPS_FOR_TENANTS]
-    return HistorySource(_TenantTier(past.tier, namespace), past.source, get_census, gaps, namespace)
+    tier = _TenantTier(past.tier, namespace)
+    return HistorySource(tier, past.source, get_census, gaps, namespace, saved_at=past.saved_at)
 
 
 def add_tenant_holds(census: Census, inventory: DeviceInventory) -> None:
