@@ -46,6 +46,8 @@ agent:
   # Look at the host's processes, to verify bindings, to find strangers and idle holders, and to tell whose process had an
   # Xid. This sets hostPID. It takes a privileged container, so it is off without nvml.enabled.
   inspectProcesses: true
+  # A held device that does no work for this long is reported as idle. It needs inspectProcesses.
+  idleAfter: 30m
   nvml:
     # NVML opens /dev/nvidia*, which a container may do only if it is privileged or holds the GPUs itself.
     # With false the agent is unprivileged and has no capabilities. Other plugins' GPUs are still listed, by ID alone.

@@ -69,6 +69,7 @@ spec:
             - --host-root=/host
             - {{ print "--kubelet-root=" $agent.kubeletRoot | quote }}
             - {{ print "--device-plugin-dir=" $agent.devicePluginDir | quote }}
+            - --idle-after={{ $agent.idleAfter }}
             {{- range .Values.operator.copyLabels }}
             - {{ print "--copy-label=" . | quote }}
             {{- end }}
