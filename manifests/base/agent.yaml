@@ -50,6 +50,7 @@ spec:
             - --host-root=/host
             - "--kubelet-root=/var/lib/kubelet"
             - "--device-plugin-dir=/var/lib/kubelet/device-plugins"
+            - --idle-after=30m
             - --proc-dir=/proc
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
