@@ -141,7 +141,7 @@ def _find_missing_changes(node: str, latest_first: Sequence[NodeChange]) -> Iter
     doubtful_until = [change.time for change in from_agent if change.lost]
     sequences = {change.sequence for change in from_agent}
     for change in from_agent:
-        if change.sequence > 1 and change.sequence - 1 not in sequences:
+        if change.previous_sequence > 0 and change.previous_sequence not in sequences:
             doubtful_until.append(change.time)
     if doubtful_until:
         until = max(doubtful_until)

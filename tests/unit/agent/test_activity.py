@@ -1,6 +1,5 @@
 """What holders do with their devices, as an agent adds it up from readings that the tests make up."""
 
-import json
 from dataclasses import replace
 from datetime import timedelta
 
@@ -16,7 +15,8 @@ from devledger.api.model import format_time, now
 from devledger.api.status import ChangeType, drop_transient
 from devledger.devices.use import Access, DeviceProcess, DeviceUse, Method, UseReading
 from devledger.ledger.observations import Moment
-from tests.unit.agent.lab import CARD, cards, uid
+from tests.unit.agent.lab import CARD, cards, pod_json
+from tests.unit.kubelet import checkpoints
 
 MINUTE, HOUR, WEEK = 60, 3600, 7 * 86400
 WATTS = 100
@@ -72,12 +72,12 @@ class Readings:
     def publish(self):
         self.lab.put_inventory(**self.lab.status().to_json())
 
-    async def restart(self, down_for, **options):
+    async def restart(self, down_for, *, keep_state=True):
         self.publish()
         await self.lab.stop()
         self.seconds += down_for
         self.latest = None
-        if not options.get("keep_state", True):
+        if not keep_state:
             (self.lab.settings.state_dir / file.FILE_NAME).unlink()
         await self.lab.start()
 
@@ -92,6 +92,7 @@ class Readings:
 async def readings(lab, monkeypatch):
     made = Readings(lab, monkeypatch)
     await lab.apply(cards())
+    made.publish()
     return made
 
 
@@ -188,7 +189,7 @@ async def test_a_restart_keeps_a_week_of_idleness_and_writes_nothing(lab, readin
     published = lab.status()
     await readings.restart(down_for=MINUTE)
     readings.read(MINUTE)
-    assert find_changed_fields(published, lab.status()) == set()
+    assert find_changed_fields(published, lab.status()) == {"observed_generation"}  # The lab counts each restart.
     assert len(readings.notices()) == 1
 
     lab.finish("notebook")
@@ -283,18 +284,20 @@ async def test_setting_the_clock_changes_no_duration_and_raises_no_notice(lab, r
 
 
 async def test_a_notice_names_the_pod_with_its_owner_and_labels(lab, readings):
-    lab.admit("train-x7", CARD, ["SIM-1"])
     owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "train", "uid": "1", "controller": True}
-    pod = json.loads(json.dumps(lab.pods["train-x7"]).replace("train-x7", "train-y8"))
+    pod = pod_json("train-y8", {"main": {CARD: 1}})
     pod["metadata"] |= {"ownerReferences": [owner], "labels": {"app": "bert", "secret": "x"}}
-    lab.delete("train-x7")
-    lab.entries[0]["PodUID"] = uid("train-y8")
     lab.put(pod)
+    lab.entries.append(checkpoints.entry(pod["metadata"]["uid"], CARD, ["SIM-1"]))
     lab.refresh()
     readings.read(HOUR)
     (notice,) = readings.notices()
     assert notice.message.startswith("default/train-y8 (Job/train, app=bert) has done no work on SIM-1 since ")
-    assert (notice.hold.owner, notice.hold.labels, notice.holders) == ("Job/train", {"app": "bert"}, ["default/train-y8"])
+    assert (notice.hold.owner, notice.hold.labels, notice.holders) == (
+        "Job/train",
+        {"app": "bert"},
+        ["default/train-y8"],
+    )
 
 
 async def test_notices_take_no_room_from_hardware_changes(lab, readings, notebook):

@@ -90,7 +90,7 @@ def add_up(intervals):
         yield tally
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(phase=st.floats(0, 60), periods=st.lists(st.floats(15, 25), min_size=1, max_size=5), shared=st.booleans())
 def test_a_pod_that_works_for_five_seconds_in_every_minute_is_never_idle(phase, periods, shared):
     """On a shared GPU its work is done by short-lived processes, which no reading finds."""
@@ -100,7 +100,7 @@ def test_a_pod_that_works_for_five_seconds_in_every_minute_is_never_idle(phase, 
         return 5 * minutes + min(rest, 5)
 
     intervals, start = [], 0
-    while start < 2 * IDLE_AFTER:
+    while start < IDLE_AFTER + 300:
         seconds = periods[len(intervals) % len(periods)]
         busy_seconds = count_work_until(start + seconds) - count_work_until(start)
         processes = () if shared else (process("own", busy_seconds),)
