@@ -147,7 +147,7 @@ def test_two_clicks_lead_from_a_failed_job_to_all_that_ran_on_its_card(page, add
 def test_usage_and_suspects(page, address):
     page.goto(f"{address}#/usage")
     expect(rows(page, "Usage")).to_have_count(4)
-    page.get_by_label("Grouping").select_option("By label app")
+    page.get_by_label("Grouping", exact=True).select_option("By label app")
     expect(rows(page, "Usage").filter(has_text="None")).to_contain_text("4.5")  # Two quarters of a card, for 9 hours.
 
     page.get_by_role("link", name="Suspects").click()

@@ -20,8 +20,9 @@ def export_namespace(cluster, folder, *flags):
     cluster.devledger("ui", *flags, "-n", cluster.namespace, "--export", str(folder / "page.html"))
     (text,) = re.findall(r'>(\{"fleet":.*?)</script>', (folder / "page.html").read_text(), flags=re.DOTALL)
     data = orjson.loads(text)
-    for usage in data["usage"].values():
-        del usage["rows"]
+    data["usage"]["bills"] = {by: bill["gaps"] for by, bill in data["usage"]["bills"].items() if "," not in by}
+    for page in data["devices"]["pages"]:
+        del page["rows"][0]["holds"]["hours"]
     return re.sub(r'"now":"[^"]*"', "", orjson.dumps(data).decode())
 
 

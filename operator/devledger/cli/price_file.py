@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 from decimal import Decimal
 from typing import Annotated
 
@@ -80,6 +81,13 @@ class _PriceFile(Model):
     currency: Annotated[str, PlainValidator(_parse_currency)]
     decimals: int = Field(default=DEFAULT_DECIMALS, ge=0, le=9)
     prices: list[_Entry]
+
+
+def read_price_flag(path: str | None, history_files: Collection[str]) -> PriceList | None:
+    """Returns the prices of `--prices`, or None if the flag is not given."""
+    if path == "-" and "-" in history_files:
+        raise InputError("--prices and --histories cannot both read standard input")
+    return None if path is None else read_price_file(path)
 
 
 def read_price_file(path: str) -> PriceList:

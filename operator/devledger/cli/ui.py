@@ -1,6 +1,7 @@
 """`devledger ui`: serves the web UI, or exports it as one HTML file."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,7 @@ from devledger.cli.connection import Connection, add_pod_scope_flags
 from devledger.cli.name_check import report_unknown_name
 from devledger.cli.output import say
 from devledger.cli.past import HistoriesFlag, PastFlags, list_history_files
+from devledger.cli.why import add_source_flags
 
 if TYPE_CHECKING:
     from devledger.queries.reader import Reader
@@ -32,6 +34,11 @@ def _write_export(path: Path, pieces: Iterable[str], namespace: str | None) -> N
     say(f"Wrote {path}. It {content}, and opens without a cluster or a network.")
 
 
+def _refuse_overwriting(export: Path, flag: str, files: Iterable[str]) -> None:
+    if any(export.resolve() == Path(file).resolve() for file in files):
+        raise InputError(f"--export: {export} would overwrite the file of {flag}; choose another name")
+
+
 @add_pod_scope_flags
 def ui(
     connection: Connection,
@@ -47,11 +54,15 @@ def ui(
     until: Annotated[
         str | None, typer.Option(metavar="WHEN", help="End of the export, in the same forms as --since.")
     ] = None,
+    prices: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Add costs to the usage, from this file of prices per hour.")
+    ] = None,
     histories: HistoriesFlag = None,
 ) -> None:
     """Serve a read-only page of the fleet, its timeline, usage and suspects, and print its address."""
     import asyncio
 
+    from devledger.cli.price_file import read_price_flag
     from devledger.queries.unknown_names import find_unknown_name
     from devledger.web import main
 
@@ -64,14 +75,17 @@ def ui(
     if period and not export:
         raise InputError("--since and --until are for --export; the served page has a menu of periods")
     history_files = list_history_files(histories or [])
-    if export and any(export.resolve() == Path(file).resolve() for file in history_files):
-        raise InputError(f"--export: {export} would overwrite the file of --histories; choose another name")
+    if export:
+        _refuse_overwriting(export, "--histories", history_files)
+        _refuse_overwriting(export, "--prices", [prices] if prices else [])
+    price_list = read_price_flag(prices, history_files)
 
     async def export_or_serve(page: "Page") -> None:
         if export:
-            _write_export(export, await page.export(period), connection.scope.only_namespace)
+            _write_export(export, await page.export(period, price_list), connection.scope.only_namespace)
         else:
-            await page.serve(port, _print_address)
+            point_at_source = partial(add_source_flags, connection=connection, histories=histories or [])
+            await page.serve(port, _print_address, price_list, point_at_source)
 
     async def present_cluster(cluster: "Reader") -> None:
         if export:

@@ -1,4 +1,4 @@
-"""Runs the queries behind each view of the past, and returns the JSON that page/answers.js describes."""
+"""The answer of the Timeline view, and what all answers about the past share. page/answers.js describes the JSON."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -14,12 +14,9 @@ from devledger.cluster.errors import ForbiddenError
 from devledger.history import owners, parsing
 from devledger.history.filters import Filter
 from devledger.history.tier import Coverage, MissingPeriod
-from devledger.history.usage import BY_LABEL, GROUPINGS, UsageOptions
 from devledger.queries.history import Changes, History
 from devledger.queries.past import HistorySource
 from devledger.queries.query import Answer, Gap, GapReason
-from devledger.queries.suspects import Suspects
-from devledger.queries.usage import Usage
 
 MAX_TIMELINE_ROWS = 20_000
 
@@ -86,37 +83,6 @@ async def answer_timeline(past: HistorySource, wanted: Filter, _: Params) -> Jso
     }
 
 
-async def answer_usage(past: HistorySource, wanted: Filter, params: Params) -> Json:
-    """Returns the device-hours in the requested grouping, and the groupings that the page can offer."""
-    grouping = params.get("by", "")
-    if grouping not in GROUPINGS and not grouping.startswith(BY_LABEL):
-        raise InputError(f'Usage cannot be grouped by "{grouping}".')
-    answer = await Usage(wanted, UsageOptions(by=(grouping,))).answer_from_source(past)
-    return answer_to_json(answer) | {"groupings": await _list_groupings(past, wanted)}
-
-
-async def answer_suspects(past: HistorySource, wanted: Filter, _: Params) -> Json:
-    return answer_to_json(await Suspects(wanted).answer_from_source(past))
-
-
-async def answer_for_export(past: HistorySource, wanted: Filter, _: Params) -> Json:
-    """Returns every answer that an exported page needs, since it has no server to ask."""
-    usage_by_grouping = {}
-    for grouping in await _list_groupings(past, wanted):
-        usage_by_grouping[grouping] = await answer_usage(past, wanted, {"by": grouping})
-    suspects = await answer_suspects(past, wanted, {})
-    timeline = await answer_timeline(past, wanted, {})  # It is by far the largest, so it is not held for long.
-    return {"timeline": timeline, "usage": usage_by_grouping, "suspects": suspects}
-
-
-VIEWS: Mapping[str, View] = {
-    "timeline": answer_timeline,
-    "usage": answer_usage,
-    "suspects": answer_suspects,
-}
-"""The views by the name under which the page requests them."""
-
-
 def gap_to_json(gap: Gap) -> Json:
     """Returns a gap with the keys that page/notices.js reads."""
     return {"reason": gap.reason, "message": gap.message, "node": gap.node, "whole_from": gap.complete_since}
@@ -142,9 +108,3 @@ def answer_to_json(answer: Answer[Any]) -> Json:
 async def _read_coverage(past: HistorySource, wanted: Filter) -> Coverage:
     resolved = await past.resolve_filter(wanted)
     return await past.tier.coverage(resolved) if resolved else Coverage()
-
-
-async def _list_groupings(past: HistorySource, wanted: Filter) -> list[str]:
-    coverage = await _read_coverage(past, wanted)
-    label_groupings = [BY_LABEL + key for key in coverage.copied_labels]
-    return [*GROUPINGS, *label_groupings]

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 import orjson
 
@@ -12,22 +13,33 @@ from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Json
 from devledger.cluster.client import Client
 from devledger.history.filters import Filter
+from devledger.history.prices import PriceList
 from devledger.history.tier import Tier
+from devledger.history.why.case import NextStep
 from devledger.queries.archive import ArchiveClient
 from devledger.queries.census import Census, Scope, build_brief_census
 from devledger.queries.past import HistorySource, run_with_history_source
 from devledger.queries.reader import Reader
 from devledger.queries.saved import read_saved_histories
-from devledger.web import answers, search, server, tenant
+from devledger.web import answers, bills, ranking, search, server, tenant
 from devledger.web.answers import Params
 from devledger.web.document import iter_export
+from devledger.web.explanations import Explainer
+from devledger.web.export import Exporter
 from devledger.web.fleet import build_fleet, read_fleet
 from devledger.web.live_fleet import NO_REVISION, LiveFleet
 from devledger.web.mirror import open_mirror
 
 _PastQuery = Callable[[HistorySource], Awaitable[Json]]
-_PastQueryRunner = Callable[[Filter, _PastQuery], Awaitable[Json]]
-"""Opens the part of the past that the filter needs, and runs the query on it."""
+
+
+class _PastQueryRunner(Protocol):
+    async def __call__(self, wanted: Filter, query: _PastQuery, *, ranks_fleet: bool = False) -> Json:
+        """Opens the part of the past that the filter needs, and runs the query on it.
+
+        With `ranks_fleet`, the query may also ask about the other namespaces that the user may read.
+        """
+
 
 _FILE_FLEET_FIELDS: Json = {"fromFile": True, "revision": 0, "gone": []}
 
@@ -41,19 +53,48 @@ class Page:
     scope: Scope
     saved_tier: Tier | None = None
     """If the page shows files, all that is in them. It is for the command's own messages, and never for the page."""
+    create_reader: Callable[[], Reader] | None = None
+    """If the page shows a cluster, this reads the objects that explain a run or a device."""
 
-    async def serve(self, port: int, announce: Callable[[str], None]) -> None:
+    async def serve(
+        self,
+        port: int,
+        announce: Callable[[str], None],
+        prices: PriceList | None = None,
+        add_source_flags: Callable[[NextStep], NextStep] | None = None,
+    ) -> None:
         """Serves the page until the task is cancelled. `announce` is called with the page's URL."""
-        handlers: dict[str, server.ApiHandler] = {"fleet": self.answer_fleet}
-        for name, view in {**answers.VIEWS, "search": search.answer_search}.items():
-            handlers[name] = partial(self._answer_view, view)
+        explainer = Explainer(self.scope, self.create_reader, add_source_flags)
+        handlers: dict[str, server.ApiHandler] = {
+            "fleet": self.answer_fleet,
+            "timeline": partial(self._answer_view, answers.answer_timeline),
+            "search": partial(self._answer_view, search.answer_search),
+            "usage": partial(self._answer_view, partial(bills.answer_usage, prices)),
+            "suspects": partial(self._answer_view, ranking.answer_suspects),
+            "why": partial(self._answer_why, explainer),
+            "device": partial(self._answer_device, explainer),
+        }
         await server.serve(handlers, port, announce)
 
-    async def export(self, period: Params) -> Iterator[str]:
-        """Returns the pieces of an HTML file that contains all data of the period."""
+    async def export(self, period: Params, prices: PriceList | None = None) -> Iterator[str]:
+        """Returns the pieces of an HTML file that contains the data of the period."""
         fleet = await self.answer_fleet({})
-        past = await self._answer_view(answers.answer_for_export, period)
+        wanted = answers.parse_filter(period, self.scope.only_namespace)
+        exporter = Exporter(Explainer(self.scope, self.create_reader), prices)
+        all_time = Filter(namespace=wanted.namespace)
+        past = await self.run_past_query(all_time, partial(exporter.collect_answers, wanted=wanted))
         return iter_export({"fleet": fleet, "kinds": search.list_kinds_by_spelling(), **past})
+
+    async def _answer_why(self, explainer: Explainer, params: Params) -> Json:
+        wanted = answers.parse_filter(params, self.scope.only_namespace)
+        query = partial(explainer.answer_why, wanted=wanted, params=params)
+        return await self.run_past_query(Filter(namespace=wanted.namespace), query, ranks_fleet=True)
+
+    async def _answer_device(self, explainer: Explainer, params: Params) -> Json:
+        wanted = Filter(namespace=self.scope.only_namespace)
+        query = partial(explainer.answer_device, wanted=wanted, params=params)
+        # Without the archive, a UUID in the filter spares the histories of the nodes that never had the card.
+        return await self.run_past_query(wanted.replace(devices=(params.get("name", ""),)), query)
 
     async def _answer_view(self, view: answers.View, params: Params) -> Json:
         wanted = answers.parse_filter(params, self.scope.only_namespace)
@@ -71,7 +112,7 @@ def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = Fa
         for node in build_fleet(build_brief_census(inventory), scope)["nodes"]:
             compressed_nodes.append(zlib.compress(orjson.dumps(node)))
 
-    past = read_saved_histories(paths, Filter(namespace=scope.only_namespace), add_node)
+    past = read_saved_histories(paths, Filter(), add_node)  # A verdict compares with the holds of all namespaces.
     empty_fleet = build_fleet(Census(), scope) | _FILE_FLEET_FIELDS
 
     async def answer_fleet(params: Params) -> Json:
@@ -80,7 +121,7 @@ def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = Fa
         nodes = (orjson.Fragment(zlib.decompress(node)) for node in compressed_nodes)
         return empty_fleet | {"nodes": nodes if for_export else list(nodes)}  # An export writes them one at a time.
 
-    return Page(answer_fleet, partial(_query_saved_past, past), scope, past.tier)
+    return Page(answer_fleet, _build_saved_query_runner(past), scope, past.tier)
 
 
 def _build_tenant_file_page(paths: Sequence[str], scope: Scope, namespace: str) -> Page:
@@ -94,12 +135,15 @@ def _build_tenant_file_page(paths: Sequence[str], scope: Scope, namespace: str) 
     async def answer_fleet(_: Params) -> Json:
         return fleet
 
-    return Page(answer_fleet, partial(_query_saved_past, tenant_past), scope, past.tier)
+    return Page(answer_fleet, _build_saved_query_runner(tenant_past), scope, past.tier)
 
 
-async def _query_saved_past(past: HistorySource, _: Filter, query: _PastQuery) -> Json:
-    """The files are read already, so the filter has nothing to open."""
-    return await query(past)
+def _build_saved_query_runner(past: HistorySource) -> _PastQueryRunner:
+    async def run_past_query(wanted: Filter, query: _PastQuery, *, ranks_fleet: bool = False) -> Json:
+        """The files are read already, so the filter has nothing to open."""
+        return await query(past)
+
+    return run_past_query
 
 
 def build_cluster_page(client: Client, scope: Scope) -> Page:
@@ -110,7 +154,8 @@ def build_cluster_page(client: Client, scope: Scope) -> Page:
     async def answer_fleet(_: Params) -> Json:
         return await read_fleet(Reader(client), scope)
 
-    return Page(answer_fleet, _build_past_query_runner(partial(Reader, client), scope), scope)
+    create_reader = partial(Reader, client)
+    return Page(answer_fleet, _build_past_query_runner(create_reader, scope), scope, create_reader=create_reader)
 
 
 @asynccontextmanager
@@ -133,15 +178,17 @@ async def open_live_page(client: Client, scope: Scope) -> AsyncIterator[Page]:
             read_census = partial(live_fleet.device_names.read_census, mirror.create_reader())
             return replace(past, read_census_by_name=read_census)
 
-        async def run_indexed_query(wanted: Filter, query: _PastQuery) -> Json:
-            return await run_past_query(wanted, lambda past: query(add_name_index(past)))
+        async def run_indexed_query(wanted: Filter, query: _PastQuery, *, ranks_fleet: bool = False) -> Json:
+            return await run_past_query(wanted, lambda past: query(add_name_index(past)), ranks_fleet=ranks_fleet)
 
-        yield Page(answer_fleet, run_indexed_query, scope)
+        yield Page(answer_fleet, run_indexed_query, scope, create_reader=mirror.create_reader)
 
 
 def _build_past_query_runner(create_reader: Callable[[], Reader], scope: Scope) -> _PastQueryRunner:
-    async def run_past_query(wanted: Filter, query: _PastQuery) -> Json:
+    async def run_past_query(wanted: Filter, query: _PastQuery, *, ranks_fleet: bool = False) -> Json:
         # A reader collects the gaps of what it has read, so each query gets a new one.
-        return await run_with_history_source(create_reader(), wanted, query, everywhere=scope.all_namespaces)
+        return await run_with_history_source(
+            create_reader(), wanted, query, everywhere=scope.all_namespaces, ranks_fleet=ranks_fleet
+        )
 
     return run_past_query

@@ -34,6 +34,8 @@
  *
  * @typedef {{rows: any[], gaps: Gap[], source: string, now: string}} Answer `source` names the tier.
  * @typedef {Answer & {changes: Change[], lapses: Lapse[], period: {since?: string, until?: string}}} Timeline
+ * @typedef {Answer & {absent?: boolean}} Lookup A verdict, a device's page or a bill. An export may lack it.
+ *   ../explanations.py and ../bills.py say what else each has.
  * @typedef {Answer & {latest: Hold[], limit?: number, kinds: Record<string, string>}} Search
  *   `rows` are the holds of which the text is a complete name. At most `limit` holds were read for each list.
  *

@@ -1,6 +1,7 @@
 /** Answers from an exported file. It has each view's whole answer, and only picks among the rows. */
 
 import { isOn, isOwnedBy } from "./holds.js";
+import { chooseTimeline, findBill, findDevicePage, findVerdict } from "./recorded_answers.js";
 
 /** @import {Source, Timeline} from "./answers.js" */
 
@@ -25,11 +26,14 @@ function narrowed(whole, { node, device, namespace, pod, owner, failed }) {
 }
 
 /** @returns {Source} */
-export function recordedSource({ fleet, timeline, usage, suspects, kinds }) {
+export function recordedSource(recorded) {
+  const { fleet, timeline, suspects, kinds } = recorded;
   const answers = {
-    timeline: (params) => narrowed(timeline, params),
+    timeline: (params) => narrowed(chooseTimeline(recorded, params), params),
     search: () => ({ ...timeline, rows: [], latest: timeline.rows, kinds }),
-    usage: ({ by }) => usage[by] ?? Promise.reject({ kind: "invalid", message: `This file has no usage by ${by}.` }),
+    usage: (params) => findBill(recorded, params),
+    why: (params) => findVerdict(recorded, params),
+    device: (params) => findDevicePage(recorded, params),
     suspects: () => suspects,
   };
   return {

@@ -1,10 +1,12 @@
 /** The views by the name that they have in the address. */
 
+import { deviceView } from "./device_page.js";
 import { fleetView } from "./fleet.js";
 import { searchView } from "./search.js";
 import { suspectsView } from "./suspects.js";
 import { timelineView } from "./timeline.js";
 import { usageView } from "./usage.js";
+import { whyView } from "./why.js";
 
 /** @import {Answer, Source} from "./answers.js" */
 /** @import {Content} from "./dom.js" */
@@ -24,6 +26,8 @@ export const VIEWS = {
   usage: usageView,
   suspects: suspectsView,
   search: searchView,
+  why: whyView,
+  device: deviceView,
 };
 
 /** The views that have a tab, with its text. */
