@@ -187,7 +187,9 @@ def test_every_alert_can_fire_with_the_labels_that_its_text_uses(scraped):
 
 def test_every_panel_has_data_with_the_labels_that_its_legend_uses(scraped):
     answers = {}
-    for targets in prometheus.panels().values():
+    for title, targets in prometheus.panels().items():
+        if title in prometheus.ACTIVITY_PANELS:
+            continue
         for target in targets:
             answers |= gives(target["expr"].removesuffix(" or vector(0)"), target.get("legendFormat", ""))
     check(scraped["worst"] + dcgm_exporter(), answers)

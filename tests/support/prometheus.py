@@ -18,6 +18,14 @@ DASHBOARD = ROOT / CHART / "monitoring/dashboard.json"
 MANUAL = ROOT / "docs/reference/metrics.md"
 MINUTES = 65
 """Longer than any alert waits."""
+ACTIVITY_PANELS = (
+    "Idle holders",
+    "Idle devices by namespace",
+    "Utilization by namespace",
+    "Device memory by namespace",
+    "Power of unshared devices by namespace",
+)
+"""The panels that need real processes on GPUs. tests/cluster/test_idle_holders.py checks them."""
 
 
 def rules():

@@ -11,7 +11,7 @@ These read the snapshot:
     publisher.py  writes the status of the node's DeviceInventory
     history.py    writes the node's DeviceHistory
     state/        saves the snapshot on the host's disk
-    metrics.py    serves the Prometheus metrics
+    metrics.py    serves the Prometheus metrics; activity_metrics.py has those of what pods do with their devices
 
 `heartbeat.py` renews the Lease that tells the operator that the agent is alive.
 """

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 
-from devledger.agent import heartbeat, metrics
+from devledger.agent import activity_metrics, heartbeat, metrics
 from devledger.agent.history import HistoryWriter
 from devledger.agent.loop import NodeLoop
 from devledger.agent.metrics_access import MetricsAccess
@@ -18,6 +18,7 @@ from devledger.agent.recovery import Recovery
 from devledger.agent.settings import AgentSettings
 from devledger.agent.state import file, saver
 from devledger.api import names
+from devledger.api.model import now
 from devledger.cluster.client import Client, connect
 from devledger.runtime import logs, probes, process, settings
 from devledger.serving.allocator import Allocator
@@ -84,6 +85,7 @@ class Agent:
     def _collect_metrics(self) -> Iterator[Metric]:
         if self.loop.started.is_set():
             yield from metrics.collect(self.loop.snapshot, self.allocator.refusals)
+            yield from activity_metrics.collect(self.loop.snapshot, now())
         yield probes.build_api_request_counter(self._client.requests)
 
     async def record_history(self) -> None:
