@@ -25,6 +25,7 @@ from benchmarks.scenarios import (
     latency,
     opaque,
     page,
+    page_timeline,
     preemption,
     storm,
     suspects,
@@ -64,6 +65,7 @@ _NAMED_ON_THEIR_OWN: dict[str, Callable[[Size], Awaitable[list[Figure]]]] = {
     "suspects-at-work": suspects_at_work.measure,
     "suspects-memory": suspects_memory.measure,
     "page": page.measure,
+    "page-timeline": page_timeline.measure,
     "archive-sqlite": lambda size: archive.measure(size.holds, "sqlite"),
     "archive-postgresql": lambda size: archive.measure(size.holds, "postgresql"),
 }
@@ -82,7 +84,11 @@ async def _run(chosen: Collection[str], size: Size, figures: list[Figure]) -> No
             progress(name)
             async with gpu_node() as new:
                 figures += await measure_on(new, size)
-    for name, measure in (_ON_THEIR_OWN | _NAMED_ON_THEIR_OWN).items():
+    on_their_own = _ON_THEIR_OWN | _NAMED_ON_THEIR_OWN
+    if "fleet" in chosen and "page" in chosen:
+        on_their_own["fleet"] = partial(fleet.measure, afterwards=page.measure_on_fleet)
+        del on_their_own["page"]
+    for name, measure in on_their_own.items():
         if name in chosen:
             progress(name)
             figures += await measure(size)

@@ -6,7 +6,7 @@ It has ten handlers throughout. Beside another plugin, one node in 25 also has a
 import asyncio
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from benchmarks import bare, cordons, objects, usage
 from benchmarks.bare import BenchmarkError
@@ -28,8 +28,11 @@ _NODES_PER_CORDON = 25
 _HANDLERS = [f"handler-{number}" for number in range(10)]
 _QUIET_LOOKS = 25  # A page that follows a shorter pause belongs to a sweep that is under way.
 
+FleetScenario = Callable[[Stage, Sequence[str]], Awaitable[list[Figure]]]
+"""Measures something on a cluster that has a busy node of each of the names."""
 
-def _at_full_size(nodes: int, target: str, met: bool) -> tuple[str, bool | None]:
+
+def judge_at_full_size(nodes: int, target: str, met: bool) -> tuple[str, bool | None]:
     """No verdict where a small fleet shows only fixed costs: Python's start, or one page of a list."""
     return (target, met) if nodes >= STATED_NODES else (f"{target} at {STATED_NODES:,}", None)
 
@@ -101,7 +104,7 @@ async def _restarts(stage: Stage, nodes: int) -> list[Figure]:
         peaks.append(usage.peak_mib(usage.pid_of(stage.operator)))
         progress(f"listed in {floors[-1]:.1f} s; the operator was ready in {starts[-1]:.1f} s, in {peaks[-1]:.0f} MiB")
     ours, floor, written = statistics.median(starts), statistics.median(floors), writes.but_leases()
-    target, met = _at_full_size(nodes, "<= 1.5x", ours <= 1.5 * floor)
+    target, met = judge_at_full_size(nodes, "<= 1.5x", ours <= 1.5 * floor)
     return [
         Figure("  ready after a start", f"{ours:.1f} s, {ours / floor:.2f}x", f"{floor:.1f} s", target, met),
         Figure("  writes by a restart, its Lease aside", str(written), "", "0", written == 0),
@@ -134,7 +137,8 @@ async def _first_pin(stage: Stage, node: str) -> float:
         return await bindings.of("pinned", "Pending") - started
 
 
-async def measure(size: Size, *, via_dra: bool = False) -> list[Figure]:
+async def measure(size: Size, *, via_dra: bool = False, afterwards: FleetScenario | None = None) -> list[Figure]:
+    """`afterwards` runs on the same cluster once the operator has stopped, which saves making the fleet again."""
     few = size.nodes // _GROWTH
     options = Options(nodes=0, feature_gates=WITH_DRA if via_dra else {})
     async with staged(options) as stage, receiving() as (url, heard), asyncio.TaskGroup() as tasks:
@@ -177,6 +181,10 @@ async def measure(size: Size, *, via_dra: bool = False) -> list[Figure]:
         pin, with_pin = await _first_pin(stage, nodes.names[-1]), peak()
         told, with_changes = await _tell_handlers(stage.admin, nodes.names[:few], heard), peak()
         alive.cancel()
+        further_figures = []
+        if afterwards:
+            await stage.stop_operator()
+            further_figures = await afterwards(stage, nodes.names)
 
     slowing, swelling = change / change_in_few, (most - empty) / (peak_in_few - empty)
     bindings = size.nodes * objects.GPUS_A_NODE
@@ -211,6 +219,7 @@ async def measure(size: Size, *, via_dra: bool = False) -> list[Figure]:
             f"  memory above an empty cluster's {empty:.0f} MiB",
             f"{most - empty:.0f} MiB, {swelling:.1f}x",
             f"{peak_in_few - empty:.0f} MiB",
-            *_at_full_size(size.nodes, f"<= {_GROWTH}x", swelling <= size.nodes / few),
+            *judge_at_full_size(size.nodes, f"<= {_GROWTH}x", swelling <= size.nodes / few),
         ),
+        *further_figures,
     ]
