@@ -94,6 +94,18 @@ class GpuNode:
         await self.create(added)
         self.running += [await self._running_or_replaced(name) for name in added]
         await self.bindings.of_all(self.running, "Bound")
+        await self.wait_until_verified(self.running)
+
+    async def wait_until_verified(self, pods: Sequence[str]) -> None:
+        """That is the last write for a pod's start. A simulated node has no containers to look into."""
+
+        def all_are_verified() -> bool:
+            bindings = self.stage.sandbox.api.items("devicebindings", bare.NAMESPACE)
+            verified = {binding["metadata"]["name"] for binding in bindings if binding["status"].get("verified")}
+            return verified.issuperset(pods)
+
+        if self.node.real:
+            await until("the bindings to be verified", all_are_verified, pause=0.25)
 
     async def _running_or_replaced(self, name: str) -> str:
         """Under DRA the scheduler of 1.34 may overfill a card in a burst."""

@@ -23,6 +23,7 @@ from devledger.sandbox import host
 from devledger.sandbox.options import Options
 from tests.support.cleanup import Baseline
 from tests.support.cluster import Cluster
+from tests.support.gpu_nodes import gpu_installer
 from tests.support.stage import QUICK, Stage, already_running, temporary_sandbox
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -191,3 +192,9 @@ def new_cluster(request, stage):
             return Cluster(sandbox)
 
         yield start
+
+
+@pytest.fixture
+def install_gpus():
+    with gpu_installer() as install:
+        yield install

@@ -17,7 +17,11 @@ async def _live(shared: GpuNode, pods: Sequence[str], *, finish: bool) -> Counte
     """The pods finish and are deleted later, or are deleted while they run."""
     writes = Writes(shared.stage.sandbox)
     await shared.create(pods, "sleep 1" if finish else "sleep inf")
-    await (shared.bindings.of_all(pods, "Released") if finish else shared.pods.of_all(pods, "Running"))
+    if finish:
+        await shared.bindings.of_all(pods, "Released")
+    else:
+        await shared.pods.of_all(pods, "Running")
+        await shared.wait_until_verified(pods)
     await bare.for_each(pods, lambda name: shared.stage.admin.send("DELETE", f"{bare.PODS}/{name}"))
     await shared.bindings.of_all(pods, GONE)
     await shared.quiet()
@@ -31,8 +35,8 @@ async def measure(shared: GpuNode, size: Size) -> list[Figure]:
     binding, inventory = alone["devicebindings"], alone["deviceinventories"]
     each_binding, each_inventory = burst["devicebindings"] / _BURST, burst["deviceinventories"] / _BURST
     return [
-        Figure("Writes for a pod's life: to its binding", str(binding), "", "<= 2", binding <= 2),
-        Figure("  to its inventory", str(inventory), "", "<= 2", inventory <= 2),
-        Figure(f"  to its binding, in a burst of {_BURST}", f"{each_binding:.1f}", "", "<= 2", each_binding <= 2),
+        Figure("Writes for a pod's life: to its binding", str(binding), "", "<= 3", binding <= 3),
+        Figure("  to its inventory", str(inventory), "", "<= 3", inventory <= 3),
+        Figure(f"  to its binding, in a burst of {_BURST}", f"{each_binding:.1f}", "", "<= 3", each_binding <= 3),
         Figure("  to its inventory, in that burst", f"{each_inventory:.1f}", "", "fewer", each_inventory < inventory),
     ]

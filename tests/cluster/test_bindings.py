@@ -57,7 +57,7 @@ def test_a_finished_pod_is_released_and_the_next_one_gets_its_device(any_cluster
     status = cluster.inventory(cluster.node1).status
     assert status.summary.in_use == 1
     assert [each.allocated for each in status.resources if each.name == SIM_GPU] == [1]
-    assert written.count("devicebindings") <= 2
+    assert written.count("devicebindings") <= (3 if released.status.verified else 2)
 
 
 def test_init_containers_and_sidecars_are_named(any_cluster):

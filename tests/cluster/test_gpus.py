@@ -1,47 +1,17 @@
 """NVIDIA GPUs, as the real pynvml reads them from a stand-in for the library."""
 
 import json
-import shutil
 
-import pytest
 import yaml
 
 from devledger.api import names
 from tests.support import dra, nvml
-from tests.support.nvml import Nvml, uuid
+from tests.support.gpu_nodes import CDI_SPEC, QUICK, gpu_rows
+from tests.support.nvml import uuid
 from tests.support.plugins import IDS_VARIABLE
 from tests.support.waiting import eventually
 
 GPU = "example.com/gpu"
-CDI_SPEC = "/run/cdi/nvidia.yaml"
-QUICK = {"fingerprintPeriod": "1s"}
-
-
-@pytest.fixture
-def install_gpus():
-    nodes = []
-
-    def install(node, count=4):
-        nodes.append(node)
-        gpus = Nvml(node.path("/run").parent, count)
-        minors = iter(range(200, 300))
-        gpus.add_nodes(lambda path: node.add_device(f"/dev/{path.name}", next(minors)))
-        if not node.real:  # A real node shares the host's sysfs.
-            gpus.add_numa(per_node=2)
-        return gpus
-
-    yield install
-    for node in nodes:
-        node.agent.stop()
-        shutil.rmtree(node.path("/run/nvidia"))
-        node.path(CDI_SPEC).unlink(missing_ok=True)
-        for file in (*node.path("/dev").glob("nvidia*"), node.path("/var/lib/devledger/state.json")):
-            file.unlink()
-        node.agent.start()
-
-
-def gpu_rows(status):
-    return {row.id: row for row in status.devices if row.source == "nvml"}
 
 
 def test_every_shape_of_id_resolves_to_the_physical_gpu(simulated_cluster, install_gpus):
@@ -104,10 +74,10 @@ def test_pods_that_share_a_gpu_through_kai_or_gpushare_are_billed_for_their_shar
         "gpushare", resources={"aliyun.com/gpu-mem": 4}, annotations={"ALIYUN_COM_GPU_MEM_IDX": "1"}, node_name=node
     )
 
-    cluster.wait_for_binding(half, phase="Bound", device_ids=uuid(0))
+    cluster.wait_for_binding(half, device_ids=uuid(0))
     cluster.wait_for_binding(quarter, phase="Released", device_ids=uuid(0), exit_code=7)
-    cluster.wait_for_binding(gpushare, phase="Bound", device_ids=uuid(1))
-    assert cluster.wait_for_binding(reservation, phase="Bound").status.devices[0].share == 0
+    cluster.wait_for_binding(gpushare, device_ids=uuid(1))
+    assert cluster.wait_for_binding(reservation, device_ids=uuid(0)).status.devices[0].share == 0
     assert cluster.binding(copier) is None
     rows = cluster.inventory(node).status.devices
     assert [row.id for row in rows if row.resource == "aliyun.com/gpu-mem"] == [uuid(0), uuid(1)]
@@ -131,7 +101,7 @@ def test_a_served_gpu_comes_with_its_node_and_the_control_devices(cluster, insta
     cluster.wait_for_allocatable(node, 3, GPU)
     pod, without = cluster.run_pod(resources={GPU: 2}), cluster.run_pod(on=node)
 
-    binding = cluster.wait_for_binding(pod, phase="Bound")
+    binding = cluster.wait_for_binding(pod, phase="Bound", verified=True)
     assert pod.env("NVIDIA_VISIBLE_DEVICES") == binding.status.device_ids
     minors = {gpu["uuid"]: gpu["minor"] for gpu in gpus.gpus}
     paths = ["/dev/nvidiactl", "/dev/nvidia-uvm", *(f"/dev/nvidia{minors[each.id]}" for each in binding.status.devices)]
@@ -208,7 +178,7 @@ def test_a_container_has_the_library_variable_and_nodes_of_a_cdi_spec_either_way
         assert pod.devices() == {path: node.device_number(path) for path in paths}
         assert (pod.env("NVIDIA_VISIBLE_DEVICES"), pod.env(names.ids_variable(name))) == ("void", gpu["uuid"])
         eventually(lambda pod=pod: "a made-up driver" in pod.log())
-        cluster.wait_for_binding(pod, phase="Bound", device_ids=gpu["uuid"])
+        cluster.wait_for_binding(pod, phase="Bound", device_ids=gpu["uuid"], verified=True)
     pods[dra.DRA_GPU].delete(grace=1)  # A claim is given back only while its driver runs.
 
     # The GPUs swap their minor numbers, and the spec stays as it is.

@@ -47,8 +47,9 @@ def test_a_kubelet_restart_changes_no_binding_and_capacity_returns(any_cluster):
     cluster, node = any_cluster, any_cluster.node1
     cluster.serve_cards(node)
     plugin = cluster.device_plugin(node, "restart.example/card", ids=["a", "b"])
-    for name in (SIM_GPU, plugin.resource):
-        cluster.wait_for_binding(cluster.run_pod(resources={name: 1}).wait_for("Running"), phase="Bound")
+    served, opaque = (cluster.run_pod(resources={name: 1}) for name in (SIM_GPU, plugin.resource))
+    cluster.wait_for_binding(served.wait_for("Running"), phase="Bound", verified=True if cluster.real else None)
+    cluster.wait_for_binding(opaque.wait_for("Running"), phase="Bound")
     before, registrations = versions(cluster), node.agent.log().count(f"serving {SIM_GPU}")
 
     node.kubelet.stop()
@@ -68,12 +69,12 @@ def test_restarting_agent_and_operator_under_running_pods_writes_nothing(cluster
     node = cluster.node1
     cluster.serve_cards(node)
     pod = cluster.run_pod(resources=ONE).wait_for("Running")
-    cluster.wait_for_binding(pod, phase="Bound")
     plugin = cluster.device_plugin(node, f"{state}.example/card")
     other = cluster.run_pod(resources={plugin.resource: 1}).wait_for("Running")
-    cluster.wait_for_binding(other, phase="Bound")
+    for holder in (pod, other):
+        cluster.wait_for_binding(holder, phase="Bound", verified=True)
     cluster.wait_for_inventory(node, lambda status: status.handled_sequence == status.changes[-1].sequence)
-    eventually(lambda: other.uid in node.path("/var/lib/devledger/state.json").read_text())
+    eventually(lambda: node.path("/var/lib/devledger/state.json").read_text().count('"verified":true') >= 2)
     before, written = versions(cluster), len(cluster.sandbox.writes())
 
     node.agent.stop(force=True)

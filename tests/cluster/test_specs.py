@@ -61,7 +61,7 @@ def test_what_only_the_node_can_tell_leaves_the_last_good_spec_serving(any_clust
     cluster, node = any_cluster, any_cluster.node1
     cluster.serve_cards(node)
     pod = cluster.run_pod(resources=ONE).wait_for("Running")
-    before = cluster.wait_for_binding(pod, phase="Bound")
+    before = cluster.wait_for_binding(pod, phase="Bound", verified=True if cluster.real else None)
 
     for wrong, field, cause in (
         (sim_resource(group={"id": "SIM"}), "resources[0].groups[0]", 'both get the ID "SIM"'),
@@ -94,7 +94,7 @@ def test_editing_a_held_card_gives_it_to_no_second_pod(cluster, edit, name, free
     node = cluster.node1
     cluster.serve_cards(node, path="/dev/sim0", offered=1)
     holder = cluster.run_pod(resources=ONE).wait_for("Running")
-    before = cluster.wait_for_binding(holder, phase="Bound", device_ids="SIM-0")
+    before = cluster.wait_for_binding(holder, phase="Bound", device_ids="SIM-0", verified=True)
 
     cluster.set_spec(node, {"resources": [sim_resource(path="/dev/sim0", **edit)]})
     # This one goes past the scheduler, straight to the kubelet's own count.

@@ -54,7 +54,7 @@ class Scene:
         cluster.set_spec(node1, own_spec, allocatable={SIM_GPU: 4, SHARED: 6, GPU: 1})
         cluster.set_spec(node2, {"resources": [_spares("OLD-{number}")]}, allocatable={SIM_GPU: 4, SPARE: 4})
         cluster.device_plugin(node1, FOREIGN, paths=["/dev/sim6", "/dev/sim7"])
-        cluster.device_plugin(node1, MIG, ids=slices)
+        cluster.device_plugin(node1, MIG, ids={mig: [f"/dev/nvidia{gpus.gpus[2]['minor']}"] for mig in slices})
 
     def _pinned(self, node, device, name=None, wanted=SIM_GPU):
         pin = {names.USE_ANNOTATION: f"{node.name}/{device}"}

@@ -300,6 +300,8 @@ class Assignment(Model):
     """Whether the devices satisfy the pod's pin."""
     exclusive: bool = False
     """Whether the pod asked not to share the devices."""
+    verified: bool | None = None
+    """Whether the container has the devices' files. It is absent unless the agent has looked inside and can tell."""
     reason: str | None = None
     """What is wrong with the assignment. The pod's DeviceBinding shows this reason."""
     message: str | None = None

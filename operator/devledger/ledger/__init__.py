@@ -39,6 +39,7 @@ One step of `advance` (advance.py), in order:
        rows.py              all of these as the rows of the inventory
 5. Evaluate each live hold.
        findings.py          its devices, their faults, and whether the pod's pin is satisfied
+       verification/        whether its container really has the devices' files
        conflicts.py         whether another pod has the same device
        crowding.py          whether a shared device has room for its claim
 6. Put the kernel log's errors on their holds (device_errors/). If one makes a device unhealthy, repeat 4 and 5.

@@ -29,6 +29,7 @@ from devledger.ledger.offers import DeviceKey
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.snapshot import NodeSnapshot
 from devledger.ledger.twins import Twins
+from devledger.ledger.verification import verdicts
 
 
 class HoldEvent(NamedTuple):
@@ -165,7 +166,7 @@ def _evaluate_holds(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
         current = findings.describe_hold(hold, step.pods.get(key.pod_uid), index, seen, step.resolver)
         if current is not hold:
             current = health.with_log_coverage(current, seen.kernel_log)
-        described.append(current)
+        described.append(verdicts.with_verdict(current, step.pods.get(key.pod_uid), seen))
 
     conflicts = _find_conflicts(described, seen, step.now)
     full_device_findings = crowding.find_claims_without_room(seen, index.offers)
@@ -175,6 +176,8 @@ def _evaluate_holds(node: NodeSnapshot, step: _Step) -> NodeSnapshot:
         pod_uid, claim = hold.assignment.pod_uid, hold.assignment.claim
         is_new = hold.order > step.last_order_before
         further_findings = list(findings.list_cordon_findings(hold, step.pods.get(pod_uid), index, new=is_new))
+        is_served = hold.assignment.resource in index.offers.resources
+        further_findings += verdicts.list_findings(hold, step.pods.get(pod_uid), seen, served=is_served)
         if claim and (pod_uid, claim) in full_device_findings:
             further_findings.append(full_device_findings[pod_uid, claim])
         for obstacle in twins.list_obstacles(hold):

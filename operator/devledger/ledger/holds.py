@@ -239,6 +239,8 @@ def end(hold: Hold, pod: Pod | None, now: datetime, *, watch_caught_up: bool) ->
         ending = outcomes.UNKNOWN
     # If the kubelet refuses a pod after a reboot, the pod's statuses start again at zero restarts.
     restarts = max(hold.assignment.restarts, outcomes.restarts_of(pod, containers))
+    if hold.assignment.verified is False:
+        ending = outcomes.ending_without_files(ending, restarts)
     ended_at = min(pod.finished_at or now, now)
     if hold.clock_step_seconds and watch_caught_up:
         ended_at = now  # The containers may have exited before the clock was set, or after.
@@ -253,6 +255,8 @@ def with_job_failure(hold: Hold, job_reason: str) -> Hold:
     ending = outcomes.ending_in_failed_job(job_reason, hold.assignment.exit_code)
     if ending is None:
         return hold
+    if hold.assignment.verified is False:
+        ending = outcomes.ending_without_files(ending, hold.assignment.restarts)
     return replace(hold.with_assignment(**ending._asdict()), in_history=not hold.has_devices)
 
 

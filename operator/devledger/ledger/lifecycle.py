@@ -11,6 +11,7 @@ from datetime import datetime
 from functools import cached_property
 
 from devledger.api.core import Pod
+from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment
 from devledger.history import outcomes
 from devledger.history.errors import merge_errors
@@ -297,6 +298,10 @@ def _merge_published(live_hold: Hold, published: Assignment) -> Hold:
     if published.ended_at:
         return replace(live_hold, assignment=published)
     estimated = published.start_estimated or live_hold.clock_step_seconds != 0
+    if live_hold.assignment.verified is None and published.verified is not None:
+        live_hold = live_hold.with_assignment(verified=published.verified)
+        if published.reason == DegradedReason.DEVICE_NOT_IN_CONTAINER:
+            live_hold = live_hold.with_assignment(reason=published.reason, message=published.message)
     return live_hold.with_assignment(
         started_at=published.started_at,
         start_estimated=estimated,

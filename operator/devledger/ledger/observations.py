@@ -13,6 +13,7 @@ from typing import NamedTuple
 from devledger.api.core import Pod
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Assignment, KeptDevices, Reservation, Source
+from devledger.devices.container_files import Inspection
 from devledger.devices.cordons import Cordons
 from devledger.devices.device import HostDevice
 from devledger.devices.dra_classes import ClassFacts
@@ -278,6 +279,8 @@ class Observations:
     """The latest reading of what uses the devices. It is None before the first, and where processes are not read."""
     idle_after_seconds: float = IDLE_AFTER_SECONDS
     """For how long a held device must do no work to be idle."""
+    inspections: Mapping[int, Inspection] | None = None
+    """By the `order` of a hold, the latest look inside its container. It is None if the agent cannot look."""
     news: tuple[News, ...] = ()
     """The events since the last snapshot, oldest first."""
 

@@ -14,6 +14,7 @@ from pydantic import AliasPath, Field
 from devledger.agent.observers.allocations import AllocationObserver
 from devledger.agent.observers.claims import ClaimObserver
 from devledger.agent.observers.clock import ClockObserver
+from devledger.agent.observers.containers import ContainerObserver
 from devledger.agent.observers.cordons import CordonObserver
 from devledger.agent.observers.host import HostObserver
 from devledger.agent.observers.inbox import Inbox
@@ -66,6 +67,7 @@ class Observers:
         self.clock = ClockObserver(inbox, saved.boot)
         self.host = HostObserver(host, saved, inbox)
         self.kernel_log = KernelLogObserver(options, saved.kernel_log, self.clock.boot.id, inbox)
+        self.containers = ContainerObserver(options.proc, host, inbox)
         self.pod_resources = PodResources(options.kubelet_root)
         self.allocations = AllocationObserver(options.device_plugin_dir, self.pod_resources, inbox)
         self.claims = ClaimObserver(inbox)
@@ -123,6 +125,7 @@ class Observers:
             tasks.create_task(self.cordons.run())
             tasks.create_task(self.host.watcher.run())
             tasks.create_task(self.kernel_log.run())
+            tasks.create_task(self.containers.run())
             tasks.create_task(self.allocations.run())
             tasks.create_task(self.claims.run(self._client, self.watches[kinds.SLICES].synced))
             tasks.create_task(self.taint_rules.run())
@@ -173,6 +176,7 @@ class Observers:
             boot=self.clock.boot,
             kernel_log=kernel_log,
             idle_after_seconds=self._idle_after_seconds,
+            inspections=self.containers.inspections,
             news=self.inbox.take_news(),
         )
         return self.add_answers(observations, previous.questions, previous)
@@ -203,6 +207,7 @@ class Observers:
         if after.errors.marks != before.errors.marks:
             self.host.watcher.request_readings()  # The damage that a reading shows now is what a reset will clear.
         if after.seen.pods.listed:
+            self.containers.follow_up(after)
             self.claims.follow_up(after.seen.pods)
             self.allocations.follow_up(after)
 

@@ -206,6 +206,7 @@ class Assignment(Stored):
     ended_at: Time | None = None
     pin: str | None = None
     exclusive: bool = False
+    verified: bool | None = None
     reason: str | None = None
     message: str | None = None
     other_reasons: tuple[str, ...] = ()
