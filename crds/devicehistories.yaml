@@ -147,6 +147,10 @@ spec:
                 exclusive:
                   description: Whether the pod asked not to share the devices.
                   type: boolean
+                verified:
+                  type: boolean
+                  description: Whether the container has the devices' files. It is absent unless the agent has looked inside
+                    and can tell.
                 reason:
                   type: string
                   description: What is wrong with the assignment. The pod's DeviceBinding shows this reason.
