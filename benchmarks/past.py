@@ -10,6 +10,7 @@ from datetime import timedelta
 
 from sqlalchemy import Connection, text
 
+from devledger.api.activity import DeviceActivity
 from devledger.api.kinds import DeviceHistory
 from devledger.api.model import Metadata, now
 from devledger.api.status import Assignment, EndedBy, HeldDevice
@@ -33,7 +34,8 @@ _HOLD_COLUMNS = (
     "node, namespace, pod, pod_uid, owner, workload, outcome, containers, ended_by, restarts"
 )
 _USE_COLUMNS = (
-    "hold_id, device_id, hold_started_at, started_at, ended_at, share, memory_mib, position, estimated, claims"
+    "hold_id, device_id, hold_started_at, started_at, ended_at, share, memory_mib, position, estimated, claims, "
+    "active_seconds, idle_seconds, idle_since, last_idle_start, peak_memory_mib, energy_wh"
 )
 
 _NUMBERS = {
@@ -88,10 +90,13 @@ def _statements(count: int, numbers: str, nodes: int) -> Iterator[str]:
 
     Each lasts up to 78 minutes, which is less than the blocks take to go round the fleet. The four sharing holds of a
     block have one card, in turn through one claim and as memory shares that add up to more than the card. So all of
-    them need adjustments, which replicas would not.
+    them need adjustments, which replicas would not. Every hold was measured, and one in three ended idle.
     """
     start = f"{schema.to_seconds(END) - 7200} - ({count} - n) * {365 * 86400} / {HOLDS_A_YEAR}"
-    end = f"{start} + 60 + n * 7919 % 4600"
+    length = "(60 + n * 7919 % 4600)"
+    end = f"{start} + {length}"
+    idle = f"CASE WHEN n % 3 = 0 THEN {length} / 2 ELSE 0 END"
+    idle_since = f"CASE WHEN n % 3 = 0 THEN {end} - {length} / 2 END"
     places = " ".join(f"WHEN {position} THEN {_place_of(position)}" for position in range(_BLOCK))
     first_card = f"(n / {_BLOCK} * {_CARDS_A_BLOCK} + CASE n % {_BLOCK} {places} END) % {nodes * CARDS}"
     is_sharing = f"n % {_BLOCK} BETWEEN {_SHARING[0]} AND {_SHARING[-1]}"
@@ -112,7 +117,9 @@ def _statements(count: int, numbers: str, nodes: int) -> Iterator[str]:
     yield f"""
         INSERT INTO uses ({_USE_COLUMNS})
         SELECT n, 1 + {first_card} + place, {start}, {start}, {end}, CASE WHEN {has_memory} THEN 0.375 ELSE 1 END,
-            CASE WHEN {has_memory} THEN 30720 END, place, false, CASE WHEN {has_claim} THEN '{{"shared": 1}}' END
+            CASE WHEN {has_memory} THEN 30720 END, place, false, CASE WHEN {has_claim} THEN '{{"shared": 1}}' END,
+            {length} - {idle}, {idle}, {idle_since}, {idle_since}, 1024 + n % 29000,
+            CASE WHEN NOT ({is_sharing}) THEN {length} * 0.125 END
         FROM {numbers} CROSS JOIN (SELECT 0 AS place UNION SELECT 1 UNION SELECT 2 UNION SELECT 3) AS places
         WHERE place <= CASE WHEN n % 10 = 0 THEN 3 ELSE 0 END"""
     yield f"INSERT INTO labels SELECT n, 0, 'project', 'project-' || (n / {PODS_A_JOB} % 199) FROM {numbers}"
@@ -167,7 +174,9 @@ def new_holds(node: int, first: int, count: int, after: int = -1000) -> list[Ass
     def new(number: int) -> Assignment:
         is_sharing = number % _BLOCK in _SHARING
         first_card = number - number % PODS_A_JOB if is_sharing else number
-        held = (card(node * CARDS + (first_card + place) % CARDS) for place in range(1 if number % 10 else 4))
+        held = [card(node * CARDS + (first_card + place) % CARDS) for place in range(1 if number % 10 else 4)]
+        seconds = 1 + number - first_card
+        used = {"active_seconds": seconds, "idle_seconds": 0, "peak_memory_mib": 1024, "energy_wh": seconds * 0.125}
         start = END + timedelta(seconds=after + first_card - first)
         return Assignment(
             namespace=f"team-{number // PODS_A_JOB % 47}",
@@ -178,13 +187,14 @@ def new_holds(node: int, first: int, count: int, after: int = -1000) -> list[Ass
             claim="shared" if is_sharing else None,
             devices=[HeldDevice(id=each, hardware_id=each, kubelet_id=each, model=_model_of(node)) for each in held],
             started_at=start,
-            ended_at=start + timedelta(seconds=1 + number - first_card),
+            ended_at=start + timedelta(seconds=seconds),
             owner=owner(number),
             outcome="Succeeded",
             ended_by=EndedBy.WORKLOAD,
             exit_code=0,
             labels={"project": f"project-{number // PODS_A_JOB % 199}"},
             pod_created_at=start,
+            activity=[DeviceActivity(device=device_id, **used) for device_id in held],
         )
 
     return list(map(new, range(first, first + count)))

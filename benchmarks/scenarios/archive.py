@@ -39,22 +39,39 @@ _TURNS = 3
 _MONTH = past.END - timedelta(days=33), past.END - timedelta(days=3)
 _SERVER = {"shared_buffers": "1GB", "max_wal_size": "4GB", "wal_level": "minimal", "max_wal_senders": "0"}
 
-# These know that no hold of the month still runs, add up floats, and leave out the estimated hours. They read the
-# archive's own adjustments, which is far quicker than dividing the shared cards in SQL. Each runs for both tables.
-_HOURS = "sum(({least}(u.ended_at, {until}) - {greatest}(u.started_at, {since})) * {share}) / 3600"
+# These know that no hold of the month still runs, and that all idle time is at the end of a hold. They add up floats,
+# and leave out the estimated hours. They read the archive's own adjustments, which is far quicker than dividing the
+# shared cards in SQL. Each runs for both tables, and `{use}` is the use that a row belongs to.
+_HELD = "({least}(u.ended_at, {until}) - {greatest}(u.started_at, {since}))"
+_MEASURED = f"CASE WHEN {{use}}.active_seconds IS NOT NULL THEN {_HELD} END"
+_IDLE = (
+    "CASE WHEN {use}.idle_since IS NOT NULL THEN "
+    "{greatest}({least}(u.ended_at, {until}) - {greatest}(u.started_at, {use}.idle_since, {since}), 0) ELSE 0 END"
+)
+_HOURS = (
+    f"sum({_HELD} * {{share}}) / 3600 AS held, sum({_MEASURED} * {{share}}) / 3600 AS measured, "
+    f"sum({_IDLE} * {{share}}) / 3600 AS idle"
+)
 _IN_MONTH = "u.ended_at >= {since} AND u.started_at < {until}"
 _WITH_HOLDS = "JOIN holds h ON h.id = u.hold_id AND h.ended_at >= {since} AND h.started_at < {until}"
 _WITH_LABELS = "LEFT JOIN labels l ON l.hold_id = u.hold_id AND l.key = 'project'"
 _WITH_DEVICES = "JOIN devices d ON d.id = u.device_id + 0"
-_SHARE_BY_TABLE = {"uses": "u.share", "adjustments": f"CAST(u.rate AS double precision) / {WHOLE_DEVICE}"}
+_TABLES = (
+    {"table": "uses u", "use": "u", "share": "u.share"},
+    {
+        "table": "adjustments u LEFT JOIN uses a ON a.hold_id = u.hold_id AND a.position = u.position",
+        "use": "a",
+        "share": f"CAST(u.rate AS double precision) / {WHOLE_DEVICE}",
+    },
+)
 _BY_HAND = {
-    "namespace": f"SELECT h.namespace, {_HOURS} FROM {{table}} u {_WITH_HOLDS} WHERE {_IN_MONTH} GROUP BY 1",
-    "device": f"SELECT device, hours FROM (SELECT device_id + 0 AS id, {_HOURS} AS hours FROM {{table}} u "
+    "namespace": f"SELECT h.namespace, {_HOURS} FROM {{table}} {_WITH_HOLDS} WHERE {_IN_MONTH} GROUP BY 1",
+    "device": f"SELECT device, held, measured, idle FROM (SELECT u.device_id + 0 AS id, {_HOURS} FROM {{table}} "
     f"WHERE {_IN_MONTH} GROUP BY 1) AS used JOIN devices USING (id)",
-    "label:project": f"SELECT l.value, {_HOURS} FROM {{table}} u {_WITH_LABELS} WHERE {_IN_MONTH} GROUP BY 1",
-    "namespace,resource": f"SELECT h.namespace, d.resource, {_HOURS} FROM {{table}} u {_WITH_HOLDS} {_WITH_DEVICES} "
+    "label:project": f"SELECT l.value, {_HOURS} FROM {{table}} {_WITH_LABELS} WHERE {_IN_MONTH} GROUP BY 1",
+    "namespace,resource": f"SELECT h.namespace, d.resource, {_HOURS} FROM {{table}} {_WITH_HOLDS} {_WITH_DEVICES} "
     f"WHERE {_IN_MONTH} GROUP BY 1, 2",
-    "label:project,model": f"SELECT l.value, d.model, {_HOURS} FROM {{table}} u {_WITH_LABELS} {_WITH_DEVICES} "
+    "label:project,model": f"SELECT l.value, d.model, {_HOURS} FROM {{table}} {_WITH_LABELS} {_WITH_DEVICES} "
     f"WHERE {_IN_MONTH} GROUP BY 1, 2",
 }
 
@@ -97,20 +114,26 @@ def _usage(store: Store, database: Database) -> Iterator[Figure]:
     words = {"least": least, "greatest": greatest, "since": schema.to_seconds(start), "until": schema.to_seconds(end)}
 
     def by_hand(query: str) -> dict[tuple[str, ...], float]:
+        """Returns the hours by the values of the keys, followed by which hours they are."""
         hours: defaultdict[tuple[str, ...], float] = defaultdict(float)
         with database.reading() as connection:
-            for table, share in _SHARE_BY_TABLE.items():
-                for *keys, total in connection.exec_driver_sql(query.format(table=table, share=share, **words)):
-                    hours[tuple(keys)] += total
+            for table in _TABLES:
+                for *keys, held, measured, idle in connection.exec_driver_sql(query.format(**table, **words)):
+                    hours[*keys, "device_hours"] += held
+                    hours[*keys, "measured_hours"] += measured
+                    hours[*keys, "idle_hours"] += idle
         return hours
 
     for by, query in _BY_HAND.items():
         split_by = ("model",) if "model" in by else None  # As for an invoice with a price for each model.
         options = UsageOptions(by=tuple(by.split(",")), split_by=split_by)
         ask, rival = partial(store.usage, Filter(since=start, until=end), options, past.END), partial(by_hand, query)
-        ours = {tuple(total.keys.values()): total.device_hours for total in ask().totals}
+        ours = {}
+        for total in ask().totals:
+            for name in ("device_hours", "measured_hours", "idle_hours"):
+                ours[*total.keys.values(), name] = getattr(total, name)
         theirs = rival()
-        if ours.keys() != theirs.keys() or not all(math.isclose(ours[key], theirs[key]) for key in ours):
+        if ours.keys() != theirs.keys() or not all(math.isclose(ours[key], theirs[key], abs_tol=1e-9) for key in ours):
             raise BenchmarkError(f"usage by {by} differs from that of the hand-written SQL")
         took, floor = _medians([ask, rival] for _ in range(3))
         value, hand = f"{milliseconds(took)} ({took / floor:.2f}x)", f"{milliseconds(floor)} by hand"

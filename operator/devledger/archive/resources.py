@@ -40,6 +40,10 @@ def _format_keys(total: UsageTotal) -> str:
     return ",".join(values)
 
 
+def _format_hours(hours: float | None) -> str | None:
+    return None if hours is None else f"{hours:.2f}"
+
+
 def _format_devices(hold: HoldRecord) -> str:
     return format_short_list(hold.devices, _DEVICES_SHOWN).replace(", ", ",")
 
@@ -66,8 +70,22 @@ def build_resources(answers: Answers) -> list[Resource[Any]]:
                 "Owner": lambda hold: hold.owner,
                 "Models": _format_models,
                 "Estimated": lambda hold: "yes" if hold.start_estimated or hold.end_estimated else "no",
+                "Active-Seconds": lambda hold: hold.active_seconds,
+                "Idle-Seconds": lambda hold: hold.idle_seconds,
+                "Peak-Memory-MiB": lambda hold: hold.peak_memory_mib,
+                "Energy-Wh": lambda hold: hold.energy_wh,
+                "Idle-Since": lambda hold: hold.idle_since,
             },
-            wide_columns=("Owner", "Models", "Estimated"),
+            wide_columns=(
+                "Owner",
+                "Models",
+                "Estimated",
+                "Active-Seconds",
+                "Idle-Seconds",
+                "Peak-Memory-MiB",
+                "Energy-Wh",
+                "Idle-Since",
+            ),
         ),
         Resource(
             kind=kinds.USAGES,
@@ -76,8 +94,10 @@ def build_resources(answers: Answers) -> list[Resource[Any]]:
             build_metadata=_build_usage_metadata,
             columns={
                 "Key": _format_keys,
-                "Device-Hours": lambda total: f"{total.device_hours:.2f}",
-                "Estimated": lambda total: f"{total.estimated_hours:.2f}",
+                "Device-Hours": lambda total: _format_hours(total.device_hours),
+                "Estimated": lambda total: _format_hours(total.estimated_hours),
+                "Idle": lambda total: _format_hours(total.idle_hours),
+                "Measured": lambda total: _format_hours(total.measured_hours),
             },
         ),
         Resource(

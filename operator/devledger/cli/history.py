@@ -38,6 +38,11 @@ _COLUMNS: Columns = (
     Column("SHARE", sparse=True),
     Column("RESTARTS", sparse=True),
     Column("ENDED_BY", wide=True),
+    Column("ACTIVE_SECONDS", wide=True, sparse=True),
+    Column("IDLE_SECONDS", wide=True, sparse=True),
+    Column("PEAK_MEMORY_MIB", wide=True, sparse=True),
+    Column("ENERGY_WH", wide=True, sparse=True),
+    Column("IDLE_SINCE", wide=True, sparse=True),
 )
 
 
@@ -47,6 +52,11 @@ def _format_outcome(hold: "HoldRecord") -> str:
     if hold.outcome:
         return hold.outcome
     return "Ended" if hold.ended_at else "Running"
+
+
+def _format_figure(figure: float | None) -> Cell:
+    """Returns a measured 0 as text, so that it does not count as an empty cell."""
+    return None if figure is None else str(figure)
 
 
 def _build_cells(hold: "HoldRecord") -> tuple[Cell, ...]:
@@ -68,6 +78,11 @@ def _build_cells(hold: "HoldRecord") -> tuple[Cell, ...]:
         ",".join(memory_shares),
         hold.restarts or None,
         hold.ended_by,
+        _format_figure(hold.active_seconds),
+        _format_figure(hold.idle_seconds),
+        _format_figure(hold.peak_memory_mib),
+        _format_figure(hold.energy_wh),
+        format_time_cell(hold.idle_since),
     )
 
 

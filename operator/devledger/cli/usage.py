@@ -1,7 +1,8 @@
 """`devledger usage`: adds up the device-hours of a period, and their cost. `queries/bill.py` lays them out."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, tzinfo
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +10,9 @@ from devledger.api.errors import InputError
 from devledger.cli.output import Format, OutputFlag, print_result, say, warn_about_gaps
 from devledger.cli.past import FailedFlag, PastFlags, add_past_flags, parse_flag
 from devledger.cli.select_flag import SelectFlag, parse_select_flags
+
+if TYPE_CHECKING:
+    from devledger.history.usage import UsageTotal
 
 _GROUPING_CHOICES = "namespace, device, model, node, resource or label:KEY"
 
@@ -20,6 +24,12 @@ def _describe_period(since: datetime | None, until: datetime, zone: tzinfo) -> s
 
     start = format_in_zone(since) if since else "the first hold"
     return f"The period is from {start} until {format_in_zone(until)}."
+
+
+def _is_partly_measured(totals: Sequence["UsageTotal"]) -> bool:
+    held = [total for total in totals if not total.unheld]
+    has_idle_hours = any(total.idle_hours is not None for total in held)
+    return has_idle_hours and any(total.measured_hours != total.device_hours for total in held)
 
 
 @add_past_flags
@@ -42,7 +52,7 @@ def usage(
     failed: FailedFlag = False,
     output: OutputFlag = Format.TABLE,
 ) -> None:
-    """Add up device-hours, and their cost. A pod that shares a device pays for its share."""
+    """Add up device-hours, their idle part and their cost. A pod that shares a device pays for its share."""
     from devledger.cli.price_file import read_price_file
     from devledger.history.parsing import parse_groupings
     from devledger.history.usage import DEFAULT_GROUPINGS, UsageOptions
@@ -71,6 +81,8 @@ def usage(
         say(_describe_period(bill.since, bill.until, flags.parse_zone()))
     if any(total.estimated_hours for total in answer.rows):
         say("DEVICE_HOURS includes the estimated hours, whose exact start, end or share of the device is unknown.")
+    if _is_partly_measured(answer.rows):
+        say("IDLE_HOURS counts only within MEASURED_HOURS. The other hours were not measured, or their pods still run.")
     for warning in bill.list_price_warnings():
         say(f"warning: {warning}")
     warn_about_gaps([*answer.gaps, *bill.find_price_gaps()])

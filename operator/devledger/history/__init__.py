@@ -12,6 +12,7 @@ Reading:
     merge        builds records from assignments
     errors       joins the device errors of a pod's assignments
     activity     joins what a pod's assignments say of its work, idle time, memory and energy
+    use_activity puts those measurements on a record's uses
     bindings     reads a DeviceBinding as assignments
     stored       opens data that was stored before 0.2.0
     tenures      tells which card a change from before 0.2.0 is about
@@ -27,6 +28,7 @@ Billing:
     usage        a bill's question and answer, and the tally that adds it up in `ticks`; start here
     shares       what fraction of a device a container has, and which pods are exempt
     sharing      divides a device among the pods that hold it at the same time
+    idle_time    how much of a use was idle within a period
     presence     when each device was in its node, for the unheld hours
     recent_usage the in-memory tier's bill
 

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from devledger.api import limits
+from devledger.api.activity import DeviceActivity
 from devledger.api.status import Assignment, Device, HeldDevice
 from devledger.history import outcomes
 from devledger.history.buffer import identify_hold
@@ -23,6 +24,7 @@ from devledger.history.owners import workload_of
 from devledger.history.records import UNKNOWN, DeviceUse, Holding, HoldRecord
 from devledger.history.shares import find_share
 from devledger.history.stored import DeviceFacts, HardwareGuesser, Sighting, ending_of_assignment
+from devledger.history.use_activity import with_activity, with_activity_totals
 
 _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 """Stands in for the end of a hold that is still running, where ends are compared."""
@@ -75,12 +77,12 @@ def merge_records(older: HoldRecord, newer: HoldRecord) -> HoldRecord:
         if any(_is_same_use(use, kept) for kept in main.uses):
             continue
         if main.ended_at and not use.ended_at:
-            use = use.replace(ended_at=main.ended_at, estimated=True)
+            use = _with_estimated_end(use, main.ended_at)
         uses.append(_with_containers(use, Holding(other, use).containers, containers))
     uses.sort(key=_order_of_uses)
 
     first = min(main, other, key=lambda record: record.started_at)
-    return main.replace(
+    merged = main.replace(
         uses=uses,
         devices=_ids_of(uses),
         started_at=first.started_at,
@@ -90,18 +92,24 @@ def merge_records(older: HoldRecord, newer: HoldRecord) -> HoldRecord:
         errors=merge_errors([main, other]),
         health_changes=merge_health_changes([main, other]),
     )
+    return with_activity_totals(merged)
 
 
 def close_record(record: HoldRecord, at: datetime) -> HoldRecord:
     """Ends a running hold that has disappeared without a reported end. Its true end replaces this one if it comes."""
     uses = []
     for use in record.uses:
-        uses.append(use if use.ended_at else use.replace(ended_at=max(at, use.started_at), estimated=True))
+        uses.append(use if use.ended_at else _with_estimated_end(use, max(at, use.started_at)))
     ended_at = max(at, record.started_at)
     kernel_log = coverage_of_unreported_end(record)
-    return record.replace(
+    closed = record.replace(
         uses=uses, ended_at=ended_at, end_estimated=True, kernel_log=kernel_log, **outcomes.UNKNOWN._asdict()
     )
+    return with_activity_totals(closed)
+
+
+def _with_estimated_end(use: DeviceUse, ended_at: datetime) -> DeviceUse:
+    return with_activity(use.replace(ended_at=ended_at, estimated=True), use)
 
 
 def _has_more_reliable_end(older: Assignment | HoldRecord, newer: Assignment | HoldRecord) -> bool:
@@ -207,7 +215,7 @@ def _build_record(devices: _NodeDevices, assignments: Sequence[Assignment]) -> H
     containers = list(dict.fromkeys(assignment.container for assignment in assignments if assignment.container))
     uses = _build_uses(devices, assignments, containers)
     ending = ending_of_assignment(decisive) if decisive.ended_at else None
-    return HoldRecord(
+    record = HoldRecord(
         node=devices.node,
         namespace=decisive.namespace,
         pod=decisive.pod,
@@ -231,6 +239,7 @@ def _build_record(devices: _NodeDevices, assignments: Sequence[Assignment]) -> H
         uses=uses,
         **join_trouble(assignments)._asdict(),
     )
+    return with_activity_totals(record)
 
 
 def pick_decisive(assignments: Sequence[Assignment]) -> Assignment:
@@ -347,6 +356,9 @@ class _Stretch:
     with_unnamed_devices: list[Assignment] = field(default_factory=list)
     """The assignments that only count some of their devices. Those have no kubelet ID to be a key of `replicas`."""
     containers: list[str] = field(default_factory=list)
+    activity: DeviceActivity | None = None
+    """What was measured of the device. Each container repeats it, so it comes from the one that had it until last."""
+    activity_until: datetime | None = None
 
     def add(self, assignment: Assignment, replica: _Replica) -> None:
         span, use = self.span, replica.use
@@ -359,8 +371,16 @@ class _Stretch:
             self.replicas[assignment.claim, replica.kubelet_id] = use
         if assignment.container and assignment.container not in self.containers:
             self.containers.append(assignment.container)
+        held_until = assignment.ended_at or _END_OF_TIME
+        for entry in assignment.activity:
+            if entry.device == use.id and (self.activity_until is None or held_until > self.activity_until):
+                self.activity, self.activity_until = entry, held_until
 
     def as_one_use(self) -> DeviceUse:
+        use = self._add_up_replicas()
+        return with_activity(use, self.activity) if self.activity else use
+
+    def _add_up_replicas(self) -> DeviceUse:
         """Returns one use with the replicas' shares added up. A known device counts as at most one."""
         if len(self.replicas) + len(self.with_unnamed_devices) == 1:
             return self.span

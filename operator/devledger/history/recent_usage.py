@@ -14,6 +14,7 @@ from devledger.api.status import Device
 from devledger.devices.partitions import name_billed_model, select_fleet_rows
 from devledger.history import presence
 from devledger.history.filters import Filter
+from devledger.history.idle_time import IdleTime, count_idle_seconds
 from devledger.history.presence import NEVER, HardwareEvent, Lapse, Listing, NodeEvidence, NodePresence, PartitionUse
 from devledger.history.records import UNKNOWN, DeviceUse, HoldRecord, NodeChange
 from devledger.history.sharing import Adjustment, Demand, compute_adjustments
@@ -133,7 +134,7 @@ class UsageBook:
         ticks_while_present: Counter[tuple[str, str]] = Counter()
         for record in records:
             if wanted.admits(record):
-                self._add_record(tally, record, wanted, options, period)
+                self._add_record(tally, record, wanted, options, period, _to_seconds(now))
             if record.node in presence_by_node:
                 self._count_while_present(tally, record, presence_by_node[record.node], period, ticks_while_present)
 
@@ -151,7 +152,7 @@ class UsageBook:
             yield _Charge(adjustment.start, adjustment.end, adjustment.rate, adjustment.estimated_rate)
 
     def _add_record(
-        self, tally: Tally, record: HoldRecord, wanted: Filter, options: UsageOptions, period: Period
+        self, tally: Tally, record: HoldRecord, wanted: Filter, options: UsageOptions, period: Period, now: int
     ) -> None:
         pod_values = {BY_LABEL + key: value for key, value in record.labels.items()} | {"namespace": record.namespace}
         for position, use in enumerate(record.uses):
@@ -161,12 +162,15 @@ class UsageBook:
             if options.needs_details:
                 details = self._details.get(_DeviceKey(record.node, use.resource, use.hardware_id))
             device = presence.describe_device(record.node, use.hardware_id, DeviceFacts.of(use.resource, use), details)
-            ticks = estimated_ticks = 0
+            ticks = estimated_ticks = measured_ticks = idle_ticks = 0
             for charge in self._list_charges(record, position, use):
                 seconds = period.count_common_seconds(charge.start, charge.end)
                 ticks += seconds * charge.rate
                 estimated_ticks += seconds * charge.estimated_rate
-            tally.add(pod_values, device, ticks, estimated_ticks)
+                counted = count_idle_seconds(use, max(charge.start, period.start), min(charge.end, period.end), now)
+                measured_ticks += counted.measured * charge.rate
+                idle_ticks += counted.idle * charge.rate
+            tally.add(pod_values, device, ticks, estimated_ticks, IdleTime(measured_ticks, idle_ticks))
             tally.note_name(device, _to_seconds(use.started_at))
 
     def _count_while_present(

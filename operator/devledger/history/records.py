@@ -16,6 +16,11 @@ UNKNOWN = "unknown"
 """The ID that stands for devices which a pod had, but whose real IDs were not recorded."""
 
 
+def _has_any_figure(part: "DeviceUse | HoldRecord") -> bool:
+    figures = part.idle_since, part.idle_seconds, part.active_seconds, part.peak_memory_mib, part.energy_wh
+    return figures != (None,) * len(figures)
+
+
 class DeviceUse(Model):
     """A pod's continuous time on one device, however many of its containers or of the device's replicas took part."""
 
@@ -41,6 +46,18 @@ class DeviceUse(Model):
     ended_at: Time | None = None
     estimated: bool = False
     """Whether its start, its end or its share is an estimate."""
+    # These mean what they do in `DeviceActivity`, and each is absent if it was not measured.
+    idle_since: Time | None = None
+    idle_seconds: int | None = None
+    counted_until: Time | None = None
+    active_seconds: int | None = None
+    peak_memory_mib: int | None = None
+    energy_wh: float | None = None
+
+    @property
+    def has_activity(self) -> bool:
+        """Whether anything was measured of what the pod did with the device."""
+        return _has_any_figure(self)
 
     def overlaps(self, other: "DeviceUse") -> bool:
         """Returns whether the times overlap. Two uses with the same start do, even if one has no length."""
@@ -91,6 +108,19 @@ class HoldRecord(Model):
     """When the devices became unhealthy, vanished or recovered while the pod held them, oldest first."""
     kernel_log: LogCoverage | None = None
     """For how much of the hold the kernel log was read. Absent if for none. `errors` may lack some unless complete."""
+    idle_since: Time | None = None
+    """When the running pod last worked on any of its devices, if all of them are idle."""
+    active_seconds: int | None = None
+    """For an ended hold, the sum over the uses that were measured. So is `idle_seconds`."""
+    idle_seconds: int | None = None
+    peak_memory_mib: int | None = None
+    """For an ended hold, the most memory that the pod had on any one device."""
+    energy_wh: float | None = None
+    """For an ended hold, the energy that its devices consumed. Absent unless it is known for them all."""
+
+    @property
+    def has_activity(self) -> bool:
+        return _has_any_figure(self)
 
     @property
     def predates_labels(self) -> bool:

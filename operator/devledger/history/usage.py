@@ -20,6 +20,7 @@ from devledger.api.model import Model, Time
 from devledger.devices.identity import display_name
 from devledger.devices.selector import MATCH_ALL, Selector, Value
 from devledger.history.filters import Filter
+from devledger.history.idle_time import IdleTime
 from devledger.history.ticks import TICKS_PER_HOUR, Ticks
 
 GROUPINGS = ("namespace", "device", "model", "node", "resource")
@@ -143,6 +144,10 @@ class UsageTotal(Model):
     device_hours: float
     estimated_hours: float = 0
     """How many of the hours have a start, an end or a share that is estimated."""
+    idle_hours: float | None = None
+    """In how many of `measured_hours` the pods did no work on their devices. Absent if nothing was measured."""
+    measured_hours: float | None = None
+    """For how many of the hours it is known whether the pods worked. The others may have been idle too."""
     parts: list[UsagePart] = Field(default_factory=list)
     """The exact time, if `UsageOptions.split_by` asks for it."""
 
@@ -197,6 +202,8 @@ class _PartKey(NamedTuple):
 class _Sums:
     ticks: int = 0
     estimated_ticks: int = 0
+    measured_ticks: int = 0
+    idle_ticks: int = 0
     first_part: _PartKey | None = None
     ticks_of_other_parts: dict[_PartKey, int] | None = None
     """Most groups have one part, and so need no dictionary. The first part has the ticks that are not in here."""
@@ -235,7 +242,12 @@ class Tally:
         self._presence_unknown_until: dict[str, int] = {}
 
     def add(
-        self, pod_values: Mapping[str, str] | None, device: BilledDevice, ticks: int, estimated_ticks: int = 0
+        self,
+        pod_values: Mapping[str, str] | None,
+        device: BilledDevice,
+        ticks: int,
+        estimated_ticks: int = 0,
+        idle_ticks: IdleTime | None = None,
     ) -> None:
         """Adds time, which may be negative. `pod_values` has the value of each pod grouping, or is None if unheld."""
         is_selected = match_known_facts(self._options.selector, device.facts, device.described)
@@ -250,6 +262,9 @@ class Tally:
             raise InputError(f"usage has more than {self._max_rows:,} rows; group it by fewer keys, or ask for a part")
         sums.ticks += ticks
         sums.estimated_ticks += estimated_ticks
+        if idle_ticks:
+            sums.measured_ticks += idle_ticks.measured
+            sums.idle_ticks += idle_ticks.idle
         if self._options.split_by is not None:
             facts = tuple((key, device.facts[key]) for key in self._split_by if key in device.facts)
             part = _PartKey(facts, device.described or self._splits_by_recorded_facts)
@@ -297,6 +312,8 @@ class Tally:
                 gone=gone,
                 device_hours=sums.ticks / TICKS_PER_HOUR,
                 estimated_hours=sums.estimated_ticks / TICKS_PER_HOUR,
+                idle_hours=sums.idle_ticks / TICKS_PER_HOUR if sums.measured_ticks else None,
+                measured_hours=sums.measured_ticks / TICKS_PER_HOUR if sums.measured_ticks else None,
                 parts=sums.build_parts(),
             )
 

@@ -147,6 +147,7 @@ class Bill:
         columns += [Column(header, wide=True) for header in ("SINCE", "UNTIL", "COMPLETE_SINCE", "INCOMPLETE")]
         if "device" in self.options.by:
             columns += [Column("HARDWARE_ID", wide=True), Column("GONE", sparse=True)]
+        columns += [Column("IDLE_HOURS", sparse=True), Column("MEASURED_HOURS", sparse=True)]
         key_columns = {grouping: Column(grouping.upper()) for grouping in self.options.by}
         return key_columns | {column.header: column for column in columns}
 
@@ -183,6 +184,9 @@ class Bill:
         }
         if total.estimated_hours or for_csv:
             cells["ESTIMATED_HOURS"] = f"{total.estimated_hours:.{decimals}f}"
+        if total.idle_hours is not None:
+            cells["IDLE_HOURS"] = f"{total.idle_hours:.{decimals}f}"
+            cells["MEASURED_HOURS"] = f"{total.measured_hours:.{decimals}f}"
         if line.cost is not None:
             cells["COST"] = f"{line.cost:f}"
         elif not for_csv:
@@ -202,8 +206,8 @@ class Bill:
                 cells[name] = _BLANK
         cells[self.options.by[0]] = "TOTAL"
         if self._has_total_of_hours:
-            cells["DEVICE_HOURS"] = _add_up_column("DEVICE_HOURS", cells_of_rows)
-            cells["ESTIMATED_HOURS"] = _add_up_column("ESTIMATED_HOURS", cells_of_rows)
+            for name in ("DEVICE_HOURS", "ESTIMATED_HOURS", "IDLE_HOURS", "MEASURED_HOURS"):
+                cells[name] = _add_up_column(name, cells_of_rows)
         if self.prices:
             is_unpriced = any(line.unpriced for line in self._lines)
             cells["COST"] = GapReason.UNPRICED if is_unpriced else _add_up_column("COST", cells_of_rows)

@@ -22,6 +22,7 @@ from devledger.history.bindings import assignments_of
 from devledger.history.filters import Filter
 from devledger.history.outcomes import Outcome
 from devledger.history.recent import RecentTier
+from devledger.history.use_activity import stop_idle_counts
 from devledger.queries.census import Census, find_not_ready_gaps
 from devledger.queries.matching import Matches
 from devledger.queries.query import Gap, GapReason
@@ -50,7 +51,7 @@ class LoadedHistories:
         """Adds all that is known of one node."""
         status = inventory.status if inventory else InventoryStatus()
         recorded = [hold for history in histories for hold in history.holds]
-        assignments = status.assignments
+        assignments = stop_idle_counts(status.assignments, status)
         if inventory and status.unready_reason:
             self.census.gaps += find_not_ready_gaps(inventory)
             # A silent node's inventory still shows the pods that were given up for lost.

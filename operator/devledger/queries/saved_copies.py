@@ -92,6 +92,8 @@ def _iter_times(saved: DeviceHistory | DeviceInventory) -> Iterator[datetime | N
             yield condition.last_transition_time
     for hold in holds:
         yield hold.ended_at or hold.started_at
+        for entry in hold.activity:
+            yield entry.counted_until
     for change in changes:
         yield change.time
 

@@ -13,5 +13,5 @@ retention    deletes old rows
 selecting    turns a `Filter` into SQL conditions
 reading      the queries
 known_names  the namespaces, nodes, resources and models that there are holds of
-billing      the query for usage, with `tick_sums` and `unheld`
+billing      the query for usage, with `tick_sums`, `idle_sums`, `arithmetic` and `unheld`
 """

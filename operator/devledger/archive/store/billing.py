@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, FromClause, Select, Table, func, literal_column, select
+from sqlalchemy import ColumnElement, Connection, FromClause, Select, Table, and_, func, literal_column, select
 
 from devledger.archive.store import rows, selecting, unheld
-from devledger.archive.store.schema import adjustments, devices, holds, labels, uses
+from devledger.archive.store.schema import adjustments, devices, holds, labels, to_seconds, uses
 from devledger.archive.store.tick_sums import TickSums
 from devledger.history.filters import Filter
 from devledger.history.presence import describe_device
@@ -30,16 +30,17 @@ def tally_usage(connection: Connection, wanted: Filter, options: UsageOptions, n
     period = Period.of_bill(wanted, now)
     tally = Tally(options, MAX_USAGE_ROWS)
     for table in (uses, adjustments):
-        _add_table(connection, tally, table, wanted, options, period)
+        sums = TickSums(connection.dialect.name, table, period)
+        sums.add_idle_time(to_seconds(now))
+        _add_table(connection, tally, table, wanted, options, sums)
     if options.unheld:
         unheld.add_unheld_time(connection, tally, wanted, period)
     return tally
 
 
 def _add_table(
-    connection: Connection, tally: Tally, table: Table, wanted: Filter, options: UsageOptions, period: Period
+    connection: Connection, tally: Tally, table: Table, wanted: Filter, options: UsageOptions, sums: TickSums
 ) -> None:
-    sums = TickSums(connection.dialect.name, table, period)
     query = _build_query(table, sums, wanted, options)
     if options.pod_groupings and not _COLUMNS_WITH_FEW_VALUES.issuperset(_list_device_columns(options)):
         # Only an answer that may be very long is streamed, because PostgreSQL runs no such query in parallel.
@@ -54,7 +55,7 @@ def _add_table(
                 row.get("resource", ""), row.get("device", ""), row.get("model"), row.get("serial"), row.get("parent")
             )
             device = describe_device(row.get("node", ""), row.get("hardware_id", ""), facts, row.get("details"))
-            tally.add(pod_values, device, *sums.read_ticks(row))
+            tally.add(pod_values, device, *sums.read_ticks(row), sums.read_idle_ticks(row))
             if "last_start" in row:
                 tally.note_name(device, row["last_start"])
 
@@ -74,6 +75,11 @@ def _list_device_columns(options: UsageOptions) -> Iterator[str]:
 def _build_query(table: Table, sums: TickSums, wanted: Filter, options: UsageOptions) -> Select[*tuple[Any, ...]]:
     """Returns a query for the sums, the pod groupings as `pod_0` and so on, and the needed columns of `devices`."""
     source: FromClause = table
+    if table is adjustments:
+        is_adjusted_use = (uses.c.hold_id == table.c.hold_id) & (uses.c.position == table.c.position)
+        # The period rules out no use that has an adjustment in it, and spares PostgreSQL reading all the others.
+        # The join is an outer one only so that SQLite starts from the adjustments, which are far fewer.
+        source = source.outerjoin(uses, and_(is_adjusted_use, *selecting.period_conditions(uses, wanted)))
     conditions = selecting.all_pod_conditions(wanted)
     if conditions or "namespace" in options.by:
         source = source.join(holds, holds.c.id == table.c.hold_id)

@@ -40,6 +40,7 @@ from devledger.history.merge import build_records, close_record, merge_records
 from devledger.history.outcomes import Outcome
 from devledger.history.stored import DeviceFacts, with_hardware_ids
 from devledger.history.tier import MissingPeriod
+from devledger.history.use_activity import stop_idle_counts
 
 # These run for every copy, so they are built once.
 _NODE = bindparam("node", type_=holds.c.node.type)
@@ -92,7 +93,7 @@ def copy_history(connection: Connection, history: DeviceHistory) -> CopyResult:
 def copy_inventory(connection: Connection, node: str, status: InventoryStatus, now: datetime) -> CopyResult:
     if status.fingerprint is None:  # No agent has reported yet, so an empty list does not mean that nothing runs.
         return CopyResult()
-    assignments = status.assignments
+    assignments = stop_idle_counts(status.assignments, status)
     unready_reason = status.unready_reason
     if unready_reason == InventoryReason.NODE_NOT_FOUND:  # Nothing runs on a node that is gone.
         assignments = [assignment for assignment in assignments if assignment.ended_at]

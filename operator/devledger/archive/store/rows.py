@@ -22,8 +22,10 @@ from devledger.archive.store.schema import (
     to_seconds,
     uses,
 )
+from devledger.history.idle_time import find_last_idle_start
 from devledger.history.records import DeviceUse, HoldRecord
 from devledger.history.stored import DeviceFacts
+from devledger.history.use_activity import with_activity_totals
 
 Values = dict[str, Any]
 """A row, by the names of its columns."""
@@ -112,6 +114,8 @@ def _read_uses(connection: Connection, batch: Values) -> defaultdict[int, list[V
             "claims": json.loads(row["claims"]) if row["claims"] else {},
             "started_at": to_datetime(row["started_at"]),
             "ended_at": to_datetime(row["ended_at"]),
+            "idle_since": to_datetime(row["idle_since"]),
+            "counted_until": to_datetime(row["counted_until"]),
         }
         uses_by_hold[row["hold_id"]].append(use)
     return uses_by_hold
@@ -138,7 +142,7 @@ def _parse_record(row: RowMapping, hold_uses: list[Values], hold_labels: dict[st
         "uses": hold_uses,
         "labels": hold_labels,
     }
-    return HoldRecord.model_validate(fields)
+    return with_activity_totals(HoldRecord.model_validate(fields))
 
 
 def _encode_list(entries: Sequence[Model]) -> str | None:
@@ -193,6 +197,9 @@ def build_rows(records: Iterable[ArchivedRecord], first_id: int, device_ids: Dev
                 "hold_started_at": hold_started_at,
                 "started_at": to_seconds(use.started_at),
                 "ended_at": to_seconds(use.ended_at),
+                "idle_since": to_seconds(use.idle_since) if use.idle_since else None,
+                "counted_until": to_seconds(use.counted_until) if use.counted_until else None,
+                "last_idle_start": find_last_idle_start(use),
             }
             use_rows.append(vars(use) | use_columns)
         for position, (key, value) in enumerate(record.labels.items()):

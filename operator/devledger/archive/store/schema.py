@@ -180,6 +180,14 @@ uses = Table(
     Column("estimated", Boolean, nullable=False),
     Column("containers", AnyText),  # A JSON list, or NULL where they are all of the hold's.
     Column("claims", AnyText),  # A JSON object, or NULL if the device did not come from a claim.
+    # Each of these is NULL if it was not measured. A record's totals follow from them.
+    Column("idle_since", BigInteger),
+    Column("counted_until", BigInteger),
+    Column("last_idle_start", BigInteger),  # What `find_last_idle_start` gives, so that a bill need not compute it.
+    Column("active_seconds", BigInteger),
+    Column("idle_seconds", BigInteger),
+    Column("peak_memory_mib", BigInteger),
+    Column("energy_wh", Double),
     Index("uses_by_device", "device_id", "hold_started_at", "ended_at"),
     Index("uses_by_device_and_end", "device_id", "ended_at"),
     Index("uses_by_end", "ended_at", "started_at"),

@@ -7,53 +7,72 @@ device and need no multiplication, so only their seconds are summed.
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Table, cast, func, literal_column, true
+from sqlalchemy import BigInteger, ColumnElement, Table, cast, func, true
 
+from devledger.archive.store.arithmetic import Arithmetic, write_number
+from devledger.archive.store.idle_sums import count_idle_seconds
 from devledger.archive.store.schema import uses
+from devledger.history.idle_time import IdleTime
 from devledger.history.ticks import WHOLE_DEVICE
 from devledger.history.usage import Period
 
 _HALF = 2**14
 
 
-def _write_number(number: float) -> ColumnElement[Any]:
-    """Returns a number as a part of the statement's text, which a database evaluates faster than a parameter."""
-    return literal_column(str(number), BigInteger)
-
-
 class TickSums:
     """The sums of a period, over `uses` or `adjustments`."""
 
     def __init__(self, dialect: str, table: Table, period: Period) -> None:
-        least, greatest = (func.min, func.max) if dialect == "sqlite" else (func.least, func.greatest)
-        end = least(table.c.ended_at, _write_number(period.end))
-        start = greatest(table.c.started_at, _write_number(period.start))
-        self._seconds = greatest(end - start, _write_number(0))
+        self._arithmetic = Arithmetic(dialect)
+        self._table = table
+        self._period = period
+        end = self._arithmetic.least(table.c.ended_at, write_number(period.end))
+        start = self._arithmetic.greatest(table.c.started_at, write_number(period.start))
+        seconds = self._arithmetic.greatest(end - start, write_number(0))
 
         self.columns: list[ColumnElement[Any]] = []
         """What a query must select, so that `read_ticks` can read its rows."""
-        if table is not uses:
-            self._add_halves("billed", table.c.rate, true())
-            self._add_halves("estimated", table.c.estimated_rate, table.c.estimated_rate != _write_number(0))
-            return
-        # This is `ticks.to_rate`. A cast cuts the fraction off in SQLite, but rounds it in PostgreSQL.
-        unrounded = uses.c.share * _write_number(WHOLE_DEVICE) + _write_number(0.5)
-        rate = cast(unrounded if dialect == "sqlite" else func.floor(unrounded), BigInteger)
-        is_whole = uses.c.share == _write_number(1)
-        self.columns.append(func.sum(self._seconds).filter(is_whole).label("whole_seconds"))
-        self._add_halves("billed", rate, ~is_whole)
-        self._add_halves("estimated", rate, uses.c.estimated)
+        self._rate: ColumnElement[Any]
+        if table is uses:
+            # This is `ticks.to_rate`. A cast cuts the fraction off in SQLite, but rounds it in PostgreSQL.
+            unrounded = uses.c.share * write_number(WHOLE_DEVICE) + write_number(0.5)
+            self._rate = cast(unrounded if dialect == "sqlite" else func.floor(unrounded), BigInteger)
+            self._add_halves("estimated", seconds, self._rate, uses.c.estimated)
+        else:
+            self._rate = table.c.rate
+            self._add_halves("estimated", seconds, table.c.estimated_rate, table.c.estimated_rate != write_number(0))
+        self._add_ticks("billed", seconds)
 
-    def _add_halves(self, name: str, rate: ColumnElement[Any], condition: ColumnElement[bool]) -> None:
-        divisor = _write_number(_HALF)
+    def add_idle_time(self, now: int) -> None:
+        """Adds the columns for `read_idle_ticks`. A query of `adjustments` must then join `uses`."""
+        seconds = count_idle_seconds(self._arithmetic, self._table, self._period, now)
+        self._add_ticks("measured", seconds.measured)
+        self._add_ticks("idle", seconds.idle)
+
+    def _add_ticks(self, name: str, seconds: ColumnElement[Any]) -> None:
+        if self._table is not uses:
+            self._add_halves(name, seconds, self._rate, true())
+            return
+        is_whole = uses.c.share == write_number(1)
+        self.columns.append(func.sum(seconds).filter(is_whole).label(f"{name}_whole"))
+        self._add_halves(name, seconds, self._rate, ~is_whole)
+
+    def _add_halves(
+        self, name: str, seconds: ColumnElement[Any], rate: ColumnElement[Any], condition: ColumnElement[bool]
+    ) -> None:
+        divisor = write_number(_HALF)
         for half, part in (("high", rate // divisor), ("low", rate % divisor)):
-            total = func.sum(self._seconds * part).filter(condition)
+            total = func.sum(seconds * part).filter(condition)
             self.columns.append(total.label(f"{name}_{half}"))
 
     def read_ticks(self, row: Mapping[str, Any]) -> tuple[int, int]:
         """Returns the ticks of a row, and the estimated part of them."""
+        return _join_sums(row, "billed"), _join_sums(row, "estimated")
 
-        def join_halves(name: str) -> int:
-            return int(row[f"{name}_high"] or 0) * _HALF + int(row[f"{name}_low"] or 0)
+    def read_idle_ticks(self, row: Mapping[str, Any]) -> IdleTime:
+        return IdleTime(_join_sums(row, "measured"), _join_sums(row, "idle"))
 
-        return int(row.get("whole_seconds") or 0) * WHOLE_DEVICE + join_halves("billed"), join_halves("estimated")
+
+def _join_sums(row: Mapping[str, Any], name: str) -> int:
+    whole_seconds = int(row.get(f"{name}_whole") or 0)
+    return whole_seconds * WHOLE_DEVICE + int(row[f"{name}_high"] or 0) * _HALF + int(row[f"{name}_low"] or 0)

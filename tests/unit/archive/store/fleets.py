@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
+from devledger.api.activity import DeviceActivity
 from devledger.api.status import Assignment, Device, HeldDevice
 from devledger.history.buffer import with_changes
 from tests.unit.archive.store.builders import at, change, history, hold, inventory
@@ -51,6 +52,24 @@ class Pod(NamedTuple):
     share: Fraction | None
     """None where the replica count is not recorded."""
     assignment: Assignment
+    idle_seconds: range = range(0)
+    """The idle period that the pod ends in, or is still in."""
+
+    def build_assignment(self, time):
+        """Returns the assignment as the agent reports it at that time."""
+        has_ended = self.seconds.stop <= min(time, END - 1)
+        assignment = self.assignment if has_ended else self.assignment.replace(ended_at=None, outcome=None)
+        if self.card.id == "upgraded":  # It cannot be measured.
+            return assignment
+        idle_since = at(self.idle_seconds.start) if self.idle_seconds else None
+        if has_ended:
+            idle = len(self.idle_seconds)
+            figures = {"idle_seconds": idle, "active_seconds": len(self.seconds) - idle}
+        elif self.idle_seconds and time > self.idle_seconds.start:
+            figures = {"idle_seconds": 1, "counted_until": at(self.idle_seconds.start + 1)}
+        else:
+            return assignment
+        return assignment.replace(activity=[DeviceActivity(device=self.card.id, idle_since=idle_since, **figures)])
 
     def get_key(self, grouping):
         values = {"namespace": self.assignment.namespace, "label:team": self.assignment.labels.get("team", "")}
@@ -83,7 +102,8 @@ def _build_pod(chance, name, node, card, seconds):
     labels = chance.choice([{}, {"team": "vision"}, {"team": "speech"}])
     facts = {"namespace": namespace, "labels": labels, "resource": card.resource, "claim": claim}
     end = None if seconds.stop == END else seconds.stop
-    return Pod(node, card, seconds, share, hold(name, seconds.start, end, devices=devices, **facts))
+    idle_seconds = range(0) if card.id == "upgraded" else seconds[random.Random(name).randrange(40) :]
+    return Pod(node, card, seconds, share, hold(name, seconds.start, end, devices=devices, **facts), idle_seconds)
 
 
 class Fleet:
@@ -117,7 +137,7 @@ class Fleet:
         running = []
         for pod in self.pods:
             if pod.node == node and min(time, END - 1) in pod.seconds:
-                running.append(pod.assignment.replace(ended_at=None, outcome=None))
+                running.append(pod.build_assignment(time))
         rows = []
         for card in (*CARDS.values(), Card("divided", GPU, "A100")):
             row = Device(
@@ -137,7 +157,8 @@ class Fleet:
         return inventory(*running, node=node, devices=rows, changes=self._list_changes(node, time))
 
     def build_history(self, node, time):
-        ended = [pod.assignment for pod in self.pods if pod.node == node and pod.seconds.stop <= min(time, END - 1)]
+        assignments = [pod.build_assignment(time) for pod in self.pods if pod.node == node]
+        ended = [assignment for assignment in assignments if assignment.ended_at]
         ended.sort(key=lambda assignment: assignment.ended_at)
         return with_changes(history(*ended, node=node, whole_from=0), self._list_changes(node, time))
 
@@ -173,6 +194,17 @@ class Fleet:
             else:
                 totals[True, tuple(describe_card(node, card).get(grouping, "") for grouping in by)] += seconds
         return +totals
+
+    def count_idle_seconds(self, since, until):
+        """Returns the billed seconds of the period in which the pod was idle, by namespace and device."""
+        totals = Counter()
+        for node, card in product(NODES, CARDS.values()):
+            pods = [pod for pod in self.pods if (pod.node, pod.card) == (node, card)]
+            for second in range(since, until):
+                for pod, share in _divide([pod for pod in pods if second in pod.seconds]):
+                    if second in pod.idle_seconds:
+                        totals[pod.get_key("namespace"), pod.get_key("device")] += share
+        return totals
 
 
 def _divide(pods):

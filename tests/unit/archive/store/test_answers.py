@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from devledger.api.activity import DeviceActivity
 from devledger.api.errors import InputError
 from devledger.api.status import HeldDevice
 from devledger.archive.store.reading import ChangePlace, HoldPlace
@@ -38,6 +39,19 @@ OWNERS = [None, "Job/train", "ReplicaSet/web-5d9c7b", *ODD]
 RESOURCES = ["example.com/gpu", "example.com/other"]
 
 
+def _draw_activity(draw, device):
+    """Its figures need not fit the hold, or each other."""
+    return DeviceActivity(
+        device=device.id,
+        idle_since=draw.choice([None, at(draw.randrange(28))]),
+        counted_until=draw.choice([None, at(draw.randrange(28))]),
+        idle_seconds=draw.choice([None, -1, 10**30, *range(9)]),
+        active_seconds=draw.choice([None, 10**30, *range(9)]),
+        peak_memory_mib=draw.choice([None, 0, 900]),
+        energy_wh=draw.choice([None, 0, 0.1]),
+    )
+
+
 def _pod(draw, name):
     start, end = draw.randrange(20), draw.choice([None, *range(20, 26)])
     pod = {
@@ -53,7 +67,9 @@ def _pod(draw, name):
     for container in range(draw.randint(1, 2)):
         times = start + draw.choice([0, 0, 1]), draw.choice([end, end, start + 1])
         own = {"container": str(container), "resource": draw.choice(RESOURCES)}
-        yield hold(name, *times, devices=draw.sample(DEVICES, draw.randint(1, 3))).replace(**pod, **own)
+        devices = draw.sample(DEVICES, draw.randint(1, 3))
+        activity = [_draw_activity(draw, device) for device in devices if draw.random() < 0.8]
+        yield hold(name, *times, devices=devices, activity=activity).replace(**pod, **own)
 
 
 def _fleet(store):
@@ -123,12 +139,23 @@ def test_every_answer_is_that_of_the_pure_functions(store):
         assert _pages(store.holds, HoldPlace, wanted, size) == admitted
         assert _pages(store.changes, ChangePlace, wanted, size) == list(filter(wanted.admits_change, changed))
         options = UsageOptions(by=(by,))
-        assert store.usage(wanted, options, now) == book.sum_device_hours(every, [], [], wanted, options, now)
+        report = store.usage(wanted, options, now)
+        assert report == book.sum_device_hours(every, [], [], wanted, options, now)
+        for total in report.totals:
+            assert total.idle_hours is None or 0 <= total.idle_hours <= total.measured_hours <= total.device_hours
         trials = list(store.trials(wanted))
         assert Counter(trials) == Counter(map(trial_of, admitted))
         assert trials == sort_trials(trials)
 
     check()
+
+    def count_idle_hours(since, until):
+        (total,) = store.usage(
+            Filter(node="node-1", since=at(since), until=at(until)), UsageOptions(("node",)), at(40)
+        ).totals
+        return total.idle_hours
+
+    assert sum(map(count_idle_hours, (0, 13, 21), (13, 21, 40))) == pytest.approx(count_idle_hours(0, 40), rel=1e-12)
 
 
 def test_usage_has_the_largest_first(store):

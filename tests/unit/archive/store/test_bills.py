@@ -7,9 +7,10 @@ from itertools import pairwise
 import pytest
 
 from devledger.api import names
+from devledger.api.activity import DeviceActivity
 from devledger.api.errors import InputError
 from devledger.api.model import format_time
-from devledger.api.status import Device, HeldDevice
+from devledger.api.status import Condition, Device, HeldDevice
 from devledger.devices import selector
 from devledger.history.buffer import with_changes
 from devledger.history.filters import Filter
@@ -18,7 +19,7 @@ from devledger.history.ticks import WHOLE_DEVICE
 from devledger.history.usage import UsageOptions
 from devledger.queries.recent import LoadedHistories
 from devledger.queries.saved import read_saved_histories
-from tests.unit.archive.store.builders import NODE, at, change, history, hold, inventory
+from tests.unit.archive.store.builders import NODE, at, change, history, hold, inventory, stored
 from tests.unit.archive.store.fleets import CARDS, END, NODES, Fleet
 
 HOUR = 3600
@@ -49,7 +50,10 @@ class Sources:
             path.write_text(json.dumps({"kind": "List", "items": items}))
             self._paths.append(str(path))
 
-    async def ask(self, by, since=0, until=END, *, unheld=False, select="", from_files=False, **wanted):
+    async def ask(self, *arguments, **keywords):
+        return count_ticks(await self.ask_for_report(*arguments, **keywords))
+
+    async def ask_for_report(self, by, since=0, until=END, *, unheld=False, select="", from_files=False, **wanted):
         wanted = Filter(since=at(since), until=at(until), **wanted)
         options = UsageOptions(by, selector.parse(select), unheld, split_by=("model",))
         report = self._store.usage(wanted, options, at(END))
@@ -60,7 +64,10 @@ class Sources:
         if from_files:
             assert await read_saved_histories(self._paths, wanted).tier.usage(wanted, options, at(END)) == report
         assert not report.presence_unknown_until
-        return count_ticks(report)
+        for total in report.totals:
+            assert (total.idle_hours is None) == (total.measured_hours is None)
+            assert total.idle_hours is None or 0 <= total.idle_hours <= total.measured_hours <= total.device_hours
+        return report
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -86,6 +93,13 @@ async def test_hours_are_conserved_and_all_sources_agree(store, tmp_path, seed):
                 assert billed <= (until - since) * WHOLE_DEVICE
                 assert billed + unheld == len(set(card.present).intersection(range(since, until))) * WHOLE_DEVICE
     assert sum_of_periods == await sources.ask(("device",), unheld=True)
+
+    for since, until in pairwise([0, fleet.chance.randrange(40, 80), END]):
+        report = await sources.ask_for_report(("namespace", "device"), since, until)
+        idle = {tuple(total.keys.values()): total.idle_hours * HOUR for total in report.totals if total.idle_hours}
+        assert idle == pytest.approx(fleet.count_idle_seconds(since, until), abs=1e-4)
+        unmeasurable = [total.idle_hours for total in report.totals if total.keys["device"].endswith("upgraded")]
+        assert set(unmeasurable) == {None}
 
 
 async def test_no_filter_changes_a_pods_share(store, tmp_path):
@@ -129,6 +143,50 @@ def test_a_pods_share_stays_when_its_neighbour_is_pruned(store):
     store.prune(at(HOUR - 1))
     hours, _ = bill(store)
     assert hours == {"a": (0.75, 0.25)}
+
+
+def read_idle_hours(store, since, until, now):
+    (total,) = store.usage(
+        Filter(since=at(since * HOUR), until=at(until * HOUR)), UsageOptions(), at(now * HOUR)
+    ).totals
+    return total.idle_hours, total.measured_hours
+
+
+def test_the_last_idle_period_stays_where_it_was_and_earlier_ones_are_spread(store):
+    used = DeviceActivity(device="GPU-0", idle_since=at(8 * HOUR), idle_seconds=4 * HOUR, active_seconds=6 * HOUR)
+    store.copy_history(history(hold("notebook", 0, 10 * HOUR, activity=[used])))
+    assert read_idle_hours(store, 0, 4, now=20) == (1, 4)
+    assert read_idle_hours(store, 4, 9, now=20) == (2, 5)
+    assert read_idle_hours(store, 9, 20, now=20) == (1, 1)
+
+
+async def test_a_running_hold_is_idle_until_now_but_not_after_its_agent_fell_silent(store):
+    idle = DeviceActivity(device="GPU-0", idle_since=at(HOUR), idle_seconds=HOUR, counted_until=at(2 * HOUR))
+    reporting = inventory(hold("notebook", activity=[idle]))
+    store.copy_inventory(reporting, at(2 * HOUR))
+    assert read_idle_hours(store, 0, 20, now=10) == (9, 9)
+
+    ready = Condition(type="Ready", status="False", reason="AgentSilent", last_transition_time=at(4 * HOUR))
+    silent = reporting.replace(status=reporting.status.replace(conditions=[ready]))
+    store.copy_inventory(silent, at(4 * HOUR))
+    assert read_idle_hours(store, 0, 20, now=10) == (3, 3)
+    loaded = LoadedHistories.for_filter(Filter())
+    loaded.add(NODE, [], silent)
+    question = Filter(until=at(5 * HOUR)), UsageOptions(), at(10 * HOUR)
+    assert await loaded.tier.usage(*question) == store.usage(*question)
+
+
+def test_a_hold_that_vanishes_keeps_its_idle_time_until_its_true_figures_arrive(store):
+    idle = DeviceActivity(device="GPU-0", idle_since=at(HOUR), idle_seconds=HOUR, counted_until=at(2 * HOUR))
+    store.copy_inventory(inventory(hold("notebook", activity=[idle])), at(2 * HOUR))
+    store.copy_inventory(inventory(), at(5 * HOUR))
+    (record,) = stored(store)
+    assert (record.idle_since, record.idle_seconds, record.active_seconds) == (None, 4 * HOUR, None)
+
+    figures = {"idle_seconds": 3 * HOUR, "active_seconds": HOUR, "peak_memory_mib": 900, "energy_wh": 310.5}
+    store.copy_history(history(hold("notebook", 0, 4 * HOUR, activity=[DeviceActivity(device="GPU-0", **figures)])))
+    (record,) = stored(store)
+    assert {name: getattr(record, name) for name in figures} == figures
 
 
 def test_the_time_of_a_fleet_is_exact_beyond_64_bits(store):

@@ -1,4 +1,4 @@
-"""Adds hardware IDs to devices and changes, and typed outcomes and device errors to holds.
+"""Adds hardware IDs to devices and changes, typed outcomes and device errors to holds, and measurements to uses.
 
 The stored rows get IDs and outcomes from the functions that read stored histories, so the two tiers agree. That also
 corrects the holds that were marked as failed although the cluster or the node had ended them. Devices
@@ -12,7 +12,21 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Connection, Text, bindparam, case, column, func, select, table, text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Connection,
+    Double,
+    Text,
+    bindparam,
+    case,
+    column,
+    func,
+    select,
+    table,
+    text,
+)
 
 from devledger.api.status import Change
 from devledger.archive.store.adjusting import adjust_all
@@ -67,6 +81,9 @@ def upgrade() -> None:
         op.add_column("holds", Column(name, _TEXT))
     op.add_column("uses", Column("containers", _TEXT))
     op.add_column("uses", Column("claims", _TEXT))
+    for name in ("idle_since", "counted_until", "last_idle_start", "active_seconds", "idle_seconds", "peak_memory_mib"):
+        op.add_column("uses", Column(name, BigInteger))
+    op.add_column("uses", Column("energy_wh", Double))
     op.add_column("devices", Column("hardware_id", _TEXT))
     for name in ("hardware_id", "replaced", "replaced_hardware_id", "code"):
         op.add_column("changes", Column(name, _TEXT))
