@@ -50,10 +50,11 @@ def test_one_command_makes_the_months_invoice(bill):
     done = bill("--timezone", "Europe/Berlin", "--by", "label:team,model", "-o", "csv")
     period = "2026-02-28T23:00:00Z,2026-03-31T22:00:00Z"
     assert done.stdout.splitlines() == [
-        "LABEL:TEAM,MODEL,DEVICE_HOURS,ESTIMATED_HOURS,COST,CURRENCY,SINCE,UNTIL,COMPLETE_SINCE,INCOMPLETE",
-        f"nlp,NVIDIA H100 80GB,10.000000,0.000000,24.90,USD,{period},,",
-        f"nlp,NVIDIA H100 80GB MIG 1g.10gb,3.000000,0.000000,0.30,USD,{period},,",
-        f"vision,NVIDIA H100 80GB,0.500000,0.000000,1.25,USD,{period},,",
+        "LABEL:TEAM,MODEL,DEVICE_HOURS,ESTIMATED_HOURS,COST,CURRENCY,SINCE,UNTIL,COMPLETE_SINCE,INCOMPLETE,"
+        "IDLE_HOURS,MEASURED_HOURS",
+        f"nlp,NVIDIA H100 80GB,10.000000,0.000000,24.90,USD,{period},,,,",
+        f"nlp,NVIDIA H100 80GB MIG 1g.10gb,3.000000,0.000000,0.30,USD,{period},,,,",
+        f"vision,NVIDIA H100 80GB,0.500000,0.000000,1.25,USD,{period},,,,",
     ]
     assert "warning" not in done.stderr
 
@@ -95,6 +96,23 @@ def test_a_price_is_the_decimal_that_was_written(bill, per_hour, decimals, cost)
     prices = f"currency: EUR\ndecimals: {decimals}\nprices:\n- perHour: {per_hour}\n"
     (row,) = json.loads(bill("--pod", "notebook", "-o", "json", prices=prices).stdout)
     assert row["cost"] == cost
+
+
+def test_idle_hours_come_with_the_hours_that_were_measured_and_are_absent_without_any(bill):
+    used = {"device": "GPU-0", "idleSeconds": 4 * 3600, "activeSeconds": 6 * 3600}
+    holds = [held(H100, pod="llm", end=10, labels={"team": "nlp"}, activity=[used]), *GPU_HOLDS[1:]]
+    nlp, vision = json.loads(bill("--by", "label:team", "-o", "json", holds=holds).stdout)
+    assert (nlp["deviceHours"], nlp["measuredHours"], nlp["idleHours"]) == (13, 10, 4)
+    assert vision.keys().isdisjoint({"idleHours", "measuredHours"})
+
+    done = bill("--by", "label:team", holds=holds)
+    assert [line.split() for line in done.stdout.splitlines()] == [
+        ["LABEL:TEAM", "DEVICE_HOURS", "COST", "CURRENCY", "IDLE_HOURS", "MEASURED_HOURS"],
+        ["nlp", "13.000", "25.20", "USD", "4.000", "10.000"],
+        ["vision", "0.500", "1.25", "USD", "<none>", "<none>"],
+        ["TOTAL", "13.500", "26.45", "USD", "4.000", "10.000"],
+    ]
+    assert "IDLE_HOURS counts only within MEASURED_HOURS" in done.stderr
 
 
 def test_a_missing_price_is_never_zero(bill):

@@ -102,7 +102,23 @@ def test_a_bill_shows_its_period_and_its_doubts_and_runs_no_formula():
         "UNTIL": "2026-04-01T00:00:00Z",
         "COMPLETE_SINCE": "2026-02-28T23:00:00Z",
         "INCOMPLETE": "HistoryShort",
+        "IDLE_HOURS": "",
+        "MEASURED_HOURS": "",
     }
+
+
+def test_the_history_shows_what_a_hold_used_and_leaves_out_what_was_not_measured():
+    busy = {"device": "A", "activeSeconds": 3600, "idleSeconds": 0, "peakMemoryMiB": 900, "energyWh": 310.5}
+    holds = [held("A", "B", pod="half-metered", activity=[busy, {"device": "B", "activeSeconds": 60}])]
+    holds += [held("A", pod="busy", start=1, end=2, activity=[busy]), held("A", pod="unmeasured", start=2, end=3)]
+    objects = [history("node-1", holds)]
+
+    keys = "activeSeconds", "idleSeconds", "peakMemoryMiB", "energyWh"
+    figures = [[row.get(key) for key in keys] for row in rows("history", objects=objects)]
+    assert figures == [[None] * 4, [3600, 0, 900, 310.5], [3660, 0, 900, None]]
+    header, unmeasured, measured, _ = ask("history", "-o", "wide", objects=objects).stdout.splitlines()
+    assert header.split()[-4:] == ["ACTIVE_SECONDS", "IDLE_SECONDS", "PEAK_MEMORY_MIB", "ENERGY_WH"]
+    assert (unmeasured.split()[-4:], measured.split()[-4:]) == (["<none>"] * 4, ["3600", "0", "900", "310.5"])
 
 
 @pytest.mark.parametrize("command", ["history", "usage", "suspects"])
