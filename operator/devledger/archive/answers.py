@@ -181,7 +181,8 @@ class Answers:
 
     async def _read_complete_coverage(self, lapse_filter: Filter, question: Question) -> Coverage:
         """Returns the stored lapses that concern the filter, together with what only the copier knows."""
-        coverage = await self._read_store(lambda: self._store.coverage(lapse_filter, question.now))
+        brief = question.asks_for_brief_gaps
+        coverage = await self._read_store(lambda: self._store.coverage(lapse_filter, question.now, brief=brief))
         unready_reasons = {}
         for node, reason in self._copier.unready_reasons.copy().items():
             if question.wanted.node in (None, node):

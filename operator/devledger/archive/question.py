@@ -1,8 +1,8 @@
 """Parses the query parameters of a list request into a `Question`.
 
 kubectl sends `fieldSelector`, `labelSelector`, `limit` and `continue`. devledger's own commands can say more: they send
-a complete `Filter` as JSON in `filter`, and `by`, `select`, `unheld`, `splitBy`, `names`, `warnings` and `now`. A
-request may combine the two forms.
+a complete `Filter` as JSON in `filter`, and `by`, `select`, `unheld`, `splitBy`, `names`, `brief`, `warnings` and
+`now`. A request may combine the two forms.
 """
 
 import base64
@@ -56,6 +56,8 @@ class Question:
     """Where the previous page ended."""
     asks_for_names: bool = False
     """Whether the list of gaps is to have the `KnownNames` too."""
+    asks_for_brief_gaps: bool = False
+    """Whether the list of gaps may sum up those of many nodes, and leave out which labels were recorded."""
     asks_for_warnings: bool = True
     """devledger's own commands ask for the gaps separately, and finding them takes long in a large fleet."""
 
@@ -110,6 +112,7 @@ def parse_question(query: Mapping[str, str], selectable_fields: Collection[str],
         limit=limit,
         continue_token=query.get("continue"),
         asks_for_names=query.get("names") == "true",
+        asks_for_brief_gaps=query.get("brief") == "true",
         asks_for_warnings=query.get("warnings") != "false",
     )
 

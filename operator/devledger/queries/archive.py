@@ -6,6 +6,7 @@ histories.
 """
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -76,6 +77,13 @@ class ArchiveClient:
 
     def __init__(self, cluster: Reader) -> None:
         self._client = cluster.client
+        self._coverage_parameters: dict[str, str] = {}
+
+    def with_brief_coverage(self) -> "ArchiveClient":
+        """Returns a client whose `coverage` is quick in a large fleet. It is not for a query that needs labels."""
+        brief = copy.copy(self)
+        brief._coverage_parameters = {"brief": "true"}
+        return brief
 
     async def holds(self, wanted: Filter, limit: int | None = None) -> Sequence[HoldRecord]:
         """A long list stays packed, because a hold of eight cards takes over 10 KiB as a model."""
@@ -110,7 +118,8 @@ class ArchiveClient:
             return Ranking.model_validate(page | {"devices": page["items"]})
 
     async def coverage(self, wanted: Filter) -> Coverage:
-        (page,) = [page async for page in self._read_filtered_pages(kinds.ARCHIVE_GAPS, wanted, {})]
+        pages = self._read_filtered_pages(kinds.ARCHIVE_GAPS, wanted, self._coverage_parameters)
+        (page,) = [page async for page in pages]
         return Coverage.model_validate(page | {"lapses": page["items"]})
 
     async def names(self, namespace: str | None) -> KnownNames:

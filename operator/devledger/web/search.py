@@ -5,6 +5,7 @@ The answer also has the latest holds. page/search.js looks for parts of names in
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from devledger.api.errors import InputError
 from devledger.api.model import Json
@@ -26,7 +27,10 @@ _LIMIT_ON_REQUEST = 10_000
 async def answer_search(past: HistorySource, wanted: Filter, params: Params) -> Json:
     """Returns the exact matches as `rows`, and the `latest` holds. With `more=true` it reads further back."""
     text = params.get("q", "").strip()
-    limit = _LIMIT_IN_ARCHIVE if isinstance(past.tier, ArchiveClient) else _LIMIT_IN_MEMORY
+    limit = _LIMIT_IN_MEMORY
+    if isinstance(past.tier, ArchiveClient):
+        limit = _LIMIT_IN_ARCHIVE
+        past = replace(past, tier=past.tier.with_brief_coverage())
     if params.get("more") == "true":
         limit = _LIMIT_ON_REQUEST
     wanted = wanted.replace(namespace=wanted.namespace or past.namespace)

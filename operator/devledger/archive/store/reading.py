@@ -55,6 +55,7 @@ from devledger.history.trials import (
 
 _Query = Select[*tuple[Any, ...]]
 
+MOST_LAPSES_IN_BRIEF = 50
 _CACHED_CARDS = 50_000
 # A card's first field, `id`, is the column `device`. Its other fields and their columns have the same names.
 _CARD_COLUMNS = [devices.c[name] for name in ("device", *Card._fields[1:])]
@@ -227,8 +228,12 @@ def _parse_trial(row: Row[*tuple[Any, ...]], cards: list[Card]) -> Trial:
     )
 
 
-def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Coverage:
-    """Returns what the stored rows may lack for this filter."""
+def read_coverage(connection: Connection, wanted: Filter, now: datetime, *, brief: bool = False) -> Coverage:
+    """Returns what the stored rows may lack for this filter.
+
+    A large fleet has a lapse for each node, and those take long to read. So a `brief` answer has one period that covers
+    them all if there are many. It also does not tell which labels were recorded.
+    """
     # Early releases recorded neither the pod's creation time nor its labels. `Coverage` calls such a hold bare.
     last_bare_end = connection.scalar(select(func.max(holds.c.ended_at)).where(holds.c.pod_created_at.is_(None)))
 
@@ -240,14 +245,19 @@ def read_coverage(connection: Connection, wanted: Filter, now: datetime) -> Cove
         query = query.where(lapses.c.is_outage.is_not(True) | (lapses.c.since < wanted.until.timestamp()))
     if wanted.since:
         query = query.where(lapses.c.until >= wanted.since.timestamp())
+    if brief:
+        query = query.limit(MOST_LAPSES_IN_BRIEF + 1)
     periods = []
     for row in connection.execute(query).mappings():
         periods.append(MissingPeriod.model_validate({**row, "is_outage": bool(row["is_outage"])}))
+    if brief and len(periods) > MOST_LAPSES_IN_BRIEF:
+        periods = [MissingPeriod(until=periods[0].until)]
     copied_labels = sorted(connection.scalars(select(label_keys)))
+    keys_of_nodes = [] if brief else _read_keys_of_nodes(connection, wanted)
     return Coverage(
         lapses=periods,
         copied_labels=copied_labels,
-        unrecorded_labels=find_unrecorded_labels(_read_keys_of_nodes(connection, wanted), copied_labels, wanted.since),
+        unrecorded_labels=find_unrecorded_labels(keys_of_nodes, copied_labels, wanted.since),
         bare_until=now if last_bare_end == RUNNING else to_datetime(last_bare_end),
     )
 

@@ -100,9 +100,9 @@ class Store:
         with self._database.reading() as connection:
             return reading.read_error_changes(connection, wanted)
 
-    def coverage(self, wanted: Filter, now: datetime) -> Coverage:
+    def coverage(self, wanted: Filter, now: datetime, *, brief: bool = False) -> Coverage:
         with self._database.reading() as connection:
-            return reading.read_coverage(connection, wanted, now)
+            return reading.read_coverage(connection, wanted, now, brief=brief)
 
     def names(self, own_holds: Filter | None) -> KnownNames:
         """Returns all names, or for a tenant only the names in the holds that `own_holds` admits."""
