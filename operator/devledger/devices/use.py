@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from typing import NamedTuple
+
+from devledger.api.measuring import Measure
 
 
 class Method(StrEnum):
@@ -29,6 +32,17 @@ class Access(StrEnum):
     """The driver lists it as a client of the GPU, with a context or with memory."""
     MPS_CLIENT = "MpsClient"
     """It uses an NVIDIA GPU through the MPS server, to which the driver may attribute its work."""
+
+
+class Abilities(NamedTuple):
+    """What can be measured of a device. Unlike the figures, this stays the same from one reading to the next."""
+
+    measured: frozenset[Measure] = frozenset()
+    limit: str = ""
+    """Why the rest cannot be measured."""
+
+
+OPEN_FILES_ABILITIES = Abilities(frozenset({Measure.PROCESSES}), "only who has a device's file open can be seen")
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +94,7 @@ class DeviceUse:
     """What the device consumed in the interval. A divided GPU has this figure, and its parts do not."""
     failure: str | None = None
     """Why the reading of this device failed. Everything else is then unknown."""
+    abilities: Abilities = field(default_factory=Abilities)
 
     @property
     def worked(self) -> bool | None:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import time
 from collections.abc import Callable
 
 from devledger.api import status
@@ -48,10 +49,18 @@ class SourceReader:
         self._on_change = on_change
         self._reading_requested = asyncio.Event()
         self._first_reading_done = asyncio.Event()
+        self._reading_lock = asyncio.Lock()
+        self._read_at = 0.0
 
     def request_reading(self) -> None:
         """Asks for a reading before the period is over."""
         self._reading_requested.set()
+
+    def is_due_within(self, seconds: float, period_seconds: float) -> bool:
+        """Whether the next periodic reading is at most so many seconds away, and has not begun."""
+        if self._reading_lock.locked() or not self._first_reading_done.is_set():
+            return False
+        return self._read_at + period_seconds - time.monotonic() <= seconds
 
     async def wait_for_first_reading(self) -> None:
         """Waits for the first reading. If it takes too long, the source counts as failed until it arrives."""
@@ -61,16 +70,22 @@ class SourceReader:
 
     async def run(self, get_period_seconds: Callable[[], float]) -> None:
         """Runs until it is cancelled. For a source that has no readings, it returns at once."""
-        await self._read()
+        await self.read()
         self._first_reading_done.set()
         while self.reading:
-            if await wait_and_clear(self._reading_requested, get_period_seconds()):
+            read_at = self._read_at
+            if await wait_and_clear(self._reading_requested, read_at + get_period_seconds() - time.monotonic()):
                 await asyncio.sleep(SETTLE_SECONDS)
                 self._reading_requested.clear()
-            await self._read()
+            elif self._read_at != read_at:
+                continue  # Somebody has had the source read in the meantime.
+            await self.read()
 
-    async def _read(self) -> None:
-        reading = await read_source(self.source, self._host, self.reading)
+    async def read(self) -> None:
+        """Takes a reading now. The period starts again after it."""
+        async with self._reading_lock:
+            reading = await read_source(self.source, self._host, self.reading)
+            self._read_at = time.monotonic()
         if reading is not None:
             self._publish(reading)
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from devledger.api.merge import EffectiveSpec
 from devledger.api.spec import ResourceSpec
+from devledger.api.status import Health
 from devledger.devices.device import HostDevice
 from devledger.devices.survey import Reading, Survey
 from devledger.runtime.process import wait_and_clear
@@ -25,6 +26,8 @@ from devledger.sources.deadline import Lookup
 from devledger.sources.directories import DirectoryWatch
 from devledger.sources.host import Host, read_file_status
 from devledger.sources.memo import list_affected_lookups
+from devledger.sources.nvidia.probe import UseQuestion
+from devledger.sources.nvidia.source import Nvidia
 from devledger.sources.readers import SETTLE_SECONDS, SourceReader
 from devledger.sources.surveyor import Surveyor
 
@@ -102,6 +105,20 @@ class HostWatcher:
         """Asks each source for a reading before the period is over."""
         for reader in self._readers:
             reader.request_reading()
+
+    async def read_gpus_early(self, question: UseQuestion, within_seconds: float) -> None:
+        """If NVML's next reading is due within so many seconds, takes it now, and has its child answer the question.
+
+        It does nothing while a GPU is unhealthy or stale, since the question would have to wait if that GPU hangs.
+        """
+        for reader in self._readers:
+            if not isinstance(reader.source, Nvidia) or reader.reading is None:
+                continue
+            rows = [device.row for device in reader.reading.devices]
+            is_sound = all(row.health == Health.HEALTHY and not row.stale for row in rows)
+            if is_sound and reader.is_due_within(within_seconds, self._desired_spec.period_seconds):
+                reader.source.use_question = question
+                await reader.read()
 
     def set_container_runtime(self, version: str) -> None:
         """Takes the Node's `containerRuntimeVersion`. It decides how a container gets an NVIDIA GPU."""

@@ -50,6 +50,17 @@ def read_partitions(scan: ScanContext) -> list[Partition]:
     return sorted(partitions, key=lambda partition: (partition.pci_slot, partition.number, partition.render_node))
 
 
+def read_gpu_ids(scan: ScanContext) -> dict[str, str]:
+    """Returns the number by which KFD knows each GPU or partition, by the name of its render node."""
+    gpu_ids = {}
+    for name in scan.host.list_names(_TOPOLOGY_NODES):
+        render_minor = _read_properties(scan, f"{_TOPOLOGY_NODES}/{name}/properties").get("drm_render_minor")
+        gpu_id = scan.host.read_attribute(f"{_TOPOLOGY_NODES}/{name}/gpu_id")
+        if render_minor and gpu_id:
+            gpu_ids[f"renderD{render_minor}"] = gpu_id
+    return gpu_ids
+
+
 def index_platform_devices_by_node(scan: ScanContext) -> dict[str, PlatformDevice]:
     devices_by_node = {}
     for name in scan.host.list_names(_PLATFORM_DEVICES):

@@ -2,6 +2,7 @@
 
     source      Matches a group against the latest reading.
     reading     Takes a reading. It uses `probe` to run `child`, the only process that loads NVML.
+    child_use   The child's questions about what uses a GPU, for `sources/use/`.
     driver      Finds NVML's library on the host.
     rows        Turns NVML's answers into devices, and `links` works out which GPUs are near each other.
     unlisted    Finds the GPUs that are on the PCI bus although NVML does not list them.

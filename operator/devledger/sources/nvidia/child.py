@@ -2,13 +2,17 @@
 
     N           Describe the GPUs from index N on.
     N+links     The same, and also how each GPU is connected to those before it.
+    none        Describe no GPU.
+
+A third argument asks what uses some GPUs and MIG devices. It is a JSON object of their UUIDs, each with the `clock` of
+the last answer about it. After the task, the child answers with one message for each, which `child_use` makes.
 
 It prints one JSON object on a line after each step, so that its parent knows how far it came if a call hangs or
 crashes. The first message has `count` and `driver`, or `error` and `absent`. The messages about a GPU have the fields
 of `rows.GpuAnswers`, and the last of them has `done`.
 
 A new child starts for every reading, and that start is most of an idle agent's CPU time. Its memory adds to the
-agent's too. So this module imports as little as it can: nothing else from devledger, and not even `typing`.
+agent's too. So this module imports as little as it can: only `child_use` from devledger, and not even `typing`.
 """
 
 from __future__ import annotations
@@ -34,6 +38,8 @@ vars(_ctypes_util_stub)["find_library"] = lambda _: None
 sys.modules["ctypes.util"] = _ctypes_util_stub
 
 import pynvml  # noqa: E402
+
+from devledger.sources.nvidia.child_use import read_use  # noqa: E402
 
 # An alarm ends the child if one step takes this long. That cleans up a child that hangs after its parent was killed.
 _WATCHDOG_SECONDS = 120
@@ -203,7 +209,7 @@ def _report_gpu(index: int, earlier_gpus: dict[int, object] | None) -> None:
     _send(**properties, lost=nvml.lost, failed_check=nvml.failed_check, done=True)
 
 
-def _run_task(library: str, task: str) -> None:
+def _run_task(library: str, task: str, use_question: str = "{}") -> None:
     # A driver that crashes at every probe would otherwise fill the disk with core files.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.alarm(_WATCHDOG_SECONDS)
@@ -216,14 +222,17 @@ def _run_task(library: str, task: str) -> None:
         _send(error=str(error), absent=isinstance(error, pynvml.NVMLError_DriverNotLoaded))
         return
 
-    first_index, _, links_option = task.partition("+")
-    earlier_gpus: dict[int, object] | None = {} if links_option else None
-    for index in range(int(first_index), gpu_count):
+    if task != "none":
+        first_index, _, links_option = task.partition("+")
+        earlier_gpus: dict[int, object] | None = {} if links_option else None
+        for index in range(int(first_index), gpu_count):
+            signal.alarm(_WATCHDOG_SECONDS)
+            _report_gpu(index, earlier_gpus)
+    for uuid, last_clock in json.loads(use_question).items():
         signal.alarm(_WATCHDOG_SECONDS)
-        _report_gpu(index, earlier_gpus)
+        _send(**read_use(uuid, last_clock))
 
 
 def main() -> None:
-    library, task = sys.argv[1:]
-    _run_task(library, task)
+    _run_task(*sys.argv[1:])
     os._exit(0)  # Every message is flushed, and tearing the interpreter down only costs time.

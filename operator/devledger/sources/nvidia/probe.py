@@ -6,7 +6,8 @@ import json
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
 
 from devledger.api.model import Json
 from devledger.sources.nvidia.driver import WSL_ROOT
@@ -46,6 +47,14 @@ class Probe:
         raise ProbeError(f"ended its probe with status {exit_code}")
 
 
+class UseQuestion(NamedTuple):
+    """A question about what uses some GPUs, which a child answers after its task."""
+
+    argument: str
+    receive: Callable[[Probe], Awaitable[None]]
+    """Reads the answers, once the task's messages have been read. It raises no `ProbeError`."""
+
+
 def _build_environment(library: str) -> dict[str, str]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     directory = os.path.dirname(library)
@@ -56,11 +65,13 @@ def _build_environment(library: str) -> dict[str, str]:
 
 
 @contextlib.asynccontextmanager
-async def start_probe(library: str, task: str) -> AsyncIterator[Probe]:
+async def start_probe(library: str, task: str, use_question: UseQuestion | None = None) -> AsyncIterator[Probe]:
     """Starts the child on a library. The docstring of `child` lists the tasks."""
     # The child inherits this process's search path, so -S can skip the `site` module, which takes time to import.
     # -P keeps the working directory out of that path.
-    command = (sys.executable, "-P", "-S", "-c", _CHILD_PROGRAM, library, task)
+    command = [sys.executable, "-P", "-S", "-c", _CHILD_PROGRAM, library, task]
+    if use_question:
+        command.append(use_question.argument)
     process = await asyncio.create_subprocess_exec(
         *command,
         env=_build_environment(library),

@@ -19,7 +19,7 @@ from devledger.sources import numa
 from devledger.sources.host import Host, describe_os_error
 from devledger.sources.nvidia import links, unlisted
 from devledger.sources.nvidia.driver import LIBRARY_NAME, find_library
-from devledger.sources.nvidia.probe import Probe, ProbeError, start_probe
+from devledger.sources.nvidia.probe import Probe, ProbeError, UseQuestion, start_probe
 from devledger.sources.nvidia.rows import Diagnosis, GpuAnswers, describe_gpu
 
 ANSWER_SECONDS = 10.0
@@ -44,10 +44,13 @@ class _NvmlAnswers(NamedTuple):
     gpus: list[GpuAnswers]
 
 
-async def read_gpus(host: Host, last: Reading | None, timeout: float, *, with_links: bool) -> Reading:
+async def read_gpus(
+    host: Host, last: Reading | None, timeout: float, *, with_links: bool, use_question: UseQuestion | None = None
+) -> Reading:
     """Returns a new reading. `timeout` is how long NVML may stay silent about one GPU.
 
-    Without `with_links`, NVML is asked how the GPUs are connected only if that is not known yet.
+    Without `with_links`, NVML is asked how the GPUs are connected only if that is not known yet. The child
+    also answers `use_question`, unless it fails before that.
     """
     previous = last or Reading(Source(name="nvml", state=SourceState.ABSENT))
     # These are the GPUs' addresses that sysfs had. A GPU whose address has gone was taken out, and is not merely lost.
@@ -59,7 +62,7 @@ async def read_gpus(host: Host, last: Reading | None, timeout: float, *, with_li
     gpus: list[GpuAnswers] = []
     problems: list[Problem] = []
     try:
-        driver_version, gpus = await _query_nvml(host, timeout, with_links=with_links)
+        driver_version, gpus = await _query_nvml(host, timeout, use_question, with_links=with_links)
     except _NvmlUnavailableError as error:
         source_status = error.source_status
         devices = [device.replace_in_row(stale=True) for device in previous_devices]
@@ -93,7 +96,9 @@ def _are_links_known(devices: Sequence[HostDevice]) -> bool:
     return all(device.places or device.row.parent for device in devices)
 
 
-async def _query_nvml(host: Host, timeout: float, *, with_links: bool) -> _NvmlAnswers:
+async def _query_nvml(
+    host: Host, timeout: float, use_question: UseQuestion | None, *, with_links: bool
+) -> _NvmlAnswers:
     """Asks about every GPU. If one GPU hangs or crashes the child, a new child continues with the next GPU."""
     task_suffix = "+links" if with_links else ""
     gpus: list[GpuAnswers] = []
@@ -102,7 +107,7 @@ async def _query_nvml(host: Host, timeout: float, *, with_links: bool) -> _NvmlA
         if library is None:
             raise _NvmlUnavailableError(SourceState.ABSENT, f"{LIBRARY_NAME} is in none of the driver roots")
         while True:
-            async with start_probe(library, f"{len(gpus)}{task_suffix}") as probe:
+            async with start_probe(library, f"{len(gpus)}{task_suffix}", use_question) as probe:
                 header = await probe.read_message(timeout * _START_TIMEOUT_FACTOR)
                 if "error" in header:
                     state = SourceState.ABSENT if header["absent"] else SourceState.FAILED
@@ -111,7 +116,10 @@ async def _query_nvml(host: Host, timeout: float, *, with_links: bool) -> _NvmlA
                     gpu = await _receive_gpu(probe, len(gpus), timeout)
                     gpus.append(gpu)
                     if gpu.probe_error:
+                        use_question = None
                         break
+                if use_question:
+                    await use_question.receive(probe)
             if len(gpus) >= header["count"]:
                 return _NvmlAnswers(header.get("driver"), gpus)
     except ProbeError as error:

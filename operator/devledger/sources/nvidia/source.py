@@ -10,6 +10,7 @@ from devledger.devices.survey import ConditionalProblem, Reading
 from devledger.sources.host import Host
 from devledger.sources.nvidia import injection
 from devledger.sources.nvidia.nodes import find_driver_node
+from devledger.sources.nvidia.probe import UseQuestion
 from devledger.sources.nvidia.reading import ANSWER_SECONDS, read_gpus
 from devledger.sources.nvidia.rows import get_mig_profile, is_mig_enabled, is_on_wsl
 from devledger.sources.pci import bus as pci_bus
@@ -26,11 +27,14 @@ class Nvidia(Source):
 
     timeout: float = ANSWER_SECONDS
     """How many seconds NVML may stay silent about one GPU."""
+    use_question: UseQuestion | None = None
+    """A question for the child of the next reading, and of that one only."""
     _refresh_links: bool = False
     """Asking about every pair of GPUs takes time, so each reading repeats it only once a spec has used the answers."""
 
     async def read(self, host: Host, last: Reading | None) -> Reading:
-        return await read_gpus(host, last, self.timeout, with_links=self._refresh_links)
+        question, self.use_question = self.use_question, None
+        return await read_gpus(host, last, self.timeout, with_links=self._refresh_links, use_question=question)
 
     def is_affected_by_file(self, name: str) -> bool:
         return name.startswith("nvidia") or name == "dxg"
