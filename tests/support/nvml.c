@@ -359,9 +359,9 @@ int nvmlDeviceGetMemoryInfo_v2(handle h, struct memory_v2 *out) {
     int result = large(DEVICE(h), "memory", &out->total);
     if (result) return result;
     struct client clients[MAX_CLIENTS];
-    out->used = 0;
+    out->used = 0; /* The lines of a process that is on several lists follow each other. */
     for (int i = 0, count = read_clients(DEVICE(h), clients); i < count; i++)
-        if (clients[i].bytes != ~0ULL) out->used += clients[i].bytes;
+        if (clients[i].bytes != ~0ULL && !(i && clients[i - 1].pid == clients[i].pid)) out->used += clients[i].bytes;
     out->reserved = RESERVED_BYTES;
     out->free = out->total - out->reserved - out->used;
     return SUCCESS;

@@ -200,6 +200,10 @@ class Publisher:
             return
 
         complete_status = report.build_agent_status(snapshot, self.update_change_log(snapshot))
+        measuring = self._observers.device_use.list_measuring(snapshot)
+        if measuring is None:  # A restarted agent keeps the report of its last run until it has taken a reading.
+            measuring = inventory.published.measuring
+        complete_status = complete_status.replace(measuring=measuring)
         encoded = self._encoder.encode(complete_status.assignments)
         # Assignments are never left out, so only the rest of the status is measured and shrunk.
         spare_bytes = _MAX_OBJECT_BYTES - inventory.bytes_without_status - encoded.byte_count

@@ -9,6 +9,7 @@ The CRDs and the API reference are generated from these models. A field's docstr
     cordon.py      DeviceCordon; blocking.py has what an agent reports to enforce one beside another plugin
     handler.py     DeviceHandler
     activity.py    what a pod has done with a device that it holds
+    measuring.py   what a node can measure of the use of its devices
     archive.py     the archive's aggregated API
     core.py        the parts of Kubernetes' Pod and Node that devledger reads
     model.py       the base class of all models

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from devledger.api.activity import DeviceActivity, IdleHold
 from devledger.api.blocking import Blocking
 from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
+from devledger.api.measuring import Measuring
 from devledger.api.model import Model, OpenEnum, Time, make_lenient_validator
 from devledger.api.reasons import ConditionType
 from devledger.api.spec import Attributes, Expectation, OnChange, TopologyChoice
@@ -475,6 +476,8 @@ class AgentStatus(Model):
     """The counts that `kubectl get` shows."""
     sources: list[Source] = Field(default_factory=list)
     """The sources that the agent reads, and whether each works."""
+    measuring: list[Measuring] = Field(default_factory=list)
+    """What the agent can measure of the use of the devices, with one entry for those that are alike in that."""
     problems: list[Problem] = Field(default_factory=list)
     """The problems that only the node's agent can detect."""
     resources: list[ResourceStatus] = Field(default_factory=list)

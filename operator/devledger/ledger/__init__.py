@@ -53,6 +53,7 @@ What is derived from a snapshot afterwards:
     report.py            the agent's part of the inventory's status
     shown.py             which holds and IDs that status has room for
     changes.py           the status's log of hardware changes
+    measuring.py         the status's report of what the node can measure
     dra_problems.py      the status's problems that concern DRA
     admin_access.py      the status's list of containers with admin access
     blocking.py          the status's report of cordoned devices that others serve, and of their blocker pods

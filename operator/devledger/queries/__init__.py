@@ -8,6 +8,7 @@ Queries about the present:
     explain.py            where a pod would be placed, or why it cannot be
     cordons.py            which device a user means to cordon or uncordon
     doctor.py             an installation's health, with `checks.py`, `budget.py`, `handlers.py` and `remedies.py`
+    measuring.py          the part of `doctor` that says what each node can measure
     leftovers.py          what an uninstall leaves behind
     plan/                 what an edit of the configuration would change
 

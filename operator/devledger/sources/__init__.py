@@ -23,6 +23,7 @@ Keeping the survey current:
 Entry points for other packages:
     kernel_log/     For the agent, which reads the errors of devices there.
     processes/      For the agent, which looks at the host's processes there.
+    use/            For the agent, which reads there who uses each device, and how much.
     watcher         For the agent, with `files` for other plugins' devices and `control` for allocations.
     preview         For `devledger discover`.
 """

@@ -58,7 +58,7 @@ class SourceReader:
 
     def is_due_within(self, seconds: float, period_seconds: float) -> bool:
         """Whether the next periodic reading is at most so many seconds away, and has not begun."""
-        if self._reading_lock.locked() or not self._first_reading_done.is_set():
+        if self._reading_lock.locked() or not self._read_at:
             return False
         return self._read_at + period_seconds - time.monotonic() <= seconds
 

@@ -6,6 +6,7 @@ host.py         the host's devices
 allocations.py  the kubelet's checkpoint and PodResources API
 kernel_log.py   the errors that the kernel logs for devices
 containers.py   which of their devices' files the running containers have
+device_use.py   the processes on the devices, and their work
 pods.py         the node's pods that ask for devices
 aliases.py      the resources under which test pods get cordoned devices
 jobs.py         why the Job controller deleted a pod

@@ -16,6 +16,7 @@ from devledger.agent.observers.claims import ClaimObserver
 from devledger.agent.observers.clock import ClockObserver
 from devledger.agent.observers.containers import ContainerObserver
 from devledger.agent.observers.cordons import CordonObserver
+from devledger.agent.observers.device_use import DeviceUseObserver
 from devledger.agent.observers.host import HostObserver
 from devledger.agent.observers.inbox import Inbox
 from devledger.agent.observers.inventory import InventoryObserver
@@ -68,6 +69,7 @@ class Observers:
         self.host = HostObserver(host, saved, inbox)
         self.kernel_log = KernelLogObserver(options, saved.kernel_log, self.clock.boot.id, inbox)
         self.containers = ContainerObserver(options.proc, host, inbox)
+        self.device_use = DeviceUseObserver(options, self.host.watcher, inbox)
         self.pod_resources = PodResources(options.kubelet_root)
         self.allocations = AllocationObserver(options.device_plugin_dir, self.pod_resources, inbox)
         self.claims = ClaimObserver(inbox)
@@ -126,6 +128,7 @@ class Observers:
             tasks.create_task(self.host.watcher.run())
             tasks.create_task(self.kernel_log.run())
             tasks.create_task(self.containers.run())
+            tasks.create_task(self.device_use.run())
             tasks.create_task(self.allocations.run())
             tasks.create_task(self.claims.run(self._client, self.watches[kinds.SLICES].synced))
             tasks.create_task(self.taint_rules.run())
@@ -177,6 +180,7 @@ class Observers:
             kernel_log=kernel_log,
             idle_after_seconds=self._idle_after_seconds,
             inspections=self.containers.inspections,
+            device_use=self.device_use.reading,
             news=self.inbox.take_news(),
         )
         return self.add_answers(observations, previous.questions, previous)
@@ -202,6 +206,7 @@ class Observers:
 
     def follow_up(self, before: NodeSnapshot, after: NodeSnapshot) -> None:
         """Starts the look-ups that a new snapshot calls for."""
+        self.device_use.follow_up(after)
         if after.index.drivers or after.index.offers.via_dra:
             self.taint_rules.needed.set()
         if after.errors.marks != before.errors.marks:
