@@ -2402,6 +2402,40 @@ spec:
                   - state
                   type: object
                 type: array
+              measuring:
+                description: What the agent can measure of the use of the devices, with one entry for those that are alike
+                  in that.
+                items:
+                  properties:
+                    method:
+                      type: string
+                      description: 'How the devices are read: `NVML`, `DRM` or `OpenFiles`. It is absent if they are not read
+                        at all.'
+                    resources:
+                      description: The resources that the devices belong to.
+                      items:
+                        type: string
+                      type: array
+                    measured:
+                      description: What is measured. `Activity` tells whether a device works, and `ProcessActivity` which
+                        of its processes do.
+                      items:
+                        enum:
+                        - Processes
+                        - Activity
+                        - ProcessActivity
+                        - Memory
+                        - Energy
+                        type: string
+                      type: array
+                    message:
+                      description: Why the rest is not measured.
+                      type: string
+                    failed:
+                      description: If true, the latest reading of the devices has failed or hung, and `message` says how.
+                      type: boolean
+                  type: object
+                type: array
               problems:
                 description: The problems that only the node's agent can detect.
                 items:
