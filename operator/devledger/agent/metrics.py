@@ -107,6 +107,36 @@ def _collect_device_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
     )
 
 
+def _collect_stranger_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
+    """The count names nobody, so that an alert works without a token. It is absent for a device that is not read."""
+    node = snapshot.seen.node
+    reading = snapshot.seen.device_use
+    counts: Counter[_Labels] = Counter()
+    for device in snapshot.index.rows.present:
+        use = reading.devices.get(device.hardware) if reading else None
+        if use and use.processes is not None:
+            counts[node, device.row.resource or "", device.row.id] = 0
+    for unheld in snapshot.strangers.listed:
+        counts[node, unheld.resource or "", unheld.device] += 1
+    yield gauge(
+        "devledger_device_unheld_uses",
+        "How many pods and host programs use the device without holding it. Absent where that cannot be read.",
+        "node resource device",
+        counts,
+    )
+
+    info: dict[_Labels, int] = {}
+    for unheld in snapshot.strangers.shown:
+        user = unheld.namespace or "", unheld.pod or "", unheld.process
+        info[node, *user, unheld.resource or "", unheld.device, unheld.kind] = 1
+    yield gauge(
+        "devledger_unheld_use_info",
+        "One series for each pod or host program that uses a device without holding it.",
+        "node namespace pod process resource device kind",
+        info,
+    )
+
+
 def _collect_resource_metrics(snapshot: NodeSnapshot) -> Iterator[Metric]:
     node = snapshot.seen.node
     resources = list(report.list_resource_statuses(snapshot))
@@ -129,6 +159,7 @@ def collect(snapshot: NodeSnapshot, refusals: Mapping[str, int]) -> Iterator[Met
     node = snapshot.seen.node
     yield from _collect_binding_metrics(snapshot)
     yield from _collect_device_metrics(snapshot)
+    yield from _collect_stranger_metrics(snapshot)
     yield from _collect_resource_metrics(snapshot)
     yield gauge(
         "devledger_source_up",

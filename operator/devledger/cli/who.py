@@ -41,6 +41,9 @@ def _build_columns(*, includes_past: bool) -> Columns:
         Column("SHARE", sparse=True),
         Column("LEFT", sparse=True),
         Column("KEPT-UNTIL", sparse=True),
+        Column("PROCESS", sparse=True),
+        Column("PID", sparse=True),
+        Column("DISTURBED-SINCE", sparse=True),
     )
 
 
@@ -59,6 +62,9 @@ def _build_cells(user: "DeviceUser") -> tuple[Cell, ...]:
         format_memory(user.memory_mib),
         format_memory(user.memory_left_mib),
         format_time_cell(user.kept_until),
+        user.process,
+        user.pid,
+        format_time_cell(user.disturbed_since),
     )
 
 
@@ -82,7 +88,7 @@ def who(
     ] = None,
     output: OutputFlag = Format.TABLE,
 ) -> None:
-    """List the pods that hold a device, or can access it without requesting it."""
+    """List the pods that hold a device, and whatever uses it or can access it without holding it."""
     from devledger.queries.who import Who
 
     device = parse_device_argument(device)

@@ -6,10 +6,12 @@ earlier one with higher counts. So entries are matched up, and never added toget
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from itertools import chain
 from typing import NamedTuple, Protocol
 
 from devledger.api.device_errors import DeviceError, ErrorCause, HealthChange, LogCoverage
+from devledger.api.unheld import Disturbance
 
 _ErrorKey = tuple[str, str, ErrorCause]
 """A device's ID, and the code and the cause of an error."""
@@ -23,6 +25,8 @@ class HasTrouble(Protocol):
     @property
     def health_changes(self) -> list[HealthChange]: ...
     @property
+    def disturbances(self) -> list[Disturbance]: ...
+    @property
     def kernel_log(self) -> LogCoverage | None: ...
 
 
@@ -31,16 +35,17 @@ class Trouble(NamedTuple):
 
     errors: list[DeviceError]
     health_changes: list[HealthChange]
+    disturbances: list[Disturbance]
     kernel_log: LogCoverage | None
 
 
 def join_trouble(parts: Sequence[HasTrouble]) -> Trouble:
     """Returns the trouble of a pod, from that of its parts. The log counts as complete only if it is for all parts."""
     if len(parts) == 1:
-        return Trouble(parts[0].errors, parts[0].health_changes, parts[0].kernel_log)
+        return Trouble(parts[0].errors, parts[0].health_changes, parts[0].disturbances, parts[0].kernel_log)
     coverages = {part.kernel_log for part in parts}
     coverage = coverages.pop() if len(coverages) == 1 else LogCoverage.PARTIAL
-    return Trouble(merge_errors(parts), merge_health_changes(parts), coverage)
+    return Trouble(merge_errors(parts), merge_health_changes(parts), merge_disturbances(parts), coverage)
 
 
 def merge_errors(parts: Iterable[HasTrouble]) -> list[DeviceError]:
@@ -71,6 +76,15 @@ def merge_health_changes(parts: Iterable[HasTrouble]) -> list[HealthChange]:
         for change in part.health_changes:
             change_by_key[change.time, change.device, change.health] = change
     return sorted(change_by_key.values(), key=lambda change: change.time)
+
+
+def merge_disturbances(parts: Iterable[HasTrouble]) -> list[Disturbance]:
+    """Returns each disturbance once, oldest first. Where the parts disagree about its end, the first part is right."""
+    disturbance_by_key: dict[tuple[datetime, str], Disturbance] = {}
+    for part in parts:
+        for disturbance in part.disturbances:
+            disturbance_by_key.setdefault((disturbance.since, disturbance.device), disturbance)
+    return [disturbance_by_key[key] for key in sorted(disturbance_by_key)]
 
 
 def coverage_of_unreported_end(running: HasTrouble) -> LogCoverage | None:

@@ -17,6 +17,10 @@ class PodEntry(NamedTuple):
     """The ID and the name of each of its recent containers. An ID is without the runtime's prefix."""
     ended: bool = False
     """Whether it has finished or has been deleted."""
+    stopping_until: float = 0
+    """For a pod that was deleted by force, the clock's reading until which the kubelet may still be stopping it."""
+    grace_seconds: int = 0
+    """How long the kubelet gives its containers to stop."""
     privileged: bool = False
     """Whether one of its containers is privileged or has `SYS_ADMIN`."""
     of_daemon_set: bool = False

@@ -40,6 +40,8 @@ def build_agent_status(node: NodeSnapshot, log: ChangeLog) -> AgentStatus:
         detected=_list_detected_devices(node),
         assignments=shown.list_assignments(live_holds, node.ledger.ended.shown_assignments, listed_devices),
         admin_access=list(admin_access.list_admin_access(node)),
+        unheld_uses=list(node.strangers.shown),
+        unheld_uses_omitted=len(node.strangers.listed) > len(node.strangers.shown),
         blocking=blocking.list_blocking(node),
         changes=list(log.changes),
         expect=configuration.spec.expect,

@@ -1,7 +1,7 @@
 """Builds the rows of `who`'s answer. Each says how one pod is related to a device.
 
-A pod may hold or have held the device, may hold an unidentified device that could be this one, may have it reserved, or
-may be able to open it without holding it. Nothing here reads the cluster.
+A pod may hold or have held the device, may hold an unidentified device that could be this one, may have it reserved, may
+use it without holding it, or may be able to open it. Nothing here reads the cluster.
 """
 
 from collections import Counter, defaultdict
@@ -13,6 +13,7 @@ from devledger.api.core import Pod
 from devledger.api.kinds import DeviceInventory
 from devledger.api.model import Metadata, Model, Time
 from devledger.api.status import EndedBy
+from devledger.api.unheld import UseKind, find_disturbed_since
 from devledger.history.records import UNKNOWN, Holding
 from devledger.placement.nodes import build_node_view, list_vacant_keeps
 from devledger.queries.census import Census, DeviceName
@@ -28,14 +29,14 @@ class DeviceUser(Model):
     node: str
     device: str
     hardware_id: str | None = None
-    """The device that the pod is known to hold or to have held."""
+    """The device that the pod is known to hold, to have held or to use."""
     namespace: str
     pod: str
     pod_uid: str
     containers: list[str]
     state: str
-    """`Holds`, how the hold ended, `MayHold`, `MayHaveHeld`, `Reserved`, `Awaits`, `Kept`, `AdminAccess`,
-    `Privileged` or `HostPath`.
+    """`Holds`, how the hold ended, `MayHold`, `MayHaveHeld`, `Reserved`, `Awaits`, `Kept`, `AdminAccess`, `Uses`,
+    `HostProcess`, `Leftover`, `Privileged` or `HostPath`. A `HostProcess` has an empty namespace, pod and UID.
     """
     resource: str | None = None
     started_at: Time | None = None
@@ -52,6 +53,12 @@ class DeviceUser(Model):
     """Under `shareMemory`, the device's memory that no pod has a share of at present."""
     kept_until: Time | None = None
     """For `Kept`, when the device is given up unless the next pod of the `owner` has taken it."""
+    process: str | None = None
+    """For `Uses`, `HostProcess` and `Leftover`, the name of the process that is on the device."""
+    pid: int | None = None
+    """That process's ID on the node."""
+    disturbed_since: Time | None = None
+    """For a holder, since when a process that does not hold the device has been using it too."""
     complete_since: Time | None = None
     """The time from which the node's history is complete, if that is later than the start of the period."""
     incomplete: list[GapReason] = Field(default_factory=list)
@@ -82,6 +89,7 @@ def build_holder(holding: Holding, device_id: str) -> DeviceUser:
         state = holding.outcome or "Ended"
     else:
         state = "Holds"
+    disturbances = [disturbance for disturbance in record.disturbances if disturbance.device == use.id]
     ended_with_pod = use.ended_at is not None and use.ended_at == record.ended_at
     return DeviceUser(
         node=record.node,
@@ -102,6 +110,7 @@ def build_holder(holding: Holding, device_id: str) -> DeviceUser:
         start_estimated=holding.start_estimated,
         end_estimated=holding.end_estimated,
         memory_mib=use.memory_mib,
+        disturbed_since=None if use.ended_at else find_disturbed_since(disturbances),
     )
 
 
@@ -165,9 +174,38 @@ def find_admins(matches: Matches, census: Census) -> Iterator[DeviceUser]:
             )
 
 
+def find_strangers(matches: Matches, census: Census) -> Iterator[DeviceUser]:
+    """Yields the pods and host programs that have a process on a matched device, although they do not hold it."""
+    for node in sorted({name.node for name in matches} & census.statuses.keys()):
+        for use in census.statuses[node].unheld_uses:
+            if DeviceName(node, use.resource, use.device) not in matches:
+                continue
+            yield DeviceUser(
+                node=node,
+                device=use.device,
+                hardware_id=use.hardware_id,
+                namespace=use.namespace or "",
+                pod=use.pod or use.pod_uid or "",
+                pod_uid=use.pod_uid or "",
+                containers=[use.container] if use.container else [],
+                state=use.kind,
+                resource=use.resource,
+                started_at=use.since,
+                process=use.process,
+                pid=use.pid,
+            )
+
+
+def find_omitted_strangers(nodes: Iterable[str], census: Census) -> Iterator[Gap]:
+    for node in sorted(nodes):
+        if node in census.statuses and census.statuses[node].unheld_uses_omitted:
+            message = f"{node}: more processes use devices without holding them than its inventory has room to list."
+            yield Gap(GapReason.LIST_CUT, message, node)
+
+
 def find_bystanders(pods: Iterable[SecuredPod], matches: Matches, users: Iterable[DeviceUser]) -> Iterator[DeviceUser]:
-    """Yields the running pods that can open a matched device which they do not hold."""
-    held = {(user.pod_uid, user.device) for user in users if user.state in ("Holds", "AdminAccess")}
+    """Yields the running pods that can open a matched device, and are not known to hold or use it."""
+    listed = {(user.pod_uid, user.device) for user in users if user.state in ("Holds", "AdminAccess", UseKind.USES)}
     paths_by_node: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)
     for name, match in matches.items():
         paths_by_node[name.node].setdefault(name.id, set()).update(match.paths)
@@ -175,7 +213,7 @@ def find_bystanders(pods: Iterable[SecuredPod], matches: Matches, users: Iterabl
         if pod.ended or pod.node_name is None:
             continue
         for device_id, paths in paths_by_node[pod.node_name].items():
-            if (pod.uid, device_id) in held:
+            if (pod.uid, device_id) in listed:
                 continue
             if access := find_unrequested_access(pod, paths):
                 yield DeviceUser(

@@ -3,6 +3,8 @@
 A change here does not wake the node loop. The directory is needed only when a reading of the devices' use arrives.
 """
 
+import time
+
 from devledger.api.model import Json
 from devledger.kubelet.allocation import is_static
 from devledger.ledger.pod_directory import PodDirectory, PodEntry
@@ -10,6 +12,8 @@ from devledger.ledger.pod_directory import PodDirectory, PodEntry
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 
 _MAX_DELETED_PODS = 256
+_MAX_STOPPING_SECONDS = 30  # A pod's author chooses its grace period, which must not hide a leftover for long.
+_KILLING_SECONDS = 3
 _RUNS_KEPT_PER_CONTAINER = 2
 _STATUS_LISTS = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
 _ADMIN_CAPABILITIES = {"SYS_ADMIN", "CAP_SYS_ADMIN", "ALL"}
@@ -45,7 +49,10 @@ class AllPods:
         entry = self.by_key.pop(key, None)
         if entry is None:
             return
-        self._deleted[entry.uid] = entry._replace(ended=True)
+        if not entry.ended:
+            seconds = min(entry.grace_seconds, _MAX_STOPPING_SECONDS) + _KILLING_SECONDS
+            entry = entry._replace(ended=True, stopping_until=time.monotonic() + seconds)
+        self._deleted[entry.uid] = entry
         if len(self._deleted) > _MAX_DELETED_PODS:
             del self._deleted[next(iter(self._deleted))]
         self._directory = None
@@ -53,6 +60,7 @@ class AllPods:
 
 def _parse_entry(obj: Json, previous: PodEntry | None) -> PodEntry:
     metadata = obj["metadata"]
+    spec = obj.get("spec") or {}
     status = obj.get("status") or {}
     owner_kinds = [owner.get("kind") for owner in metadata.get("ownerReferences") or ()]
     mirrored_uid = (metadata.get("annotations") or {}).get(MIRROR_ANNOTATION, "")
@@ -64,7 +72,8 @@ def _parse_entry(obj: Json, previous: PodEntry | None) -> PodEntry:
         mirrored_uid=mirrored_uid if is_mirror else None,
         containers=_list_recent_containers(status, previous),
         ended=status.get("phase") in ("Succeeded", "Failed"),
-        privileged=_is_privileged(obj.get("spec") or {}),
+        grace_seconds=spec.get("terminationGracePeriodSeconds") or 0,
+        privileged=_is_privileged(spec),
         of_daemon_set="DaemonSet" in owner_kinds,
     )
 

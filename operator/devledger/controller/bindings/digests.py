@@ -48,6 +48,8 @@ class BindingDigest:
     """
     error_keys: tuple[str, ...] = ()
     """The result of `identify_error` for each of the binding's errors. Each of them has had its Event."""
+    is_disturbed: bool = False
+    """Whether the binding has `disturbedSince`, for which the pod has had its Event."""
     pod_checked_at: float = _LONG_AGO
     """When the pod was last fetched to see whether it has ended, in monotonic seconds."""
     assignments_hash: int | None = None
@@ -158,4 +160,5 @@ class BindingDigests:
             copied_labels_hash=hash(tuple(copied_values)),
             owned_by_pod=pod_uid in owner_uids,
             error_keys=tuple(identify_error(error) for error in status.get("errors", ())),
+            is_disturbed="disturbedSince" in status,
         )

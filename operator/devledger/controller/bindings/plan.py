@@ -12,6 +12,7 @@ from devledger.api.kinds import BindingSpec, BindingStatus, BoundDevice, Phase
 from devledger.api.model import Json, format_time
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment, ChangeType, PinVerdict
+from devledger.api.unheld import DEVICE_DISTURBED, find_disturbed_since
 from devledger.cluster.events import Event
 from devledger.controller.bindings.digests import NO_NODE, BindingDigest, hash_content, identify_error
 from devledger.history.activity import summarise_activity
@@ -128,6 +129,14 @@ def _build_device_labels(devices: Sequence[BoundDevice], omitted_ids: Sequence[s
     return frozenset(names.device_label(device_id) for device_id in device_ids)
 
 
+def _find_disturbed_since(assignments: Sequence[Assignment]) -> datetime | None:
+    disturbances = []
+    for assignment in assignments:
+        if assignment.ended_at is None:
+            disturbances += assignment.disturbances
+    return find_disturbed_since(disturbances)
+
+
 def _join_distinct(values: Iterable[str]) -> str:
     return ",".join(dict.fromkeys(values))
 
@@ -171,6 +180,7 @@ def build_binding(node_name: str, assignments: Sequence[Assignment]) -> DesiredB
         restarts=count_restarts(assignments),
         omitted=_count_omitted(assignments),
         devices=devices,
+        disturbed_since=_find_disturbed_since(assignments),
         **trouble._asdict(),
         **summarise_activity(assignments)._asdict(),
     )
@@ -200,6 +210,7 @@ def build_release_patch(pod: Pod, now: datetime) -> Json:
         "exitCode": ending.exit_code,
         "kernelLog": None,  # The pod's last errors are not known. The agent's report sets this again.
         "idleSince": None,
+        "disturbedSince": None,
         "reason": None,
         "message": None,
     }
@@ -272,6 +283,16 @@ def build_events(before: BindingDigest, status: BindingStatus) -> Iterator[Event
         error_key = identify_error(error.to_json())
         if error_key not in before.error_keys:  # The binding counts the repeats, so a storm posts one Event.
             yield Event(ChangeType.ERROR, _describe_error(error), occasion=error_key, warning=True)
+    if status.disturbed_since and not before.is_disturbed:
+        yield Event(DEVICE_DISTURBED, _describe_disturbance(status), format_time(status.disturbed_since), warning=True)
+
+
+def _describe_disturbance(status: BindingStatus) -> str:
+    device_ids = _join_distinct(disturbance.device for disturbance in status.disturbances if disturbance.until is None)
+    return (
+        f"{device_ids} is also used by a process that does not hold it, which may slow this pod or make it fail. "
+        "Your cluster's admin can see whose it is with `devledger who`."
+    )
 
 
 def _describe_error(error: DeviceError) -> str:

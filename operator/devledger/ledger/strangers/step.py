@@ -24,7 +24,7 @@ def track_strangers(node: NodeSnapshot, now: Moment) -> NodeSnapshot:
         # An agent that no longer reads processes must not go on showing what an earlier one found.
         if strangers.adopted_at is not None and now.clock - strangers.adopted_at > _FIRST_READING_TIMEOUT_SECONDS:
             return _with_strangers(node, Strangers(), now)
-    elif reading.sequence != strangers.sequence and seen.pods.listed and seen.pods.current and seen.has_adopted:
+    elif reading.sequence != strangers.sequence and seen.pods.listed and seen.pods.current:
         strangers = strangers.apply(find_sightings(node, reading), reading.sequence, reading.clock)
         return _with_strangers(node, strangers, now)
     return node if strangers is node.strangers else replace(node, strangers=strangers)

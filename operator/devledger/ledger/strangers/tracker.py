@@ -87,9 +87,9 @@ class Strangers:
     def adopt(self, published: Iterable[UnheldUse], clock: float) -> "Strangers":
         """Takes over what an earlier run of the agent has listed, so that a restart neither clears nor repeats it."""
         adopted = {UseKey.from_use(use): _Stranger(use, clock, is_listed=True) for use in published}
-        if not adopted or self.sequence:
+        if not adopted:
             return self
-        return replace(self, tracked=adopted, adopted_at=clock)
+        return replace(self, tracked={**self.tracked, **adopted}, adopted_at=None if self.sequence else clock)
 
     def apply(self, sightings: Sightings, sequence: int, clock: float) -> "Strangers":
         """Returns the strangers after one more reading."""
