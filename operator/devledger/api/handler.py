@@ -70,8 +70,8 @@ class HandlerSpec(SpecModel):
     )
 
     changes: list[_DeliveredType] = Field(default_factory=list, max_length=16)
-    """The types of change to react to. If there are none, the handler gets all but `DeviceSuspect` and
-    `HoldIdle`, and `cordon` acts only on faults.
+    """The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`,
+    `HoldIdle` and `UnheldUse`, and `cordon` acts only on faults.
     """
     select: str = Field(default="", max_length=limits.SELECTOR_LENGTH)
     """A selector that the device must match, like `model=*H100*`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import datetime
+from typing import NamedTuple
 
 from devledger.api.model import Model, OpenEnum, Time
 
@@ -13,6 +14,14 @@ class UseKind(OpenEnum):
     USES = "Uses"
     HOST_PROCESS = "HostProcess"
     LEFTOVER = "Leftover"
+
+
+class UseKey(NamedTuple):
+    """Tells one pod or host program on one device from all others."""
+
+    hardware_id: str | None
+    kind: UseKind
+    user: str
 
 
 class UnheldUse(Model):
@@ -28,6 +37,8 @@ class UnheldUse(Model):
     """The device's `hardwareID`."""
     resource: str | None = None
     """The device's resource."""
+    model: str | None = None
+    """The device's model."""
     since: Time
     """When the agent first saw the use."""
     namespace: str | None = None
@@ -44,6 +55,13 @@ class UnheldUse(Model):
     """The process's ID on the host, or that of one of several. It is absent if the processes keep changing."""
     announced: bool = False
     """Whether the use is also an `UnheldUse` change. It is not yet if the node has had too many of those lately."""
+
+    def is_same_episode(self, other: "UnheldUse") -> bool:
+        return self.key == other.key and self.since == other.since
+
+    @property
+    def key(self) -> UseKey:
+        return UseKey(self.hardware_id, self.kind, self.pod_uid or f"{self.container or ''}/{self.process}")
 
     @property
     def user(self) -> str:

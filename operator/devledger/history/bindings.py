@@ -56,6 +56,7 @@ def assignments_of(binding: DeviceBinding, pod: Pod | None = None) -> list[Assig
             exit_code=status.exit_code,
             errors=status.errors,
             health_changes=status.health_changes,
+            disturbances=status.disturbances,
             kernel_log=status.kernel_log,
             activity=[entry for entry in status.activity if entry.device in device_ids],
             owner=str(pod.controller) if pod and pod.controller else None,

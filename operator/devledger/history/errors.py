@@ -13,6 +13,8 @@ from typing import NamedTuple, Protocol
 from devledger.api.device_errors import DeviceError, ErrorCause, HealthChange, LogCoverage
 from devledger.api.unheld import Disturbance
 
+_AFTERMATH_SECONDS = 15 * 60  # A job that hangs often times out after 10 minutes.
+
 _ErrorKey = tuple[str, str, ErrorCause]
 """A device's ID, and the code and the cause of an error."""
 
@@ -85,6 +87,16 @@ def merge_disturbances(parts: Iterable[HasTrouble]) -> list[Disturbance]:
         for disturbance in part.disturbances:
             disturbance_by_key.setdefault((disturbance.since, disturbance.device), disturbance)
     return [disturbance_by_key[key] for key in sorted(disturbance_by_key)]
+
+
+def was_disturbed_around(disturbances: Iterable[Disturbance], timestamp: float | None) -> bool:
+    """Returns whether a stranger could have caused a failure at this time. None stands for any time in the hold."""
+    for disturbance in disturbances:
+        if timestamp is None or disturbance.until is None:
+            return True
+        if timestamp - disturbance.until.timestamp() <= _AFTERMATH_SECONDS:
+            return True
+    return False
 
 
 def coverage_of_unreported_end(running: HasTrouble) -> LogCoverage | None:

@@ -1,7 +1,8 @@
 """Tells the life of one device from its rows, its holds and its changes. Nothing here does I/O.
 
-The changes are the main source of events. The holds add what the changes lack: the errors of applications, and for a
-tenant, who may read no changes, also the hardware's errors and the device's health while the tenant held it.
+The changes are the main source of events. The holds add what the changes lack: the errors of applications, and
+the periods in which a stranger disturbed a holder. For a tenant, who may read no changes, they also add the hardware's
+errors and the device's health while the tenant held it.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -12,8 +13,9 @@ from enum import StrEnum
 from pydantic import Field
 
 from devledger.api.device_errors import DeviceError, ErrorCause, HoldHealth, LogCoverage
-from devledger.api.model import Model, Time
+from devledger.api.model import Model, Time, format_time
 from devledger.api.status import CORDON_CHANGES, ChangeType, CordonNote, Device, EndedBy, Health
+from devledger.api.unheld import DEVICE_DISTURBED, Disturbance
 from devledger.devices.identity import read_serial
 from devledger.history.records import DeviceUse, Holding, HoldRecord, NodeChange
 
@@ -38,7 +40,7 @@ class OtherError(StrEnum):
 class LifeEvent(Model):
     time: Time
     type: str
-    """A `ChangeType` or an `OtherError`."""
+    """A `ChangeType`, an `OtherError` or `DeviceDisturbed`."""
     node: str
     message: str
 
@@ -182,6 +184,9 @@ def _list_hold_events(holdings: Sequence[Holding], changes: Sequence[NodeChange]
             is_in_changes = error.cause is ErrorCause.HARDWARE and _has_error_change(changes, record.node, error)
             if error.device == use.id and not is_in_changes:
                 events.append(_build_error_event(record.node, error))
+        for disturbance in record.disturbances:
+            if disturbance.device == use.id:
+                events.append(_build_disturbance_event(record.node, disturbance))
         for health_change in record.health_changes:
             if health_change.device != use.id or health_change.health not in _CHANGE_BY_HEALTH:
                 continue
@@ -222,6 +227,13 @@ def _build_error_event(node: str, error: DeviceError) -> LifeEvent:
     if error.message:
         message += f": {error.message}"
     return LifeEvent(time=error.time, type=event_type, node=node, message=message)
+
+
+def _build_disturbance_event(node: str, disturbance: Disturbance) -> LifeEvent:
+    message = f"{disturbance.device} was used by a process that did not hold it"
+    if disturbance.until:
+        message += f", until {format_time(disturbance.until)}"
+    return LifeEvent(time=disturbance.since, type=DEVICE_DISTURBED, node=node, message=message)
 
 
 def _iter_sightings(

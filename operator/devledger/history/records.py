@@ -11,6 +11,7 @@ from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Model, Time
 from devledger.api.status import Change, EndedBy
 from devledger.history.outcomes import Outcome
+from devledger.api.unheld import Disturbance
 
 UNKNOWN = "unknown"
 """The ID that stands for devices which a pod had, but whose real IDs were not recorded."""
@@ -106,6 +107,8 @@ class HoldRecord(Model):
     """The errors of the devices while the pod held them, oldest first."""
     health_changes: list[HealthChange] = Field(default_factory=list)
     """When the devices became unhealthy, vanished or recovered while the pod held them, oldest first."""
+    disturbances: list[Disturbance] = Field(default_factory=list)
+    """When processes that did not hold the devices used them while the pod held them, oldest first."""
     kernel_log: LogCoverage | None = None
     """For how much of the hold the kernel log was read. Absent if for none. `errors` may lack some unless complete."""
     idle_since: Time | None = None

@@ -17,6 +17,7 @@ from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from devledger.api.status import EndedBy
+from devledger.history.errors import was_disturbed_around
 from devledger.history.hardware import Hardware, HardwareRegister, has_failed, was_interrupted
 from devledger.history.owners import family_of, strip_generated_suffix
 from devledger.history.trials import Trial
@@ -109,14 +110,14 @@ def _order_of_runs(run: Run) -> tuple[object, ...]:
 
 
 def _read_pods(trials: Iterable[Trial], register: HardwareRegister) -> list[Run]:
-    """Returns a run for each pod that had a known device and was not interrupted."""
+    """Returns a run for each pod that had a known device and was neither interrupted nor disturbed."""
     pods = []
     workloads: dict[Workload, Workload] = {}  # The runs of a workload share one object, which saves memory.
     latest_time = 0.0
     for trial in trials:
         latest_time = max(latest_time, trial.ended_at or trial.started_at)
         hardware = register.add(trial)
-        if not hardware or was_interrupted(trial):
+        if not hardware or was_interrupted(trial) or _was_disturbed(trial):
             continue
 
         job_name = trial.owner or strip_generated_suffix(trial.pod)
@@ -140,6 +141,11 @@ def _read_pods(trials: Iterable[Trial], register: HardwareRegister) -> list[Run]
     for pod in pods:
         pod.ended_at = min(pod.ended_at, latest_time)  # A running pod has lasted at least until then.
     return pods
+
+
+def _was_disturbed(trial: Trial) -> bool:
+    """A pod that had to share its device with a stranger says nothing about the device, however it ended."""
+    return was_disturbed_around(trial.disturbances, None if trial.restarts else trial.ended_at)
 
 
 def _pool_names_that_do_not_recur(pods: Iterable[Run]) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from devledger.api.device_errors import DeviceError, ErrorCause
 from devledger.api.model import Model, Time
+from devledger.api.unheld import Disturbance
 from devledger.history.filters import Filter
 from devledger.history.records import HoldRecord
 
@@ -54,6 +55,7 @@ class Trial(NamedTuple):
     cards: tuple[Card, ...]
     restarts: int = 0
     errors: tuple[HardwareError, ...] = ()
+    disturbances: tuple[Disturbance, ...] = ()
 
 
 def trial_of(record: HoldRecord) -> Trial:
@@ -71,6 +73,7 @@ def trial_of(record: HoldRecord) -> Trial:
         cards=cards,
         restarts=record.restarts,
         errors=select_hardware_errors(record.errors),
+        disturbances=tuple(record.disturbances),
     )
 
 

@@ -28,6 +28,7 @@ from devledger.ledger.observed_drivers import follow_restarts
 from devledger.ledger.offers import DeviceKey
 from devledger.ledger.plugin_ids.resolve import Resolver
 from devledger.ledger.snapshot import NodeSnapshot
+from devledger.ledger.strangers.step import track_strangers
 from devledger.ledger.twins import Twins
 from devledger.ledger.verification import verdicts
 
@@ -90,7 +91,7 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
     node = _record_errors(node, before.ledger, step)
     node = _note_health_changes(node, before.ledger, now)
     activity, ledger = accounts.settle(activity, node.ledger, seen, now)
-    node = replace(node, activity=activity, ledger=ledger)
+    node = track_strangers(replace(node, activity=activity, ledger=ledger), now)
 
     events = _list_hold_events(initial_ledger, node.ledger)
     ledger = node.ledger

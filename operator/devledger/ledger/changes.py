@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 
 from devledger.api import limits
 from devledger.api.status import TRANSIENT_CHANGES, Change, ChangeType, InventoryStatus, NamedSuspect, drop_transient
+from devledger.api.unheld import UnheldUse
 from devledger.devices.cordons import is_same_hardware
 from devledger.devices.device import HostDevice
 from devledger.devices.fingerprint import Difference, find_differences, hash_facts, serialize_facts
@@ -18,6 +19,7 @@ from devledger.devices.identity import hardware_id_in_inventory
 from devledger.ledger.activity.accounts import Accounts
 from devledger.ledger.activity.notices import IdleKey, build_notices, list_published_periods
 from devledger.ledger.holds import Hold
+from devledger.ledger.strangers.notices import UseEpisode, build_change, identify_announced
 
 # An agent that reads an error again after a restart may date it slightly differently.
 _SAME_ERROR_WITHIN = timedelta(seconds=5)
@@ -38,6 +40,8 @@ class ChangeLog:
     """The changes that the inventory had when the log was resumed."""
     idle_periods: frozenset[IdleKey] | None = None
     """The ongoing idle periods that have had their change. It is None before the node's first report."""
+    unheld_uses: frozenset[UseEpisode] = frozenset()
+    """The ongoing unheld uses that have had their change."""
 
     @property
     def fingerprint(self) -> str:
@@ -76,6 +80,7 @@ class ChangeLog:
             facts=facts,
             resumed=drop_transient(status.changes),
             idle_periods=idle_periods,
+            unheld_uses=self.unheld_uses.union(identify_announced(status.unheld_uses)),
         )
 
     def append(self, new_changes: Iterable[Change]) -> "ChangeLog":
@@ -92,6 +97,12 @@ class ChangeLog:
         """Returns the log with a `HoldIdle` for each idle period that has had none."""
         notices, idle_periods = build_notices(accounts, live, self.idle_periods, now)
         return replace(self.append(notices), idle_periods=idle_periods)
+
+    def record_unheld_uses(self, uses: Sequence[UnheldUse], live: Sequence[Hold], now: datetime) -> "ChangeLog":
+        """Returns the log with an `UnheldUse` for each announced use that has had none."""
+        announced = identify_announced(uses)
+        changes = [build_change(use, live, now) for episode, use in announced.items() if episode not in self.unheld_uses]
+        return replace(self.append(changes), unheld_uses=frozenset(announced))
 
     def record_errors(self, errors: Sequence[Change]) -> "ChangeLog":
         """Returns the log with those of the node's latest hardware errors that it has not had yet."""

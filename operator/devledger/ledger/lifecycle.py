@@ -14,7 +14,7 @@ from devledger.api.core import Pod
 from devledger.api.reasons import DegradedReason
 from devledger.api.status import Assignment
 from devledger.history import outcomes
-from devledger.history.errors import merge_errors
+from devledger.history.errors import merge_disturbances, merge_errors
 from devledger.kubelet.allocation import Allocation, AllocationKey
 from devledger.ledger import holds, shown
 from devledger.ledger.ended_holds import EndedHolds
@@ -307,6 +307,7 @@ def _merge_published(live_hold: Hold, published: Assignment) -> Hold:
         start_estimated=estimated,
         errors=merge_errors([published, live_hold.assignment]),
         health_changes=max(published.health_changes, live_hold.assignment.health_changes, key=len),
+        disturbances=merge_disturbances([published, live_hold.assignment]),
     )
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from devledger.api.core import Pod
 from devledger.api.spec import ResourceSpec
 from devledger.api.status import Assignment, KeptDevices, Reservation, Source
+from devledger.api.unheld import UnheldUse
 from devledger.devices.container_files import Inspection
 from devledger.devices.cordons import Cordons
 from devledger.devices.device import HostDevice
@@ -25,6 +26,7 @@ from devledger.kubelet.claim import Claim, ClaimUse
 from devledger.ledger.configuration import Configuration
 from devledger.ledger.plugin_ids.dra import SliceDevice
 from devledger.ledger.pod_directory import PodDirectory
+from devledger.ledger.strangers.allowances import Allowances
 
 _NO_PODS = PodDirectory()
 
@@ -206,6 +208,7 @@ class Adopted(NamedTuple):
     assignments: tuple[Assignment, ...]
     silent_since: datetime | None = None
     """When the operator noticed that the earlier run had stopped. It is None if that run has only just stopped."""
+    unheld_uses: tuple[UnheldUse, ...] = ()
 
 
 class Recorded(NamedTuple):
@@ -279,6 +282,8 @@ class Observations:
     """The latest reading of what uses the devices. It is None before the first, and where processes are not read."""
     idle_after_seconds: float = IDLE_AFTER_SECONDS
     """For how long a held device must do no work to be idle."""
+    allowances: Allowances = field(default_factory=Allowances)
+    """The processes that may use a device without holding it."""
     inspections: Mapping[int, Inspection] | None = None
     """By the `order` of a hold, the latest look inside its container. It is None if the agent cannot look."""
     news: tuple[News, ...] = ()

@@ -57,7 +57,7 @@ def select_newest_ended(ended: Sequence[Hold]) -> list[Hold]:
             id_count += len(hold.assignment.devices) + len(hold.assignment.omitted_devices)
             # Each of these takes about as much room as an ID does.
             id_count += len(hold.assignment.errors) + len(hold.assignment.health_changes)
-            id_count += len(hold.assignment.activity)
+            id_count += len(hold.assignment.activity) + len(hold.assignment.disturbances)
         if len(newest) + len(pod_holds) > limits.ENDED_ASSIGNMENTS or id_count > limits.IDS_SHOWN_PER_NODE:
             break
         newest += pod_holds

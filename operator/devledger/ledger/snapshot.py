@@ -20,6 +20,7 @@ from devledger.ledger.observations import Observations, Questions
 from devledger.ledger.offers import DeviceKey
 from devledger.ledger.pool import PoolEntry
 from devledger.ledger.slice_names import SliceNames
+from devledger.ledger.strangers.tracker import Strangers
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class NodeSnapshot:
     slice_names: SliceNames = field(default_factory=dict)
     errors: ErrorJournal = field(default_factory=ErrorJournal)
     activity: Accounts = field(default_factory=Accounts)
+    strangers: Strangers = field(default_factory=Strangers)
     conflicts: Conflicts = field(default_factory=Conflicts)
     listings: Mapping[str, Sequence[Listing]] = field(default_factory=dict)
     """What the kubelet is to see of each resource that is served as a device plugin."""
@@ -47,7 +49,9 @@ class NodeSnapshot:
         """Whether it may change within a few seconds although nothing new is observed."""
         if self.arrivals.in_flight_ids or self.arrivals.claimed.unserved_uses:
             return True
-        return self.conflicts.has_contested_ids or self.index.settling or self.activity.awaits_first_reading
+        if self.activity.awaits_first_reading or self.strangers.adopted_at is not None:
+            return True
+        return self.conflicts.has_contested_ids or self.index.settling
 
     def is_due(self, seen: Observations) -> bool:
         """Tells whether a step with these observations could change anything.

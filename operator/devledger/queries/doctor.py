@@ -25,6 +25,7 @@ from devledger.queries.handlers import check_handlers
 from devledger.queries.pod_access import SecuredPod
 from devledger.queries.query import Answer
 from devledger.queries.reader import Reader
+from devledger.queries.strangers import check_strangers
 
 _REPORT_MISSING_HOLDS_FOR = timedelta(days=7)
 
@@ -78,6 +79,9 @@ class _CheckRunner:
         findings += await self._run("Agents", self._check_agents, "every node's inventory is ready")
         findings += await self._run("GPUs", self._describe_gpus, "devledger serves no NVIDIA GPUs")
         findings += await self._run("Bindings", self._check_bindings, "no binding is pending or degraded")
+        findings += await self._run(
+            "Unheld use", self._check_strangers, "no process is known to use a device without holding it"
+        )
         findings += await self._run("Reservations", self._check_reservations, "no device is reserved for a pod")
         findings += await self._run(
             "Permissions", self._check_permissions, "no non-root container is known to lack access to its device"
@@ -203,6 +207,9 @@ class _CheckRunner:
             pods = await self._read_pods()
         bindings = [binding async for binding in self._cluster.read(DeviceBinding, kinds.BINDINGS)]
         return checks.check_bindings(bindings, pods, now())
+
+    async def _check_strangers(self) -> Iterable[Finding]:
+        return check_strangers(await self._read_inventories())
 
     async def _check_reservations(self) -> Iterable[Finding]:
         inventories = [inventory for inventory in await self._read_inventories() if inventory.status.reservations]

@@ -1,6 +1,6 @@
-"""The query behind `devledger who`: the pods that hold a device, held it, or can open it.
+"""The query behind `devledger who`: the pods that hold a device, held it, use it or can open it.
 
-The inventories say who holds it now. With a period, a tier adds the earlier holders: the archive, or else the nodes'
+The inventories say who holds it and uses it now. With a period, a tier adds the earlier holders: the archive, or else the nodes'
 histories. The pods themselves say who can reach the device without holding it.
 """
 
@@ -19,7 +19,9 @@ from devledger.queries.device_users import (
     find_bystanders,
     find_future_holders,
     find_keepers,
+    find_omitted_strangers,
     find_possible_holders,
+    find_strangers,
 )
 from devledger.queries.earlier_holds import EarlierHolds, merge_past_into_census, read_earlier_holds
 from devledger.queries.matching import Matches, match_devices
@@ -92,13 +94,15 @@ class Who:
         users.sort(key=lambda user: -user.ended_at.timestamp() if user.ended_at else float("-inf"))
         present = _select_present_matches(matches, census)
         future_holders = find_future_holders(present, census, pods)
-        for user in (*find_keepers(present, census), *future_holders, *find_admins(present, census)):
+        strangers = find_strangers(present, census)
+        for user in (*strangers, *find_keepers(present, census), *future_holders, *find_admins(present, census)):
             if self.scope.only_namespace in (None, user.namespace):
                 users.append(user)
         users += list(find_bystanders(pods, present, users))
 
         gaps = select_gaps_of_nodes(census.gaps, nodes)
         gaps += combined.find_unknown_device_gaps(holding for holding, _ in possible)
+        gaps += find_omitted_strangers(nodes, census)
         if past:
             gaps += [gap for gap in select_gaps_of_nodes(past.census.gaps, nodes) if gap not in gaps]
         return Answer(annotate_users(users, census, gaps), gaps, source=past.source if past else None)

@@ -115,7 +115,7 @@ class InventoryObserver:
         self.revision += 1
         ready = status.condition(ConditionType.READY)
         silent_since = ready.last_transition_time if ready and ready.reason == InventoryReason.AGENT_SILENT else None
-        self._inbox.tell(Adopted(tuple(status.assignments), silent_since))
+        self._inbox.tell(Adopted(tuple(status.assignments), silent_since, tuple(status.unheld_uses)))
 
     def _apply_status(self, obj: Json) -> None:
         self._resource_version = version_of(obj)

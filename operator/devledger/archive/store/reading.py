@@ -27,6 +27,7 @@ from sqlalchemy import (
 from devledger.api import names
 from devledger.api.device_errors import DeviceError
 from devledger.api.status import ChangeType
+from devledger.api.unheld import Disturbance
 from devledger.archive.store import rows, selecting
 from devledger.archive.store.schema import (
     RUNNING,
@@ -212,6 +213,7 @@ def read_trials(connection: Connection, wanted: Filter) -> Iterator[Trial]:
 
 def _parse_trial(row: Row[*tuple[Any, ...]], cards: list[Card]) -> Trial:
     errors = [DeviceError.model_validate(error) for error in json.loads(row.errors)] if row.errors else []
+    disturbances = [Disturbance.model_validate(period) for period in json.loads(row.disturbances or "[]")]
     return Trial(
         node=row.node,
         namespace=row.namespace,
@@ -225,6 +227,7 @@ def _parse_trial(row: Row[*tuple[Any, ...]], cards: list[Card]) -> Trial:
         cards=tuple(cards),
         restarts=row.restarts or 0,
         errors=select_hardware_errors(errors),
+        disturbances=tuple(disturbances),
     )
 
 

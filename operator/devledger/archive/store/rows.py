@@ -138,6 +138,7 @@ def _parse_record(row: RowMapping, hold_uses: list[Values], hold_labels: dict[st
         "restarts": row["restarts"] or 0,
         "errors": _decode_list(row["errors"]),
         "health_changes": _decode_list(row["health_changes"]),
+        "disturbances": _decode_list(row["disturbances"]),
         "devices": list(dict.fromkeys(use["id"] for use in hold_uses)),
         "uses": hold_uses,
         "labels": hold_labels,
@@ -183,6 +184,7 @@ def build_rows(records: Iterable[ArchivedRecord], first_id: int, device_ids: Dev
             "containers": json.dumps(record.containers),
             "errors": _encode_list(record.errors),
             "health_changes": _encode_list(record.health_changes),
+            "disturbances": _encode_list(record.disturbances),
             "digest": digest,
             "vanished": vanished,
         }

@@ -124,6 +124,7 @@ holds = Table(
     Column("restarts", BigInteger),  # NULL in the rows that were stored before restarts were counted.
     Column("errors", AnyText),  # A JSON list, or NULL if there were none.
     Column("health_changes", AnyText),  # Likewise.
+    Column("disturbances", AnyText),  # Likewise.
     Column("kernel_log", AnyText),
     Column("preempted_by", AnyText),
 )

@@ -15,6 +15,7 @@ from devledger.history.why.case import Case
 from devledger.history.why.failures import CLOCK_TOLERANCE, Failure, FailureKind
 from devledger.history.why.trouble import Bearing, Sign
 
+_MOST_DISTURBANCES_TOLD = 2
 _SECONDS_PER_UNIT = {"day": 86_400, "hour": 3600, "minute": 60}
 _REMARK_BY_BEARING = {
     Bearing.AFTER_FAILURE: "That is too late to count as the cause.",
@@ -143,9 +144,15 @@ def describe_harmless_sign(sign: Sign) -> str:
 
 
 def describe_checks(hold: HoldRecord, *, has_signs: bool) -> Iterator[str]:
-    """Yields what was checked on the pod's devices without a finding, and what could not be checked."""
+    """Yields what was checked on the pod's devices without proving anything, and what could not be checked."""
     if not hold.devices:
         return
+    for disturbance in hold.disturbances[-_MOST_DISTURBANCES_TOLD:]:
+        until = f"until {format_time(disturbance.until)}" if disturbance.until else "on"
+        yield (
+            f"A process that did not hold {disturbance.device} used it from {format_time(disturbance.since)} {until}. "
+            "That can make a job fail, for example for lack of device memory."
+        )
     if hold.kernel_log is None:
         yield f"The kernel log of {hold.node} was not read for this pod, so errors of its devices would not show."
     elif hold.kernel_log is not LogCoverage.COMPLETE:

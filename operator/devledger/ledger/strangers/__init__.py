@@ -4,5 +4,6 @@
     sightings.py     the processes of one reading that have no right to their device
     tracker.py       turns sightings into the inventory's `unheldUses`, which change only rarely
     disturbances.py  tells the holders of a device that a stranger is on it, but not who
+    notices.py       builds the change `UnheldUse`
     step.py          does all of this once for each reading
 """

@@ -139,6 +139,7 @@ class _Judge:
             device=device.row.id,
             hardware_id=hardware_id_in_inventory(device.row),
             resource=device.row.resource,
+            model=device.row.model,
             since=self._reading.time,
             namespace=namespace,
             pod=pod_name,

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from devledger.api import limits
-from devledger.api.unheld import UnheldUse, UseKind
+from devledger.api.unheld import UnheldUse, UseKey, UseKind
 from devledger.devices.processes import ProcessId
 
 _MEMORY_SECONDS = 600
@@ -36,18 +36,6 @@ class Sightings(NamedTuple):
     found: Sequence[Sighting] = ()
     unread_hardware: Collection[str] = ()
     """The hardware IDs of the devices whose processes the reading does not know."""
-
-
-class UseKey(NamedTuple):
-    """Tells one stranger on one device from all others."""
-
-    hardware_id: str | None
-    kind: UseKind
-    user: str
-
-    @classmethod
-    def from_use(cls, use: UnheldUse) -> "UseKey":
-        return cls(use.hardware_id, use.kind, use.pod_uid or f"{use.container or ''}/{use.process}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,16 +65,16 @@ class Strangers:
     def listed(self) -> Sequence[UnheldUse]:
         """All confirmed uses. Those that the inventory already has keep their places, and the rest go by age."""
         uses = [stranger.use for stranger in self.tracked.values() if stranger.is_listed]
-        return sorted(uses, key=lambda use: (not use.announced, use.since, UseKey.from_use(use)))
+        return sorted(uses, key=lambda use: (not use.announced, use.since, use.key))
 
     @cached_property
     def shown(self) -> Sequence[UnheldUse]:
         """The uses that the inventory has room for, oldest first."""
-        return sorted(self.listed[: limits.UNHELD_USES], key=lambda use: (use.since, UseKey.from_use(use)))
+        return sorted(self.listed[: limits.UNHELD_USES], key=lambda use: (use.since, use.key))
 
     def adopt(self, published: Iterable[UnheldUse], clock: float) -> "Strangers":
         """Takes over what an earlier run of the agent has listed, so that a restart neither clears nor repeats it."""
-        adopted = {UseKey.from_use(use): _Stranger(use, clock, is_listed=True) for use in published}
+        adopted = {use.key: _Stranger(use, clock, is_listed=True) for use in published}
         if not adopted:
             return self
         return replace(self, tracked={**self.tracked, **adopted}, adopted_at=None if self.sequence else clock)
@@ -118,7 +106,7 @@ class Strangers:
         sightings_by_key: dict[UseKey, list[Sighting]] = {}
         for sighting in found:
             use = sighting.use
-            key = UseKey.from_use(use)
+            key = use.key
             if use.kind is UseKind.HOST_PROCESS and use.container:
                 key = leftover_keys.get((use.hardware_id, use.pid, use.process), key)
             sightings_by_key.setdefault(key, []).append(sighting)
@@ -133,7 +121,7 @@ class Strangers:
             if owed_until - clock > (_ANNOUNCEMENT_BURST - 1) * _SECONDS_PER_ANNOUNCEMENT:
                 break
             owed_until += _SECONDS_PER_ANNOUNCEMENT
-            key = UseKey.from_use(use)
+            key = use.key
             tracked[key] = replace(tracked[key], use=use.replace(announced=True))
         return replace(self, tracked=tracked, announcements_owed_until=owed_until)
 

@@ -128,7 +128,9 @@ class CordonChannel(Channel):
     async def deliver(self, client: Client, message: Message) -> str:
         if message.test:
             return "not tried, since a sample has no device"
-        reason = f"{message.change}: {message.message}"[:_MAX_REASON_LENGTH]
+        # Tenants read a cordon's reason on their bindings, so it must not name another tenant's pod.
+        description = message.unheld_use.anonymous_description if message.unheld_use else message.message
+        reason = f"{message.change}: {description}"[:_MAX_REASON_LENGTH]
         spec = CordonSpec(
             node=message.node,
             device=message.device,

@@ -107,6 +107,15 @@ def _build_variables(message: Message) -> dict[str, str]:
             "DEVLEDGER_IDLE_DEVICES": ",".join(hold.devices),
             "DEVLEDGER_IDLE_SINCE": format_time(hold.idle_since),
         }
+    if use := message.unheld_use:
+        variables |= {
+            "DEVLEDGER_USE_KIND": use.kind,
+            "DEVLEDGER_POD_NAMESPACE": use.namespace or "",
+            "DEVLEDGER_POD": use.pod or "",
+            "DEVLEDGER_POD_UID": use.pod_uid or "",
+            "DEVLEDGER_PROCESS": use.process,
+            "DEVLEDGER_PID": str(use.pid or ""),
+        }
     return variables
 
 

@@ -8,6 +8,7 @@ from pydantic import Field
 from devledger.api.activity import IdleHold
 from devledger.api.model import Model, Time, format_time, now
 from devledger.api.status import Change, ChangeType
+from devledger.api.unheld import UnheldUse, UseKind
 from devledger.reactions.facts import NodeFacts
 
 
@@ -30,6 +31,8 @@ class Message(Model):
     """The pods that held the device, each as NAMESPACE/NAME."""
     hold: IdleHold | None = Field(default=None, exclude_if=lambda hold: hold is None)
     """For `HoldIdle`, the pod and its idle devices."""
+    unheld_use: UnheldUse | None = Field(default=None, exclude_if=lambda use: use is None)
+    """For `UnheldUse`, the pod or host program that uses the device."""
     message: str
     lost: int = 0
     """Above zero, the message stands for this many changes that the agent dropped before they were handled."""
@@ -70,6 +73,20 @@ class Message(Model):
             model="Sample",
             holders=("sample/pod",),
             hold=hold,
+            unheld_use=_build_sample_use() if change_type is ChangeType.UNHELD_USE else None,
             message="This is a test from `devledger handler test`. No device has changed.",
             test=True,
         )
+
+
+def _build_sample_use() -> UnheldUse:
+    return UnheldUse(
+        kind=UseKind.USES,
+        device="sample-device",
+        since=now(),
+        namespace="sample",
+        pod="other-pod",
+        pod_uid="sample-uid",
+        container="main",
+        process="sample",
+    )

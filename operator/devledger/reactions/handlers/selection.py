@@ -140,6 +140,8 @@ class ChangeFilter:
             return False
         if change.hold:
             return not _is_still_idle(node, change.hold, change.time)
+        if change.unheld_use:
+            return not any(use.is_same_episode(change.unheld_use) for use in node.status.unheld_uses)
         opposite_types = _list_opposite_types(change.type)
         deadline = change.time + self._must_last
         for other in node.status.changes:

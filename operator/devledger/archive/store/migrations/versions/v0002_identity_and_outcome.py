@@ -77,7 +77,7 @@ def upgrade() -> None:
     op.add_column("cursors", Column("label_keys", _TEXT))
     op.add_column("holds", Column("ended_by", _TEXT))
     op.add_column("holds", Column("restarts", BigInteger))
-    for name in ("errors", "health_changes", "kernel_log", "preempted_by"):
+    for name in ("errors", "health_changes", "disturbances", "kernel_log", "preempted_by"):
         op.add_column("holds", Column(name, _TEXT))
     op.add_column("uses", Column("containers", _TEXT))
     op.add_column("uses", Column("claims", _TEXT))
