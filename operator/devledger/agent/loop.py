@@ -8,12 +8,13 @@ parts of a snapshot describe the same instant. `run` ends when it is cancelled.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from devledger.agent.observers.node import Observers
 from devledger.api.model import now
+from devledger.api.unheld import UnheldUse
 from devledger.cluster.kinds import PODS
 from devledger.ledger.advance import HoldEvent, advance
 from devledger.ledger.observations import Moment, News, Observations
@@ -67,6 +68,8 @@ class NodeLoop:
         self._observers.follow_up(before, after)
         for event in events:
             _log_hold_event(event)
+        if after.strangers is not before.strangers:
+            _log_new_unheld_uses(before.strangers.shown, after.strangers.shown)
 
     def compute_batch_delay(self, base_seconds: float) -> float:
         """Returns how long a writer should batch changes. Writes cost more on a large node, so it batches longer."""
@@ -132,3 +135,11 @@ def _log_hold_event(event: HoldEvent) -> None:
         "endedBy": assignment.ended_by if is_release else None,
     }
     log.info("%s %s/%s: %s", event.what, assignment.namespace, assignment.pod, ",".join(ids), extra={"fields": fields})
+
+
+def _log_new_unheld_uses(before: Sequence[UnheldUse], after: Sequence[UnheldUse]) -> None:
+    """No history keeps who a stranger was, so the log does."""
+    known_keys = {use.key for use in before}
+    for use in after:
+        if use.key not in known_keys:
+            log.warning("%s", use.description, extra={"fields": {"event": "unheldUse", **use.to_json()}})

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from devledger.api.device_errors import LogCoverage
+from devledger.history.errors import was_disturbed_around
 from devledger.history.outcomes import Outcome
 from devledger.history.records import UNKNOWN, HoldRecord
 from devledger.history.why.failures import Failure, FailureKind, find_peer_that_left_before, list_fallen_peers
@@ -26,9 +27,10 @@ def find_alike_failures(failure: Failure, others: Sequence[Failure], holds: Sequ
     `others` come earliest first. The caller leaves out those for which the hardware may be to blame.
     """
     is_own_exit = failure.exit_code and failure.exit_code not in _EXIT_CODES_OF_KILLS
-    if not is_own_exit or not _list_hardware([failure.hold]):
+    if not is_own_exit or not _list_hardware([failure.hold]) or _was_disturbed(failure):
         return []
     similar = [other for other in others if other.kind is FailureKind.CRASH and other.exit_code == failure.exit_code]
+    similar = [other for other in similar if not _was_disturbed(other)]
     candidates = [failure, *reversed(similar[-_MOST_COMPARED:])]
 
     at_start_up = [candidate for candidate in candidates if _failed_together_at_start_up(candidate, failure)]
@@ -38,6 +40,11 @@ def find_alike_failures(failure: Failure, others: Sequence[Failure], holds: Sequ
     if len(witnesses) < _FAILURES_NEEDED or failure not in witnesses or _may_be_the_node(witnesses, holds):
         return []
     return witnesses
+
+
+def _was_disturbed(failure: Failure) -> bool:
+    """One stranger that takes every card of a node makes a sound workload fail alike on all of them."""
+    return was_disturbed_around(failure.hold.disturbances, failure.time.timestamp() if failure.time else None)
 
 
 def _failed_together_at_start_up(failure: Failure, other: Failure) -> bool:
