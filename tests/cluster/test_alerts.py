@@ -179,7 +179,8 @@ def gives(query, text):
 def test_every_alert_can_fire_with_the_labels_that_its_text_uses(scraped):
     answers = {}
     for rule in prometheus.rules():
-        if rule["alert"] != "DevledgerNoLeader":
+        # test_strangers.py has the real processes that the second of these needs.
+        if rule["alert"] not in ("DevledgerNoLeader", "DevledgerDeviceUsedWithoutHold"):
             firing = f'ALERTS{{alertname="{rule["alert"]}", alertstate="firing"}}'
             answers |= gives(firing, " ".join(rule["annotations"].values()))
     check(scraped["worst"], answers, days_later=359)

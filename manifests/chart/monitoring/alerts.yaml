@@ -33,6 +33,13 @@ groups:
         annotations:
           summary: "{{ $labels.pod }} holds {{ $labels.device }} on {{ $labels.node }}: {{ $labels.reason }}"
           description: "`kubectl describe devicebinding -n {{ $labels.namespace }} {{ $labels.pod }}` says more."
+      - alert: DevledgerDeviceUsedWithoutHold
+        expr: max by (node, device) (devledger_device_unheld_uses) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A process uses {{ $labels.device }} on {{ $labels.node }} without holding it"
+          description: "`devledger who {{ $labels.node }}/{{ $labels.device }}` names the process and its pod."
       - alert: DevledgerPinCannotBeMet
         expr: max by (reason) (devledger_bindings{phase="Pending", reason=~"CardUuidMismatch|InvalidPin"}) > 0
         for: 30m

@@ -150,6 +150,7 @@ class Publisher:
         live_holds = snapshot.ledger.in_use
         self._change_log = self._change_log.record_suspects(inventory.suspects, live_holds, now())
         self._change_log = self._change_log.record_idle_holds(snapshot.activity, live_holds, now())
+        self._change_log = self._change_log.record_unheld_uses(snapshot.strangers.shown, live_holds, now())
         self._change_log = self._change_log.record_changes(rows.present, live_holds, inventory.handled_sequence, now())
         return self._change_log
 

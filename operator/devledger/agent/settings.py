@@ -1,5 +1,6 @@
 """The agent's flags."""
 
+import re
 from pathlib import Path
 
 from pydantic import DirectoryPath, Field, field_validator
@@ -7,6 +8,8 @@ from pydantic import DirectoryPath, Field, field_validator
 from devledger.api import kai
 from devledger.ledger.observations import IDLE_AFTER_SECONDS
 from devledger.runtime.settings import COPIED_LABELS, Address, CopiedLabels, Seconds, Settings, Words
+
+_PROCESS_PATTERN = re.compile(r"([a-z0-9-]+/)?[^/]+")
 
 
 class AgentSettings(Settings):
@@ -39,6 +42,8 @@ class AgentSettings(Settings):
     """About how often the agent reads what uses the devices, like 20s. Each period varies by up to a quarter."""
     idle_after: Seconds = IDLE_AFTER_SECONDS
     """For how long a held device must do no work to be reported as idle, like 30m."""
+    allow_process: Words = Field(default_factory=list)
+    """A process that may use devices without a hold: NAME on the host, or NAMESPACE/NAME in a pod. May be repeated."""
     lease_period: Seconds = 60
     """How often the agent renews its Lease, like 60s. Three missed make the inventory AgentSilent."""
     history_period: Seconds = 60
@@ -64,3 +69,11 @@ class AgentSettings(Settings):
             if not path.startswith("/"):
                 raise ValueError(f'"{path}" must be an absolute path')
         return paths
+
+    @field_validator("allow_process")
+    @classmethod
+    def _require_process_names(cls, patterns: list[str]) -> list[str]:
+        for pattern in patterns:
+            if not _PROCESS_PATTERN.fullmatch(pattern):
+                raise ValueError(f'"{pattern}" must be NAME or NAMESPACE/NAME, where NAME is a name and not a path')
+        return patterns

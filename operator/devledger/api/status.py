@@ -77,7 +77,7 @@ class ChangeType(OpenEnum):
 CORDON_CHANGES = (ChangeType.CORDONED, ChangeType.TESTED, ChangeType.UNCORDONED)
 """The changes that come from a history's `cordonLog`. No inventory has them, so no reaction or handler gets them."""
 
-TRANSIENT_CHANGES = (ChangeType.IDLE,)
+TRANSIENT_CHANGES = (ChangeType.IDLE, ChangeType.UNHELD_USE)
 """The changes that tell of pods and not of hardware, so that tenants can cause any number of them.
 
 They take no room from the others: an inventory limits them apart, and no history keeps them. A handler gets them only
@@ -422,7 +422,7 @@ class Change(Model):
     holders: list[str] = Field(default_factory=list)
     """The pods that held the device at that time, each as NAMESPACE/NAME."""
     unheld_use: UnheldUse | None = None
-    """For `UnheldUse`, who uses the device. Only the inventory has it, and a history has just the `message`."""
+    """For `UnheldUse`, the pod or host program that uses the device."""
     hold: IdleHold | None = None
     """For `HoldIdle`, the pod and all of the devices that have become idle. `device` is the first of them."""
     message: str

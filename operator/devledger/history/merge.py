@@ -18,7 +18,13 @@ from devledger.api.activity import DeviceActivity
 from devledger.api.status import Assignment, Device, HeldDevice
 from devledger.history import outcomes
 from devledger.history.buffer import identify_hold
-from devledger.history.errors import coverage_of_unreported_end, join_trouble, merge_disturbances, merge_errors, merge_health_changes
+from devledger.history.errors import (
+    coverage_of_unreported_end,
+    join_trouble,
+    merge_disturbances,
+    merge_errors,
+    merge_health_changes,
+)
 from devledger.history.outcomes import Outcome
 from devledger.history.owners import workload_of
 from devledger.history.records import UNKNOWN, DeviceUse, Holding, HoldRecord

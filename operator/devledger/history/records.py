@@ -10,8 +10,8 @@ from pydantic import Field
 from devledger.api.device_errors import DeviceError, HealthChange, LogCoverage
 from devledger.api.model import Model, Time
 from devledger.api.status import Change, EndedBy
-from devledger.history.outcomes import Outcome
 from devledger.api.unheld import Disturbance
+from devledger.history.outcomes import Outcome
 
 UNKNOWN = "unknown"
 """The ID that stands for devices which a pod had, but whose real IDs were not recorded."""

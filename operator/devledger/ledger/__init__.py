@@ -44,6 +44,8 @@ One step of `advance` (advance.py), in order:
        crowding.py          whether a shared device has room for its claim
 6. Put the kernel log's errors on their holds (device_errors/). If one makes a device unhealthy, repeat 4 and 5.
    Add up the work and the idle time of each hold (activity/).
+   Find the processes on devices that they do not hold (strangers/).
+       attribution.py       tells whose a process is, with pod_directory.py
 7. Forget the ended holds that nobody needs any more (lifecycle.py).
 8. Compute what the kubelet may hand out (offers.py) and what the scheduler may allocate (pool.py).
        retests.py           the cordoned devices that are offered to their test pods

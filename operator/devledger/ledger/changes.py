@@ -101,7 +101,9 @@ class ChangeLog:
     def record_unheld_uses(self, uses: Sequence[UnheldUse], live: Sequence[Hold], now: datetime) -> "ChangeLog":
         """Returns the log with an `UnheldUse` for each announced use that has had none."""
         announced = identify_announced(uses)
-        changes = [build_change(use, live, now) for episode, use in announced.items() if episode not in self.unheld_uses]
+        changes = [
+            build_change(use, live, now) for episode, use in announced.items() if episode not in self.unheld_uses
+        ]
         return replace(self.append(changes), unheld_uses=frozenset(announced))
 
     def record_errors(self, errors: Sequence[Change]) -> "ChangeLog":

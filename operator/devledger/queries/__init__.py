@@ -9,6 +9,7 @@ Queries about the present:
     cordons.py            which device a user means to cordon or uncordon
     doctor.py             an installation's health, with `checks.py`, `budget.py`, `handlers.py` and `remedies.py`
     measuring.py          the part of `doctor` that says what each node can measure
+    strangers.py          the part of `doctor` that names the processes on devices that they do not hold
     leftovers.py          what an uninstall leaves behind
     plan/                 what an edit of the configuration would change
 

@@ -1,7 +1,7 @@
 """Builds the rows of `who`'s answer. Each says how one pod is related to a device.
 
-A pod may hold or have held the device, may hold an unidentified device that could be this one, may have it reserved, may
-use it without holding it, or may be able to open it. Nothing here reads the cluster.
+A pod may hold or have held the device, may hold an unidentified device that could be this one, may have it reserved,
+may use it without holding it, or may be able to open it. Nothing here reads the cluster.
 """
 
 from collections import Counter, defaultdict

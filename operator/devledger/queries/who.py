@@ -1,7 +1,7 @@
 """The query behind `devledger who`: the pods that hold a device, held it, use it or can open it.
 
-The inventories say who holds it and uses it now. With a period, a tier adds the earlier holders: the archive, or else the nodes'
-histories. The pods themselves say who can reach the device without holding it.
+The inventories say who holds it and uses it now. With a period, a tier adds the earlier holders: the archive, or
+else the nodes' histories. The pods themselves say who can reach the device without holding it.
 """
 
 from collections.abc import Sequence

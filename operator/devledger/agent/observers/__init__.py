@@ -8,6 +8,7 @@ kernel_log.py   the errors that the kernel logs for devices
 containers.py   which of their devices' files the running containers have
 device_use.py   the processes on the devices, and their work
 pods.py         the node's pods that ask for devices
+all_pods.py     a few facts about every pod of the node
 aliases.py      the resources under which test pods get cordoned devices
 jobs.py         why the Job controller deleted a pod
 claims.py       ResourceClaims and ResourceSlices

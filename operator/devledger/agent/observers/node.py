@@ -35,6 +35,7 @@ from devledger.kubelet.podresources import PodResources
 from devledger.ledger.configuration import configure
 from devledger.ledger.observations import DraDriverState, NodePods, Observations, Questions
 from devledger.ledger.snapshot import NodeSnapshot
+from devledger.ledger.strangers.allowances import Allowances
 from devledger.sources.host import Host
 
 _BACKLOG_SECONDS = 2  # A watch that reconnects gets the events that it missed within this time.
@@ -77,6 +78,7 @@ class Observers:
         self.taint_rules = TaintRuleObserver(client, inbox, options.watch_timeout)
         self._driver = DraDriverState()
         self._idle_after_seconds = options.idle_after
+        self._allowances = Allowances(options.namespace, tuple(options.allow_process))
         self._copied_labels = tuple(options.copy_label)
         self.jobs = JobObserver(inbox)
         self.pods = PodObserver(inbox, self.jobs, self._copied_labels, options.kai_namespace, options.namespace)
@@ -179,6 +181,7 @@ class Observers:
             boot=self.clock.boot,
             kernel_log=kernel_log,
             idle_after_seconds=self._idle_after_seconds,
+            allowances=self._allowances,
             inspections=self.containers.inspections,
             device_use=self.device_use.reading,
             news=self.inbox.take_news(),

@@ -106,7 +106,4 @@ class Allowances:
 
 
 def _matches_any(process_name: str, patterns: tuple[str, ...]) -> bool:
-    for pattern in patterns:
-        if process_name == pattern[:_MAX_NAME_LENGTH] or fnmatchcase(process_name, pattern):
-            return True
-    return False
+    return any(fnmatchcase(process_name, pattern[:_MAX_NAME_LENGTH]) for pattern in patterns)

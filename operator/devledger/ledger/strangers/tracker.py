@@ -144,7 +144,9 @@ def _see_again(stranger: _Stranger, sightings: Sequence[Sighting], clock: float)
         # A use that was cleared begins anew. One that was only seen once dates from then.
         since = oldest.use.since if stranger.times_cleared else stranger.use.since
         use = oldest.use.replace(
-            since=since, namespace=oldest.use.namespace or stranger.use.namespace, pod=oldest.use.pod or stranger.use.pod
+            since=since,
+            namespace=oldest.use.namespace or stranger.use.namespace,
+            pod=oldest.use.pod or stranger.use.pod,
         )
         stranger = replace(stranger, use=use, is_listed=clock >= stranger.doubtful_until)
     return replace(stranger, last_seen=clock, processes=frozenset(sighting.process for sighting in sightings))
