@@ -62,8 +62,8 @@ spec:
           spec:
             properties:
               changes:
-                description: The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`
-                  and `HoldIdle`, and `cordon` acts only on faults.
+                description: The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`,
+                  `HoldIdle` and `UnheldUse`, and `cordon` acts only on faults.
                 items:
                   enum:
                   - DeviceAdded

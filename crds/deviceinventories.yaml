@@ -1645,6 +1645,9 @@ spec:
                     resource:
                       type: string
                       description: The device's resource.
+                    model:
+                      type: string
+                      description: The device's model.
                     since:
                       description: When the agent first saw the use.
                       format: date-time
@@ -1661,14 +1664,15 @@ spec:
                       description: The pod's UID.
                     container:
                       type: string
-                      description: The container in which the process runs.
+                      description: The name of the pod's container. For a host process in a container of its own, the start
+                        of that one's ID.
                     process:
                       description: The name of the process, as the kernel has it. A process can choose its name.
                       type: string
                     pid:
-                      description: The process's ID on the host. If the pod or program has several processes on the device,
-                        this is one of them.
                       type: integer
+                      description: The process's ID on the host, or that of one of several. It is absent if the processes
+                        keep changing.
                     announced:
                       description: Whether the use is also an `UnheldUse` change. It is not yet if the node has had too many
                         of those lately.
@@ -1678,7 +1682,6 @@ spec:
                   - device
                   - since
                   - process
-                  - pid
                   type: object
                 type: array
               unheldUsesOmitted:
@@ -1806,8 +1809,7 @@ spec:
                         type: string
                       type: array
                     unheldUse:
-                      description: For `UnheldUse`, who uses the device. Only the inventory has it, and a history has just
-                        the `message`.
+                      description: For `UnheldUse`, the pod or host program that uses the device.
                       properties:
                         kind:
                           enum:
@@ -1826,6 +1828,9 @@ spec:
                         resource:
                           type: string
                           description: The device's resource.
+                        model:
+                          type: string
+                          description: The device's model.
                         since:
                           description: When the agent first saw the use.
                           format: date-time
@@ -1842,14 +1847,15 @@ spec:
                           description: The pod's UID.
                         container:
                           type: string
-                          description: The container in which the process runs.
+                          description: The name of the pod's container. For a host process in a container of its own, the
+                            start of that one's ID.
                         process:
                           description: The name of the process, as the kernel has it. A process can choose its name.
                           type: string
                         pid:
-                          description: The process's ID on the host. If the pod or program has several processes on the device,
-                            this is one of them.
                           type: integer
+                          description: The process's ID on the host, or that of one of several. It is absent if the processes
+                            keep changing.
                         announced:
                           description: Whether the use is also an `UnheldUse` change. It is not yet if the node has had too
                             many of those lately.
@@ -1859,7 +1865,6 @@ spec:
                       - device
                       - since
                       - process
-                      - pid
                       type: object
                     hold:
                       description: For `HoldIdle`, the pod and all of the devices that have become idle. `device` is the first

@@ -773,8 +773,8 @@ spec:
           spec:
             properties:
               changes:
-                description: The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`
-                  and `HoldIdle`, and `cordon` acts only on faults.
+                description: The types of change to react to. If there are none, the handler gets all but `DeviceSuspect`,
+                  `HoldIdle` and `UnheldUse`, and `cordon` acts only on faults.
                 items:
                   enum:
                   - DeviceAdded
@@ -1506,8 +1506,7 @@ spec:
                     type: string
                   type: array
                 unheldUse:
-                  description: For `UnheldUse`, who uses the device. Only the inventory has it, and a history has just the
-                    `message`.
+                  description: For `UnheldUse`, the pod or host program that uses the device.
                   properties:
                     kind:
                       enum:
@@ -1526,6 +1525,9 @@ spec:
                     resource:
                       type: string
                       description: The device's resource.
+                    model:
+                      type: string
+                      description: The device's model.
                     since:
                       description: When the agent first saw the use.
                       format: date-time
@@ -1542,14 +1544,15 @@ spec:
                       description: The pod's UID.
                     container:
                       type: string
-                      description: The container in which the process runs.
+                      description: The name of the pod's container. For a host process in a container of its own, the start
+                        of that one's ID.
                     process:
                       description: The name of the process, as the kernel has it. A process can choose its name.
                       type: string
                     pid:
-                      description: The process's ID on the host. If the pod or program has several processes on the device,
-                        this is one of them.
                       type: integer
+                      description: The process's ID on the host, or that of one of several. It is absent if the processes
+                        keep changing.
                     announced:
                       description: Whether the use is also an `UnheldUse` change. It is not yet if the node has had too many
                         of those lately.
@@ -1559,7 +1562,6 @@ spec:
                   - device
                   - since
                   - process
-                  - pid
                   type: object
                 hold:
                   description: For `HoldIdle`, the pod and all of the devices that have become idle. `device` is the first
@@ -3377,6 +3379,9 @@ spec:
                     resource:
                       type: string
                       description: The device's resource.
+                    model:
+                      type: string
+                      description: The device's model.
                     since:
                       description: When the agent first saw the use.
                       format: date-time
@@ -3393,14 +3398,15 @@ spec:
                       description: The pod's UID.
                     container:
                       type: string
-                      description: The container in which the process runs.
+                      description: The name of the pod's container. For a host process in a container of its own, the start
+                        of that one's ID.
                     process:
                       description: The name of the process, as the kernel has it. A process can choose its name.
                       type: string
                     pid:
-                      description: The process's ID on the host. If the pod or program has several processes on the device,
-                        this is one of them.
                       type: integer
+                      description: The process's ID on the host, or that of one of several. It is absent if the processes
+                        keep changing.
                     announced:
                       description: Whether the use is also an `UnheldUse` change. It is not yet if the node has had too many
                         of those lately.
@@ -3410,7 +3416,6 @@ spec:
                   - device
                   - since
                   - process
-                  - pid
                   type: object
                 type: array
               unheldUsesOmitted:
@@ -3538,8 +3543,7 @@ spec:
                         type: string
                       type: array
                     unheldUse:
-                      description: For `UnheldUse`, who uses the device. Only the inventory has it, and a history has just
-                        the `message`.
+                      description: For `UnheldUse`, the pod or host program that uses the device.
                       properties:
                         kind:
                           enum:
@@ -3558,6 +3562,9 @@ spec:
                         resource:
                           type: string
                           description: The device's resource.
+                        model:
+                          type: string
+                          description: The device's model.
                         since:
                           description: When the agent first saw the use.
                           format: date-time
@@ -3574,14 +3581,15 @@ spec:
                           description: The pod's UID.
                         container:
                           type: string
-                          description: The container in which the process runs.
+                          description: The name of the pod's container. For a host process in a container of its own, the
+                            start of that one's ID.
                         process:
                           description: The name of the process, as the kernel has it. A process can choose its name.
                           type: string
                         pid:
-                          description: The process's ID on the host. If the pod or program has several processes on the device,
-                            this is one of them.
                           type: integer
+                          description: The process's ID on the host, or that of one of several. It is absent if the processes
+                            keep changing.
                         announced:
                           description: Whether the use is also an `UnheldUse` change. It is not yet if the node has had too
                             many of those lately.
@@ -3591,7 +3599,6 @@ spec:
                       - device
                       - since
                       - process
-                      - pid
                       type: object
                     hold:
                       description: For `HoldIdle`, the pod and all of the devices that have become idle. `device` is the first
