@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -24,21 +25,33 @@ def pid_of(component: Component) -> int:
     return status.pid
 
 
+class ChildMemory(NamedTuple):
+    resident_mib: float = 0
+    own_mib: float = 0
+    """That without the pages of files, such as Python's program, which the parent has in memory too."""
+
+
+def _read_status_mib(pid: int | str, *names: str) -> list[float]:
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return [int(fields.get(name, "0").split()[0]) / 1024 for name in names]
+
+
 def peak_mib(pid: int) -> float:
     """The most resident memory that the process has had, shared libraries included."""
-    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return int(fields.get("VmHWM", "0").split()[0]) / 1024
+    return _read_status_mib(pid, "VmHWM")[0]
 
 
-def children_peak_mib(pid: int, seconds: float) -> float:
-    peak, end = 0.0, time.monotonic() + seconds
+def watch_children(pid: int, seconds: float) -> ChildMemory:
+    """The most memory that any of the process's children has in the next seconds."""
+    peak, end = ChildMemory(), time.monotonic() + seconds
     own_command = Path(f"/proc/{pid}/cmdline").read_bytes()
     while time.monotonic() < end:
         with suppress(OSError):
             for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
                 # Until it has started its own program, a child shows its parent's memory.
                 if Path(f"/proc/{child}/cmdline").read_bytes() != own_command:
-                    peak = max(peak, peak_mib(int(child)))
+                    resident, of_files = _read_status_mib(child, "VmHWM", "RssFile")
+                    peak = ChildMemory(max(peak.resident_mib, resident), max(peak.own_mib, resident - of_files))
         time.sleep(0.01)
     return peak
 
