@@ -303,3 +303,26 @@ def test_only_a_process_that_has_run_is_scanned_again(machine, monkeypatch):
         child.stdout.readline()
         assert scan_until_skipped() == [child.pid]
         child.stdin.write(b"\n")
+
+
+def test_on_a_busy_node_a_new_descriptor_is_found_at_once_and_a_swapped_one_in_its_turn(node, monkeypatch):
+    node.machine.touch("/dev/sim0", "/log")
+    targets = find_targets(node.machine.host, node.machine.serve("paths: [{path: /dev/sim0}]").devices)
+    (wanted,) = targets.files.values()
+    scanner = open_files.OpenFileScanner(node.proc.path)
+    scanner.descriptors_in_turn = 1
+    monkeypatch.setattr(scanner, "_count_descriptors", lambda pid: len(os.listdir(node.proc.path / f"{pid}/fd")))
+
+    def scan():
+        return {file.pid for file in scanner.scan(set(wanted), targets.file_names)}
+
+    for pid in range(20, 24):
+        node.open(pid, "/log")
+    assert scan() == set()
+    node.open(20, "/dev/sim0", descriptor=4)
+    for pid in range(21, 24):
+        node.open(pid, "/dev/sim0")
+    first = scan()
+    assert 20 in first
+    assert len(first) <= 2
+    assert [scan() for _ in range(3)][-1] == {20, 21, 22, 23}

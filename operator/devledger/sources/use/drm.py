@@ -6,7 +6,6 @@ which has closed its file. The card's own figures show such work, although not w
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from devledger.api.measuring import Measure
 from devledger.devices.processes import Process
@@ -122,7 +121,7 @@ def _compute_card_seconds(earlier: Look, look: Look) -> float | None:
     """Returns for how long the whole card was busy by its own figures, or None if it has none."""
     seconds = look.clock - earlier.clock
     if look.busy_percents:
-        return seconds * min(fmean(look.busy_percents), 100) / 100
+        return seconds * min(sum(look.busy_percents) / len(look.busy_percents), 100) / 100
     if earlier.values.suspended and look.values.suspended:
         return 0.0
     slept_before, slept = earlier.values.sleep_milliseconds, look.values.sleep_milliseconds

@@ -5,7 +5,6 @@ Work in the rest of the interval still shows in the energy counter, although not
 """
 
 from collections.abc import Mapping
-from statistics import fmean
 from typing import NamedTuple
 
 from devledger.api.measuring import Measure
@@ -108,7 +107,7 @@ def _compute_work(
     process_seconds = sum(busy or 0 for busy in seconds_by_pid.values())
     has_garbage = None in seconds_by_pid.values()
     percents = [percent for percent in answers.samples or () if percent <= 100]
-    sampled_seconds = seconds * fmean(percents) / 100 if percents else 0.0
+    sampled_seconds = _scale(seconds, percents) if percents else 0.0
     # The GPU's own samples leave out its encoders and decoders.
     device_seconds = min(max(sampled_seconds, process_seconds), seconds)
     if not device_seconds:
@@ -131,6 +130,11 @@ def _compute_work(
     return _Work(device_seconds, seconds_by_pid, unattributed)
 
 
+def _scale(seconds: float, percents: list[int]) -> float:
+    """Returns the part of the seconds that the mean of the percentages stands for."""
+    return seconds * sum(percents) / len(percents) / 100
+
+
 def _compute_process_seconds(answers: UseAnswers, seconds: float) -> dict[int, float | None]:
     """Returns the busy time of each process that has worked. It is None for one whose samples are all garbage."""
     percents_by_pid: dict[int, list[int]] = {}
@@ -142,7 +146,7 @@ def _compute_process_seconds(answers: UseAnswers, seconds: float) -> dict[int, f
         if not valid_percents:
             seconds_by_pid[pid] = None
         elif any(valid_percents):
-            seconds_by_pid[pid] = seconds * fmean(valid_percents) / 100
+            seconds_by_pid[pid] = _scale(seconds, valid_percents)
     return seconds_by_pid
 
 
