@@ -35,6 +35,8 @@ LIMIT_ROWS = {
     "Kinds of [error](device-errors.md) on one hold": limits.ERRORS_PER_HOLD,
     "Kinds of error shown for a node's running pods": limits.ERRORS_SHOWN_PER_NODE,
     "`healthChanges` of one hold": limits.HEALTH_CHANGES_PER_HOLD,
+    "`disturbances` of one hold": limits.DISTURBANCES_PER_HOLD,
+    "`unheldUses` in an inventory": limits.UNHELD_USES,
     "Ended assignments in an inventory": limits.ENDED_ASSIGNMENTS,
     "Handled `changes` in an inventory": limits.CHANGES,
     "Unhandled `changes` in an inventory": limits.UNHANDLED_CHANGES,
