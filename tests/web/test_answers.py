@@ -119,14 +119,14 @@ def test_a_search_leads_to_the_verdict_and_on_to_the_cards_life(page, address, p
 def test_a_mig_device_shows_its_holder_and_leads_to_its_gpu(page, address):
     page.goto(address)
     page.get_by_role("link", name=incident.SLICES[0]).click()
-    expect(rows(page, "Who has it now")).to_have_text(re.compile("speech/notebook-0.*Holds it"))
+    expect(rows(page, "Holders and users")).to_have_text(re.compile("speech/notebook-0.*Holds it"))
     expect(page.get_by_role("region", name="Latest holds", exact=True).locator("tbody tr")).to_have_count(1)
     of_gpu = page.get_by_role("region", name="Latest holds of the whole card").locator("tbody tr")
     expect(of_gpu).to_contain_text(["search/neighbour-0", "speech/notebook-0"])
 
     page.get_by_role("region", name="Summary").get_by_title(incident.SPLIT.id).click()
     expect(page.locator("h1")).to_have_text(incident.SPLIT.id)
-    expect(rows(page, "Who has it now")).to_contain_text("speech/notebook-0")
+    expect(rows(page, "Holders and users")).to_contain_text("speech/notebook-0")
     expect(rows(page, "Holds")).to_have_count(2)
 
 

@@ -95,7 +95,7 @@ def ui(
                 await export_or_serve(page)
 
     async def present_files() -> None:
-        page = main.build_file_page(history_files, connection.scope, for_export=bool(export))
+        page = main.build_file_page(history_files, connection.scope, for_export=bool(export), until=hold_filter.until)
         unknown = page.saved_tier and find_unknown_name(hold_filter, await page.saved_tier.names(None))
         if unknown:
             say(f"devledger: {unknown.message}")

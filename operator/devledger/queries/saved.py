@@ -10,6 +10,8 @@ may be long before. Leases are renewed all the time, so a file may include some 
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from datetime import datetime
 from functools import partial
 
 from pydantic import AliasPath, Field
@@ -76,51 +78,74 @@ class _PackedCensus:
         census.held_devices += zip(self._held_names, self._held_devices, strict=True)
 
 
-def read_saved_histories(
-    paths: Sequence[str], wanted: Filter, handle_inventory: Callable[[DeviceInventory], None] | None = None
-) -> HistorySource:
-    """Reads the files, whose order does not matter.
+def read_saved_histories(paths: Sequence[str], wanted: Filter) -> HistorySource:
+    """Reads the files for one question."""
+    return SavedFiles(paths).build_source(wanted, wanted.until, is_last_use=True)
 
-    A caller that shows the present too gets each node's latest inventory through `handle_inventory`, one at a time.
-    """
-    copies_by_node: defaultdict[str, NodeCopies] = defaultdict(NodeCopies)
-    snapshots: list[Snapshot] = []
-    for path in paths:
-        snapshots += _read_file(path, copies_by_node)
-    files = _describe_files(paths)
-    if snapshots and not any(snapshot.has_histories for snapshot in snapshots):
-        raise InputError(f"{files}: has no DeviceHistory; save them with {_SAVE_COMMAND}")
 
-    tier = _PackedTier(wanted.replace(devices=()))
-    census_by_node: dict[str, _PackedCensus] = {}
-    gaps: list[Gap] = []
-    shows_running_holds = False
-    has_cut_holds = False
-    for node in sorted(copies_by_node):
-        loaded = LoadedHistories(tier)
-        merged = copies_by_node.pop(node).merge(snapshots, partial(_add_settled_holds, loaded, node), wanted.until)
-        has_cut_holds = has_cut_holds or merged.has_cut_holds
-        loaded.add(node, merged.histories, merged.inventory)
-        census_by_node[node] = _PackedCensus(node, loaded.census)
-        gaps += loaded.census.gaps
-        if merged.present_inventory:
-            shows_running_holds = True
-            if handle_inventory:
-                handle_inventory(merged.present_inventory)
+class SavedFiles:
+    """The objects of some files, whose order does not matter."""
 
-    async def read_census(only_node: str | None) -> Census:
-        census = Census()
-        for node, packed_census in census_by_node.items():
-            if only_node in (None, node):
-                packed_census.add_to(census)
-        return census
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._copies_by_node: defaultdict[str, NodeCopies] = defaultdict(NodeCopies)
+        self._snapshots: list[Snapshot] = []
+        for path in paths:
+            self._snapshots += _read_file(path, self._copies_by_node)
+        self._file_count = len(paths)
+        self._description = _describe_files(paths)
+        if self._snapshots and not any(snapshot.has_histories for snapshot in self._snapshots):
+            raise InputError(f"{self._description}: has no DeviceHistory; save them with {_SAVE_COMMAND}")
 
-    saved_at = find_saved_at(snapshots)
-    if has_cut_holds and saved_at:
-        message = f"Nothing after {format_time(saved_at)} was saved, so the holds that were running end by then."
-        gaps.append(Gap(GapReason.HISTORY_SHORT, message))
-    description = f"{files}, {_describe_running_holds(len(paths), snapshots, shows_running_holds)}"
-    return HistorySource(tier, description, read_census, gaps, saved_at=saved_at)
+    def build_source(
+        self,
+        kept: Filter,
+        until: datetime | None,
+        handle_inventory: Callable[[DeviceInventory], None] | None = None,
+        *,
+        is_last_use: bool = False,
+    ) -> HistorySource:
+        """Returns a source with the holds that match `kept`, for the periods that end at `until`.
+
+        A caller that shows the present too gets each node's latest inventory through `handle_inventory`, one at a time.
+        With `is_last_use`, each node's objects are freed as soon as they have been merged.
+        """
+        tier = _PackedTier(kept.replace(devices=()))
+        census_by_node: dict[str, _PackedCensus] = {}
+        gaps: list[Gap] = []
+        shows_running_holds = False
+        has_cut_holds = False
+        for node in sorted(self._copies_by_node):
+            loaded = LoadedHistories(tier)
+            copies = self._copies_by_node.pop(node) if is_last_use else self._duplicate_copies(node)
+            merged = copies.merge(self._snapshots, partial(_add_settled_holds, loaded, node), until)
+            has_cut_holds = has_cut_holds or merged.has_cut_holds
+            loaded.add(node, merged.histories, merged.inventory)
+            census_by_node[node] = _PackedCensus(node, loaded.census)
+            gaps += loaded.census.gaps
+            if merged.present_inventory:
+                shows_running_holds = True
+                if handle_inventory:
+                    handle_inventory(merged.present_inventory)
+
+        async def read_census(only_node: str | None) -> Census:
+            census = Census()
+            for node, packed_census in census_by_node.items():
+                if only_node in (None, node):
+                    packed_census.add_to(census)
+            return census
+
+        saved_at = find_saved_at(self._snapshots)
+        if has_cut_holds and saved_at:
+            message = f"Nothing after {format_time(saved_at)} was saved, so the holds that were running end by then."
+            gaps.append(Gap(GapReason.HISTORY_SHORT, message))
+        running_holds = _describe_running_holds(self._file_count, self._snapshots, shows_running_holds)
+        description = f"{self._description}, {running_holds}"
+        return HistorySource(tier, description, read_census, gaps, saved_at=saved_at)
+
+    def _duplicate_copies(self, node: str) -> NodeCopies:
+        """A merge uses up a node's copies. The duplicate shares the snapshots, which all nodes have in common."""
+        shared = {id(snapshot): snapshot for snapshot in self._snapshots}
+        return deepcopy(self._copies_by_node[node], shared)
 
 
 def _describe_running_holds(file_count: int, snapshots: Sequence[Snapshot], are_shown: bool) -> str:

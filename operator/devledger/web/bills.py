@@ -45,14 +45,12 @@ async def compute_bill(prices: PriceList | None, past: HistorySource, wanted: Fi
     if len(answer.rows) > MAX_USAGE_ROWS:
         message = f"Only the largest {MAX_USAGE_ROWS:,} rows are shown. The total and the CSV have all."
         gaps.append(Gap(GapReason.LIST_CUT, message))
-    ends_early = past.saved_at is not None and past.saved_at < bill.until
     return answer_to_json(Answer([], gaps, source=answer.source)) | {
         "by": by,
         "rows": rows,
         "rowCount": len(answer.rows),
         "total": _select_figures(total_cells or {}),
         "currency": prices.currency if prices else None,
-        "savedAt": format_time(past.saved_at) if past.saved_at and ends_early else None,
         "period": {"since": format_time(bill.since) if bill.since else None, "until": format_time(bill.until)},
         "csv": bill.format_csv(),
     }

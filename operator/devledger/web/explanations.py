@@ -11,7 +11,7 @@ from devledger.history.life import DeviceLife, Place
 from devledger.history.records import UNKNOWN, HoldRecord
 from devledger.history.why.case import Diagnosis, NextStep, Verdict
 from devledger.history.why.subject import parse_subject_name
-from devledger.queries.census import Scope
+from devledger.queries.census import Census, Scope
 from devledger.queries.describe import Describe
 from devledger.queries.device_users import DeviceUser
 from devledger.queries.past import HistorySource
@@ -29,11 +29,12 @@ _DEVICES_SHOWN = 32
 
 @dataclass(frozen=True)
 class Explainer:
-    """Answers from a source of the past that has all time in it. What the cluster has now is added if there is one."""
+    """Answers from a source of the past that has all time in it, and adds what is known of the present."""
 
     scope: Scope
     create_reader: Callable[[], Reader] | None = None
-    """None if the page shows saved files."""
+    read_saved_census: Callable[[str], Census] | None = None
+    """The present comes from one of these two: from a cluster, or from a node's saved inventory."""
     add_source_flags: Callable[[NextStep], NextStep] | None = None
     """Points a suggested command at the cluster or the files that the page shows."""
 
@@ -72,7 +73,7 @@ class Explainer:
         (life,) = answer.rows
         place = life.places[-1]
         timeline = build_timeline_params(place.node, place.id, life.hardware_id, has_partitions=bool(life.partitions))
-        users = await self._find_users(past, life)
+        users = await self._find_users(life)
         details: Json = {
             "hardwareID": life.hardware_id,
             "name": display_name(place.node, place.id) if place.present else life.hardware_id,
@@ -88,27 +89,25 @@ class Explainer:
     def _open_reader(self) -> Reader | None:
         return self.create_reader() if self.create_reader else None
 
-    async def _find_users(self, past: HistorySource, life: DeviceLife) -> Answer[DeviceUser]:
-        """Asks `who` on each node that has the device. A card that was pulled may still be held where it was last."""
-        places = [place for place in life.places if place.present]
-        if not places and life.holds.running:
-            places = life.places[-1:]
+    async def _find_users(self, life: DeviceLife) -> Answer[DeviceUser]:
+        """Asks `who` on each node that has the device, or else on its last one, where a pod may still hold it."""
+        present_places = [place for place in life.places if place.present]
         users: list[DeviceUser] = []
         gaps = []
-        for place in places:
-            answer = await self._ask_who(past, place)
-            users += answer.rows
+        for place in present_places or life.places[-1:]:
+            answer = await self._ask_who(place)
             gaps += answer.gaps
+            for user in answer.rows:
+                # Another card may have taken the name of one that has left.
+                if place.present or user.hardware_id in (life.hardware_id, *life.partitions):
+                    users.append(user)
         return Answer(users, gaps)
 
-    async def _ask_who(self, past: HistorySource, place: Place) -> Answer[DeviceUser]:
+    async def _ask_who(self, place: Place) -> Answer[DeviceUser]:
         question = Who(f"{place.node}/{place.id}", scope=self.scope, node=place.node)
         if cluster := self._open_reader():
             return await question.answer(cluster)
-        # A saved file has its running holds among all the others, and no pods.
-        of_device = Filter(devices=(place.id,), node=place.node, namespace=self.scope.only_namespace)
-        running = [hold for hold in await past.tier.holds(of_device) if hold.ended_at is None]
-        return question.answer_from_census(replace(await past.read_census(place.node), records=running))
+        return question.answer_from_census(self.read_saved_census(place.node) if self.read_saved_census else Census())
 
 
 def build_timeline_params(node: str, device_id: str, hardware_id: str, *, has_partitions: bool = False) -> Json:

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from typing import Protocol
 
@@ -20,7 +21,7 @@ from devledger.queries.archive import ArchiveClient
 from devledger.queries.census import Census, Scope, build_brief_census
 from devledger.queries.past import HistorySource, run_with_history_source
 from devledger.queries.reader import Reader
-from devledger.queries.saved import read_saved_histories
+from devledger.queries.saved import SavedFiles
 from devledger.web import answers, bills, ranking, search, server, tenant
 from devledger.web.answers import Params
 from devledger.web.document import iter_export
@@ -29,6 +30,7 @@ from devledger.web.export import Exporter
 from devledger.web.fleet import build_fleet, read_fleet
 from devledger.web.live_fleet import NO_REVISION, LiveFleet
 from devledger.web.mirror import open_mirror
+from devledger.web.saved_past import SavedInventories, SavedPeriods
 
 _PastQuery = Callable[[HistorySource], Awaitable[Json]]
 
@@ -51,6 +53,8 @@ class Page:
     answer_fleet: server.ApiHandler
     run_past_query: _PastQueryRunner
     scope: Scope
+    read_saved_census: Callable[[str], Census] | None = None
+    """If the page shows files, this returns a node's devices and running holds as they were saved."""
     saved_tier: Tier | None = None
     """If the page shows files, all that is in them. It is for the command's own messages, and never for the page."""
     create_reader: Callable[[], Reader] | None = None
@@ -64,7 +68,7 @@ class Page:
         add_source_flags: Callable[[NextStep], NextStep] | None = None,
     ) -> None:
         """Serves the page until the task is cancelled. `announce` is called with the page's URL."""
-        explainer = Explainer(self.scope, self.create_reader, add_source_flags)
+        explainer = Explainer(self.scope, self.create_reader, self.read_saved_census, add_source_flags)
         handlers: dict[str, server.ApiHandler] = {
             "fleet": self.answer_fleet,
             "timeline": partial(self._answer_view, answers.answer_timeline),
@@ -80,7 +84,7 @@ class Page:
         """Returns the pieces of an HTML file that contains the data of the period."""
         fleet = await self.answer_fleet({})
         wanted = answers.parse_filter(period, self.scope.only_namespace)
-        exporter = Exporter(Explainer(self.scope, self.create_reader), prices)
+        exporter = Exporter(Explainer(self.scope, self.create_reader, self.read_saved_census), prices)
         all_time = Filter(namespace=wanted.namespace)
         past = await self.run_past_query(all_time, partial(exporter.collect_answers, wanted=wanted))
         return iter_export({"fleet": fleet, "kinds": search.list_kinds_by_spelling(), **past})
@@ -101,18 +105,25 @@ class Page:
         return await self.run_past_query(wanted, lambda past: view(past, wanted, params))
 
 
-def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = False) -> Page:
-    """Returns a page that shows files of saved histories and inventories."""
+def build_file_page(
+    paths: Sequence[str], scope: Scope, *, for_export: bool = False, until: datetime | None = None
+) -> Page:
+    """Returns a page that shows files of saved histories and inventories. `until` is the end of an export."""
+    files = SavedFiles(paths)
     if for_export and scope.only_namespace:
-        return _build_tenant_file_page(paths, scope, scope.only_namespace)
+        return _build_tenant_file_page(files, scope, scope.only_namespace, until)
 
+    inventories = SavedInventories()
     compressed_nodes = []  # As JSON text, the nodes would take about as much memory as the files are large.
 
     def add_node(inventory: DeviceInventory) -> None:
+        inventories.add(inventory)
         for node in build_fleet(build_brief_census(inventory), scope)["nodes"]:
             compressed_nodes.append(zlib.compress(orjson.dumps(node)))
 
-    past = read_saved_histories(paths, Filter(), add_node)  # A verdict compares with the holds of all namespaces.
+    # The holds of all namespaces are kept, because a verdict compares with them.
+    past = files.build_source(Filter(), until, add_node, is_last_use=for_export)
+    open_period = (lambda _: past) if for_export else SavedPeriods(files, past).open
     empty_fleet = build_fleet(Census(), scope) | _FILE_FLEET_FIELDS
 
     async def answer_fleet(params: Params) -> Json:
@@ -121,13 +132,14 @@ def build_file_page(paths: Sequence[str], scope: Scope, *, for_export: bool = Fa
         nodes = (orjson.Fragment(zlib.decompress(node)) for node in compressed_nodes)
         return empty_fleet | {"nodes": nodes if for_export else list(nodes)}  # An export writes them one at a time.
 
-    return Page(answer_fleet, _build_saved_query_runner(past), scope, past.tier)
+    return Page(answer_fleet, _build_saved_query_runner(open_period), scope, inventories.read_census, past.tier)
 
 
-def _build_tenant_file_page(paths: Sequence[str], scope: Scope, namespace: str) -> Page:
+def _build_tenant_file_page(files: SavedFiles, scope: Scope, namespace: str, until: datetime | None) -> Page:
     """Returns a page for an export, with only the part of the files that a tenant of the namespace may see."""
     census = Census(namespace=namespace)
-    past = read_saved_histories(paths, Filter(namespace=namespace), partial(tenant.add_tenant_holds, census))
+    add_holds = partial(tenant.add_tenant_holds, census)
+    past = files.build_source(Filter(namespace=namespace), until, add_holds, is_last_use=True)
     tenant.add_held_devices(census)
     tenant_past = tenant.confine_saved_past(past, census, namespace)
     fleet = build_fleet(census, scope) | _FILE_FLEET_FIELDS
@@ -135,13 +147,12 @@ def _build_tenant_file_page(paths: Sequence[str], scope: Scope, namespace: str) 
     async def answer_fleet(_: Params) -> Json:
         return fleet
 
-    return Page(answer_fleet, _build_saved_query_runner(tenant_past), scope, past.tier)
+    return Page(answer_fleet, _build_saved_query_runner(lambda _: tenant_past), scope, lambda _: census, past.tier)
 
 
-def _build_saved_query_runner(past: HistorySource) -> _PastQueryRunner:
+def _build_saved_query_runner(open_period: Callable[[datetime | None], HistorySource]) -> _PastQueryRunner:
     async def run_past_query(wanted: Filter, query: _PastQuery, *, ranks_fleet: bool = False) -> Json:
-        """The files are read already, so the filter has nothing to open."""
-        return await query(past)
+        return await query(open_period(wanted.until))
 
     return run_past_query
 

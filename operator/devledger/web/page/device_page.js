@@ -51,14 +51,16 @@ function sectionTitle(title, ...links) {
   return h("div.section-title", { "data-key": title }, h("h2", {}, title), links);
 }
 
-function stateBadges(life) {
+function stateBadges(life, users) {
   const badges = [];
-  if (!life.places.some((place) => place.present)) badges.push(badge("missing", "∅", "Not known to be in any node"));
+  const isHeld = users.some((user) => user.state === "Holds");
+  const isPresent = life.places.some((place) => place.present);
+  if (!isPresent && !isHeld) badges.push(badge("unknown", "∅", "Not known to be in any node"));
   if (life.health === "Unhealthy") badges.push(badge("unhealthy", "✕", "Unhealthy"));
   if (life.health === "Unknown") badges.push(badge("unknown", "?", "Health unknown"));
   if (life.health === "Healthy") badges.push(badge("running", "✓", "Healthy"));
   if (life.cordon) badges.push(badge("cordoned", "⊘", "Cordoned"));
-  if (life.holds.running) badges.push(badge("held", "●", "Held"));
+  if (isHeld) badges.push(badge("held", "●", "Held"));
   return badges;
 }
 
@@ -77,12 +79,12 @@ function describeHolds({ count, running, failed, interrupted, hours: heldHours }
   return `${number(count)} (${outcomes}), for ${hours(heldHours)} hours`;
 }
 
-function summaryCard(life) {
+function summaryCard(life, users) {
   const place = life.places.at(-1);
   const parentLink = life.parent && devicePageAddress(life.parent, place.node);
   const partitionLink = (id) => h("a.id", { href: devicePageAddress(id), title: id }, shortID(id));
   const known = facts({
-    State: h("span.badges", {}, stateBadges(life)),
+    State: h("span.badges", {}, stateBadges(life, users)),
     Problem: life.message,
     Cordon: describeCordons(life),
     [place.present ? "Node" : "Last node"]: nodeLink(place.node),
@@ -104,7 +106,7 @@ function podCell({ namespace, pod }) {
 
 function describeRelation({ state, device, podUID, process, pid, disturbedSince }, holds) {
   const hold = holds.find((candidate) => candidate.podUID === podUID);
-  const idleSince = hold?.uses.find((use) => use.id === device && !use.endedAt)?.idleSince;
+  const idleSince = hold?.uses.findLast((use) => use.id === device)?.idleSince;
   const remarks = [];
   if (process) remarks.push(pid ? `${process}, PID ${pid}` : process);
   if (idleSince) remarks.push(`Idle since ${moment(idleSince)}`);
@@ -112,9 +114,9 @@ function describeRelation({ state, device, podUID, process, pid, disturbedSince 
   return [RELATIONS[state] ?? state, remarks.map((remark) => h("div.muted", {}, remark))];
 }
 
-function presentUsers(life, { users, holds }) {
-  const title = sectionTitle("Who has it now");
-  if (!users.length) return [title, h("p.muted", {}, "No pod that you may see holds it or is known to use it.")];
+function presentUsers(life, { users, holds }, isFromFile) {
+  const title = sectionTitle(isFromFile ? "Who had it when the file was made" : "Who has it now");
+  if (!users.length) return [title, h("p.muted", {}, "No holder or user is known.")];
 
   const hasShares = users.some((user) => user.memoryMiB);
   const hasPartitions = Boolean(life.partitions);
@@ -128,7 +130,7 @@ function presentUsers(life, { users, holds }) {
     if (hasPartitions) cells.push(h("span.id", {}, shortID(user.device)));
     rows.push({ key: `${user.podUID} ${user.device} ${user.state} ${user.pid}`, cells });
   }
-  return [title, table("Who has it now", headers, rows)];
+  return [title, table("Holders and users", headers, rows)];
 }
 
 function eventTable(events) {
@@ -196,8 +198,8 @@ export function deviceView({ source, redraw }) {
       return blank("No device that you may see has this name", toSearch);
     }
     return [
-      summaryCard(life),
-      presentUsers(life, answer),
+      summaryCard(life, answer.users),
+      presentUsers(life, answer, source.fleet.fromFile || source.exported),
       lifeStory(life),
       formerPlaces(life),
       latestHolds("Latest holds", answer, answer.now),

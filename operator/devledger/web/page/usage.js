@@ -3,7 +3,7 @@
 import { here, link } from "./address.js";
 import { listPeriodFlags, notInThisFile } from "./commands.js";
 import { gauge, h } from "./dom.js";
-import { moment, percent } from "./format.js";
+import { percent } from "./format.js";
 import { devicePageAddress } from "./links.js";
 import { blank } from "./notices.js";
 import { Pager, facts, heading, menu, table } from "./parts.js";
@@ -77,7 +77,7 @@ function billTable(bill, shownRows, periodParams) {
   return table("Usage", [...keyHeaders, "", ...columns.map(([header]) => header)], rows);
 }
 
-function totalCard({ total, currency, savedAt }) {
+function totalCard({ total, currency }) {
   const figure = (content) => h("strong", {}, content);
   const notAdded = h("span.muted", {}, "The hours of different resources are not added up");
   const noCost = h("span.muted", {}, "Not known, because some rows have no price");
@@ -86,7 +86,6 @@ function totalCard({ total, currency, savedAt }) {
     "Of which estimated": total.ESTIMATED_HOURS && figure(`~${formatFigure(total.ESTIMATED_HOURS)}`),
     "Idle of measured hours": total.IDLE_HOURS && figure(describeIdleHours(total)),
     "Total cost": currency && (total.COST === UNPRICED ? noCost : figure(`${formatFigure(total.COST)} ${currency}`)),
-    "Counted until": savedAt && `${moment(savedAt)}, the last time in the saved file`,
   });
   return h("section.portrait.total.card", { "aria-label": "Total" }, known);
 }
