@@ -26,6 +26,7 @@ _MODULE_BY_COMMAND = {
     "describe": "describe",
     "history": "history",
     "usage": "usage",
+    "idle": "idle",
     "suspects": "suspects",
     "ui": "ui",
     "explain": "explain.command",

@@ -23,6 +23,18 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+NodeFlag = Annotated[str | None, typer.Option(metavar="NAME", help="Only this node's devices.")]
+ResourceFlag = Annotated[str | None, typer.Option(metavar="NAME", help="Only this resource's devices.")]
+ModelFlag = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Only devices of this model, or of a pattern like '*H100*'.")
+]
+PodFlag = Annotated[str | None, typer.Option(metavar="NAME", help="Only pods with this name or UID.")]
+OwnerFlag = Annotated[
+    str | None, typer.Option(metavar="KIND/NAME", help="Only the pods of this owner, such as Job/train.")
+]
+LabelSelectorFlag = Annotated[
+    str | None, typer.Option("--selector", "-l", metavar="KEY=VALUE,...", help="Only pods with these labels.")
+]
 FailedFlag = Annotated[bool, typer.Option("--failed", help="Only pods that failed, not deleted or evicted ones.")]
 HistoriesFlag = Annotated[
     list[str] | None,
@@ -80,18 +92,12 @@ class PastFlags:
 
     connection: Connection
     device: Annotated[str | None, typer.Option(metavar="ID", help=DEVICE_HELP)] = None
-    node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this node's devices.")] = None
-    resource: Annotated[str | None, typer.Option(metavar="NAME", help="Only this resource's devices.")] = None
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only devices of this model, or of a pattern like '*H100*'.")
-    ] = None
-    pod: Annotated[str | None, typer.Option(metavar="NAME", help="Only pods with this name or UID.")] = None
-    owner: Annotated[
-        str | None, typer.Option(metavar="KIND/NAME", help="Only the pods of this owner, such as Job/train.")
-    ] = None
-    selector: Annotated[
-        str | None, typer.Option("--selector", "-l", metavar="KEY=VALUE,...", help="Only pods with these labels.")
-    ] = None
+    node: NodeFlag = None
+    resource: ResourceFlag = None
+    model: ModelFlag = None
+    pod: PodFlag = None
+    owner: OwnerFlag = None
+    selector: LabelSelectorFlag = None
     since: Annotated[
         str | None,
         typer.Option(metavar="WHEN", help="Start of the period: an age such as 7d, a month, a date or a time."),

@@ -5,6 +5,7 @@ Each query returns a typed answer and prints nothing. Start with `query.py`, whi
 Queries about the present:
     devices.py, who.py    the devices with their holders, and the pods that use one device (`device_users.py`)
     free.py               free capacity; `free_in_namespace.py` gets it from the archive for a tenant
+    idle.py               the holders that do no work; `idle_gaps.py` tells where they would not show
     explain.py            where a pod would be placed, or why it cannot be
     cordons.py            which device a user means to cordon or uncordon
     doctor.py             an installation's health, with `checks.py`, `budget.py`, `handlers.py` and `remedies.py`
@@ -16,6 +17,7 @@ Queries about the present:
 Queries about the past:
     history.py, usage.py, suspects.py
     bill.py               the rows, the costs and the total of `usage`
+    price_warnings.py     what a price list lacks, for `usage` and `idle`
     why.py                who is at fault for the failure of a pod or a Job
     describe.py           the whole life of one device; `device_identity.py` finds that device
 

@@ -12,19 +12,19 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from devledger.api.model import Json, format_time
 from devledger.api.tables import Cell, Column, iter_csv_lines
-from devledger.api.wording import format_short_list
 from devledger.history.prices import PriceList
-from devledger.history.usage import RECORDED_FACTS, UsageOptions, UsagePart, UsageTotal
+from devledger.history.usage import UsageOptions, UsagePart, UsageTotal
+from devledger.queries.price_warnings import find_unpriced_gaps, list_price_warnings
 from devledger.queries.query import Answer, Gap, GapReason, find_complete_since, list_gap_reasons
 from devledger.queries.usage import Usage
 
 _FACTS_THAT_NAME_A_DEVICE = {"model", "resource"}
 """A message about a missing price names the devices by these."""
-_MAX_PRICE_WARNINGS = 3
 _TABLE_HOUR_DECIMALS = 3
 _CSV_HOUR_DECIMALS = 6  # CSV gets more digits than a table, because its values are multiplied and added up.
 _BLANK = " "  # A table would show an empty cell as <none>.
@@ -99,44 +99,13 @@ class Bill:
             yield [cells.get(name) for name in names]
 
     def list_price_warnings(self) -> list[str]:
-        """Points out the mistakes that would make a device silently get the price of another entry."""
         if self.prices is None:
             return []
-        warnings = []
-        for index, earlier_index in self.prices.find_shadowed_prices():
-            warnings.append(f"prices[{index}] never applies, because prices[{earlier_index}] matches first. Swap them.")
-
-        absent_facts = self.prices.tested_facts.difference(RECORDED_FACTS)
-        described_parts = []
-        for total in self.totals:
-            described_parts += [part for part in total.parts if part.described]
-        for part in described_parts:
-            absent_facts.difference_update(part.facts)
-        if described_parts and absent_facts:
-            warnings.append(f"A price selects by {', '.join(sorted(absent_facts))}, which no billed device has.")
-        return warnings[:_MAX_PRICE_WARNINGS]
+        return list_price_warnings(self.prices, chain.from_iterable(total.parts for total in self.totals))
 
     def find_price_gaps(self) -> Iterator[Gap]:
         """Yields a gap that names the devices without a price. It concerns only their rows, so it is not in `gaps`."""
-        without_match = set()
-        undescribed = set()
-        for line in self._lines:
-            for part in line.unpriced:
-                device = str(part.facts.get("model") or part.facts["resource"])
-                if part.described:
-                    without_match.add(device)
-                else:
-                    undescribed.add(device)
-
-        if without_match:
-            message = f"No price matches {format_short_list(sorted(without_match))}, so some rows have no cost."
-            yield Gap(GapReason.UNPRICED, message)
-        if undescribed:
-            message = (
-                f"The price of {format_short_list(sorted(undescribed))} is not known, so some rows have no cost. "
-                f"A device that no inventory lists can be priced only by {', '.join(RECORDED_FACTS)}."
-            )
-            yield Gap(GapReason.UNPRICED, message)
+        return find_unpriced_gaps(chain.from_iterable(line.unpriced for line in self._lines))
 
     def _build_columns(self) -> dict[str, Column]:
         """Returns the columns by name. That is the header, or for a key its grouping, since labels differ in case."""

@@ -30,6 +30,7 @@ class GapReason(StrEnum):
     UNKNOWN_DEVICE = "UnknownDevice"
     HISTORY_SHORT = "HistoryShort"
     NOT_RECORDED = "NotRecorded"
+    NOT_MEASURED = "NotMeasured"
     ARCHIVE_DOWN = "ArchiveDown"
     ARCHIVE_BEHIND = "ArchiveBehind"
     UNLISTED = "Unlisted"

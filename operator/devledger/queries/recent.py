@@ -170,18 +170,23 @@ async def load_from_nodes(cluster: Reader, wanted: Filter) -> LoadedHistories:
     return loaded
 
 
-async def load_from_bindings(cluster: Reader, wanted: Filter) -> LoadedHistories:
-    """Loads a tenant's bindings. A binding is deleted with its pod, so they cover only the pods that still exist."""
-    bindings = [binding async for binding in cluster.read(DeviceBinding, kinds.BINDINGS, wanted.namespace)]
+async def read_assignments_of_bindings(cluster: Reader, namespace: str | None) -> dict[str, list[Assignment]]:
+    """Returns what the bindings of that namespace, or of all, show on each node."""
+    bindings = [binding async for binding in cluster.read(DeviceBinding, kinds.BINDINGS, namespace)]
     pod_by_uid: dict[str, Pod] = {}
     with cluster.gap_if_forbidden("You may not list pods, so their owners are not known."):
-        pod_by_uid = {pod.uid: pod async for pod in cluster.read(Pod, kinds.PODS, wanted.namespace)}
+        pod_by_uid = {pod.uid: pod async for pod in cluster.read(Pod, kinds.PODS, namespace)}
 
     assignments_by_node: defaultdict[str, list[Assignment]] = defaultdict(list)
     for binding in bindings:
         pod = pod_by_uid.get(binding.spec.pod_uid)
         assignments_by_node[binding.spec.node_name or ""] += assignments_of(binding, pod)
+    return assignments_by_node
 
+
+async def load_from_bindings(cluster: Reader, wanted: Filter) -> LoadedHistories:
+    """Loads a tenant's bindings. A binding is deleted with its pod, so they cover only the pods that still exist."""
+    assignments_by_node = await read_assignments_of_bindings(cluster, wanted.namespace)
     loaded = LoadedHistories.for_filter(wanted)
     for node, assignments in assignments_by_node.items():
         loaded.census.note_held_devices(node, assignments)

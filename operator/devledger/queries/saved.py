@@ -86,14 +86,18 @@ def read_saved_histories(paths: Sequence[str], wanted: Filter) -> HistorySource:
 class SavedFiles:
     """The objects of some files, whose order does not matter."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], *, is_about_present: bool = False) -> None:
+        """A question about the present needs inventories, and any other needs histories."""
         self._copies_by_node: defaultdict[str, NodeCopies] = defaultdict(NodeCopies)
         self._snapshots: list[Snapshot] = []
         for path in paths:
             self._snapshots += _read_file(path, self._copies_by_node)
         self._file_count = len(paths)
         self._description = _describe_files(paths)
-        if self._snapshots and not any(snapshot.has_histories for snapshot in self._snapshots):
+        if is_about_present:
+            if not any(snapshot.has_inventories for snapshot in self._snapshots):
+                raise InputError(f"{self._description}: has no DeviceInventory; save them with {_SAVE_COMMAND}")
+        elif self._snapshots and not any(snapshot.has_histories for snapshot in self._snapshots):
             raise InputError(f"{self._description}: has no DeviceHistory; save them with {_SAVE_COMMAND}")
 
     def build_source(
