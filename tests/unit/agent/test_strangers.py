@@ -204,13 +204,13 @@ async def test_a_pod_with_admin_access_is_no_stranger_on_that_card(lab, readings
     assert readings.read(on_both, times=2) == [("SIM-2", "Uses", "monitor")]
 
 
-async def test_ignored_devices_and_files_for_everyone_have_no_strangers(lab, readings):
+async def test_ignored_devices_without_a_holder_and_files_for_everyone_have_no_strangers(lab, readings):
     lab.machine.touch("/dev/fuse")
     fuse = {"name": "example.com/fuse", "groups": [{"paths": [{"path": "/dev/fuse"}], "id": "FUSE", "count": 10}]}
-    await lab.apply(cards(), fuse, ignore=["SIM-2"])
-    everywhere = {device_id: [on_host()] for device_id in ("FUSE", "SIM-1", "SIM-2")}
+    await lab.apply(cards(), fuse, ignore=["SIM-0", "SIM-2"])
+    everywhere = {device_id: [on_host()] for device_id in ("FUSE", "SIM-0", "SIM-2")}
     assert "FUSE" in lab.rows()
-    assert readings.read(everywhere, times=2) == [("SIM-1", "HostProcess", "ModemManager")]
+    assert readings.read(everywhere, times=2) == [("SIM-0", "HostProcess", "ModemManager")]
 
 
 async def test_a_pod_that_got_the_file_with_another_device_is_no_stranger(lab, readings):

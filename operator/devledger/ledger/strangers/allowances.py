@@ -62,6 +62,8 @@ _FILES_FOR_EVERYONE = frozenset(
         "/dev/random",
         "/dev/sgx_enclave",
         "/dev/sgx_provision",
+        "/dev/snd/seq",
+        "/dev/snd/timer",
         "/dev/tty",
         "/dev/uinput",
         "/dev/urandom",

@@ -34,27 +34,41 @@ _KIND_BY_ORIGIN = {
 class _ReadDevice(NamedTuple):
     """A physical device, with what the reading says about it."""
 
-    rows: Sequence[HostDevice]
-    """It has one row for each resource that offers it."""
+    variants: Sequence[HostDevice]
+    """The device as each resource that offers it lists it."""
     use: DeviceUse
+
+    @property
+    def main(self) -> HostDevice:
+        return self.variants[0]
+
+    @property
+    def resources(self) -> set[str | None]:
+        return {variant.row.resource for variant in self.variants}
 
 
 def find_sightings(node: NodeSnapshot, reading: UseReading) -> Sightings:
-    rows_by_hardware: defaultdict[str, list[HostDevice]] = defaultdict(list)
+    variants_by_hardware: defaultdict[str, list[HostDevice]] = defaultdict(list)
     for device in node.index.rows.present:
-        rows_by_hardware[hardware_id_in_inventory(device.row)].append(device)
+        variants_by_hardware[hardware_id_in_inventory(device.row)].append(device)
+
+    held_hardware: set[str] = set()
+    for hold in node.ledger.in_use:
+        held_hardware.update(hardware_id_in_inventory(held.device.row) for held in hold.resolved)
 
     judge = _Judge(node, reading)
     found: list[Sighting] = []
     unread_hardware = set()
-    for hardware_id, rows in rows_by_hardware.items():
-        if all(device.row.ignored or is_for_everyone(device) for device in rows):
+    for hardware_id, variants in variants_by_hardware.items():
+        # Another plugin may hand out an ignored device. Its holder can then be disturbed like any other.
+        is_set_aside = hardware_id not in held_hardware and all(device.row.ignored for device in variants)
+        if is_set_aside or all(is_for_everyone(device) for device in variants):
             continue
-        use = reading.devices.get(rows[0].hardware)
+        use = reading.devices.get(variants[0].hardware)
         if use is None or use.processes is None:
             unread_hardware.add(hardware_id)
         elif use.processes:
-            found.extend(judge.find_strangers(_ReadDevice(rows, use)))
+            found.extend(judge.find_strangers(_ReadDevice(variants, use)))
     return Sightings(found, unread_hardware)
 
 
@@ -68,9 +82,9 @@ class _Judge:
 
     def find_strangers(self, device: _ReadDevice) -> Iterator[Sighting]:
         for process in device.use.processes or ():
-            attribution = self._attributor.attribute(process, device.rows[0])
+            attribution = self._attributor.attribute(process, device.main)
             if attribution.origin in _KIND_BY_ORIGIN and not self._is_entitled(process, attribution, device):
-                yield self._build_sighting(process, attribution, device.rows[0])
+                yield self._build_sighting(process, attribution, device.main)
 
     def _is_entitled(self, process: DeviceProcess, attribution: Attribution, device: _ReadDevice) -> bool:
         # Monitors and display managers of any name keep a GPU's file open, and neither take its memory nor work on it.
@@ -88,9 +102,9 @@ class _Judge:
         return any(self._hold_reaches(hold, process, device) for hold in holds)
 
     def _has_admin_access(self, pod_uid: str, device: _ReadDevice) -> bool:
-        names = set()
-        for row in device.rows:
-            names.update((row.row.id, row.row.parent))
+        names: set[str | None] = set()
+        for variant in device.variants:
+            names.update((variant.row.id, variant.row.parent))
         return any(access.pod_uid == pod_uid and names.intersection(access.devices) for access in self._admin_access)
 
     def _may_have_unknown_hold(self, pod_uid: str, device: _ReadDevice) -> bool:
@@ -100,7 +114,7 @@ class _Judge:
             return False
         for _container, resource, _count in pod.requests():
             has_hold = any(hold.assignment.resource == resource for hold in self._attributor.list_holds_of_pod(pod_uid))
-            if not has_hold and not pod.extended_claim and any(row.row.resource == resource for row in device.rows):
+            if not has_hold and not pod.extended_claim and resource in device.resources:
                 return True
         claims_are_unread = any(
             source.name == "dra" and source.state is SourceState.FAILED for source in self._node.seen.sources
@@ -111,7 +125,7 @@ class _Judge:
         """Tells whether a hold on something else explains why the pod's process is on this device."""
         if _may_be_hold_on(hold, device) or _gives_files_of(hold, device):
             return True
-        row = device.rows[0].row
+        row = device.main.row
         for held in hold.resolved:
             held_row = held.device.row
             if held_row.parent == row.id or row.parent == held_row.id:
@@ -181,8 +195,7 @@ def _may_be_hold_on(hold: Hold, device: _ReadDevice) -> bool:
     has_unlisted_ids = hold.has_devices and not hold.assignment.amount and len(hold.resolved) < hold.size
     if not has_unlisted_ids and not any(held.opaque for held in hold.resolved):
         return False
-    resources = {row.row.resource for row in device.rows}
-    return hold.assignment.resource in resources or resources == {None}
+    return hold.assignment.resource in device.resources or device.resources == {None}
 
 
 def _gives_files_of(hold: Hold, device: _ReadDevice) -> bool:
@@ -195,8 +208,8 @@ def _gives_files_of(hold: Hold, device: _ReadDevice) -> bool:
     def is_given(path: str) -> bool:
         return any(is_below(path, given_path) for given_path in given_paths)
 
-    first = device.rows[0]
+    main = device.main
     if device.use.method is Method.NVML:  # The process is on this very GPU, which takes all of its files.
-        return first.row.parent is None and bool(first.row.paths) and all(map(is_given, first.row.paths))
-    own_paths = [*first.row.paths, *(file.host_path for file in first.attachments)]
+        return main.row.parent is None and bool(main.row.paths) and all(map(is_given, main.row.paths))
+    own_paths = [*main.row.paths, *(file.host_path for file in main.attachments)]
     return any(map(is_given, own_paths))
