@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from devledger.api.errors import InputError
 from devledger.cli.output import Format, OutputFlag, print_result, say, warn_about_gaps
 from devledger.cli.past import FailedFlag, PastFlags, add_past_flags, parse_flag
 from devledger.cli.select_flag import SelectFlag, parse_select_flags
@@ -53,16 +52,14 @@ def usage(
     output: OutputFlag = Format.TABLE,
 ) -> None:
     """Add up device-hours, their idle part and their cost. A pod that shares a device pays for its share."""
-    from devledger.cli.price_file import read_price_file
+    from devledger.cli.price_file import read_price_flag
     from devledger.history.parsing import parse_groupings
     from devledger.history.usage import DEFAULT_GROUPINGS, UsageOptions
     from devledger.queries.bill import Bill, list_facts_to_split_by
     from devledger.queries.usage import Usage
 
     hold_filter = flags.build_filter(failed=failed)
-    if prices == "-" and "-" in (flags.histories or ()):
-        raise InputError("--prices and --histories cannot both read standard input")
-    price_list = None if prices is None else read_price_file(prices)
+    price_list = read_price_flag(prices, flags.histories or ())
     options = UsageOptions(
         by=parse_flag("--by", parse_groupings, ",".join(by)) if by else DEFAULT_GROUPINGS,
         selector=parse_select_flags(select),

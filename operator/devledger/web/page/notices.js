@@ -1,7 +1,7 @@
 /** What the page says in place of an answer, or beside one that is incomplete. */
 
 import { glyph, h } from "./dom.js";
-import { counted, moment } from "./format.js";
+import { counted, localiseTimes, moment } from "./format.js";
 
 /** @import {Content} from "./dom.js" */
 /** @import {Gap} from "./answers.js" */
@@ -30,7 +30,7 @@ export const alarm = (title, text) =>
 /** @param {Gap[]} gaps */
 function folded(gaps) {
   const messages = [...new Set(gaps.map((gap) => gap.message))];
-  const list = messages.slice(0, GAPS_SHOWN).map((message) => h("li", {}, prose(message)));
+  const list = messages.slice(0, GAPS_SHOWN).map((message) => h("li", {}, prose(localiseTimes(message))));
   if (messages.length > GAPS_SHOWN) list.push(h("li", {}, `And ${counted(messages.length - GAPS_SHOWN, "other")}.`));
   const wholeFrom = gaps.reduce((latest, gap) => Math.max(latest, Date.parse(gap.whole_from)), 0);
   const gist = wholeFrom ? `Data before ${moment(wholeFrom)} may be missing` : "Data may be missing or out of date";
@@ -46,6 +46,6 @@ export function caveats({ gaps, source }) {
   const { general = [], ofNodes } = Object.groupBy(gaps, (gap) => (gap.node ? "ofNodes" : "general"));
   return [
     (source || ofNodes) && h("div.source", {}, source && h("p", {}, `From ${source}.`), ofNodes && folded(ofNodes)),
-    general.map(({ message }) => h("div.notice", {}, glyph("i"), h("p", {}, prose(message)))),
+    general.map(({ message }) => h("div.notice", {}, glyph("i"), h("p", {}, prose(localiseTimes(message))))),
   ];
 }

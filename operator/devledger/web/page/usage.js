@@ -29,10 +29,11 @@ function formatFigure(text) {
   return formats.get(places).format(text);
 }
 
-/** Hours that were not measured are not known to be busy, so the idle hours are shown as a part of the measured. */
-function describeIdleHours({ IDLE_HOURS, MEASURED_HOURS }) {
+/** Hours that were not measured may have been idle too. */
+function describeIdleHours({ IDLE_HOURS, MEASURED_HOURS, DEVICE_HOURS }) {
   if (!IDLE_HOURS) return h("span.muted", {}, "Not measured");
-  return [formatFigure(IDLE_HOURS), MEASURED_HOURS && h("span.muted", {}, ` of ${formatFigure(MEASURED_HOURS)}`)];
+  const isPartial = Number(MEASURED_HOURS) < Number(DEVICE_HOURS);
+  return [isPartial && h("span.muted", {}, "at least "), formatFigure(IDLE_HOURS)];
 }
 
 function describeCost({ COST }) {
@@ -46,7 +47,7 @@ function listFigureColumns({ rows, total, currency }) {
   if (has("ESTIMATED_HOURS")) {
     columns.push(["Of which estimated#", ({ ESTIMATED_HOURS }) => ESTIMATED_HOURS && `~${formatFigure(ESTIMATED_HOURS)}`]);
   }
-  if (has("IDLE_HOURS")) columns.push(["Idle of measured#", describeIdleHours]);
+  if (has("IDLE_HOURS")) columns.push(["Idle hours#", describeIdleHours]);
   if (Number(total.DEVICE_HOURS) > 0) {
     columns.push(["% of total#", (figures) => percent(figures.DEVICE_HOURS / total.DEVICE_HOURS)]);
   }
@@ -84,7 +85,7 @@ function totalCard({ total, currency }) {
   const known = facts({
     "Total device-hours": total.DEVICE_HOURS ? figure(formatFigure(total.DEVICE_HOURS)) : notAdded,
     "Of which estimated": total.ESTIMATED_HOURS && figure(`~${formatFigure(total.ESTIMATED_HOURS)}`),
-    "Idle of measured hours": total.IDLE_HOURS && figure(describeIdleHours(total)),
+    "Idle hours": total.IDLE_HOURS && figure(describeIdleHours(total)),
     "Total cost": currency && (total.COST === UNPRICED ? noCost : figure(`${formatFigure(total.COST)} ${currency}`)),
   });
   return h("section.portrait.total.card", { "aria-label": "Total" }, known);
