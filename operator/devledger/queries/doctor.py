@@ -22,6 +22,7 @@ from devledger.queries.archive_setup import check_retained_volumes, diagnose_unr
 from devledger.queries.budget import check_budget
 from devledger.queries.checks import Finding, Level
 from devledger.queries.handlers import check_handlers
+from devledger.queries.measuring import describe_measuring
 from devledger.queries.pod_access import SecuredPod
 from devledger.queries.query import Answer
 from devledger.queries.reader import Reader
@@ -78,6 +79,7 @@ class _CheckRunner:
             return findings
         findings += await self._run("Agents", self._check_agents, "every node's inventory is ready")
         findings += await self._run("GPUs", self._describe_gpus, "devledger serves no NVIDIA GPUs")
+        findings += await self._run("Measuring", self._describe_measuring, "no node reports on the use of any device")
         findings += await self._run("Bindings", self._check_bindings, "no binding is pending or degraded")
         findings += await self._run(
             "Unheld use", self._check_strangers, "no process is known to use a device without holding it"
@@ -197,6 +199,9 @@ class _CheckRunner:
             nodes = self._cluster.read(Node, kinds.NODES)
             nodes_without_inventory = [node.name async for node in nodes if node.name not in inventory_by_node]
         return checks.check_agents(await self._read_inventories(), nodes_without_inventory, self._namespace)
+
+    async def _describe_measuring(self) -> Iterable[Finding]:
+        return describe_measuring(await self._read_inventories())
 
     async def _describe_gpus(self) -> Iterable[Finding]:
         return checks.describe_gpus(await self._read_inventories())

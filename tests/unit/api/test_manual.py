@@ -79,7 +79,9 @@ _OTHER_VALUES = """
     Absent CloudEvents Device DevicePlugin Devledger GenericDevicePlugin Healthy LabelsRemoved MiB Other Readable
     TaintRemoved Unhealthy
 """
+_WORDS_OF_READINGS = "Processes Activity ProcessActivity Memory Energy OpenFiles Open Context MpsClient KiB"
 NOT_REASONS = {
+    *_WORDS_OF_READINGS.split(),
     *_KUBERNETES_WORDS.split(),
     *_KUBELET_PROTOCOL_WORDS.split(),
     *_OTHER_VALUES.split(),
