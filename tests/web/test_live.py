@@ -36,6 +36,7 @@ def test_the_page_follows_the_cluster_by_watches_and_through_an_outage(simulated
             expect(card).to_contain_text("train")
             expect(card).to_be_focused()
             card.click()
+            page.get_by_role("link", name="See everything that ran on it").click()
             hold = page.get_by_role("row").filter(has_text=f"{cluster.namespace}/train")
             expect(hold).to_contain_text("Running")
             expect(page.locator(".source")).to_contain_text("DeviceHistories")

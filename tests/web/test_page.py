@@ -124,7 +124,7 @@ def test_the_fleet_tells_each_state_in_words_and_puts_trouble_first(page, addres
     expect(page.locator(".cell")).to_have_accessible_name(re.compile(scene.SHARED))
 
 
-def test_two_clicks_lead_from_a_failed_job_to_all_that_ran_on_its_card(page, address, holds):
+def test_links_lead_from_a_failed_job_to_all_that_ran_on_its_card(page, address, holds):
     on_card = [hold for hold in holds if scene.BAD in hold["devices"]]
     job = next(hold["owner"] for hold in on_card if hold.get("failed"))
     page.goto(address)
@@ -134,8 +134,9 @@ def test_two_clicks_lead_from_a_failed_job_to_all_that_ran_on_its_card(page, add
     page.get_by_role("link", name=job, exact=True).click()
     expect(page.locator("h1")).to_have_text(job)
     rows(page, "Holds").get_by_title(scene.BAD).click()
-
     expect(page.locator("h1")).to_have_text(scene.BAD)
+    page.get_by_role("link", name="See everything that ran on it").click()
+
     expect(rows(page, "Holds").locator("td:first-child")).to_have_text(
         [f"{hold['namespace']}/{hold['pod']}" for hold in on_card]
     )
@@ -196,6 +197,7 @@ def test_the_keyboard_reaches_a_cell_and_each_bar(page, files, holds):
     expect(page.locator("h1")).to_have_text(scene.BAD)
     expect(page.locator("main")).to_be_focused()
 
+    page.get_by_role("link", name="See everything that ran on it").press("Enter")
     page.get_by_role("application").focus()
     for hold in [hold for hold in holds if scene.BAD in hold["devices"]][:3]:
         page.keyboard.press("ArrowLeft")

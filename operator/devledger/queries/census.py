@@ -47,6 +47,8 @@ class Census:
     gaps: list[Gap] = field(default_factory=list)
     statuses: dict[str, InventoryStatus] = field(default_factory=dict)
     """The inventories' statuses by node. This is empty if only bindings could be read."""
+    tenant_assignments: dict[str, list[Assignment]] = field(default_factory=dict)
+    """The assignments that a tenant can see, by node. They are set in place of `statuses`."""
     namespace: str | None = None
     """If this is set, the census covers only the pods of this namespace."""
     only_counted: set[tuple[str, str]] = field(default_factory=set)
@@ -187,7 +189,7 @@ def _build_census_from_bindings(bindings: Iterable[DeviceBinding]) -> Census:
     for binding in sorted(bindings, key=lambda binding: binding.status.phase is Phase.RELEASED):
         assignments_by_node[binding.spec.node_name or ""] += assignments_of(binding)
 
-    census = Census()
+    census = Census(tenant_assignments=dict(assignments_by_node))
     for node, assignments in assignments_by_node.items():
         census.add_assignments(node, assignments)
     rows: dict[DeviceName, Device] = {}

@@ -9,6 +9,7 @@ mirror        a local copy of the cluster's objects, which watches keep up to da
 
 The answers of the views:
 fleet         the present; live_fleet sends it as updates for single nodes
+device_notes  a device's idle holders, strangers and running test, for the fleet
 answers       the timeline, and the filter and the JSON that all answers about the past share
 search        the holds that a text names
 bills         usage, with its costs and its CSV

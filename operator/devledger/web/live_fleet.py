@@ -16,6 +16,7 @@ from devledger.cluster import kinds
 from devledger.cluster.errors import ApiError, ForbiddenError
 from devledger.queries.census import Census, Scope, build_brief_census
 from devledger.web.device_names import DeviceNameIndex
+from devledger.web.device_notes import RunningTests, read_running_tests
 from devledger.web.fleet import build_fleet, read_fleet
 from devledger.web.mirror import Mirror, WatchedKind, decompress
 from devledger.web.troubles import describe_error
@@ -47,6 +48,9 @@ class LiveFleet:
         """It rises with each change in the cluster, so that the browser also knows when to ask about the past again."""
         self._general_fields: Json = {"loaded": False}
         self._nodes: dict[str, _EncodedNode] = {}
+        self._cordoned_nodes: set[str] = set()
+        """The nodes that have a cordoned device. The cordons are read only if there is one."""
+        self._tests: RunningTests = {}
         self._error: ApiError | None = None
 
     def list_changes_since(self, revision: int) -> Json:
@@ -109,14 +113,27 @@ class LiveFleet:
 
     async def _rebuild_changed_nodes(self, inventories: WatchedKind, index: DeviceNameIndex) -> None:
         for name in sorted(self._mirror.take_changed_nodes()):
-            reader = self._mirror.create_reader()
-            inventory = None
-            if compressed := inventories.cache.items.get(name):
-                inventory = reader.parse(DeviceInventory, kinds.INVENTORIES, await decompress(compressed))
-            census = build_brief_census(inventory) if inventory else Census(gaps=reader.gaps)
-            index.update_node(name, census)
-            nodes = build_fleet(census, self._scope, name)["nodes"]
-            self._store_node(name, nodes[0] if nodes else None)
+            await self._rebuild_node(name, inventories, index)
+
+        tests = await read_running_tests(self._mirror.create_reader()) if self._cordoned_nodes else {}
+        started_or_ended = tests.items() ^ self._tests.items()
+        self._tests = tests
+        for name in {test.node for _, test in started_or_ended}:
+            await self._rebuild_node(name, inventories, index)
+
+    async def _rebuild_node(self, name: str, inventories: WatchedKind, index: DeviceNameIndex) -> None:
+        reader = self._mirror.create_reader()
+        inventory = None
+        if compressed := inventories.cache.items.get(name):
+            inventory = reader.parse(DeviceInventory, kinds.INVENTORIES, await decompress(compressed))
+        census = build_brief_census(inventory) if inventory else Census(gaps=reader.gaps)
+        index.update_node(name, census)
+        if any(row.cordon for _, row in census.devices):
+            self._cordoned_nodes.add(name)
+        else:
+            self._cordoned_nodes.discard(name)
+        nodes = build_fleet(census, self._scope, name, self._tests)["nodes"]
+        self._store_node(name, nodes[0] if nodes else None)
 
     async def _rebuild_from_bindings(self) -> None:
         """A tenant's bindings are not grouped by node, so all of them are read again."""

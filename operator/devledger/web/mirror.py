@@ -23,7 +23,7 @@ from devledger.cluster.watch import Cache, Watch
 from devledger.queries.reader import M, Reader
 from devledger.runtime.process import unwrap_first_error
 
-_MIRRORED_KINDS = (kinds.INVENTORIES, kinds.HISTORIES, kinds.BINDINGS, kinds.PODS)
+_MIRRORED_KINDS = (kinds.INVENTORIES, kinds.HISTORIES, kinds.BINDINGS, kinds.PODS, kinds.CORDONS)
 _HISTORIES_PER_PAGE = 50  # A history may have a megabyte.
 _WATCH_LIFETIME_SECONDS = 4
 """Each watch is opened again this often. That shows whether the server still answers, and still admits the user."""

@@ -118,6 +118,7 @@ def add_tenant_holds(census: Census, inventory: DeviceInventory) -> None:
     if running:
         census.gaps += find_not_ready_gaps(inventory)
         census.add_assignments(inventory.metadata.name, running)
+        census.tenant_assignments[inventory.metadata.name] = running
 
 
 def add_held_devices(census: Census) -> None:

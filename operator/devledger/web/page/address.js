@@ -22,7 +22,10 @@ export function amend(changes) {
   location.hash = amended(changes);
 }
 
-/** Records in the address what the view already shows, with no step in the browser's history. @param {Params} changes */
+/**
+ * Records in the address what the view already shows, with no step in the browser's history.
+ * @param {Params} changes
+ */
 export function remember(changes) {
   history.replaceState(history.state, "", amended(changes));
 }

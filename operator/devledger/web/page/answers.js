@@ -2,8 +2,9 @@
 
 /**
  * @typedef {{reason: string, message: string, node?: string, whole_from?: string}} Gap
- * @typedef {{namespace: string, pod: string, memoryMiB?: number}} Holder
- * @typedef {{id: string, health: string, holders: Holder[]} & Record<string, any>} Device As in an inventory.
+ * @typedef {{namespace: string, pod: string, memoryMiB?: number, idleSince?: string}} Holder
+ * @typedef {{id: string, health: string, holders: Holder[]} & Record<string, any>} Device As in an inventory, with
+ *   the fields of ../device_notes.py: `nodeNotReady`, `strangerSince`, `strangers`, `test` and `othersHidden`.
  * @typedef {{name: string, devices: Device[], gaps: Gap[]}} FleetNode
  *
  * @typedef {object} Fleet

@@ -123,7 +123,8 @@ function updateAttributes(old, fresh) {
     const belongsToUser = name === "open"; // It says whether a <details> is unfolded.
     if (belongsToUser || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
-    else if (name === "style") old.style.cssText = value; // The page's security policy forbids setting the attribute.
+    else if (name === "style")
+      old.style.cssText = value; // The page's security policy forbids setting the attribute.
     else old.setAttribute(name, value);
   }
 }
@@ -136,7 +137,8 @@ function updateAttributes(old, fresh) {
  */
 function updateControl(control, wanted) {
   const property = statePropertyOf(control);
-  const isBeingTyped = property === "value" && control === document.activeElement && wanted === drawnStates.get(control);
+  const isBeingTyped =
+    property === "value" && control === document.activeElement && wanted === drawnStates.get(control);
   if (!isBeingTyped && control[property] !== wanted) control[property] = wanted;
   drawnStates.set(control, wanted);
 }

@@ -1,82 +1,150 @@
-/** The fleet: a row for each node, a cell for each device. Nodes with problems come first. */
+/** The Fleet view: a row for each node, and a cell for each device. Nodes with problems come first. */
 
+import { abbreviate } from "./abbreviate.js";
 import { amended, here, link, remember } from "./address.js";
-import { STATES, cell, namesOf, podsOf, stateOf } from "./devices.js";
+import { cell, namesOf, podsOf } from "./devices.js";
 import { glyph, h } from "./dom.js";
-import { counted, mention, naturally, number } from "./format.js";
+import { counted, mention, naturally, number, shortID } from "./format.js";
 import { blank, caveats } from "./notices.js";
 import { Pager, heading, nodeLink } from "./parts.js";
+import { STATES, hasProblem, statesOf } from "./states.js";
 
-/** @import {FleetNode} from "./answers.js" */
-/** @import {View} from "./main.js" */
+/** @import {Device, Fleet, FleetNode} from "./answers.js" */
+/** @import {View} from "./views.js" */
 
 const NODES_SHOWN = 60;
-const CELLS_SHOWN = 32;
+const CELLS_SHOWN = 31;
+/** How many characters fit into the narrowest cell. A pod's name may take two lines. */
+const ID_LENGTH = 14;
+const NAMESPACE_LENGTH = 17;
+const POD_LENGTH = 28;
 
 /** @param {FleetNode} node */
-const silent = (node) => node.gaps.some((gap) => gap.reason === "NotReady");
+const isNotReady = (node) => node.gaps.some((gap) => gap.reason === "NotReady");
+
+/** @param {FleetNode[]} nodes */
+const countDevices = (nodes) => nodes.reduce((sum, node) => sum + node.devices.length, 0);
+
+/**
+ * Keeps the nodes whose name has the text, and the devices of the others that have it.
+ * @type {(nodes: FleetNode[], text: string) => FleetNode[]}
+ */
+function filterByText(nodes, text) {
+  const found = [];
+  for (const node of nodes) {
+    if (mention([node.name], text)) {
+      found.push(node);
+      continue;
+    }
+    const devices = node.devices.filter((device) => mention([...namesOf(device), ...podsOf(device)], text));
+    if (devices.length) found.push({ ...node, devices });
+  }
+  return found;
+}
+
+/** @type {(nodes: FleetNode[], name: string) => FleetNode[]} */
+function filterByState(nodes, name) {
+  const found = [];
+  for (const node of nodes) {
+    const devices = node.devices.filter((device) => statesOf(device).some((state) => state.name === name));
+    if (devices.length) found.push({ ...node, devices });
+  }
+  return found;
+}
 
 /** @type {(nodes: FleetNode[]) => FleetNode[]} */
-function troubleFirst(nodes) {
-  const troubled = new Set(nodes.filter((node) => silent(node) || node.devices.some((one) => stateOf(one).trouble)));
+function sortProblemsFirst(nodes) {
+  const troubled = new Set(nodes.filter((node) => isNotReady(node) || node.devices.some(hasProblem)));
   return nodes.toSorted((a, b) => troubled.has(b) - troubled.has(a) || naturally(a.name, b.name));
 }
 
-/** @type {(node: FleetNode, most: number) => HTMLElement} */
-function row(node, most) {
-  const { name, devices } = node;
-  const models = [...new Set(devices.map((one) => one.model ?? one.resource))].filter(Boolean).join(", ");
-  const rest = h("a.cell.rest", { href: link("fleet", { q: name }), tabindex: -1 }, `${devices.length - most} more…`);
-  return h(
-    "section.node",
-    { "data-key": name, "aria-label": name },
-    h(
-      "header",
-      {},
-      h("h2", {}, nodeLink(name)),
-      h("p", { title: models }, models || "No devices"),
-      silent(node) && h("span.badge.cordoned", {}, glyph("!"), "Not ready"),
-    ),
-    h(
-      "div.cells",
-      {},
-      devices.slice(0, most).map((device, place) => cell(device, name, place === 0)),
-      devices.length > most && rest,
-    ),
-  );
+/**
+ * Returns a function that shortens the node's device IDs, namespaces and pods.
+ * @type {(devices: Device[]) => (name: string) => string}
+ */
+function createShortener(devices) {
+  const ids = devices.map((device) => shortID(device.id));
+  const holders = devices.flatMap((device) => device.holders);
+  const namespaces = holders.map((holder) => holder.namespace);
+  const pods = holders.map((holder) => holder.pod);
+  const labels = new Map([
+    ...abbreviate(pods, POD_LENGTH),
+    ...abbreviate(namespaces, NAMESPACE_LENGTH),
+    ...abbreviate(ids, ID_LENGTH),
+  ]);
+  return (name) => labels.get(name);
 }
 
-/** Tab goes from node to node, and the arrows from cell to cell. @param {KeyboardEvent} event */
+/** @param {FleetNode} node */
+function nodeHeader(node) {
+  const models = new Set(node.devices.map((device) => device.model ?? device.resource).filter(Boolean));
+  const text = [...models].join(", ") || (node.devices.length ? "" : "No devices");
+  const notReady = h("span.badge.unready", {}, glyph("!"), "Not ready, so this may be out of date");
+  return h("header", {}, h("h2", {}, nodeLink(node.name)), h("p", { title: text }, text), isNotReady(node) && notReady);
+}
+
+/**
+ * @param {FleetNode} node It has only the devices that pass the filters.
+ * @param {{allDevices: Device[], isUnfolded: boolean, toggle: () => void}} options
+ */
+function nodeRow(node, { allDevices, isUnfolded, toggle }) {
+  const isLong = node.devices.length > CELLS_SHOWN + 1;
+  let devices = node.devices;
+  if (isLong) devices = devices.toSorted((a, b) => hasProblem(b) - hasProblem(a));
+  if (isLong && !isUnfolded) devices = devices.slice(0, CELLS_SHOWN);
+
+  const shorten = createShortener(allDevices);
+  const cells = devices.map((device, place) => cell(device, node.name, { shorten, isTabStop: place === 0 }));
+  if (isLong) {
+    const text = isUnfolded ? "Show fewer" : `${number(node.devices.length - CELLS_SHOWN)} more…`;
+    // The button keeps its place, so that it does not leave the screen with the focus.
+    cells.splice(CELLS_SHOWN, 0, h("button.cell.rest", { onclick: toggle, "aria-expanded": String(isUnfolded) }, text));
+  }
+  const attributes = { "data-key": node.name, "aria-label": node.name };
+  return h("section.node", attributes, nodeHeader(node), cells.length > 0 && h("div.cells", {}, cells));
+}
+
+/** Tab goes from node to node, and the arrow keys go from cell to cell. @param {KeyboardEvent} event */
 function moveAmongCells(event) {
-  const [across, down] = { ArrowLeft: [-1], ArrowRight: [1], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key] ?? [];
   const cells = [...event.currentTarget.querySelectorAll(".cell")];
   const place = cells.indexOf(event.target);
-  if (place < 0 || across === undefined || event.altKey) return;
+  const isInColumn = (other) => other.offsetLeft === event.target.offsetLeft;
+  const findTarget = {
+    ArrowLeft: () => cells[place - 1],
+    ArrowRight: () => cells[place + 1],
+    ArrowUp: () => cells.slice(0, place).findLast(isInColumn),
+    ArrowDown: () => cells.slice(place + 1).find(isInColumn),
+  }[event.key];
+  if (place < 0 || !findTarget || event.altKey || event.metaKey) return;
   event.preventDefault();
-  const onward = down > 0 ? cells.slice(place + 1) : cells.slice(0, place).reverse();
-  (across ? cells[place + across] : onward.find((other) => other.offsetLeft === event.target.offsetLeft))?.focus();
+  findTarget()?.focus();
 }
 
-/** @type {(nodes: FleetNode[], chosen?: string) => HTMLElement} */
+/**
+ * Builds a count for each state, which filters by that state.
+ * @type {(nodes: FleetNode[], chosen?: string) => HTMLElement}
+ */
 function tally(nodes, chosen) {
-  const groups = Map.groupBy(
-    nodes.flatMap((node) => node.devices),
-    stateOf,
-  );
-  const order = [...groups.keys()].sort((a, b) => STATES.indexOf(b) - STATES.indexOf(a));
-  const tile = ({ name, symbol, label }, count) =>
-    h(
-      `a.tile.${name}`,
-      { href: amended({ state: name === chosen ? "" : name }), "aria-current": name === chosen && "true" },
-      h("strong", {}, number(count)),
-      h("span", {}, glyph(symbol), label),
-    );
-  const tiles = order.map((state) => tile(state, groups.get(state).length));
+  const counts = new Map();
+  for (const node of nodes) {
+    for (const device of node.devices) {
+      for (const state of statesOf(device)) counts.set(state, (counts.get(state) ?? 0) + 1);
+    }
+  }
+  const tiles = [];
+  for (const state of STATES.toReversed()) {
+    const isChosen = state.name === chosen;
+    if (!counts.has(state) && !isChosen) continue;
+    const href = amended({ state: isChosen ? "" : state.name });
+    const attributes = { href, "aria-current": isChosen && "true", "data-key": state.name };
+    const count = h("strong", {}, number(counts.get(state) ?? 0));
+    tiles.push(h(`a.tile.${state.name}`, attributes, count, h("span", {}, glyph(state.symbol), state.label)));
+  }
   return h("nav.tally", { "aria-label": "Devices by state" }, tiles);
 }
 
-/** @param {import("./answers.js").Fleet} fleet */
-function nothing({ namespace, fromFile }) {
+/** @param {Fleet} fleet */
+function explainEmptyFleet({ namespace, fromFile }) {
   if (fromFile) {
     const past = h("a", { href: link("timeline") }, "See the timeline");
     return blank("This file has histories but no inventories", "`kubectl get dhist,dinv -o json` saves both.", past);
@@ -89,38 +157,58 @@ function nothing({ namespace, fromFile }) {
 /** @type {View} */
 export function fleetView({ source: { fleet }, redraw }) {
   const pager = new Pager(NODES_SHOWN, redraw);
-  const oninput = ({ target }) => {
+  const unfoldedNodes = new Set();
+  /** The nodes that pass the text filter. `head` finds them, and `body` shows them. @type {FleetNode[]} */
+  let matching;
+
+  function oninput({ target }) {
     remember({ q: target.value });
     redraw();
-  };
+  }
 
   function head() {
-    const count = [...fleet.nodes.values()].reduce((sum, node) => sum + node.devices.length, 0);
-    if (!fleet.nodes.size) return heading("Fleet");
-    const filter = { type: "search", value: here().params.q, placeholder: "Filter by node, model, ID or pod", oninput };
-    const size = `${counted(count, "device")} on ${counted(fleet.nodes.size, "node")}. Nodes with problems come first.`;
-    return heading("Fleet", size, h("input", { ...filter, "aria-label": "Filter" }));
+    const { q = "" } = here().params;
+    const all = [...fleet.nodes.values()];
+    const text = q.trim().toLowerCase();
+    matching = filterByText(all, text);
+    if (!fleet.loaded || !all.length) return heading("Fleet");
+
+    const devices = counted(countDevices(all), "device");
+    const summary = text
+      ? `The filter matches ${number(countDevices(matching))} of ${devices}, on ${counted(matching.length, "node")}.`
+      : `${devices} on ${counted(all.length, "node")}. Nodes with problems come first.`;
+    const placeholder = "Filter by node, model, ID or pod";
+    return heading(
+      "Fleet",
+      summary,
+      h("input", { type: "search", value: q, placeholder, oninput, "aria-label": "Filter" }),
+    );
+  }
+
+  /** @param {FleetNode} node */
+  function row(node) {
+    const isUnfolded = unfoldedNodes.has(node.name);
+    function toggle() {
+      if (isUnfolded) unfoldedNodes.delete(node.name);
+      else unfoldedNodes.add(node.name);
+      redraw();
+    }
+    return nodeRow(node, { allDevices: fleet.nodes.get(node.name).devices, isUnfolded, toggle });
   }
 
   function body() {
-    const { q = "", state } = here().params;
-    const all = [...fleet.nodes.values()];
-    const notes = caveats({ gaps: [...fleet.gaps, ...all.flatMap((node) => node.gaps)] });
-    if (!all.length) return [notes, nothing(fleet)];
+    const { state } = here().params;
+    const nodeGaps = [...fleet.nodes.values()].flatMap((node) => node.gaps);
+    const notes = caveats({ gaps: [...fleet.gaps, ...nodeGaps] });
+    if (!fleet.nodes.size) return [notes, explainEmptyFleet(fleet)];
 
-    const text = q.trim().toLowerCase();
-    const narrowed = all.flatMap((node) => {
-      const named = mention([node.name], text);
-      const devices = node.devices.filter((one) => named || mention([...namesOf(one), ...podsOf(one)], text));
-      const wanted = state ? devices.filter((one) => stateOf(one).name === state) : devices;
-      return wanted.length || (named && !state) ? { ...node, devices: wanted } : [];
-    });
-    const rows = (nodes) => nodes.map((node) => row(node, node.name === q ? Infinity : CELLS_SHOWN));
+    const nodes = state ? filterByState(matching, state) : matching;
+    const grid = (shown) => h("div.grid.card", { onkeydown: moveAmongCells }, shown.map(row));
     return [
       notes,
-      tally(all, state),
-      narrowed.length
-        ? pager.show(troubleFirst(narrowed), (nodes) => h("div.grid.card", { onkeydown: moveAmongCells }, rows(nodes)))
+      tally(matching, state),
+      nodes.length
+        ? pager.show(sortProblemsFirst(nodes), grid)
         : blank("No device matches this filter", h("a", { href: link("fleet") }, "Show the whole fleet")),
     ];
   }

@@ -47,10 +47,11 @@ function redraw() {
   const { view, answer } = shown;
   const trouble = fleet.trouble ?? shown.trouble;
   const isReady = view.ask ? Boolean(answer) : fleet.loaded;
+  const head = view.head(answer);
   let body;
   if (isReady) body = view.body(answer);
   else body = trouble ? troubleNotice(trouble) : loading();
-  patch(main, view.head(answer), answer && caveats(answer), body);
+  patch(main, head, answer && caveats(answer), body);
   if (isReady || trouble) main.style.minHeight = "";
   patch(find("#alarms"), isReady && trouble && staleAlarm(trouble));
   drawFrame();

@@ -1,13 +1,17 @@
 /** Draws a timeline on a canvas. Each kind of mark has a shape of its own beside its colour. */
 
+import { elideMiddle } from "./abbreviate.js";
+
 /** @import {Mark, Row} from "./lanes.js" */
 /** @import {Scale} from "./scale.js" */
 
 const COLOURS = ["page", "card", "line", "text", "muted", "accent", "good", "bad", "warn", "bar"];
 const FAINT = 0.45;
 const HATCH = 7;
+/** A shorter part of a name on a bar would tell nothing. */
+const SHORTEST_NAME = 18;
 
-/** The style sheet's colours as they are now, in light or in dark. @param {HTMLElement} probe */
+/** Returns the style sheet's present colours, light or dark. @param {HTMLElement} probe */
 export function palette(probe) {
   const resolved = COLOURS.map((name) => {
     probe.style.outlineColor = `var(--${name})`;
@@ -17,7 +21,10 @@ export function palette(probe) {
 }
 
 export class Painter {
-  /** Clears it. @type {(canvas: HTMLCanvasElement, width: number, height: number, colours: object) => Painter} */
+  /**
+   * Resizes and clears the canvas.
+   * @type {(canvas: HTMLCanvasElement, width: number, height: number, colours: object) => Painter}
+   */
   constructor(canvas, width, height, colours) {
     Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
     Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
@@ -81,8 +88,7 @@ export class Painter {
     if (kind === "failed") this.#cross(left, width, middle, height);
     if (hold && width > 40 && height > 12) {
       const x = Math.max(left, 0) + 4;
-      const fits = (name) => name && x + pen.measureText(name).width < right - (kind === "failed" ? 15 : 4);
-      const name = [hold.pod, hold.owner?.split("/")[1]].find(fits);
+      const name = this.#findFittingName(hold, Math.min(right, this.width) - x - (kind === "failed" ? 20 : 10));
       const colour = kind === "failed" || kind === "running" ? "card" : "text";
       if (name) this.#text(colour, (estimated ? "~" : "") + name, x, middle + 0.5);
     }
@@ -106,6 +112,14 @@ export class Painter {
     pen.restore();
   }
 
+  /** Returns the pod's name, its owner's, or a shortened one, whichever first fits into the width. */
+  #findFittingName({ pod, owner }, width) {
+    const measure = (name) => this.pen.measureText(name).width;
+    const fittingLength = Math.floor((pod.length * width) / measure(pod)) - 2;
+    const shortened = fittingLength >= SHORTEST_NAME && elideMiddle(pod, fittingLength);
+    return [pod, owner?.split("/")[1], shortened].find((name) => name && measure(name) <= width);
+  }
+
   #clipped(...edges) {
     return edges.map((x) => Math.min(Math.max(x, -20), this.width + 20));
   }
@@ -120,7 +134,7 @@ export class Painter {
     this.pen.fillText(...placed);
   }
 
-  /** Within a bar that has room for it, and else across it. */
+  /** Draws a cross within a bar that has room for it, and otherwise across the bar. */
   #cross(left, width, y, height) {
     const { pen } = this;
     const within = width > 6 && height > 6;
@@ -138,13 +152,10 @@ export class Painter {
   #diamond(x, y) {
     const { pen } = this;
     pen.beginPath();
-    for (const [across, down] of [
-      [0, -7],
-      [7, 0],
-      [0, 7],
-      [-7, 0],
-    ])
-      pen.lineTo(x + across, y + down);
+    pen.moveTo(x, y - 7);
+    pen.lineTo(x + 7, y);
+    pen.lineTo(x, y + 7);
+    pen.lineTo(x - 7, y);
     pen.closePath();
     Object.assign(pen, { fillStyle: this.colours.warn, strokeStyle: this.colours.card, lineWidth: 1.5 });
     pen.fill();

@@ -2,7 +2,8 @@
 
 import { amend, amended, link } from "./address.js";
 import { h } from "./dom.js";
-import { UUID, number, shortID } from "./format.js";
+import { number, shortID } from "./format.js";
+import { devicePageAddress } from "./links.js";
 
 /** @import {Content} from "./dom.js" */
 
@@ -27,11 +28,8 @@ export function menu(label, options, chosen) {
   return h("select", { "aria-label": label, "data-key": label, onchange }, entries);
 }
 
-/** To all that ran on it, in whichever node. @type {(id: string, node: string) => string} */
-export const deviceAddress = (id, node) => link("timeline", { device: id, node: UUID.test(id) ? "" : node });
-
-/** @type {(id: string, node: string) => HTMLElement} */
-export const deviceLink = (id, node) => h("a.id", { href: deviceAddress(id, node), title: id }, shortID(id));
+/** Builds a link to the device's own page. @type {(id: string, node: string) => HTMLElement} */
+export const deviceLink = (id, node) => h("a.id", { href: devicePageAddress(id, node), title: id }, shortID(id));
 
 /** @param {string} node */
 export const nodeLink = (node) => h("a", { href: link("timeline", { node }) }, node);
@@ -53,7 +51,12 @@ export function table(label, headers, rows) {
   const cell = (content, place) => h(`td${columns[place].kind}`, { "data-label": columns[place].name }, content);
   const head = columns.map(({ name, kind }) => h(`th${kind}`, { scope: "col" }, name));
   const body = rows.map(({ key, cells }) => h("tr", { "data-key": key }, cells.map(cell)));
-  return h("table.card", { "aria-label": label, "data-key": label }, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body));
+  return h(
+    "table.card",
+    { "aria-label": label, "data-key": label },
+    h("thead", {}, h("tr", {}, head)),
+    h("tbody", {}, body),
+  );
 }
 
 /** Shows the start of a long list, and more of it on request. */

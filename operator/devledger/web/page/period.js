@@ -66,7 +66,10 @@ function dateField(label, date, toParams) {
   return h("label", { "data-key": label }, h("span.muted", {}, label), field);
 }
 
-/** `until` is exclusive, but people name a period by its last day. @type {(start?: Reading, end?: Reading) => HTMLElement[]} */
+/**
+ * `until` is exclusive, but people name a period by its last day.
+ * @type {(start?: Reading, end?: Reading) => HTMLElement[]}
+ */
 function dateFields(start, end) {
   const firstDay = start && dateOf(start);
   const lastDay = end && dateOf({ ...end, time: end.time - 1 });

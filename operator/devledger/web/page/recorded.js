@@ -1,35 +1,16 @@
 /** Answers from an exported file. It has each view's whole answer, and only picks among the rows. */
 
-import { isOn, isOwnedBy } from "./holds.js";
 import { chooseTimeline, findBill, findDevicePage, findVerdict } from "./recorded_answers.js";
+import { filterTimeline } from "./recorded_timeline.js";
 
-/** @import {Source, Timeline} from "./answers.js" */
-
-const namesIn = (change) => [change.device, change.hardwareID, change.replaced, change.replacedHardwareID];
-
-/** @type {(whole: Timeline, params: import("./address.js").Params) => Timeline} */
-function narrowed(whole, { node, device, namespace, pod, owner, failed }) {
-  const onNode = (one) => !node || !one.node || one.node === node;
-  const fits = (hold) =>
-    (!device || hold.uses.some((use) => isOn(use, device))) &&
-    (!namespace || hold.namespace === namespace) &&
-    (!pod || hold.pod === pod) &&
-    (!owner || isOwnedBy(hold, owner)) &&
-    (!failed || hold.failed);
-  return {
-    ...whole,
-    rows: whole.rows.filter(onNode).filter(fits),
-    changes: whole.changes.filter(onNode).filter((change) => !device || namesIn(change).includes(device)),
-    lapses: whole.lapses.filter(onNode),
-    gaps: whole.gaps.filter(onNode),
-  };
-}
+/** @import {Source} from "./answers.js" */
 
 /** @returns {Source} */
 export function recordedSource(recorded) {
-  const { fleet, timeline, suspects, kinds } = recorded;
+  const { timeline, suspects, kinds } = recorded;
+  const fleet = { ...recorded.fleet, nodes: new Map(recorded.fleet.nodes.map((node) => [node.name, node])) };
   const answers = {
-    timeline: (params) => narrowed(chooseTimeline(recorded, params), params),
+    timeline: (params) => filterTimeline(chooseTimeline(recorded, params), params, fleet, kinds),
     search: () => ({ ...timeline, rows: [], latest: timeline.rows, kinds }),
     usage: (params) => findBill(recorded, params),
     why: (params) => findVerdict(recorded, params),
@@ -37,7 +18,7 @@ export function recordedSource(recorded) {
     suspects: () => suspects,
   };
   return {
-    fleet: { ...fleet, nodes: new Map(fleet.nodes.map((node) => [node.name, node])) },
+    fleet,
     ask: async (question, params) => answers[question](params),
     follow: (changed) => changed(),
     exported: { at: timeline.now, ...timeline.period },

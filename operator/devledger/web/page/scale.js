@@ -1,4 +1,4 @@
-/** Where a time goes from left to right. */
+/** Converts between times and the horizontal positions on a timeline. */
 
 import { DAY, HOUR, MINUTE, SECOND, clock, clockWithSeconds, day } from "./format.js";
 
@@ -27,7 +27,7 @@ export class Scale {
     return this.from + (x / this.width) * this.span;
   }
 
-  /** The period that is `factor` times as long, with `time` staying where it is. @returns {[number, number]} */
+  /** Returns the period that is `factor` times as long, with `time` staying where it is. @returns {[number, number]} */
   zoomed(factor, time) {
     const bounded = Math.max(factor, NARROWEST / this.span);
     return [time - (time - this.from) * bounded, time + (this.to - time) * bounded];
@@ -38,17 +38,18 @@ export class Scale {
     return [this.time(pixels), this.time(pixels + this.width)];
   }
 
-  /** Round times of the browser's zone. @returns {{x: number, text: string, major: boolean}[]} */
+  /** Returns round times of the browser's zone. @returns {{x: number, text: string, major: boolean}[]} */
   ticks() {
     const least = (this.span * TICK_SPACING) / Math.max(this.width, 1);
-    const step = STEPS.find((each) => each >= least) ?? Math.ceil(least / DAY) * DAY;
+    const step = STEPS.find((candidate) => candidate >= least) ?? Math.ceil(least / DAY) * DAY;
     const offset = (time) => new Date(time).getTimezoneOffset() * MINUTE;
+    const formatTime = step < MINUTE ? clockWithSeconds : clock;
     const ticks = [];
     for (let local = Math.ceil((this.from - offset(this.from)) / step) * step; ; local += step) {
       const time = local + offset(local + offset(local));
       if (!(time <= this.to)) return ticks;
       const major = local % DAY === 0;
-      ticks.push({ x: this.x(time), major, text: (major ? day : step < MINUTE ? clockWithSeconds : clock)(time) });
+      ticks.push({ x: this.x(time), major, text: major ? day(time) : formatTime(time) });
     }
   }
 }

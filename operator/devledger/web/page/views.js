@@ -13,7 +13,7 @@ import { whyView } from "./why.js";
 
 /**
  * A view is created for one entry of the browser's history, and is shown again when the user goes back to that entry.
- * A view without `ask` needs only the fleet.
+ * A view without `ask` needs only the fleet. Each redraw calls `head`, and then `body` if there is an answer.
  * @callback View
  * @param {{source: Source, redraw: () => void}} world
  * @returns {{ask?: () => Promise<Answer>, head: (answer?: Answer) => Content, body: (answer: Answer) => Content}}

@@ -21,7 +21,10 @@ const VISITS_KEPT = 10;
 /** The visits by their ID, with the most recent last. @type {Map<number, Visit>} */
 const visits = new Map();
 
-/** Returns the visit of the present entry. `create` makes it if there is none. @type {(create: () => Visit) => Visit} */
+/**
+ * Returns the visit of the present entry. `create` makes it if there is none.
+ * @type {(create: () => Visit) => Visit}
+ */
 export function findOrCreateVisit(create) {
   // The entry's state outlasts a reload, so a counter would give an old entry's ID to a new one.
   const id = history.state?.visit ?? Math.random();
