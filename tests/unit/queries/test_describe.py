@@ -148,6 +148,24 @@ def test_the_answer_says_that_changes_and_errors_may_be_missing():
     ]
 
 
+def test_neither_tier_keeps_idle_notices_or_takes_their_numbers_for_missing_changes(tmp_path):
+    added = card_change(1, HOUR, "DeviceAdded", "has appeared")
+    idle = card_change(2, 2 * HOUR, "HoldIdle", "is idle")
+    failed = card_change(3, 3 * HOUR, "DeviceUnhealthy", "is unhealthy", skipped=1)
+    gaps = describe(SERIAL, histories=[history(held(CARD), changes=[added, failed]), SECOND]).gaps
+    assert not any("changes of the hardware" in gap.message for gap in gaps)
+
+    tier = RecentTier(Filter())
+    tier.add("node-1", [], changes=[added, idle, failed])
+    with closing(Store(f"sqlite:///{tmp_path}/archive.db")) as store:
+        store.migrate()
+        store.copy_inventory(inventory(changes=[added, idle]), at(2 * HOUR))
+        store.copy_history(history(changes=[failed]))
+        archived = store.changes(Filter(), 100)
+    assert archived == asyncio.run(tier.changes(Filter()))
+    assert [(kept.sequence, kept.previous_sequence) for kept in archived] == [(3, 1), (1, 0)]
+
+
 def test_both_tiers_have_the_cordons_once_and_they_hide_no_unheld_hours(tmp_path):
     options = UsageOptions(by=("node",), unheld=True)
     period = Filter(since=at(0), until=at(9 * HOUR))

@@ -11,9 +11,9 @@ import orjson
 
 from devledger.agent.observers.inbox import Inbox
 from devledger.api.model import Json
-from devledger.api.reasons import ConditionType, InventoryReason
 from devledger.api.status import AgentStatus, InventoryStatus, KeptDevices, NamedSuspect, Reservation
 from devledger.cluster.watch import version_of
+from devledger.history.use_activity import find_silent_since
 from devledger.ledger.observations import Adopted
 
 
@@ -113,9 +113,7 @@ class InventoryObserver:
         self._resource_version = version_of(obj)
         self._status_hash = _hash_agent_status(obj)
         self.revision += 1
-        ready = status.condition(ConditionType.READY)
-        silent_since = ready.last_transition_time if ready and ready.reason == InventoryReason.AGENT_SILENT else None
-        self._inbox.tell(Adopted(tuple(status.assignments), silent_since, tuple(status.unheld_uses)))
+        self._inbox.tell(Adopted(tuple(status.assignments), find_silent_since(status), tuple(status.unheld_uses)))
 
     def _apply_status(self, obj: Json) -> None:
         self._resource_version = version_of(obj)

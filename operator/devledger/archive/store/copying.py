@@ -17,7 +17,7 @@ from sqlalchemy import Connection, bindparam, select
 
 from devledger.api.kinds import DeviceHistory
 from devledger.api.reasons import InventoryReason
-from devledger.api.status import Assignment, Change, ChangeType, Device, InventoryStatus
+from devledger.api.status import Assignment, Change, ChangeType, Device, InventoryStatus, drop_transient
 from devledger.archive.store import adjusting, change_ids, listing, retention, rows
 from devledger.archive.store.cursor import Cursor
 from devledger.archive.store.devices import NodeDeviceRows
@@ -108,7 +108,7 @@ def copy_inventory(connection: Connection, node: str, status: InventoryStatus, n
             running_pod_uids.add(assignment.pod_uid)
     listing.copy_rows(connection, node, () if unready_reason == InventoryReason.NODE_NOT_FOUND else status.devices, now)
     hold_count += close_running(connection, node, now, except_pod_uids=running_pod_uids)
-    change_count = _copy_changes(connection, node, status.changes)
+    change_count = _copy_changes(connection, node, drop_transient(status.changes))
     change_ids.adopt_assigned_ids(connection, node, _identified_devices(assignments, status.devices))
     return CopyResult(hold_count, change_count)
 
@@ -314,8 +314,7 @@ def _with_missed_changes_counted(connection: Connection, node: str, listed: Sequ
         .order_by(changes.c.time.desc(), changes.c.sequence.desc())
         .limit(1)
     )
-    # The first change may itself stand for several that the agent has lost.
-    last_dropped_sequence = first.sequence - (first.lost or 1)
+    last_dropped_sequence = first.previous_sequence
     if last_stored_sequence is None or last_dropped_sequence <= last_stored_sequence:
         return listed
 

@@ -170,7 +170,7 @@ def read_changes(connection: Connection, wanted: Filter, limit: int, after: Chan
 
 
 def _parse_change(row: RowMapping) -> NodeChange:
-    return NodeChange.model_validate({**row, "holders": json.loads(row["holders"])})
+    return NodeChange.model_validate({**row, "holders": json.loads(row["holders"]), "skipped": row["skipped"] or 0})
 
 
 def read_error_changes(connection: Connection, wanted: Filter) -> list[NodeChange]:

@@ -249,6 +249,7 @@ changes = Table(
     Column("replaced", AnyText),
     Column("replaced_hardware_id", AnyText),
     Column("code", AnyText),
+    Column("skipped", BigInteger),
     Column("inferred", Boolean),  # As in `devices`.
     Index("changes_by_time", "time"),
 )

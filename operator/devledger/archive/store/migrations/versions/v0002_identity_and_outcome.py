@@ -87,6 +87,7 @@ def upgrade() -> None:
     op.add_column("devices", Column("hardware_id", _TEXT))
     for name in ("hardware_id", "replaced", "replaced_hardware_id", "code"):
         op.add_column("changes", Column(name, _TEXT))
+    op.add_column("changes", Column("skipped", BigInteger))
     for name in ("devices", "changes"):
         op.add_column(name, Column("inferred", Boolean))
     op.add_column("devices", Column("details", _TEXT))
