@@ -36,10 +36,7 @@ def test_containers_with_their_files_are_verified_in_one_write_and_never_degrade
         assert cluster.wait_for_binding(pod, phase="Bound", verified=True).metadata.generation <= 2
         assert cluster.events(pod, "DeviceNotInContainer") == []
     consistently(lambda: cluster.binding(without_file).metadata.generation == 1, 1)
-    assert (cluster.binding(without_file).status.phase, cluster.binding(without_file).status.verified) == (
-        "Bound",
-        None,
-    )
+    cluster.wait_for_binding(without_file, phase="Bound", verified=None)
 
 
 def test_nvidias_plugin_without_nvidias_runtime_degrades_the_binding_and_blames_no_card(cluster, install_gpus):
