@@ -23,7 +23,11 @@ from devledger.placement.nodes import identify_omitted_ids
 
 _SEVERITY_RANKS = {reason.value: rank for rank, reason in enumerate(DegradedReason)}
 """The most severe reason has the lowest rank."""
-_REASONS_KEPT_AFTER_RELEASE = (DegradedReason.WRONG_DEVICE, DegradedReason.PIN_VIOLATED)
+_REASONS_KEPT_AFTER_RELEASE = (
+    DegradedReason.WRONG_DEVICE,
+    DegradedReason.DEVICE_NOT_IN_CONTAINER,
+    DegradedReason.PIN_VIOLATED,
+)
 _PIN_VERDICTS_WORST_FIRST = (PinVerdict.VIOLATED, PinVerdict.UNVERIFIABLE, PinVerdict.SATISFIED)
 _APPLICATION_ERRORS = {
     ErrorProcess.OWN: "an error in a process of this pod",
@@ -102,6 +106,20 @@ def _find_worst_pin_verdict(assignments: Sequence[Assignment]) -> PinVerdict | N
     return None
 
 
+def _combine_verdicts(assignments: Sequence[Assignment]) -> bool | None:
+    """A device must have been seen in any one container, since an init container may end before it is inspected."""
+    all_devices = set()
+    verified_devices = set()
+    for assignment in assignments:
+        if assignment.verified is False:
+            return False
+        devices = {(assignment.resource, device.id) for device in assignment.devices}
+        all_devices |= devices
+        if assignment.verified:
+            verified_devices |= devices
+    return True if verified_devices and verified_devices == all_devices else None
+
+
 def _list_omitted_device_ids(assignments: Sequence[Assignment]) -> list[str]:
     """Returns the devices whose details the agent has left out to keep its status small."""
     device_ids: set[str] = set()
@@ -169,6 +187,7 @@ def build_binding(node_name: str, assignments: Sequence[Assignment]) -> DesiredB
         device_ids=_join_distinct([device.id for device in devices] + omitted_ids),
         paths=_join_distinct(paths) or None,
         pin=_find_worst_pin_verdict(assignments),
+        verified=_combine_verdicts(assignments),
         bound_at=min(assignment.started_at for assignment in assignments),
         released_at=decisive.ended_at,
         release_estimated=decisive.end_estimated,

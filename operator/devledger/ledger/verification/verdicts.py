@@ -25,7 +25,8 @@ def judge(inspection: Inspection) -> bool | None:
 def with_verdict(hold: Hold, pod: Pod | None, seen: Observations) -> Hold:
     """Returns the hold with its present `verified`. It stays the same object while that does not change."""
     verified = hold.assignment.verified
-    if seen.inspections is None or hold.device_moved:
+    has_moved = any(reason is DegradedReason.DEVICE_MOVED for reason, _message in hold.faults)
+    if seen.inspections is None or has_moved:
         verified = None
     elif inspection := seen.inspections.get(hold.order):
         verified = judge(inspection)
