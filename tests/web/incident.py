@@ -21,6 +21,11 @@ prices:
 """
 
 
+def hold_slice(pod, row, *times_and_outcome):
+    hold = scene.hold(pod, [row], *times_and_outcome)
+    return hold.replace(devices=[hold.devices[0].replace(parent=row.parent)])
+
+
 def objects():
     end = now()
 
@@ -38,8 +43,8 @@ def objects():
         scene.hold(
             "vision/greedy-0", [SOUND], ago(12), ago(10), "Failed: OOMKilled, exit code 137", owner="Job/greedy"
         ),
-        scene.hold("speech/notebook-0", [slices[0]], ago(6)),
-        scene.hold("search/neighbour-0", [slices[1]], ago(5), ago(3), "Succeeded"),
+        hold_slice("speech/notebook-0", slices[0], ago(6)),
+        hold_slice("search/neighbour-0", slices[1], ago(5), ago(3), "Succeeded"),
     ]
     cordon = CordonNote(name="broken", reason="RMA-4711", by="on-call", since=ago(19))
     broken = BROKEN.replace(health=Health.UNHEALTHY, message="Xid 79: fallen off the bus", cordoned=True, cordon=cordon)

@@ -32,9 +32,13 @@ def folder(saved, tmp_path_factory):
     folder = tmp_path_factory.mktemp("incident")
     dump = scene.save(folder / "saved.json", incident.objects())
     (folder / "prices.yaml").write_text(incident.PRICES)
-    run("ui", "--histories", dump, "--prices", folder / "prices.yaml", "--until", END, "--export", folder / "all.html")
-    run("ui", "--histories", dump, "-n", "vision", "--export", folder / "vision.html")
-    with pytest.MonkeyPatch.context() as patch:  # With these limits, the simulated fleet is too large for a file.
+    (folder / "bad.yaml").write_text(incident.PRICES.replace("1234.50", "-1"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(export, "SECONDS_FOR_A_KIND", 600)  # A busy machine must not change what the files have.
+        prices = ("--prices", folder / "prices.yaml")
+        run("ui", "--histories", dump, *prices, "--until", END, "--export", folder / "all.html")
+        run("ui", "--histories", dump, "-n", "vision", "--export", folder / "vision.html")
+        # With these limits, the simulated fleet is too large for a file.
         patch.setattr(answers, "MAX_TIMELINE_ROWS", 60)
         patch.setattr(export, "MAX_ANSWERS_OF_A_KIND", 1)
         run("ui", "--histories", saved, "--export", folder / "large.html")
@@ -52,6 +56,7 @@ def printed(folder, saved):
         "describe": json.loads(run("describe", incident.BROKEN.id, *dump, "-o", "json")),
         "bill of days": run(*bill, "--by", "label:app,model", *days),
         "exported bill": run(*bill, "--by", "label:app,model", "--until", END),
+        "bad prices": [commands.run(name, *dump, "--prices", folder / "bad.yaml") for name in ("usage", "ui")],
         "suspects": json.loads(run("suspects", "--histories", saved, "-o", "json")),
     }
 
@@ -83,6 +88,10 @@ def rows(page, table):
     return page.get_by_role("table", name=table, exact=True).locator("tbody tr")
 
 
+def shorten_id(sentence):
+    return sentence.replace(incident.BROKEN.id, incident.BROKEN.id[:12])
+
+
 def download_csv(page):
     with page.expect_download() as started:
         page.get_by_role("button", name="Download CSV").click()
@@ -100,7 +109,7 @@ def test_a_search_leads_to_the_verdict_and_on_to_the_cards_life(page, address, p
 
     diagnosis = printed["why"]
     expect(page.locator("h1")).to_have_text(incident.JOB)
-    expect(verdict.get_by_role("heading")).to_have_text(f"✕Hardware{diagnosis['summary']}")
+    expect(verdict.get_by_role("heading")).to_have_text(f"✕Hardware{shorten_id(diagnosis['summary'])}")
     expect(verdict.get_by_role("listitem")).to_have_count(len(diagnosis["evidence"]))
     expect(verdict).to_contain_text("Xid 79")
     expect(verdict).not_to_contain_text(re.compile(r"\d\d:\d\d:\d\dZ"))  # The page says that its times are local.
@@ -110,7 +119,7 @@ def test_a_search_leads_to_the_verdict_and_on_to_the_cards_life(page, address, p
     verdict.get_by_title(incident.BROKEN.id).click()
     expect(page.locator("h1")).to_have_text(incident.BROKEN.id)
     expect(page.get_by_role("region", name="Summary")).to_contain_text(re.compile("Unhealthy.*Cordoned.*RMA-4711"))
-    messages = [event["message"] for event in reversed(printed["describe"]["events"])]
+    messages = [shorten_id(event["message"]) for event in reversed(printed["describe"]["events"])]
     expect(rows(page, "Life story").locator("td:last-child")).to_have_text(messages)
     expect(rows(page, "Life story").locator(".badge")).to_contain_text(["Tested", "Cordoned", "Hardware error"])
     expect(rows(page, "Holds")).to_contain_text([f"vision/{incident.POD}", "speech/earlier-0"])
@@ -159,6 +168,12 @@ def test_a_missing_price_is_not_zero_and_an_export_has_the_same_csv(page, folder
     assert b"'=llm" in csv
 
 
+def test_a_bad_price_file_gets_the_same_line_as_from_usage(printed):
+    from_usage, from_ui = printed["bad prices"]
+    assert "-1 is negative" in from_usage.stderr
+    assert (from_ui.returncode, from_ui.stderr) == (2, from_usage.stderr)
+
+
 def test_a_suspects_link_keeps_the_period_and_shows_the_holds_that_were_counted(page, saved):
     with serving("--histories", saved) as ui:
         page.goto(f"{ui.address}#/suspects?since=40h")
@@ -193,7 +208,7 @@ def test_a_tenants_export_has_its_verdict_but_no_cordon_and_no_other_pod(page, f
     page.get_by_role("region", name="Verdict").get_by_title(incident.BROKEN.id).click()
     expect(rows(page, "Life story")).to_have_text(re.compile("Hardware error.*Xid 79"))
     expect(rows(page, "Holds")).to_contain_text([incident.POD])
-    expect(page.locator(".notice").first).to_contain_text("You may read only your own holds")
+    expect(page.get_by_text("You may read only your own holds")).to_be_visible()
     expect(page.locator("main")).not_to_contain_text(re.compile("RMA-4711|speech"))
 
 

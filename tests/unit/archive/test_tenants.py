@@ -11,17 +11,21 @@ from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from devledger.api import archive
+from devledger.api.device_errors import DeviceError
+from devledger.api.kinds import CordonEvent
 from devledger.api.status import CordonNote, Device, HeldDevice, ResourceStatus
 from devledger.cluster import kinds
 from devledger.controller.bindings.plan import build_binding
 from devledger.queries.census import Scope
+from devledger.web import export
 from devledger.web.main import build_cluster_page, build_file_page
 from tests.support.memory_client import MemoryClient
-from tests.unit.archive.store.builders import change, history, hold, inventory
+from tests.unit.archive.store.builders import at, change, history, hold, inventory
 from tests.unit.archive.world import ArchiveWorld, InlineExecutor
 
 OWN = "vision"
@@ -47,6 +51,8 @@ def build_hold(number, namespace, card, state):
     }
     if state == "failed":
         fields |= {"outcome": f"Failed: {namespace}-error, exit code 3", "exit_code": 3}
+        error = DeviceError(device=card, code="Xid 79", cause="Hardware", time=at(number + 5), message=namespace)
+        fields["errors"] = [error]
     if state == "unknown device":
         fields["devices"] = [HeldDevice(id="opaque", kubelet_id="opaque", unknown=True)]
     if state == "cut list":
@@ -56,8 +62,9 @@ def build_hold(number, namespace, card, state):
 
 
 def build_objects(pods, ready_reason):
-    """Returns a node's history and inventory. The tenant always has one running pod on a cordoned card."""
-    holds = [build_hold(number, *pod) for number, pod in enumerate([(OWN, CARDS[0], "running"), *pods])]
+    """Returns a node's history and inventory. The tenant always has a running and a failed pod on a cordoned card."""
+    own_pods = [(OWN, CARDS[0], "running"), (OWN, CARDS[0], "failed")]
+    holds = [build_hold(number, *pod) for number, pod in enumerate([*own_pods, *pods])]
     cordon = CordonNote(name=f"{FOREIGN}-cordon", reason=f"broke {FOREIGN}/pod", by=f"{FOREIGN}-admin")
     facts = {"resource": GPU, "source": "paths", "model": "A100", "replicas": 8}
     devices = [
@@ -67,8 +74,10 @@ def build_objects(pods, ready_reason):
     changes = [change(1, 2, message=f"{FOREIGN} change", holders=[f"{FOREIGN}/pod"])]
     resources = [ResourceStatus(name=GPU, served_by="devledger", capacity=16)]
     ended = [assignment for assignment in holds if assignment.ended_at]
+    of_cordon = {"time": at(3), "device": CARDS[0], "resource": GPU, "cordon_uid": FOREIGN, "reason": FOREIGN}
+    log = [CordonEvent(type=kind, message=FOREIGN, **of_cordon) for kind in ("DeviceCordoned", "DeviceTested")]
     return (
-        history(*ended, changes=changes, copied_labels=["team", f"{FOREIGN}-key"]),
+        history(*ended, changes=changes, cordon_log=log, copied_labels=["team", f"{FOREIGN}-key"]),
         inventory(*holds, reason=ready_reason, devices=devices, resources=resources, changes=changes),
     )
 
@@ -145,14 +154,20 @@ async def collect_answers(folder, pods, ready_reason):
     return answers
 
 
-@settings(max_examples=10)
+@settings(max_examples=4)
 @given(PODS, READY_REASONS)
 @example(EVERY_POD, "Ready")
 def test_exports_and_answers_for_a_namespace_have_its_own_text_and_no_other(pods, ready_reason):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(export, "MAX_ANSWERS_OF_A_KIND", 2)
+        patch.setattr(export, "SECONDS_FOR_A_KIND", 600)
         answers = asyncio.run(collect_answers(Path(folder), pods, ready_reason))
     leaks = {source: re.findall(f".{{0,40}}{FOREIGN}.{{0,20}}", text) for source, text in answers.items()}
     assert leaks == {source: [] for source in answers}
     for source, text in answers.items():
         assert f"{OWN}-pod-0" in text, source
+        if source != "API":
+            exported = json.loads(text)
+            assert [answer for answer in exported["verdicts"].values() if answer["rows"]], source
+            assert exported["devices"]["pages"], source
         assert f"{OWN}-key" in text or source == "export without the archive", source

@@ -4,7 +4,7 @@ import { here, link } from "./address.js";
 import { notInThisFile } from "./commands.js";
 import { portrait } from "./devices.js";
 import { glyph, h } from "./dom.js";
-import { counted, hours, localiseTimes, memory, moment, number, shortID } from "./format.js";
+import { counted, formatSentence, hours, memory, moment, number, shortID } from "./format.js";
 import { holdTable } from "./holds.js";
 import { devicePageAddress, formatDeviceName } from "./links.js";
 import { blank } from "./notices.js";
@@ -75,8 +75,11 @@ function describeCordons({ cordon }) {
 
 function describeHolds({ count, running, failed, interrupted, hours: heldHours }) {
   if (!count) return "None";
-  const outcomes = `${number(running)} running, ${number(failed)} failed, ${number(interrupted)} interrupted`;
-  return `${number(count)} (${outcomes}), for ${hours(heldHours)} hours`;
+  const parts = [`${number(count)}, for ${hours(heldHours)} hours`];
+  for (const [outcome, outcomeCount] of Object.entries({ running, failed, interrupted })) {
+    if (outcomeCount) parts.push(`${number(outcomeCount)} ${outcome}`);
+  }
+  return parts.join(" · ");
 }
 
 function summaryCard(life, users) {
@@ -133,14 +136,15 @@ function presentUsers(life, { users, holds }, isFromFile) {
   return [title, table("Holders and users", headers, rows)];
 }
 
-function eventTable(events) {
+function eventTable(events, hasMoved) {
   const rows = [];
   for (const event of events) {
     const { kind, symbol, label } = EVENTS[event.type] ?? { kind: "change", symbol: "◆", label: event.type };
-    const cells = [time(event.time), badge(kind, symbol, label), nodeLink(event.node), localiseTimes(event.message)];
+    const cells = [time(event.time), badge(kind, symbol, label), formatSentence(event.message)];
+    if (hasMoved) cells.push(nodeLink(event.node));
     rows.push({ cells });
   }
-  return table("Life story", ["Time", "Event", "Node", "What happened"], rows);
+  return table("Life story", ["Time", "Event", "What happened", ...(hasMoved ? ["Node"] : [])], rows);
 }
 
 /** A device that has only ever had one place needs no table. */
@@ -184,10 +188,11 @@ export function deviceView({ source, redraw }) {
     return heading(life?.places.at(-1).id ?? (name || "Device"), life?.model);
   }
 
-  function lifeStory({ events }) {
+  function lifeStory({ events, places }) {
     if (!events.length) return [sectionTitle("Life story"), h("p.muted", {}, "No error, change or cordon is recorded.")];
     const count = h("span.muted", {}, `${counted(events.length, "event")}, the latest first`);
-    return [sectionTitle("Life story", count), eventPager.show(events.toReversed(), eventTable)];
+    const showEvents = (shown) => eventTable(shown, places.length > 1);
+    return [sectionTitle("Life story", count), eventPager.show(events.toReversed(), showEvents)];
   }
 
   function body(answer) {

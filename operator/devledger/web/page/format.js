@@ -59,3 +59,8 @@ export const UUID = /^((?:GPU|MIG)-[0-9a-f]{8})(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 
 /** A UUID's start tells cards apart, and every command takes it. @param {string} id */
 export const shortID = (id) => id.replace(UUID, "$1");
+
+/** Makes a sentence of the server's easier to read, with local times and short UUIDs. @param {string} text */
+export function formatSentence(text) {
+  return localiseTimes(text).replaceAll(/\b(?:GPU|MIG)-[0-9a-f-]{36}\b/g, shortID);
+}

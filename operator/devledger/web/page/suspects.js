@@ -3,7 +3,7 @@
 import { link } from "./address.js";
 import { commandLine, joinCommand } from "./commands.js";
 import { glyph, h } from "./dom.js";
-import { counted, localiseTimes, moment, number, percent, shortID } from "./format.js";
+import { counted, formatSentence, moment, number, percent, shortID } from "./format.js";
 import { devicePageAddress, formatDeviceName } from "./links.js";
 import { blank, prose } from "./notices.js";
 import { Pager, facts, heading, nodeLink, table } from "./parts.js";
@@ -43,7 +43,7 @@ function suspectCard(row, periodParams) {
     `article.finding.card.${kind}`,
     { "data-key": row.hardwareID || node },
     h("h2", {}, title, h("span.badge", {}, glyph(symbol), verdict)),
-    h("p", {}, prose(localiseTimes(row.evidence))),
+    h("p", {}, prose(formatSentence(row.evidence))),
     facts({
       Node: nodeLink(node),
       Model: row.model,
@@ -70,7 +70,7 @@ function clearedTable(rows, periodParams) {
       percent(row.failed / row.holds),
     ];
     if (hasErrors) cells.push(number(row.hardwareErrors ?? 0));
-    tableRows.push({ key: row.hardwareID, cells: [...cells, localiseTimes(row.evidence)] });
+    tableRows.push({ key: row.hardwareID, cells: [...cells, formatSentence(row.evidence)] });
   }
   return table("Other devices", headers, tableRows);
 }

@@ -3,7 +3,7 @@
 import { here, link } from "./address.js";
 import { commandLine, notInThisFile } from "./commands.js";
 import { glyph, h } from "./dom.js";
-import { localiseTimes, moment, number, shortID } from "./format.js";
+import { formatSentence, moment, number, shortID } from "./format.js";
 import { holdTable } from "./holds.js";
 import { devicePageAddress, whyOwnerAddress, whyPodAddress } from "./links.js";
 import { blank, prose } from "./notices.js";
@@ -31,11 +31,11 @@ function verdictCard(diagnosis, { devices, holds }) {
   const { kind, symbol, label } = VERDICTS[diagnosis.verdict];
   const owner = isAboutPod(diagnosis) && holds[0]?.owner;
   const firstPod = !isAboutPod(diagnosis) && firstFailure;
-  const sentences = diagnosis.evidence.map((sentence) => h("li", {}, prose(localiseTimes(sentence))));
+  const sentences = diagnosis.evidence.map((sentence) => h("li", {}, prose(formatSentence(sentence))));
   return h(
     `section.finding.card.${kind}`,
     { "aria-label": "Verdict" },
-    h("h2", {}, h("span.badge", {}, glyph(symbol), label), diagnosis.summary),
+    h("h2", {}, h("span.badge", {}, glyph(symbol), label), formatSentence(diagnosis.summary)),
     h("ul", { "aria-label": "Evidence" }, sentences),
     facts({
       [devices.length === 1 ? "Device" : "Devices"]: devices.length > 0 && devices.map(linkToDevice),
