@@ -14,7 +14,10 @@ export function joinCommand(words) {
   return words.map(quote).join(" ");
 }
 
-/** Returns the flags that give a command the period of an export. @param {{since?: string, until?: string, at: string}} exported */
+/**
+ * Returns the flags that give a command the period of an export.
+ * @param {{since?: string, until?: string, at: string}} exported
+ */
 export function listPeriodFlags({ since, until, at }) {
   const flags = since ? ["--since", since] : [];
   return [...flags, "--until", until ?? at];
@@ -25,7 +28,10 @@ export function commandLine(command) {
   return h("code.command", {}, command);
 }
 
-/** Stands in for an answer that an exported file has no room for. @type {(title: string, words: string[]) => HTMLElement} */
+/**
+ * Stands in for an answer that an exported file has no room for.
+ * @type {(title: string, words: string[]) => HTMLElement}
+ */
 export function notInThisFile(title, words) {
   const explanation = "An exported file has a limited number of answers. This command gives this one:";
   return blank(title, explanation, commandLine(joinCommand(words)));

@@ -152,9 +152,11 @@ function formerPlaces({ places }) {
   if (places.length < 2) return undefined;
   const rows = [];
   for (const { node, id, slot, firstSeen, lastSeen, present } of places.toReversed()) {
-    rows.push({ cells: [nodeLink(node), h("span.id", {}, id), slot, time(firstSeen), present ? "Now" : time(lastSeen)] });
+    const until = present ? "Now" : time(lastSeen);
+    rows.push({ cells: [nodeLink(node), h("span.id", {}, id), slot, time(firstSeen), until] });
   }
-  return [sectionTitle("Where it has been"), table("Places", ["Node", "Name", "Slot", "First seen", "Last seen"], rows)];
+  const headers = ["Node", "Name", "Slot", "First seen", "Last seen"];
+  return [sectionTitle("Where it has been"), table("Places", headers, rows)];
 }
 
 function latestHolds(title, { holds, timeline }, now) {
@@ -189,7 +191,9 @@ export function deviceView({ source, redraw }) {
   }
 
   function lifeStory({ events, places }) {
-    if (!events.length) return [sectionTitle("Life story"), h("p.muted", {}, "No error, change or cordon is recorded.")];
+    if (!events.length) {
+      return [sectionTitle("Life story"), h("p.muted", {}, "No error, change or cordon is recorded.")];
+    }
     const count = h("span.muted", {}, `${counted(events.length, "event")}, the latest first`);
     const showEvents = (shown) => eventTable(shown, places.length > 1);
     return [sectionTitle("Life story", count), eventPager.show(events.toReversed(), showEvents)];

@@ -37,7 +37,7 @@ export function moment(time, estimated = false) {
   return (estimated ? "~" : "") + (date.getFullYear() === new Date().getFullYear() ? thisYear : anyYear)(date);
 }
 
-/** The server's sentences have their times in UTC. This puts them in the zone of all other times. @param {string} text */
+/** Puts the UTC times in a sentence of the server's into the zone of all other times. @param {string} text */
 export function localiseTimes(text) {
   return text.replaceAll(/\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ/g, (time) => (Date.parse(time) ? moment(time) : time));
 }

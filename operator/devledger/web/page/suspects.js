@@ -59,7 +59,8 @@ function suspectCard(row, periodParams) {
 
 function clearedTable(rows, periodParams) {
   const hasErrors = rows.some((row) => row.hardwareErrors);
-  const headers = ["Device", "Node", "Holds#", "Failed#", "Rate#", ...(hasErrors ? ["Hardware errors#"] : []), "Evidence"];
+  const headers = ["Device", "Node", "Holds#", "Failed#", "Rate#"];
+  if (hasErrors) headers.push("Hardware errors#");
   const tableRows = [];
   for (const row of rows) {
     const cells = [
@@ -72,7 +73,7 @@ function clearedTable(rows, periodParams) {
     if (hasErrors) cells.push(number(row.hardwareErrors ?? 0));
     tableRows.push({ key: row.hardwareID, cells: [...cells, formatSentence(row.evidence)] });
   }
-  return table("Other devices", headers, tableRows);
+  return table("Other devices", [...headers, "Evidence"], tableRows);
 }
 
 /** @type {import("./views.js").View} */

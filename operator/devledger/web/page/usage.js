@@ -9,7 +9,7 @@ import { blank } from "./notices.js";
 import { Pager, facts, heading, menu, table } from "./parts.js";
 import { period } from "./period.js";
 
-/** The command's default. With the resource among the keys, the hours of GPUs are never added to those of USB sticks. */
+/** This is the command's default. It never adds the hours of GPUs to those of USB sticks. */
 const DEFAULT_KEYS = "namespace,resource";
 const KEYS_OF_EVERY_CLUSTER = ["namespace", "device", "model", "node", "resource"];
 const UNPRICED = "Unpriced";
@@ -36,17 +36,19 @@ function describeIdleHours({ IDLE_HOURS, MEASURED_HOURS, DEVICE_HOURS }) {
   return [isPartial && h("span.muted", {}, "at least "), formatFigure(IDLE_HOURS)];
 }
 
+function describeEstimate({ ESTIMATED_HOURS }) {
+  return ESTIMATED_HOURS && `~${formatFigure(ESTIMATED_HOURS)}`;
+}
+
 function describeCost({ COST }) {
   return COST === UNPRICED ? h("span.badge.undecided", {}, "No price") : formatFigure(COST);
 }
 
-/** Returns the columns of figures that the bill has. Each is a header, and a function from a row's figures to its cell. */
+/** Returns the bill's columns of figures. Each is a header, and a function from a row's figures to its cell. */
 function listFigureColumns({ rows, total, currency }) {
   const has = (name) => rows.some((row) => row.figures[name]);
   const columns = [["Device-hours#", (figures) => formatFigure(figures.DEVICE_HOURS)]];
-  if (has("ESTIMATED_HOURS")) {
-    columns.push(["Of which estimated#", ({ ESTIMATED_HOURS }) => ESTIMATED_HOURS && `~${formatFigure(ESTIMATED_HOURS)}`]);
-  }
+  if (has("ESTIMATED_HOURS")) columns.push(["Of which estimated#", describeEstimate]);
   if (has("IDLE_HOURS")) columns.push(["Idle hours#", describeIdleHours]);
   if (Number(total.DEVICE_HOURS) > 0) {
     columns.push(["% of total#", (figures) => percent(figures.DEVICE_HOURS / total.DEVICE_HOURS)]);
@@ -84,7 +86,7 @@ function totalCard({ total, currency }) {
   const noCost = h("span.muted", {}, "Not known, because some rows have no price");
   const known = facts({
     "Total device-hours": total.DEVICE_HOURS ? figure(formatFigure(total.DEVICE_HOURS)) : notAdded,
-    "Of which estimated": total.ESTIMATED_HOURS && figure(`~${formatFigure(total.ESTIMATED_HOURS)}`),
+    "Of which estimated": total.ESTIMATED_HOURS && figure(describeEstimate(total)),
     "Idle hours": total.IDLE_HOURS && figure(describeIdleHours(total)),
     "Total cost": currency && (total.COST === UNPRICED ? noCost : figure(`${formatFigure(total.COST)} ${currency}`)),
   });
