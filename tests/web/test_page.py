@@ -255,7 +255,7 @@ def test_markup_stays_text(page, files):
     for view in ("fleet", "timeline", "usage?by=label:app", "usage?by=device", "suspects", *named):
         page.goto("about:blank")
         page.goto(f"{files['odd']}#/{view}")
-        expect(page.locator("main .card").first).to_contain_text(MARKUP)
+        expect(page.locator("main .card").filter(has_text=MARKUP).first).to_be_visible()
         expect(page.locator("img")).to_have_count(0)
 
 
