@@ -9,8 +9,8 @@ from benchmarks.working_fleet import DAYS, Habits, WorkingFleet
 from devledger.history.suspects import rank
 
 # None of these seeds was used in choosing the method's constants. Fleets of Deployments are quick to simulate.
-_SEEDS = range(3_000_000, 3_000_020)
-_MANY_SEEDS = range(3_000_000, 3_000_200)
+_SEEDS = range(4_000_000, 4_000_020)
+_MANY_SEEDS = range(4_000_000, 4_000_200)
 
 
 class Case(NamedTuple):

@@ -26,7 +26,7 @@ from devledger.history.runs import Run, read_runs
 from devledger.history.tier import Ranking
 from devledger.history.trials import MAX_TRIALS, Card, Scope, Suspect, Trial
 
-_BAYES_FACTOR_PER_DEVICE = 20
+_BAYES_FACTOR_PER_DEVICE = 40
 """A suspect's Bayes factor must reach this number times the number of devices.
 
 That corrects for multiple comparisons. The more devices there are, and the more often their scores change, the likelier
