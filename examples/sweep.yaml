@@ -1,21 +1,26 @@
-# Fifteen runs, each on whichever card is free. The command plays the fault: it fails where it gets V100-2.
+# A team's sweep: many short runs, each on whichever card is free.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: research
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: sweep
   namespace: research
 spec:
-  completionMode: Indexed
-  completions: 15
+  completions: 12
   parallelism: 3
-  backoffLimitPerIndex: 0
   template:
+    metadata:
+      labels: {team: research}
     spec:
       restartPolicy: Never
       containers:
         - name: main
           image: sandbox/busybox
           imagePullPolicy: Never
-          command: [sh, -c, "[ $CARD = V100-2 ] && exit 1; sleep 1"]
+          command: [sleep, "5"]
           resources:
-            limits: {example.com/old-gpu: 1}
+            limits: {example.com/sim-gpu: 1}

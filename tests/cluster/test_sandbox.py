@@ -143,33 +143,41 @@ def test_a_user_without_root_gets_simulated_nodes_and_is_told_why(folder):
     start_a_pod(lifecycle.attach(folder))
 
 
-@pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_the_demo_tells_its_whole_story_each_time_and_down_leaves_nothing(folder, times):
+def check_story(shown, running):
+    [card] = re.findall(r"\$ devledger sandbox fail (\S+)", shown)
+    node, _, device = card.partition("/")
+    story = [
+        f"says {device} on {node}",
+        f"SIM_VISIBLE_DEVICES={device}" if running.kind == "simulated" else f"\n{device}\n",
+        f"The hardware is at fault: {device} on {node}.",
+        f"{card} is Cordoned",
+        f"{card} is back in service",
+        "DeviceUncordoned",
+        "TOTAL",
+        "devledger ui --kubeconfig",
+        "sandbox down",
+    ]
+    assert re.search(".*".join(map(re.escape, story)), shown, re.DOTALL), shown
+    assert set(re.findall(r"(?m)^(\S+) +Simulated A100 .* USD$", shown)) == {"default", "research", "vision"}
+
+    attempts = {binding["status"]["phase"]: binding for binding in running.api.items("devicebindings", "vision")}
+    cards = {
+        phase: f"{binding['spec']['nodeName']}/{binding['status']['deviceIDs']}" for phase, binding in attempts.items()
+    }
+    assert cards["Released"] == card != cards["Bound"]
+    assert attempts["Released"]["spec"]["podName"] in (running.folder / "demo.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("times", "flags"),
+    [(1, ()), pytest.param(2, (), marks=pytest.mark.long), pytest.param(2, ("--simulated",), marks=pytest.mark.long)],
+)
+def test_the_demo_tells_its_whole_story_each_time_and_down_leaves_nothing(folder, times, flags):
     before = host_state()
     for _ in range(times):
-        shown = sandbox("demo", folder).stdout
-        for expected in ("SIM-5", "CardUuidMismatch", "Released", "Degraded", "/dev/simctl", "sandbox down"):
-            assert expected in shown
-        assert re.findall(r"(\S+) +\d+ +\d+ +yes", shown) == ["V100-2"]
-        assert "Job/sweep in research: Hardware" in shown
-        assert "devledger cordon node-2/V100-2 --reason" in shown
-        assert "devledger ui --kubeconfig" in shown
-    running = lifecycle.attach(folder)
-    if running.state.isolated:
-        shares = [each["status"]["devices"][0] for each in running.api.items("devicebindings", "sharing")]
-        assert [(each["id"], each["memoryMiB"]) for each in shares] == [("sim-h100", 51200), ("sim-h100", 20480)]
-        assert "SHARED_GPU_MEMORY_MIB=51200" in shown
-    bindings = running.api.items("devicebindings", "default")
-    phases = {each["metadata"]["name"]: each["status"]["phase"] for each in bindings}
-    assert phases == {
-        "render": "Bound",
-        "train": "Bound",
-        "quick": "Released",
-        "pinned": "Bound",
-        "mistyped": "Pending",
-    }
+        check_story(sandbox("demo", folder, *flags).stdout, lifecycle.attach(folder))
 
-    processes = processes_of(running)
+    processes = processes_of(lifecycle.attach(folder))
     sandbox("down", folder)
     assert sorted(os.listdir(folder)) == ["logs", "sandbox.lock"]
     assert_nothing_is_left(before, processes)

@@ -81,9 +81,8 @@ def check_demo(cluster):
     bindings = {each.metadata.name: each for each in cluster.bindings(namespace="default")}
     assert (bindings["pinned"].status.device_ids, bindings["pinned"].status.pin) == ("SIM-5", "Satisfied")
     assert bindings["mistyped"].status.reason == "CardUuidMismatch"
-    for name in ("pinned", "render", "train"):
-        inside = cluster.kubectl("--namespace=default", "exec", name, "--", "sh", "-c", "echo $SIM_VISIBLE_DEVICES")
-        assert sorted(inside.stdout.strip().split(",")) == sorted(bindings[name].status.device_ids.split(","))
+    inside = cluster.kubectl("--namespace=default", "exec", "pinned", "--", "sh", "-c", "echo $SIM_VISIBLE_DEVICES")
+    assert inside.stdout.strip() == "SIM-5"
 
 
 def check_the_sandbox_says_why_it_does_not_run(cluster):

@@ -6,16 +6,24 @@ IDs can be plugged in, since an inventory forgets a device that has left.
 
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from devledger.api.core import Pod
+from devledger.api.core import ContainerStatus, Pod
 from devledger.api.kinds import DeviceInventory
 from devledger.api.status import Device
 from devledger.sandbox.cluster import Sandbox
 from devledger.sandbox.errors import SandboxError
 from devledger.sandbox.nodes import SHELF, Node
+from devledger.sandbox.simulated.pods import KILL_ANNOTATION_PREFIX
 
 MEMORY_ERROR_XID = 48
+
+
+class _Holder(NamedTuple):
+    namespace: str
+    pod: str
+    container: ContainerStatus
 
 
 def _escape(text: str) -> str:
@@ -59,27 +67,34 @@ def plug(node: Node, device_id: str) -> None:
 def fail(sandbox: Sandbox, node: Node, row: Device) -> list[str]:
     """Logs an uncorrectable memory error, and kills the containers that have the device, as such an error does.
 
-    Returns their pods as NAMESPACE/NAME. On a simulated node no container runs, so none is killed.
+    Returns their pods as NAMESPACE/NAME.
     """
-    holders = _list_running_holders(sandbox, node, row) if node.real else {}
+    holders = _list_running_holders(sandbox, node, row)
     node.kernel_log.log_xid(row, MEMORY_ERROR_XID)
-    for container_id in holders:
-        # The container may have ended by itself in the meantime.
-        node.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", container_id, check=False)
-    return sorted(set(holders.values()))
+    for holder in holders:
+        _kill_container(sandbox, node, holder)
+    return sorted({f"{holder.namespace}/{holder.pod}" for holder in holders})
 
 
-def _list_running_holders(sandbox: Sandbox, node: Node, row: Device) -> dict[str, str]:
-    """Returns the pod of each running container that has the device, by the container's ID in the runtime."""
+def _kill_container(sandbox: Sandbox, node: Node, holder: _Holder) -> None:
+    if not node.real:
+        annotations = {KILL_ANNOTATION_PREFIX + holder.container.name: str(holder.container.restart_count)}
+        sandbox.api.patch("pods", holder.pod, {"metadata": {"annotations": annotations}}, holder.namespace)
+        return
+    _runtime, _, container_id = (holder.container.container_id or "").partition("://")
+    # The container may have ended by itself in the meantime.
+    node.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", container_id, check=False)
+
+
+def _list_running_holders(sandbox: Sandbox, node: Node, row: Device) -> list[_Holder]:
     inventory = DeviceInventory.model_validate(sandbox.api.get("deviceinventories", node.name))
-    pod_by_container_id = {}
+    holders = []
     for assignment in inventory.status.assignments:
         if assignment.ended_at or row.id not in [device.id for device in assignment.devices]:
             continue
         stored_pod = sandbox.api.get("pods", assignment.pod, assignment.namespace)
         statuses = Pod.model_validate(stored_pod).all_statuses if stored_pod else []
         for status in statuses:
-            if status.name == assignment.container and status.running_since and status.container_id:
-                _runtime, _, container_id = status.container_id.partition("://")
-                pod_by_container_id[container_id] = f"{assignment.namespace}/{assignment.pod}"
-    return pod_by_container_id
+            if status.name == assignment.container and status.running_since:
+                holders.append(_Holder(assignment.namespace, assignment.pod, status))
+    return holders

@@ -4,7 +4,7 @@ import pytest
 
 from devledger.sandbox.inside import reporting_command
 from devledger.sandbox.simulated.plugins import PluginError
-from devledger.sandbox.simulated.pods import SimulatedPod, predict_run
+from devledger.sandbox.simulated.pods import KILL_ANNOTATION_PREFIX, SimulatedPod, predict_run
 
 
 def container(name, command, **fields):
@@ -78,3 +78,12 @@ def test_a_pod_goes_on_from_its_status_after_a_restart():
     after = SimulatedPod(before.pod | {"status": before.build_status()}, lambda *call: started.append(call))
     assert phases(after, 9, 10) == ["Running", "Succeeded"]
     assert len(started) == 1
+
+
+def test_a_killed_container_exits_with_137_and_its_next_run_lives():
+    simulated = SimulatedPod(pod(container("main", "sleep inf"), restartPolicy="Always"), start)
+    simulated.advance(0)
+    simulated.pod["metadata"]["annotations"] = {f"{KILL_ANNOTATION_PREFIX}main": "0"}
+    phases(simulated, 1, 2, 3)
+    [status] = simulated.status["containerStatuses"]
+    assert (status["lastState"]["terminated"]["exitCode"], status["restartCount"], status["ready"]) == (137, 1, True)

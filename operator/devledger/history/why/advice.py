@@ -31,6 +31,11 @@ def suggest_cordon(hold: HoldRecord, device: str, reason: str) -> NextStep:
     return _build_step(purpose, "devledger", "cordon", name, "--reason", reason, needs_admin=True)
 
 
+def suggest_description(hold: HoldRecord, device: str) -> NextStep:
+    purpose = "See whether the device has failed before, or ask an admin to"
+    return _build_step(purpose, "devledger", "describe", _name_hardware(hold, device), needs_admin=True)
+
+
 def suggest_node_cordon(node: str) -> NextStep:
     return _build_step("Take the node out of service, or ask an admin to", "kubectl", "cordon", node, needs_admin=True)
 

@@ -107,7 +107,10 @@ def _blame_faulty_devices(failure: Failure, faults: Sequence[Sign]) -> _Judgemen
     devices = list(dict.fromkeys(sign.event.device for sign in (culprit, *faults)))
     summary = f"The hardware is at fault: {culprit.event.device} on {culprit.hold.node}."
     reason = sentences.name_event(culprit.event)
-    next_steps = [advice.suggest_cordon(culprit.hold, culprit.event.device, reason)]
+    next_steps = [
+        advice.suggest_cordon(culprit.hold, culprit.event.device, reason),
+        advice.suggest_description(culprit.hold, culprit.event.device),
+    ]
     return _Judgement(Verdict.HARDWARE, summary, devices, next_steps=next_steps)
 
 

@@ -15,7 +15,11 @@ from devledger.api.model import Json, format_time
 from devledger.sandbox.simulated.allocation import is_sidecar
 from devledger.sandbox.simulated.plugins import PluginError
 
+KILL_ANNOTATION_PREFIX = "killed.sandbox.devledger.io/"
+"""With a container's name, this annotation kills the run of that container whose restart count is its value."""
+
 _RETRY_SECONDS = 10
+_SIGKILL_EXIT_CODE = 137
 _SIGTERM_EXIT_CODE = 143
 _STEP = re.compile(r"\b(true|false|sleep (?:\d*\.?\d+|inf)|exit \d{1,3})")
 _EXIT_IF_EQUAL = re.compile(r"\[ \$(?P<variable>\w+) = (?P<value>\S+) \] && exit (?P<code>\d{1,3})")
@@ -118,6 +122,9 @@ class SimulatedPod:
     def _end_container_if_due(self, container: Json, status: Json, restart_policy: str, now: float) -> None:
         name = container["name"]
         run = predict_run(container, self._env.get(name))
+        annotations = self.pod["metadata"].get("annotations", {})
+        if annotations.get(KILL_ANNOTATION_PREFIX + name) == str(status["restartCount"]):
+            run = PredictedRun(0, _SIGKILL_EXIT_CODE)
         started_at = self._started_at.get(name, _parse_timestamp(status["state"]["running"]["startedAt"]))
         if now < started_at + run.seconds:
             return
