@@ -128,7 +128,7 @@ def check_uninstall(cluster, overlay):
     cleanup = cluster.devledger("cleanup", check=False)
     assert taints(cluster) == []
     assert "mistyped" in cleanup.stdout, cleanup.stderr
-    assert cluster.get("pods", "render", "default")["status"]["phase"] == "Running"
+    assert cluster.get("pods", "pinned", "default")["status"]["phase"] == "Running"
 
 
 def test_one_kubectl_apply_installs_a_devledger_that_passes_the_demo_and_uninstalls_cleanly(empty_cluster, tmp_path):
