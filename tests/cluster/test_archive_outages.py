@@ -34,7 +34,8 @@ def test_each_hold_is_archived_once_whatever_is_killed(simulated_cluster, tmp_pa
             resource.prlimit(archive.pid, resource.RLIMIT_FSIZE, (-1, -1))
 
         assert not bursts.wait_until_archived()
-        assert (bursts.gaps(), archive.status.crashes) == ([], 1)
+        # The killed agent may mark its own outage, since it cannot know that it has missed no pod.
+        assert ([gap for gap in bursts.gaps() if not gap.get("isOutage")], archive.status.crashes) == ([], 1)
 
 
 @pytest.mark.long

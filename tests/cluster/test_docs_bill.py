@@ -111,7 +111,9 @@ def test_real_pods_are_billed_alike_from_each_source_and_for_their_tenant(new_cl
 
         by_unit = cluster.devledger("usage", "--by", "label:unit", "--since", "1h", "-o", "json", *flags)
         assert {row["key"] for row in json.loads(by_unit.stdout) if "NotRecorded" in row["incomplete"]} == {"", "8"}
-        assert f'Holds that ended until {format_time(vision_hold.ended_at)} may lack the label "unit"' in by_unit.stderr
+        # A hold whose end is estimated may have ended before the agent's restart.
+        last_unlabelled = speech_hold if speech_hold.end_estimated else vision_hold
+        assert f'ended until {format_time(last_unlabelled.ended_at)} may lack the label "unit"' in by_unit.stderr
 
         misspelt = cluster.devledger(*invoice, *flags, "-n", "visoin", check=False)
         assert misspelt.returncode == (0 if flags else 1)  # Only a cluster knows which namespaces exist.

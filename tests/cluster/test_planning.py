@@ -60,7 +60,7 @@ def test_the_agents_do_what_the_plan_said(simulated_cluster):
             if each["outcome"] in ("Gained", "Renamed"):
                 foreseen.add((*device[:2], each.get("newID", device[2])))
         cluster.apply(edit)
-        ready = wait_for_profile(cluster, reason)
+        ready = wait_for_profile(cluster, reason, invalidNodes=2 if reason == "InvalidSpec" else 0)
         assert offered(cluster) == foreseen
         assert (answer["nodes"], answer["passes"]) == (["node-1", "node-2"], reason == "Ready")
         if reason == "InvalidSpec":

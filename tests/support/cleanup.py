@@ -1,16 +1,23 @@
 """Brings a shared sandbox back to the state in which the next test expects it."""
 
+import json
 import signal
 
 from devledger.api import names
 from devledger.sandbox import installation
-from devledger.sandbox.nodes import STATE_DIR
+from devledger.sandbox.nodes import DEVICE_PLUGIN_DIR, STATE_DIR
 from devledger.sandbox.processes import read_statuses
 from tests.support.waiting import eventually, until_passes
 
 
 def _has_claim(pod):
     return pod["spec"].get("resourceClaims") or pod["status"].get("extendedResourceClaimStatus")
+
+
+def _list_registered_devices(node):
+    checkpoint = node.path(f"{DEVICE_PLUGIN_DIR}/kubelet_internal_checkpoint")
+    registered = json.loads(checkpoint.read_text())["Data"]["RegisteredDevices"] if checkpoint.exists() else {}
+    return [device for devices in registered.values() for device in devices or ()]
 
 
 class Baseline:
@@ -103,6 +110,8 @@ class Baseline:
         if has_failed_runs:  # The new agent would adopt the failed holds that the inventory still shows.
             generation = cluster.inventory(node).metadata.generation
             cluster.wait_for_inventory(node, lambda status: status.observed_generation == generation)
+            # It would also take what the kubelet's checkpoint still lists for the devices of another plugin.
+            eventually(lambda: not _list_registered_devices(node))
         node.agent.stop()
         node.path(f"{STATE_DIR}/state.json").unlink(missing_ok=True)
         node.path(f"{STATE_DIR}/history.json").unlink(missing_ok=True)

@@ -225,13 +225,13 @@ class Cluster:
     def kubectl(self, *arguments, stdin=None, check=True):
         """Runs kubectl in the test's namespace, and returns the CompletedProcess."""
         done = self.sandbox.kubectl(f"--namespace={self.namespace}", *arguments, stdin=stdin)
-        assert not (check and done.returncode), done.stderr
+        assert not (check and done.returncode), done.stderr + done.stdout
         return done
 
     def devledger(self, *arguments, stdin="", check=True, env=None):
         """Runs the command line against this cluster, and returns the CompletedProcess."""
         done = commands.run(*arguments, stdin=stdin, env=self.sandbox.environment() | (env or {}))
-        assert not (check and done.returncode), done.stderr
+        assert not (check and done.returncode), done.stderr + done.stdout
         return done
 
     def token(self, role=None, namespace=None):

@@ -17,6 +17,12 @@ def _spares(id_template):
     return sim_resource(SPARE, path=SPARES, group={"id": id_template}, env="SPARE", onChange={"evict": False})
 
 
+def _has_settled(status):
+    """A waiting pod's reservation names no container, and stays for as long as the pod waits."""
+    is_pod_on_its_way = any(reservation.container for reservation in status.reservations)
+    return not is_pod_on_its_way and status.handled_sequence == status.changes[-1].sequence
+
+
 class Scene:
     def __init__(self, cluster):
         self.cluster = cluster
@@ -126,9 +132,7 @@ class Scene:
         self._queue_up()
         eventually(lambda: {pod.uid for pod in self.gone} <= {hold["podUID"] for hold in self.past_holds()})
         for node in cluster.nodes:
-            cluster.wait_for_inventory(
-                node, lambda status: not status.reservations and status.handled_sequence == status.changes[-1].sequence
-            )
+            cluster.wait_for_inventory(node, _has_settled)
 
     def past_holds(self):
         return [hold for history in self.cluster.list("devicehistories") for hold in history.get("holds", ())]

@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 
 from devledger.controller.caches import Caches
 from devledger.controller.inventories.packed import ConditionSummary
-from devledger.reactions.budget import Budget
+from devledger.reactions.budget import Budget, Limit
 from devledger.reactions.runner import Runner
 from devledger.runtime.probes import gauge
 
@@ -48,10 +48,12 @@ def _collect_budget_metrics(budget: Budget) -> Iterator[Metric]:
     node_counts: dict[tuple[str, ...], int] = {}
     device_counts: dict[tuple[str, ...], int] = {}
     device_limits: dict[tuple[str, ...], int] = {}
+    for resource in budget.stored_charges.list_resources():
+        device_counts[(resource,)] = 0
+        device_limits[(resource,)] = budget.compute_size(Limit(resource, counts_devices=True))
     for limit, charges in budget.collect_charges().items():
         if limit.counts_devices:
             device_counts[(limit.resource,)] = len(charges)
-            device_limits[(limit.resource,)] = budget.compute_size(limit)
         else:
             node_counts[(limit.resource,)] = len(charges)
             tainted_nodes.update(charge.node for charge in charges)
@@ -63,7 +65,7 @@ def _collect_budget_metrics(budget: Budget) -> Iterator[Metric]:
     yield gauge("devledger_disruption_resource_used", "Tainted nodes that have the resource.", "resource", node_counts)
     yield gauge(
         "devledger_disruption_device_budget",
-        "Devices that may be disrupted by evictions and handlers' cordons. Absent while none is.",
+        "Devices that may be disrupted by evictions and handlers' cordons.",
         "resource",
         device_limits,
     )

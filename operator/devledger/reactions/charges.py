@@ -77,6 +77,13 @@ class StoredCharges:
         yield from self._list_eviction_charges(present)
         yield from self._list_cordon_charges(present)
 
+    def list_resources(self) -> set[str]:
+        """Returns the resources of which some inventory has devices."""
+        resources: set[str] = set()
+        for inventory in self._state.inventories.items.values():
+            resources.update(inventory.device_counts)
+        return resources
+
     def count_devices(self, resource: str) -> int:
         """Counts the devices of the resource that the cluster has."""
         nodes = self._state.nodes
