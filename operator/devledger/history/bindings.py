@@ -48,6 +48,7 @@ def assignments_of(binding: DeviceBinding, pod: Pod | None = None) -> list[Assig
             started_at=status.bound_at,
             ended_at=status.released_at,
             end_estimated=status.release_estimated,
+            verified=status.verified,
             reason=status.reason,
             outcome=status.outcome,
             ended_by=status.ended_by,

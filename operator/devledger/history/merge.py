@@ -238,6 +238,7 @@ def _build_record(devices: _NodeDevices, assignments: Sequence[Assignment]) -> H
         exit_code=ending.exit_code if ending else decisive.exit_code,
         failed=ending.failed if ending else False,
         restarts=count_restarts(assignments),
+        lacks_files=any(assignment.verified is False for assignment in assignments),
         start_estimated=first.start_estimated,
         end_estimated=decisive.end_estimated,
         containers=containers,

@@ -95,6 +95,8 @@ class HoldRecord(Model):
     """Whether the workload failed."""
     restarts: int = 0
     """How often the containers with devices were restarted in place."""
+    lacks_files: bool = False
+    """Whether a container was found without its device's files, when it was last inspected."""
     start_estimated: bool = False
     end_estimated: bool = False
     containers: list[str] = Field(default_factory=list)

@@ -110,14 +110,14 @@ def _order_of_runs(run: Run) -> tuple[object, ...]:
 
 
 def _read_pods(trials: Iterable[Trial], register: HardwareRegister) -> list[Run]:
-    """Returns a run for each pod that had a known device and was neither interrupted nor disturbed."""
+    """Returns a run for each pod that really had a known device and was neither interrupted nor disturbed."""
     pods = []
     workloads: dict[Workload, Workload] = {}  # The runs of a workload share one object, which saves memory.
     latest_time = 0.0
     for trial in trials:
         latest_time = max(latest_time, trial.ended_at or trial.started_at)
         hardware = register.add(trial)
-        if not hardware or was_interrupted(trial) or _was_disturbed(trial):
+        if not hardware or trial.lacks_files or was_interrupted(trial) or _was_disturbed(trial):
             continue
 
         job_name = trial.owner or strip_generated_suffix(trial.pod)

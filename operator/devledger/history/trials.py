@@ -56,6 +56,7 @@ class Trial(NamedTuple):
     restarts: int = 0
     errors: tuple[HardwareError, ...] = ()
     disturbances: tuple[Disturbance, ...] = ()
+    lacks_files: bool = False
 
 
 def trial_of(record: HoldRecord) -> Trial:
@@ -74,6 +75,7 @@ def trial_of(record: HoldRecord) -> Trial:
         restarts=record.restarts,
         errors=select_hardware_errors(record.errors),
         disturbances=tuple(record.disturbances),
+        lacks_files=record.lacks_files,
     )
 
 

@@ -228,6 +228,7 @@ def _parse_trial(row: Row[*tuple[Any, ...]], cards: list[Card]) -> Trial:
         restarts=row.restarts or 0,
         errors=select_hardware_errors(errors),
         disturbances=tuple(disturbances),
+        lacks_files=bool(row.lacks_files),
     )
 
 

@@ -136,6 +136,7 @@ def _parse_record(row: RowMapping, hold_uses: list[Values], hold_labels: dict[st
         "pod_created_at": to_datetime(row["pod_created_at"]),
         "containers": json.loads(row["containers"]),
         "restarts": row["restarts"] or 0,
+        "lacks_files": bool(row["lacks_files"]),
         "errors": _decode_list(row["errors"]),
         "health_changes": _decode_list(row["health_changes"]),
         "disturbances": _decode_list(row["disturbances"]),

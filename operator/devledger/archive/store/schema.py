@@ -127,6 +127,7 @@ holds = Table(
     Column("disturbances", AnyText),  # Likewise.
     Column("kernel_log", AnyText),
     Column("preempted_by", AnyText),
+    Column("lacks_files", Boolean),  # NULL in the rows that were stored before containers were inspected.
 )
 _period = holds.c.started_at, holds.c.ended_at
 _has_workload = holds.c.workload.is_not(None)

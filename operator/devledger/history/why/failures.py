@@ -29,7 +29,7 @@ class FailureKind(Enum):
     OUT_OF_MEMORY = auto()
     PREEMPTION = auto()
     DISRUPTION = auto()
-    """The cluster ended the pod in another way: it was evicted, refused, or lost with its node."""
+    """The cluster ended the pod in another way: it was evicted, refused, lost with its node, or denied its files."""
     DISAPPEARANCE = auto()
     """Nobody saw how the pod ended."""
 
@@ -84,12 +84,13 @@ def _classify_end(hold: HoldRecord) -> FailureKind | None:
 def _build_restart(hold: HoldRecord, pod: Pod | None) -> Failure:
     """A hold only counts its restarts. The time and the reason of the latest are in the pod, while that exists."""
     run = _find_last_restarted_run(hold, pod) if pod else None
+    crash = FailureKind.DISRUPTION if hold.lacks_files else FailureKind.CRASH
     if run is None:
         exit_code = None if hold.outcome == Outcome.SUCCEEDED else hold.exit_code
-        return Failure(hold, FailureKind.CRASH, None, exit_code, is_restart=True)
+        return Failure(hold, crash, None, exit_code, is_restart=True)
     if run.reason in LOST_CONTAINER_REASONS:
         return Failure(hold, FailureKind.DISRUPTION, run.finished_at, None, is_restart=True)
-    kind = FailureKind.OUT_OF_MEMORY if run.reason == _OUT_OF_MEMORY else FailureKind.CRASH
+    kind = FailureKind.OUT_OF_MEMORY if run.reason == _OUT_OF_MEMORY else crash
     return Failure(hold, kind, run.finished_at, run.exit_code, is_restart=True)
 
 

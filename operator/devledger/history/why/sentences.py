@@ -64,6 +64,8 @@ def _describe_end(hold: HoldRecord) -> str:
         return "was lost with its node"
     if hold.ended_by is EndedBy.UNKNOWN:
         return "disappeared unobserved"
+    if cause and hold.lacks_files:
+        return "was started without its device's files, and crashed"
     if cause:
         return f"was refused ({cause})"
     return f"was {(hold.outcome or 'ended').lower()}"
@@ -74,6 +76,8 @@ def _describe_restarts(failure: Failure) -> str:
     restarts = f"{hold.pod} ran {describe_place(hold)}, and was restarted {_format_count(hold.restarts, 'time')}."
     if failure.kind is FailureKind.OUT_OF_MEMORY:
         ending = "was killed for lack of memory"
+    elif hold.lacks_files:
+        ending = "lacked its device's files, and ended"
     elif failure.kind is FailureKind.DISRUPTION:
         ending = "was lost with its node"
     elif failure.exit_code is None:

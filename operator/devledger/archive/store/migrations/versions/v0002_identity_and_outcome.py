@@ -79,6 +79,7 @@ def upgrade() -> None:
     op.add_column("holds", Column("restarts", BigInteger))
     for name in ("errors", "health_changes", "disturbances", "kernel_log", "preempted_by"):
         op.add_column("holds", Column(name, _TEXT))
+    op.add_column("holds", Column("lacks_files", Boolean))
     op.add_column("uses", Column("containers", _TEXT))
     op.add_column("uses", Column("claims", _TEXT))
     for name in ("idle_since", "counted_until", "last_idle_start", "active_seconds", "idle_seconds", "peak_memory_mib"):
