@@ -2,9 +2,10 @@
 
 from datetime import timedelta
 
+from devledger.api.activity import DeviceActivity
 from devledger.api.device_errors import DeviceError
 from devledger.api.kinds import CordonEvent
-from devledger.api.model import now
+from devledger.api.model import format_time, now
 from devledger.api.status import Change, CordonNote, Health
 from tests.web import scene
 
@@ -37,13 +38,14 @@ def objects():
     ]
     xid = DeviceError(device=BROKEN.id, code="Xid 79", cause="Hardware", time=ago(20), message="fallen off the bus")
     crash = "Failed: Error, exit code 134"
+    idle = DeviceActivity(device=SLICES[0], idle_since=ago(4), idle_seconds=3600, counted_until=ago(3))
     holds = [
         scene.hold("speech/earlier-0", [BROKEN], ago(40), ago(30), "Succeeded", owner="Job/earlier"),
         scene.hold(f"vision/{POD}", [BROKEN], ago(26), ago(20), crash, owner=JOB, errors=[xid], labels={"app": "=llm"}),
         scene.hold(
             "vision/greedy-0", [SOUND], ago(12), ago(10), "Failed: OOMKilled, exit code 137", owner="Job/greedy"
         ),
-        hold_slice("speech/notebook-0", slices[0], ago(6)),
+        hold_slice("speech/notebook-0", slices[0], ago(6)).replace(activity=[idle]),
         hold_slice("search/neighbour-0", slices[1], ago(5), ago(3), "Succeeded"),
     ]
     cordon = CordonNote(name="broken", reason="RMA-4711", by="on-call", since=ago(19))
@@ -52,6 +54,8 @@ def objects():
     message = f"{BROKEN.id} logged Xid 79: fallen off the bus"
     changes = [Change(sequence=1, time=ago(20), type="DeviceError", code="Xid 79", message=message, **of_broken)]
     history, inventory = scene.node_objects(NODE, [broken, SPLIT, *slices, SOUND], holds, ago(48), changes)
+    stranger = {"device": SLICES[0], "resource": SPLIT.resource, "kind": "HostProcess", "process": "miner", "pid": 4242}
+    inventory["status"]["unheldUses"] = [stranger | {"since": format_time(ago(1))}]
     of_cordon = {"cordon_uid": "c-1", "reason": "RMA-4711", "by": "on-call", **of_broken}
     history["cordonLog"] = [
         CordonEvent(time=ago(19), type="DeviceCordoned", **of_cordon).to_json(),

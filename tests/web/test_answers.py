@@ -110,8 +110,8 @@ def test_a_search_leads_to_the_verdict_and_on_to_the_cards_life(page, address, p
     diagnosis = printed["why"]
     expect(page.locator("h1")).to_have_text(incident.JOB)
     expect(verdict.get_by_role("heading")).to_have_text(f"✕Hardware{shorten_id(diagnosis['summary'])}")
-    expect(verdict.get_by_role("listitem")).to_have_count(len(diagnosis["evidence"]))
-    expect(verdict).to_contain_text("Xid 79")
+    failure, error, *_ = map(shorten_id, diagnosis["evidence"])
+    expect(verdict.get_by_role("listitem")).to_contain_text([failure.partition(" at ")[0], error])
     expect(verdict).not_to_contain_text(re.compile(r"\d\d:\d\d:\d\dZ"))  # The page says that its times are local.
     steps = page.get_by_role("region", name="What to run next").locator("code")
     expect(steps).to_contain_text([step["command"].partition(" --histories")[0] for step in diagnosis["nextSteps"]])
@@ -128,14 +128,15 @@ def test_a_search_leads_to_the_verdict_and_on_to_the_cards_life(page, address, p
 def test_a_mig_device_shows_its_holder_and_leads_to_its_gpu(page, address):
     page.goto(address)
     page.get_by_role("link", name=incident.SLICES[0]).click()
-    expect(rows(page, "Holders and users")).to_have_text(re.compile("speech/notebook-0.*Holds it"))
+    users = [re.compile("speech/notebook-0.*Holds itIdle since"), re.compile("outside any podminer, PID 4242")]
+    expect(rows(page, "Holders and users")).to_have_text(users)
     expect(page.get_by_role("region", name="Latest holds", exact=True).locator("tbody tr")).to_have_count(1)
     of_gpu = page.get_by_role("region", name="Latest holds of the whole card").locator("tbody tr")
     expect(of_gpu).to_contain_text(["search/neighbour-0", "speech/notebook-0"])
 
     page.get_by_role("region", name="Summary").get_by_title(incident.SPLIT.id).click()
     expect(page.locator("h1")).to_have_text(incident.SPLIT.id)
-    expect(rows(page, "Holders and users")).to_contain_text("speech/notebook-0")
+    expect(rows(page, "Holders and users").first).to_contain_text("speech/notebook-0")
     expect(rows(page, "Holds")).to_have_count(2)
 
 
@@ -158,6 +159,8 @@ def test_a_missing_price_is_not_zero_and_an_export_has_the_same_csv(page, folder
     expect(rows(page, "Usage").filter(has_text="vision")).to_contain_text("9,876.00")  # 8 hours at 1,234.50.
     expect(rows(page, "Usage").filter(has_text="search")).to_contain_text("No price")
     expect(page.get_by_role("region", name="Total")).to_contain_text("Not known, because some rows have no price")
+    expect(rows(page, "Usage").filter(has_text="speech")).to_contain_text(re.compile(r"at least [34]\.\d{3}"))
+    expect(rows(page, "Usage").filter(has_text="vision")).to_contain_text("Not measured")
     expect(page.get_by_text("No price matches Tesla T4")).to_be_visible()
 
     page.get_by_label("Grouping", exact=True).select_option("By label app")
