@@ -7,6 +7,8 @@ export        chooses the answers that an exported file contains
 tenant        confines an export to what one namespace's tenant may see
 saved_past    keeps what a page needs of saved files
 mirror        a local copy of the cluster's objects, which watches keep up to date
+device_names  finds the few nodes that a question about one device must read
+troubles      tells the page why a request has failed
 
 The answers of the views:
 fleet         the present; live_fleet sends it as updates for single nodes

@@ -99,6 +99,7 @@ class LiveFleet:
                 await self._load_inventories(inventories)
             else:
                 await self._rebuild_changed_nodes(inventories, self.device_names)
+                await self._rebuild_nodes_with_changed_tests(inventories, self.device_names)
         self._revision += 1
 
     async def _load_inventories(self, inventories: WatchedKind) -> None:
@@ -108,6 +109,7 @@ class LiveFleet:
             await asyncio.sleep(_LOADING_PAUSE_SECONDS)
             is_complete = inventories.watch.synced.is_set()
             await self._rebuild_changed_nodes(inventories, index)
+        await self._rebuild_nodes_with_changed_tests(inventories, index)
         self.device_names = index
         self._general_fields = build_fleet(Census(), self._scope)
 
@@ -115,6 +117,7 @@ class LiveFleet:
         for name in sorted(self._mirror.take_changed_nodes()):
             await self._rebuild_node(name, inventories, index)
 
+    async def _rebuild_nodes_with_changed_tests(self, inventories: WatchedKind, index: DeviceNameIndex) -> None:
         tests = await read_running_tests(self._mirror.create_reader()) if self._cordoned_nodes else {}
         started_or_ended = tests.items() ^ self._tests.items()
         self._tests = tests

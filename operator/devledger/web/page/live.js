@@ -62,7 +62,8 @@ async function updateFleet(fleet) {
 
 /** Polls for as long as the page is open, and calls `onChange` when there is something new to show. */
 async function followFleet(fleet, onChange) {
-  const summarise = () => JSON.stringify([fleet.revision, fleet.loaded, fleet.trouble, fleet.isCatchingUp]);
+  // Until the fleet is complete, its nodes are only collected.
+  const summarise = () => JSON.stringify([fleet.loaded && fleet.revision, fleet.trouble, fleet.isCatchingUp]);
   let polledAt = Date.now();
 
   function noticeLongPause() {

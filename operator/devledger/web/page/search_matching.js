@@ -12,7 +12,7 @@ import { keyOf } from "./holds.js";
 /** @import {Device, Fleet, Hold, Search} from "./answers.js" */
 /** @typedef {{node: string, device: Device}} FoundDevice */
 
-/** Returns the ways to read a lowercase text on this node. `NODE/` may stand before a name, and `NODE` before a path. */
+/** Returns the ways to read a lowercase text on a node. `NODE/` may stand before a name, and `NODE` before a path. */
 function listReadings(text, node) {
   if (!text.startsWith(`${node}/`)) return [text];
   const name = text.slice(node.length + 1);
@@ -31,7 +31,7 @@ export function findDevices(fleet, query) {
   for (const { name: node, devices } of fleet.nodes.values()) {
     const readings = listReadings(text, node);
     for (const device of devices) {
-      const names = [node, ...listSpellings(device), ...namesOf(device), ...podsOf(device)];
+      const names = [node, device.parent, ...namesOf(device), ...podsOf(device)];
       if (readings.some((reading) => mention(names, reading))) found.push({ node, device });
     }
   }
