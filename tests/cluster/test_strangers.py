@@ -26,6 +26,11 @@ time.sleep(600)
 
 
 @pytest.fixture
+def gpus(cluster, install_gpus):
+    return install_gpus(cluster.node1, 2)
+
+
+@pytest.fixture
 def node(cluster):
     """node-1, whose agent reads its devices every second."""
     cluster.node1.agent.restart(FLAGS)
@@ -65,11 +70,8 @@ def wait_for_readings(node, count):
         eventually(lambda before=before: node.agent.metric("devledger_binding_busy_seconds_total") > before)
 
 
-def test_a_pod_on_gpus_that_it_does_not_hold_is_named_to_admins_and_to_no_other_tenant(
-    cluster, install_gpus, node, tmp_path
-):
+def test_a_pod_on_gpus_that_it_does_not_hold_is_named_to_admins_and_to_no_other_tenant(cluster, gpus, node, tmp_path):
     """devledger serves one GPU, and another plugin the other."""
-    gpus = install_gpus(node, 2)
     resources = [{"name": SERVED, "groups": [{"nvml": {}}]}]
     spec = {"resources": resources, "ignore": [uuid(1)], "onChange": {"evict": True, "after": "0s"}}
     cluster.set_spec(node, spec, allocatable={SERVED: 1})
@@ -161,16 +163,15 @@ def test_a_host_daemon_that_has_a_device_open_is_named_until_it_stops(cluster, n
         eventually(lambda pod=pod: cluster.binding(pod).status.disturbed_since)
     (row,) = [row for row in ask_who(cluster, "node-1/dev/sim7", "-A") if row["state"] == "HostProcess"]
     assert node.run("cat", f"/proc/{row['pid']}/comm").strip() == "ModemManager"
-    print(cluster.devledger("who", "node-1/dev/sim0", "-A").stdout)
+    assert "ModemManager" in cluster.devledger("who", "node-1/dev/sim0").stdout
 
     daemon.stop()
     wait_for_strangers(cluster, set())
 
 
-def test_a_process_that_outlives_its_deleted_pod_is_a_leftover_until_the_kubelet_kills_it(cluster, install_gpus, node):
-    gpus = install_gpus(node, 1)
-    cluster.set_spec(node, {"resources": [{"name": SERVED, "groups": [{"nvml": {}}]}]}, allocatable={SERVED: 1})
-    pod = cluster.run_pod("stuck", resources={SERVED: 1}).wait_for("Running")
+def test_a_process_that_outlives_its_deleted_pod_is_a_leftover_until_the_kubelet_kills_it(cluster, gpus, node):
+    cluster.set_spec(node, {"resources": [{"name": SERVED, "groups": [{"nvml": {}}]}]}, allocatable={SERVED: 2})
+    pod = cluster.run_pod("stuck", resources={SERVED: 2}).wait_for("Running")
     pid = pid_in_node(node, pod.get())
     gpus.use(0, pid)
     wait_for_readings(node, 2)
