@@ -66,7 +66,10 @@ def test_nothing_can_be_written(address):
 )
 def test_the_rows_are_those_of_the_commands(address, saved, question, params, command):
     printed = json.loads(commands.run(*command.split(), "--histories", saved, "-o", "json").stdout)
-    rows = ask(address, question, **params).json()["rows"]
+    answer = ask(address, question, **params).json()
+    rows = answer["rows"] + answer.get("cleared", [])
+    for row in rows:
+        row.pop("timeline", None)  # The page's link to a suspect's holds.
     assert rows
     assert len(rows) == len(printed)
     assert all(row.items() <= other.items() for row, other in zip(rows, printed, strict=True))
@@ -74,7 +77,7 @@ def test_the_rows_are_those_of_the_commands(address, saved, question, params, co
 
 @pytest.mark.parametrize(
     ("question", "params", "cause"),
-    [("timeline", {"since": "soon"}, '"soon" is not a duration'), ("usage", {"by": "mood"}, 'grouped by "mood"')],
+    [("timeline", {"since": "soon"}, '"soon" is not a duration'), ("usage", {"by": "mood"}, '"mood" is not')],
 )
 def test_a_wrong_address_is_told_its_cause(address, question, params, cause):
     response = ask(address, question, **params)
