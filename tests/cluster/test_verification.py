@@ -1,6 +1,7 @@
 """Bindings are verified inside real containers, whoever serves the device and however the node is misconfigured."""
 
 import json
+import os
 
 import pytest
 
@@ -17,6 +18,16 @@ ONE = {SIM_GPU: 1}
 def wait_for_missing_file(cluster, pod):
     """Returns the binding's message."""
     return cluster.wait_for_binding(pod, phase="Degraded", reason="DeviceNotInContainer", verified=False).status.message
+
+
+def test_each_agent_is_in_the_pid_namespace_of_its_own_node_alone(cluster):
+    namespaces = {os.readlink("/proc/self/ns/pid")}
+    for node in cluster.nodes:
+        namespace = os.readlink(f"/proc/{node.agent.pid}/ns/pid")
+        assert os.readlink(f"/proc/{node.agent.pid}/root/proc/1/ns/pid") == namespace
+        assert os.readlink(f"/proc/{node.kubelet.pid}/ns/pid") == namespace
+        namespaces.add(namespace)
+    assert len(namespaces) == 3
 
 
 def test_containers_with_their_files_are_verified_in_one_write_and_never_degraded(cluster):
