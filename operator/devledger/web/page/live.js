@@ -1,8 +1,8 @@
 /**
  * Gets the answers from `devledger ui`, and notices when they stop coming.
  *
- * The page polls for the nodes that have changed. Each answer also says whether the server still hears from the cluster.
- * So the fleet is known to be current only while answers arrive, and `fleet.trouble` is set as soon as one does not.
+ * The page polls for the nodes that have changed. Each answer also says whether the server hears from the cluster. So
+ * the fleet is known to be current only while answers arrive, and `fleet.trouble` is set as soon as one does not.
  */
 
 import { query } from "./address.js";
@@ -11,9 +11,9 @@ import { SECOND } from "./format.js";
 /** @import {Fleet, Source, Trouble} from "./answers.js" */
 
 const POLL_PAUSE = SECOND;
-const POLL_PAUSE_WHILE_LOADING = SECOND / 10;
+const POLL_PAUSE_WHILE_LOADING = SECOND / 5;
 const POLL_TIMEOUT = 9 * SECOND;
-/** If the page has not polled for this long, as in a hidden tab or on a laptop that slept, it does not claim to be live. */
+/** After this long without a poll, as in a hidden tab or on a laptop that slept, the page does not claim to be live. */
 const LONGEST_PAUSE = 5 * SECOND;
 const UNAUTHORIZED = 401;
 const INTERNAL_SERVER_ERROR = 500;

@@ -48,6 +48,20 @@ export function searchView({ source, redraw }) {
   const query = q.trim();
   const devicePager = new Pager(DEVICES_SHOWN, redraw);
   const holdPager = new Pager(HOLDS_SHOWN, redraw);
+  let found;
+
+  /** Going through a large fleet takes a noticeable time, so it is done once for each revision. */
+  function findPresentDevices() {
+    const { revision } = source.fleet;
+    if (!found || found.revision !== revision) found = { revision, devices: findDevices(source.fleet, query) };
+    return found.devices;
+  }
+
+  function ask() {
+    const answer = source.ask("search", { q: query, more });
+    findPresentDevices(); // The server looks for the holds meanwhile.
+    return answer;
+  }
 
   function head() {
     const title = query ? `Search for “${query}”` : "Search";
@@ -56,7 +70,7 @@ export function searchView({ source, redraw }) {
 
   /** @param {Search} answer */
   function body(answer) {
-    const devices = findDevices(source.fleet, query);
+    const devices = findPresentDevices();
     const holds = findHolds(answer, query, devices);
     const sections = [];
     if (devices.length) {
@@ -71,5 +85,5 @@ export function searchView({ source, redraw }) {
     return [sections, describeLimit(answer)];
   }
 
-  return { ask: () => source.ask("search", { q: query, more }), head, body };
+  return { ask, head, body };
 }

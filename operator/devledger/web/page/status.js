@@ -6,7 +6,7 @@ import { alarm, blank } from "./notices.js";
 
 /** @import {Source, Trouble} from "./answers.js" */
 
-/** The title and the remedy for each kind of trouble. The first ones come from ../troubles.py, the rest from live.js. */
+/** The title and the remedy for each kind of trouble. The kinds come from ../troubles.py and from live.js. */
 const TROUBLES = {
   invalid: { title: "This URL is not valid", remedy: "Choose a view above." },
   forbidden: {
