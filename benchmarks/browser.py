@@ -13,11 +13,19 @@ from tests.web import browser
 
 # Playwright's own waiting looks only twice a second, which is too coarse for a target of one second.
 _UNTIL_SHOWN = """async (selector) => {
-  const deadline = performance.now() + 240_000;
-  while (!document.querySelector(selector)) {
-    if (performance.now() > deadline) throw new Error(`no ${selector} in: ${document.body.innerText.slice(0, 500)}`);
-    await new Promise((resume) => setTimeout(resume, 10));
-  }
+  await new Promise((resolve, reject) => {
+    const fail = () => reject(new Error(`no ${selector} in: ${document.body.innerText.slice(0, 500)}`));
+    const timeout = setTimeout(fail, 240_000);
+    const observer = new MutationObserver(check);
+    function check() {
+      if (!document.querySelector(selector)) return;
+      observer.disconnect();
+      clearTimeout(timeout);
+      resolve();
+    }
+    observer.observe(document, { subtree: true, childList: true, attributes: true });
+    check();
+  });
   await new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)));
 }"""
 _UNTIL_DRAWN = """async (element, [type, given]) => {
