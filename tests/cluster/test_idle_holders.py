@@ -60,6 +60,12 @@ def wait_until_idle(cluster, pod, *, after=None):
     return eventually(find_start, what=f"{pod} is idle")
 
 
+def end(cluster, pod):
+    """Ends the pod without deleting it, and returns the status of its binding."""
+    cluster.patch("pods", pod.name, {"spec": {"activeDeadlineSeconds": 1}})
+    return cluster.wait_for_binding(pod, phase="Released").status
+
+
 def list_notices(cluster, pod):
     changes = cluster.inventory(cluster.node1).status.changes
     return [change for change in changes if change.hold and change.hold.pod_uid == pod.uid]
@@ -99,30 +105,26 @@ def test_holders_are_judged_apart_over_a_restart_and_keep_what_they_used(cluster
     versions = read_versions()
     consistently(lambda: read_versions() == versions)
 
-    notices = list_notices(cluster, notebook)
-    for state_is_lost in (False, True):
+    def restart_and_check(pod, since, *, state_is_lost):
+        notices = list_notices(cluster, pod)
+        assert notices[-1].hold.idle_since == since
         node.agent.stop()
         if state_is_lost:
-            cluster.delete("pods", bursty.name, grace=0)
             node.path("/var/lib/devledger/state.json").unlink()
         node.agent.start()
         eventually(lambda: node.agent.metrics("devledger_device_power_watts"))
-        assert (wait_until_idle(cluster, notebook), wait_until_idle(cluster, lazy)) == (idle_since, lazy_since)
-        assert list_notices(cluster, notebook) == notices
-        assert node.agent.metric("devledger_binding_idle_seconds_total", pod="notebook") >= IDLE_AFTER
+        assert (wait_until_idle(cluster, pod), list_notices(cluster, pod)) == (since, notices)
+        assert node.agent.metric("devledger_binding_idle_seconds_total", pod=pod.name) >= IDLE_AFTER
 
+    restart_and_check(notebook, idle_since, state_is_lost=False)
     gpus.use(0, pids["notebook"], memory_mib=1000)
     cluster.wait_for_binding(notebook, idle_since=None)
-    for pod in (notebook, lazy):
-        cluster.patch("pods", pod.name, {"spec": {"activeDeadlineSeconds": 1}})
-    used = cluster.wait_for_binding(notebook, phase="Released").status
+    used = end(cluster, notebook)
     held_for = (used.released_at - used.bound_at).total_seconds()
     assert used.peak_memory_mib == 40_000
     assert (used.active_seconds >= 1, used.idle_seconds >= IDLE_AFTER) == (True, True)
     assert used.active_seconds + used.idle_seconds <= held_for + 2
     assert 0 < used.energy_wh < (IDLE_WATTS + WORK_WATTS) * held_for / 3600
-    unused = cluster.wait_for_binding(lazy, phase="Released").status
-    assert (unused.active_seconds, unused.peak_memory_mib, unused.energy_wh) == (0, 500, None)
 
     def read_history():
         history = DeviceHistory.model_validate(cluster.get("devicehistories", node))
@@ -130,6 +132,10 @@ def test_holders_are_judged_apart_over_a_restart_and_keep_what_they_used(cluster
         return [hold.activity for hold in history.holds if hold.pod_uid == notebook.uid]
 
     assert eventually(read_history) == [used.activity]
+
+    restart_and_check(lazy, lazy_since, state_is_lost=True)
+    unused = end(cluster, lazy)
+    assert (unused.active_seconds, unused.peak_memory_mib, unused.energy_wh) == (0, 500, None)
 
 
 def test_the_how_to_runs_as_written(cluster, gpus, receiver, tmp_path):
@@ -156,9 +162,13 @@ def test_the_how_to_runs_as_written(cluster, gpus, receiver, tmp_path):
     gpus.use(0, pid)
     cluster.wait_for_binding(notebook, idle_since=None)
     gpus.use(0, pid, working=False)
+    wait_until_idle(cluster, notebook)
+    assert len(list_notices(cluster, notebook)) == 2
     wait_for_handler(cluster, "idle-cards", delivered=1)
 
     _sample, message = receiver.taken("/slack")
     (shown,) = blocks(PAGES[PAGE], "text")
     assert mask(message.json["text"]) == mask(shown)
     assert (notebook.phase, cluster.list("devicecordons")) == ("Running", [])
+    assert "team=vision" in eventually(lambda: cluster.events(notebook, "HoldIdle"))[0]["message"]
+    assert not any("notebook" in event["message"] for event in cluster.events(cluster.node1, "HoldIdle"))

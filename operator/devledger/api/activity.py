@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from devledger.api.model import Model, Time
+from devledger.api.model import Model, Time, format_time
+from devledger.api.wording import format_short_list
 
 
 class DeviceActivity(Model):
@@ -54,3 +55,8 @@ class IdleHold(Model):
     """How many devices of that resource the pod holds in all."""
     idle_since: Time
     """When the pod last worked on any of `devices`."""
+
+    @property
+    def anonymous_description(self) -> str:
+        """The text for places that other tenants may read. It does not tell whose pod it is."""
+        return f"a pod has done no work on {format_short_list(self.devices)} since {format_time(self.idle_since)}"

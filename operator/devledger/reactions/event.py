@@ -57,6 +57,10 @@ class EventReaction:
             if use and use.pod and use.pod_uid:
                 pod = events.Subject(PODS, use.pod, use.pod_uid, use.namespace)
                 actions.append(PostEventOnPod(pod, _build_event_for_user(use), node.name, sequence=change.sequence))
+            if hold := change.hold:
+                pod = events.Subject(PODS, hold.pod, hold.pod_uid, hold.namespace)
+                event = events.Event(change.type, change.message, f"{change.device}/{format_time(change.time)}")
+                actions.append(PostEventOnPod(pod, event, node.name, sequence=change.sequence))
             actions.append(PostEvent(refer_to_inventory(node), _build_event(change), sequence=change.sequence))
         return actions
 
@@ -70,6 +74,8 @@ def _build_event(change: Change) -> events.Event:
     """The Event's name follows from the change's sequence number, so posting it again adds no second Event."""
     if change.unheld_use:  # An inventory's Events are in the namespace `default`, which a tenant may have.
         return events.Event(change.type, change.unheld_use.anonymous_description, str(change.sequence), warning=True)
+    if change.hold:
+        return events.Event(change.type, change.hold.anonymous_description, str(change.sequence))
     is_warning = change.type in (*FAULT_CHANGES, ChangeType.ERROR, ChangeType.SUSPECT) or change.lost > 0
     return events.Event(change.type, change.message, str(change.sequence), is_warning)
 

@@ -45,7 +45,7 @@ class Tally:
     metered_seconds: float = 0
     """The time that `energy_joules` covers."""
     was_shared: bool = False
-    """Whether somebody else has had a part in the device's energy."""
+    """Whether somebody else has had, or may have had, a part in the device's energy."""
     busy_seconds: float = 0
     """For about how long the pod has kept the device busy since the agent started."""
     memory_mib: int | None = None
@@ -195,6 +195,7 @@ class Tally:
             is_idle=published.idle_since is not None,
             is_stale=False,
             has_worked=active_seconds > 0,
+            was_shared=self.was_shared or not self.metered_seconds,  # The inventory does not tell.
             peak_memory_mib=max(peaks, default=None),
         )
 

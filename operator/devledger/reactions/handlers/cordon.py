@@ -129,7 +129,8 @@ class CordonChannel(Channel):
         if message.test:
             return "not tried, since a sample has no device"
         # Tenants read a cordon's reason on their bindings, so it must not name another tenant's pod.
-        description = message.unheld_use.anonymous_description if message.unheld_use else message.message
+        about_pod = message.unheld_use or message.hold
+        description = about_pod.anonymous_description if about_pod else message.message
         reason = f"{message.change}: {description}"[:_MAX_REASON_LENGTH]
         spec = CordonSpec(
             node=message.node,
