@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from urllib.parse import urlencode
 
+from playwright.sync_api import Error as BrowserError
 from playwright.sync_api import Page
 
 from benchmarks import bare, floor, objects, usage
@@ -106,7 +107,7 @@ async def _measure_first_opening(stage: Stage, node_count: int) -> Figure:
 def _time_view(tab: Page, address: str, view: str, params: dict[str, str], selector: str) -> float:
     """Goes there from the Fleet view, so that nothing of the previous answer can match the selector."""
     _time_opening(tab, f"{address}#/fleet", ".cell")
-    return _time_opening(tab, f"{address}#/{view}?{urlencode(params)}", selector)
+    return _time_opening(tab, f"{address}#/{view}?{urlencode(params)}", f"body:not(:has(.tally)) {selector}")
 
 
 def _measure_searches(tab: Page, address: str, node: str) -> Figure:
@@ -146,8 +147,12 @@ def _measure_other_views(tab: Page, address: str, node: str) -> list[Figure]:
     }
     figures = []
     for what, (view, params, selector) in views.items():
-        seconds = _time_view(tab, address, view, params, f"body:not(:has(.cell)) {selector}")
-        figures.append(Figure(f"  opening {what}", f"{seconds:.1f} s"))
+        try:
+            seconds = _time_view(tab, address, view, params, selector)
+            figures.append(Figure(f"  opening {what}", f"{seconds:.1f} s"))
+        except BrowserError as error:  # The other figures have taken minutes to get, and are still valid.
+            progress(f"{what} did not open: {error.message}")
+            figures.append(Figure(f"  opening {what}", "failed", met=False))
     return figures
 
 
