@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from devledger.api.errors import InputError
 from devledger.api.kinds import DeviceInventory
+from devledger.api.status import Device, HeldDevice
 from devledger.cluster import kinds
 from devledger.queries.census import Census, build_census
 from devledger.queries.matching import list_spellings, match_devices
@@ -37,7 +38,9 @@ class DeviceNameIndex:
         """Replaces the node's names with those in its census."""
         spellings: set[str | None] = set()
         ids: set[str | None] = set()
-        for _, device in (*census.devices, *census.held_devices):
+        devices: list[Device | HeldDevice] = [row for _, row in census.devices]
+        devices += [device for _, device in census.held_devices]
+        for device in devices:
             spellings.update(list_spellings(device))
             ids.update((device.id, device.parent))
         for assignment in census.statuses[node].assignments if census.statuses else ():

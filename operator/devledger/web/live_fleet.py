@@ -26,6 +26,7 @@ NO_REVISION = -1
 
 _LOADING_PAUSE_SECONDS = 0.02
 _REFRESH_PAUSE_SECONDS = 0.2
+_TENANT_PAUSE_SECONDS = 1  # Any change makes a tenant's page read all its bindings again.
 _RETRY_PAUSE_SECONDS = 1
 
 
@@ -86,7 +87,7 @@ class LiveFleet:
             else:
                 self._error = None
                 refreshed_at_revision = mirror_revision
-                await asyncio.sleep(_REFRESH_PAUSE_SECONDS)
+                await asyncio.sleep(_REFRESH_PAUSE_SECONDS if self.device_names else _TENANT_PAUSE_SECONDS)
 
     async def _refresh(self) -> None:
         try:

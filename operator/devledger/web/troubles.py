@@ -48,6 +48,8 @@ def describe_error(error: InputError | ApiError) -> Json:
 def _find_login_error(error: BaseException) -> InputError | None:
     """The client reports a failed credential plugin as a lost connection, with the plugin's error as its cause."""
     cause = error.__cause__
-    while cause and not isinstance(cause, InputError):
+    while cause is not None:
+        if isinstance(cause, InputError):
+            return cause
         cause = cause.__cause__
-    return cause
+    return None
