@@ -13,7 +13,8 @@ NODES = [f"ip-10-142-37-{host}.eu-central-1.compute.internal" for host in (118, 
 USB_NODE = "gke-robotics-lab-europe-west4-a-edge-pool-7f3c9a1e-x2lq"
 NAMESPACE = "foundation-models-pretraining"
 JOBS = [f"llama-3-70b-instruct-finetune-customer-support-2026-q4-run-{number}" for number in (46, 47)]
-USB_IDS = [f"usb-FTDI_FT232R_USB_UART_A5028{number:03}-if00-port0" for number in range(56)]
+USB_IDS = [f"usb-FTDI_Quad_RS232-HS_FT5028{number // 4:02}-if{number % 4:02}-port0" for number in range(56)]
+"""These are 14 adapters with 4 ports each, so their IDs differ in two places."""
 BROKEN_USB = USB_IDS[50]
 _SPAN = timedelta(days=2)
 _SERIAL = "example.com/serial"
@@ -110,7 +111,7 @@ def _silent_objects(end):
 def _usb_objects(end):
     rows = []
     for usb_id in USB_IDS:
-        row = Device(id=usb_id, source="usb", resource=_SERIAL, model="FT232R USB UART", health=Health.HEALTHY)
+        row = Device(id=usb_id, source="usb", resource=_SERIAL, model="Quad RS232-HS", health=Health.HEALTHY)
         if usb_id == BROKEN_USB:
             row = row.replace(health=Health.UNHEALTHY, reason="ProbeFailed")
         rows.append(row)

@@ -13,10 +13,16 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         saved = scene.save(Path("simulated-fleet.json"), scene.objects())
         size = {"width": 1280, "height": 860}
-        with serving("--histories", saved) as ui, chromium() as browser, tab(browser, viewport=size) as page:
+        with (
+            serving("--histories", saved) as ui,
+            chromium() as browser,
+            tab(browser, viewport=size, timezone_id="UTC") as page,
+        ):
             page.goto(f"{ui.address}#/timeline")
             page.locator(".labels a").first.wait_for()
-            page.screenshot(path=ROOT / "docs/images/timeline.png", clip={"x": 0, "y": 0, **size, "height": 798})
+            chart = page.locator(".chart").bounding_box()
+            clip = {"x": 0, "y": 0, "width": size["width"], "height": chart["y"] + chart["height"] + 12}
+            page.screenshot(path=ROOT / "docs/images/timeline.png", clip=clip, full_page=True)
 
 
 if __name__ == "__main__":

@@ -91,6 +91,10 @@ def test_states_combine_and_each_count_filters(page, exports):
     page.get_by_role("searchbox", name="Filter").press_sequentially("37-201")
     expect(page.locator(".heading p")).to_contain_text("8 of 88 devices")
     assert read_counts(page) == {"Free": 4, "In use": 4}
+    free = page.get_by_role("link", name="4 Free")
+    free.press("Enter")
+    expect(page.locator(".cell")).to_have_count(4)
+    expect(free).to_be_focused()
 
 
 def test_the_51st_device_comes_first_when_it_is_broken_and_all_names_differ(page, exports):

@@ -1,50 +1,70 @@
 /** Shortens long names so that those which are shown together can still be told apart. */
 
-/** A name keeps this many of its first characters when the part that differs is in its middle. */
-const HEAD_LENGTH = 4;
-const MAX_ROUNDS = 3;
-const SEPARATOR = /[-_./:]/;
+/** Matches a word with the separators after it. */
+const WORD = /[^-_./:]+[-_./:]*|[-_./:]+/g;
 
-/** Generated names differ at their end, so the end gets more room. @type {(name: string, length: number) => string} */
+/**
+ * Replaces the middle of a long name. Generated names differ at their end, so the end gets more room.
+ * @type {(name: string, length: number) => string}
+ */
 export function elideMiddle(name, length) {
   if (name.length <= length) return name;
   const head = Math.floor(length * 0.35);
   return `${name.slice(0, head)}…${name.slice(head + 1 - length)}`;
 }
 
-/** @param {string[]} names Two or more, all different. */
-function findFirstDifference(names) {
-  let position = 0;
-  while (names.every((name) => name[position] === names[0][position])) position += 1;
-  return position;
+/** Names that one scheme has made begin with the same word, and have as many words. @param {string} name */
+function schemeOf(name) {
+  const words = name.match(WORD);
+  return `${words.length} ${words[0]}`;
 }
 
 /**
- * Keeps the name's start and the word that has `position`.
- * @type {(name: string, position: number, length: number) => string}
+ * Replaces the words that all the names have in common, except `context` words before each that differs.
+ * @type {(namesOfOneScheme: string[], context: number) => string[]}
  */
-function elideAround(name, position, length) {
-  const room = length - HEAD_LENGTH - "……".length;
-  let start = position;
-  while (start > 0 && position - start < room - 3 && !SEPARATOR.test(name[start - 1])) start -= 1;
-  if (start <= HEAD_LENGTH) return `${name.slice(0, length - 1)}…`;
-  const rest = name.slice(start);
-  return `${name.slice(0, HEAD_LENGTH)}…${rest.length <= room + 1 ? rest : `${rest.slice(0, room)}…`}`;
+function elideCommonWords(names, context) {
+  const wordLists = names.map((name) => name.match(WORD));
+  const differs = wordLists[0].map((word, place) => wordLists.some((words) => words[place] !== word));
+  const isKept = differs.map((_, place) => differs.slice(place, place + context + 1).includes(true));
+  const labels = [];
+  for (const words of wordLists) {
+    const label = words.map((word, place) => (isKept[place] ? word : "…")).join("");
+    labels.push(label.replace(/[-_./:]*…+/g, "…"));
+  }
+  return labels;
 }
 
 /**
- * Returns a label of at most `length` characters for each name.
+ * Tries several ways to shorten the names, the most readable first.
+ * @type {(names: string[], length: number) => string[]}
+ */
+function abbreviateScheme(names, length) {
+  const areUsable = (labels) =>
+    new Set(labels).size === names.length && labels.every((label) => label.length <= length);
+  const elided = names.map((name) => elideMiddle(name, length));
+  if (areUsable(elided)) return elided;
+
+  const differences = elideCommonWords(names, 0);
+  const openEnded = differences.map((label) => label.replace(/…$/, ""));
+  const shortest = openEnded.map((label) => elideMiddle(label, length));
+  return [elideCommonWords(names, 1), differences, shortest].find(areUsable) ?? differences;
+}
+
+/**
+ * Returns a different label for each name. A label is longer than `length` only if a shorter one would be ambiguous.
  * @type {(names: string[], length: number) => Map<string, string>}
  */
 export function abbreviate(names, length) {
-  const labels = new Map(names.map((name) => [name, elideMiddle(name, length)]));
+  const labels = new Map(names.map((name) => [name, name]));
   const longNames = [...labels.keys()].filter((name) => name.length > length);
-  for (let round = 0; round < MAX_ROUNDS; round += 1) {
-    for (const alike of Map.groupBy(longNames, (name) => labels.get(name)).values()) {
-      if (alike.length === 1) continue;
-      const position = findFirstDifference(alike);
-      for (const name of alike) labels.set(name, elideAround(name, position, length));
-    }
+  for (const ofScheme of Map.groupBy(longNames, schemeOf).values()) {
+    abbreviateScheme(ofScheme, length).forEach((label, place) => labels.set(ofScheme[place], label));
+  }
+  // Names of different schemes may have got the same label.
+  for (const alike of Map.groupBy(longNames, (name) => labels.get(name)).values()) {
+    if (alike.length === 1) continue;
+    for (const name of alike) labels.set(name, name);
   }
   return labels;
 }

@@ -21,6 +21,7 @@ const REACH = 5;
 /** Browsers limit how often the address may change, so it follows a gesture only when that has paused this long. */
 const ADDRESS_DELAY = 200;
 const AXIS_HEIGHT = 24;
+const NODE_NAME_END = 14;
 const LEGEND = [
   ["Succeeded", { kind: "succeeded" }],
   ["Failed", { kind: "failed" }],
@@ -44,7 +45,13 @@ function usageHint() {
 function rowLabel({ node, device, label, states = [], top, height }) {
   const attributes = { tabindex: -1, style: { top: `${top}px`, height: `${height}px` } };
   if (device === undefined) {
-    return h("a.group", { ...attributes, href: link("timeline", { node }), "data-key": node, title: node }, node);
+    // Where the name does not fit, only the first part shrinks, because the nodes of a pool differ at their end.
+    const parts = [node.slice(0, -NODE_NAME_END), node.slice(-NODE_NAME_END)].map((part) => h("span", {}, part));
+    return h(
+      "a.group",
+      { ...attributes, href: link("timeline", { node }), "data-key": node, "aria-label": node },
+      parts,
+    );
   }
   const title = [device, ...states.map((state) => state.label)].join("\n");
   const problems = states.filter((state) => state.isProblem);
@@ -326,6 +333,7 @@ export class Chart {
     this.#drag = undefined;
     if (!drag) return;
     if (drag.hasMoved) return this.#recordZoom();
+    this.#tip.hidden = true;
     const mark = this.#findMarkAt(event);
     if (mark) this.#reveal(mark);
     else this.#choose();
@@ -334,8 +342,8 @@ export class Chart {
   /** @type {(mark: Mark | undefined, event: PointerEvent) => void} */
   #showTip(mark, { clientX, clientY }) {
     this.#canvas.style.cursor = mark ? "pointer" : "";
-    this.#tip.hidden = !mark;
-    if (!mark) return;
+    this.#tip.hidden = !mark || mark === this.#chosen;
+    if (this.#tip.hidden) return;
     const { hold, change } = mark;
     if (change) patch(this.#tip, change.message);
     else

@@ -13,7 +13,7 @@ import { findOrCreateVisit } from "./visits.js";
 /** After an answer, the next question waits this many times as long as the answer took. */
 const REST_FACTOR = 4;
 /** These parameters say what a view is about. A change of any other keeps the scroll position. */
-const SUBJECT_PARAMS = ["name", "device", "pod", "owner", "node", "namespace", "q"];
+const SUBJECT_PARAMS = ["name", "device", "pod", "owner", "node", "namespace"];
 
 const find = (selector) => document.querySelector(selector);
 const main = find("main");
@@ -83,7 +83,8 @@ async function refresh() {
 function createVisit() {
   const { view, params } = here();
   const name = Object.hasOwn(VIEWS, view) ? view : "fleet";
-  const subject = JSON.stringify([name, ...SUBJECT_PARAMS.map((param) => params[param])]);
+  const searched = name === "search" && params.q; // In the fleet, `q` is only a filter.
+  const subject = JSON.stringify([name, searched, ...SUBJECT_PARAMS.map((param) => params[param])]);
   return { name, subject, view: VIEWS[name]({ source, redraw }) };
 }
 
