@@ -11,10 +11,10 @@ from tests.support.handlers import add_handler, remove_handlers
 from tests.support.nvml import pid_in_node, uuid
 from tests.support.pods import SIM_GPU, container
 from tests.support.receiver import Receiver
-from tests.support.waiting import eventually, until_passes
+from tests.support.waiting import TIMEOUT, eventually, until_passes
 
 SERVED, OTHERS = "example.com/gpu", "nvidia.com/gpu"
-FLAGS = ["--use-period=1s", "--history-period=1s", "--allow-process=site-monitor"]
+FLAGS = ["--use-period=1s", "--history-period=1s"]
 
 # No driver answers to the sandbox's device files, so they can be opened only as paths.
 _DAEMON = """
@@ -39,11 +39,11 @@ def node(cluster):
 
 
 @pytest.fixture
-def start_daemon(node):
+def start_daemon(cluster):
     daemons = []
 
     def start(name, *paths):
-        daemons.append(node.spawn(name, [sys.executable, "-c", _DAEMON, name, *paths]))
+        daemons.append(cluster.node1.spawn(name, [sys.executable, "-c", _DAEMON, name, *paths]))
         return daemons[-1]
 
     yield start
@@ -51,12 +51,12 @@ def start_daemon(node):
         daemon.forget()
 
 
-def wait_for_strangers(cluster, expected):
+def wait_for_strangers(cluster, expected, timeout=TIMEOUT):
     def check():
         uses = cluster.inventory(cluster.node1).status.unheld_uses
         assert {(use.device, use.kind, use.pod or use.process) for use in uses} == expected
 
-    until_passes(check)
+    until_passes(check, timeout)
 
 
 def ask_who(cluster, device, *arguments, env=None):
@@ -148,8 +148,11 @@ def test_a_pod_on_gpus_that_it_does_not_hold_is_named_to_admins_and_to_no_other_
     assert (disturbance.device, disturbance.until is not None) == (uuid(0), True)
 
 
-def test_a_host_daemon_that_has_a_device_open_is_named_until_it_stops(cluster, node, start_daemon):
-    """devledger serves one card, and another plugin the other."""
+@pytest.mark.long
+def test_a_host_daemon_that_has_a_device_open_is_named_within_a_minute_and_until_it_stops(cluster, start_daemon):
+    """devledger serves one card, and another plugin the other. The agent reads them at its default period."""
+    node = cluster.node1
+    node.agent.restart(["--allow-process=site-monitor"])
     cluster.serve_cards(node, path="/dev/sim0", offered=1)
     plugin = cluster.device_plugin(node, "vendor.example/stick", paths=["/dev/sim7"])
     holders = [cluster.run_pod(resources={name: 1}) for name in (SIM_GPU, plugin.resource)]
@@ -158,7 +161,7 @@ def test_a_host_daemon_that_has_a_device_open_is_named_until_it_stops(cluster, n
     for name in ("site-monitor", "nv-hostengine"):
         start_daemon(name, "/dev/sim0", "/dev/sim7")
     daemon = start_daemon("ModemManager", "/dev/sim0", "/dev/sim7")
-    wait_for_strangers(cluster, {(device_id, "HostProcess", "ModemManager") for device_id in device_ids})
+    wait_for_strangers(cluster, {(device_id, "HostProcess", "ModemManager") for device_id in device_ids}, 60)
     for pod in holders:
         eventually(lambda pod=pod: cluster.binding(pod).status.disturbed_since)
     (row,) = [row for row in ask_who(cluster, "node-1/dev/sim7", "-A") if row["state"] == "HostProcess"]
@@ -166,9 +169,10 @@ def test_a_host_daemon_that_has_a_device_open_is_named_until_it_stops(cluster, n
     assert "ModemManager" in cluster.devledger("who", "node-1/dev/sim0").stdout
 
     daemon.stop()
-    wait_for_strangers(cluster, set())
+    wait_for_strangers(cluster, set(), 60)
 
 
+@pytest.mark.long
 def test_a_process_that_outlives_its_deleted_pod_is_a_leftover_until_the_kubelet_kills_it(cluster, gpus, node):
     cluster.set_spec(node, {"resources": [{"name": SERVED, "groups": [{"nvml": {}}]}]}, allocatable={SERVED: 2})
     pod = cluster.run_pod("stuck", resources={SERVED: 2}).wait_for("Running")
