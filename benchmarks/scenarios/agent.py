@@ -114,8 +114,8 @@ def _put_pods_to_work(shared: GpuNode) -> None:
     api = shared.stage.sandbox.api
     pid_by_container = {}
     for line in shared.node.run("ctr", "--namespace=k8s.io", "tasks", "list").splitlines()[1:]:
-        container_id, pid, *_ = line.split()
-        pid_by_container[container_id] = int(pid)
+        container_id, pid_text, *_ = line.split()
+        pid_by_container[container_id] = int(pid_text)
     pods = {pod["metadata"]["name"]: pod for pod in api.items("pods", bare.NAMESPACE)}
     nvml = _install_idle_gpus(shared)
     for binding in api.items("devicebindings", bare.NAMESPACE):
