@@ -134,6 +134,7 @@ async def test_a_device_that_has_failed_again_since_its_last_run_is_not_put_back
         ({"exit_code": 3}, "Failed"),
         ({"device": "SIM-1"}, "WrongDevice"),
         ({"device": None}, "WrongDevice"),
+        ({"verified": False}, "WrongDevice"),
         ({"healthChanges": [{"device": "SIM-0", "time": "2026-01-01T00:00:00Z", "health": "Unhealthy"}]}, "Failed"),
     ],
 )
