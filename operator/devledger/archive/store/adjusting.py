@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, bindparam, select
 
 from devledger.archive.store import rows
+from devledger.archive.store.idle_sums import build_totals_update
 from devledger.archive.store.rows import DeviceIds
 from devledger.archive.store.schema import RUNNING, adjustments, devices, holds, to_seconds, uses
 from devledger.history.records import UNKNOWN, HoldRecord
@@ -72,17 +73,20 @@ def adjust_for_records(connection: Connection, records: Iterable[HoldRecord], de
 
     new_rows: list[rows.Values] = []
     for old_row in connection.execute(_DELETE_ADJUSTMENTS, parameters).mappings():
+        without_totals = {**old_row, "measured_seconds": None, "idle_seconds": None}
         if old_row["started_at"] < window.start:
-            new_rows.append({**old_row, "ended_at": window.start})
+            new_rows.append({**without_totals, "ended_at": window.start})
         if old_row["ended_at"] > window.end:
-            new_rows.append({**old_row, "started_at": window.end})
+            new_rows.append({**without_totals, "started_at": window.end})
 
     demands_by_hardware: defaultdict[str, list[Demand[_UseRef]]] = defaultdict(list)
     for row in connection.execute(_SELECT_USES, parameters):
         demand = _build_demand(row, window)
         demands_by_hardware[hardware_by_row[demand.ref.device_id]].append(demand)
     rows.insert(connection, adjustments, new_rows)
-    _insert_in_batches(connection, _compute_rows(demands_by_hardware.values()))
+    if _insert_in_batches(connection, _compute_rows(demands_by_hardware.values())) or new_rows:
+        is_near_window = adjustments.c.device_id.in_(hardware_by_row) & (adjustments.c.ended_at >= window.start)
+        connection.execute(build_totals_update(connection.dialect.name).where(is_near_window))
 
 
 def adjust_all(connection: Connection) -> None:
@@ -93,6 +97,7 @@ def adjust_all(connection: Connection) -> None:
         row_ids_by_hardware[node, hardware_id].append(row_id)
     streams = (_stream_demands(connection, row_ids) for row_ids in row_ids_by_hardware.values())
     _insert_in_batches(connection, _compute_rows(streams))
+    connection.execute(build_totals_update(connection.dialect.name))
 
 
 def _stream_demands(connection: Connection, row_ids: Collection[int]) -> Iterator[Demand[_UseRef]]:
@@ -130,11 +135,15 @@ def _compute_rows(demands_by_device: Iterable[Iterable[Demand[_UseRef]]]) -> Ite
             }
 
 
-def _insert_in_batches(connection: Connection, new_rows: Iterable[rows.Values]) -> None:
+def _insert_in_batches(connection: Connection, new_rows: Iterable[rows.Values]) -> int:
+    """Returns how many rows there were."""
     batch = []
+    count = 0
     for row in new_rows:
+        count += 1
         batch.append(row)
         if len(batch) == rows.BATCH_SIZE:
             rows.insert(connection, adjustments, batch)
             batch = []
     rows.insert(connection, adjustments, batch)
+    return count

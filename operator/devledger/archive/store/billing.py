@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, FromClause, Select, Table, and_, func, literal_column, select
 
 from devledger.archive.store import rows, selecting, unheld
+from devledger.archive.store.idle_sums import IS_ADJUSTED_USE
 from devledger.archive.store.schema import adjustments, devices, holds, labels, to_seconds, uses
 from devledger.archive.store.tick_sums import TickSums
 from devledger.history.filters import Filter
@@ -76,10 +77,9 @@ def _build_query(table: Table, sums: TickSums, wanted: Filter, options: UsageOpt
     """Returns a query for the sums, the pod groupings as `pod_0` and so on, and the needed columns of `devices`."""
     source: FromClause = table
     if table is adjustments:
-        is_adjusted_use = (uses.c.hold_id == table.c.hold_id) & (uses.c.position == table.c.position)
         # The period rules out no use that has an adjustment in it, and spares PostgreSQL reading all the others.
         # The join is an outer one only so that SQLite starts from the adjustments, which are far fewer.
-        source = source.outerjoin(uses, and_(is_adjusted_use, *selecting.period_conditions(uses, wanted)))
+        source = source.outerjoin(uses, and_(IS_ADJUSTED_USE, *selecting.period_conditions(uses, wanted)))
     conditions = selecting.all_pod_conditions(wanted)
     if conditions or "namespace" in options.by:
         source = source.join(holds, holds.c.id == table.c.hold_id)

@@ -206,6 +206,9 @@ adjustments = Table(
     Column("ended_at", BigInteger, nullable=False),
     Column("rate", BigInteger, nullable=False),
     Column("estimated_rate", BigInteger, nullable=False),
+    # The use's seconds within this row's time, so that a bill need not compute them. NULL while the use runs.
+    Column("measured_seconds", BigInteger),
+    Column("idle_seconds", BigInteger),
     Index("adjustments_by_device", "device_id", "ended_at"),
     Index("adjustments_by_end", "ended_at", "started_at"),
     sqlite_with_rowid=False,

@@ -120,6 +120,7 @@ def _create_billing_tables() -> None:
         "adjustments",
         *(Column(name, BigInteger, primary_key=True) for name in ("hold_id", "position", "started_at")),
         *(Column(name, BigInteger, nullable=False) for name in ("device_id", "ended_at", "rate", "estimated_rate")),
+        *(Column(name, BigInteger) for name in ("measured_seconds", "idle_seconds")),
         sqlite_with_rowid=False,
     )
     op.create_index("adjustments_by_device", "adjustments", ["device_id", "ended_at"])
