@@ -176,6 +176,17 @@ def test_only_the_front_proxy_is_answered_and_its_authority_may_change(simulated
     eventually(lambda: installation.archive_answers(cluster.api))
 
 
+def wait_until_doctor_is_content(cluster):
+    """An archive that has just started may still lag behind the histories."""
+
+    def get_only_finding():
+        found = findings(cluster)
+        assert [finding["level"] for finding in found] == ["ok"], found
+        return found[0]
+
+    return eventually(get_only_finding)
+
+
 def test_the_cluster_is_content_with_it_and_doctor_and_cleanup_see_to_one_that_is_gone(simulated_cluster, tmp_path):
     cluster, sandbox = simulated_cluster, simulated_cluster.sandbox
     assert [(it["level"], "not installed" in it["message"]) for it in findings(cluster)] == [("ok", True)]
@@ -185,7 +196,7 @@ def test_the_cluster_is_content_with_it_and_doctor_and_cleanup_see_to_one_that_i
     assert cluster.kubectl("get", "all").stderr.startswith("No resources found")
     assert cluster.kubectl("explain", "pods.kind").stderr == ""
     assert "paths" in cluster.api.request("GET", "/openapi/v2")
-    assert [(it["level"], "sqlite" in it["message"]) for it in findings(cluster)] == [("ok", True)]
+    assert "sqlite" in wait_until_doctor_is_content(cluster)["message"]
 
     # Applying the manifests again, as Argo CD and Flux do, finds nothing to change.
     stored = cluster.get("apiservices", api.API_SERVICE)
@@ -239,7 +250,7 @@ def test_a_namespace_is_deleted_while_the_archive_is_down_and_the_archive_comes_
 
     sandbox.archive.start()
     sandbox.wait_for_archive()
-    assert [finding["level"] for finding in findings(cluster)] == ["ok"]
+    wait_until_doctor_is_content(cluster)
 
 
 def make_volume(cluster, name):
@@ -291,7 +302,7 @@ def test_doctor_names_a_missing_storage_class_and_the_volume_outlives_an_uninsta
     eventually(lambda: read_volume()["status"]["phase"] == "Released")
     eventually(lambda: cluster.get("apiservices", api.API_SERVICE) is None)
     assert "disk" in cluster.devledger("cleanup", "--dry-run").stdout
-    assert [finding["level"] for finding in findings(cluster)] == ["ok"]
+    wait_until_doctor_is_content(cluster)
 
     installation.apply_manifests(sandbox.state, cluster.api, installation.render_archive(sandbox.state))
     (finding,) = [finding for finding in findings(cluster) if finding["level"] == "warning"]
