@@ -1,12 +1,14 @@
 """The demo, which tells the story of one card in a running sandbox. `Demo.run` lists the chapters."""
 
+import json
 import shlex
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from devledger.api.kinds import DeviceBinding, DeviceInventory, Phase
-from devledger.api.model import format_time, now
-from devledger.api.status import Device
+from devledger.api.model import Json, format_time, now
+from devledger.api.status import ChangeType, Device
+from devledger.history.why.case import Verdict
 from devledger.sandbox import hardware
 from devledger.sandbox.cluster import Sandbox
 from devledger.sandbox.demo_terminal import Terminal
@@ -112,7 +114,9 @@ class Demo:
         self._heading("2. Why did it fail? The card gets a memory error, and the Job's owner sees only a dead pod.")
         self._terminal.show_sandbox("fail", card.name)
         self._wait_for_attempt(Phase.RELEASED)
-        self._terminal.show_devledger("why", f"Job/{_JOB}", "-n", _JOB_NAMESPACE)
+        question = ("why", f"Job/{_JOB}", "-n", _JOB_NAMESPACE)
+        self._wait("the history to have the failure", lambda: self._ask(*question)["verdict"] == Verdict.HARDWARE)
+        self._terminal.show_devledger(*question)
 
     def _keep_it_out(self, card: _Card) -> None:
         self._heading("3. Keep it out. The node's other cards stay in service, and the Job retries on another card.")
@@ -128,6 +132,7 @@ class Demo:
         self._terminal.show_sandbox("plug", card.name)
         self._apply(f"{_TEST}.yaml")
         self._terminal.show_devledger("uncordon", card.name, "--after-test", _TEST)
+        self._wait("the history to have the end of the cordon", lambda: self._is_uncordon_recorded(card))
         self._heading("The card's story stays with it.")
         self._terminal.show_devledger("describe", card.name)
 
@@ -173,6 +178,14 @@ class Demo:
             return stored_pod is not None and stored_pod["status"]["phase"] == "Running"
 
         self._wait(f"the pod {pod} to run", is_running)
+
+    def _ask(self, *arguments: str) -> Json:
+        answer: Json = json.loads(self._terminal.run_devledger(*arguments, "-o", "json", with_stderr=False))
+        return answer
+
+    def _is_uncordon_recorded(self, card: _Card) -> bool:
+        events = self._ask("describe", card.name)["events"]
+        return bool(events[-1]["type"] == ChangeType.UNCORDONED)
 
     def _read_row(self, card: _Card) -> Device:
         inventory = DeviceInventory.model_validate(self._api.get("deviceinventories", card.node.name))

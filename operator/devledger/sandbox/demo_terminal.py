@@ -26,18 +26,18 @@ class Terminal:
             raise SandboxError(f"kubectl {shlex.join(arguments)}: {result.stderr.strip()}")
         return result.stdout.rstrip()
 
-    def run_devledger(self, *arguments: str) -> str:
-        """Returns standard output and standard error together, in the order in which they were written."""
+    def run_devledger(self, *arguments: str, with_stderr: bool = True) -> str:
+        """Returns the output. With `with_stderr` it has both streams, in the order in which they were written."""
         result = subprocess.run(
             [sys.executable, "-u", "-m", "devledger", *arguments],
             env=os.environ | self._sandbox.environment(),
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=subprocess.STDOUT if with_stderr else subprocess.PIPE,
             text=True,
             check=False,
         )
         if result.returncode:
-            raise SandboxError(f"devledger {shlex.join(arguments)}: {result.stdout.strip()}")
+            raise SandboxError(f"devledger {shlex.join(arguments)}: {(result.stderr or result.stdout).strip()}")
         return result.stdout.rstrip()
 
     def show_kubectl(self, *arguments: str) -> None:
