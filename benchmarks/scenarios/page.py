@@ -190,6 +190,7 @@ def _measure_session(stage: Stage, nodes: Sequence[str]) -> list[Figure]:
 async def measure_on_fleet(stage: Stage, nodes: Sequence[str]) -> list[Figure]:
     """Adds histories and the archive to a cluster whose nodes have inventories with a pod on each GPU."""
     progress("adding the histories, and copying the fleet into the archive")
+    await stage.admin.send("DELETE", kinds.HISTORIES.path())  # The operator has made one for each node with a cordon.
     await bare.for_each(nodes, lambda node: _add_history(stage, node))
     with tempfile.TemporaryDirectory(prefix="devledger-archive-") as folder:
         await asyncio.to_thread(stage.sandbox.start_archive, f"--database-url=sqlite:///{folder}/archive.db")
