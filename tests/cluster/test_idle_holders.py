@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from datetime import timedelta
 
 import pytest
 
@@ -87,7 +88,7 @@ def test_holders_are_judged_apart_over_a_restart_and_keep_what_they_used(cluster
         eventually(lambda pod=pod: node.agent.metric("devledger_binding_busy_seconds_total", pod=pod.name) > 0)
     first_scrape = prometheus.scrape([node.agent])
 
-    stopped_at = now()
+    stopped_at = now() - timedelta(seconds=2)  # The driver's last sample of work may be a little older.
     gpus.use(0, pids["notebook"], memory_mib=1000, working=False)
     idle_since = wait_until_idle(cluster, notebook, after=stopped_at)
     lazy_since = wait_until_idle(cluster, lazy)

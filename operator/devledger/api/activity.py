@@ -56,6 +56,10 @@ class IdleHold(Model):
     idle_since: Time
     """When the pod last worked on any of `devices`."""
 
+    def __hash__(self) -> int:
+        """The reactions keep their messages in sets, and the default hash fails on a list or a dict."""
+        return hash((self.pod_uid, self.idle_since))
+
     @property
     def anonymous_description(self) -> str:
         """The text for places that other tenants may read. It does not tell whose pod it is."""

@@ -191,7 +191,7 @@ def _drop_old_changes(changes: Sequence[Change], handled: int) -> list[Change]:
     return sorted(kept, key=lambda change: change.sequence)
 
 
-def _select_newest(changes: Sequence[Change], handled: int, at_least: int) -> Sequence[Change]:
+def _select_newest(changes: list[Change], handled: int, at_least: int) -> list[Change]:
     unhandled_count = sum(change.sequence > handled for change in changes)
     return changes[-max(unhandled_count, at_least) :]
 

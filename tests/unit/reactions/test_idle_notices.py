@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from devledger.api.status import ChangeType
+from devledger.reactions.event import EventReaction
 from devledger.reactions.handlers.cordon import CordonChannel, CordonTracker
 from devledger.reactions.handlers.formats import render_cloud_event
 from devledger.reactions.handlers.job import _build_variables
@@ -16,7 +17,7 @@ SINCE = T0 - timedelta(minutes=30)
 POD = {"namespace": "ml", "pod": "lab-0", "podUID": "1", "owner": "StatefulSet/lab", "labels": {"team": "vision"}}
 HOLD = POD | {"devices": ["SIM-0"], "heldDevices": 1, "idleSince": SINCE}
 NOTICE = {"sequence": 1, "time": T0, "type": "HoldIdle", "device": "SIM-0", "resource": gpus()[0]["resource"]}
-NOTICE |= {"message": "", "hold": HOLD}
+NOTICE |= {"message": "ml/lab-0 is idle", "hold": HOLD}
 
 
 def node_with_notice(idle_since=SINCE, **assignment):
@@ -54,3 +55,15 @@ def test_webhooks_and_jobs_get_the_pod_and_other_changes_have_no_such_field():
     variables = _build_variables(message)
     assert (variables["DEVLEDGER_POD"], variables["DEVLEDGER_POD_LABELS"]) == ("lab-0", "team=vision")
     assert "hold" not in render_cloud_event(Message.sample("id", ChangeType.REMOVED))["data"]
+
+
+def test_a_message_can_be_kept_in_a_set_as_the_runner_does():
+    node = node_with_notice()
+    assert len({Message.from_change(node, node.status.changes[0]) for _ in range(2)}) == 1
+
+
+def test_only_the_pods_own_event_names_it():
+    node = node_with_notice()
+    on_pod, on_inventory = EventReaction().plan(node, node.status.changes)
+    assert (on_pod.subject.namespace, on_pod.event.message) == ("ml", "ml/lab-0 is idle")
+    assert on_inventory.event.message == "a pod has done no work on SIM-0 since 2025-12-31T23:30:00Z"

@@ -23,7 +23,7 @@ class _IdleDevice(NamedTuple):
 
 def list_published_periods(assignments: Iterable[Assignment]) -> frozenset[IdleKey]:
     """Returns the idle periods that an inventory shows. Each was written together with its change."""
-    keys = set()
+    keys: set[IdleKey] = set()
     for assignment in assignments:
         if assignment.ended_at is None:
             keys.update((assignment.pod_uid, entry.device) for entry in assignment.activity if entry.idle_since)
