@@ -96,6 +96,8 @@ def _judge(case: Case, failure: Failure, signs: Sequence[Sign], failures: Sequen
     faults = [sign for sign in signs if sign.bearing is Bearing.BLAMES_HARDWARE]
     if faults:
         return _blame_faulty_devices(failure, faults)
+    if failure.kind is FailureKind.DISRUPTION and failure.hold.lacks_files:
+        return _Judgement(Verdict.CLUSTER, "The cluster is at fault: the container never had its device.", devices)
     if failure.kind is FailureKind.DISRUPTION:
         return _Judgement(Verdict.CLUSTER, "The cluster ended it.", devices)
     return _judge_crash(case, failure, signs, failures)
