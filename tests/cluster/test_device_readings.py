@@ -25,7 +25,7 @@ def test_a_node_says_what_it_measures_and_a_hung_reading_delays_no_binding(clust
         return [sample.value for sample in node.agent.metrics(name) if sample.labels["pod"] == pod.name]
 
     eventually(lambda: read_metric("devledger_binding_memory_used_bytes") == [300 * 2**20])
-    before = cluster.inventory(node)
+    before = cluster.wait_for_inventory(node, lambda status: status.handled_sequence == status.changes[-1].sequence)
     measured = {(entry.method, *entry.resources): entry.measured for entry in before.status.measuring}
     assert measured == {("NVML", GPU): list(Measure), ("OpenFiles", SIM_GPU): [Measure.PROCESSES]}
     report = cluster.devledger("doctor", check=False).stdout
@@ -35,6 +35,7 @@ def test_a_node_says_what_it_measures_and_a_hung_reading_delays_no_binding(clust
     node.agent.restart(OFTEN)
     eventually(lambda: any(read_metric("devledger_binding_busy_seconds_total")))
     consistently(lambda: cluster.inventory(node).status.measuring == before.status.measuring, 1)
+    assert cluster.inventory(node).status.to_json() == before.status.to_json()
     assert cluster.inventory(node).metadata.resource_version == before.metadata.resource_version
 
     gpus.change(0, processes=nvml.HANG)
