@@ -42,11 +42,13 @@ def find_losses(before, after, path=""):
     """Lists where `after` lacks or contradicts something of `before`. It may add fields, and reword a message.
 
     The archive replaces an inferred hardware ID with the agent's. `check_hardware_ids` looks at the result of that.
+    An estimated share becomes exact once the agent tells how many replicas the device has.
     """
     losses = []
     if isinstance(before, dict) and isinstance(after, dict):
         for key, value in before.items():
-            if key not in ("message", "hardwareID"):
+            has_become_exact = key == "estimated" and before.get("share", 1) < 1 and key not in after
+            if key not in ("message", "hardwareID") and not has_become_exact:
                 losses += find_losses(value, after.get(key), f"{path}.{key}")
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for index, value in enumerate(before):
