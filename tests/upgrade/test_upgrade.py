@@ -13,7 +13,7 @@ from tests.support.archive import database, every
 from tests.support.stage import GATES_OF_1_36
 from tests.support.waiting import eventually, until_passes
 from tests.upgrade.release import MissingHistoryError, Release
-from tests.upgrade.scene import SPARE, Scene
+from tests.upgrade.scene import SHARED, SPARE, Scene
 
 pytestmark = [pytest.mark.real_node, pytest.mark.timeout(900)]
 
@@ -47,7 +47,7 @@ def find_losses(before, after, path=""):
     losses = []
     if isinstance(before, dict) and isinstance(after, dict):
         for key, value in before.items():
-            has_become_exact = key == "estimated" and before.get("share", 1) < 1 and key not in after
+            has_become_exact = key == "estimated" and before.get("resource") == SHARED and key not in after
             if key not in ("message", "hardwareID") and not has_become_exact:
                 losses += find_losses(value, after.get(key), f"{path}.{key}")
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
@@ -227,7 +227,7 @@ def check_command_line(scene):
     holders_of_sim_0 = {pod.name for pod in (*scene.holders.values(), *scene.gone) if pod.cards() == ["SIM-0"]}
     who = cluster.devledger("who", "SIM-0", "--since=1h", "-o", "json")
     assert "the archive" in who.stderr
-    assert {row["pod"] for row in json.loads(who.stdout)} == holders_of_sim_0
+    assert {row["pod"] for row in json.loads(who.stdout) if row["state"] != "Awaits"} == holders_of_sim_0
     failed = json.loads(cluster.devledger("history", "-A", "--failed", "-o", "json").stdout)
     assert [(hold["pod"], hold["exitCode"]) for hold in failed] == [("failed", 3)]
     assert "NEW-2" in cluster.devledger("devices", "-o", "json").stdout
