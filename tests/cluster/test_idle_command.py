@@ -8,6 +8,7 @@ import pytest
 from devledger.api import names
 from tests.cluster.test_idle_holders import IDLE_AFTER, SERVED, find_pid, gpus, serve_first_gpu, wait_until_idle
 from tests.support.archive import install
+from tests.support.manual import examples, shell
 from tests.support.nvml import uuid
 from tests.support.waiting import eventually, until_passes
 
@@ -38,6 +39,8 @@ def test_an_idle_pod_is_listed_priced_and_billed_alike_from_every_source(cluster
         assert (row["pod"], row["node"], row["device"]) == ("notebook", cluster.node1.name, uuid(0))
         assert Decimal(row["cost"]) == row["idleSeconds"] >= IDLE_AFTER - 1
         assert row.get("incomplete") == (["Forbidden"] if source is tenant else None)
+    (script,) = examples("reference/idle.md")
+    assert "notebook" in shell(script, tmp_path, cluster.sandbox.environment())
     too_short = cluster.devledger("idle", "-n", cluster.namespace, "--for", "1h")
     assert (too_short.stdout, too_short.stderr) == ("", "No holder is idle.\n")
     assert cluster.devledger("idle", "-A", *tenant, check=False).returncode == 1
@@ -61,3 +64,5 @@ def test_an_idle_pod_is_listed_priced_and_billed_alike_from_every_source(cluster
     assert line.split()[-5:-2] == ["0", str(used["idleSeconds"]), "900"]
     until_passes(check_past)
     assert cluster.kubectl("get", "deviceusages").stdout.splitlines()[0].split()[-2:] == ["IDLE", "MEASURED"]
+    (script,) = examples("reference/archive.md")
+    assert "H100" in shell(script, tmp_path, cluster.sandbox.environment())

@@ -70,8 +70,8 @@ def test_running_ended_and_deleted_pods_show_once_each_and_a_tenant_sees_its_bin
     assert told(rows) == expected
     assert said.startswith("From the nodes' DeviceHistories.")
     assert told(ask("history", *own, "-l", "app=web", "--node", "node-1")[0]) == expected[1:2]
-    (web,) = eventually(lambda: ask("usage", *own, "--by", "label:app", "--pod", "running")[0])
-    assert web["key"] == "web"
+    by_app = "usage", *own, "--by", "label:app", "--pod", "running"
+    eventually(lambda: [row["key"] for row in ask(*by_app)[0]] == ["web"])  # Its first second has yet to pass.
 
     tenant = *own, "--kubeconfig", cluster.kubeconfig(cluster.token("view"))
     rows, said = ask("history", *tenant)

@@ -136,4 +136,4 @@ def test_the_scheduler_preempts_for_a_pod_that_is_pinned_to_another_plugins_node
     pin = {names.USE_ANNOTATION: "A-0"}
     pod = cluster.run_pod(resources={name: 1}, annotations=pin, spec=create_priority(cluster, 10))
     cluster.wait_for_binding(pod, phase="Bound", pin="Satisfied", device_ids="A-0")
-    assert holder.get() is None
+    eventually(lambda: holder.get() is None)

@@ -5,19 +5,13 @@ import signal
 
 from devledger.api import names
 from devledger.sandbox import installation
-from devledger.sandbox.nodes import DEVICE_PLUGIN_DIR, STATE_DIR
+from devledger.sandbox.nodes import STATE_DIR
 from devledger.sandbox.processes import read_statuses
 from tests.support.waiting import eventually, until_passes
 
 
 def _has_claim(pod):
     return pod["spec"].get("resourceClaims") or pod["status"].get("extendedResourceClaimStatus")
-
-
-def _list_registered_devices(node):
-    checkpoint = node.path(f"{DEVICE_PLUGIN_DIR}/kubelet_internal_checkpoint")
-    registered = json.loads(checkpoint.read_text())["Data"]["RegisteredDevices"] if checkpoint.exists() else {}
-    return [device for devices in registered.values() for device in devices or ()]
 
 
 class Baseline:
@@ -106,15 +100,19 @@ class Baseline:
                 nodes.add(node)
         return nodes
 
-    def _reset_agent(self, cluster, node, *, has_failed_runs):
+    def _reset_agent(self, cluster, node, *, has_failed_runs, has_had_plugin):
         if has_failed_runs:  # The new agent would adopt the failed holds that the inventory still shows.
             generation = cluster.inventory(node).metadata.generation
             cluster.wait_for_inventory(node, lambda status: status.observed_generation == generation)
-            # It would also take what the kubelet's checkpoint still lists for the devices of another plugin.
-            eventually(lambda: not _list_registered_devices(node))
         node.agent.stop()
-        node.path(f"{STATE_DIR}/state.json").unlink(missing_ok=True)
-        node.path(f"{STATE_DIR}/history.json").unlink(missing_ok=True)
+        state_file = node.path(f"{STATE_DIR}/state.json")
+        if has_had_plugin:
+            # An agent remembers the devices of a plugin that has left, and reports its silence a minute later.
+            state_file.unlink(missing_ok=True)
+            node.path(f"{STATE_DIR}/history.json").unlink(missing_ok=True)
+        elif state_file.exists():
+            # Without the rest of its state, it would take its own leftovers in the checkpoint for another plugin's.
+            state_file.write_text(json.dumps(json.loads(state_file.read_text()) | {"holds": []}))
         node.agent.start()
 
     def _remove_specs(self):
@@ -175,9 +173,11 @@ class Baseline:
         self._remove_specs()
         for node in sandbox.nodes:
             self._restore_node(node)
-        for node in nodes_with_failures | {node for node, _ in cluster.plugins if node.agent.name in self._processes}:
-            # An agent remembers the devices of a plugin that has left, and reports its silence a minute later.
-            self._reset_agent(cluster, node, has_failed_runs=node in nodes_with_failures)
+        nodes_with_plugins = {node for node, _ in cluster.plugins if node.agent.name in self._processes}
+        for node in nodes_with_failures | nodes_with_plugins:
+            self._reset_agent(
+                cluster, node, has_failed_runs=node in nodes_with_failures, has_had_plugin=node in nodes_with_plugins
+            )
             disturbed.append(node.agent)
         for component in disturbed:
             component.wait_until_ready()

@@ -80,6 +80,7 @@ class Lease(CoreModel):
 class WebhookEntry(NamedObject):
     ca_bundle: str = Field(default="", validation_alias=AliasPath("clientConfig", "caBundle"))
     failure_policy: str = "Fail"
+    operations: list[str] = Field(default_factory=list, validation_alias=AliasPath("rules", 0, "operations"))
 
 
 class WebhookConfiguration(CoreModel):
@@ -198,7 +199,8 @@ def check_webhook(configuration: WebhookConfiguration | None, pods: Iterable[Pod
     if not all(hook.ca_bundle for hook in configuration.webhooks):
         remedy = "The operator sets it when it runs with --pins. Make your GitOps tool ignore that field."
         yield _build_problem(subject, "has no caBundle, so no pinned pod can be created", remedy)
-    if any(hook.failure_policy != "Fail" for hook in configuration.webhooks):
+    # The webhook for deletions is meant to be skipped while no operator answers.
+    if any(hook.failure_policy != "Fail" and hook.operations != ["DELETE"] for hook in configuration.webhooks):
         remedy = "Set failurePolicy to Fail."
         yield _build_problem(subject, "lets pinned pods through while the operator is down", remedy)
 
