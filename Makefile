@@ -56,7 +56,7 @@ $(IMAGE_VENV)/.installed: .venv/.installed
 	@touch $@
 
 test-upgrade: check-programs install ## Run only the tests of an upgrade from the last release; needs root and the git history
-	$(BIN)/pytest tests/upgrade $(ARGS)
+	$(BIN)/pytest --long tests/upgrade $(ARGS)
 
 lint: install ## Check style, types and layers
 	$(BIN)/ruff check .

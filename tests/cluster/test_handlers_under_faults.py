@@ -3,6 +3,8 @@
 import signal
 from itertools import product
 
+import pytest
+
 from tests.support.cluster import sim_resource
 from tests.support.handlers import add_handler, wait_for_handler
 from tests.support.receiver import HANG, HANG_UP, Receiver
@@ -42,6 +44,7 @@ def unplug(cluster, plugs):
             node.path(f"/dev/{plug}").unlink()
 
 
+@pytest.mark.long
 def test_a_thousand_changes_arrive_in_order_with_none_missing(new_cluster):
     cluster = new_cluster(kind="simulated", nodes=2, operators=2, pins=False)
     operators = cluster.sandbox.operators

@@ -108,7 +108,7 @@ def replace_pods_under_a_backlog(cluster, via, rounds):
     return workloads, backlog
 
 
-@pytest.mark.parametrize("via", ["DevicePlugin", "DRA"])
+@pytest.mark.parametrize("via", ["DevicePlugin", pytest.param("DRA", marks=pytest.mark.long)])
 def test_a_workload_keeps_its_card_until_the_period_after_its_last_pod(cluster, via):
     cluster.operator.restart(["--keep-period=15s"])
     cluster.operator.wait_until_ready()

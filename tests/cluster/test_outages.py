@@ -31,6 +31,7 @@ def offered_to_kubelet(node):
     return sorted(recorded["Data"]["RegisteredDevices"][SIM_GPU])
 
 
+@pytest.mark.long
 def test_agent_that_restarts_while_the_api_server_is_down_serves_from_its_saved_spec(cluster):
     node = cluster.node1
     cluster.serve_cards(node)
@@ -64,6 +65,7 @@ def test_agent_that_restarts_while_the_api_server_is_down_serves_from_its_saved_
     assert (after.metadata.uid, after.status) == (before.metadata.uid, before.status.replace(restarts=1, exit_code=0))
 
 
+@pytest.mark.long
 def test_watches_that_go_silent_without_closing_are_renewed(simulated_cluster):
     cluster, node = simulated_cluster, simulated_cluster.node1
     # With no sweep to speak of, only a watch can bring news.

@@ -1,4 +1,4 @@
-"""A hundred Jobs, pinned and unpinned, in bursts on two real nodes. Every verdict comes from inside a container."""
+"""Many Jobs, pinned and unpinned, in bursts on two real nodes. Every verdict comes from inside a container."""
 
 import random
 import re
@@ -11,7 +11,7 @@ from devledger.api import names
 from tests.support.pods import SIM_GPU
 from tests.support.waiting import eventually
 
-JOBS, BURST = 100, 20
+BURST = 20
 CARDS = [(node, f"SIM-{index}") for node in ("node-1", "node-2") for index in range(8)]
 # All containers share one kernel, and so its uptime.
 CLOCK = "echo clock $(cut -d' ' -f1 /proc/uptime)"
@@ -31,7 +31,8 @@ def some_pin(rng, count):
 
 
 @pytest.mark.timeout(600)
-def test_no_job_runs_on_a_forbidden_or_taken_device_and_all_complete(cluster, record_property):
+@pytest.mark.parametrize("job_count", [25, pytest.param(100, marks=pytest.mark.long)])
+def test_no_job_runs_on_a_forbidden_or_taken_device_and_all_complete(cluster, record_property, job_count):
     cluster.serve_cards()
     rng, allowed = random.Random(5), {}
 
@@ -40,14 +41,14 @@ def test_no_job_runs_on_a_forbidden_or_taken_device_and_all_complete(cluster, re
 
     impossible = {names.USE_ANNOTATION: "SIM-99"}
     cluster.run_job("impossible", resources={SIM_GPU: 1}, annotations=impossible, command="true")
-    for number in range(JOBS):
+    for number in range(job_count):
         if number % BURST == 0:
             eventually(lambda number=number: completed() >= number - BURST * 3 // 4, 200)
         count = rng.choice([1, 1, 1, 2])
         pin, allowed[f"job-{number}"] = some_pin(rng, count)
         command = f"{CLOCK}; sleep {rng.uniform(0, 3):.1f}; {CLOCK}"
         cluster.run_job(f"job-{number}", resources={SIM_GPU: count}, annotations=pin, command=command)
-    eventually(lambda: completed() == JOBS, 300)
+    eventually(lambda: completed() == job_count, 300)
 
     pods = [pod for pod in cluster.pods() if pod.created["metadata"]["labels"]["job-name"] in allowed]
     spans = defaultdict(list)
@@ -62,5 +63,5 @@ def test_no_job_runs_on_a_forbidden_or_taken_device_and_all_complete(cluster, re
         assert all(earlier[1] <= later[0] for earlier, later in pairwise(sorted(times))), card
     (waiting,) = cluster.pods("job-name=impossible")
     cluster.wait_for_binding(waiting, phase="Pending", reason="CardUuidMismatch")
-    record_property(f"Pods replaced in {JOBS} Jobs", len(pods) - JOBS)
-    assert len(pods) - JOBS <= 5
+    record_property(f"Pods replaced in {job_count} Jobs", len(pods) - job_count)
+    assert len(pods) - job_count <= 5

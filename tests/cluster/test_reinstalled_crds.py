@@ -1,5 +1,7 @@
 """The CRDs are deleted and applied again under running agents and a running operator."""
 
+import pytest
+
 from tests.support.cluster import resource
 from tests.support.handlers import add_handler, wait_for_handler
 from tests.support.receiver import Receiver
@@ -7,6 +9,7 @@ from tests.support.waiting import eventually
 from tools.manifests import ROOT
 
 
+@pytest.mark.long
 def test_cordons_and_handlers_are_in_force_within_seconds(new_cluster):
     cluster = new_cluster(kind="simulated", nodes=1, pins=False)
     node = cluster.node1

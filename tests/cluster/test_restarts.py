@@ -64,7 +64,7 @@ def test_a_kubelet_restart_changes_no_binding_and_capacity_returns(any_cluster):
     assert before.items() < versions(cluster).items()
 
 
-@pytest.mark.parametrize("state", ["kept", "lost"])
+@pytest.mark.parametrize("state", ["kept", pytest.param("lost", marks=pytest.mark.long)])
 def test_restarting_agent_and_operator_under_running_pods_writes_nothing(cluster, state):
     node = cluster.node1
     cluster.serve_cards(node)

@@ -10,6 +10,7 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.real_node
+@pytest.mark.long
 def test_a_pod_that_comes_back_runs_with_a_binding_and_a_new_hold(new_cluster):
     cluster = new_cluster(kind="real", nodes=1, pins=False)
     cluster.node1.agent.restart(["--history-period=1s"])

@@ -15,7 +15,7 @@ from tests.support.cluster import resource
 from tests.support.handlers import add_handler, remove_handlers
 from tests.support.manual import PAGES, blocks, transcript
 from tests.support.pods import SIM_GPU, Pod, pod_manifest
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until_passes
 
 SYSTEM = names.DEFAULT_NAMESPACE
 PAGE = "tasks/test-a-cordoned-device.md"
@@ -190,9 +190,13 @@ def test_a_failed_card_is_kept_out_until_it_passes_a_test_that_runs_on_that_very
     assert "is back in service" in cluster.devledger(*command, env=on_call).stdout
     assert set(bad_cards) < set(cluster.run_pod(**way.ask(7)).cards())
 
-    story = cluster.devledger("describe", f"node-1/{device.id}").stdout
-    for part in ("handler/retest", "the test burn failed with exit code 3", "the test burn passed", "DeviceUncordoned"):
-        assert part in story
+    def check_story():
+        events = json.loads(cluster.devledger("describe", f"node-1/{device.id}", "-o", "json").stdout)["events"]
+        story = "\n".join(f"{event['type']} {event['message']}" for event in events)
+        parts = "the test burn failed with exit code 3", "the test burn passed", "DeviceUncordoned", "handler/retest"
+        assert re.search(".*".join(parts), story, re.DOTALL), story
+
+    until_passes(check_story)
     usage = cluster.devledger("usage", "-A", "-o", "json").stdout
     assert (cluster.namespace in usage, SYSTEM in usage) == (True, False), json.loads(usage)
 

@@ -250,7 +250,12 @@ def check_that_a_real_failure_is_noticed(cluster):
     ("parts", "database_url"),
     [
         pytest.param(["manifests", "archive", "operator", "node-1", "node-2"], "sqlite", id="operator-first"),
-        pytest.param(["manifests", "node-1", "node-2", "operator", "archive"], "postgresql", id="agents-first"),
+        pytest.param(
+            ["manifests", "node-1", "node-2", "operator", "archive"],
+            "postgresql",
+            id="agents-first",
+            marks=pytest.mark.long,
+        ),
     ],
     indirect=["database_url"],
 )
