@@ -56,7 +56,8 @@ def test_time_slices_and_a_shared_claim_are_billed_once(cluster, tmp_path):
     command_has_the_bill()
 
     table = cluster.kubectl("get", "deviceusages", "-A", f"{period},unheld=true,resource={SIM_GPU}").stdout
-    assert [line.split()[-3] for line in table.splitlines()] == [
+    key_start = table.index("KEY")
+    assert [line[key_start:].split()[0] for line in table.splitlines()] == [
         "KEY",
         f"{own},{SIM_GPU}",
         f"<none>,{SIM_GPU},<unheld>",

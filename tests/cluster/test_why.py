@@ -66,7 +66,7 @@ def test_the_owner_of_deleted_jobs_learns_why_they_failed_and_nothing_of_others(
     install(cluster, f"sqlite:///{tmp_path}/archive.db")
     other, cluster.namespace = cluster.namespace, cluster.new_namespace("vision")
     serve_gpus(cluster)
-    cluster.run_pod("secret-project", namespace=other, resources={SIM_GPU: 1}, command="sleep 1; exit 1")
+    cluster.run_pod("secret-recipe", namespace=other, resources={SIM_GPU: 1}, command="sleep 1; exit 1")
     owner = {"KUBECONFIG": str(cluster.kubeconfig(cluster.token("view")))}
     run_the_night(cluster)
 
@@ -86,13 +86,13 @@ def test_the_owner_of_deleted_jobs_learns_why_they_failed_and_nothing_of_others(
     assert [cordon["spec"]["device"] for cordon in cluster.list("devicecordons")] == ["GPU-8a2f"]
 
     # A pod of another namespace gets the same answer as one that never existed.
-    assert "secret-project" in cluster.devledger("why", "secret-project").stdout
+    assert "secret-recipe" in cluster.devledger("why", "secret-recipe").stdout
     for flags in ((), ("-n", "vision"), ("-n", other), ("-A",)):
         real, invented = (
-            cluster.devledger("why", name, *flags, env=owner, check=False) for name in ("secret-project", "nothing")
+            cluster.devledger("why", name, *flags, env=owner, check=False) for name in ("secret-recipe", "nothing")
         )
         assert (real.returncode, real.stdout) == (1, "")
-        assert real.stderr.replace("secret-project", "nothing") == invented.stderr
+        assert real.stderr.replace("secret-recipe", "nothing") == invented.stderr
 
     # The name is used again at once, and the old failure does not stick to the new Job.
     cluster.run_job("train", resources={SIM_GPU: 1})
