@@ -6,6 +6,7 @@ command line's libraries, and a command does not wait for theirs.
 
 import sys
 
+from devledger.api import descriptions
 from devledger.runtime import startup
 
 
@@ -15,6 +16,7 @@ def main() -> None:
             startup.share_malloc_arena()
             startup.import_aiohttp_without_roots()
             startup.shrink_tls_buffers()
+            descriptions.enabled = False
             from devledger.agent.main import main as run_agent
 
             run_agent(sys.argv[2:])

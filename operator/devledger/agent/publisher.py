@@ -113,9 +113,19 @@ class Publisher:
                     snapshot = self._loop.snapshot
                     revision = self._inventory.revision
                     await retry_until_done("writing the inventory's status")(self._write)
-                    while snapshot is self._loop.snapshot and revision == self._inventory.revision:
+                    while self._gives_same_status(snapshot) and revision == self._inventory.revision:
                         await wait_and_clear(stepped, None)
                     await self._wait_for_batch(stepped)
+
+    def _gives_same_status(self, earlier: NodeSnapshot) -> bool:
+        """Tells without building the status that it is still that of `earlier`, as it is after most readings."""
+        latest = self._loop.snapshot
+        if latest is earlier:
+            return True
+        if latest.seen.device_use is earlier.seen.device_use or not latest.differs_only_in_samples(earlier):
+            return False
+        list_measuring = self._observers.device_use.list_measuring
+        return list_measuring(latest) == list_measuring(earlier)
 
     async def _wait_for_complete_snapshot(self) -> None:
         """Waits until every input has been read once, so that a restart does not publish an incomplete status."""

@@ -38,8 +38,8 @@ class AgentSettings(Settings):
     """The file from which to read the errors of devices. By default /dev/kmsg below --host-root. Empty turns it off."""
     proc_dir: str | None = None
     """The host's /proc, by default below --host-root. Empty turns off all inspection of processes and containers."""
-    use_period: Seconds = 20
-    """About how often the agent reads what uses the devices, like 20s. Each period varies by up to a quarter."""
+    use_period: Seconds = 24
+    """About how often the agent reads what uses the devices, like 24s. Each period varies by up to 15%."""
     idle_after: Seconds = IDLE_AFTER_SECONDS
     """For how long a held device must do no work to be reported as idle, like 30m."""
     allow_process: Words = Field(default_factory=list)

@@ -16,6 +16,7 @@ The CRDs and the API reference are generated from these models. A field's docstr
     names.py       labels, annotations and object names; reasons.py and limits.py have the other constants
     documents.py   reads YAML and JSON files; errors.py words their validation errors
     dumps.py       reads a large file one object at a time, with cursors.py; packed.py keeps what was read small
+    descriptions.py  whether the models read their fields' docstrings
     tables.py      the cells of a table, and CSV
     bundled.py     finds the CRDs, manifests and examples that ship with the code
 

@@ -18,6 +18,8 @@ from pydantic import (
     WrapValidator,
 )
 
+from devledger.api import descriptions
+
 Json = dict[str, Any]
 """An unparsed JSON object. Only modules that talk to the outside handle these, and the rest use models."""
 
@@ -91,7 +93,7 @@ class Model(BaseModel):
         alias_generator=_to_json_name,
         validate_by_name=True,
         serialize_by_alias=True,
-        use_attribute_docstrings=True,
+        use_attribute_docstrings=descriptions.enabled,
         frozen=True,
         defer_build=True,
     )

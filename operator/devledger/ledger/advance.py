@@ -57,6 +57,9 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
 
     The result is valid only if `seen.answers` covers its `questions`. See inquiry.py.
     """
+    if before.is_due_only_for_reading(seen):  # On an idle node most steps are of this kind.
+        return _apply_reading(replace(before, seen=seen), before.activity, now), []
+
     pods = _collect_present_and_deleted_pods(seen)
     inquiry = Inquiry(seen.answers)
     resolver = Resolver(seen.survey.devices, inquiry, seen.survey.detected)
@@ -90,8 +93,7 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
         node = _follow_restarts_under_other_drivers(node, step)
     node = _record_errors(node, before.ledger, step)
     node = _note_health_changes(node, before.ledger, now)
-    activity, ledger = accounts.settle(activity, node.ledger, seen, now)
-    node = track_strangers(replace(node, activity=activity, ledger=ledger), now)
+    node = _apply_reading(node, activity, now)
 
     events = _list_hold_events(initial_ledger, node.ledger)
     ledger = node.ledger
@@ -99,6 +101,12 @@ def advance(before: NodeSnapshot, seen: Observations, now: Moment) -> tuple[Node
         ledger = ledger.prune(seen.pods.by_uid)
     node = _compute_offers(node)
     return replace(node, ledger=ledger, questions=inquiry.questions()), events
+
+
+def _apply_reading(node: NodeSnapshot, activity: accounts.Accounts, now: Moment) -> NodeSnapshot:
+    """Adds up what the holders have done with their devices, and looks for strangers."""
+    activity, ledger = accounts.settle(activity, node.ledger, node.seen, now)
+    return track_strangers(replace(node, activity=activity, ledger=ledger), now)
 
 
 def _collect_present_and_deleted_pods(seen: Observations) -> dict[str, Pod]:

@@ -4,7 +4,7 @@ The device plugin, the DRA driver, the status, the metrics and the state file re
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from devledger.api.core import Pod
 from devledger.api.status import Reservation
@@ -59,6 +59,19 @@ class NodeSnapshot:
         Missing devices and faults expire with time.
         """
         return seen != self.seen or self.settling or bool(self.index.missing or self.errors.faults)
+
+    def is_due_only_for_reading(self, seen: Observations) -> bool:
+        """Tells whether a new reading of the devices' use is all that a step would have to consider."""
+        if seen.device_use is self.seen.device_use:
+            return False
+        return not self.is_due(replace(seen, device_use=self.seen.device_use))
+
+    def differs_only_in_samples(self, earlier: "NodeSnapshot") -> bool:
+        """Tells whether nothing has happened since `earlier` but readings that changed no hold and no stranger."""
+        if self.strangers.listed != earlier.strangers.listed:
+            return False
+        seen = replace(self.seen, device_use=earlier.seen.device_use)
+        return replace(self, seen=seen, activity=earlier.activity, strangers=earlier.strangers) == earlier
 
     def list_known_devices(self) -> list[HostDevice]:
         """Returns every device that it knows of, including those without a row."""

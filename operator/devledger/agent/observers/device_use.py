@@ -24,7 +24,7 @@ from devledger.sources.processes.table import ProcessTable
 from devledger.sources.use.sampler import Sampler
 from devledger.sources.watcher import HostWatcher
 
-_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.75, 1.25  # These are multiples of --use-period.
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.85, 1.15  # These are multiples of --use-period.
 _POLL_SECONDS = 4  # Work that lasts longer than this is seen on a GPU that tells only its present utilisation.
 _TURNED_OFF = "the inspection of processes is turned off"
 _NO_HOST_PID = "the agent does not see the host's processes; it needs hostPID"

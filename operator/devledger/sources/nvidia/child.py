@@ -4,24 +4,25 @@
     N+links     The same, and also how each GPU is connected to those before it.
     none        Describe no GPU.
 
-A third argument asks what uses some GPUs and MIG devices. It is a JSON object of their UUIDs, each with the `clock` of
-the last answer about it. After the task, the child answers with one message for each, which `child_use` makes.
+A third argument asks what uses some GPUs and MIG devices. It has a word UUID=CLOCK for each, with the `clock` of the
+last answer about it, if there is one. After the task, the child answers with one message for each, which `child_use`
+makes.
 
-It prints one JSON object on a line after each step, so that its parent knows how far it came if a call hangs or
-crashes. The first message has `count` and `driver`, or `error` and `absent`. The messages about a GPU have the fields
-of `rows.GpuAnswers`, and the last of them has `done`.
+It prints one message on a line after each step, so that its parent knows how far it came if a call hangs or crashes.
+A message is a dict, marshalled and in hexadecimal. The first has `count` and `driver`, or `error` and `absent`. The
+messages about a GPU have the fields of `rows.GpuAnswers`, and the last of them has `done`.
 
 A new child starts for every reading, and that start is most of an idle agent's CPU time. Its memory adds to the
 agent's too. So this module imports as little as it can: only `child_use` from devledger, and not even `typing`.
+It also does without `json`, `signal` and `string`, which would load `re` and `enum`.
 """
 
 from __future__ import annotations
 
 import ctypes
-import json
+import marshal
 import os
 import resource
-import signal
 import sys
 import types
 
@@ -37,12 +38,18 @@ _ctypes_util_stub = types.ModuleType("ctypes.util")
 vars(_ctypes_util_stub)["find_library"] = lambda _: None
 sys.modules["ctypes.util"] = _ctypes_util_stub
 
+# pynvml uses `string` only to name its exceptions.
+_string_stub = types.ModuleType("string")
+vars(_string_stub)["capwords"] = lambda text, separator: separator.join(map(str.capitalize, text.split(separator)))
+sys.modules.setdefault("string", _string_stub)
+
 import pynvml  # noqa: E402
 
 from devledger.sources.nvidia.child_use import read_use  # noqa: E402
 
 # An alarm ends the child if one step takes this long. That cleans up a child that hangs after its parent was killed.
 _WATCHDOG_SECONDS = 120
+_LIBC = ctypes.CDLL(None)
 _RECOVERY_ACTION_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
 _P2P_OVER_NVLINK = 2  # NVML_P2P_CAPS_INDEX_NVLINK
 _MAX_NVLINKS = 36
@@ -63,7 +70,11 @@ _NOT_APPLICABLE_ERRORS = (
 def _send(**fields: object) -> None:
     """Prints one message for the parent, without the fields that are None."""
     message = {name: value for name, value in fields.items() if value is not None}
-    print(json.dumps(message), flush=True)
+    print(marshal.dumps(message).hex(), flush=True)
+
+
+def _restart_watchdog() -> None:
+    _LIBC.alarm(_WATCHDOG_SECONDS)
 
 
 class _NvmlCaller:
@@ -209,10 +220,10 @@ def _report_gpu(index: int, earlier_gpus: dict[int, object] | None) -> None:
     _send(**properties, lost=nvml.lost, failed_check=nvml.failed_check, done=True)
 
 
-def _run_task(library: str, task: str, use_question: str = "{}") -> None:
+def _run_task(library: str, task: str, use_question: str = "") -> None:
     # A driver that crashes at every probe would otherwise fill the disk with core files.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.alarm(_WATCHDOG_SECONDS)
+    _restart_watchdog()
     try:
         pynvml.nvmlLib = ctypes.CDLL(library)
         pynvml.nvmlInit()
@@ -226,11 +237,12 @@ def _run_task(library: str, task: str, use_question: str = "{}") -> None:
         first_index, _, links_option = task.partition("+")
         earlier_gpus: dict[int, object] | None = {} if links_option else None
         for index in range(int(first_index), gpu_count):
-            signal.alarm(_WATCHDOG_SECONDS)
+            _restart_watchdog()
             _report_gpu(index, earlier_gpus)
-    for uuid, last_clock in json.loads(use_question).items():
-        signal.alarm(_WATCHDOG_SECONDS)
-        _send(**read_use(uuid, last_clock))
+    for word in use_question.split():
+        uuid, _, last_clock = word.partition("=")
+        _restart_watchdog()
+        _send(**read_use(uuid, float(last_clock) if last_clock else None))
 
 
 def main() -> None:

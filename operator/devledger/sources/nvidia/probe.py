@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import json
+import marshal
 import os
 import signal
 import sys
@@ -34,8 +34,8 @@ class Probe:
             async with asyncio.timeout(timeout):
                 async for line in self._process.stdout:
                     try:
-                        message = json.loads(line)
-                    except ValueError:
+                        message = marshal.loads(bytes.fromhex(line.decode()))
+                    except (EOFError, TypeError, ValueError):
                         continue  # The library may print warnings of its own.
                     if isinstance(message, dict):
                         return message

@@ -14,6 +14,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from devledger.devices.container_files import ContainerCheck, Inspection, NodeNumber, Presence, WantedFile
 from devledger.devices.processes import Process
@@ -28,6 +29,22 @@ _NULL_DEVICE = NodeNumber("1:3")
 _MEMORY_DEVICES_PREFIX = "1:"
 _FOLDERS_WITHOUT_DEVICES = ("shm", "mqueue", "pts", "hugepages")
 _MAX_ENTRIES_IN_DEV = 10_000
+
+
+class _FoundNode(NamedTuple):
+    path: str
+    """Its path below /proc/PID/root."""
+    numbers: tuple[NodeNumber, ...]
+
+
+def _describe_node(status: os.stat_result) -> NodeNumber | None:
+    if not stat.S_ISCHR(status.st_mode) and not stat.S_ISBLK(status.st_mode):
+        return None
+    return NodeNumber(f"{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}", stat.S_ISBLK(status.st_mode))
+
+
+def _read_number(path: str) -> NodeNumber | None:
+    return _describe_node(os.lstat(path))
 
 
 def _get_number(file: ResolvedFile | None) -> NodeNumber | None:
@@ -50,9 +67,8 @@ def _list_numbers(dev: str) -> set[NodeNumber] | None:
                 status = entry.stat(follow_symlinks=False)
                 if stat.S_ISDIR(status.st_mode) and entry.name not in _FOLDERS_WITHOUT_DEVICES:
                     folders.append(entry.path)
-                elif stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
-                    number = f"{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
-                    numbers.add(NodeNumber(number, stat.S_ISBLK(status.st_mode)))
+                elif number := _describe_node(status):
+                    numbers.add(number)
     return numbers
 
 
@@ -99,12 +115,36 @@ class ContainerInspector:
         self._host = host
         self._main_processes: dict[str, Process] = {}
         """By container ID, the oldest process of each container that was last listed."""
+        self._found_nodes: dict[ContainerCheck, list[_FoundNode]] = {}
+        """For each check that has found all its files, where they should still be."""
 
     def inspect(self, checks: Sequence[ContainerCheck]) -> list[Inspection | None]:
         """Returns a result for each check, which is None for a container that has no process on the host.
 
         This blocks. It raises OSError if the host's /proc or /dev cannot be read.
         """
+        results: dict[ContainerCheck, Inspection | None] = {}
+        for check in self._select_unchanged(checks):
+            results[check] = Inspection(check, (Presence.PRESENT,) * len(check.files))
+        if to_search := [check for check in checks if check not in results]:
+            results.update(zip(to_search, self._search(to_search), strict=True))
+        return [results[check] for check in checks]
+
+    def _select_unchanged(self, checks: Sequence[ContainerCheck]) -> set[ContainerCheck]:
+        """Returns the checks whose files are still where they were. That costs far less than another search."""
+        self._found_nodes = {
+            check: nodes for check, nodes in self._found_nodes.items() if check.container_id in self._main_processes
+        }
+        unchanged = {check for check in checks if check in self._found_nodes}
+        expected = [(check, node) for check in unchanged for node in self._found_nodes[check]]
+        numbers = attempt_all([(_read_number, node.path) for _, node in expected])
+        for (check, node), number in zip(expected, numbers, strict=True):
+            if number not in node.numbers:
+                unchanged.discard(check)
+                self._found_nodes.pop(check, None)
+        return unchanged
+
+    def _search(self, checks: Sequence[ContainerCheck]) -> list[Inspection | None]:
         processes = self._find_main_processes(checks)
         host_dev = self._host.find_or_none("/dev")
         host_dev_inode = host_dev.status.inode if host_dev else None
@@ -124,6 +164,10 @@ class ContainerInspector:
                 inspections.append(None)
             elif isinstance(outcome, tuple):
                 inspections.append(Inspection(check, outcome))
+                if all(presence is Presence.PRESENT for presence in outcome):
+                    search, root = lookups[check]
+                    nodes = [_FoundNode(root + file.container_paths[0], file.numbers) for file in search.files]
+                    self._found_nodes[check] = nodes
             elif isinstance(outcome, FileNotFoundError) and not os.path.exists(lookups[check][1]):
                 inspections.append(None)  # The process is exiting.
             else:

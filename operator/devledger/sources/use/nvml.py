@@ -5,7 +5,6 @@ of the cost. So if that source's own reading is due soon, it is taken now, and i
 """
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
@@ -79,10 +78,10 @@ class NvmlReader:
 
     def _build_question(self, pending: dict[str, HostDevice], uses: dict[str, DeviceUse]) -> UseQuestion:
         """Its `receive` moves devices from `pending` to `uses`, up to the first that hangs or crashes the child."""
-        last_clocks = {}
+        words = []
         for hardware in pending:
             earlier = self._answers.get(hardware)
-            last_clocks[hardware.removeprefix("nvml:")] = earlier.clock if earlier else None
+            words.append(f"{hardware.removeprefix('nvml:')}={earlier.clock if earlier else ''}")
         asked_at_ticks = read_ticks()
 
         async def receive(probe: Probe) -> None:
@@ -100,7 +99,7 @@ class NvmlReader:
                 uses[hardware] = compute_use(device.row, self._answers.get(hardware), answers, processes)
                 self._answers[hardware] = answers
 
-        return UseQuestion(json.dumps(last_clocks), receive)
+        return UseQuestion(" ".join(words), receive)
 
     def _fail(self, hardware: str, failure: str, uses: dict[str, DeviceUse]) -> None:
         self._answers.pop(hardware, None)
