@@ -14,6 +14,7 @@ def main() -> None:
     match sys.argv[1:2]:
         case ["agent"]:
             startup.share_malloc_arena()
+            startup.keep_large_buffers_off_the_heap()
             startup.import_aiohttp_without_roots()
             startup.shrink_tls_buffers()
             descriptions.enabled = False

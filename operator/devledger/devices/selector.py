@@ -14,7 +14,6 @@ import string
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from difflib import SequenceMatcher, get_close_matches
 from functools import cached_property
 
 from devledger.api import limits
@@ -92,6 +91,8 @@ def collect_columns(rows: Sequence[Device]) -> dict[str, Column]:
 
 def guess_intended_key(unknown_key: str, known_keys: Collection[str]) -> str | None:
     """Returns the one of the devices' `known_keys` of which `unknown_key` is probably a misspelling."""
+    from difflib import get_close_matches  # Imported here, because an agent rarely needs it.
+
     if unknown_key in STANDARD_KEYS:
         return None
     keys_by_lower_case = {key.lower(): key for key in sorted(known_keys)}
@@ -188,6 +189,8 @@ class Term:
         target = self.globs[0].strip("*").lower()[:100]
 
         def measure_similarity(value: Value) -> float:
+            from difflib import SequenceMatcher  # Imported here, because an agent rarely needs it.
+
             return SequenceMatcher(None, target, str(value).lower()[:100]).ratio()
 
         return max(values[:_MAX_TEXTS_COMPARED], key=measure_similarity)

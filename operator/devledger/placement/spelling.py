@@ -1,7 +1,6 @@
 """Finds unknown annotations under `devledger.io/`, so that a misspelled pin does not silently leave a pod unpinned."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 from devledger.api import names
 
@@ -16,6 +15,8 @@ def find_unknown_keys(keys: Iterable[str]) -> list[str]:
 
 def guess_intended_key(unknown_key: str) -> str | None:
     """Returns the pin annotation of which `unknown_key` is probably a misspelling."""
+    from difflib import get_close_matches  # Imported here, because an agent rarely needs it.
+
     word = unknown_key.lower().removeprefix(_PREFIX)
     if close_matches := get_close_matches(word, _PIN_WORDS, n=1, cutoff=0.8):
         return _PREFIX + close_matches[0]

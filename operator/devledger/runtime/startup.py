@@ -5,7 +5,9 @@ import gc
 import importlib
 import os
 
-_M_ARENA_MAX = -8  # From malloc.h.
+# These are from malloc.h.
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def import_aiohttp_without_roots() -> None:
@@ -44,8 +46,20 @@ def share_malloc_arena() -> None:
 
     Only one thread runs Python at a time, so they rarely contend for it.
     """
+    _set_malloc_option(_M_ARENA_MAX, 1)
+
+
+def keep_large_buffers_off_the_heap() -> None:
+    """Makes glibc map each large buffer by itself, so that its memory is returned as soon as it is freed.
+
+    By default glibc stops doing so after the first such buffer, and later ones leave holes in the heap.
+    """
+    _set_malloc_option(_M_MMAP_THRESHOLD, 64 * 1024)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
     import ctypes  # Imported here, because a command does not need it.
 
     set_option = getattr(ctypes.CDLL(None), "mallopt", None)  # Other C libraries may lack it.
     if set_option:
-        set_option(_M_ARENA_MAX, 1)
+        set_option(option, value)
