@@ -35,19 +35,19 @@ def _log_storm(log: KernelLog, gpus: list[Device], seconds: float) -> dict[str, 
     return counts
 
 
-async def _time_bindings(shared: GpuNode, prefix: str, seconds: float) -> float:
-    """Starts pods evenly over that many seconds, and returns the median time from allocation to binding."""
+async def _time_bindings(shared: GpuNode, prefix: str, count: int, seconds: float) -> list[float]:
+    """Starts pods evenly over that many seconds, and returns the time from allocation to binding of each."""
     delays = []
     async with checkpoint(shared.node.path(DEVICE_PLUGIN_DIR)) as allocations:
-        for number in range(_TIMED_PODS):
+        for number in range(count):
             name = f"{prefix}-{number}"
             await shared.create([name])
             bound_at = await shared.bindings.of(name, "Bound")
             pod = await asyncio.to_thread(shared.stage.sandbox.api.get, "pods", name, bare.NAMESPACE)
             assert pod
             delays.append(bound_at - await allocations.of(pod["metadata"]["uid"], "Allocated"))
-            await asyncio.sleep(seconds / _TIMED_PODS)
-    return statistics.median(delays)
+            await asyncio.sleep(seconds / count)
+    return delays
 
 
 def _has_counted_all(shared: GpuNode, counts: dict[str, int]) -> bool:
@@ -75,10 +75,13 @@ async def measure(shared: GpuNode, size: Size) -> list[Figure]:
     written, peak = writes.by_resource(), usage.peak_mib(agent.pid)
 
     progress("timing bindings without a storm, and in one")
-    calm = await _time_bindings(shared, "calm", seconds / 2)
+    # A binding takes longer the more pods a node has. So half of the calm ones come before the storm, and half after.
+    calm_delays = await _time_bindings(shared, "before", _TIMED_PODS // 2, seconds / 4)
     storm = asyncio.create_task(asyncio.to_thread(_log_storm, log, gpus, seconds))
-    stormy = await _time_bindings(shared, "stormy", seconds / 2)
+    stormy = statistics.median(await _time_bindings(shared, "stormy", _TIMED_PODS, seconds / 2))
     await storm
+    calm_delays += await _time_bindings(shared, "after", _TIMED_PODS // 2, seconds / 4)
+    calm = statistics.median(calm_delays)
 
     inventory_writes, events = written["deviceinventories"], written["events"] / _HOLDERS
     max_writes = seconds // 10 + 8  # The pause between two batches doubles until it is 10 s.
