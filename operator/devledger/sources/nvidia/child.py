@@ -14,11 +14,12 @@ messages about a GPU have the fields of `rows.GpuAnswers`, and the last of them 
 
 A new child starts for every reading, and that start is most of an idle agent's CPU time. Its memory adds to the
 agent's too. So this module imports as little as it can: only `child_use` from devledger, and not even `typing`.
-It also does without `json`, `signal` and `string`, which would load `re` and `enum`.
+It also does without `json` and `signal`, which would load `re` and `enum`.
 """
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import marshal
 import os
@@ -32,16 +33,18 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-# pynvml imports ctypes.util, which would load subprocess, shutil and tempfile. It is handed its library and never has
-# to look for one, so a stub is enough.
-_ctypes_util_stub = types.ModuleType("ctypes.util")
-vars(_ctypes_util_stub)["find_library"] = lambda _: None
-sys.modules["ctypes.util"] = _ctypes_util_stub
 
-# pynvml uses `string` only to name its exceptions.
-_string_stub = types.ModuleType("string")
-vars(_string_stub)["capwords"] = lambda text, separator: separator.join(map(str.capitalize, text.split(separator)))
-sys.modules.setdefault("string", _string_stub)
+def _stub_module(name: str, **members: object) -> None:
+    module = types.ModuleType(name)
+    vars(module).update(members)
+    sys.modules.setdefault(name, module)
+
+
+# pynvml needs one trifle from each of these modules, which would load much of the standard library between them.
+_stub_module("ctypes.util", find_library=lambda _: None)  # It is handed its library, and never looks for one.
+_stub_module("functools", wraps=lambda _: lambda function: function)
+_stub_module("string", capwords=lambda text, separator: separator.join(map(str.capitalize, text.split(separator))))
+_stub_module("threading", Lock=_thread.allocate_lock)
 
 import pynvml  # noqa: E402
 
