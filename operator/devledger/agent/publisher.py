@@ -122,7 +122,7 @@ class Publisher:
         latest = self._loop.snapshot
         if latest is earlier:
             return True
-        if latest.seen.device_use is earlier.seen.device_use or not latest.differs_only_in_samples(earlier):
+        if latest.seen.device_use is earlier.seen.device_use or not latest.differs_only_in_readings(earlier):
             return False
         list_measuring = self._observers.device_use.list_measuring
         return list_measuring(latest) == list_measuring(earlier)

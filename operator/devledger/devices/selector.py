@@ -188,9 +188,9 @@ class Term:
     def _find_most_similar_text(self, values: Sequence[Value]) -> Value:
         target = self.globs[0].strip("*").lower()[:100]
 
-        def measure_similarity(value: Value) -> float:
-            from difflib import SequenceMatcher  # Imported here, because an agent rarely needs it.
+        from difflib import SequenceMatcher  # Imported here, because an agent rarely needs it.
 
+        def measure_similarity(value: Value) -> float:
             return SequenceMatcher(None, target, str(value).lower()[:100]).ratio()
 
         return max(values[:_MAX_TEXTS_COMPARED], key=measure_similarity)

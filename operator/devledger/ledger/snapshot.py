@@ -66,7 +66,7 @@ class NodeSnapshot:
             return False
         return not self.is_due(replace(seen, device_use=self.seen.device_use))
 
-    def differs_only_in_samples(self, earlier: "NodeSnapshot") -> bool:
+    def differs_only_in_readings(self, earlier: "NodeSnapshot") -> bool:
         """Tells whether nothing has happened since `earlier` but readings that changed no hold and no stranger."""
         if self.strangers.listed != earlier.strangers.listed:
             return False

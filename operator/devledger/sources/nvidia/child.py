@@ -40,7 +40,7 @@ def _stub_module(name: str, **members: object) -> None:
     sys.modules.setdefault(name, module)
 
 
-# pynvml needs one trifle from each of these modules, which would load much of the standard library between them.
+# pynvml uses only one function of each of these modules. Importing the real ones would cost memory and time.
 _stub_module("ctypes.util", find_library=lambda _: None)  # It is handed its library, and never looks for one.
 _stub_module("functools", wraps=lambda _: lambda function: function)
 _stub_module("string", capwords=lambda text, separator: separator.join(map(str.capitalize, text.split(separator))))

@@ -31,7 +31,7 @@ _FOLDERS_WITHOUT_DEVICES = ("shm", "mqueue", "pts", "hugepages")
 _MAX_ENTRIES_IN_DEV = 10_000
 
 
-class _FoundNode(NamedTuple):
+class _FoundFile(NamedTuple):
     path: str
     """Its path below /proc/PID/root."""
     numbers: tuple[NodeNumber, ...]
@@ -115,7 +115,7 @@ class ContainerInspector:
         self._host = host
         self._main_processes: dict[str, Process] = {}
         """By container ID, the oldest process of each container that was last listed."""
-        self._found_nodes: dict[ContainerCheck, list[_FoundNode]] = {}
+        self._found_files: dict[ContainerCheck, list[_FoundFile]] = {}
         """For each check that has found all its files, where they should still be."""
 
     def inspect(self, checks: Sequence[ContainerCheck]) -> list[Inspection | None]:
@@ -132,16 +132,16 @@ class ContainerInspector:
 
     def _select_unchanged(self, checks: Sequence[ContainerCheck]) -> set[ContainerCheck]:
         """Returns the checks whose files are still where they were. That costs far less than another search."""
-        self._found_nodes = {
-            check: nodes for check, nodes in self._found_nodes.items() if check.container_id in self._main_processes
+        self._found_files = {
+            check: nodes for check, nodes in self._found_files.items() if check.container_id in self._main_processes
         }
-        unchanged = {check for check in checks if check in self._found_nodes}
-        expected = [(check, node) for check in unchanged for node in self._found_nodes[check]]
+        unchanged = {check for check in checks if check in self._found_files}
+        expected = [(check, node) for check in unchanged for node in self._found_files[check]]
         numbers = attempt_all([(_read_number, node.path) for _, node in expected])
         for (check, node), number in zip(expected, numbers, strict=True):
             if number not in node.numbers:
                 unchanged.discard(check)
-                self._found_nodes.pop(check, None)
+                self._found_files.pop(check, None)
         return unchanged
 
     def _search(self, checks: Sequence[ContainerCheck]) -> list[Inspection | None]:
@@ -166,8 +166,8 @@ class ContainerInspector:
                 inspections.append(Inspection(check, outcome))
                 if all(presence is Presence.PRESENT for presence in outcome):
                     search, root = lookups[check]
-                    nodes = [_FoundNode(root + file.container_paths[0], file.numbers) for file in search.files]
-                    self._found_nodes[check] = nodes
+                    nodes = [_FoundFile(root + file.container_paths[0], file.numbers) for file in search.files]
+                    self._found_files[check] = nodes
             elif isinstance(outcome, FileNotFoundError) and not os.path.exists(lookups[check][1]):
                 inspections.append(None)  # The process is exiting.
             else:
