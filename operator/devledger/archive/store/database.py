@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+import tenacity
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
@@ -59,7 +60,18 @@ class NewerSchemaError(InputError):
     """A later release has migrated the database. Waiting does not help."""
 
 
+def _is_sqlite_busy(error: BaseException) -> bool:
+    return isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_sqlite_busy),
+    wait=tenacity.wait_fixed(0.05),
+    stop=tenacity.stop_after_delay(_LOCK_WAIT_SECONDS),
+    reraise=True,
+)
 def _configure_sqlite(connection: sqlite3.Connection, _pool_record: object) -> None:
+    """Retries while another connection is switching a new file to WAL, for which SQLite itself does not wait."""
     # This turns off the driver's own BEGIN, which it sends neither before a read nor before a change of the schema.
     connection.isolation_level = None
     for pragma in _SQLITE_PRAGMAS:

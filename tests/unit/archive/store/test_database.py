@@ -1,4 +1,6 @@
 import logging
+import sqlite3
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -56,6 +58,18 @@ def test_archives_that_start_and_copy_at_once_take_turns(url):
 
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(run, range(4))) == [0, 0, 0, 50]
+
+
+def test_a_new_sqlite_file_that_another_archive_is_setting_up_is_waited_for(tmp_path):
+    path = tmp_path / "archive.db"
+    with (
+        closing(sqlite3.connect(path, check_same_thread=False)) as other,
+        closing(Database(f"sqlite:///{path}")) as own,
+    ):
+        other.execute("BEGIN IMMEDIATE")
+        threading.Timer(0.3, other.commit).start()
+        with own.writing() as connection:
+            assert connection.execute(text("PRAGMA journal_mode")).scalar() == "wal"
 
 
 def test_the_database_of_a_later_release_is_refused(database):
