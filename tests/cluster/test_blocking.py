@@ -134,7 +134,8 @@ def test_a_test_pod_gets_the_kept_card_and_no_waiting_pod_gets_it_afterwards(clu
     cluster.create(resource("DeviceCordon", "rma", spec={"node": "node-1", "device": "card-b"}))
     wait_for_only_blockers(cluster)
 
-    manifest = pod_manifest("burn", resources={CARD: 1}, command="sleep 3")
+    annotations = {names.RETEST_ANNOTATION: "rma"}
+    manifest = pod_manifest("burn", resources={CARD: 1}, annotations=annotations, command="sleep 3")
     prepared = handover.prepare_test_pod(manifest, get_cordon(cluster).metadata.uid, "node-1", BlockerImage(IMAGE))
     test_pod = Pod(cluster.sandbox, cluster.create(prepared, SYSTEM))
     assert read_cards(test_pod) == ["card-b"]
@@ -145,6 +146,7 @@ def test_a_test_pod_gets_the_kept_card_and_no_waiting_pod_gets_it_afterwards(clu
     test_pod.delete()
     wait_for_only_blockers(cluster)
     assert sorted(read_cards(pod) for pod in others if pod.has_started()) == [["card-a"], ["card-c"]]
+    assert SYSTEM not in cluster.devledger("usage", "-A", "-o", "json").stdout
 
 
 def test_a_rule_keeps_a_drivers_card_under_any_name(cluster):
