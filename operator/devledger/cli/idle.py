@@ -160,14 +160,12 @@ def idle(
     output: OutputFlag = Format.TABLE,
 ) -> None:
     """List the pods that hold a device and do no work on it, longest first."""
-    from devledger.cli.price_file import read_price_file
+    from devledger.cli.price_file import read_price_flag
     from devledger.queries.bill import list_facts_to_split_by
     from devledger.queries.idle import Idle
 
     flags = PastFlags(connection, node=node, resource=resource, model=model, pod=pod, owner=owner, selector=selector)
-    if prices == "-" and "-" in (histories or ()):
-        raise InputError("--prices and --histories cannot both read standard input")
-    price_list = None if prices is None else read_price_file(prices)
+    price_list = read_price_flag(prices, histories or ())
     question = Idle(
         flags.build_filter(),
         min_seconds=_parse_min_seconds(at_least),

@@ -6,6 +6,7 @@ of it, the agent knows of a cordoned card before somebody puts that card into th
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from devledger.agent.observers.inbox import Inbox
@@ -59,24 +60,11 @@ class CordonObserver:
         # Any other agent needs the API server for its spec anyway.
         has_saved_spec = saved.configuration.generation is not None
         self._list_timeout = _PATIENCE_SECONDS if has_saved_spec else None
-        self._watch = Watch(
-            client,
-            CORDONS,
-            self.store,
-            idle_timeout=options.watch_timeout,
-            fields=f"spec.node={options.node_name}",
-            optional=True,
-            on_listed=self.on_listed,
-        )
-        self._roaming_watch = Watch(
-            client,
-            CORDONS,
-            self.roaming_store,
-            idle_timeout=options.watch_timeout,
-            fields=f"status.roaming=true,spec.node!={options.node_name}",
-            optional=True,
-            on_listed=self.on_roaming_listed,
-        )
+        create_watch = partial(Watch, client, CORDONS, idle_timeout=options.watch_timeout, optional=True)
+        own = f"spec.node={options.node_name}"
+        roaming = f"status.roaming=true,spec.node!={options.node_name}"
+        self._watch = create_watch(self.store, fields=own, on_listed=self.on_listed)
+        self._roaming_watch = create_watch(self.roaming_store, fields=roaming, on_listed=self.on_roaming_listed)
 
     def on_listed(self) -> None:
         self._is_listed = True
