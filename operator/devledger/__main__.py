@@ -11,17 +11,18 @@ from devledger.runtime import startup
 
 
 def main() -> None:
+    descriptions.enabled = False
     match sys.argv[1:2]:
         case ["agent"]:
             startup.share_malloc_arena()
             startup.keep_large_buffers_off_the_heap()
             startup.import_aiohttp_without_roots()
             startup.shrink_tls_buffers()
-            descriptions.enabled = False
             from devledger.agent.main import main as run_agent
 
             run_agent(sys.argv[2:])
         case ["operator"]:
+            startup.import_kopf_without_kubernetes()
             from devledger.controller.main import main as run_operator
 
             run_operator(sys.argv[2:])

@@ -4,6 +4,8 @@ import atexit
 import gc
 import importlib
 import os
+import sys
+from typing import Any, cast
 
 # These are from malloc.h.
 _M_MMAP_THRESHOLD = -3
@@ -20,6 +22,16 @@ def import_aiohttp_without_roots() -> None:
     importlib.import_module("aiohttp")
     del os.environ["SSL_CERT_FILE"]
     os.environ.update(original_environment)
+
+
+def import_kopf_without_kubernetes() -> None:
+    """Imports kopf while the `kubernetes` package is hidden from it.
+
+    kopf would import that package, at a cost of 10 MiB, for its models and its logins. The operator uses neither.
+    """
+    sys.modules["kubernetes"] = cast(Any, None)  # This makes an import of that name raise an ImportError.
+    importlib.import_module("kopf")
+    del sys.modules["kubernetes"]
 
 
 def shrink_tls_buffers() -> None:

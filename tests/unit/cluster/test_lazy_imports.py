@@ -40,3 +40,17 @@ async def test_an_agent_in_a_pod_connects_without_the_package(mirror, monkeypatc
 @pytest.mark.parametrize("module", ["devledger.cli.app", "devledger.sandbox.lifecycle"])
 async def test_commands_start_without_the_package(module):
     assert await run_python(f"import {module}") == ["False"]
+
+
+async def test_the_operator_starts_without_the_package_and_can_still_import_it():
+    program = """
+import contextlib, sys
+from devledger.__main__ import main
+
+sys.argv = ["devledger", "operator", "--help"]
+with contextlib.suppress(SystemExit):
+    main()
+print("kopf" in sys.modules, "kubernetes" in sys.modules)
+import devledger.cluster.oidc_refresh
+"""
+    assert (await run_python(program))[-2:] == ["True False", "True"]

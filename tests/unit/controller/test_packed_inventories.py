@@ -1,4 +1,6 @@
-"""A patch of an inventory's status, while the watch lags behind the server."""
+"""The cache of inventories: what it unpacks, and a patch of a status while the watch lags behind the server."""
+
+import weakref
 
 import pytest
 
@@ -54,3 +56,18 @@ async def test_a_write_of_the_agent_does_not_make_a_patch_fail(client, inventori
     client.put(INVENTORIES, {"metadata": {"name": NAME}, "status": {"fingerprint": "abc"}})
     await inventories.patch_status(NAME, "first", CURSOR)
     assert client.stored(INVENTORIES, NAME)["status"] == {"fingerprint": "abc", **CURSOR}
+
+
+def test_readers_of_one_node_share_its_status_for_as_long_as_any_of_them_keeps_it(client, inventories):
+    for number in range(10):
+        inventory = {"metadata": {"name": f"gpu-{number}"}, "status": {"handledSequence": number}}
+        inventories.put(client.put(INVENTORIES, inventory))
+
+    def unpack_all():
+        return [inventory.unpack().status for inventory in inventories.items.values()]
+
+    kept = unpack_all()
+    assert all(first is second for first, second in zip(kept, unpack_all(), strict=True))
+    first_status = weakref.ref(kept[0])
+    del kept
+    assert first_status() is None

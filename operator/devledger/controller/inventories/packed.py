@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import orjson
 from pydantic import ValidationError
@@ -76,11 +77,19 @@ class PackedInventory:
         return _unpack(self.compressed_status)
 
 
+_statuses_in_use: WeakValueDictionary[bytes, InventoryStatus] = WeakValueDictionary()
+"""Each handler keeps a node's status while it waits for its receiver. They all share one copy."""
+
+
 @lru_cache(maxsize=2)  # After a change, the reconciler and each reaction unpack the same status one after another.
 def _unpack(compressed_status: bytes) -> UnpackedStatus:
+    if status := _statuses_in_use.get(compressed_status):
+        return UnpackedStatus(status, None)
     text = zlib.decompress(compressed_status)
     try:
-        return UnpackedStatus(InventoryStatus.model_validate_json(text), None)
+        status = InventoryStatus.model_validate_json(text)
+        _statuses_in_use[compressed_status] = status
+        return UnpackedStatus(status, None)
     except ValidationError as error:
         # The operator's own fields are salvaged, or it would write them again on every reconcile.
         fields = orjson.loads(text)
