@@ -22,6 +22,7 @@ def main() -> None:
 
             run_agent(sys.argv[2:])
         case ["operator"]:
+            startup.shrink_tls_buffers()
             startup.import_kopf_without_kubernetes()
             from devledger.controller.main import main as run_operator
 

@@ -37,7 +37,7 @@ def import_kopf_without_kubernetes() -> None:
 def shrink_tls_buffers() -> None:
     """Reduces asyncio's buffer for each TLS connection from 256 KiB.
 
-    An agent has a dozen connections, and no TLS record is larger than 16 KiB.
+    An agent has a dozen connections and a busy operator a hundred, and no TLS record is larger than 16 KiB.
     """
     from asyncio.sslproto import SSLProtocol  # Imported here, because a command that reads only files needs no asyncio.
 
