@@ -7,7 +7,6 @@ with `created_since`. Its answer, warnings included, must reveal nothing about t
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import asdict
 from itertools import groupby, islice
 from typing import TypeVar
 
@@ -151,7 +150,8 @@ class Answers:
         answer = await free.count_in_cluster(
             self._client, self._large_query_thread, free.count_by_model, question.selector
         )
-        list_fields = {"gaps": [asdict(gap) for gap in answer.gaps], "whyEmpty": answer.why_empty}
+        gaps = [{"reason": gap.reason, "message": gap.message, "node": gap.node} for gap in answer.gaps]
+        list_fields = {"gaps": gaps, "whyEmpty": answer.why_empty}
         return Page(answer.rows, warnings=[gap.message for gap in answer.gaps], list_fields=list_fields)
 
     async def _read_store(self, read: Callable[[], T], executor: Executor | None = None) -> T:

@@ -27,9 +27,9 @@ def add_source_flags(step: "NextStep", connection: Connection, histories: list[s
     flags = []
     if connection.context:
         flags += ["--context", connection.context]
-    if not step.needs_admin:
-        if connection.kubeconfig:
-            flags += ["--kubeconfig", connection.kubeconfig]
+    if connection.kubeconfig and not step.needs_admin:
+        flags += ["--kubeconfig", connection.kubeconfig]
+    if not step.changes_cluster:
         for value in histories:
             flags += ["--histories", value]
     return step.replace(command=f"{step.command} {shlex.join(flags)}") if flags else step

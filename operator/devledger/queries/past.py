@@ -92,7 +92,7 @@ class HistorySource:
     async def find_gaps(self, wanted: Filter, labels: Iterable[str] = ()) -> list[Gap]:
         """Returns the gaps of an answer to the filter. `labels` are label keys that it needs beside the filter's."""
         coverage = await self.tier.coverage(wanted)
-        gaps = [gap for gap in self.gaps if gap.node is None or wanted.node in (None, gap.node)]
+        gaps = [gap for gap in self.gaps if gap.may_affect(wanted.node, wanted.until)]
         gaps += find_coverage_gaps(coverage)
         label_keys = {term.key for term in wanted.labels}.union(labels)
         gaps += find_not_recorded_gaps(coverage, wanted, label_keys)

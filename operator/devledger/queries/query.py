@@ -48,6 +48,14 @@ class Gap:
     """The node whose data is affected, or None if any part of the answer may be."""
     complete_since: datetime | None = None
     """If this is set, the gap affects only the time before it."""
+    complete_until: datetime | None = None
+    """If this is set, the gap affects only the time after it."""
+
+    def may_affect(self, node: str | None, until: datetime | None) -> bool:
+        """Returns whether it matters to a question about that node and a period with that end. None sets no bound."""
+        if self.node and node and self.node != node:
+            return False
+        return self.complete_until is None or until is None or until > self.complete_until
 
 
 @dataclass(frozen=True)

@@ -117,12 +117,13 @@ class SavedFiles:
         census_by_node: dict[str, _PackedCensus] = {}
         gaps: list[Gap] = []
         shows_running_holds = False
-        has_cut_holds = False
+        cut_times = []
         for node in sorted(self._copies_by_node):
             loaded = LoadedHistories(tier)
             copies = self._copies_by_node.pop(node) if is_last_use else self._duplicate_copies(node)
             merged = copies.merge(self._snapshots, partial(_add_settled_holds, loaded, node), until)
-            has_cut_holds = has_cut_holds or merged.has_cut_holds
+            if merged.holds_cut_at:
+                cut_times.append(merged.holds_cut_at)
             loaded.add(node, merged.histories, merged.inventory)
             census_by_node[node] = _PackedCensus(node, loaded.census)
             gaps += loaded.census.gaps
@@ -139,9 +140,9 @@ class SavedFiles:
             return census
 
         saved_at = find_saved_at(self._snapshots)
-        if has_cut_holds and saved_at:
+        if cut_times and saved_at:
             message = f"Nothing after {format_time(saved_at)} was saved, so the holds that were running end by then."
-            gaps.append(Gap(GapReason.HISTORY_SHORT, message))
+            gaps.append(Gap(GapReason.HISTORY_SHORT, message, complete_until=min(cut_times)))
         running_holds = _describe_running_holds(self._file_count, self._snapshots, shows_running_holds)
         description = f"{self._description}, {running_holds}"
         return HistorySource(tier, description, read_census, gaps, saved_at=saved_at)

@@ -135,8 +135,8 @@ class MergedNode(NamedTuple):
     """The latest inventory, with the assignments and changes of the earlier ones added."""
     present_inventory: DeviceInventory | None = None
     """The latest inventory without the pods that have ended since. None if a later snapshot does not have the node."""
-    has_cut_holds: bool = False
-    """Whether holds that still ran in the latest copy were given an end."""
+    holds_cut_at: datetime | None = None
+    """The end that was given to the holds which still ran in the latest copy, if there were any."""
 
 
 @dataclass
@@ -182,7 +182,7 @@ class NodeCopies:
         assignment_by_key: dict[tuple[object, ...], Assignment] = {}
         change_by_key: dict[tuple[datetime, int], Change] = {}
         lost_at_by_pod = _find_lost_pods(recorded.values())
-        has_cut_holds = False
+        holds_cut_at = None
         for copy in copies:
             inventory = copy.unpack()
             is_present = copy is copies[-1] and not is_outdated
@@ -193,7 +193,7 @@ class NodeCopies:
             for assignment in uncontradicted:
                 if assignment.ended_at is None and not outlasts_period:
                     assignment = _end_when_last_seen(assignment, last_seen)
-                    has_cut_holds = is_present
+                    holds_cut_at = last_seen if is_present else None
                 assignment_by_key[identify_hold(assignment)] = assignment
             for change in inventory.status.changes:
                 change_by_key[change.time, change.sequence] = change
@@ -202,7 +202,7 @@ class NodeCopies:
         status = latest.status
         merged = status.replace(assignments=list(assignment_by_key.values()), changes=list(change_by_key.values()))
         present = None if is_outdated else latest.replace(status=status.replace(assignments=uncontradicted))
-        return MergedNode(histories, latest.replace(status=merged), present, has_cut_holds)
+        return MergedNode(histories, latest.replace(status=merged), present, holds_cut_at)
 
     def _unpack_histories(self, handle_settled: SettledHoldsHandler, rows: Sequence[Device]) -> list[DeviceHistory]:
         """Returns the copies, oldest first. The last one has all the holds that were not settled."""

@@ -113,3 +113,17 @@ def test_text_from_a_device_cannot_act_on_the_terminal(why):
     changes = [{"device": "SIM-1", "time": hour(1), "health": "Unhealthy", "message": "hot\x1b[2J\nfake"}]
     done = why("train", objects=[history("node-1", [held("SIM-1", healthChanges=changes, **CRASHED)])])
     assert r"hot\x1b[2J\nfake" in done.stdout
+
+
+@pytest.mark.parametrize(("name", "is_complete"), [("uid-train-0", True), ("serving", False)])
+def test_a_pod_that_still_ran_when_the_file_was_saved_leaves_only_its_own_answer_incomplete(why, name, is_complete):
+    status = {"assignments": [held("SIM-7", pod="serving", start=30, end=None).to_json()]}
+    inventory = {"kind": "DeviceInventory", "metadata": {"name": "node-1"}, "status": status}
+    done = why(name, objects=[history("node-1", HOLDS), inventory])
+    assert ("Nothing after" not in done.stderr) == is_complete
+
+
+def test_a_description_is_suggested_from_the_same_files_and_a_cordon_in_the_cluster(why):
+    cordon, description, _ = read_json(why("uid-train-0", "-o", "json"))["nextSteps"]
+    assert cordon["command"] == "devledger cordon node-1/SIM-1 --reason 'Xid 48'"
+    assert "Xid 48" in run(*shlex.split(description["command"])[1:]).stdout

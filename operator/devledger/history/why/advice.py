@@ -14,6 +14,10 @@ def _build_step(purpose: str, *words: str, needs_admin: bool = False) -> NextSte
     return NextStep(purpose=purpose, command=shlex.join(words), needs_admin=needs_admin)
 
 
+def _build_action(purpose: str, *words: str) -> NextStep:
+    return _build_step(purpose, *words, needs_admin=True).replace(changes_cluster=True)
+
+
 def _name_hardware(hold: HoldRecord, device: str) -> str:
     """Prefers a name that no other card can have taken since. A MIG device's trouble is that of its GPU."""
     for use in hold.uses:
@@ -28,7 +32,7 @@ def suggest_cordon(hold: HoldRecord, device: str, reason: str) -> NextStep:
     """The reason names no pod, since a cordon's reason is shown to the device's other holders."""
     purpose = "Take the device out of service, or ask an admin to"
     name = _name_hardware(hold, device)
-    return _build_step(purpose, "devledger", "cordon", name, "--reason", reason, needs_admin=True)
+    return _build_action(purpose, "devledger", "cordon", name, "--reason", reason)
 
 
 def suggest_description(hold: HoldRecord, device: str) -> NextStep:
@@ -37,7 +41,7 @@ def suggest_description(hold: HoldRecord, device: str) -> NextStep:
 
 
 def suggest_node_cordon(node: str) -> NextStep:
-    return _build_step("Take the node out of service, or ask an admin to", "kubectl", "cordon", node, needs_admin=True)
+    return _build_action("Take the node out of service, or ask an admin to", "kubectl", "cordon", node)
 
 
 def suggest_history(case: Case) -> NextStep:

@@ -68,6 +68,8 @@ class NextStep(Model):
     command: str
     needs_admin: bool = False
     """Whether the command needs more than the `view` role in the namespace."""
+    changes_cluster: bool = Field(default=False, exclude=True)
+    """Whether the command acts on the cluster, so that it cannot be pointed at saved files."""
 
 
 class Diagnosis(Model):
