@@ -77,4 +77,5 @@ bench: install ## Measure against the performance targets. NODES sets the fleet'
 	$(BIN)/python -m benchmarks $(if $(NODES),--nodes $(NODES)) $(ARGS)
 
 soak: install ## Inject faults while pods come and go. SEED and ROUNDS vary the run
+	@ls /usr/lib/*/faketime >/dev/null 2>&1 || echo "The test of a clock step needs libfaketime, and will fail. On Debian: apt-get install libfaketime" >&2
 	$(BIN)/pytest tests/soak -s $(if $(SEED),--soak-seed $(SEED)) --soak-rounds $(or $(ROUNDS),1) $(ARGS)
