@@ -29,7 +29,7 @@ from devledger.history.trials import Suspect
 from devledger.history.usage import UsageTotal
 from devledger.queries.free import Capacity
 from devledger.queries.past import find_coverage_gaps, find_not_recorded_gaps
-from devledger.queries.usage_gaps import find_usage_gaps
+from devledger.queries.usage_gaps import find_clock_gaps, find_usage_gaps
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
@@ -96,7 +96,10 @@ class Answers:
             lambda: self._store.tally_usage(question.wanted, options, question.now), executor
         )
         report = tally.build_empty_report()
-        warnings = [gap.message for gap in find_usage_gaps(report)]
+        gaps = list(find_usage_gaps(report))
+        if question.asks_for_warnings:
+            gaps += await find_clock_gaps(self._read_latest_holds, question.wanted, question.now)
+        warnings = [gap.message for gap in gaps]
         warnings += await self._build_warnings(question)
         list_fields = report.model_dump(mode="json", exclude={"totals"})
         return Page(tally.iter_totals(), warnings=warnings, list_fields=list_fields)
@@ -188,6 +191,9 @@ class Answers:
             if question.wanted.node in (None, node):
                 unready_reasons[node] = reason
         return coverage.replace(behind=not self._copier.is_caught_up, unready=unready_reasons)
+
+    async def _read_latest_holds(self, wanted: Filter, limit: int) -> list[HoldRecord]:
+        return await self._read_store(lambda: self._store.holds(wanted, limit))
 
     async def _build_warnings(self, question: Question) -> list[str]:
         """Returns the first few messages of each reason for which the answer may be incomplete."""

@@ -36,6 +36,7 @@ class GapReason(StrEnum):
     UNLISTED = "Unlisted"
     PRESENCE_UNKNOWN = "PresenceUnknown"
     UNPRICED = "Unpriced"
+    CLOCK_AHEAD = "ClockAhead"
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from devledger.history.filters import Filter
 from devledger.history.usage import UsageOptions, UsageTotal
 from devledger.queries.past import HistoryQuery, HistorySource
 from devledger.queries.query import Answer, Gap, GapReason
-from devledger.queries.usage_gaps import find_usage_gaps
+from devledger.queries.usage_gaps import find_clock_gaps, find_usage_gaps
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Usage(HistoryQuery[UsageTotal]):
 
         gaps = await past.find_gaps(wanted, self.options.label_keys)
         gaps += find_usage_gaps(report)
+        gaps += await find_clock_gaps(past.tier.holds, wanted, self.now)
         if self.options.unheld and known_until < min(wanted.until or self.now, self.now):
             message = f"Unheld hours after {format_time(known_until)} are missing, because nothing later was saved."
             gaps.append(Gap(GapReason.PRESENCE_UNKNOWN, message))

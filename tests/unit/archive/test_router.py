@@ -75,6 +75,13 @@ async def test_a_tenant_learns_from_when_its_answer_is_complete_but_not_where_ho
     assert "node-" not in warning
 
 
+async def test_a_bill_warns_only_the_tenant_whose_hold_is_dated_in_the_future(teams):
+    await teams.put(inventory(hold("early", START + 1800, namespace="team-b")))
+    (warning,) = (await teams.list(kinds.USAGES, "team-b")).warnings
+    assert f"team-b/early at {format_time(at(START + 1800))}" in warning
+    assert (await teams.list(kinds.USAGES, "team-a")).warnings == []
+
+
 async def test_a_tenant_sees_what_is_free_but_not_who_holds_the_rest(teams):
     held = [placement.hold("SIM-0", pod="secret-pod")]
     await teams.put(placement.inventory("gpus", placement.cards(2, model="A100"), held=held))

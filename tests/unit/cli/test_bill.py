@@ -4,12 +4,14 @@ import csv
 import io
 import json
 import zoneinfo
+from datetime import timedelta
 
 import pytest
 
+from devledger.api.model import now
 from tests.support.commands import run
 from tests.unit.cli.test_past import ask, history, inventory, lease, rows
-from tests.unit.history.builders import GPU, held
+from tests.unit.history.builders import GPU, held, hour
 
 H100 = {"id": "GPU-0", "model": "NVIDIA H100 80GB"}
 MIG = {"id": "MIG-0", "model": "NVIDIA H100 80GB MIG 1g.10gb"}
@@ -249,6 +251,24 @@ def test_an_empty_bill_that_may_be_incomplete_says_so_on_standard_output(bill):
     (row,) = csv.DictReader(io.StringIO(bill(*january, "-o", "csv").stdout))
     assert (row["DEVICE_HOURS"], row["COST"], row["INCOMPLETE"]) == ("0.000000", "", "HistoryShort")
     assert bill("--since", "2026-02", "--until", "2026-03", "-o", "json").stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("minutes_ahead", "flags", "marks"),
+    [
+        (30, "", ["ClockAhead"]),
+        (30, "--until 2999-01", ["ClockAhead"]),
+        (2, "", None),
+        (30, "--until 2026-04", None),
+        (30, "--pod llm", None),
+        (30, "-n team-b", None),
+    ],
+)
+def test_a_bill_is_marked_if_it_lacks_a_hold_that_is_dated_in_the_future(minutes_ahead, flags, marks):
+    start = (now() - hour(0)) / timedelta(hours=1) + minutes_ahead / 60
+    objects = fleet(*GPU_HOLDS, held(H100, pod="early", start=start, end=start + 0.1))
+    (row,) = rows("usage", "--since", "2026-03", "--by", "resource", *flags.split(), objects=objects)
+    assert row.get("incomplete") == marks
 
 
 def test_no_cell_of_a_bill_runs_as_a_formula(bill):
