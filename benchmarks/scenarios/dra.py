@@ -13,9 +13,11 @@ from benchmarks.stage import Size
 from devledger.api import names
 from devledger.cluster.kinds import CLAIMS
 from devledger.devices import dra
+from devledger.devices.dra_classes import choose_class_name
 
 _PAIRS = 10
 _PODS = 110
+_CLASS_NAME = choose_class_name(objects.GPU, {})
 
 
 def _pinned(name: str, device: str) -> Json:
@@ -27,7 +29,7 @@ def _pinned(name: str, device: str) -> Json:
 async def _with_a_claim(shared: GpuNode, name: str, device: str) -> Json:
     """The claim is made beforehand, which is the quickest that a person could do."""
     selectors = [{"cel": {"expression": f'device.attributes["{dra.DRIVER}"].id == "{device}"'}}]
-    request = {"name": "gpu", "exactly": {"deviceClassName": dra.class_name(objects.GPU), "selectors": selectors}}
+    request = {"name": "gpu", "exactly": {"deviceClassName": _CLASS_NAME, "selectors": selectors}}
     claim = {"metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}}
     await shared.stage.admin.send("POST", CLAIMS.path(bare.NAMESPACE), claim)
     pod = objects.pod(name, None)
