@@ -52,7 +52,7 @@ def generate_histories() -> Iterator[Json]:
 
 
 def generate_inventories() -> Iterator[Json]:
-    """Yields the inventories of ever more nodes, each with one free GPU."""
+    """Yields the inventories of ever more nodes, each with one free GPU and one idle holder."""
     for number in itertools.count():
         node = f"gpu-{number:05}"
         assignments = []
@@ -60,6 +60,9 @@ def generate_inventories() -> Iterator[Json]:
             pod = objects.pod(f"train-{node}-{index}", node)
             pod["metadata"] |= {"uid": f"uid-{node}-{index}", **_STORED_POD_METADATA}
             assignments.append(floor.assignment(pod, objects.gpu_row(node, index)))
+        idler = assignments[0]
+        times = {"idleSince": idler["startedAt"], "countedUntil": idler["startedAt"]}
+        idler["activity"] = [{"device": idler["devices"][0]["id"], "idleSeconds": 0, "activeSeconds": 0, **times}]
         yield objects.inventory(node) | {"status": objects.inventory_status(node, assignments)}
 
 
@@ -119,6 +122,9 @@ async def measure(_: Size) -> list[Figure]:
         "history --histories histories -o json",
         "usage --histories histories",
         "suspects --histories histories",
+        f"why {past.pod(0)} --all-namespaces --histories histories",
+        f"describe {past.card(0)} --histories histories",
+        "idle --histories inventories",
         "ui --histories histories --export page.html",
         "explain -f pod.json --inventories inventories",
     ]

@@ -33,7 +33,6 @@ from devledger.cli.past import (
 )
 
 if TYPE_CHECKING:
-    from devledger.api.kinds import DeviceInventory
     from devledger.api.model import Json
     from devledger.history.prices import Cost, PriceList
     from devledger.queries.idle import Idle, IdleHolder
@@ -122,12 +121,18 @@ def _print_holders(answer: "Answer[IdleHolder]", prices: "PriceList | None", out
 def _ask_saved_files(question: "Idle", histories: Sequence[str]) -> "Answer[IdleHolder]":
     import asyncio
 
+    from devledger.api.kinds import DeviceInventory
+    from devledger.api.packed import PackedSequence, pack
     from devledger.history.filters import Filter
     from devledger.queries.saved import SavedFiles
 
-    inventories: list[DeviceInventory] = []
+    inventories = PackedSequence(DeviceInventory, [])
+
+    def keep_inventory(inventory: DeviceInventory) -> None:
+        inventories.packed_models.append(pack(inventory))
+
     files = SavedFiles(list_history_files(histories), is_about_present=True)
-    past = files.build_source(Filter(node=question.wanted.node), None, inventories.append, is_last_use=True)
+    past = files.build_source(Filter(node=question.wanted.node), None, keep_inventory, is_last_use=True)
     say(f"From {past.source}.")
     if past.saved_at:
         say(f"Idle time counts until {format_time_cell(past.saved_at)}, the latest time that was saved.")

@@ -110,7 +110,8 @@ class RecentTier:
         return changes[:limit]
 
     async def suspects(self, wanted: Filter) -> Ranking:
-        workloads = [record for record in self._records if not is_retest_owner(record.owner)]
+        # The records of a large file would not all fit into memory unpacked, so they are read one at a time.
+        workloads = (record for record in self._records if not is_retest_owner(record.owner))
         trials = [trial_of(record) for record in workloads if wanted.admits(record)]
         changes = await self.changes(wanted) if admits_error_changes(wanted) else []
         error_changes = [change for change in changes if change.type == ChangeType.ERROR]

@@ -5,7 +5,7 @@ pods. `idle_gaps.py` tells where an idle holder would not show.
 """
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -13,6 +13,7 @@ from pydantic import Field
 
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Model, Time, now
+from devledger.api.packed import PackedSequence, pack
 from devledger.api.reasons import InventoryReason
 from devledger.api.status import Assignment, Device
 from devledger.cluster import kinds
@@ -98,19 +99,25 @@ class Idle:
         self, past: HistorySource, inventories: Sequence[DeviceInventory]
     ) -> Answer[IdleHolder]:
         """Answers as of the time at which the files were saved. `past` must have the holds of all namespaces."""
-        ended_by_node: defaultdict[str, list[HoldRecord]] = defaultdict(list)
+        ended_by_node: defaultdict[str, list[bytes]] = defaultdict(list)
         if self.split_by is not None:
             for record in await past.tier.holds(Filter(node=self.wanted.node)):
                 if record.ended_at and any(_may_be_divided(use) for use in record.uses):
-                    ended_by_node[record.node].append(record)
+                    ended_by_node[record.node].append(pack(record))
 
-        nodes, gaps = [], []
+        gaps = []
         for inventory in inventories:
             if self.wanted.node in (None, inventory.metadata.name):
                 gaps += self._find_gaps(inventory)
-                if node := _find_node_with_idle_holder(inventory):
-                    nodes.append(node.with_earlier_records(ended_by_node[node.name]))
-        answer = self._build_answer(nodes, gaps, min(past.saved_at or self.now, self.now))
+
+        def iter_nodes() -> Iterator[_NodeHolds]:
+            """A file may be very large, so only one node's records are unpacked at a time."""
+            for inventory in inventories:
+                name = inventory.metadata.name
+                if self.wanted.node in (None, name) and (node := _find_node_with_idle_holder(inventory)):
+                    yield node.with_earlier_records(PackedSequence(HoldRecord, ended_by_node[name]))
+
+        answer = self._build_answer(iter_nodes(), gaps, min(past.saved_at or self.now, self.now))
         if answer.rows:
             return answer
         return _with_unknown_name(answer, find_unknown_name(self.wanted, await past.tier.names(None)))
@@ -156,7 +163,7 @@ class Idle:
                     if use.ended_at is None and use.idle_since and self.wanted.admits_use(use):
                         yield record, use
 
-    def _build_answer(self, nodes: Sequence[_NodeHolds], gaps: list[Gap], until: datetime) -> Answer[IdleHolder]:
+    def _build_answer(self, nodes: Iterable[_NodeHolds], gaps: list[Gap], until: datetime) -> Answer[IdleHolder]:
         # A device that is not measured leaves rows out, and casts no doubt on those that are listed.
         gaps_of_rows = [gap for gap in gaps if gap.reason is not GapReason.NOT_MEASURED]
         rows = []

@@ -167,6 +167,16 @@ def test_many_copies_of_a_busy_node_take_at_most_twice_their_size_and_100_mib(tm
     assert cost.peak_mib <= 2 * 6 + 100
 
 
+@pytest.mark.parametrize(
+    ("command", "generate"),
+    [("suspects", input_files.generate_histories), ("idle", input_files.generate_inventories)],
+)
+def test_a_question_about_a_whole_fleet_takes_at_most_twice_the_file_and_100_mib(tmp_path, command, generate):
+    input_files.write_dump(tmp_path / "dump", generate(), 14, "json")
+    cost = input_files.run_command([command, "--histories", "dump"], tmp_path)
+    assert cost.peak_mib <= 2 * 14 + 100
+
+
 def test_running_out_of_memory_is_one_line(tmp_path):
     (file := tmp_path / "dump").write_text('{"holds": [' + f"[{'{},' * 1000}0]," * 5000 + "0]}")
 
