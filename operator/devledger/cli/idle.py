@@ -122,14 +122,14 @@ def _ask_saved_files(question: "Idle", histories: Sequence[str]) -> "Answer[Idle
     import asyncio
 
     from devledger.api.kinds import DeviceInventory
-    from devledger.api.packed import PackedSequence, pack
+    from devledger.api.packed import Packed
     from devledger.history.filters import Filter
     from devledger.queries.saved import SavedFiles
 
-    inventories = PackedSequence(DeviceInventory, [])
+    inventories: list[Packed[DeviceInventory]] = []
 
     def keep_inventory(inventory: DeviceInventory) -> None:
-        inventories.packed_models.append(pack(inventory))
+        inventories.append(Packed(DeviceInventory, [inventory]))
 
     files = SavedFiles(list_history_files(histories), is_about_present=True)
     past = files.build_source(Filter(node=question.wanted.node), None, keep_inventory, is_last_use=True)

@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from itertools import chain
 
 from pydantic import Field
 
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Model, Time, now
-from devledger.api.packed import PackedSequence, pack
+from devledger.api.packed import Packed, PackedSequence, pack
 from devledger.api.reasons import InventoryReason
 from devledger.api.status import Assignment, Device
 from devledger.cluster import kinds
@@ -96,7 +97,7 @@ class Idle:
         return _with_unknown_name(answer, await find_unknown_name_in_cluster(cluster, self.wanted))
 
     async def answer_from_saved(
-        self, past: HistorySource, inventories: Sequence[DeviceInventory]
+        self, past: HistorySource, inventories: Sequence[Packed[DeviceInventory]]
     ) -> Answer[IdleHolder]:
         """Answers as of the time at which the files were saved. `past` must have the holds of all namespaces."""
         ended_by_node: defaultdict[str, list[bytes]] = defaultdict(list)
@@ -106,13 +107,13 @@ class Idle:
                     ended_by_node[record.node].append(pack(record))
 
         gaps = []
-        for inventory in inventories:
+        for inventory in chain.from_iterable(inventories):
             if self.wanted.node in (None, inventory.metadata.name):
                 gaps += self._find_gaps(inventory)
 
         def iter_nodes() -> Iterator[_NodeHolds]:
             """A file may be very large, so only one node's records are unpacked at a time."""
-            for inventory in inventories:
+            for inventory in chain.from_iterable(inventories):
                 name = inventory.metadata.name
                 if self.wanted.node in (None, name) and (node := _find_node_with_idle_holder(inventory)):
                     yield node.with_earlier_records(PackedSequence(HoldRecord, ended_by_node[name]))
