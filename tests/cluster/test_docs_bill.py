@@ -91,6 +91,9 @@ def test_real_pods_are_billed_alike_from_each_source_and_for_their_tenant(new_cl
     vision_hold = wait_for_recorded_hold(cluster, brief)
     node.agent.restart(["--copy-label=unit"])
     cluster.wait_for_inventory(node, lambda status: any("unit" in hold.labels for hold in status.assignments))
+    # Times are whole seconds, so a hold that ends in the second of the restart may have ended before it.
+    restarted_by = now()
+    eventually(lambda: now() > restarted_by)
     lasting.delete()
     speech_hold = wait_for_recorded_hold(cluster, lasting)
 

@@ -1,8 +1,11 @@
 """A pin that needs no steering takes nothing away: the pod fares as the same pod does without it."""
 
+from datetime import timedelta
+
 import pytest
 
 from devledger.api import names
+from devledger.api.model import now
 from tests.support import dra
 from tests.support.pods import SIM_GPU
 from tests.support.serving import METHODS, create_priority, serve_models
@@ -12,6 +15,7 @@ HOSTNAME = "kubernetes.io/hostname"
 ANY_CARD = {names.SELECT_ANNOTATION: "model=*H100*|*A100*"}
 ONLY_H100 = {names.SELECT_ANNOTATION: "model=*H100*"}
 QUICK_END = {"terminationGracePeriodSeconds": 1}
+SCHEDULER_BACKOFF = timedelta(seconds=2)  # After a second attempt. It is 1 s after the first.
 
 
 def prefer(node):
@@ -82,7 +86,10 @@ def test_priority_and_preemption_have_the_same_effect_with_and_without_a_pin(clu
         eventually(lambda: is_unschedulable(lower))
         higher = pods.run(None, patient[20])
         eventually(lambda: is_unschedulable(higher))
+        refused_by = now()
         reservations = cluster.inventory(cluster.node1).status.reservations
+        # The scheduler passes over a pod that is still backing off, whatever its priority.
+        eventually(lambda: now() > refused_by + SCHEDULER_BACKOFF)
         remove(holder)
         winner = eventually(lambda: [pod for pod in (lower, higher) if pod.phase == "Running"])[0]
         remove(higher if winner is lower else lower)
