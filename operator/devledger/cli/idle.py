@@ -121,18 +121,13 @@ def _print_holders(answer: "Answer[IdleHolder]", prices: "PriceList | None", out
 def _ask_saved_files(question: "Idle", histories: Sequence[str]) -> "Answer[IdleHolder]":
     import asyncio
 
-    from devledger.api.kinds import DeviceInventory
-    from devledger.api.packed import Packed
     from devledger.history.filters import Filter
     from devledger.queries.saved import SavedFiles
+    from devledger.queries.saved_inventories import SavedInventories
 
-    inventories: list[Packed[DeviceInventory]] = []
-
-    def keep_inventory(inventory: DeviceInventory) -> None:
-        inventories.append(Packed(DeviceInventory, [inventory]))
-
+    inventories = SavedInventories()
     files = SavedFiles(list_history_files(histories), is_about_present=True)
-    past = files.build_source(Filter(node=question.wanted.node), None, keep_inventory, is_last_use=True)
+    past = files.build_source(Filter(node=question.wanted.node), None, inventories.add, is_last_use=True)
     say(f"From {past.source}.")
     if past.saved_at:
         say(f"Idle time counts until {format_time_cell(past.saved_at)}, the latest time that was saved.")

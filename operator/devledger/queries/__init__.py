@@ -26,6 +26,7 @@ Where the data comes from:
     census.py             the present devices and holds, from inventories or bindings
     past.py               chooses the source of the past: `archive.py`, `recent.py` or `saved.py`
     saved_copies.py       merges the copies of a node that were saved at different times
+    saved_inventories.py  keeps the latest inventory of each node in those files
     earlier_holds.py      the past of one device, for `who`
 
 Shared rules:

@@ -8,13 +8,12 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from itertools import chain
 
 from pydantic import Field
 
 from devledger.api.kinds import DeviceHistory, DeviceInventory
 from devledger.api.model import Model, Time, now
-from devledger.api.packed import Packed, PackedSequence, pack
+from devledger.api.packed import PackedSequence, pack
 from devledger.api.reasons import InventoryReason
 from devledger.api.status import Assignment, Device
 from devledger.cluster import kinds
@@ -32,6 +31,7 @@ from devledger.queries.past import HistorySource
 from devledger.queries.query import Answer, Gap, GapReason, list_gap_reasons, select_gaps_of_nodes
 from devledger.queries.reader import Reader
 from devledger.queries.recent import read_assignments_of_bindings
+from devledger.queries.saved_inventories import SavedInventories
 from devledger.queries.unknown_names import UnknownName, find_unknown_name, find_unknown_name_in_cluster
 
 
@@ -96,9 +96,7 @@ class Idle:
             return answer
         return _with_unknown_name(answer, await find_unknown_name_in_cluster(cluster, self.wanted))
 
-    async def answer_from_saved(
-        self, past: HistorySource, inventories: Sequence[Packed[DeviceInventory]]
-    ) -> Answer[IdleHolder]:
+    async def answer_from_saved(self, past: HistorySource, inventories: SavedInventories) -> Answer[IdleHolder]:
         """Answers as of the time at which the files were saved. `past` must have the holds of all namespaces."""
         ended_by_node: defaultdict[str, list[bytes]] = defaultdict(list)
         if self.split_by is not None:
@@ -107,16 +105,14 @@ class Idle:
                     ended_by_node[record.node].append(pack(record))
 
         gaps = []
-        for inventory in chain.from_iterable(inventories):
-            if self.wanted.node in (None, inventory.metadata.name):
-                gaps += self._find_gaps(inventory)
+        for inventory in inventories.read(self.wanted.node):
+            gaps += self._find_gaps(inventory)
 
         def iter_nodes() -> Iterator[_NodeHolds]:
             """A file may be very large, so only one node's records are unpacked at a time."""
-            for inventory in chain.from_iterable(inventories):
-                name = inventory.metadata.name
-                if self.wanted.node in (None, name) and (node := _find_node_with_idle_holder(inventory)):
-                    yield node.with_earlier_records(PackedSequence(HoldRecord, ended_by_node[name]))
+            for inventory in inventories.read(self.wanted.node):
+                if node := _find_node_with_idle_holder(inventory):
+                    yield node.with_earlier_records(PackedSequence(HoldRecord, ended_by_node[node.name]))
 
         answer = self._build_answer(iter_nodes(), gaps, min(past.saved_at or self.now, self.now))
         if answer.rows:

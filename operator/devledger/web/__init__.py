@@ -5,7 +5,7 @@ document      builds the single HTML document
 server        serves the document and its JSON API on the loopback address
 export        chooses the answers that an exported file contains
 tenant        confines an export to what one namespace's tenant may see
-saved_past    keeps what a page needs of saved files
+saved_past    chooses the source for a period of saved files
 mirror        a local copy of the cluster's objects, which watches keep up to date
 device_names  finds the few nodes that a question about one device must read
 troubles      tells the page why a request has failed

@@ -22,6 +22,7 @@ from devledger.queries.census import Census, Scope, build_brief_census
 from devledger.queries.past import HistorySource, run_with_history_source
 from devledger.queries.reader import Reader
 from devledger.queries.saved import SavedFiles
+from devledger.queries.saved_inventories import SavedInventories
 from devledger.web import answers, bills, ranking, search, server, tenant
 from devledger.web.answers import Params
 from devledger.web.document import iter_export
@@ -30,7 +31,7 @@ from devledger.web.export import Exporter
 from devledger.web.fleet import build_fleet, read_fleet
 from devledger.web.live_fleet import NO_REVISION, LiveFleet
 from devledger.web.mirror import open_mirror
-from devledger.web.saved_past import SavedInventories, SavedPeriods
+from devledger.web.saved_past import SavedPeriods
 
 _PastQuery = Callable[[HistorySource], Awaitable[Json]]
 

@@ -2,10 +2,7 @@
 
 from datetime import datetime
 
-from devledger.api.kinds import DeviceInventory
-from devledger.api.packed import Packed
 from devledger.history.filters import Filter
-from devledger.queries.census import Census, build_census
 from devledger.queries.past import HistorySource
 from devledger.queries.saved import SavedFiles
 
@@ -30,16 +27,3 @@ class SavedPeriods:
             self._source_by_end.clear()
             self._source_by_end[until] = self._files.build_source(Filter(), until)
         return self._source_by_end[until]
-
-
-class SavedInventories:
-    """The nodes' latest inventories, which tell who held a device when the files were saved."""
-
-    def __init__(self) -> None:
-        self._packed_by_node: dict[str, Packed[DeviceInventory]] = {}
-
-    def add(self, inventory: DeviceInventory) -> None:
-        self._packed_by_node[inventory.metadata.name] = Packed(DeviceInventory, [inventory])
-
-    def read_census(self, node: str) -> Census:
-        return build_census(self._packed_by_node.get(node, ()))
